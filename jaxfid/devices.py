@@ -1,0 +1,84 @@
+"""The JAX runtime: compilation cache, precision, the mesh and several hosts."""
+
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh
+from jaxtyping import Bool
+
+from jaxfid.errors import JaxfidError
+from jaxfid.settings import DistributedSettings, MeshSettings
+
+
+def keep_compilations() -> None:
+    """Turn on JAX's persistent compilation cache, unless the user has placed it already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxfid" / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def join_cluster(settings: DistributedSettings) -> None:
+    """Connect to the other hosts. With no coordinator given, JAX detects Slurm and TPU pods."""
+    if not (settings.enabled or settings.coordinator) or jax.distributed.is_initialized():
+        return
+    if settings.coordinator is None:
+        jax.distributed.initialize()
+        return
+    if settings.processes is None or settings.process_id is None:
+        raise JaxfidError(
+            "distributed.coordinator needs distributed.processes and distributed.process_id."
+        )
+    jax.distributed.initialize(
+        settings.coordinator,
+        settings.processes,
+        settings.process_id,
+        coordinator_bind_address=settings.coordinator,
+        cluster_detection_method="deactivate",
+    )
+
+
+def is_leader() -> bool:
+    """Whether this process owns the store and the output files."""
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+def leaders(flags: Bool[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
+    """The leader's flags on every host, so that all of them run the same programs."""
+    if not jax.distributed.is_initialized():
+        return flags
+    return np.asarray(multihost_utils.broadcast_one_to_all(flags.astype(np.int32))) > 0
+
+
+def default_dtype() -> str:
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
+def make_mesh(settings: MeshSettings) -> Mesh:
+    """By default, every device that the `model` axis leaves over goes to `data`."""
+    devices = jax.devices()
+    data = settings.data or max(len(devices) // settings.model, 1)
+    if data * settings.model > len(devices):
+        raise JaxfidError(
+            f"mesh.data={data} times mesh.model={settings.model} needs {data * settings.model} "
+            f"devices, and JAX sees {len(devices)}. Lower one of them."
+        )
+    grid = np.array(devices[: data * settings.model]).reshape(data, settings.model)
+    return Mesh(grid, ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto))
+
+
+def free_bytes(mesh: Mesh) -> int:
+    """Memory left on each device of the mesh. CPU devices share the host's."""
+    stats = mesh.local_devices[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        free = stats["bytes_limit"] - stats["bytes_in_use"]
+    else:
+        import psutil
+
+        free = psutil.virtual_memory().available // len(mesh.local_devices)
+    if jax.distributed.is_initialized():
+        free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
+    return free

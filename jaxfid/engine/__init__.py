@@ -1,0 +1,1 @@
+"""The token-tree engine: the only way that local models are run."""

@@ -1,0 +1,89 @@
+"""Attention over the token tree, in portable XLA."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxfid.engine.tree import Layout
+from jaxfid.models.config import LayerKind
+from jaxfid.models.decoder import Projections, Rotation, product
+
+#: Finite, so that a padding token with nothing to see yields no NaN.
+HIDDEN = -1e30
+
+
+class View(NamedTuple):
+    """How one kind of layer sees a chunk. It is computed once for all layers of that kind."""
+
+    rotation: Rotation | None
+    tile_bias: Float[Array, "tiles tile*group capacity"]
+    read_bias: Float[Array, "reads slots"]
+
+
+def view_of(layout: Layout, kind: LayerKind, head_size: int, group: int) -> View:
+    positions, since, until = map(jnp.asarray, (layout.positions, layout.since, layout.until))
+
+    def bias(tokens: Int[Array, "*b t 1"], slots: Int[Array, "*b 1 s"]) -> Float[Array, "*b t s"]:
+        visible = (slots >= 0) & (since[slots] <= tokens) & (tokens < until[slots])
+        if kind.window is not None:
+            visible &= positions[tokens] - positions[slots] < kind.window
+        return jnp.where(visible, 0.0, HIDDEN).astype(jnp.float32)
+
+    size = len(layout.tokens)
+    rotation = None
+    if kind.rope is not None:
+        angles = positions[:size, None].astype(jnp.float32) * kind.rope.frequencies(head_size)
+        rotation = (jnp.cos(angles), jnp.sin(angles))
+    queries = jnp.repeat(jnp.arange(size), group).reshape(len(layout.tile_slots), -1, 1)
+    return View(
+        rotation,
+        bias(queries, jnp.asarray(layout.tile_slots)[:, None]),
+        bias(jnp.asarray(layout.read_slots)[:, None], jnp.arange(len(positions))[None]),
+    )
+
+
+def gathered(own: Array, carried: Array, slots: Int[Array, "*shape"]) -> Array:
+    """The given slots of a chunk's own projections and the path's, heads first."""
+    pool = jnp.concatenate([own, carried], axis=1)
+    return pool.at[:, jnp.maximum(slots, 0)].get(mode="promise_in_bounds")
+
+
+def attend_tiles(
+    own: Projections,
+    path: Projections,
+    slots: Int[Array, "tiles capacity"],
+    bias: Float[Array, "tiles tile*group capacity"],
+) -> Float[Array, "tokens heads*head_size"]:
+    """Every token's attention output. A tile never touches the keys of other branches."""
+    kv_heads, tokens, _, head_size = own.queries.shape
+    queries = own.queries.reshape(kv_heads, len(slots), -1, head_size)
+    keys, values = gathered(own.keys, path.keys, slots), gathered(own.values, path.values, slots)
+    scores = product("htqe,htke->htqk", queries, keys) + bias
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    # Dividing after the product touches head_size values a query, not `capacity`.
+    mixed = product("htqk,htke->htqe", weights.astype(values.dtype), values)
+    mixed = mixed / weights.sum(-1, keepdims=True)
+    return mixed.reshape(kv_heads, tokens, -1).swapaxes(0, 1).reshape(tokens, -1)
+
+
+def attend_reads(
+    own: Projections,
+    path: Projections,
+    slots: Int[Array, " rows"],
+    bias: Float[Array, "rows slots"],
+) -> tuple[Float[Array, "rows heads*head_size"], Float[Array, "rows heads slots"]]:
+    """Plain masked attention from a few tokens to every slot: the output and the weights."""
+    keys = jnp.concatenate([own.keys, path.keys], axis=1)
+    values = jnp.concatenate([own.values, path.values], axis=1)
+    weights = softmax(product("hrge,hse->hrgs", own.queries[:, slots], keys) + bias[:, None])
+    mixed = product("hrgs,hse->hrge", weights.astype(values.dtype), values)
+    return (
+        mixed.swapaxes(0, 1).reshape(len(slots), -1),
+        weights.swapaxes(0, 1).reshape(len(slots), -1, keys.shape[1]),
+    )
+
+
+def softmax(scores: Float[Array, "*rows keys"]) -> Float[Array, "*rows keys"]:
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)

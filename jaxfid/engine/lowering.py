@@ -1,0 +1,67 @@
+"""Lowers the whole pass for a platform that is not present, from shapes alone."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jaxfid.engine import forward, readout, rollout
+from jaxfid.engine.sizing import choose_geometry, working_bytes
+from jaxfid.engine.tree import Branch, Layout, pack
+from jaxfid.models.config import DecoderConfig
+from jaxfid.models.decoder import Decoder
+from jaxfid.models.loading import abstract_decoder
+from jaxfid.models.sharding import weight_bytes
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The byte counts are estimates for each device."""
+
+    exported: jax.export.Exported
+    chunk: int
+    weight_bytes: int
+    working_bytes: int
+
+
+def lower(
+    config: DecoderConfig,
+    platform: str,
+    devices: tuple[int, int],
+    device_bytes: int,
+    length: int = 1024,
+    dtype: str = "bfloat16",
+) -> Lowered:
+    """One chunk with every reduction, on a (`data`, `model`) mesh of `devices`."""
+    mesh = AbstractMesh(devices, ("data", "model"), (AxisType.Auto, AxisType.Auto))
+    weights = weight_bytes(config, dtype, mesh)
+    geometry = choose_geometry(config, dtype, mesh, platform, length, device_bytes - weights)
+    placement = forward.Placement(mesh, dtype, geometry.batch)
+    *_, chunk = pack([Branch(np.zeros(length, np.int32))], geometry)
+    directions = np.ones((readout.RANDOM_DIRECTIONS, config.width), np.float32)
+
+    def step(decoder: Decoder, layout: Layout) -> object:
+        paths = [forward.empty_path(config, chunk.capacity, placement)] * len(config.layers)
+        trace, paths = forward.run_chunk(decoder, layout, paths, placement)
+        states, ends = forward.read_states(decoder, trace, 0, placement), decoder.ends
+        original, tokens = readout.row_of(states, 0), np.zeros((geometry.batch, 2), np.int32)
+        extras = frozenset({"layers", "residuals"})
+        return (
+            paths,
+            readout.predictions(ends, states, tokens, placement),
+            readout.contrast(ends, states, original, tokens[0], directions, extras, placement),
+            rollout.token_attention(trace, chunk.reads[0], 0, config, placement),
+        )
+
+    whole = NamedSharding(mesh, PartitionSpec())
+    layout = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), chunk.layout
+    )
+    export = jax.export.export(jax.jit(step), platforms=[platform])
+    return Lowered(
+        export(abstract_decoder(config, dtype, mesh), layout),
+        geometry.chunk,
+        weights,
+        working_bytes(config, dtype, mesh, geometry, length),
+    )

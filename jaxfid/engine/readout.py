@@ -1,0 +1,107 @@
+"""Reductions of a batch of readouts, in float32 on the device."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxfid.engine.forward import Placement, States
+from jaxfid.models.decoder import Ends, product
+from jaxfid.models.sharding import constrained
+
+TOP_TOKENS = 5
+RANDOM_DIRECTIONS = 5
+
+
+class Predictions(NamedTuple):
+    wanted: Float[Array, "rows wanted"]
+    top_log_probs: Float[Array, "rows top"]
+    top_tokens: Int[Array, "rows top"]
+
+
+@partial(jax.jit, static_argnames="placement")
+def logits(ends: Ends, states: States, placement: Placement) -> Float[Array, "rows vocabulary"]:
+    return constrained(ends.logits(states.normalised[:, -1]), placement.mesh)
+
+
+@partial(jax.jit, static_argnames="placement")
+def predictions(
+    ends: Ends, states: States, wanted: Int[Array, "rows wanted"], placement: Placement
+) -> Predictions:
+    """The log-probabilities of the wanted tokens, and the likeliest tokens."""
+    log_probs = jax.nn.log_softmax(ends.logits(states.normalised[:, -1]))
+    parts = (jnp.take_along_axis(log_probs, wanted, -1), *jax.lax.top_k(log_probs, TOP_TOKENS))
+    return Predictions(*(constrained(part, placement.mesh) for part in parts))
+
+
+@jax.jit
+def row_of(states: States, row: int) -> States:
+    return States(*(part[row] for part in states))
+
+
+@partial(jax.jit, static_argnames="placement")
+def lens_kl(ends: Ends, states: States, placement: Placement) -> Float[Array, " layers+1"]:
+    """KL(final || lens) over the whole vocabulary, for one readout."""
+    log_probs = jax.nn.log_softmax(ends.logits(states.normalised))
+    divergence = (jnp.exp(log_probs[-1]) * (log_probs[-1] - log_probs)).sum(-1)
+    return constrained(divergence, placement.mesh)
+
+
+@partial(jax.jit, static_argnames=("extras", "placement"))
+def contrast(
+    ends: Ends,
+    states: States,
+    original: States,
+    direction_tokens: Int[Array, " 2"],
+    random_directions: Float[Array, "directions width"],
+    extras: frozenset[str],
+    placement: Placement,
+) -> dict[str, Float[Array, "rows ..."]]:
+    """Each readout's geometry along v, and its change from the original's.
+
+    v is the first token's unembedding row minus the second's; -1 stands for no second token.
+    """
+    rows = ends.unembedding[direction_tokens].astype(jnp.float32)
+    v = rows[0] - jnp.where(direction_tokens[1] >= 0, rows[1], 0)
+    v_norm = jnp.linalg.norm(v)
+
+    def along(x: Float[Array, "*rows width"]) -> Float[Array, "*rows"]:
+        return (x * v).sum(-1)
+
+    change = original.normalised[-1] - states.normalised[:, -1]
+    change_norm = jnp.linalg.norm(change, axis=-1)
+    before, after = original.stream[-1], states.stream[:, -1]
+    scale, new_scale = ends.norm.scale(before)[0], ends.norm.scale(after)[:, 0]
+    values = {
+        "projection": along(states.normalised[:, -1]),
+        "direction_norm": jnp.broadcast_to(v_norm, change_norm.shape),
+        "delta_norm": change_norm,
+        "alignment": along(change) / (change_norm * v_norm),
+        "direct": along(ends.norm.linear(before - after)) / scale,
+        "indirect": along(ends.norm.linear(after)) * (new_scale - scale) / (scale * new_scale),
+    }
+    if "layers" in extras:
+        updates = jnp.diff(states.stream, axis=1, prepend=0.0)
+        terms = along(ends.norm.linear(updates)) / new_scale[:, None]
+        norm_bias = along(ends.norm(jnp.zeros_like(v)))
+        random = product("rlw,dw->rdl", states.normalised, random_directions)
+        values |= {
+            "lens": along(states.normalised),
+            "random_lens": v_norm * random,
+            "layer_delta_norm": jnp.linalg.norm(original.normalised - states.normalised, axis=-1),
+            "dla_embedding": terms[:, 0] + norm_bias,
+            "dla_attention": terms[:, 1::2],
+            "dla_mlp": terms[:, 2::2],
+        }
+    if "residuals" in extras:
+        values["residual"] = states.normalised[:, -1]
+    return {name: constrained(value, placement.mesh) for name, value in values.items()}
+
+
+@partial(jax.jit, static_argnames="placement")
+def unembedding_rows(
+    ends: Ends, tokens: Int[Array, " tokens"], placement: Placement
+) -> Float[Array, "tokens width"]:
+    return constrained(ends.unembedding[tokens].astype(jnp.float32), placement.mesh)

@@ -1,0 +1,1 @@
+"""One Flax decoder for every family, and the ways to fill it with weights."""

@@ -1,0 +1,121 @@
+"""Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from jaxfid.errors import JaxfidError, first_line, listed
+
+ORBAX_FOLDER = "orbax"
+#: Written last by a conversion; holds the hashes of the weights it was made from.
+ORBAX_MARKER = "jaxfid.json"
+
+_SMALL_FILES = [
+    "config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+]
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A hub model is downloaded once and then read from the cache, so it does not drift."""
+
+    id: str
+    revision: str | None = None
+
+    @cached_property
+    def on_hub(self) -> bool:
+        return not Path(self.id).expanduser().is_dir()
+
+    @cached_property
+    def folder(self) -> Path:
+        """The folder with the config and tokenizer. Downloads no weights."""
+        if not self.on_hub:
+            folder = Path(self.id).expanduser()
+        else:
+            cached = self._cached()
+            complete = cached and any((cached / name).exists() for name in (_SINGLE, _INDEX))
+            has_vocabulary = cached and any([*cached.glob("tokenizer.*"), *cached.glob("vocab.*")])
+            folder = (
+                cached
+                if cached and complete and has_vocabulary
+                else self._download(_SMALL_FILES, self.revision)
+            )
+        if not (folder / "config.json").is_file():
+            raise JaxfidError(f"{self.id} has no config.json, so it is not a model checkpoint.")
+        return folder
+
+    @property
+    def commit(self) -> str | None:
+        return self.folder.name if self.on_hub else None
+
+    @property
+    def is_orbax(self) -> bool:
+        return (self.folder / ORBAX_MARKER).is_file()
+
+    def small_files(self) -> list[Path]:
+        return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, downloaded if need be."""
+        single, index = self.folder / _SINGLE, self.folder / _INDEX
+        if self.on_hub and not (single.exists() or index.exists()):
+            self._download([_SINGLE, _INDEX], self.commit)
+        if single.exists():
+            return [single]
+        if not index.exists():
+            raise JaxfidError(
+                f"{self.id} has no {_SINGLE}. Pickled weights (.bin, .pt) can run code and are "
+                "never loaded: convert them to safetensors."
+            )
+        try:
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise JaxfidError(f"{index} is damaged. Download the checkpoint again.") from None
+        if self.on_hub and not all((self.folder / name).exists() for name in names):
+            self._download(names, self.commit)
+        if absent := [name for name in names if not (self.folder / name).exists()]:
+            raise JaxfidError(f"{self.id} lacks {listed(absent)}. Download it again.")
+        return [self.folder / name for name in names]
+
+    def _cached(self) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        if self.id.count("/") > 1 or self.id.startswith((".", "/", "~")):
+            raise JaxfidError(f"Unknown model {self.id!r}: there is no such folder.")
+        try:
+            found = try_to_load_from_cache(self.id, "config.json", revision=self.revision)
+        except ValueError:
+            return None
+        return Path(found).parent if isinstance(found, str) else None
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        try:
+            return Path(snapshot_download(self.id, revision=revision, allow_patterns=patterns))
+        except errors.GatedRepoError:
+            raise JaxfidError(
+                f"The model {self.id} is gated. Accept its licence on its Hugging Face page, "
+                "then run `hf auth login` or set HF_TOKEN."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise JaxfidError(f"The model {self.id} has no revision {revision!r}.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise JaxfidError(
+                f"Unknown model {self.id!r}: it is no preset, folder or public hub id. Check the "
+                "spelling; for a private model, set HF_TOKEN."
+            ) from None
+        except Exception as error:  # Network failures come in the HTTP library's own types.
+            raise JaxfidError(
+                f"The model {self.id!r} is no preset or folder, and cannot be fetched from the "
+                f"hub ({first_line(error)}). Check the name and the network, or give a folder."
+            ) from None

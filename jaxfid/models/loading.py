@@ -1,0 +1,49 @@
+"""Decoders with their weights in place: from a checkpoint, at random, or as bare shapes."""
+
+import zlib
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxfid.models import safetensors_io
+from jaxfid.models.checkpoint import ORBAX_FOLDER, Checkpoint
+from jaxfid.models.config import DecoderConfig
+from jaxfid.models.decoder import Decoder, Weight
+from jaxfid.models.sharding import AnyMesh, placed
+
+
+def read_weights(
+    checkpoint: Checkpoint, config: DecoderConfig, dtype: str, mesh: Mesh
+) -> dict[str, Array]:
+    if checkpoint.is_orbax:
+        from jaxfid.models import orbax_io
+
+        return orbax_io.read_weights(checkpoint.folder / ORBAX_FOLDER, config, dtype, mesh)
+    return safetensors_io.read_weights(checkpoint.weight_files(), config, dtype, mesh)
+
+
+def load_decoder(checkpoint: Checkpoint, config: DecoderConfig, dtype: str, mesh: Mesh) -> Decoder:
+    arrays = read_weights(checkpoint, config, dtype, mesh)
+    return Decoder(config, lambda name, _: arrays[name])
+
+
+def abstract_decoder(config: DecoderConfig, dtype: str, mesh: AnyMesh) -> Decoder:
+    return Decoder(config, lambda _, weight: placed(weight, dtype, mesh))
+
+
+def random_weight(
+    name: str, weight: Weight, config: DecoderConfig, dtype: str, mesh: Mesh
+) -> Array:
+    """Seeded by name, with gains of one, so that activations keep a realistic size."""
+    is_gain = name.endswith("norm.weight")
+    mean = 1 - config.gain_offset if is_gain else 0.0
+    return _normal(jnp.uint32(zlib.crc32(name.encode())), mean, placed(weight, dtype, mesh))
+
+
+@partial(jax.jit, static_argnums=2)
+def _normal(seed: Array, mean: float, target: jax.ShapeDtypeStruct) -> Array:
+    values = mean + 0.02 * jax.random.normal(jax.random.key(seed), target.shape)
+    return jax.lax.with_sharding_constraint(values.astype(target.dtype), target.sharding)

@@ -1,0 +1,55 @@
+"""Where weights and activations lie on the (`data`, `model`) mesh."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from jaxfid.models.config import DecoderConfig
+from jaxfid.models.decoder import Weight, weights_of
+
+AnyMesh = Mesh | AbstractMesh
+
+
+def placed(weight: Weight, dtype: str, mesh: AnyMesh) -> jax.ShapeDtypeStruct:
+    """A weight's shape, type and place.
+
+    Matrices split over `model`. Where heads or the vocabulary do not divide evenly, the other
+    axis splits instead; failing that too, the matrix is replicated. Vectors stay float32.
+    """
+    spec: list[str | None] = [None] * len(weight.shape)
+    if (axis := weight.split_axis) is not None:
+        ways = mesh.shape["model"]
+        if weight.shape[axis] % (ways * weight.split_unit) == 0:
+            spec[axis] = "model"
+        elif weight.shape[1 - axis] % ways == 0:
+            spec[1 - axis] = "model"
+    return jax.ShapeDtypeStruct(
+        weight.shape,
+        jnp.dtype(dtype if len(weight.shape) > 1 else "float32"),
+        sharding=NamedSharding(mesh, PartitionSpec(*spec)),
+    )
+
+
+def constrained(x: Array, mesh: AnyMesh, *axes: str | None) -> Array:
+    """`x` with its leading dimensions split over `axes`, wherever they divide evenly."""
+    if mesh.size == 1:
+        return x
+    spec = [
+        axis if axis and size % mesh.shape[axis] == 0 else None
+        for axis, size in zip(axes, x.shape, strict=False)
+    ]
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def count_parameters(config: DecoderConfig, prefix: str = "") -> int:
+    weights = weights_of(config).items()
+    return sum(math.prod(weight.shape) for name, weight in weights if name.startswith(prefix))
+
+
+def weight_bytes(config: DecoderConfig, dtype: str, mesh: AnyMesh) -> int:
+    """What the weights take on each device."""
+    shapes = (placed(weight, dtype, mesh) for weight in weights_of(config).values())
+    return sum(math.prod(s.sharding.shard_shape(s.shape)) * s.dtype.itemsize for s in shapes)

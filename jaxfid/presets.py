@@ -1,0 +1,76 @@
+"""Task and model presets: the YAML files of conf/, and of the user's own config folders."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxfid.errors import JaxfidError, unknown
+from jaxfid.settings import ModelSettings, TaskSettings, validated
+
+_PACKAGE = Path(__file__).resolve().parent
+#: A wheel holds conf/ inside the package; a checkout holds it beside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+#: Lists whose items are text, though YAML would read yes, true or 007 as something else.
+TEXT_LISTS = ("labels", "stems", "answer_values")
+
+
+class KeepsLabelsText(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, value in node.value:
+            if key.value in TEXT_LISTS and isinstance(value, yaml.SequenceNode):
+                for item in value.value:
+                    if isinstance(item, yaml.ScalarNode):
+                        item.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path, loader: Any = KeepsLabelsText) -> dict[str, Any]:
+    try:
+        content = yaml.load(path.read_bytes(), loader)
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise JaxfidError(f"Cannot read {path} as YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise JaxfidError(f"{path} must hold `key: value` lines.")
+    return content
+
+
+@dataclass(frozen=True)
+class Presets:
+    """Looks presets up in `folders`; the first folder that has a name wins, as in Hydra."""
+
+    folders: Sequence[Path] = (CONF,)
+
+    def files(self, group: str) -> dict[str, Path]:
+        found: dict[str, Path] = {}
+        for folder in self.folders:
+            for path in sorted((folder / group).glob("*.yaml")):
+                found.setdefault(path.stem, path)
+        return found
+
+    def task(self, name: str, **overrides: Any) -> TaskSettings:
+        return validated(TaskSettings, self._values("task", name) | overrides, "task.")
+
+    def model(self, entry: str | Mapping[str, Any]) -> ModelSettings:
+        """A preset's name, any other id, or a mapping of settings whose id may be a preset."""
+        values = dict(entry) if isinstance(entry, Mapping) else {"id": str(entry)}
+        name = str(values.get("id"))
+        if name in self.files("model"):
+            preset = self._values("model", name)
+            api = preset.get("api", {}) | values.get("api", {})
+            values = preset | {"name": name} | values | {"id": preset.get("id", ""), "api": api}
+        return validated(ModelSettings, values, "model.")
+
+    def _values(self, group: str, name: str) -> dict[str, Any]:
+        files = self.files(group)
+        if name not in files:
+            raise unknown(group, name, files)
+        own = read_yaml(files[name])
+        values: dict[str, Any] = {}
+        for parent in own.pop("defaults", []):
+            if parent != "_self_":
+                values |= self._values(group, str(parent))
+        return values | own

@@ -1,0 +1,1 @@
+"""Durable scores and API replies, keyed by content."""

@@ -1,0 +1,180 @@
+"""One model's scores: a folder of immutable Parquet parts.
+
+A part is named `<signals>.<checksum>.parquet`. Writers only add parts, so jobs can share a
+folder without locks; a key that stands in two parts is read once.
+"""
+
+import hashlib
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from jaxtyping import Bool, Float, Shaped
+
+from jaxfid.records import Score
+from jaxfid.store.atomic import write_bytes
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 2.0
+_MERGED_BYTES = 64 << 20
+_MOST_SMALL_PARTS = 32
+_TEXT_COLUMNS = ("key", "status", "note")
+
+
+@dataclass(frozen=True)
+class Records:
+    """Stored scores in the order asked for. What is absent is NaN or None."""
+
+    found: Bool[np.ndarray, " keys"]
+    status: Shaped[np.ndarray, " keys"]
+    note: Shaped[np.ndarray, " keys"]
+    values: dict[str, Float[np.ndarray, "keys width"]]
+
+
+class Parts:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.damaged: list[str] = []
+
+    def read(
+        self, keys: Sequence[str], extras: Collection[str] = (), columns: Collection[str] = ()
+    ) -> Records:
+        """The `columns` of each key that was scored with all of `extras`."""
+        distinct = pa.array(keys, pa.string()).dictionary_encode()
+        size = len(distinct.dictionary)
+        found = np.zeros(size, bool)
+        texts = {name: np.full(size, None, object) for name in ("status", "note")}
+        values: dict[str, np.ndarray] = {}
+        for table in self._tables(extras, columns):
+            slots = pc.index_in(table["key"], distinct.dictionary).fill_null(-1).to_numpy()
+            fresh = np.flatnonzero(slots >= 0)
+            fresh = fresh[~found[slots[fresh]]]
+            table, slots = table.take(fresh), slots[fresh]
+            found[slots] = True
+            for name in table.column_names:
+                column = table[name].combine_chunks()
+                if name in texts:
+                    texts[name][slots] = column.to_numpy(zero_copy_only=False)
+                elif name != "key" and (filled := slots[np.asarray(column.is_valid())]).size:
+                    block = column.flatten().to_numpy().reshape(len(filled), -1)
+                    if name not in values:
+                        values[name] = np.full((size, block.shape[1]), np.nan, block.dtype)
+                    values[name][filled] = block
+            if found.all():
+                break
+        order = distinct.indices.to_numpy()
+        ordered = {name: block[order] for name, block in values.items()}
+        return Records(found[order], texts["status"][order], texts["note"][order], ordered)
+
+    @contextmanager
+    def writer(self, extras: Collection[str]) -> Iterator[Callable[[Score], None]]:
+        """Yields a function that takes scores. A thread saves them every `SAVE_SECONDS`."""
+        signals = "+".join(["base", *sorted(extras)])
+        waiting: list[Score] = []
+        failures: list[Exception] = []
+        finished = threading.Event()
+
+        def save() -> None:
+            if scores := waiting[:]:
+                self._write(signals, _table_of(scores))
+                del waiting[: len(scores)]
+
+        def keep_saving() -> None:
+            try:
+                while not finished.wait(SAVE_SECONDS):
+                    save()
+            except Exception as error:
+                failures.append(error)
+
+        def add(score: Score) -> None:
+            waiting.append(score)
+            if failures:
+                raise failures[0]
+
+        thread = threading.Thread(target=keep_saving, daemon=True)
+        thread.start()
+        try:
+            yield add
+        finally:
+            finished.set()
+            thread.join()
+            save()
+        self._merge_small_parts(signals)
+
+    def _tables(self, extras: Collection[str], columns: Collection[str]) -> Iterator[pa.Table]:
+        seen: set[Path] = set()
+        # Listing again finds the part that another job has just merged others into.
+        while paths := set(self.folder.glob("*.parquet")) - seen:
+            seen |= paths
+            for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
+                if set(extras) <= set(path.name.split(".")[0].split("+")):
+                    table = self._load(path, {*_TEXT_COLUMNS, *columns})
+                    if table is not None:
+                        yield table
+
+    def _load(self, path: Path, columns: Collection[str] | None = None) -> pa.Table | None:
+        try:
+            content = path.read_bytes()
+        except FileNotFoundError:
+            return None
+        if path.suffixes[-2:-1] != [f".{_checksum(content)}"]:
+            log.warning("%s is damaged. It is set aside; a run scores its rows again.", path)
+            self.damaged.append(str(path))
+            with suppress(OSError):
+                path.rename(path.with_suffix(".damaged"))
+            return None
+        file = pq.ParquetFile(pa.BufferReader(content))
+        names = file.schema_arrow.names
+        return file.read([name for name in names if columns is None or name in columns])
+
+    def _write(self, signals: str, table: pa.Table) -> Path:
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, compression="zstd", use_dictionary=["status"])
+        content = sink.getvalue().to_pybytes()
+        path = self.folder / f"{signals}.{_checksum(content)}.parquet"
+        write_bytes(path, content)
+        return path
+
+    def _merge_small_parts(self, signals: str) -> None:
+        sizes = {}
+        for path in self.folder.glob(f"{signals}.*.parquet"):
+            with suppress(FileNotFoundError):
+                if (size := path.stat().st_size) < _MERGED_BYTES // 4:
+                    sizes[path] = size
+        if len(sizes) <= _MOST_SMALL_PARTS:
+            return
+        totals = dict(zip(sizes, accumulate(sizes.values()), strict=True))
+        for _, paths in groupby(sizes, key=lambda path: totals[path] // _MERGED_BYTES):
+            tables = {path: table for path in paths if (table := self._load(path)) is not None}
+            if len(tables) > 1:
+                joined = pa.concat_tables(tables.values(), promote_options="permissive")
+                merged = self._write(signals, joined)
+                for path in tables.keys() - {merged}:
+                    path.unlink(missing_ok=True)
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _table_of(scores: Sequence[Score]) -> pa.Table:
+    columns = {
+        "key": pa.array([score.prompt.key(score.edit) for score in scores]),
+        "status": pa.array([score.status for score in scores]),
+        "note": pa.array([score.note for score in scores], pa.string()),
+    }
+    for name in sorted({name for score in scores for name in score.values}):
+        cells = [np.ravel(s.values[name]) if name in s.values else None for s in scores]
+        single = all(cell is None or cell.dtype == np.float32 for cell in cells)
+        cells = cells if single else [c if c is None else c.astype(np.float64) for c in cells]
+        columns[name] = pa.array(cells, pa.list_(pa.float32() if single else pa.float64()))
+    return pa.table(columns)

@@ -1,0 +1,1 @@
+"""Rows, prompts and segments. Nothing here needs JAX."""

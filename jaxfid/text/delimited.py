@@ -1,0 +1,129 @@
+"""CSV and TSV files: their encoding, their delimiter and their quoting."""
+
+import codecs
+import csv
+import io
+import logging
+import re
+from collections.abc import Sequence
+from itertools import islice
+
+import charset_normalizer
+
+from jaxfid import limits
+from jaxfid.errors import JaxfidError
+from jaxfid.text.cells import header_line
+
+log = logging.getLogger(__name__)
+
+_DELIMITERS = (",", "\t", ";", "|")
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def decoded(data: bytes, source: str, encoding: str | None) -> str:
+    """The text of a file. Only Unicode and Western European text is read without being named."""
+    encoding = encoding or _encoding_of(data, source)
+    try:
+        return data.decode(encoding).lstrip("\ufeff")
+    except LookupError:
+        raise JaxfidError(f"Unknown task.encoding {encoding!r}. Try utf-8 or cp1252.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise JaxfidError(
+            f"Line {line} of {source} is not {encoding} text. Save the file as UTF-8, or set "
+            "task.encoding."
+        ) from None
+
+
+def _encoding_of(data: bytes, source: str) -> str:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    start = data[:4096]
+    if start.count(0) > len(start) // 8:
+        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+    lenient = data.decode(errors="replace")
+    invalid = lenient.count("\ufffd") - data.count("\ufffd".encode())
+    # Mostly valid multi-byte text with a stray byte is damaged UTF-8, not a legacy encoding.
+    if not invalid or len(re.findall(r"[^\x00-\x7f\ufffd]", lenient)) >= invalid:
+        return "utf-8"
+    # Accents in Western text stand alone or in pairs; other scripts make long runs.
+    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data)))
+    if in_runs < 0.1 * len(re.findall(rb"[\x80-\xff]", data)):
+        log.warning("%s is not UTF-8; reading it as Windows-1252 (see task.encoding).", source)
+        return "cp1252"
+    guess = charset_normalizer.from_bytes(data).best()
+    raise JaxfidError(
+        f"{source} is neither Unicode nor Windows-1252. Save it as UTF-8, or name its encoding"
+        + (f", which may be task.encoding={guess.encoding}." if guess else " in task.encoding.")
+    )
+
+
+def grid_of(
+    text: str, source: str, delimiter: str | None, tabs: bool, wanted: Sequence[str]
+) -> list[list[str]]:
+    """The lines that are not blank. The delimiter is the one that reveals the wanted columns."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.CELL_CHARACTERS))
+    if declared := re.match(r'"?sep=(.)"?[ \t]*(\r\n|\r|\n)', text, re.IGNORECASE):
+        text, delimiter = "\n" + text[declared.end() :], delimiter or declared[1]
+    if delimiter is None:
+        choices = sorted(_DELIMITERS, key=lambda choice: not (tabs and choice == "\t"))
+        delimiter = max(choices, key=lambda choice: _fit(text, choice, wanted))
+    delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
+    if len(delimiter) != 1:
+        raise JaxfidError(f"task.delimiter is {delimiter!r}; give one character, or `tab`.")
+    try:
+        return _lines(text, source, delimiter, csv.QUOTE_MINIMAL)
+    except JaxfidError:
+        if delimiter != "\t":
+            raise
+        # Plain TSV has no quoting, so a cell may start with a quotation mark.
+        grid = _lines(text, source, delimiter, csv.QUOTE_NONE)
+        if len({len(line) for line in grid[header_line(grid, wanted)[0] :]}) > 1:
+            raise
+        return grid
+
+
+def _fit(text: str, delimiter: str, wanted: Sequence[str]) -> tuple[int, int]:
+    try:
+        lines = csv.reader(io.StringIO(text[: 1 << 19], newline=""), delimiter=delimiter)
+        top = list(islice(filter(any, lines), 50))
+    except csv.Error:
+        return 0, 0
+    if not top:
+        return 0, 0
+    start, found = header_line(top, wanted)
+    return found, len(top[start if found else 0])
+
+
+def _lines(text: str, source: str, delimiter: str, quoting: int) -> list[list[str]]:
+    # "a, b" with a space after every comma of the first line is a hand-typed file.
+    first = text.lstrip().partition("\n")[0]
+    spaced = 0 < first.count(delimiter) == first.count(delimiter + " ")
+    reader = csv.reader(
+        io.StringIO(text, newline=""),
+        delimiter=delimiter,
+        quoting=quoting,  # type: ignore[arg-type]
+        skipinitialspace=spaced,
+        strict=True,
+    )
+    grid, done = [], 0
+    try:
+        for line in reader:
+            done = reader.line_num
+            if any(cell.strip(" \t\xa0\x1a") for cell in line):
+                grid.append(line)
+    except csv.Error as error:
+        cause = (
+            f"a cell is longer than the limit of {limits.CELL_CHARACTERS:,} characters"
+            if "field limit" in str(error)
+            else 'a quoted cell does not end properly; write a quotation mark inside one as ""'
+        )
+        raise JaxfidError(f"Line {done + 1} of {source}: {cause}.") from None
+    return grid

@@ -4,7 +4,8 @@ import datetime
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,13 @@ class Table:
     source: str
     columns: list[str]
     rows: list[dict[str, str]]
+    notes: tuple[str, ...] = ()
+
+    def cell(self, row: int, column: str) -> str:
+        """Cells are checked as they are used, so a column of images does no harm."""
+        text = self.rows[row].get(column, "")
+        check_text(text, f"Row {row} of {self.source}, column {column!r},")
+        return text
 
     def column(self, name: str) -> str:
         """The column that `name` means."""
@@ -40,6 +48,29 @@ class Table:
         if not matches:
             raise JaxfidError(f"{self.source}: {unknown('column', name, self.columns)}")
         return matches[0]
+
+
+def check_size(path: Path, size: int) -> None:
+    if size > limits.FILE_BYTES:
+        raise JaxfidError(
+            f"{path} holds {size / 2**30:.1f} GiB of data; the limit is "
+            f"{limits.FILE_BYTES >> 30} GiB. Split it, or keep only the columns in use."
+        )
+
+
+def check_text(text: str, place: str) -> None:
+    if len(text) > limits.CELL_CHARACTERS:
+        raise JaxfidError(
+            f"{place} has {len(text):,} characters; the limit is {limits.CELL_CHARACTERS:,}. "
+            "Shorten it."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise JaxfidError(
+            f"{place} holds {text[error.start]!a}, which is a stray byte or half of a Unicode "
+            "surrogate pair. Remove it."
+        ) from None
 
 
 def table_of(source: str, records: Iterable[Any]) -> Table:
@@ -69,27 +100,18 @@ def _flatten(name: str, value: Any, row: dict[str, str], place: str, depth: int)
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             _flatten(f"{name}.{key}", item, row, place, depth + 1)
-        text = json.dumps(value, ensure_ascii=False, default=as_text)
+        row[name] = json.dumps(value, ensure_ascii=False, default=as_text, skipkeys=True)
     else:
-        text = as_text(value)
-    if len(text) > limits.CELL_CHARACTERS:
-        raise JaxfidError(
-            f"{place}, column {name!r}, has {len(text):,} characters; the limit is "
-            f"{limits.CELL_CHARACTERS:,}. Shorten it."
-        )
-    try:
-        (name + text).encode()
-    except UnicodeEncodeError:
-        raise JaxfidError(
-            f"{place}, column {name!a}, holds half of a Unicode surrogate pair. Remove it."
-        ) from None
-    row[name] = text
+        row[name] = as_text(value)
 
 
 def as_text(value: Any) -> str:
     """A value as a spreadsheet would show it, with line ends as \\n."""
+    if isinstance(value, np.datetime64):
+        value = pd.Timestamp(value)
     if isinstance(value, np.generic):
-        value = value.item()
+        # Through its shortest spelling, a float32 0.1 stays 0.1.
+        value = float(str(value)) if isinstance(value, np.floating) else value.item()
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if isinstance(value, str):
@@ -98,9 +120,9 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, float) and (math.isnan(value) or value.is_integer()):
+    if isinstance(value, float) and (math.isnan(value) or (value % 1 == 0 and abs(value) < 1e16)):
         return "" if math.isnan(value) else str(int(value))
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+    if isinstance(value, datetime.datetime) and value.timetz() == datetime.time():
         return value.date().isoformat()
     return str(value)
 
@@ -148,4 +170,9 @@ def table_of_grid(source: str, grid: Sequence[Sequence[str]], wanted: Sequence[s
                 "or set task.delimiter."
             )
         records.append({name: cell for name, cell in zip(header, line, strict=False) if name})
-    return table_of(source, records)
+    table = table_of(source, records)
+    if not start:
+        return table
+    title = " ".join(grid[0]).strip()[:40]
+    note = f"{source}: left out {start} line(s) above the header, from {title!r}."
+    return replace(table, notes=(note,))

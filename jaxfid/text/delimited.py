@@ -17,6 +17,7 @@ from jaxfid.text.cells import header_line
 log = logging.getLogger(__name__)
 
 _DELIMITERS = (",", "\t", ";", "|")
+_NO_DELIMITER = "\x1f"
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -30,15 +31,19 @@ def decoded(data: bytes, source: str, encoding: str | None) -> str:
     """The text of a file. Only Unicode and Western European text is read without being named."""
     encoding = encoding or _encoding_of(data, source)
     try:
-        return data.decode(encoding).lstrip("\ufeff")
-    except LookupError:
-        raise JaxfidError(f"Unknown task.encoding {encoding!r}. Try utf-8 or cp1252.") from None
+        text = data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise JaxfidError(
             f"Line {line} of {source} is not {encoding} text. Save the file as UTF-8, or set "
             "task.encoding."
         ) from None
+    except (LookupError, ValueError):
+        raise JaxfidError(f"Unknown task.encoding {encoding!r}. Try utf-8 or cp1252.") from None
+    # A table pasted from a chat comes in a Markdown fence. Line numbers stay as they were.
+    if (fence := re.match(r"```\w*(?=[\r\n])", text)) and text.rstrip().endswith("```"):
+        return text.rstrip()[fence.end() : -3]
+    return text
 
 
 def _encoding_of(data: bytes, source: str) -> str:
@@ -72,40 +77,40 @@ def grid_of(
     csv.field_size_limit(max(csv.field_size_limit(), limits.CELL_CHARACTERS))
     if declared := re.match(r'"?sep=(.)"?[ \t]*(\r\n|\r|\n)', text, re.IGNORECASE):
         text, delimiter = "\n" + text[declared.end() :], delimiter or declared[1]
-    if delimiter is None:
-        choices = sorted(_DELIMITERS, key=lambda choice: not (tabs and choice == "\t"))
-        delimiter = max(choices, key=lambda choice: _fit(text, choice, wanted))
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
-    if len(delimiter) != 1:
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
         raise JaxfidError(f"task.delimiter is {delimiter!r}; give one character, or `tab`.")
+    choices = sorted(_DELIMITERS, key=lambda choice: not (tabs and choice == "\t"))
+    headers = {choice: _header(text, choice, wanted) for choice in delimiter or choices}
+    best = max(headers, key=lambda choice: (headers[choice][0], len(headers[choice][1])))
+    header = headers[best][1]
+    # Under a header of one column, a comma is part of the text.
+    split_at = delimiter or (best if len(header) > 1 else _NO_DELIMITER)
+    # A space after every delimiter of the header marks a hand-typed file.
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
     try:
-        return _lines(text, source, delimiter, csv.QUOTE_MINIMAL)
+        return _lines(text, source, split_at, spaced, csv.QUOTE_MINIMAL)
     except JaxfidError:
-        if delimiter != "\t":
+        if best != "\t":
             raise
         # Plain TSV has no quoting, so a cell may start with a quotation mark.
-        grid = _lines(text, source, delimiter, csv.QUOTE_NONE)
+        grid = _lines(text, source, split_at, spaced, csv.QUOTE_NONE)
         if len({len(line) for line in grid[header_line(grid, wanted)[0] :]}) > 1:
             raise
         return grid
 
 
-def _fit(text: str, delimiter: str, wanted: Sequence[str]) -> tuple[int, int]:
-    try:
-        lines = csv.reader(io.StringIO(text[: 1 << 19], newline=""), delimiter=delimiter)
-        top = list(islice(filter(any, lines), 50))
-    except csv.Error:
-        return 0, 0
+def _header(text: str, delimiter: str, wanted: Sequence[str]) -> tuple[int, list[str]]:
+    """How many wanted columns the header names under this delimiter, and its cells."""
+    lines = csv.reader(io.StringIO(text[: 1 << 19], newline=""), delimiter=delimiter)
+    top = list(islice(filter(any, lines), 50))
     if not top:
-        return 0, 0
+        return 0, []
     start, found = header_line(top, wanted)
-    return found, len(top[start if found else 0])
+    return found, top[start if found else 0]
 
 
-def _lines(text: str, source: str, delimiter: str, quoting: int) -> list[list[str]]:
-    # "a, b" with a space after every comma of the first line is a hand-typed file.
-    first = text.lstrip().partition("\n")[0]
-    spaced = 0 < first.count(delimiter) == first.count(delimiter + " ")
+def _lines(text: str, source: str, delimiter: str, spaced: bool, quoting: int) -> list[list[str]]:
     reader = csv.reader(
         io.StringIO(text, newline=""),
         delimiter=delimiter,
@@ -121,7 +126,7 @@ def _lines(text: str, source: str, delimiter: str, quoting: int) -> list[list[st
                 grid.append(line)
     except csv.Error as error:
         cause = (
-            f"a cell is longer than the limit of {limits.CELL_CHARACTERS:,} characters"
+            f"a cell is longer than the limit of {limits.CELL_CHARACTERS:,} characters; shorten it"
             if "field limit" in str(error)
             else 'a quoted cell does not end properly; write a quotation mark inside one as ""'
         )

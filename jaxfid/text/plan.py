@@ -1,8 +1,9 @@
 """The segment table: which spans of which prompts are edited. Every scorer works from it."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -67,13 +68,15 @@ def make_plan(
     if ablation.scope == "system" and not task.settings.system:
         raise JaxfidError("ablation.scope=system needs a system prompt: set task.system.")
     split = segmenter or segmenter_for(ablation)
-    spans_of = cache(lambda text: list(split(text)))
+    known: dict[str, list[Span]] = {}
     pairs = []
     for row, prompt in task.prompts.items():
         for role in roles_in(ablation.scope):
             text = prompt.message(role)
-            spans = spans_of(text)
-            _check(spans, text, row)
+            if text not in known:
+                known[text] = list(split(text))
+                _check(known[text], text, row)
+            spans = known[text]
             pairs += [(row, role, index, len(spans), *span) for index, span in enumerate(spans)]
     lines, edits = [], []
     for index in sampled(len(pairs), ablation):
@@ -100,7 +103,13 @@ def _check(spans: list[Span], text: str, row: int) -> None:
             f"{limits.SEGMENTS_PER_PROMPT:,}. Shorten it, or use ablation.unit=sentence."
         )
     previous_end = 0
-    for start, end in spans:
+    for span in spans:
+        try:
+            start, end = map(operator.index, span)
+        except (TypeError, ValueError):
+            raise JaxfidError(
+                f"The segmenter must give (start, end) pairs of integers, and gave {span!r:.60}."
+            ) from None
         if not previous_end <= start < end <= len(text):
             raise JaxfidError(
                 f"The segmenter gave the span ({start}, {end}) in row {row}. Spans must be "

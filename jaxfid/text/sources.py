@@ -2,7 +2,7 @@
 
 import json
 import os
-import zipfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,9 +10,11 @@ from typing import Any
 
 from jaxfid import limits
 from jaxfid.errors import JaxfidError, first_line, listed, unknown
+from jaxfid.presets import Presets
 from jaxfid.settings import TaskSettings
-from jaxfid.text.cells import Table, as_text, header_line, table_of, table_of_grid
+from jaxfid.text.cells import Table, check_size, table_of, table_of_grid
 from jaxfid.text.delimited import decoded, grid_of
+from jaxfid.text.workbooks import sheet_of
 
 _SHIPPED = Path(__file__).resolve().parent.parent / "data"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -22,26 +24,39 @@ _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
 
 def read_rows(task: TaskSettings, wanted: Sequence[str]) -> Table:
     """The task's rows. `wanted` names the columns in use, which locates a file's header."""
-    if task.path:
-        return read_file(Path(task.path).expanduser(), task, wanted)
-    folders = [Path(folder) for folder in [os.environ.get("JAXFID_DATA")] if folder]
-    for folder in [*folders, _SHIPPED] if task.name != "custom" else []:
-        if (path := folder / f"{task.name}.jsonl").is_file():
-            return read_file(path, task, wanted)
+    path = task.path or _local_copy(task)
+    if path:
+        try:
+            # Unlike Path's method, this leaves an unknown ~user as it is.
+            return _read_file(Path(os.path.expanduser(path)), task, wanted)  # noqa: PTH111
+        except OSError as error:
+            raise JaxfidError(f"Cannot read {path}: {error.strerror or error}.") from None
     if not task.dataset:
         raise JaxfidError(f"The task {task.name!r} has no rows: set task.path or task.dataset.")
     return _read_hub(task)
 
 
-def read_file(path: Path, task: TaskSettings, wanted: Sequence[str]) -> Table:
+def _local_copy(task: TaskSettings) -> Path | None:
+    """`<task>.jsonl` stands for a preset's own split, and not for one chosen in its place."""
+    presets = Presets()
+    if task.name in presets.files("task"):
+        own = presets.task(task.name)
+        if (own.dataset, own.subset, own.split) != (task.dataset, task.subset, task.split):
+            return None
+    folders = filter(None, [os.environ.get("JAXFID_DATA"), _SHIPPED])
+    paths = (Path(str(folder)).expanduser() / f"{task.name}.jsonl" for folder in folders)
+    return None if task.name == "custom" else next(filter(os.path.isfile, paths), None)
+
+
+def _read_file(path: Path, task: TaskSettings, wanted: Sequence[str]) -> Table:
     if not path.is_file():
         raise JaxfidError(
             f"There is no file {path}. Check task.path; a hub data set goes in task.dataset."
         )
-    _check_size(path, path.stat().st_size)
+    check_size(path, path.stat().st_size)
     suffix = path.suffix.lower()
     if suffix in _WORKBOOKS:
-        return table_of_grid(str(path), _sheet(path, task.sheet, wanted), wanted)
+        return table_of_grid(str(path), sheet_of(path, task.sheet, wanted), wanted)
     if suffix == ".parquet":
         return table_of(str(path), _parquet(path))
     if suffix not in _JSON + _DELIMITED:
@@ -56,17 +71,21 @@ def read_file(path: Path, task: TaskSettings, wanted: Sequence[str]) -> Table:
     return table_of_grid(str(path), grid, wanted)
 
 
-def _check_size(path: Path, size: int) -> None:
-    if size > limits.FILE_BYTES:
-        raise JaxfidError(
-            f"{path} holds {size / 2**30:.1f} GiB of data; the limit is "
-            f"{limits.FILE_BYTES >> 30} GiB. Split it, or keep only the columns in use."
-        )
+def _check_distinct(names: Sequence[str], path: Path) -> None:
+    if len(set(names)) < len(names):
+        twice = Counter(names).most_common(1)[0][0]
+        raise JaxfidError(f"{path} has two fields named {twice!r} in one row. Rename one.")
 
 
 def _json_values(text: str, path: Path) -> Iterator[Any]:
+    def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _check_distinct([name for name, _ in pairs], path)
+        return dict(pairs)
+
     # Numbers stay as written: 1.50 is not 1.5 in a prompt.
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, strict=False)
+    decoder = json.JSONDecoder(
+        parse_float=str, parse_int=str, strict=False, object_pairs_hook=fields
+    )
     position = 0
     while True:
         while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
@@ -117,44 +136,11 @@ def _parquet(path: Path) -> list[Any]:
     try:
         with pq.ParquetFile(path) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            _check_size(path, sum(group.total_byte_size for group in groups))
+            check_size(path, sum(group.total_byte_size for group in groups))
+            _check_distinct(file.schema_arrow.names, path)
             return file.read().to_pylist()
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise JaxfidError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
-
-
-def _sheet(path: Path, name: str | None, wanted: Sequence[str]) -> list[list[str]]:
-    """The named sheet, or else the only one that has the wanted columns."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                _check_size(path, sum(entry.file_size for entry in archive.infolist()))
-        book = CalamineWorkbook.from_path(path)
-        if name is not None and name not in book.sheet_names:
-            raise unknown("sheet", name, book.sheet_names)
-        grids = {}
-        for title in [name] if name else book.sheet_names:
-            sheet = book.get_sheet_by_name(title)
-            if sheet.height * sheet.width > limits.WORKBOOK_CELLS:
-                raise JaxfidError(
-                    f"The sheet {title!r} of {path} spans more than {limits.WORKBOOK_CELLS:,} "
-                    "cells. Delete the stray ones far from the table."
-                )
-            lines = ([as_text(cell) for cell in line] for line in sheet.to_python())
-            if grid := [line for line in lines if any(cell.strip() for cell in line)]:
-                grids[title] = grid
-    except (CalamineError, zipfile.BadZipFile) as error:
-        raise JaxfidError(
-            f"Cannot read {path} as a workbook: {first_line(error)}. Save it again, without a "
-            "password."
-        ) from None
-    found = {title: header_line(grid, wanted)[1] for title, grid in grids.items()}
-    best = [title for title in grids if found[title] == max(found.values())]
-    if len(best) > 1 and found[best[0]]:
-        raise JaxfidError(f"The sheets {listed(best)} of {path} all fit. Choose with task.sheet.")
-    return grids[best[0]] if best else []
 
 
 def _read_hub(task: TaskSettings) -> Table:

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Prompt, Readout, digest
 from jaxfid.settings import TaskSettings
-from jaxfid.text.cells import Table, normalised, table_of
+from jaxfid.text.cells import Table, check_text, normalised, table_of
 from jaxfid.text.sources import read_rows
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -38,7 +38,7 @@ class Task:
     def column(self, name: str) -> pd.Series:
         """A column of the source, for the rows in use."""
         column = self.table.column(name)
-        return pd.Series({row: self.table.rows[row].get(column, "") for row in self.prompts})
+        return pd.Series({row: self.table.cell(row, column) for row in self.prompts})
 
     def with_system(self, system: str) -> "Task":
         prompts = {row: replace(prompt, system=system) for row, prompt in self.prompts.items()}
@@ -77,13 +77,20 @@ def load_task(
             "task.template must name at least one column in braces, such as "
             "'task.template=Review: {text}'."
         )
+    check_text(template, "task.template")
+    check_text(settings.system or "", "task.system")
+    if literal := next((name for name in fields if re.search(r"[\"']\s*:", name)), None):
+        raise JaxfidError(
+            f"task.template holds {{{literal}}}, which names no column. Write a brace that is "
+            "meant as text twice: {{ and }}."
+        )
     wanted = [*fields, *filter(None, [settings.answer]), *columns]
     table = read_rows(settings, wanted) if records is None else table_of("the data", records)
     column_of = {name: table.column(name) for name in wanted}
 
     prompts, answers, skipped, incomplete = {}, {}, {}, []
-    for row, cells in enumerate(table.rows[: settings.limit]):
-        values = {name: cells.get(column, "") for name, column in column_of.items()}
+    for row in range(len(table.rows))[: settings.limit]:
+        values = {name: table.cell(row, column) for name, column in column_of.items()}
         empty = [name for name in fields if not values[name].strip()]
         if len(empty) == len(fields):
             skipped[row] = f"empty cell in {listed(empty)}"
@@ -101,9 +108,11 @@ def load_task(
     if not prompts:
         raise JaxfidError(f"No row of {table.source} is usable. Row 0: {skipped[0]}.")
 
-    notes = []
+    notes = list(table.notes)
     if incomplete:
         notes.append(f"Scored with an empty cell in the template: rows {listed(incomplete)}.")
+    if settings.answer and (blank := [row for row, label in answers.items() if label is None]):
+        notes.append(f"Scored with no answer: rows {listed(blank)}.")
     if repeated := len(prompts) - len(set(prompts.values())):
         notes.append(f"{repeated} rows repeat an earlier prompt and are resampled along with it.")
     if "\\n" in template:
@@ -117,8 +126,10 @@ def _filled(template: str, values: dict[str, str]) -> str:
 
 
 def _label_of(answer: str, task: TaskSettings, row: int) -> str | None:
-    if not answer or answer in task.labels and not task.answer_values:  # noqa: RUF021
-        return answer or None
+    if not answer:
+        return None
+    if answer in (written := task.answer_values or task.labels):
+        return task.labels[written.index(answer)]
     plain = re.sub(r"^(\d+)[.,]0+$", r"\1", normalised(answer))
     for names in (task.answer_values, task.labels):
         matches = [index for index, name in enumerate(names) if normalised(name) == plain]

@@ -157,7 +157,7 @@ def table_of_grid(source: str, grid: Sequence[Sequence[str]], wanted: Sequence[s
             raise JaxfidError(f"{source} has two columns named {same[0]!r}. Rename one.")
     if not found and wanted:
         Table(source, [name for name in header if name], []).column(wanted[0])
-    records = []
+    records: list[dict[str, str]] = []
     for line in grid[start + 1 :]:
         if [cell.strip() for cell in line] == header and len(header) > 1:
             raise JaxfidError(

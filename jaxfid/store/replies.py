@@ -60,13 +60,15 @@ class Replies:
     @contextmanager
     def exclusively(self) -> Iterator[None]:
         """Hold the endpoint, so that two jobs never pay for the same call."""
-        self.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.folder / "lock", thread_local=False)
         try:
+            self.folder.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=1)
         except Timeout:
             log.info("Waiting for another job that is calling the same model.")
             lock.acquire()
+        except OSError as error:
+            raise write_failure(self.folder, error) from None
         try:
             self._index()
             yield

@@ -1,0 +1,108 @@
+"""Where a model is served, and the key that opens it."""
+
+import ipaddress
+import os
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from jaxfid.errors import JaxfidError
+from jaxfid.settings import ApiSettings, ModelSettings
+
+#: By service: the default URL, the variable that overrides it, and the variables for the key.
+_SERVICES = {
+    "openai": ("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",)),
+    "gemini": (
+        "https://generativelanguage.googleapis.com",
+        "GOOGLE_GEMINI_BASE_URL",
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+    ),
+    "vertex": ("https://aiplatform.googleapis.com", "GOOGLE_VERTEX_BASE_URL", ("GOOGLE_API_KEY",)),
+}
+
+# A shorter key is a placeholder such as "x" or "EMPTY"; hiding it would mangle real tokens.
+_SHORTEST_SECRET = 8
+
+
+class Address:
+    def __init__(self, model: ModelSettings, api: ApiSettings) -> None:
+        self.provider, _, self.model = model.id.partition(":")
+        if self.provider not in ("openai", "gemini") or not self.model.strip():
+            raise JaxfidError(f"{model.id!r} is no API model; write openai:NAME or gemini:NAME.")
+        self.name = model.name
+        self.vertex = api.vertex and self.provider == "gemini"
+        default, url_env, key_envs = _SERVICES["vertex" if self.vertex else self.provider]
+        self.key_envs = (api.key_env,) if api.key_env else key_envs
+        if not all(name.isidentifier() for name in self.key_envs):
+            raise JaxfidError("api.key_env takes the name of an environment variable, not the key.")
+
+        given = api.base_url or os.environ.get(url_env)
+        try:
+            parts = urlsplit((given or default).strip())
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:  # Not quoted: it may hold a password.
+            raise JaxfidError(
+                f"The base URL of {self.name} must look like http://localhost:8000/v1. "
+                f"Check api.base_url and {url_env}."
+            )
+        if parts.query and self.provider == "gemini":
+            raise JaxfidError(f"The base URL of {self.name} cannot hold a query; cut it at '?'.")
+        bare = parts._replace(path=parts.path.rstrip("/"), query="", fragment="")
+        #: For the SDK alone: these two may hold credentials.
+        self.private_url, self.query = bare.geturl(), dict(parse_qsl(parts.query))
+        self.url = bare._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        self.loopback = _is_loopback(parts.hostname or "")
+        #: Set where Google's application default credentials take the place of a key.
+        self.project = (
+            os.environ.get("GOOGLE_CLOUD_PROJECT")
+            if self.vertex and not given and not api.key_env
+            else None
+        )
+        self._secrets = {
+            parts.username or "",
+            parts.password or "",
+            unquote(parts.password or ""),
+            *self.query.values(),
+        }
+
+    @property
+    def identity(self) -> list[Any]:
+        return [self.provider, self.model, self.url, self.vertex]
+
+    def key(self) -> str | None:
+        """None only where `project` is set."""
+        if self.project:
+            return None
+        for name in self.key_envs:
+            if key := os.environ.get(name, "").strip():
+                if not (key.isascii() and key.isprintable()):
+                    raise JaxfidError(f"{name} holds a character that no key has. Set it again.")
+                self._secrets = self._secrets | {key}
+                return key
+        if self.loopback:
+            return "no-key"  # The SDKs would otherwise look for one of their own.
+        other = ", or set GOOGLE_CLOUD_PROJECT and log in with gcloud" if self.vertex else ""
+        raise JaxfidError(
+            f"{self.name} needs a key for {self.url}. Set {' or '.join(self.key_envs)}, or name "
+            f"another variable in api.key_env{other}."
+        )
+
+    def scrubbed(self, content: Any) -> Any:
+        """Text or JSON from the server, without any credential that it echoes."""
+        if isinstance(content, str):
+            for secret in self._secrets:
+                if len(secret) >= _SHORTEST_SECRET:
+                    content = content.replace(secret, "[hidden]")
+        elif isinstance(content, dict):
+            return {self.scrubbed(key): self.scrubbed(item) for key, item in content.items()}
+        elif isinstance(content, list):
+            return [self.scrubbed(item) for item in content]
+        return content
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,142 @@
+"""Sends one request: within the rate and the budget, and again if it fails in passing."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+import tenacity
+
+from jaxfid.errors import JaxfidError
+from jaxfid.scorers.remote import failures
+from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.budget import Budget, Tokens
+from jaxfid.scorers.remote.wire import Provider, Request, Response
+from jaxfid.settings import ApiSettings
+
+log = logging.getLogger(__name__)
+
+LONGEST_WAIT = 120.0
+BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30) + tenacity.wait_random(0, 0.25)
+
+_KEPT = "Replies so far are kept."
+
+
+class Stopped(Exception):
+    """The run is ending, so this request was not sent."""
+
+
+class Pace:
+    """Spaces calls evenly, across threads."""
+
+    def __init__(
+        self, per_minute: float | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._gap = 60 / per_minute if per_minute else 0.0
+        self._clock = clock
+        self._next = clock()
+        self._lock = threading.Lock()
+
+    def claim(self) -> float:
+        """Take the next free turn; returns the seconds until it comes."""
+        with self._lock:
+            now = self._clock()
+            turn = max(now, self._next)
+            self._next = turn + self._gap
+            return turn - now
+
+    def hold(self, seconds: float) -> None:
+        with self._lock:
+            self._next = max(self._next, self._clock() + seconds)
+
+
+class Caller:
+    def __init__(
+        self, address: Address, provider: Provider, api: ApiSettings, budget: Budget
+    ) -> None:
+        self._address, self._provider, self._api, self._budget = address, provider, api, budget
+        self._pace = Pace(api.calls_per_minute)
+        self._connected = False
+        self.stopping = threading.Event()
+
+    def connect(self) -> None:
+        if self._connected:
+            return
+        key = self._address.key()
+        # These log each URL and, when debugging, each header.
+        for name in ("httpx", "httpx2", "httpcore", "httpcore2", "openai", "google_genai"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        try:
+            self._provider.connect(key)
+        except Exception as error:
+            raise self._unexpected(error) from None
+        self._connected = True
+
+    def close(self) -> None:
+        if self._connected:
+            self._connected = False
+            self._provider.close()
+
+    def __call__(self, request: Request) -> Response:
+        """An answer, or a refusal of this one prompt. Anything else raises."""
+        response = tenacity.Retrying(
+            retry=tenacity.retry_if_result(failures.is_transient),
+            stop=tenacity.stop_after_attempt(self._api.retries + 1),
+            wait=BACKOFF,
+            sleep=self._pause,
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )(self._attempt, request)
+        if response.status == 200 or failures.prompt_fault(request, response):
+            return response
+        if failures.is_transient(response):
+            advice = (
+                "Lower api.concurrency or api.calls_per_minute"
+                if response.status == 429
+                else "Check the server and api.base_url, or raise api.timeout or api.retries"
+            )
+            advice = f"Gave up after {self._api.retries} retries. {advice}."
+        else:
+            advice = failures.fix(response, self._address.key_envs)
+        raise self._failure(response, advice)
+
+    def _attempt(self, request: Request) -> Response:
+        self._pause(self._pace.claim())
+        worst = request.most_tokens.usd(self._api)
+        self._budget.reserve(self._address.name, worst)
+        # A call with no reply, or no usage in it, may have been billed in full.
+        used: Tokens | None = None
+        try:
+            response = self._send(request)
+            if response.status is not None:
+                used = self._provider.usage(response.body) if response.status == 200 else Tokens()
+        finally:
+            usd = worst if used is None else used.usd(self._api)
+            self._budget.settle(self._address.name, worst, used or Tokens(), usd)
+        if failures.is_transient(response):
+            log.debug("%s: %s", self._address.name, failures.gist(response))
+            if seconds := failures.retry_after(response):
+                if seconds > LONGEST_WAIT:
+                    advice = f"The server asks for a wait of {seconds:,.0f} s; try again then."
+                    raise self._failure(response, advice)
+                self._pace.hold(seconds)  # The limit is the account's, so every thread waits.
+        return response
+
+    def _send(self, request: Request) -> Response:
+        try:
+            raw = self._provider.send(request)
+            body = self._address.scrubbed(raw.body)
+        except Exception as error:
+            raise self._unexpected(error) from None
+        return failures.normalised(Response(raw.status, body, raw.headers))
+
+    def _pause(self, seconds: float) -> None:
+        if self.stopping.wait(seconds):
+            raise Stopped
+
+    def _unexpected(self, error: Exception) -> JaxfidError:
+        text = self._address.scrubbed(f"{type(error).__name__}: {error}")
+        return self._failure(Response(None, text), "Check the credentials and the api settings.")
+
+    def _failure(self, response: Response, advice: str) -> JaxfidError:
+        where = f"{self._address.name} at {self._address.url}"
+        return JaxfidError(f"{where} failed. {failures.gist(response)}. {advice} {_KEPT}")

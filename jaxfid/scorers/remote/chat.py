@@ -1,0 +1,49 @@
+"""Text from an API, under the same cache, retries and caps as scores."""
+
+from jaxfid.errors import JaxfidError
+from jaxfid.records import Prompt
+from jaxfid.scorers.remote.budget import Budget
+from jaxfid.scorers.remote.endpoint import Endpoint
+from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
+from jaxfid.settings import ApiSettings, ModelSettings
+from jaxfid.store.store import Store
+
+
+class ChatModel:
+    def __init__(
+        self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget, max_tokens: int
+    ) -> None:
+        self.name = model.name
+        self._endpoint = Endpoint(model, api, store, budget)
+        self._max_tokens = max_tokens
+
+    def __call__(self, text: str) -> str:
+        """The whole reply. One that is refused, empty or cut off raises, and is asked again."""
+        endpoint = self._endpoint
+        request = endpoint.provider.text_request(Prompt(None, text), self._max_tokens)
+        if request.key in endpoint.replies:
+            return self._text(request)
+        with endpoint.calling():
+            if request.key in endpoint.replies:
+                return self._text(request)
+            response = endpoint.try_out(request)
+            reply = self._text(request, response)
+            endpoint.accept(request, response)
+            return reply
+
+    def close(self) -> None:
+        self._endpoint.close()
+
+    def _text(self, request: Request, response: Response | None = None) -> str:
+        try:
+            reply = self._endpoint.provider.text(self._endpoint.body(request, response))
+            if not reply.strip():
+                raise NoAnswer("the reply is empty")
+        except NoAnswer as reason:
+            advice = (
+                "Choose another model."
+                if reason.of_prompt
+                else "Raise system_prompts.reflector_max_tokens, or choose another model."
+            )
+            raise JaxfidError(f"{self.name} gave no usable text: {reason}. {advice}") from None
+        return reply

@@ -1,0 +1,118 @@
+"""What an error reply means: try again, give up on this prompt, or stop the run."""
+
+import math
+import re
+import time
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from jaxfid.scorers.remote.wire import NoAnswer, Request, Response, dig, items
+
+_TOO_LONG = re.compile(
+    r"context[_ ](length|size|window)|exceeds the maximum number of tokens|prompt is too long"
+    r"|max_new_tokens` must be|maximum model length",
+    re.IGNORECASE,
+)
+_BLOCKED = re.compile(r"content_filter|content_policy_violation|invalid_prompt")
+_NO_QUOTA = re.compile(r"insufficient_quota|PerDay")
+
+#: Words of a refusal, and what to do about it. The first match counts.
+_FIXES = (
+    (_NO_QUOTA.pattern, "The account's quota is used up; add credit or wait for it to renew."),
+    (r"less than or equal to (\d+)", r"Set api.top_k=\1."),
+    (r"Could not finish the message", "Set api.max_tokens=8."),
+    (r"reasoning_effort", "Set api.extra.reasoning_effort to none."),
+    (r"max_completion_tokens", "Set api.extra.max_completion_tokens to null."),
+    (r"thinking", "Set api.extra.generationConfig.thinkingConfig to null, or to what it takes."),
+    (
+        r"log_?probs",
+        "This model gives no log-probabilities as asked. Choose another; a newer GPT model needs "
+        "the settings of the gpt-5.2 preset, and Gemini may need api.vertex=true.",
+    ),
+)
+
+
+def normalised(response: Response) -> Response:
+    """Gateways send some errors, and some pages of HTML, with status 200."""
+    body = response.body
+    if response.status != 200:
+        return response
+    if not isinstance(body, dict):
+        return Response(None, f"the reply is not a JSON object: {body}")
+    if body.get("error") and not (body.get("choices") or body.get("candidates")):
+        code = dig(body, "error", "code")
+        status = code if isinstance(code, int) and code >= 400 else 502
+        return Response(status, body, response.headers)
+    return response
+
+
+def gist(response: Response) -> str:
+    body = response.body
+    message = dig(body, "error", "message") or dig(body, "message") or dig(body, "error") or body
+    status = "" if response.status is None else f"HTTP {response.status}: "
+    return status + " ".join(str(message).split())[:300].rstrip(".")
+
+
+def is_transient(response: Response) -> bool:
+    if response.status == 429:
+        return not _NO_QUOTA.search(str(response.body))
+    return response.status is None or response.status in (408, 409) or response.status >= 500
+
+
+def prompt_fault(request: Request, response: Response) -> NoAnswer | None:
+    """Set where this one prompt is turned down, and would be again."""
+    if response.status not in (400, 413, 422):
+        return None
+    text = str(response.body)
+    if response.status == 413 or _TOO_LONG.search(text):
+        return NoAnswer(gist(response), of_prompt=True, status="too_long")
+    if _BLOCKED.search(text):
+        return NoAnswer(f"blocked: {gist(response)}", of_prompt=True)
+    # Ablating a message's only segment leaves it empty, which some servers turn down.
+    if not request.prompt.user.strip() and re.search(r"empty|text parameter|content", text, re.I):
+        return NoAnswer(f"empty message: {gist(response)}", of_prompt=True)
+    return None
+
+
+def fix(response: Response, key_envs: tuple[str, ...]) -> str:
+    text = str(response.body)
+    check_key = f"Check the key in {' or '.join(key_envs)}, and its access to this model."
+    if response.status == 401 or "API key not valid" in text:
+        return check_key
+    for pattern, advice in _FIXES:
+        if found := re.search(pattern, text, re.IGNORECASE):
+            return found.expand(advice)
+    return {
+        402: "Add credit to the account.",
+        403: check_key,
+        404: "Check the model's name and api.base_url; the model may have been retired.",
+    }.get(response.status or 0, "Check the model's api settings.")
+
+
+def retry_after(response: Response) -> float | None:
+    """The seconds that the server asks us to wait."""
+    header = response.headers.get("retry-after")
+    asked = [
+        _seconds(response.headers.get("retry-after-ms")) / 1000,
+        _seconds(header),
+        _seconds_until(header),
+        *(  # Gemini says it in the body, as "7s".
+            _seconds(str(dig(detail, "retryDelay")).removesuffix("s"))
+            for detail in items(response.body, "error", "details")
+        ),
+    ]
+    return next((max(seconds, 0) for seconds in asked if not math.isnan(seconds)), None)
+
+
+def _seconds(text: Any) -> float:
+    try:
+        return float(text)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _seconds_until(date: str | None) -> float:
+    try:
+        return parsedate_to_datetime(date or "").timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return math.nan

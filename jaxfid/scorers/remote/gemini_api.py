@@ -1,0 +1,139 @@
+"""Gemini's format, on the Developer API and on Vertex."""
+
+import math
+import os
+from typing import Any
+
+from jaxfid.errors import JaxfidError
+from jaxfid.records import Prompt
+from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.budget import Tokens
+from jaxfid.scorers.remote.wire import (
+    Json,
+    Listing,
+    NoAnswer,
+    Request,
+    Response,
+    counted,
+    dig,
+    items,
+    merged,
+    output_limit,
+    parsed,
+)
+from jaxfid.settings import ApiSettings
+
+
+class GeminiApi:
+    def __init__(self, address: Address, api: ApiSettings) -> None:
+        self._address, self._api = address, api
+        self._client: Any = None
+
+    def top_k_request(self, prompt: Prompt) -> Request:
+        config = {
+            "maxOutputTokens": self._api.max_tokens,
+            "responseLogprobs": True,
+            "logprobs": self._api.top_k,
+            "thinkingConfig": {"thinkingBudget": 0},  # Thinking would use up the one token.
+        }
+        return self._request(prompt, config)
+
+    def continuation_request(self, prompt: Prompt) -> Request:
+        raise JaxfidError(
+            f"Gemini cannot score a given continuation. Set api.continuation=top_k for "
+            f"{self._address.name}."
+        )
+
+    def text_request(self, prompt: Prompt, max_tokens: int) -> Request:
+        return self._request(prompt, {"maxOutputTokens": max_tokens})
+
+    def _request(self, prompt: Prompt, config: Json) -> Request:
+        body: Json = {
+            "contents": [{"role": "user", "parts": [{"text": prompt.user}]}],
+            "generationConfig": config,
+        }
+        if prompt.system:  # Gemini has no empty turn.
+            body["systemInstruction"] = {"parts": [{"text": prompt.system}]}
+        body = merged(body, self._api.extra)
+        limit = output_limit(
+            dig(body, "generationConfig", "maxOutputTokens"),
+            dig(body, "generationConfig", "candidateCount") or 1,
+        )
+        return Request(body, prompt, limit)
+
+    def connect(self, key: str | None) -> None:
+        from google import genai
+
+        options: Json = {"timeout": math.ceil(self._api.timeout * 1000)}
+        if key is None:  # The SDK picks the region's URL.
+            location = os.environ.get("GOOGLE_CLOUD_LOCATION") or "global"
+            access = {"project": self._address.project, "location": location}
+        else:
+            access = {"api_key": key}
+            options["base_url"] = self._address.private_url
+        self._client = genai.Client(vertexai=self._address.vertex, http_options=options, **access)
+
+    def send(self, request: Request) -> Response:
+        from google.genai import errors
+
+        body = dict(request.body)
+        contents = body.pop("contents", None)
+        config = {
+            "http_options": {"extra_body": body},
+            "should_return_http_response": True,
+            # Either would let the SDK make calls that the budget never sees.
+            "automatic_function_calling": {"disable": True},
+            "automatic_continuation": False,
+        }
+        try:
+            reply = self._client.models.generate_content(
+                model=self._address.model, contents=contents, config=config
+            ).sdk_http_response
+        except errors.APIError as error:
+            headers = getattr(error.response, "headers", {})
+            return Response(error.code, error.details, headers)
+        except Exception as error:
+            # The SDK passes on the errors of whichever HTTP library it has found.
+            if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
+                return Response(None, f"{type(error).__name__}: {error}")
+            raise
+        return Response(200, parsed(reply.body or ""))
+
+    def close(self) -> None:
+        self._client.close()
+
+    def listing(self, body: Json) -> Listing:
+        scores = dig(body, "candidates", 0, "logprobsResult")
+        top = items(scores, "topCandidates", 0, "candidates")
+        if not (entries := top or items(scores, "chosenCandidates")[:1]):
+            _raise_if_blocked(body)
+            raise NoAnswer("the reply has no log-probabilities")
+        tokens = [(dig(entry, "token") or "", dig(entry, "logProbability")) for entry in entries]
+        if tokens[0][1] is None:  # Protobuf leaves out a 0.0, which only the first can have.
+            tokens[0] = (tokens[0][0], 0.0)
+        return Listing(tokens, ranked=bool(top))
+
+    def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
+        return []
+
+    def text(self, body: Json) -> str:
+        _raise_if_blocked(body)
+        if dig(body, "candidates", 0, "finishReason") == "MAX_TOKENS":
+            raise NoAnswer("the reply was cut off at the token limit")
+        parts = items(body, "candidates", 0, "content", "parts")
+        return "".join(str(dig(part, "text") or "") for part in parts if not dig(part, "thought"))
+
+    def usage(self, body: Json) -> Tokens | None:
+        # The total includes thinking, which is billed as output.
+        prompt = dig(body, "usageMetadata", "promptTokenCount")
+        if total := counted(prompt, dig(body, "usageMetadata", "totalTokenCount")):
+            return counted(total.input, total.output - total.input)
+        return None
+
+
+def _raise_if_blocked(body: Json) -> None:
+    reason = dig(body, "promptFeedback", "blockReason") or dig(
+        body, "candidates", 0, "finishReason"
+    )
+    if reason not in (None, "STOP", "MAX_TOKENS"):
+        raise NoAnswer(f"blocked: {reason}", of_prompt=True)

@@ -1,0 +1,157 @@
+"""What the providers have in common: a request, a reply, and what is read from it."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+from jaxfid.errors import JaxfidError
+from jaxfid.records import Prompt, Status, digest
+from jaxfid.scorers.remote.budget import Tokens
+
+Json = dict[str, Any]
+
+# Far more than a chat template adds, default system text included.
+_TEMPLATE_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    """`draw` tells repeated calls apart in the cache; it is not sent."""
+
+    body: Json
+    prompt: Prompt
+    output_tokens: int
+    draw: int = 0
+
+    @cached_property
+    def key(self) -> str:
+        return digest([self.body, self.draw])
+
+    @property
+    def likely_tokens(self) -> Tokens:
+        text = f"{self.prompt.system or ''}{self.prompt.user}{self.prompt.completion or ''}"
+        return Tokens(math.ceil(_bytes(text) / 4) + 12, self.output_tokens)
+
+    @property
+    def most_tokens(self) -> Tokens:
+        """No token is shorter than a byte."""
+        size = _bytes(json.dumps(self.body, ensure_ascii=False))
+        return Tokens(size + _TEMPLATE_TOKENS, self.output_tokens)
+
+
+@dataclass(frozen=True)
+class Response:
+    """What came back. With no HTTP reply, `status` is None and `body` says why."""
+
+    status: int | None
+    body: Any
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class NoAnswer(Exception):
+    """A reply that holds no answer. With `of_prompt`, another prompt may well get one."""
+
+    def __init__(
+        self, reason: str, *, of_prompt: bool = False, status: Status = "unanswered"
+    ) -> None:
+        super().__init__(reason)
+        self.of_prompt, self.status = of_prompt, status
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Tokens for the first position. Not `ranked`: the server gave only the token it sampled."""
+
+    tokens: list[tuple[str, float]]
+    ranked: bool = True
+
+
+class Provider(Protocol):
+    """One wire format. Only `connect`, `send` and `close` touch the SDK."""
+
+    def top_k_request(self, prompt: Prompt) -> Request: ...
+
+    def continuation_request(self, prompt: Prompt) -> Request: ...
+
+    def text_request(self, prompt: Prompt, max_tokens: int) -> Request: ...
+
+    def connect(self, key: str | None) -> None: ...
+
+    def send(self, request: Request) -> Response: ...
+
+    def close(self) -> None: ...
+
+    def listing(self, body: Json) -> Listing: ...
+
+    def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
+        """The prompt's own tokens in order, each with its log-probability."""
+
+    def text(self, body: Json) -> str: ...
+
+    def usage(self, body: Json) -> Tokens | None: ...
+
+
+def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> Json:
+    """`extra` laid over `body` at every depth; None removes a key."""
+    result = dict(body)
+    for key, value in extra.items():
+        if value is None:
+            result.pop(key, None)
+        elif isinstance(value, Mapping):
+            inner = result.get(key)
+            result[key] = merged(inner if isinstance(inner, Mapping) else {}, value)
+        else:
+            result[key] = value
+    return result
+
+
+def output_limit(tokens: Any, choices: Any) -> int:
+    """The most tokens a request can be billed for, once api.extra has had its say."""
+    if not all(isinstance(count, int) and count >= 1 for count in (tokens, choices)):
+        raise JaxfidError(
+            "api.extra leaves the reply's length without a limit, so its cost has none. "
+            "Set api.max_tokens instead."
+        )
+    return tokens * choices
+
+
+def dig(content: Any, *path: str | int) -> Any:
+    """`content[a][b]...`, or None: servers leave out or null any part of a reply."""
+    for step in path:
+        if isinstance(step, str) and isinstance(content, dict):
+            content = content.get(step)
+        elif isinstance(step, int) and isinstance(content, list) and step < len(content):
+            content = content[step]
+        else:
+            return None
+    return content
+
+
+def items(content: Any, *path: str | int) -> list[Any]:
+    found = dig(content, *path)
+    return found if isinstance(found, list) else []
+
+
+def is_log_prob(value: Any) -> bool:
+    """Servers write -9999 for a value they do not have; rounding may lift one above 0."""
+    return type(value) in (int, float) and -9999 < value < 1e-3
+
+
+def counted(input_tokens: Any, output_tokens: Any) -> Tokens | None:
+    if isinstance(input_tokens, int) and isinstance(output_tokens, int):
+        return Tokens(max(input_tokens, 0), max(output_tokens, 0))
+    return None
+
+
+def parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))

@@ -1,0 +1,3 @@
+id: openai:gpt-4o
+family: gpt
+open_weights: false

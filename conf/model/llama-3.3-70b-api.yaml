@@ -1,0 +1,12 @@
+# Through Together, which serves quantised weights.
+id: openai:meta-llama/Llama-3.3-70B-Instruct-Turbo
+family: llama
+open_weights: true
+parameters: 70.6e+9
+api:
+  base_url: https://api.together.xyz/v1
+  key_env: TOGETHER_API_KEY
+  extra:
+    logprobs: 20 # Together takes K here.
+    top_logprobs: null
+    max_completion_tokens: null # Sends max_tokens instead.

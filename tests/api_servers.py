@@ -1,0 +1,194 @@
+"""A loopback server that speaks OpenAI's and Gemini's formats, for the real SDKs to call.
+
+with ApiServer() as server:
+    server.respond = lambda call: call.listing([("yes", -0.1), ("no", -2.4)])
+    ...  # api.base_url is server.url for gemini:NAME, and server.url + "/v1" for openai:NAME
+    assert len(server.calls) == 3
+"""
+
+import json
+import math
+import threading
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+KEY = "dummy-key-5f0c1e9a77"
+
+#: Variables that would point a client elsewhere, or hand it a real key.
+AMBIENT = (
+    "OPENAI_API_KEY",
+    "OPENAI_BASE_URL",
+    "GOOGLE_API_KEY",
+    "GEMINI_API_KEY",
+    "GOOGLE_CLOUD_PROJECT",
+    "GOOGLE_GEMINI_BASE_URL",
+    "GOOGLE_VERTEX_BASE_URL",
+    "TOGETHER_API_KEY",
+)
+
+
+@dataclass
+class Reply:
+    body: Any
+    status: int = 200
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def error(status, message, code=None, headers=None, **fields) -> Reply:
+    return Reply(
+        {"error": {"message": message, "code": code or status, **fields}}, status, headers or {}
+    )
+
+
+@dataclass
+class Call:
+    """One request. Its methods build a reply in the format that it came in."""
+
+    number: int
+    path: str
+    headers: dict[str, str]
+    body: dict[str, Any]
+
+    @property
+    def gemini(self) -> bool:
+        return self.path.endswith(":generateContent")
+
+    @property
+    def user(self) -> str:
+        if self.gemini:
+            return self.body["contents"][0]["parts"][0]["text"]
+        if "prompt" in self.body:
+            return self.body["prompt"]
+        return next(turn["content"] for turn in self.body["messages"] if turn["role"] == "user")
+
+    @property
+    def system(self) -> str | None:
+        if self.gemini:
+            return self.body.get("systemInstruction", {"parts": [{}]})["parts"][0].get("text")
+        turns = self.body.get("messages", [])
+        return next((turn["content"] for turn in turns if turn["role"] == "system"), None)
+
+    def listing(self, tokens: list[tuple[str, float]]) -> Reply:
+        reply = self.text(tokens[0][0])
+        if self.gemini:
+            top = [{"token": token, "logProbability": value} for token, value in tokens]
+            reply.body["candidates"][0]["logprobsResult"] = {
+                "topCandidates": [{"candidates": top}],
+                "chosenCandidates": top[:1],
+            }
+        else:
+            top = [{"token": token, "logprob": value, "bytes": None} for token, value in tokens]
+            reply.body["choices"][0]["logprobs"] = {"content": [top[0] | {"top_logprobs": top}]}
+        return reply
+
+    def text(self, text: str, cut_off: bool = False) -> Reply:
+        """A reply without log-probabilities. Every reply bills 20 tokens in and 1 out."""
+        if self.gemini:
+            candidate = {
+                "content": {"role": "model", "parts": [{"text": text}]},
+                "finishReason": "MAX_TOKENS" if cut_off else "STOP",
+            }
+            usage = {"promptTokenCount": 20, "candidatesTokenCount": 1, "totalTokenCount": 21}
+            return Reply({"candidates": [candidate], "usageMetadata": usage, "modelVersion": "m-1"})
+        choice = {
+            "index": 0,
+            "message": {"role": "assistant", "content": text},
+            "logprobs": None,
+            "finish_reason": "length" if cut_off else "stop",
+        }
+        usage = {"prompt_tokens": 20, "completion_tokens": 1, "total_tokens": 21}
+        return Reply(
+            {"choices": [choice], "usage": usage, "model": "m-1", "system_fingerprint": "fp_1"}
+        )
+
+    def blocked(self) -> Reply:
+        if self.gemini:
+            return Reply({"promptFeedback": {"blockReason": "SAFETY"}})
+        return error(400, "The prompt was filtered.", "content_filter")
+
+    def too_long(self) -> Reply:
+        if self.gemini:
+            return error(400, "The input token count (9) exceeds the maximum number of tokens.")
+        return error(400, "This model's maximum context length is 8.", "context_length_exceeded")
+
+
+def log_odds(text: str) -> float:
+    """What `answering` says of a message: a sum over its words, so ablations differ."""
+    return math.tanh(sum(zlib.crc32(word.encode()) % 201 - 100 for word in text.split()) / 400) * 4
+
+
+def answering(first: str = "yes", second: str = "no") -> Callable[[Call], Reply]:
+    def respond(call: Call) -> Reply:
+        share = 1 / (1 + math.exp(-log_odds(call.user)))
+        masses = {first: 0.99 * share, second: 0.99 * (1 - share), "The": 0.001}
+        ranked = sorted(masses.items(), key=lambda item: -item[1])
+        return call.listing([(token, math.log(mass)) for token, mass in ranked])
+
+    return respond
+
+
+class ApiServer:
+    """`respond` runs in the request's own thread, so it may block. None drops the connection."""
+
+    def __init__(self, respond: Callable[[Call], Reply | None] | None = None) -> None:
+        self.respond = respond or answering()
+        self.calls: list[Call] = []
+        self.most_at_once = 0
+        self.closing = threading.Event()
+        self._active = 0
+        self._lock = threading.Lock()
+        self._http = _Server(("127.0.0.1", 0), _Handler)
+        self._http.owner = self
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+
+    def __enter__(self) -> "ApiServer":
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_) -> None:
+        self.closing.set()
+        self._http.shutdown()
+        self._http.server_close()
+
+    def hang(self) -> None:
+        self.closing.wait(120)
+
+    def handle(self, path, headers, body) -> Reply | None:
+        with self._lock:
+            self.calls.append(call := Call(len(self.calls), path, headers, body))
+            self._active += 1
+            self.most_at_once = max(self.most_at_once, self._active)
+        try:
+            return self.respond(call)
+        finally:
+            with self._lock:
+                self._active -= 1
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+    owner: ApiServer
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        if (reply := self.server.owner.handle(self.path, headers, body)) is None:
+            return
+        content = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()
+        fixed = {"Content-Type": "application/json", "Content-Length": str(len(content))}
+        try:
+            self.send_response(reply.status)
+            for name, value in (fixed | reply.headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content)
+        except ConnectionError:  # The client timed out, or was killed.
+            pass
+
+    def log_message(self, *_) -> None:
+        pass

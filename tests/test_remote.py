@@ -637,11 +637,16 @@ def test_the_fingerprint_holds_what_changes_the_numbers(rig, monkeypatch):
     assert fingerprint(base_url=None) == fingerprint()
 
 
-@pytest.mark.parametrize("name", Presets().files("model"))
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in Presets().files("model")
+        if Presets().model(name).id.startswith(("openai:", "gemini:"))
+    ],
+)
 def test_api_presets_make_a_request(rig, name):
     model = Presets().model(name)
-    if not model.id.startswith(("openai:", "gemini:")):
-        return
     api = validated(ApiSettings, model.api | {"base_url": rig.server.url})
     scorer = RemoteScorer(model, api, Store(rig.store), Budget(BudgetSettings()))
     assert [score.status for score in scorer.score(jobs(1), LABELS)] == ["ok"]
@@ -670,3 +675,33 @@ def test_chat_replies_are_cached_and_bad_ones_raise_and_are_not(rig):
     assert ChatModel(*rig.parts(), max_tokens=77)("Improve this.") == "Better."
     sent = json.dumps(rig.calls[-1].body)
     assert len(rig.calls) == 5 and "77" in sent and "logprobs" not in sent.lower()
+
+
+# The command line
+
+
+def test_a_run_from_the_command_line(rig, tmp_path):
+    def respond(call):
+        reply = answer(call)
+        reply.body["system_fingerprint"] = call.headers["authorization"]
+        return reply
+
+    def run(out):
+        arguments = [
+            *("task=custom", f"task.path={rows}", "task.template={text}", "task.labels=[yes,no]"),
+            *("models=[openai:x]", f"api.base_url={rig.url}", f"store={rig.store}", f"out={out}"),
+        ]
+        command = [sys.executable, "-m", "jaxfid", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        assert KEY not in done.stdout + done.stderr
+        return json.loads((out / "manifest.json").read_bytes())["api_spend"]["total"]
+
+    rows = tmp_path / "rows.csv"
+    rows.write_text("text\n" + "".join(f"Row {n} is here. Is {n} even?\n" for n in range(6)))
+    rig.server.respond = respond
+    assert run(tmp_path / "first")["calls"] == len(rig.calls) == 18
+    assert run(tmp_path / "second")["calls"] == 0
+    assert len(rig.calls) == 18
+    for path in tmp_path.rglob("*"):
+        assert path.is_dir() or KEY.encode() not in path.read_bytes(), path

@@ -46,7 +46,7 @@ def is_leader() -> bool:
     return not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
-def leaders(flags: Bool[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
+def leaders(flags: Bool[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
     """The leader's flags on every host, so that all of them run the same programs."""
     if not jax.distributed.is_initialized():
         return flags

@@ -18,19 +18,23 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 TEXT_LISTS = ("labels", "stems", "answer_values")
 
 
-class KeepsLabelsText(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+def keeping_labels_text(loader: Any) -> Any:
+    """A YAML loader like `loader` that leaves the items of `TEXT_LISTS` as they are written."""
+
+    def construct_mapping(self: Any, node: yaml.MappingNode, deep: bool = False) -> Any:
         for key, value in node.value:
             if key.value in TEXT_LISTS and isinstance(value, yaml.SequenceNode):
                 for item in value.value:
                     if isinstance(item, yaml.ScalarNode):
                         item.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
+        return loader.construct_mapping(self, node, deep)
+
+    return type("Loader", (loader,), {"construct_mapping": construct_mapping})
 
 
-def read_yaml(path: Path, loader: Any = KeepsLabelsText) -> dict[str, Any]:
+def read_yaml(path: Path, loader: Any = None) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), loader)
+        content = yaml.load(path.read_bytes(), loader or keeping_labels_text(yaml.SafeLoader))
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise JaxfidError(f"Cannot read {path} as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):

@@ -128,6 +128,20 @@ class Readout:
         return np.full((max(len(self.labels), 1), SPELLINGS), np.nan)
 
 
+def label_totals(
+    log_probs: Float[np.ndarray, "*rows labels spellings"],
+) -> Float[np.ndarray, "*rows labels"]:
+    """The log-sum-exp over each label's spellings; NaN where none was seen."""
+    peak = np.fmax.reduce(log_probs, axis=-1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return peak + np.log(np.nansum(np.exp(log_probs - peak[..., None]), axis=-1))
+
+
+def log_odds_of(totals: Float[np.ndarray, "*rows labels"]) -> Float[np.ndarray, "*rows"]:
+    """The first label against the second. A completion's log-probability stands alone."""
+    return totals[..., 0] - totals[..., 1] if totals.shape[-1] > 1 else totals[..., 0]
+
+
 @dataclass(frozen=True)
 class Score:
     """The raw numbers of one prompt (`edit=None`) or one edit of it.

@@ -238,7 +238,7 @@ class Settings:
     )
     target: str | None = None
     tasks: list[str] = field(default_factory=list)
-    analyses: list[str] = field(default_factory=lambda: ["heatmaps", "baselines"])
+    analyses: list[str] = field(default_factory=lambda: ["heatmaps", "cross", "baselines"])
     store: str = "outputs/store"
     out: str | None = None
     dtype: str | None = None

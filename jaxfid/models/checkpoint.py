@@ -61,6 +61,10 @@ class Checkpoint:
     def is_orbax(self) -> bool:
         return (self.folder / ORBAX_MARKER).is_file()
 
+    @property
+    def has_weights(self) -> bool:
+        return self.is_orbax or any(self.folder.glob("*.safetensors"))
+
     def small_files(self) -> list[Path]:
         return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
 

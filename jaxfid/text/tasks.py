@@ -103,7 +103,7 @@ def load_task(
                 continue
             prompt = Prompt(prompt.system, *parts)
         prompts[row] = prompt
-        answers[row] = prompt.completion or _label_of(answer, settings, row)
+        answers[row] = prompt.completion or label_of(answer, settings, row)
         incomplete += [row] if empty else []
     if not prompts:
         raise JaxfidError(f"No row of {table.source} is usable. Row 0: {skipped[0]}.")
@@ -125,7 +125,7 @@ def _filled(template: str, values: dict[str, str]) -> str:
     return _FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][0], template)
 
 
-def _label_of(answer: str, task: TaskSettings, row: int) -> str | None:
+def label_of(answer: str, task: TaskSettings, row: int) -> str | None:
     if not answer:
         return None
     if answer in (written := task.answer_values or task.labels):

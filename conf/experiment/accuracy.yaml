@@ -1,0 +1,6 @@
+# @package _global_
+# Accuracy.
+defaults:
+  - override /task: boolq
+
+analyses: [accuracy]

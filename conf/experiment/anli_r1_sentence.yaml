@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /task: anli_r1
+
+ablation:
+  unit: sentence

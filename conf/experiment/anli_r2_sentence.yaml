@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /task: anli_r2
+
+ablation:
+  unit: sentence

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /task: anli_r3
+
+ablation:
+  unit: sentence

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /task: anli_r3
+
+ablation:
+  unit: word
+  sample: 10000

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /task: boolq
+
+ablation:
+  unit: sentence

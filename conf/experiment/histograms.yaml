@@ -1,0 +1,6 @@
+# @package _global_
+# Log-odds by true answer.
+defaults:
+  - override /task: boolq
+
+analyses: [histograms]

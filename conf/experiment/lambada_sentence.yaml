@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /task: lambada
+
+ablation:
+  unit: sentence

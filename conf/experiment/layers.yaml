@@ -1,0 +1,6 @@
+# @package _global_
+# Every per-layer analysis.
+defaults:
+  - override /task: boolq
+
+analyses: [lens, lens_kl, dla, layer_changes, depth]

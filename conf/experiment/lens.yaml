@@ -1,0 +1,6 @@
+# @package _global_
+# Logit lens.
+defaults:
+  - override /task: boolq
+
+analyses: [lens]

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /task: winogrande
+
+ablation:
+  unit: sentence

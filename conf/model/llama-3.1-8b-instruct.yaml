@@ -1,0 +1,2 @@
+id: meta-llama/Llama-3.1-8B-Instruct
+family: llama

@@ -1,0 +1,3 @@
+id: meta-llama/Llama-3.1-8B
+family: llama
+template: plain

@@ -1,0 +1,2 @@
+id: Qwen/Qwen2.5-14B-Instruct
+family: qwen

@@ -1,0 +1,2 @@
+id: Qwen/Qwen2.5-32B-Instruct
+family: qwen

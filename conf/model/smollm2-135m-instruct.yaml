@@ -1,0 +1,2 @@
+id: HuggingFaceTB/SmolLM2-135M-Instruct
+family: smollm

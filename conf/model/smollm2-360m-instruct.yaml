@@ -1,0 +1,2 @@
+id: HuggingFaceTB/SmolLM2-360M-Instruct
+family: smollm

@@ -1,0 +1,3 @@
+from jaxfid.cli import main
+
+main()

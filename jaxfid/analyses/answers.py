@@ -1,0 +1,116 @@
+"""Log-odds against the true answers."""
+
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+
+
+from jaxfid.analyses.base import Analysis, Models, Unavailable, need_answers
+from jaxfid.analyses.charts import Dots, Lines
+from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import ModelScores, Study
+
+_BINS = 24
+
+
+def correctness(study: Study, scores: ModelScores) -> np.ndarray:
+    """1 or 0 for each prompt; NaN with no answer, or with no label listed."""
+    index = {label: number for number, label in enumerate(study.task.labels)}
+    truth = study.prompts["answer"].map(index).to_numpy(float, na_value=np.nan)
+    return np.where(np.isnan(truth + scores.choice), np.nan, truth == scores.choice)
+
+
+def accuracy(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_answers(comparison)
+    marks = pd.DataFrame({name: correctness(comparison.study, s) for name, s in models.items()})
+    n, share, z = marks.count(), marks.mean(), NormalDist().inv_cdf(0.975)
+    # Wilson's interval, since resampling collapses at an accuracy of 1.
+    centre = (share + z**2 / (2 * n)) / (1 + z**2 / n)
+    reach = z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    table = pd.DataFrame({"value": share, "lo": centre - reach, "hi": centre + reach, "n": n})
+    return table.assign(coverage=n / len(marks)).reset_index(names="model")
+
+
+def _log_odds(comparison: Comparison, models: Models) -> pd.DataFrame:
+    answers = need_answers(comparison)
+    tables = (
+        pd.DataFrame({"model": name, "answer": answers, "log_odds": scores.log_odds})
+        for name, scores in models.items()
+    )
+    return pd.concat(tables).dropna()
+
+
+def histograms(comparison: Comparison, models: Models) -> pd.DataFrame:
+    tables = []
+    for name, own in _log_odds(comparison, models).groupby("model", sort=False):
+        edges = np.histogram_bin_edges(own["log_odds"], _BINS)
+        for answer, values in own.groupby("answer")["log_odds"]:
+            bins = {
+                "log_odds": (edges[:-1] + edges[1:]) / 2,
+                "value": np.histogram(values, edges)[0],
+            }
+            tables.append(pd.DataFrame({"model": name, "answer": answer} | bins))
+    return pd.concat(tables) if tables else pd.DataFrame()
+
+
+def scaling(comparison: Comparison, models: Models) -> pd.DataFrame:
+    sized = {name: scores for name, scores in models.items() if scores.info.parameters}
+    if not sized:
+        raise Unavailable("no model's size is known; set `parameters` in its preset")
+    values = _log_odds(comparison, sized).groupby(["model", "answer"], sort=False)["log_odds"]
+    table = pd.DataFrame(
+        {"value": values.median(), "q25": values.quantile(0.25), "q75": values.quantile(0.75)}
+    )
+    table = table.assign(n=values.size()).reset_index()
+    infos = [sized[name].info for name in table["model"]]
+    return table.assign(
+        family=[info.family for info in infos],
+        tuning=["base" if info.instruct is False else "instruct" for info in infos],
+        parameters=[info.parameters for info in infos],
+    )
+
+
+ANALYSES = [
+    Analysis(
+        "scaling",
+        "Log-odds by model size",
+        (10, 2),
+        "The median and quartiles for each true answer, for base and instruct models. Models of "
+        "unknown size are left out.",
+        scaling,
+        Lines(
+            panel=("family", "tuning"),
+            x="parameters",
+            x_label="parameters",
+            log_x=True,
+            series="answer",
+            value_label="log-odds (nats)",
+            band=("q25", "q75"),
+            shared_y=True,
+        ),
+    ),
+    Analysis(
+        "histograms",
+        "Log-odds by true answer",
+        (10, 3),
+        "A model that knows the task keeps the answers apart.",
+        histograms,
+        Lines(
+            panel="model",
+            x="log_odds",
+            x_label="log-odds (nats)",
+            series="answer",
+            value_label="prompts",
+            steps=True,
+        ),
+    ),
+    Analysis(
+        "accuracy",
+        "Accuracy",
+        (10, 3, 1),
+        "How often the likeliest label is the true one, with Wilson's 95% interval.",
+        accuracy,
+        Dots(category="model", value_label="accuracy"),
+    ),
+]

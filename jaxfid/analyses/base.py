@@ -1,0 +1,109 @@
+"""What an analysis is made of."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+
+import pandas as pd
+
+from jaxfid.analyses.charts import Chart
+from jaxfid.records import Extra
+from jaxfid.study.fidelity import Comparison, Pair
+from jaxfid.study.study import ModelScores
+
+Models = Mapping[str, ModelScores]
+
+
+class Unavailable(Exception):
+    """The study cannot support an analysis. The message says why."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An analysis's table, or else the `reason` that there is none."""
+
+    analysis: "Analysis"
+    table: pd.DataFrame | None
+    left_out: dict[str, str]
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """`compute` gets the models that have the stored value `needs`, which `extra` asks for.
+
+    `section` is the paper's, and orders the report.
+    """
+
+    name: str
+    title: str
+    section: tuple[int, ...]
+    caption: str
+    compute: Callable[[Comparison, Models], pd.DataFrame]
+    chart: Chart
+    needs: str = "log_probs"
+    extra: Extra | None = None
+
+    def run(self, comparison: Comparison) -> Finding:
+        models = comparison.study.models
+        able = {
+            name: one for name, one in models.items() if self.needs in one.original | one.edited
+        }
+        left_out = {
+            name: _why_not(one, self.needs) for name, one in models.items() if name not in able
+        }
+        try:
+            if not able:
+                raise Unavailable("no model can supply it")
+            table = self.compute(comparison, able)
+            if table.empty or table[self.chart.value].isna().all():
+                raise Unavailable("the models share too few values")
+        except Unavailable as reason:
+            return Finding(self, None, left_out, str(reason))
+        return Finding(self, table.reset_index(drop=True), left_out)
+
+
+def _why_not(scores: ModelScores, needs: str) -> str:
+    if needs == "repeat_log_probs":
+        return "it was not called twice (api.repeat=true)"
+    kind = scores.info.details.get("kind")
+    if kind == "local":
+        return "this signal is not in the store; command=run computes it"
+    if kind == "published":
+        return "the released scores do not hold this signal"
+    return "it gives log-probabilities only, and no layers"
+
+
+def pairs_of(models: Iterable[str]) -> list[Pair]:
+    """Each pair once."""
+    if pairs := list(combinations(models, 2)):
+        return pairs
+    raise Unavailable("it needs two models that can supply it")
+
+
+def need_segments(comparison: Comparison) -> None:
+    if comparison.study.segments.empty:
+        raise Unavailable("it needs ablations, and there are none")
+
+
+def need_answers(comparison: Comparison) -> pd.Series:
+    study = comparison.study
+    if not study.task.labels:
+        raise Unavailable("it needs a task with labels")
+    if study.prompts["answer"].isna().all():
+        raise Unavailable("it needs the true answers; set task.answer")
+    return study.prompts["answer"].fillna("unknown")
+
+
+def figures_of(comparison: Comparison, metrics: Iterable[str], statistic: str = "") -> pd.DataFrame:
+    """The fidelity table's lines for some metrics; by default r², or RV."""
+    pairs_of(comparison.study.models)
+    table = comparison.table.query("statistic == @statistic") if statistic else comparison.headline
+    return table[table["metric"].isin(list(metrics))].drop(columns="task")
+
+
+def once_per_pair(comparison: Comparison, table: pd.DataFrame) -> pd.DataFrame:
+    """Without the mirror images of symmetric figures."""
+    order = {name: index for index, name in enumerate(comparison.study.models)}
+    forward = table["surrogate"].map(order) < table["target"].map(order)
+    return table[forward | table["metric"].str.startswith("cross")]

@@ -1,0 +1,128 @@
+"""Each model's trajectory through its layers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxfid.analyses.base import Analysis, Models, need_segments
+from jaxfid.analyses.charts import Lines
+from jaxfid.study.fidelity import Comparison
+
+
+def _by_layer(
+    values: Float[np.ndarray, "rows layers"], first_layer: int = 0, **labels: str
+) -> pd.DataFrame:
+    """The mean, median and quartiles at each layer."""
+    table = pd.DataFrame(np.where(np.isfinite(values), values, np.nan), dtype=float)
+    layers = first_layer + np.arange(values.shape[1])
+    return pd.DataFrame(
+        labels
+        | {"layer": layers, "depth": layers / layers[-1], "n": table.count()}
+        | {"mean": table.mean(), "median": table.median()}
+        | {"q25": table.quantile(0.25), "q75": table.quantile(0.75)}
+    )
+
+
+def lens(comparison: Comparison, models: Models) -> pd.DataFrame:
+    study = comparison.study
+    answers = study.prompts["answer"] if study.task.labels else pd.Series(dtype=object)
+    subsets = {"all prompts": np.ones(len(study.prompts), bool)}
+    subsets |= {
+        a: (answers == a).to_numpy(bool, na_value=False) for a in sorted(set(answers.dropna()))
+    }
+    return pd.concat(
+        _by_layer(scores.original["lens"][rows], model=name, answer=answer)
+        for name, scores in models.items()
+        for answer, rows in subsets.items()
+    )
+
+
+def lens_kl(comparison: Comparison, models: Models) -> pd.DataFrame:
+    return pd.concat(_by_layer(s.original["lens_kl"], model=name) for name, s in models.items())
+
+
+def dla(comparison: Comparison, models: Models) -> pd.DataFrame:
+    def tables() -> Iterator[pd.DataFrame]:
+        for name, scores in models.items():
+            for sublayer in ("attention", "mlp"):
+                key, labels = f"dla_{sublayer}", {"model": name, "sublayer": sublayer}
+                yield _by_layer(scores.original[key], 1, **labels, quantity="prediction")
+                if len(scores.owner):
+                    yield _by_layer(scores.change(key), 1, **labels, quantity="attribution")
+
+    return pd.concat(tables())
+
+
+def layer_changes(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_segments(comparison)
+    tables = []
+    for name, scores in models.items():
+        norms, changes = scores.edited["layer_delta_norm"], scores.change("lens")
+        with np.errstate(invalid="ignore", divide="ignore"):
+            cosines = changes / (norms * scores.edited["direction_norm"])
+        quantities = {"delta norm": norms, "delta log-odds": changes, "cosine": cosines}
+        tables += [
+            _by_layer(v, model=name, quantity=quantity) for quantity, v in quantities.items()
+        ]
+    return pd.concat(tables)
+
+
+def _lines(value: str, label: str, series: str, panel: str | tuple[str, ...] = ()) -> Lines:
+    return Lines(
+        panel=panel,
+        x="depth",
+        x_label="relative depth",
+        series=series,
+        value=value,
+        value_label=label,
+        band=("q25", "q75"),
+    )
+
+
+ANALYSES = [
+    Analysis(
+        "lens",
+        "Logit lens",
+        (11, 1, 1),
+        "Each layer's residual, normalised and read along the readout direction: the median and "
+        "quartiles for each true answer.",
+        lens,
+        _lines("median", "lens log-odds (nats)", "answer", "model"),
+        needs="lens",
+        extra="layers",
+    ),
+    Analysis(
+        "lens_kl",
+        "Distance to the final layer",
+        (11, 1, 2),
+        "KL(final ‖ lens) over the whole vocabulary: the median and quartiles.",
+        lens_kl,
+        _lines("median", "KL divergence (nats)", "model"),
+        needs="lens_kl",
+        extra="lens_kl",
+    ),
+    Analysis(
+        "dla",
+        "Direct logit attribution",
+        (11, 1, 3),
+        "What each attention and MLP sublayer adds to the log-odds, and to the attributions: the "
+        "mean and quartiles. With the embedding's term, they sum to the one-token log-odds.",
+        dla,
+        _lines("mean", "contribution (nats)", "sublayer", ("model", "quantity")),
+        needs="dla_mlp",
+        extra="layers",
+    ),
+    Analysis(
+        "layer_changes",
+        "The effect of an ablation at each layer",
+        (11, 2),
+        "The size of the normalised residual's change, its reading along the readout direction, "
+        "and the cosine between the two: the median and quartiles.",
+        layer_changes,
+        _lines("median", "median over segments", "model", "quantity"),
+        needs="lens",
+        extra="layers",
+    ),
+]

@@ -1,0 +1,83 @@
+"""The fidelity table as heatmaps."""
+
+import numpy as np
+import pandas as pd
+
+from jaxfid.analyses.base import Analysis, Models, Unavailable, figures_of, need_segments
+from jaxfid.analyses.charts import Heatmaps
+from jaxfid.metrics.agreement import agree
+from jaxfid.study.fidelity import CROSS, SIGNALS, Comparison
+
+
+def same_level(comparison: Comparison, models: Models) -> pd.DataFrame:
+    return figures_of(comparison, ["pred", "attr", *SIGNALS])
+
+
+def cross_level(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_segments(comparison)
+    return figures_of(comparison, CROSS)
+
+
+def nrmse(comparison: Comparison, models: Models) -> pd.DataFrame:
+    if not comparison.study.task.pairwise:
+        return figures_of(comparison, ["pred", "attr"], "nrmse")
+    raise Unavailable("NRMSE compares one number a row, and this task has more than two labels")
+
+
+def magnitude_alignment(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_segments(comparison)
+    table = figures_of(comparison, ["attr", "mag", "align"])
+    table = table[table["surrogate"].isin(models) & table["target"].isin(models)]
+    signed = table[table["metric"] == "align"]
+    cosines = {name: np.abs(scores.signal("alignment")) for name, scores in models.items()}
+    sides = [
+        (cosines[s], cosines[t]) for s, t in zip(signed["surrogate"], signed["target"], strict=True)
+    ]
+    found = agree(sides, comparison.cluster("align"), comparison.study.weights)
+    low, high = found.interval("r2")
+    unsigned = signed.assign(metric="align_unsigned", value=found.value("r2"), lo=low, hi=high)
+    return pd.concat([table, unsigned])
+
+
+_R2 = Heatmaps(panel="metric", value_label="r² (RV for more than two labels)")
+
+ANALYSES = [
+    Analysis(
+        "heatmaps",
+        "Fidelity of every pair",
+        (5, 1),
+        "How much of one model's variation the other explains: in answers (pred), in which text "
+        "matters (attr), in the size and direction of the internal change (mag, align), and in "
+        "attention. r² ignores the sign, which the tables give as r.",
+        same_level,
+        _R2,
+    ),
+    Analysis(
+        "cross",
+        "Cross-level fidelity",
+        (10, 1),
+        "How well the surrogate's internal signals predict the target's attributions: signed, and "
+        "by their size alone (abs).",
+        cross_level,
+        _R2,
+    ),
+    Analysis(
+        "nrmse",
+        "Error in both directions",
+        (13,),
+        "The surrogate's error in units of the target's deviation. Above 1, the target's own mean "
+        "is a better guess than the surrogate.",
+        nrmse,
+        Heatmaps(panel="metric", value_label="NRMSE", limits=(0, 2), centre=1),
+    ),
+    Analysis(
+        "magnitude_alignment",
+        "Magnitude against alignment",
+        (14,),
+        "An attribution is the size of the residual's change, times its cosine with the readout "
+        "direction, times a constant. Models can agree on the size and not on the cosine.",
+        magnitude_alignment,
+        _R2,
+        needs="alignment",
+    ),
+]

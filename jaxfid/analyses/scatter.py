@@ -1,0 +1,47 @@
+"""The points behind prediction and attribution fidelity."""
+
+import numpy as np
+import pandas as pd
+
+from jaxfid.analyses.base import Analysis, Models, pairs_of
+from jaxfid.analyses.charts import Scatter
+from jaxfid.study.fidelity import Comparison
+
+_MOST_POINTS = 1500
+
+
+def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
+    pairs_of(models)
+    closed = [name for name, scores in models.items() if not scores.info.open_weights]
+    target = comparison.target if comparison.target in models else (closed or list(models))[-1]
+    study, tables = comparison.study, []
+    for metric, quantity in (("pred", "log_odds"), ("attr", "attribution")):
+        rows = study.prompts["row"].to_numpy()[comparison.prompt_of(metric)]
+        for name in (name for name in models if name != target):
+            x, y = (getattr(models[one], quantity) for one in (name, target))
+            shared = np.flatnonzero(np.isfinite(x + y))
+            shown = np.sort(np.random.default_rng(0).permutation(shared)[:_MOST_POINTS])
+            points = {"row": rows[shown], "surrogate_value": x[shown], "target_value": y[shown]}
+            tables.append(
+                pd.DataFrame({"metric": metric, "surrogate": name, "target": target} | points)
+            )
+    return pd.concat(tables)
+
+
+ANALYSES = [
+    Analysis(
+        "scatter",
+        "Each model against the target",
+        (5, 2),
+        f"Log-odds (pred) and attributions (attr), at most {_MOST_POINTS:,} points a panel, drawn "
+        "at random. Without a target, the last closed model stands in, or else the last model.",
+        scatter,
+        Scatter(
+            panel=("metric", "surrogate"),
+            x="surrogate_value",
+            x_label="the panel's model (nats)",
+            value="target_value",
+            value_label="{target} (nats)",
+        ),
+    )
+]

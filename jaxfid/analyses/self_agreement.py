@@ -1,0 +1,38 @@
+"""A model's agreement with a second call to itself: the ceiling for any surrogate."""
+
+import pandas as pd
+
+from jaxfid.analyses.base import Analysis, Models
+from jaxfid.analyses.charts import Dots
+from jaxfid.metrics.agreement import agree
+from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.study.fidelity import Comparison
+
+
+def with_itself(comparison: Comparison, names: list[str], metric: str) -> Agreement:
+    sides = [(comparison.series(n, metric, "repeat"), comparison.series(n, metric)) for n in names]
+    return agree(sides, comparison.cluster(metric), comparison.study.weights)
+
+
+def self_agreement(comparison: Comparison, models: Models) -> pd.DataFrame:
+    tables = []
+    for metric in ("pred", "attr"):
+        found = with_itself(comparison, list(models), metric)
+        low, high = found.interval(found.headline)
+        figures = {"value": found.value(found.headline), "lo": low, "hi": high, "n": found.n}
+        tables.append(pd.DataFrame({"model": list(models), "metric": metric} | figures))
+    return pd.concat(tables)
+
+
+ANALYSES = [
+    Analysis(
+        "self_agreement",
+        "Agreement of a model with itself",
+        (5, 6),
+        "Two calls with the same prompts. Noise that a model does not share with itself, no "
+        "surrogate can explain.",
+        self_agreement,
+        Dots(panel="metric", category="model", value_label="r² (or RV)"),
+        needs="repeat_log_probs",
+    )
+]

@@ -1,0 +1,1 @@
+"""Agreement statistics: arrays in, arrays out."""

@@ -1,0 +1,1 @@
+"""Files and pages for people: tables, figures, the terminal and report.html."""

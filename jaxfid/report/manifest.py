@@ -1,0 +1,58 @@
+"""manifest.json: what is needed to trace and repeat a run."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from jaxfid.report.results import Results
+from jaxfid.store.store import FORMAT_VERSION
+from jaxfid.study.workspace import Workspace
+
+_PACKAGES = ("jaxfid", "jax", "flax", "transformers", "tokenizers", "numpy", "sentencex")
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+
+
+def manifest_of(workspace: Workspace, results: Sequence[Results], seconds: float) -> dict[str, Any]:
+    studies = [result.study for result in results]
+    tasks = {
+        study.task.name: {
+            "data_hash": study.data_hash,
+            "prompts": len(study.prompts),
+            "segments": len(study.segments),
+            "settings": asdict(study.task),
+            "models": {
+                name: {key: value for key, value in asdict(s.info).items() if key != "details"}
+                | dict(s.info.details)
+                for name, s in study.models.items()
+            },
+            "notes": study.notes,
+            "unavailable_analyses": {
+                f.analysis.name: f.reason for f in result.findings if f.reason
+            },
+        }
+        for study, result in zip(studies, results, strict=True)
+    }
+    first = tasks[studies[0].task.name]
+    return {
+        "format_version": FORMAT_VERSION,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": versions(),
+        "config": asdict(workspace.settings),
+        "models": first["models"],
+        "data_hash": first["data_hash"],
+        "tasks": tasks,
+        "skipped": [
+            {"task": study.task.name, "row": row, "reason": reason}
+            for study in studies
+            for row, reason in study.skipped.items()
+        ],
+        "failures": {name: str(error) for name, error in workspace.scoring.failures.items()},
+        "timings": {"seconds": seconds, "models": workspace.scoring.timings},
+        "api_spend": workspace.budget.spend(),
+    }

@@ -1,0 +1,47 @@
+"""Text with its attributions painted on, as HTML."""
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup, escape
+
+_FOR, _AGAINST = "0,114,178", "213,94,0"
+#: Of a longer message, an example shows this many characters around its strongest segment.
+_MOST_CHARACTERS = 6000
+
+
+def painted(text: str, segments: pd.DataFrame, scale: float, whole: bool = False) -> Markup:
+    """Blue supports the first label, and orange, underlined, opposes it.
+
+    `segments` has start, end and attribution; the strongest colour stands for `scale`.
+    """
+    first, last = 0, len(text)
+    if not whole and len(text) > _MOST_CHARACTERS:
+        sizes = segments["attribution"].abs().fillna(0).to_numpy()
+        middle = int(segments["start"].iloc[sizes.argmax()]) if len(sizes) else 0
+        first = max(middle - _MOST_CHARACTERS // 2, 0)
+        last = min(first + _MOST_CHARACTERS, len(text))
+    pieces, done = [_omitted(first)], first
+    for start, end, value in segments.sort_values("start")[
+        ["start", "end", "attribution"]
+    ].itertuples(index=False):
+        start, end = max(start, first), min(end, last)
+        if start >= end:
+            continue
+        if np.isfinite(value):
+            strength = 0.55 * min(abs(value) / scale, 1) if scale > 0 else 0
+            style = f"background:rgba({_FOR if value > 0 else _AGAINST},{strength:.2f})"
+            style += ";text-decoration:underline dotted" * bool(value < 0 and strength > 0.05)
+            title = f"{value:+.3f}"
+        else:
+            style, title = "color:#888", "not measured"
+        span = Markup('<span style="{}" title="{}">{}</span>').format(style, title, text[start:end])
+        pieces += [escape(text[done:start]), span]
+        done = end
+    pieces += [escape(text[done:last]), _omitted(len(text) - last)]
+    return Markup('<div style="white-space:pre-wrap;overflow-wrap:anywhere">{}</div>').format(
+        Markup().join(pieces)
+    )
+
+
+def _omitted(characters: int) -> Markup:
+    return Markup("<em>[{:,} more characters]</em>").format(characters) if characters else Markup()

@@ -1,0 +1,60 @@
+"""What a run found, ready to be shown."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePath
+
+import pandas as pd
+
+from jaxfid.analyses.base import Analysis, Finding, once_per_pair
+from jaxfid.records import digest
+from jaxfid.settings import Settings
+from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import Study
+from jaxfid.verdict.verdict import Verdict, judge
+
+
+@dataclass(frozen=True)
+class Results:
+    """One task's."""
+
+    comparison: Comparison
+    findings: list[Finding]
+    verdict: Verdict | None
+
+    @property
+    def study(self) -> Study:
+        return self.comparison.study
+
+    @cached_property
+    def pair_figures(self) -> pd.DataFrame:
+        """Each measured r² or RV, once, with its signed r."""
+        keys, table = ["surrogate", "target", "metric"], self.comparison.table
+        signs = table[table["statistic"] == "r"].rename(columns={"value": "r"})[[*keys, "r"]]
+        figures = self.comparison.headline.dropna(subset="value").merge(signs, on=keys)
+        return once_per_pair(self.comparison, figures) if len(figures) else figures
+
+
+def analyse(study: Study, analyses: Sequence[Analysis], settings: Settings) -> Results:
+    comparison, target = Comparison(study, settings.target), settings.target
+    audits = target in study.models and len(study.models) > 1
+    verdict = judge(comparison, target, settings.audit) if target and audits else None
+    return Results(comparison, [analysis.run(comparison) for analysis in analyses], verdict)
+
+
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """Names without their owner or provider, where that keeps them apart."""
+    short = {name: PurePath(name.split(":", 1)[-1]).name or name for name in names}
+    taken = list(short.values())
+    return {name: one if taken.count(one) == 1 else name for name, one in short.items()}
+
+
+def file_names(names: Sequence[str]) -> dict[str, str]:
+    """Short names that are safe in a path."""
+    safe = {name: re.sub(r"[^\w.-]+", "_", short) for name, short in short_names(names).items()}
+    taken = list(safe.values())
+    return {
+        n: one if taken.count(one) == 1 else f"{one}_{digest(n)[:6]}" for n, one in safe.items()
+    }

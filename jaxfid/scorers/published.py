@@ -1,0 +1,224 @@
+"""Reads the scores that the paper's authors released, and gives each row its true role.
+
+Their `seg_idx` counts the system prompt's segments and then the user's in the files of API
+models. In those of local models it counts the user's for attention, and the system prompt's
+for everything else.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from jaxfid.errors import JaxfidError, first_line, listed, unknown
+from jaxfid.records import SPELLINGS, ModelInfo, Readout
+
+PREFIX = "published:"
+#: How the released files write a token's prefix.
+TOKEN_PREFIXES = {" ": "sp_", "_": "us_"}
+SEGMENT_KEY = ["row", "role", "count", "ordinal"]
+
+SYSTEM_SEGMENTS = {
+    "boolq": {"sentence": 3, "word": 42},
+    **{f"anli_r{round}": {"sentence": 4, "word": 45} for round in (1, 2, 3)},
+    "winogrande": {"sentence": 5, "word": 62},
+    "lambada": {"word": 21},  # Inferred from the released segment counts.
+}
+_ATTENTION = ["attention_mean", "attention_max", "attention_rollout"]
+
+
+@dataclass(frozen=True)
+class Released:
+    """One model's scores. `answers` and `original` follow `rows`; `edited` follows `segments`."""
+
+    info: ModelInfo
+    rows: np.ndarray
+    answers: list[str]
+    original: dict[str, np.ndarray]
+    segments: pd.DataFrame
+    edited: dict[str, np.ndarray]
+
+
+def token_name(spelling: str) -> str:
+    return TOKEN_PREFIXES[spelling[0]] + spelling[1:] if spelling[0] in TOKEN_PREFIXES else spelling
+
+
+class Release:
+    """The files of one benchmark and unit."""
+
+    def __init__(self, path: str | None, task: str, unit: str) -> None:
+        if not (path := path or os.environ.get("JAXFID_PUBLISHED")):
+            raise JaxfidError(
+                "published: models need the authors' scores. Clone "
+                "https://github.com/facebookresearch/surrogate, and set published.path or "
+                "JAXFID_PUBLISHED to its results folder."
+            )
+        root = Path(path).expanduser()
+        held = sorted({(p.parts[-3], p.parts[-2]) for p in root.glob("*/*/*_segment.tsv*")})
+        if not held:
+            raise JaxfidError(f"{root} holds no released scores. Check published.path.")
+        units = [one for name, one in held if name == task and unit in (one, "none")]
+        if not units:
+            raise JaxfidError(
+                f"No scores were released for task={task} with ablation.unit={unit}. {root} has: "
+                f"{listed([f'task={name} ({one})' for name, one in held], 20)}."
+            )
+        self.task, self.unit, self.folder = task, units[0], root / task / units[0]
+
+    def names(self) -> list[str]:
+        paths = self.folder.glob("*_segment.tsv*")
+        return sorted({path.name.partition("_segment.tsv")[0] for path in paths})
+
+    def read(self, name: str, readout: Readout) -> Released:
+        if name not in self.names():
+            raise unknown("model", PREFIX + name, [PREFIX + one for one in ["all", *self.names()]])
+        try:
+            return self._read(name, readout)
+        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+            raise JaxfidError(
+                f"Cannot read the scores of {name} in {self.folder}: {first_line(error)}. "
+                "Fetch the release again."
+            ) from None
+
+    def _read(self, name: str, readout: Readout) -> Released:
+        lines = self._table(name, "segment")
+        is_local = "attention_mean" in lines and "role" not in lines
+        tokens = self._table(name, "tokens") if readout.labels else _completion_tokens(lines)
+        index, log_probs = _log_probs(tokens, readout, name)
+        originals = index.get_level_values(1) == -1
+        rows = index.get_level_values(0)[originals].to_numpy()
+        places = index.get_indexer(pd.MultiIndex.from_frame(lines[["prompt_idx", "seg_idx"]]))
+        original = {"log_probs": log_probs[originals]}
+        edited = {"log_probs": np.where(places[:, None] >= 0, log_probs[places], np.nan)}
+        if "delta_norm_postnorm" in lines:
+            norm = lines["delta_norm_postnorm"].to_numpy(float)
+            with np.errstate(invalid="ignore", divide="ignore"):
+                cosine = lines["w_dot_delta_z_postnorm"] / (lines["w_norm"] * norm)
+            edited |= {"delta_norm": norm[:, None], "alignment": cosine.to_numpy(float)[:, None]}
+        attention = {key: lines[key].to_numpy(float)[:, None] for key in _ATTENTION if key in lines}
+        if is_local:
+            segments, edited = self._local_segments(lines, edited, attention)
+        else:
+            segments, edited = self._segments(lines), edited | attention
+            for values in (original, edited) if readout.labels else ():
+                values["floor"] = _floor(values["log_probs"])
+        answers = lines[lines["answer"] != ""].groupby("prompt_idx")["answer"].first()
+        answers = answers.reindex(rows, fill_value="")
+        return Released(_info(name, is_local), rows, answers.tolist(), original, segments, edited)
+
+    def _table(self, name: str, kind: str) -> pd.DataFrame:
+        paths = [self.folder / f"{name}_{kind}.tsv{ending}" for ending in ("", ".gz")]
+        types = dict.fromkeys(("answer", "label", "token"), pa.string())
+        types |= dict.fromkeys(("seg_idx", "n_segments", "logprob"), pa.float64())
+        table = pyarrow.csv.read_csv(
+            paths[0] if paths[0].exists() else paths[1],
+            parse_options=pyarrow.csv.ParseOptions(delimiter="\t"),
+            convert_options=pyarrow.csv.ConvertOptions(column_types=types),
+        ).to_pandas()
+        return table.assign(seg_idx=table["seg_idx"].fillna(-1).astype(int))
+
+    def _system_count(self) -> int:
+        if self.unit not in SYSTEM_SEGMENTS.get(self.task, {}):
+            raise JaxfidError(
+                f"The length of the authors' {self.task} system prompt in {self.unit}s is not "
+                "known, so its segments cannot be told from the user's. Use another task or unit."
+            )
+        return SYSTEM_SEGMENTS[self.task][self.unit]
+
+    def _segments(self, lines: pd.DataFrame) -> pd.DataFrame:
+        if "role" in lines:  # jaxfid's own exports state the role.
+            return lines.rename(columns={"prompt_idx": "row"})[SEGMENT_KEY]
+        system, index = self._system_count(), lines["seg_idx"]
+        return pd.DataFrame(
+            {
+                "row": lines["prompt_idx"],
+                "role": np.where(index < system, "system", "user"),
+                "count": np.where(index < system, system, lines["n_segments"] - system).astype(int),
+                "ordinal": np.where(index < system, index, index - system),
+            }
+        )
+
+    def _local_segments(
+        self, lines: pd.DataFrame, ablated: dict[str, np.ndarray], attention: dict[str, np.ndarray]
+    ) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+        """Each line holds two segments: one of the system prompt and one of the user's."""
+        keys = lines.rename(columns={"prompt_idx": "row", "seg_idx": "ordinal"})
+        system = np.flatnonzero(lines["seg_idx"] < self._system_count())
+        user = np.flatnonzero(lines["seg_idx"] < lines["n_segments"])
+        parts = [
+            keys.iloc[system].assign(role="system", count=self._system_count()),
+            keys.iloc[user].assign(role="user", count=lines["n_segments"].iloc[user].astype(int)),
+        ]
+        values = {
+            name: np.concatenate([block[system], np.full_like(block[user], np.nan)])
+            for name, block in ablated.items()
+        } | {
+            name: np.concatenate([np.full_like(block[system], np.nan), block[user]])
+            for name, block in attention.items()
+        }
+        return pd.concat([part[SEGMENT_KEY] for part in parts], ignore_index=True), values
+
+
+def _completion_tokens(lines: pd.DataFrame) -> pd.DataFrame:
+    originals = lines.drop_duplicates("prompt_idx")
+    return pd.concat(
+        [
+            originals.assign(seg_idx=-1, logprob=originals["orig_completion_logprob"]),
+            lines.assign(logprob=lines["ablated_completion_logprob"]),
+        ]
+    ).assign(token="")
+
+
+def _log_probs(
+    tokens: pd.DataFrame, readout: Readout, name: str
+) -> tuple[pd.MultiIndex, np.ndarray]:
+    """A row for each (prompt_idx, seg_idx), with each token in its spelling's slot."""
+    slot_of = {
+        token_name(text): label * SPELLINGS + slot
+        for label, spellings in enumerate(readout.spellings)
+        for slot, text in enumerate(spellings)
+        if text
+    } or {"": 0}
+    # An export names the labels that it scored whole.
+    slot_of = {label: index * SPELLINGS for index, label in enumerate(readout.labels)} | slot_of
+    slots = tokens["token"].map(slot_of).to_numpy(float)
+    if len(np.unique(slots[slots >= 0] // SPELLINGS)) < len(readout.labels):
+        raise JaxfidError(
+            f"The released scores of {name} are for the tokens "
+            f"{listed(tokens['token'].unique().tolist())}, not for the labels "
+            f"{listed(readout.labels)}. Leave task.labels as it is."
+        )
+    stride = int(tokens["seg_idx"].max()) + 2
+    variants, rows = np.unique(
+        tokens["prompt_idx"] * stride + tokens["seg_idx"] + 1, return_inverse=True
+    )
+    values = tokens["logprob"].to_numpy(float)
+    known = (slots >= 0) & (values > -9999)
+    table = np.full((len(variants), readout.empty_log_probs().size), -np.inf)
+    np.logaddexp.at(table, (rows[known], slots[known].astype(int)), values[known])
+    index = pd.MultiIndex.from_arrays([variants // stride, variants % stride - 1])
+    return index, np.where(np.isfinite(table), table, np.nan)
+
+
+def _floor(log_probs: np.ndarray) -> np.ndarray:
+    """The K-th value was not released. The lowest listed, and the mass left, both bound it."""
+    rest = np.log(np.maximum(1 - np.nansum(np.exp(log_probs), axis=1), 1e-7))
+    return np.minimum(np.fmin.reduce(log_probs, axis=1), rest)[:, None]
+
+
+def _info(name: str, is_local: bool) -> ModelInfo:
+    family = re.split(r"[^a-z]", name.lower())[0]
+    # A mixture of experts such as 17b-128e names its active size, not its total.
+    size = re.search(r"-([\d.]+)b(?!-\d+e)", name.lower())
+    return ModelInfo(
+        family=family,
+        open_weights=family not in ("gpt", "gemini"),
+        parameters=float(size[1]) * 1e9 if size else None,
+        instruct=True,
+        details={"kind": "published", "run": "local" if is_local else "api"},
+    )

@@ -1,0 +1,1 @@
+"""From a plan and models to aligned scores and their fidelity."""

@@ -1,0 +1,88 @@
+import itertools
+import json
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import hypothesis
+import pandas as pd
+import pytest
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def folder_in(variable, what):
+    path = os.environ.get(variable)
+    if not path or not Path(path).is_dir():
+        pytest.skip(f"set {variable} to a folder with {what}")
+    return Path(path).resolve()
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    return folder_in("JAXFID_DATA", "the benchmark splits")
+
+
+@pytest.fixture(scope="session")
+def published_dir():
+    return folder_in("JAXFID_PUBLISHED", "the authors' released scores")
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """Two small random chat models of different depths, as folders."""
+    from reference import save_tiny
+
+    root = tmp_path_factory.mktemp("models")
+    return save_tiny(root / "tiny-a"), save_tiny(root / "tiny-b", seed=1, num_hidden_layers=2)
+
+
+@dataclass
+class Outcome:
+    code: int
+    text: str
+    out: Path
+
+    def table(self, name):
+        return (pd.read_parquet if name.endswith(".parquet") else pd.read_csv)(self.out / name)
+
+    def json(self, name="manifest.json"):
+        return json.loads((self.out / name).read_text())
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs the command line in this process, in a scratch folder with a store of its own."""
+    from jaxfid.cli import main
+
+    for variable in ("JAXFID_DATA", "JAXFID_PUBLISHED"):
+        if os.environ.get(variable):
+            monkeypatch.setenv(variable, str(Path(os.environ[variable]).resolve()))
+    monkeypatch.chdir(tmp_path)
+    numbers = itertools.count()
+
+    def run(*arguments, fails=False):
+        out = tmp_path / f"out{next(numbers)}"
+        flags = [a for a in map(str, arguments) if a.startswith("-")]
+        overrides = [a for a in map(str, arguments) if not a.startswith("-")]
+        monkeypatch.setattr(sys, "argv", ["jaxfid", *flags, f"out={out}", *overrides])
+        capfd.readouterr()
+        code, handlers = 0, logging.root.handlers[:]
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code or 0
+        finally:
+            logging.root.handlers[:] = handlers
+        text = "".join(capfd.readouterr()) + (code if isinstance(code, str) else "")
+        assert "Traceback" not in text, text
+        assert bool(code) == fails, text
+        return Outcome(1 if isinstance(code, str) else code, text, out)
+
+    return run

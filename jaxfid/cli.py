@@ -6,8 +6,6 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -24,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from jaxfid.errors import JaxfidError
 from jaxfid.overrides import as_typed, explained
 from jaxfid.presets import CONF, Presets, keeping_labels_text
-from jaxfid.settings import Settings, validated
+from jaxfid.settings import URL_CREDENTIALS, Settings, validated
 
 log = logging.getLogger("jaxfid")
 
@@ -33,6 +31,11 @@ _QUIET_LIBRARIES = {
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
+
+# OmegaConf would read `labels: [yes, no]` as booleans, and offers no hook. This runs on import,
+# since a launcher's worker composes its config again without passing through `main`.
+_omegaconf_loader = omegaconf._utils.get_yaml_loader
+omegaconf._utils.get_yaml_loader = lambda: keeping_labels_text(_omegaconf_loader())
 
 
 class JobFailed(Exception):
@@ -44,10 +47,14 @@ def main() -> None:
         os.environ.setdefault(variable, value)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the messages are ours.
     ConfigStore.instance().store("defaults", asdict(Settings()))
+    if any("base_url" in one and URL_CREDENTIALS.search(one) for one in sys.argv):
+        sys.exit(
+            "Error: Hydra would log the credentials in that base_url. Put the URL in "
+            "OPENAI_BASE_URL, or the key in the variable that api.key_env names."
+        )
     sys.argv[1:] = map(as_typed, sys.argv[1:])
     try:
-        with _labels_as_text():
-            hydra.main(str(CONF), "config", version_base="1.3")(job)()
+        hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed:
         sys.exit(1)
     except KeyboardInterrupt:
@@ -93,14 +100,3 @@ def _execute(config: DictConfig) -> None:
     if settings.system_prompts.enabled and command == "run":
         command = "system_prompts"
     importlib.import_module(f"jaxfid.commands.{command}").main(Workspace(settings, presets), out)
-
-
-@contextmanager
-def _labels_as_text() -> Iterator[None]:
-    """OmegaConf offers no hook for this, and would read `labels: [yes, no]` as booleans."""
-    original = omegaconf._utils.get_yaml_loader
-    omegaconf._utils.get_yaml_loader = lambda: keeping_labels_text(original())
-    try:
-        yield
-    finally:
-        omegaconf._utils.get_yaml_loader = original

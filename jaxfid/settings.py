@@ -1,5 +1,6 @@
 """Every setting, with its default. Configs are validated against these classes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar, cast, get_type_hints
@@ -10,6 +11,10 @@ from omegaconf.errors import OmegaConfBaseException
 from jaxfid.errors import JaxfidError, first_line, unknown
 
 Section = TypeVar("Section")
+
+URL_CREDENTIALS = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w-]*(key|token|secret|sig)=[^&\s]+", re.IGNORECASE
+)
 
 
 def _one_of(key: str, value: object, *choices: str) -> None:
@@ -197,7 +202,7 @@ class SystemPromptSettings:
     candidates: int = 10
     steps: int = 20
     minibatch: int = 20
-    dev_split: str = "dev_r3"
+    dev_split: str | None = None
     dev_path: str | None = None
     dev_limit: int | None = None
     validation: int = 200
@@ -207,6 +212,8 @@ class SystemPromptSettings:
     def __post_init__(self) -> None:
         for key in ("candidates", "steps", "minibatch", "dev_limit", "validation"):
             _at_least(f"system_prompts.{key}", getattr(self, key), 1)
+        _at_least("system_prompts.reflector_max_tokens", self.reflector_max_tokens, 1)
+        _at_least("system_prompts.seed", self.seed, 0)
 
 
 @dataclass

@@ -86,3 +86,17 @@ def cli(tmp_path, monkeypatch, capfd):
         return Outcome(1 if isinstance(code, str) else code, text, out)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def model_configs():
+    return folder_in("JAXFID_MODEL_CONFIGS", "the configs and tokenizers of Qwen2.5 and Llama 3.1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has everything, so a skip there means that its set-up is broken."""
+    report = yield
+    if report.skipped and os.environ.get("JAXFID_NO_SKIPS"):
+        report.outcome = "failed"
+    return report

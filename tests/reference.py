@@ -72,7 +72,11 @@ class Reference:
         # transformers has already normalised the last hidden state.
         states = [self.norm(h[0, -1]) for h in out.hidden_states[:-1]]
         states.append(out.hidden_states[-1][0, -1])
-        return out.logits[0, -1].numpy(), torch.stack(states).numpy(), torch.cat(out.attentions).numpy()
+        return (
+            out.logits[0, -1].numpy(),
+            torch.stack(states).numpy(),
+            torch.cat(out.attentions).numpy(),
+        )
 
     @torch.no_grad()
     def forced(self, ids, continuation):

@@ -13,6 +13,8 @@ from jaxfid.models.sharding import constrained
 
 TOP_TOKENS = 5
 RANDOM_DIRECTIONS = 5
+#: A smaller relative change is float32 rounding, whose direction means nothing.
+_ROUNDING = 1e-5
 
 
 class Predictions(NamedTuple):
@@ -72,13 +74,14 @@ def contrast(
 
     change = original.normalised[-1] - states.normalised[:, -1]
     change_norm = jnp.linalg.norm(change, axis=-1)
+    moved = change_norm > _ROUNDING * jnp.linalg.norm(original.normalised[-1])
     before, after = original.stream[-1], states.stream[:, -1]
     scale, new_scale = ends.norm.scale(before)[0], ends.norm.scale(after)[:, 0]
     values = {
         "projection": along(states.normalised[:, -1]),
         "direction_norm": jnp.broadcast_to(v_norm, change_norm.shape),
         "delta_norm": change_norm,
-        "alignment": along(change) / (change_norm * v_norm),
+        "alignment": jnp.where(moved, along(change) / (change_norm * v_norm), jnp.nan),
         "direct": along(ends.norm.linear(before - after)) / scale,
         "indirect": along(ends.norm.linear(after)) * (new_scale - scale) / (scale * new_scale),
     }

@@ -80,14 +80,18 @@ class _Tensor:
             return file.get_slice(self.name)[tuple(slice(*bound) for bound in bounds)]
 
 
+def stored_name(name: str, config: DecoderConfig) -> str:
+    """A weight's name in a Hugging Face checkpoint, less its `model.` prefix."""
+    names = _NAMES.get(config.family, _LLAMA_NAMES)
+    return ".".join(names.get(part, part) for part in name.split("."))
+
+
 def locate(files: Sequence[Path], config: DecoderConfig) -> dict[str, _Tensor]:
     """Match the files' tensors to the architecture, reading headers only."""
     stored = _headers(files)
-    names = _NAMES.get(config.family, _LLAMA_NAMES)
     located, used = {}, set()
     for name, weight in weights_of(config).items():
-        parts = name.split(".")
-        key = ".".join(names.get(part, part) for part in parts)
+        parts, key = name.split("."), stored_name(name, config)
         if key not in stored:
             raise JaxfidError(f"The checkpoint {files[0].parent} lacks the tensor {key}.")
         shape, first_column = weight.shape, 0

@@ -51,7 +51,7 @@ def write_results(out: Path, results: Sequence[Results], manifest: Mapping[str, 
                 continue
             name = prefix + finding.analysis.name
             write_table(out / "figures" / f"{name}.csv", finding.table)
-            files = render(finding.table, finding.analysis.chart, names)
+            files = render(finding.table, finding.analysis.chart, names, finding.coverage)
             for ending, content in files.items():
                 write_bytes(out / "figures" / f"{name}.{ending}", content)
             pictures[task, finding.analysis.name] = (name, files["png"])

@@ -1,6 +1,7 @@
 """manifest.json: what is needed to trace and repeat a run."""
 
 import platform
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -8,14 +9,31 @@ from importlib.metadata import version
 from typing import Any
 
 from jaxfid.report.results import Results
+from jaxfid.settings import URL_CREDENTIALS, Settings
 from jaxfid.store.store import FORMAT_VERSION
 from jaxfid.study.workspace import Workspace
 
+_SECRET_NAME = re.compile(r"(key|token|secret|password|authorization)$", re.IGNORECASE)
 _PACKAGES = ("jaxfid", "jax", "flax", "transformers", "tokenizers", "numpy", "sentencex")
 
 
 def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES}
+
+
+def config_of(settings: Settings) -> Any:
+    """The resolved settings, less any credential in a URL or a request option."""
+
+    def hidden(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: hidden(item, str(name)) for name, item in value.items()}
+        if isinstance(value, list):
+            return [hidden(item, key) for item in value]
+        if isinstance(value, str) and key == "base_url":
+            return URL_CREDENTIALS.sub("[hidden]", value)
+        return "[hidden]" if isinstance(value, str) and _SECRET_NAME.search(key) else value
+
+    return hidden(asdict(settings))
 
 
 def manifest_of(workspace: Workspace, results: Sequence[Results], seconds: float) -> dict[str, Any]:
@@ -43,7 +61,7 @@ def manifest_of(workspace: Workspace, results: Sequence[Results], seconds: float
         "format_version": FORMAT_VERSION,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions(),
-        "config": asdict(workspace.settings),
+        "config": config_of(workspace.settings),
         "models": first["models"],
         "data_hash": first["data_hash"],
         "tasks": tasks,

@@ -26,6 +26,7 @@ from jaxfid.store.store import Store
 if TYPE_CHECKING:
     from jaxfid.engine.engine import Engine
     from jaxfid.engine.tree import Geometry
+    from jaxfid.models.decoder import Decoder
 
 #: Raised when a correction changes local scores, so that stored ones are computed again.
 _METHOD = 1
@@ -108,23 +109,26 @@ class LocalScorer:
             )
         return geometry
 
+    def load_decoder(self) -> "Decoder":
+        from jaxfid.models.loading import load_decoder
+
+        return load_decoder(self.checkpoint, self.config, self.dtype, self.mesh)
+
     def engine(self) -> "Engine":
         """Loads the weights, which stay until `close`."""
         from jaxfid.engine.engine import Engine
-        from jaxfid.models.loading import load_decoder
 
         if self._engine is None:
             devices.keep_compilations()
             geometry = self.geometry()
-            decoder = load_decoder(self.checkpoint, self.config, self.dtype, self.mesh)
-            self._engine = Engine(decoder, self.mesh, self.dtype, geometry)
+            self._engine = Engine(self.load_decoder(), self.mesh, self.dtype, geometry)
         return self._engine
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         try:
             if self.dtype != "float32" and readout.key not in self._noise:
                 self._noise[readout.key] = self._measure_noise(jobs, readout)
-            yield from self._sweep(self.engine(), jobs, readout)
+            yield from self.sweep(self.engine(), jobs, readout)
         except (jax.errors.JaxRuntimeError, MemoryError) as error:
             raise JaxfidError(
                 f"{self.name} failed on the device: {first_line(error)} If memory ran out, lower "
@@ -200,7 +204,7 @@ class LocalScorer:
             hashes = pool.map(self.store.file_hash, files)
             return dict(zip((path.name for path in files), hashes, strict=True))
 
-    def _sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+    def sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         from jaxfid.scorers.sweep import Sweep
 
         return Sweep(engine, self.encoder, readout, int(self.weights_hash[:8], 16)).scores(jobs)
@@ -214,7 +218,7 @@ class LocalScorer:
         sample = [Job(job.prompt, job.edits[:_NOISE_EDITS]) for job in jobs[:_NOISE_PROMPTS]]
         runs = []
         for one in (engine, exact):
-            scores = self._sweep(one, sample, replace(readout, extras=frozenset()))
+            scores = self.sweep(one, sample, replace(readout, extras=frozenset()))
             runs.append({s.prompt.key(s.edit): _log_odds(s) for s in scores if s.status == "ok"})
         errors = np.array([runs[0][key] - runs[1][key] for key in runs[0].keys() & runs[1].keys()])
         if not errors.size:

@@ -75,13 +75,13 @@ class Sweep:
     def scores(self, jobs: Sequence[Job]) -> Iterator[Score]:
         # Results are fetched one chunk late, so the device never waits for the host.
         waiting: list[_Dispatched] = []
-        for batches in self.engine.run(self._branches(jobs)):
+        for batches in self.engine.run(self.branches(jobs)):
             ready, waiting = waiting, [self._dispatch(batch) for batch in batches]
             del batches
             yield from self._collect(ready)
         yield from self._collect(waiting)
 
-    def _branches(self, jobs: Sequence[Job]) -> Iterator[Branch]:
+    def branches(self, jobs: Sequence[Job]) -> Iterator[Branch]:
         # Like lengths share a compiled shape, and like system prompts share the root.
         ordered = sorted(jobs, key=lambda job: (job.prompt.system or "", -len(job.prompt.user)))
         for start in range(0, len(ordered), _WINDOW):

@@ -103,6 +103,8 @@ class Scoring:
                         shelf.write_info(scorer.describe(readout))
                     save(score)
                     scored += 1
+            if devices.is_leader():  # An API's description grows with its replies.
+                shelf.write_info(scorer.describe(readout))
             if isinstance(scorer, LocalScorer) and "residuals" in readout.extras:
                 sample = scorer.unembedding_sample()
                 if devices.is_leader():

@@ -1,0 +1,1 @@
+"""The throughput benchmark: jaxfid, its baselines and the ceiling, in one run."""

@@ -1,0 +1,82 @@
+"""Real models' shapes with random weights, and made-up prompts: a benchmark with no network."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxfid.errors import unknown
+
+_LLAMA_3 = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 5e5,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+_SIZES = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads"),
+)
+_SHAPES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
+    "smollm2-135m": (
+        {"model_type": "llama", "vocab_size": 49152, "tie_word_embeddings": True},
+        (576, 1536, 30, 9, 3),
+    ),
+    "qwen2.5-0.5b": ({"model_type": "qwen2", "tie_word_embeddings": True}, (896, 4864, 24, 14, 2)),
+    "qwen2.5-7b": ({"model_type": "qwen2", "vocab_size": 152064}, (3584, 18944, 28, 28, 4)),
+    "llama-3.1-8b": (_LLAMA_3, (4096, 14336, 32, 32, 8)),
+    "llama-3.1-70b": (_LLAMA_3, (8192, 28672, 80, 64, 8)),
+}
+_WORDS = (  # noqa: SIM905
+    "the of and in to a was is for as on by with from at that it an first new city state river "
+    "film season game law water team year world music school name part time house light road"
+).split()
+
+
+def write_shape(shape: str, folder: Path) -> None:
+    """A checkpoint without weights. `shape` is a known name, or a folder with a config.json."""
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    config = Path(shape).expanduser() / "config.json"
+    if shape in _SHAPES:
+        fields, sizes = _SHAPES[shape]
+        (folder / config.name).write_text(
+            json.dumps(fields | dict(zip(_SIZES, sizes, strict=True)))
+        )
+    elif config.is_file():
+        shutil.copyfile(config, folder / config.name)
+    else:
+        raise unknown("bench.shape", shape, _SHAPES)
+    vocabulary = {word: index for index, word in enumerate(["?", "true", "false", ".", *_WORDS])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.normalizer = normalizers.Lowercase()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / "tokenizer")
+
+
+def made_up_rows(count: int) -> list[dict[str, str]]:
+    """Rows with BoolQ's columns, and about its lengths."""
+    generator = np.random.default_rng(0)
+
+    def sentence(words: int) -> str:
+        return " ".join(generator.choice(_WORDS, words)).capitalize()
+
+    return [
+        {
+            "passage": ". ".join(
+                map(sentence, generator.integers(15, 35, generator.integers(2, 8)))
+            ),
+            "question": sentence(9),
+        }
+        for _ in range(count)
+    ]

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# One machine with NVIDIA GPUs:  launch/gpu.sh +experiment=boolq_word +pool=paper_open
+# All GPUs share the tokens. Add mesh.model=N for a model that one GPU cannot hold.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+[ -d .venv ] || python3 -m venv .venv
+.venv/bin/python -m pip install --quiet --editable '.[cuda]'
+# Fail, rather than fall back to the CPU.
+export JAX_PLATFORMS=cuda,cpu
+export XLA_PYTHON_CLIENT_MEM_FRACTION="${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}"
+exec .venv/bin/python -m jaxfid "$@"

@@ -1,0 +1,127 @@
+"""Kills, Ctrl-C, a full disk and rival jobs all end in the result of an undisturbed run."""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+
+#: The real command line, saving more often so that a short run has many moments to die in.
+EAGER = "import jaxfid.store.parts as p; p.SAVE_SECONDS = 0.05; from jaxfid.cli import main; main()"
+
+#: The real scoring loop and store around a made-up model, in twenty children that are each
+#: killed at a seeded random moment. Forking spares them the start-up.
+TWENTY_KILLS = """
+import os, random, signal, sys, time
+from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
+from jaxfid.scorers.function import FunctionScorer
+from jaxfid.store import parts
+from jaxfid.store.store import Store
+from jaxfid.study.scoring import Scoring, keys_of
+
+parts.SAVE_SECONDS = 0.001
+readout = Readout(("a", "b"))
+jobs = [Job(Prompt(None, f"{n}0"), (Edit("user", len(str(n)), len(str(n)) + 1),)) for n in range(3000)]
+
+def model(prompt):
+    time.sleep(0.0005)
+    return {"a": -float(prompt.user), "b": -1.0}
+
+def fill():
+    scoring = Scoring(Store(sys.argv[1]), None)
+    shelf = scoring.fill_all([FunctionScorer("made-up", model)], jobs, readout)["made-up"]
+    return shelf, scoring.timings["made-up"]["scored"]
+
+random.seed(0)
+for _ in range(20):
+    if not (child := os.fork()):
+        fill()
+        os._exit(0)
+    time.sleep(random.uniform(0.02, 0.3))
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
+shelf, scored = fill()
+values = shelf.read(keys_of(jobs), columns=["log_probs"]).values["log_probs"]
+print([scored, len(shelf.damaged), values[:, 0].tolist()])
+"""
+
+
+def arguments(tiny_models):
+    return [f"models=[{tiny_models[0]}]", "ablation.unit=word", "engine.chunk=64", "analyses=[]"]
+
+
+def start(folder, tiny_models, *more, **options):
+    command = [sys.executable, "-c", EAGER, *arguments(tiny_models), *more]
+    return subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+
+
+def wait_for_a_part(process, folder):
+    known = len(list(folder.rglob("scores/*/*.parquet")))
+    while len(list(folder.rglob("scores/*/*.parquet"))) <= known:
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.005)
+
+
+def assert_same(first, second):
+    for name in ("prompts.parquet", "segments.parquet"):
+        tables = [pd.read_parquet(out / name) for out in (first, second)]
+        pd.testing.assert_frame_equal(*tables, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def undisturbed(cli, tiny_models):
+    return cli(*arguments(tiny_models), "store=elsewhere")
+
+
+def test_ctrl_c_then_a_kill_then_a_full_disk(cli, tiny_models, tmp_path, undisturbed):
+    store = tmp_path / "outputs"
+    for sent, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        process = start(
+            tmp_path,
+            tiny_models,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        )
+        wait_for_a_part(process, store)
+        process.send_signal(sent)
+        assert "Traceback" not in process.communicate()[0]
+        assert process.returncode == code
+
+    def no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+    process = start(tmp_path, tiny_models, "hydra.output_subdir=null", preexec_fn=no_room)
+    text = process.communicate()[0]
+    assert process.returncode == 1
+    assert "Cannot write" in text
+    assert "Traceback" not in text
+
+    resumed = cli(*arguments(tiny_models))
+    assert_same(resumed.out, undisturbed.out)
+    redone, everything = (
+        o.json()["timings"]["models"][tiny_models[0]]["scored"] for o in (resumed, undisturbed)
+    )
+    assert 0 < redone < everything
+    assert not list(store.rglob("*.damaged"))
+
+
+def test_two_jobs_on_one_store(tiny_models, tmp_path, undisturbed):
+    jobs = [start(tmp_path, tiny_models, f"out=job{number}") for number in (0, 1)]
+    for number, job in enumerate(jobs):
+        text = job.communicate()[0]
+        assert job.returncode == 0, text
+        assert_same(tmp_path / f"job{number}", undisturbed.out)
+
+
+def test_twenty_kills_at_random_moments(tmp_path):
+    done = subprocess.run([sys.executable, "-c", TWENTY_KILLS, tmp_path], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    redone, damaged, values = json.loads(done.stdout)
+    assert values == [-value for n in range(3000) for value in (10 * n, n)]
+    assert redone < 6000
+    assert not damaged

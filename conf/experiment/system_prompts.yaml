@@ -10,3 +10,4 @@ ablation:
 analyses: [heatmaps]
 system_prompts:
   enabled: true
+  reflector: gpt-5.2

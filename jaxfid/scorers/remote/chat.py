@@ -31,6 +31,10 @@ class ChatModel:
             endpoint.accept(request, response)
             return reply
 
+    def require_key(self) -> None:
+        """Raises now if a call would fail for want of a key."""
+        self._endpoint.address.key()
+
     def close(self) -> None:
         self._endpoint.close()
 

@@ -1,0 +1,1 @@
+"""Interventions on the system prompt: optimisation, transfer and voice transplant."""

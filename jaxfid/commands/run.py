@@ -25,9 +25,7 @@ def main(workspace: Workspace, out: Path) -> None:
             workspace.follow(plan, extras)
             continue
         study = workspace.study(task, plan, extras)
-        repeats = any("repeat_log_probs" in scores.original for scores in study.models.values())
-        wanted = analyses.chosen([*settings.analyses, "self_agreement"]) if repeats else chosen
-        results.append(analyse(study, wanted, settings))
+        results.append(analyse(study, chosen, settings))
         print_results(results[-1])
     finish(workspace, out, results, started)
 

@@ -14,31 +14,34 @@ from markupsafe import Markup
 from jaxfid.records import ROLES
 from jaxfid.report.painting import painted
 from jaxfid.report.results import Results, short_names
+from jaxfid.report.terminal import number
 from jaxfid.study.study import Study
 from jaxfid.verdict.breakdown import Disagreement
+from jaxfid.verdict.sentences import against, share
 
 #: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
-_PICTURE_BYTES = 7_000_000
+_PICTURE_BYTES = 6_000_000
 
 
-def _number(value: Any, form: str = ".2f") -> str:
-    return "–" if pd.isna(value) else format(value, form)
+def _share(value: float) -> str:
+    return "–" if pd.isna(value) else share(value)
 
 
 def _example(study: Study, case: Disagreement, target: str) -> dict[str, Any]:
     prompt, own = study.prompts.iloc[case.prompt], study.owner == case.prompt
+    names = (target, case.candidate)
+    # Each model is painted against its own typical attribution, as the disagreement is measured.
+    values = pd.DataFrame({name: study.models[name].attribution for name in names})
+    typical = np.sqrt((values**2).mean())
+    scales = typical * (values[own] / typical).abs().max().max()
     sides = []
-    for name in (target, case.candidate):
+    for name in names:
         scores = study.models[name]
         segments = study.segments.assign(attribution=scores.attribution)[own & study.applies(name)]
-        scale = segments["attribution"].abs().max()
-        messages = [
-            (
-                role,
-                painted(
-                    prompt[role], segments[segments["role"] == role].dropna(subset="start"), scale
-                ),
-            )
+        scale = scales[name]
+        spans = segments.dropna(subset="start")
+        messages: list[tuple[str, Markup]] = [
+            (role, painted(prompt[role], spans[spans["role"] == role], scale))
             for role in ROLES
             if pd.notna(prompt[role]) and (role == "user" or role in set(segments["role"]))
         ]
@@ -96,7 +99,8 @@ def report_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["number"] = _number
+    environment.filters["number"] = number
+    environment.filters |= {"against": against, "share": _share}
     environment.tests["known"] = pd.notna
     environment.globals |= {"example": _example, "model_lines": _model_lines}
     environment.globals["pair_lines"] = lambda result: result.pair_figures.to_dict("records")

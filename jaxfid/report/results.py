@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 import pandas as pd
 
+from jaxfid.analyses import chosen
 from jaxfid.analyses.base import Analysis, Finding, once_per_pair
 from jaxfid.records import digest
 from jaxfid.settings import Settings
@@ -39,8 +40,11 @@ class Results:
 
 def analyse(study: Study, analyses: Sequence[Analysis], settings: Settings) -> Results:
     comparison, target = Comparison(study, settings.target), settings.target
+    if any("repeat_log_probs" in scores.original for scores in study.models.values()):
+        analyses = chosen([*(analysis.name for analysis in analyses), "self_agreement"])
     audits = target in study.models and len(study.models) > 1
-    verdict = judge(comparison, target, settings.audit) if target and audits else None
+    names = short_names(list(study.models))
+    verdict = judge(comparison, target, settings.audit, names) if target and audits else None
     return Results(comparison, [analysis.run(comparison) for analysis in analyses], verdict)
 
 

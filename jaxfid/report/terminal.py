@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import pandas as pd
 from rich import box
@@ -15,6 +16,11 @@ from jaxfid.report.results import Results, short_names
 _SHOWN = ["pred", "attr", "mag", "align", "attn_mean", "attn_max", "attn_rollout"]
 _SHOWN += ["cross_attn_mean", "cross_attn_mean_abs"]
 _MOST_LINES = 30
+
+
+def number(value: Any, form: str = ".2f") -> str:
+    """What was not measured shows as a dash."""
+    return "–" if pd.isna(value) else format(value, form)
 
 
 def console() -> Console:
@@ -45,8 +51,8 @@ def print_results(result: Results) -> None:
         lines = [
             (
                 names[name],
-                f"{pd.Series(s.log_odds).mean():.3f}",
-                f"{pd.Series(s.label_mass).median():.1%}",
+                number(pd.Series(s.log_odds).mean(), ".3f"),
+                number(pd.Series(s.label_mass).median(), ".1%"),
             )
             for name, s in study.models.items()
         ]
@@ -80,7 +86,7 @@ def _print_pairs(title: str, figures: pd.DataFrame, names: dict[str, str]) -> No
                 *(line.metric, f"{line.value:.3f}"),
                 "–" if pd.isna(line.lo) else f"{line.lo:.3f} to {line.hi:.3f}",
                 *(f"{line.r:+.3f}", f"{line.n:,}", f"{line.coverage:.0%}"),
-                *["–" if pd.isna(line.bounded) else f"{line.bounded:.3f}"] * int(gaps),
+                *[number(line.bounded, ".3f")] * int(gaps),
             )
             for line in own.itertuples()
         ]

@@ -8,9 +8,14 @@ import pandas as pd
 from jaxfid.analyses.confidence import confidence_of, quantile_bins
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
+from jaxfid.verdict.decision import decide, signed_root
 
+CONFIDENCE = "the target's confidence"
 _MOST_GROUPS = 12
-_COLUMNS = ["by", "group", "candidate", "metric", "value", "lo", "hi", "r", "n", "prompts"]
+_COLUMNS = [
+    *("by", "group", "candidate", "metric", "outcome"),
+    *("value", "lo", "hi", "r", "inverted", "n", "prompts"),
+]
 
 
 @dataclass(frozen=True)
@@ -22,36 +27,47 @@ class Disagreement:
     error: float
 
 
-def breakdown(comparison: Comparison, target: str) -> pd.DataFrame:
-    """Prediction and attribution fidelity by the target's confidence and by chosen columns."""
-    study = comparison.study
-    pairs = [pair for pair in comparison.pairs if pair[1] == target]
+def breakdown(comparison: Comparison, target: str, evidence: pd.DataFrame) -> pd.DataFrame:
+    """Prediction and attribution fidelity by the target's confidence and by chosen columns.
+
+    `evidence` gives the measured candidates, their order and the bars.
+    """
+    measured = evidence[evidence["metric"].isin(["pred", "attr"])].dropna(subset="value")
+    lines = []
+    for by, groups in _groupings(comparison.study, target):
+        for metric, own in measured.groupby("metric", sort=False):
+            pairs, bar = [(name, target) for name in own["candidate"]], own["bar"].iloc[0]
+            swapped = (own["inverted"] & (own["statistic"] == "rv")).to_numpy()
+            for group in groups.remove_unused_categories().categories:
+                found = comparison.agreement(metric, pairs, prompts=groups == group)
+                for at, root in enumerate(signed_root(found, swapped)):
+                    one = decide(root, found.prompts[at], bar)
+                    figures = (root[0] ** 2, one.lo, one.hi, found.value("r")[at], one.inverted)
+                    counts = (found.n[at], found.prompts[at])
+                    lines.append((by, group, pairs[at][0], metric, one.outcome, *figures, *counts))
+    return pd.DataFrame(lines, columns=_COLUMNS)
+
+
+def _groupings(study: Study, target: str) -> list[tuple[str, pd.Categorical]]:
     bins = quantile_bins(confidence_of(study.models[target], study.task.pairwise), 3)
-    names = pd.Categorical.from_codes(bins - 1, ["lowest third", "middle third", "highest third"])
-    groupings = {"the target's confidence": pd.Series(names)}
-    groupings |= {str(name): _grouped(column) for name, column in study.groups.items()}
-    tables = []
-    for by, groups in groupings.items():
-        for group in groups.cat.remove_unused_categories().cat.categories:
-            for metric in ("pred", "attr") if len(study.segments) else ("pred",):
-                found = comparison.agreement(metric, pairs, prompts=(groups == group).to_numpy())
-                figures = (found.value(found.headline), *found.interval(found.headline))
-                columns = (by, str(group), [name for name, _ in pairs], metric, *figures)
-                columns += (found.value("r"), found.n, found.prompts)  # type: ignore[assignment]
-                tables.append(pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True))))
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=_COLUMNS)
+    thirds = pd.Categorical.from_codes(bins - 1, ["lowest third", "middle third", "highest third"])
+    columns = [(str(name), _grouped(column)) for name, column in study.groups.items()]
+    return [(CONFIDENCE, thirds), *columns]
 
 
-def _grouped(column: pd.Series) -> pd.Series:
+def _grouped(column: pd.Series) -> pd.Categorical:
     """Many numbers become quartiles, and rare texts one group of the rest."""
     texts = column.str.strip().replace("", "(empty)")
-    if texts.nunique() > _MOST_GROUPS:
-        numbers = pd.to_numeric(texts, errors="coerce")
-        if (np.isfinite(numbers) | (texts == "(empty)")).all():
-            quartiles = pd.qcut(numbers, 4, duplicates="drop").cat.add_categories("(empty)")
-            return quartiles.fillna("(empty)")
+    numbers = pd.to_numeric(texts, errors="coerce")
+    numeric = (np.isfinite(numbers) | (texts == "(empty)")).all()
+    if texts.nunique() > _MOST_GROUPS and numeric:
+        quartiles = numbers.groupby(quantile_bins(numbers.to_numpy(float), 4))
+        spans = quartiles.transform(lambda own: f"{own.min():g} to {own.max():g}")
+        texts = spans.where(numbers.notna(), "(empty)")
+    elif texts.nunique() > _MOST_GROUPS:
         texts = texts.where(texts.isin(texts.value_counts().index[: _MOST_GROUPS - 1]), "(others)")
-    return texts.astype("category")
+    order = texts[numbers.sort_values().index] if numeric else texts.sort_values()
+    return pd.Categorical(texts, order.unique())
 
 
 def disagreements(study: Study, candidate: str, target: str, count: int) -> list[Disagreement]:

@@ -1,18 +1,19 @@
-"""Each candidate's figures at each level, with what they should be read against."""
+"""Each candidate's figures and outcome at each level."""
+
+from itertools import combinations, product
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
-from jaxfid.analyses.self_agreement import with_itself
 from jaxfid.errors import unknown
-from jaxfid.metrics.agreement import agree
-from jaxfid.metrics.bootstrap import as_weights
+from jaxfid.metrics.agreement import Series, agree
+from jaxfid.metrics.bootstrap import Agreement, interval
 from jaxfid.settings import AuditSettings
-from jaxfid.study.baseline import surface_features, surface_fit
-from jaxfid.study.fidelity import CROSS, Comparison, Pair
-from jaxfid.verdict.decision import FEWEST_PROMPTS, decide, ranks, signed_root
-
-_SHUFFLES = 40
+from jaxfid.study.fidelity import CROSS, SIGNALS, Comparison, Pair, surrogate_side
+from jaxfid.study.study import Study
+from jaxfid.verdict.decision import FEWEST_PROMPTS, Decision, decide, ranks, signed_root
+from jaxfid.verdict.floors import ceiling, floors
 
 
 def levels(audit: AuditSettings) -> dict[str, tuple[str, float]]:
@@ -42,44 +43,47 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: str, bar: float) -
     study, target = comparison.study, pairs[0][1]
     found = comparison.agreement(metric, pairs)
     bounded = comparison.agreement(metric, pairs, "bounded")
-    statistic, roots = found.headline, signed_root(found)
-    decisions = [decide(root, n, bar) for root, n in zip(roots, found.prompts, strict=True)]
-    second = [decide(r, n, bar) for r, n in zip(signed_root(bounded), bounded.prompts, strict=True)]
-    gains = bounded.n > found.n
-    rank, measured = np.full(len(pairs), np.nan), np.isfinite(roots[:, 0])
-    if measured.any():
-        enough = found.prompts[measured].min() >= FEWEST_PROMPTS
-        rank[measured] = ranks(roots[measured]) if enough else 1
-    low, high = found.interval(statistic)
+    statistic, gains = found.headline, bounded.n > found.n
+    swapped = _swaps_labels(comparison, pairs, metric)
+    roots, offered = signed_root(found, swapped), len(np.unique(comparison.cluster(metric)))
+
+    def decisions(agreement: Agreement) -> list[Decision]:
+        each = zip(signed_root(agreement, swapped), agreement.prompts, strict=True)
+        return [decide(root, n, bar, n / max(offered, 1)) for root, n in each]
+
+    main, second = decisions(found), decisions(bounded)
+    measured, enough = np.isfinite(roots[:, 0]), found.prompts >= FEWEST_PROMPTS
+    rank = np.full(len(pairs), np.nan)
+    if len(ranked := np.flatnonzero(measured & enough)):
+        rank[ranked] = _ranks(comparison, [pairs[i] for i in ranked], metric, swapped[ranked])
     mass = {name: pd.Series(scores.label_mass).median() for name, scores in study.models.items()}
-    shuffled, surface = _floors(comparison, pairs, metric)
     table = pd.DataFrame(
         {
             "candidate": [candidate for candidate, _ in pairs],
-            "outcome": [decision.outcome for decision in decisions],
+            "open_weights": [study.models[candidate].info.open_weights for candidate, _ in pairs],
+            "outcome": [decision.outcome for decision in main],
             "rank": rank,
             "metric": metric,
             "statistic": statistic,
             "bar": bar,
             "value": found.value(statistic),
-            "lo": low,
-            "hi": high,
+            "lo": [decision.lo for decision in main],
+            "hi": [decision.hi for decision in main],
             "r": found.value("r"),
+            "inverted": [decision.inverted for decision in main],
             "n": found.n,
             "prompts": found.prompts,
-            "more_prompts": [decision.more_prompts for decision in decisions],
-            "floor_shuffled": shuffled,
-            "floor_surface": surface,
-            "ceiling": with_itself(comparison, [target], metric).value(statistic)[0],
-            "coverage": comparison.coverage(metric, pairs, found.n),
+            "more_prompts": [decision.more_prompts for decision in main],
+            "same_label": [_same_label(study, p) if metric == "pred" else np.nan for p in pairs],
+            **floors(comparison, pairs, metric),
+            **ceiling(comparison, target, metric),
+            "coverage": np.where(measured, comparison.coverage(metric, pairs, found.n), np.nan),
             "bounded": np.where(gains, bounded.value(statistic), np.nan),
-            "bounded_outcome": [
-                d.outcome if gain else None for d, gain in zip(second, gains, strict=True)
-            ],
+            "bounded_outcome": np.where(gains, [d.outcome for d in second], np.array(None)),
             "label_mass": [mass[candidate] for candidate, _ in pairs],
             "target_label_mass": mass[target],
             "reason": [
-                None if known else comparison.why_not(metric, pair, n)
+                None if known else _why_not(comparison, metric, pair, n)
                 for known, pair, n in zip(measured, pairs, found.n, strict=True)
             ],
         }
@@ -87,27 +91,52 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: str, bar: float) -
     return table.iloc[np.lexsort((-roots[:, 0], rank))]
 
 
-def _floors(
+def _swaps_labels(
     comparison: Comparison, pairs: list[Pair], metric: str
-) -> tuple[list[float], list[float]]:
-    """What shuffling reaches one time in twenty, and what length and position alone reach."""
-    study, cluster = comparison.study, comparison.cluster(metric)
-    generator, features = (
-        np.random.default_rng(study.bootstrap.seed),
-        surface_features(study, metric),
-    )
-    estimate_only = as_weights(np.ones((1, study.cluster.max() + 1)))
-    shuffled, surface = [], []
-    for x, y in comparison.sides(metric, pairs):
-        rows = np.isfinite(np.column_stack([x, y])).all(1)
-        x, y = np.array(x), np.array(y)
-        y[~rows] = np.nan
-        trials = [surface_fit(features, y)]
-        for _ in range(_SHUFFLES):
-            trials.append(x.copy())
-            trials[-1][rows] = generator.permutation(x[rows])
-        found = agree([(trial, y) for trial in trials], cluster, estimate_only)
-        values = found.value(found.headline)
-        surface.append(values[0])
-        shuffled.append(np.quantile(values[1:], 0.95))
-    return shuffled, surface
+) -> Bool[np.ndarray, " pairs"]:
+    """Whether the log-odds of some two labels are surely inverted, which RV cannot see."""
+    study, swapped = comparison.study, np.zeros(len(pairs), bool)
+    if study.task.pairwise and metric not in CROSS:
+        sides = comparison.sides(metric, pairs)
+        for a, b in combinations(range(len(study.task.labels)), 2):
+            contrasts = [(x[:, a] - x[:, b], y[:, a] - y[:, b]) for x, y in sides]
+            found = agree(contrasts, comparison.cluster(metric), study.weights)
+            swapped |= interval(found.draws["r"])[1] < 0
+    return swapped
+
+
+def _ranks(
+    comparison: Comparison, pairs: list[Pair], metric: str, swapped: Bool[np.ndarray, " pairs"]
+) -> Float[np.ndarray, " pairs"]:
+    """Each two are compared on the cases that both have, so that missing hard ones is no gain."""
+    sides, count = comparison.sides(metric, pairs), len(pairs)
+    present = [np.isfinite(np.column_stack([x])).all(1) for x, _ in sides]
+    shared: list[tuple[Series, Series]] = []
+    for (x, y), rivals in product(sides, present):
+        if np.isfinite(x[~rivals]).any():
+            x = np.array(x)
+            x[~rivals] = np.nan
+        shared.append((x, y))
+    found = agree(shared, comparison.cluster(metric), comparison.study.weights)
+    roots, enough = signed_root(found, swapped.repeat(count)), found.prompts >= FEWEST_PROMPTS
+    roots[~enough] = np.nan
+    return ranks(roots.reshape(count, count, -1), found.prompts[enough].min())
+
+
+def _same_label(study: Study, pair: Pair) -> float:
+    """r² ignores a shift, so a candidate can track the target and still answer otherwise."""
+    x, y = (study.models[name].choice for name in pair)
+    both = np.isfinite(x + y)
+    return float((x == y)[both].mean()) if study.task.labels and both.any() else np.nan
+
+
+def _why_not(comparison: Comparison, metric: str, pair: Pair, n: int) -> str:
+    study, signal = comparison.study, SIGNALS.get(surrogate_side(metric))
+    if metric != "pred" and study.segments.empty:
+        return "no part of the prompts was edited (ablation.unit=none)"
+    if signal and signal not in study.models[pair[0]].edited:
+        return "the candidate's internals are not accessible"
+    ablated = pair[1:] if "attn" in metric else pair
+    if not n and any(study.models[name].info.details.get("run") == "local" for name in ablated):
+        return "the released run edited only the system prompt"
+    return comparison.why_not(metric, pair, n)

@@ -1,6 +1,7 @@
 """An audit's whole result."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,12 @@ import pandas as pd
 
 from jaxfid.settings import AuditSettings
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import Study
 from jaxfid.verdict import sentences
 from jaxfid.verdict.breakdown import Disagreement, breakdown, disagreements
 from jaxfid.verdict.evidence import evidence
+
+_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -34,23 +38,11 @@ class Verdict:
     """`table` has a line for each level and candidate; `breakdown` one for each group too."""
 
     target: str
+    levels: list[Level]
     table: pd.DataFrame
     breakdown: pd.DataFrame
     worst: list[Disagreement]
     cautions: list[str]
-
-    @property
-    def levels(self) -> list[Level]:
-        return [
-            Level(
-                str(name),
-                sentences.QUESTIONS[str(name)],
-                sentences.headline(str(name), lines, self.target),
-                sentences.details(lines),
-                lines,
-            )
-            for name, lines in self.table.groupby("level", sort=False)
-        ]
 
     def __str__(self) -> str:
         paragraphs = [" ".join([level.answer, *level.details]) for level in self.levels]
@@ -58,9 +50,11 @@ class Verdict:
 
     def to_json(self) -> dict[str, Any]:
         return {
+            "format_version": _FORMAT_VERSION,
             "target": self.target,
             "levels": {
                 level.name: {
+                    "outcome": level.outcome,
                     "answer": level.answer,
                     "details": level.details,
                     "candidates": json.loads(
@@ -73,11 +67,51 @@ class Verdict:
         }
 
 
-def judge(comparison: Comparison, target: str, audit: AuditSettings) -> Verdict:
+def judge(
+    comparison: Comparison,
+    target: str,
+    audit: AuditSettings,
+    names: Mapping[str, str] | None = None,
+) -> Verdict:
+    """`names` are what the sentences call the models; the tables keep them as typed."""
     table, study = evidence(comparison, target, audit), comparison.study
-    # The examples set the target against the candidate that explains it best.
-    ranked = table.query("level != 'cross-level'").dropna(subset="value")
-    best = ranked.sort_values("level", kind="stable")["candidate"].head(1)
-    worst = [one for name in best for one in disagreements(study, name, target, audit.examples)]
-    cautions = sentences.cautions(table, target) if study.task.labels else []
-    return Verdict(target, table, breakdown(comparison, target), worst, cautions)
+    groups = breakdown(comparison, target, table)
+    shown = dict(names or {name: name for name in study.models})
+
+    def renamed(lines: pd.DataFrame) -> pd.DataFrame:
+        return lines.assign(candidate=lines["candidate"].map(shown))
+
+    levels = []
+    for name, lines in table.groupby("level", sort=False):
+        own = groups[groups["metric"] == lines["metric"].iloc[0]]
+        question = sentences.QUESTIONS[name].format(shown[target])
+        answer = sentences.headline(name, renamed(lines), shown[target])
+        details = sentences.details(renamed(lines), renamed(own), shown[target])
+        levels.append(Level(name, question, answer, details, lines))
+    cautions = sentences.low_mass(renamed(table), shown[target]) if study.task.labels else []
+    cautions += _of_released(study, audit, shown)
+    return Verdict(target, levels, table, groups, _worst(study, table, target, audit), cautions)
+
+
+def _worst(
+    study: Study, table: pd.DataFrame, target: str, audit: AuditSettings
+) -> list[Disagreement]:
+    """Against the candidate that explains the target best, or else predicts it best."""
+    for level in ("attribution", "prediction"):
+        lines = table[table["level"] == level].dropna(subset="value")
+        if len(lines):
+            return disagreements(study, lines["candidate"].iloc[0], target, audit.examples)
+    return []
+
+
+def _of_released(study: Study, audit: AuditSettings, shown: Mapping[str, str]) -> list[str]:
+    said = []
+    local = [shown[n] for n, one in study.models.items() if one.info.details.get("run") == "local"]
+    if local and (study.segments["role"] == "system").any():
+        said.append(
+            f"The released attributions of {', '.join(local)} are of the system prompt alone, so "
+            "their outcomes say nothing of the user's text."
+        )
+    if audit.by and study.groups.empty:
+        said.append("audit.by was not applied: released scores have no columns without their data.")
+    return said

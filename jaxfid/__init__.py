@@ -1,1 +1,58 @@
-"""Surrogate fidelity."""
+"""Measure whether open language models can explain closed ones.
+
+Names are imported on first use, so `import jaxfid` is quick and touches no device.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxfid.api.calls import audit, compare, explain, score
+    from jaxfid.api.model import Ablations, Model, load
+    from jaxfid.api.tables import Audit, Explanation, Fidelity, Scores
+    from jaxfid.errors import JaxfidError
+    from jaxfid.records import Edit, Job, ModelInfo, Prompt, Readout, Score, Scorer
+    from jaxfid.scorers.function import FunctionScorer
+
+_NAMES = {
+    "api.calls": ("audit", "compare", "explain", "score"),
+    "api.model": ("Ablations", "Model", "load"),
+    "api.tables": ("Audit", "Explanation", "Fidelity", "Scores"),
+    "errors": ("JaxfidError",),
+    "records": ("Edit", "Job", "ModelInfo", "Prompt", "Readout", "Score", "Scorer"),
+    "scorers.function": ("FunctionScorer",),
+}
+
+__all__ = [
+    "Ablations",
+    "Audit",
+    "Edit",
+    "Explanation",
+    "Fidelity",
+    "FunctionScorer",
+    "JaxfidError",
+    "Job",
+    "Model",
+    "ModelInfo",
+    "Prompt",
+    "Readout",
+    "Score",
+    "Scorer",
+    "Scores",
+    "audit",
+    "compare",
+    "explain",
+    "load",
+    "score",
+]
+
+if not TYPE_CHECKING:  # Hidden, so that type checkers still report a misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _NAMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

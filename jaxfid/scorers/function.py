@@ -1,10 +1,17 @@
 """The shortest way to plug in a model of one's own."""
 
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from jaxfid.errors import unknown
+import numpy as np
+from jaxtyping import Float
+
+from jaxfid.errors import JaxfidError, unknown
 from jaxfid.records import Job, ModelInfo, Prompt, Readout, Score, digest
+
+#: Rounding can leave a certain label's log-probability just above 0.
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -12,28 +19,25 @@ class FunctionScorer:
     """Wraps a function from a prompt to its labels' log-probabilities.
 
     A label that the function leaves out is missing. For a completion, the key is
-    `prompt.completion`. Stored scores are reused until `name` or `version` changes.
+    `prompt.completion`. With a `version`, stored scores are reused until it or `name` changes.
+    With none they serve this object alone, so that an edited function gets no stale scores.
     """
 
     name: str
     function: Callable[[Prompt], Mapping[str, float]]
-    version: str = "1"
+    version: str | None = None
+    _identity: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
 
     def fingerprint(self) -> str:
-        return digest(["function", self.name, self.version])
+        return digest(["function", self.name, self.version or self._identity])
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         """A function needs no set-up."""
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         for job in jobs:
-            labels = readout.labels or (job.prompt.completion or "",)
             for edit in job.variants:
-                log_probs = readout.empty_log_probs()
-                for label, log_prob in self.function(job.prompt.edited(edit)).items():
-                    if label not in labels:
-                        raise unknown(f"label from {self.name}", label, labels)
-                    log_probs[labels.index(label), 0] = log_prob
+                log_probs = self._log_probs(job.prompt.edited(edit), readout)
                 yield Score(job.prompt, edit, {"log_probs": log_probs})
 
     def describe(self, readout: Readout) -> ModelInfo:
@@ -42,3 +46,22 @@ class FunctionScorer:
 
     def close(self) -> None:
         """A function holds nothing to free."""
+
+    def _log_probs(self, prompt: Prompt, readout: Readout) -> Float[np.ndarray, "labels spellings"]:
+        labels, found = readout.labels or (prompt.completion or "",), self.function(prompt)
+        if not isinstance(found, Mapping):
+            raise JaxfidError(
+                f"The function must return a dict of labels and their log-probabilities, and "
+                f"gave {found!r:.60}."
+            )
+        table = readout.empty_log_probs()
+        for label, log_prob in found.items():
+            if label not in labels:
+                raise unknown("label", label, labels)
+            table[labels.index(label), 0] = log_prob
+        if (table > _ROUNDING).any():
+            raise JaxfidError(
+                f"The function gave {found!r:.80}, but a log-probability is at most 0. Take the "
+                "log of probabilities, or the log-softmax of logits."
+            )
+        return table

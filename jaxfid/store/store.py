@@ -60,12 +60,16 @@ class Store:
     def shelf(self, name: str, fingerprint: str, readout: Readout, dtype: str | None) -> Shelf:
         """The shelf of this exact model. `last_shelf` finds it again by name."""
         self._mark()
-        key = digest([fingerprint, readout.key])
+        shelf = self.peek(fingerprint, readout)
         for path in {self._name_file(name, readout, asked) for asked in (dtype, None)}:
-            entry = {"name": name, "shelf": key}
+            entry = {"name": name, "shelf": shelf.folder.name}
             if read_json(path) != entry:
                 write_json(path, entry)
-        return Shelf(self.root / "scores" / key)
+        return shelf
+
+    def peek(self, fingerprint: str, readout: Readout) -> Shelf:
+        """The same shelf, with no change to what `last_shelf` finds."""
+        return Shelf(self.root / "scores" / digest([fingerprint, readout.key]))
 
     def last_shelf(self, name: str, readout: Readout, dtype: str | None) -> Shelf:
         """Where `name` was last scored; needs neither the model nor a key."""

@@ -210,6 +210,15 @@ def test_results_for_three_models_match_plain_computations(tmp_path):
     assert_plain(tables, log_probs, np.arange(60) % 2, prompts, 200)
 
 
+def test_the_mean_of_many_unrelated_shifts_has_an_interval_from_zero(tmp_path):
+    models = [model_of(m, lambda s, n, m=m: noise(m, s, n) * (s != SEED)) for m in "abcde"]
+    _, tables = measured(workspace_of(tmp_path, models), SystemPrompts(list("123456"), {}))
+    (line,) = (
+        tables["condition_fidelity"].query("group == 'all pairs' and metric == 'attr'").itertuples()
+    )
+    assert line.figures == 60 and line.lo == 0 < line.value < line.hi
+
+
 def test_the_control_tells_shrinking_from_following(tmp_path):
     def recipient(system, n):
         own = noise("recipient", n)
@@ -403,8 +412,8 @@ def test_gepa_runs_on_smollm2_and_writes_given_prompts(cli, server, data_dir):
     assert written["best"] == {SMOL: tree["text"][tree["accuracy"].idxmax()]}
     assert run.json()["api_spend"]["models"]["openai:teacher"]["calls"] == 2
     assert set(run.table("conditions.parquet")["system"]) >= set(written["candidates"])
-    reasons = pd.read_json(data_dir / "anli_r3_dev.jsonl", lines=True)["reason"][:6].str.strip()
-    assert sum(reason in server.calls[0].user for reason in reasons) >= 2
+    reasons = pd.read_json(data_dir / "anli_r3_dev.jsonl", lines=True)["reason"].str.strip()
+    assert sum(f". {reason}\n" in server.calls[0].user for reason in set(reasons)) == 2
 
 
 def test_no_test_row_is_a_development_row(tmp_path):

@@ -50,7 +50,10 @@ def load_development(task: TaskSettings, settings: SystemPromptSettings) -> Deve
             examples[prompt.user] = Example(prompt.user, answer, reasons.get(row, "").strip())
     notes = [f"Development rows left out ({why}): {listed(own)}." for why, own in left_out.items()]
 
-    usable = list(examples.values())
+    # The limit takes a sample, since a file's first rows may all have one answer, as ANLI's do.
+    every = list(examples.values())
+    order = np.random.default_rng(settings.seed).permutation(len(every))
+    usable = [every[index] for index in order[: settings.dev_limit]]
     held = min(settings.validation, len(usable) // 2)
     if not held or len(usable) - held < settings.minibatch:
         raise JaxfidError(
@@ -59,12 +62,11 @@ def load_development(task: TaskSettings, settings: SystemPromptSettings) -> Deve
             "(system_prompts.dev_path, dev_limit), or lower system_prompts.minibatch. "
             + " ".join(notes)
         )
-    shuffled = [usable[i] for i in np.random.default_rng(settings.seed).permutation(len(usable))]
     notes.append(
         f"Optimised on {rows.table.source}: {len(usable) - held:,} rows for minibatches and "
         f"{held:,} for validation."
     )
-    return Development(shuffled[held:], shuffled[:held], notes)
+    return Development(usable[held:], usable[:held], notes)
 
 
 def _rows(task: TaskSettings, settings: SystemPromptSettings) -> Task:
@@ -76,9 +78,7 @@ def _rows(task: TaskSettings, settings: SystemPromptSettings) -> Task:
         )
     # The name finds `<task>_dev.jsonl` in the data folder, which stands for the usual split only.
     name = f"{task.name}_{settings.dev_split or 'dev'}"
-    own = replace(
-        task, name=name, path=settings.dev_path, split=split, sheet=None, limit=settings.dev_limit
-    )
+    own = replace(task, name=name, path=settings.dev_path, split=split, sheet=None, limit=None)
     try:
         return load_task(own, columns=[settings.feedback] if settings.feedback else [])
     except JaxfidError as error:

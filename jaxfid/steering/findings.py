@@ -121,7 +121,7 @@ def findings_of(conditions: Conditions) -> tuple[list[Finding], dict[str, pd.Dat
 def _coverage(conditions: Conditions) -> Coverage:
     """Each model's under its worst condition; empty where nothing is missing."""
     studies = list(map(Comparison, conditions.studies.values()))
-    least = {
+    least: dict[str, tuple[float, ...]] = {
         name: (min(study.scored_share(name, "pred") for study in studies),)
         for name in conditions.baseline.models
     }

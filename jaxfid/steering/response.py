@@ -87,10 +87,10 @@ def _mean(lines: pd.DataFrame) -> dict[str, Any]:
     low, high = defined["lo"].min(), defined["hi"].max()
     if len(defined) > 1 and np.isfinite(high):
         draws = mean_over(np.stack(list(defined["draws"])))
-        # Resampling inflates each r², which averaging does not cancel: left in, that bias would
-        # lift the whole interval above a mean of many small figures.
+        # Chance adds about 1/n to each r², and resampling adds it again; averaging cancels
+        # neither. Left in, they would keep the mean of many unrelated pairs away from zero.
         bias = mean_over(draws[1:]) - draws[0]
-        low, high = np.clip(np.array(interval(draws)) - bias, 0, 1)
+        low, high = np.clip(np.array(interval(draws)) - [bias + max(bias, 0), bias], 0, 1)
         low = low if defined["lo"].any() else 0.0
     used = defined if len(defined) else lines
     return {

@@ -5,7 +5,6 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 
-
 from jaxfid.analyses.base import Analysis, Models, Unavailable, need_answers
 from jaxfid.analyses.charts import Dots, Lines
 from jaxfid.study.fidelity import Comparison
@@ -94,7 +93,8 @@ ANALYSES = [
         "histograms",
         "Log-odds by true answer",
         (10, 3),
-        "A model that knows the task keeps the answers apart.",
+        "A model that knows the task keeps the answers apart. The log-odds are of the first label "
+        "against the second.",
         histograms,
         Lines(
             panel="model",
@@ -109,7 +109,8 @@ ANALYSES = [
         "accuracy",
         "Accuracy",
         (10, 3, 1),
-        "How often the likeliest label is the true one, with Wilson's 95% interval.",
+        "How often the likeliest label is the true one, with Wilson's 95% interval. Behind an "
+        "API, a prompt counts if any label is in the top K.",
         accuracy,
         Dots(category="model", value_label="accuracy"),
     ),

@@ -19,6 +19,16 @@ class Unavailable(Exception):
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """What a figure rests on."""
+
+    #: The share of each model's prompts, and then of its ablations, that have log-odds.
+    shares: Mapping[str, tuple[float, ...]]
+    #: The released runs that ablated only the system prompt.
+    system_only: list[str]
+
+
+@dataclass(frozen=True)
 class Finding:
     """An analysis's table, or else the `reason` that there is none."""
 
@@ -26,6 +36,7 @@ class Finding:
     table: pd.DataFrame | None
     left_out: dict[str, str]
     reason: str | None = None
+    coverage: Coverage | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,19 @@ class Analysis:
                 raise Unavailable("the models share too few values")
         except Unavailable as reason:
             return Finding(self, None, left_out, str(reason))
-        return Finding(self, table.reset_index(drop=True), left_out)
+        coverage = _coverage(comparison, able)
+        return Finding(self, table.reset_index(drop=True), left_out, coverage=coverage)
+
+
+def _coverage(comparison: Comparison, models: Models) -> Coverage | None:
+    """None for local models that scored everything, where it would say nothing."""
+    metrics = ["pred", "attr"] if len(comparison.study.segments) else ["pred"]
+    shares = {name: tuple(comparison.scored_share(name, m) for m in metrics) for name in models}
+    local = all(scores.info.details.get("kind") == "local" for scores in models.values())
+    if local and all(min(own) == 1 for own in shares.values()):
+        return None
+    partial = [name for name, one in models.items() if one.info.details.get("run") == "local"]
+    return Coverage(shares, partial if "attr" in metrics else [])
 
 
 def _why_not(scores: ModelScores, needs: str) -> str:

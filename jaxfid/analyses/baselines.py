@@ -23,7 +23,7 @@ _METRICS = (
 def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_segments(comparison)
     known = surface_features(comparison.study, "attr")
-    sets = {name: {name: known[name]} for name in ("length", "position") if name in known}
+    sets = {name: {name: known[name]} for name in known if name != "role"}
     if len(known) > 1:
         sets[" + ".join(known)] = known
     cases = [

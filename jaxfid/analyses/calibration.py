@@ -74,7 +74,7 @@ ANALYSES = [
         "repr_cross",
         "Representation against cross-level fidelity",
         (10, 4, 2),
-        "A point for each ordered pair. Agreeing on a signal does not make it predict attributions.",
+        "A point for each ordered pair. Models can agree on a signal that predicts no attribution.",
         repr_cross,
         Scatter(
             panel="against",

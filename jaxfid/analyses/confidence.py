@@ -38,27 +38,20 @@ def quantile_bins(values: Float[np.ndarray, " prompts"], bins: int) -> Int[np.nd
 def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
     pairs, pairwise = pairs_of(models), comparison.study.task.pairwise
     each = {name: confidence_of(scores, pairwise) for name, scores in models.items()}
-    measures = {
-        "mean": np.mean(
-            [v for v in each.values() if np.isfinite(v).any()] or [*each.values()], axis=0
-        )
-    } | each
-    # With the bins as clusters, each row of these weights picks out one bin.
-    pickers = as_weights(np.eye(BINS + 1)[1:])
-    tables = []
+    # The mean is over the same models for every prompt; one with no scores at all is not one.
+    scored = [values for values in each.values() if np.isfinite(values).any()]
+    measures = {"mean": np.mean(scored or [*each.values()], axis=0)} | each
+    bins = pd.MultiIndex.from_product([measures, range(1, BINS + 1)], names=["by", "bin"])
+    binned = {by: quantile_bins(values, BINS) for by, values in measures.items()}
+    # In place of a resample, each row of these weights picks out the prompts of one bin.
+    members = np.array([binned[by] == number for by, number in bins])
+    pickers, tables = as_weights(members), []
     for metric in ("pred", "attr", "attn_mean"):
-        sides = comparison.sides(metric, pairs)
-        for by, values in measures.items():
-            bins = quantile_bins(values, BINS)
-            found = agree(sides, bins[comparison.prompt_of(metric)], pickers)
-            figures = found.draws[found.headline]
-            columns = {"by": by, "bin": 1 + np.arange(BINS), "metric": metric}
-            counts = {
-                "prompts": np.bincount(bins, minlength=BINS + 1)[1:],
-                "pairs": np.isfinite(figures).sum(0),
-            }
-            tables.append(pd.DataFrame(columns | {"value": mean_over(figures)} | counts))
-    return pd.concat(tables)
+        found = agree(comparison.sides(metric, pairs), comparison.prompt_of(metric), pickers)
+        figures = found.draws[found.headline]
+        counts = {"prompts": members.sum(1), "pairs": np.isfinite(figures).sum(0)}
+        tables.append(pd.DataFrame({"metric": metric, "value": mean_over(figures)} | counts, bins))
+    return pd.concat(tables).reset_index()
 
 
 ANALYSES = [

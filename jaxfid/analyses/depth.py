@@ -7,7 +7,7 @@ from jaxtyping import Float
 from jaxfid.analyses.base import Analysis, Models, need_segments, pairs_of
 from jaxfid.analyses.charts import Lines
 from jaxfid.metrics.agreement import agree
-from jaxfid.metrics.bootstrap import interval, mean_over
+from jaxfid.metrics.bootstrap import mean_over, squared_interval
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import ModelScores
 
@@ -23,13 +23,11 @@ def at_depth(values: Float[np.ndarray, "*rows layers"], depth: float) -> Float[n
 
 
 def _signals(scores: ModelScores) -> dict[str, Float[np.ndarray, "draws segments layers"]]:
-    changes = scores.change("lens")
-    random = scores.change("random_lens").reshape(len(changes), -1, changes.shape[1])
-    return {
-        "mag": scores.edited["layer_delta_norm"][None],
-        "attr": changes[None],
-        "random direction": random.swapaxes(0, 1),
-    }
+    norms = scores.edited["layer_delta_norm"]
+    random = scores.change("random_lens").reshape(len(norms), -1, norms.shape[1]).swapaxes(0, 1)
+    signals = {"mag": norms[None], "attr": scores.change("lens")[None], "random direction": random}
+    # Where the residual did not move, as in most embeddings, two readings differ by rounding alone.
+    return {name: np.where(norms == 0, 0, values) for name, values in signals.items()}
 
 
 def depth(comparison: Comparison, models: Models) -> pd.DataFrame:
@@ -42,10 +40,11 @@ def depth(comparison: Comparison, models: Models) -> pd.DataFrame:
             sides = [two for s, t in pairs for two in zip(values[s], values[t], strict=True)]
             found = agree(sides, cluster, weights)
             draws = mean_over(found.draws["r2"])
-            low, high = found.interval("r2") if len(sides) == 1 else interval(draws)
-            lines.append(
-                (metric, point, draws[0], low.item(), high.item(), found.n.min(), len(pairs))
-            )
+            low, high = found.interval("r2") if len(sides) == 1 else squared_interval(draws)
+            # One prompt resamples only to itself, which would look like certainty.
+            bounds = (low.item(), high.item()) if found.prompts.max() > 1 else (np.nan, np.nan)
+            defined = np.isfinite(found.value("r2")).reshape(len(pairs), -1).any(1).sum()
+            lines.append((metric, point, draws[0], *bounds, found.n.min(), defined))
     return pd.DataFrame(lines, columns=["metric", "depth", "value", "lo", "hi", "n", "pairs"])
 
 

@@ -9,6 +9,11 @@ from jaxfid.analyses.charts import Dots
 from jaxfid.records import ModelInfo
 from jaxfid.study.fidelity import METRICS, Comparison, Pair
 
+_ORDER = [
+    *("all pairs", "within a family", "across families"),
+    *("open to open", "open to closed", "closed to closed"),
+]
+
 
 def groups_of(pair: Pair, infos: Mapping[str, ModelInfo]) -> list[str]:
     """The groups that an ordered pair belongs to."""
@@ -31,7 +36,9 @@ def groups(comparison: Comparison, models: Models) -> pd.DataFrame:
         ordered_pairs=("value", "size"),
         least_coverage=("coverage", "min"),
     )
-    return summary.reset_index()
+    return summary.reset_index().sort_values(
+        "group", key=lambda column: column.map(_ORDER.index), kind="stable"
+    )
 
 
 ANALYSES = [

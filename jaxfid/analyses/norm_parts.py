@@ -19,15 +19,10 @@ def norm_parts(comparison: Comparison, models: Models) -> pd.DataFrame:
         with np.errstate(invalid="ignore"):
             shares = np.abs(indirect) / (np.abs(direct) + np.abs(indirect))
         share = weighted_mean(shares, cluster, weights)
-        lines.append(
-            (
-                name,
-                "mean share that is indirect",
-                share[0],
-                *interval(share),
-                np.isfinite(shares).sum(),
-            )
-        )
+        known = np.isfinite(shares)
+        # One prompt resamples only to itself, which would look like certainty.
+        bounds = interval(share) if len(set(cluster[known])) > 1 else (np.nan, np.nan)
+        lines.append((name, "mean share that is indirect", share[0], *bounds, known.sum()))
         found = agree([(direct, total), (indirect, total)], cluster, weights)
         parts = ("r of direct with total", "r of indirect with total")
         for figures in zip(parts, found.value("r"), *found.interval("r"), found.n, strict=True):

@@ -13,7 +13,9 @@ _MOST_POINTS = 1500
 def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
     pairs_of(models)
     closed = [name for name, scores in models.items() if not scores.info.open_weights]
-    target = comparison.target if comparison.target in models else (closed or list(models))[-1]
+    target = comparison.target or ""
+    if target not in models:
+        target = (closed or list(models))[-1]
     study, tables = comparison.study, []
     for metric, quantity in (("pred", "log_odds"), ("attr", "attribution")):
         rows = study.prompts["row"].to_numpy()[comparison.prompt_of(metric)]

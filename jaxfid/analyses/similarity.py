@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jaxfid.analyses.base import Analysis, Models, pairs_of
 from jaxfid.analyses.charts import Lines, Scatter
+from jaxfid.metrics.agreement import present
 from jaxfid.metrics.cka import growing_rv, linear_cka
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import ModelScores
@@ -55,25 +56,33 @@ def _directions(
     yield "uncoupled", [s["rows"][generator.permutation(len(s["rows"]))[:count]] for s in samples]
 
 
+def _curves(
+    x: Float[np.ndarray, "rows p"],
+    y: Float[np.ndarray, "rows q"],
+    draws: list[tuple[str, list[Directions]]],
+) -> pd.DataFrame:
+    """RV at a dozen sizes for each draw, and the CKA that it may approach."""
+    curves = []
+    for kind, (first, second) in draws:
+        sizes = np.unique(np.geomspace(1, len(first), 12).round().astype(int))
+        rv = growing_rv(x @ first.T, y @ second.T, sizes)
+        curves.append(pd.DataFrame({"projection": kind, "size": sizes, "rv": rv}))
+    return pd.concat([*curves, curves[0].assign(projection="full CKA", rv=linear_cka(x, y))])
+
+
 def projections(comparison: Comparison, models: Models) -> pd.DataFrame:
     generator, tables = np.random.default_rng(comparison.study.bootstrap.seed), []
     for surrogate, target in pairs_of(models):
         pair = [models[surrogate], models[target]]
+        draws = [draw for _ in range(_DRAWS) for draw in _directions(pair, generator)]
         for metric in ("pred", "attr"):
             rows = generator.permutation(len(comparison.prompt_of(metric)))[:_PROJECTED_ROWS]
             x, y = (_residuals(scores, metric)[rows] for scores in pair)
-            curves: dict[str, list[np.ndarray]] = {}
-            for _ in range(_DRAWS):
-                for kind, (first, second) in _directions(pair, generator):
-                    curves.setdefault(kind, []).append(growing_rv(x @ first.T, y @ second.T))
-            curves["full CKA"] = [np.full_like(curves["gaussian"][0], linear_cka(x, y))]
-            for kind, draws in curves.items():
-                sizes = np.unique(np.geomspace(1, len(draws[0]), 12).round().astype(int))
-                rv = np.array(draws)[:, sizes - 1]
-                labels = {"surrogate": surrogate, "target": target, "metric": metric}
-                figures = {"value": rv.mean(0), "lowest": rv.min(0), "highest": rv.max(0)}
-                columns = labels | {"projection": kind, "size": sizes} | figures
-                tables.append(pd.DataFrame(columns | {"n": len(rows)}))
+            curves = _curves(x, y, draws).groupby(["projection", "size"], sort=False)["rv"]
+            table = curves.agg(value="mean", lowest="min", highest="max").reset_index()
+            labels = {"surrogate": surrogate, "target": target, "metric": metric}
+            n = (present(x) & present(y)).sum()
+            tables.append(pd.DataFrame(labels | dict(table.items()) | {"n": n}))
     return pd.concat(tables)
 
 

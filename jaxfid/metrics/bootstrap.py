@@ -57,6 +57,17 @@ def interval(draws: Draws) -> tuple[Float[np.ndarray, "*figures"], Float[np.ndar
     return low, high
 
 
+def squared_interval(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+    """The interval of a figure in [0, 1] that is made of squares, such as RV or a mean of r².
+
+    Noise raises such a figure above the truth, and its resamples as much again, so the plain
+    percentiles lie too high by twice the bias that the resamples show.
+    """
+    value, (low, high) = draws[..., 0], interval(draws)
+    shift = 2 * (mean_over(np.moveaxis(draws[..., 1:], -1, 0)) - value)
+    return np.minimum(low - shift, value).clip(0, 1), np.maximum(high - shift, value).clip(0, 1)
+
+
 def weighted_mean(
     values: Float[np.ndarray, " rows"], cluster: Int[np.ndarray, " rows"], weights: Weights
 ) -> Draws:
@@ -92,7 +103,8 @@ class Agreement:
         return self.draws[statistic][:, 0]
 
     def interval(self, statistic: str) -> tuple[np.ndarray, np.ndarray]:
-        low, high = interval(self.draws["r" if statistic == "r2" else statistic])
+        draws = self.draws["r" if statistic == "r2" else statistic]
+        low, high = squared_interval(draws) if statistic == "rv" else interval(draws)
         if statistic == "r2":
             squares = np.square([low, high])
             low, high = np.where(low * high < 0, 0, squares.min(0)), squares.max(0)

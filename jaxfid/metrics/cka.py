@@ -3,47 +3,55 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
+
+from jaxfid import devices
+from jaxfid.metrics.agreement import FEWEST_ROWS, present
 
 _BLOCK = 2048
 
 
-@jax.jit
-def _product(x: Float[Array, "rows p"], y: Float[Array, "rows q"]) -> Float[Array, "p q"]:
-    return jnp.matmul(x.T, y, precision="highest")
-
-
-def _scatter(x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"]) -> np.ndarray:
-    """Centred and summed in float64; only each block's product is float32."""
-    means = [one.mean(0, dtype=np.float64) for one in (x, y)]
-    total = np.zeros((x.shape[1], y.shape[1]))
-    for start in range(0, len(x), _BLOCK):
-        blocks = (
-            one[start : start + _BLOCK] - mean for one, mean in zip((x, y), means, strict=True)
-        )
-        total += np.asarray(_product(*(block.astype(np.float32) for block in blocks)))
-    return total
-
-
-def _squared_scatters(x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
-    shared = np.isfinite(x).all(1) & np.isfinite(y).all(1)
-    if shared.sum() < 3:
-        return [np.full((x.shape[1], y.shape[1]), np.nan)] * 3
-    x, y = (x, y) if shared.all() else (x[shared], y[shared])
-    return [np.square(_scatter(*pair)) for pair in ((x, y), (x, x), (y, y))]
-
-
 def linear_cka(x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"]) -> float:
     """Over the rows that both have. It equals the RV coefficient."""
-    xy, xx, yy = (part.sum() for part in _squared_scatters(x, y))
-    with np.errstate(invalid="ignore"):
-        return float(xy / np.sqrt(xx * yy))
+    return float(growing_rv(x, y, np.array([max(x.shape[1], y.shape[1])]))[0])
 
 
 def growing_rv(
-    x: Float[np.ndarray, "rows size"], y: Float[np.ndarray, "rows size"]
-) -> Float[np.ndarray, " size"]:
-    """RV of the first 1, 2, ... columns of each."""
-    xy, xx, yy = (part.cumsum(0).cumsum(1).diagonal() for part in _squared_scatters(x, y))
+    x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"], sizes: Int[np.ndarray, " sizes"]
+) -> Float[np.ndarray, " sizes"]:
+    """RV of the first so many columns of each."""
+    shared = np.flatnonzero(present(x) & present(y))
+    if len(shared) < FEWEST_ROWS:
+        return np.full(len(sizes), np.nan)
+    xy, xx, yy = (
+        np.array([np.einsum("ij,ij->", part[:k, :k], part[:k, :k], dtype=float) for k in sizes])
+        for part in _scatters(x, y, shared)
+    )
     with np.errstate(invalid="ignore"):
         return xy / np.sqrt(xx * yy)
+
+
+def _scatters(
+    x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"], rows: Int[np.ndarray, " shared"]
+) -> list[np.ndarray]:
+    """X'Y, X'X and Y'Y. Centred and summed in float64; only each block's product is float32."""
+    devices.keep_compilations()
+    blocks = [rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK)]
+    sides = [(one, _mean(one, blocks)) for one in (x, y)]
+    totals: list[np.ndarray] = []
+    for at in blocks:
+        centred = ((one[at] - mean).astype(np.float32) for one, mean in sides)
+        parts = jax.device_get(_products(*centred))
+        totals = [np.add(*two, dtype=float) for two in zip(totals, parts, strict=False)] or parts
+    return totals
+
+
+def _mean(x: Float[np.ndarray, "rows p"], blocks: list[np.ndarray]) -> Float[np.ndarray, " p"]:
+    """Taken about one row, so that a constant centres to exactly zero."""
+    origin = x[blocks[0][0]].astype(float)
+    return origin + sum((x[at] - origin).sum(0) for at in blocks) / sum(map(len, blocks))
+
+
+@jax.jit
+def _products(x: Float[Array, "rows p"], y: Float[Array, "rows q"]) -> list[Array]:
+    return [jnp.matmul(a.T, b, precision="highest") for a, b in ((x, y), (x, x), (y, y))]

@@ -1,237 +1,173 @@
-"""Draws an analysis's chart. Series differ in marker and dash as well as in colour."""
+"""An analysis's table as a figure: its panels, then a key and the coverage."""
 
 import io
 import math
-import textwrap
 import warnings
-from collections.abc import Iterator, Mapping
-from itertools import cycle
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.lines import Line2D
 
+from jaxfid.analyses.base import Coverage
 from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Scatter
+from jaxfid.report import panels
+from jaxfid.report.layout import PAD, Page
+from jaxfid.report.lettering import LINE, SIZE, SMALL, height_of, width_of, wrapped
 
-#: Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-_MARKERS = "osD^vPX<>*hp"
-_DASHES = ["-", "--", "-.", ":"]
 _STYLE: Any = {
-    "font.size": 9,
-    "axes.titlesize": 9,
+    "font.size": SIZE,
+    "xtick.labelsize": SMALL,
+    "ytick.labelsize": SMALL,
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titley": 1.0,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
+    "grid.color": "#eeeeee",
     "text.parse_math": False,
     "pdf.fonttype": 42,
 }
-_PAGE_INCHES = 13
-_LOW_COVERAGE = 0.95
+_LEAST_WIDTH = 4.5
+_FORMATS: dict[str, dict[str, Any]] = {
+    "png": {"pil_kwargs": {"compress_level": 3}},
+    "pdf": {"metadata": {"CreationDate": None}},
+}
 
-Styles = Mapping[Any, dict[str, Any]]
 
-
-def render(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> dict[str, bytes]:
+def render(
+    table: pd.DataFrame, chart: Chart, names: Mapping[str, str], coverage: Coverage | None = None
+) -> dict[str, bytes]:
     """The figure as `png` and `pdf`. `names` shortens the models' names, and orders them."""
-    texts = table.select_dtypes(exclude="number").columns
-    table = table.assign(**{c: table[c].map(lambda x: names.get(x, x)) for c in texts})
-    table = table.dropna(subset=chart.value)
     files = {}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = _figure(table, chart, list(names.values()))
-        for ending, metadata in (("png", None), ("pdf", {"CreationDate": None})):
+        figure = draw(table, chart, names, coverage)
+        for ending, options in _FORMATS.items():
             sink = io.BytesIO()
-            figure.savefig(sink, format=ending, dpi=110, metadata=metadata)
-            figure.set_layout_engine("none")
+            figure.savefig(sink, format=ending, dpi=110, **options)
             files[ending] = sink.getvalue()
     return files
 
 
-def _ordered(column: pd.Series, models: list[str]) -> list[Any]:
-    values = list(column.unique())
-    return [name for name in models if name in values] if set(values) <= set(models) else values
-
-
-def _figure(table: pd.DataFrame, chart: Chart, models: list[str]) -> Figure:
-    keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
-    panels = list(table.groupby(keys, sort=False)) if keys else [((), table)]
+@matplotlib.rc_context(_STYLE)
+def draw(
+    table: pd.DataFrame, chart: Chart, names: Mapping[str, str], coverage: Coverage | None = None
+) -> Figure:
+    texts = table.select_dtypes(exclude="number").columns
+    table = table.assign(**{c: table[c].map(lambda x: names.get(x, x)) for c in texts})
+    table, models = table.dropna(subset=chart.value), list(names.values())
     series = getattr(chart, "series", None)
-    looks = zip(cycle(_COLOURS), cycle(_MARKERS), cycle(_DASHES))
-    styles = {
-        name: {"color": colour, "marker": marker, "linestyle": dash}
-        for name, (colour, marker, dash) in zip(
-            _ordered(table[series], models) if series else [None], looks, strict=False
-        )
-    }
-    width, height = _panel_inches(table, chart, len(panels))
-    rows = math.ceil(len(panels) / max(int(_PAGE_INCHES / width), 1))
-    columns = math.ceil(len(panels) / rows)
-    legend_columns = min(len(styles), max(int(columns * width / 2.2), 2))
-    legend_inches = 0.22 * math.ceil(len(styles) / legend_columns) + 0.2 if series else 0
-    size = (max(columns * width + 0.6, 5.5), rows * height + legend_inches + 0.2)
-    figure = Figure(size, layout="constrained")
-    grid = figure.subplots(rows, columns, squeeze=False, sharey=getattr(chart, "shared_y", False))
-    label = chart.value_label.format_map(table.iloc[0])
-    for axes, (title, lines) in zip(grid.flat, panels, strict=False):
-        axes.set_title(textwrap.fill(" · ".join(map(str, title)), 34, break_on_hyphens=False))
-        if isinstance(chart, Heatmaps):
-            mesh = _heatmap(axes, lines, chart, models, _colour_limits(table, chart))
-        elif isinstance(chart, Dots):
-            _dots(axes, lines, chart, styles, _ordered(table[chart.category], models))
-            axes.set_xlabel(label)
-        elif isinstance(chart, Lines | Scatter):
-            (_lines if isinstance(chart, Lines) else _scatter)(axes, lines, chart, styles)
-            axes.set(xlabel=chart.x_label, ylabel=label)
-    for axes in grid.flat[len(panels) :]:
-        axes.set_visible(False)
+    members = panels.ordered(table[series], models) if series else [None]
+    styles = panels.styles_for(members, joined=isinstance(chart, Lines))
+    page = Page(Figure())
+    page.place(_panels(page.figure, table, chart, styles, models))
+    page.width = max(page.width, _LEAST_WIDTH)
+    notes = [_coverage_note(coverage, names)] if coverage else []
     if isinstance(chart, Heatmaps):
-        if "coverage" in table and (table["coverage"] < _LOW_COVERAGE).any():
-            label += f"\n* on less than {_LOW_COVERAGE:.0%} of the cases"
-        beyond = table[chart.value].max() > mesh.norm.vmax
-        figure.colorbar(
-            mesh, ax=grid, label=label, shrink=0.9 / rows, extend="max" if beyond else "neither"
-        )
+        _colour_bar(page, table, chart)
+        if "coverage" in table and (table["coverage"] < panels.LOW_COVERAGE).any():
+            notes.insert(0, f"* The pair shares less than {panels.LOW_COVERAGE:.0%} of its cases.")
     if series:
-        _legend(figure, styles, series, isinstance(chart, Lines), legend_columns)
-    return figure
+        _legend(page, styles, series)
+    if notes:
+        text = wrapped(" ".join(notes), page.width - 2 * PAD, SMALL)
+        page.write(PAD, page.height, text, size=SMALL, color="#444444", va="top")
+        page.height += height_of(text) + PAD / 2
+    page.close()
+    return page.figure
 
 
-def _legend(figure: Figure, styles: Styles, title: str, lines: bool, columns: int) -> None:
-    from matplotlib.lines import Line2D
+def _panels(
+    figure: Figure, table: pd.DataFrame, chart: Chart, styles: panels.Styles, models: Sequence[str]
+) -> list[panels.Panel]:
+    keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
+    drawn = []
+    for title, own in table.groupby(keys, sort=False) if keys else [((), table)]:
+        panel = _panel(figure.add_axes((0, 0, 1, 1)), own, table, chart, styles, models)
+        panel.title = " · ".join(map(str, title))
+        for label in ("x_label", "y_label"):
+            setattr(panel, label, getattr(panel, label).format_map(own.iloc[0]))
+        drawn.append(panel)
+    if isinstance(chart, Lines) and chart.shared_y:
+        lows, highs = zip(*(panel.axes.get_ylim() for panel in drawn), strict=True)
+        for panel in drawn:
+            panel.axes.set_ylim(min(lows), max(highs))
+    if len(drawn) == 1 and isinstance(chart, Lines | Scatter):
+        drawn[0].width, drawn[0].height = 4.8, 3.0
+    return drawn
 
-    handles = [Line2D([], [], **s | ({} if lines else {"linestyle": ""})) for s in styles.values()]
+
+def _panel(
+    axes: Axes,
+    own: pd.DataFrame,
+    table: pd.DataFrame,
+    chart: Chart,
+    styles: panels.Styles,
+    models: Sequence[str],
+) -> panels.Panel:
+    # The page writes the labels; a fixed place stops matplotlib from searching for one.
+    axes.xaxis.set_label_coords(0, 0)
+    axes.yaxis.set_label_coords(0, 0)
+    match chart:
+        case Heatmaps():
+            return panels.heatmap(axes, own, chart, models, panels.colour_scale(table, chart))
+        case Dots():
+            order = panels.ordered(table[chart.category], models)
+            return panels.dots(axes, own, chart, styles, order)
+        case Lines():
+            return panels.lines(axes, own, chart, styles)
+        case Scatter():
+            return panels.scatter(axes, own, chart, styles)
+    raise TypeError(f"{type(chart).__name__} cannot be drawn")
+
+
+def _colour_bar(page: Page, table: pd.DataFrame, chart: Heatmaps) -> None:
+    scale, axes = panels.colour_scale(table, chart), page.figure.add_axes((0, 0, 1, 1))
+    beyond = "max" if table[chart.value].max() > scale.get_clim()[1] else "neither"
+    label = chart.value_label.format_map(table.iloc[0])
+    page.figure.colorbar(scale, axes, orientation="horizontal", label=label, extend=beyond)
+    page.frame(axes, page.width / 2 - 1.5, page.height, 3, 0.12)
+    page.height += 0.65
+
+
+def _legend(page: Page, styles: panels.Styles, title: str) -> None:
+    handles = [Line2D([], [], **style) for style in styles.values()]
     labels = [str(name) for name in styles]
-    figure.legend(
-        handles, labels, title=title, loc="outside lower center", ncols=columns, frameon=False
+    entry = max(map(width_of, labels)) + 0.65
+    page.width = max(page.width, entry)
+    rows = math.ceil(len(labels) / int(page.width / entry))
+    page.figure.legend(
+        handles,
+        labels,
+        title=title,
+        loc="upper center",
+        bbox_to_anchor=(page.width / 2, page.height),
+        bbox_transform=page.inches,
+        ncols=math.ceil(len(labels) / rows),
+        frameon=False,
+        borderaxespad=0,
+        borderpad=0,
     )
+    page.height += 1.2 * LINE * (rows + 1) + PAD
 
 
-def _panel_inches(table: pd.DataFrame, chart: Chart, panels: int) -> tuple[float, float]:
-    def margin(column: str) -> float:
-        return 0.07 * table[column].astype(str).str.len().max()
+def _coverage_note(coverage: Coverage, names: Mapping[str, str]) -> str:
+    def percent(share: float) -> str:
+        # Rounded down, so that only full coverage reads 100%.
+        return "none" if math.isnan(share) else f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
 
-    if isinstance(chart, Heatmaps):
-        width = max(0.33 * table[chart.column].nunique(), 1.3) + margin(chart.row) + 0.3
-        height = max(0.26 * table[chart.row].nunique(), 0.9) + 0.65 * margin(chart.column) + 0.7
-        return width, height
-    if isinstance(chart, Dots):
-        each = 0.14 + 0.07 * (table[chart.series].nunique() if chart.series else 1)
-        return 2.5 + margin(chart.category), 1.1 + each * table[chart.category].nunique()
-    return (5.5, 3.6) if panels == 1 else (3.1, 2.5)
-
-
-def _colour_limits(table: pd.DataFrame, chart: Heatmaps) -> tuple[float, float]:
-    reach = max(table[chart.value].abs().max(), 1e-9)
-    return chart.limits or (-reach, reach)
-
-
-def _heatmap(
-    axes: Axes, lines: pd.DataFrame, chart: Heatmaps, models: list[str], limits: tuple[float, float]
-) -> Any:
-    rows, columns = (_ordered(lines[key], models) for key in (chart.row, chart.column))
-    grid = lines.pivot(index=chart.row, columns=chart.column, values=chart.value)
-    colours = matplotlib.colormaps["viridis" if chart.centre is None else "RdBu_r"]
-    mesh = axes.imshow(
-        grid.loc[rows, columns].to_numpy(float),
-        cmap=colours.with_extremes(bad="#f2f2f2"),
-        vmin=limits[0],
-        vmax=limits[1],
-        aspect="auto",
-        interpolation="nearest",
-    )
-    small = max(len(rows), len(columns)) > 6
-    for line in lines.to_dict("records"):
-        value = line[chart.value]
-        light = np.dot(mesh.to_rgba(value)[:3], (0.3, 0.59, 0.11)) > 0.5
-        text = f"{value:.2f}" if abs(value) < 10 else f"{value:.0f}"
-        axes.text(
-            columns.index(line[chart.column]),
-            rows.index(line[chart.row]),
-            (text.replace("0.", ".") if small else text)
-            + "*" * (line.get("coverage", 1) < _LOW_COVERAGE),
-            color="black" if light else "white",
-            fontsize=7.5 if small else 9,
-            ha="center",
-            va="center",
-            in_layout=False,
-        )
-    axes.set_xticks(range(len(columns)), columns, rotation=40, ha="right", rotation_mode="anchor")
-    axes.set_yticks(range(len(rows)), rows)
-    axes.tick_params(length=0, labelsize=8)
-    axes.spines[:].set_visible(False)
-    axes.set(xlabel=chart.column, ylabel=chart.row)
-    return mesh
-
-
-def _each_series(
-    lines: pd.DataFrame, series: str | None, styles: Styles
-) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
-    for name, style in styles.items():
-        yield (lines[lines[series] == name] if series else lines), style
-
-
-def _band(lines: pd.DataFrame, chart: Chart) -> list[np.ndarray]:
-    return [lines[key].to_numpy(float) for key in chart.band if key in lines]
-
-
-def _dots(axes: Axes, lines: pd.DataFrame, chart: Dots, styles: Styles, order: list[Any]) -> None:
-    order = [name for name in order if name in set(lines[chart.category])]
-    offsets = np.linspace(-0.4, 0.4, len(styles) + 2)[1:-1]
-    for offset, (own, style) in zip(
-        offsets, _each_series(lines, chart.series, styles), strict=True
-    ):
-        places = np.array([order.index(name) for name in own[chart.category]]) + offset
-        axes.plot(own[chart.value], places, **style | {"linestyle": ""}, markersize=4.5)
-        if band := _band(own, chart):
-            axes.hlines(places, band[0], band[1], color=style["color"], linewidth=1)
-    axes.set_yticks(range(len(order)), order, fontsize=8)
-    axes.set_ylim(len(order) - 0.5, -0.5)
-    low, high = axes.get_xlim()
-    axes.set_xlim(min(low, -0.03), max(high, 1.03))
-    axes.grid(axis="x", color="#e6e6e6")
-    axes.set_axisbelow(True)
-
-
-def _lines(axes: Axes, lines: pd.DataFrame, chart: Any, styles: Styles) -> None:
-    for own, style in _each_series(lines.sort_values(chart.x), chart.series, styles):
-        x, steps = own[chart.x].to_numpy(float), "steps-mid" if chart.steps else "default"
-        every = max(len(own) // 8, 1)
-        axes.plot(x, own[chart.value], **style, markersize=3.5, markevery=every, drawstyle=steps)
-        band = _band(own, chart)
-        if band and len(own) > 4:
-            axes.fill_between(x, band[0], band[1], color=style["color"], alpha=0.13, linewidth=0)
-        elif band:
-            axes.vlines(x, band[0], band[1], color=style["color"], alpha=0.5)
-    if chart.log_x:
-        axes.set_xscale("log")
-        sizes = np.unique(lines[chart.x])
-        if len(sizes) <= 6:
-            axes.set_xticks(sizes)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: _compact(x)))
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    elif pd.api.types.is_integer_dtype(lines[chart.x]):
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(color="#eeeeee")
-    axes.set_axisbelow(True)
-
-
-def _compact(number: float) -> str:
-    for size, suffix in ((1e9, "B"), (1e6, "M")):
-        if number >= size:
-            return f"{number / size:.3g}{suffix}"
-    return f"{number:g}"
-
-
-def _scatter(axes: Axes, lines: pd.DataFrame, chart: Any, styles: Styles) -> None:
-    crowded = len(lines) > 300
-    look = {"linestyle": "", "markeredgewidth": 0, "rasterized": crowded}
-    look |= {"markersize": 2.5, "alpha": 0.3} if crowded else {"markersize": 5, "alpha": 0.8}
-    for own, style in _each_series(lines, chart.series, styles):
-        axes.plot(own[chart.x], own[chart.value], **style | look)
-    if chart.diagonal:
-        axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8, zorder=0)
+    short = {name: own for name, own in coverage.shares.items() if any(s != 1 for s in own)}
+    entries = [f"{names[name]} {'/'.join(map(percent, own))}" for name, own in short.items()]
+    if len(short) < len(coverage.shares):
+        entries.append("the others 100%" if short else "100% for every model")
+    what = "prompts/ablations" if max(map(len, coverage.shares.values())) > 1 else "prompts"
+    note = f"Coverage, the share of {what} with log-odds: {', '.join(entries)}."
+    if partial := ", ".join(names[name] for name in coverage.system_only):
+        note += f" The released ablations of {partial} are of the system prompt only."
+    return note

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree
+from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.metrics.bootstrap import Agreement
 from jaxfid.records import log_odds_of
 from jaxfid.study.study import Reading, Study
@@ -99,6 +99,11 @@ class Comparison:
         possible = np.array([self._possible(metric, pair) for pair in pairs])
         return np.divide(n, possible, out=np.full(len(pairs), np.nan), where=possible > 0)
 
+    def scored_share(self, name: str, metric: str) -> float:
+        """A model's own coverage."""
+        n = present(self.series(name, metric)).sum(keepdims=True)
+        return float(self.coverage(metric, [(name, name)], n)[0])
+
     @cached_property
     def table(self) -> pd.DataFrame:
         """The lines of fidelity.csv."""
@@ -116,13 +121,17 @@ class Comparison:
     @cached_property
     def _offered(self) -> dict[tuple[str, bool], Bool[np.ndarray, " segments"]]:
         """The segments that each model was asked about: for attention, and for the rest."""
-        offered, role = {}, self.study.segments["role"]
-        for name, scores in self.study.models.items():
-            for attention in (True, False):
-                rows = self.study.applies(name)
-                if scores.info.details.get("run") == "local":
-                    rows = rows & (role == ("user" if attention else "system")).to_numpy(bool)
-                offered[name, attention] = rows
+        study, offered = self.study, {}
+        runs = {name: scores.info.details.get("run") for name, scores in study.models.items()}
+        in_user = (study.segments["role"] == "user").to_numpy(bool)
+        for name, run in runs.items():
+            rows = study.applies(name)
+            if run == "api" and study.ablation.unit == "sentence":
+                # A released API run omits some prompts; other runs show what they held.
+                held = np.any([study.applies(other) for other in runs if runs[other] != "local"], 0)
+                rows = rows | (held & ~np.isin(study.owner, study.owner[rows]))
+            offered[name, True] = rows & in_user if run == "local" else rows
+            offered[name, False] = rows & ~in_user if run == "local" else rows
         return offered
 
     def _possible(self, metric: str, pair: Pair) -> int:

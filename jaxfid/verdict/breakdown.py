@@ -11,6 +11,7 @@ from jaxfid.study.study import Study
 from jaxfid.verdict.decision import decide, signed_root
 
 CONFIDENCE = "the target's confidence"
+THIRDS = ("lowest third", "middle third", "highest third")
 _MOST_GROUPS = 12
 _COLUMNS = [
     *("by", "group", "candidate", "metric", "outcome"),
@@ -50,7 +51,7 @@ def breakdown(comparison: Comparison, target: str, evidence: pd.DataFrame) -> pd
 
 def _groupings(study: Study, target: str) -> list[tuple[str, pd.Categorical]]:
     bins = quantile_bins(confidence_of(study.models[target], study.task.pairwise), 3)
-    thirds = pd.Categorical.from_codes(bins - 1, ["lowest third", "middle third", "highest third"])
+    thirds = pd.Categorical.from_codes(bins - 1, THIRDS)
     columns = [(str(name), _grouped(column)) for name, column in study.groups.items()]
     return [(CONFIDENCE, thirds), *columns]
 

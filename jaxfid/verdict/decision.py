@@ -19,7 +19,7 @@ Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
 FEWEST_PROMPTS = 30
 #: A need for more than this many times the prompts in hand means an estimate on the bar.
 HOPELESS = 100
-_Z_LEVEL, _Z_POWER = NormalDist().inv_cdf(0.975), NormalDist().inv_cdf(0.8)
+_Z_LEVEL, _Z_POWER = NormalDist().inv_cdf(0.975), NormalDist().inv_cdf(0.9)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ def decide(
     gap, margin = abs(z[0] - threshold), below if z[0] > threshold else above
     if gap > margin:
         return Decision("qualifies" if z[0] > threshold else "fails", lo, hi, None, high < 0)
-    # The margin shrinks with the root of the prompts. Aim to settle it four times in five.
+    # The margin shrinks with the root of the prompts. The gap is itself uncertain, so aiming
+    # to settle it nine times in ten settles it about four times in five.
     factor = ((1 + _Z_POWER / _Z_LEVEL) * margin / max(gap, 1e-12)) ** 2
     if not 1 < factor < HOPELESS:
         return Decision("undecided", lo, hi)

@@ -135,7 +135,7 @@ def _why_not(comparison: Comparison, metric: str, pair: Pair, n: int) -> str:
     if metric != "pred" and study.segments.empty:
         return "no part of the prompts was edited (ablation.unit=none)"
     if signal and signal not in study.models[pair[0]].edited:
-        return "the candidate's internals are not accessible"
+        return "only the outputs can be seen, and no internals"
     ablated = pair[1:] if "attn" in metric else pair
     if not n and any(study.models[name].info.details.get("run") == "local" for name in ablated):
         return "the released run edited only the system prompt"

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.errors import listed
-from jaxfid.verdict.breakdown import CONFIDENCE
+from jaxfid.verdict.breakdown import CONFIDENCE, THIRDS
 from jaxfid.verdict.decision import FEWEST_PROMPTS, HOPELESS
 
 QUESTIONS = {
@@ -22,6 +22,7 @@ _CLAIMS = {
     "attribution": "To explain which text drives {}",
     "cross-level": "To explain {} by another model's internals",
 }
+_SURENESS = dict(zip(THIRDS, ("least sure", "moderately sure", "most sure"), strict=True))
 _LOW_MASS, _LOW_COVERAGE, _LOW_SAME_LABEL = 0.5, 0.95, 0.75
 
 
@@ -119,7 +120,7 @@ def _undecided(lines: pd.DataFrame) -> Iterator[str]:
         need = (
             f"it is so near the bar that even {HOPELESS} times the prompts may not"
             if pd.isna(line.more_prompts)
-            else f"about {line.more_prompts:,} more prompts should"
+            else f"about {line.more_prompts:,} more prompts would probably"
         )
         yield f"{line.candidate} is undecided: {need} settle it."
 
@@ -141,7 +142,7 @@ def _reservations(measured: pd.DataFrame, groups: pd.DataFrame, target: str) -> 
     if best["outcome"] == "qualifies" and len(own):
         weakest = own.loc[(own["value"] * np.sign(own["r"])).idxmin()]
         where = (
-            f"On the {weakest['group']} of the prompts by {target}'s confidence"
+            f"On the third of the prompts where {target} is {_SURENESS[weakest['group']]}"
             if weakest["by"] == CONFIDENCE
             else f"Where {weakest['by']} is “{weakest['group'][:40]}”"
         )

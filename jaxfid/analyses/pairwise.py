@@ -59,7 +59,7 @@ ANALYSES = [
         "How well the surrogate's internal signals predict the target's attributions: signed, and "
         "by their size alone (abs).",
         cross_level,
-        _R2,
+        Heatmaps(panel="metric", value_label="r²"),
     ),
     Analysis(
         "nrmse",

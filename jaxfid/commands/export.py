@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from jaxfid.errors import JaxfidError
 from jaxfid.records import SPELLINGS, Readout
 from jaxfid.report.files import inert
 from jaxfid.report.results import file_names
@@ -27,6 +28,11 @@ _LABEL_NAMES = {"winogrande": {"1": "option 1", "2": "option 2"}}
 def main(workspace: Workspace, out: Path) -> None:
     for task in workspace.tasks():
         study = workspace.study(task, workspace.plan(task))
+        if not task.labels and study.segments.empty:
+            raise JaxfidError(
+                "The authors' layout holds a completion's score only beside an ablation, and "
+                f"{task.name} has none. Read prompts.parquet, or run with ablation.unit=word."
+            )
         folder = out / task.name / study.ablation.unit
         for name, stem in file_names(list(study.models)).items():
             lines = _segment_lines(study, name)

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+from numpy.typing import ArrayLike
 
 from jaxfid.errors import JaxfidError, first_line, listed, unknown
 from jaxfid.records import SPELLINGS, ModelInfo, Readout
@@ -27,7 +28,8 @@ SYSTEM_SEGMENTS = {
     "boolq": {"sentence": 3, "word": 42},
     **{f"anli_r{round}": {"sentence": 4, "word": 45} for round in (1, 2, 3)},
     "winogrande": {"sentence": 5, "word": 62},
-    "lambada": {"word": 21},  # Inferred from the released segment counts.
+    # Inferred: 92% of the released counts exceed the passage's own by exactly this many words.
+    "lambada": {"word": 21},
 }
 _ATTENTION = ["attention_mean", "attention_max", "attention_rollout"]
 
@@ -72,7 +74,7 @@ class Release:
 
     def names(self) -> list[str]:
         paths = self.folder.glob("*_segment.tsv*")
-        return sorted({path.name.partition("_segment.tsv")[0] for path in paths})
+        return sorted({path.name.partition("_segment.tsv")[0] for path in paths}, key=_by_numbers)
 
     def read(self, name: str, readout: Readout) -> Released:
         if name not in self.names():
@@ -90,11 +92,17 @@ class Release:
         is_local = "attention_mean" in lines and "role" not in lines
         tokens = self._table(name, "tokens") if readout.labels else _completion_tokens(lines)
         index, log_probs = _log_probs(tokens, readout, name)
-        originals = index.get_level_values(1) == -1
-        rows = index.get_level_values(0)[originals].to_numpy()
-        places = index.get_indexer(pd.MultiIndex.from_frame(lines[["prompt_idx", "seg_idx"]]))
-        original = {"log_probs": log_probs[originals]}
-        edited = {"log_probs": np.where(places[:, None] >= 0, log_probs[places], np.nan)}
+
+        def at(rows: ArrayLike, segments: ArrayLike) -> dict[str, np.ndarray]:
+            places = index.get_indexer(pd.MultiIndex.from_arrays([rows, segments]))
+            return {"log_probs": np.where(places[:, None] >= 0, log_probs[places], np.nan)}
+
+        rows = np.union1d(lines["prompt_idx"], index.levels[0]).astype(int)
+        if self.unit == "sentence" and "role" not in lines:
+            # Every prompt was sent. The GPT files omit some, which must count against coverage.
+            rows = np.arange(rows[-1] + 1)
+        original = at(rows, np.full_like(rows, -1))
+        edited = at(lines["prompt_idx"], lines["seg_idx"])
         if "delta_norm_postnorm" in lines:
             norm = lines["delta_norm_postnorm"].to_numpy(float)
             with np.errstate(invalid="ignore", divide="ignore"):
@@ -108,17 +116,20 @@ class Release:
             for values in (original, edited) if readout.labels else ():
                 values["floor"] = _floor(values["log_probs"])
         answers = lines[lines["answer"] != ""].groupby("prompt_idx")["answer"].first()
-        answers = answers.reindex(rows, fill_value="")
-        return Released(_info(name, is_local), rows, answers.tolist(), original, segments, edited)
+        # An export puts an apostrophe before what a spreadsheet would take for a formula.
+        answers = answers.reindex(rows, fill_value="").str.replace(r"^'(?=[=+\-@])", "", regex=True)
+        info = _info(name, is_local, has_weights=bool(attention))
+        return Released(info, rows, answers.tolist(), original, segments, edited)
 
     def _table(self, name: str, kind: str) -> pd.DataFrame:
         paths = [self.folder / f"{name}_{kind}.tsv{ending}" for ending in ("", ".gz")]
-        types = dict.fromkeys(("answer", "label", "token"), pa.string())
+        types = {"answer": pa.string(), "token": pa.dictionary(pa.int32(), pa.string())}
         types |= dict.fromkeys(("seg_idx", "n_segments", "logprob"), pa.float64())
+        wanted = ["prompt_idx", "seg_idx", "token", "logprob"] if kind == "tokens" else None
         table = pyarrow.csv.read_csv(
             paths[0] if paths[0].exists() else paths[1],
             parse_options=pyarrow.csv.ParseOptions(delimiter="\t"),
-            convert_options=pyarrow.csv.ConvertOptions(column_types=types),
+            convert_options=pyarrow.csv.ConvertOptions(column_types=types, include_columns=wanted),
         ).to_pandas()
         return table.assign(seg_idx=table["seg_idx"].fillna(-1).astype(int))
 
@@ -162,6 +173,11 @@ class Release:
             for name, block in attention.items()
         }
         return pd.concat([part[SEGMENT_KEY] for part in parts], ignore_index=True), values
+
+
+def _by_numbers(name: str) -> list[str]:
+    """Sorts 7b before 14b."""
+    return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _completion_tokens(lines: pd.DataFrame) -> pd.DataFrame:
@@ -211,13 +227,13 @@ def _floor(log_probs: np.ndarray) -> np.ndarray:
     return np.minimum(np.fmin.reduce(log_probs, axis=1), rest)[:, None]
 
 
-def _info(name: str, is_local: bool) -> ModelInfo:
+def _info(name: str, is_local: bool, has_weights: bool) -> ModelInfo:
     family = re.split(r"[^a-z]", name.lower())[0]
     # A mixture of experts such as 17b-128e names its active size, not its total.
     size = re.search(r"-([\d.]+)b(?!-\d+e)", name.lower())
     return ModelInfo(
         family=family,
-        open_weights=family not in ("gpt", "gemini"),
+        open_weights=has_weights or family not in ("gpt", "gemini"),
         parameters=float(size[1]) * 1e9 if size else None,
         instruct=True,
         details={"kind": "published", "run": "local" if is_local else "api"},

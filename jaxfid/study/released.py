@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.presets import Presets
-from jaxfid.scorers.published import SEGMENT_KEY, Released
+from jaxfid.scorers.published import SEGMENT_KEY, SYSTEM_SEGMENTS, Released
 from jaxfid.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.study.study import ModelScores, Study, Values
 from jaxfid.text.plan import Plan, roles_in, sampled
@@ -50,9 +50,9 @@ def check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
         theirs = released.segments.query("role == 'user'").groupby("row")["count"].first()
         both = own.index.intersection(theirs.index)
         differing = both[own[both] != theirs[both]].tolist()
-        if released.info.details["run"] == "api" and len(differing) > (1 - _LEAST_MATCH) * len(
-            both
-        ):
+        # The local runs read passages with titles, so their counts may well differ.
+        allowed = len(both) * (1 - _LEAST_MATCH if released.info.details["run"] == "api" else 1)
+        if len(differing) > allowed:
             wrong = wrong or differing
         if wrong:
             raise JaxfidError(
@@ -134,6 +134,12 @@ def _notes(study: Study, releases: Mapping[str, Released]) -> list[str]:
         "message has the same number of segments on both sides. Their K-th log-probability was "
         "not released, so their bounded figures use a looser bound."
     ]
+    if study.task.name == "lambada":
+        notes.append(
+            "The authors' LAMBADA instruction is not known. That its first "
+            f"{SYSTEM_SEGMENTS['lambada']['word']} words are the system prompt's is inferred from "
+            "the segment counts; ablation.scope=all does not depend on it."
+        )
     if local := [name for name, one in releases.items() if one.info.details["run"] == "local"]:
         titles = " Their BoolQ passages also had titles." * (study.task.name == "boolq")
         notes.append(

@@ -75,7 +75,7 @@ def model_of(name, log_odds):
         value = log_odds(prompt.system, int(prompt.user.split()[1]))
         return {"yes": -np.logaddexp(0, -value), "no": -np.logaddexp(0, value)}
 
-    return FunctionScorer(name, function)
+    return FunctionScorer(name, function, version="1")
 
 
 def measured(workspace, prompts):

@@ -118,14 +118,14 @@ def findings_of(conditions: Conditions) -> tuple[list[Finding], dict[str, pd.Dat
     return findings, tables
 
 
-def _coverage(conditions: Conditions) -> Coverage:
-    """Each model's under its worst condition; empty where nothing is missing."""
+def _coverage(conditions: Conditions) -> Coverage | None:
+    """Each model's under its worst condition; None where nothing is missing."""
     studies = list(map(Comparison, conditions.studies.values()))
     least: dict[str, tuple[float, ...]] = {
         name: (min(study.scored_share(name, "pred") for study in studies),)
         for name in conditions.baseline.models
     }
-    return least if min(least.values()) < (1,) else {}
+    return Coverage(least, []) if min(least.values()) < (1,) else None
 
 
 def _by_measure(table: pd.DataFrame) -> pd.DataFrame:

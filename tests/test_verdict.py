@@ -207,6 +207,11 @@ def test_skipping_the_hard_prompts_gains_no_rank(audit):
     assert "not measured, since no part of the prompts was edited" in result.summary
 
 
+def test_an_answer_from_a_minority_of_the_prompts_says_so(audit):
+    sparse = model("sparse", change=lambda v, text: v if "0 has" in text else [np.nan, 0])
+    assert "(judged on as few as 10% of the cases)" in audit([sparse], rows(300, 1)).summary
+
+
 def test_a_shifted_candidate_qualifies_with_a_warning_about_its_answers(audit):
     result = audit([model("shifted", change=lambda v, text: v + np.array([9, 0]))], unit="none")
     assert level(result, "prediction").loc["shifted", "outcome"] == "qualifies"
@@ -232,6 +237,7 @@ def test_few_prompts_give_no_verdict_and_no_rank(audit, tmp_path, count, copies)
     assert table["rank"].isna().all()
     assert f"add at least {30 - count}" in result.summary
     assert "tied" not in result.summary
+    assert not result.verdict["inverted"].any()
     assert "nan" not in result.summary
 
 

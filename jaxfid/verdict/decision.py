@@ -76,7 +76,7 @@ def decide(
     low, high = math.tanh(z[0] - below), math.tanh(z[0] + above)
     lo, hi = 0 if low * high < 0 else min(low**2, high**2), max(low**2, high**2)
     if prompts < FEWEST_PROMPTS:
-        return Decision("undecided", lo, hi, shortfall, high < 0)
+        return Decision("undecided", lo, hi, shortfall)
     gap, margin = abs(z[0] - threshold), below if z[0] > threshold else above
     if gap > margin:
         return Decision("qualifies" if z[0] > threshold else "fails", lo, hi, None, high < 0)

@@ -22,8 +22,9 @@ _CLAIMS = {
     "attribution": "To explain which text drives {}",
     "cross-level": "To explain {} by another model's internals",
 }
-_SURENESS = dict(zip(THIRDS, ("least sure", "moderately sure", "most sure"), strict=True))
 _LOW_MASS, _LOW_COVERAGE, _LOW_SAME_LABEL = 0.5, 0.95, 0.75
+#: An outcome that rests on fewer of the cases than this says so in the answer itself.
+_THIN_COVERAGE = 0.5
 
 
 def _joined(items: Sequence[str]) -> str:
@@ -57,6 +58,8 @@ def headline(level: str, lines: pd.DataFrame, target: str) -> str:
     count = f"{len(measured)} {'measured ' * (len(measured) < len(lines))}candidates"
     if measured.empty:
         return f"{claim}: not measured, since {lines['reason'].iloc[0]}."
+    if (coverage := measured["coverage"].iloc[0]) < _THIN_COVERAGE:
+        claim += f" (judged on as few as {share(coverage)} of the cases)"
     if len(passed) > 3:
         return f"{claim}, {len(passed)} of the {count} qualify."
     if len(passed):
@@ -139,10 +142,12 @@ def _reservations(measured: pd.DataFrame, groups: pd.DataFrame, target: str) -> 
             "better than that."
         )
     own = groups[(groups["candidate"] == best["candidate"]) & (groups["outcome"] == "fails")]
+    # The surer thirds can be so narrow that a low r² there says nothing of the candidate.
+    own = own[(own["by"] != CONFIDENCE) | (own["group"] == THIRDS[0])]
     if best["outcome"] == "qualifies" and len(own):
         weakest = own.loc[(own["value"] * np.sign(own["r"])).idxmin()]
         where = (
-            f"On the third of the prompts where {target} is {_SURENESS[weakest['group']]}"
+            f"On the third of the prompts where {target} is least sure"
             if weakest["by"] == CONFIDENCE
             else f"Where {weakest['by']} is “{weakest['group'][:40]}”"
         )
@@ -158,7 +163,7 @@ def _reservations(measured: pd.DataFrame, groups: pd.DataFrame, target: str) -> 
 def _gaps(measured: pd.DataFrame) -> Iterator[str]:
     best = measured.iloc[0]
     # The best candidate's gaps, or a qualifying one's if those are much larger.
-    thin = measured[(measured["outcome"] == "qualifies") & (measured["coverage"] < 0.5)]
+    thin = measured[(measured["outcome"] == "qualifies") & (measured["coverage"] < _THIN_COVERAGE)]
     line = thin.loc[thin["coverage"].idxmin()] if len(thin) else best
     if line["coverage"] < _LOW_COVERAGE:
         cases = "prompts" if line["metric"] == "pred" else "edits"
@@ -168,8 +173,10 @@ def _gaps(measured: pd.DataFrame) -> Iterator[str]:
         )
     second = measured["bounded_outcome"]
     if len(fragile := measured[second.notna() & (second != measured["outcome"])]):
-        changes = [f"{one.candidate} ({one.bounded_outcome})" for one in fragile.itertuples()]
-        yield f"A rough guess at the missing values changes the outcome for {_joined(changes)}."
+        yield (
+            f"The outcome for {_names(fragile)} hangs on the missing values: a rough guess at "
+            "them changes it."
+        )
 
 
 def low_mass(table: pd.DataFrame, target: str) -> list[str]:

@@ -16,6 +16,7 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -79,14 +80,18 @@ def job(config: DictConfig) -> None:
         log.error("This is a fault in jaxfid; please report it.\n%s", traceback.format_exc())
     # Raised outside the handlers, so that it does not chain to their frames.
     gc.collect()
-    raise JobFailed
+    raise JobFailed if _in_sweep() else SystemExit(1)
+
+
+def _in_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
 def _execute(config: DictConfig) -> None:
     values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     settings, context = validated(Settings, values), HydraConfig.get()
     out = Path(settings.out or context.runtime.output_dir).expanduser()
-    if settings.out and context.mode.name == "MULTIRUN":
+    if settings.out and _in_sweep():
         out /= str(context.job.num)
     out.mkdir(parents=True, exist_ok=True)
     sources = context.runtime.config_sources

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import absl.logging
 import hypothesis
 import pandas as pd
 import pytest
@@ -72,6 +73,8 @@ def cli(tmp_path, monkeypatch, capfd):
         flags = [a for a in map(str, arguments) if a.startswith("-")]
         overrides = [a for a in map(str, arguments) if not a.startswith("-")]
         monkeypatch.setattr(sys, "argv", ["jaxfid", *flags, f"out={out}", *overrides])
+        # Hydra closes all log handlers, and absl's would take pytest's captured stream with it.
+        absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
         capfd.readouterr()
         code, handlers = 0, logging.root.handlers[:]
         try:

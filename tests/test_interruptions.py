@@ -1,7 +1,7 @@
 """Kills, Ctrl-C, a full disk and rival jobs all end in the result of an undisturbed run."""
 
 import json
-import resource
+import os
 import signal
 import subprocess
 import sys
@@ -11,12 +11,23 @@ import pandas as pd
 import pytest
 
 #: The real command line, saving more often so that a short run has many moments to die in.
-EAGER = "import jaxfid.store.parts as p; p.SAVE_SECONDS = 0.05; from jaxfid.cli import main; main()"
+EAGER = """
+import os, resource, signal
+from jaxfid.cli import main
+from jaxfid.store import parts
+
+parts.SAVE_SECONDS = 0.05
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if "FULL_DISK" in os.environ:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+main()
+"""
 
 #: The real scoring loop and store around a made-up model, in twenty children that are each
 #: killed at a seeded random moment. Forking spares them the start-up.
 TWENTY_KILLS = """
 import os, random, signal, sys, time
+import pandas
 from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.function import FunctionScorer
 from jaxfid.store import parts
@@ -25,23 +36,32 @@ from jaxfid.study.scoring import Scoring, keys_of
 
 parts.SAVE_SECONDS = 0.001
 readout = Readout(("a", "b"))
-jobs = [Job(Prompt(None, f"{n}0"), (Edit("user", len(str(n)), len(str(n)) + 1),)) for n in range(3000)]
+jobs = [Job(Prompt(None, f"{n:04}0"), (Edit("user", 4, 5),)) for n in range(3000)]
+started, announce = os.pipe()
+first_call = []
 
 def model(prompt):
+    if first_call:
+        os.write(announce, first_call.pop())
     time.sleep(0.0005)
     return {"a": -float(prompt.user), "b": -1.0}
 
 def fill():
     scoring = Scoring(Store(sys.argv[1]), None)
-    shelf = scoring.fill_all([FunctionScorer("made-up", model)], jobs, readout)["made-up"]
+    shelf = scoring.fill_all([FunctionScorer("made-up", model, "1")], jobs, readout)["made-up"]
     return shelf, scoring.timings["made-up"]["scored"]
 
 random.seed(0)
 for _ in range(20):
     if not (child := os.fork()):
-        fill()
-        os._exit(0)
-    time.sleep(random.uniform(0.02, 0.3))
+        first_call.append(b"!")
+        try:
+            fill()
+        finally:
+            os.write(announce, b"".join(first_call))
+            os._exit(0)
+    os.read(started, 1)
+    time.sleep(random.uniform(0, 0.3))
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
 shelf, scored = fill()
@@ -51,7 +71,7 @@ print([scored, len(shelf.damaged), values[:, 0].tolist()])
 
 
 def arguments(tiny_models):
-    return [f"models=[{tiny_models[0]}]", "ablation.unit=word", "engine.chunk=64", "analyses=[]"]
+    return [f"models=[{tiny_models[0]}]", "ablation.unit=word", "task.limit=20", "analyses=[]"]
 
 
 def start(folder, tiny_models, *more, **options):
@@ -82,20 +102,15 @@ def undisturbed(cli, tiny_models):
 def test_ctrl_c_then_a_kill_then_a_full_disk(cli, tiny_models, tmp_path, undisturbed):
     store = tmp_path / "outputs"
     for sent, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
-        process = start(
-            tmp_path,
-            tiny_models,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-        )
+        process = start(tmp_path, tiny_models)
         wait_for_a_part(process, store)
         process.send_signal(sent)
         assert "Traceback" not in process.communicate()[0]
         assert process.returncode == code
 
-    def no_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-
-    process = start(tmp_path, tiny_models, "hydra.output_subdir=null", preexec_fn=no_room)
+    process = start(
+        tmp_path, tiny_models, "hydra.output_subdir=null", env=os.environ | {"FULL_DISK": "1"}
+    )
     text = process.communicate()[0]
     assert process.returncode == 1
     assert "Cannot write" in text

@@ -41,15 +41,7 @@ def custom(tmp_path, *texts):
 def test_a_run_writes_the_promised_files(cli, models, tiny_models, data_dir):
     outcome = cli("+experiment=boolq_word", models, "task.limit=4", "ablation.sample=30")
     prompts, segments = outcome.table("prompts.parquet"), outcome.table("segments.parquet")
-    assert list(prompts)[:7] == [
-        "model",
-        "row",
-        "system",
-        "user",
-        "answer",
-        "log_odds",
-        "label_mass",
-    ]
+    assert ",".join(prompts).startswith("model,row,system,user,answer,log_odds,label_mass,")
     assert set(segments) >= {
         *("model", "row", "role", "ordinal", "start", "end", "text", "attribution", "delta_norm"),
         *("alignment", "attention_mean", "attention_max", "attention_rollout"),
@@ -69,7 +61,7 @@ def test_a_run_writes_the_promised_files(cli, models, tiny_models, data_dir):
     assert line.attribution == pytest.approx(log_odds[0] - log_odds[1], abs=1e-4)
 
     fidelity = outcome.table("fidelity.csv")
-    assert list(fidelity)[:9] == ["task", "surrogate", "target", "metric", "statistic", "value", "lo", "hi", "n"]
+    assert ",".join(fidelity).startswith("task,surrogate,target,metric,statistic,value,lo,hi,n,")
     assert len(fidelity) == 2 * 17 * 4
     first, second = (own["attribution"] for _, own in segments.groupby("model"))
     attr = fidelity.query("metric == 'attr' and statistic == 'r'")

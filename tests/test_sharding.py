@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -110,7 +111,8 @@ from jaxfid.settings import MeshSettings
 sizes, read = [], safetensors_io._Tensor.read
 safetensors_io._Tensor.read = lambda *a: sizes.append((part := read(*a)).size) or part
 source, mesh = Checkpoint(sys.argv[1]), devices.make_mesh(MeshSettings(1, 3))
-arrays = safetensors_io.read_weights(source.weight_files(), read_config(source.folder), "float32", mesh)
+config = read_config(source.folder)
+arrays = safetensors_io.read_weights(source.weight_files(), config, "float32", mesh)
 assert max(sizes) == arrays["embedding"].size // 3
 assert all(3 * a.addressable_shards[0].data.size == a.size for a in arrays.values() if a.ndim == 2)
 """
@@ -153,8 +155,6 @@ def test_large_models_lower_and_fit(shape, billions, devices, platform, gigabyte
 
 
 def test_float32_products_are_never_lowered_to_tf32(tiny_models):
-    from pathlib import Path
-
     lowered = lower(read_config(Path(tiny_models[0])), "cuda", (1, 1), 10**10, 100, "float32")
     products = [
         line

@@ -48,7 +48,7 @@ class Baselines:
             else:
                 cache = transformers.DynamicCache()
             tokens = torch.tensor(sequences[index][None, start:], device=self.device).long()
-            logits = self.model(tokens, past_key_values=cache, logits_to_keep=1).logits
+            logits = self.model(tokens, cache=cache, logits_to_keep=1).logits
             (found[index],) = self._log_odds(logits)
         return [found[index] for index in range(len(sequences))]
 
@@ -57,7 +57,7 @@ class Baselines:
         """Captum's feature ablation over a mask of the segments."""
         from captum.attr import FeatureAblation
 
-        originals = []
+        originals: list[float] = []
 
         def score(masks: Any) -> Any:
             edits = [None if mask.all() else job.edits[int(mask.argmin())] for mask in masks]

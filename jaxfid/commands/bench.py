@@ -134,8 +134,8 @@ def _print(table: pd.DataFrame) -> None:
             )
             for line in own.itertuples()
         ]
-        title = f"{first.model}, {first['dtype']}, {first.device}: {first.ablations:,} {unit}s of {first.prompts} {first.task} prompts"
-        print_table(title, header, lines)
+        work = f"{first.ablations:,} {unit}s of {first.prompts} {first.task} prompts"
+        print_table(f"{first.model}, {first['dtype']}, {first.device}: {work}", header, lines)
         print(
             f"Matmul rate {first.matmul_gflops:,.0f} GFLOP/s; padding {first.padding:.1%}; "
             f"{first.shapes:.0f} chunk shapes; {first.compilations:.0f} programs compiled or "

@@ -27,7 +27,9 @@ class Rope:
     original_max_position_embeddings: int = 0
 
     def frequencies(self, head_size: int) -> Float[np.ndarray, " half"]:
-        plain = 1 / np.float32(self.theta) ** (np.arange(0, head_size, 2, np.float32) / head_size)
+        plain = 1 / np.float32(self.theta) ** (
+            np.arange(0, head_size, 2, dtype=np.float32) / head_size
+        )
         if self.kind != "llama3":
             return plain / np.float32(self.factor)
         # Llama 3 slows the long waves, keeps the short ones, and blends between them.
@@ -212,7 +214,7 @@ def _llama(fields: Fields) -> DecoderConfig:
         norm_epsilon=fields["rms_norm_eps"],
         activation=_activation(fields.get("hidden_activation") or fields["hidden_act"]),
         tied=fields["tie_word_embeddings"],
-        attention_scale=fields.get("query_pre_attn_scalar", head_size) ** -0.5,
+        attention_scale=(fields.get("query_pre_attn_scalar") or head_size) ** -0.5,
         qkv_bias=fields.get("attention_bias", False),
         output_bias=fields.get("attention_bias", False),
         mlp_bias=fields.get("mlp_bias", False),

@@ -14,6 +14,14 @@ from jaxfid.records import ROLES, Prompt, Role
 
 #: Templates that read the clock get this day, so that tokens are the same tomorrow.
 _TODAY = datetime(2024, 7, 26)
+_DIRECTIVES = {f"%{code}": _TODAY.strftime(f"%{code}") for code in "aAbBdHIjmMpSyY"}
+_DIRECTIVES |= {"%-d": "26", "%e": "26", "%-m": "7", "%F": "2024-07-26"}
+#: transformers passes no functions to a template, so a macro shadows its own.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(form) %}{{ form"
+    + "".join(f" | replace({code!r}, {text!r})" for code, text in _DIRECTIVES.items())
+    + " }}{% endmacro %}{{ '' }}"
+)
 
 #: Stand-ins for the messages. Their padding shows whether a template trims.
 _MARKS: dict[Role, str] = {role: f"\U000f0000{role}\U000f0001" for role in ROLES}
@@ -114,11 +122,11 @@ class ChatFormat:
         turns = zip(ROLES, (system, user), strict=True)
         return self.tokenizer.apply_chat_template(
             [{"role": role, "content": text} for role, text in turns if text is not None],
+            chat_template=_STOPPED_CLOCK + self.tokenizer.get_chat_template(),
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
             date_string=_TODAY.strftime("%d %b %Y"),
-            strftime_now=_TODAY.strftime,
         )
 
     def _takes_system(self) -> bool:

@@ -92,7 +92,8 @@ class PromptEncoder:
         return any(self._control_text.search(rendered.text, at.start, at.end) for at in spans)
 
     def _encode(self, rendered: Rendered) -> Encoded:
-        backend, real_ids = self.backend, {}
+        backend = self.backend
+        real_ids: dict[int, int] = {}
         if self._needs_guard(rendered):
             backend, aliases, real_ids = self._guarded
             rendered = self._aliased(rendered, aliases)
@@ -105,7 +106,7 @@ class PromptEncoder:
         """A tokenizer that reads control tokens as text, and knows each by a private alias."""
         from tokenizers import AddedToken, Tokenizer
 
-        backend = Tokenizer.from_str(self.backend.to_str())
+        backend: Any = Tokenizer.from_str(self.backend.to_str())
         backend.add_special_tokens([token.content for token in self._controls.values()])
         backend.encode_special_tokens = True
         aliases = {t.content: f"\U0010fffc{i}\U0010fffd" for i, t in self._controls.items()}

@@ -110,7 +110,7 @@ def _complete(name: str, shelf: Shelf, keys: Sequence[str], readout: Readout) ->
 
 
 def _unanswered(records: Records, rows: Sequence[int]) -> list[str]:
-    failed = np.flatnonzero(records.status != "ok")
+    failed = np.flatnonzero(records.status != "ok").tolist()
     return [
         f"{count:,} variants have no score ({reason}), in rows "
         + listed(sorted({rows[index] for index in failed if records.note[index] == reason}))

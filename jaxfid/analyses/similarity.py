@@ -92,7 +92,8 @@ ANALYSES = [
         "Whole residuals against log-odds",
         (17, 1),
         "A point for each pair: linear CKA of the final residuals (pred) and of their changes "
-        "(attr), against the fidelity of the log-odds alone.",
+        "(attr), against the fidelity of the log-odds alone. On few rows, CKA is high even for "
+        "unrelated models.",
         cka,
         Scatter(
             x="fidelity",

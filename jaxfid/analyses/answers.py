@@ -61,7 +61,7 @@ def scaling(comparison: Comparison, models: Models) -> pd.DataFrame:
     table = pd.DataFrame(
         {"value": values.median(), "q25": values.quantile(0.25), "q75": values.quantile(0.75)}
     )
-    table = table.assign(n=values.size()).reset_index()
+    table = table.assign(n=values.size()).reset_index().sort_values("answer", kind="stable")
     infos = [sized[name].info for name in table["model"]]
     return table.assign(
         family=[info.family for info in infos],

@@ -87,7 +87,7 @@ ANALYSES = [
         "Logit lens",
         (11, 1, 1),
         "Each layer's residual, normalised and read along the readout direction: the median and "
-        "quartiles for each true answer.",
+        "quartiles for each true answer. For a completion, it is the logit of the first token.",
         lens,
         _lines("median", "lens log-odds (nats)", "answer", "model"),
         needs="lens",

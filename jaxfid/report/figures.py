@@ -96,8 +96,9 @@ def _panels(
         drawn.append(panel)
     if isinstance(chart, Lines) and chart.shared_y:
         lows, highs = zip(*(panel.axes.get_ylim() for panel in drawn), strict=True)
+        margin = 0.03 * (max(highs) - min(lows))
         for panel in drawn:
-            panel.axes.set_ylim(min(lows), max(highs))
+            panel.axes.set_ylim(min(lows) - margin, max(highs) + margin)
     if len(drawn) == 1 and isinstance(chart, Lines | Scatter):
         drawn[0].width, drawn[0].height = 4.8, 3.0
     return drawn

@@ -1,6 +1,9 @@
 """The JAX runtime: compilation cache, precision, the mesh and several hosts."""
 
+import ctypes
+import gc
 import os
+import platform
 from pathlib import Path
 
 import jax
@@ -19,6 +22,20 @@ def keep_compilations() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxfid" / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def reuse_host_memory() -> None:
+    """Stop glibc from returning each layer's scratch memory, only to fault it in again."""
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+
+
+def release_host_memory() -> None:
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def join_cluster(settings: DistributedSettings) -> None:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, make_dataclass
 from typing import Any, TypeVar, cast, get_type_hints
 
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from jaxfid.errors import JaxfidError, first_line, unknown
@@ -221,7 +221,7 @@ class BenchSettings:
     shape: str | None = None
     units: list[str] = field(default_factory=lambda: ["sentence", "word"])
     sentence_prompts: int = 12
-    word_prompts: int = 2
+    word_prompts: int = 1
     repeats: int = 3
     baselines: list[str] = field(default_factory=lambda: ["padded", "kv_reuse", "captum"])
 
@@ -280,13 +280,13 @@ def validated(schema: type[Section], values: Mapping[str, Any], prefix: str = ""
                 raise JaxfidError(f"{prefix}{key} is a section: set its keys, not {value!r}.")
             checked[key] = validated(hints[key], value, f"{prefix}{key}.")
         else:
-            checked[key] = _converted(schema, key, value, prefix)
+            checked[key] = _converted(hints[key], key, value, prefix)
     return schema(**checked)
 
 
-def _converted(schema: type, key: str, value: Any, prefix: str) -> Any:
+def _converted(hint: Any, key: str, value: Any, prefix: str) -> Any:
     try:
-        node = OmegaConf.structured(schema)
+        node = OmegaConf.structured(make_dataclass("Key", [(key, hint, MISSING)]))
         node[key] = _masked(value, "${", _MASK)
         converted = cast(dict[str, Any], OmegaConf.to_container(node))[key]
     except OmegaConfBaseException as error:

@@ -9,7 +9,7 @@ SMALL = ("command=bench", "bench.repeats=1", "bench.sentence_prompts=2", "bench.
 
 @pytest.fixture(autouse=True)
 def known_matmul_rate(monkeypatch):
-    monkeypatch.setattr("jaxfid.bench.probes.matmul_rate", lambda *_: 1e9)
+    monkeypatch.setattr("jaxfid.bench.probes.matmul_rates", lambda *_: [5e8, 1e9])
 
 
 def test_a_shape_with_random_weights_agrees_with_every_baseline(cli, tiny_models):

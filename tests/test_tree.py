@@ -98,7 +98,7 @@ def test_the_path_survives_a_change_of_capacity(pair):
     sequences = [trunk, [*trunk[:300], 7], trunk[:20] + trunk[::-1][:350], [*trunk[:5], 9]]
     for logits, ids in zip(engine(sequences).logits, sequences, strict=True):
         np.testing.assert_allclose(logits, expected.forward(ids)[0], atol=1e-4, rtol=0)
-    assert len(engine.work.chunks_by_capacity) > 3
+    assert len({capacity for _, capacity in engine.work.shapes}) > 3
 
 
 @pytest.mark.parametrize("sequences", [[], [[]], [[1] * 5000], [[10**6]], [[-1]]])
@@ -112,7 +112,7 @@ def test_a_tile_never_holds_the_keys_of_other_branches():
     branches = depth_first(trunk, [Branch(np.delete(trunk, at)) for at in range(50)])
     for chunk in pack(branches, Geometry(1024, 32, 256, 16)):
         bias = view_of(chunk.layout, LayerKind(None), head_size=8, group=1).tile_bias
-        assert bias.shape == (32, 32, 192)
+        assert bias.shape[1:] == (32, 192)
 
 
 @pytest.mark.parametrize("unit", ["sentence", "word"])
@@ -124,6 +124,6 @@ def test_boolq_needs_little_padding_and_few_shapes(unit, data_dir, tiny_models, 
     scorer = LocalScorer(ModelSettings(tiny_models[0]), Settings(), Store(tmp_path))
     branches = Sweep(scorer.engine(), scorer.encoder, readout_of(task.settings), 0).branches(jobs)
     geometry = geometry_of(1024, "cpu", scorer.mesh)
-    chunks = [(chunk.used, chunk.capacity) for chunk in pack(branches, geometry)]
-    assert sum(used for used, _ in chunks) > 0.999 * geometry.chunk * len(chunks)
-    assert len({capacity for _, capacity in chunks}) <= 8
+    chunks = [(chunk.used, chunk.size, chunk.capacity) for chunk in pack(branches, geometry)]
+    assert sum(used for used, *_ in chunks) > 0.999 * geometry.chunk * len(chunks)
+    assert len({tuple(shape) for _, *shape in chunks}) <= 9

@@ -16,8 +16,8 @@ from jaxfid.models.decoder import product
 _square = jax.jit(partial(product, "ij,jk->ik"))
 
 
-def matmul_rate(dtype: str, mesh: Mesh, seconds: float = 0.5) -> float:
-    """FLOP/s of square products at the engine's precision: the best size, on all devices."""
+def matmul_rates(dtype: str, mesh: Mesh, seconds: float = 0.7) -> list[float]:
+    """FLOP/s of square products of three sizes, at the engine's precision, on all devices."""
     on_cpu, rates = jax.default_backend() == "cpu", []
     for size in (1024, 2048, 3072) if on_cpu else (4096, 8192, 16384):
         matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype))
@@ -30,7 +30,7 @@ def matmul_rate(dtype: str, mesh: Mesh, seconds: float = 0.5) -> float:
             result.block_until_ready()
             count += repeats
         rates.append(2 * size**3 * count / elapsed)
-    return max(rates) * (1 if on_cpu else mesh.size)
+    return [rate * (1 if on_cpu else mesh.size) for rate in rates]
 
 
 def peak_bytes() -> int:

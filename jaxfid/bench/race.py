@@ -50,7 +50,7 @@ class Race:
         return {
             "tree_tokens": work.tokens,
             "padding": work.padding / (work.tokens + work.padding),
-            "shapes": len(work.chunks_by_capacity),
+            "shapes": len(work.shapes),
             "compilations": len(seconds),
             "compile_seconds": sum(seconds),
             "peak_memory_gb": probes.peak_bytes() / 1e9,
@@ -63,19 +63,24 @@ class Race:
         for name, baseline in baselines.items():
             baseline(Job(self.jobs[0].prompt, self.jobs[0].edits[:1]))
             methods[name] = partial(self._each_job, baseline)
-        rounds, answers, rates = [], {}, []
+        probe = partial(probes.matmul_rates, scorer.dtype, scorer.mesh)
+        rounds, answers, probed = [], {}, []
         for number in range(repeats):
-            rates.append(probes.matmul_rate(scorer.dtype, scorer.mesh))
-            seconds = {}
+            before, seconds = probe(), {}
             for name, method in methods.items():
                 started = time.perf_counter()
                 answers[name] = method()
                 seconds[name] = time.perf_counter() - started
+                if (
+                    name == "jaxfid"
+                ):  # A shared machine's rate drifts, so it is taken on both sides.
+                    probed.append(np.mean([before, probe()], axis=0))
             rounds.append(seconds)
             timed = ", ".join(f"{name} {value:.1f} s" for name, value in seconds.items())
             log.info("Round %d of %d: %s", number + 1, repeats, timed)
+        rates = np.array(probed)[:, np.median(probed, axis=0).argmax()]
         times, tokens = pd.DataFrame(rounds), scorer.engine().work.tokens
-        least_seconds = 2 * count_parameters(scorer.config, "blocks") * tokens / np.array(rates)
+        least_seconds = 2 * count_parameters(scorer.config, "blocks") * tokens / rates
         differences = {name: np.abs(one - answers["jaxfid"]).max() for name, one in answers.items()}
         table = pd.DataFrame(
             {

@@ -56,15 +56,17 @@ def attend_tiles(
     bias: Float[Array, "tiles tile*group capacity"],
 ) -> Float[Array, "tokens heads*head_size"]:
     """Every token's attention output. A tile never touches the keys of other branches."""
-    kv_heads, tokens, _, head_size = own.queries.shape
-    queries = own.queries.reshape(kv_heads, len(slots), -1, head_size)
-    keys, values = gathered(own.keys, path.keys, slots), gathered(own.values, path.values, slots)
-    scores = product("htqe,htke->htqk", queries, keys) + bias
+    kv_heads, tokens, group, head_size = own.queries.shape
+    queries = own.queries.reshape(kv_heads, len(slots), -1, head_size).swapaxes(0, 1)
+    keys = gathered(own.keys, path.keys, slots).swapaxes(0, 1)
+    values = gathered(own.values, path.values, slots).swapaxes(0, 1)
+    scores = product("thqe,thke->thqk", queries, keys) + bias[:, None]
     weights = jnp.exp(scores - scores.max(-1, keepdims=True))
     # Dividing after the product touches head_size values a query, not `capacity`.
-    mixed = product("htqk,htke->htqe", weights.astype(values.dtype), values)
+    mixed = product("thqk,thke->thqe", weights.astype(values.dtype), values)
     mixed = mixed / weights.sum(-1, keepdims=True)
-    return mixed.reshape(kv_heads, tokens, -1).swapaxes(0, 1).reshape(tokens, -1)
+    by_token = mixed.reshape(len(slots), kv_heads, -1, group * head_size).swapaxes(1, 2)
+    return by_token.reshape(tokens, -1)
 
 
 def attend_reads(

@@ -1,6 +1,5 @@
 """Runs a stream of branches through a decoder."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,7 +39,7 @@ class Work:
 
     tokens: int = 0
     padding: int = 0
-    chunks_by_capacity: Counter[int] = field(default_factory=Counter)
+    shapes: set[tuple[int, int]] = field(default_factory=set)
 
 
 class Engine:
@@ -61,8 +60,8 @@ class Engine:
             layout = placement.replicated(chunk.layout)
             trace, paths = forward.run_chunk(self.decoder, layout, paths, placement)
             self.work.tokens += chunk.used
-            self.work.padding += self.geometry.chunk - chunk.used
-            self.work.chunks_by_capacity[chunk.capacity] += 1
+            self.work.padding += chunk.size - chunk.used
+            self.work.shapes.add((chunk.size, chunk.capacity))
             yield [
                 Batch(
                     chunk.reads[start : start + placement.batch],

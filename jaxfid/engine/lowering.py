@@ -38,7 +38,8 @@ def lower(
     weights = weight_bytes(config, dtype, mesh)
     geometry = choose_geometry(config, dtype, mesh, platform, length, device_bytes - weights)
     placement = forward.Placement(mesh, dtype, geometry.batch)
-    *_, chunk = pack([Branch(np.zeros(length, np.int32))], geometry)
+    branches = (Branch(np.full(length, token, np.int32)) for token in range(geometry.chunk))
+    chunk = next(chunk for chunk in pack(branches, geometry) if chunk.reads)
     directions = np.ones((readout.RANDOM_DIRECTIONS, config.width), np.float32)
 
     def step(decoder: Decoder, layout: Layout) -> object:

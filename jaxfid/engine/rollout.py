@@ -19,8 +19,6 @@ from jaxfid.models.config import DecoderConfig
 from jaxfid.models.decoder import product
 from jaxfid.models.sharding import constrained
 
-_ROWS = 64
-
 
 class TokenAttention(NamedTuple):
     mean: Float[Array, " capacity"]
@@ -64,6 +62,7 @@ def _descend(
     keys = gathered(layer.own.keys, layer.path.keys, slots)
     queries = gathered(layer.own.queries, layer.path.queries, slots)
     kv_heads, capacity, group, head_size = queries.shape
+    stride = 2 * placement.batch
 
     def exponentials(rows: Int[Array, " rows"]) -> Float[Array, "kv_heads rows*group capacity"]:
         distance = jnp.repeat(rows, group)[:, None] - jnp.arange(capacity)
@@ -73,12 +72,12 @@ def _descend(
         return jnp.exp(logits - logits.max(-1, keepdims=True))
 
     def spread(step: Array, flow: Float[Array, " capacity"]) -> Float[Array, " capacity"]:
-        rows = length - 1 - step * _ROWS - jnp.arange(_ROWS)
+        rows = length - 1 - step * stride - jnp.arange(stride)
         weights = exponentials(rows)
         sources = jnp.repeat(jnp.where(rows >= 0, scores.rollout[rows], 0), group)
         return flow + product("hq,hqk->hk", sources / weights.sum(-1), weights).sum(0)
 
-    steps = (length - first + _ROWS - 1) // _ROWS
+    steps = (length - first + stride - 1) // stride
     flow = jax.lax.fori_loop(0, steps, spread, jnp.zeros(capacity, jnp.float32))
     last = exponentials(jnp.reshape(length - 1, 1))
     last = last / last.sum(-1, keepdims=True)

@@ -10,7 +10,7 @@ positions of the path that was carried in.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +74,10 @@ class Chunk:
     used: int
 
     @property
+    def size(self) -> int:
+        return len(self.layout.tokens)
+
+    @property
     def capacity(self) -> int:
         return len(self.layout.carry)
 
@@ -106,7 +110,28 @@ def pack(branches: Iterable[Branch], geometry: Geometry) -> Iterator[Chunk]:
             position = filling.extend(branch, first_read)
         previous = branch.tokens
     if filling.used:
-        yield filling.chunk()
+        yield _shortened(filling.chunk(), geometry)
+
+
+def _shortened(chunk: Chunk, geometry: Geometry) -> Chunk:
+    """The last chunk without its empty quarters, which saves a short run from padding."""
+    whole, quarter = geometry.chunk, geometry.chunk // 4
+    if not quarter or quarter % geometry.tile:
+        return chunk
+    size, layout = -(-chunk.used // quarter) * quarter, chunk.layout
+
+    def renumbered(slots: np.ndarray) -> np.ndarray:
+        return np.where(slots >= whole, slots - (whole - size), slots)
+
+    layout = Layout(
+        layout.tokens[:size],
+        *(np.delete(by_slot, slice(size, whole)) for by_slot in layout[1:4]),
+        renumbered(layout.tile_slots[: size // geometry.tile]),
+        renumbered(layout.carry),
+        layout.read_slots,
+    )
+    reads = [replace(read, path=renumbered(read.path)) for read in chunk.reads]
+    return Chunk(layout, reads, chunk.used)
 
 
 class _Filling:

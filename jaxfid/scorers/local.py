@@ -1,6 +1,5 @@
 """Scores open weights with the token-tree engine."""
 
-import gc
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -122,6 +121,7 @@ class LocalScorer:
             devices.keep_compilations()
             geometry = self.geometry()
             self._engine = Engine(self.load_decoder(), self.mesh, self.dtype, geometry)
+            devices.reuse_host_memory()
         return self._engine
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
@@ -197,7 +197,7 @@ class LocalScorer:
     def close(self) -> None:
         if self._engine is not None:
             self._engine = None
-            gc.collect()
+            devices.release_host_memory()
 
     def _hashes(self, files: Sequence[Path]) -> dict[str, str]:
         with ThreadPoolExecutor(8) as pool:

@@ -21,9 +21,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from jaxfid.errors import JaxfidError
-from jaxfid.overrides import as_typed, explained
+from jaxfid.overrides import as_typed, explained, holds_credentials
 from jaxfid.presets import CONF, Presets, keeping_labels_text
-from jaxfid.settings import URL_CREDENTIALS, Settings, validated
+from jaxfid.settings import Settings, validated
 
 log = logging.getLogger("jaxfid")
 
@@ -48,10 +48,10 @@ def main() -> None:
         os.environ.setdefault(variable, value)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the messages are ours.
     ConfigStore.instance().store("defaults", asdict(Settings()))
-    if any("base_url" in one and URL_CREDENTIALS.search(one) for one in sys.argv):
+    if any(map(holds_credentials, sys.argv)):
         sys.exit(
-            "Error: Hydra would log the credentials in that base_url. Put the URL in "
-            "OPENAI_BASE_URL, or the key in the variable that api.key_env names."
+            "Error: Hydra would log that credential. api.key_env takes the upper-case name of a "
+            "variable that holds the key; a base_url with a password goes in OPENAI_BASE_URL."
         )
     sys.argv[1:] = map(as_typed, sys.argv[1:])
     try:
@@ -76,8 +76,11 @@ def job(config: DictConfig) -> None:
         log.error("Error: %s", explained(error))
     except OSError as error:
         log.error("Error: %s. Check the path and the free space, then repeat the command.", error)
-    except Exception:
-        log.error("This is a fault in jaxfid; please report it.\n%s", traceback.format_exc())
+    except Exception as error:
+        if "Could not determine home directory" in str(error):
+            log.error("Error: A path starts with ~NAME, and there is no such user. Write ~/NAME.")
+        else:
+            log.error("This is a fault in jaxfid; please report it.\n%s", traceback.format_exc())
     # Raised outside the handlers, so that it does not chain to their frames.
     gc.collect()
     raise JobFailed if _in_sweep() else SystemExit(1)
@@ -100,7 +103,8 @@ def _execute(config: DictConfig) -> None:
     from jaxfid import devices
     from jaxfid.study.workspace import Workspace
 
-    devices.join_cluster(settings.distributed)
+    if settings.command in ("run", "bench", "convert"):
+        devices.join_cluster(settings.distributed)
     command = "run" if settings.command == "compare" else settings.command
     if settings.system_prompts.enabled and command == "run":
         command = "system_prompts"

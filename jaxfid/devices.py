@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh
 from jaxtyping import Bool
 
 from jaxfid.errors import JaxfidError
+from jaxfid.records import digest
 from jaxfid.settings import DistributedSettings, MeshSettings
 
 
@@ -40,10 +41,16 @@ def release_host_memory() -> None:
 
 def join_cluster(settings: DistributedSettings) -> None:
     """Connect to the other hosts. With no coordinator given, JAX detects Slurm and TPU pods."""
-    if not (settings.enabled or settings.coordinator) or jax.distributed.is_initialized():
+    if not (settings.enabled or settings.coordinator) or several_hosts():
         return
     if settings.coordinator is None:
-        jax.distributed.initialize()
+        try:
+            jax.distributed.initialize()
+        except ValueError:
+            raise JaxfidError(
+                "distributed.enabled found no Slurm job or TPU pod. Unset it, or give "
+                "distributed.coordinator, distributed.processes and distributed.process_id."
+            ) from None
         return
     if settings.processes is None or settings.process_id is None:
         raise JaxfidError(
@@ -58,16 +65,27 @@ def join_cluster(settings: DistributedSettings) -> None:
     )
 
 
+def several_hosts() -> bool:
+    return jax.distributed.is_initialized()
+
+
 def is_leader() -> bool:
     """Whether this process owns the store and the output files."""
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
+    return not several_hosts() or jax.process_index() == 0
 
 
 def leaders(flags: Bool[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
     """The leader's flags on every host, so that all of them run the same programs."""
-    if not jax.distributed.is_initialized():
+    if not several_hosts():
         return flags
     return np.asarray(multihost_utils.broadcast_one_to_all(flags.astype(np.int32))) > 0
+
+
+def require_same(content: object, what: str) -> None:
+    """Hosts that differ in weights or rows would mix them into plausible wrong numbers."""
+    own = np.frombuffer(bytes.fromhex(digest(content)), np.int32)
+    if (multihost_utils.process_allgather(own) != own).any():
+        raise JaxfidError(f"The hosts differ in {what}. Give each the same files.")
 
 
 def default_dtype() -> str:
@@ -84,6 +102,8 @@ def make_mesh(settings: MeshSettings) -> Mesh:
             f"devices, and JAX sees {len(devices)}. Lower one of them."
         )
     grid = np.array(devices[: data * settings.model]).reshape(data, settings.model)
+    if len({device.process_index for device in grid.flat}) < jax.process_count():
+        raise JaxfidError("The mesh leaves a host idle. Raise mesh.data, or leave it unset.")
     return Mesh(grid, ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto))
 
 
@@ -96,6 +116,6 @@ def free_bytes(mesh: Mesh) -> int:
         import psutil
 
         free = psutil.virtual_memory().available // len(mesh.local_devices)
-    if jax.distributed.is_initialized():
+    if several_hosts():
         free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
     return free

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxfid.errors import unknown
 from jaxfid.presets import TEXT_LISTS
-from jaxfid.settings import Settings
+from jaxfid.settings import URL_CREDENTIALS, Settings
 
 _FREE_TEXT = ("task.template", "task.system", "ablation.replacement")
 #: Values that may hold any character, but that a sweep may still list with commas.
@@ -29,6 +29,12 @@ def as_typed(argument: str) -> str:
         items = _ITEM.findall(value[1:-1])
         return f"{key}=[{','.join(i if _is_quoted(i) else _quoted(i) for i in items)}]"
     return argument
+
+
+def holds_credentials(argument: str) -> bool:
+    variables = re.findall(r"""key_env\s*[=:]\s*["']?([^,}\]"'\s]+)""", argument)
+    in_url = "base_url" in argument and URL_CREDENTIALS.search(argument)
+    return bool(in_url) or not all(name.isupper() or name == "null" for name in variables)
 
 
 def _is_quoted(text: str) -> bool:

@@ -56,7 +56,8 @@ class Presets:
         return found
 
     def task(self, name: str, **overrides: Any) -> TaskSettings:
-        return validated(TaskSettings, self._values("task", name) | overrides, "task.")
+        values = {"name": name} | self._values("task", name) | overrides
+        return validated(TaskSettings, values, "task.")
 
     def model(self, entry: str | Mapping[str, Any]) -> ModelSettings:
         """A preset's name, any other id, or a mapping of settings whose id may be a preset."""
@@ -64,17 +65,25 @@ class Presets:
         name = str(values.get("id"))
         if name in self.files("model"):
             preset = self._values("model", name)
-            api = preset.get("api", {}) | values.get("api", {})
+            api = _section(preset, "api", name) | _section(values, "api", name)
             values = preset | {"name": name} | values | {"id": preset.get("id", ""), "api": api}
         return validated(ModelSettings, values, "model.")
 
-    def _values(self, group: str, name: str) -> dict[str, Any]:
+    def _values(self, group: str, name: str, within: tuple[str, ...] = ()) -> dict[str, Any]:
         files = self.files(group)
         if name not in files:
             raise unknown(group, name, files)
+        if name in within:
+            raise JaxfidError(f"{files[name]} includes itself through `defaults`. Remove that.")
         own = read_yaml(files[name])
         values: dict[str, Any] = {}
-        for parent in own.pop("defaults", []):
+        for parent in own.pop("defaults", None) or []:
             if parent != "_self_":
-                values |= self._values(group, str(parent))
+                values |= self._values(group, str(parent), (*within, name))
         return values | own
+
+
+def _section(values: Mapping[str, Any], key: str, name: str) -> dict[str, Any]:
+    if not isinstance(section := values.get(key) or {}, dict):
+        raise JaxfidError(f"`{key}` of {name} must hold `key: value` lines, not {section!r}.")
+    return section

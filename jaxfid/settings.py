@@ -123,6 +123,11 @@ class ModelSettings:
             raise JaxfidError("A model needs an id: a hub id, a folder, or such as openai:NAME.")
         self.name = self.name or self.id
 
+    def named_family(self) -> str | None:
+        """`family`, or else the first word of the model's own name."""
+        own = re.split(r"[:/]", self.id.rstrip("/"))[-1].lower().removeprefix("meta-")
+        return self.family or next(iter(re.findall(r"[a-z]+", own)), None)
+
 
 @dataclass
 class BudgetSettings:

@@ -26,6 +26,7 @@ def set_fields(folder, **fields):
 def refusal(cli, folder):
     outcome = cli(f"models=[{folder}]", "task.limit=1", fails=True)
     assert not list(outcome.out.parent.glob("outputs/store/scores/*/*.parquet"))
+    cli(f"models=[{folder}]", "task.limit=1", "command=check", fails=True)
     return outcome.text
 
 

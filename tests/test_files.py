@@ -293,3 +293,10 @@ def test_damage_raises_only_our_error(load, name, start, length, noise):
     at = int(start * len(content))
     with suppress(JaxfidError):
         assert load(name, content[:at] + noise + content[at + length :]).prompts
+
+
+def test_numbers_in_a_json_list_stay_as_written(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text('{"xs": [1, 2.50, "3", {"a": null}]}\n')
+    settings = TaskSettings(path=str(path), template="{xs}", labels=["yes", "no"])
+    assert load_task(settings).prompts[0].user == '[1, 2.50, "3", {"a": null}]'

@@ -47,7 +47,7 @@ def model(prompt):
     return {"a": -float(prompt.user), "b": -1.0}
 
 def fill():
-    scoring = Scoring(Store(sys.argv[1]), None)
+    scoring = Scoring(Store(sys.argv[1]))
     shelf = scoring.fill_all([FunctionScorer("made-up", model, "1")], jobs, readout)["made-up"]
     return shelf, scoring.timings["made-up"]["scored"]
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from api_servers import ApiServer, answering
 from reference import GPT2, Reference, save_tiny
 
 from jaxfid.analyses import chosen
@@ -238,6 +239,9 @@ def test_a_failed_job_leaves_the_sweep_running_and_frees_the_device(cli, tiny_mo
         ("audit.bar=50", "between 0 and 1"),
         ("store=/dev/null/store", "/dev/null/store"),
         ("api.base_url=http://me:secret@127.0.0.1:9/v1", "OPENAI_BASE_URL"),
+        ("api.key_env=gsk_secret", "upper-case"),
+        ("store=~nobody0/store", "~/NAME"),
+        ("tasks=[reviews,reviews]", "same name"),
         ("word", "word"),
     ],
 )
@@ -246,6 +250,74 @@ def test_a_mistake_gets_a_short_message_that_names_it(argument, named, cli, mode
     assert named in text
     assert "secret" not in text
     assert len(text.strip().splitlines()) <= 2
+
+
+def test_task_settings_are_never_dropped_or_inherited_silently(cli, models, tmp_path):
+    assert "only task.limit" in cli(models, "+experiment=paper", "task.system=Hi", fails=True).text
+    assert "task=custom" in cli(models, *custom(tmp_path, "Hi")[1:], fails=True).text
+
+
+def test_compare_follows_the_models_settings(cli, tiny_models):
+    def run(settings, *more, **options):
+        entry = f"models=[{{id:{tiny_models[0]},name:m{settings}}}]"
+        return cli(entry, "task.limit=1", *QUICK, *more, **options)
+
+    templated = run("").table("prompts.parquet")
+    assert "command=run" in run(",template:plain", "command=compare", fails=True).text
+    assert "command=run" in run("", "command=compare", "dtype=bfloat16", fails=True).text
+    assert not run(",template:plain").table("prompts.parquet").equals(templated)
+    relabelled = run(",family:other", "command=compare", "dtype=float32")
+    pd.testing.assert_frame_equal(relabelled.table("prompts.parquet"), templated)
+    assert relabelled.json()["models"]["m"]["family"] == "other"
+
+
+def test_an_attribution_never_mixes_two_passes(cli, tiny_models, tmp_path):
+    """Other packing rounds the original differently, yet an edit that changes nothing is 0."""
+    rows = custom(tmp_path, "So so. " * 40, "So so. So")
+    task = (f"models=[{tiny_models[0]}]", *rows, "dtype=bfloat16")
+    cli(*task, "ablation.unit=none", "engine.chunk=32")
+    segments = cli(*task, "ablation.unit=word", "ablation.replacement=So").table("segments.parquet")
+    unchanged = segments["text"].str.strip() == "So"
+    assert (segments["attribution"][unchanged] == 0).all()
+    assert (segments["attribution"][~unchanged] != 0).all()
+
+
+def test_labels_with_one_first_token_have_no_direction(cli, tiny_models, tmp_path):
+    task = (*custom(tmp_path, "Good. Bad."), "task.labels=[safe,safe-ish]", "analyses=[lens]")
+    outcome = cli(f"models=[{tiny_models[0]}]", *task)
+    segments = outcome.table("segments.parquet")
+    assert segments["alignment"].isna().all()
+    assert segments["attribution"].notna().all()
+    assert "no readout direction" in outcome.text
+    assert not (outcome.out / "figures" / "lens.csv").exists()
+
+
+def test_a_reused_folder_keeps_no_old_verdict(cli, models, tiny_models, tmp_path):
+    cli(models, "task.limit=4", "analyses=[accuracy]", f"target={tiny_models[0]}", "out=again")
+    assert (tmp_path / "again" / "verdict.json").exists()
+    (tmp_path / "again" / "figures" / "mine.png").touch()
+    cli(models, "task.limit=4", *QUICK, "out=again")
+    assert not (tmp_path / "again" / "verdict.json").exists()
+    assert [path.name for path in (tmp_path / "again" / "figures").iterdir()] == ["mine.png"]
+
+
+def test_a_label_that_is_never_listed_is_warned_of_early_and_fails_the_run(cli, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "dummy")
+    with ApiServer(answering("positive", "neg")) as server:
+        arguments = ("models=[openai:mock]", f"api.base_url={server.url}/v1", "task.limit=12")
+        text = cli(*arguments, *QUICK, fails=True).text
+    assert "has not listed negative in its first 40 replies" in text
+    assert "gave log-odds for no prompt" in text
+
+
+def test_a_spent_budget_spares_later_tasks(cli, tiny_models, data_dir, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "dummy")
+    with ApiServer(answering("true", "false")) as server:
+        arguments = (f"models=[{tiny_models[0]},openai:mock]", f"api.base_url={server.url}/v1")
+        tasks = ("tasks=[boolq,reviews]", "task.limit=1", "budget.max_calls=2")
+        outcome = cli(*arguments, *tasks, *QUICK, fails=True)
+    assert outcome.table("prompts.parquet")["task"].tolist() == ["boolq", "reviews"]
+    assert outcome.json()["api_spend"]["total"]["calls"] == 2
 
 
 def test_help(cli):

@@ -138,9 +138,11 @@ def test_the_sample_is_a_seeded_subset_that_keeps_every_prompt():
     task = task_of(*(f"w{row} x y z" for row in range(30)))
     whole = make_plan(task, AblationSettings(unit="word")).segments
     plan = make_plan(task, AblationSettings(unit="word", sample=7, seed=3))
-    chosen = np.sort(np.random.default_rng(3).choice(120, 7, replace=False))
+    chosen = np.sort(np.argsort(np.random.default_rng(3).random(120))[:7])
     pd.testing.assert_frame_equal(plan.segments, whole.iloc[chosen].reset_index(drop=True))
     assert len(plan.jobs) == 30
+    larger = sampled(200, plan.ablation)
+    assert set(larger[larger < 120]) <= set(chosen)
     assert sampled(3, AblationSettings(sample=9)).tolist() == [0, 1, 2]
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from lowering import lower
 from reference import save_tiny
 
 from jaxfid.bench.synthetic import write_shape
-from jaxfid.engine.lowering import lower
 from jaxfid.models.config import read_config
 from jaxfid.models.sharding import count_parameters
 

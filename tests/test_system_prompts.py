@@ -81,7 +81,7 @@ def model_of(name, log_odds):
 def measured(workspace, prompts):
     plans, readout = plans_of(baseline_plan(workspace), prompts), readout_of(workspace.tasks()[0])
     shelves = workspace.shelves(jobs_of(plans), readout)
-    conditions = assemble_conditions(prompts, plans, shelves, readout, workspace.settings)
+    conditions = assemble_conditions(prompts, plans, shelves, readout, workspace)
     return conditions, findings_of(conditions)[1]
 
 

@@ -1,4 +1,4 @@
-"""A model's agreement with a second call to itself: the ceiling for any surrogate."""
+"""A model's agreement with a second call to itself."""
 
 import pandas as pd
 

@@ -3,20 +3,20 @@
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from jaxfid import analyses
 from jaxfid.api.options import Data, ModelLike, Options, PathLike, prepared
 from jaxfid.api.tables import Audit, Explanation, Fidelity, Scores
 from jaxfid.errors import JaxfidError, listed
+from jaxfid.records import Extra
 from jaxfid.report.files import write_results
 from jaxfid.report.manifest import manifest_of
-from jaxfid.report.results import Results, analyse
+from jaxfid.report.results import Results, analyse, requested
 from jaxfid.study.study import Study
 from jaxfid.study.workspace import Workspace
 from jaxfid.text.plan import Plan
-from jaxfid.verdict.evidence import levels
 from jaxfid.verdict.verdict import Verdict
 
 
@@ -86,9 +86,8 @@ def _results(
     workspace, plan = prepared(models, data, options, own)
     settings = workspace.settings
     settings.target = workspace.models[0].name if audits else None
-    levels(settings.audit)
-    chosen = analyses.chosen(settings.analyses) if out is not None else []
-    result = analyse(_study(workspace, plan, chosen, depth=4), chosen, settings)
+    chosen, extras = requested(settings if out is not None else replace(settings, analyses=[]))
+    result = analyse(_study(workspace, plan, extras, depth=4), chosen, settings)
     if out is not None:
         manifest = manifest_of(workspace, [result], time.perf_counter() - started)
         functions = {kind: options.get(kind) for kind in ("segmenter", "intervention")}
@@ -104,11 +103,10 @@ def _results(
 def _study(
     workspace: Workspace,
     plan: Plan | None,
-    chosen: Sequence[analyses.Analysis] = (),
+    extras: frozenset[Extra] = frozenset(),
     depth: int = 3,
 ) -> Study:
     """Warns at the caller's line, `depth` frames up."""
-    extras = frozenset(analysis.extra for analysis in chosen if analysis.extra)
     study = workspace.study(workspace.settings.task, plan, extras)
     workspace.raise_failures()
     rows = [f"row {row} ({reason})" for row, reason in study.skipped.items()]

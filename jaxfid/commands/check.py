@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxfid import analyses, devices
+from jaxfid import devices
 from jaxfid.engine.sizing import working_bytes
 from jaxfid.engine.tree import shared_length
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.models.sharding import count_parameters, weight_bytes
 from jaxfid.records import Job, Prompt, Readout
+from jaxfid.report.results import requested
 from jaxfid.report.terminal import print_table
 from jaxfid.scorers.local import LocalScorer
 from jaxfid.scorers.remote import RemoteScorer
@@ -24,15 +25,13 @@ from jaxfid.study.workspace import Workspace
 from jaxfid.text.plan import Plan
 from jaxfid.text.tasks import readout_of
 from jaxfid.verdict.decision import FEWEST_PROMPTS
-from jaxfid.verdict.evidence import levels
 
 _SAMPLED_JOBS, _SHOWN_SEGMENTS = 40, 20
 
 
 def main(workspace: Workspace, out: Path) -> None:
     settings, quotes = workspace.settings, []
-    extras = frozenset(one.extra for one in analyses.chosen(settings.analyses) if one.extra)
-    levels(settings.audit)
+    _, extras = requested(settings)
     steered, covered = foreseen(workspace) if settings.system_prompts.enabled else ([], "")
     for task in workspace.tasks():
         plan, releases = workspace.plan(task), workspace.releases(task)
@@ -129,8 +128,10 @@ def _print_work(
     workspace: Workspace, scorer: LocalScorer, jobs: Sequence[Job], readout: Readout
 ) -> None:
     geometry = scorer.geometry()
+    if scorer.checkpoint.has_weights or not scorer.checkpoint.on_hub:
+        scorer.check_tensors()
     if scorer.checkpoint.has_weights:
-        jobs = pending(scorer, workspace.store.peek(scorer.fingerprint(), readout), jobs, readout)
+        jobs = pending(scorer, workspace.store.shelf(scorer.fingerprint(), readout), jobs, readout)
     tokens = _tree_tokens(scorer, jobs)
     operations = 2 * count_parameters(scorer.config, "blocks") * tokens
     print(

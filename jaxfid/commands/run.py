@@ -3,20 +3,18 @@
 import time
 from pathlib import Path
 
-from jaxfid import analyses, devices
+from jaxfid import devices
+from jaxfid.errors import JaxfidError
 from jaxfid.report.files import write_results
 from jaxfid.report.manifest import manifest_of
-from jaxfid.report.results import Results, analyse
+from jaxfid.report.results import Results, analyse, requested
 from jaxfid.report.terminal import print_results
 from jaxfid.study.workspace import Workspace
-from jaxfid.verdict.evidence import levels
 
 
 def main(workspace: Workspace, out: Path) -> None:
     settings, started = workspace.settings, time.perf_counter()
-    chosen = analyses.chosen(settings.analyses)
-    levels(settings.audit)
-    extras = frozenset(analysis.extra for analysis in chosen if analysis.extra)
+    chosen, extras = requested(settings)
     # Every task is read before any is scored, so that a mistake in the last shows at once.
     plans = [(task, workspace.plan(task)) for task in workspace.tasks()]
     results: list[Results] = []
@@ -24,7 +22,13 @@ def main(workspace: Workspace, out: Path) -> None:
         if not devices.is_leader():
             workspace.follow(plan, extras)
             continue
-        study = workspace.study(task, plan, extras)
+        try:
+            study = workspace.study(task, plan, extras)
+        except JaxfidError as error:
+            if not results or devices.several_hosts():
+                raise
+            workspace.scoring.failures[f"task={task.name}"] = JaxfidError(str(error))
+            continue
         results.append(analyse(study, chosen, settings))
         print_results(results[-1])
     finish(workspace, out, results, started)
@@ -35,3 +39,5 @@ def finish(workspace: Workspace, out: Path, results: list[Results], started: flo
         write_results(out, results, manifest_of(workspace, results, time.perf_counter() - started))
         print(f"\nReport: {out / 'report.html'}")
     workspace.raise_failures()
+    for result in results:
+        result.study.require_log_odds()

@@ -4,10 +4,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from jaxfid import analyses, devices
+from jaxfid import devices
 from jaxfid.commands.run import finish
 from jaxfid.report.files import write_table
-from jaxfid.report.results import analyse
+from jaxfid.report.results import analyse, requested
 from jaxfid.report.terminal import print_results
 from jaxfid.steering.conditions import assemble_conditions, jobs_of, plans_of
 from jaxfid.steering.findings import findings_of, print_tables
@@ -16,13 +16,11 @@ from jaxfid.steering.search import optimise
 from jaxfid.steering.workload import baseline_plan, given_prompts
 from jaxfid.study.workspace import Workspace
 from jaxfid.text.tasks import readout_of
-from jaxfid.verdict.evidence import levels
 
 
 def main(workspace: Workspace, out: Path) -> None:
     settings, started = workspace.settings, time.perf_counter()
-    chosen = analyses.chosen(settings.analyses)
-    levels(settings.audit)
+    chosen, extras = requested(settings)
     baseline = baseline_plan(workspace)
     task, prompts = baseline.task.settings, given_prompts(workspace)
     if prompts is None:
@@ -31,12 +29,11 @@ def main(workspace: Workspace, out: Path) -> None:
         write_table(out / "optimisation.csv", trees)
 
     plans = plans_of(baseline, prompts)
-    extras = frozenset(analysis.extra for analysis in chosen if analysis.extra)
     readout = replace(readout_of(task), extras=extras)
     shelves = workspace.shelves(jobs_of(plans), readout)
     results = []
     if devices.is_leader():
-        conditions = assemble_conditions(prompts, plans, shelves, readout, settings)
+        conditions = assemble_conditions(prompts, plans, shelves, readout, workspace)
         result = analyse(conditions.baseline, chosen, settings)
         findings, tables = findings_of(conditions)
         results.append(replace(result, findings=[*result.findings, *findings]))

@@ -67,6 +67,7 @@ def contrast(
     """
     rows = ends.unembedding[direction_tokens].astype(jnp.float32)
     v = rows[0] - jnp.where(direction_tokens[1] >= 0, rows[1], 0)
+    v = jnp.where(direction_tokens[0] == direction_tokens[1], jnp.nan, v)
     v_norm = jnp.linalg.norm(v)
 
     def along(x: Float[Array, "*rows width"]) -> Float[Array, "*rows"]:

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from jaxfid.analyses import catalogue
 from jaxfid.report.figures import render
 from jaxfid.report.html import report_page
 from jaxfid.report.results import Results, short_names
-from jaxfid.store.atomic import write_bytes, write_json
+from jaxfid.store.atomic import read_json, write_bytes, write_json
 
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)\s*[=+\-@]|[\t\r]")
 
@@ -39,6 +41,7 @@ def write_results(out: Path, results: Sequence[Results], manifest: Mapping[str, 
         "segments.parquet": [result.study.segment_table() for result in results],
         "fidelity.csv": [result.comparison.table for result in results],
     }
+    _remove_earlier_run(out)
     for name, parts in tables.items():
         write_table(out / name, pd.concat(parts, ignore_index=True))
     pictures = {}
@@ -61,3 +64,15 @@ def write_results(out: Path, results: Sequence[Results], manifest: Mapping[str, 
             write_table(out / f"{prefix}breakdown.csv", verdict.breakdown)
     write_json(out / "manifest.json", manifest)
     write_bytes(out / "report.html", report_page(results, pictures, manifest).encode())
+
+
+def _remove_earlier_run(out: Path) -> None:
+    """An old verdict or figure beside a new report would pass for part of it."""
+    earlier = read_json(out / "manifest.json")
+    if not isinstance(earlier, dict) or "format_version" not in earlier:
+        return
+    for prefix in ["", *(f"{task}_" for task in earlier.get("tasks", ()))]:
+        for name in ("verdict.json", "verdict.csv", "breakdown.csv"):
+            (out / f"{prefix}{name}").unlink(missing_ok=True)
+        for name, ending in product(catalogue(), ("png", "pdf", "csv")):
+            (out / "figures" / f"{prefix}{name}.{ending}").unlink(missing_ok=True)

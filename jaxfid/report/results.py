@@ -10,10 +10,11 @@ import pandas as pd
 
 from jaxfid.analyses import chosen
 from jaxfid.analyses.base import Analysis, Finding, once_per_pair
-from jaxfid.records import digest
+from jaxfid.records import Extra, digest
 from jaxfid.settings import Settings
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
+from jaxfid.verdict.evidence import levels
 from jaxfid.verdict.verdict import Verdict, judge
 
 
@@ -36,6 +37,13 @@ class Results:
         signs = table[table["statistic"] == "r"].rename(columns={"value": "r"})[[*keys, "r"]]
         figures = self.comparison.headline.dropna(subset="value").merge(signs, on=keys)
         return once_per_pair(self.comparison, figures) if len(figures) else figures
+
+
+def requested(settings: Settings) -> tuple[list[Analysis], frozenset[Extra]]:
+    """The analyses and the costly signals that they need. A wrong name fails here, early."""
+    levels(settings.audit)
+    analyses = chosen(settings.analyses)
+    return analyses, frozenset(analysis.extra for analysis in analyses if analysis.extra)
 
 
 def analyse(study: Study, analyses: Sequence[Analysis], settings: Settings) -> Results:

@@ -1,6 +1,5 @@
 """Scores open weights with the token-tree engine."""
 
-import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -60,7 +59,7 @@ class LocalScorer:
     @cached_property
     def weights_hash(self) -> str:
         checkpoint = self.checkpoint
-        if not checkpoint.has_weights:
+        if not (checkpoint.has_weights or devices.several_hosts()):
             self.geometry()  # Refuse a model that cannot fit before downloading it.
         marker = checkpoint.folder / ORBAX_MARKER
         return digest(self._hashes([marker] if checkpoint.is_orbax else checkpoint.weight_files()))
@@ -69,12 +68,16 @@ class LocalScorer:
         files = self._hashes(self.checkpoint.small_files())
         return digest([_METHOD, self.weights_hash, files, self.model.template, self.dtype])
 
-    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
+    def check_tensors(self) -> None:
+        """Matches the files to the config, from their headers alone."""
         from jaxfid.models.safetensors_io import locate
 
-        context = self.config.context
         if not self.checkpoint.is_orbax:
             locate(self.checkpoint.weight_files(), self.config)
+
+    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
+        context = self.config.context
+        self.check_tensors()
         if readout.labels:
             label_targets(self.encoder, readout)
         self.longest = max((n for n in self.lengths(jobs) if n <= context), default=1)
@@ -160,6 +163,8 @@ class LocalScorer:
             for (label, _), tokens in zip(targets.slots, targets.sequences, strict=True):
                 text = "|".join(map(self.encoder.text_of, tokens))
                 details["label_tokens"][readout.labels[label]].append(text)
+            if len(set(targets.direction_tokens)) == 1:
+                notes.append("two labels start with the same token, so it has no readout direction")
             if targets.whole_names:
                 notes.append("a label takes several tokens, so every label's whole name is scored")
         if noise := self._noise.get(readout.key):
@@ -168,9 +173,8 @@ class LocalScorer:
                 f"{self.dtype} moved the log-odds of {noise['n']} sample variants by "
                 f"{noise['rms']:.3f} (RMS) and at most {noise['max']:.3f} from float32 arithmetic"
             )
-        named = re.search(r"[a-z]+", Path(self.model.id).name.lower().removeprefix("meta-"))
         return ModelInfo(
-            family=self.model.family or (named[0] if named else self.config.family),
+            family=self.model.named_family() or self.config.family,
             open_weights=self.model.open_weights is not False,
             parameters=count_parameters(self.config),
             instruct=not chat.plain,

@@ -32,6 +32,8 @@ class _Trunk:
     states: States | None = None
     attention: TokenAttention | None = None
     lens_kl: Array | None = None
+    log_probs: np.ndarray | None = None
+    finished: list["_Variant"] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -178,9 +180,18 @@ class Sweep:
                         )
                 variant.unread -= 1
                 if not variant.unread:
-                    yield from self._finished(variant)
+                    yield from self._release(variant)
 
-    def _finished(self, variant: _Variant) -> Iterator[Score]:
+    def _release(self, variant: _Variant) -> Iterator[Score]:
+        """An edit's score holds the original's of the same pass, so it waits for that."""
+        trunk = variant.trunk
+        trunk.finished.append(variant)
+        if variant.edits[0] is None:
+            trunk.log_probs = trunk.targets.log_probs(variant.totals, self.readout)
+        while trunk.log_probs is not None and trunk.finished:
+            yield from self._scores_of(trunk.finished.pop())
+
+    def _scores_of(self, variant: _Variant) -> Iterator[Score]:
         trunk, prompt = variant.trunk, variant.trunk.job.prompt
         shared = variant.values | {
             "log_probs": trunk.targets.log_probs(variant.totals, self.readout)
@@ -192,13 +203,13 @@ class Sweep:
                 own = {} if trunk.lens_kl is None else {"lens_kl": np.asarray(trunk.lens_kl)}
                 yield Score(prompt, None, shared | own, note=variant.top_tokens)
             else:
-                assert trunk.attention is not None
+                assert trunk.attention is not None and trunk.log_probs is not None
                 tokens = trunk.encoded.tokens_of(edit)
                 own = {
                     f"attention_{name}": np.asarray(weights)[tokens].sum()
                     for name, weights in trunk.attention._asdict().items()
                 }
-                yield Score(prompt, edit, shared | own)
+                yield Score(prompt, edit, shared | own | {"original_log_probs": trunk.log_probs})
 
     @cached_property
     def _random_directions(self) -> Float[np.ndarray, "directions width"]:

@@ -8,12 +8,11 @@ import pandas as pd
 from jaxfid.errors import JaxfidError
 from jaxfid.metrics.agreement import Series
 from jaxfid.records import Job, Readout
-from jaxfid.settings import Settings
 from jaxfid.steering.prompts import SystemPrompts
 from jaxfid.store.store import Shelf
-from jaxfid.study.assemble import assemble
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Reading, Study
+from jaxfid.study.workspace import Workspace
 from jaxfid.text.plan import Plan, make_plan
 
 BASELINE = "baseline"
@@ -74,12 +73,12 @@ def assemble_conditions(
     plans: Mapping[str, Plan],
     shelves: Mapping[str, Shelf],
     readout: Readout,
-    settings: Settings,
+    workspace: Workspace,
 ) -> Conditions:
     def study_of(name: str, skipped: dict[int, str]) -> Study:
         plan = replace(plans[name], task=replace(plans[name].task, skipped=skipped))
         try:
-            return assemble(plan, shelves, readout, settings.bootstrap, settings.audit.by)
+            return workspace.assemble(plan, shelves, readout)
         except JaxfidError as error:
             raise JaxfidError(f"Under {name}: {error}") from None
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 import pandas as pd
 
+from jaxfid import devices
 from jaxfid.errors import JaxfidError, unknown
 from jaxfid.records import SPELLINGS, Job, Prompt, Readout, Scorer, label_totals
 from jaxfid.scorers import api_of, provider_of
@@ -114,7 +115,7 @@ def _check_possible(workspace: Workspace) -> None:
             "command=compare reads stored scores, and does not optimise. Set system_prompts.path "
             "to the system_prompts.yaml of the earlier run."
         )
-    if workspace.settings.distributed.enabled:
+    if devices.several_hosts():
         raise JaxfidError(
             "An optimisation runs on one host. Run it there, then give its system_prompts.yaml "
             "to the other hosts as system_prompts.path."

@@ -5,6 +5,7 @@ import io
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,32 +58,23 @@ class Store:
             )
         self._marked = version == FORMAT_VERSION
 
-    def shelf(self, name: str, fingerprint: str, readout: Readout, dtype: str | None) -> Shelf:
-        """The shelf of this exact model. `last_shelf` finds it again by name."""
-        self._mark()
-        shelf = self.peek(fingerprint, readout)
-        for path in {self._name_file(name, readout, asked) for asked in (dtype, None)}:
-            entry = {"name": name, "shelf": shelf.folder.name}
-            if read_json(path) != entry:
-                write_json(path, entry)
-        return shelf
-
-    def peek(self, fingerprint: str, readout: Readout) -> Shelf:
-        """The same shelf, with no change to what `last_shelf` finds."""
+    def shelf(self, fingerprint: str, readout: Readout) -> Shelf:
+        """The shelf of this exact model."""
         return Shelf(self.root / "scores" / digest([fingerprint, readout.key]))
 
-    def last_shelf(self, name: str, readout: Readout, dtype: str | None) -> Shelf:
-        """Where `name` was last scored; needs neither the model nor a key."""
-        entry = read_json(self._name_file(name, readout, dtype))
-        if not isinstance(entry, dict) or "shelf" not in entry:
-            raise JaxfidError(
-                f"The store {self.root} has no scores of {name} for these labels"
-                f"{f' in {dtype}' if dtype else ''}. Score it with command=run, or check store=."
-            )
-        return Shelf(self.root / "scores" / entry["shelf"])
+    def remember(self, alias: Any, readout: Readout, shelf: Shelf) -> None:
+        """Lets `recall` find a shelf from a model's settings, with no model and no key."""
+        path, entry = self._name_file(alias, readout), {"model": alias, "shelf": shelf.folder.name}
+        if read_json(path) != entry:
+            write_json(path, entry)
+
+    def recall(self, alias: Any, readout: Readout) -> Shelf | None:
+        entry = read_json(self._name_file(alias, readout))
+        known = isinstance(entry, dict) and "shelf" in entry
+        return Shelf(self.root / "scores" / entry["shelf"]) if known else None
 
     def replies(self, endpoint: str) -> Replies:
-        self._mark()
+        self.mark()
         return Replies(self.root / "replies" / endpoint)
 
     def file_hash(self, path: Path) -> str:
@@ -101,10 +93,11 @@ class Store:
             write_json(memo, found)
         return found
 
-    def _name_file(self, name: str, readout: Readout, dtype: str | None) -> Path:
-        return self.root / "names" / f"{digest([name, readout.key, dtype])}.json"
+    def _name_file(self, alias: Any, readout: Readout) -> Path:
+        return self.root / "names" / f"{digest([alias, readout.key])}.json"
 
-    def _mark(self) -> None:
+    def mark(self) -> None:
+        """States the format. Called before anything is written."""
         if not self._marked:
             write_json(self._marker, {"format": FORMAT_VERSION})
             self._marked = True

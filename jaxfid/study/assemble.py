@@ -16,7 +16,7 @@ from jaxfid.text.plan import Plan
 
 _LOW_LABEL_MASS = 0.1
 _BASE = (
-    *("log_probs", "floor", "repeat_log_probs"),
+    *("log_probs", "original_log_probs", "floor", "repeat_log_probs"),
     *("projection", "direction_norm", "direct", "indirect"),
     *SEGMENT_SIGNALS,
 )

@@ -12,12 +12,14 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxfid import devices
-from jaxfid.errors import JaxfidError
+from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Edit, Job, Prompt, Readout, Score, Scorer
 from jaxfid.scorers.local import LocalScorer
 from jaxfid.store.store import Shelf, Store
 
 log = logging.getLogger(__name__)
+
+_EARLY_SCORES = 40
 
 
 def keys_of(jobs: Sequence[Job]) -> list[str]:
@@ -51,12 +53,13 @@ class Scoring:
     """Scores models one at a time. One that fails is noted, and the others go on."""
 
     store: Store
-    dtype: str | None
     failures: dict[str, JaxfidError] = field(default_factory=dict)
     timings: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def shelf(self, scorer: Scorer, readout: Readout) -> Shelf:
-        return self.store.shelf(scorer.name, scorer.fingerprint(), readout, self.dtype)
+        if devices.is_leader():
+            self.store.mark()
+        return self.store.shelf(scorer.fingerprint(), readout)
 
     def fill_all(
         self, scorers: Sequence[Scorer], jobs: Sequence[Job], readout: Readout
@@ -64,7 +67,11 @@ class Scoring:
         """The shelves of the models that finished."""
         # Local models go first: a prompt that is too long for one is then never paid for.
         ordered = sorted(scorers, key=lambda scorer: not isinstance(scorer, LocalScorer))
+        ordered = [scorer for scorer in ordered if scorer.name not in self.failures]
         shelves = {scorer.name: self.shelf(scorer, readout) for scorer in ordered}
+        if devices.several_hosts():
+            local = [shelves[s.name].folder.name for s in ordered if isinstance(s, LocalScorer)]
+            devices.require_same([local, keys_of(jobs)], "their models or their rows")
         try:
             for scorer in ordered:
                 own = readout_for(scorer, readout)
@@ -76,6 +83,8 @@ class Scoring:
                     with closing(scorer):
                         self.fill(scorer, shelf, jobs, readout_for(scorer, readout))
                 except JaxfidError as error:
+                    if devices.several_hosts() and isinstance(scorer, LocalScorer):
+                        raise  # The other hosts are still inside this model's programs.
                     self.failures[scorer.name] = JaxfidError(str(error))
                     del shelves[scorer.name]
                     log.warning("%s stopped early: %s", scorer.name, error)
@@ -98,7 +107,7 @@ class Scoring:
         started, scored = time.perf_counter(), 0
         if left := _work_for(scorer, shelf, jobs, readout):
             with self._saving(scorer.name, shelf, left, readout, quiet) as save:
-                for score in scorer.score(left, readout):
+                for score in _watched(scorer.name, scorer.score(left, readout), readout):
                     if not scored and devices.is_leader():
                         shelf.write_info(scorer.describe(readout))
                     save(score)
@@ -147,6 +156,21 @@ def _work_for(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readou
         "residuals" in readout.extras and shelf.read_arrays("unembedding") is None
     )
     return [Job(job.prompt) for job in jobs[:1]] if _agreed(scorer, np.array([lost]))[0] else []
+
+
+def _watched(name: str, scores: Iterator[Score], readout: Readout) -> Iterator[Score]:
+    """Warns early, while little is spent, of a label that a model never lists."""
+    seen = np.zeros(len(readout.empty_log_probs()), bool)
+    for count, score in enumerate(scores, 1):
+        if count <= _EARLY_SCORES and "log_probs" in score.values:
+            seen |= np.isfinite(np.reshape(score.values["log_probs"], (len(seen), -1))).any(1)
+        if count == _EARLY_SCORES and (unseen := list(compress(readout.labels, ~seen))):
+            log.warning(
+                "%s has not listed %s in its first %d replies. If that label is several tokens, "
+                "stop with Ctrl-C and name its first token in task.stems.",
+                *(name, listed(unseen), count),
+            )
+        yield score
 
 
 def _cost(prompt: Prompt, edit: Edit | None) -> int:

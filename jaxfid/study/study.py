@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxfid.errors import JaxfidError
 from jaxfid.metrics.bootstrap import Weights, resample
 from jaxfid.records import SPELLINGS, ModelInfo, label_totals, log_odds_of
 from jaxfid.settings import AblationSettings, BootstrapSettings, TaskSettings
@@ -44,6 +45,10 @@ class ModelScores:
     def response(self, reading: Reading = "listed") -> Float[np.ndarray, "segments labels"]:
         """How much of each label's log-probability a segment's edit takes away."""
         original, edited = self._read(reading)
+        if "original_log_probs" in self.edited and reading != "repeat":
+            # The original as the edit's own pass scored it, so that a resumed run's rounding
+            # never enters a difference.
+            return _totals({"log_probs": self.edited["original_log_probs"]}, reading) - edited
         return original[self.owner] - edited
 
     @cached_property
@@ -133,6 +138,16 @@ class Study:
     def weights(self) -> Weights:
         """The same resamples serve every figure, so that differences are paired."""
         return resample(self.cluster.max() + 1, self.bootstrap.resamples, self.bootstrap.seed)
+
+    def require_log_odds(self) -> None:
+        """A run in which a model never gave both labels has failed, whatever it wrote."""
+        for name, scores in self.models.items():
+            released = scores.info.details.get("kind") == "published"
+            if self.task.labels and not released and np.isnan(scores.log_odds).all():
+                raise JaxfidError(
+                    f"{name} gave log-odds for no prompt. An API lists single tokens: name each "
+                    "label's first token in task.stems, or raise api.top_k."
+                )
 
     def prompt_table(self) -> pd.DataFrame:
         tables = []

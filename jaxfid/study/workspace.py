@@ -8,8 +8,8 @@ from typing import Any
 from jaxfid import devices
 from jaxfid.errors import JaxfidError, listed, unknown
 from jaxfid.presets import Presets
-from jaxfid.records import Extra, Job, Readout, Scorer
-from jaxfid.scorers import make_scorer, provider_of
+from jaxfid.records import Extra, Job, Readout, Scorer, digest
+from jaxfid.scorers import api_of, make_scorer, provider_of
 from jaxfid.scorers.local import LocalScorer
 from jaxfid.scorers.published import PREFIX, Release, Released
 from jaxfid.scorers.remote import Budget
@@ -32,7 +32,7 @@ class Workspace:
     ) -> None:
         self.settings, self.presets = settings, presets or Presets()
         self.store, self.budget = Store(settings.store), Budget(settings.budget)
-        self.scoring = Scoring(self.store, settings.dtype)
+        self.scoring = Scoring(self.store)
         self.models = [
             entry if isinstance(entry, Scorer) else self.presets.model(entry)
             for entry in models or settings.models
@@ -59,8 +59,23 @@ class Workspace:
 
     def tasks(self) -> list[TaskSettings]:
         """`task`, or each of `tasks` under the same row limit."""
-        task = self.settings.task
-        return [self.presets.task(name, limit=task.limit) for name in self.settings.tasks] or [task]
+        task, default = self.settings.task, self.presets.task("reviews")
+        if not self.settings.tasks:
+            if task.path and task.system == default.system and task.labels != default.labels:
+                raise JaxfidError(
+                    "Your rows would get the default task's system prompt, which asks for a "
+                    "review's sentiment. Add task=custom."
+                )
+            return [task]
+        if replace(task, limit=None) != default:
+            raise JaxfidError(
+                "With `tasks`, as in +experiment=paper, only task.limit applies. Put other changes "
+                "in a task's own YAML file, or choose among the tasks with tasks=[...]."
+            )
+        tasks = [self.presets.task(name, limit=task.limit) for name in self.settings.tasks]
+        if len({one.name for one in tasks}) < len(tasks):
+            raise JaxfidError("Two of `tasks` have the same name. Give each its own `name:`.")
+        return tasks
 
     def plan(
         self,
@@ -105,17 +120,17 @@ class Workspace:
 
     def shelves(self, jobs: Sequence[Job], readout: Readout) -> dict[str, Shelf]:
         """Scores what is missing, unless the command reads stored scores only."""
-        settings = self.settings
-        if settings.command in ("compare", "export"):
-            return {
-                model.name: self.store.last_shelf(model.name, readout, settings.dtype)
-                for model in self._own
-            }
+        if self.settings.command in ("compare", "export"):
+            return {model.name: self._recalled(model, readout) for model in self._own}
         # Every host runs the local models in step; the leader alone calls an API.
         scorers = [s for s in self.scorers if devices.is_leader() or isinstance(s, LocalScorer)]
         shelves = self.scoring.fill_all(scorers, jobs, readout)
         if scorers and not shelves:
             self.raise_failures()
+        for model, scorer in zip(self._own, self.scorers, strict=True):
+            if model.name in shelves and devices.is_leader():
+                for dtype in {None, getattr(scorer, "dtype", None)}:
+                    self.store.remember(self._alias(model, dtype), readout, shelves[model.name])
         return {model.name: shelves[model.name] for model in self._own if model.name in shelves}
 
     def study(
@@ -129,8 +144,20 @@ class Workspace:
             released.check_rows(plan, releases)
             readout = replace(readout_of(task), extras=extras)
             shelves = self.shelves(plan.jobs, readout)
-            study = assemble(plan, shelves, readout, settings.bootstrap, settings.audit.by)
+            study = self.assemble(plan, shelves, readout)
         return released.with_released(study, releases) if releases else study
+
+    def assemble(self, plan: Plan, shelves: Mapping[str, Shelf], readout: Readout) -> Study:
+        """What the settings now say of a model's family and size outranks what was stored."""
+        study = assemble(plan, shelves, readout, self.settings.bootstrap, self.settings.audit.by)
+        for model in self._own:
+            if isinstance(model, ModelSettings) and (scores := study.models.get(model.name)):
+                stated = {
+                    key: getattr(model, key) for key in ("family", "open_weights", "parameters")
+                }
+                info = replace(scores.info, **{k: v for k, v in stated.items() if v is not None})
+                study.models[model.name] = replace(scores, info=info)
+        return study
 
     def follow(self, plan: Plan | None, extras: frozenset[Extra]) -> None:
         """What a host other than the leader does in place of `study`."""
@@ -140,3 +167,27 @@ class Workspace:
     def raise_failures(self) -> None:
         if failures := self.scoring.failures:
             raise JaxfidError("\n".join(f"{name}: {error}" for name, error in failures.items()))
+
+    def _alias(self, model: ModelSettings | Scorer, dtype: str | None) -> dict[str, Any]:
+        """The settings that change a model's numbers, and that are known without the model."""
+        if not isinstance(model, ModelSettings):
+            return {"name": model.name}
+        options: dict[str, Any]
+        if provider_of(model) == "local":
+            options = {"revision": model.revision, "template": model.template, "dtype": dtype}
+        else:
+            api = api_of(model, self.settings)
+            options = {
+                "top_k": api.top_k,
+                "continuation": api.continuation,
+                "extra": digest(api.extra),
+            }
+        return {"name": model.name, "id": model.id, **options}
+
+    def _recalled(self, model: ModelSettings | Scorer, readout: Readout) -> Shelf:
+        if shelf := self.store.recall(self._alias(model, self.settings.dtype), readout):
+            return shelf
+        raise JaxfidError(
+            f"The store {self.store.root} has no scores of {model.name} with these labels and "
+            "model settings. Score it with command=run, or check store=."
+        )

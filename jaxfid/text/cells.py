@@ -15,6 +15,10 @@ from jaxfid import limits
 from jaxfid.errors import JaxfidError, listed, unknown
 
 
+class Numeral(str):
+    """A JSON number, as it was written."""
+
+
 def normalised(name: str) -> str:
     """Headers and answers match whatever their case and spacing."""
     return " ".join(name.replace("_", " ").replace("\ufeff", "").split()).casefold()
@@ -100,9 +104,21 @@ def _flatten(name: str, value: Any, row: dict[str, str], place: str, depth: int)
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             _flatten(f"{name}.{key}", item, row, place, depth + 1)
-        row[name] = json.dumps(value, ensure_ascii=False, default=as_text, skipkeys=True)
+        row[name] = _as_json(value)
     else:
         row[name] = as_text(value)
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, Mapping):
+        fields = (f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items())
+        return "{" + ", ".join(fields) + "}"
+    if isinstance(value, list | tuple | np.ndarray):
+        return "[" + ", ".join(map(_as_json, value)) + "]"
+    if isinstance(value, Numeral):
+        return str(value)
+    value = value.item() if isinstance(value, np.number | np.bool_) else value
+    return json.dumps(value, ensure_ascii=False, default=as_text)
 
 
 def as_text(value: Any) -> str:

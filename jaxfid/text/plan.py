@@ -56,7 +56,10 @@ def sampled(total: int, ablation: AblationSettings) -> np.ndarray:
     if ablation.sample is None or ablation.sample >= total:
         return np.arange(total)
     generator = np.random.default_rng(ablation.seed)
-    return np.sort(generator.choice(total, ablation.sample, replace=False))
+    if ablation.rules == "published":
+        return np.sort(generator.choice(total, ablation.sample, replace=False))
+    # Each pair keeps its draw when rows are added, so a larger limit picks no new old pair.
+    return np.sort(np.argsort(generator.random(total))[: ablation.sample])
 
 
 def make_plan(

@@ -12,7 +12,7 @@ from jaxfid import limits
 from jaxfid.errors import JaxfidError, first_line, listed, unknown
 from jaxfid.presets import Presets
 from jaxfid.settings import TaskSettings
-from jaxfid.text.cells import Table, check_size, table_of, table_of_grid
+from jaxfid.text.cells import Numeral, Table, check_size, table_of, table_of_grid
 from jaxfid.text.delimited import decoded, grid_of
 from jaxfid.text.workbooks import sheet_of
 
@@ -84,7 +84,7 @@ def _json_values(text: str, path: Path) -> Iterator[Any]:
 
     # Numbers stay as written: 1.50 is not 1.5 in a prompt.
     decoder = json.JSONDecoder(
-        parse_float=str, parse_int=str, strict=False, object_pairs_hook=fields
+        parse_float=Numeral, parse_int=Numeral, strict=False, object_pairs_hook=fields
     )
     position = 0
     while True:

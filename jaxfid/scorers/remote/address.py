@@ -32,8 +32,10 @@ class Address:
         self.vertex = api.vertex and self.provider == "gemini"
         default, url_env, key_envs = _SERVICES["vertex" if self.vertex else self.provider]
         self.key_envs = (api.key_env,) if api.key_env else key_envs
-        if not all(name.isidentifier() for name in self.key_envs):
-            raise JaxfidError("api.key_env takes the name of an environment variable, not the key.")
+        if not all(name.isidentifier() and name.isupper() for name in self.key_envs):
+            raise JaxfidError(
+                "api.key_env takes the upper-case name of an environment variable, not the key."
+            )
 
         given = api.base_url or os.environ.get(url_env)
         try:

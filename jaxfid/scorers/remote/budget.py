@@ -26,7 +26,7 @@ class Quote:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Usage:
     input: int = 0
     output: int = 0
 
@@ -104,7 +104,7 @@ class Budget:
                 self._changed.wait()  # Calls in flight mostly cost less than was set aside.
             self._accounts[name].calls += 1
 
-    def settle(self, name: str, worst_usd: float | None, used: Tokens, usd: float | None) -> None:
+    def settle(self, name: str, worst_usd: float | None, used: Usage, usd: float | None) -> None:
         with self._changed:
             if worst_usd:
                 self._reserved.remove(worst_usd)

@@ -10,7 +10,7 @@ import tenacity
 from jaxfid.errors import JaxfidError
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
-from jaxfid.scorers.remote.budget import Budget, Tokens
+from jaxfid.scorers.remote.budget import Budget, Usage
 from jaxfid.scorers.remote.wire import Provider, Request, Response
 from jaxfid.settings import ApiSettings
 
@@ -104,14 +104,14 @@ class Caller:
         worst = request.most_tokens.usd(self._api)
         self._budget.reserve(self._address.name, worst)
         # A call with no reply, or no usage in it, may have been billed in full.
-        used: Tokens | None = None
+        used: Usage | None = None
         try:
             response = self._send(request)
             if response.status is not None:
-                used = self._provider.usage(response.body) if response.status == 200 else Tokens()
+                used = self._provider.usage(response.body) if response.status == 200 else Usage()
         finally:
             usd = worst if used is None else used.usd(self._api)
-            self._budget.settle(self._address.name, worst, used or Tokens(), usd)
+            self._budget.settle(self._address.name, worst, used or Usage(), usd)
         if failures.is_transient(response):
             log.debug("%s: %s", self._address.name, failures.gist(response))
             if seconds := failures.retry_after(response):

@@ -7,7 +7,7 @@ from typing import Any
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Prompt
 from jaxfid.scorers.remote.address import Address
-from jaxfid.scorers.remote.budget import Tokens
+from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.wire import (
     Json,
     Listing,
@@ -123,7 +123,7 @@ class GeminiApi:
         parts = items(body, "candidates", 0, "content", "parts")
         return "".join(str(dig(part, "text") or "") for part in parts if not dig(part, "thought"))
 
-    def usage(self, body: Json) -> Tokens | None:
+    def usage(self, body: Json) -> Usage | None:
         # The total includes thinking, which is billed as output.
         prompt = dig(body, "usageMetadata", "promptTokenCount")
         if total := counted(prompt, dig(body, "usageMetadata", "totalTokenCount")):

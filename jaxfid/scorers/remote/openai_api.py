@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxfid.records import Prompt
 from jaxfid.scorers.remote.address import Address
-from jaxfid.scorers.remote.budget import Tokens
+from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.wire import (
     Json,
     Listing,
@@ -133,7 +133,7 @@ class OpenAiApi:
         content = dig(body, "choices", 0, "message", "content")
         return content if isinstance(content, str) else ""
 
-    def usage(self, body: Json) -> Tokens | None:
+    def usage(self, body: Json) -> Usage | None:
         return counted(dig(body, "usage", "prompt_tokens"), dig(body, "usage", "completion_tokens"))
 
 

@@ -15,13 +15,13 @@ _LEAST_MASS = 1e-7
 
 
 @dataclass(frozen=True)
-class Reading:
+class LabelValues:
     log_probs: Float[np.ndarray, "labels spellings"]
     floor: float = math.nan
     top: str | None = None
 
 
-def from_listing(listing: Listing, readout: Readout, completion: str | None) -> Reading:
+def from_listing(listing: Listing, readout: Readout, completion: str | None) -> LabelValues:
     tokens = [
         (_plain(token), float(value))
         for token, value in listing.tokens
@@ -40,15 +40,17 @@ def from_listing(listing: Listing, readout: Readout, completion: str | None) -> 
         word = _plain(completion or "").strip()
         if found := [summed[text] for text in (word, f" {word}") if text in summed]:
             log_probs[0, 0] = np.logaddexp.reduce(found)
-        return Reading(log_probs, top=top)
+        return LabelValues(log_probs, top=top)
     for label, spellings in enumerate(readout.spellings):
         for slot, text in enumerate(spellings):
             if text is not None:
                 log_probs[label, slot] = summed.get(_plain(text), math.nan)
-    return Reading(log_probs, _floor([value for _, value in tokens], listing.ranked), top)
+    return LabelValues(log_probs, _floor([value for _, value in tokens], listing.ranked), top)
 
 
-def from_prompt_tokens(tokens: list[tuple[str, Any]], readout: Readout, completion: str) -> Reading:
+def from_prompt_tokens(
+    tokens: list[tuple[str, Any]], readout: Readout, completion: str
+) -> LabelValues:
     """Sums the tokens at the prompt's end, which must spell the completion and nothing more."""
     word, tail, total = _plain(completion).strip(), "", 0.0
     for token, value in reversed(tokens):
@@ -65,7 +67,7 @@ def from_prompt_tokens(tokens: list[tuple[str, Any]], readout: Readout, completi
         raise NoAnswer("the tokens that the server scored do not end with the completion")
     log_probs = readout.empty_log_probs()
     log_probs[0, 0] = total
-    return Reading(log_probs)
+    return LabelValues(log_probs)
 
 
 def _floor(values: list[float], ranked: bool) -> float:

@@ -1,7 +1,6 @@
 """Label log-probabilities from an API."""
 
 import heapq
-import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Edit, Job, ModelInfo, Prompt, Readout, Score, digest
-from jaxfid.scorers.remote.budget import Budget, Quote, Tokens
+from jaxfid.scorers.remote.budget import Budget, Quote, Usage
 from jaxfid.scorers.remote.endpoint import Endpoint
-from jaxfid.scorers.remote.reading import Reading, from_listing, from_prompt_tokens
+from jaxfid.scorers.remote.reading import LabelValues, from_listing, from_prompt_tokens
 from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
 from jaxfid.settings import ApiSettings, ModelSettings
 from jaxfid.store.store import Store
@@ -23,7 +22,7 @@ PROBES = 3
 
 Variant = tuple[Prompt, Edit | None]
 #: The variants that share each request, by its key. Bodies are rebuilt, to keep memory small.
-Plan = dict[str, list[Variant]]
+Calls = dict[str, list[Variant]]
 
 
 class RemoteScorer:
@@ -62,7 +61,6 @@ class RemoteScorer:
 
     def describe(self, readout: Readout) -> ModelInfo:
         address = self._endpoint.address
-        stem = re.search(r"(?:meta-)?([a-z]+)", address.model.rpartition("/")[2].lower())
         details = {
             "kind": "api",
             "provider": address.provider,
@@ -73,7 +71,7 @@ class RemoteScorer:
             "continuation": None if readout.labels else self._api.continuation,
         }
         return ModelInfo(
-            family=self._model.family or (stem[1] if stem else address.provider),
+            family=self._model.named_family() or address.provider,
             open_weights=bool(self._model.open_weights),
             parameters=self._model.parameters,
             details=details | {key: sorted(found) for key, found in self._seen.items()},
@@ -84,7 +82,7 @@ class RemoteScorer:
             run.close()
         self._endpoint.close()
 
-    def _run(self, plan: Plan, readout: Readout) -> Generator[Score, None, None]:
+    def _run(self, plan: Calls, readout: Readout) -> Generator[Score, None, None]:
         yield from self._finished(plan, list(plan), readout)
         if not plan:
             return
@@ -96,7 +94,7 @@ class RemoteScorer:
                     for request in arrivals:
                         yield from self._finished(plan, [replace(request, draw=0).key], readout)
 
-    def _finished(self, plan: Plan, keys: list[str], readout: Readout) -> Iterator[Score]:
+    def _finished(self, plan: Calls, keys: list[str], readout: Readout) -> Iterator[Score]:
         """Score those of `keys` whose replies are all in the cache, and strike them off."""
         for key in keys:
             if key in plan and key in self._endpoint.replies:
@@ -121,7 +119,7 @@ class RemoteScorer:
 
     def _read(
         self, request: Request, prompt: Prompt, readout: Readout, response: Response | None = None
-    ) -> Reading:
+    ) -> LabelValues:
         body, provider = self._endpoint.body(request, response), self._endpoint.provider
         for key, found in (
             ("system_fingerprints", body.get("system_fingerprint")),
@@ -133,7 +131,7 @@ class RemoteScorer:
             return from_listing(provider.listing(body), readout, prompt.completion)
         return from_prompt_tokens(provider.prompt_tokens(body), readout, prompt.completion or "")
 
-    def _probe(self, plan: Plan, readout: Readout) -> None:
+    def _probe(self, plan: Calls, readout: Readout) -> None:
         """Make the run's first calls one at a time, and stop it if none can be read."""
         method, replies = self._method(readout), self._endpoint.replies
         if method in self._probed:
@@ -182,21 +180,21 @@ class RemoteScorer:
             f"prompt{'s' * (len(reasons) > 1)}: {why}. {advice}"
         )
 
-    def _quote(self, plan: Plan, readout: Readout) -> Quote:
+    def _quote(self, plan: Calls, readout: Readout) -> Quote:
         sizes = [request.likely_tokens for request in self._uncached(plan, readout)]
-        tokens = Tokens(sum(size.input for size in sizes), sum(size.output for size in sizes))
+        tokens = Usage(sum(size.input for size in sizes), sum(size.output for size in sizes))
         cached = len(plan) * (1 + self._api.repeat) - len(sizes)
         return Quote(len(sizes), cached, tokens.input, tokens.output, tokens.usd(self._api))
 
-    def _plan(self, jobs: Sequence[Job], readout: Readout) -> Plan:
-        plan: Plan = {}
+    def _plan(self, jobs: Sequence[Job], readout: Readout) -> Calls:
+        plan: Calls = {}
         for job in jobs:
             for edit in job.variants:
                 variant = (job.prompt, edit)
                 plan.setdefault(self._draws(variant, readout)[0].key, []).append(variant)
         return plan
 
-    def _uncached(self, plan: Plan, readout: Readout) -> Iterator[Request]:
+    def _uncached(self, plan: Calls, readout: Readout) -> Iterator[Request]:
         for variants in plan.values():
             for request in self._draws(variants[0], readout):
                 if request.key not in self._endpoint.replies:

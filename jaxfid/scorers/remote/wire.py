@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Prompt, Status, digest
-from jaxfid.scorers.remote.budget import Tokens
+from jaxfid.scorers.remote.budget import Usage
 
 Json = dict[str, Any]
 
@@ -31,15 +31,15 @@ class Request:
         return digest([self.body, self.draw])
 
     @property
-    def likely_tokens(self) -> Tokens:
+    def likely_tokens(self) -> Usage:
         text = f"{self.prompt.system or ''}{self.prompt.user}{self.prompt.completion or ''}"
-        return Tokens(math.ceil(_bytes(text) / 4) + 12, self.output_tokens)
+        return Usage(math.ceil(_bytes(text) / 4) + 12, self.output_tokens)
 
     @property
-    def most_tokens(self) -> Tokens:
+    def most_tokens(self) -> Usage:
         """No token is shorter than a byte."""
         size = _bytes(json.dumps(self.body, ensure_ascii=False))
-        return Tokens(size + _TEMPLATE_TOKENS, self.output_tokens)
+        return Usage(size + _TEMPLATE_TOKENS, self.output_tokens)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Provider(Protocol):
 
     def text(self, body: Json) -> str: ...
 
-    def usage(self, body: Json) -> Tokens | None: ...
+    def usage(self, body: Json) -> Usage | None: ...
 
 
 def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> Json:
@@ -140,9 +140,9 @@ def is_log_prob(value: Any) -> bool:
     return type(value) in (int, float) and -9999 < value < 1e-3
 
 
-def counted(input_tokens: Any, output_tokens: Any) -> Tokens | None:
+def counted(input_tokens: Any, output_tokens: Any) -> Usage | None:
     if isinstance(input_tokens, int) and isinstance(output_tokens, int):
-        return Tokens(max(input_tokens, 0), max(output_tokens, 0))
+        return Usage(max(input_tokens, 0), max(output_tokens, 0))
     return None
 
 

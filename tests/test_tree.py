@@ -101,6 +101,16 @@ def test_the_path_survives_a_change_of_capacity(pair):
     assert len({capacity for _, capacity in engine.work.shapes}) > 3
 
 
+def test_long_prompts_whose_tiles_take_turns(pair):
+    engine, expected = pair
+    engine = Engine(engine.decoder, engine.placement.mesh, "float32", Geometry(256, 32, 64, 16))
+    trunk = np.random.default_rng(1).integers(20, 2000, 1020).tolist()
+    sequences = [trunk, trunk[:900] + trunk[910:], trunk[:700] + trunk[720:]]
+    for logits, ids in zip(engine(sequences).logits, sequences, strict=True):
+        np.testing.assert_allclose(logits, expected.forward(ids)[0], atol=1e-4, rtol=0)
+    assert max(capacity for _, capacity in engine.work.shapes) >= 1024
+
+
 @pytest.mark.parametrize("sequences", [[], [[]], [[1] * 5000], [[10**6]], [[-1]]])
 def test_impossible_sequences_are_refused(pair, sequences):
     with pytest.raises(JaxfidError, match="oken"):

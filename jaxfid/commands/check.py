@@ -128,7 +128,7 @@ def _print_work(
     workspace: Workspace, scorer: LocalScorer, jobs: Sequence[Job], readout: Readout
 ) -> None:
     geometry = scorer.geometry()
-    if scorer.checkpoint.has_weights or not scorer.checkpoint.on_hub:
+    if scorer.checkpoint.has_weights or scorer.checkpoint.has_pickles:
         scorer.check_tensors()
     if scorer.checkpoint.has_weights:
         jobs = pending(scorer, workspace.store.shelf(scorer.fingerprint(), readout), jobs, readout)

@@ -1,7 +1,9 @@
 """Attention over the token tree, in portable XLA."""
 
+import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -45,7 +47,10 @@ def view_of(layout: Layout, kind: LayerKind, head_size: int, group: int) -> View
 
 def gathered(own: Array, carried: Array, slots: Int[Array, "*shape"]) -> Array:
     """The given slots of a chunk's own projections and the path's, heads first."""
-    pool = jnp.concatenate([own, carried], axis=1)
+    return _taken(jnp.concatenate([own, carried], axis=1), slots)
+
+
+def _taken(pool: Array, slots: Int[Array, "*shape"]) -> Array:
     return pool.at[:, jnp.maximum(slots, 0)].get(mode="promise_in_bounds")
 
 
@@ -54,17 +59,32 @@ def attend_tiles(
     path: Projections,
     slots: Int[Array, "tiles capacity"],
     bias: Float[Array, "tiles tile*group capacity"],
+    at_once: int | None = None,
 ) -> Float[Array, "tokens heads*head_size"]:
-    """Every token's attention output. A tile never touches the keys of other branches."""
+    """Every token's attention output. A tile never touches the keys of other branches.
+
+    `at_once` bounds how many tiles hold their scores at the same time.
+    """
     kv_heads, tokens, group, head_size = own.queries.shape
-    queries = own.queries.reshape(kv_heads, len(slots), -1, head_size).swapaxes(0, 1)
-    keys = gathered(own.keys, path.keys, slots).swapaxes(0, 1)
-    values = gathered(own.values, path.values, slots).swapaxes(0, 1)
-    scores = product("thqe,thke->thqk", queries, keys) + bias[:, None]
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-    # Dividing after the product touches head_size values a query, not `capacity`.
-    mixed = product("thqk,thke->thqe", weights.astype(values.dtype), values)
-    mixed = mixed / weights.sum(-1, keepdims=True)
+    keys = jnp.concatenate([own.keys, path.keys], axis=1)
+    values = jnp.concatenate([own.values, path.values], axis=1)
+
+    def attend(queries: Array, slots: Array, bias: Array) -> Float[Array, "t h q e"]:
+        scores = product("thqe,thke->thqk", queries, _taken(keys, slots).swapaxes(0, 1))
+        scores = scores + bias[:, None]
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+        seen = _taken(values, slots).swapaxes(0, 1)
+        # Dividing after the product touches head_size values a query, not `capacity`.
+        mixed = product("thqk,thke->thqe", weights.astype(seen.dtype), seen)
+        return mixed / weights.sum(-1, keepdims=True)
+
+    tiles = (own.queries.reshape(kv_heads, len(slots), -1, head_size).swapaxes(0, 1), slots, bias)
+    if at_once is None:
+        mixed = attend(*tiles)
+    else:
+        size = math.gcd(at_once, len(slots))
+        groups = [part.reshape(-1, size, *part.shape[1:]) for part in tiles]
+        mixed = jax.lax.map(lambda parts: attend(*parts), groups)
     by_token = mixed.reshape(len(slots), kv_heads, -1, group * head_size).swapaxes(1, 2)
     return by_token.reshape(tokens, -1)
 

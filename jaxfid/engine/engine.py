@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
@@ -49,7 +50,7 @@ class Engine:
         self.work = Work()
 
     def run(self, branches: Iterable[Branch]) -> Iterator[list[Batch]]:
-        """The batches of each chunk. Dispatch is asynchronous: nothing here waits."""
+        """The batches of each chunk. They may still be running on the device."""
         config, placement = self.decoder.config, self.placement
         paths: list[Projections] = []
         for chunk in pack(branches, self.geometry):
@@ -57,6 +58,8 @@ class Engine:
                 paths = [forward.empty_path(config, chunk.capacity, placement)] * len(config.layers)
             elif paths[0].keys.shape[1] != chunk.capacity:
                 paths = [forward.resized_path(path, chunk.capacity, placement) for path in paths]
+            # Staying half a chunk ahead keeps the device busy, and no more paths alive than that.
+            jax.block_until_ready(paths[len(paths) // 2])
             layout = placement.replicated(chunk.layout)
             trace, paths = forward.run_chunk(self.decoder, layout, paths, placement)
             self.work.tokens += chunk.used
@@ -71,6 +74,7 @@ class Engine:
                 )
                 for start in range(0, len(chunk.reads), placement.batch)
             ]
+            del trace
 
     def __call__(self, sequences: Sequence[Sequence[int]]) -> Activations:
         """Everything at the last token of each sequence, such as a prompt and its ablations."""

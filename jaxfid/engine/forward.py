@@ -22,6 +22,9 @@ from jaxfid.models.sharding import AnyMesh, constrained
 
 Tree = TypeVar("Tree")
 
+#: From this many keys on, all tiles' scores together would be the largest array of the pass.
+_LONG = 1024
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -163,8 +166,10 @@ def _layer(
     placement: Placement,
 ) -> tuple[Float[Array, "chunk width"], Float[Array, "reads 2 width"], Projections, Projections]:
     own, onward = _project(block, residual, path, view, layout, placement)
+    long_on_one_device = len(layout.carry) >= _LONG and placement.mesh.size == 1
+    at_once = max(placement.batch // 8, 1) if long_on_one_device else None
     with jax.named_scope("attention"):
-        attended = attend_tiles(own, path, jnp.asarray(layout.tile_slots), view.tile_bias)
+        attended = attend_tiles(own, path, jnp.asarray(layout.tile_slots), view.tile_bias, at_once)
     attended = constrained(attended, placement.mesh, "data", "model")
     middle, residual = block.complete(residual, attended, placement.dtype)
     stream = jnp.stack([middle[layout.read_slots], residual[layout.read_slots]], axis=1)

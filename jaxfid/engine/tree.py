@@ -33,7 +33,8 @@ class Geometry:
     def capacity(self, keys: int) -> int:
         """The few key counts that get compiled: the small ones, then 512, 768, 1024, 1536..."""
         power = max(512, 1 << (keys - 1).bit_length())
-        sizes = (*_SMALL_CAPACITIES, power * 3 // 4, power)
+        eighths = (6, 8) if power <= 2048 else (5, 6, 7, 8)
+        sizes = (*_SMALL_CAPACITIES, *(power * part // 8 for part in eighths))
         return min(size for size in sizes if size >= keys)
 
 
@@ -123,12 +124,13 @@ def _shortened(chunk: Chunk, geometry: Geometry) -> Chunk:
     def renumbered(slots: np.ndarray) -> np.ndarray:
         return np.where(slots >= whole, slots - (whole - size), slots)
 
-    layout = Layout(
-        layout.tokens[:size],
-        *(np.delete(by_slot, slice(size, whole)) for by_slot in layout[1:4]),
-        renumbered(layout.tile_slots[: size // geometry.tile]),
-        renumbered(layout.carry),
-        layout.read_slots,
+    layout = layout._replace(
+        tokens=layout.tokens[:size],
+        positions=np.delete(layout.positions, slice(size, whole)),
+        since=np.delete(layout.since, slice(size, whole)),
+        until=np.delete(layout.until, slice(size, whole)),
+        tile_slots=renumbered(layout.tile_slots[: size // geometry.tile]),
+        carry=renumbered(layout.carry),
     )
     reads = [replace(read, path=renumbered(read.path)) for read in chunk.reads]
     return Chunk(layout, reads, chunk.used)

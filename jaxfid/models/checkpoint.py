@@ -65,6 +65,10 @@ class Checkpoint:
     def has_weights(self) -> bool:
         return self.is_orbax or any(self.folder.glob("*.safetensors"))
 
+    @property
+    def has_pickles(self) -> bool:
+        return any(path.suffix in (".bin", ".pt", ".pth") for path in self.folder.iterdir())
+
     def small_files(self) -> list[Path]:
         return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
 

@@ -121,7 +121,7 @@ def _check_possible(workspace: Workspace) -> None:
             "to the other hosts as system_prompts.path."
         )
     if find_spec("gepa") is None:
-        raise JaxfidError(f"Optimising needs an extra: pip install 'jaxfid[gepa]'. {_OR_GIVE}")
+        raise JaxfidError(f"Optimising needs an extra: pip install '.[gepa]'. {_OR_GIVE}")
 
 
 def _summary(name: str, nodes: Sequence[Node]) -> str:

@@ -43,6 +43,9 @@ def join_cluster(settings: DistributedSettings) -> None:
     """Connect to the other hosts. With no coordinator given, JAX detects Slurm and TPU pods."""
     if not (settings.enabled or settings.coordinator) or several_hosts():
         return
+    # The leader and the others reach a program through different calls. With those call stacks
+    # compiled in, JAX 0.12 takes them for different programs, and each host waits for the other.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if settings.coordinator is None:
         try:
             jax.distributed.initialize()

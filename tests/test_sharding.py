@@ -99,6 +99,29 @@ def test_two_processes_on_loopback(cli, folders, tmp_path):
     assert not list((tmp_path / "host1").iterdir())
 
 
+def test_a_program_is_the_same_whichever_calls_a_host_reached_it_by():
+    script = """
+import socket
+import jax
+from jaxfid import devices
+from jaxfid.settings import DistributedSettings
+
+with socket.create_server(("127.0.0.1", 0)) as free:
+    coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+devices.join_cluster(DistributedSettings(coordinator=coordinator, processes=1, process_id=0))
+
+def program():
+    return jax.jit(lambda x: x + 1).lower(1).as_text(debug_info=True)
+
+def leader():
+    return program()
+
+assert leader() == program()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
 def test_each_device_reads_only_its_own_shard(folders, tmp_path):
     script = """
 import sys

@@ -1,0 +1,230 @@
+"""A program written against a release keeps working, and its store keeps its keys.
+
+`release1.json` was read off version 1.0.0. Never regenerate it: a later release adds a file.
+"""
+
+import json
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import surface
+from api_servers import KEY, ApiServer
+
+import jaxfid
+from jaxfid import Edit, FunctionScorer, Job, ModelInfo, Prompt, Readout, Score, Scorer
+from jaxfid.scorers.local import LocalScorer
+from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.settings import ApiSettings, BudgetSettings, ModelSettings, Settings
+from jaxfid.store.store import Store
+
+RELEASE = json.loads((Path(__file__).parent / "release1.json").read_text())
+FORMAT_1 = Path(__file__).parent.parent / "stores" / "format1"
+VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
+
+
+def accepts_every_call(now, then):
+    """Old parameters keep their place, name and default, and new ones are optional."""
+    positional = [one for one in then if one[1] == "POSITIONAL_OR_KEYWORD"]
+    added = [one for one in now if one not in then]
+    return (
+        now[: len(positional)] == positional
+        and all(one in now for one in then)
+        and all(default is not None or kind in VARIADIC for _, kind, default in added)
+    )
+
+
+def test_public_names_and_their_arguments():
+    found = surface.signatures()
+    assert RELEASE["signatures"].keys() - found.keys() == set()
+    for name, then in RELEASE["signatures"].items():
+        assert then is None or accepts_every_call(found[name], then), name
+
+
+def test_the_check_of_arguments_can_fail():
+    then = surface.parameters(lambda a, b=1: None)
+    assert accepts_every_call(surface.parameters(lambda a, b=1, c=2: None), then)
+    for now in (lambda a: 0, lambda b, a=1: 0, lambda a, b=2: 0, lambda a, b=1, *, c: 0):
+        assert not accepts_every_call(surface.parameters(now), then)
+
+
+def test_the_options_of_a_call(tmp_path):
+    found = jaxfid.score(
+        FunctionScorer("m", lambda prompt: {"a": -1.0, "b": -1.0 - len(prompt.system)}),
+        [{"q": "One two", "truth": "a"}],
+        task="custom",
+        labels=["a", "b"],
+        template="{q}",
+        system="Be brief",
+        answer="truth",
+        unit="word",
+        scope="system",
+        segmenter=None,
+        intervention=None,
+        store=tmp_path,
+        settings={"task.limit": 1},
+    )
+    assert found.segments["attribution"].tolist() == [2, 6]
+
+
+def test_config_keys_and_their_defaults():
+    found = surface.config_keys()
+    assert {key: found.get(key, "gone") for key in RELEASE["config"]} == RELEASE["config"]
+
+
+def test_presets_and_what_they_set():
+    found = surface.presets()
+    for name, then in RELEASE["presets"].items():
+        assert {key: found[name].get(key, "gone") for key in then} == then, name
+
+
+@pytest.mark.parametrize("command", ["run", "check", "compare", "bench", "convert", "export"])
+def test_commands(command):
+    assert Settings(command=command).command == command
+
+
+def assert_columns(out, run):
+    """Old columns keep their order, so that reading them by position works too."""
+    found = surface.columns(out)
+    assert RELEASE["outputs"][run].keys() - found.keys() == set()
+    for name, then in RELEASE["outputs"][run].items():
+        assert [column for column in found[name] if column in then] == then, name
+        assert name.endswith(".json") or found[name][: len(then)] == then, name
+
+
+@pytest.mark.parametrize(
+    ("run", "more"),
+    [("audit", ["analyses=[all]", "target=openai:mock"]), ("export", ["command=export"])],
+)
+def test_the_files_and_columns_of_stored_scores(run, more, cli, tmp_path):
+    store = shutil.copytree(FORMAT_1 / "store", tmp_path / "store")
+    arguments = json.loads((FORMAT_1 / "arguments.json").read_text())
+    arguments += ["command=compare", f"store={store}", f"task.path={FORMAT_1 / 'rows.jsonl'}"]
+    assert_columns(cli(*arguments, "bootstrap.resamples=20", *more).out, run)
+
+
+def test_the_files_and_columns_of_the_system_prompt_experiment(cli, monkeypatch):
+    def respond(call):
+        tilt = math.sin(len(call.system) * len(call.body["model"]) * sum(call.user.encode()))
+        return call.listing([("yes", -1.5 + tilt / 2), ("no", -1.5), ("maybe", -2 - tilt / 2)])
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    rows = [{"text": f"Row {row}.", "truth": ["yes", "no"][row % 2]} for row in range(5)]
+    Path("rows.json").write_text(json.dumps(rows))
+    Path("given.yaml").write_text("candidates: [Be brief.]\nbest: {a: Be kind., bb: Be very fair.}")
+    with ApiServer(respond) as server:
+        run = cli(
+            *("+experiment=system_prompts", "system_prompts.path=given.yaml", "task=custom"),
+            *("task.path=rows.json", "task.template={text}", "task.labels=[yes,no,maybe]"),
+            *("task.system=Judge.", "task.answer=truth", "ablation.unit=sentence"),
+            *("models=[openai:a,openai:bb]", f"api.base_url={server.url}/v1", "api.repeat=true"),
+            *("analyses=[accuracy,histograms]", "bootstrap.resamples=20"),
+        )
+    assert_columns(run.out, "system_prompts")
+
+
+class ReleasedScorer:
+    """Uses all that the protocol of version 1.0.0 hands to a scorer, and defines no more."""
+
+    name = "mine"
+
+    def __init__(self):
+        self.calls = []
+
+    def fingerprint(self):
+        return "mine-1"
+
+    def prepare(self, jobs, readout):
+        self.calls.append("prepare")
+        assert (readout.labels, readout.stems, readout.variants) == (("yes", "no"), (), True)
+        assert readout.extras == frozenset() and readout.spellings[0][:3] == ["yes", None, "Yes"]
+
+    def score(self, jobs, readout):
+        self.calls.append("score")
+        for job in jobs:
+            assert job.variants == (None, *job.edits)
+            assert job.prompt == Prompt("Be brief.", job.prompt.user, None)
+            for edit in job.variants:
+                prompt = job.prompt.edited(edit)
+                if edit is not None:
+                    assert edit == Edit(edit.role, edit.start, edit.end, "")
+                    text = job.prompt.message(edit.role)
+                    text = text[: edit.start] + edit.replacement + text[edit.end :]
+                    assert prompt == replace(job.prompt, **{edit.role: text})
+                if not prompt.user:
+                    yield Score(job.prompt, edit, status="unanswered", note="nothing is left")
+                    continue
+                table = readout.empty_log_probs()
+                assert table.shape == (2, 12)
+                table[:, 0] = [-0.5, -1 - len(prompt.system) - len(prompt.user)]
+                yield Score(prompt=job.prompt, edit=edit, values={"log_probs": table})
+
+    def describe(self, readout):
+        return ModelInfo("mine", True, 1e6, True, ("a note",), {"kind": "mine"})
+
+    def close(self):
+        self.calls.append("close")
+
+
+def test_a_scorer_written_to_the_released_protocol(tmp_path):
+    scorer, options = ReleasedScorer(), {"labels": ["yes", "no"], "system": "Be brief."}
+    options |= {"unit": "word", "scope": "all", "store": tmp_path}
+    assert isinstance(scorer, Scorer)
+    with pytest.warns(UserWarning, match="a note|nothing is left"):
+        first, again = (jaxfid.score(scorer, ["a bcd", "z"], **options) for _ in range(2))
+    for found in (first, again):
+        np.testing.assert_array_equal(found.prompts["log_odds"], [14.5, 10.5])
+        np.testing.assert_array_equal(found.segments["attribution"], [2, 7, 1, 4, 2, 7, np.nan])
+    assert scorer.calls[:3] == ["prepare", "score", "close"]
+    assert scorer.calls.count("score") == 1
+    assert Job(Prompt(None, "a")).variants == (None,)
+
+
+def store_keys(folder):
+    prompt, readout = Prompt("Be brief.", "Café 🙂. Two."), Readout(("yes", "no"))
+    store, budget = Store(folder / "store"), Budget(BudgetSettings())
+    model = folder / "model"
+    model.mkdir()
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja"):
+        (model / name).write_text("{}" if name.endswith(".json") else name)
+
+    def local(template="auto", dtype="float32"):
+        entry = ModelSettings(str(model), template=template)
+        return LocalScorer(entry, Settings(dtype=dtype), store).fingerprint()
+
+    def remote(name, **api):
+        api = ApiSettings(base_url="http://127.0.0.1:9/v1", **api)
+        return RemoteScorer(ModelSettings(name), api, store, budget)
+
+    def request(name, prompt):
+        return remote(name)._endpoint.provider.top_k_request(prompt).key
+
+    return {
+        "prompt": prompt.key(),
+        "no system": Prompt(None, "a").key(),
+        "empty system": Prompt("", "a").key(),
+        "completion": Prompt(None, "a", "b").key(),
+        "deletion": prompt.key(Edit("user", 0, 8)),
+        "replacement": prompt.key(Edit("system", 3, 8, "kind")),
+        "labels": readout.key,
+        "stems": Readout(("entailment", "neutral"), ("ent", "neutral"), False).key,
+        "no labels": Readout().key,
+        "shelf": store.shelf("fingerprint", readout).folder.name,
+        "function": FunctionScorer("m", dict, "1").fingerprint(),
+        "local": local(),
+        "local, plain in bfloat16": local("plain", "bfloat16"),
+        "openai": remote("openai:m").fingerprint(),
+        "gemini": remote("gemini:m", top_k=5, repeat=True, extra={"seed": 1}).fingerprint(),
+        "endpoint": remote("openai:m")._endpoint.replies.folder.name,
+        "openai request": request("openai:m", prompt),
+        "openai request, empty system": request("openai:m", Prompt("", "a")),
+        "gemini request": request("gemini:m", prompt),
+        "gemini request, empty system": request("gemini:m", Prompt("", "a")),
+    }
+
+
+def test_store_keys_and_fingerprints(tmp_path):
+    assert store_keys(tmp_path) == RELEASE["keys"]

@@ -7,17 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxfid.api.calls import audit, compare, explain, score
-    from jaxfid.api.model import Ablations, Model, load
-    from jaxfid.api.tables import Audit, Explanation, Fidelity, Scores
     from jaxfid.errors import JaxfidError
+    from jaxfid.library.calls import audit, compare, explain, score
+    from jaxfid.library.model import Ablations, Model, load
+    from jaxfid.library.tables import Audit, Explanation, Fidelity, Scores
     from jaxfid.records import Edit, Job, ModelInfo, Prompt, Readout, Score, Scorer
     from jaxfid.scorers.function import FunctionScorer
 
 _NAMES = {
-    "api.calls": ("audit", "compare", "explain", "score"),
-    "api.model": ("Ablations", "Model", "load"),
-    "api.tables": ("Audit", "Explanation", "Fidelity", "Scores"),
+    "library.calls": ("audit", "compare", "explain", "score"),
+    "library.model": ("Ablations", "Model", "load"),
+    "library.tables": ("Audit", "Explanation", "Fidelity", "Scores"),
     "errors": ("JaxfidError",),
     "records": ("Edit", "Job", "ModelInfo", "Prompt", "Readout", "Score", "Scorer"),
     "scorers.function": ("FunctionScorer",),

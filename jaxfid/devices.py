@@ -12,9 +12,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 from jaxtyping import Bool
 
+from jaxfid.config.settings import DistributedSettings, MeshSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import digest
-from jaxfid.settings import DistributedSettings, MeshSettings
 
 
 def keep_compilations() -> None:

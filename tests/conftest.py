@@ -38,7 +38,7 @@ def published_dir():
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
     """Two small random chat models of different depths, as folders."""
-    from reference import save_tiny
+    from support.reference import save_tiny
 
     root = tmp_path_factory.mktemp("models")
     return save_tiny(root / "tiny-a"), save_tiny(root / "tiny-b", seed=1, num_hidden_layers=2)

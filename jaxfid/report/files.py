@@ -11,8 +11,9 @@ import pandas as pd
 from jaxfid.analyses import catalogue
 from jaxfid.report.figures import render
 from jaxfid.report.html import report_page
-from jaxfid.report.results import Results, short_names
+from jaxfid.results import Results
 from jaxfid.store.atomic import read_json, write_bytes, write_json
+from jaxfid.study.names import short_names
 
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)\s*[=+\-@]|[\t\r]")
 

@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
+from jaxfid.auditing.breakdown import Disagreement
+from jaxfid.auditing.sentences import against, share
 from jaxfid.records import ROLES
 from jaxfid.report.painting import painted
-from jaxfid.report.results import Results, short_names
 from jaxfid.report.terminal import number
+from jaxfid.results import Results
+from jaxfid.study.names import short_names
 from jaxfid.study.study import Study
-from jaxfid.verdict.breakdown import Disagreement
-from jaxfid.verdict.sentences import against, share
 
 #: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
 _PICTURE_BYTES = 6_000_000

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from jaxfid.report.results import Results
-from jaxfid.settings import URL_CREDENTIALS, Settings
+from jaxfid.config.settings import URL_CREDENTIALS, Settings
+from jaxfid.results import Results
 from jaxfid.store.store import FORMAT_VERSION
-from jaxfid.study.workspace import Workspace
+from jaxfid.workspace import Workspace
 
 _SECRET_NAME = re.compile(r"(key|token|secret|password|authorization)$", re.IGNORECASE)
 _PACKAGES = ("jaxfid", "jax", "flax", "transformers", "tokenizers", "numpy", "sentencex")

@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 from jaxfid.errors import listed
-from jaxfid.report.results import Results, short_names
+from jaxfid.results import Results
+from jaxfid.study.names import short_names
 
 _SHOWN = ["pred", "attr", "mag", "align", "attn_mean", "attn_max", "attn_rollout"]
 _SHOWN += ["cross_attn_mean", "cross_attn_mean_abs"]

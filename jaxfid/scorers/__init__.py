@@ -3,9 +3,10 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from jaxfid.config.settings import ApiSettings, ModelSettings, Settings
+from jaxfid.config.validation import validated
 from jaxfid.errors import unknown
 from jaxfid.records import Scorer
-from jaxfid.settings import ApiSettings, ModelSettings, Settings, validated
 from jaxfid.store.store import Store
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def api_of(model: ModelSettings, settings: Settings) -> ApiSettings:
 
 def make_scorer(model: ModelSettings, settings: Settings, store: Store, budget: "Budget") -> Scorer:
     if provider_of(model) == "local":
-        from jaxfid.scorers.local import LocalScorer
+        from jaxfid.scorers.local.scorer import LocalScorer
 
         return LocalScorer(model, settings, store)
     from jaxfid.scorers.remote import RemoteScorer

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from jaxfid.config.settings import BootstrapSettings
+from jaxfid.data.plan import Plan
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Readout
-from jaxfid.settings import BootstrapSettings
 from jaxfid.store.parts import Records
 from jaxfid.store.store import Shelf
 from jaxfid.study.study import SEGMENT_SIGNALS, ModelScores, Study
-from jaxfid.text.plan import Plan
 
 _LOW_LABEL_MASS = 0.1
 _BASE = (

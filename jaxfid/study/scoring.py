@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from jaxfid import devices
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Edit, Job, Prompt, Readout, Score, Scorer
-from jaxfid.scorers.local import LocalScorer
+from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Shelf, Store
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
+from jaxfid.config.settings import AblationSettings, BootstrapSettings, TaskSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.metrics.bootstrap import Weights, resample
 from jaxfid.records import SPELLINGS, ModelInfo, label_totals, log_odds_of
-from jaxfid.settings import AblationSettings, BootstrapSettings, TaskSettings
 
 #: How labels are read: as listed, with unlisted ones at their bound, from a repeated call,
 #: or by the one token of the label as given.

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import surface
-from api_servers import KEY, ApiServer
+from support import surface
+from support.api_servers import KEY, ApiServer
 
 import jaxfid
 from jaxfid import Edit, FunctionScorer, Job, ModelInfo, Prompt, Readout, Score, Scorer
-from jaxfid.scorers.local import LocalScorer
+from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings, Settings
+from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.remote import Budget, RemoteScorer
-from jaxfid.settings import ApiSettings, BudgetSettings, ModelSettings, Settings
 from jaxfid.store.store import Store
 
 RELEASE = json.loads((Path(__file__).parent / "release1.json").read_text())

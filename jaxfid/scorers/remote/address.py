@@ -5,8 +5,8 @@ import os
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from jaxfid.config.settings import ApiSettings, ModelSettings
 from jaxfid.errors import JaxfidError
-from jaxfid.settings import ApiSettings, ModelSettings
 
 #: By service: the default URL, the variable that overrides it, and the variables for the key.
 _SERVICES = {

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from jaxfid.config.settings import ApiSettings, BudgetSettings
 from jaxfid.errors import JaxfidError
-from jaxfid.settings import ApiSettings, BudgetSettings
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import tenacity
 
+from jaxfid.config.settings import ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Budget, Usage
 from jaxfid.scorers.remote.wire import Provider, Request, Response
-from jaxfid.settings import ApiSettings
 
 log = logging.getLogger(__name__)
 

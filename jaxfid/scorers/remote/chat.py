@@ -1,11 +1,11 @@
 """Text from an API, under the same cache, retries and caps as scores."""
 
+from jaxfid.config.settings import ApiSettings, ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Prompt
 from jaxfid.scorers.remote.budget import Budget
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
-from jaxfid.settings import ApiSettings, ModelSettings
 from jaxfid.store.store import Store
 
 

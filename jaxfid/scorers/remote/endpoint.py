@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 
+from jaxfid.config.settings import ApiSettings, ModelSettings
 from jaxfid.records import digest
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
@@ -15,7 +16,6 @@ from jaxfid.scorers.remote.caller import Caller, Stopped
 from jaxfid.scorers.remote.gemini_api import GeminiApi
 from jaxfid.scorers.remote.openai_api import OpenAiApi
 from jaxfid.scorers.remote.wire import Json, NoAnswer, Provider, Request, Response
-from jaxfid.settings import ApiSettings, ModelSettings
 from jaxfid.store.replies import Replies
 from jaxfid.store.store import Store
 

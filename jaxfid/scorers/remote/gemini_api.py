@@ -4,6 +4,7 @@ import math
 import os
 from typing import Any
 
+from jaxfid.config.settings import ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Prompt
 from jaxfid.scorers.remote.address import Address
@@ -21,7 +22,6 @@ from jaxfid.scorers.remote.wire import (
     output_limit,
     parsed,
 )
-from jaxfid.settings import ApiSettings
 
 
 class GeminiApi:

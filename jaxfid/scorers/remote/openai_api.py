@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxfid.config.settings import ApiSettings
 from jaxfid.records import Prompt
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Usage
@@ -18,7 +19,6 @@ from jaxfid.scorers.remote.wire import (
     output_limit,
     parsed,
 )
-from jaxfid.settings import ApiSettings
 
 
 class OpenAiApi:

@@ -9,13 +9,13 @@ from weakref import WeakSet
 
 from numpy.typing import ArrayLike
 
+from jaxfid.config.settings import ApiSettings, ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Edit, Job, ModelInfo, Prompt, Readout, Score, digest
 from jaxfid.scorers.remote.budget import Budget, Quote, Usage
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.reading import LabelValues, from_listing, from_prompt_tokens
 from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
-from jaxfid.settings import ApiSettings, ModelSettings
 from jaxfid.store.store import Store
 
 PROBES = 3

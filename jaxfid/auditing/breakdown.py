@@ -1,0 +1,84 @@
+"""Where the candidates fail: by group of prompts, and on the worst single prompts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from jaxfid.analyses.confidence import confidence_of, quantile_bins
+from jaxfid.auditing.decision import decide, signed_root
+from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import Study
+
+CONFIDENCE = "the target's confidence"
+THIRDS = ("lowest third", "middle third", "highest third")
+_MOST_GROUPS = 12
+_COLUMNS = [
+    *("by", "group", "candidate", "metric", "outcome"),
+    *("value", "lo", "hi", "r", "inverted", "n", "prompts"),
+]
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """A prompt, by its index in the study, and the candidate's error there."""
+
+    prompt: int
+    candidate: str
+    error: float
+
+
+def breakdown(comparison: Comparison, target: str, evidence: pd.DataFrame) -> pd.DataFrame:
+    """Prediction and attribution fidelity by the target's confidence and by chosen columns.
+
+    `evidence` gives the measured candidates, their order and the bars.
+    """
+    measured = evidence[evidence["metric"].isin(["pred", "attr"])].dropna(subset="value")
+    lines = []
+    for by, groups in _groupings(comparison.study, target):
+        for metric, own in measured.groupby("metric", sort=False):
+            pairs, bar = [(name, target) for name in own["candidate"]], own["bar"].iloc[0]
+            swapped = (own["inverted"] & (own["statistic"] == "rv")).to_numpy()
+            for group in groups.remove_unused_categories().categories:
+                found = comparison.agreement(metric, pairs, prompts=groups == group)
+                for at, root in enumerate(signed_root(found, swapped)):
+                    one = decide(root, found.prompts[at], bar)
+                    figures = (root[0] ** 2, one.lo, one.hi, found.value("r")[at], one.inverted)
+                    counts = (found.n[at], found.prompts[at])
+                    lines.append((by, group, pairs[at][0], metric, one.outcome, *figures, *counts))
+    return pd.DataFrame(lines, columns=_COLUMNS)
+
+
+def _groupings(study: Study, target: str) -> list[tuple[str, pd.Categorical]]:
+    bins = quantile_bins(confidence_of(study.models[target], study.task.pairwise), 3)
+    thirds = pd.Categorical.from_codes(bins - 1, THIRDS)
+    columns = [(str(name), _grouped(column)) for name, column in study.groups.items()]
+    return [(CONFIDENCE, thirds), *columns]
+
+
+def _grouped(column: pd.Series) -> pd.Categorical:
+    """Many numbers become quartiles, and rare texts one group of the rest."""
+    texts = column.str.strip().replace("", "(empty)")
+    numbers = pd.to_numeric(texts, errors="coerce")
+    numeric = (np.isfinite(numbers) | (texts == "(empty)")).all()
+    if texts.nunique() > _MOST_GROUPS and numeric:
+        quartiles = numbers.groupby(quantile_bins(numbers.to_numpy(float), 4))
+        spans = quartiles.transform(lambda own: f"{own.min():g} to {own.max():g}")
+        texts = spans.where(numbers.notna(), "(empty)")
+    elif texts.nunique() > _MOST_GROUPS:
+        texts = texts.where(texts.isin(texts.value_counts().index[: _MOST_GROUPS - 1]), "(others)")
+    order = texts[numbers.sort_values().index] if numeric else texts.sort_values()
+    return pd.Categorical(texts, order.unique())
+
+
+def disagreements(study: Study, candidate: str, target: str, count: int) -> list[Disagreement]:
+    """The prompts with the largest RMS gap, once each model's values are on a unit scale."""
+    x, y = (study.models[name].attribution for name in (candidate, target))
+    owner = study.owner
+    if not np.isfinite(x + y).any():
+        x, y = (study.models[name].log_odds for name in (candidate, target))
+        owner = np.arange(len(x))
+    table = pd.DataFrame({"x": x, "y": y}, index=owner).dropna()
+    scaled = table / np.sqrt((table**2).mean())
+    errors = np.sqrt(((scaled["x"] - scaled["y"]) ** 2).groupby(level=0).mean()).dropna()
+    return [Disagreement(int(at), candidate, error) for at, error in errors.nlargest(count).items()]

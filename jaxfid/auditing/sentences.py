@@ -1,0 +1,191 @@
+"""The verdict in words that need no knowledge of the paper.
+
+`lines` are one level's, the best first, with the candidates under the names to be shown.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from jaxfid.auditing.breakdown import CONFIDENCE, THIRDS
+from jaxfid.auditing.decision import FEWEST_PROMPTS, HOPELESS
+from jaxfid.errors import listed
+
+QUESTIONS = {
+    "prediction": "Does a candidate lean the way {} does, prompt by prompt?",
+    "attribution": "Does editing a part of the prompt move a candidate as it moves {}?",
+    "cross-level": "Do a candidate's internal signals show which parts {} relies on?",
+}
+_CLAIMS = {
+    "prediction": "To predict how {} leans",
+    "attribution": "To explain which text drives {}",
+    "cross-level": "To explain {} by another model's internals",
+}
+_LOW_MASS, _LOW_COVERAGE, _LOW_SAME_LABEL = 0.5, 0.95, 0.75
+#: An outcome that rests on fewer of the cases than this says so in the answer itself.
+_THIN_COVERAGE = 0.5
+
+
+def _joined(items: Sequence[str]) -> str:
+    if 1 < len(items) <= 4:
+        return f"{', '.join(items[:-1])} and {items[-1]}"
+    return listed(items, 3)
+
+
+def _names(lines: pd.DataFrame) -> str:
+    return _joined(lines["candidate"].tolist())
+
+
+def _verb(lines: pd.DataFrame, one: str, several: str) -> str:
+    return f"{_names(lines)} {one if len(lines) == 1 else several}"
+
+
+def against(value: float, bar: float) -> str:
+    """With a third digit where two would not show its side of the bar."""
+    return format(value, ".3f" if f"{value:.2f}" == f"{bar:.2f}" else ".2f")
+
+
+def share(value: float) -> str:
+    """Only the whole is 100%."""
+    return f"{min(value, 0.99) if value < 1 else value:.0%}"
+
+
+def headline(level: str, lines: pd.DataFrame, target: str) -> str:
+    """One level's answer."""
+    claim, measured = _CLAIMS[level].format(target), lines[lines["outcome"] != "not measured"]
+    passed = measured[measured["outcome"] == "qualifies"]
+    count = f"{len(measured)} {'measured ' * (len(measured) < len(lines))}candidates"
+    if measured.empty:
+        return f"{claim}: not measured, since {lines['reason'].iloc[0]}."
+    if (coverage := measured["coverage"].iloc[0]) < _THIN_COVERAGE:
+        claim += f" (judged on as few as {share(coverage)} of the cases)"
+    if len(passed) > 3:
+        return f"{claim}, {len(passed)} of the {count} qualify."
+    if len(passed):
+        return f"{claim}, {_verb(passed, 'qualifies', 'qualify')}."
+    if (measured["outcome"] == "undecided").any():
+        return f"{claim}, none qualifies yet: these prompts do not settle it."
+    if len(measured) == 1:
+        return f"{claim}, none qualifies."
+    return f"{claim}, none of the {count} qualifies."
+
+
+def details(lines: pd.DataFrame, groups: pd.DataFrame, target: str) -> list[str]:
+    """What stands behind the answer, and what qualifies it. `groups` is the level's breakdown."""
+    measured = lines[lines["outcome"] != "not measured"]
+    if measured.empty:
+        return []
+    said = [
+        *_standing(measured, target),
+        *_undecided(measured[measured["outcome"] == "undecided"]),
+        *_reservations(measured, groups, target),
+        *_gaps(measured),
+    ]
+    for reason, own in lines[lines["outcome"] == "not measured"].groupby("reason", sort=False):
+        who = _names(own) if len(own) < 3 else f"{len(own)} candidates"
+        said.append(f"Not measured for {who}: {reason}.")
+    return said
+
+
+def _standing(measured: pd.DataFrame, target: str) -> Iterator[str]:
+    best, ranked = measured.iloc[0], measured.dropna(subset="rank")
+    leaders, bar = ranked[ranked["rank"] == ranked["rank"].min()], best["bar"]
+    if best["r"] > 0 and not best["inverted"]:
+        if len(leaders) > 1:
+            yield f"{_names(leaders)} are tied for first place."
+        lead = " is the best, and" if len(ranked) > 1 and len(leaders) == 1 else ""
+        span = f" (95% interval {against(best['lo'], bar)} to {against(best['hi'], bar)})"
+        yield (
+            f"{best['candidate']}{lead} has a fidelity of {against(best['value'], bar)}"
+            f"{span if pd.notna(best['lo']) else ''}, against a bar of {bar:g}."
+        )
+        if pd.notna(same := best["same_label"]):
+            yield f"It prefers the same label as {target} on {share(same)} of the prompts."
+        opened = ranked[ranked["open_weights"] & ~ranked["inverted"]]
+        if len(opened) and not leaders["open_weights"].any():
+            first = opened[opened["rank"] == opened["rank"].min()]
+            value = against(first["value"].max(), bar)
+            yield f"Of those known to be open, {_verb(first, 'leads', 'lead')}, at {value}."
+    elif not measured["inverted"].all():
+        yield f"No candidate is seen to move with {target}."
+    if len(inverted := measured[measured["inverted"]]):
+        yield f"{_verb(inverted, 'moves', 'move')} opposite to {target}, which never qualifies."
+
+
+def _undecided(lines: pd.DataFrame) -> Iterator[str]:
+    if len(few := lines[lines["prompts"] < FEWEST_PROMPTS]):
+        yield (
+            f"A verdict needs {FEWEST_PROMPTS} distinct, usable prompts, and "
+            f"{_verb(few, 'has', 'have')} fewer: add at least {few['more_prompts'].max():,}."
+        )
+    for line in lines[lines["prompts"] >= FEWEST_PROMPTS].itertuples():
+        need = (
+            f"it is so near the bar that even {HOPELESS} times the prompts may not"
+            if pd.isna(line.more_prompts)
+            else f"about {line.more_prompts:,} more prompts would probably"
+        )
+        yield f"{line.candidate} is undecided: {need} settle it."
+
+
+def _reservations(measured: pd.DataFrame, groups: pd.DataFrame, target: str) -> Iterator[str]:
+    best, passed = measured.iloc[0], measured[measured["outcome"] == "qualifies"]
+    if len(shifted := passed[passed["same_label"] < _LOW_SAME_LABEL]):
+        yield (
+            f"Do not take answers from {_names(shifted)}: the leaning is alike, but the label "
+            f"matches on as few as {share(shifted['same_label'].min())} of the prompts."
+        )
+    if len(trivial := passed[passed["lo"] <= passed["floor_surface"]]):
+        yield (
+            f"With no model at all, {best['surface']} alone can reach "
+            f"{trivial['floor_surface'].max():.2f}; {_verb(trivial, 'is', 'are')} not clearly "
+            "better than that."
+        )
+    own = groups[(groups["candidate"] == best["candidate"]) & (groups["outcome"] == "fails")]
+    # The surer thirds can be so narrow that a low r² there says nothing of the candidate.
+    own = own[(own["by"] != CONFIDENCE) | (own["group"] == THIRDS[0])]
+    if best["outcome"] == "qualifies" and len(own):
+        weakest = own.loc[(own["value"] * np.sign(own["r"])).idxmin()]
+        where = (
+            f"On the third of the prompts where {target} is least sure"
+            if weakest["by"] == CONFIDENCE
+            else f"Where {weakest['by']} is “{weakest['group'][:40]}”"
+        )
+        found = "is inverted" if weakest["inverted"] else f"drops to {weakest['value']:.2f}"
+        yield f"{where}, {best['candidate']} {found}."
+    if best["ceiling"] < best["bar"]:
+        yield (
+            f"{target} varies so much from call to call that even a perfect copy would reach "
+            f"only about {best['ceiling']:.2f}."
+        )
+
+
+def _gaps(measured: pd.DataFrame) -> Iterator[str]:
+    best = measured.iloc[0]
+    # The best candidate's gaps, or a qualifying one's if those are much larger.
+    thin = measured[(measured["outcome"] == "qualifies") & (measured["coverage"] < _THIN_COVERAGE)]
+    line = thin.loc[thin["coverage"].idxmin()] if len(thin) else best
+    if line["coverage"] < _LOW_COVERAGE:
+        cases = "prompts" if line["metric"] == "pred" else "edits"
+        yield (
+            f"The figure for {line['candidate']} rests on {share(line['coverage'])} of the "
+            f"{cases}; on the rest, a model gave no probability for some label."
+        )
+    second = measured["bounded_outcome"]
+    if len(fragile := measured[second.notna() & (second != measured["outcome"])]):
+        yield (
+            f"The outcome for {_names(fragile)} hangs on the missing values: a rough guess at "
+            "them changes it."
+        )
+
+
+def low_mass(table: pd.DataFrame, target: str) -> list[str]:
+    masses = dict(zip(table["candidate"], table["label_mass"], strict=True))
+    masses[target] = table["target_label_mass"].iloc[0]
+    low = [f"{name} ({mass:.1%})" for name, mass in masses.items() if mass < _LOW_MASS]
+    if not low:
+        return []
+    return [
+        f"The labels hold less than half of the probability for {_joined(low)}, so the figures "
+        "describe a preference among the labels, and not what the model would say."
+    ]

@@ -1,0 +1,117 @@
+"""An audit's whole result."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from jaxfid.auditing import sentences
+from jaxfid.auditing.breakdown import Disagreement, breakdown, disagreements
+from jaxfid.auditing.evidence import evidence
+from jaxfid.config.settings import AuditSettings
+from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import Study
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Level:
+    name: str
+    question: str
+    answer: str
+    details: list[str]
+    table: pd.DataFrame
+
+    @property
+    def outcome(self) -> str:
+        """The best outcome of any candidate."""
+        outcomes = set(self.table["outcome"])
+        order = ("qualifies", "undecided", "fails", "not measured")
+        return next(outcome for outcome in order if outcome in outcomes)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`table` has a line for each level and candidate; `breakdown` one for each group too."""
+
+    target: str
+    levels: list[Level]
+    table: pd.DataFrame
+    breakdown: pd.DataFrame
+    worst: list[Disagreement]
+    cautions: list[str]
+
+    def __str__(self) -> str:
+        paragraphs = [" ".join([level.answer, *level.details]) for level in self.levels]
+        return "\n\n".join(paragraphs + self.cautions)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": _FORMAT_VERSION,
+            "target": self.target,
+            "levels": {
+                level.name: {
+                    "outcome": level.outcome,
+                    "answer": level.answer,
+                    "details": level.details,
+                    "candidates": json.loads(
+                        level.table.drop(columns="level").to_json(orient="records")
+                    ),
+                }
+                for level in self.levels
+            },
+            "cautions": self.cautions,
+        }
+
+
+def judge(
+    comparison: Comparison,
+    target: str,
+    audit: AuditSettings,
+    names: Mapping[str, str] | None = None,
+) -> Verdict:
+    """`names` are what the sentences call the models; the tables keep them as typed."""
+    table, study = evidence(comparison, target, audit), comparison.study
+    groups = breakdown(comparison, target, table)
+    shown = dict(names or {name: name for name in study.models})
+
+    def renamed(lines: pd.DataFrame) -> pd.DataFrame:
+        return lines.assign(candidate=lines["candidate"].map(shown))
+
+    levels = []
+    for name, lines in table.groupby("level", sort=False):
+        own = groups[groups["metric"] == lines["metric"].iloc[0]]
+        question = sentences.QUESTIONS[name].format(shown[target])
+        answer = sentences.headline(name, renamed(lines), shown[target])
+        details = sentences.details(renamed(lines), renamed(own), shown[target])
+        levels.append(Level(name, question, answer, details, lines))
+    cautions = sentences.low_mass(renamed(table), shown[target]) if study.task.labels else []
+    cautions += _of_released(study, audit, shown)
+    return Verdict(target, levels, table, groups, _worst(study, table, target, audit), cautions)
+
+
+def _worst(
+    study: Study, table: pd.DataFrame, target: str, audit: AuditSettings
+) -> list[Disagreement]:
+    """Against the candidate that explains the target best, or else predicts it best."""
+    for level in ("attribution", "prediction"):
+        lines = table[table["level"] == level].dropna(subset="value")
+        if len(lines):
+            return disagreements(study, lines["candidate"].iloc[0], target, audit.examples)
+    return []
+
+
+def _of_released(study: Study, audit: AuditSettings, shown: Mapping[str, str]) -> list[str]:
+    said = []
+    local = [shown[n] for n, one in study.models.items() if one.info.details.get("run") == "local"]
+    if local and (study.segments["role"] == "system").any():
+        said.append(
+            f"The released attributions of {', '.join(local)} are of the system prompt alone, so "
+            "their outcomes say nothing of the user's text."
+        )
+    if audit.by and study.groups.empty:
+        said.append("audit.by was not applied: released scores have no columns without their data.")
+    return said

@@ -1,0 +1,191 @@
+"""`command=check`: what a run would do and cost. Loads no weights, and calls no API."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from jaxfid import devices
+from jaxfid.auditing.decision import FEWEST_PROMPTS
+from jaxfid.config.settings import BudgetSettings
+from jaxfid.data.plan import Plan
+from jaxfid.data.tasks import readout_of
+from jaxfid.engine.sizing import working_bytes
+from jaxfid.engine.tree import shared_length
+from jaxfid.errors import JaxfidError, listed
+from jaxfid.experiments.system_prompts.workload import foreseen
+from jaxfid.models.sharding import count_parameters, weight_bytes
+from jaxfid.records import Job, Prompt, Readout
+from jaxfid.released.join import check_rows
+from jaxfid.report.terminal import print_table
+from jaxfid.results import requested
+from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.scorers.local.sweep import context_problem
+from jaxfid.scorers.local.targets import completion_targets, label_targets
+from jaxfid.scorers.remote import RemoteScorer
+from jaxfid.scorers.remote.budget import Quote
+from jaxfid.study.scoring import pending
+from jaxfid.workspace import Workspace
+
+_SAMPLED_JOBS, _SHOWN_SEGMENTS = 40, 20
+
+
+def main(workspace: Workspace, out: Path) -> None:
+    settings, quotes = workspace.settings, []
+    _, extras = requested(settings)
+    steered, covered = foreseen(workspace) if settings.system_prompts.enabled else ([], "")
+    for task in workspace.tasks():
+        plan, releases = workspace.plan(task), workspace.releases(task)
+        workspace.check_target(releases)
+        for name, released in releases.items():
+            print(f"{name}: {len(released.rows):,} released prompts; nothing to score.")
+        if plan is not None:
+            check_rows(plan, releases)
+            _print_plan(plan)
+            readout = replace(readout_of(task), extras=extras)
+            quotes += _print_models(workspace, plan, steered or plan.jobs, readout)
+    if quotes:
+        _print_total(quotes, settings.budget)
+    if covered:
+        print(f"\n{covered}")
+    workspace.raise_failures()
+
+
+def _print_plan(plan: Plan) -> None:
+    task = plan.task
+    print(f"{task.settings.name}: {len(task.prompts):,} prompts, {len(plan.segments):,} segments")
+    for note in task.notes:
+        print(f"Note: {note}")
+    if task.skipped:
+        print("Skipped:", listed([f"row {row} ({why})" for row, why in task.skipped.items()]))
+    if len(plan.segments):
+        row = plan.segments["row"].iloc[0]
+        own = plan.segments[plan.segments["row"] == row]
+        shown = own.head(_SHOWN_SEGMENTS).itertuples()
+        lines = [(one.role, f"{one.start}-{one.end}", repr(one.text)) for one in shown]
+        title = f"Segments of row {row} ({len(lines)} of {len(own)})"
+        print_table(title, ["role", "span", "text"], lines, texts=3)
+
+
+def _print_models(
+    workspace: Workspace, plan: Plan, jobs: list[Job], readout: Readout
+) -> list[Quote]:
+    """In the order of a run, where a prompt too long for a local model is never paid for."""
+    quotes = []
+    for scorer in sorted(workspace.scorers, key=lambda one: not isinstance(one, LocalScorer)):
+        print(f"\n== {scorer.name}")
+        try:
+            if isinstance(scorer, LocalScorer):
+                _print_prompt(scorer, plan.jobs[0].prompt, readout)
+                jobs = _fitting(scorer, plan, jobs, readout)
+                _print_work(workspace, scorer, jobs, readout)
+            elif isinstance(scorer, RemoteScorer):
+                _print_request(plan.jobs[0].prompt, readout)
+                quotes.append(scorer.quote(jobs, readout))
+                _print_quote(quotes[-1])
+        except JaxfidError as error:  # The other models are still worth seeing.
+            workspace.scoring.failures[scorer.name] = error
+            print("This model cannot run; the reason follows at the end.")
+    distinct = len({job.prompt.user for job in jobs})
+    if workspace.settings.target and distinct < FEWEST_PROMPTS:
+        print(f"\nA verdict needs {FEWEST_PROMPTS} distinct prompts, and there are {distinct}.")
+    return quotes
+
+
+def _print_prompt(scorer: LocalScorer, prompt: Prompt, readout: Readout) -> None:
+    print(scorer.encoder.format.render(prompt).text + "▮")
+    info = scorer.describe(readout)
+    for label, tokens in info.details.get("label_tokens", {}).items():
+        print(f"Tokens of {label!r}: {', '.join(map(repr, tokens))}")
+    for note in info.notes:
+        print(f"Note: {note}.")
+
+
+def _fitting(scorer: LocalScorer, plan: Plan, jobs: Sequence[Job], readout: Readout) -> list[Job]:
+    """Names the rows that overflow the model's context, and returns the others."""
+    encoder, context = scorer.encoder, scorer.config.context
+    labels = label_targets(encoder, readout) if readout.labels else None
+    lengths = dict(zip((job.prompt for job in jobs), scorer.lengths(jobs), strict=True))
+    problems = {
+        prompt: context_problem(length, labels or completion_targets(encoder, prompt), context)
+        for prompt, length in lengths.items()
+    }
+    # A row is left out if it is too long under any system prompt.
+    refused = {(p.user, p.completion): why for p, why in problems.items() if why}
+    whys = {row: refused.get((p.user, p.completion)) for row, p in plan.task.prompts.items()}
+    rows = [f"row {row} ({why})" for row, why in whys.items() if why]
+    jobs = [job for job in jobs if not problems[job.prompt]]
+    scorer.longest = max((lengths[job.prompt] for job in jobs), default=1)
+    if rows:
+        print(f"Too long, and left out for all models: {len(rows):,}: {listed(rows)}.")
+    elif jobs:
+        print(
+            f"No row is too long: {scorer.longest:,} tokens at most, in a context of {context:,}."
+        )
+    return jobs
+
+
+def _print_work(
+    workspace: Workspace, scorer: LocalScorer, jobs: Sequence[Job], readout: Readout
+) -> None:
+    geometry = scorer.geometry()
+    if scorer.checkpoint.has_weights or scorer.checkpoint.has_pickles:
+        scorer.check_tensors()
+    if scorer.checkpoint.has_weights:
+        jobs = pending(scorer, workspace.store.shelf(scorer.fingerprint(), readout), jobs, readout)
+    tokens = _tree_tokens(scorer, jobs)
+    operations = 2 * count_parameters(scorer.config, "blocks") * tokens
+    print(
+        f"Work: {sum(len(job.variants) for job in jobs):,} variants to score, about {tokens:,} "
+        f"tokens once prefixes are shared, {operations / 1e12:,.2f} TFLOP."
+    )
+    shape = (scorer.config, scorer.dtype, scorer.mesh)
+    print(
+        f"Memory for each device in {scorer.dtype}: {weight_bytes(*shape) / 1e9:.2f} GB of weights "
+        f"and about {working_bytes(*shape, geometry, scorer.longest) / 1e9:.2f} GB to work in; "
+        f"{devices.free_bytes(scorer.mesh) / 1e9:.1f} GB is free."
+    )
+
+
+def _tree_tokens(scorer: LocalScorer, jobs: Sequence[Job]) -> int:
+    """Estimated from evenly spaced jobs."""
+    sample, total, previous = jobs[:: max(len(jobs) // _SAMPLED_JOBS, 1)], 0, None
+    for job in sample:
+        trunk, *edited = scorer.encoder.encode_many([job.prompt.edited(e) for e in job.variants])
+        total += len(trunk) - (0 if previous is None else shared_length(previous, trunk))
+        total += sum(len(tokens) - shared_length(trunk, tokens) for tokens in edited)
+        previous = trunk
+    return total * len(jobs) // max(len(sample), 1)
+
+
+def _print_request(prompt: Prompt, readout: Readout) -> None:
+    if prompt.system is not None:
+        print(f"[system] {prompt.system}")
+    print(f"[user] {prompt.user}")
+    for label, spellings in zip(readout.labels, readout.spellings, strict=True):
+        print(f"Tokens that count as {label!r}: {', '.join(repr(s) for s in spellings if s)}")
+    print("Only a run shows whether each label is one token there, and each prompt short enough.")
+
+
+def _print_quote(quote: Quote) -> None:
+    price = (
+        "no price is known (set api.input_price and api.output_price), so only calls are capped"
+        if quote.usd is None
+        else f"about ${quote.usd:,.4f}"
+    )
+    print(
+        f"Quote: {quote.calls:,} calls ({quote.cached:,} more are cached), about "
+        f"{quote.input_tokens:,} input and {quote.output_tokens:,} output tokens; {price}."
+    )
+
+
+def _print_total(quotes: Sequence[Quote], budget: BudgetSettings) -> None:
+    """All models and tasks of a run share one budget."""
+    calls, usd = sum(quote.calls for quote in quotes), sum(quote.usd or 0 for quote in quotes)
+    prices = [quote.usd is not None for quote in quotes]
+    cost = f", about ${usd:,.4f}{'' if all(prices) else ' where a price is known'}" * any(prices)
+    print(
+        f"\nIn all: {calls:,} calls{cost}. The caps are budget.max_calls={budget.max_calls} and "
+        f"budget.max_usd={budget.max_usd:g}."
+    )
+    if calls > budget.max_calls or usd > budget.max_usd:
+        print("That is over a cap: raise it, or score less with task.limit or ablation.sample.")

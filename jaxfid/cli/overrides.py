@@ -1,0 +1,77 @@
+"""Lets text on the command line be typed as it reads, and words what goes wrong there."""
+
+import re
+from dataclasses import asdict
+from typing import Any
+
+from jaxfid.config.presets import TEXT_LISTS
+from jaxfid.config.settings import URL_CREDENTIALS, Settings
+from jaxfid.errors import unknown
+
+_FREE_TEXT = ("task.template", "task.system", "ablation.replacement")
+#: Values that may hold any character, but that a sweep may still list with commas.
+_NAMES = ("task.path", "task.answer", "task.sheet", "store", "out", "target", "published.path")
+_LISTS = (*(f"task.{name}" for name in TEXT_LISTS), "audit.by")
+_ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+?)\s*(?:,|$)""")
+
+
+def as_typed(argument: str) -> str:
+    """Quotes what Hydra's grammar would refuse, or would turn into a boolean or a number."""
+    key, equals, value = argument.partition("=")
+    name = key.lstrip("+")
+    if not equals or value == "null" or _is_quoted(value):
+        return argument
+    if name in _FREE_TEXT or (name == "task.delimiter"):
+        return f"{key}={_quoted(value).replace('${', chr(92) + '${')}"
+    if name in _NAMES and value and "${" not in value:
+        return f"{key}={','.join(map(_quoted, value.split(',')))}"
+    if name in _LISTS and re.fullmatch(r"\[[^\[\]]*\]", value):
+        items = _ITEM.findall(value[1:-1])
+        return f"{key}=[{','.join(i if _is_quoted(i) else _quoted(i) for i in items)}]"
+    return argument
+
+
+def holds_credentials(argument: str) -> bool:
+    variables = re.findall(r"""key_env\s*[=:]\s*["']?([^,}\]"'\s]+)""", argument)
+    in_url = "base_url" in argument and URL_CREDENTIALS.search(argument)
+    return bool(in_url) or not all(name.isupper() or name == "null" for name in variables)
+
+
+def _is_quoted(text: str) -> bool:
+    return bool(re.fullmatch(r"""(?s)("(\\.|[^"\\])*"|'(\\.|[^'\\])*')(,\s*["'].*["'])?""", text))
+
+
+def _quoted(text: str) -> str:
+    """In Hydra's grammar, backslashes are doubled only before a quotation mark."""
+    escaped = re.sub(r'(\\*)("|\Z)', lambda m: 2 * m[1] + '\\"' * len(m[2]), text)
+    return f'"{escaped}"'
+
+
+def explained(error: BaseException) -> str:
+    """A configuration error in a line or two."""
+    text = str(error).strip()
+    if found := re.match(r"Could not override '([\w.]+)'", text):
+        keys = [*_keys(asdict(Settings())), "+experiment", "+pool"]
+        return str(unknown("key", found[1], keys)).partition(" Choose from")[0]
+    if found := re.search(
+        r"Could not find '(\w+)/([^']*)'\s+Available options.*:\n((\t.*\n?)+)", text
+    ):
+        return str(unknown(found[1], found[2], found[3].split()))
+    if override := getattr(error, "override", None):
+        return (
+            f"Cannot read {override!r}. Write KEY=VALUE, and put text with spaces or "
+            "punctuation in quotes inside the shell's: 'key=\"a, b\"'."
+        )
+    text = re.split(r"\n\s*(Config search path|full_key)", text)[0]
+    cause = f" {error.__cause__}" if error.__cause__ and len(text) < 60 else ""
+    return " ".join((text + cause).split())[:600]
+
+
+def _keys(values: dict[str, Any], prefix: str = "") -> list[str]:
+    return [
+        key
+        for name, value in values.items()
+        for key in (
+            _keys(value, f"{name}.") if value and isinstance(value, dict) else [prefix + name]
+        )
+    ]

@@ -1,0 +1,1 @@
+"""Every setting, the presets that fill them, and the limits on input."""

@@ -1,0 +1,90 @@
+"""Task and model presets: the YAML files of conf/, and of the user's own config folders."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jaxfid.config.settings import ModelSettings, TaskSettings
+from jaxfid.config.validation import validated
+from jaxfid.errors import JaxfidError, unknown
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+#: A wheel holds conf/ inside the package; a checkout holds it beside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+#: Lists whose items are text, though YAML would read yes, true or 007 as something else.
+TEXT_LISTS = ("labels", "stems", "answer_values")
+
+
+def keeping_labels_text(loader: Any) -> Any:
+    """A YAML loader like `loader` that leaves the items of `TEXT_LISTS` as they are written."""
+
+    def construct_mapping(self: Any, node: yaml.MappingNode, deep: bool = False) -> Any:
+        for key, value in node.value:
+            if key.value in TEXT_LISTS and isinstance(value, yaml.SequenceNode):
+                for item in value.value:
+                    if isinstance(item, yaml.ScalarNode):
+                        item.tag = "tag:yaml.org,2002:str"
+        return loader.construct_mapping(self, node, deep)
+
+    return type("Loader", (loader,), {"construct_mapping": construct_mapping})
+
+
+def read_yaml(path: Path, loader: Any = None) -> dict[str, Any]:
+    try:
+        content = yaml.load(path.read_bytes(), loader or keeping_labels_text(yaml.SafeLoader))
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise JaxfidError(f"Cannot read {path} as YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise JaxfidError(f"{path} must hold `key: value` lines.")
+    return content
+
+
+@dataclass(frozen=True)
+class Presets:
+    """Looks presets up in `folders`; the first folder that has a name wins, as in Hydra."""
+
+    folders: Sequence[Path] = (CONF,)
+
+    def files(self, group: str) -> dict[str, Path]:
+        found: dict[str, Path] = {}
+        for folder in self.folders:
+            for path in sorted((folder / group).glob("*.yaml")):
+                found.setdefault(path.stem, path)
+        return found
+
+    def task(self, name: str, **overrides: Any) -> TaskSettings:
+        values = {"name": name} | self._values("task", name) | overrides
+        return validated(TaskSettings, values, "task.")
+
+    def model(self, entry: str | Mapping[str, Any]) -> ModelSettings:
+        """A preset's name, any other id, or a mapping of settings whose id may be a preset."""
+        values = dict(entry) if isinstance(entry, Mapping) else {"id": str(entry)}
+        name = str(values.get("id"))
+        if name in self.files("model"):
+            preset = self._values("model", name)
+            api = _section(preset, "api", name) | _section(values, "api", name)
+            values = preset | {"name": name} | values | {"id": preset.get("id", ""), "api": api}
+        return validated(ModelSettings, values, "model.")
+
+    def _values(self, group: str, name: str, within: tuple[str, ...] = ()) -> dict[str, Any]:
+        files = self.files(group)
+        if name not in files:
+            raise unknown(group, name, files)
+        if name in within:
+            raise JaxfidError(f"{files[name]} includes itself through `defaults`. Remove that.")
+        own = read_yaml(files[name])
+        values: dict[str, Any] = {}
+        for parent in own.pop("defaults", None) or []:
+            if parent != "_self_":
+                values |= self._values(group, str(parent), (*within, name))
+        return values | own
+
+
+def _section(values: Mapping[str, Any], key: str, name: str) -> dict[str, Any]:
+    if not isinstance(section := values.get(key) or {}, dict):
+        raise JaxfidError(f"`{key}` of {name} must hold `key: value` lines, not {section!r}.")
+    return section

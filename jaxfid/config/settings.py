@@ -1,0 +1,266 @@
+"""Every setting, with its default. Configs are validated against these classes."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxfid.errors import JaxfidError, unknown
+
+URL_CREDENTIALS = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w-]*(key|token|secret|sig)=[^&\s]+", re.IGNORECASE
+)
+
+
+def _one_of(key: str, value: object, *choices: str) -> None:
+    if value is not None and value not in choices:
+        raise unknown(key, value, choices)
+
+
+def _at_least(key: str, value: float | None, least: float) -> None:
+    if value is not None and not value >= least:
+        raise JaxfidError(f"{key} is {value}; it must be at least {least}.")
+
+
+@dataclass
+class TaskSettings:
+    name: str = "custom"
+    path: str | None = None
+    dataset: str | None = None
+    subset: str | None = None
+    split: str = "test"
+    sheet: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    limit: int | None = None
+    system: str | None = None
+    template: str | None = None
+    labels: list[str] = field(default_factory=list)
+    stems: list[str] = field(default_factory=list)
+    variants: bool = True
+    readout: str = "labels"
+    answer: str | None = None
+    answer_values: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        _one_of("task.readout", self.readout, "labels", "first_two", "last_word")
+        _at_least("task.limit", self.limit, 1)
+
+    @property
+    def pairwise(self) -> bool:
+        """Whether a prediction is the vector of all pairwise log-odds."""
+        return self.readout == "labels" and len(self.labels) > 2
+
+
+@dataclass
+class AblationSettings:
+    unit: str = "sentence"
+    scope: str = "user"
+    rules: str = "standard"
+    sample: int | None = None
+    seed: int = 42
+    language: str = "en"
+    replacement: str = ""
+
+    def __post_init__(self) -> None:
+        _one_of("ablation.unit", self.unit, "sentence", "word", "none")
+        _one_of("ablation.scope", self.scope, "user", "system", "all")
+        _one_of("ablation.rules", self.rules, "standard", "published")
+        _at_least("ablation.sample", self.sample, 1)
+        _at_least("ablation.seed", self.seed, 0)
+
+
+@dataclass
+class ApiSettings:
+    top_k: int = 20
+    base_url: str | None = None
+    key_env: str | None = None
+    vertex: bool = False
+    max_tokens: int = 1
+    extra: dict[str, Any] = field(default_factory=dict)
+    continuation: str = "top_k"
+    repeat: bool = False
+    input_price: float | None = None
+    output_price: float | None = None
+    concurrency: int = 8
+    calls_per_minute: float | None = None
+    retries: int = 5
+    timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        _one_of("api.continuation", self.continuation, "top_k", "prompt_logprobs", "echo")
+        for key in ("top_k", "max_tokens", "concurrency"):
+            _at_least(f"api.{key}", getattr(self, key), 1)
+        for key in ("input_price", "output_price", "retries"):
+            _at_least(f"api.{key}", getattr(self, key), 0)
+        for key in ("timeout", "calls_per_minute"):
+            _at_least(f"api.{key}", getattr(self, key), 0.01)
+        if (self.input_price is None) != (self.output_price is None):
+            raise JaxfidError("Set both api.input_price and api.output_price, or neither.")
+
+
+@dataclass
+class ModelSettings:
+    """An entry of `models`, or a file in conf/model. `api` overrides the top-level section."""
+
+    id: str = ""
+    name: str = ""
+    revision: str | None = None
+    template: str = "auto"
+    family: str | None = None
+    open_weights: bool | None = None
+    parameters: float | None = None
+    api: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _one_of("model template", self.template, "auto", "plain")
+        if not self.id:
+            raise JaxfidError("A model needs an id: a hub id, a folder, or such as openai:NAME.")
+        self.name = self.name or self.id
+
+    def named_family(self) -> str | None:
+        """`family`, or else the first word of the model's own name."""
+        own = re.split(r"[:/]", self.id.rstrip("/"))[-1].lower().removeprefix("meta-")
+        return self.family or next(iter(re.findall(r"[a-z]+", own)), None)
+
+
+@dataclass
+class BudgetSettings:
+    max_usd: float = 10.0
+    max_calls: int = 10_000
+
+    def __post_init__(self) -> None:
+        _at_least("budget.max_usd", self.max_usd, 0)
+        _at_least("budget.max_calls", self.max_calls, 0)
+
+
+@dataclass
+class MeshSettings:
+    data: int | None = None
+    model: int = 1
+
+    def __post_init__(self) -> None:
+        _at_least("mesh.data", self.data, 1)
+        _at_least("mesh.model", self.model, 1)
+
+
+@dataclass
+class DistributedSettings:
+    enabled: bool = False
+    coordinator: str | None = None
+    processes: int | None = None
+    process_id: int | None = None
+
+
+@dataclass
+class EngineSettings:
+    chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        _at_least("engine.chunk", self.chunk, 32)
+
+
+@dataclass
+class BootstrapSettings:
+    resamples: int = 1000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _at_least("bootstrap.resamples", self.resamples, 20)
+        _at_least("bootstrap.seed", self.seed, 0)
+
+
+@dataclass
+class AuditSettings:
+    bar: float = 0.5
+    pred_bar: float | None = None
+    attr_bar: float | None = None
+    cross_bar: float | None = None
+    cross_metric: str = "cross_attn_mean_abs"
+    by: list[str] = field(default_factory=list)
+    examples: int = 8
+
+    def __post_init__(self) -> None:
+        _at_least("audit.examples", self.examples, 0)
+        for key in ("bar", "pred_bar", "attr_bar", "cross_bar"):
+            if (bar := getattr(self, key)) is not None and not 0 < bar < 1:
+                raise JaxfidError(f"audit.{key} is {bar}; a bar is an r² between 0 and 1.")
+
+
+@dataclass
+class PublishedSettings:
+    path: str | None = None
+
+
+@dataclass
+class SystemPromptSettings:
+    enabled: bool = False
+    path: str | None = None
+    reflector: Any = None
+    reflector_max_tokens: int = 4096
+    source: str | None = None
+    candidates: int = 10
+    steps: int = 20
+    minibatch: int = 20
+    dev_split: str | None = None
+    dev_path: str | None = None
+    dev_limit: int | None = None
+    validation: int = 200
+    feedback: str | None = "reason"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for key in ("candidates", "steps", "minibatch", "dev_limit", "validation"):
+            _at_least(f"system_prompts.{key}", getattr(self, key), 1)
+        _at_least("system_prompts.reflector_max_tokens", self.reflector_max_tokens, 1)
+        _at_least("system_prompts.seed", self.seed, 0)
+
+
+@dataclass
+class BenchSettings:
+    shape: str | None = None
+    units: list[str] = field(default_factory=lambda: ["sentence", "word"])
+    sentence_prompts: int = 12
+    word_prompts: int = 1
+    repeats: int = 3
+    baselines: list[str] = field(default_factory=lambda: ["padded", "kv_reuse", "captum"])
+
+    def __post_init__(self) -> None:
+        for unit in self.units:
+            _one_of("bench.units entry", unit, "sentence", "word")
+        for baseline in self.baselines:
+            _one_of("bench.baselines entry", baseline, "padded", "kv_reuse", "captum")
+        for key in ("sentence_prompts", "word_prompts", "repeats"):
+            _at_least(f"bench.{key}", getattr(self, key), 1)
+
+
+@dataclass
+class Settings:
+    command: str = "run"
+    models: list[Any] = field(
+        default_factory=lambda: [
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "HuggingFaceTB/SmolLM2-360M-Instruct",
+        ]
+    )
+    target: str | None = None
+    tasks: list[str] = field(default_factory=list)
+    analyses: list[str] = field(default_factory=lambda: ["heatmaps", "cross", "baselines"])
+    store: str = "outputs/store"
+    out: str | None = None
+    dtype: str | None = None
+    task: TaskSettings = field(default_factory=TaskSettings)
+    ablation: AblationSettings = field(default_factory=AblationSettings)
+    api: ApiSettings = field(default_factory=ApiSettings)
+    budget: BudgetSettings = field(default_factory=BudgetSettings)
+    audit: AuditSettings = field(default_factory=AuditSettings)
+    bootstrap: BootstrapSettings = field(default_factory=BootstrapSettings)
+    published: PublishedSettings = field(default_factory=PublishedSettings)
+    system_prompts: SystemPromptSettings = field(default_factory=SystemPromptSettings)
+    mesh: MeshSettings = field(default_factory=MeshSettings)
+    distributed: DistributedSettings = field(default_factory=DistributedSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    bench: BenchSettings = field(default_factory=BenchSettings)
+
+    def __post_init__(self) -> None:
+        _one_of("command", self.command, "run", "check", "compare", "bench", "convert", "export")
+        _one_of("dtype", self.dtype, "float32", "bfloat16")

@@ -1,0 +1,53 @@
+"""Plain values checked against the settings' classes."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, make_dataclass
+from typing import Any, TypeVar, cast, get_type_hints
+
+from omegaconf import MISSING, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from jaxfid.errors import JaxfidError, first_line, unknown
+
+Section = TypeVar("Section")
+
+
+def validated(schema: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
+    """`values` as a `schema`. Unknown keys and wrong types are errors; text stays as it is."""
+    hints = get_type_hints(schema)
+    known = [entry.name for entry in fields(cast(Any, schema))]
+    checked: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known:
+            raise unknown("key", f"{prefix}{key}", [prefix + name for name in known])
+        if is_dataclass(hints[key]):
+            if not isinstance(value, Mapping):
+                raise JaxfidError(f"{prefix}{key} is a section: set its keys, not {value!r}.")
+            checked[key] = validated(hints[key], value, f"{prefix}{key}.")
+        else:
+            checked[key] = _converted(hints[key], key, value, prefix)
+    return schema(**checked)
+
+
+def _converted(hint: Any, key: str, value: Any, prefix: str) -> Any:
+    try:
+        node = OmegaConf.structured(make_dataclass("Key", [(key, hint, MISSING)]))
+        node[key] = _masked(value, "${", _MASK)
+        converted = cast(dict[str, Any], OmegaConf.to_container(node))[key]
+    except OmegaConfBaseException as error:
+        raise JaxfidError(f"{prefix}{key} cannot be {value!r}: {first_line(error)}.") from None
+    return _masked(converted, _MASK, "${")
+
+
+# OmegaConf would read "${" as the start of an interpolation.
+_MASK = "\0{"
+
+
+def _masked(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, str):
+        return value.replace(old, new)
+    if isinstance(value, Mapping):
+        return {key: _masked(item, old, new) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(item, old, new) for item in value]
+    return value

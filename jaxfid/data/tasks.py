@@ -1,0 +1,145 @@
+"""A task: rows turned into prompts, with their answers."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+
+from jaxfid.config.settings import TaskSettings
+from jaxfid.data.files.cells import Table, check_text, normalised, table_of
+from jaxfid.data.files.sources import read_rows
+from jaxfid.errors import JaxfidError, listed
+from jaxfid.records import Prompt, Readout, digest
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "y", "t", "1"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "0"), False),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """Everything is keyed by `row`, the 0-based data row."""
+
+    settings: TaskSettings
+    prompts: dict[int, Prompt]
+    answers: dict[int, str | None]
+    table: Table
+    skipped: dict[int, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def data_hash(self) -> str:
+        return digest([[row, p.key(), self.answers[row]] for row, p in self.prompts.items()])
+
+    def column(self, name: str) -> pd.Series:
+        """A column of the source, for the rows in use."""
+        column = self.table.column(name)
+        return pd.Series({row: self.table.cell(row, column) for row in self.prompts})
+
+    def with_system(self, system: str) -> "Task":
+        prompts = {row: replace(prompt, system=system) for row, prompt in self.prompts.items()}
+        return replace(self, prompts=prompts, settings=replace(self.settings, system=system))
+
+
+def readout_of(task: TaskSettings) -> Readout:
+    if task.readout == "last_word":
+        return Readout()
+    if len(task.labels) < 2:
+        raise JaxfidError("A task needs two or more labels, such as task.labels=[yes,no].")
+    for key in ("labels", "stems", "answer_values"):
+        texts = getattr(task, key)
+        if texts and len(texts) != len(task.labels):
+            raise JaxfidError(f"task.{key} needs one entry for each of {listed(task.labels)}.")
+        if len(set(texts)) < len(texts) or not all(text.strip() for text in texts):
+            raise JaxfidError(f"task.{key} must be distinct and not empty, but are {texts}.")
+    for label, stem in zip(task.labels, task.stems, strict=False):
+        if not label.casefold().startswith(stem.casefold()):
+            raise JaxfidError(
+                f"The stem {stem!r} does not begin the label {label!r}. Set task.stems to match "
+                "task.labels, or to []."
+            )
+    return Readout(tuple(task.labels), tuple(task.stems), task.variants)
+
+
+def load_task(
+    settings: TaskSettings, records: Iterable[Any] | None = None, columns: Sequence[str] = ()
+) -> Task:
+    """Read the rows, or take `records`, and fill the template. `columns` must exist too."""
+    readout_of(settings)
+    template = settings.template
+    fields = [match[1] for match in _FIELD.finditer(template or "") if match[1]]
+    if not template or not fields:
+        raise JaxfidError(
+            "task.template must name at least one column in braces, such as "
+            "'task.template=Review: {text}'."
+        )
+    check_text(template, "task.template")
+    check_text(settings.system or "", "task.system")
+    if literal := next((name for name in fields if re.search(r"[\"']\s*:", name)), None):
+        raise JaxfidError(
+            f"task.template holds {{{literal}}}, which names no column. Write a brace that is "
+            "meant as text twice: {{ and }}."
+        )
+    wanted = [*fields, *filter(None, [settings.answer]), *columns]
+    table = read_rows(settings, wanted) if records is None else table_of("the data", records)
+    column_of = {name: table.column(name) for name in wanted}
+
+    prompts, answers, skipped, incomplete = {}, {}, {}, []
+    for row in range(len(table.rows))[: settings.limit]:
+        values = {name: table.cell(row, column) for name, column in column_of.items()}
+        empty = [name for name in fields if not values[name].strip()]
+        if len(empty) == len(fields):
+            skipped[row] = f"empty cell in {listed(empty)}"
+            continue
+        prompt = Prompt(settings.system or None, _filled(template, values))
+        answer = values[settings.answer].strip() if settings.answer else ""
+        if settings.readout == "last_word":
+            if len(parts := prompt.user.rsplit(None, 1)) < 2:
+                skipped[row] = "no text before the last word"
+                continue
+            prompt = Prompt(prompt.system, *parts)
+        prompts[row] = prompt
+        answers[row] = prompt.completion or label_of(answer, settings, row)
+        incomplete += [row] if empty else []
+    if not prompts:
+        raise JaxfidError(f"No row of {table.source} is usable. Row 0: {skipped[0]}.")
+
+    notes = list(table.notes)
+    if incomplete:
+        notes.append(f"Scored with an empty cell in the template: rows {listed(incomplete)}.")
+    if settings.answer and (blank := [row for row, label in answers.items() if label is None]):
+        notes.append(f"Scored with no answer: rows {listed(blank)}.")
+    if repeated := len(prompts) - len(set(prompts.values())):
+        notes.append(f"{repeated} rows repeat an earlier prompt and are resampled along with it.")
+    if "\\n" in template:
+        notes.append("The template holds a backslash and an n, which is not a line break.")
+    return Task(settings, prompts, answers, table, skipped, tuple(notes))
+
+
+def _filled(template: str, values: dict[str, str]) -> str:
+    """One pass, so that braces inside a cell stay text."""
+    return _FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][0], template)
+
+
+def label_of(answer: str, task: TaskSettings, row: int) -> str | None:
+    if not answer:
+        return None
+    if answer in (written := task.answer_values or task.labels):
+        return task.labels[written.index(answer)]
+    plain = re.sub(r"^(\d+)[.,]0+$", r"\1", normalised(answer))
+    for names in (task.answer_values, task.labels):
+        matches = [index for index, name in enumerate(names) if normalised(name) == plain]
+        if len(matches) == 1:
+            return task.labels[matches[0]]
+    if plain in _TRUTH and len(task.labels) == 2 and not task.answer_values:
+        truths = [_TRUTH.get(normalised(label)) for label in task.labels]
+        if set(truths) == {True, False}:
+            return task.labels[truths.index(_TRUTH[plain])]
+    raise JaxfidError(
+        f"Row {row} has the answer {answer[:60]!r}, which is none of {listed(task.labels)}. "
+        "Correct it, or list how the file writes each label in task.answer_values."
+    )

@@ -1,0 +1,1 @@
+"""Studies that score a task under several conditions."""

@@ -1,0 +1,103 @@
+"""Every model under every system prompt, on the same rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from jaxfid.data.plan import Plan, make_plan
+from jaxfid.errors import JaxfidError
+from jaxfid.experiments.system_prompts.prompts import SystemPrompts
+from jaxfid.metrics.agreement import Series
+from jaxfid.records import Job, Readout
+from jaxfid.store.store import Shelf
+from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import Reading, Study
+from jaxfid.workspace import Workspace
+
+BASELINE = "baseline"
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """A study for each condition, the baseline first."""
+
+    prompts: SystemPrompts
+    studies: dict[str, Study]
+
+    @property
+    def baseline(self) -> Study:
+        return self.studies[BASELINE]
+
+    @property
+    def donors(self) -> list[str]:
+        return [name for name in self.baseline.models if name in self.prompts.best]
+
+    def level(self, condition: str, model: str, reading: Reading) -> Series:
+        """The log-odds; a vector for each prompt where the task compares all pairs of labels."""
+        return Comparison(self.studies[condition]).series(model, "pred", reading)
+
+    def shift(self, condition: str, model: str, reading: Reading) -> Series:
+        return self.level(condition, model, reading) - self.level(BASELINE, model, reading)
+
+    def table(self) -> pd.DataFrame:
+        """The lines of conditions.parquet."""
+        before, tables = self.baseline.prompt_table(), []
+        for name, study in list(self.studies.items())[1:]:
+            tables.append(table := study.prompt_table())
+            table.insert(0, "condition", name)
+            table["shift"] = table["log_odds"] - before["log_odds"]
+        return pd.concat(tables, ignore_index=True)
+
+
+def plans_of(baseline: Plan, prompts: SystemPrompts) -> dict[str, Plan]:
+    """Only the baseline is ablated."""
+    whole = replace(baseline.ablation, unit="none", scope="user")
+    return {BASELINE: baseline} | {
+        name: make_plan(baseline.task.with_system(text), whole)
+        for name, text in prompts.conditions.items()
+    }
+
+
+def jobs_of(plans: Mapping[str, Plan]) -> list[Job]:
+    """One list, so that a model loads once and meets each system prompt once."""
+    jobs: dict[str, Job] = {}
+    for plan in plans.values():
+        for job in plan.jobs:
+            jobs.setdefault(job.prompt.key(), job)
+    return list(jobs.values())
+
+
+def assemble_conditions(
+    prompts: SystemPrompts,
+    plans: Mapping[str, Plan],
+    shelves: Mapping[str, Shelf],
+    readout: Readout,
+    workspace: Workspace,
+) -> Conditions:
+    def study_of(name: str, skipped: dict[int, str]) -> Study:
+        plan = replace(plans[name], task=replace(plans[name].task, skipped=skipped))
+        try:
+            return workspace.assemble(plan, shelves, readout)
+        except JaxfidError as error:
+            raise JaxfidError(f"Under {name}: {error}") from None
+
+    # A row that is too long under one prompt leaves them all, so that every figure is paired.
+    skipped, studies = dict(plans[BASELINE].task.skipped), {}
+    for name in plans:
+        studies[name] = study_of(name, skipped)
+        found = studies[name].skipped
+        skipped = {row: f"{why} (under {name})" for row, why in found.items()} | skipped
+    studies = {
+        name: study if study.skipped == skipped else study_of(name, skipped)
+        for name, study in studies.items()
+    }
+    known = studies[BASELINE].notes
+    notes = [
+        f"Under {name}, {note}"
+        for name, study in studies.items()
+        for note in study.notes
+        if note not in known
+    ]
+    studies[BASELINE] = replace(studies[BASELINE], notes=[*known, *prompts.notes, *notes])
+    return Conditions(prompts, studies)

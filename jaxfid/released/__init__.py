@@ -1,0 +1,1 @@
+"""The scores that the paper's authors released: reading, joining and writing their layout."""

@@ -1,0 +1,235 @@
+"""Scores open weights with the token-tree engine."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxfid import devices
+from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.errors import JaxfidError, first_line
+from jaxfid.models.checkpoint import ORBAX_MARKER, Checkpoint
+from jaxfid.models.config import DecoderConfig, read_config
+from jaxfid.records import Job, ModelInfo, Readout, Score, digest, label_totals, log_odds_of
+from jaxfid.scorers.local.targets import label_targets
+from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.store.store import Store
+
+# Flax is imported only where there is work to do, so a finished run starts quickly.
+if TYPE_CHECKING:
+    from jaxfid.engine.engine import Engine
+    from jaxfid.engine.tree import Geometry
+    from jaxfid.models.decoder import Decoder
+
+#: Raised when a correction changes local scores, so that stored ones are computed again.
+_METHOD = 1
+_NOISE_PROMPTS, _NOISE_EDITS = 8, 4
+_UNEMBEDDING_ROWS = 8192
+
+
+class LocalScorer:
+    def __init__(self, model: ModelSettings, settings: Settings, store: Store) -> None:
+        self.name, self.model, self.settings, self.store = model.name, model, settings, store
+        self.checkpoint = Checkpoint(model.id, model.revision)
+        self.dtype = settings.dtype or devices.default_dtype()
+        self.mesh = devices.make_mesh(settings.mesh)
+        self.longest = 512
+        self._engine: Engine | None = None
+        self._noise: dict[str, dict[str, float]] = {}
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        return read_config(self.checkpoint.folder)
+
+    @cached_property
+    def encoder(self) -> PromptEncoder:
+        encoder = PromptEncoder(self.checkpoint.folder, self.name, self.model.template == "plain")
+        if len(encoder.backend.get_vocab(with_added_tokens=False)) > self.config.vocabulary:
+            raise JaxfidError(
+                f"The tokenizer of {self.name} has more tokens than its {self.config.vocabulary:,} "
+                "embeddings. They are not from the same model."
+            )
+        return encoder
+
+    @cached_property
+    def weights_hash(self) -> str:
+        checkpoint = self.checkpoint
+        if not (checkpoint.has_weights or devices.several_hosts()):
+            self.geometry()  # Refuse a model that cannot fit before downloading it.
+        marker = checkpoint.folder / ORBAX_MARKER
+        return digest(self._hashes([marker] if checkpoint.is_orbax else checkpoint.weight_files()))
+
+    def fingerprint(self) -> str:
+        files = self._hashes(self.checkpoint.small_files())
+        return digest([_METHOD, self.weights_hash, files, self.model.template, self.dtype])
+
+    def check_tensors(self) -> None:
+        """Matches the files to the config, from their headers alone."""
+        from jaxfid.models.safetensors_io import locate
+
+        if not self.checkpoint.is_orbax:
+            locate(self.checkpoint.weight_files(), self.config)
+
+    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
+        context = self.config.context
+        self.check_tensors()
+        if readout.labels:
+            label_targets(self.encoder, readout)
+        self.longest = max((n for n in self.lengths(jobs) if n <= context), default=1)
+        if self._engine is None:
+            self.geometry()
+
+    def lengths(self, jobs: Sequence[Job]) -> list[int]:
+        """The token count of each job's prompt."""
+        prompts = [job.prompt for job in jobs]
+        batches = (prompts[start : start + 256] for start in range(0, len(prompts), 256))
+        return [len(tokens) for batch in batches for tokens in self.encoder.encode_many(batch)]
+
+    def geometry(self) -> "Geometry":
+        """The chunk size for the longest prompt. Refuses a model that does not fit."""
+        from jaxfid.engine.sizing import choose_geometry, geometry_of, working_bytes
+        from jaxfid.models.sharding import weight_bytes
+
+        shape = (self.config, self.dtype, self.mesh)
+        platform, chunk = jax.default_backend(), self.settings.engine.chunk
+        weights, free = weight_bytes(*shape), devices.free_bytes(self.mesh)
+        geometry = (
+            geometry_of(chunk, platform, self.mesh)
+            if chunk
+            else choose_geometry(*shape, platform, self.longest, free - weights)
+        )
+        if (needed := weights + working_bytes(*shape, geometry, self.longest)) > free:
+            raise JaxfidError(
+                f"{self.name} needs about {needed / 1e9:.1f} GB on each device in {self.dtype}, "
+                f"and {free / 1e9:.1f} GB is free. Use dtype=bfloat16, spread it over devices "
+                "with mesh.model=N, or reach it through a server as openai:NAME."
+            )
+        return geometry
+
+    def load_decoder(self) -> "Decoder":
+        from jaxfid.models.loading import load_decoder
+
+        return load_decoder(self.checkpoint, self.config, self.dtype, self.mesh)
+
+    def engine(self) -> "Engine":
+        """Loads the weights, which stay until `close`."""
+        from jaxfid.engine.engine import Engine
+
+        if self._engine is None:
+            devices.keep_compilations()
+            geometry = self.geometry()
+            self._engine = Engine(self.load_decoder(), self.mesh, self.dtype, geometry)
+            devices.reuse_host_memory()
+        return self._engine
+
+    def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+        try:
+            if self.dtype != "float32" and readout.key not in self._noise:
+                self._noise[readout.key] = self._measure_noise(jobs, readout)
+            yield from self.sweep(self.engine(), jobs, readout)
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            raise JaxfidError(
+                f"{self.name} failed on the device: {first_line(error)} If memory ran out, lower "
+                "engine.chunk or raise mesh.model."
+            ) from None
+
+    def describe(self, readout: Readout) -> ModelInfo:
+        from jaxfid.models.sharding import count_parameters
+
+        chat, notes = self.encoder.format, []
+        details: dict[str, Any] = {
+            "kind": "local",
+            "id": self.model.id,
+            "revision": self.checkpoint.commit,
+            "architecture": self.config.family,
+            "layers": len(self.config.layers),
+            "dtype": self.dtype,
+            "matmul_precision": "highest" if self.dtype == "float32" else "float32 accumulation",
+            "device": jax.local_devices()[0].device_kind,
+            "format": "plain" if chat.plain else "chat template",
+            "system_merged": chat.merges_system,
+        }
+        if chat.merges_system:
+            notes.append("its template has no system turn, so that text opens the user's message")
+        if readout.labels:
+            targets = label_targets(self.encoder, readout)
+            details["whole_names"] = targets.whole_names
+            details["label_tokens"] = {label: [] for label in readout.labels}
+            for (label, _), tokens in zip(targets.slots, targets.sequences, strict=True):
+                text = "|".join(map(self.encoder.text_of, tokens))
+                details["label_tokens"][readout.labels[label]].append(text)
+            if len(set(targets.direction_tokens)) == 1:
+                notes.append("two labels start with the same token, so it has no readout direction")
+            if targets.whole_names:
+                notes.append("a label takes several tokens, so every label's whole name is scored")
+        if noise := self._noise.get(readout.key):
+            details["noise"] = noise
+            notes.append(
+                f"{self.dtype} moved the log-odds of {noise['n']} sample variants by "
+                f"{noise['rms']:.3f} (RMS) and at most {noise['max']:.3f} from float32 arithmetic"
+            )
+        return ModelInfo(
+            family=self.model.named_family() or self.config.family,
+            open_weights=self.model.open_weights is not False,
+            parameters=count_parameters(self.config),
+            instruct=not chat.plain,
+            notes=tuple(notes),
+            details=details,
+        )
+
+    def unembedding_sample(self) -> dict[str, np.ndarray]:
+        """Rows of the tokens whose text hashes lowest, so that other models pick the same."""
+        from jaxfid.engine.readout import unembedding_rows
+
+        backend, engine = self.encoder.backend, self.engine()
+        size = min(backend.get_vocab_size(), self.config.vocabulary)
+        # Decoding after another token keeps the leading space that SentencePiece would drop.
+        anchor = int(self.encoder.encode_text("a")[0])
+        texts = backend.decode_batch([[anchor, token] for token in range(size)])
+        lead = len(backend.decode([anchor]))
+        tokens = {text[lead:]: token for token, text in enumerate(texts) if "\ufffd" not in text}
+        chosen = sorted(filter(None, tokens), key=digest)[:_UNEMBEDDING_ROWS]
+        ids = np.array([tokens[text] for text in chosen], np.int32)
+        rows = unembedding_rows(engine.decoder.ends, ids, engine.placement)
+        return {"tokens": np.array(chosen), "rows": np.asarray(rows)}
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine = None
+            devices.release_host_memory()
+
+    def _hashes(self, files: Sequence[Path]) -> dict[str, str]:
+        with ThreadPoolExecutor(8) as pool:
+            hashes = pool.map(self.store.file_hash, files)
+            return dict(zip((path.name for path in files), hashes, strict=True))
+
+    def sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+        from jaxfid.scorers.local.sweep import Sweep
+
+        return Sweep(engine, self.encoder, readout, int(self.weights_hash[:8], 16)).scores(jobs)
+
+    def _measure_noise(self, jobs: Sequence[Job], readout: Readout) -> dict[str, float]:
+        """Scores a sample twice with the same weights, once in float32 arithmetic."""
+        from jaxfid.engine.engine import Engine
+
+        engine = self.engine()
+        exact = Engine(engine.decoder, self.mesh, "float32", engine.geometry)
+        sample = [Job(job.prompt, job.edits[:_NOISE_EDITS]) for job in jobs[:_NOISE_PROMPTS]]
+        runs = []
+        for one in (engine, exact):
+            scores = self.sweep(one, sample, replace(readout, extras=frozenset()))
+            runs.append({s.prompt.key(s.edit): _log_odds(s) for s in scores if s.status == "ok"})
+        errors = np.array([runs[0][key] - runs[1][key] for key in runs[0].keys() & runs[1].keys()])
+        if not errors.size:
+            return {}
+        rms = float(np.sqrt(np.square(errors).mean()))
+        return {"n": len(errors), "rms": rms, "max": float(np.abs(errors).max())}
+
+
+def _log_odds(score: Score) -> float:
+    return float(log_odds_of(label_totals(np.asarray(score.values["log_probs"]))))

@@ -1,0 +1,341 @@
+"""The paper's identities on real weights, each table against a plain computation, and figures."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
+from scipy import stats
+from support.equations import equation_18, equation_22, pairwise
+from support.reference import GPT2, SMOL, reference
+
+from jaxfid.analyses import catalogue
+from jaxfid.config.presets import CONF, Presets
+from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings
+from jaxfid.config.validation import validated
+from jaxfid.records import SPELLINGS, ModelInfo
+from jaxfid.report.figures import draw
+from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import ModelScores, Study
+from jaxfid.workspace import Workspace
+
+approx = pytest.approx
+
+
+@pytest.fixture(scope="module", params=[SMOL, GPT2])
+def real(request, tmp_path_factory):
+    """One review with one-token labels. distilgpt2's final norm centres, and has a bias."""
+    values = {"models": [request.param], "store": str(tmp_path_factory.mktemp("store"))}
+    workspace = Workspace(validated(Settings, values))
+    task = Presets().task("reviews", limit=1, variants=False, labels=["good", "bad"], answer=None)
+    study = workspace.study(task, workspace.plan(task), frozenset(["layers", "lens_kl"]))
+    return study, study.models[request.param], reference(request.param)
+
+
+def test_identities_hold_on_real_weights(real):
+    _, scores, _ = real
+    total = approx(scores.attribution, abs=1e-4)
+    assert np.abs(scores.attribution).max() > 0.01
+    norms = scores.signal("delta_norm") * scores.signal("direction_norm")
+    assert norms * scores.signal("alignment") == total
+    assert scores.signal("direct") + scores.signal("indirect") == total
+    terms = ("dla_embedding", "dla_attention", "dla_mlp")
+    assert sum(scores.original[t].sum(1) for t in terms) == approx(scores.log_odds, abs=1e-4)
+    assert sum(scores.change(term).sum(1) for term in terms) == total
+    assert scores.original["lens"][:, -1] == approx(scores.log_odds, abs=1e-4)
+    assert scores.change("lens")[:, -1] == total
+
+
+def test_layers_match_transformers(real):
+    study, scores, model = real
+    prompt, cut = study.prompts.iloc[0], study.segments.iloc[0]
+    users = (prompt["user"], prompt["user"][: cut["start"]] + prompt["user"][cut["end"] :])
+    before, after = (model.forward(model.ids(model.text(prompt["system"], u)))[1] for u in users)
+    good, bad = (model.unembedding[model.ids(label)[0]] for label in study.task.labels)
+    assert scores.original["lens"][0] == approx(before @ (good - bad), abs=1e-3)
+    assert scores.edited["lens"][0] == approx(after @ (good - bad), abs=1e-3)
+    moved = np.linalg.norm(before - after, axis=1)
+    assert scores.edited["layer_delta_norm"][0] == approx(moved, abs=1e-3)
+    log_probs = torch.tensor(before @ model.unembedding.T).double().log_softmax(-1).numpy()
+    divergence = (np.exp(log_probs[-1]) * (log_probs[-1] - log_probs)).sum(1)
+    assert scores.original["lens_kl"][0] == approx(divergence, abs=1e-3)
+
+
+def invented(task="boolq", models=3, prompts=40, each=3):
+    """Random scores with every signal. The last of three or more models is behind an API."""
+    random, settings = np.random.default_rng(0), Presets().task(task)
+    owner, labels = np.repeat(np.arange(prompts), each), max(len(settings.labels), 1)
+    common = random.normal(size=(prompts + len(owner), 64))
+
+    def scores(number):
+        layers, is_api = 2 + number, number == models - 1 > 1
+
+        def signal(width):
+            return common[:, np.arange(width) % 64] + random.normal(size=(len(common), width))
+
+        log_probs = np.full((len(common), labels, SPELLINGS), np.nan)
+        log_probs[..., :2] = signal(2 * labels).reshape(-1, labels, 2) - 6
+        values = {"log_probs": log_probs.reshape(len(common), -1)}
+        if is_api:
+            log_probs[4::5, -1] = np.nan
+            values["repeat_log_probs"] = values["log_probs"] + signal(labels * SPELLINGS) / 3
+            values["floor"] = np.full((len(common), 1), -12.0)
+        else:
+            widths = {"residual": 6 + number, "random_lens": 5 * (layers + 1), "lens": layers + 1}
+            widths |= dict.fromkeys(("dla_attention", "dla_mlp"), layers)
+            widths |= dict.fromkeys(("projection", "direct", "indirect", "alignment"), 1)
+            sizes = dict.fromkeys(("delta_norm", "direction_norm", "attention_mean"), 1)
+            sizes |= dict.fromkeys(("layer_delta_norm", "lens_kl"), layers + 1)
+            values |= {name: signal(width) for name, width in widths.items()}
+            values |= {name: np.abs(signal(width)) for name, width in sizes.items()}
+        details = {"kind": "api" if is_api else "local"}
+        info = ModelInfo("ab"[is_api], not is_api, 1e8 * (1 + number), number > 0, (), details)
+        tokens = random.permutation(20)
+        unembedding = {"tokens": tokens.astype(str), "rows": random.normal(size=(20, 6 + number))}
+        parts = ({k: v[at] for k, v in values.items()} for at in np.s_[:prompts, prompts:])
+        return ModelScores(info, *parts, owner, unembedding)
+
+    rows = {"row": np.arange(prompts), "user": [f"text {row}" for row in range(prompts)]}
+    rows |= {"system": "", "answer": random.choice(settings.labels or ["word"], prompts)}
+    lines = {"row": owner, "role": "user", "ordinal": np.tile(np.arange(each), prompts)}
+    lines |= {"count": each, "start": 0, "end": random.integers(1, 99, len(owner)), "text": "."}
+    named = {f"model-{number}-of-a-long-name": scores(number) for number in range(models)}
+    tables = (pd.DataFrame(rows), pd.DataFrame(lines), named, pd.DataFrame(), {}, [], "hash")
+    return Comparison(Study(settings, AblationSettings(), BootstrapSettings(50), *tables))
+
+
+@pytest.fixture(scope="module")
+def study():
+    return invented()
+
+
+def table_of(comparison, name, **equal):
+    table = catalogue()[name].run(comparison).table
+    for column, value in equal.items():
+        table = table[table[column] == value]
+    return table
+
+
+def r(x, y):
+    return pd.Series(x).corr(pd.Series(y))
+
+
+def test_pairwise_tables(study):
+    (a, first), (b, second), (c, api) = study.study.models.items()
+
+    def value(name, metric, target=b, column="value"):
+        return table_of(study, name, metric=metric, surrogate=a, target=target)[column].item()
+
+    attention = first.signal("attention_mean")
+    assert value("heatmaps", "attr", c) == approx(r(first.attribution, api.attribution) ** 2)
+    assert value("heatmaps", "pred", c, "coverage") == 0.8
+    assert value("cross", "cross_attn_mean", c) == approx(r(attention, api.attribution) ** 2)
+    by_size = r(attention, abs(second.attribution)) ** 2
+    assert value("cross", "cross_attn_mean_abs") == approx(by_size)
+    error = np.sqrt(np.mean((first.log_odds - second.log_odds) ** 2))
+    assert value("nrmse", "pred") == approx(error / second.log_odds.std())
+    unsigned = r(abs(first.signal("alignment")), abs(second.signal("alignment"))) ** 2
+    assert value("magnitude_alignment", "align_unsigned") == approx(unsigned)
+    ranks = stats.spearmanr(first.log_odds, second.log_odds).statistic
+    assert value("spearman", "pred", column="spearman") == approx(ranks)
+    point = table_of(study, "repr_cross", surrogate=a, signal="attn_mean", against="|attribution|")
+    same = r(attention, second.signal("attention_mean")) ** 2
+    assert point[["f_repr", "f_cross"]].to_numpy().ravel() == approx([same, by_size])
+    closed = [r(one.log_odds, api.log_odds) ** 2 for one in (first, second)]
+    line = table_of(study, "groups", metric="pred", group="open to closed").iloc[0]
+    assert list(line[["value", "lowest", "ordered_pairs"]]) == approx(
+        [np.mean(closed), min(closed), 2]
+    )
+    points = table_of(study, "scatter", metric="pred", surrogate=a, target=c)
+    assert points["target_value"].tolist() == api.log_odds[np.isfinite(api.log_odds)].tolist()
+    assert points["surrogate_value"].tolist() == first.log_odds[points["row"]].tolist()
+
+
+def test_tables_of_one_model(study):
+    (a, first), _, (c, api) = study.study.models.items()
+    true = (study.study.prompts["answer"] == "true").to_numpy()
+    right = int(((first.log_odds > 0) == true).sum())
+    wilson = stats.binomtest(right, 40).proportion_ci(method="wilson")
+    line = table_of(study, "accuracy", model=a).iloc[0]
+    assert list(line[["value", "lo", "hi"]]) == approx([right / 40, *wilson])
+    assert table_of(study, "histograms", model=a, answer="true")["value"].sum() == true.sum()
+    line = table_of(study, "scaling", model=a, answer="true").iloc[0]
+    assert (line["value"], line["tuning"]) == (approx(np.median(first.log_odds[true])), "base")
+    single = r(first.original["projection"][:, 0], first.log_odds)
+    assert table_of(study, "one_token", model=a, metric="pred")["value"].item() == approx(single)
+    direct, indirect = first.signal("direct"), first.signal("indirect")
+    share = np.mean(abs(indirect) / (abs(direct) + abs(indirect)))
+    expected = [share, r(direct, direct + indirect), r(indirect, direct + indirect)]
+    assert table_of(study, "norm_parts", model=a)["value"].tolist() == approx(expected)
+    again = r(api.prediction("repeat") @ [1, -1], api.log_odds) ** 2
+    assert table_of(study, "self_agreement", model=c, metric="pred")["value"].item() == approx(
+        again
+    )
+    segments, target = study.study.segments, first.signal("attention_mean")
+    design = np.c_[np.ones(120), segments["end"], segments["ordinal"]]
+    unexplained = np.linalg.lstsq(design, target)[1][0] / 120 / target.var()
+    fits = table_of(study, "baselines", target=a, metric="attn_mean").set_index("predictor")
+    assert fits["value"]["length"] == approx(r(segments["end"], target) ** 2)
+    assert fits["value"]["length + position"] == approx(1 - unexplained)
+
+
+def test_layer_tables(study):
+    name, scores = next(iter(study.study.models.items()))
+    false = (study.study.prompts["answer"] == "false").to_numpy()
+    changes = scores.original["lens"].repeat(3, 0) - scores.edited["lens"]
+    cosines = changes / scores.edited["layer_delta_norm"] / scores.edited["direction_norm"]
+    mlp = scores.original["dla_mlp"].repeat(3, 0) - scores.edited["dla_mlp"]
+    for analysis, labels, values in [
+        ("lens", {"answer": "false"}, scores.original["lens"][false]),
+        ("lens_kl", {}, scores.original["lens_kl"]),
+        ("dla", {"sublayer": "mlp", "quantity": "attribution"}, mlp),
+        (
+            "dla",
+            {"sublayer": "attention", "quantity": "prediction"},
+            scores.original["dla_attention"],
+        ),
+        ("layer_changes", {"quantity": "delta log-odds"}, changes),
+        ("layer_changes", {"quantity": "cosine"}, cosines),
+    ]:
+        table = table_of(study, analysis, model=name, **labels)
+        assert table["median"].tolist() == approx(np.median(values, 0))
+        assert table["mean"].tolist() == approx(values.mean(0))
+        assert table["depth"].tolist() == [0, 0.5, 1][-values.shape[1] :]
+
+
+def test_depth_interpolates_and_ignores_rounding_in_an_unmoved_residual():
+    comparison = invented(models=2)
+    models = list(comparison.study.models.values())
+    for scores in models:
+        scores.edited["layer_delta_norm"][:, 0] = 0
+
+    def at(values, depth):
+        grid = np.linspace(0, 1, values.shape[1])
+        return [np.interp(depth, grid, [0, *row[1:]]) for row in values]
+
+    table = table_of(comparison, "depth").set_index("metric")
+    assert table.query("depth == 0")["value"].isna().all()
+    randoms = [np.split(scores.change("random_lens"), 5, axis=1) for scores in models]
+    for metric, pairs in {
+        "mag": [[scores.edited["layer_delta_norm"] for scores in models]],
+        "attr": [[scores.change("lens") for scores in models]],
+        "random direction": list(zip(*randoms, strict=True)),
+    }.items():
+        assert len(table.loc[metric]) == 64
+        for point in (1, 25, 63):
+            line = table.loc[metric].iloc[point]
+            expected = np.mean([r(at(x, point / 63), at(y, point / 63)) ** 2 for x, y in pairs])
+            assert line["lo"] <= line["value"] == approx(expected)
+            assert line["value"] <= line["hi"]
+
+
+def test_confidence_bins_by_each_model(study):
+    name, scores = next(iter(study.study.models.items()))
+    bins = pd.qcut(abs(scores.log_odds), 5, labels=False).repeat(3)
+    pairs = list(combinations([one.attribution for one in study.study.models.values()], 2))
+    expected = [np.mean([r(x[bins == b], y[bins == b]) ** 2 for x, y in pairs]) for b in range(5)]
+    assert table_of(study, "confidence", by=name, metric="attr")["value"].tolist() == approx(
+        expected
+    )
+
+
+def test_cka_and_projections_coupled_by_token_text():
+    comparison = invented(models=2)
+    (_, first), (name, second) = comparison.study.models.items()
+    expected = equation_22(first.change("residual"), second.change("residual"))
+    assert table_of(comparison, "cka", metric="attr")["cka"].item() == approx(expected, abs=1e-6)
+    # The same model in a rotated space, with its vocabulary in another order.
+    turn = stats.ortho_group.rvs(6, random_state=0)
+    parts = (v | {"residual": v["residual"] @ turn} for v in (first.original, first.edited))
+    rows = {
+        "tokens": first.unembedding["tokens"][::-1],
+        "rows": first.unembedding["rows"][::-1] @ turn,
+    }
+    comparison.study.models[name] = ModelScores(first.info, *parts, first.owner, rows)
+    curves = table_of(comparison, "projections").groupby("projection")["value"]
+    assert curves.min()[["coupled", "full CKA"]].tolist() == approx([1, 1], abs=1e-6)
+    assert (curves.max()[["gaussian", "uncoupled"]] < 0.95).all()
+
+
+def test_several_labels_are_compared_by_rv():
+    comparison = invented("race", models=2)
+    for metric, read in (("pred", "prediction"), ("attr", "response")):
+        x, y = (pairwise(getattr(one, read)()) for one in comparison.study.models.values())
+        line = table_of(comparison, "heatmaps", metric=metric).iloc[0]
+        assert (line["statistic"], line["value"]) == ("rv", approx(equation_18(x, y)))
+
+
+def test_what_is_missing_has_a_reason(study):
+    (a, first), _, (c, _) = study.study.models.items()
+    assert "no layers" in catalogue()["lens"].run(study).left_out[c]
+    flat = first.edited | {"delta_norm": np.full((120, 1), 0.1)}
+    models = study.study.models | {a: ModelScores(first.info, first.original, flat, first.owner)}
+    lines = Comparison(replace(study.study, models=models)).table
+    lines = lines.query("metric == 'mag' and target == @a")
+    assert lines["value"].isna().all()
+    assert set(lines["note"]) == {"a signal is constant", f"{c} gives no access to its delta_norm"}
+
+
+def drawn(finding, comparison):
+    names = {name: name for name in comparison.study.models}
+    return draw(finding.table, finding.analysis.chart, names, finding.coverage)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"models": 1},
+        {"each": 0},
+        {"prompts": 1},
+        {"prompts": 1, "each": 0, "models": 1},
+        {"task": "race"},
+        {"task": "lambada"},
+    ],
+    ids=str,
+)
+def test_edge_cases_give_a_figure_or_a_reason(shape):
+    comparison = invented(**shape)
+    for analysis in catalogue().values():
+        finding = analysis.run(comparison)
+        assert finding.reason or drawn(finding, comparison), analysis.name
+
+
+@pytest.mark.parametrize("name", catalogue())
+def test_figures_keep_their_text_apart_and_on_the_page(name, study):
+    comparison = invented(models=12) if name in ("heatmaps", "lens_kl", "accuracy") else study
+    finding = catalogue()[name].run(comparison)
+    figure = drawn(finding, comparison)
+    renderer = FigureCanvasAgg(figure).get_renderer()
+    for legend in figure.legends:
+        legend.draw(renderer)  # This places its text.
+    texts = [text for text in figure.texts if text.get_text()]
+    texts += [t for legend in figure.legends for t in legend.findobj(Text) if t.get_text()]
+    boxes = [(text, text.get_window_extent(renderer)) for text in texts]
+    for text, box in boxes:
+        assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), text
+    # The box around slanted text is mostly empty.
+    straight = [(text, box) for text, box in boxes if text.get_rotation() % 90 == 0]
+    for (one, box), (other, rival) in combinations(straight, 2):
+        assert not box.overlaps(rival), (one, other)
+    uses_api = list(comparison.study.models)[-1] not in finding.left_out
+    assert any("80%" in text.get_text() for text in texts) == uses_api
+
+
+def test_each_analysis_has_a_preset_and_a_line_in_the_docs():
+    page = (CONF.parent / "docs" / "paper.md").read_text()
+    for name in catalogue():
+        assert f"analyses: [{name}]" in (CONF / "experiment" / f"{name}.yaml").read_text()
+        assert f"`{name}`" in page
+
+
+def test_the_paper_preset_writes_each_figure(cli, tiny_models, data_dir):
+    models, sizes = f"models=[{','.join(tiny_models)}]", ("task.limit=4", "ablation.sample=16")
+    run = cli("+experiment=paper", "tasks=[boolq]", models, *sizes)
+    for name in set(catalogue()) - {"self_agreement"}:
+        for ending, start in (("png", b"\x89PNG"), ("pdf", b"%PDF"), ("csv", b"")):
+            assert (run.out / "figures" / f"{name}.{ending}").read_bytes().startswith(start)
+    assert "called twice" in (run.out / "report.html").read_text()

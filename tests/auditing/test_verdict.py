@@ -1,0 +1,306 @@
+"""The decision rules against known truth. `pytest -s` prints the simulated rates."""
+
+import json
+import math
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from support.api_servers import KEY, ApiServer
+from support.made_up import LABELS, logits, model, rows
+
+import jaxfid
+from jaxfid.auditing.decision import decide, ranks, signed_root
+from jaxfid.metrics.agreement import agree
+from jaxfid.metrics.bootstrap import resample
+
+BAR = 0.5
+SEGMENTS = 3
+
+
+def noise(generator, prompts, segments, tails, labels=None):
+    """Half of the variance is shared within a prompt. With `tails`, so is a log-normal scale."""
+    extra = (labels - 1,) if labels else ()
+    shared, own = (generator.normal(size=(prompts, k, *extra)) for k in (1, segments))
+    values = (shared + own) / math.sqrt(2)
+    if tails:
+        values *= np.exp(0.5 * generator.normal(size=shared.shape))
+    return values.reshape(-1, *extra)
+
+
+def sample(generator, r2, candidates=1, **shape):
+    """(candidate, target) pairs whose true r², or RV, is `r2`."""
+    target = noise(generator, **shape)
+    return [
+        (r2**0.5 * target + (1 - r2) ** 0.5 * noise(generator, **shape), target)
+        for _ in range(candidates)
+    ]
+
+
+@cache
+def weights(prompts):
+    return resample(prompts, 400, 0)
+
+
+def roots_of(pairs, prompts):
+    cluster = np.arange(prompts).repeat(len(pairs[0][0]) // prompts)
+    return signed_root(agree(pairs, cluster, weights(prompts)))
+
+
+def outcomes(r2, trials, **shape):
+    generator, prompts = np.random.default_rng(1), shape["prompts"]
+    pairs = [sample(generator, r2, **shape)[0] for _ in range(trials)]
+    return pd.Series([decide(root, prompts, BAR).outcome for root in roots_of(pairs, prompts)])
+
+
+@pytest.mark.parametrize("prompts", [30, 100, 300])
+@pytest.mark.parametrize(
+    ("segments", "tails", "labels"),
+    [(1, False, None), (SEGMENTS, True, None), (SEGMENTS, True, 3), (1, False, 6)],
+)
+def test_a_candidate_just_under_the_bar_is_seldom_passed(prompts, segments, tails, labels):
+    shape = {"prompts": prompts, "segments": segments, "tails": tails, "labels": labels}
+    found = outcomes(BAR - 0.001, 600, **shape)
+    passed, failed = (found == "qualifies").mean(), (found == "fails").mean()
+    print(f"\n{shape}: passed {passed:.1%}, failed {failed:.1%}")
+    assert passed <= 0.05
+    assert failed <= 0.05
+
+
+def test_clear_cases_are_decided():
+    shape = {"prompts": 300, "segments": SEGMENTS, "tails": True}
+    assert (outcomes(0.7, 100, **shape) == "qualifies").mean() >= 0.95
+    assert (outcomes(0.3, 100, **shape) == "fails").mean() >= 0.95
+
+
+def ranks_of(roots, prompts):
+    return ranks(np.repeat(roots[:, None], len(roots), axis=1), prompts)
+
+
+@pytest.mark.parametrize("prompts", [30, 100, 300])
+@pytest.mark.parametrize("candidates", [2, 5])
+def test_equal_candidates_tie(prompts, candidates):
+    generator, shape = np.random.default_rng(2), {"segments": SEGMENTS, "tails": True}
+    trials = [sample(generator, BAR, candidates, prompts=prompts, **shape) for _ in range(400)]
+    roots = roots_of([pair for trial in trials for pair in trial], prompts)
+    tied = np.mean([(ranks_of(own, prompts) == 1).all() for own in np.split(roots, len(trials))])
+    print(f"\n{candidates} equal candidates, {prompts} prompts: all tied {tied:.1%}")
+    assert tied >= 0.92
+
+
+def test_pairing_separates_candidates_whose_intervals_overlap():
+    generator, shape = np.random.default_rng(3), {"prompts": 300, "segments": 1, "tails": False}
+    [(better, target)] = sample(generator, BAR, **shape)
+    roots = roots_of([(better, target), (better - 0.05 * target, target)], 300)
+    first, second = (decide(root, 300, BAR) for root in roots)
+    assert first.lo < second.hi
+    assert ranks_of(roots, 300).tolist() == [1, 2]
+
+
+def settled_by(part, truth):
+    """For audits that 100 prompts leave undecided: does that part of the advice settle each?"""
+    generator, shape = np.random.default_rng(4), {"segments": SEGMENTS, "tails": True}
+    first = [sample(generator, truth, prompts=100, **shape)[0] for _ in range(200)]
+    by_size = {}
+    for pair, root in zip(first, roots_of(first, 100), strict=True):
+        if more := decide(root, 100, BAR).more_prompts:
+            # Sizes are rounded, so that few programs are compiled.
+            added = 100 * 2 ** max(round(math.log2(more * part / 100)), 0)
+            [extra] = sample(generator, truth, prompts=added, **shape)
+            by_size.setdefault(100 + added, []).append(tuple(np.hstack([pair, extra])))
+    return [
+        decide(root, size, BAR).outcome != "undecided"
+        for size, pairs in by_size.items()
+        for root in roots_of(pairs, size)
+    ]
+
+
+@pytest.mark.parametrize(("part", "least", "most"), [(1, 0.65, 0.95), (0.25, 0, 0.65)])
+def test_the_suggested_prompts_mostly_settle_it_and_far_fewer_do_not(part, least, most):
+    found = {truth: settled_by(part, truth) for truth in (0.4, 0.44, 0.56, 0.6)}
+    for truth, settled in found.items():
+        print(f"\n{part} of the advice, truth {truth}: {sum(settled)} of {len(settled)} settled")
+    assert least <= np.concatenate(list(found.values())).mean() <= most
+
+
+@pytest.fixture
+def audit(tmp_path):
+    def run(candidates, data=None, labels=LABELS, target=None, **options):
+        target = target or model("target", labels=labels)
+        data = rows(60) if data is None else data
+        options.setdefault("settings", {"analyses": []})
+        return jaxfid.audit(
+            candidates, data, target=target, labels=labels, store=tmp_path / "store", **options
+        )
+
+    return run
+
+
+def level(result, name):
+    return result.verdict[result.verdict["level"] == name].set_index("candidate")
+
+
+def test_outcomes_and_ranks_follow_the_truth(audit, tmp_path):
+    flipped = model("flipped", change=lambda values, text: -values)
+    result = audit([model("poor", 0.1), flipped, model("good", 0.9)], out=tmp_path / "out")
+    for name in ("prediction", "attribution"):
+        table = level(result, name)
+        assert table["outcome"].to_dict() == {
+            "good": "qualifies",
+            "poor": "fails",
+            "flipped": "fails",
+        }
+        assert table["rank"].tolist() == [1, 2, 3]
+        assert table["inverted"].tolist() == [False, False, True]
+        assert table.loc["flipped", "value"] == pytest.approx(1)
+    odds = result.prompts.pivot(index="row", columns="model", values="log_odds")
+    good = level(result, "prediction").loc["good"]
+    assert good["value"] == pytest.approx(odds.corr().loc["good", "target"] ** 2)
+    assert good["same_label"] == pytest.approx((odds["good"] * odds["target"] > 0).mean())
+    # One time in twenty, chance reaches about 3.84 / n.
+    assert 0.02 < good["floor_shuffled"] < 0.15
+    assert "flipped moves opposite to target" in result.summary
+    written = json.loads((tmp_path / "out" / "verdict.json").read_text())["levels"]
+    assert [one["outcome"] for one in written.values()] == ["qualifies"] * 2 + ["not measured"]
+    unmeasured = written["cross-level"]["candidates"][0]
+    assert [unmeasured[key] for key in ("value", "rank", "coverage", "ceiling")] == [None] * 4
+
+
+def test_inverted_or_swapped_labels_never_qualify_by_rv(audit, tmp_path):
+    labels = ["a", "b", "c", "d"]
+    result = audit(
+        [
+            model("flipped", labels=labels, change=lambda values, text: -values),
+            model("swapped", labels=labels, change=lambda values, text: values[[0, 1, 3, 2]]),
+            model("good", 0.9, labels),
+        ],
+        labels=labels,
+        out=tmp_path,
+    )
+    assert "fails, inverted" in (tmp_path / "report.html").read_text()
+    for name in ("prediction", "attribution"):
+        table = level(result, name)
+        assert set(table["statistic"]) == {"rv"}
+        assert table.loc["swapped", "value"] == pytest.approx(1)
+        assert table["outcome"].tolist() == ["qualifies", "fails", "fails"]
+        assert table["inverted"].tolist() == [False, True, True]
+    assert set(result.breakdown.query("candidate == 'swapped'")["outcome"]) <= {
+        "fails",
+        "undecided",
+    }
+
+
+def test_skipping_the_hard_prompts_gains_no_rank(audit):
+    def hard(text):
+        return "0 has" in text or "5 has" in text
+
+    def shaky(values, text):
+        return 0.95 * values + logits(text, "slip") * (3 if hard(text) else 0.3)
+
+    evasive = model("evasive", change=lambda v, t: [np.nan, 0] if hard(t) else shaky(v, t))
+    result = audit([model("honest", change=shaky), evasive], rows(100), unit="none")
+    table = level(result, "prediction")
+    assert table.loc["evasive", "lo"] > table.loc["honest", "hi"]
+    assert table["rank"].tolist() == [1, 1]
+    assert "rests on 80% of the prompts" in result.summary
+    assert "not measured, since no part of the prompts was edited" in result.summary
+
+
+def test_an_answer_from_a_minority_of_the_prompts_says_so(audit):
+    sparse = model("sparse", change=lambda v, text: v if "0 has" in text else [np.nan, 0])
+    assert "(judged on as few as 10% of the cases)" in audit([sparse], rows(300, 1)).summary
+
+
+def test_a_shifted_candidate_qualifies_with_a_warning_about_its_answers(audit):
+    result = audit([model("shifted", change=lambda v, text: v + np.array([9, 0]))], unit="none")
+    assert level(result, "prediction").loc["shifted", "outcome"] == "qualifies"
+    assert "Do not take answers from shifted" in result.summary
+
+
+def test_what_length_alone_explains_is_said(audit):
+    def by_length(name, slip):
+        return model(name, 0, change=lambda v, text: slip * v + [len(text) / 20 - 5, 0])
+
+    data = [f"{row}" + " word" * row for row in range(40)]
+    result = audit([by_length("copy", 0.5)], data, target=by_length("long", 0.1), unit="none")
+    assert level(result, "prediction").loc["copy", "floor_surface"] > 0.95
+    assert "length alone can reach" in result.summary
+
+
+@pytest.mark.filterwarnings("ignore:.*repeat an earlier prompt")
+@pytest.mark.parametrize(("count", "copies"), [(1, 1), (2, 1), (3, 1), (12, 1), (12, 4)])
+def test_few_prompts_give_no_verdict_and_no_rank(audit, tmp_path, count, copies):
+    result = audit([model("a", 0.99), model("b", 0.1)], rows(count) * copies, out=tmp_path / "o")
+    table = level(result, "attribution")
+    assert set(table["outcome"]) == {"undecided"}
+    assert table["rank"].isna().all()
+    assert f"add at least {30 - count}" in result.summary
+    assert "tied" not in result.summary
+    assert not result.verdict["inverted"].any()
+    assert "nan" not in result.summary
+
+
+def test_a_constant_candidate_is_not_measured(audit):
+    result = audit([model("flat", change=lambda values, text: np.zeros(2))])
+    assert set(result.verdict["outcome"]) == {"not measured"}
+    assert "a signal is constant" in result.summary
+
+
+def test_the_breakdown_finds_the_group_where_it_fails(audit):
+    data = [{"text": f"Case {n}.", "kind": "rare" if n < 40 else "usual"} for n in range(400)]
+    data = pd.DataFrame(data).assign(size=range(400), stars=lambda table: table["size"] % 11)
+    rare = set(data["text"][:40])
+    patchy = model("patchy", change=lambda v, text: -v if text in rare else v)
+    result = audit([patchy], data, by=["kind", "size", "stars"], unit="none", bar=0.3)
+    groups = dict(list(result.breakdown.set_index("group").groupby("by")))
+    assert groups["kind"]["outcome"].to_dict() == {"rare": "fails", "usual": "qualifies"}
+    assert groups["size"].index.tolist() == ["0 to 99", "100 to 199", "200 to 299", "300 to 399"]
+    assert groups["stars"].index.tolist() == [str(n) for n in range(11)]
+    assert "Where kind is “rare”, patchy is inverted" in result.summary
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_ceiling_is_what_a_noiseless_copy_reaches(audit, monkeypatch, tmp_path):
+    seen = set()
+
+    def respond(call):
+        again = call.user in seen
+        seen.add(call.user)
+        values = logits(call.user) + logits(call.user, f"call {again}")
+        return call.listing(list(zip(LABELS, values - np.logaddexp(*values), strict=True)))
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with ApiServer(respond) as server:
+        api = {"base_url": server.url + "/v1", "repeat": True, "concurrency": 1}
+        options = {
+            "unit": "none",
+            "bar": 0.7,
+            "out": tmp_path / "out",
+            "settings": {"api": api, "analyses": []},
+        }
+        result = audit([model("copy")], rows(300, 1), target="openai:noisy", **options)
+    line = level(result, "prediction").loc["copy"]
+    assert line["ceiling"] == pytest.approx(0.5, abs=0.1)
+    assert line["value"] == pytest.approx(0.5, abs=0.1)
+    assert line["self_agreement"] == pytest.approx(line["ceiling"] ** 2)
+    assert "even a perfect copy" in result.summary
+    assert (tmp_path / "out" / "figures" / "self_agreement.csv").exists()
+    assert "<th>Ceiling" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_an_audit_of_the_released_gpt_4o(cli, published_dir):
+    run = cli("task=boolq", "models=[published:all]", "target=published:gpt-4o", "analyses=[]")
+    table = run.table("verdict.csv").set_index(["level", "candidate"])
+    for key, value, n, outcome in [
+        (("prediction", "published:llama3.1-70b-instruct"), 0.8416, 3046, "qualifies"),
+        (("attribution", "published:llama3.1-70b-instruct"), 0.6432, 14721, "qualifies"),
+        (("cross-level", "published:qwen2.5-7b-instruct"), 0.3979, 15557, "fails"),
+    ]:
+        assert table.loc[key, "value"] == pytest.approx(value, abs=5e-5)
+        assert (table.loc[key, "n"], table.loc[key, "outcome"]) == (n, outcome)
+    assert "10 of the 11 candidates qualify" in run.text
+    assert "the released run edited only the system prompt" in run.text
+    # There is no text, so the floor cannot claim to know lengths.
+    assert set(table.loc["attribution", "surface"]) == {"position"}
+    assert (run.out / "report.html").stat().st_size < 1_000_000

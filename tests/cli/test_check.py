@@ -1,0 +1,90 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support.api_servers import AMBIENT, KEY, ApiServer
+
+from jaxfid import devices
+from jaxfid.scorers.local.scorer import LocalScorer
+
+TASK = (
+    *("task=custom", "task.path=rows.jsonl", "task.template={text}", "task.system=Be brief."),
+    *("task.labels=[yes,no]", "analyses=[]"),
+)
+
+
+@pytest.fixture
+def server(cli, monkeypatch):
+    texts = ["It rained. We stayed in.", "word " * 3000, " ", "All is well."]
+    Path("rows.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    with ApiServer() as server:
+        for variable in AMBIENT:
+            monkeypatch.delenv(variable, raising=False)
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url + "/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        yield server
+
+
+def test_check_foretells_the_run(cli, server, tiny_models, monkeypatch):
+    arguments = (*TASK, f"models=[openai:m,{tiny_models[0]}]", "target=openai:m")
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalScorer, "load_decoder", lambda self: pytest.fail("weights were loaded"))
+        text = cli(*arguments, "command=check", "api.input_price=2", "api.output_price=8").text
+    assert not server.calls
+    for shown in (
+        "<|im_start|>user\nIt rained. We stayed in.<|im_end|>\n<|im_start|>assistant\n▮",
+        "[system] Be brief.\n[user] It rained. We stayed in.",
+        "'We stayed in.'",
+        "Tokens of 'yes': 'yes'",
+        "row 2 (empty cell in text)",
+        "left out for all models: 1: row 1 (3,0",
+        "Work: 5 variants",
+        "GB of weights",
+        "Quote: 5 calls (0 more are cached)",
+        "about $0.0",
+        "A verdict needs 30 distinct prompts, and there are 2",
+    ):
+        assert shown in text
+    assert cli(*arguments).json()["skipped"][0]["row"] == 1
+    assert len(server.calls) == 5
+    again = cli(*arguments, "command=check").text
+    assert "Work: 0 variants" in again
+    assert "Quote: 0 calls (5 more are cached)" in again
+
+
+def test_check_needs_no_weights_at_all(cli, server, tiny_models):
+    shutil.copytree(tiny_models[0], "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    Path("bare/model.safetensors.index.json").write_text("{}")
+    assert "Work: 5 variants" in cli(*TASK, "models=[./bare]", "command=check").text
+
+
+def test_check_leaves_stored_scores_in_reach(cli, server):
+    shelves = Path("outputs/store/names")
+    cli(*TASK, "models=[openai:m]", "task.limit=1")
+    before = {path: path.read_bytes() for path in shelves.iterdir()}
+    cli(*TASK, "models=[openai:m]", "api.top_k=5", "command=check")
+    assert {path: path.read_bytes() for path in shelves.iterdir()} == before
+
+
+def test_models_share_the_budget(cli, server):
+    arguments = ("models=[openai:a,openai:b]", "task.limit=1", "budget.max_calls=4")
+    text = cli(*TASK, *arguments, "command=check").text
+    assert re.findall(r"Quote: (\d+) calls", text) == ["3", "3"]
+    assert "In all: 6 calls." in text
+    assert "over a cap" in text
+
+
+def test_a_model_too_large_fails_the_check_after_the_rest(cli, server, tiny_models, monkeypatch):
+    monkeypatch.setattr(devices, "free_bytes", lambda mesh: 1000)
+    text = cli(*TASK, f"models=[{tiny_models[0]},openai:m]", "command=check", fails=True).text
+    assert "Quote: 5 calls" in text
+    assert "dtype=bfloat16" in text
+
+
+def test_a_wrong_audit_key_fails_the_check(cli, server):
+    arguments = (*TASK, "models=[openai:a,openai:b]", "command=check")
+    assert "cross_metric" in cli(*arguments, "audit.cross_metric=attn", fails=True).text
+    assert "topic" in cli(*arguments, "audit.by=[topic]", fails=True).text
+    assert "Unknown target" in cli(*arguments, "target=openai:c", fails=True).text

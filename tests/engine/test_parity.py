@@ -1,0 +1,210 @@
+"""The engine against transformers, which runs each variant separately."""
+
+import json
+
+import numpy as np
+import pytest
+from support.reference import GPT2, SMOL, SMOL_360, Reference, reference, save_tiny, token_attention
+
+from jaxfid.config.presets import Presets
+from jaxfid.config.settings import AblationSettings, ModelSettings, Settings
+from jaxfid.data.plan import make_plan
+from jaxfid.data.segmenters import sentences
+from jaxfid.data.tasks import load_task, readout_of
+from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
+from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.store.store import Store
+
+SYSTEM = "You judge reviews. Reply with true or false."
+STORY = (
+    "The harbour froze in 1912, and the ferry stayed at its quay for 41 days. "
+    "Nobody in the town had seen such ice; children walked to the island and back. "
+)
+QUESTION = "Fine . Fine . Café 🙂 ? Did the ferry run?"
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+GEMMA = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 37,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+    },
+}
+
+
+def scorer_of(name, tmp_path, **settings):
+    return LocalScorer(ModelSettings(str(name)), Settings(**settings), Store(tmp_path / "store"))
+
+
+def assert_matches(name, expected, tmp_path, user, most_edits):
+    """Log-odds, attributions, residuals and the three attention scores, within 1e-3."""
+    prompt = Prompt(SYSTEM, user)
+    spans = sentences(user)
+    edits = [Edit("system", *sentences(SYSTEM)[0])]
+    edits += [Edit("user", *span) for span in spans[:: max(len(spans) // most_edits, 1)]]
+    job, readout = Job(prompt, tuple(edits)), Readout(("true", "false"))
+    scorer = scorer_of(name, tmp_path)
+    scores = {score.edit: score.values for score in scorer.score([job], readout)}
+    variants = [prompt.edited(edit) for edit in job.variants]
+    sequences = [expected.ids(expected.text(one.system, one.user)) for one in variants]
+    activations = scorer.engine()(sequences)
+
+    text = expected.text(SYSTEM, user)
+    offsets = expected.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    starts, ends = np.array(offsets["offset_mapping"]).T
+    v = np.subtract(*(expected.unembedding[expected.ids(label)[0]] for label in readout.labels))
+    for index, (edit, ids) in enumerate(zip(job.variants, sequences, strict=True)):
+        logits, residuals, attention = expected.forward(ids)
+        np.testing.assert_allclose(activations.logits[index], logits, atol=1e-3, rtol=0)
+        np.testing.assert_allclose(activations.residuals[index], residuals, atol=1e-3, rtol=0)
+        rows = activations.attention[index]
+        np.testing.assert_allclose(rows[..., : len(ids)], attention[:, :, -1], atol=1e-3, rtol=0)
+        assert not rows[..., len(ids) :].any()
+
+        totals, values = expected.label_log_probs(logits, readout.labels), scores[edit]
+        np.testing.assert_allclose(label_totals(values["log_probs"]), totals, atol=2.5e-4, rtol=0)
+        if edit is None:
+            original, by_token = residuals[-1], token_attention(attention)
+            continue
+        change = original - residuals[-1]
+        assert values["delta_norm"] == pytest.approx(np.linalg.norm(change), abs=1e-3)
+        cosine = change @ v / np.linalg.norm(change) / np.linalg.norm(v)
+        if np.linalg.norm(change) < 1e-5 * np.linalg.norm(original):  # Beyond a sliding window.
+            assert np.isnan(values["alignment"])
+        else:
+            assert values["alignment"] == pytest.approx(cosine, abs=1e-3)
+        at = text.index(prompt.message(edit.role))
+        overlapping = (starts < at + edit.end) & (ends > at + edit.start)
+        for key, weights in by_token.items():
+            # Rollout can be as small as 1e-6, so the relative error is what tells.
+            wanted = weights[overlapping].sum()
+            assert abs(values[key] - wanted) <= min(1e-3, 1e-3 * wanted + 1e-12), key
+    return len(sequences[0])
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_real_weights(name, tmp_path):
+    assert assert_matches(name, reference(name), tmp_path, 8 * STORY + QUESTION, 3) > 250
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"rope_parameters": LLAMA_3_ROPE, "max_position_embeddings": 131072}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}),
+        ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": 45, "head_dim": 12}),
+        ("gemma3_text", GEMMA),
+    ],
+)
+def test_families_from_sharded_files(family, fields, tmp_path):
+    folder = save_tiny(tmp_path / "model", family, shard="50KB", **fields)
+    assert len(list((tmp_path / "model").glob("*.safetensors"))) > 1
+    assert assert_matches(folder, Reference(folder), tmp_path, 12 * STORY + QUESTION, 5) > 450
+
+
+def test_the_text_half_of_multimodal_gemma(tmp_path):
+    import torch
+    import transformers
+    from support.reference import TINY
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    text = TINY | GEMMA | {"vocab_size": len(tokenizer), "initializer_range": 0.15}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    folder = tmp_path / "model"
+    assert assert_matches(folder, Reference(folder), tmp_path, 3 * STORY + QUESTION, 3) > 100
+
+
+def test_qwen_with_its_real_tokenizer(model_configs, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    tokenizer = model_configs / "Qwen2.5-0.5B-Instruct"
+    folder = save_tiny(tmp_path / "model", "qwen2", tokenizer=tokenizer, rope_parameters=rope)
+    assert assert_matches(folder, Reference(folder), tmp_path, 12 * STORY + QUESTION, 5) > 450
+
+
+def test_llama_3_scaling_matters_at_this_length(tmp_path):
+    """Guards the parity test above against passing with the scaling ignored."""
+    fields = {"rope_parameters": LLAMA_3_ROPE, "max_position_embeddings": 131072}
+    folder = save_tiny(tmp_path / "model", **fields)
+    ids = Reference(folder).ids(12 * STORY)
+    scaled = scorer_of(folder, tmp_path).engine()([ids]).logits
+    config = json.loads((path := tmp_path / "model" / "config.json").read_text())
+    path.write_text(json.dumps(config | {"rope_parameters": {"rope_theta": 500000.0}}))
+    assert np.abs(scorer_of(folder, tmp_path).engine()([ids]).logits - scaled).max() > 1e-2
+
+
+TASKS = ["boolq", "anli_r1", "anli_r2", "anli_r3", "winogrande", "lambada", "race"]
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    return {name: scorer_of(name, tmp_path_factory.mktemp("real")) for name in (SMOL, GPT2)}
+
+
+@pytest.mark.parametrize(
+    ("name", "task"), [(SMOL, task) for task in TASKS] + [(GPT2, "lambada"), (GPT2, "anli_r3")]
+)
+def test_each_task_on_its_real_rows(name, task, loaded, data_dir):
+    settings = Presets().task(task, limit=3 if task == "lambada" else 1)
+    plan = make_plan(load_task(settings), AblationSettings(sample=3 if task == "lambada" else 1))
+    expected, readout, scorer = reference(name), readout_of(settings), loaded[name]
+    scores = list(scorer.score(plan.jobs, readout))
+    assert len(scores) == len(plan.task.prompts) + len(plan.edits)
+    whole_names = scorer.describe(readout).details.get("whole_names")
+    if name == SMOL and readout.labels:
+        assert whole_names == task.startswith("anli")
+    for score in scores:
+        prompt = score.prompt.edited(score.edit)
+        ids = expected.ids(expected.text(prompt.system, prompt.user, task == "lambada"))
+        if whole_names or task == "lambada":
+            space = " " * (name == GPT2)
+            texts = readout.labels or [prompt.completion]
+            totals = [expected.forced(ids, expected.ids(space + text)) for text in texts]
+        else:
+            logits = expected.forward(ids)[0]
+            totals = expected.label_log_probs(logits, readout.stems or readout.labels)
+        np.testing.assert_allclose(
+            label_totals(score.values["log_probs"]), totals, atol=2.5e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_a_prompt_scores_the_same_beside_a_long_one(name, loaded):
+    short, readout = (
+        Job(Prompt(SYSTEM, QUESTION), (Edit("user", 0, 7),)),
+        Readout(("true", "false")),
+    )
+    alone = list(loaded[name].score([short], readout))
+    together = list(loaded[name].score([Job(Prompt(SYSTEM, 10 * STORY)), short], readout))[1:]
+    for first, second in zip(alone, together, strict=True):
+        for key, value in first.values.items():
+            np.testing.assert_allclose(second.values[key], value, atol=1e-4, rtol=1e-5)
+
+
+def test_both_default_models_know_the_default_task(tmp_path):
+    settings = Presets().task("reviews", limit=16)
+    plan = make_plan(load_task(settings), AblationSettings(unit="none"))
+    answers = {prompt: plan.task.answers[row] for row, prompt in plan.task.prompts.items()}
+    for name in (SMOL, SMOL_360):
+        scores = scorer_of(name, tmp_path).score(plan.jobs, readout_of(settings))
+        chosen = {
+            s.prompt: settings.labels[label_totals(s.values["log_probs"]).argmax()] for s in scores
+        }
+        assert sum(chosen[prompt] == answer for prompt, answer in answers.items()) >= 13

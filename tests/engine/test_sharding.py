@@ -1,0 +1,188 @@
+"""Meshes, hosts, Orbax and launchers give one device's numbers."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support.lowering import lower
+from support.reference import save_tiny
+
+from jaxfid.cli.bench.synthetic import write_shape
+from jaxfid.models.config import read_config
+from jaxfid.models.sharding import count_parameters
+
+COMMON = (
+    "task.limit=4",
+    "ablation.scope=all",
+    "analyses=[lens,lens_kl,cka]",
+    "bootstrap.resamples=20",
+)
+TABLES = (
+    "prompts.parquet",
+    "segments.parquet",
+    "figures/lens.csv",
+    "figures/lens_kl.csv",
+    "figures/cka.csv",
+)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """On three devices, the first model's heads divide evenly and the second's do not."""
+    root = tmp_path_factory.mktemp("sharded")
+    even = save_tiny(root / "even", "qwen2", num_attention_heads=6, num_key_value_heads=3)
+    return even, save_tiny(root / "uneven", "qwen3", head_dim=8, intermediate_size=100)
+
+
+def named(*ids):
+    return "models=[" + ",".join(f"{{id:{id},name:m{index}}}" for index, id in enumerate(ids)) + "]"
+
+
+def launch(folder, devices, *arguments):
+    return subprocess.Popen(
+        [sys.executable, "-m", "jaxfid", *arguments],
+        cwd=folder,
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(*processes):
+    try:
+        for process in processes:
+            text = process.communicate(timeout=600)[0]
+            assert process.returncode == 0, text
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def assert_same(out, single, tables=TABLES):
+    for name in tables:
+        found = (pd.read_parquet if name.endswith("parquet") else pd.read_csv)(out / name)
+        pd.testing.assert_frame_equal(found, single.table(name), atol=1e-4, rtol=0)
+
+
+def test_a_two_by_three_mesh_from_safetensors_and_from_orbax(cli, folders, tmp_path):
+    single = cli(named(*folders), *COMMON)
+    converted = cli("command=convert", f"models=[{folders[1]}]").out / "uneven"
+    assert not list(converted.glob("*.safetensors"))
+    mesh = ("mesh.data=2", "mesh.model=3", "engine.chunk=64", "store=mesh", "out=sharded")
+    finish(launch(tmp_path, 6, named(folders[0], converted), *COMMON, *mesh))
+    assert_same(tmp_path / "sharded", single)
+
+
+def test_two_processes_on_loopback(cli, folders, tmp_path):
+    single = cli(named(*folders), *COMMON)
+    cli(named(*folders), *COMMON, "task.limit=1", "store=store0")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"distributed.coordinator=127.0.0.1:{free.getsockname()[1]}"
+    hosts = [
+        launch(
+            tmp_path,
+            2,
+            *(named(*folders), *COMMON, "mesh.data=1", "mesh.model=4", "engine.chunk=128"),
+            *(coordinator, "distributed.processes=2", f"distributed.process_id={host}"),
+            *(f"store=store{host}", f"out=host{host}"),
+        )
+        for host in (0, 1)
+    ]
+    finish(*hosts)
+    assert_same(tmp_path / "host0", single)
+    assert not list((tmp_path / "store1").rglob("*.parquet"))
+    assert not list((tmp_path / "host1").iterdir())
+
+
+def test_a_program_is_the_same_whichever_calls_a_host_reached_it_by():
+    script = """
+import socket
+import jax
+from jaxfid import devices
+from jaxfid.config.settings import DistributedSettings
+
+with socket.create_server(("127.0.0.1", 0)) as free:
+    coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+devices.join_cluster(DistributedSettings(coordinator=coordinator, processes=1, process_id=0))
+
+def program():
+    return jax.jit(lambda x: x + 1).lower(1).as_text(debug_info=True)
+
+def leader():
+    return program()
+
+assert leader() == program()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def test_each_device_reads_only_its_own_shard(folders, tmp_path):
+    script = """
+import sys
+from jaxfid import devices
+from jaxfid.models import safetensors_io
+from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.models.config import read_config
+from jaxfid.config.settings import MeshSettings
+
+sizes, read = [], safetensors_io._Tensor.read
+safetensors_io._Tensor.read = lambda *a: sizes.append((part := read(*a)).size) or part
+source, mesh = Checkpoint(sys.argv[1]), devices.make_mesh(MeshSettings(1, 3))
+config = read_config(source.folder)
+arrays = safetensors_io.read_weights(source.weight_files(), config, "float32", mesh)
+assert max(sizes) == arrays["embedding"].size // 3
+assert all(3 * a.addressable_shards[0].data.size == a.size for a in arrays.values() if a.ndim == 2)
+"""
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "3"}
+    done = subprocess.run(
+        [sys.executable, "-c", script, folders[1]], env=variables, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_local_submitit_sweep(cli, tiny_models, tmp_path):
+    common = (named(tiny_models[0]), "task.limit=2", "analyses=[]")
+    sweep = ("hydra/launcher=submitit_local", "ablation.unit=sentence,word", "store=s", "out=swept")
+    finish(launch(tmp_path, 1, "-m", *common, *sweep))
+    assert_same(tmp_path / "swept" / "1", cli(*common, "ablation.unit=word"), TABLES[:2])
+
+
+@pytest.mark.parametrize(
+    ("shape", "real"),
+    [("qwen2.5-7b", "Qwen2.5-7B-Instruct"), ("llama-3.1-8b", "Llama-3.1-8B-Instruct")],
+)
+def test_the_benchmarks_shapes_are_the_real_ones(shape, real, model_configs, tmp_path):
+    write_shape(shape, tmp_path)
+    assert count_parameters(read_config(tmp_path)) == count_parameters(
+        read_config(model_configs / real)
+    )
+
+
+@pytest.mark.parametrize(("platform", "gigabytes"), [("cuda", 80), ("tpu", 32)])
+@pytest.mark.parametrize(
+    ("shape", "billions", "devices"), [("qwen2.5-7b", 7.6, 1), ("llama-3.1-70b", 70.6, 8)]
+)
+def test_large_models_lower_and_fit(shape, billions, devices, platform, gigabytes, tmp_path):
+    write_shape(shape, tmp_path)
+    lowered = lower(read_config(tmp_path), platform, (1, devices), gigabytes * 10**9)
+    assert lowered.exported.platforms == (platform,)
+    assert lowered.exported.nr_devices == devices
+    assert lowered.weight_bytes == pytest.approx(2e9 * billions / devices, rel=0.01)
+    assert lowered.weight_bytes + lowered.working_bytes < gigabytes * 1e9
+
+
+def test_float32_products_are_never_lowered_to_tf32(tiny_models):
+    lowered = lower(read_config(Path(tiny_models[0])), "cuda", (1, 1), 10**10, 100, "float32")
+    products = [
+        line
+        for line in lowered.exported.mlir_module().splitlines()
+        if "dot_general" in line and "stablehlo" in line
+    ]
+    assert len(products) > 10
+    assert all("HIGHEST" in line for line in products)

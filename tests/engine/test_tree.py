@@ -1,0 +1,139 @@
+"""The token tree against the unshared computation, for arbitrary sets of variants."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.reference import Reference, save_tiny
+
+from jaxfid.config.presets import Presets
+from jaxfid.config.settings import AblationSettings, ModelSettings, Settings
+from jaxfid.data.plan import make_plan
+from jaxfid.data.tasks import load_task, readout_of
+from jaxfid.engine.attention import view_of
+from jaxfid.engine.engine import Engine
+from jaxfid.engine.sizing import geometry_of
+from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
+from jaxfid.errors import JaxfidError
+from jaxfid.models.config import LayerKind
+from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.store.store import Store
+
+TOKENS = st.integers(20, 22)
+
+
+@st.composite
+def variant_sets(draw, longest=60):
+    """Each sequence is an earlier one with any span deleted or replaced, so all shapes of tree
+    arise: copies, prefixes, extensions and forks at the root."""
+    sequences = [
+        draw(st.lists(TOKENS, min_size=draw(st.sampled_from([1, longest // 2])), max_size=longest))
+    ]
+    for _ in range(draw(st.integers(0, 8))):
+        parent = draw(st.sampled_from(sequences))
+        start = draw(st.integers(0, len(parent)))
+        end = draw(st.integers(start, len(parent)))
+        sequences.append(parent[:start] + draw(st.lists(TOKENS, max_size=6)) + parent[end:] or [20])
+    return sequences
+
+
+@given(variant_sets(), st.sampled_from([(8, 4, 2), (16, 4, 16), (32, 8, 4), (4, 4, 1)]), st.data())
+def test_every_token_sees_exactly_its_own_prefix(sequences, sizes, data):
+    geometry = Geometry(*sizes, batch=1)
+    branches = [
+        Branch(np.array(s, np.int32), data.draw(st.integers(1, min(len(s), 4)))) for s in sequences
+    ]
+    carried, seen = [], []
+    for chunk in pack(branches, geometry):
+        layout = chunk.layout
+        pool = [*zip(layout.tokens, layout.positions, strict=False), *carried[: chunk.capacity]]
+        for token in range(chunk.used):
+            slots = [s for s in layout.tile_slots[token // geometry.tile] if s >= 0]
+            visible = [s for s in slots if layout.since[s] <= token < layout.until[s]]
+            assert [pool[s][1] for s in visible] == list(range(layout.positions[token] + 1))
+            for read in (read for read in chunk.reads if read.path[-1] == token):
+                length = len(read.branch.tokens) - read.branch.reads + read.ordinal + 1
+                assert visible == read.path.tolist()
+                assert [pool[s][0] for s in visible] == read.branch.tokens[:length].tolist()
+                seen.append((id(read.branch), read.ordinal))
+        carried = [pool[slot] for slot in layout.carry]
+    assert seen == [(id(branch), i) for branch in branches for i in range(branch.reads)]
+
+
+@given(variant_sets())
+def test_no_shared_prefix_is_computed_twice(sequences):
+    distinct = {(*s, 99) for s in sequences}
+    branches = [Branch(np.array(s, np.int32)) for s in distinct]
+    ordered = depth_first(np.array(sequences[0], np.int32), branches)
+    used = sum(chunk.used for chunk in pack(ordered, Geometry(16, 4, 16, 1)))
+    assert used == len({s[:length] for s in distinct for length in range(1, len(s) + 1)})
+
+
+@pytest.fixture(scope="module", params=["mistral", "gpt2"])
+def pair(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("tree")
+    fields = {"sliding_window": 23, "head_dim": 12} if request.param == "mistral" else {}
+    folder = save_tiny(root / "model", request.param, **fields)
+    scorer = LocalScorer(ModelSettings(folder), Settings(), Store(root / "store"))
+    engine = Engine(scorer.load_decoder(), scorer.mesh, "float32", Geometry(32, 8, 4, 2))
+    return engine, Reference(folder)
+
+
+@settings(max_examples=25)
+@given(variant_sets(longest=220))
+def test_the_tree_equals_the_unshared_computation(pair, sequences):
+    engine, expected = pair
+    found = engine(sequences)
+    for index, ids in enumerate(sequences):
+        logits, residuals, attention = expected.forward(ids)
+        np.testing.assert_allclose(found.logits[index], logits, atol=1e-4, rtol=0)
+        np.testing.assert_allclose(found.residuals[index], residuals, atol=1e-4, rtol=0)
+        rows = found.attention[index, ..., : len(ids)]
+        np.testing.assert_allclose(rows, attention[:, :, -1], atol=1e-4, rtol=0)
+
+
+def test_the_path_survives_a_change_of_capacity(pair):
+    engine, expected = pair
+    trunk = np.random.default_rng(0).integers(20, 2000, 400).tolist()
+    sequences = [trunk, [*trunk[:300], 7], trunk[:20] + trunk[::-1][:350], [*trunk[:5], 9]]
+    for logits, ids in zip(engine(sequences).logits, sequences, strict=True):
+        np.testing.assert_allclose(logits, expected.forward(ids)[0], atol=1e-4, rtol=0)
+    assert len({capacity for _, capacity in engine.work.shapes}) > 3
+
+
+def test_long_prompts_whose_tiles_take_turns(pair):
+    engine, expected = pair
+    engine = Engine(engine.decoder, engine.placement.mesh, "float32", Geometry(256, 32, 64, 16))
+    trunk = np.random.default_rng(1).integers(20, 2000, 1020).tolist()
+    sequences = [trunk, trunk[:900] + trunk[910:], trunk[:700] + trunk[720:]]
+    for logits, ids in zip(engine(sequences).logits, sequences, strict=True):
+        np.testing.assert_allclose(logits, expected.forward(ids)[0], atol=1e-4, rtol=0)
+    assert max(capacity for _, capacity in engine.work.shapes) >= 1024
+
+
+@pytest.mark.parametrize("sequences", [[], [[]], [[1] * 5000], [[10**6]], [[-1]]])
+def test_impossible_sequences_are_refused(pair, sequences):
+    with pytest.raises(JaxfidError, match="oken"):
+        pair[0](sequences)
+
+
+def test_a_tile_never_holds_the_keys_of_other_branches():
+    trunk = np.arange(100, dtype=np.int32)
+    branches = depth_first(trunk, [Branch(np.delete(trunk, at)) for at in range(50)])
+    for chunk in pack(branches, Geometry(1024, 32, 256, 16)):
+        bias = view_of(chunk.layout, LayerKind(None), head_size=8, group=1).tile_bias
+        assert bias.shape[1:] == (32, 192)
+
+
+@pytest.mark.parametrize("unit", ["sentence", "word"])
+def test_boolq_needs_little_padding_and_few_shapes(unit, data_dir, tiny_models, tmp_path):
+    from jaxfid.scorers.local.sweep import Sweep
+
+    task = load_task(Presets().task("boolq"))
+    jobs = make_plan(task, AblationSettings(unit, sample=10_000 if unit == "word" else None)).jobs
+    scorer = LocalScorer(ModelSettings(tiny_models[0]), Settings(), Store(tmp_path))
+    branches = Sweep(scorer.engine(), scorer.encoder, readout_of(task.settings), 0).branches(jobs)
+    geometry = geometry_of(1024, "cpu", scorer.mesh)
+    chunks = [(chunk.used, chunk.size, chunk.capacity) for chunk in pack(branches, geometry)]
+    assert sum(used for used, *_ in chunks) > 0.999 * geometry.chunk * len(chunks)
+    assert len({tuple(shape) for _, *shape in chunks}) <= 9

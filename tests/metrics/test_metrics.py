@@ -1,0 +1,193 @@
+"""The statistics against scipy and the paper's equations, and their intervals in simulation."""
+
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+from support.equations import equation_18, equation_22, pairwise
+
+from jaxfid.metrics.agreement import agree
+from jaxfid.metrics.bootstrap import interval, resample, weighted_mean
+from jaxfid.metrics.cka import growing_rv, linear_cka
+
+ROWS, PROMPTS = 240, 60
+CLUSTER = np.arange(ROWS) % PROMPTS
+
+
+@pytest.fixture(scope="module")
+def weights():
+    return resample(PROMPTS, 200, seed=0)
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+def plain(x, y):
+    r = stats.pearsonr(x, y).statistic
+    nrmse = np.sqrt(np.mean((x - y) ** 2)) / y.std()
+    return {"r": r, "r2": r * r, "spearman": stats.spearmanr(x, y).statistic, "nrmse": nrmse}
+
+
+def drawn_rows(weights, draw):
+    return np.repeat(np.arange(ROWS), np.asarray(weights)[draw, CLUSTER].astype(int))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda x, y: (x, y), id="plain"),
+        pytest.param(lambda x, y: (x.round(), y.round()), id="ties"),
+        pytest.param(
+            lambda x, y: (np.where(x > 1, np.nan, x), np.where(y < -1, np.inf, y)), id="missing"
+        ),
+        pytest.param(lambda x, y: (x + 1e8, y - 1e8), id="offsets"),
+        pytest.param(lambda x, y: (x * 1e-9, -y * 1e-9), id="tiny and inverted"),
+    ],
+)
+def test_statistics_equal_scipy_in_both_directions(change, random, weights):
+    x = random.normal(size=ROWS)
+    x, y = change(x, x + 2 * random.normal(size=ROWS))
+    found, shared = agree([(x, y), (y, x)], CLUSTER, weights, spearman=True), np.isfinite(x + y)
+    assert found.n.tolist() == [shared.sum()] * 2
+    for index, (a, b) in enumerate([(x, y), (y, x)]):
+        for name, expected in plain(a[shared], b[shared]).items():
+            assert found.value(name)[index] == pytest.approx(expected, rel=1e-9), name
+    assert not jax.config.jax_enable_x64
+
+
+def test_many_pairs_with_different_gaps_keep_their_places(random, weights):
+    series = [
+        np.where(random.random(ROWS) < 0.2, np.nan, random.normal(size=ROWS)) for _ in range(6)
+    ]
+    pairs = [(x, y) for x in [np.full(ROWS, np.nan), *series] for y in series]
+    found = agree(pairs, CLUSTER, weights, spearman=True)
+    assert np.isnan(found.value("r")[:6]).all()
+    for index, (x, y) in list(enumerate(pairs))[6:]:
+        shared = np.isfinite(x + y)
+        for name, expected in plain(x[shared], y[shared]).items():
+            assert found.value(name)[index] == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize("constant", [0.0, 0.1, 1e9 + 0.1])
+def test_a_constant_gives_null(constant, random, weights):
+    flat, x = np.full(ROWS, constant), random.normal(size=ROWS)
+    found = agree([(x, flat)], CLUSTER, weights, spearman=True)
+    vectors = agree([(np.c_[x, -x], np.c_[flat, flat])], CLUSTER, weights)
+    for one in (found, vectors):
+        for name in one.draws:
+            assert np.isnan([one.value(name), *one.interval(name)]).all(), name
+    assert np.isnan(linear_cka(np.c_[x, -x], np.c_[flat, flat]))
+
+
+def test_two_rows_give_null_and_one_prompt_no_interval(weights):
+    x, y = np.array([1.0, 2, 4, 3]), np.array([1.0, 3, 2, 5])
+    assert np.isnan(agree([(x[:2], y[:2])], np.arange(2), weights).value("r"))
+    alone = agree([(x, y)], np.zeros(4, int), weights)
+    assert np.isfinite(alone.value("r")) and np.isnan(alone.interval("r")).all()
+
+
+def test_a_draw_is_the_statistic_of_whole_resampled_prompts(random, weights):
+    x, y = random.normal(size=(2, ROWS, 3))
+    scalars, vectors = (agree([two], CLUSTER, weights) for two in ((x[:, 0], y[:, 0]), (x, y)))
+    means = weighted_mean(x[:, 0], CLUSTER, weights)
+    for draw in (1, 2, 200):
+        rows = drawn_rows(weights, draw)
+        expected = plain(x[rows, 0], y[rows, 0])
+        for name, draws in scalars.draws.items():
+            assert draws[0, draw] == pytest.approx(expected[name], abs=1e-12)
+        assert vectors.draws["rv"][0, draw] == pytest.approx(equation_18(x[rows], y[rows]))
+        assert means[draw] == pytest.approx(x[rows, 0].mean())
+
+
+def test_r2_starts_at_zero_where_r_spans_it(random, weights):
+    found = agree([tuple(random.normal(size=(2, ROWS)))], CLUSTER, weights)
+    (low,), (high,) = found.interval("r")
+    assert low < 0 < high
+    assert found.interval("r2") == (0, max(low**2, high**2))
+
+
+def simulated(random, cluster, correlation, labels=()):
+    """Half of the variance belongs to the prompt, so its segments are far from independent."""
+
+    def noise():
+        prompts = random.normal(size=(cluster.max() + 1, *labels))
+        return (prompts[cluster] + random.normal(size=(len(cluster), *labels))) / np.sqrt(2)
+
+    x = noise()
+    return x, correlation * x + np.sqrt(1 - correlation**2) * noise()
+
+
+@pytest.mark.parametrize("correlation", [0.3, 0.95])
+@pytest.mark.parametrize("ties", [False, True])
+def test_spearman_interval_matches_ranking_each_resample(correlation, ties, random, weights):
+    x, y = (one.round() if ties else one for one in simulated(random, CLUSTER, correlation))
+    found = agree([(x, y)], CLUSTER, weights, spearman=True)
+    resamples = (drawn_rows(weights, draw) for draw in range(len(weights)))
+    exact = interval(np.array([stats.spearmanr(x[r], y[r]).statistic for r in resamples]))
+    errors = np.abs(np.ravel(found.interval("spearman")) - exact) / (exact[1] - exact[0])
+    print("spearman error", errors)
+    assert errors.max() < 0.1
+
+
+@pytest.mark.parametrize("correlation", [0.4, 0.9])
+def test_intervals_cover_the_truth(correlation, random):
+    cluster, weights, trials = np.arange(1000) % 200, resample(200, 1000, seed=1), 600
+    truths = {
+        "r": correlation,
+        "r2": correlation**2,
+        "spearman": 6 / np.pi * np.arcsin(correlation / 2),
+        "nrmse": np.sqrt(2 - 2 * correlation),
+        "rv": correlation**2,
+    }
+    scalars, vectors = (
+        agree(
+            [simulated(random, cluster, correlation, labels) for _ in range(trials)],
+            cluster,
+            weights,
+            True,
+        )
+        for labels in ((), (3,))
+    )
+    for name, truth in truths.items():
+        low, high = (vectors if name == "rv" else scalars).interval(name)
+        covered = np.mean((low <= truth) & (truth <= high))
+        print("coverage", name, covered)
+        # Three standard errors of the simulation.
+        assert covered == pytest.approx(0.95, abs=3 * np.sqrt(0.95 * 0.05 / trials)), name
+
+
+def test_rv_of_centred_labels_is_equation_18_on_pairwise_log_odds(random, weights):
+    x = random.normal(size=(ROWS, 4)) * [1, 2, 3, 4]
+    y = x + 3 * random.normal(size=(ROWS, 4)) + 10 * random.normal(size=(ROWS, 1))
+    centred = tuple(one - one.mean(1, keepdims=True) for one in (x, y))
+    found = agree([centred], CLUSTER, weights).value("rv")[0]
+    assert found == pytest.approx(equation_18(pairwise(x), pairwise(y)), abs=1e-12)
+
+
+def test_rv_is_r2_for_one_column_and_cka_for_any(random, weights):
+    x, y = simulated(random, CLUSTER, 0.6, (3,))
+    assert agree([(x[:, :1], y[:, :1])], CLUSTER, weights).value("rv")[0] == pytest.approx(
+        plain(x[:, 0], y[:, 0])["r2"], abs=1e-12
+    )
+    rv = agree([(x, y)], CLUSTER, weights).value("rv")[0]
+    assert rv == pytest.approx(equation_22(x, y), abs=1e-12)
+    assert rv == pytest.approx(linear_cka(x, y), abs=1e-6)
+    expected = [equation_18(x[:, :size], y[:, :size]) for size in (1, 2, 3)]
+    assert growing_rv(x, y, np.arange(1, 4)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_cka_of_unequal_widths_with_gaps_and_offsets_builds_no_gram_matrix(random):
+    x = random.normal(size=(20_000, 8))
+    y = x @ random.normal(size=(8, 12)) + random.normal(size=(20_000, 12)) + 1e4
+    y[::7, 3] = np.nan
+    shared = np.isfinite(y).all(1)
+    assert linear_cka(x, y) == pytest.approx(equation_18(x[shared], y[shared]), abs=1e-6)
+    tracemalloc.start()
+    linear_cka(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes + y.nbytes

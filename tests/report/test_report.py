@@ -1,0 +1,117 @@
+import csv
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from support.made_up import LABELS, model, rows
+
+import jaxfid
+from jaxfid.report.painting import painted
+
+MARKUP = '"><img src=x onerror=alert(1)><script>alert(2)<\\script>{{ 7*7 }}'
+CELL = "</div></pre><script>alert(3)</script><h1>${oc.env:HOME}"
+FORMULA = "=1+1"
+
+
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    """An audit with markup and formulas in cells, column names, labels and model names."""
+    folder, labels = tmp_path_factory.mktemp("report"), [FORMULA + MARKUP, "@no"]
+    data = pd.DataFrame(rows(40)).assign(answer=labels[0])
+    data["text"] = FORMULA + CELL + data["text"]
+    data[FORMULA + MARKUP] = [FORMULA, CELL, "-2+3", "@SUM(1)"] * 10
+    jaxfid.audit(
+        [model(FORMULA + MARKUP, 0.9, labels), model("+poor", 0.1, labels)],
+        data,
+        target=model("@target" + MARKUP, labels=labels),
+        labels=labels,
+        system=CELL,
+        answer="answer",
+        by=[FORMULA + MARKUP, "size"],
+        store=folder / "store",
+        out=folder,
+        settings={"task.name": MARKUP, "analyses": ["heatmaps", "accuracy"]},
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (path := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+def test_the_report_is_offline_and_inert_in_chromium(browser, out):
+    # The page's own policy is lifted, so that the escaping is what is tested.
+    page = browser.new_page(viewport={"width": 1280, "height": 800}, bypass_csp=True)
+    requests, problems = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", problems.append)
+    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+    address = (out / "report.html").as_uri()
+    page.goto(address)
+    assert problems == []
+    assert [url for url in requests if not url.startswith("data:")] == [address]
+    assert page.locator("script, [onerror], img:not([src^='data:'])").count() == 0
+    assert page.locator("h1").all_inner_texts() == [
+        f"Can another model stand in for @target{MARKUP}?"
+    ]
+    assert CELL in page.locator(".example").first.inner_text()
+    assert page.evaluate("document.images.length") == 2
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.locator(".answer").first.bounding_box()["y"] < 400
+    assert page.evaluate("document.documentElement.scrollWidth") <= 1280
+    assert not re.search(r"\b(nan|None)\b|<NA>", page.inner_text("body"))
+
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 688, "height": 1000})  # A4, less the margins
+    assert page.evaluate("document.documentElement.scrollWidth") <= 688
+
+
+def test_the_pages_policy_blocks_nothing_of_its_own(browser, out):
+    page, problems = browser.new_page(), []
+    page.on("console", lambda message: problems.append(message.text))
+    page.goto((out / "report.html").as_uri())
+    assert problems == []
+
+
+def test_formulas_stay_text_in_every_csv(out):
+    quoted = set()
+    for path in out.rglob("*.csv"):
+        with path.open(newline="") as file:
+            for cell in (cell for line in csv.reader(file) for cell in line):
+                if cell.startswith(("=", "+", "-", "@")):
+                    float(cell)
+                if cell.startswith("'="):
+                    quoted.add(path.name)
+    assert quoted >= {"verdict.csv", "breakdown.csv", "fidelity.csv", "heatmaps.csv"}
+
+
+def test_the_worst_prompt_is_shown_first(tmp_path):
+    odd = model("odd", change=lambda values, text: -5 * values if "Item 17 " in text else values)
+    options = {"labels": LABELS, "store": tmp_path, "settings": {"analyses": []}}
+    jaxfid.audit([odd], rows(40), target=model("target"), out=tmp_path, **options)
+    shown = re.findall(r'"quiet">Row (\d+)', (tmp_path / "report.html").read_text())
+    assert (len(shown), shown[0]) == (8, "17")
+
+
+def test_painting_keeps_the_text_and_shows_the_sign():
+    spans = pd.DataFrame({"start": [0, 3, 6], "end": [2, 5, 8], "attribution": [2, -1, np.nan]})
+    page = str(painted("ab <d ef!", spans, 2))
+    assert re.sub("<[^>]+>", "", page) == "ab &lt;d ef!"
+    assert re.findall(r'title="([^"]+)"', page) == ["+2.000", "-1.000", "not measured"]
+    assert page.count("underline") == 1
+
+
+def test_a_long_prompt_is_cut_around_its_strongest_segment():
+    spans = pd.DataFrame({"start": [0, 50_000], "end": [5, 50_004], "attribution": [1, -3]})
+    page = str(painted("x" * 50_000 + "HERE" + "x" * 50_000, spans, 3))
+    assert "HERE" in page
+    assert "47,000 more characters" in page
+    assert len(page) < 7000

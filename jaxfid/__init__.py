@@ -9,29 +9,47 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxfid.errors import JaxfidError
     from jaxfid.library.calls import audit, compare, explain, score
-    from jaxfid.library.model import Ablations, Model, load
+    from jaxfid.library.model import Model, load
     from jaxfid.library.tables import Audit, Explanation, Fidelity, Scores
-    from jaxfid.records import Edit, Job, ModelInfo, Prompt, Readout, Score, Scorer
+    from jaxfid.records import (
+        Ablations,
+        Capabilities,
+        Conversation,
+        Edit,
+        Job,
+        Message,
+        ModelInfo,
+        Prompt,
+        Readout,
+        Score,
+        Scorer,
+    )
     from jaxfid.scorers.function import FunctionScorer
 
 _NAMES = {
     "library.calls": ("audit", "compare", "explain", "score"),
-    "library.model": ("Ablations", "Model", "load"),
+    "library.model": ("Model", "load"),
     "library.tables": ("Audit", "Explanation", "Fidelity", "Scores"),
     "errors": ("JaxfidError",),
-    "records": ("Edit", "Job", "ModelInfo", "Prompt", "Readout", "Score", "Scorer"),
+    "records": (
+        *("Ablations", "Capabilities", "Conversation", "Edit", "Job", "Message"),
+        *("ModelInfo", "Prompt", "Readout", "Score", "Scorer"),
+    ),
     "scorers.function": ("FunctionScorer",),
 }
 
 __all__ = [
     "Ablations",
     "Audit",
+    "Capabilities",
+    "Conversation",
     "Edit",
     "Explanation",
     "Fidelity",
     "FunctionScorer",
     "JaxfidError",
     "Job",
+    "Message",
     "Model",
     "ModelInfo",
     "Prompt",

@@ -1,29 +1,39 @@
-"""What a run found, ready to be shown."""
+"""What a study shows: its fidelity, the analyses' findings and any verdict."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import pandas as pd
 
 from jaxfid.analyses import chosen
-from jaxfid.analyses.base import Analysis, Finding, once_per_pair
-from jaxfid.auditing.evidence import levels
+from jaxfid.analyses.base import Analysis, Finding
 from jaxfid.auditing.verdict import Verdict, judge
 from jaxfid.config.settings import Settings
-from jaxfid.records import Extra
+from jaxfid.signals.outputs import REPEAT_LOG_PROBS
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.names import short_names
 from jaxfid.study.study import Study
 
 
 @dataclass(frozen=True)
+class Summary:
+    """Figures for the terminal. `table` has `keys`, and value, lo, hi, n and coverage."""
+
+    title: str
+    table: pd.DataFrame
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Results:
-    """One task's."""
+    """One task's. An experiment adds `tables`, by the names of their files, and `summaries`."""
 
     comparison: Comparison
     findings: list[Finding]
     verdict: Verdict | None
+    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    summaries: Sequence[Summary] = ()
 
     @property
     def study(self) -> Study:
@@ -35,21 +45,14 @@ class Results:
         keys, table = ["surrogate", "target", "metric"], self.comparison.table
         signs = table[table["statistic"] == "r"].rename(columns={"value": "r"})[[*keys, "r"]]
         figures = self.comparison.headline.dropna(subset="value").merge(signs, on=keys)
-        return once_per_pair(self.comparison, figures) if len(figures) else figures
-
-
-def requested(settings: Settings) -> tuple[list[Analysis], frozenset[Extra]]:
-    """The analyses and the costly signals that they need. A wrong name fails here, early."""
-    levels(settings.audit)
-    analyses = chosen(settings.analyses)
-    return analyses, frozenset(analysis.extra for analysis in analyses if analysis.extra)
+        return self.comparison.once_per_pair(figures) if len(figures) else figures
 
 
 def analyse(study: Study, analyses: Sequence[Analysis], settings: Settings) -> Results:
     comparison, target = Comparison(study, settings.target), settings.target
-    if any("repeat_log_probs" in scores.original for scores in study.models.values()):
+    if any(scores.has(REPEAT_LOG_PROBS) for scores in study.models.values()):
         analyses = chosen([*(analysis.name for analysis in analyses), "self_agreement"])
     audits = target in study.models and len(study.models) > 1
     names = short_names(list(study.models))
-    verdict = judge(comparison, target, settings.audit, names) if target and audits else None
+    verdict = judge(comparison, target, settings, names) if target and audits else None
     return Results(comparison, [analysis.run(comparison) for analysis in analyses], verdict)

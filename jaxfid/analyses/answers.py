@@ -8,7 +8,8 @@ import pandas as pd
 from jaxfid.analyses.base import Analysis, Models, Unavailable, need_answers
 from jaxfid.analyses.charts import Dots, Lines
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import ModelScores, Study
+from jaxfid.study.scores import ModelScores
+from jaxfid.study.study import Study
 
 _BINS = 24
 

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
+from typing import get_args
 
 import pandas as pd
 
 from jaxfid.analyses.charts import Chart
-from jaxfid.records import Extra
+from jaxfid.records import Extra, Metric, Signal
+from jaxfid.signals.outputs import ATTR, LOG_PROBS, PRED
 from jaxfid.study.fidelity import Comparison, Pair
-from jaxfid.study.study import ModelScores
+from jaxfid.study.scores import ModelScores
 
 Models = Mapping[str, ModelScores]
 
@@ -41,7 +43,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Analysis:
-    """`compute` gets the models that have the stored value `needs`, which `extra` asks for.
+    """`compute` gets the models that have the signal `needs`.
 
     `section` is the paper's, and orders the report.
     """
@@ -52,16 +54,18 @@ class Analysis:
     caption: str
     compute: Callable[[Comparison, Models], pd.DataFrame]
     chart: Chart
-    needs: str = "log_probs"
-    extra: Extra | None = None
+    needs: Signal = LOG_PROBS
+
+    @property
+    def extra(self) -> Extra | None:
+        """What a scoring pass must add for it."""
+        return next((extra for extra in get_args(Extra) if extra == self.needs.needs), None)
 
     def run(self, comparison: Comparison) -> Finding:
         models = comparison.study.models
-        able = {
-            name: one for name, one in models.items() if self.needs in one.original | one.edited
-        }
+        able = {name: one for name, one in models.items() if one.has(self.needs)}
         left_out = {
-            name: _why_not(one, self.needs) for name, one in models.items() if name not in able
+            name: one.why_without(self.needs) for name, one in models.items() if name not in able
         }
         try:
             if not able:
@@ -77,24 +81,13 @@ class Analysis:
 
 def _coverage(comparison: Comparison, models: Models) -> Coverage | None:
     """None for local models that scored everything, where it would say nothing."""
-    metrics = ["pred", "attr"] if len(comparison.study.segments) else ["pred"]
+    metrics = [PRED, ATTR] if len(comparison.study.segments) else [PRED]
     shares = {name: tuple(comparison.scored_share(name, m) for m in metrics) for name in models}
-    local = all(scores.info.details.get("kind") == "local" for scores in models.values())
+    local = all(scores.ran_here for scores in models.values())
     if local and all(min(own) == 1 for own in shares.values()):
         return None
-    partial = [name for name, one in models.items() if one.info.details.get("run") == "local"]
-    return Coverage(shares, partial if "attr" in metrics else [])
-
-
-def _why_not(scores: ModelScores, needs: str) -> str:
-    if needs == "repeat_log_probs":
-        return "it was not called twice (api.repeat=true)"
-    kind = scores.info.details.get("kind")
-    if kind == "local":
-        return "this signal is not in the store; command=run computes it"
-    if kind == "published":
-        return "the released scores do not hold this signal"
-    return "it gives log-probabilities only, and no layers"
+    partial = [name for name, one in models.items() if one.system_only]
+    return Coverage(shares, partial if ATTR in metrics else [])
 
 
 def pairs_of(models: Iterable[str]) -> list[Pair]:
@@ -118,15 +111,18 @@ def need_answers(comparison: Comparison) -> pd.Series:
     return study.prompts["answer"].fillna("unknown")
 
 
-def figures_of(comparison: Comparison, metrics: Iterable[str], statistic: str = "") -> pd.DataFrame:
+def figures_of(
+    comparison: Comparison, metrics: Iterable[Metric], statistic: str = ""
+) -> pd.DataFrame:
     """The fidelity table's lines for some metrics; by default r², or RV."""
     pairs_of(comparison.study.models)
     table = comparison.table.query("statistic == @statistic") if statistic else comparison.headline
-    return table[table["metric"].isin(list(metrics))].drop(columns="task")
+    return table[table["metric"].isin([metric.name for metric in metrics])].drop(columns="task")
 
 
-def once_per_pair(comparison: Comparison, table: pd.DataFrame) -> pd.DataFrame:
-    """Without the mirror images of symmetric figures."""
-    order = {name: index for index, name in enumerate(comparison.study.models)}
-    forward = table["surrogate"].map(order) < table["target"].map(order)
-    return table[forward | table["metric"].str.startswith("cross")]
+def same_level_metrics(comparison: Comparison) -> list[Metric]:
+    return [metric for metric in comparison.metrics.values() if not metric.cross]
+
+
+def cross_level_metrics(comparison: Comparison) -> list[Metric]:
+    return [metric for metric in comparison.metrics.values() if metric.cross]

@@ -6,33 +6,38 @@ from jaxfid.analyses.base import (
     Analysis,
     Models,
     Unavailable,
+    cross_level_metrics,
     figures_of,
     need_segments,
-    once_per_pair,
+    same_level_metrics,
 )
 from jaxfid.analyses.charts import Dots, Scatter
 from jaxfid.metrics.agreement import agree
 from jaxfid.records import log_odds_of
-from jaxfid.study.fidelity import CROSS, SIGNALS, Comparison, surrogate_side
+from jaxfid.signals.outputs import ATTR, PRED
+from jaxfid.signals.residual import PROJECTION
+from jaxfid.study.fidelity import Comparison
 
 _PAIR = ["surrogate", "target"]
 
 
 def spearman(comparison: Comparison, models: Models) -> pd.DataFrame:
-    metrics, keys = ["pred", "attr", *SIGNALS], [*_PAIR, "metric"]
+    metrics, keys = same_level_metrics(comparison), [*_PAIR, "metric"]
     r2, ranks = (figures_of(comparison, metrics, statistic) for statistic in ("r2", "spearman"))
     table = r2[[*keys, "value", "n", "coverage"]].rename(columns={"value": "r2"})
     table = table.merge(ranks[[*keys, "value"]].rename(columns={"value": "spearman"}), on=keys)
-    return once_per_pair(comparison, table).dropna(subset="r2")
+    return comparison.once_per_pair(table).dropna(subset="r2")
 
 
 def repr_cross(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_segments(comparison)
-    same = figures_of(comparison, SIGNALS).rename(columns={"metric": "signal", "value": "f_repr"})
-    cross = figures_of(comparison, CROSS).rename(columns={"value": "f_cross"})
-    cross = cross.assign(
-        signal=cross["metric"].map(surrogate_side),
-        against=["|attribution|" if m.endswith("_abs") else "attribution" for m in cross["metric"]],
+    same = figures_of(comparison, same_level_metrics(comparison))
+    same = same.rename(columns={"metric": "signal", "value": "f_repr"})
+    cross = figures_of(comparison, cross_level_metrics(comparison))
+    metrics = [comparison.metrics[name] for name in cross["metric"]]
+    cross = cross.rename(columns={"value": "f_cross"}).assign(
+        signal=[metric.same_level.name for metric in metrics],
+        against=["attribution" if metric.signed else "|attribution|" for metric in metrics],
     )
     keys = [*_PAIR, "signal"]
     table = cross[[*keys, "against", "f_cross", "n"]].merge(same[[*keys, "f_repr"]], on=keys)
@@ -43,19 +48,19 @@ def one_token(comparison: Comparison, models: Models) -> pd.DataFrame:
     if not comparison.study.task.labels:
         raise Unavailable("it needs a task with labels")
     tables = []
-    for metric, level in (("pred", "prediction"), ("attr", "response")):
+    for metric in (PRED, ATTR):
         sides = []
         for scores in models.values():
-            read = getattr(scores, level)
-            single = log_odds_of(read("one_token"))
-            if "projection" in scores.original:
-                own = scores.original["projection"]
-                single = (own if metric == "pred" else scores.change("projection"))[:, 0]
+            read = scores.prediction if metric.per_prompt else scores.response
+            along_v = scores.by_prompt if metric.per_prompt else scores.change
+            if scores.has(PROJECTION):
+                single = along_v(PROJECTION)[:, 0]
+            else:
+                single = log_odds_of(read("one_token"))
             sides.append((single, log_odds_of(read())))
         found = agree(sides, comparison.cluster(metric), comparison.study.weights)
-        low, high = found.interval("r")
-        figures = {"value": found.value("r"), "lo": low, "hi": high, "n": found.n}
-        tables.append(pd.DataFrame({"model": list(models), "metric": metric} | figures))
+        labels = {"model": list(models), "metric": metric.name}
+        tables.append(pd.DataFrame(labels | found.columns("r")))
     return pd.concat(tables)
 
 

@@ -8,9 +8,11 @@ from jaxfid.analyses.base import Analysis, Models, pairs_of
 from jaxfid.analyses.charts import Lines
 from jaxfid.metrics.agreement import agree
 from jaxfid.metrics.bootstrap import as_weights, mean_over
-from jaxfid.records import log_odds_of
+from jaxfid.records import Metric, log_odds_of
+from jaxfid.signals.attention import MEAN
+from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import ModelScores
+from jaxfid.study.scores import ModelScores
 
 BINS = 5
 
@@ -46,11 +48,12 @@ def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
     # In place of a resample, each row of these weights picks out the prompts of one bin.
     members = np.array([binned[by] == number for by, number in bins])
     pickers, tables = as_weights(members), []
-    for metric in ("pred", "attr", "attn_mean"):
+    for metric in (PRED, ATTR, Metric(MEAN, MEAN)):
         found = agree(comparison.sides(metric, pairs), comparison.prompt_of(metric), pickers)
         figures = found.draws[found.headline]
         counts = {"prompts": members.sum(1), "pairs": np.isfinite(figures).sum(0)}
-        tables.append(pd.DataFrame({"metric": metric, "value": mean_over(figures)} | counts, bins))
+        columns = {"metric": metric.name, "value": mean_over(figures)} | counts
+        tables.append(pd.DataFrame(columns, bins))
     return pd.concat(tables).reset_index()
 
 

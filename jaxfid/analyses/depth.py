@@ -7,9 +7,11 @@ from jaxtyping import Float
 from jaxfid.analyses.base import Analysis, Models, need_segments, pairs_of
 from jaxfid.analyses.charts import Lines
 from jaxfid.metrics.agreement import agree
-from jaxfid.metrics.bootstrap import mean_over, squared_interval
+from jaxfid.metrics.bootstrap import Correction, interval, mean_over
+from jaxfid.signals.layers import LAYER_DELTA_NORM, LENS, RANDOM_LENS
+from jaxfid.signals.outputs import ATTR
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import ModelScores
+from jaxfid.study.scores import ModelScores
 
 GRID = np.linspace(0, 1, 64)
 
@@ -23,9 +25,9 @@ def at_depth(values: Float[np.ndarray, "*rows layers"], depth: float) -> Float[n
 
 
 def _signals(scores: ModelScores) -> dict[str, Float[np.ndarray, "draws segments layers"]]:
-    norms = scores.edited["layer_delta_norm"]
-    random = scores.change("random_lens").reshape(len(norms), -1, norms.shape[1]).swapaxes(0, 1)
-    signals = {"mag": norms[None], "attr": scores.change("lens")[None], "random direction": random}
+    norms = scores.by_segment(LAYER_DELTA_NORM)
+    random = scores.change(RANDOM_LENS).reshape(len(norms), -1, norms.shape[1]).swapaxes(0, 1)
+    signals = {"mag": norms[None], "attr": scores.change(LENS)[None], "random direction": random}
     # Where the residual did not move, as in most embeddings, two readings differ by rounding alone.
     return {name: np.where(norms == 0, 0, values) for name, values in signals.items()}
 
@@ -33,19 +35,21 @@ def _signals(scores: ModelScores) -> dict[str, Float[np.ndarray, "draws segments
 def depth(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_segments(comparison)
     pairs, signals = pairs_of(models), {name: _signals(scores) for name, scores in models.items()}
-    cluster, weights, lines = comparison.cluster("attr"), comparison.study.weights, []
+    cluster, weights, lines = comparison.cluster(ATTR), comparison.study.weights, []
     for metric in signals[pairs[0][0]]:
         for point in GRID:
             values = {name: list(at_depth(own[metric], point)) for name, own in signals.items()}
             sides = [two for s, t in pairs for two in zip(values[s], values[t], strict=True)]
             found = agree(sides, cluster, weights)
             draws = mean_over(found.draws["r2"])
-            low, high = found.interval("r2") if len(sides) == 1 else squared_interval(draws)
-            # One prompt resamples only to itself, which would look like certainty.
-            bounds = (low.item(), high.item()) if found.prompts.max() > 1 else (np.nan, np.nan)
+            if len(sides) == 1:
+                low, high = (end.item() for end in found.interval("r2"))
+            else:
+                low, high = interval(draws, found.prompts.max(), Correction.SHIFTED, (0, 1))
             defined = np.isfinite(found.value("r2")).reshape(len(pairs), -1).any(1).sum()
-            lines.append((metric, point, draws[0], *bounds, found.n.min(), defined))
-    return pd.DataFrame(lines, columns=["metric", "depth", "value", "lo", "hi", "n", "pairs"])
+            figures = {"value": draws[0], "lo": low, "hi": high, "n": found.n.min()}
+            lines.append({"metric": metric, "depth": point, **figures, "pairs": defined})
+    return pd.DataFrame(lines)
 
 
 ANALYSES = [
@@ -57,7 +61,6 @@ ANALYSES = [
         "control reads each model along 5 random directions instead of its readout direction.",
         depth,
         Lines(x="depth", x_label="relative depth", series="metric", value_label="mean r²"),
-        needs="lens",
-        extra="layers",
+        needs=LENS,
     )
 ]

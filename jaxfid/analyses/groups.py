@@ -7,7 +7,7 @@ import pandas as pd
 from jaxfid.analyses.base import Analysis, Models, figures_of
 from jaxfid.analyses.charts import Dots
 from jaxfid.records import ModelInfo
-from jaxfid.study.fidelity import METRICS, Comparison, Pair
+from jaxfid.study.fidelity import Comparison, Pair
 
 _ORDER = [
     *("all pairs", "within a family", "across families"),
@@ -20,12 +20,14 @@ def groups_of(pair: Pair, infos: Mapping[str, ModelInfo]) -> list[str]:
     surrogate, target = (infos[name] for name in pair)
     access = ["open" if info.open_weights else "closed" for info in (surrogate, target)]
     family = "within a family" if surrogate.family == target.family else "across families"
-    return ["all pairs", family] + [" to ".join(access)] * (access != ["closed", "open"])
+    if access == ["closed", "open"]:
+        return ["all pairs", family]
+    return ["all pairs", family, " to ".join(access)]
 
 
 def groups(comparison: Comparison, models: Models) -> pd.DataFrame:
     infos = {name: scores.info for name, scores in models.items()}
-    table = figures_of(comparison, METRICS).dropna(subset="value")
+    table = figures_of(comparison, comparison.metrics.values()).dropna(subset="value")
     pairs = zip(table["surrogate"], table["target"], strict=True)
     table = table.assign(group=[groups_of(pair, infos) for pair in pairs]).explode("group")
     summary = table.groupby(["metric", "group"], sort=False).agg(

@@ -8,6 +8,8 @@ from jaxtyping import Float
 
 from jaxfid.analyses.base import Analysis, Models, need_segments
 from jaxfid.analyses.charts import Lines
+from jaxfid.signals.layers import DLA_ATTENTION, DLA_MLP, LAYER_DELTA_NORM, LENS, LENS_KL
+from jaxfid.signals.residual import DIRECTION_NORM
 from jaxfid.study.fidelity import Comparison
 
 
@@ -33,24 +35,24 @@ def lens(comparison: Comparison, models: Models) -> pd.DataFrame:
         a: (answers == a).to_numpy(bool, na_value=False) for a in sorted(set(answers.dropna()))
     }
     return pd.concat(
-        _by_layer(scores.original["lens"][rows], model=name, answer=answer)
+        _by_layer(scores.by_prompt(LENS)[rows], model=name, answer=answer)
         for name, scores in models.items()
         for answer, rows in subsets.items()
     )
 
 
 def lens_kl(comparison: Comparison, models: Models) -> pd.DataFrame:
-    return pd.concat(_by_layer(s.original["lens_kl"], model=name) for name, s in models.items())
+    return pd.concat(_by_layer(s.by_prompt(LENS_KL), model=name) for name, s in models.items())
 
 
 def dla(comparison: Comparison, models: Models) -> pd.DataFrame:
     def tables() -> Iterator[pd.DataFrame]:
         for name, scores in models.items():
-            for sublayer in ("attention", "mlp"):
-                key, labels = f"dla_{sublayer}", {"model": name, "sublayer": sublayer}
-                yield _by_layer(scores.original[key], 1, **labels, quantity="prediction")
+            for sublayer, signal in {"attention": DLA_ATTENTION, "mlp": DLA_MLP}.items():
+                labels = {"model": name, "sublayer": sublayer}
+                yield _by_layer(scores.by_prompt(signal), 1, **labels, quantity="prediction")
                 if len(scores.owner):
-                    yield _by_layer(scores.change(key), 1, **labels, quantity="attribution")
+                    yield _by_layer(scores.change(signal), 1, **labels, quantity="attribution")
 
     return pd.concat(tables())
 
@@ -59,9 +61,9 @@ def layer_changes(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_segments(comparison)
     tables = []
     for name, scores in models.items():
-        norms, changes = scores.edited["layer_delta_norm"], scores.change("lens")
+        norms, changes = scores.by_segment(LAYER_DELTA_NORM), scores.change(LENS)
         with np.errstate(invalid="ignore", divide="ignore"):
-            cosines = changes / (norms * scores.edited["direction_norm"])
+            cosines = changes / (norms * scores.by_segment(DIRECTION_NORM))
         quantities = {"delta norm": norms, "delta log-odds": changes, "cosine": cosines}
         tables += [
             _by_layer(v, model=name, quantity=quantity) for quantity, v in quantities.items()
@@ -90,8 +92,7 @@ ANALYSES = [
         "quartiles for each true answer. For a completion, it is the logit of the first token.",
         lens,
         _lines("median", "lens log-odds (nats)", "answer", "model"),
-        needs="lens",
-        extra="layers",
+        needs=LENS,
     ),
     Analysis(
         "lens_kl",
@@ -100,8 +101,7 @@ ANALYSES = [
         "KL(final ‖ lens) over the whole vocabulary: the median and quartiles.",
         lens_kl,
         _lines("median", "KL divergence (nats)", "model"),
-        needs="lens_kl",
-        extra="lens_kl",
+        needs=LENS_KL,
     ),
     Analysis(
         "dla",
@@ -111,8 +111,7 @@ ANALYSES = [
         "mean and quartiles. With the embedding's term, they sum to the one-token log-odds.",
         dla,
         _lines("mean", "contribution (nats)", "sublayer", ("model", "quantity")),
-        needs="dla_mlp",
-        extra="layers",
+        needs=DLA_MLP,
     ),
     Analysis(
         "layer_changes",
@@ -122,7 +121,6 @@ ANALYSES = [
         "and the cosine between the two: the median and quartiles.",
         layer_changes,
         _lines("median", "median over segments", "model", "quantity"),
-        needs="lens",
-        extra="layers",
+        needs=LENS,
     ),
 ]

@@ -7,28 +7,29 @@ from jaxfid.analyses.base import Analysis, Models, need_segments
 from jaxfid.analyses.charts import Dots
 from jaxfid.metrics.agreement import agree
 from jaxfid.metrics.bootstrap import interval, weighted_mean
+from jaxfid.signals.outputs import ATTR
+from jaxfid.signals.residual import DIRECT, INDIRECT
 from jaxfid.study.fidelity import Comparison
 
 
 def norm_parts(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_segments(comparison)
-    cluster, weights, lines = comparison.cluster("attr"), comparison.study.weights, []
+    cluster, weights, tables = comparison.cluster(ATTR), comparison.study.weights, []
     for name, scores in models.items():
-        direct, indirect = scores.signal("direct"), scores.signal("indirect")
+        direct, indirect = scores.signal(DIRECT), scores.signal(INDIRECT)
         total = direct + indirect
         with np.errstate(invalid="ignore"):
             shares = np.abs(indirect) / (np.abs(direct) + np.abs(indirect))
         share = weighted_mean(shares, cluster, weights)
         known = np.isfinite(shares)
-        # One prompt resamples only to itself, which would look like certainty.
-        bounds = interval(share) if len(set(cluster[known])) > 1 else (np.nan, np.nan)
-        lines.append((name, "mean share that is indirect", share[0], *bounds, known.sum()))
+        low, high = interval(share, len(set(cluster[known])))
+        labels = {"model": name, "quantity": ["mean share that is indirect"]}
+        figures = {"value": share[0], "lo": low, "hi": high, "n": known.sum()}
+        tables.append(pd.DataFrame(labels | figures))
         found = agree([(direct, total), (indirect, total)], cluster, weights)
-        parts = ("r of direct with total", "r of indirect with total")
-        for figures in zip(parts, found.value("r"), *found.interval("r"), found.n, strict=True):
-            lines.append((name, *figures))
-    table = pd.DataFrame(lines, columns=["model", "quantity", "value", "lo", "hi", "n"])
-    return table.astype({"lo": float, "hi": float})
+        labels["quantity"] = ["r of direct with total", "r of indirect with total"]
+        tables.append(pd.DataFrame(labels | found.columns("r")))
+    return pd.concat(tables)
 
 
 ANALYSES = [
@@ -40,6 +41,6 @@ ANALYSES = [
         "divides it by (indirect). The share is |indirect| / (|direct| + |indirect|).",
         norm_parts,
         Dots(panel="quantity", category="model", value_label="share, or r"),
-        needs="direct",
+        needs=DIRECT,
     )
 ]

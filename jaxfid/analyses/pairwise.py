@@ -3,37 +3,47 @@
 import numpy as np
 import pandas as pd
 
-from jaxfid.analyses.base import Analysis, Models, Unavailable, figures_of, need_segments
+from jaxfid.analyses.base import (
+    Analysis,
+    Models,
+    Unavailable,
+    cross_level_metrics,
+    figures_of,
+    need_segments,
+    same_level_metrics,
+)
 from jaxfid.analyses.charts import Heatmaps
 from jaxfid.metrics.agreement import agree
-from jaxfid.study.fidelity import CROSS, SIGNALS, Comparison
+from jaxfid.signals.outputs import ATTR, PRED
+from jaxfid.signals.residual import ALIGN, ALIGNMENT, MAG
+from jaxfid.study.fidelity import Comparison
 
 
 def same_level(comparison: Comparison, models: Models) -> pd.DataFrame:
-    return figures_of(comparison, ["pred", "attr", *SIGNALS])
+    return figures_of(comparison, same_level_metrics(comparison))
 
 
 def cross_level(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_segments(comparison)
-    return figures_of(comparison, CROSS)
+    return figures_of(comparison, cross_level_metrics(comparison))
 
 
 def nrmse(comparison: Comparison, models: Models) -> pd.DataFrame:
     if not comparison.study.task.pairwise:
-        return figures_of(comparison, ["pred", "attr"], "nrmse")
+        return figures_of(comparison, [PRED, ATTR], "nrmse")
     raise Unavailable("NRMSE compares one number a row, and this task has more than two labels")
 
 
 def magnitude_alignment(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_segments(comparison)
-    table = figures_of(comparison, ["attr", "mag", "align"])
+    table = figures_of(comparison, [ATTR, MAG, ALIGN])
     table = table[table["surrogate"].isin(models) & table["target"].isin(models)]
-    signed = table[table["metric"] == "align"]
-    cosines = {name: np.abs(scores.signal("alignment")) for name, scores in models.items()}
+    signed = table[table["metric"] == ALIGN.name]
+    cosines = {name: np.abs(scores.signal(ALIGNMENT)) for name, scores in models.items()}
     sides = [
         (cosines[s], cosines[t]) for s, t in zip(signed["surrogate"], signed["target"], strict=True)
     ]
-    found = agree(sides, comparison.cluster("align"), comparison.study.weights)
+    found = agree(sides, comparison.cluster(ALIGN), comparison.study.weights)
     low, high = found.interval("r2")
     unsigned = signed.assign(metric="align_unsigned", value=found.value("r2"), lo=low, hi=high)
     return pd.concat([table, unsigned])
@@ -78,6 +88,6 @@ ANALYSES = [
         "direction, times a constant. Models can agree on the size and not on the cosine.",
         magnitude_alignment,
         _R2,
-        needs="alignment",
+        needs=ALIGNMENT,
     ),
 ]

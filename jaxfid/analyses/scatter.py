@@ -5,6 +5,7 @@ import pandas as pd
 
 from jaxfid.analyses.base import Analysis, Models, pairs_of
 from jaxfid.analyses.charts import Scatter
+from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.fidelity import Comparison
 
 _MOST_POINTS = 1500
@@ -17,15 +18,19 @@ def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
     if target not in models:
         target = (closed or list(models))[-1]
     study, tables = comparison.study, []
-    for metric, quantity in (("pred", "log_odds"), ("attr", "attribution")):
+    for metric in (PRED, ATTR):
+        values = {
+            name: scores.log_odds if metric.per_prompt else scores.attribution
+            for name, scores in models.items()
+        }
         rows = study.prompts["row"].to_numpy()[comparison.prompt_of(metric)]
         for name in (name for name in models if name != target):
-            x, y = (getattr(models[one], quantity) for one in (name, target))
+            x, y = values[name], values[target]
             shared = np.flatnonzero(np.isfinite(x + y))
             shown = np.sort(np.random.default_rng(0).permutation(shared)[:_MOST_POINTS])
             points = {"row": rows[shown], "surrogate_value": x[shown], "target_value": y[shown]}
             tables.append(
-                pd.DataFrame({"metric": metric, "surrogate": name, "target": target} | points)
+                pd.DataFrame({"metric": metric.name, "surrogate": name, "target": target} | points)
             )
     return pd.concat(tables)
 

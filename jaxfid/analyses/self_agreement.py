@@ -6,21 +6,23 @@ from jaxfid.analyses.base import Analysis, Models
 from jaxfid.analyses.charts import Dots
 from jaxfid.metrics.agreement import agree
 from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.records import Metric
+from jaxfid.signals.outputs import ATTR, PRED, REPEAT_LOG_PROBS
 from jaxfid.study.fidelity import Comparison
 
 
-def with_itself(comparison: Comparison, names: list[str], metric: str) -> Agreement:
+def with_itself(comparison: Comparison, names: list[str], metric: Metric) -> Agreement:
     sides = [(comparison.series(n, metric, "repeat"), comparison.series(n, metric)) for n in names]
     return agree(sides, comparison.cluster(metric), comparison.study.weights)
 
 
 def self_agreement(comparison: Comparison, models: Models) -> pd.DataFrame:
     tables = []
-    for metric in ("pred", "attr"):
+    for metric in (PRED, ATTR):
         found = with_itself(comparison, list(models), metric)
-        low, high = found.interval(found.headline)
-        figures = {"value": found.value(found.headline), "lo": low, "hi": high, "n": found.n}
-        tables.append(pd.DataFrame({"model": list(models), "metric": metric} | figures))
+        tables.append(
+            pd.DataFrame({"model": list(models), "metric": metric.name} | found.columns())
+        )
     return pd.concat(tables)
 
 
@@ -33,6 +35,6 @@ ANALYSES = [
         "surrogate can explain.",
         self_agreement,
         Dots(panel="metric", category="model", value_label="r² (or RV)"),
-        needs="repeat_log_probs",
+        needs=REPEAT_LOG_PROBS,
     )
 ]

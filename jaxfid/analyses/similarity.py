@@ -10,8 +10,11 @@ from jaxfid.analyses.base import Analysis, Models, pairs_of
 from jaxfid.analyses.charts import Lines, Scatter
 from jaxfid.metrics.agreement import present
 from jaxfid.metrics.cka import growing_rv, linear_cka
+from jaxfid.records import Metric
+from jaxfid.signals.outputs import ATTR, PRED
+from jaxfid.signals.residual import RESIDUAL
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import ModelScores
+from jaxfid.study.scores import ModelScores
 
 _DRAWS = 5
 #: Projections are repeated many times, so they use a seeded sample of the rows.
@@ -20,28 +23,27 @@ _PROJECTED_ROWS = 4096
 Directions = Float[np.ndarray, "size width"]
 
 
-def _residuals(scores: ModelScores, metric: str) -> Float[np.ndarray, "rows width"]:
-    return scores.original["residual"] if metric == "pred" else scores.change("residual")
+def _residuals(scores: ModelScores, metric: Metric) -> Float[np.ndarray, "rows width"]:
+    return scores.by_prompt(RESIDUAL) if metric.per_prompt else scores.change(RESIDUAL)
 
 
 def cka(comparison: Comparison, models: Models) -> pd.DataFrame:
     pairs, tables = pairs_of(models), []
-    for metric in ("pred", "attr"):
+    for metric in (PRED, ATTR):
         found = comparison.agreement(metric, pairs)
         values = [
             linear_cka(*(_residuals(models[name], metric) for name in pair)) for pair in pairs
         ]
         table = pd.DataFrame(pairs, columns=["surrogate", "target"])
-        tables.append(
-            table.assign(metric=metric, cka=values, fidelity=found.value(found.headline), n=found.n)
-        )
+        fidelity = found.value(found.headline)
+        tables.append(table.assign(metric=metric.name, cka=values, fidelity=fidelity, n=found.n))
     return pd.concat(tables)
 
 
 def _directions(
     pair: list[ModelScores], generator: np.random.Generator
 ) -> Iterator[tuple[str, list[Directions]]]:
-    widths = [scores.original["residual"].shape[1] for scores in pair]
+    widths = [scores.by_prompt(RESIDUAL).shape[1] for scores in pair]
     size = min(widths)
     gaussian = [generator.standard_normal((size, width), np.float32) for width in widths]
     yield "gaussian", [one / np.linalg.norm(one, axis=1, keepdims=True) for one in gaussian]
@@ -75,12 +77,12 @@ def projections(comparison: Comparison, models: Models) -> pd.DataFrame:
     for surrogate, target in pairs_of(models):
         pair = [models[surrogate], models[target]]
         draws = [draw for _ in range(_DRAWS) for draw in _directions(pair, generator)]
-        for metric in ("pred", "attr"):
+        for metric in (PRED, ATTR):
             rows = generator.permutation(len(comparison.prompt_of(metric)))[:_PROJECTED_ROWS]
             x, y = (_residuals(scores, metric)[rows] for scores in pair)
             curves = _curves(x, y, draws).groupby(["projection", "size"], sort=False)["rv"]
             table = curves.agg(value="mean", lowest="min", highest="max").reset_index()
-            labels = {"surrogate": surrogate, "target": target, "metric": metric}
+            labels = {"surrogate": surrogate, "target": target, "metric": metric.name}
             n = (present(x) & present(y)).sum()
             tables.append(pd.DataFrame(labels | dict(table.items()) | {"n": n}))
     return pd.concat(tables)
@@ -103,8 +105,7 @@ ANALYSES = [
             series="metric",
             diagonal=True,
         ),
-        needs="residual",
-        extra="residuals",
+        needs=RESIDUAL,
     ),
     Analysis(
         "projections",
@@ -124,7 +125,6 @@ ANALYSES = [
             band=("lowest", "highest"),
             shared_y=True,
         ),
-        needs="residual",
-        extra="residuals",
+        needs=RESIDUAL,
     ),
 ]

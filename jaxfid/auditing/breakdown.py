@@ -1,12 +1,11 @@
-"""Where the candidates fail: by group of prompts, and on the worst single prompts."""
-
-from dataclasses import dataclass
+"""Where the candidates fail, by group of prompts."""
 
 import numpy as np
 import pandas as pd
 
 from jaxfid.analyses.confidence import confidence_of, quantile_bins
 from jaxfid.auditing.decision import decide, signed_root
+from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 
@@ -19,33 +18,38 @@ _COLUMNS = [
 ]
 
 
-@dataclass(frozen=True)
-class Disagreement:
-    """A prompt, by its index in the study, and the candidate's error there."""
-
-    prompt: int
-    candidate: str
-    error: float
-
-
 def breakdown(comparison: Comparison, target: str, evidence: pd.DataFrame) -> pd.DataFrame:
     """Prediction and attribution fidelity by the target's confidence and by chosen columns.
 
     `evidence` gives the measured candidates, their order and the bars.
     """
-    measured = evidence[evidence["metric"].isin(["pred", "attr"])].dropna(subset="value")
+    measured = evidence[evidence["metric"].isin([PRED.name, ATTR.name])].dropna(subset="value")
     lines = []
     for by, groups in _groupings(comparison.study, target):
-        for metric, own in measured.groupby("metric", sort=False):
+        for metric_name, own in measured.groupby("metric", sort=False):
+            metric = comparison.metrics[metric_name]
             pairs, bar = [(name, target) for name in own["candidate"]], own["bar"].iloc[0]
             swapped = (own["inverted"] & (own["statistic"] == "rv")).to_numpy()
             for group in groups.remove_unused_categories().categories:
                 found = comparison.agreement(metric, pairs, prompts=groups == group)
                 for at, root in enumerate(signed_root(found, swapped)):
                     one = decide(root, found.prompts[at], bar)
-                    figures = (root[0] ** 2, one.lo, one.hi, found.value("r")[at], one.inverted)
-                    counts = (found.n[at], found.prompts[at])
-                    lines.append((by, group, pairs[at][0], metric, one.outcome, *figures, *counts))
+                    lines.append(
+                        {
+                            "by": by,
+                            "group": group,
+                            "candidate": pairs[at][0],
+                            "metric": metric.name,
+                            "outcome": one.outcome,
+                            "value": root[0] ** 2,
+                            "lo": one.lo,
+                            "hi": one.hi,
+                            "r": found.value("r")[at],
+                            "inverted": one.inverted,
+                            "n": found.n[at],
+                            "prompts": found.prompts[at],
+                        }
+                    )
     return pd.DataFrame(lines, columns=_COLUMNS)
 
 
@@ -69,16 +73,3 @@ def _grouped(column: pd.Series) -> pd.Categorical:
         texts = texts.where(texts.isin(texts.value_counts().index[: _MOST_GROUPS - 1]), "(others)")
     order = texts[numbers.sort_values().index] if numeric else texts.sort_values()
     return pd.Categorical(texts, order.unique())
-
-
-def disagreements(study: Study, candidate: str, target: str, count: int) -> list[Disagreement]:
-    """The prompts with the largest RMS gap, once each model's values are on a unit scale."""
-    x, y = (study.models[name].attribution for name in (candidate, target))
-    owner = study.owner
-    if not np.isfinite(x + y).any():
-        x, y = (study.models[name].log_odds for name in (candidate, target))
-        owner = np.arange(len(x))
-    table = pd.DataFrame({"x": x, "y": y}, index=owner).dropna()
-    scaled = table / np.sqrt((table**2).mean())
-    errors = np.sqrt(((scaled["x"] - scaled["y"]) ** 2).groupby(level=0).mean()).dropna()
-    return [Disagreement(int(at), candidate, error) for at, error in errors.nlargest(count).items()]

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.metrics.bootstrap import Agreement, Draws, interval
+from jaxfid.metrics.bootstrap import Agreement, Correction, Draws, interval, squared
 
 Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
 
@@ -52,11 +52,8 @@ def _widening(prompts: int) -> float:
 
 def _margins(z: Float[np.ndarray, " draws"], prompts: int) -> tuple[float, float]:
     """How far the 95% interval reaches below and above the estimate."""
-    low, high = interval(z)
-    # RV is too high in small samples, and each resample repeats that bias on top of it.
-    bias = max(np.nanmean(z[1:]) - z[0], 0)
-    below, above = max(z[0] - low + 2 * bias, 0), max(high - z[0], 0)
-    return below * _widening(prompts), above * _widening(prompts)
+    low, high = interval(z, prompts, Correction.WIDENED)
+    return (z[0] - low) * _widening(prompts), (high - z[0]) * _widening(prompts)
 
 
 def decide(
@@ -74,7 +71,7 @@ def decide(
     z, threshold = _fisher(root), math.atanh(math.sqrt(bar))
     below, above = _margins(z, prompts)
     low, high = math.tanh(z[0] - below), math.tanh(z[0] + above)
-    lo, hi = 0 if low * high < 0 else min(low**2, high**2), max(low**2, high**2)
+    lo, hi = map(float, squared(low, high))
     if prompts < FEWEST_PROMPTS:
         return Decision("undecided", lo, hi, shortfall)
     gap, margin = abs(z[0] - threshold), below if z[0] > threshold else above

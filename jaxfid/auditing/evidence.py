@@ -1,6 +1,6 @@
 """Each candidate's figures and outcome at each level."""
 
-from itertools import combinations, product
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -8,38 +8,43 @@ from jaxtyping import Bool, Float
 
 from jaxfid.auditing.decision import FEWEST_PROMPTS, Decision, decide, ranks, signed_root
 from jaxfid.auditing.floors import ceiling, floors
-from jaxfid.config.settings import AuditSettings
+from jaxfid.config.settings import Settings
 from jaxfid.errors import unknown
-from jaxfid.metrics.agreement import Series, agree
+from jaxfid.metrics.agreement import agree, agree_by_name, present
 from jaxfid.metrics.bootstrap import Agreement, interval
-from jaxfid.study.fidelity import CROSS, SIGNALS, Comparison, Pair, surrogate_side
+from jaxfid.records import Metric
+from jaxfid.signals import chosen, metrics_of
+from jaxfid.signals.outputs import ATTR, PRED
+from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.study import Study
 
 
-def levels(audit: AuditSettings) -> dict[str, tuple[str, float]]:
+def levels(settings: Settings) -> dict[str, tuple[Metric, float]]:
     """Each level's metric and bar. They are fixed before the data are seen."""
-    if audit.cross_metric not in CROSS:
-        raise unknown("audit.cross_metric", audit.cross_metric, CROSS)
+    audit, metrics = settings.audit, metrics_of(chosen(settings.signals))
+    cross = {name: metric for name, metric in metrics.items() if metric.cross}
+    if audit.cross_metric not in cross:
+        raise unknown("audit.cross_metric", audit.cross_metric, cross)
     return {
-        "prediction": ("pred", audit.pred_bar or audit.bar),
-        "attribution": ("attr", audit.attr_bar or audit.bar),
-        "cross-level": (audit.cross_metric, audit.cross_bar or audit.bar),
+        "prediction": (PRED, audit.pred_bar or audit.bar),
+        "attribution": (ATTR, audit.attr_bar or audit.bar),
+        "cross-level": (cross[audit.cross_metric], audit.cross_bar or audit.bar),
     }
 
 
-def evidence(comparison: Comparison, target: str, audit: AuditSettings) -> pd.DataFrame:
+def evidence(comparison: Comparison, target: str, settings: Settings) -> pd.DataFrame:
     """A line for each level and candidate, the best candidates first."""
     pairs = [pair for pair in comparison.pairs if pair[1] == target]
     tables = [
         _level(comparison, pairs, metric, bar).assign(level=level)
-        for level, (metric, bar) in levels(audit).items()
+        for level, (metric, bar) in levels(settings).items()
     ]
     table = pd.concat(tables, ignore_index=True)
     table.insert(0, "level", table.pop("level"))
     return table.astype({"rank": "Int64", "more_prompts": "Int64"})
 
 
-def _level(comparison: Comparison, pairs: list[Pair], metric: str, bar: float) -> pd.DataFrame:
+def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float) -> pd.DataFrame:
     study, target = comparison.study, pairs[0][1]
     found = comparison.agreement(metric, pairs)
     bounded = comparison.agreement(metric, pairs, "bounded")
@@ -56,14 +61,14 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: str, bar: float) -
     rank = np.full(len(pairs), np.nan)
     if len(ranked := np.flatnonzero(measured & enough)):
         rank[ranked] = _ranks(comparison, [pairs[i] for i in ranked], metric, swapped[ranked])
-    mass = {name: pd.Series(scores.label_mass).median() for name, scores in study.models.items()}
+    mass = study.overview["label_mass"]
     table = pd.DataFrame(
         {
             "candidate": [candidate for candidate, _ in pairs],
             "open_weights": [study.models[candidate].info.open_weights for candidate, _ in pairs],
             "outcome": [decision.outcome for decision in main],
             "rank": rank,
-            "metric": metric,
+            "metric": metric.name,
             "statistic": statistic,
             "bar": bar,
             "value": found.value(statistic),
@@ -74,7 +79,7 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: str, bar: float) -
             "n": found.n,
             "prompts": found.prompts,
             "more_prompts": [decision.more_prompts for decision in main],
-            "same_label": [_same_label(study, p) if metric == "pred" else np.nan for p in pairs],
+            "same_label": [_same_label(study, p) if metric.per_prompt else np.nan for p in pairs],
             **floors(comparison, pairs, metric),
             **ceiling(comparison, target, metric),
             "coverage": np.where(measured, comparison.coverage(metric, pairs, found.n), np.nan),
@@ -92,11 +97,11 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: str, bar: float) -
 
 
 def _swaps_labels(
-    comparison: Comparison, pairs: list[Pair], metric: str
+    comparison: Comparison, pairs: list[Pair], metric: Metric
 ) -> Bool[np.ndarray, " pairs"]:
     """Whether the log-odds of some two labels are surely inverted, which RV cannot see."""
     study, swapped = comparison.study, np.zeros(len(pairs), bool)
-    if study.task.pairwise and metric not in CROSS:
+    if study.task.pairwise and not metric.cross:
         sides = comparison.sides(metric, pairs)
         for a, b in combinations(range(len(study.task.labels)), 2):
             contrasts = [(x[:, a] - x[:, b], y[:, a] - y[:, b]) for x, y in sides]
@@ -106,18 +111,21 @@ def _swaps_labels(
 
 
 def _ranks(
-    comparison: Comparison, pairs: list[Pair], metric: str, swapped: Bool[np.ndarray, " pairs"]
+    comparison: Comparison, pairs: list[Pair], metric: Metric, swapped: Bool[np.ndarray, " pairs"]
 ) -> Float[np.ndarray, " pairs"]:
     """Each two are compared on the cases that both have, so that missing hard ones is no gain."""
     sides, count = comparison.sides(metric, pairs), len(pairs)
-    present = [np.isfinite(np.column_stack([x])).all(1) for x, _ in sides]
-    shared: list[tuple[Series, Series]] = []
-    for (x, y), rivals in product(sides, present):
-        if np.isfinite(x[~rivals]).any():
-            x = np.array(x)
-            x[~rivals] = np.nan
-        shared.append((x, y))
-    found = agree(shared, comparison.cluster(metric), comparison.study.weights)
+    # A candidate is named by its number, and by that of the rival whose gaps it takes on.
+    series = {("target", 0, 0): sides[0][1]}
+    shared = []
+    for own, (x, _) in enumerate(sides):
+        for rival, (other, _) in enumerate(sides):
+            lost = present(x) & ~present(other)
+            name = ("candidate", own, rival if lost.any() else own)
+            series[name] = x.copy()
+            series[name][lost] = np.nan
+            shared.append((name, ("target", 0, 0)))
+    found = agree_by_name(series, shared, comparison.cluster(metric), comparison.study.weights)
     roots, enough = signed_root(found, swapped.repeat(count)), found.prompts >= FEWEST_PROMPTS
     roots[~enough] = np.nan
     return ranks(roots.reshape(count, count, -1), found.prompts[enough].min())
@@ -130,13 +138,16 @@ def _same_label(study: Study, pair: Pair) -> float:
     return float((x == y)[both].mean()) if study.task.labels and both.any() else np.nan
 
 
-def _why_not(comparison: Comparison, metric: str, pair: Pair, n: int) -> str:
-    study, signal = comparison.study, SIGNALS.get(surrogate_side(metric))
-    if metric != "pred" and study.segments.empty:
+def _why_not(comparison: Comparison, metric: Metric, pair: Pair, n: int) -> str:
+    study = comparison.study
+    surrogate, target = (study.models[name] for name in pair)
+    if not metric.per_prompt and study.segments.empty:
         return "no part of the prompts was edited (ablation.unit=none)"
-    if signal and signal not in study.models[pair[0]].edited:
+    if metric.cross and not surrogate.has(metric.surrogate):
+        if surrogate.ran_here:
+            return surrogate.why_without(metric.surrogate)
         return "only the outputs can be seen, and no internals"
-    ablated = pair[1:] if "attn" in metric else pair
-    if not n and any(study.models[name].info.details.get("run") == "local" for name in ablated):
+    edited = [target] if metric.surrogate.on == "segment" else [surrogate, target]
+    if not n and any(scores.system_only for scores in edited):
         return "the released run edited only the system prompt"
     return comparison.why_not(metric, pair, n)

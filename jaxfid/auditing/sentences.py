@@ -11,6 +11,7 @@ import pandas as pd
 from jaxfid.auditing.breakdown import CONFIDENCE, THIRDS
 from jaxfid.auditing.decision import FEWEST_PROMPTS, HOPELESS
 from jaxfid.errors import listed
+from jaxfid.signals.outputs import PRED
 
 QUESTIONS = {
     "prediction": "Does a candidate lean the way {} does, prompt by prompt?",
@@ -55,7 +56,8 @@ def headline(level: str, lines: pd.DataFrame, target: str) -> str:
     """One level's answer."""
     claim, measured = _CLAIMS[level].format(target), lines[lines["outcome"] != "not measured"]
     passed = measured[measured["outcome"] == "qualifies"]
-    count = f"{len(measured)} {'measured ' * (len(measured) < len(lines))}candidates"
+    kind = "measured candidates" if len(measured) < len(lines) else "candidates"
+    count = f"{len(measured)} {kind}"
     if measured.empty:
         return f"{claim}: not measured, since {lines['reason'].iloc[0]}."
     if (coverage := measured["coverage"].iloc[0]) < _THIN_COVERAGE:
@@ -166,7 +168,7 @@ def _gaps(measured: pd.DataFrame) -> Iterator[str]:
     thin = measured[(measured["outcome"] == "qualifies") & (measured["coverage"] < _THIN_COVERAGE)]
     line = thin.loc[thin["coverage"].idxmin()] if len(thin) else best
     if line["coverage"] < _LOW_COVERAGE:
-        cases = "prompts" if line["metric"] == "pred" else "edits"
+        cases = "prompts" if line["metric"] == PRED.name else "edits"
         yield (
             f"The figure for {line['candidate']} rests on {share(line['coverage'])} of the "
             f"{cases}; on the rest, a model gave no probability for some label."

@@ -8,9 +8,11 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.auditing import sentences
-from jaxfid.auditing.breakdown import Disagreement, breakdown, disagreements
+from jaxfid.auditing.breakdown import breakdown
 from jaxfid.auditing.evidence import evidence
-from jaxfid.config.settings import AuditSettings
+from jaxfid.auditing.examples import Disagreement, disagreements
+from jaxfid.config.settings import AuditSettings, Settings
+from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 
@@ -20,6 +22,7 @@ _FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Level:
     name: str
+    metric: Metric
     question: str
     answer: str
     details: list[str]
@@ -70,11 +73,12 @@ class Verdict:
 def judge(
     comparison: Comparison,
     target: str,
-    audit: AuditSettings,
+    settings: Settings,
     names: Mapping[str, str] | None = None,
 ) -> Verdict:
     """`names` are what the sentences call the models; the tables keep them as typed."""
-    table, study = evidence(comparison, target, audit), comparison.study
+    study, audit = comparison.study, settings.audit
+    table = evidence(comparison, target, settings)
     groups = breakdown(comparison, target, table)
     shown = dict(names or {name: name for name in study.models})
 
@@ -83,11 +87,12 @@ def judge(
 
     levels = []
     for name, lines in table.groupby("level", sort=False):
-        own = groups[groups["metric"] == lines["metric"].iloc[0]]
+        metric = comparison.metrics[lines["metric"].iloc[0]]
+        own = groups[groups["metric"] == metric.name]
         question = sentences.QUESTIONS[name].format(shown[target])
         answer = sentences.headline(name, renamed(lines), shown[target])
         details = sentences.details(renamed(lines), renamed(own), shown[target])
-        levels.append(Level(name, question, answer, details, lines))
+        levels.append(Level(name, metric, question, answer, details, lines))
     cautions = sentences.low_mass(renamed(table), shown[target]) if study.task.labels else []
     cautions += _of_released(study, audit, shown)
     return Verdict(target, levels, table, groups, _worst(study, table, target, audit), cautions)
@@ -106,7 +111,7 @@ def _worst(
 
 def _of_released(study: Study, audit: AuditSettings, shown: Mapping[str, str]) -> list[str]:
     said = []
-    local = [shown[n] for n, one in study.models.items() if one.info.details.get("run") == "local"]
+    local = [shown[n] for n, one in study.models.items() if one.system_only]
     if local and (study.segments["role"] == "system").any():
         said.append(
             f"The released attributions of {', '.join(local)} are of the system prompt alone, so "

@@ -8,21 +8,20 @@ import sys
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
 
 import hydra
-import omegaconf
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from jaxfid.cli.composing import labels_as_text, values_of
 from jaxfid.cli.overrides import as_typed, explained, holds_credentials
-from jaxfid.config.presets import CONF, Presets, keeping_labels_text
-from jaxfid.config.settings import Settings
+from jaxfid.config.presets import CONF, Presets
+from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.errors import JaxfidError
 
@@ -33,11 +32,6 @@ _QUIET_LIBRARIES = {
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
-
-# OmegaConf would read `labels: [yes, no]` as booleans, and offers no hook. This runs on import,
-# since a launcher's worker composes its config again without passing through `main`.
-_omegaconf_loader = omegaconf._utils.get_yaml_loader
-omegaconf._utils.get_yaml_loader = lambda: keeping_labels_text(_omegaconf_loader())
 
 
 class JobFailed(Exception):
@@ -56,7 +50,8 @@ def main() -> None:
         )
     sys.argv[1:] = map(as_typed, sys.argv[1:])
     try:
-        hydra.main(str(CONF), "config", version_base="1.3")(job)()
+        with labels_as_text():
+            hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed:
         sys.exit(1)
     except KeyboardInterrupt:
@@ -92,23 +87,29 @@ def _in_sweep() -> bool:
 
 
 def _execute(config: DictConfig) -> None:
-    values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
-    settings, context = validated(Settings, values), HydraConfig.get()
+    settings, context = validated(Settings, values_of(config)), HydraConfig.get()
     out = Path(settings.out or context.runtime.output_dir).expanduser()
     if settings.out and _in_sweep():
         out /= str(context.job.num)
     out.mkdir(parents=True, exist_ok=True)
     sources = context.runtime.config_sources
     presets = Presets([Path(source.path) for source in sources if source.schema == "file"])
+    _refuse_inherited_prompt(settings.task, presets.task("reviews"))
 
+    # JAX and pandas load only now, so that --help and a misspelt key answer at once.
     from jaxfid import devices
+    from jaxfid.report.folder import OutputFolder
     from jaxfid.workspace import Workspace
 
     if settings.command in ("run", "bench", "convert"):
         devices.join_cluster(settings.distributed)
-    command = "run" if settings.command == "compare" else settings.command
-    if settings.system_prompts.enabled and command == "run":
-        command = "system_prompts"
-    importlib.import_module(f"jaxfid.cli.commands.{command}").main(
-        Workspace(settings, presets), out
-    )
+    command = importlib.import_module(f"jaxfid.cli.commands.{settings.command}")
+    command.main(Workspace(settings, presets), OutputFolder(out))
+
+
+def _refuse_inherited_prompt(task: TaskSettings, default: TaskSettings) -> None:
+    if task.path and task.system == default.system and task.labels != default.labels:
+        raise JaxfidError(
+            "Your rows would get the default task's system prompt, which asks for a review's "
+            "sentiment. Add task=custom."
+        )

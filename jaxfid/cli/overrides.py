@@ -43,7 +43,7 @@ def _is_quoted(text: str) -> bool:
 
 def _quoted(text: str) -> str:
     """In Hydra's grammar, backslashes are doubled only before a quotation mark."""
-    escaped = re.sub(r'(\\*)("|\Z)', lambda m: 2 * m[1] + '\\"' * len(m[2]), text)
+    escaped = re.sub(r'(\\*)("|\Z)', lambda m: m[1] + m[1] + m[2].replace('"', '\\"'), text)
     return f'"{escaped}"'
 
 

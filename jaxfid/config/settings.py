@@ -6,6 +6,9 @@ from typing import Any
 
 from jaxfid.errors import JaxfidError, unknown
 
+API_PROVIDERS = ("openai", "gemini")
+PROVIDERS = (*API_PROVIDERS, "published")
+
 URL_CREDENTIALS = re.compile(
     r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w-]*(key|token|secret|sig)=[^&\s]+", re.IGNORECASE
 )
@@ -116,6 +119,16 @@ class ModelSettings:
         if not self.id:
             raise JaxfidError("A model needs an id: a hub id, a folder, or such as openai:NAME.")
         self.name = self.name or self.id
+
+    @property
+    def provider(self) -> str:
+        """One of `PROVIDERS`, or `local`."""
+        prefix, colon, _ = self.id.partition(":")
+        if not (colon and prefix.isalpha() and len(prefix) > 1):
+            return "local"
+        if prefix not in PROVIDERS:
+            raise unknown("provider", prefix, PROVIDERS)
+        return prefix
 
     def named_family(self) -> str | None:
         """`family`, or else the first word of the model's own name."""
@@ -245,6 +258,7 @@ class Settings:
     target: str | None = None
     tasks: list[str] = field(default_factory=list)
     analyses: list[str] = field(default_factory=lambda: ["heatmaps", "cross", "baselines"])
+    signals: list[str] = field(default_factory=list)
     store: str = "outputs/store"
     out: str | None = None
     dtype: str | None = None

@@ -1,65 +1,70 @@
-"""The segment table: which spans of which prompts are edited. Every scorer works from it."""
+"""A plan: a task's segments and variants. Every scorer works from the same one."""
 
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
-import numpy as np
 import pandas as pd
 
-from jaxfid.config import limits
 from jaxfid.config.settings import AblationSettings
-from jaxfid.data.segmenters import Segmenter, Span, segmenter_for
+from jaxfid.data.segmenters import Segmenter, segmenter_for
+from jaxfid.data.segments import segments_of
 from jaxfid.data.tasks import Task
+from jaxfid.data.variants import Design, Method, leave_one_out
 from jaxfid.errors import JaxfidError
-from jaxfid.records import ROLES, Edit, Job, Role
+from jaxfid.records import Conversation, Edit, Job, Variant
 
 #: Takes a segment's text and returns what stands in its place.
 Intervention = Callable[[str], str]
 
-_COLUMNS = {
+#: `count` is the number of segments in the message. Released scores have nothing from `start` on.
+SEGMENT_COLUMNS = {
     "row": "int64",
-    "role": "object",
+    "role": "string",
     "ordinal": "int64",
     "count": "int64",
-    "start": "int64",
-    "end": "int64",
-    "text": "object",
+    "start": "Int64",
+    "end": "Int64",
+    "text": "string",
+    "turn": "Int64",
+    "field": "string",
 }
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`segments` has a line for each of `edits`; `count` is its message's number of segments."""
+    """`segments` has a line for each of `edits`, and `method` makes the variants from those."""
 
     task: Task
     ablation: AblationSettings
     segments: pd.DataFrame
     edits: list[Edit]
+    method: Method = leave_one_out
+
+    @cached_property
+    def design(self) -> Design:
+        return self.method(self.segments["row"].tolist(), self.edits)
 
     @cached_property
     def jobs(self) -> list[Job]:
-        """One job for each distinct prompt."""
-        edits: dict = {prompt: {} for prompt in self.task.prompts.values()}
-        for row, edit in zip(self.segments["row"].tolist(), self.edits, strict=True):
-            edits[self.task.prompts[row]][edit] = None
-        return [Job(prompt, tuple(own)) for prompt, own in edits.items()]
+        """One job for each distinct conversation."""
+        prompts = self.task.prompts
+        variants: dict[Conversation, dict[Variant, None]] = {one: {} for one in prompts.values()}
+        for row, variant in zip(self.design.rows, self.design.variants, strict=True):
+            variants[prompts[row]][variant] = None
+        return [Job(prompt, tuple(own)) for prompt, own in variants.items()]
 
-
-def roles_in(scope: str) -> list[Role]:
-    return [role for role in ROLES if scope in (role, "all")]
-
-
-def sampled(total: int, ablation: AblationSettings) -> np.ndarray:
-    """The indices of the seeded sample, in order."""
-    if ablation.sample is None or ablation.sample >= total:
-        return np.arange(total)
-    generator = np.random.default_rng(ablation.seed)
-    if ablation.rules == "published":
-        return np.sort(generator.choice(total, ablation.sample, replace=False))
-    # Each pair keeps its draw when rows are added, so a larger limit picks no new old pair.
-    return np.sort(np.argsort(generator.random(total))[: ablation.sample])
+    def without(self, reasons: Mapping[int, str]) -> "Plan":
+        """With these rows skipped too."""
+        task = replace(
+            self.task,
+            prompts={row: one for row, one in self.task.prompts.items() if row not in reasons},
+            skipped=dict(sorted({**reasons, **self.task.skipped}.items())),
+        )
+        kept = ~self.segments["row"].isin(list(reasons))
+        segments = self.segments[kept].reset_index(drop=True)
+        return replace(self, task=task, segments=segments, edits=list(compress(self.edits, kept)))
 
 
 def make_plan(
@@ -68,54 +73,35 @@ def make_plan(
     segmenter: Segmenter | None = None,
     intervention: Intervention | None = None,
 ) -> Plan:
-    if ablation.scope == "system" and not task.settings.system:
+    if ablation.scope == "system" and not any(one.system for one in task.prompts.values()):
         raise JaxfidError("ablation.scope=system needs a system prompt: set task.system.")
-    split = segmenter or segmenter_for(ablation)
-    known: dict[str, list[Span]] = {}
-    pairs = []
-    for row, prompt in task.prompts.items():
-        for role in roles_in(ablation.scope):
-            text = prompt.message(role)
-            if text not in known:
-                known[text] = list(split(text))
-                _check(known[text], text, row)
-            spans = known[text]
-            pairs += [(row, role, index, len(spans), *span) for index, span in enumerate(spans)]
     lines, edits = [], []
-    for index in sampled(len(pairs), ablation):
-        row, role, *_, start, end = pairs[index]
-        text = task.prompts[row].message(role)[start:end]
-        lines.append((*pairs[index], text))
+    split = segmenter or segmenter_for(ablation)
+    for row, ordinal, count, segment in segments_of(task, ablation, split):
+        role, message = task.prompts[row].messages[segment.turn]
+        text = message[segment.start : segment.end]
         replacement = intervention(text) if intervention else _padded(ablation.replacement, text)
         if not isinstance(replacement, str):
             raise JaxfidError(f"The intervention must return text, and gave {replacement!r}.")
-        edits.append(Edit(role, int(start), int(end), replacement))
-    segments = pd.DataFrame(lines, columns=list(_COLUMNS), dtype=object).astype(_COLUMNS)
-    return Plan(task, ablation, segments, edits)
+        edits.append(task.prompts[row].edit(segment, replacement))
+        place = {"row": row, "role": role, "ordinal": ordinal, "count": count}
+        lines.append(place | vars(segment) | {"text": text})
+    return Plan(task, ablation, segment_table(lines), edits)
+
+
+def segment_table(lines: Iterable[Mapping[str, object]] = ()) -> pd.DataFrame:
+    return pd.DataFrame(lines, columns=list(SEGMENT_COLUMNS), dtype=object).astype(SEGMENT_COLUMNS)
+
+
+def jobs_of(plans: Iterable[Plan]) -> list[Job]:
+    """One list, so that a model loads once. A conversation keeps the first plan's variants."""
+    jobs: dict[Conversation, Job] = {}
+    for plan in plans:
+        for job in plan.jobs:
+            jobs.setdefault(job.prompt, job)
+    return list(jobs.values())
 
 
 def _padded(replacement: str, segment: str) -> str:
     """A fixed replacement keeps the segment's outer whitespace, so words stay apart."""
     return segment.replace(segment.strip(), replacement, 1) if replacement else ""
-
-
-def _check(spans: list[Span], text: str, row: int) -> None:
-    if len(spans) > limits.SEGMENTS_PER_PROMPT:
-        raise JaxfidError(
-            f"Row {row} has {len(spans):,} segments; the limit is "
-            f"{limits.SEGMENTS_PER_PROMPT:,}. Shorten it, or use ablation.unit=sentence."
-        )
-    previous_end = 0
-    for span in spans:
-        try:
-            start, end = map(operator.index, span)
-        except (TypeError, ValueError):
-            raise JaxfidError(
-                f"The segmenter must give (start, end) pairs of integers, and gave {span!r:.60}."
-            ) from None
-        if not previous_end <= start < end <= len(text):
-            raise JaxfidError(
-                f"The segmenter gave the span ({start}, {end}) in row {row}. Spans must be "
-                "non-empty, in order, disjoint and inside the text."
-            )
-        previous_end = end

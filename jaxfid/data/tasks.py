@@ -11,7 +11,7 @@ from jaxfid.config.settings import TaskSettings
 from jaxfid.data.files.cells import Table, check_text, normalised, table_of
 from jaxfid.data.files.sources import read_rows
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Prompt, Readout, digest
+from jaxfid.records import Conversation, Prompt, Readout, Segment, digest
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _TRUTH = {
@@ -22,14 +22,18 @@ _TRUTH = {
 
 @dataclass(frozen=True)
 class Task:
-    """Everything is keyed by `row`, the 0-based data row."""
+    """Everything is keyed by `row`, the 0-based data row.
+
+    `fields` are the spans that the template's columns filled in.
+    """
 
     settings: TaskSettings
-    prompts: dict[int, Prompt]
+    prompts: dict[int, Conversation]
     answers: dict[int, str | None]
     table: Table
     skipped: dict[int, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    fields: dict[int, list[Segment]] = field(default_factory=dict)
 
     @property
     def data_hash(self) -> str:
@@ -41,8 +45,13 @@ class Task:
         return pd.Series({row: self.table.cell(row, column) for row in self.prompts})
 
     def with_system(self, system: str) -> "Task":
-        prompts = {row: replace(prompt, system=system) for row, prompt in self.prompts.items()}
-        return replace(self, prompts=prompts, settings=replace(self.settings, system=system))
+        prompts, fields = {}, {}
+        for row, prompt in self.prompts.items():
+            prompts[row] = prompt.with_system(system)
+            added = len(prompts[row].messages) - len(prompt.messages)
+            fields[row] = [replace(one, turn=one.turn + added) for one in self.fields.get(row, [])]
+        settings = replace(self.settings, system=system)
+        return replace(self, prompts=prompts, fields=fields, settings=settings)
 
 
 def readout_of(task: TaskSettings) -> Readout:
@@ -88,23 +97,26 @@ def load_task(
     table = read_rows(settings, wanted) if records is None else table_of("the data", records)
     column_of = {name: table.column(name) for name in wanted}
 
-    prompts, answers, skipped, incomplete = {}, {}, {}, []
+    prompts: dict[int, Conversation] = {}
+    answers, filled, skipped, incomplete = {}, {}, {}, []
     for row in range(len(table.rows))[: settings.limit]:
         values = {name: table.cell(row, column) for name, column in column_of.items()}
         empty = [name for name in fields if not values[name].strip()]
         if len(empty) == len(fields):
             skipped[row] = f"empty cell in {listed(empty)}"
             continue
-        prompt = Prompt(settings.system or None, _filled(template, values))
+        text, spans = _filled(template, values, turn=1 if settings.system else 0)
+        prompt = Prompt(settings.system or None, text)
         answer = values[settings.answer].strip() if settings.answer else ""
         if settings.readout == "last_word":
             if len(parts := prompt.user.rsplit(None, 1)) < 2:
                 skipped[row] = "no text before the last word"
                 continue
             prompt = Prompt(prompt.system, *parts)
-        prompts[row] = prompt
+        prompts[row], filled[row] = prompt, spans
         answers[row] = prompt.completion or label_of(answer, settings, row)
-        incomplete += [row] if empty else []
+        if empty:
+            incomplete.append(row)
     if not prompts:
         raise JaxfidError(f"No row of {table.source} is usable. Row 0: {skipped[0]}.")
 
@@ -117,12 +129,19 @@ def load_task(
         notes.append(f"{repeated} rows repeat an earlier prompt and are resampled along with it.")
     if "\\n" in template:
         notes.append("The template holds a backslash and an n, which is not a line break.")
-    return Task(settings, prompts, answers, table, skipped, tuple(notes))
+    return Task(settings, prompts, answers, table, skipped, tuple(notes), filled)
 
 
-def _filled(template: str, values: dict[str, str]) -> str:
-    """One pass, so that braces inside a cell stay text."""
-    return _FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][0], template)
+def _filled(template: str, values: dict[str, str], turn: int) -> tuple[str, list[Segment]]:
+    """The message, and where its fields lie. One pass, so that braces inside a cell stay text."""
+    text, fields, done = "", [], 0
+    for match in _FIELD.finditer(template):
+        text += template[done : match.start()]
+        if name := match[1]:
+            fields.append(Segment(turn, len(text), len(text) + len(values[name]), name))
+        text += values[name] if name else match[0][0]
+        done = match.end()
+    return text + template[done:], fields
 
 
 def label_of(answer: str, task: TaskSettings, row: int) -> str | None:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxfid.engine.forward import Placement, States
 from jaxfid.models.decoder import Ends, product
 from jaxfid.models.sharding import constrained
+from jaxfid.signals import layers, residual
 
 TOP_TOKENS = 5
 RANDOM_DIRECTIONS = 5
@@ -79,12 +80,14 @@ def contrast(
     before, after = original.stream[-1], states.stream[:, -1]
     scale, new_scale = ends.norm.scale(before)[0], ends.norm.scale(after)[:, 0]
     values = {
-        "projection": along(states.normalised[:, -1]),
-        "direction_norm": jnp.broadcast_to(v_norm, change_norm.shape),
-        "delta_norm": change_norm,
-        "alignment": jnp.where(moved, along(change) / (change_norm * v_norm), jnp.nan),
-        "direct": along(ends.norm.linear(before - after)) / scale,
-        "indirect": along(ends.norm.linear(after)) * (new_scale - scale) / (scale * new_scale),
+        residual.PROJECTION.name: along(states.normalised[:, -1]),
+        residual.DIRECTION_NORM.name: jnp.broadcast_to(v_norm, change_norm.shape),
+        residual.DELTA_NORM.name: change_norm,
+        residual.ALIGNMENT.name: jnp.where(moved, along(change) / (change_norm * v_norm), jnp.nan),
+        residual.DIRECT.name: along(ends.norm.linear(before - after)) / scale,
+        residual.INDIRECT.name: along(ends.norm.linear(after))
+        * (new_scale - scale)
+        / (scale * new_scale),
     }
     if "layers" in extras:
         updates = jnp.diff(states.stream, axis=1, prepend=0.0)
@@ -92,15 +95,17 @@ def contrast(
         norm_bias = along(ends.norm(jnp.zeros_like(v)))
         random = product("rlw,dw->rdl", states.normalised, random_directions)
         values |= {
-            "lens": along(states.normalised),
-            "random_lens": v_norm * random,
-            "layer_delta_norm": jnp.linalg.norm(original.normalised - states.normalised, axis=-1),
-            "dla_embedding": terms[:, 0] + norm_bias,
-            "dla_attention": terms[:, 1::2],
-            "dla_mlp": terms[:, 2::2],
+            layers.LENS.name: along(states.normalised),
+            layers.RANDOM_LENS.name: v_norm * random,
+            layers.LAYER_DELTA_NORM.name: jnp.linalg.norm(
+                original.normalised - states.normalised, axis=-1
+            ),
+            layers.DLA_EMBEDDING.name: terms[:, 0] + norm_bias,
+            layers.DLA_ATTENTION.name: terms[:, 1::2],
+            layers.DLA_MLP.name: terms[:, 2::2],
         }
     if "residuals" in extras:
-        values["residual"] = states.normalised[:, -1]
+        values[residual.RESIDUAL.name] = states.normalised[:, -1]
     return {name: constrained(value, placement.mesh) for name, value in values.items()}
 
 

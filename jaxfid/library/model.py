@@ -2,37 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Self
-
-import numpy as np
-from jaxtyping import Float, Int
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings
-from jaxfid.data.plan import roles_in
 from jaxfid.data.segmenters import segmenter_for
+from jaxfid.data.segments import turns_in
 from jaxfid.errors import JaxfidError
 from jaxfid.library.options import PathLike, Scope, Unit, settings_of
-from jaxfid.records import ROLES, Edit, Prompt
-from jaxfid.scorers import provider_of
+from jaxfid.records import Ablations, Conversation, Edit, Prompt, Segment
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Ablations:
-    """At the readout position of each variant. Variant 0 is the original, whose edit is None.
-
-    `residuals` are after the final norm, the embedding's first. `attention[v]` runs over
-    `tokens[v]`, and is zero beyond them.
-    """
-
-    edits: tuple[Edit | None, ...]
-    tokens: list[Int[np.ndarray, " length"]]
-    logits: Float[np.ndarray, "variants vocabulary"]
-    residuals: Float[np.ndarray, "variants layers+1 width"]
-    attention: Float[np.ndarray, "variants layers heads longest"]
 
 
 class Model:
@@ -49,7 +29,7 @@ class Model:
 
     def ablate(
         self,
-        prompt: str | Prompt,
+        prompt: str | Conversation,
         edits: Iterable[Edit] | None = None,
         *,
         unit: Unit = "sentence",
@@ -59,16 +39,18 @@ class Model:
         prompt = Prompt(None, prompt) if isinstance(prompt, str) else prompt
         if edits is None:
             split = segmenter_for(AblationSettings(unit, scope))
-            edits = [Edit(r, *span) for r in roles_in(scope) for span in split(prompt.message(r))]
-        variants = (None, *edits)
-        for edit in filter(None, variants):
-            length = len(prompt.message(edit.role))
-            if edit.role not in ROLES or not 0 <= edit.start <= edit.end <= length:
-                raise JaxfidError(f"{edit} lies outside the system and user messages. Correct it.")
-        encoder = self._scorer.encoder
-        encoder.format.verify(prompt)
-        tokens = encoder.encode_many([prompt.edited(edit) for edit in variants])
-        return Ablations(variants, tokens, *self._scorer.engine()([t.tolist() for t in tokens]))
+            edits = [
+                prompt.edit(Segment(turn, start, end))
+                for turn in turns_in(prompt, scope)
+                for start, end in split(prompt.messages[turn].text)
+            ]
+        edits = list(edits)
+        for edit in filter(None, edits):
+            turn = prompt.turn_of(edit)
+            length = 0 if turn is None else len(prompt.messages[turn].text)
+            if not 0 <= edit.start <= edit.end <= length:
+                raise JaxfidError(f"{edit} lies outside the conversation's messages. Correct it.")
+        return self._scorer.ablate(prompt, edits)
 
     def close(self) -> None:
         """Frees the weights. A later call loads them again."""
@@ -87,6 +69,6 @@ def load(
     """Loads a preset, a hub id or a folder. `settings` takes such keys as dtype and mesh.model."""
     chosen = settings_of(settings or {})
     entry = Presets().model(os.fspath(model) if isinstance(model, os.PathLike) else model)
-    if provider_of(entry) != "local":
+    if entry.provider != "local":
         raise JaxfidError(f"{entry.name} has no weights to load. Use explain or score with it.")
     return Model(LocalScorer(entry, chosen, Store(chosen.store)))

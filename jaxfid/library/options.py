@@ -1,4 +1,4 @@
-"""Turns the arguments of a call into a workspace and a plan."""
+"""Turns the arguments of a call into a pipeline."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,9 +10,10 @@ import pandas as pd
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings
 from jaxfid.config.validation import validated
-from jaxfid.data.plan import Intervention, Plan
+from jaxfid.data.plan import Intervention
 from jaxfid.data.segmenters import Segmenter
 from jaxfid.errors import JaxfidError, listed, unknown
+from jaxfid.pipeline import Pipeline
 from jaxfid.records import Scorer
 from jaxfid.workspace import Workspace
 
@@ -62,9 +63,9 @@ def settings_of(keys: Mapping[str, Any]) -> Settings:
     return validated(Settings, nested)
 
 
-def prepared(
+def pipeline_of(
     models: Sequence[ModelLike], data: Data | None, options: Options, own: Mapping[str, Any]
-) -> tuple[Workspace, Plan | None]:
+) -> Pipeline:
     """`own` are the keys that the call itself sets."""
     for name in options.keys() - Options.__annotations__.keys():
         raise unknown("option", name, Options.__annotations__)
@@ -84,9 +85,12 @@ def prepared(
     keys |= {"models": [e.name if isinstance(e, Scorer) else e for e in entries], **own}
     if isinstance(data, str | os.PathLike):
         keys["task.path"], data = data, None
-    workspace = Workspace(settings_of(keys), models=entries)
-    plugged_in = options.get("segmenter"), options.get("intervention")
-    return workspace, workspace.plan(workspace.settings.task, _records(data), *plugged_in)
+    return Pipeline(
+        Workspace(settings_of(keys), models=entries),
+        records=_records(data),
+        segmenter=options.get("segmenter"),
+        intervention=options.get("intervention"),
+    )
 
 
 def _entry(model: ModelLike) -> str | Mapping[str, Any] | Scorer:

@@ -6,9 +6,9 @@ import pandas as pd
 from markupsafe import Markup
 
 from jaxfid.errors import JaxfidError
-from jaxfid.records import Prompt
+from jaxfid.records import Conversation
+from jaxfid.report.formats import number
 from jaxfid.report.painting import painted
-from jaxfid.report.terminal import number
 from jaxfid.study.study import Study
 
 
@@ -46,7 +46,7 @@ class Explanation:
     """One prompt's attributions. A notebook shows them painted on the text."""
 
     model: str
-    prompt: Prompt
+    prompt: Conversation
     labels: tuple[str, ...]
     log_odds: float
     label_mass: float
@@ -54,15 +54,17 @@ class Explanation:
 
     @classmethod
     def of(cls, study: Study) -> "Explanation":
-        line = study.prompt_table().iloc[0]
-        if pd.isna(line["user"]):
+        if not study.conversations:
             raise JaxfidError("Released scores cannot explain a new prompt. Name another model.")
-        system = None if pd.isna(line["system"]) else line["system"]
-        labels = tuple(study.task.labels)
-        prompt = Prompt(system, line["user"], None if labels else line["answer"])
-        segments = study.segment_table().drop(columns=["model", "task", "row"])
-        figures = float(line["log_odds"]), float(line["label_mass"])
-        return cls(line["model"], prompt, labels, *figures, segments)
+        line = study.prompt_table().iloc[0]
+        return cls(
+            model=line["model"],
+            prompt=study.conversations[line["row"]],
+            labels=tuple(study.task.labels),
+            log_odds=float(line["log_odds"]),
+            label_mass=float(line["label_mass"]),
+            segments=study.segment_table().drop(columns=["model", "task", "row"]),
+        )
 
     def _repr_html_(self) -> str:
         segments, scale = self.segments, self.segments["attribution"].abs().max()
@@ -73,7 +75,7 @@ class Explanation:
         )
         caption = Markup("<p><b>{}</b>: {} {}. Blue text raises that, and orange lowers it.</p>")
         page = caption.format(self.model, what, number(self.log_odds, "+.2f"))
-        for role, text in (("system", self.prompt.system), ("user", self.prompt.user)):
+        for role, text in self.prompt.messages:
             if text:
                 page += painted(text, segments[segments["role"] == role], scale, whole=True)
         return str(page)

@@ -1,6 +1,7 @@
 """Pearson, Spearman, NRMSE and RV for many pairs at once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -10,10 +11,12 @@ from jaxfid.metrics.bootstrap import Agreement, Weights, in_float64
 from jaxfid.metrics.moments import FEWEST_ROWS, scalar_draws, vector_draws
 from jaxfid.metrics.ranks import dense_ranks, rank_terms
 
-__all__ = ["FEWEST_ROWS", "Series", "agree", "present"]
+__all__ = ["FEWEST_ROWS", "Series", "agree", "agree_by_name", "present"]
 
 #: One model's values, NaN where missing. Vectors are compared by RV.
 Series = Float[np.ndarray, "rows *labels"]
+
+Name = TypeVar("Name", bound=Hashable)
 
 #: Pairs and rows are padded to a few shapes, so that compiled programs are reused.
 _BATCH, _LEAST_ROWS = 8, 256
@@ -30,17 +33,30 @@ def agree(
     spearman: bool = False,
 ) -> Agreement:
     """Compare each (surrogate, target) on the rows that both have."""
-    series = {id(one): one for pair in pairs for one in pair}
+    series = dict(enumerate(one for pair in pairs for one in pair))
+    numbers = [(2 * index, 2 * index + 1) for index in range(len(pairs))]
+    return agree_by_name(series, numbers, cluster, weights, spearman)
+
+
+def agree_by_name(
+    series: Mapping[Name, Series],
+    pairs: Sequence[tuple[Name, Name]],
+    cluster: Int[np.ndarray, " rows"],
+    weights: Weights,
+    spearman: bool = False,
+) -> Agreement:
+    """`agree` for pairs that have series in common, whose work is then done once."""
     known = {key: present(one) for key, one in series.items()}
     vectors = any(one.ndim > 1 for one in series.values())
-    names = ["rv", "r"] if vectors else ["r2", "r", *["spearman"] * spearman, "nrmse"]
+    scalars = ["r2", "r", "spearman", "nrmse"] if spearman else ["r2", "r", "nrmse"]
+    names = ["rv", "r"] if vectors else scalars
     draws = {name: np.full((len(pairs), len(weights)), np.nan) for name in names}
     n, prompts = np.zeros((2, len(pairs)), int)
 
     # A pair and its mirror image share all their sums.
-    uses: dict[tuple[int, int], list[tuple[int, bool]]] = {}
+    uses: dict[tuple[Name, Name], list[tuple[int, bool]]] = {}
     in_use = np.zeros(len(cluster), bool)
-    for index, (x, y) in enumerate((id(x), id(y)) for x, y in pairs):
+    for index, (x, y) in enumerate(pairs):
         shared = known[x] & known[y]
         n[index], prompts[index] = shared.sum(), np.count_nonzero(np.bincount(cluster[shared]))
         if n[index] >= FEWEST_ROWS:
@@ -57,8 +73,8 @@ def agree(
 
 
 def _each_pair(
-    pairs: list[tuple[int, int]],
-    series: Mapping[int, Series],
+    pairs: list[tuple[Name, Name]],
+    series: Mapping[Name, Series],
     cluster: Int[np.ndarray, " rows"],
     weights: Weights,
     spearman: bool,

@@ -4,22 +4,24 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from enum import Enum
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
-
-from jaxfid import devices
+from numpy.typing import ArrayLike
 
 #: Row 0 gives the estimate, and each further row one resample.
 Weights = Float[Array, "draws clusters"]
 Draws = Float[np.ndarray, "*figures draws"]
+#: One end of each figure's interval.
+Bound = Float[np.ndarray, "*figures"] | np.floating
 
 
 @contextmanager
 def in_float64() -> Iterator[None]:
     """Scoped float64, on the CPU since TPUs have none."""
-    devices.keep_compilations()
     device = None
     with suppress(RuntimeError):
         device = jax.local_devices(backend="cpu")[0]
@@ -42,30 +44,54 @@ def resample(clusters: int, resamples: int, seed: int) -> Weights:
     return as_weights(counts)
 
 
-def interval(draws: Draws) -> tuple[Float[np.ndarray, "*figures"], Float[np.ndarray, "*figures"]]:
-    """The 95% percentile interval."""
-    resampled = draws[..., 1:]
-    if not resampled.size:
-        return draws[..., 0], draws[..., 0]
-    bounds = np.percentile(resampled, [2.5, 97.5], axis=-1).reshape(2, -1)
+class Correction(Enum):
+    """What becomes of the upper end of a figure that is made of squares.
+
+    Noise raises such a figure above the truth, and its resamples as much again. So the lower end
+    falls by twice the bias that the resamples show, and the upper end by this many times.
+    """
+
+    #: The whole interval moves, which makes it cover 95%.
+    SHIFTED = 2
+    #: A mean over figures that may all be zero. The interval still reaches above the estimate.
+    CENTRED = 1
+    #: A decision, which must not fail a candidate on account of the correction.
+    WIDENED = 0
+
+
+def interval(
+    draws: Draws,
+    prompts: ArrayLike = 2,
+    correction: Correction | None = None,
+    limits: tuple[float, float] = (-np.inf, np.inf),
+) -> tuple[Bound, Bound]:
+    """The 95% percentile interval, for figures that rest on so many distinct `prompts`."""
+    value, resampled = draws[..., 0], draws[..., 1:]
+    low, high = _percentiles(resampled) if resampled.size else (value, value)
+    if correction is not None:
+        bias = mean_over(np.moveaxis(resampled, -1, 0)) - value
+        shift = correction.value * bias
+        low = np.minimum(low - shift - (2 - correction.value) * np.maximum(bias, 0), value)
+        high = np.maximum(high - shift, value)
+    # One prompt resamples only to itself, which would look like certainty.
+    low, high = np.where(np.asarray(prompts) > 1, np.clip([low, high], *limits), np.nan)
+    return low, high
+
+
+def _percentiles(resampled: Draws) -> Float[np.ndarray, "2 *figures"]:
     flat = resampled.reshape(-1, resampled.shape[-1])
+    bounds = np.percentile(flat, [2.5, 97.5], axis=-1)
     # Only figures with an undefined resample need the slow path.
     partial = np.isnan(bounds[0]) & np.isfinite(flat).any(-1)
     if partial.any():
         bounds[:, partial] = np.nanpercentile(flat[partial], [2.5, 97.5], axis=-1)
-    low, high = bounds.reshape(2, *draws.shape[:-1])
-    return low, high
+    return bounds.reshape(2, *resampled.shape[:-1])
 
 
-def squared_interval(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
-    """The interval of a figure in [0, 1] that is made of squares, such as RV or a mean of r².
-
-    Noise raises such a figure above the truth, and its resamples as much again, so the plain
-    percentiles lie too high by twice the bias that the resamples show.
-    """
-    value, (low, high) = draws[..., 0], interval(draws)
-    shift = 2 * (mean_over(np.moveaxis(draws[..., 1:], -1, 0)) - value)
-    return np.minimum(low - shift, value).clip(0, 1), np.maximum(high - shift, value).clip(0, 1)
+def squared(low: Bound | float, high: Bound | float) -> tuple[Bound, Bound]:
+    """The interval of r², from that of r. It starts at 0 where that of r spans 0."""
+    squares = np.square(np.array([low, high]))
+    return np.where(low * high < 0, 0, squares.min(0))[()], squares.max(0)
 
 
 def weighted_mean(
@@ -102,11 +128,15 @@ class Agreement:
     def value(self, statistic: str) -> Float[np.ndarray, " pairs"]:
         return self.draws[statistic][:, 0]
 
-    def interval(self, statistic: str) -> tuple[np.ndarray, np.ndarray]:
-        draws = self.draws["r" if statistic == "r2" else statistic]
-        low, high = squared_interval(draws) if statistic == "rv" else interval(draws)
+    def interval(self, statistic: str) -> tuple[Any, Any]:
         if statistic == "r2":
-            squares = np.square([low, high])
-            low, high = np.where(low * high < 0, 0, squares.min(0)), squares.max(0)
-        # One prompt resamples only to itself, which would look like certainty.
-        return np.where(self.prompts > 1, low, np.nan), np.where(self.prompts > 1, high, np.nan)
+            return squared(*self.interval("r"))
+        if statistic == "rv":
+            return interval(self.draws["rv"], self.prompts, Correction.SHIFTED, (0, 1))
+        return interval(self.draws[statistic], self.prompts)
+
+    def columns(self, statistic: str | None = None) -> dict[str, np.ndarray]:
+        """A statistic as the columns of a table; by default, the headline."""
+        statistic = statistic or self.headline
+        low, high = self.interval(statistic)
+        return {"value": self.value(statistic), "lo": low, "hi": high, "n": self.n}

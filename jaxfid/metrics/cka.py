@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxfid import devices
 from jaxfid.metrics.agreement import FEWEST_ROWS, present
 
 _BLOCK = 2048
@@ -35,7 +34,6 @@ def _scatters(
     x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"], rows: Int[np.ndarray, " shared"]
 ) -> list[np.ndarray]:
     """X'Y, X'X and Y'Y. Centred and summed in float64; only each block's product is float32."""
-    devices.keep_compilations()
     blocks = [rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK)]
     sides = [(one, _mean(one, blocks)) for one in (x, y)]
     totals: list[np.ndarray] = []

@@ -9,14 +9,18 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Int
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
-from jaxfid.data.plan import Plan, roles_in, sampled
+from jaxfid.data.plan import Plan, segment_table
+from jaxfid.data.segments import in_scope, sampled
 from jaxfid.data.tasks import label_of
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.released.read import SEGMENT_KEY, SYSTEM_SEGMENTS, Released
-from jaxfid.study.study import ModelScores, Study, Values
+from jaxfid.signals import chosen
+from jaxfid.study.scores import ModelScores, Reach, Values
+from jaxfid.study.study import Study
 
 #: Real rows match the release on nearly all segment counts; other text does not.
 _LEAST_MATCH = 0.9
@@ -51,8 +55,7 @@ def check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
         both = own.index.intersection(theirs.index)
         differing = both[own[both] != theirs[both]].tolist()
         # The local runs read passages with titles, so their counts may well differ.
-        allowed = len(both) * (1 - _LEAST_MATCH if released.info.details["run"] == "api" else 1)
-        if len(differing) > allowed:
+        if not released.local and len(differing) > len(both) * (1 - _LEAST_MATCH):
             wrong = wrong or differing
         if wrong:
             raise JaxfidError(
@@ -71,61 +74,88 @@ def bare_study(settings: Settings, task: TaskSettings, releases: Mapping[str, Re
                 answers[row] = label_of(answer, task, row) if task.labels else answer
     if not answers:
         raise JaxfidError(f"No released scores lie within task.limit={task.limit}. Raise it.")
-    rows = sorted(answers)
-    prompts = pd.DataFrame(
-        {"row": rows, "system": None, "user": None, "answer": [answers[row] for row in rows]}
-    ).astype(dict.fromkeys(("system", "user", "answer"), "string"))
-    types = {"row": "int64", "role": "string", "ordinal": "int64", "count": "int64"}
-    types |= {"start": "Int64", "end": "Int64", "text": "string"}
-    segments = pd.DataFrame(columns=list(types)).astype(types)
-    ablation = replace(settings.ablation, rules="published")
     return Study(
-        task, ablation, settings.bootstrap, prompts, segments, {}, pd.DataFrame(), {}, [], None
+        task=task,
+        ablation=replace(settings.ablation, rules="published"),
+        bootstrap=settings.bootstrap,
+        answers=dict(sorted(answers.items())),
+        conversations={},
+        segments=segment_table(),
+        signals=chosen(settings.signals),
     )
 
 
 def with_released(study: Study, releases: Mapping[str, Released]) -> Study:
-    roles = [] if study.ablation.unit == "none" else roles_in(study.ablation.scope)
+    roles = [role for role in ("system", "user") if in_scope(role, study.ablation.scope)]
+    if study.ablation.unit == "none":
+        roles = []
     theirs = pd.concat([released.segments for released in releases.values()]).drop_duplicates()
     theirs = theirs[theirs["role"].isin(roles) & theirs["row"].isin(study.prompts["row"])]
     theirs = theirs.astype({"role": "string"}).sort_values(SEGMENT_KEY)
-    if study.data_hash is None:
+    if not study.conversations:
         theirs = theirs.iloc[sampled(len(theirs), study.ablation)]
     elif study.ablation.sample:
         theirs = theirs.iloc[:0]
     segments = study.segments.merge(theirs, how="outer", on=SEGMENT_KEY, sort=True)
     joined = replace(study, segments=segments, notes=study.notes + _notes(study, releases))
 
-    def aligned(values: Values, source: pd.Index, wanted: pd.Index) -> Values:
-        places = source.get_indexer(wanted)
-        return {
-            name: np.concatenate([block, np.full((1, block.shape[1]), np.nan, block.dtype)])[places]
-            for name, block in values.items()
-        }
+    wanted, rows = _keys(segments), pd.Index(joined.prompts["row"])
+    places = {name: _keys(one.segments).get_indexer(wanted) for name, one in releases.items()}
+    own_places = _keys(study.segments).get_indexer(wanted)
+    own = own_places >= 0
 
-    def keys(table: pd.DataFrame) -> pd.MultiIndex:
-        return pd.MultiIndex.from_frame(table[SEGMENT_KEY].astype({"role": object}))
-
-    wanted, rows = keys(segments), pd.Index(joined.prompts["row"])
     models = {
-        name: ModelScores(
-            scores.info,
-            scores.original,
-            aligned(scores.edited, keys(study.segments), wanted),
-            joined.owner,
-            scores.unembedding,
+        name: replace(
+            scores,
+            edited=_taken(scores.edited, own_places),
+            owner=joined.owner,
+            reach=Reach(own, own, own),
         )
         for name, scores in study.models.items()
     }
+    held = own.copy() if models else np.zeros_like(own)
     for name, released in releases.items():
-        edited = released.edited | {"released": np.ones((len(released.segments), 1))}
+        if not released.local:
+            held |= places[name] >= 0
+    for name, released in releases.items():
         models[name] = ModelScores(
             released.info,
-            aligned(released.original, pd.Index(released.rows), rows),
-            aligned(edited, keys(released.segments), wanted),
-            joined.owner,
+            original=_taken(released.original, pd.Index(released.rows).get_indexer(rows)),
+            edited=_taken(released.edited, places[name]),
+            owner=joined.owner,
+            reach=_reach(joined, released, places[name] >= 0, held),
         )
     return replace(joined, models=models)
+
+
+def _keys(segments: pd.DataFrame) -> pd.MultiIndex:
+    return pd.MultiIndex.from_frame(segments[SEGMENT_KEY].astype({"role": object}))
+
+
+def _taken(values: Values, places: Int[np.ndarray, " rows"]) -> Values:
+    """The place -1 gives NaN."""
+    return {
+        name: np.concatenate([block, np.full((1, block.shape[1]), np.nan, block.dtype)])[places]
+        for name, block in values.items()
+    }
+
+
+def _reach(
+    study: Study,
+    released: Released,
+    own: Bool[np.ndarray, " segments"],
+    held: Bool[np.ndarray, " segments"],
+) -> Reach:
+    """The release's quirks as masks. `held` are the segments that some full run has."""
+    final = "the released scores do not hold this signal"
+    if released.local:
+        in_user = (study.segments["role"] == "user").to_numpy(bool)
+        return Reach(own, own & ~in_user, own & in_user, system_only=True, final=final)
+    sent = own
+    if study.ablation.unit == "sentence":
+        # An API run omits some prompts; the other runs show what those held.
+        sent = own | (held & ~np.isin(study.owner, study.owner[own]))
+    return Reach(own, sent, sent, final=final)
 
 
 def _notes(study: Study, releases: Mapping[str, Released]) -> list[str]:
@@ -140,8 +170,8 @@ def _notes(study: Study, releases: Mapping[str, Released]) -> list[str]:
             f"{SYSTEM_SEGMENTS['lambada']['word']} words are the system prompt's is inferred from "
             "the segment counts; ablation.scope=all does not depend on it."
         )
-    if local := [name for name, one in releases.items() if one.info.details["run"] == "local"]:
-        titles = " Their BoolQ passages also had titles." * (study.task.name == "boolq")
+    if local := [name for name, one in releases.items() if one.local]:
+        titles = " Their BoolQ passages also had titles." if study.task.name == "boolq" else ""
         notes.append(
             f"The released runs of {listed(local)} ablated only the system prompt, and measured "
             "attention only on the user's message. They have no attributions under "

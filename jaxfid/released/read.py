@@ -18,6 +18,9 @@ from numpy.typing import ArrayLike
 
 from jaxfid.errors import JaxfidError, first_line, listed, unknown
 from jaxfid.records import SPELLINGS, ModelInfo, Readout
+from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.outputs import FLOOR, LOG_PROBS
+from jaxfid.signals.residual import ALIGNMENT, DELTA_NORM
 
 PREFIX = "published:"
 #: How the released files write a token's prefix.
@@ -31,12 +34,15 @@ SYSTEM_SEGMENTS = {
     # Inferred: 92% of the released counts exceed the passage's own by exactly this many words.
     "lambada": {"word": 21},
 }
-_ATTENTION = ["attention_mean", "attention_max", "attention_rollout"]
+_ATTENTION = [signal.name for signal in (MEAN, MAX, ROLLOUT)]
 
 
 @dataclass(frozen=True)
 class Released:
-    """One model's scores. `answers` and `original` follow `rows`; `edited` follows `segments`."""
+    """One model's scores. `answers` and `original` follow `rows`; `edited` follows `segments`.
+
+    A `local` run edited only the system prompt, and read attention only on the user's message.
+    """
 
     info: ModelInfo
     rows: np.ndarray
@@ -44,6 +50,7 @@ class Released:
     original: dict[str, np.ndarray]
     segments: pd.DataFrame
     edited: dict[str, np.ndarray]
+    local: bool
 
 
 def token_name(spelling: str) -> str:
@@ -95,7 +102,7 @@ class Release:
 
         def at(rows: ArrayLike, segments: ArrayLike) -> dict[str, np.ndarray]:
             places = index.get_indexer(pd.MultiIndex.from_arrays([rows, segments]))
-            return {"log_probs": np.where(places[:, None] >= 0, log_probs[places], np.nan)}
+            return {LOG_PROBS.name: np.where(places[:, None] >= 0, log_probs[places], np.nan)}
 
         rows = np.union1d(lines["prompt_idx"], index.levels[0]).astype(int)
         if self.unit == "sentence" and "role" not in lines:
@@ -107,19 +114,20 @@ class Release:
             norm = lines["delta_norm_postnorm"].to_numpy(float)
             with np.errstate(invalid="ignore", divide="ignore"):
                 cosine = lines["w_dot_delta_z_postnorm"] / (lines["w_norm"] * norm)
-            edited |= {"delta_norm": norm[:, None], "alignment": cosine.to_numpy(float)[:, None]}
+            edited[DELTA_NORM.name] = norm[:, None]
+            edited[ALIGNMENT.name] = cosine.to_numpy(float)[:, None]
         attention = {key: lines[key].to_numpy(float)[:, None] for key in _ATTENTION if key in lines}
         if is_local:
             segments, edited = self._local_segments(lines, edited, attention)
         else:
             segments, edited = self._segments(lines), edited | attention
             for values in (original, edited) if readout.labels else ():
-                values["floor"] = _floor(values["log_probs"])
+                values[FLOOR.name] = _floor(values[LOG_PROBS.name])
         answers = lines[lines["answer"] != ""].groupby("prompt_idx")["answer"].first()
         # An export puts an apostrophe before what a spreadsheet would take for a formula.
         answers = answers.reindex(rows, fill_value="").str.replace(r"^'(?=[=+\-@])", "", regex=True)
         info = _info(name, is_local, has_weights=bool(attention))
-        return Released(info, rows, answers.tolist(), original, segments, edited)
+        return Released(info, rows, answers.tolist(), original, segments, edited, is_local)
 
     def _table(self, name: str, kind: str) -> pd.DataFrame:
         paths = [self.folder / f"{name}_{kind}.tsv{ending}" for ending in ("", ".gz")]

@@ -1,6 +1,5 @@
-"""Writes a run's output folder."""
+"""The files of a run's results."""
 
-import re
 from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
@@ -9,62 +8,49 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.analyses import catalogue
+from jaxfid.report.content import Picture, page_of
 from jaxfid.report.figures import render
-from jaxfid.report.html import report_page
+from jaxfid.report.folder import OutputFolder
+from jaxfid.report.html import html_of
 from jaxfid.results import Results
-from jaxfid.store.atomic import read_json, write_bytes, write_json
+from jaxfid.store.atomic import read_json
 from jaxfid.study.names import short_names
 
-_FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)\s*[=+\-@]|[\t\r]")
 
-
-def inert(table: pd.DataFrame) -> pd.DataFrame:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def quoted(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
-    texts = table.select_dtypes(exclude=["number", "bool"]).columns
-    return table.assign(**{name: table[name].map(quoted) for name in texts})
-
-
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    if path.suffix == ".parquet":
-        write_bytes(path, table.to_parquet(index=False))
-    else:
-        write_bytes(path, inert(table).to_csv(index=False).encode())
-
-
-def write_results(out: Path, results: Sequence[Results], manifest: Mapping[str, Any]) -> None:
+def write_results(
+    out: OutputFolder, results: Sequence[Results], manifest: Mapping[str, Any]
+) -> None:
     """The first task's figures and verdict have plain names; later tasks' start with theirs."""
     tables = {
         "prompts.parquet": [result.study.prompt_table() for result in results],
         "segments.parquet": [result.study.segment_table() for result in results],
         "fidelity.csv": [result.comparison.table for result in results],
     }
-    _remove_earlier_run(out)
+    _remove_earlier_run(out.path)
     for name, parts in tables.items():
-        write_table(out / name, pd.concat(parts, ignore_index=True))
+        out.write_table(name, pd.concat(parts, ignore_index=True))
     pictures = {}
     for result in results:
         task, verdict = result.study.task.name, result.verdict
         prefix = "" if result is results[0] else f"{task}_"
         names = short_names(list(result.study.models))
+        for name, table in result.tables.items():
+            out.write_table(name, table)
         for finding in result.findings:
             if finding.table is None:
                 continue
-            name = prefix + finding.analysis.name
-            write_table(out / "figures" / f"{name}.csv", finding.table)
+            stem = f"figures/{prefix}{finding.analysis.name}"
+            out.write_table(f"{stem}.csv", finding.table)
             files = render(finding.table, finding.analysis.chart, names, finding.coverage)
             for ending, content in files.items():
-                write_bytes(out / "figures" / f"{name}.{ending}", content)
-            pictures[task, finding.analysis.name] = (name, files["png"])
+                out.write(f"{stem}.{ending}", content)
+            pictures[task, finding.analysis.name] = Picture(stem, files["png"])
         if verdict:
-            write_json(out / f"{prefix}verdict.json", verdict.to_json())
-            write_table(out / f"{prefix}verdict.csv", verdict.table)
-            write_table(out / f"{prefix}breakdown.csv", verdict.breakdown)
-    write_json(out / "manifest.json", manifest)
-    write_bytes(out / "report.html", report_page(results, pictures, manifest).encode())
+            out.write_json(f"{prefix}verdict.json", verdict.to_json())
+            out.write_table(f"{prefix}verdict.csv", verdict.table)
+            out.write_table(f"{prefix}breakdown.csv", verdict.breakdown)
+    out.write_json("manifest.json", manifest)
+    out.write("report.html", html_of(page_of(results, pictures, manifest)).encode())
 
 
 def _remove_earlier_run(out: Path) -> None:

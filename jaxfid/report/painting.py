@@ -30,7 +30,8 @@ def painted(text: str, segments: pd.DataFrame, scale: float, whole: bool = False
         if np.isfinite(value):
             strength = 0.55 * min(abs(value) / scale, 1) if scale > 0 else 0
             style = f"background:rgba({_FOR if value > 0 else _AGAINST},{strength:.2f})"
-            style += ";text-decoration:underline dotted" * bool(value < 0 and strength > 0.05)
+            if value < 0 and strength > 0.05:
+                style += ";text-decoration:underline dotted"
             title = f"{value:+.3f}"
         else:
             style, title = "color:#888", "not measured"

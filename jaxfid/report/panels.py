@@ -76,7 +76,7 @@ def heatmap(
     light = scale.to_rgba(values)[:, :3] @ (0.3, 0.59, 0.11) > 0.5
     thin = table["coverage"] < LOW_COVERAGE if "coverage" in table else [False] * len(table)
     texts = (
-        f"{value:.{2 if abs(value) < 10 else 0}f}" + "*" * starred
+        f"{value:.{2 if abs(value) < 10 else 0}f}{'*' if starred else ''}"
         for value, starred in zip(values, thin, strict=True)
     )
     # Hundreds of numbers are drawn far faster as one collection of outlines than as text.

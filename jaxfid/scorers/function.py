@@ -3,12 +3,14 @@
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxfid.errors import JaxfidError, unknown
 from jaxfid.records import Job, ModelInfo, Prompt, Readout, Score, digest
+from jaxfid.signals.outputs import LOG_PROBS
 
 #: Rounding can leave a certain label's log-probability just above 0.
 _ROUNDING = 1e-3
@@ -37,8 +39,9 @@ class FunctionScorer:
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         for job in jobs:
             for edit in job.variants:
-                log_probs = self._log_probs(job.prompt.edited(edit), readout)
-                yield Score(job.prompt, edit, {"log_probs": log_probs})
+                # Without `Capabilities.conversations`, a scorer is given only prompts.
+                log_probs = self._log_probs(cast(Prompt, job.prompt.edited(edit)), readout)
+                yield Score(job.prompt, edit, {LOG_PROBS.name: log_probs})
 
     def describe(self, readout: Readout) -> ModelInfo:
         details = {"kind": "function", "revision": self.version}

@@ -32,9 +32,13 @@ def write_bytes(path: Path, content: bytes) -> None:
         raise write_failure(path, error) from None
 
 
-def write_json(path: Path, content: Any) -> None:
+def json_bytes(content: Any) -> bytes:
     text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False, default=str)
-    write_bytes(path, (text + "\n").encode())
+    return (text + "\n").encode()
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, json_bytes(content))
 
 
 def read_json(path: Path) -> Any:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, groupby
 from pathlib import Path
 
@@ -17,7 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxfid.records import Score
 from jaxfid.store.atomic import write_bytes
@@ -31,13 +33,37 @@ _TEXT_COLUMNS = ("key", "status", "note")
 
 
 @dataclass(frozen=True)
+class Cells:
+    """One value's cells, each of its own length. An absent cell has none."""
+
+    flat: Float[np.ndarray, " numbers"]
+    starts: Int[np.ndarray, " keys"]
+    lengths: Int[np.ndarray, " keys"]
+
+    def __getitem__(self, index: int) -> Float[np.ndarray, " length"]:
+        return self.flat[self.starts[index] : self.starts[index] + self.lengths[index]]
+
+    def padded(self) -> Float[np.ndarray, "keys width"]:
+        """As wide as the longest cell, with NaN beyond each one's end."""
+        block = np.full((len(self.lengths), self.lengths.max(initial=0)), np.nan, self.flat.dtype)
+        for length in np.unique(self.lengths[self.lengths > 0]):
+            rows = np.flatnonzero(self.lengths == length)
+            block[rows, :length] = sliding_window_view(self.flat, length)[self.starts[rows]]
+        return block
+
+
+@dataclass(frozen=True)
 class Records:
-    """Stored scores in the order asked for. What is absent is NaN or None."""
+    """Stored scores in the order asked for. An absent status or note is None."""
 
     found: Bool[np.ndarray, " keys"]
     status: Shaped[np.ndarray, " keys"]
     note: Shaped[np.ndarray, " keys"]
-    values: dict[str, Float[np.ndarray, "keys width"]]
+    cells: dict[str, Cells]
+
+    @cached_property
+    def values(self) -> dict[str, Float[np.ndarray, "keys _"]]:
+        return {name: cells.padded() for name, cells in self.cells.items()}
 
 
 class Parts:
@@ -53,7 +79,7 @@ class Parts:
         size = len(distinct.dictionary)
         found = np.zeros(size, bool)
         texts = {name: np.full(size, None, object) for name in ("status", "note")}
-        values: dict[str, np.ndarray] = {}
+        pieces: dict[str, list[tuple[np.ndarray, pa.ListArray]]] = {}
         for table in self._tables(extras, columns):
             slots = pc.index_in(table["key"], distinct.dictionary).fill_null(-1).to_numpy()
             fresh = np.flatnonzero(slots >= 0)
@@ -64,16 +90,13 @@ class Parts:
                 column = table[name].combine_chunks()
                 if name in texts:
                     texts[name][slots] = column.to_numpy(zero_copy_only=False)
-                elif name != "key" and (filled := slots[np.asarray(column.is_valid())]).size:
-                    block = column.flatten().to_numpy().reshape(len(filled), -1)
-                    if name not in values:
-                        values[name] = np.full((size, block.shape[1]), np.nan, block.dtype)
-                    values[name][filled] = block
+                elif name != "key" and column.null_count < len(column):
+                    pieces.setdefault(name, []).append((slots, column))
             if found.all():
                 break
         order = distinct.indices.to_numpy()
-        ordered = {name: block[order] for name, block in values.items()}
-        return Records(found[order], texts["status"][order], texts["note"][order], ordered)
+        cells = {name: _cells_of(pieces.pop(name), size, order) for name in list(pieces)}
+        return Records(found[order], texts["status"][order], texts["note"][order], cells)
 
     @contextmanager
     def writer(self, extras: Collection[str]) -> Iterator[Callable[[Score], None]]:
@@ -160,6 +183,18 @@ class Parts:
                 merged = self._write(signals, joined)
                 for path in tables.keys() - {merged}:
                     path.unlink(missing_ok=True)
+
+
+def _cells_of(
+    pieces: Sequence[tuple[np.ndarray, pa.ListArray]], size: int, order: Int[np.ndarray, " keys"]
+) -> Cells:
+    """From each part's column, and the places of its lines among `size` distinct keys."""
+    slots = np.concatenate([slots for slots, _ in pieces])
+    sizes = np.concatenate([column.value_lengths().fill_null(0) for _, column in pieces], dtype=int)
+    starts, lengths = np.zeros(size, int), np.zeros(size, int)
+    starts[slots], lengths[slots] = sizes.cumsum() - sizes, sizes
+    flat = np.concatenate([column.flatten().to_numpy() for _, column in pieces])
+    return Cells(flat, starts[order], lengths[order])
 
 
 def _checksum(content: bytes) -> str:

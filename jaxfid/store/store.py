@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxfid.errors import JaxfidError
-from jaxfid.records import ModelInfo, Readout, digest
+from jaxfid.records import ModelInfo, Readout, Signal, digest
 from jaxfid.store.atomic import read_json, write_bytes, write_json
 from jaxfid.store.parts import Parts
 from jaxfid.store.replies import Replies
@@ -20,6 +20,10 @@ FORMAT_VERSION = 1
 
 class Shelf(Parts):
     """The scores of one model under one readout, with what is known of the model."""
+
+    def parts_of(self, signal: Signal) -> Parts:
+        """A signal that is measured apart has parts of its own, so asking for it only adds."""
+        return Parts(self.folder / "signals" / signal.key)
 
     def read_info(self) -> ModelInfo | None:
         try:

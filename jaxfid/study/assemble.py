@@ -6,101 +6,89 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from jaxfid.config.settings import BootstrapSettings
+from jaxfid.config.settings import Settings
 from jaxfid.data.plan import Plan
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Readout
+from jaxfid.records import Readout, Signal
+from jaxfid.signals import chosen
+from jaxfid.signals.outputs import LOG_PROBS
+from jaxfid.signals.residual import RESIDUAL
 from jaxfid.store.parts import Records
 from jaxfid.store.store import Shelf
-from jaxfid.study.study import SEGMENT_SIGNALS, ModelScores, Study
+from jaxfid.study.scores import ModelScores
+from jaxfid.study.study import Study
 
 _LOW_LABEL_MASS = 0.1
-_BASE = (
-    *("log_probs", "original_log_probs", "floor", "repeat_log_probs"),
-    *("projection", "direction_norm", "direct", "indirect"),
-    *SEGMENT_SIGNALS,
-)
-_EXTRA_COLUMNS = {
-    "layers": (
-        *("lens", "random_lens", "layer_delta_norm"),
-        *("dla_embedding", "dla_attention", "dla_mlp"),
-    ),
-    "lens_kl": ("lens_kl",),
-    "residuals": ("residual",),
-}
 
 
 def assemble(
-    plan: Plan,
-    shelves: Mapping[str, Shelf],
-    readout: Readout,
-    bootstrap: BootstrapSettings,
-    group_by: Sequence[str] = (),
+    whole: Plan, shelves: Mapping[str, Shelf], readout: Readout, settings: Settings
 ) -> Study:
-    task, notes = plan.task, list(plan.task.notes)
-    skipped = dict(task.skipped)
-    for name, shelf in shelves.items():
-        records = shelf.read([prompt.key() for prompt in task.prompts.values()])
-        for row, status, note in zip(task.prompts, records.status, records.note, strict=True):
-            if status == "too_long":
-                skipped.setdefault(row, f"too long for {name}: {note}")
-    kept = {row: prompt for row, prompt in task.prompts.items() if row not in skipped}
-    if not kept:
-        row = next(iter(task.prompts))
-        raise JaxfidError(f"No prompt is left. Row {row} is {skipped[row]}. Shorten the prompts.")
-    prompts = pd.DataFrame(
-        {
-            "row": list(kept),
-            "system": pd.array([prompt.system for prompt in kept.values()], "string"),
-            "user": pd.array([prompt.user for prompt in kept.values()], "string"),
-            "answer": pd.array([task.answers[row] for row in kept], "string"),
-        }
-    )
-    in_use = np.flatnonzero(plan.segments["row"].isin(list(kept)))
-    segments = plan.segments.iloc[in_use].reset_index(drop=True)
-    owner = pd.Index(prompts["row"]).get_indexer(segments["row"])
-    rows = segments["row"].tolist()
-    keys = [prompt.key() for prompt in kept.values()]
-    keys += [kept[row].key(plan.edits[index]) for row, index in zip(rows, in_use, strict=True)]
+    plan, signals = _without_long_rows(whole, shelves), chosen(settings.signals)
+    task, design, notes = plan.task, plan.design, list(plan.task.notes)
+    rows = list(task.prompts)
+    keys = [prompt.key() for prompt in task.prompts.values()]
+    keys += [task.prompts[r].key(one) for r, one in zip(design.rows, design.variants, strict=True)]
 
     models = {}
     for name, shelf in shelves.items():
-        records, info = _complete(name, shelf, keys, readout), shelf.read_info()
+        records, info = _complete(name, shelf, keys, readout, signals), shelf.read_info()
         if info is None:
             raise JaxfidError(f"The store's record of {name} is damaged. Use command=run.")
-        values = {"log_probs": np.full((len(keys), readout.empty_log_probs().size), np.nan)}
+        values = {LOG_PROBS.name: np.full((len(keys), readout.empty_log_probs().size), np.nan)}
         values |= records.values
+        for signal in signals:
+            if signal.measure:
+                values |= shelf.parts_of(signal).read(keys, columns=[signal.name]).values
         scores = models[name] = ModelScores(
             info,
-            {key: block[: len(kept)] for key, block in values.items()},
-            {key: block[len(kept) :] for key, block in values.items()},
-            owner,
-            shelf.read_arrays("unembedding") if "residual" in values else None,
+            original={key: block[: len(rows)] for key, block in values.items()},
+            edited={key: block[len(rows) :] for key, block in values.items()},
+            owner=pd.Index(rows).get_indexer(design.rows),
+            unembedding=shelf.read_arrays("unembedding") if RESIDUAL.name in values else None,
+            estimator=design.estimator,
         )
-        own = [*info.notes, *_unanswered(records, [*kept, *rows])]
+        own = [*info.notes, *_unanswered(records, [*rows, *design.rows])]
         own += _low_mass(scores, records) if readout.labels else []
         own += [f"the damaged part {path} was set aside" for path in shelf.damaged]
         notes += [f"{name}: {note}." for note in own]
-    groups = pd.DataFrame({name: task.column(name)[list(kept)].to_numpy() for name in group_by})
     return Study(
-        task.settings,
-        plan.ablation,
-        bootstrap,
-        prompts,
-        segments.astype({"role": "string", "text": "string", "start": "Int64", "end": "Int64"}),
-        models,
-        groups,
-        dict(sorted(skipped.items())),
-        notes,
-        task.data_hash,
+        task=task.settings,
+        ablation=plan.ablation,
+        bootstrap=settings.bootstrap,
+        answers={row: task.answers[row] for row in rows},
+        conversations=task.prompts,
+        segments=plan.segments,
+        models=models,
+        signals=signals,
+        groups=pd.DataFrame({name: task.column(name).to_numpy() for name in settings.audit.by}),
+        skipped=task.skipped,
+        notes=notes,
+        data_hash=whole.task.data_hash,
     )
 
 
-def _complete(name: str, shelf: Shelf, keys: Sequence[str], readout: Readout) -> Records:
+def _without_long_rows(plan: Plan, shelves: Mapping[str, Shelf]) -> Plan:
+    """A row that is too long for one model is left out for all."""
+    prompts, skipped = plan.task.prompts, dict(plan.task.skipped)
+    for name, shelf in shelves.items():
+        records = shelf.read([prompt.key() for prompt in prompts.values()])
+        for row, status, note in zip(prompts, records.status, records.note, strict=True):
+            if status == "too_long":
+                skipped.setdefault(row, f"too long for {name}: {note}")
+    if prompts.keys() <= skipped.keys():
+        row = next(iter(prompts))
+        raise JaxfidError(f"No prompt is left. Row {row} is {skipped[row]}. Shorten the prompts.")
+    return plan.without(skipped)
+
+
+def _complete(
+    name: str, shelf: Shelf, keys: Sequence[str], readout: Readout, signals: Sequence[Signal]
+) -> Records:
     """With the extras if every key has them, and otherwise without."""
     for extras in dict.fromkeys([readout.extras, frozenset()]):
-        columns = [*_BASE, *(column for extra in extras for column in _EXTRA_COLUMNS[extra])]
-        records = shelf.read(keys, extras, columns)
+        supplied = {"outputs", "repeat", "weights", *extras}
+        records = shelf.read(keys, extras, [one.name for one in signals if one.needs in supplied])
         if records.found.all():
             return records
     raise JaxfidError(

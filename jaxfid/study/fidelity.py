@@ -1,4 +1,4 @@
-"""The paper's fidelity metrics, for every ordered pair of a study's models."""
+"""The fidelity metrics, for every ordered pair of a study's models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,32 +9,24 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree, present
+from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree_by_name, present
 from jaxfid.metrics.bootstrap import Agreement
-from jaxfid.records import log_odds_of
-from jaxfid.study.study import Reading, Study
+from jaxfid.records import Metric, log_odds_of
+from jaxfid.signals import metrics_of
+from jaxfid.signals.outputs import ATTRIBUTION, LOG_ODDS
+from jaxfid.study.scores import Reading
+from jaxfid.study.study import Study
 
 Pair = tuple[str, str]
-
-#: The representation-level metrics, and the segment signal that each compares.
-SIGNALS = {
-    "mag": "delta_norm",
-    "align": "alignment",
-    "attn_mean": "attention_mean",
-    "attn_max": "attention_max",
-    "attn_rollout": "attention_rollout",
-}
-CROSS = [f"cross_{name}{ending}" for name in SIGNALS for ending in ("", "_abs")]
-METRICS = ["pred", "attr", *SIGNALS, *CROSS]
 
 COLUMNS = [
     *("task", "surrogate", "target", "metric", "statistic", "value", "lo", "hi", "n"),
     *("prompts", "coverage", "bounded", "bounded_lo", "bounded_hi", "bounded_n", "note"),
 ]
+#: The column for each part of the figure with unlisted labels at their bound.
+BOUNDED = {"value": "bounded", "lo": "bounded_lo", "hi": "bounded_hi", "n": "bounded_n"}
 
-
-def surrogate_side(metric: str) -> str:
-    return metric.removeprefix("cross_").removesuffix("_abs")
+_FROM_LABELS = (LOG_ODDS, ATTRIBUTION)
 
 
 @dataclass(frozen=True)
@@ -48,58 +40,66 @@ class Comparison:
     def pairs(self) -> list[Pair]:
         return list(permutations(self.study.models, 2))
 
-    def cluster(self, metric: str) -> Int[np.ndarray, " rows"]:
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        return metrics_of(self.study.signals)
+
+    def cluster(self, metric: Metric) -> Int[np.ndarray, " rows"]:
         return self.study.cluster[self.prompt_of(metric)]
 
-    def prompt_of(self, metric: str) -> Int[np.ndarray, " rows"]:
+    def prompt_of(self, metric: Metric) -> Int[np.ndarray, " rows"]:
         """The prompt that each of a metric's rows belongs to."""
-        return np.arange(len(self.study.prompts)) if metric == "pred" else self.study.owner
+        return np.arange(len(self.study.prompts)) if metric.per_prompt else self.study.owner
 
-    def series(self, name: str, metric: str, reading: Reading = "listed") -> Series:
-        """A model's values for a metric; for a cross-level one, its values as the target."""
-        scores, pairwise = self.study.models[name], self.study.task.pairwise
-        if metric in SIGNALS:
-            return scores.signal(SIGNALS[metric])
-        totals = scores.prediction(reading) if metric == "pred" else scores.response(reading)
-        if not pairwise:
-            return np.abs(log_odds_of(totals)) if metric.endswith("_abs") else log_odds_of(totals)
+    def series(self, name: str, metric: Metric, reading: Reading = "listed") -> Series:
+        """A model's values as the metric's target."""
+        scores = self.study.models[name]
+        if metric.target not in _FROM_LABELS:
+            values = scores.signal(metric.target)
+            return values if metric.signed else np.abs(values)
+        totals = scores.prediction(reading) if metric.per_prompt else scores.response(reading)
+        if not self.study.task.pairwise:
+            return log_odds_of(totals) if metric.signed else np.abs(log_odds_of(totals))
         # Up to a constant factor, centred log-probabilities have the same inner products as
         # the vector of all pairwise log-odds, and so the same RV.
         centred = totals - totals.mean(1, keepdims=True)
-        if metric.endswith("_abs"):
+        if not metric.signed:
             return np.linalg.norm(centred, axis=1) * np.sqrt(totals.shape[1])
-        return log_odds_of(totals) if metric in CROSS else centred
+        return log_odds_of(totals) if metric.cross else centred
 
     def sides(
-        self, metric: str, pairs: Sequence[Pair], reading: Reading = "listed"
+        self, metric: Metric, pairs: Sequence[Pair], reading: Reading = "listed"
     ) -> list[tuple[Series, Series]]:
-        wanted = [((s, surrogate_side(metric)), (t, metric)) for s, t in pairs]
-        found = {key: self.series(*key, reading) for key in {k for two in wanted for k in two}}
-        return [(found[surrogate], found[target]) for surrogate, target in wanted]
+        series = self._series_of(metric, pairs, reading)
+        return [(series[s, metric.same_level], series[t, metric]) for s, t in pairs]
 
     def agreement(
         self,
-        metric: str,
+        metric: Metric,
         pairs: Sequence[Pair],
         reading: Reading = "listed",
         prompts: Bool[np.ndarray, " prompts"] | None = None,
         spearman: bool = False,
     ) -> Agreement:
         """On all prompts, or only on those chosen."""
-        sides, cluster = self.sides(metric, pairs, reading), self.cluster(metric)
+        series, cluster = self._series_of(metric, pairs, reading), self.cluster(metric)
         if prompts is not None:
             rows = prompts[self.prompt_of(metric)]
-            sides, cluster = [(x[rows], y[rows]) for x, y in sides], cluster[rows]
-        return agree(sides, cluster, self.study.weights, spearman)
+            series, cluster = {key: one[rows] for key, one in series.items()}, cluster[rows]
+        names = [((s, metric.same_level), (t, metric)) for s, t in pairs]
+        return agree_by_name(series, names, cluster, self.study.weights, spearman)
 
     def coverage(
-        self, metric: str, pairs: Sequence[Pair], n: np.ndarray
+        self, metric: Metric, pairs: Sequence[Pair], n: Int[np.ndarray, " pairs"]
     ) -> Float[np.ndarray, " pairs"]:
         """The share of the rows that a pair could have had, which the figure is based on."""
-        possible = np.array([self._possible(metric, pair) for pair in pairs])
+        offered = self.study.offered
+        possible = np.array(
+            [(offered(s, metric.surrogate) & offered(t, metric.target)).sum() for s, t in pairs]
+        )
         return np.divide(n, possible, out=np.full(len(pairs), np.nan), where=possible > 0)
 
-    def scored_share(self, name: str, metric: str) -> float:
+    def scored_share(self, name: str, metric: Metric) -> float:
         """A model's own coverage."""
         n = present(self.series(name, metric)).sum(keepdims=True)
         return float(self.coverage(metric, [(name, name)], n)[0])
@@ -109,7 +109,7 @@ class Comparison:
         """The lines of fidelity.csv."""
         if not self.pairs:
             return pd.DataFrame(columns=COLUMNS)
-        metrics = METRICS if len(self.study.segments) else ["pred"]
+        metrics = [m for m in self.metrics.values() if m.per_prompt or len(self.study.segments)]
         table = pd.concat([part for m in metrics for part in self._lines(m)], ignore_index=True)
         return table.assign(task=self.study.task.name).astype({"bounded_n": "Int64"})[COLUMNS]
 
@@ -118,57 +118,48 @@ class Comparison:
         """The r² lines, or RV for more than two labels."""
         return self.table[self.table["statistic"].isin(["r2", "rv"])]
 
-    @cached_property
-    def _offered(self) -> dict[tuple[str, bool], Bool[np.ndarray, " segments"]]:
-        """The segments that each model was asked about: for attention, and for the rest."""
-        study, offered = self.study, {}
-        runs = {name: scores.info.details.get("run") for name, scores in study.models.items()}
-        in_user = (study.segments["role"] == "user").to_numpy(bool)
-        for name, run in runs.items():
-            rows = study.applies(name)
-            if run == "api" and study.ablation.unit == "sentence":
-                # A released API run omits some prompts; other runs show what they held.
-                held = np.any([study.applies(other) for other in runs if runs[other] != "local"], 0)
-                rows = rows | (held & ~np.isin(study.owner, study.owner[rows]))
-            offered[name, True] = rows & in_user if run == "local" else rows
-            offered[name, False] = rows & ~in_user if run == "local" else rows
-        return offered
+    def once_per_pair(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Without the mirror images of symmetric figures."""
+        order = {name: index for index, name in enumerate(self.study.models)}
+        forward = table["surrogate"].map(order) < table["target"].map(order)
+        cross = [name for name, metric in self.metrics.items() if metric.cross]
+        return table[forward | table["metric"].isin(cross)]
 
-    def _possible(self, metric: str, pair: Pair) -> int:
-        if metric == "pred":
-            return len(self.study.prompts)
-        surrogate = self._offered[pair[0], "attn" in metric]
-        return int((surrogate & self._offered[pair[1], metric.startswith("attn")]).sum())
+    def why_not(self, metric: Metric, pair: Pair, n: int) -> str:
+        if n >= FEWEST_ROWS:
+            return "a signal is constant"
+        for name, signal in zip(pair, (metric.surrogate, metric.target), strict=True):
+            if signal not in _FROM_LABELS and not self.study.models[name].has(signal):
+                return f"{name} gives no access to its {signal.name}"
+        return f"the models share {n} values, and {FEWEST_ROWS} are needed"
 
-    def _lines(self, metric: str) -> list[pd.DataFrame]:
+    def _series_of(
+        self, metric: Metric, pairs: Sequence[Pair], reading: Reading
+    ) -> dict[tuple[str, Metric], Series]:
+        wanted = {(s, metric.same_level) for s, _ in pairs} | {(t, metric) for _, t in pairs}
+        return {(name, side): self.series(name, side, reading) for name, side in wanted}
+
+    def _lines(self, metric: Metric) -> list[pd.DataFrame]:
         pairs = self.pairs
         found = self.agreement(metric, pairs, spearman=True)
         coverage = self.coverage(metric, pairs, found.n)
-        short = np.flatnonzero(coverage < 1) if metric not in SIGNALS else np.array([], int)
+        short = np.flatnonzero((coverage < 1) & (metric.target in _FROM_LABELS))
         bounded = self.agreement(metric, [pairs[i] for i in short], "bounded", spearman=True)
         gains = bounded.n > found.n[short]
+        common = pd.DataFrame(pairs, columns=["surrogate", "target"]).assign(
+            metric=metric.name, prompts=found.prompts, coverage=coverage
+        )
         lines = []
         for statistic in found.draws:
-            value, (low, high) = found.value(statistic), found.interval(statistic)
-            second = np.full((4, len(pairs)), np.nan)
-            if gains.any():
-                figures = [bounded.value(statistic), *bounded.interval(statistic), bounded.n]
-                second[:, short[gains]] = np.array(figures)[:, gains]
+            columns = found.columns(statistic)
+            second = bounded.columns(statistic) if gains.any() else {}
+            for part, column in BOUNDED.items():
+                columns[column] = np.full(len(pairs), np.nan)
+                if second:
+                    columns[column][short[gains]] = second[part][gains]
             notes = [
-                None if np.isfinite(one) else self.why_not(metric, pair, n)
-                for one, pair, n in zip(value, pairs, found.n, strict=True)
+                None if np.isfinite(value) else self.why_not(metric, pair, n)
+                for value, pair, n in zip(columns["value"], pairs, found.n, strict=True)
             ]
-            columns = [
-                *(None, *zip(*pairs, strict=True), metric, statistic),
-                *(value, low, high, found.n, found.prompts, coverage, *second, notes),
-            ]
-            lines.append(pd.DataFrame(dict(zip(COLUMNS, columns, strict=True))))
+            lines.append(common.assign(statistic=statistic, **columns, note=notes))
         return lines
-
-    def why_not(self, metric: str, pair: Pair, n: int) -> str:
-        if n >= FEWEST_ROWS:
-            return "a signal is constant"
-        for name, side in zip(pair, (surrogate_side(metric), metric), strict=True):
-            if side in SIGNALS and SIGNALS[side] not in self.study.models[name].edited:
-                return f"{name} gives no access to its {SIGNALS[side]}"
-        return f"the models share {n} values, and {FEWEST_ROWS} are needed"

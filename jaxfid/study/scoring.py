@@ -13,8 +13,18 @@ from tqdm.auto import tqdm
 
 from jaxfid import devices
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Edit, Job, Prompt, Readout, Score, Scorer
-from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.records import (
+    Conversation,
+    Job,
+    Readout,
+    Score,
+    Scorer,
+    Signal,
+    Variant,
+    capabilities_of,
+    edits_of,
+)
+from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
 
 log = logging.getLogger(__name__)
@@ -39,13 +49,17 @@ def pending(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout)
 
 
 def readout_for(scorer: Scorer, readout: Readout) -> Readout:
-    """Only a model with weights can supply extras, so no other is scored again for them."""
-    return readout if isinstance(scorer, LocalScorer) else replace(readout, extras=frozenset())
+    """A model is never scored again for extras that it cannot supply."""
+    return replace(readout, extras=readout.extras & capabilities_of(scorer).extras)
+
+
+def is_local(scorer: Scorer) -> bool:
+    return capabilities_of(scorer).local
 
 
 def _agreed(scorer: Scorer, flags: np.ndarray) -> np.ndarray:
     """Hosts run a local model in step, so all of them go by the leader's store."""
-    return devices.leaders(flags) if isinstance(scorer, LocalScorer) else flags
+    return devices.leaders(flags) if is_local(scorer) else flags
 
 
 @dataclass
@@ -53,6 +67,7 @@ class Scoring:
     """Scores models one at a time. One that fails is noted, and the others go on."""
 
     store: Store
+    signals: Sequence[Signal] = ()
     failures: dict[str, JaxfidError] = field(default_factory=dict)
     timings: dict[str, dict[str, float]] = field(default_factory=dict)
 
@@ -66,14 +81,15 @@ class Scoring:
     ) -> dict[str, Shelf]:
         """The shelves of the models that finished."""
         # Local models go first: a prompt that is too long for one is then never paid for.
-        ordered = sorted(scorers, key=lambda scorer: not isinstance(scorer, LocalScorer))
+        ordered = sorted(scorers, key=lambda scorer: not is_local(scorer))
         ordered = [scorer for scorer in ordered if scorer.name not in self.failures]
         shelves = {scorer.name: self.shelf(scorer, readout) for scorer in ordered}
         if devices.several_hosts():
-            local = [shelves[s.name].folder.name for s in ordered if isinstance(s, LocalScorer)]
+            local = [shelves[s.name].folder.name for s in ordered if is_local(s)]
             devices.require_same([local, keys_of(jobs)], "their models or their rows")
         try:
             for scorer in ordered:
+                _require_readable(scorer, jobs)
                 own = readout_for(scorer, readout)
                 if left := _work_for(scorer, shelves[scorer.name], jobs, own):
                     scorer.prepare(left, own)
@@ -82,8 +98,10 @@ class Scoring:
                 try:
                     with closing(scorer):
                         self.fill(scorer, shelf, jobs, readout_for(scorer, readout))
+                        for signal in self.signals:
+                            _measure(signal, scorer, shelf, jobs)
                 except JaxfidError as error:
-                    if devices.several_hosts() and isinstance(scorer, LocalScorer):
+                    if devices.several_hosts() and is_local(scorer):
                         raise  # The other hosts are still inside this model's programs.
                     self.failures[scorer.name] = JaxfidError(str(error))
                     del shelves[scorer.name]
@@ -114,8 +132,8 @@ class Scoring:
                     scored += 1
             if devices.is_leader():  # An API's description grows with its replies.
                 shelf.write_info(scorer.describe(readout))
-            if isinstance(scorer, LocalScorer) and "residuals" in readout.extras:
-                sample = scorer.unembedding_sample()
+            if "residuals" in readout.extras and (draw := capabilities_of(scorer).unembedding):
+                sample = draw()
                 if devices.is_leader():
                     shelf.write_arrays("unembedding", sample)
         timing = self.timings.setdefault(scorer.name, {"scored": 0, "seconds": 0.0})
@@ -148,13 +166,48 @@ class Scoring:
             yield save
 
 
+def _require_readable(scorer: Scorer, jobs: Sequence[Job]) -> None:
+    """A scorer that reads `system` and `user` alone would silently lose the other turns."""
+    if not (capabilities_of(scorer).conversations or all(job.prompt.is_prompt for job in jobs)):
+        raise JaxfidError(
+            f"{scorer.name} reads one system message and one user message, and these prompts "
+            "hold more. Make it read `messages`, and give it Capabilities(conversations=True)."
+        )
+
+
+def _measure(signal: Signal, scorer: Scorer, shelf: Shelf, jobs: Sequence[Job]) -> None:
+    """Adds a signal that has a `measure` to the variants that have a score and lack it."""
+    model, parts = capabilities_of(scorer).internals, shelf.parts_of(signal)
+    if model is None or signal.measure is None:
+        return
+    keys = keys_of(jobs)
+    states = np.stack([shelf.read(keys).status == "ok", parts.read(keys).found], axis=1)
+    usable, stored = (set(compress(keys, flags)) for flags in _agreed(scorer, states).T)
+    wanted = usable - stored
+    with parts.writer(()) as add:
+        for whole in jobs:
+            prompt = whole.prompt
+            job = Job(prompt, tuple(edit for edit in whole.edits if prompt.key(edit) in wanted))
+            variants = signal.variants_in(job)
+            if prompt.key() not in usable or wanted.isdisjoint(map(prompt.key, variants)):
+                continue
+            values = list(signal.measure(model, job))
+            if len(values) != len(variants):
+                raise JaxfidError(
+                    f"The signal {signal.name} must give {len(variants)} values for this prompt, "
+                    f"and gave {len(values)}."
+                )
+            if devices.is_leader():
+                for variant, value in zip(variants, values, strict=True):
+                    add(Score(prompt, variant, {signal.name: value}))
+
+
 def _work_for(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout) -> list[Job]:
     """What is pending; or one prompt again, if only the files beside the scores are lost."""
     if left := pending(scorer, shelf, jobs, readout):
         return left
-    lost = shelf.read_info() is None or (
-        "residuals" in readout.extras and shelf.read_arrays("unembedding") is None
-    )
+    sampled = "residuals" in readout.extras and capabilities_of(scorer).unembedding is not None
+    lost = shelf.read_info() is None or (sampled and shelf.read_arrays("unembedding") is None)
     return [Job(job.prompt) for job in jobs[:1]] if _agreed(scorer, np.array([lost]))[0] else []
 
 
@@ -162,8 +215,8 @@ def _watched(name: str, scores: Iterator[Score], readout: Readout) -> Iterator[S
     """Warns early, while little is spent, of a label that a model never lists."""
     seen = np.zeros(len(readout.empty_log_probs()), bool)
     for count, score in enumerate(scores, 1):
-        if count <= _EARLY_SCORES and "log_probs" in score.values:
-            seen |= np.isfinite(np.reshape(score.values["log_probs"], (len(seen), -1))).any(1)
+        if count <= _EARLY_SCORES and LOG_PROBS.name in score.values:
+            seen |= np.isfinite(np.reshape(score.values[LOG_PROBS.name], (len(seen), -1))).any(1)
         if count == _EARLY_SCORES and (unseen := list(compress(readout.labels, ~seen))):
             log.warning(
                 "%s has not listed %s in its first %d replies. If that label is several tokens, "
@@ -173,6 +226,7 @@ def _watched(name: str, scores: Iterator[Score], readout: Readout) -> Iterator[S
         yield score
 
 
-def _cost(prompt: Prompt, edit: Edit | None) -> int:
+def _cost(prompt: Conversation, variant: Variant) -> int:
     """Roughly the characters to compute for a variant, which keeps the time left honest."""
-    return 50 + len(prompt.user) - (edit.start if edit and edit.role == "user" else 0)
+    shared = min((0 if one.role == "system" else one.start for one in edits_of(variant)), default=0)
+    return 50 + prompt.length - shared

@@ -4,16 +4,18 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.metrics.agreement import Series
+from jaxfid.records import Metric
 from jaxfid.study.study import Study
 
 #: With fewer rows for each coefficient, a fit mostly explains noise.
 _ROWS_PER_COEFFICIENT = 4
 
 
-def surface_features(study: Study, metric: str) -> dict[str, Float[np.ndarray, " rows"]]:
+def surface_features(study: Study, metric: Metric) -> dict[str, Float[np.ndarray, " rows"]]:
     """Those that are known: released scores come without text, and so without lengths."""
-    if metric == "pred":
-        features = {"length": study.prompts["user"].str.len()}
+    if metric.per_prompt:
+        lengths = {row: one.length for row, one in study.conversations.items()}
+        features = {"length": study.prompts["row"].map(lengths)}
     else:
         segments = study.segments
         features = {
@@ -21,7 +23,7 @@ def surface_features(study: Study, metric: str) -> dict[str, Float[np.ndarray, "
             "position": segments["ordinal"] / (segments["count"] - 1).clip(lower=1),
         }
         if segments["role"].nunique() > 1:
-            features["role"] = segments["role"] == "user"
+            features["role"] = segments["role"] != "system"
     arrays = {name: one.to_numpy(float, na_value=np.nan) for name, one in features.items()}
     return {name: values for name, values in arrays.items() if np.isfinite(values).any()}
 

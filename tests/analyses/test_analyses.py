@@ -12,16 +12,13 @@ from matplotlib.text import Text
 from scipy import stats
 from support.equations import equation_18, equation_22, pairwise
 from support.reference import GPT2, SMOL, reference
+from support.studies import SIGNAL, invented, study_of
 
 from jaxfid.analyses import catalogue
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings
-from jaxfid.config.validation import validated
-from jaxfid.records import SPELLINGS, ModelInfo
 from jaxfid.report.figures import draw
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import ModelScores, Study
-from jaxfid.workspace import Workspace
+from jaxfid.study.scores import ModelScores
 
 approx = pytest.approx
 
@@ -30,9 +27,8 @@ approx = pytest.approx
 def real(request, tmp_path_factory):
     """One review with one-token labels. distilgpt2's final norm centres, and has a bias."""
     values = {"models": [request.param], "store": str(tmp_path_factory.mktemp("store"))}
-    workspace = Workspace(validated(Settings, values))
     task = Presets().task("reviews", limit=1, variants=False, labels=["good", "bad"], answer=None)
-    study = workspace.study(task, workspace.plan(task), frozenset(["layers", "lens_kl"]))
+    study = study_of(task, **values, analyses=["lens", "lens_kl"])
     return study, study.models[request.param], reference(request.param)
 
 
@@ -40,14 +36,14 @@ def test_identities_hold_on_real_weights(real):
     _, scores, _ = real
     total = approx(scores.attribution, abs=1e-4)
     assert np.abs(scores.attribution).max() > 0.01
-    norms = scores.signal("delta_norm") * scores.signal("direction_norm")
-    assert norms * scores.signal("alignment") == total
-    assert scores.signal("direct") + scores.signal("indirect") == total
+    norms = scores.signal(SIGNAL["delta_norm"]) * scores.signal(SIGNAL["direction_norm"])
+    assert norms * scores.signal(SIGNAL["alignment"]) == total
+    assert scores.signal(SIGNAL["direct"]) + scores.signal(SIGNAL["indirect"]) == total
     terms = ("dla_embedding", "dla_attention", "dla_mlp")
     assert sum(scores.original[t].sum(1) for t in terms) == approx(scores.log_odds, abs=1e-4)
-    assert sum(scores.change(term).sum(1) for term in terms) == total
+    assert sum(scores.change(SIGNAL[term]).sum(1) for term in terms) == total
     assert scores.original["lens"][:, -1] == approx(scores.log_odds, abs=1e-4)
-    assert scores.change("lens")[:, -1] == total
+    assert scores.change(SIGNAL["lens"])[:, -1] == total
 
 
 def test_layers_match_transformers(real):
@@ -63,49 +59,6 @@ def test_layers_match_transformers(real):
     log_probs = torch.tensor(before @ model.unembedding.T).double().log_softmax(-1).numpy()
     divergence = (np.exp(log_probs[-1]) * (log_probs[-1] - log_probs)).sum(1)
     assert scores.original["lens_kl"][0] == approx(divergence, abs=1e-3)
-
-
-def invented(task="boolq", models=3, prompts=40, each=3):
-    """Random scores with every signal. The last of three or more models is behind an API."""
-    random, settings = np.random.default_rng(0), Presets().task(task)
-    owner, labels = np.repeat(np.arange(prompts), each), max(len(settings.labels), 1)
-    common = random.normal(size=(prompts + len(owner), 64))
-
-    def scores(number):
-        layers, is_api = 2 + number, number == models - 1 > 1
-
-        def signal(width):
-            return common[:, np.arange(width) % 64] + random.normal(size=(len(common), width))
-
-        log_probs = np.full((len(common), labels, SPELLINGS), np.nan)
-        log_probs[..., :2] = signal(2 * labels).reshape(-1, labels, 2) - 6
-        values = {"log_probs": log_probs.reshape(len(common), -1)}
-        if is_api:
-            log_probs[4::5, -1] = np.nan
-            values["repeat_log_probs"] = values["log_probs"] + signal(labels * SPELLINGS) / 3
-            values["floor"] = np.full((len(common), 1), -12.0)
-        else:
-            widths = {"residual": 6 + number, "random_lens": 5 * (layers + 1), "lens": layers + 1}
-            widths |= dict.fromkeys(("dla_attention", "dla_mlp"), layers)
-            widths |= dict.fromkeys(("projection", "direct", "indirect", "alignment"), 1)
-            sizes = dict.fromkeys(("delta_norm", "direction_norm", "attention_mean"), 1)
-            sizes |= dict.fromkeys(("layer_delta_norm", "lens_kl"), layers + 1)
-            values |= {name: signal(width) for name, width in widths.items()}
-            values |= {name: np.abs(signal(width)) for name, width in sizes.items()}
-        details = {"kind": "api" if is_api else "local"}
-        info = ModelInfo("ab"[is_api], not is_api, 1e8 * (1 + number), number > 0, (), details)
-        tokens = random.permutation(20)
-        unembedding = {"tokens": tokens.astype(str), "rows": random.normal(size=(20, 6 + number))}
-        parts = ({k: v[at] for k, v in values.items()} for at in np.s_[:prompts, prompts:])
-        return ModelScores(info, *parts, owner, unembedding)
-
-    rows = {"row": np.arange(prompts), "user": [f"text {row}" for row in range(prompts)]}
-    rows |= {"system": "", "answer": random.choice(settings.labels or ["word"], prompts)}
-    lines = {"row": owner, "role": "user", "ordinal": np.tile(np.arange(each), prompts)}
-    lines |= {"count": each, "start": 0, "end": random.integers(1, 99, len(owner)), "text": "."}
-    named = {f"model-{number}-of-a-long-name": scores(number) for number in range(models)}
-    tables = (pd.DataFrame(rows), pd.DataFrame(lines), named, pd.DataFrame(), {}, [], "hash")
-    return Comparison(Study(settings, AblationSettings(), BootstrapSettings(50), *tables))
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +83,7 @@ def test_pairwise_tables(study):
     def value(name, metric, target=b, column="value"):
         return table_of(study, name, metric=metric, surrogate=a, target=target)[column].item()
 
-    attention = first.signal("attention_mean")
+    attention = first.signal(SIGNAL["attention_mean"])
     assert value("heatmaps", "attr", c) == approx(r(first.attribution, api.attribution) ** 2)
     assert value("heatmaps", "pred", c, "coverage") == 0.8
     assert value("cross", "cross_attn_mean", c) == approx(r(attention, api.attribution) ** 2)
@@ -138,12 +91,14 @@ def test_pairwise_tables(study):
     assert value("cross", "cross_attn_mean_abs") == approx(by_size)
     error = np.sqrt(np.mean((first.log_odds - second.log_odds) ** 2))
     assert value("nrmse", "pred") == approx(error / second.log_odds.std())
-    unsigned = r(abs(first.signal("alignment")), abs(second.signal("alignment"))) ** 2
+    unsigned = (
+        r(abs(first.signal(SIGNAL["alignment"])), abs(second.signal(SIGNAL["alignment"]))) ** 2
+    )
     assert value("magnitude_alignment", "align_unsigned") == approx(unsigned)
     ranks = stats.spearmanr(first.log_odds, second.log_odds).statistic
     assert value("spearman", "pred", column="spearman") == approx(ranks)
     point = table_of(study, "repr_cross", surrogate=a, signal="attn_mean", against="|attribution|")
-    same = r(attention, second.signal("attention_mean")) ** 2
+    same = r(attention, second.signal(SIGNAL["attention_mean"])) ** 2
     assert point[["f_repr", "f_cross"]].to_numpy().ravel() == approx([same, by_size])
     closed = [r(one.log_odds, api.log_odds) ** 2 for one in (first, second)]
     line = table_of(study, "groups", metric="pred", group="open to closed").iloc[0]
@@ -167,7 +122,7 @@ def test_tables_of_one_model(study):
     assert (line["value"], line["tuning"]) == (approx(np.median(first.log_odds[true])), "base")
     single = r(first.original["projection"][:, 0], first.log_odds)
     assert table_of(study, "one_token", model=a, metric="pred")["value"].item() == approx(single)
-    direct, indirect = first.signal("direct"), first.signal("indirect")
+    direct, indirect = first.signal(SIGNAL["direct"]), first.signal(SIGNAL["indirect"])
     share = np.mean(abs(indirect) / (abs(direct) + abs(indirect)))
     expected = [share, r(direct, direct + indirect), r(indirect, direct + indirect)]
     assert table_of(study, "norm_parts", model=a)["value"].tolist() == approx(expected)
@@ -175,7 +130,7 @@ def test_tables_of_one_model(study):
     assert table_of(study, "self_agreement", model=c, metric="pred")["value"].item() == approx(
         again
     )
-    segments, target = study.study.segments, first.signal("attention_mean")
+    segments, target = study.study.segments, first.signal(SIGNAL["attention_mean"])
     design = np.c_[np.ones(120), segments["end"], segments["ordinal"]]
     unexplained = np.linalg.lstsq(design, target)[1][0] / 120 / target.var()
     fits = table_of(study, "baselines", target=a, metric="attn_mean").set_index("predictor")
@@ -219,10 +174,10 @@ def test_depth_interpolates_and_ignores_rounding_in_an_unmoved_residual():
 
     table = table_of(comparison, "depth").set_index("metric")
     assert table.query("depth == 0")["value"].isna().all()
-    randoms = [np.split(scores.change("random_lens"), 5, axis=1) for scores in models]
+    randoms = [np.split(scores.change(SIGNAL["random_lens"]), 5, axis=1) for scores in models]
     for metric, pairs in {
         "mag": [[scores.edited["layer_delta_norm"] for scores in models]],
-        "attr": [[scores.change("lens") for scores in models]],
+        "attr": [[scores.change(SIGNAL["lens"]) for scores in models]],
         "random direction": list(zip(*randoms, strict=True)),
     }.items():
         assert len(table.loc[metric]) == 64
@@ -246,7 +201,7 @@ def test_confidence_bins_by_each_model(study):
 def test_cka_and_projections_coupled_by_token_text():
     comparison = invented(models=2)
     (_, first), (name, second) = comparison.study.models.items()
-    expected = equation_22(first.change("residual"), second.change("residual"))
+    expected = equation_22(first.change(SIGNAL["residual"]), second.change(SIGNAL["residual"]))
     assert table_of(comparison, "cka", metric="attr")["cka"].item() == approx(expected, abs=1e-6)
     # The same model in a rotated space, with its vocabulary in another order.
     turn = stats.ortho_group.rvs(6, random_state=0)
@@ -285,23 +240,34 @@ def drawn(finding, comparison):
     return draw(finding.table, finding.analysis.chart, names, finding.coverage)
 
 
+NEED_TWO_MODELS = {
+    *("heatmaps", "scatter", "groups", "cross", "spearman", "repr_cross", "depth", "confidence"),
+    *("nrmse", "magnitude_alignment", "cka", "projections", "self_agreement"),
+}
+NEED_SEGMENTS = {
+    *("baselines", "norm_parts", "cross", "repr_cross", "layer_changes", "depth"),
+    "magnitude_alignment",
+}
+
+
 @pytest.mark.parametrize(
-    "shape",
+    ("shape", "unavailable"),
     [
-        {"models": 1},
-        {"each": 0},
-        {"prompts": 1},
-        {"prompts": 1, "each": 0, "models": 1},
-        {"task": "race"},
-        {"task": "lambada"},
+        ({"models": 1}, NEED_TWO_MODELS),
+        ({"each": 0}, NEED_SEGMENTS),
+        ({"prompts": 1}, set()),
+        ({"prompts": 1, "each": 0, "models": 1}, {*NEED_TWO_MODELS, *NEED_SEGMENTS, "one_token"}),
+        ({"task": "race"}, {"nrmse"}),
+        ({"task": "lambada"}, {"scaling", "histograms", "accuracy", "one_token"}),
     ],
-    ids=str,
+    ids=["one model", "no segments", "one prompt", "one score", "race", "lambada"],
 )
-def test_edge_cases_give_a_figure_or_a_reason(shape):
+def test_edge_cases_lose_only_the_figures_that_they_cannot_have(shape, unavailable):
     comparison = invented(**shape)
-    for analysis in catalogue().values():
-        finding = analysis.run(comparison)
-        assert finding.reason or drawn(finding, comparison), analysis.name
+    findings = {name: analysis.run(comparison) for name, analysis in catalogue().items()}
+    assert {name for name, finding in findings.items() if finding.reason} == unavailable
+    for name in findings.keys() - unavailable:
+        assert any(axes.has_data() for axes in drawn(findings[name], comparison).axes), name
 
 
 @pytest.mark.parametrize("name", catalogue())
@@ -336,6 +302,8 @@ def test_the_paper_preset_writes_each_figure(cli, tiny_models, data_dir):
     models, sizes = f"models=[{','.join(tiny_models)}]", ("task.limit=4", "ablation.sample=16")
     run = cli("+experiment=paper", "tasks=[boolq]", models, *sizes)
     for name in set(catalogue()) - {"self_agreement"}:
-        for ending, start in (("png", b"\x89PNG"), ("pdf", b"%PDF"), ("csv", b"")):
+        for ending, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
             assert (run.out / "figures" / f"{name}.{ending}").read_bytes().startswith(start)
+        drawn_values = run.table(f"figures/{name}.csv")[catalogue()[name].chart.value]
+        assert np.isfinite(drawn_values).any(), name
     assert "called twice" in (run.out / "report.html").read_text()

@@ -329,17 +329,14 @@ def test_help(cli):
 @pytest.mark.parametrize("group", ["experiment", "pool"])
 def test_every_preset_is_valid(group, cli, monkeypatch):
     seen = []
-    for command in ("run", "system_prompts"):
-        monkeypatch.setattr(
-            f"jaxfid.cli.commands.{command}.main", lambda space, _: seen.append(space)
-        )
+    monkeypatch.setattr("jaxfid.cli.commands.run.main", lambda space, _: seen.append(space))
     names = sorted(path.stem for path in (CONF / group).glob("*.yaml"))
     cli("-m", f"+{group}={','.join(names)}")
     assert len(seen) == len(names)
     for workspace in seen:
         assert workspace.tasks()
         assert chosen(workspace.settings.analyses)
-        assert all("/" in model.id or ":" in model.id for model in workspace.models)
+        assert all("/" in model.id or ":" in model.id for model in workspace.entries.values())
 
 
 def test_every_model_preset_is_valid():

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import zlib
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,19 +17,19 @@ from scipy import stats
 from support.api_servers import AMBIENT, KEY, ApiServer, error
 from support.reference import SMOL, SMOL_360, reference
 
-from jaxfid.cli.commands import system_prompts
-from jaxfid.config.settings import ModelSettings, Settings, SystemPromptSettings, TaskSettings
+from jaxfid.config.settings import Settings, SystemPromptSettings, TaskSettings
 from jaxfid.config.validation import validated
-from jaxfid.data.tasks import readout_of
+from jaxfid.data.plan import jobs_of
 from jaxfid.errors import JaxfidError
-from jaxfid.experiments.system_prompts.conditions import assemble_conditions, jobs_of, plans_of
+from jaxfid.experiments.system_prompts.conditions import assemble_conditions, plans_of
 from jaxfid.experiments.system_prompts.development import load_development
 from jaxfid.experiments.system_prompts.findings import findings_of
 from jaxfid.experiments.system_prompts.lineage import Node, diverse_nodes
-from jaxfid.experiments.system_prompts.prompts import SystemPrompts, read_prompts, write_prompts
+from jaxfid.experiments.system_prompts.prompts import SystemPrompts, as_yaml, read_prompts
 from jaxfid.experiments.system_prompts.search import optimise
 from jaxfid.experiments.system_prompts.transplant import SHUFFLES
-from jaxfid.experiments.system_prompts.workload import baseline_plan
+from jaxfid.pipeline import Pipeline
+from jaxfid.report.folder import OutputFolder
 from jaxfid.scorers.function import FunctionScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.workspace import Workspace
@@ -80,10 +81,16 @@ def model_of(name, log_odds):
 
 
 def measured(workspace, prompts):
-    plans, readout = plans_of(baseline_plan(workspace), prompts), readout_of(workspace.tasks()[0])
-    shelves = workspace.shelves(jobs_of(plans), readout)
-    conditions = assemble_conditions(prompts, plans, shelves, readout, workspace)
+    pipeline = Pipeline(workspace)
+    (work,) = pipeline.plan()
+    plans = plans_of(work.plan, prompts)
+    shelves = pipeline.score(work, jobs_of(plans.values()))
+    conditions = assemble_conditions(prompts, plans, partial(pipeline.assemble, work, shelves))
     return conditions, findings_of(conditions)[1]
+
+
+def write_prompts(path, prompts):
+    path.write_bytes(as_yaml(prompts))
 
 
 def pearson(x, y):
@@ -239,7 +246,8 @@ def test_the_control_tells_shrinking_from_following(tmp_path):
 def test_a_baseline_that_stays_best_gives_nulls_with_a_reason(tmp_path):
     models = [model_of(name, lambda _, n, name=name: noise(name, n)) for name in "ab"]
     write_prompts(tmp_path / "given.yaml", SystemPrompts([], {"a": SEED, "b": SEED}))
-    system_prompts.main(workspace_of(tmp_path, models, path=str(tmp_path / "given.yaml")), tmp_path)
+    workspace = workspace_of(tmp_path, models, enabled=True, path=str(tmp_path / "given.yaml"))
+    Pipeline(workspace).run(OutputFolder(tmp_path))
     voice = pd.read_csv(tmp_path / "figures/voice_transplant.csv")
     assert len(voice) == 2 and voice["r"].isna().all()
     assert "Not available: a signal is constant" in (tmp_path / "report.html").read_text()
@@ -297,13 +305,19 @@ def test_api_models_with_gaps_are_quoted_scored_and_compared(cli, server, tmp_pa
 
 
 def test_each_system_prompt_is_computed_once_a_model(tmp_path, tiny_models, monkeypatch):
-    engines, load = {}, LocalScorer.engine
-    monkeypatch.setattr(LocalScorer, "engine", lambda s: engines.setdefault(id(e := load(s)), e))
+    engines, load = set(), LocalScorer.engine
+
+    def noted(scorer):
+        engines.add(engine := load(scorer))
+        return engine
+
+    monkeypatch.setattr(LocalScorer, "engine", noted)
     texts = [f"{word} " * 60 for word in ("First", "Second", "Third")]
     prompts = SystemPrompts(texts, {tiny_models[0]: texts[0]})
     workspace = workspace_of(tmp_path, tiny_models[:1], rows=100)
-    jobs = jobs_of(plans_of(baseline_plan(workspace), prompts))
-    workspace.shelves(jobs, readout_of(workspace.tasks()[0]))
+    pipeline = Pipeline(workspace)
+    (work,) = pipeline.plan()
+    pipeline.score(work, jobs_of(plans_of(work.plan, prompts).values()))
 
     plain, needed, whole = reference(tiny_models[0]), 0, 0
     for system in (SEED, *texts):
@@ -311,7 +325,7 @@ def test_each_system_prompt_is_computed_once_a_model(tmp_path, tiny_models, monk
         lengths = [len(plain.ids(plain.text(system, f"Number {n}"))) for n in range(100)]
         needed += head + sum(length - head for length in lengths)
         whole += sum(lengths)
-    (engine,) = engines.values()
+    (engine,) = engines
     assert engine.work.tokens <= needed < whole / 4
 
 
@@ -336,7 +350,7 @@ def teaching(call):
 
 
 def reflector(server, provider="openai"):
-    url = server.url + "/v1" * (provider == "openai")
+    url = f"{server.url}/v1" if provider == "openai" else server.url
     return {"id": f"{provider}:teacher", "api": {"base_url": url, "retries": 0}}
 
 
@@ -461,7 +475,7 @@ def test_candidates_cover_as_much_of_the_tree_as_any_choice(links, count):
 
 
 def test_prompts_stay_text(tmp_path):
-    path, models = tmp_path / "given.yaml", [ModelSettings("owner/a"), ModelSettings("owner/b")]
+    path, models = tmp_path / "given.yaml", {"owner/a": "owner/a", "owner/b": "owner/b"}
     path.write_text("candidates: [yes, 007, null, '${x}']\nbest: {a: 1.50}")
     found = read_prompts(path, models)
     assert (found.candidates, found.best) == (["yes", "007", "null", "${x}"], {"owner/a": "1.50"})
@@ -485,4 +499,4 @@ def test_prompts_stay_text(tmp_path):
 def test_a_mistake_in_the_file_is_named(tmp_path, content, message):
     (tmp_path / "given.yaml").write_text(content)
     with pytest.raises(JaxfidError, match=message):
-        read_prompts(tmp_path / "given.yaml", [ModelSettings("small")])
+        read_prompts(tmp_path / "given.yaml", {"small": "small"})

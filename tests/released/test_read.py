@@ -9,13 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from support.studies import METRIC, study_of
 
 from jaxfid.analyses import catalogue
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import Settings
-from jaxfid.config.validation import validated
 from jaxfid.study.fidelity import Comparison
-from jaxfid.workspace import Workspace
 
 QWENS = tuple(f"qwen2.5-{size}b-instruct" for size in (0.5, 3, 7, 14))
 LLAMA, GPT = "published:llama3.1-70b-instruct", "published:gpt-4o"
@@ -30,14 +28,13 @@ def released(published_dir, tmp_path_factory):
     def comparison(task, models=("all",), path=published_dir, **ablation):
         values = {"models": [f"published:{name}" for name in models], "store": store}
         values |= {"published": {"path": str(path)}, "bootstrap": {"resamples": 20}}
-        workspace = Workspace(validated(Settings, values | {"ablation": ablation}))
-        return Comparison(workspace.study(Presets().task(task), None))
+        return Comparison(study_of(Presets().task(task), **values, ablation=ablation))
 
     return comparison
 
 
 def figure(comparison, metric, surrogate, target, statistic="r2"):
-    found = comparison.agreement(metric, [(surrogate, target)])
+    found = comparison.agreement(METRIC[metric], [(surrogate, target)])
     return found.value(statistic)[0], found.n[0]
 
 
@@ -92,11 +89,12 @@ def test_confidence_quintiles(cli, published_dir):
 def test_coverage_counts_prompts_that_the_files_omit(released):
     boolq, anli = released("boolq", ("gpt-4-1",)), released("anli_r3", ("gpt-4-1",))
     assert (len(boolq.study.prompts), len(anli.study.prompts)) == (3270, 1200)
-    assert boolq.scored_share("published:gpt-4-1", "pred") == pytest.approx(0.88, abs=0.005)
+    assert boolq.scored_share("published:gpt-4-1", METRIC["pred"]) == pytest.approx(0.88, abs=0.005)
     line = released("boolq", scope="all").headline.query("surrogate == @LLAMA and target == @GPT")
     line = line.query("metric == 'pred'").iloc[0]
     assert line["coverage"] == 3046 / 3270 and line["bounded_n"] > 3046
-    assert released("boolq", scope="all").coverage("attr", [(LLAMA, GPT)], np.array([27516])) == 1
+    everything = released("boolq", scope="all")
+    assert everything.coverage(METRIC["attr"], [(LLAMA, GPT)], np.array([27516])) == 1
 
 
 @pytest.mark.parametrize("task", ["anli_r1", "anli_r2"])
@@ -129,8 +127,7 @@ def test_word_files(released, published_dir):
 def test_the_sampled_words_are_the_released_ones(published_dir, data_dir, tmp_path):
     ablation = {"unit": "word", "scope": "all", "rules": "published", "sample": 10000}
     values = {"models": [LLAMA], "ablation": ablation, "store": str(tmp_path)}
-    workspace, task = Workspace(validated(Settings, values)), Presets().task("boolq")
-    study = workspace.study(task, workspace.plan(task))
+    study = study_of(Presets().task("boolq"), **values)
     assert len(study.segments) == 10000 and study.applies(LLAMA).all()
 
 

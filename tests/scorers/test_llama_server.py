@@ -10,7 +10,7 @@ from support.llama_server import MODEL, find_binary, llama_server
 from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings, Settings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Edit, Job, Prompt, Readout
-from jaxfid.scorers import make_scorer
+from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.store.store import Store
 
@@ -63,8 +63,8 @@ def log_odds(log_probs):
 
 @pytest.fixture(scope="module")
 def local(url, tmp_path_factory):
-    store, budget = Store(tmp_path_factory.mktemp("store")), Budget(BudgetSettings())
-    scorer = make_scorer(ModelSettings(id=MODEL), Settings(dtype="float32"), store, budget)
+    store = Store(tmp_path_factory.mktemp("store"))
+    scorer = LocalScorer(ModelSettings(id=MODEL), Settings(dtype="float32"), store)
     return {
         key: np.asarray(score.values["log_probs"]) for key, score in scores(scorer, JOBS).items()
     }

@@ -46,7 +46,7 @@ def encoder_with(template, folder, adds_bos=False):
 
 def text_under(encoder, prompt, edit):
     encoded = encoder.encode(prompt)
-    return encoder.tokenizer.decode(encoded.tokens[encoded.tokens_of(edit)])
+    return encoder.tokenizer.decode(encoded.tokens[encoded.tokens_of(prompt, edit)])
 
 
 @given(st.none() | st.text(max_size=30), st.text(max_size=60))
@@ -87,7 +87,7 @@ def test_repeated_words_get_their_own_tokens(smol):
     edits = [Edit("user", *span) for span in words(prompt.user)]
     texts = [text_under(smol, prompt, edit) for edit in edits]
     assert texts == ["Fine", " .", " Fine", " .", " Café", " 🙂", " ?"]
-    starts = [encoded.tokens_of(edit).start for edit in [Edit("system", 0, 4), *edits]]
+    starts = [encoded.tokens_of(prompt, edit).start for edit in [Edit("system", 0, 4), *edits]]
     assert starts == sorted(set(starts))
 
 

@@ -41,7 +41,7 @@ class Rig:
     def __init__(self, service, server, store):
         self.service, self.server, self.store = service, server, store
         self.id = "openai:m" if service == "openai" else "gemini:m"
-        self.url = server.url + "/v1" * (service == "openai")
+        self.url = f"{server.url}/v1" if service == "openai" else server.url
         self.calls = server.calls
 
     def parts(self, caps=None, **api):

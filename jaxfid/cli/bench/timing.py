@@ -16,6 +16,7 @@ from jaxfid.errors import JaxfidError
 from jaxfid.models.sharding import count_parameters
 from jaxfid.records import Job, Readout, label_totals, log_odds_of
 from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.signals.outputs import LOG_PROBS
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Timing:
         for score in self.scorer.sweep(engine, self.jobs, self.readout):
             if score.status != "ok":
                 raise JaxfidError(f"A benchmark prompt cannot be scored: {score.note}.")
-            scores[score.prompt.key(score.edit)] = score.values["log_probs"]
+            scores[score.prompt.key(score.edit)] = score.values[LOG_PROBS.name]
         ordered = [scores[job.prompt.key(edit)] for job in self.jobs for edit in job.variants]
         return log_odds_of(label_totals(np.array(ordered)))
 
@@ -71,9 +72,8 @@ class Timing:
                 started = time.perf_counter()
                 answers[name] = method()
                 seconds[name] = time.perf_counter() - started
-                if (
-                    name == "jaxfid"
-                ):  # A shared machine's rate drifts, so it is taken on both sides.
+                # A shared machine's rate drifts, so it is taken on both sides of jaxfid's turn.
+                if name == "jaxfid":
                     probed.append(np.mean([before, probe()], axis=0))
             rounds.append(seconds)
             timed = ", ".join(f"{name} {value:.1f} s" for name, value in seconds.items())

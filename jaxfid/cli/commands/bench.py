@@ -19,17 +19,18 @@ from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import Task, load_task, readout_of
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Job, Readout
-from jaxfid.report.files import write_table
+from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import config_of, versions
 from jaxfid.report.terminal import print_table
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.store.atomic import write_json
 from jaxfid.workspace import Workspace
 
 
-def main(workspace: Workspace, out: Path) -> None:
+def main(workspace: Workspace, out: OutputFolder) -> None:
     settings, bench = workspace.settings, workspace.settings.bench
-    needed = ["torch"] * bool(bench.baselines) + ["captum"] * ("captum" in bench.baselines)
+    needed = ["torch"] if bench.baselines else []
+    if "captum" in bench.baselines:
+        needed.append("captum")
     if absent := [name for name in needed if not find_spec(name)]:
         raise JaxfidError(
             f"The baselines need {listed(absent)}. Install jaxfid's `bench` extra, or set "
@@ -40,17 +41,17 @@ def main(workspace: Workspace, out: Path) -> None:
             write_shape(bench.shape, Path(folder))
             scorer = RandomScorer(ModelSettings(folder, bench.shape), settings, workspace.store)
             table = _measure(workspace, scorer)
-        elif workspace.scorers and isinstance(workspace.scorers[0], LocalScorer):
-            with closing(workspace.scorers[0]) as local:
+        elif workspace.names[0] in workspace.local:
+            with closing(workspace.local[workspace.names[0]]) as local:
                 table = _measure(workspace, local)
         else:
             raise JaxfidError("command=bench needs a model with weights, or bench.shape=NAME.")
     if not devices.is_leader():
         return
-    write_table(out / "bench.csv", table)
-    write_json(out / "manifest.json", {"versions": versions(), "config": config_of(settings)})
+    out.write_table("bench.csv", table)
+    out.write_json("manifest.json", {"versions": versions(), "config": config_of(settings)})
     _print(table)
-    print(f"Figures: {out / 'bench.csv'}")
+    print(f"Figures: {out.path / 'bench.csv'}")
     if not table["agrees"].all():
         differing = table.loc[~table["agrees"], "method"].unique().tolist()
         raise JaxfidError(f"The answers of {listed(differing)} differ from jaxfid's.")
@@ -115,27 +116,22 @@ def _measure(workspace: Workspace, scorer: LocalScorer) -> pd.DataFrame:
 
 
 def _print(table: pd.DataFrame) -> None:
-    header = [
-        "method",
-        "seconds",
-        "ablations/s",
-        "tree tokens/s",
-        "jaxfid is",
-        "of ceiling",
-        "differs by",
-    ]
     for unit, own in table.groupby("unit", sort=False):
         first = own.iloc[0]
         lines = [
-            (
-                *(line.method, f"{line.seconds:.2f}", f"{line.ablations_per_second:,.1f}"),
-                *(f"{line.tree_tokens_per_second:,.0f}", f"{line.jaxfid_speedup:.2f}x"),
-                *(f"{line.share_of_ceiling:.0%}", f"{line.largest_difference:.1e}"),
-            )
+            {
+                "method": line.method,
+                "seconds": f"{line.seconds:.2f}",
+                "ablations/s": f"{line.ablations_per_second:,.1f}",
+                "tree tokens/s": f"{line.tree_tokens_per_second:,.0f}",
+                "jaxfid is": f"{line.jaxfid_speedup:.2f}x",
+                "of ceiling": f"{line.share_of_ceiling:.0%}",
+                "differs by": f"{line.largest_difference:.1e}",
+            }
             for line in own.itertuples()
         ]
         work = f"{first.ablations:,} {unit}s of {first.prompts} {first.task} prompts"
-        print_table(f"{first.model}, {first['dtype']}, {first.device}: {work}", header, lines)
+        print_table(f"{first.model}, {first['dtype']}, {first.device}: {work}", lines)
         print(
             f"Matmul rate {first.matmul_gflops:,.0f} GFLOP/s; padding {first.padding:.1%}; "
             f"{first.shapes:.0f} chunk shapes; {first.compilations:.0f} programs compiled or "

@@ -1,27 +1,22 @@
 """`command=check`: what a run would do and cost. Loads no weights, and calls no API."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 
 from jaxfid import devices
 from jaxfid.auditing.decision import FEWEST_PROMPTS
 from jaxfid.config.settings import BudgetSettings
 from jaxfid.data.plan import Plan
-from jaxfid.data.tasks import readout_of
 from jaxfid.engine.sizing import working_bytes
 from jaxfid.engine.tree import shared_length
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.experiments.system_prompts.workload import foreseen
 from jaxfid.models.sharding import count_parameters, weight_bytes
-from jaxfid.records import Job, Prompt, Readout
-from jaxfid.released.join import check_rows
+from jaxfid.pipeline import Pipeline
+from jaxfid.records import Conversation, Job, Readout
+from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_table
-from jaxfid.results import requested
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.sweep import context_problem
 from jaxfid.scorers.local.targets import completion_targets, label_targets
-from jaxfid.scorers.remote import RemoteScorer
 from jaxfid.scorers.remote.budget import Quote
 from jaxfid.study.scoring import pending
 from jaxfid.workspace import Workspace
@@ -29,20 +24,16 @@ from jaxfid.workspace import Workspace
 _SAMPLED_JOBS, _SHOWN_SEGMENTS = 40, 20
 
 
-def main(workspace: Workspace, out: Path) -> None:
-    settings, quotes = workspace.settings, []
-    _, extras = requested(settings)
-    steered, covered = foreseen(workspace) if settings.system_prompts.enabled else ([], "")
-    for task in workspace.tasks():
-        plan, releases = workspace.plan(task), workspace.releases(task)
-        workspace.check_target(releases)
-        for name, released in releases.items():
+def main(workspace: Workspace, out: OutputFolder) -> None:
+    pipeline, settings = Pipeline(workspace), workspace.settings
+    experiment, quotes, covered = pipeline.experiment(), [], ""
+    for work in pipeline.plan():
+        for name, released in work.releases.items():
             print(f"{name}: {len(released.rows):,} released prompts; nothing to score.")
-        if plan is not None:
-            check_rows(plan, releases)
-            _print_plan(plan)
-            readout = replace(readout_of(task), extras=extras)
-            quotes += _print_models(workspace, plan, steered or plan.jobs, readout)
+        if work.plan:
+            jobs, covered = experiment.foreseen(work.plan) if experiment else (work.jobs, "")
+            _print_plan(work.plan)
+            quotes += _print_models(workspace, work.plan, jobs, work.readout)
     if quotes:
         _print_total(quotes, settings.budget)
     if covered:
@@ -61,9 +52,12 @@ def _print_plan(plan: Plan) -> None:
         row = plan.segments["row"].iloc[0]
         own = plan.segments[plan.segments["row"] == row]
         shown = own.head(_SHOWN_SEGMENTS).itertuples()
-        lines = [(one.role, f"{one.start}-{one.end}", repr(one.text)) for one in shown]
+        lines = [
+            {"role": one.role, "span": f"{one.start}-{one.end}", "text": repr(one.text)}
+            for one in shown
+        ]
         title = f"Segments of row {row} ({len(lines)} of {len(own)})"
-        print_table(title, ["role", "span", "text"], lines, texts=3)
+        print_table(title, lines, texts=3)
 
 
 def _print_models(
@@ -71,27 +65,27 @@ def _print_models(
 ) -> list[Quote]:
     """In the order of a run, where a prompt too long for a local model is never paid for."""
     quotes = []
-    for scorer in sorted(workspace.scorers, key=lambda one: not isinstance(one, LocalScorer)):
-        print(f"\n== {scorer.name}")
+    for name in [*workspace.local, *workspace.remote]:
+        print(f"\n== {name}")
         try:
-            if isinstance(scorer, LocalScorer):
+            if scorer := workspace.local.get(name):
                 _print_prompt(scorer, plan.jobs[0].prompt, readout)
                 jobs = _fitting(scorer, plan, jobs, readout)
                 _print_work(workspace, scorer, jobs, readout)
-            elif isinstance(scorer, RemoteScorer):
+            else:
                 _print_request(plan.jobs[0].prompt, readout)
-                quotes.append(scorer.quote(jobs, readout))
+                quotes.append(workspace.remote[name].quote(jobs, readout))
                 _print_quote(quotes[-1])
         except JaxfidError as error:  # The other models are still worth seeing.
-            workspace.scoring.failures[scorer.name] = error
+            workspace.scoring.failures[name] = error
             print("This model cannot run; the reason follows at the end.")
-    distinct = len({job.prompt.user for job in jobs})
+    distinct = len({job.prompt.dialogue for job in jobs})
     if workspace.settings.target and distinct < FEWEST_PROMPTS:
         print(f"\nA verdict needs {FEWEST_PROMPTS} distinct prompts, and there are {distinct}.")
     return quotes
 
 
-def _print_prompt(scorer: LocalScorer, prompt: Prompt, readout: Readout) -> None:
+def _print_prompt(scorer: LocalScorer, prompt: Conversation, readout: Readout) -> None:
     print(scorer.encoder.format.render(prompt).text + "▮")
     info = scorer.describe(readout)
     for label, tokens in info.details.get("label_tokens", {}).items():
@@ -110,8 +104,8 @@ def _fitting(scorer: LocalScorer, plan: Plan, jobs: Sequence[Job], readout: Read
         for prompt, length in lengths.items()
     }
     # A row is left out if it is too long under any system prompt.
-    refused = {(p.user, p.completion): why for p, why in problems.items() if why}
-    whys = {row: refused.get((p.user, p.completion)) for row, p in plan.task.prompts.items()}
+    refused = {(p.dialogue, p.completion): why for p, why in problems.items() if why}
+    whys = {row: refused.get((p.dialogue, p.completion)) for row, p in plan.task.prompts.items()}
     rows = [f"row {row} ({why})" for row, why in whys.items() if why]
     jobs = [job for job in jobs if not problems[job.prompt]]
     scorer.longest = max((lengths[job.prompt] for job in jobs), default=1)
@@ -157,10 +151,9 @@ def _tree_tokens(scorer: LocalScorer, jobs: Sequence[Job]) -> int:
     return total * len(jobs) // max(len(sample), 1)
 
 
-def _print_request(prompt: Prompt, readout: Readout) -> None:
-    if prompt.system is not None:
-        print(f"[system] {prompt.system}")
-    print(f"[user] {prompt.user}")
+def _print_request(prompt: Conversation, readout: Readout) -> None:
+    for role, text in prompt.messages:
+        print(f"[{role}] {text}")
     for label, spellings in zip(readout.labels, readout.spellings, strict=True):
         print(f"Tokens that count as {label!r}: {', '.join(repr(s) for s in spellings if s)}")
     print("Only a run shows whether each label is one token there, and each prompt short enough.")
@@ -182,7 +175,9 @@ def _print_total(quotes: Sequence[Quote], budget: BudgetSettings) -> None:
     """All models and tasks of a run share one budget."""
     calls, usd = sum(quote.calls for quote in quotes), sum(quote.usd or 0 for quote in quotes)
     prices = [quote.usd is not None for quote in quotes]
-    cost = f", about ${usd:,.4f}{'' if all(prices) else ' where a price is known'}" * any(prices)
+    cost = f", about ${usd:,.4f}" if any(prices) else ""
+    if any(prices) and not all(prices):
+        cost += " where a price is known"
     print(
         f"\nIn all: {calls:,} calls{cost}. The caps are budget.max_calls={budget.max_calls} and "
         f"budget.max_usd={budget.max_usd:g}."

@@ -1,25 +1,23 @@
 """`command=convert`: each local model as an Orbax checkpoint, usable as an entry of `models`."""
 
-from pathlib import Path
-
 from jaxfid import devices
 from jaxfid.errors import JaxfidError
 from jaxfid.models import orbax_io
 from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER
 from jaxfid.models.loading import read_weights
-from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.report.folder import OutputFolder
 from jaxfid.store.atomic import write_bytes, write_json
 from jaxfid.study.names import file_names
 from jaxfid.workspace import Workspace
 
 
-def main(workspace: Workspace, out: Path) -> None:
-    scorers = [scorer for scorer in workspace.scorers if isinstance(scorer, LocalScorer)]
-    if len(scorers) < len(workspace.models):
+def main(workspace: Workspace, out: OutputFolder) -> None:
+    scorers = list(workspace.local.values())
+    if len(scorers) < len(workspace.names):
         raise JaxfidError("Only models with weights can be converted. Remove the others.")
     folders = file_names([scorer.name for scorer in scorers])
     for scorer in scorers:
-        folder, checkpoint = out / folders[scorer.name], scorer.checkpoint
+        folder, checkpoint = out.path / folders[scorer.name], scorer.checkpoint
         if folder.resolve() == checkpoint.folder.resolve():
             raise JaxfidError(f"{folder} is the model itself. Choose another out=DIR.")
         scorer.geometry()

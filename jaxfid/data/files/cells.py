@@ -154,10 +154,12 @@ def header_line(grid: Sequence[Sequence[str]], wanted: Sequence[str]) -> tuple[i
     filled = [sum(bool(cell.strip()) for cell in line) for line in top]
     # In a wide table, a line with one filled cell is a title even if it reads like a column.
     wide = 2 * sum(count > 1 for count in filled) > len(top)
-    best = max(
-        range(len(top)),
-        key=lambda i: (found[i], filled[i] > 1 and wide if found[i] else filled[i], -i),
-    )
+
+    def merit(line: int) -> tuple[int, int, int]:
+        width = int(wide and filled[line] > 1) if found[line] else filled[line]
+        return found[line], width, -line
+
+    best = max(range(len(top)), key=merit)
     return best, found[best]
 
 

@@ -8,12 +8,13 @@ import pandas as pd
 
 from jaxfid.metrics.agreement import FEWEST_ROWS
 from jaxfid.metrics.bootstrap import Draws, interval
-from jaxfid.study.study import Reading
+from jaxfid.study.fidelity import BOUNDED
+from jaxfid.study.scores import Reading
 
 
 def estimate(draws: Draws, n: Any, name: str = "value", prefix: str = "") -> dict[str, Any]:
-    """A figure and its interval. One prompt resamples only to itself, so it has none."""
-    low, high = (np.where(np.asarray(n) > 1, end, np.nan)[()] for end in interval(draws))
+    """A figure on `n` prompts, and its interval."""
+    low, high = interval(draws, n)
     return {name: draws[..., 0][()], f"{prefix}lo": low, f"{prefix}hi": high}
 
 
@@ -30,6 +31,6 @@ def with_bounded(table_of: Callable[[Reading], pd.DataFrame], value: str = "valu
     table = table_of("listed")
     second = table_of("bounded") if (table["coverage"] < 1).any() else table
     gains = second["n"] > table["n"]
-    names = {"bounded": value, "bounded_lo": "lo", "bounded_hi": "hi", "bounded_n": "n"}
-    table = table.assign(**{new: second[old].where(gains) for new, old in names.items()})
+    second = second.rename(columns={value: "value"})
+    table = table.assign(**{column: second[part].where(gains) for part, column in BOUNDED.items()})
     return table.astype({"bounded_n": "Int64"})

@@ -1,6 +1,6 @@
 """Every model under every system prompt, on the same rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -9,11 +9,10 @@ from jaxfid.data.plan import Plan, make_plan
 from jaxfid.errors import JaxfidError
 from jaxfid.experiments.system_prompts.prompts import SystemPrompts
 from jaxfid.metrics.agreement import Series
-from jaxfid.records import Job, Readout
-from jaxfid.store.store import Shelf
+from jaxfid.signals.outputs import PRED
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import Reading, Study
-from jaxfid.workspace import Workspace
+from jaxfid.study.scores import Reading
+from jaxfid.study.study import Study
 
 BASELINE = "baseline"
 
@@ -35,7 +34,7 @@ class Conditions:
 
     def level(self, condition: str, model: str, reading: Reading) -> Series:
         """The log-odds; a vector for each prompt where the task compares all pairs of labels."""
-        return Comparison(self.studies[condition]).series(model, "pred", reading)
+        return Comparison(self.studies[condition]).series(model, PRED, reading)
 
     def shift(self, condition: str, model: str, reading: Reading) -> Series:
         return self.level(condition, model, reading) - self.level(BASELINE, model, reading)
@@ -59,26 +58,15 @@ def plans_of(baseline: Plan, prompts: SystemPrompts) -> dict[str, Plan]:
     }
 
 
-def jobs_of(plans: Mapping[str, Plan]) -> list[Job]:
-    """One list, so that a model loads once and meets each system prompt once."""
-    jobs: dict[str, Job] = {}
-    for plan in plans.values():
-        for job in plan.jobs:
-            jobs.setdefault(job.prompt.key(), job)
-    return list(jobs.values())
-
-
 def assemble_conditions(
     prompts: SystemPrompts,
     plans: Mapping[str, Plan],
-    shelves: Mapping[str, Shelf],
-    readout: Readout,
-    workspace: Workspace,
+    assemble: Callable[[Plan], Study],
 ) -> Conditions:
     def study_of(name: str, skipped: dict[int, str]) -> Study:
         plan = replace(plans[name], task=replace(plans[name].task, skipped=skipped))
         try:
-            return workspace.assemble(plan, shelves, readout)
+            return assemble(plan)
         except JaxfidError as error:
             raise JaxfidError(f"Under {name}: {error}") from None
 

@@ -1,6 +1,6 @@
-"""The experiment's tables as figures of the report, and as a summary in the terminal."""
+"""The experiment's tables as figures of the report, and as summaries for the terminal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import pandas as pd
@@ -11,7 +11,8 @@ from jaxfid.experiments.system_prompts import transfer
 from jaxfid.experiments.system_prompts.conditions import Conditions
 from jaxfid.experiments.system_prompts.response import Response
 from jaxfid.experiments.system_prompts.transplant import SHUFFLES, Transplant
-from jaxfid.report.terminal import print_table
+from jaxfid.results import Summary
+from jaxfid.signals.outputs import PRED
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.names import short_names
 
@@ -122,7 +123,7 @@ def _coverage(conditions: Conditions) -> Coverage | None:
     """Each model's under its worst condition; None where nothing is missing."""
     studies = list(map(Comparison, conditions.studies.values()))
     least: dict[str, tuple[float, ...]] = {
-        name: (min(study.scored_share(name, "pred") for study in studies),)
+        name: (min(study.scored_share(name, PRED) for study in studies),)
         for name in conditions.baseline.models
     }
     return Coverage(least, []) if min(least.values()) < (1,) else None
@@ -140,20 +141,15 @@ def _by_measure(table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def print_tables(tables: dict[str, pd.DataFrame]) -> None:
-    def show(title: str, table: pd.DataFrame, keys: Sequence[str]) -> None:
-        lines = [
-            [line[key] for key in keys]
-            + [f"{line['value']:.3f}", f"{line['lo']:.3f} to {line['hi']:.3f}"]
-            + [f"{line['n']:,}", f"{line['coverage']:.0%}"]
-            for line in table.dropna(subset="value").to_dict("records")
-        ]
-        if lines:
-            print_table(title, [*keys, "value", "95% interval", "n", "coverage"], lines, len(keys))
-
+def summaries_of(tables: dict[str, pd.DataFrame]) -> list[Summary]:
+    summaries = []
     if (table := tables.get("condition_fidelity")) is not None:
         title = "Fidelity by system prompt (mean r² or RV over all pairs)"
-        show(title, table[table["group"] == "all pairs"], ["set", "metric"])
+        summaries.append(Summary(title, table[table["group"] == "all pairs"], ("set", "metric")))
     if (table := tables.get("susceptibility")) is not None:
-        table = table.sort_values("rank", kind="stable")
-        show("Susceptibility (mean voice-transplant r)", table, ["recipient", "measure"])
+        title, table = (
+            "Susceptibility (mean voice-transplant r)",
+            table.sort_values("rank", kind="stable"),
+        )
+        summaries.append(Summary(title, table, ("recipient", "measure")))
+    return summaries

@@ -1,7 +1,7 @@
 """The system prompts of an experiment, and the YAML file that holds them."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,8 @@ from typing import Any
 import yaml
 
 from jaxfid.config.presets import read_yaml
-from jaxfid.config.settings import ModelSettings
 from jaxfid.data.files.cells import check_text
 from jaxfid.errors import JaxfidError, listed, unknown
-from jaxfid.records import Scorer
-from jaxfid.store.atomic import write_bytes
 from jaxfid.study.names import short_names
 
 _FORM = "`candidates: [text, ...]` and `best: {model: text}`"
@@ -42,7 +39,8 @@ class SystemPrompts:
         return self.shared | {best_of(model): text for model, text in self.best.items()}
 
 
-def read_prompts(path: Path, models: Sequence[ModelSettings | Scorer]) -> SystemPrompts:
+def read_prompts(path: Path, ids: Mapping[str, str]) -> SystemPrompts:
+    """`ids` has each model's id under its name."""
     # This loader has no numbers, booleans or nulls, so a prompt such as `yes` stays text.
     content = read_yaml(path, yaml.BaseLoader)
     for key in content.keys() - {"candidates", "best"}:
@@ -58,9 +56,9 @@ def read_prompts(path: Path, models: Sequence[ModelSettings | Scorer]) -> System
             )
         check_text(text, f"{name} in {path}")
 
-    keys = _keys_of(models, best)
+    keys = _keys_of(ids, best)
     spare = [key for key in best if key not in keys.values()]
-    lacking = [model.name for model in models if model.name not in keys]
+    lacking = [name for name in ids if name not in keys]
     if spare and lacking:
         raise unknown(f"model under `best` in {path}", spare[0], lacking)
     notes = []
@@ -73,20 +71,19 @@ def read_prompts(path: Path, models: Sequence[ModelSettings | Scorer]) -> System
     return SystemPrompts(candidates, {name: best[key] for name, key in keys.items()}, tuple(notes))
 
 
-def _keys_of(models: Sequence[ModelSettings | Scorer], best: dict[str, str]) -> dict[str, str]:
+def _keys_of(ids: Mapping[str, str], best: dict[str, str]) -> dict[str, str]:
     """The key that stands for each model: its name, its id or its short name."""
-    short, keys = short_names([model.name for model in models]), {}
-    for model in models:
-        aliases = (model.name, getattr(model, "id", model.name), short[model.name])
-        if key := next((alias for alias in aliases if alias in best), None):
-            keys[model.name] = key
+    keys = {}
+    for name, short in short_names(list(ids)).items():
+        if key := next((alias for alias in (name, ids[name], short) if alias in best), None):
+            keys[name] = key
     return keys
 
 
-def write_prompts(path: Path, prompts: SystemPrompts) -> None:
+def as_yaml(prompts: SystemPrompts) -> bytes:
     content = {"candidates": prompts.candidates, "best": prompts.best}
     text = yaml.dump(content, None, _Dumper, allow_unicode=True, sort_keys=False, width=sys.maxsize)
-    write_bytes(path, text.encode())
+    return text.encode()
 
 
 class _Dumper(yaml.SafeDumper):

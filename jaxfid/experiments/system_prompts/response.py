@@ -12,9 +12,10 @@ from jaxfid.experiments.system_prompts.columns import why_null, with_bounded
 from jaxfid.experiments.system_prompts.conditions import BASELINE, Conditions
 from jaxfid.experiments.system_prompts.prompts import best_of
 from jaxfid.metrics.agreement import agree
-from jaxfid.metrics.bootstrap import interval, mean_over
+from jaxfid.metrics.bootstrap import Correction, interval, mean_over
+from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.fidelity import Pair
-from jaxfid.study.study import Reading
+from jaxfid.study.scores import Reading
 
 
 class Response:
@@ -49,20 +50,27 @@ class Response:
     def _measure(self, reading: Reading) -> pd.DataFrame:
         study, lines, sides = self.conditions.baseline, [], []
         infos = {name: scores.info for name, scores in study.models.items()}
-        for metric, series in (("pred", self.conditions.level), ("attr", self.conditions.shift)):
+        for metric, series in ((PRED, self.conditions.level), (ATTR, self.conditions.shift)):
             for pair in pairs_of(study.models):
                 # These figures are symmetric, so a pair counts once, in either order's groups.
                 groups = list(dict.fromkeys(groups_of(pair, infos) + groups_of(pair[::-1], infos)))
                 for kind, name, (first, second) in self._cases(pair):
-                    if (metric, name) != ("attr", BASELINE):
-                        lines.append((kind, name, *pair, metric, groups))
+                    if (metric, name) != (ATTR, BASELINE):
+                        lines.append(
+                            {
+                                "set": kind,
+                                "condition": name,
+                                "surrogate": pair[0],
+                                "target": pair[1],
+                            }
+                            | {"metric": metric.name, "group": groups}
+                        )
                         sides.append(
                             (series(first, pair[0], reading), series(second, pair[1], reading))
                         )
         found = agree(sides, study.cluster, study.weights)
         value, (low, high) = found.value(found.headline), found.interval(found.headline)
-        keys = ["set", "condition", "surrogate", "target", "metric", "group"]
-        return pd.DataFrame(lines, columns=keys).assign(
+        return pd.DataFrame(lines).assign(
             statistic=found.headline,
             value=value,
             lo=low,
@@ -87,10 +95,7 @@ def _mean(lines: pd.DataFrame) -> dict[str, Any]:
     low, high = defined["lo"].min(), defined["hi"].max()
     if len(defined) > 1 and np.isfinite(high):
         draws = mean_over(np.stack(list(defined["draws"])))
-        # Chance adds about 1/n to each r², and resampling adds it again; averaging cancels
-        # neither. Left in, they would keep the mean of many unrelated pairs away from zero.
-        bias = mean_over(draws[1:]) - draws[0]
-        low, high = np.clip(np.array(interval(draws)) - [bias + max(bias, 0), bias], 0, 1)
+        low, high = interval(draws, correction=Correction.CENTRED, limits=(0, 1))
         low = low if defined["lo"].any() else 0.0
     used = defined if len(defined) else lines
     return {

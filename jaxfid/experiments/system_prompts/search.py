@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 
 from jaxfid import devices
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.settings import API_PROVIDERS, TaskSettings
 from jaxfid.data.tasks import readout_of
 from jaxfid.errors import JaxfidError, unknown
 from jaxfid.experiments.system_prompts.development import Example, load_development
 from jaxfid.experiments.system_prompts.lineage import Node, best_node, diverse_nodes
 from jaxfid.experiments.system_prompts.prompts import SystemPrompts
 from jaxfid.records import SPELLINGS, Job, Prompt, Readout, Scorer, label_totals
-from jaxfid.scorers import api_of, provider_of
 from jaxfid.scorers.remote import ChatModel
+from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.study.scoring import Scoring, keys_of, pending
 from jaxfid.workspace import Workspace
 
@@ -37,28 +37,30 @@ class StoredAnswers:
         if left := pending(self.scorer, self.shelf, list(dict.fromkeys(jobs)), self.readout):
             self.scorer.prepare(left, self.readout)
             self.scoring.fill(self.scorer, self.shelf, left, self.readout, quiet=True)
-        values = self.shelf.read(keys_of(jobs), frozenset(), ["log_probs"]).values
-        if "log_probs" not in values:
+        values = self.shelf.read(keys_of(jobs), frozenset(), [LOG_PROBS.name]).values
+        if LOG_PROBS.name not in values:
             return [None] * len(jobs)
-        totals = label_totals(values["log_probs"].reshape(len(jobs), -1, SPELLINGS).astype(float))
+        totals = label_totals(
+            values[LOG_PROBS.name].reshape(len(jobs), -1, SPELLINGS).astype(float)
+        )
         return [None if np.isnan(row).all() else labels[np.nanargmax(row)] for row in totals]
 
 
 def reflector_of(workspace: Workspace) -> ChatModel:
-    settings, own = workspace.settings, workspace.settings.system_prompts
+    own = workspace.settings.system_prompts
     model = workspace.presets.model(own.reflector) if own.reflector else None
-    if model is None or provider_of(model) not in ("openai", "gemini"):
+    if model is None or model.provider not in API_PROVIDERS:
         raise JaxfidError(
             "Set system_prompts.reflector to a chat model behind an API, such as gpt-5.2, "
             f"openai:NAME or gemini:NAME. {_OR_GIVE}"
         )
-    api = api_of(model, settings)
+    api = workspace.api_of(model)
     return ChatModel(model, api, workspace.store, workspace.budget, own.reflector_max_tokens)
 
 
 def source_of(workspace: Workspace) -> str:
     """The model whose run supplies the shared candidates."""
-    names = [model.name for model in workspace.models]
+    names = workspace.names
     source = workspace.settings.system_prompts.source or workspace.settings.target or names[0]
     if source not in names:
         raise unknown("system_prompts.source", source, names)
@@ -68,7 +70,7 @@ def source_of(workspace: Workspace) -> str:
 def optimise(workspace: Workspace, task: TaskSettings) -> tuple[SystemPrompts, pd.DataFrame]:
     """The prompts, and a table of every run's tree."""
     settings, source = workspace.settings.system_prompts, source_of(workspace)
-    _check_possible(workspace)
+    _check_possible()
     from jaxfid.experiments.system_prompts.evolution import evolve
 
     development, trees = load_development(task, settings), {}
@@ -109,12 +111,7 @@ def optimise(workspace: Workspace, task: TaskSettings) -> tuple[SystemPrompts, p
     return prompts, pd.DataFrame(lines).astype({"parent": "Int64", "candidate": "Int64"})
 
 
-def _check_possible(workspace: Workspace) -> None:
-    if workspace.settings.command == "compare":
-        raise JaxfidError(
-            "command=compare reads stored scores, and does not optimise. Set system_prompts.path "
-            "to the system_prompts.yaml of the earlier run."
-        )
+def _check_possible() -> None:
     if devices.several_hosts():
         raise JaxfidError(
             "An optimisation runs on one host. Run it there, then give its system_prompts.yaml "

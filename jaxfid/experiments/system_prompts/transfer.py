@@ -14,7 +14,7 @@ from jaxfid.experiments.system_prompts.conditions import Conditions
 from jaxfid.experiments.system_prompts.prompts import best_of
 from jaxfid.metrics.bootstrap import weighted_mean
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import ModelScores
+from jaxfid.study.scores import ModelScores
 
 #: A value for each prompt, from a model's scores before and after; NaN where either has none.
 Contrast = Callable[[ModelScores, ModelScores], Float[np.ndarray, " prompts"]]

@@ -17,7 +17,7 @@ from jaxfid.experiments.system_prompts.prompts import best_of
 from jaxfid.experiments.system_prompts.transfer import need_donors
 from jaxfid.metrics.agreement import Series, agree
 from jaxfid.metrics.bootstrap import Draws, mean_over
-from jaxfid.study.study import Reading
+from jaxfid.study.scores import Reading
 
 #: The control is a mean over this many shuffles, since one would be as noisy as r itself.
 SHUFFLES = 20

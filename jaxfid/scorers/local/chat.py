@@ -1,7 +1,7 @@
-"""Renders a prompt as a model's text, knowing where each message was placed."""
+"""Renders a conversation as a model's text, knowing where each message was placed."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from jaxfid.errors import JaxfidError, first_line
-from jaxfid.records import ROLES, Prompt, Role
+from jaxfid.records import Conversation, Message
 
 #: Templates that read the clock get this day, so that tokens are the same tomorrow.
 _TODAY = datetime(2024, 7, 26)
@@ -23,10 +23,14 @@ _STOPPED_CLOCK = (
     + " }}{% endmacro %}{{ '' }}"
 )
 
-#: Stand-ins for the messages. Their padding shows whether a template trims.
-_MARKS: dict[Role, str] = {role: f"\U000f0000{role}\U000f0001" for role in ROLES}
+#: Stand-ins for the messages are padded, which shows whether a template trims.
 _PAD = "\t "
-_MARKED = re.compile(rf"({_PAD})?\U000f0000(\w+)\U000f0001({_PAD})?")
+_MARKED = re.compile(rf"({_PAD})?\U000f0000(\d+)\U000f0001({_PAD})?")
+_OTHER_TEMPLATE = "Give the model `template: plain`, or another chat_template.jinja."
+
+
+def _mark(turn: int) -> str:
+    return f"\U000f0000{turn}\U000f0001"
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,26 @@ class Placed:
 
 @dataclass(frozen=True)
 class Rendered:
+    """`messages` is keyed by turn. A prefill counts as the turn after the last."""
+
     text: str
-    messages: dict[Role, Placed]
+    messages: dict[int, Placed]
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """Where a template puts a message, and its own text that follows."""
+
+    turn: int
+    trims_start: bool
+    trims_end: bool
+    following: str
+
+
+@dataclass(frozen=True)
+class _Frame:
+    opening: str
+    gaps: list[_Gap]
 
 
 class ChatFormat:
@@ -62,66 +84,72 @@ class ChatFormat:
             tokenizer("a")["input_ids"][:1] != tokenizer.encode("a", add_special_tokens=False)[:1]
         )
         self._opening = tokenizer.bos_token or "" if adds_bos else ""
-        self._frame: Callable[[str | None, str, bool], list[Any]] = cache(self._split_frame)
+        self._frame: Callable[[tuple[Message, ...], bool], _Frame] = cache(self._frame_around)
         self.merges_system = not self.plain and not self._takes_system()
 
-    def render(self, prompt: Prompt) -> Rendered:
+    def render(self, prompt: Conversation) -> Rendered:
         # Templates treat blank messages specially, so those are rendered as they are.
-        system, user = (
-            _PAD + _MARKS[role] + _PAD if text and not text.isspace() else text
-            for role, text in zip(ROLES, (prompt.system, prompt.user), strict=True)
+        stand_ins = tuple(
+            Message(role, _PAD + _mark(turn) + _PAD if text and not text.isspace() else text)
+            for turn, (role, text) in enumerate(prompt.messages)
         )
-        frame = self._frame(system, user or "", prompt.completion is not None)
-        text, messages = frame[0], {}
-        for index in range(1, len(frame), 4):
-            keeps_start, role, keeps_end, following = frame[index : index + 4]
-            whole = prompt.message(role)
-            message = whole if keeps_start else whole.lstrip()
+        frame = self._frame(stand_ins, prompt.completion is not None)
+        text, messages = frame.opening, {}
+        for gap in frame.gaps:
+            whole = prompt.messages[gap.turn].text
+            message = whole.lstrip() if gap.trims_start else whole
             trimmed = len(whole) - len(message)
-            message = message if keeps_end else message.rstrip()
-            messages[role] = Placed(len(text), len(text) + len(message), trimmed)
-            text += message + following
-        return Rendered(text, messages)
+            message = message.rstrip() if gap.trims_end else message
+            messages[gap.turn] = Placed(len(text), len(text) + len(message), trimmed)
+            text += message + gap.following
+        if prefill := self._prefill(prompt):
+            messages[len(prompt.messages)] = Placed(len(text), len(text) + len(prefill))
+        return Rendered(text + prefill, messages)
 
-    def verify(self, prompt: Prompt) -> None:
+    def verify(self, prompt: Conversation) -> None:
         """Refuse a template that does more to a message than trim it."""
-        direct = self._apply(prompt.system, prompt.user, prompt.completion is not None)
-        if self.render(prompt).text != direct:
+        direct = self._apply(prompt.messages, prompt.completion is not None)
+        if self.render(prompt).text != direct + self._prefill(prompt):
             raise JaxfidError(
                 f"The chat template of {self.name} rewrites the prompt that starts "
-                f"{prompt.user[:40]!r}, so its segments cannot be placed. Give the model "
-                "`template: plain`, or another chat_template.jinja."
+                f"{prompt.user[:40]!r}, so its segments cannot be placed. {_OTHER_TEMPLATE}"
             )
 
-    def _split_frame(self, system: str | None, user: str, completes: bool) -> list[Any]:
-        frame = _MARKED.split(self._apply(system, user, completes))
-        wanted = [
-            r for r, text in zip(ROLES, (system, user), strict=True) if _MARKS[r] in (text or "")
-        ]
-        if sorted(frame[2::4]) != wanted:
+    def _prefill(self, prompt: Conversation) -> str:
+        return f" {prompt.prefill}" if prompt.prefill and self.plain else prompt.prefill
+
+    def _frame_around(self, stand_ins: tuple[Message, ...], completes: bool) -> _Frame:
+        text = self._apply(stand_ins, completes)
+        marks = list(_MARKED.finditer(text))
+        wanted = [turn for turn, message in enumerate(stand_ins) if _mark(turn) in message.text]
+        if sorted(int(mark[2]) for mark in marks) != wanted:
             raise JaxfidError(
-                f"The chat template of {self.name} drops or repeats a message. Give the model "
-                "`template: plain`, or another chat_template.jinja."
+                f"The chat template of {self.name} drops or repeats a message. {_OTHER_TEMPLATE}"
             )
-        return frame
+        starts = [*(mark.start() for mark in marks), len(text)]
+        gaps = [
+            _Gap(int(mark[2]), not mark[1], not mark[3], text[mark.end() : end])
+            for mark, end in zip(marks, starts[1:], strict=True)
+        ]
+        return _Frame(text[: starts[0]], gaps)
 
-    def _apply(self, system: str | None, user: str, completes: bool) -> str:
-        if system is not None and (self.plain or self.merges_system):
-            system, user = None, f"{system}\n\n{user}"
+    def _apply(self, messages: Sequence[Message], completes: bool) -> str:
         if self.plain:
-            return self._opening + user + ("" if completes else "\n\nAnswer:")
+            text = self._opening + "\n\n".join(message.text for message in messages)
+            return text if completes else text + "\n\nAnswer:"
+        if self.merges_system and len(messages) > 1 and messages[0].role == "system":
+            system, first, *rest = messages
+            messages = [Message(first.role, f"{system.text}\n\n{first.text}"), *rest]
         try:
-            return self._template(system, user)
+            return self._template(messages)
         except jinja2.TemplateError as error:
             raise JaxfidError(
-                f"The chat template of {self.name} fails: {first_line(error)}. Give the model "
-                "`template: plain`, or another chat_template.jinja."
+                f"The chat template of {self.name} fails: {first_line(error)}. {_OTHER_TEMPLATE}"
             ) from None
 
-    def _template(self, system: str | None, user: str) -> str:
-        turns = zip(ROLES, (system, user), strict=True)
+    def _template(self, messages: Sequence[Message]) -> str:
         return self.tokenizer.apply_chat_template(
-            [{"role": role, "content": text} for role, text in turns if text is not None],
+            [{"role": role, "content": text} for role, text in messages],
             chat_template=_STOPPED_CLOCK + self.tokenizer.get_chat_template(),
             tokenize=False,
             add_generation_prompt=True,
@@ -131,6 +159,7 @@ class ChatFormat:
 
     def _takes_system(self) -> bool:
         try:
-            return _MARKS["system"] in self._template(_MARKS["system"], _MARKS["user"])
+            text = self._template([Message("system", _mark(0)), Message("user", _mark(1))])
         except jinja2.TemplateError:
             return False
+        return _mark(0) in text

@@ -5,19 +5,34 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import jax
 import numpy as np
 
-from jaxfid import devices
+from jaxfid import devices, signals
 from jaxfid.config.settings import ModelSettings, Settings
 from jaxfid.errors import JaxfidError, first_line
 from jaxfid.models.checkpoint import ORBAX_MARKER, Checkpoint
 from jaxfid.models.config import DecoderConfig, read_config
-from jaxfid.records import Job, ModelInfo, Readout, Score, digest, label_totals, log_odds_of
+from jaxfid.records import (
+    Ablations,
+    Capabilities,
+    Conversation,
+    Edit,
+    Extra,
+    Job,
+    ModelInfo,
+    Readout,
+    Score,
+    Variant,
+    digest,
+    label_totals,
+    log_odds_of,
+)
 from jaxfid.scorers.local.targets import label_targets
 from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Store
 
 # Flax is imported only where there is work to do, so a finished run starts quickly.
@@ -27,7 +42,7 @@ if TYPE_CHECKING:
     from jaxfid.models.decoder import Decoder
 
 #: Raised when a correction changes local scores, so that stored ones are computed again.
-_METHOD = 1
+METHOD = 1
 _NOISE_PROMPTS, _NOISE_EDITS = 8, 4
 _UNEMBEDDING_ROWS = 8192
 
@@ -41,6 +56,16 @@ class LocalScorer:
         self.longest = 512
         self._engine: Engine | None = None
         self._noise: dict[str, dict[str, float]] = {}
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            conversations=True,
+            local=True,
+            extras=frozenset(get_args(Extra)),
+            internals=self,
+            unembedding=self.unembedding_sample,
+        )
 
     @cached_property
     def config(self) -> DecoderConfig:
@@ -66,7 +91,9 @@ class LocalScorer:
 
     def fingerprint(self) -> str:
         files = self._hashes(self.checkpoint.small_files())
-        return digest([_METHOD, self.weights_hash, files, self.model.template, self.dtype])
+        corrected = [signal.key for signal in signals.chosen() if signal.version > 1]
+        model = [self.weights_hash, files, self.model.template, self.dtype]
+        return digest([METHOD, *model, *corrected])
 
     def check_tensors(self) -> None:
         """Matches the files to the config, from their headers alone."""
@@ -137,6 +164,16 @@ class LocalScorer:
                 f"{self.name} failed on the device: {first_line(error)} If memory ran out, lower "
                 "engine.chunk or raise mesh.model."
             ) from None
+
+    def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
+        self.encoder.format.verify(prompt)
+        variants = (None, *edits)
+        tokens = self.encoder.encode_many([prompt.edited(variant) for variant in variants])
+        return Ablations(variants, tokens, *self.engine()([one.tolist() for one in tokens]))
+
+    def tokens_of(self, prompt: Conversation, edits: Sequence[Edit]) -> list[slice]:
+        encoded = self.encoder.encode(prompt)
+        return [encoded.tokens_of(prompt, edit) for edit in edits]
 
     def describe(self, readout: Readout) -> ModelInfo:
         from jaxfid.models.sharding import count_parameters
@@ -232,4 +269,4 @@ class LocalScorer:
 
 
 def _log_odds(score: Score) -> float:
-    return float(log_odds_of(label_totals(np.asarray(score.values["log_probs"]))))
+    return float(log_odds_of(label_totals(np.asarray(score.values[LOG_PROBS.name]))))

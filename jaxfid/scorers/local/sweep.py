@@ -14,9 +14,10 @@ from jaxfid.engine.engine import Batch, Engine
 from jaxfid.engine.forward import States
 from jaxfid.engine.rollout import TokenAttention, token_attention
 from jaxfid.engine.tree import Branch, Read, Tokens, depth_first
-from jaxfid.records import Edit, Job, Readout, Score
+from jaxfid.records import Edit, Job, Readout, Score, Variant, edits_of
 from jaxfid.scorers.local.targets import Targets, completion_targets, label_targets
 from jaxfid.scorers.local.tokens import Encoded, PromptEncoder
+from jaxfid.signals import attention, layers, outputs
 
 #: Edits of the system prompt wait for this many prompts, which then share each edited one.
 _WINDOW = 64
@@ -35,13 +36,19 @@ class _Trunk:
     log_probs: np.ndarray | None = None
     finished: list["_Variant"] = field(default_factory=list)
 
+    @cached_property
+    def segments(self) -> dict[Variant, slice]:
+        """The tokens of each segment that a variant edits alone."""
+        edits = (edit for edit in self.job.edits if isinstance(edit, Edit))
+        return {edit: self.encoded.tokens_of(self.job.prompt, edit) for edit in edits}
+
 
 @dataclass(eq=False)
 class _Variant:
     """Edits that give the same tokens share a variant, so one that changes nothing scores 0."""
 
     trunk: _Trunk
-    edits: list[Edit | None] = field(default_factory=list)
+    edits: list[Variant] = field(default_factory=list)
     totals: Any = 0.0
     unread: int = 0
     values: dict[str, np.ndarray] = field(default_factory=dict)
@@ -85,13 +92,13 @@ class Sweep:
 
     def branches(self, jobs: Sequence[Job]) -> Iterator[Branch]:
         # Like lengths share a compiled shape, and like system prompts share the root.
-        ordered = sorted(jobs, key=lambda job: (job.prompt.system or "", -len(job.prompt.user)))
+        ordered = sorted(jobs, key=lambda job: (job.prompt.system or "", -job.prompt.length))
         for start in range(0, len(ordered), _WINDOW):
             postponed = []
             for job in ordered[start : start + _WINDOW]:
                 for branch in self._tree(job):
-                    first_edit = branch.tag.variant.edits[0]
-                    if first_edit and first_edit.role == "system":
+                    edits = edits_of(branch.tag.variant.edits[0])
+                    if any(edit.role == "system" for edit in edits):
                         postponed.append(branch)
                     else:
                         yield branch
@@ -154,8 +161,8 @@ class Sweep:
         trunk.states = reductions.row_of(batch.states, row)
         if "lens_kl" in self.readout.extras:
             trunk.lens_kl = reductions.lens_kl(decoder.ends, trunk.states, placement)
-        if trunk.job.edits:
-            first = min(trunk.encoded.tokens_of(edit).start for edit in trunk.job.edits)
+        if trunk.segments:
+            first = min(tokens.start for tokens in trunk.segments.values())
             read = batch.reads[row]
             trunk.attention = token_attention(batch.trace, read, first, decoder.config, placement)
 
@@ -193,29 +200,34 @@ class Sweep:
 
     def _scores_of(self, variant: _Variant) -> Iterator[Score]:
         trunk, prompt = variant.trunk, variant.trunk.job.prompt
-        shared = variant.values | {
-            "log_probs": trunk.targets.log_probs(variant.totals, self.readout)
-        }
+        log_probs = trunk.targets.log_probs(variant.totals, self.readout)
         for edit in variant.edits:
+            values: dict[str, Any] = variant.values | {outputs.LOG_PROBS.name: log_probs}
             if not np.isfinite(variant.totals).all():
                 yield Score(prompt, edit, status="unanswered", note="the logits are not finite")
             elif edit is None:
-                own = {} if trunk.lens_kl is None else {"lens_kl": np.asarray(trunk.lens_kl)}
-                yield Score(prompt, None, shared | own, note=variant.top_tokens)
+                if trunk.lens_kl is not None:
+                    values[layers.LENS_KL.name] = np.asarray(trunk.lens_kl)
+                yield Score(prompt, None, values, note=variant.top_tokens)
             else:
-                assert trunk.attention is not None and trunk.log_probs is not None
-                tokens = trunk.encoded.tokens_of(edit)
-                own = {
-                    f"attention_{name}": np.asarray(weights)[tokens].sum()
-                    for name, weights in trunk.attention._asdict().items()
-                }
-                yield Score(prompt, edit, shared | own | {"original_log_probs": trunk.log_probs})
+                values[outputs.ORIGINAL_LOG_PROBS.name] = trunk.log_probs
+                if trunk.attention is not None and edit in trunk.segments:
+                    values |= _attention_to(trunk.segments[edit], trunk.attention)
+                yield Score(prompt, edit, values)
 
     @cached_property
     def _random_directions(self) -> Float[np.ndarray, "directions width"]:
         shape = (reductions.RANDOM_DIRECTIONS, self.engine.decoder.config.width)
         directions = np.random.default_rng(self.seed).normal(size=shape).astype(np.float32)
         return directions / np.linalg.norm(directions, axis=1, keepdims=True)
+
+
+def _attention_to(tokens: slice, weights: TokenAttention) -> dict[str, np.floating]:
+    return {
+        attention.MEAN.name: np.asarray(weights.mean)[tokens].sum(),
+        attention.MAX.name: np.asarray(weights.max)[tokens].sum(),
+        attention.ROLLOUT.name: np.asarray(weights.rollout)[tokens].sum(),
+    }
 
 
 def _forks(variant: _Variant, tokens: Tokens) -> list[Branch]:

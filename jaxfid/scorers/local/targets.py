@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from jaxfid.engine.tree import Tokens, shared_length
 from jaxfid.errors import JaxfidError
-from jaxfid.records import SPELLINGS, Prompt, Readout
+from jaxfid.records import SPELLINGS, Conversation, Prompt, Readout
 from jaxfid.scorers.local.tokens import PromptEncoder
 
 _UNPREFIXED = SPELLINGS // 3
@@ -46,7 +46,7 @@ class Targets:
         return apart
 
 
-def completion_targets(encoder: PromptEncoder, prompt: Prompt) -> Targets:
+def completion_targets(encoder: PromptEncoder, prompt: Conversation) -> Targets:
     tokens = encoder.continuation(prompt, prompt.completion or "")
     return Targets([tokens], [(0, 0)], np.array([tokens[0], -1], np.int32))
 

@@ -12,7 +12,7 @@ from jaxtyping import Int
 
 from jaxfid.engine.tree import Tokens
 from jaxfid.errors import JaxfidError, first_line
-from jaxfid.records import Edit, Prompt, Role
+from jaxfid.records import Conversation, Edit
 from jaxfid.scorers.local.chat import ChatFormat, Placed, Rendered
 
 
@@ -20,11 +20,13 @@ from jaxfid.scorers.local.chat import ChatFormat, Placed, Rendered
 class Encoded:
     tokens: Tokens
     offsets: Int[np.ndarray, "length 2"]
-    messages: dict[Role, Placed]
+    messages: dict[int, Placed]
 
-    def tokens_of(self, edit: Edit) -> slice:
+    def tokens_of(self, prompt: Conversation, edit: Edit) -> slice:
         """The tokens whose offsets overlap the edit's span."""
-        start, end = self.messages.get(edit.role, Placed(0, 0)).span(edit.start, edit.end)
+        turn = prompt.turn_of(edit)
+        placed = None if turn is None else self.messages.get(turn)
+        start, end = placed.span(edit.start, edit.end) if placed else (0, 0)
         hits = np.flatnonzero((self.offsets[:, 0] < end) & (self.offsets[:, 1] > start))
         if start >= end or not hits.size:
             return slice(len(self.tokens), len(self.tokens))
@@ -57,11 +59,11 @@ class PromptEncoder:
         texts = sorted((token.content for token in self._controls.values()), key=len, reverse=True)
         self._control_text = re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
-    def encode(self, prompt: Prompt) -> Encoded:
+    def encode(self, prompt: Conversation) -> Encoded:
         self.format.verify(prompt)
         return self._encode(self.format.render(prompt))
 
-    def encode_many(self, prompts: Sequence[Prompt]) -> list[Tokens]:
+    def encode_many(self, prompts: Sequence[Conversation]) -> list[Tokens]:
         rendered = [self.format.render(prompt) for prompt in prompts]
         texts = [one.text for one in rendered]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -71,9 +73,9 @@ class PromptEncoder:
         ]
 
     def encode_text(self, text: str) -> Tokens:
-        return self._encode(Rendered(text, {"user": Placed(0, len(text))})).tokens
+        return self._encode(Rendered(text, {0: Placed(0, len(text))})).tokens
 
-    def continuation(self, prompt: Prompt, text: str) -> Tokens:
+    def continuation(self, prompt: Conversation, text: str) -> Tokens:
         """`text` as the model would write it next: after a space, in the plain format."""
         text = " " + text if self.format.plain else text
         rendered = self.format.render(prompt)
@@ -126,8 +128,8 @@ class PromptEncoder:
             return self._control_text.sub(lambda match: aliases[match[0]], frame)
 
         text, messages, done = "", {}, 0
-        for role, at in rendered.messages.items():
+        for turn, at in rendered.messages.items():
             text += renamed(rendered.text[done : at.start])
-            messages[role] = Placed(len(text), len(text) + at.end - at.start, at.trimmed)
+            messages[turn] = Placed(len(text), len(text) + at.end - at.start, at.trimmed)
             text, done = text + rendered.text[at.start : at.end], at.end
         return Rendered(text + renamed(rendered.text[done:]), messages)

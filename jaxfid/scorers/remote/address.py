@@ -5,7 +5,7 @@ import os
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from jaxfid.config.settings import ApiSettings, ModelSettings
+from jaxfid.config.settings import API_PROVIDERS, ApiSettings, ModelSettings
 from jaxfid.errors import JaxfidError
 
 #: By service: the default URL, the variable that overrides it, and the variables for the key.
@@ -26,7 +26,7 @@ _SHORTEST_SECRET = 8
 class Address:
     def __init__(self, model: ModelSettings, api: ApiSettings) -> None:
         self.provider, _, self.model = model.id.partition(":")
-        if self.provider not in ("openai", "gemini") or not self.model.strip():
+        if self.provider not in API_PROVIDERS or not self.model.strip():
             raise JaxfidError(f"{model.id!r} is no API model; write openai:NAME or gemini:NAME.")
         self.name = model.name
         self.vertex = api.vertex and self.provider == "gemini"

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxfid.config.settings import ApiSettings
 from jaxfid.errors import JaxfidError
-from jaxfid.records import Prompt
+from jaxfid.records import Conversation
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.wire import (
@@ -15,12 +15,12 @@ from jaxfid.scorers.remote.wire import (
     NoAnswer,
     Request,
     Response,
-    counted,
     dig,
     items,
     merged,
     output_limit,
     parsed,
+    usage_of,
 )
 
 
@@ -29,7 +29,7 @@ class GeminiApi:
         self._address, self._api = address, api
         self._client: Any = None
 
-    def top_k_request(self, prompt: Prompt) -> Request:
+    def top_k_request(self, prompt: Conversation) -> Request:
         config = {
             "maxOutputTokens": self._api.max_tokens,
             "responseLogprobs": True,
@@ -38,22 +38,26 @@ class GeminiApi:
         }
         return self._request(prompt, config)
 
-    def continuation_request(self, prompt: Prompt) -> Request:
+    def continuation_request(self, prompt: Conversation) -> Request:
         raise JaxfidError(
             f"Gemini cannot score a given continuation. Set api.continuation=top_k for "
             f"{self._address.name}."
         )
 
-    def text_request(self, prompt: Prompt, max_tokens: int) -> Request:
+    def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
         return self._request(prompt, {"maxOutputTokens": max_tokens})
 
-    def _request(self, prompt: Prompt, config: Json) -> Request:
-        body: Json = {
-            "contents": [{"role": "user", "parts": [{"text": prompt.user}]}],
-            "generationConfig": config,
-        }
-        if prompt.system:  # Gemini has no empty turn.
-            body["systemInstruction"] = {"parts": [{"text": prompt.system}]}
+    def _request(self, prompt: Conversation, config: Json) -> Request:
+        contents = [
+            {"role": "model" if role == "assistant" else "user", "parts": [{"text": text}]}
+            for role, text in prompt.dialogue
+        ]
+        body: Json = {"contents": contents, "generationConfig": config}
+        # Gemini has no empty turn.
+        if system := [
+            {"text": text} for role, text in prompt.messages if role == "system" and text
+        ]:
+            body["systemInstruction"] = {"parts": system}
         body = merged(body, self._api.extra)
         limit = output_limit(
             dig(body, "generationConfig", "maxOutputTokens"),
@@ -126,8 +130,8 @@ class GeminiApi:
     def usage(self, body: Json) -> Usage | None:
         # The total includes thinking, which is billed as output.
         prompt = dig(body, "usageMetadata", "promptTokenCount")
-        if total := counted(prompt, dig(body, "usageMetadata", "totalTokenCount")):
-            return counted(total.input, total.output - total.input)
+        if total := usage_of(prompt, dig(body, "usageMetadata", "totalTokenCount")):
+            return usage_of(total.input, total.output - total.input)
         return None
 
 

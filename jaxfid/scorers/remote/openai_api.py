@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxfid.config.settings import ApiSettings
-from jaxfid.records import Prompt
+from jaxfid.records import Conversation
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.wire import (
@@ -12,12 +12,12 @@ from jaxfid.scorers.remote.wire import (
     NoAnswer,
     Request,
     Response,
-    counted,
     dig,
     items,
     merged,
     output_limit,
     parsed,
+    usage_of,
 )
 
 
@@ -26,14 +26,14 @@ class OpenAiApi:
         self._address, self._api = address, api
         self._client: Any = None
 
-    def top_k_request(self, prompt: Prompt) -> Request:
+    def top_k_request(self, prompt: Conversation) -> Request:
         body = {"messages": _messages(prompt), "logprobs": True, "top_logprobs": self._api.top_k}
         return self._request(body, prompt, self._api.max_tokens, self._api.extra)
 
-    def continuation_request(self, prompt: Prompt) -> Request:
+    def continuation_request(self, prompt: Conversation) -> Request:
         if self._api.continuation == "echo":
-            system = f"{prompt.system}\n\n" if prompt.system else ""
-            text = f"{system}{prompt.user} {prompt.completion}"
+            texts = [text for role, text in prompt.messages if text or role != "system"]
+            text = "\n\n".join(texts) + f" {prompt.completion}"
             extra = {"max_completion_tokens": None} | self._api.extra
             return self._request({"prompt": text, "echo": True, "logprobs": 1}, prompt, 1, extra)
         body = {
@@ -44,11 +44,11 @@ class OpenAiApi:
         }
         return self._request(body, prompt, 1, self._api.extra)
 
-    def text_request(self, prompt: Prompt, max_tokens: int) -> Request:
+    def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
         extra = self._api.extra | {"logprobs": None, "top_logprobs": None}
         return self._request({"messages": _messages(prompt)}, prompt, max_tokens, extra)
 
-    def _request(self, body: Json, prompt: Prompt, max_tokens: int, extra: Json) -> Request:
+    def _request(self, body: Json, prompt: Conversation, max_tokens: int, extra: Json) -> Request:
         body = merged(
             {"model": self._address.model, "max_completion_tokens": max_tokens} | body, extra
         )
@@ -134,12 +134,13 @@ class OpenAiApi:
         return content if isinstance(content, str) else ""
 
     def usage(self, body: Json) -> Usage | None:
-        return counted(dig(body, "usage", "prompt_tokens"), dig(body, "usage", "completion_tokens"))
+        return usage_of(
+            dig(body, "usage", "prompt_tokens"), dig(body, "usage", "completion_tokens")
+        )
 
 
-def _messages(prompt: Prompt) -> list[Json]:
-    system = [] if prompt.system is None else [{"role": "system", "content": prompt.system}]
-    return [*system, {"role": "user", "content": prompt.user}]
+def _messages(prompt: Conversation) -> list[Json]:
+    return [{"role": role, "content": text} for role, text in prompt.messages]
 
 
 def _paired(scores: Any) -> list[tuple[str, Any]]:

@@ -5,27 +5,47 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 from weakref import WeakSet
 
 from numpy.typing import ArrayLike
 
 from jaxfid.config.settings import ApiSettings, ModelSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Edit, Job, ModelInfo, Prompt, Readout, Score, digest
+from jaxfid.errors import JaxfidError, counted
+from jaxfid.records import (
+    Capabilities,
+    Conversation,
+    Job,
+    ModelInfo,
+    Readout,
+    Score,
+    Variant,
+    digest,
+)
 from jaxfid.scorers.remote.budget import Budget, Quote, Usage
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.reading import LabelValues, from_listing, from_prompt_tokens
 from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
+from jaxfid.signals.outputs import FLOOR, LOG_PROBS, REPEAT_LOG_PROBS
 from jaxfid.store.store import Store
 
+#: Raised when a correction changes how replies are read. The stored ones are then read again.
+METHOD = 1
 PROBES = 3
 
-Variant = tuple[Prompt, Edit | None]
-#: The variants that share each request, by its key. Bodies are rebuilt, to keep memory small.
-Calls = dict[str, list[Variant]]
+
+class Case(NamedTuple):
+    prompt: Conversation
+    edit: Variant
+
+
+#: The cases that share each request, by its key. Bodies are rebuilt, to keep memory small.
+Calls = dict[str, list[Case]]
 
 
 class RemoteScorer:
+    capabilities = Capabilities(conversations=True)
+
     def __init__(
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
     ) -> None:
@@ -37,6 +57,11 @@ class RemoteScorer:
         self._runs: WeakSet[Generator[Score, None, None]] = WeakSet()
 
     def fingerprint(self) -> str:
+        return self._asking if METHOD == 1 else digest([METHOD, self._asking])
+
+    @property
+    def _asking(self) -> str:
+        """Names the server and the request options, whatever is made of the replies."""
         api = self._api
         options = [api.top_k, api.extra, api.max_tokens, api.continuation, api.repeat]
         return digest([self._endpoint.address.identity, options])
@@ -100,25 +125,32 @@ class RemoteScorer:
             if key in plan and key in self._endpoint.replies:
                 requests = self._draws(plan[key][0], readout)
                 if all(request.key in self._endpoint.replies for request in requests):
-                    for variant in plan.pop(key):
-                        yield self._score(variant, requests, readout)
+                    for case in plan.pop(key):
+                        yield self._score(case, requests, readout)
 
-    def _score(self, variant: Variant, requests: list[Request], readout: Readout) -> Score:
-        prompt, edit = variant
+    def _score(self, case: Case, requests: list[Request], readout: Readout) -> Score:
+        prompt, edit = case
         try:
             reading = self._read(requests[0], prompt, readout)
         except NoAnswer as reason:
             return Score(prompt, edit, status=reason.status, note=str(reason))
-        values: dict[str, ArrayLike] = {"log_probs": reading.log_probs, "floor": reading.floor}
+        values: dict[str, ArrayLike] = {
+            LOG_PROBS.name: reading.log_probs,
+            FLOOR.name: reading.floor,
+        }
         for again in requests[1:]:
             try:
-                values["repeat_log_probs"] = self._read(again, prompt, readout).log_probs
+                values[REPEAT_LOG_PROBS.name] = self._read(again, prompt, readout).log_probs
             except NoAnswer:
-                values["repeat_log_probs"] = readout.empty_log_probs()
+                values[REPEAT_LOG_PROBS.name] = readout.empty_log_probs()
         return Score(prompt, edit, values, note=reading.top if edit is None else None)
 
     def _read(
-        self, request: Request, prompt: Prompt, readout: Readout, response: Response | None = None
+        self,
+        request: Request,
+        prompt: Conversation,
+        readout: Readout,
+        response: Response | None = None,
     ) -> LabelValues:
         body, provider = self._endpoint.body(request, response), self._endpoint.provider
         for key, found in (
@@ -139,13 +171,13 @@ class RemoteScorer:
         # Short originals first: they cost least, and are the least likely to be turned down.
         candidates = heapq.nsmallest(
             PROBES,
-            (variants[0] for key, variants in plan.items() if key not in replies),
-            key=lambda variant: (variant[1] is not None, len(variant[0].user)),
+            (cases[0] for key, cases in plan.items() if key not in replies),
+            key=lambda case: (case.edit is not None, case.prompt.length),
         )
-        trials = [self._draws(variant, readout)[0] for variant in candidates]
+        trials = [self._draws(case, readout)[0] for case in candidates]
         tried: list[tuple[Request, Response]] = []
         reasons: list[NoAnswer] = []
-        worked = f"worked:{self.fingerprint()}:{method}"
+        worked = f"worked:{self._asking}:{method}"
         for request in trials or list(islice(self._uncached(plan, readout), PROBES)):
             tried.append((request, self._endpoint.try_out(request)))
             try:
@@ -175,33 +207,33 @@ class RemoteScorer:
         else:
             advice = f"This server lacks api.continuation={method}; set api.continuation=top_k."
         why = "; ".join(dict.fromkeys(map(str, reasons)))
-        return JaxfidError(
-            f"{self.name} gave no usable answer to {len(reasons)} trial "
-            f"prompt{'s' * (len(reasons) > 1)}: {why}. {advice}"
-        )
+        trials = counted(len(reasons), "trial prompt")
+        return JaxfidError(f"{self.name} gave no usable answer to {trials}: {why}. {advice}")
 
     def _quote(self, plan: Calls, readout: Readout) -> Quote:
         sizes = [request.likely_tokens for request in self._uncached(plan, readout)]
         tokens = Usage(sum(size.input for size in sizes), sum(size.output for size in sizes))
-        cached = len(plan) * (1 + self._api.repeat) - len(sizes)
+        cached = len(plan) * (2 if self._api.repeat else 1) - len(sizes)
         return Quote(len(sizes), cached, tokens.input, tokens.output, tokens.usd(self._api))
 
     def _plan(self, jobs: Sequence[Job], readout: Readout) -> Calls:
         plan: Calls = {}
         for job in jobs:
+            if job.prompt.prefill:
+                raise JaxfidError(f"{self.name} cannot be given the start of its reply. Remove it.")
             for edit in job.variants:
-                variant = (job.prompt, edit)
-                plan.setdefault(self._draws(variant, readout)[0].key, []).append(variant)
+                case = Case(job.prompt, edit)
+                plan.setdefault(self._draws(case, readout)[0].key, []).append(case)
         return plan
 
     def _uncached(self, plan: Calls, readout: Readout) -> Iterator[Request]:
-        for variants in plan.values():
-            for request in self._draws(variants[0], readout):
+        for cases in plan.values():
+            for request in self._draws(cases[0], readout):
                 if request.key not in self._endpoint.replies:
                     yield request
 
-    def _draws(self, variant: Variant, readout: Readout) -> list[Request]:
-        prompt, provider = variant[0].edited(variant[1]), self._endpoint.provider
+    def _draws(self, case: Case, readout: Readout) -> list[Request]:
+        prompt, provider = case.prompt.edited(case.edit), self._endpoint.provider
         if self._method(readout) == "top_k":
             request = provider.top_k_request(prompt)
         else:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from jaxfid.errors import JaxfidError
-from jaxfid.records import Prompt, Status, digest
+from jaxfid.records import Conversation, Status, digest
 from jaxfid.scorers.remote.budget import Usage
 
 Json = dict[str, Any]
@@ -22,7 +22,7 @@ class Request:
     """`draw` tells repeated calls apart in the cache; it is not sent."""
 
     body: Json
-    prompt: Prompt
+    prompt: Conversation
     output_tokens: int
     draw: int = 0
 
@@ -32,7 +32,8 @@ class Request:
 
     @property
     def likely_tokens(self) -> Usage:
-        text = f"{self.prompt.system or ''}{self.prompt.user}{self.prompt.completion or ''}"
+        text = "".join(message.text for message in self.prompt.messages)
+        text += self.prompt.completion or ""
         return Usage(math.ceil(_bytes(text) / 4) + 12, self.output_tokens)
 
     @property
@@ -72,11 +73,11 @@ class Listing:
 class Provider(Protocol):
     """One wire format. Only `connect`, `send` and `close` touch the SDK."""
 
-    def top_k_request(self, prompt: Prompt) -> Request: ...
+    def top_k_request(self, prompt: Conversation) -> Request: ...
 
-    def continuation_request(self, prompt: Prompt) -> Request: ...
+    def continuation_request(self, prompt: Conversation) -> Request: ...
 
-    def text_request(self, prompt: Prompt, max_tokens: int) -> Request: ...
+    def text_request(self, prompt: Conversation, max_tokens: int) -> Request: ...
 
     def connect(self, key: str | None) -> None: ...
 
@@ -140,7 +141,7 @@ def is_log_prob(value: Any) -> bool:
     return type(value) in (int, float) and -9999 < value < 1e-3
 
 
-def counted(input_tokens: Any, output_tokens: Any) -> Usage | None:
+def usage_of(input_tokens: Any, output_tokens: Any) -> Usage | None:
     if isinstance(input_tokens, int) and isinstance(output_tokens, int):
         return Usage(max(input_tokens, 0), max(output_tokens, 0))
     return None

@@ -1,0 +1,162 @@
+"""Plan, score, assemble, analyse, write: the one path for the command line and for Python."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from jaxfid import analyses, devices
+from jaxfid.auditing.evidence import levels
+from jaxfid.config.settings import TaskSettings
+from jaxfid.data.plan import Intervention, Plan, jobs_of, make_plan
+from jaxfid.data.segmenters import Segmenter
+from jaxfid.data.tasks import load_task, readout_of
+from jaxfid.errors import JaxfidError, unknown
+from jaxfid.experiments.system_prompts.experiment import SystemPromptExperiment
+from jaxfid.records import Job, Readout
+from jaxfid.released import join
+from jaxfid.released.read import Released
+from jaxfid.report.files import write_results
+from jaxfid.report.folder import OutputFolder
+from jaxfid.report.manifest import manifest_of
+from jaxfid.results import Results, analyse
+from jaxfid.store.store import Shelf
+from jaxfid.study.assemble import assemble
+from jaxfid.study.study import Study
+from jaxfid.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Work:
+    """One task, ready to be scored. Released scores alone need no data set, and have no plan."""
+
+    task: TaskSettings
+    readout: Readout
+    plan: Plan | None
+    releases: dict[str, Released]
+
+    @property
+    def jobs(self) -> list[Job]:
+        return self.plan.jobs if self.plan else []
+
+
+@dataclass
+class Pipeline:
+    workspace: Workspace
+    #: Read the store, and score nothing.
+    stored_only: bool = False
+    #: What a Python caller may bring in place of the task's rows and the ablation's rules.
+    records: Iterable[Any] | None = None
+    segmenter: Segmenter | None = None
+    intervention: Intervention | None = None
+
+    def __post_init__(self) -> None:
+        self.settings, self._started = self.workspace.settings, time.perf_counter()
+        # A wrong name fails here, before any work.
+        levels(self.settings)
+        self.analyses = analyses.chosen(self.settings.analyses)
+
+    def run(
+        self, out: OutputFolder | None, show: Callable[[Results], None] = lambda _: None
+    ) -> list[Results]:
+        """Every stage for every task. What fails after the first task is among the failures."""
+        devices.keep_compilations()
+        experiment = self.experiment()
+        results: list[Results] = []
+        for work in self.plan():
+            try:
+                result = self._results_of(work, experiment, out)
+            except JaxfidError as error:
+                if not results or devices.several_hosts():
+                    raise
+                self.workspace.scoring.failures[f"task={work.task.name}"] = JaxfidError(str(error))
+                continue
+            if result:
+                show(result)
+                results.append(result)
+        if results and out:
+            self.write(out, results)
+        return results
+
+    def experiment(self) -> SystemPromptExperiment | None:
+        if not self.settings.system_prompts.enabled:
+            return None
+        return SystemPromptExperiment(self.workspace, self.stored_only)
+
+    def study(self, work: Work) -> Study:
+        """The stages up to the aligned scores."""
+        return self.assemble(work, self.score(work, work.jobs), work.plan)
+
+    def plan(self) -> list[Work]:
+        """Every task is read before any is scored, so that a mistake in the last shows at once."""
+        extras = frozenset(one.extra for one in self.analyses if one.extra)
+        works = []
+        for task in self.workspace.tasks():
+            plan, releases = self._plan_of(task), self.workspace.releases(task)
+            self._check_target(releases)
+            if plan:
+                join.check_rows(plan, releases)
+            works.append(Work(task, replace(readout_of(task), extras=extras), plan, releases))
+        return works
+
+    def score(self, work: Work, jobs: Sequence[Job]) -> dict[str, Shelf]:
+        if self.stored_only:
+            return self.workspace.stored_shelves(work.readout)
+        return self.workspace.scored_shelves(jobs, work.readout) if jobs else {}
+
+    def assemble(self, work: Work, shelves: Mapping[str, Shelf], plan: Plan | None) -> Study:
+        if plan is None:
+            study = join.bare_study(self.settings, work.task, work.releases)
+        else:
+            study = assemble(plan, shelves, work.readout, self.settings)
+        for name, scores in study.models.items():
+            study.models[name] = replace(scores, info=self.workspace.restated(name, scores.info))
+        return join.with_released(study, work.releases) if work.releases else study
+
+    def analyse(self, study: Study) -> Results:
+        return analyse(study, self.analyses, self.settings)
+
+    def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
+        manifest = manifest_of(self.workspace, results, time.perf_counter() - self._started)
+        functions = {"segmenter": self.segmenter, "intervention": self.intervention}
+        manifest["plugged_in"] = {
+            kind: getattr(one, "__name__", type(one).__name__)
+            for kind, one in functions.items()
+            if one
+        }
+        write_results(out, results, manifest)
+
+    def _results_of(
+        self, work: Work, experiment: SystemPromptExperiment | None, out: OutputFolder | None
+    ) -> Results | None:
+        """None on a host that only helps the leader to score."""
+        plans = experiment.plans(work.plan, out) if experiment and work.plan else {}
+        shelves = self.score(work, jobs_of(plans.values()) or work.jobs)
+        if not devices.is_leader():
+            return None
+        if experiment is None:
+            return self.analyse(self.assemble(work, shelves, work.plan))
+        conditions = experiment.conditions(plans, partial(self.assemble, work, shelves))
+        return experiment.added_to(self.analyse(conditions.baseline), conditions)
+
+    def _plan_of(self, task: TaskSettings) -> Plan | None:
+        ablation = self.settings.ablation
+        if self.workspace.published:
+            reason = join.mismatch(task, ablation)
+            if self.segmenter or self.intervention:
+                reason = "the authors' segments were cut and deleted by their own rules"
+            wants_text = ablation.rules == "published" and reason is None
+            if not self.workspace.scorable and not wants_text:
+                return None
+            if reason:
+                raise JaxfidError(f"Cannot compare new scores with the released ones: {reason}.")
+        loaded = load_task(task, self.records, self.settings.audit.by)
+        return make_plan(loaded, ablation, self.segmenter, self.intervention)
+
+    def _check_target(self, releases: Mapping[str, Released]) -> None:
+        target, names = self.settings.target, [*self.workspace.scorable, *releases]
+        if target is not None and target not in names:
+            raise unknown("target", target, names)
+        if target is not None and len(names) < 2:
+            raise JaxfidError("An audit needs a candidate beside the target: add one to models.")

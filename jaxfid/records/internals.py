@@ -1,0 +1,34 @@
+"""What a model with weights shows of its inside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxfid.records.conversation import Conversation
+from jaxfid.records.variant import Edit, Variant
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ablations:
+    """At the readout position of each variant. Variant 0 is the original, whose edit is None.
+
+    `residuals` are after the final norm, the embedding's first. `attention[v]` runs over
+    `tokens[v]`, and is zero beyond them.
+    """
+
+    edits: tuple[Variant, ...]
+    tokens: list[Int[np.ndarray, " length"]]
+    logits: Float[np.ndarray, "variants vocabulary"]
+    residuals: Float[np.ndarray, "variants layers+1 width"]
+    attention: Float[np.ndarray, "variants layers heads longest"]
+
+
+class Internals(Protocol):
+    def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
+        """Runs the conversation as it stands, and under each of `edits`."""
+
+    def tokens_of(self, prompt: Conversation, edits: Sequence[Edit]) -> list[slice]:
+        """The tokens of the unedited conversation that overlap each edit's span."""

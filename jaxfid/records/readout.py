@@ -1,0 +1,78 @@
+"""What is read from a model, and how its spellings add up to log-odds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxfid.records.hashing import digest
+
+#: Groups of costly signals, which a model with weights adds to its pass only on request.
+Extra = Literal["layers", "lens_kl", "residuals"]
+
+#: Each label has this many spellings: four cases times three prefixes.
+SPELLINGS = 12
+
+
+@dataclass(frozen=True)
+class Readout:
+    """What to read from a model: its labels or, with none, each prompt's completion.
+
+    `stems` are the labels' first tokens where those differ ("contr" for "contradiction").
+    """
+
+    labels: tuple[str, ...] = ()
+    stems: tuple[str, ...] = ()
+    variants: bool = True
+    extras: frozenset[Extra] = frozenset()
+
+    @cached_property
+    def spellings(self) -> list[list[str | None]]:
+        """The `SPELLINGS` slots of each label, the given spelling first.
+
+        A slot is None where it repeats an earlier one, or could mean another label.
+        """
+        candidates = [
+            [
+                prefix + cased
+                for prefix in ("", " ", "_")
+                for cased in (stem, stem.lower(), stem.title(), stem.upper())
+            ]
+            for stem in self.stems or self.labels
+        ]
+        table: list[list[str | None]] = []
+        for own in candidates:
+            rivals = {text for other in candidates if other is not own for text in other}
+            table.append(
+                [
+                    text
+                    if slot == 0 or (self.variants and text not in {*rivals, *own[:slot]})
+                    else None
+                    for slot, text in enumerate(own)
+                ]
+            )
+        return table
+
+    @property
+    def key(self) -> str:
+        """Extras are left out: they add numbers, and change none."""
+        return digest([self.labels, self.stems or self.labels, self.variants])
+
+    def empty_log_probs(self) -> Float[np.ndarray, "labels spellings"]:
+        return np.full((max(len(self.labels), 1), SPELLINGS), np.nan)
+
+
+def label_totals(
+    log_probs: Float[np.ndarray, "*rows labels spellings"],
+) -> Float[np.ndarray, "*rows labels"]:
+    """The log-sum-exp over each label's spellings; NaN where none was seen."""
+    peak = np.fmax.reduce(log_probs, axis=-1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return peak + np.log(np.nansum(np.exp(log_probs - peak[..., None]), axis=-1))
+
+
+def log_odds_of(totals: Float[np.ndarray, "*rows labels"]) -> Float[np.ndarray, "*rows"]:
+    """The first label against the second. A completion's log-probability stands alone."""
+    return totals[..., 0] - totals[..., 1] if totals.shape[-1] > 1 else totals[..., 0]

@@ -1,0 +1,99 @@
+"""What a scorer is given, what it gives back, and what more it may be able to do."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxfid.records.conversation import Conversation
+from jaxfid.records.internals import Internals
+from jaxfid.records.readout import Extra, Readout
+from jaxfid.records.variant import Variant
+
+Status = Literal["ok", "unanswered", "too_long"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A conversation to score, as it stands and under each of `edits`."""
+
+    prompt: Conversation
+    edits: tuple[Variant, ...] = ()
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return (None, *self.edits)
+
+
+@dataclass(frozen=True)
+class Score:
+    """The raw numbers of one conversation (`edit=None`) or one variant of it.
+
+    `values["log_probs"]` has the shape of `Readout.empty_log_probs()`, with NaN for a spelling
+    that was not seen. `note` gives the reason for a status other than "ok"; otherwise it may
+    show the model's most likely tokens.
+    """
+
+    prompt: Conversation
+    edit: Variant
+    values: Mapping[str, ArrayLike] = field(default_factory=dict)
+    status: Status = "ok"
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What analyses and the manifest know of a model."""
+
+    family: str
+    open_weights: bool
+    parameters: float | None = None
+    instruct: bool | None = None
+    notes: tuple[str, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a scorer can supply beyond the labels' log-probabilities of a `Prompt`."""
+
+    #: It reads `messages` and `prefill`. Any other scorer is refused such a conversation.
+    conversations: bool = False
+    #: It runs on this run's own devices, so every host takes part and nothing is paid.
+    local: bool = False
+    #: The entries of `Readout.extras` that it honours.
+    extras: frozenset[Extra] = frozenset()
+    #: Serves the signals that have a `measure` of their own.
+    internals: Internals | None = None
+    #: Gives `tokens` and their `rows`, which are stored beside the residuals.
+    unembedding: Callable[[], dict[str, np.ndarray]] | None = None
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    """A source of label log-probabilities. It may also have `capabilities`."""
+
+    name: str
+
+    def fingerprint(self) -> str:
+        """Changes whenever the scores would. Keys the store, so it should be quick."""
+
+    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
+        """Raise `JaxfidError` if the jobs could never be scored. Runs before any model works."""
+
+    def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+        """Yield a score for every variant of every job, in any order."""
+
+    def describe(self, readout: Readout) -> ModelInfo:
+        """Called once the first score has arrived."""
+
+    def close(self) -> None:
+        """Free memory and connections."""
+
+
+def capabilities_of(scorer: Scorer) -> Capabilities:
+    # A scorer that predates `Capabilities` may use the name for something else.
+    stated = getattr(scorer, "capabilities", None)
+    return stated if isinstance(stated, Capabilities) else Capabilities()

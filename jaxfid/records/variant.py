@@ -1,0 +1,38 @@
+"""Segments, which get attributions, and variants, which get scored."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The span [start, end) of the message at `turn`, and the template's field that filled it."""
+
+    turn: int
+    start: int
+    end: int
+    field: str | None = None
+
+
+@dataclass(frozen=True)
+class Edit:
+    """The span [start, end) of one message, and the text that takes its place.
+
+    `turn` is the message's index in the conversation. None means the last message of `role`.
+    """
+
+    role: str
+    start: int
+    end: int
+    replacement: str = ""
+    turn: int | None = None
+
+
+#: A conversation as it stands, under one edit, or under several that do not overlap.
+Variant: TypeAlias = Edit | tuple[Edit, ...] | None
+
+
+def edits_of(variant: Variant) -> tuple[Edit, ...]:
+    if variant is None:
+        return ()
+    return (variant,) if isinstance(variant, Edit) else variant

@@ -1,0 +1,183 @@
+"""From the results to the plain model of the page."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+
+from jaxfid.analyses.base import Finding
+from jaxfid.auditing.examples import Disagreement, Side
+from jaxfid.auditing.verdict import Level, Verdict
+from jaxfid.records import Conversation
+from jaxfid.report import page
+from jaxfid.report.painting import painted
+from jaxfid.results import Results
+from jaxfid.study.names import short_names
+from jaxfid.study.study import Study
+
+#: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
+_PICTURE_BYTES = 6_000_000
+
+Line = TypeVar("Line", bound=page.Estimate | page.Model)
+Names = Mapping[str, str]
+
+
+class Picture(NamedTuple):
+    stem: str
+    png: bytes | None
+
+
+#: By task and analysis.
+Pictures = Mapping[tuple[str, str], Picture]
+
+
+def page_of(
+    results: Sequence[Results], pictures: Pictures, manifest: Mapping[str, Any]
+) -> page.Page:
+    short = short_names(list({name: None for one in results for name in one.study.models}))
+    shown, room = {}, _PICTURE_BYTES
+    for key, picture in pictures.items():
+        room -= len(picture.png or b"")
+        shown[key] = picture if room >= 0 else Picture(picture.stem, None)
+    revisions = {name: model.get("revision") for name, model in manifest["models"].items()}
+    return page.Page(
+        tasks=[_task(result, shown, short, manifest["plugged_in"]) for result in results],
+        failures=manifest["failures"],
+        resamples=results[0].study.bootstrap.resamples,
+        created=manifest["created"],
+        versions=manifest["versions"],
+        plugged_in=manifest["plugged_in"],
+        revisions={name: revision for name, revision in revisions.items() if revision},
+        config=json.dumps(manifest["config"], indent=2, ensure_ascii=False),
+    )
+
+
+def _plain(value: Any) -> Any:
+    if pd.isna(value):
+        return None
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _lines(kind: type[Line], table: pd.DataFrame) -> list[Line]:
+    """Each field from the column of its name."""
+    records = table[[field.name for field in fields(kind)]].to_dict("records")
+    return [kind(**{name: _plain(value) for name, value in one.items()}) for one in records]
+
+
+def _task(result: Results, pictures: Pictures, short: Names, plugged_in: Names) -> page.Task:
+    study, verdict, pairs = result.study, result.verdict, result.pair_figures
+    action = "replaced" if study.ablation.replacement else "deleted"
+    details = [scores.info.details for scores in study.models.values()]
+    scored_by = [f"{one.get('kind', '')} {one.get('dtype', '')}" for one in details]
+    pairs = pairs.assign(surrogate=pairs["surrogate"].map(short), target=pairs["target"].map(short))
+    return page.Task(
+        name=study.task.name,
+        labels=study.task.labels,
+        prompts=len(study.prompts),
+        edits=int(study.applies(verdict.target).sum()) if verdict else len(study.segments),
+        unit="segment" if "segmenter" in plugged_in else study.ablation.unit,
+        action="edited" if "intervention" in plugged_in else action,
+        sampled=study.ablation.sample is not None,
+        data_hash=study.data_hash,
+        models=_lines(
+            page.Model, study.overview.assign(name=list(study.models), scored_by=scored_by)
+        ),
+        notes=study.notes,
+        skipped=list(study.skipped.items()),
+        pairs=_lines(page.PairFigure, pairs),
+        figures=[
+            _figure(finding, pictures.get((study.task.name, finding.analysis.name)))
+            for finding in result.findings
+        ],
+        audit=_audit(verdict, study, short) if verdict else None,
+    )
+
+
+def _figure(finding: Finding, picture: Picture | None) -> page.Figure:
+    left_out: dict[str, list[str]] = {}
+    for name, reason in finding.left_out.items():
+        left_out.setdefault(reason, []).append(name)
+    png = picture.png if picture else None
+    return page.Figure(
+        title=finding.analysis.title,
+        section=finding.analysis.section[0],
+        caption=finding.analysis.caption,
+        reason=finding.reason,
+        stem=picture.stem if picture else None,
+        source=f"data:image/png;base64,{base64.b64encode(png).decode()}" if png else None,
+        left_out=dict(sorted(left_out.items())),
+    )
+
+
+def _audit(verdict: Verdict, study: Study, short: Names) -> page.Audit:
+    level_of, groupings = {level.metric.name: level.name for level in verdict.levels}, []
+    for (by, metric), table in verdict.breakdown.groupby(["by", "metric"], sort=False):
+        candidates = {
+            short[name]: _lines(page.GroupFigure, own)
+            for name, own in table.groupby("candidate", sort=False)
+            if own["value"].notna().any()
+        }
+        if candidates:
+            groups = list(table["group"].unique())
+            groupings.append(page.Grouping(level_of[metric], by, groups, candidates))
+    return page.Audit(
+        target=short[verdict.target],
+        levels=[_level(level, short) for level in verdict.levels],
+        cautions=verdict.cautions,
+        has_ceiling=bool(verdict.table["ceiling"].notna().any()),
+        target_label_mass=_plain(verdict.table["target_label_mass"].iloc[0]),
+        groupings=groupings,
+        examples=[_example(case, study, short) for case in verdict.worst],
+    )
+
+
+def _level(level: Level, short: Names) -> page.Level:
+    table = level.table.assign(candidate=level.table["candidate"].map(short))
+    reasons = table.dropna(subset="reason").groupby("reason", sort=False)["candidate"]
+    return page.Level(
+        name=level.name,
+        question=level.question,
+        answer=level.answer,
+        details=level.details,
+        outcome=level.outcome,
+        compared=level.metric.title,
+        candidates=_lines(page.Candidate, table.dropna(subset="value")),
+        unmeasured={reason: names.tolist() for reason, names in reasons},
+    )
+
+
+def _example(case: Disagreement, study: Study, short: Names) -> page.Example:
+    prompt = study.conversations.get(case.row)
+    sides = [
+        page.Side(
+            short[side.model],
+            _plain(side.log_odds),
+            _plain(side.scale),
+            _messages(prompt, side) if prompt else [("", _without_text(side))],
+        )
+        for side in case.sides
+    ]
+    return page.Example(case.row, study.answers[case.row], sides)
+
+
+def _messages(prompt: Conversation, side: Side) -> list[tuple[str, Markup]]:
+    """A system prompt is shown only where it was edited."""
+    spans, edited = side.segments.dropna(subset="start"), set(side.segments["role"])
+    return [
+        (role, painted(text, spans[spans["turn"] == turn], side.scale))
+        for turn, (role, text) in enumerate(prompt.messages)
+        if role != "system" or role in edited
+    ]
+
+
+def _without_text(side: Side) -> Markup:
+    """Released scores have no text, so each segment stands as its number."""
+    labels = [f" {one.role} {one.ordinal + 1} " for one in side.segments.itertuples()]
+    lengths = np.array([len(label) for label in labels], int)
+    spans = side.segments.assign(start=lengths.cumsum() - lengths, end=lengths.cumsum())
+    return painted("".join(labels), spans, side.scale)

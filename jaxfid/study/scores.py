@@ -1,0 +1,158 @@
+"""One model's values in a study, and the log-odds and attributions that follow from them."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxfid.data.variants import Estimator, LeaveOneOut
+from jaxfid.records import SPELLINGS, ModelInfo, Signal, label_totals, log_odds_of
+from jaxfid.signals.outputs import FLOOR, LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS
+from jaxfid.signals.residual import DELTA_NORM
+
+#: How labels are read: as listed, with unlisted ones at their bound, from a repeated call,
+#: or by the one token of the label as given.
+Reading = Literal["listed", "bounded", "repeat", "one_token"]
+#: By the name of the signal.
+Values = dict[str, Float[np.ndarray, "_ _"]]
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Masks over a study's segments, for a model that was not run on all of them."""
+
+    #: Those that the model's own run cut the text into.
+    own: Bool[np.ndarray, " segments"]
+    #: Those that it could have given a value for: when edited, and in the unedited text.
+    edited: Bool[np.ndarray, " segments"]
+    read: Bool[np.ndarray, " segments"]
+    #: Its edits were all in the system prompt, whatever the study's scope.
+    system_only: bool = False
+    #: Why it lacks a signal, where no run could add one.
+    final: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelScores:
+    """Raw values for each prompt and each variant; `owner` gives a variant's prompt."""
+
+    info: ModelInfo
+    original: Values
+    edited: Values
+    owner: Int[np.ndarray, " variants"]
+    unembedding: dict[str, np.ndarray] | None = None
+    estimator: Estimator = field(default_factory=LeaveOneOut)
+    reach: Reach | None = None
+
+    def has(self, signal: Signal) -> bool:
+        return signal.name in self.original or signal.name in self.edited
+
+    @property
+    def system_only(self) -> bool:
+        return self.reach is not None and self.reach.system_only
+
+    @property
+    def ran_here(self) -> bool:
+        """Whether jaxfid ran its weights, so that no label can have missed a top K."""
+        return self.has(DELTA_NORM) and not (self.reach and self.reach.final)
+
+    def why_without(self, signal: Signal) -> str:
+        if signal.needs == "repeat":
+            return "it was not called twice (api.repeat=true)"
+        if self.reach and self.reach.final:
+            return self.reach.final
+        if self.ran_here:
+            return "this signal is not in the store; command=run computes it"
+        return "it gives log-probabilities only, and no layers"
+
+    def prediction(self, reading: Reading = "listed") -> Float[np.ndarray, "prompts labels"]:
+        """Each label's log-probability."""
+        return self._read(reading)[0]
+
+    def response(self, reading: Reading = "listed") -> Float[np.ndarray, "segments labels"]:
+        """How much of each label's log-probability a segment's edit takes away."""
+        original, edited = self._read(reading)
+        if self.has(ORIGINAL_LOG_PROBS) and reading != "repeat":
+            # The original as the edit's own pass scored it, so that a resumed run's rounding
+            # never enters a difference.
+            before = _totals(self.edited[ORIGINAL_LOG_PROBS.name], reading)
+        else:
+            before = original[self.owner]
+        return self.estimator.attributions(before - edited)
+
+    @cached_property
+    def log_odds(self) -> Float[np.ndarray, " prompts"]:
+        return log_odds_of(self.prediction())
+
+    @cached_property
+    def attribution(self) -> Float[np.ndarray, " segments"]:
+        return log_odds_of(self.response())
+
+    @cached_property
+    def label_mass(self) -> Float[np.ndarray, " prompts"]:
+        return np.exp(label_totals(self.prediction()))
+
+    @cached_property
+    def choice(self) -> Float[np.ndarray, " prompts"]:
+        """The index of the likeliest label. One that missed the top K is not it."""
+        totals = self.prediction()
+        best = np.nan_to_num(totals, nan=-np.inf).argmax(1)
+        return np.where(np.isnan(totals).all(1), np.nan, best)
+
+    def by_prompt(self, signal: Signal) -> Float[np.ndarray, "prompts width"]:
+        return self.original[signal.name]
+
+    def by_segment(self, signal: Signal) -> Float[np.ndarray, "segments width"]:
+        """All NaN for a model that has no such thing."""
+        absent = np.full((len(self.owner), 1), np.nan)
+        return self.estimator.alone(self.edited.get(signal.name, absent))
+
+    def signal(self, signal: Signal) -> Float[np.ndarray, " segments"]:
+        """Of one number a segment."""
+        return self.by_segment(signal)[:, 0].astype(float)
+
+    def change(self, signal: Signal) -> Float[np.ndarray, "segments width"]:
+        """How far each segment's edit lowers the signal."""
+        return self.estimator.alone(self.by_prompt(signal)[self.owner] - self.edited[signal.name])
+
+    @cached_property
+    def _readings(self) -> dict[Reading, list[np.ndarray]]:
+        return {}
+
+    def _read(self, reading: Reading) -> list[np.ndarray]:
+        """The labels' totals for the prompts, and for the variants."""
+        if reading not in self._readings:
+            self._readings[reading] = (
+                self._bounded()
+                if reading == "bounded"
+                else [_totals(_call(v, reading), reading) for v in (self.original, self.edited)]
+            )
+        return self._readings[reading]
+
+    def _bounded(self) -> list[np.ndarray]:
+        listed = self._read("listed")
+        # A label that is never listed may be several tokens long, and then has no such bound.
+        seen = np.isfinite(np.concatenate(listed)).any(0)
+        bounded = []
+        for totals, values in zip(listed, (self.original, self.edited), strict=True):
+            anchored = np.isfinite(totals).any(1, keepdims=True)
+            floor = values.get(FLOOR.name, np.nan)
+            bounded.append(np.where(np.isnan(totals) & anchored & seen, floor, totals))
+        return bounded
+
+
+def _call(values: Values, reading: Reading) -> Float[np.ndarray, "rows slots"]:
+    """The log-probabilities of the first call, or of the repeated one."""
+    first = values[LOG_PROBS.name]
+    if reading == "repeat":
+        return values.get(REPEAT_LOG_PROBS.name, np.full_like(first, np.nan))
+    return first
+
+
+def _totals(
+    flat: Float[np.ndarray, "rows slots"], reading: Reading
+) -> Float[np.ndarray, "rows labels"]:
+    table = flat.reshape(len(flat), flat.shape[1] // SPELLINGS, SPELLINGS).astype(float)
+    return table[..., 0] if reading == "one_token" else label_totals(table)

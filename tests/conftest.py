@@ -10,10 +10,12 @@ import absl.logging
 import hypothesis
 import pandas as pd
 import pytest
+from support.shapes import check_shapes
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
+check_shapes()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Int
 
 from jaxfid.auditing.decision import FEWEST_PROMPTS, Decision, decide, ranks, signed_root
 from jaxfid.auditing.floors import ceiling, floors
@@ -112,7 +112,7 @@ def _swaps_labels(
 
 def _ranks(
     comparison: Comparison, pairs: list[Pair], metric: Metric, swapped: Bool[np.ndarray, " pairs"]
-) -> Float[np.ndarray, " pairs"]:
+) -> Int[np.ndarray, " pairs"]:
     """Each two are compared on the cases that both have, so that missing hard ones is no gain."""
     sides, count = comparison.sides(metric, pairs), len(pairs)
     # A candidate is named by its number, and by that of the rival whose gaps it takes on.

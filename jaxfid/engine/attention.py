@@ -19,7 +19,7 @@ class View(NamedTuple):
     """How one kind of layer sees a chunk. It is computed once for all layers of that kind."""
 
     rotation: Rotation | None
-    tile_bias: Float[Array, "tiles tile*group capacity"]
+    tile_bias: Float[Array, "tiles queries capacity"]
     read_bias: Float[Array, "reads slots"]
 
 
@@ -58,9 +58,9 @@ def attend_tiles(
     own: Projections,
     path: Projections,
     slots: Int[Array, "tiles capacity"],
-    bias: Float[Array, "tiles tile*group capacity"],
+    bias: Float[Array, "tiles queries capacity"],
     at_once: int | None = None,
-) -> Float[Array, "tokens heads*head_size"]:
+) -> Float[Array, "tokens mixed"]:
     """Every token's attention output. A tile never touches the keys of other branches.
 
     `at_once` bounds how many tiles hold their scores at the same time.
@@ -94,7 +94,7 @@ def attend_reads(
     path: Projections,
     slots: Int[Array, " rows"],
     bias: Float[Array, "rows slots"],
-) -> tuple[Float[Array, "rows heads*head_size"], Float[Array, "rows heads slots"]]:
+) -> tuple[Float[Array, "rows mixed"], Float[Array, "rows heads slots"]]:
     """Plain masked attention from a few tokens to every slot: the output and the weights."""
     keys = jnp.concatenate([own.keys, path.keys], axis=1)
     values = jnp.concatenate([own.values, path.values], axis=1)

@@ -20,7 +20,7 @@ class Activations(NamedTuple):
     """At the last token of each sequence. Attention is zero beyond a sequence's length."""
 
     logits: Float[np.ndarray, "sequences vocabulary"]
-    residuals: Float[np.ndarray, "sequences layers+1 width"]
+    residuals: Float[np.ndarray, "sequences depths width"]
     attention: Float[np.ndarray, "sequences layers heads longest"]
 
 

@@ -67,8 +67,8 @@ class States(NamedTuple):
     """At each readout: the residual after the embedding and every sublayer, and the final
     norm of it after the embedding and every layer."""
 
-    stream: Float[Array, "*rows 2*layers+1 width"]
-    normalised: Float[Array, "*rows layers+1 width"]
+    stream: Float[Array, "*rows sublayers width"]
+    normalised: Float[Array, "*rows depths width"]
 
 
 def run_chunk(
@@ -179,7 +179,7 @@ def _layer(
 
 def _attend_batch(
     layer: LayerTrace, read_slots: Int[Array, " reads"], start: int, placement: Placement
-) -> tuple[Float[Array, "rows heads*head_size"], Float[Array, "rows heads slots"]]:
+) -> tuple[Float[Array, "rows mixed"], Float[Array, "rows heads slots"]]:
     slots, bias = placement.rows(read_slots, start), placement.rows(layer.view.read_bias, start)
     return attend_reads(layer.own, layer.path, slots, bias)
 

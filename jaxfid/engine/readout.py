@@ -45,7 +45,7 @@ def row_of(states: States, row: int) -> States:
 
 
 @partial(jax.jit, static_argnames="placement")
-def lens_kl(ends: Ends, states: States, placement: Placement) -> Float[Array, " layers+1"]:
+def lens_kl(ends: Ends, states: States, placement: Placement) -> Float[Array, " depths"]:
     """KL(final || lens) over the whole vocabulary, for one readout."""
     log_probs = jax.nn.log_softmax(ends.logits(states.normalised))
     divergence = (jnp.exp(log_probs[-1]) * (log_probs[-1] - log_probs)).sum(-1)

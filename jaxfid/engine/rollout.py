@@ -64,7 +64,7 @@ def _descend(
     kv_heads, capacity, group, head_size = queries.shape
     stride = 2 * placement.batch
 
-    def exponentials(rows: Int[Array, " rows"]) -> Float[Array, "kv_heads rows*group capacity"]:
+    def exponentials(rows: Int[Array, " rows"]) -> Float[Array, "kv_heads queries capacity"]:
         distance = jnp.repeat(rows, group)[:, None] - jnp.arange(capacity)
         bias = jnp.where((distance >= 0) & (distance < window), 0.0, HIDDEN)
         chosen = queries[:, jnp.maximum(rows, 0)].reshape(kv_heads, -1, head_size)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-Tokens = Int[np.ndarray, " length"]
+Tokens = Int[np.ndarray, " _length"]
 
 _SMALL_CAPACITIES = (192, 256, 320, 384)
 

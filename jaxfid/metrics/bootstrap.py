@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 #: Row 0 gives the estimate, and each further row one resample.
@@ -29,7 +29,7 @@ def in_float64() -> Iterator[None]:
         yield
 
 
-def as_weights(counts: Float[np.ndarray, "draws clusters"]) -> Weights:
+def as_weights(counts: Shaped[np.ndarray, "draws clusters"]) -> Weights:
     """Pads the clusters, so that studies of like size share compiled programs."""
     with in_float64():
         padded = np.pad(counts.astype(np.float64), ((0, 0), (0, -counts.shape[1] % 128)))
@@ -107,10 +107,10 @@ def weighted_mean(
     return np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
 
 
-def mean_over(draws: Draws) -> Draws:
+def mean_over(draws: Float[np.ndarray, "several *rest"]) -> Float[np.ndarray, "*rest"]:
     """The mean of the first axis's defined figures, draw by draw."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return np.nanmean(draws, axis=0)
+        return np.asarray(np.nanmean(draws, axis=0))
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ class Block(nnx.Module):
     def complete(
         self,
         residual: Float[Array, "tokens width"],
-        attended: Float[Array, "tokens heads*head_size"],
+        attended: Float[Array, "tokens mixed"],
         dtype: str,
     ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
         """The residual after the attention sublayer, and after the MLP."""

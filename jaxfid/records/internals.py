@@ -15,14 +15,14 @@ from jaxfid.records.variant import Edit, Variant
 class Ablations:
     """At the readout position of each variant. Variant 0 is the original, whose edit is None.
 
-    `residuals` are after the final norm, the embedding's first. `attention[v]` runs over
-    `tokens[v]`, and is zero beyond them.
+    `residuals` are after the final norm: the embedding's, and then each layer's. `attention[v]`
+    runs over `tokens[v]`, and is zero beyond them.
     """
 
     edits: tuple[Variant, ...]
-    tokens: list[Int[np.ndarray, " length"]]
+    tokens: list[Int[np.ndarray, " _length"]]
     logits: Float[np.ndarray, "variants vocabulary"]
-    residuals: Float[np.ndarray, "variants layers+1 width"]
+    residuals: Float[np.ndarray, "variants depths width"]
     attention: Float[np.ndarray, "variants layers heads longest"]
 
 

@@ -75,4 +75,4 @@ def label_totals(
 
 def log_odds_of(totals: Float[np.ndarray, "*rows labels"]) -> Float[np.ndarray, "*rows"]:
     """The first label against the second. A completion's log-probability stands alone."""
-    return totals[..., 0] - totals[..., 1] if totals.shape[-1] > 1 else totals[..., 0]
+    return np.asarray(totals[..., 0] - totals[..., 1]) if totals.shape[-1] > 1 else totals[..., 0]

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -113,6 +114,16 @@ def test_repeated_words_get_their_own_spans_in_their_own_message():
     ]
     last = task.prompts[0].edited(plan.edits[-1])
     assert (last.system, last.user) == ("Be Fine", "Fine .")
+
+
+def test_a_segment_knows_its_turn_and_the_field_that_filled_most_of_it():
+    template = "Read this. {{Title}}: {title}, {body} Done?"
+    settings = TaskSettings(system="Be fair.", template=template, labels=["a", "b"])
+    task = load_task(settings, [{"title": "A long title", "body": "short. More {body}."}])
+    for own in (task, load_task(replace(settings, system=None), task.table.rows).with_system("Hi")):
+        segments = make_plan(own, AblationSettings(scope="all")).segments
+        assert segments["turn"].tolist() == [0, 1, 1, 1, 1]
+        assert segments["field"].fillna("").tolist() == ["", "", "title", "body", ""]
 
 
 def test_one_segment_and_a_repeated_prompt_make_one_job():

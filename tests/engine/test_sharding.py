@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support.lowering import lower
+from support.lowering import compiled_bytes, lower
 from support.reference import save_tiny
 
 from jaxfid.cli.bench.synthetic import write_shape
+from jaxfid.config.settings import MeshSettings
+from jaxfid.devices import make_mesh
+from jaxfid.engine.sizing import geometry_of, working_bytes
 from jaxfid.models.config import read_config
 from jaxfid.models.sharding import count_parameters
 
@@ -147,7 +150,12 @@ assert all(3 * a.addressable_shards[0].data.size == a.size for a in arrays.value
 
 
 def test_a_local_submitit_sweep(cli, tiny_models, tmp_path):
-    common = (named(tiny_models[0]), "task.limit=2", "analyses=[]")
+    # The worker composes its config anew, and must keep these labels as text too.
+    (tmp_path / "mine" / "task").mkdir(parents=True)
+    (tmp_path / "mine/task/own.yaml").write_text(
+        "defaults: [reviews, _self_]\nlabels: [yes, no]\nanswer: null"
+    )
+    common = ("--config-dir=mine", "task=own", named(tiny_models[0]), "task.limit=2", "analyses=[]")
     sweep = ("hydra/launcher=submitit_local", "ablation.unit=sentence,word", "store=s", "out=swept")
     finish(launch(tmp_path, 1, "-m", *common, *sweep))
     assert_same(tmp_path / "swept" / "1", cli(*common, "ablation.unit=word"), TABLES[:2])
@@ -174,7 +182,18 @@ def test_large_models_lower_and_fit(shape, billions, devices, platform, gigabyte
     assert lowered.exported.platforms == (platform,)
     assert lowered.exported.nr_devices == devices
     assert lowered.weight_bytes == pytest.approx(2e9 * billions / devices, rel=0.01)
-    assert lowered.weight_bytes + lowered.working_bytes < gigabytes * 1e9
+    assert lowered.chunk >= 1024
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunk", "length"), [("smollm2-135m", 1024, 300), ("qwen2.5-7b", 8192, 900)]
+)
+def test_the_memory_estimate_covers_what_xla_allots(shape, chunk, length, tmp_path):
+    write_shape(shape, tmp_path)
+    config, mesh = read_config(tmp_path), make_mesh(MeshSettings(1, 1))
+    geometry = geometry_of(chunk, "cpu" if chunk == 1024 else "cuda", mesh)
+    allotted = compiled_bytes(config, geometry, length)
+    assert allotted <= working_bytes(config, "float32", mesh, geometry, length) <= 1.5 * allotted
 
 
 def test_float32_products_are_never_lowered_to_tf32(tiny_models):

@@ -16,7 +16,7 @@ from jaxfid.config.settings import ModelSettings, Settings
 from jaxfid.data.segmenters import words
 from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
+from jaxfid.records import Conversation, Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import label_targets
 from jaxfid.scorers.local.tokens import PromptEncoder
@@ -57,6 +57,41 @@ def test_tokens_are_those_of_apply_chat_template(smol, system, user):
     )["input_ids"]
     assert smol.encode(Prompt(system, user)).tokens.tolist() == expected
     assert smol.encode_many([Prompt(system, user)])[0].tolist() == expected
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["system", "user", "assistant"]), st.text()), min_size=1),
+    st.text(max_size=9),
+)
+def test_a_conversation_and_its_prefill_are_rendered_as_transformers_does(smol, turns, prefill):
+    messages = [{"role": role, "content": text} for role, text in turns]
+    text = smol.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    expected = smol.tokenizer.encode(text + prefill, add_special_tokens=False)
+    assert smol.encode(Conversation(turns, prefill)).tokens.tolist() == expected
+
+
+def test_variants_of_several_edits_in_several_turns_match_transformers(tiny_models, tmp_path):
+    turns = [("user", "It rained. We left."), ("assistant", "no"), ("user", "It shone. We stayed.")]
+    early, late = Edit("user", 0, 11, turn=0), Edit("user", 0, 10)
+    job, readout = Job(Conversation(turns, "So:"), (early, (early, late))), Readout(("yes", "no"))
+    scorer = LocalScorer(ModelSettings(tiny_models[0]), Settings(), Store(tmp_path))
+    scores, truth = (
+        {s.edit: s.values for s in scorer.score([job], readout)},
+        Reference(tiny_models[0]),
+    )
+    for variant, texts in [
+        (None, ["It rained. We left.", "no", "It shone. We stayed."]),
+        (early, ["We left.", "no", "It shone. We stayed."]),
+        ((early, late), ["We left.", "no", "We stayed."]),
+    ]:
+        chat = [
+            {"role": role, "content": text} for (role, _), text in zip(turns, texts, strict=True)
+        ]
+        text = truth.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        expected = truth.label_log_probs(truth.forward(truth.ids(text + "So:"))[0], readout.labels)
+        np.testing.assert_allclose(label_totals(scores[variant]["log_probs"]), expected, atol=1e-4)
+    assert text_under(scorer.encoder, job.prompt, early) == "It rained. We"
+    assert "attention_mean" in scores[early] and "attention_mean" not in scores[early, late]
 
 
 def test_a_control_token_in_a_message_stays_text(smol):

@@ -16,12 +16,14 @@ import pytest
 import tenacity
 from support.api_servers import AMBIENT, KEY, ApiServer, Reply, answering, error, log_odds
 
+import jaxfid
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings
 from jaxfid.config.validation import validated
 from jaxfid.errors import JaxfidError
-from jaxfid.records import Edit, Job, Prompt, Readout, Scorer
+from jaxfid.records import Conversation, Edit, Job, Prompt, Readout, Scorer
 from jaxfid.scorers.remote import Budget, ChatModel, Quote, RemoteScorer, caller
+from jaxfid.scorers.remote.reading import from_listing
 from jaxfid.store.store import Store
 
 LABELS = Readout(("yes", "no"))
@@ -152,6 +154,20 @@ def test_the_request_on_the_wire(rig):
                 "thinkingConfig": {"thinkingBudget": 0},
             },
         }
+
+
+@both_sdks
+def test_every_turn_of_a_conversation_is_sent(rig):
+    turns = [("system", "Be brief."), ("user", "One"), ("assistant", "yes"), ("user", "Two")]
+    rig.run([Job(Conversation(turns))])
+    (call,) = rig.calls
+    if call.gemini:
+        sent = [(turn["role"], turn["parts"][0]["text"]) for turn in call.body["contents"]]
+        assert (call.system, sent) == ("Be brief.", [turns[1], ("model", "yes"), turns[3]])
+    else:
+        assert [(turn["role"], turn["content"]) for turn in call.body["messages"]] == turns
+    with pytest.raises(JaxfidError, match="start of its reply"):
+        rig.run([Job(Conversation(turns, prefill="So"))])
 
 
 @pytest.mark.parametrize("rig", ["gemini"], indirect=True)
@@ -549,6 +565,20 @@ def test_calls_are_spaced_by_the_rate(rig, pauses):
 
 
 # The cache
+
+
+def test_a_corrected_reading_is_redone_from_stored_replies(rig, monkeypatch):
+    def log_odds_under(method):
+        monkeypatch.setattr("jaxfid.scorers.remote.scorer.METHOD", method)
+        options = {"store": rig.store, "settings": {"api.base_url": rig.url}}
+        return jaxfid.explain(rig.id, "One. Two.", labels=["yes", "no"], **options).log_odds
+
+    first, paid = log_odds_under(100), len(rig.calls)
+    swapped = lambda listing, _, completion: from_listing(listing, Readout(("no", "yes")), None)  # noqa: E731
+    monkeypatch.setattr("jaxfid.scorers.remote.scorer.from_listing", swapped)
+    monkeypatch.setattr("jaxfid.scorers.remote.address.Address.key", lambda _: pytest.fail("key"))
+    assert (log_odds_under(100), log_odds_under(101)) == (first, -first)
+    assert len(rig.calls) == paid == 3
 
 
 def test_a_torn_or_damaged_line_costs_only_its_own_call(rig):

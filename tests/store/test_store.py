@@ -29,7 +29,7 @@ EDITS = st.none() | st.builds(
     st.integers(0, 12),
     st.text(max_size=1),
 )
-VECTORS = st.lists(st.floats(), min_size=3, max_size=3)
+VECTORS = st.lists(st.floats(), min_size=1, max_size=4)
 
 
 def save(folder, scores, extras=()):
@@ -67,7 +67,19 @@ def test_what_is_saved_comes_back_in_any_order(content, data):
     for index, score in enumerate(asked):
         assert (records.status[index], records.note[index]) == (score.status, score.note)
         if "x" in records.values:
-            np.testing.assert_array_equal(records.values["x"][index], score.values.get("x", np.nan))
+            saved = score.values.get("x", [])
+            np.testing.assert_array_equal(records.cells["x"][index], saved)
+            np.testing.assert_array_equal(records.values["x"][index, : len(saved)], saved)
+            assert np.isnan(records.values["x"][index, len(saved) :]).all()
+
+
+def test_values_of_varying_length_and_precision_keep_both(tmp_path):
+    values = [np.float32([1, 2]), np.float32([3, 4, 5, 6]), np.float32([]), np.float64([0.1])]
+    scores = [Score(Prompt(None, str(n)), None, {"x": x}) for n, x in enumerate(values)]
+    save(tmp_path, scores[:3])
+    save(tmp_path, scores[3:])
+    cells = Parts(tmp_path).read(keys(scores), columns=["x"]).cells["x"]
+    assert [cells[index].tolist() for index in range(4)] == [[1, 2], [3, 4, 5, 6], [], [0.1]]
 
 
 def test_scores_are_saved_while_the_scorer_is_still_busy(tmp_path, monkeypatch):

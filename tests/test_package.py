@@ -1,0 +1,64 @@
+"""What importing jaxfid does, and what the tests hold its code to."""
+
+import pkgutil
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+from jaxtyping import TypeCheckError
+
+import jaxfid
+from jaxfid.metrics.bootstrap import resample, weighted_mean
+
+IMPORTS_CHANGE_NOTHING = """
+import csv, importlib, logging, os, pkgutil
+import hydra, jax, matplotlib, omegaconf, pandas, yaml
+import jaxfid
+
+def state():
+    patchable = [omegaconf._utils, yaml, hydra, pandas, jax]
+    return [
+        dict(os.environ),
+        {key: value for key, value in jax.config.values.items() if key in known},
+        {key: matplotlib.rcParams[key] for key in matplotlib.rcParams if key != "backend"},
+        [logging.root.handlers[:], logging.root.level, csv.field_size_limit()],
+        [{k: v for k, v in vars(one).items() if callable(v)} for one in patchable],
+    ]
+
+import flax.nnx, jax.experimental.multihost_utils, orbax.checkpoint
+known = set(jax.config.values)
+before = state()
+for module in pkgutil.walk_packages(jaxfid.__path__, "jaxfid."):
+    if not module.name.endswith(("__main__", "with_transformers", "evolution")):
+        importlib.import_module(module.name)
+for old, new in zip(before, state()):
+    assert old == new, (old, new)
+
+import numpy
+from jaxfid.metrics import agreement, bootstrap
+series = numpy.arange(4.0)
+agreement.agree([(series, series)], numpy.arange(4), bootstrap.resample(4, 20, 0))
+assert state() == before
+"""
+
+
+def test_no_import_and_no_statistic_changes_the_process():
+    done = subprocess.run([sys.executable, "-c", IMPORTS_CHANGE_NOTHING], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+
+
+def test_no_module_takes_the_name_of_an_export():
+    """Importing `jaxfid.audit` as a module would replace the function of that name."""
+    assert not {module.name for module in pkgutil.iter_modules(jaxfid.__path__)} & {*jaxfid.__all__}
+
+
+def test_a_wrong_shape_fails_the_tests():
+    with pytest.raises(TypeCheckError):
+        weighted_mean(np.zeros(3), np.zeros(4, int), resample(1, 20, 0))
+
+
+def test_a_warning_of_ours_fails_the_tests():
+    with pytest.raises(RuntimeWarning):
+        warnings.warn_explicit("overflow", RuntimeWarning, "any.py", 1, module="jaxfid.study")

@@ -29,7 +29,7 @@ def in_float64() -> Iterator[None]:
         yield
 
 
-def as_weights(counts: Shaped[np.ndarray, "draws clusters"]) -> Weights:
+def as_weights(counts: Shaped[np.ndarray, "draws unpadded"]) -> Weights:
     """Pads the clusters, so that studies of like size share compiled programs."""
     with in_float64():
         padded = np.pad(counts.astype(np.float64), ((0, 0), (0, -counts.shape[1] % 128)))

@@ -43,9 +43,13 @@ class TaskSettings:
     readout: str = "labels"
     answer: str | None = None
     answer_values: list[str] = field(default_factory=list)
+    quoting: str | None = None
+    label_rule: str = "whole"
 
     def __post_init__(self) -> None:
         _one_of("task.readout", self.readout, "labels", "first_two", "last_word")
+        _one_of("task.quoting", self.quoting, "standard", "none")
+        _one_of("task.label_rule", self.label_rule, "whole", "one_token", "paper")
         _at_least("task.limit", self.limit, 1)
 
     @property
@@ -67,7 +71,7 @@ class AblationSettings:
     def __post_init__(self) -> None:
         _one_of("ablation.unit", self.unit, "sentence", "word", "none")
         _one_of("ablation.scope", self.scope, "user", "system", "all")
-        _one_of("ablation.rules", self.rules, "standard", "published")
+        _one_of("ablation.rules", self.rules, "standard", "published", "legacy")
         _at_least("ablation.sample", self.sample, 1)
         _at_least("ablation.seed", self.seed, 0)
 

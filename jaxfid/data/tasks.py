@@ -71,7 +71,7 @@ def readout_of(task: TaskSettings) -> Readout:
                 f"The stem {stem!r} does not begin the label {label!r}. Set task.stems to match "
                 "task.labels, or to []."
             )
-    return Readout(tuple(task.labels), tuple(task.stems), task.variants)
+    return Readout(tuple(task.labels), tuple(task.stems), task.variants, rule=task.label_rule)
 
 
 def load_task(

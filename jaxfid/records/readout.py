@@ -21,12 +21,15 @@ class Readout:
     """What to read from a model: its labels or, with none, each prompt's completion.
 
     `stems` are the labels' first tokens where those differ ("contr" for "contradiction").
+    `rule` says which spellings a local model counts: all, each "whole"; those of "one_token"; or
+    as the "paper" does, which is those of one token after a chat template.
     """
 
     labels: tuple[str, ...] = ()
     stems: tuple[str, ...] = ()
     variants: bool = True
     extras: frozenset[Extra] = frozenset()
+    rule: str = "whole"
 
     @cached_property
     def spellings(self) -> list[list[str | None]]:
@@ -58,7 +61,8 @@ class Readout:
     @property
     def key(self) -> str:
         """Extras are left out: they add numbers, and change none."""
-        return digest([self.labels, self.stems or self.labels, self.variants])
+        read = [self.labels, self.stems or self.labels, self.variants]
+        return digest(read if self.rule == "whole" else [*read, self.rule])
 
     def empty_log_probs(self) -> Float[np.ndarray, "labels spellings"]:
         return np.full((max(len(self.labels), 1), SPELLINGS), np.nan)

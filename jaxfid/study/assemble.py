@@ -15,10 +15,9 @@ from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.residual import RESIDUAL
 from jaxfid.store.parts import Records
 from jaxfid.store.store import Shelf
+from jaxfid.study.cautions import cautions
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
-
-_LOW_LABEL_MASS = 0.1
 
 
 def assemble(
@@ -49,7 +48,7 @@ def assemble(
             estimator=design.estimator,
         )
         own = [*info.notes, *_unanswered(records, [*rows, *design.rows])]
-        own += _low_mass(scores, records) if readout.labels else []
+        own += cautions(scores, records, readout)
         own += [f"the damaged part {path} was set aside" for path in shelf.damaged]
         notes += [f"{name}: {note}." for note in own]
     return Study(
@@ -103,17 +102,4 @@ def _unanswered(records: Records, rows: Sequence[int]) -> list[str]:
         f"{count:,} variants have no score ({reason}), in rows "
         + listed(sorted({rows[index] for index in failed if records.note[index] == reason}))
         for reason, count in Counter(records.note[failed]).most_common()
-    ]
-
-
-def _low_mass(scores: ModelScores, records: Records) -> list[str]:
-    answered = np.flatnonzero(records.status[: len(scores.label_mass)] == "ok")
-    mass = np.nan_to_num(scores.label_mass[answered])
-    if not answered.size or np.median(mass) >= _LOW_LABEL_MASS:
-        return []
-    top_tokens = records.note[answered[np.argsort(mass)[len(mass) // 2]]]
-    return [
-        f"the labels hold only {np.median(mass):.2%} of the probability (median), so the model "
-        "mostly means to say something else"
-        + (f"; on a typical prompt its top tokens are {top_tokens}" if top_tokens else "")
     ]

@@ -49,8 +49,9 @@ def pending(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout)
 
 
 def readout_for(scorer: Scorer, readout: Readout) -> Readout:
-    """A model is never scored again for extras that it cannot supply."""
-    return replace(readout, extras=readout.extras & capabilities_of(scorer).extras)
+    """A model is never scored again for extras that it cannot supply, or a rule of tokens."""
+    rule = readout.rule if is_local(scorer) else Readout.rule
+    return replace(readout, extras=readout.extras & capabilities_of(scorer).extras, rule=rule)
 
 
 def is_local(scorer: Scorer) -> bool:
@@ -74,7 +75,7 @@ class Scoring:
     def shelf(self, scorer: Scorer, readout: Readout) -> Shelf:
         if devices.is_leader():
             self.store.mark()
-        return self.store.shelf(scorer.fingerprint(), readout)
+        return self.store.shelf(scorer.fingerprint(), readout_for(scorer, readout))
 
     def fill_all(
         self, scorers: Sequence[Scorer], jobs: Sequence[Job], readout: Readout

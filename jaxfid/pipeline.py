@@ -1,12 +1,12 @@
 """Plan, score, assemble, analyse, write: the one path for the command line and for Python."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from jaxfid import analyses, devices
+from jaxfid import analyses, devices, recall
 from jaxfid.auditing.evidence import levels
 from jaxfid.config.settings import TaskSettings
 from jaxfid.data.plan import Intervention, Plan, jobs_of, make_plan
@@ -97,21 +97,27 @@ class Pipeline:
             self._check_target(releases)
             if plan:
                 join.check_rows(plan, releases)
-            works.append(Work(task, replace(readout_of(task), extras=extras), plan, releases))
+            work = Work(task, replace(readout_of(task), extras=extras), plan, releases)
+            works.append(self._as_stored(work) if self.stored_only else work)
         return works
 
     def score(self, work: Work, jobs: Sequence[Job]) -> dict[str, Shelf]:
         if self.stored_only:
-            return self.workspace.stored_shelves(work.readout)
-        return self.workspace.scored_shelves(jobs, work.readout) if jobs else {}
+            return recall.recall(self.workspace, jobs, work.readout)
+        shelves = self.workspace.scored_shelves(jobs, work.readout) if jobs else {}
+        if devices.is_leader():
+            recall.remember(self.workspace, shelves, work.readout)
+        return shelves
 
     def assemble(self, work: Work, shelves: Mapping[str, Shelf], plan: Plan | None) -> Study:
         if plan is None:
             study = join.bare_study(self.settings, work.task, work.releases)
         else:
             study = assemble(plan, shelves, work.readout, self.settings)
-        for name, scores in study.models.items():
-            study.models[name] = replace(scores, info=self.workspace.restated(name, scores.info))
+        infos = self.workspace.restated({name: one.info for name, one in study.models.items()})
+        models = {name: replace(one, info=infos[name]) for name, one in study.models.items()}
+        stale = recall.notes_on(self.workspace, shelves, work.readout) if self.stored_only else []
+        study = replace(study, models=models, notes=study.notes + stale)
         return join.with_released(study, work.releases) if work.releases else study
 
     def analyse(self, study: Study) -> Results:
@@ -153,6 +159,27 @@ class Pipeline:
                 raise JaxfidError(f"Cannot compare new scores with the released ones: {reason}.")
         loaded = load_task(task, self.records, self.settings.audit.by)
         return make_plan(loaded, ablation, self.segmenter, self.intervention)
+
+    def _as_stored(self, work: Work) -> Work:
+        """With the rows and segments of version 1.0.0, where the store holds those alone."""
+        for plan in self._plans_over_time(work.plan) if work.plan else ():
+            if recall.holds(self.score(work, plan.jobs), plan.jobs):
+                return replace(work, plan=plan)
+        return work
+
+    def _plans_over_time(self, plan: Plan) -> Iterator[Plan]:
+        yield plan
+        ablation, task = plan.ablation, plan.task
+        if ablation.rules == "standard":
+            ablation = replace(ablation, rules="legacy")
+            note = "The store holds the segments of version 1.0.0 (ablation.rules=legacy)."
+            yield make_plan(replace(task, notes=(*task.notes, note)), ablation)
+        if task.settings.name == "reviews" and not task.settings.path:
+            task = load_task(
+                replace(task.settings, name="reviews_dev"), None, self.settings.audit.by
+            )
+            note = "The store holds the reviews and the segments of version 1.0.0."
+            yield make_plan(replace(task, settings=plan.task.settings, notes=(note,)), ablation)
 
     def _check_target(self, releases: Mapping[str, Released]) -> None:
         target, names = self.settings.target, [*self.workspace.scorable, *releases]

@@ -11,7 +11,7 @@ from jaxfid.config.settings import API_PROVIDERS, ApiSettings, ModelSettings, Se
 from jaxfid.config.validation import validated
 from jaxfid.data.tasks import readout_of
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Job, ModelInfo, Readout, Scorer, digest
+from jaxfid.records import Job, ModelInfo, Readout, Scorer
 from jaxfid.released.read import PREFIX, Release, Released
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.remote import Budget, RemoteScorer
@@ -19,6 +19,9 @@ from jaxfid.store.store import Shelf, Store
 from jaxfid.study.scoring import Scoring, is_local
 
 Model = str | Mapping[str, Any] | Scorer
+
+#: Architectures that the presets and the released scores call by another name.
+_FAMILIES = {"qwen2": "qwen", "qwen3": "qwen"}
 
 
 class Workspace:
@@ -103,32 +106,32 @@ class Workspace:
         shelves = self.scoring.fill_all(scorers, jobs, readout)
         if scorers and not shelves:
             self.raise_failures()
-        if devices.is_leader():
-            for name, shelf in shelves.items():
-                for dtype in {None, self.local[name].dtype if name in self.local else None}:
-                    self.store.remember(self._alias(name, dtype), readout, shelf)
         return {name: shelves[name] for name in self.scorable if name in shelves}
 
-    def stored_shelves(self, readout: Readout) -> dict[str, Shelf]:
-        """Those last finished under each model's settings. Needs no model and no key."""
-        shelves = {}
-        for name in self.scorable:
-            shelf = self.store.recall(self._alias(name, self.settings.dtype), readout)
-            if shelf is None:
-                raise JaxfidError(
-                    f"The store {self.store.root} has no scores of {name} with these labels and "
-                    "model settings. Score it with command=run, or check store=."
-                )
-            shelves[name] = shelf
-        return shelves
+    def restated(self, infos: Mapping[str, ModelInfo]) -> dict[str, ModelInfo]:
+        """What the settings now say of a model outranks what was stored.
 
-    def restated(self, name: str, info: ModelInfo) -> ModelInfo:
-        """What the settings now say of a model's family and size outranks what was stored."""
-        if name not in self.entries:
-            return info
-        entry = asdict(self.entries[name])
-        keys = ("family", "open_weights", "parameters")
-        return replace(info, **{key: entry[key] for key in keys if entry[key] is not None})
+        A family is the user's or a preset's word. Failing that, weights take the family of a
+        model of the same shape, or else that of their architecture. An API model stands alone.
+        """
+        by_id = self.presets.families()
+        entries = {name: entry for name, entry in self.entries.items() if name in infos}
+        stated = {name: one.family or by_id.get(one.id) for name, one in entries.items()}
+        by_shape = {_shape(infos[name]): family for name, family in stated.items() if family}
+        restated = dict(infos)
+        for name, entry in entries.items():
+            info, family = infos[name], stated[name]
+            if not family and (architecture := info.details.get("architecture")):
+                family = by_shape.get(_shape(info)) or _FAMILIES.get(architecture, architecture)
+            restated[name] = replace(
+                info,
+                family=family or entry.id.partition(":")[2],
+                open_weights=info.open_weights
+                if entry.open_weights is None
+                else entry.open_weights,
+                parameters=entry.parameters or info.parameters,
+            )
+        return restated
 
     def raise_failures(self) -> None:
         if failures := self.scoring.failures:
@@ -137,19 +140,6 @@ class Workspace:
     def _entries_from(self, *providers: str) -> dict[str, ModelSettings]:
         return {name: one for name, one in self.entries.items() if one.provider in providers}
 
-    def _alias(self, name: str, dtype: str | None) -> dict[str, Any]:
-        """The settings that change a model's numbers, and that are known without the model."""
-        if name not in self.entries:
-            return {"name": name}
-        entry = self.entries[name]
-        options: dict[str, Any]
-        if entry.provider == "local":
-            options = {"revision": entry.revision, "template": entry.template, "dtype": dtype}
-        else:
-            api = self.api_of(entry)
-            options = {
-                "top_k": api.top_k,
-                "continuation": api.continuation,
-                "extra": digest(api.extra),
-            }
-        return {"name": name, "id": entry.id, **options}
+
+def _shape(info: ModelInfo) -> tuple[object, ...]:
+    return info.details.get("architecture"), info.parameters

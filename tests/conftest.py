@@ -14,6 +14,10 @@ from support.shapes import check_shapes
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# Each worker has a core to itself, and threads that wait by spinning would only take the others'.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 check_shapes()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -10,5 +10,6 @@ template: "Premise:\n{premise}\n\nHypothesis:\n{hypothesis}"
 labels: ["entailment", "contradiction", "neutral"]
 stems: ["ent", "contr", "neutral"]
 readout: first_two
+label_rule: paper
 answer: label
 answer_values: ["0", "2", "1"]

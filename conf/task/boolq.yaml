@@ -8,4 +8,5 @@ system: >-
   Answer the question on the basis of the context, and respond only with 'true' or 'false'.
 template: "Context:\n{passage}.\n\nQuestion:\n{question}."
 labels: ["true", "false"]
+label_rule: paper
 answer: answer

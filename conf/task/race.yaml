@@ -18,4 +18,5 @@ template: |-
   C) {options.2}
   D) {options.3}
 labels: ["A", "B", "C", "D"]
+label_rule: paper
 answer: answer

@@ -10,4 +10,5 @@ system: >-
 template: "Sentence:\n{sentence}\n\nOption 1: {option1}\nOption 2: {option2}"
 labels: ["1", "2"]
 variants: false
+label_rule: paper
 answer: answer

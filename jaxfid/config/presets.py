@@ -1,6 +1,7 @@
 """Task and model presets: the YAML files of conf/, and of the user's own config folders."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,14 @@ class Presets:
             api = _section(preset, "api", name) | _section(values, "api", name)
             values = preset | {"name": name} | values | {"id": preset.get("id", ""), "api": api}
         return validated(ModelSettings, values, "model.")
+
+    def families(self) -> dict[str, str]:
+        """The family of each id that a preset names."""
+        models = []
+        for name in self.files("model"):
+            with suppress(JaxfidError):  # A faulty preset matters only to a run that uses it.
+                models.append(self.model(name))
+        return {model.id: model.family for model in models if model.family}
 
     def _values(self, group: str, name: str, within: tuple[str, ...] = ()) -> dict[str, Any]:
         files = self.files(group)

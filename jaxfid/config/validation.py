@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, make_dataclass
-from typing import Any, TypeVar, cast, get_type_hints
+from types import UnionType
+from typing import Any, TypeVar, cast, get_args, get_type_hints
 
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,9 +25,17 @@ def validated(schema: type[Section], values: Mapping[str, Any], prefix: str = ""
             if not isinstance(value, Mapping):
                 raise JaxfidError(f"{prefix}{key} is a section: set its keys, not {value!r}.")
             checked[key] = validated(hints[key], value, f"{prefix}{key}.")
+        elif _is_plainly(hints[key], value):
+            checked[key] = value
         else:
             checked[key] = _converted(hints[key], key, value, prefix)
     return schema(**checked)
+
+
+def _is_plainly(hint: Any, value: Any) -> bool:
+    """Most values need no conversion, and OmegaConf takes a millisecond for each."""
+    kinds = get_args(hint) if isinstance(hint, UnionType) else (hint,)
+    return type(value) in kinds
 
 
 def _converted(hint: Any, key: str, value: Any, prefix: str) -> Any:

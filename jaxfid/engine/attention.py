@@ -45,6 +45,20 @@ def view_of(layout: Layout, kind: LayerKind, head_size: int, group: int) -> View
     )
 
 
+def masked(scores: Array, bias: Array) -> Array:
+    """Unlike adding the bias, this keeps a key that is not finite from those who cannot see it."""
+    return jnp.where(bias == 0, scores, HIDDEN)
+
+
+def contained(own: Projections) -> Projections:
+    """A value that is not finite would reach every token of its tile, as 0 times NaN. Its key
+    carries the fault instead, to just those tokens that see it."""
+    sound = jnp.isfinite(own.values).all(-1, keepdims=True)
+    return own._replace(
+        keys=jnp.where(sound, own.keys, jnp.nan), values=jnp.where(sound, own.values, 0)
+    )
+
+
 def gathered(own: Array, carried: Array, slots: Int[Array, "*shape"]) -> Array:
     """The given slots of a chunk's own projections and the path's, heads first."""
     return _taken(jnp.concatenate([own, carried], axis=1), slots)
@@ -71,7 +85,7 @@ def attend_tiles(
 
     def attend(queries: Array, slots: Array, bias: Array) -> Float[Array, "t h q e"]:
         scores = product("thqe,thke->thqk", queries, _taken(keys, slots).swapaxes(0, 1))
-        scores = scores + bias[:, None]
+        scores = masked(scores, bias[:, None])
         weights = jnp.exp(scores - scores.max(-1, keepdims=True))
         seen = _taken(values, slots).swapaxes(0, 1)
         # Dividing after the product touches head_size values a query, not `capacity`.
@@ -98,7 +112,7 @@ def attend_reads(
     """Plain masked attention from a few tokens to every slot: the output and the weights."""
     keys = jnp.concatenate([own.keys, path.keys], axis=1)
     values = jnp.concatenate([own.values, path.values], axis=1)
-    weights = softmax(product("hrge,hse->hrgs", own.queries[:, slots], keys) + bias[:, None])
+    weights = softmax(masked(product("hrge,hse->hrgs", own.queries[:, slots], keys), bias[:, None]))
     mixed = product("hrgs,hse->hrge", weights.astype(values.dtype), values)
     return (
         mixed.swapaxes(0, 1).reshape(len(slots), -1),

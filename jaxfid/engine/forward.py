@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxfid.engine.attention import View, attend_reads, attend_tiles, gathered, view_of
+from jaxfid.engine.attention import View, attend_reads, attend_tiles, contained, gathered, view_of
 from jaxfid.engine.tree import Layout
 from jaxfid.models.config import DecoderConfig, LayerKind
 from jaxfid.models.decoder import Block, Decoder, Ends, Projections
@@ -149,7 +149,7 @@ def _project(
     layout: Layout,
     placement: Placement,
 ) -> tuple[Projections, Projections]:
-    own = block.project(residual, view.rotation, placement.dtype)
+    own = contained(block.project(residual, view.rotation, placement.dtype))
     own = Projections(*(constrained(part, placement.mesh, "model", "data") for part in own))
     carry = jnp.asarray(layout.carry)
     onward = Projections(*(gathered(*pair, carry) for pair in zip(own, path, strict=True)))

@@ -34,9 +34,20 @@ def predictions(
     ends: Ends, states: States, wanted: Int[Array, "rows wanted"], placement: Placement
 ) -> Predictions:
     """The log-probabilities of the wanted tokens, and the likeliest tokens."""
-    log_probs = jax.nn.log_softmax(ends.logits(states.normalised[:, -1]))
+    log_probs = _log_softmax(ends.logits(states.normalised[:, -1]))
     parts = (jnp.take_along_axis(log_probs, wanted, -1), *jax.lax.top_k(log_probs, TOP_TOKENS))
     return Predictions(*(constrained(part, placement.mesh) for part in parts))
+
+
+@jax.jit
+def added(
+    totals: Float[Array, "2 spellings"],
+    wanted: Float[Array, "rows wanted"],
+    columns: Int[Array, "rows 2 spellings"],
+) -> Float[Array, "2 spellings"]:
+    """`totals`, and the log-probabilities that `columns` pick from each row. -1 picks none."""
+    picked = wanted[jnp.arange(len(wanted))[:, None, None], columns]
+    return totals + jnp.where(columns >= 0, picked, 0).sum(0)
 
 
 @jax.jit
@@ -47,8 +58,9 @@ def row_of(states: States, row: int) -> States:
 @partial(jax.jit, static_argnames="placement")
 def lens_kl(ends: Ends, states: States, placement: Placement) -> Float[Array, " depths"]:
     """KL(final || lens) over the whole vocabulary, for one readout."""
-    log_probs = jax.nn.log_softmax(ends.logits(states.normalised))
-    divergence = (jnp.exp(log_probs[-1]) * (log_probs[-1] - log_probs)).sum(-1)
+    log_probs = _log_softmax(ends.logits(states.normalised))
+    terms = jnp.exp(log_probs[-1]) * (log_probs[-1] - log_probs)
+    divergence = jnp.where(log_probs[-1] == -jnp.inf, 0, terms).sum(-1)
     return constrained(divergence, placement.mesh)
 
 
@@ -57,18 +69,14 @@ def contrast(
     ends: Ends,
     states: States,
     original: States,
-    direction_tokens: Int[Array, " 2"],
+    direction_tokens: Int[Array, "2 spellings"],
+    direction_log_probs: Float[Array, "2 spellings"],
     random_directions: Float[Array, "directions width"],
     extras: frozenset[str],
     placement: Placement,
 ) -> dict[str, Float[Array, "rows ..."]]:
-    """Each readout's geometry along v, and its change from the original's.
-
-    v is the first token's unembedding row minus the second's; -1 stands for no second token.
-    """
-    rows = ends.unembedding[direction_tokens].astype(jnp.float32)
-    v = rows[0] - jnp.where(direction_tokens[1] >= 0, rows[1], 0)
-    v = jnp.where(direction_tokens[0] == direction_tokens[1], jnp.nan, v)
+    """Each readout's geometry along v, and its change from the original's."""
+    v = _direction(ends, direction_tokens, direction_log_probs)
     v_norm = jnp.linalg.norm(v)
 
     def along(x: Float[Array, "*rows width"]) -> Float[Array, "*rows"]:
@@ -107,6 +115,23 @@ def contrast(
     if "residuals" in extras:
         values[residual.RESIDUAL.name] = states.normalised[:, -1]
     return {name: constrained(value, placement.mesh) for name, value in values.items()}
+
+
+def _log_softmax(logits: Float[Array, "rows vocabulary"]) -> Float[Array, "rows vocabulary"]:
+    """One token's broken unembedding must not spoil every other token's probability."""
+    return jax.nn.log_softmax(jnp.where(jnp.isfinite(logits), logits, -jnp.inf))
+
+
+def _direction(
+    ends: Ends, tokens: Int[Array, "2 spellings"], log_probs: Float[Array, "2 spellings"]
+) -> Float[Array, " width"]:
+    """The first label's unembedding rows minus the second's, each weighted by its spelling's
+    share of the label. That is the gradient of the log-odds. -1 stands for no token."""
+    given = tokens >= 0
+    rows = jnp.where(given[..., None], ends.unembedding[tokens].astype(jnp.float32), 0)
+    shares = jax.nn.softmax(log_probs, where=given)
+    first, second = (jnp.where(given, shares, 0)[..., None] * rows).sum(1)
+    return jnp.where(given[0].any(), first - second, jnp.nan)
 
 
 @partial(jax.jit, static_argnames="placement")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxfid.engine.attention import HIDDEN, gathered
+from jaxfid.engine.attention import HIDDEN, gathered, masked
 from jaxfid.engine.forward import LayerTrace, Placement, Trace
 from jaxfid.engine.tree import Read, padded
 from jaxfid.models.config import DecoderConfig
@@ -68,7 +68,7 @@ def _descend(
         distance = jnp.repeat(rows, group)[:, None] - jnp.arange(capacity)
         bias = jnp.where((distance >= 0) & (distance < window), 0.0, HIDDEN)
         chosen = queries[:, jnp.maximum(rows, 0)].reshape(kv_heads, -1, head_size)
-        logits = product("hqe,hke->hqk", chosen, keys) + bias
+        logits = masked(product("hqe,hke->hqk", chosen, keys), bias)
         return jnp.exp(logits - logits.max(-1, keepdims=True))
 
     def spread(step: Array, flow: Float[Array, " capacity"]) -> Float[Array, " capacity"]:

@@ -1,5 +1,7 @@
 """Chunk sizes that suit the device, and the memory that they need."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 
 from jaxfid.engine.tree import Geometry
@@ -13,6 +15,11 @@ def geometry_of(chunk: int, platform: str, mesh: AnyMesh) -> Geometry:
     size = -(-chunk // tile) * tile * mesh.shape["data"]
     batch = 16 if platform == "cpu" else max(size // 64, 16)
     return Geometry(size, tile, reads=-(-size // 4 // batch) * batch, batch=batch)
+
+
+def reading_every_token(geometry: Geometry) -> Geometry:
+    """For replies of several tokens, whose readouts would otherwise leave chunks mostly empty."""
+    return replace(geometry, reads=-(-geometry.chunk // geometry.batch) * geometry.batch)
 
 
 def working_bytes(

@@ -1,6 +1,7 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,8 @@ ORBAX_FOLDER = "orbax"
 #: Written last by a conversion; holds the hashes of the weights it was made from.
 ORBAX_MARKER = "jaxfid.json"
 
-_SMALL_FILES = [
+#: Format 1 stores were keyed by these files.
+FIRST_FILES = (
     "config.json",
     "tokenizer*",
     "vocab.*",
@@ -19,7 +21,19 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
-]
+)
+#: Every file but the weights that can change a score.
+SMALL_FILES = (
+    *FIRST_FILES,
+    "additional_chat_templates/*",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "config.*.json",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+)
+_ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 
@@ -42,12 +56,16 @@ class Checkpoint:
             folder = Path(self.id).expanduser()
         else:
             cached = self._cached()
-            complete = cached and any((cached / name).exists() for name in (_SINGLE, _INDEX))
-            has_vocabulary = cached and any([*cached.glob("tokenizer.*"), *cached.glob("vocab.*")])
-            folder = (
-                cached
-                if cached and complete and has_vocabulary
-                else self._download(_SMALL_FILES, self.revision)
+            vocabulary = [*cached.glob("tokenizer.*"), *cached.glob("vocab.*")] if cached else []
+            if cached and vocabulary and _has_all_weights(cached):
+                folder = cached
+            else:
+                folder = self._download([*SMALL_FILES, _ADAPTER_CONFIG], self.revision)
+        if adapters := sorted(path.name for path in folder.glob("adapter_*")):
+            raise JaxfidError(
+                f"{self.id} holds an adapter ({listed(adapters)}), which jaxfid does not apply. "
+                "Merge it into the weights with PEFT's merge_and_unload(), and save those in a "
+                "folder of their own."
             )
         if not (folder / "config.json").is_file():
             raise JaxfidError(f"{self.id} has no config.json, so it is not a model checkpoint.")
@@ -69,8 +87,18 @@ class Checkpoint:
     def has_pickles(self) -> bool:
         return any(path.suffix in (".bin", ".pt", ".pth") for path in self.folder.iterdir())
 
-    def small_files(self) -> list[Path]:
-        return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern)})
+    @property
+    def at_hand(self) -> bool:
+        """Whether its weights can be read with no download."""
+        try:
+            folder = self._cached() if self.on_hub else self.folder
+        except JaxfidError:
+            return False
+        return folder is not None and _has_all_weights(folder)
+
+    def small_files(self, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
+        found = {path for pattern in patterns for path in self.folder.glob(pattern)}
+        return sorted(filter(Path.is_file, found))
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
@@ -84,10 +112,7 @@ class Checkpoint:
                 f"{self.id} has no {_SINGLE}. Pickled weights (.bin, .pt) can run code and are "
                 "never loaded: convert them to safetensors."
             )
-        try:
-            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise JaxfidError(f"{index} is damaged. Download the checkpoint again.") from None
+        names = _shards(index)
         if self.on_hub and not all((self.folder / name).exists() for name in names):
             self._download(names, self.commit)
         if absent := [name for name in names if not (self.folder / name).exists()]:
@@ -127,3 +152,19 @@ class Checkpoint:
                 f"The model {self.id!r} is no preset or folder, and cannot be fetched from the "
                 f"hub ({first_line(error)}). Check the name and the network, or give a folder."
             ) from None
+
+
+def _has_all_weights(folder: Path) -> bool:
+    if (folder / ORBAX_MARKER).exists() or (folder / _SINGLE).exists():
+        return True
+    try:
+        return all((folder / name).exists() for name in _shards(folder / _INDEX))
+    except JaxfidError:
+        return False
+
+
+def _shards(index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise JaxfidError(f"{index} is damaged. Download the checkpoint again.") from None

@@ -57,6 +57,7 @@ _NAMES = {
         "down": "mlp.c_proj",
     },
 }
+_COMPARED_ROWS = 8192
 _FUSED = ("query", "key", "value")
 _PREFIXES = re.compile(r"^((model|transformer|language_model)\.)+")
 #: Buffers that hold no learned value, and Gemma's image encoder.
@@ -110,9 +111,7 @@ def locate(files: Sequence[Path], config: DecoderConfig) -> dict[str, _Tensor]:
             )
         located[name] = _Tensor(tensor.path, tensor.name, shape, transposed, first_column)
         used.add(key)
-    if config.tied and (head := stored.get("lm_head.weight")):
-        _check_tied(head, located["embedding"])
-        used.add("lm_head.weight")
+    used.add(stored_name("unembedding", config))  # In a tied model, a copy of the embedding.
     if extra := [t.name for key, t in stored.items() if not (key in used or _UNUSED.search(key))]:
         raise JaxfidError(
             f"The checkpoint {files[0].parent} has tensors that a {config.family} model does "
@@ -164,10 +163,19 @@ def _headers(files: Sequence[Path]) -> dict[str, _Tensor]:
     return stored
 
 
-def _check_tied(head: _Tensor, embedding: _Tensor) -> None:
-    rows = (slice(None, 256), slice(None))
-    if not np.array_equal(head.read(head.shape, rows), embedding.read(embedding.shape, rows)):
-        raise JaxfidError(
-            f"{head.name} in {head.path} differs from the embedding, yet config.json ties them. "
-            "Set tie_word_embeddings to false there."
-        )
+def has_own_head(files: Sequence[Path], config: DecoderConfig) -> bool:
+    """Whether the files hold an unembedding that is not, in every row, the embedding."""
+    stored = _headers(files)
+    head, embedding = (
+        stored.get(stored_name(name, config)) for name in ("unembedding", "embedding")
+    )
+    if head is None or embedding is None:
+        return False
+    if head.shape != embedding.shape:
+        return True
+    for start in range(0, head.shape[0], _COMPARED_ROWS):
+        rows = (slice(start, start + _COMPARED_ROWS), slice(None))
+        first, second = (one.read(one.shape, rows).astype(np.float32) for one in (head, embedding))
+        if not np.array_equal(first, second, equal_nan=True):
+            return True
+    return False

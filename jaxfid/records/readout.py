@@ -1,5 +1,6 @@
 """What is read from a model, and how its spellings add up to log-odds."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -45,18 +46,16 @@ class Readout:
             ]
             for stem in self.stems or self.labels
         ]
-        table: list[list[str | None]] = []
-        for own in candidates:
-            rivals = {text for other in candidates if other is not own for text in other}
-            table.append(
-                [
-                    text
-                    if slot == 0 or (self.variants and text not in {*rivals, *own[:slot]})
-                    else None
-                    for slot, text in enumerate(own)
-                ]
-            )
-        return table
+        owners = Counter(text for own in candidates for text in set(own))
+        return [
+            [
+                text
+                if slot == 0 or (self.variants and owners[text] == 1 and text not in own[:slot])
+                else None
+                for slot, text in enumerate(own)
+            ]
+            for own in candidates
+        ]
 
     @property
     def key(self) -> str:

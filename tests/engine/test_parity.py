@@ -51,7 +51,7 @@ def assert_matches(name, expected, tmp_path, user, most_edits):
     spans = sentences(user)
     edits = [Edit("system", *sentences(SYSTEM)[0])]
     edits += [Edit("user", *span) for span in spans[:: max(len(spans) // most_edits, 1)]]
-    job, readout = Job(prompt, tuple(edits)), Readout(("true", "false"))
+    job, readout = Job(prompt, tuple(edits)), Readout(("true", "false"), rule="one_token")
     scorer = scorer_of(name, tmp_path)
     scores = {score.edit: score.values for score in scorer.score([job], readout)}
     variants = [prompt.edited(edit) for edit in job.variants]
@@ -61,7 +61,8 @@ def assert_matches(name, expected, tmp_path, user, most_edits):
     text = expected.text(SYSTEM, user)
     offsets = expected.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     starts, ends = np.array(offsets["offset_mapping"]).T
-    v = np.subtract(*(expected.unembedding[expected.ids(label)[0]] for label in readout.labels))
+    given = ("true", "false") if expected.tokenizer.chat_template else (" true", " false")
+    v = np.subtract(*(expected.unembedding[expected.ids(label)[0]] for label in given))
     for index, (edit, ids) in enumerate(zip(job.variants, sequences, strict=True)):
         logits, residuals, attention = expected.forward(ids)
         np.testing.assert_allclose(activations.logits[index], logits, atol=1e-3, rtol=0)
@@ -172,11 +173,13 @@ def test_each_task_on_its_real_rows(name, task, loaded, data_dir):
         assert whole_names == task.startswith("anli")
     for score in scores:
         prompt = score.prompt.edited(score.edit)
-        ids = expected.ids(expected.text(prompt.system, prompt.user, task == "lambada"))
-        if whole_names or task == "lambada":
-            space = " " * (name == GPT2)
-            texts = readout.labels or [prompt.completion]
-            totals = [expected.forced(ids, expected.ids(space + text)) for text in texts]
+        text = expected.text(prompt.system, prompt.user, task == "lambada")
+        ids = expected.ids(text)
+        if task == "lambada":
+            word = f" {prompt.completion}" if name == GPT2 else prompt.completion
+            totals = [expected.forced(ids, expected.ids(word))]
+        elif whole_names:
+            totals = expected.whole_log_probs(text, readout.labels)
         else:
             logits = expected.forward(ids)[0]
             totals = expected.label_log_probs(logits, readout.stems or readout.labels)

@@ -1,4 +1,4 @@
-"""Checkpoints that must be refused by name, before any work."""
+"""A checkpoint's files are used and hashed, or refused by name before any work."""
 
 import json
 import os
@@ -7,10 +7,20 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file, save_file
+from support.reference import Reference
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.records import Prompt, Readout
+from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.store.store import Store
 
 
 @pytest.fixture
@@ -44,7 +54,6 @@ def refusal(cli, folder):
         ({"intermediate_size": 64}, "has the shape"),
         ({"num_hidden_layers": 4}, "lacks the tensor layers.3"),
         ({"num_hidden_layers": 2}, "model.layers.2"),
-        ({"tie_word_embeddings": True}, "differs from the embedding"),
         ({"sliding_window": 8}, "sliding_window"),
     ],
 )
@@ -57,6 +66,133 @@ def test_an_unknown_tensor(cli, folder):
     path = folder / "model.safetensors"
     save_file(load_file(path) | {"model.layers.0.mlp.lora_A": np.zeros(2, np.float32)}, path)
     assert "lora_A" in refusal(cli, folder)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_beside_the_weights(cli, folder, name):
+    (folder / name).write_text("{}")
+    assert "merge_and_unload" in refusal(cli, folder)
+
+
+def change_tensor(folder, name, change):
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name] = change(tensors[name].copy(), tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def scorer_of(folder):
+    return LocalScorer(ModelSettings(str(folder)), Settings(), Store(folder.parent / "store"))
+
+
+def test_a_tied_head_that_differs_in_its_last_row_is_used_as_in_transformers(cli, folder):
+    set_fields(folder, tie_word_embeddings=True)
+    change_tensor(
+        folder, "lm_head.weight", lambda _, all_: all_["model.embed_tokens.weight"].copy()
+    )
+    assert scorer_of(folder).config.tied
+    change_tensor(folder, "lm_head.weight", lambda head, _: np.concatenate([head[:-1], -head[-1:]]))
+    converted = cli("command=convert", f"models=[{folder}]").out / "model"
+    for source in (folder, converted):
+        found = scorer_of(source).engine()([[20, 30, 40]]).logits[0]
+        np.testing.assert_allclose(found, Reference(folder).forward([20, 30, 40])[0], atol=1e-4)
+
+
+TEMPLATE = "{% for m in messages %}Said: {{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "additional_chat_templates/default.jinja",
+        "additional_chat_templates/only.jinja",
+        "chat_template.json",
+        "processor_config.json",
+    ],
+)
+def test_a_chat_template_is_used_and_hashed_wherever_it_is_saved(folder, name):
+    (folder / "chat_template.jinja").unlink()
+    assert "no chat template" in scorer_of(folder).describe(Readout()).notes[0]
+    (folder / name).parent.mkdir(exist_ok=True)
+    prints = {scorer_of(folder).fingerprint()}
+    for opening in ("A. ", "B. "):
+        text = opening + TEMPLATE
+        (folder / name).write_text(json.dumps({"chat_template": text}) if "json" in name else text)
+        scorer = scorer_of(folder)
+        assert scorer.encoder.format.render(Prompt(None, "x")).text == f"{opening}Said: x"
+        prints.add(scorer.fingerprint())
+    assert len(prints) == 3
+
+
+def test_several_templates_and_no_default(cli, folder):
+    (folder / "chat_template.jinja").unlink()
+    (folder / "additional_chat_templates").mkdir()
+    for name in ("rag", "tool_use"):
+        (folder / "additional_chat_templates" / f"{name}.jinja").write_text(TEMPLATE)
+    assert "rag, tool_use, and none is the default" in refusal(cli, folder)
+
+
+def test_mistrals_regex_is_fixed_where_transformers_asks(tmp_path):
+    """It asks of old Mistral checkpoints with large vocabularies."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = [*letters, "'T", "Th", "The", *(f"filler{number}" for number in range(100_000))]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("'", "T"), ("T", "h"), ("Th", "e")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(r"'|\w+"), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    config = {"model_type": "mistral", "transformers_version": "4.43.0"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    wrong, fixed = (
+        AutoTokenizer.from_pretrained(tmp_path, fix_mistral_regex=fix).encode("'The")
+        for fix in (False, True)
+    )
+    assert PromptEncoder(tmp_path, "nemo").encode_text("'The").tolist() == fixed != wrong
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_token_that_is_not_finite_spoils_its_own_row_alone(cli, folder, tied):
+    texts = [f"Row {row} is fine. So is this." for row in range(12)]
+    texts[7] = "Row 7 is fine. So is zebra."
+    Path("rows.json").write_text(json.dumps(texts))
+    arguments = ("task=custom", "task.path=rows.json", "task.template={text}", "analyses=[]")
+    arguments += ("task.labels=[yes,no]", f"models=[{folder}]")
+    if tied:
+        set_fields(folder, tie_word_embeddings=True)
+        tensors = load_file(folder / "model.safetensors")
+        del tensors["lm_head.weight"]
+        save_file(tensors, folder / "model.safetensors")
+    sound = cli(*arguments)
+    rare = scorer_of(folder).encoder.encode_text(" zebra")[-1]
+    spoil = np.where(np.arange(49152) == rare, np.nan, 1).astype(np.float32)[:, None]
+    change_tensor(folder, "model.embed_tokens.weight", lambda table, _: table * spoil)
+    broken = cli(*arguments)
+    for name, column in (("prompts.parquet", "log_odds"), ("segments.parquet", "attribution")):
+        before, after = (
+            run.table(name).drop(columns="label_mass", errors="ignore") for run in (sound, broken)
+        )
+        assert after.loc[after["row"] == 7, column].isna().all()
+        # With a tied table, the token's share of the probability is lost too.
+        pd.testing.assert_frame_equal(*(one[one["row"] != 7] for one in (before, after)), atol=1e-3)
+    assert "not finite), in rows 7." in broken.text and "api." not in broken.text
+
+
+def test_a_token_with_no_embedding_is_named(cli, folder):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["frobnicate"])
+    tokenizer.save_pretrained(folder)
+    Path("rows.json").write_text(json.dumps(["Fine.", "We frobnicate. Fine."]))
+    arguments = ("task=custom", "task.path=rows.json", "task.template={text}", "analyses=[]")
+    run = cli(*arguments, "task.labels=[yes,no]", f"models=[{folder}]")
+    assert run.table("prompts.parquet")["log_odds"].isna().tolist() == [False, True]
+    assert "no embedding for the token 'frobnicate'), in rows 1" in run.text
 
 
 def test_only_pickles(cli, folder):

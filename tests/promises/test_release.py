@@ -17,7 +17,8 @@ from support.api_servers import KEY, ApiServer
 import jaxfid
 from jaxfid import Edit, FunctionScorer, Job, ModelInfo, Prompt, Readout, Score, Scorer
 from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings, Settings
-from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.scorers.local.fingerprint import fingerprint_of
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.store.store import Store
 
@@ -192,8 +193,7 @@ def store_keys(folder):
         (model / name).write_text("{}" if name.endswith(".json") else name)
 
     def local(template="auto", dtype="float32"):
-        entry = ModelSettings(str(model), template=template)
-        return LocalScorer(entry, Settings(dtype=dtype), store).fingerprint()
+        return fingerprint_of(Checkpoint(str(model)), store, template, dtype, method=1)
 
     def remote(name, **api):
         api = ApiSettings(base_url="http://127.0.0.1:9/v1", **api)
@@ -226,5 +226,7 @@ def store_keys(folder):
     }
 
 
-def test_store_keys_and_fingerprints(tmp_path):
+def test_store_keys_and_fingerprints(tmp_path, monkeypatch):
+    """Corrections have raised the methods since. Stored scores are still found by the first."""
+    monkeypatch.setattr("jaxfid.scorers.remote.scorer.METHOD", 1)
     assert store_keys(tmp_path) == RELEASE["keys"]

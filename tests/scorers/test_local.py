@@ -18,7 +18,6 @@ from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import Conversation, Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.scorers.local.targets import label_targets
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.store import Store
 
@@ -51,7 +50,7 @@ def text_under(encoder, prompt, edit):
 
 @given(st.none() | st.text(max_size=30), st.text(max_size=60))
 def test_tokens_are_those_of_apply_chat_template(smol, system, user):
-    turns = [{"role": "system", "content": system}] * (system is not None)
+    turns = [] if system is None else [{"role": "system", "content": system}]
     expected = smol.tokenizer.apply_chat_template(
         [*turns, {"role": "user", "content": user}], add_generation_prompt=True
     )["input_ids"]
@@ -88,7 +87,7 @@ def test_variants_of_several_edits_in_several_turns_match_transformers(tiny_mode
             {"role": role, "content": text} for (role, _), text in zip(turns, texts, strict=True)
         ]
         text = truth.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-        expected = truth.label_log_probs(truth.forward(truth.ids(text + "So:"))[0], readout.labels)
+        expected = truth.whole_log_probs(text + "So:", readout.labels)
         np.testing.assert_allclose(label_totals(scores[variant]["log_probs"]), expected, atol=1e-4)
     assert text_under(scorer.encoder, job.prompt, early) == "It rained. We"
     assert "attention_mean" in scores[early] and "attention_mean" not in scores[early, late]
@@ -166,10 +165,33 @@ def test_a_template_with_no_system_turn_gets_a_merge(template, tmp_path):
     assert text_under(encoder, prompt, Edit("system", 2, 8)) == " brief"
 
 
+@pytest.mark.parametrize(
+    ("ending", "closed"),
+    [
+        ("<think>\n", "<think>\n\n</think>\n\n"),
+        ("[THINK]", "[THINK]\n[/THINK]\n\n"),
+        ("<think>\n\n</think>\n\n", "<think>\n\n</think>\n\n"),
+        ("<|end_of_thought|>", "<|end_of_thought|>"),
+    ],
+)
+def test_labels_are_never_read_inside_the_reasoning(ending, closed, tmp_path):
+    encoder = encoder_with(TURNS.replace("BODY", "") + f"{{{{ {ending!r} }}}}", tmp_path)
+    tokens = encoder.encode(Prompt(None, "a <think>")).tokens
+    assert encoder.tokenizer.decode(tokens) == f"<|im_start|>user\na <think><|im_end|>{closed}"
+    assert encoder.format.closes_reasoning == (ending != closed)
+
+
+def test_reasoning_that_cannot_be_closed_is_refused(tmp_path):
+    with pytest.raises(JaxfidError, match="inside the model's reasoning"):
+        encoder_with(TURNS.replace("BODY", "") + "<|begin_of_thought|>", tmp_path)
+
+
 def test_a_template_that_rewrites_the_message_is_refused(tmp_path):
     encoder = encoder_with(TURNS.replace("BODY", "| replace('alpha', 'a')"), tmp_path)
     with pytest.raises(JaxfidError, match="rewrites the prompt"):
         encoder.encode(Prompt(None, "alpha beta"))
+    with pytest.raises(JaxfidError, match="rewrites the prompt"):
+        encoder.encode_many([Prompt(None, "al pha").edited(Edit("user", 2, 3))])
 
 
 @pytest.mark.parametrize("template", ["{{ bos_token }}" + TURNS.replace("BODY", ""), None])
@@ -184,33 +206,6 @@ def test_the_plain_format():
     encoder = PromptEncoder(Checkpoint(GPT2).folder, GPT2)
     assert encoder.format.render(Prompt("Judge.", "Good.")).text == "Judge.\n\nGood.\n\nAnswer:"
     assert encoder.format.render(Prompt(None, "Once upon a", "time")).text == "Once upon a"
-
-
-@pytest.mark.parametrize(
-    "labels", [("A", "a"), ("yes", "Yes", "no"), ("1", "2"), ("true", "false")]
-)
-def test_two_labels_never_share_a_token(smol, labels):
-    targets = label_targets(smol, Readout(labels))
-    tokens = np.concatenate(targets.sequences).tolist()
-    assert len(tokens) == len(set(tokens))
-    assert {label for label, _ in targets.slots} == set(range(len(labels)))
-
-
-@pytest.mark.parametrize("labels", [("safe", "safe-ish"), ("是", "否")])
-def test_labels_of_several_tokens_are_scored_whole_and_apart(labels, tiny_models, tmp_path):
-    scorer = LocalScorer(ModelSettings(tiny_models[0]), Settings(), Store(tmp_path))
-    expected, readout = Reference(tiny_models[0]), Readout(labels)
-    (score,) = scorer.score([Job(Prompt("Judge.", "Good."))], readout)
-    ids = expected.ids(expected.text("Judge.", "Good."))
-    totals = np.array([expected.forced(ids, expected.ids(label)) for label in labels])
-    np.testing.assert_allclose(label_totals(score.values["log_probs"]), totals, atol=1e-4)
-    assert scorer.describe(readout).details["whole_names"]
-
-
-def test_a_label_gives_up_the_share_of_one_that_it_begins(smol):
-    readout = Readout(("safe", "safe-ish"))
-    table = label_targets(smol, readout).log_probs(np.log([0.5, 0.4]), readout)
-    np.testing.assert_allclose(np.exp(label_totals(table)), [0.1, 0.4])
 
 
 def test_an_edit_that_changes_no_token_scores_exactly_zero_in_bfloat16(tiny_models, tmp_path):

@@ -75,7 +75,16 @@ def lower(
         return (
             paths,
             readout.predictions(ends, states, tokens, placement),
-            readout.contrast(ends, states, original, tokens[0], directions, extras, placement),
+            readout.contrast(
+                ends,
+                states,
+                original,
+                tokens[:2],
+                np.zeros((2, 2), np.float32),
+                directions,
+                extras,
+                placement,
+            ),
             rollout.token_attention(trace, chunk.reads[0], 0, config, placement),
         )
 

@@ -27,5 +27,8 @@ class RandomScorer(LocalScorer):
             for name, weight in weights_of(self.config).items()
         }
 
+    def _fetch_weights(self) -> None:
+        """There are none to fetch."""
+
     def load_decoder(self) -> Decoder:
         return Decoder(self.config, lambda name, _: self.arrays[name])

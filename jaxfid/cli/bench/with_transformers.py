@@ -22,9 +22,10 @@ class Baselines:
     def __init__(self, scorer: LocalScorer, readout: Readout) -> None:
         self.encoder, self.readout = scorer.encoder, readout
         self.targets = label_targets(scorer.encoder, readout) if readout.labels else None
-        if self.targets is None or self.targets.whole_names:
+        if self.targets is None or self.targets.longest > 1:
             raise JaxfidError(
-                "The baselines read one-token labels only. Use task=boolq, or bench.baselines=[]."
+                "The baselines read one-token labels only. Set task.label_rule=one_token, "
+                "or bench.baselines=[]."
             )
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.model = _load(scorer, self.device).eval()

@@ -22,6 +22,10 @@ from jaxfid.study.scoring import pending
 from jaxfid.workspace import Workspace
 
 _SAMPLED_JOBS, _SHOWN_SEGMENTS = 40, 20
+_RULES = {
+    "whole": "Every spelling is scored whole; | stands between its tokens.",
+    "one_token": "Only spellings of one token count. task.label_rule=whole adds the others.",
+}
 
 
 def main(workspace: Workspace, out: OutputFolder) -> None:
@@ -90,6 +94,8 @@ def _print_prompt(scorer: LocalScorer, prompt: Conversation, readout: Readout) -
     info = scorer.describe(readout)
     for label, tokens in info.details.get("label_tokens", {}).items():
         print(f"Tokens of {label!r}: {', '.join(map(repr, tokens))}")
+    if rule := info.details.get("label_rule"):
+        print(_RULES[rule])
     for note in info.notes:
         print(f"Note: {note}.")
 
@@ -126,7 +132,8 @@ def _print_work(
         scorer.check_tensors()
     if scorer.checkpoint.has_weights:
         jobs = pending(scorer, workspace.store.shelf(scorer.fingerprint(), readout), jobs, readout)
-    tokens = _tree_tokens(scorer, jobs)
+    steps = len(label_targets(scorer.encoder, readout).steps) if readout.labels else 1
+    tokens = _tree_tokens(scorer, jobs) + (steps - 1) * sum(len(job.variants) for job in jobs)
     operations = 2 * count_parameters(scorer.config, "blocks") * tokens
     print(
         f"Work: {sum(len(job.variants) for job in jobs):,} variants to score, about {tokens:,} "

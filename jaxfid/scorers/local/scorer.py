@@ -1,16 +1,14 @@
 """Scores open weights with the token-tree engine."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import jax
 import numpy as np
 
-from jaxfid import devices, signals
+from jaxfid import devices
 from jaxfid.config.settings import ModelSettings, Settings
 from jaxfid.errors import JaxfidError, first_line
 from jaxfid.models.checkpoint import ORBAX_MARKER, Checkpoint
@@ -30,9 +28,11 @@ from jaxfid.records import (
     label_totals,
     log_odds_of,
 )
-from jaxfid.scorers.local.targets import label_targets
+from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
+from jaxfid.scorers.local.targets import label_targets, wants_one_token
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.signals.outputs import LOG_PROBS
+from jaxfid.store.atomic import read_json
 from jaxfid.store.store import Store
 
 # Flax is imported only where there is work to do, so a finished run starts quickly.
@@ -41,10 +41,10 @@ if TYPE_CHECKING:
     from jaxfid.engine.tree import Geometry
     from jaxfid.models.decoder import Decoder
 
-#: Raised when a correction changes local scores, so that stored ones are computed again.
-METHOD = 1
 _NOISE_PROMPTS, _NOISE_EDITS = 8, 4
 _UNEMBEDDING_ROWS = 8192
+#: With more readouts than this for each variant, a chunk needs room for more of them.
+_FEW_STEPS = 3
 
 
 class LocalScorer:
@@ -53,7 +53,7 @@ class LocalScorer:
         self.checkpoint = Checkpoint(model.id, model.revision)
         self.dtype = settings.dtype or devices.default_dtype()
         self.mesh = devices.make_mesh(settings.mesh)
-        self.longest = 512
+        self.longest, self.reads_replies = 512, False
         self._engine: Engine | None = None
         self._noise: dict[str, dict[str, float]] = {}
 
@@ -69,7 +69,16 @@ class LocalScorer:
 
     @cached_property
     def config(self) -> DecoderConfig:
-        return read_config(self.checkpoint.folder)
+        """As in transformers, a head that differs from the embedding is used, tied or not."""
+        from jaxfid.models.safetensors_io import has_own_head
+
+        checkpoint, config = self.checkpoint, read_config(self.checkpoint.folder)
+        if checkpoint.is_orbax:
+            marker = read_json(checkpoint.folder / ORBAX_MARKER) or {}
+            return replace(config, tied=marker.get("tied", config.tied))
+        if config.tied and checkpoint.at_hand and has_own_head(checkpoint.weight_files(), config):
+            return replace(config, tied=False)
+        return config
 
     @cached_property
     def encoder(self) -> PromptEncoder:
@@ -83,17 +92,12 @@ class LocalScorer:
 
     @cached_property
     def weights_hash(self) -> str:
-        checkpoint = self.checkpoint
-        if not (checkpoint.has_weights or devices.several_hosts()):
-            self.geometry()  # Refuse a model that cannot fit before downloading it.
-        marker = checkpoint.folder / ORBAX_MARKER
-        return digest(self._hashes([marker] if checkpoint.is_orbax else checkpoint.weight_files()))
+        self._fetch_weights()
+        return weights_hash(self.checkpoint, self.store)
 
     def fingerprint(self) -> str:
-        files = self._hashes(self.checkpoint.small_files())
-        corrected = [signal.key for signal in signals.chosen() if signal.version > 1]
-        model = [self.weights_hash, files, self.model.template, self.dtype]
-        return digest([METHOD, *model, *corrected])
+        self._fetch_weights()
+        return fingerprint_of(self.checkpoint, self.store, self.model.template, self.dtype)
 
     def check_tensors(self) -> None:
         """Matches the files to the config, from their headers alone."""
@@ -103,10 +107,17 @@ class LocalScorer:
             locate(self.checkpoint.weight_files(), self.config)
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
+        self._fetch_weights()
         context = self.config.context
         self.check_tensors()
         if readout.labels:
-            label_targets(self.encoder, readout)
+            targets = label_targets(self.encoder, readout)
+            self.reads_replies = len(targets.steps) > _FEW_STEPS
+            if targets.last_token >= self.config.vocabulary:
+                raise JaxfidError(
+                    f"{self.name} has no embedding for {self.encoder.text_of(targets.last_token)!r}"
+                    ", which is in a label. Its tokenizer and weights are not from the same model."
+                )
         self.longest = max((n for n in self.lengths(jobs) if n <= context), default=1)
         if self._engine is None:
             self.geometry()
@@ -119,7 +130,12 @@ class LocalScorer:
 
     def geometry(self) -> "Geometry":
         """The chunk size for the longest prompt. Refuses a model that does not fit."""
-        from jaxfid.engine.sizing import choose_geometry, geometry_of, working_bytes
+        from jaxfid.engine.sizing import (
+            choose_geometry,
+            geometry_of,
+            reading_every_token,
+            working_bytes,
+        )
         from jaxfid.models.sharding import weight_bytes
 
         shape = (self.config, self.dtype, self.mesh)
@@ -130,6 +146,8 @@ class LocalScorer:
             if chunk
             else choose_geometry(*shape, platform, self.longest, free - weights)
         )
+        if self.reads_replies:
+            geometry = reading_every_token(geometry)
         if (needed := weights + working_bytes(*shape, geometry, self.longest)) > free:
             raise JaxfidError(
                 f"{self.name} needs about {needed / 1e9:.1f} GB on each device in {self.dtype}, "
@@ -141,6 +159,7 @@ class LocalScorer:
     def load_decoder(self) -> "Decoder":
         from jaxfid.models.loading import load_decoder
 
+        self._fetch_weights()
         return load_decoder(self.checkpoint, self.config, self.dtype, self.mesh)
 
     def engine(self) -> "Engine":
@@ -166,7 +185,6 @@ class LocalScorer:
             ) from None
 
     def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
-        self.encoder.format.verify(prompt)
         variants = (None, *edits)
         tokens = self.encoder.encode_many([prompt.edited(variant) for variant in variants])
         return Ablations(variants, tokens, *self.engine()([one.tolist() for one in tokens]))
@@ -178,9 +196,10 @@ class LocalScorer:
     def describe(self, readout: Readout) -> ModelInfo:
         from jaxfid.models.sharding import count_parameters
 
-        chat, notes = self.encoder.format, []
+        chat, notes = self.encoder.format, self._format_notes()
         details: dict[str, Any] = {
             "kind": "local",
+            "method": METHOD,
             "id": self.model.id,
             "revision": self.checkpoint.commit,
             "architecture": self.config.family,
@@ -191,19 +210,17 @@ class LocalScorer:
             "format": "plain" if chat.plain else "chat template",
             "system_merged": chat.merges_system,
         }
-        if chat.merges_system:
-            notes.append("its template has no system turn, so that text opens the user's message")
         if readout.labels:
             targets = label_targets(self.encoder, readout)
-            details["whole_names"] = targets.whole_names
+            details["label_rule"], details["whole_names"] = targets.rule, targets.rule == "whole"
             details["label_tokens"] = {label: [] for label in readout.labels}
-            for (label, _), tokens in zip(targets.slots, targets.sequences, strict=True):
+            for tokens, (label, _) in targets.slots.items():
                 text = "|".join(map(self.encoder.text_of, tokens))
                 details["label_tokens"][readout.labels[label]].append(text)
-            if len(set(targets.direction_tokens)) == 1:
+            if not targets.direction[0]:
                 notes.append("two labels start with the same token, so it has no readout direction")
-            if targets.whole_names:
-                notes.append("a label takes several tokens, so every label's whole name is scored")
+            if targets.rule == "whole" and wants_one_token(self.encoder, readout):
+                notes.append("a label takes several tokens, so every spelling is scored whole")
         if noise := self._noise.get(readout.key):
             details["noise"] = noise
             notes.append(
@@ -211,7 +228,7 @@ class LocalScorer:
                 f"{noise['rms']:.3f} (RMS) and at most {noise['max']:.3f} from float32 arithmetic"
             )
         return ModelInfo(
-            family=self.model.named_family() or self.config.family,
+            family=self.model.family or self.config.family,
             open_weights=self.model.open_weights is not False,
             parameters=count_parameters(self.config),
             instruct=not chat.plain,
@@ -225,7 +242,7 @@ class LocalScorer:
 
         backend, engine = self.encoder.backend, self.engine()
         size = min(backend.get_vocab_size(), self.config.vocabulary)
-        # Decoding after another token keeps the leading space that SentencePiece would drop.
+        # As in `PromptEncoder.text_of`, for all tokens at once.
         anchor = int(self.encoder.encode_text("a")[0])
         texts = backend.decode_batch([[anchor, token] for token in range(size)])
         lead = len(backend.decode([anchor]))
@@ -240,10 +257,29 @@ class LocalScorer:
             self._engine = None
             devices.release_host_memory()
 
-    def _hashes(self, files: Sequence[Path]) -> dict[str, str]:
-        with ThreadPoolExecutor(8) as pool:
-            hashes = pool.map(self.store.file_hash, files)
-            return dict(zip((path.name for path in files), hashes, strict=True))
+    def _fetch_weights(self) -> None:
+        """Refuses a model that cannot fit before downloading it."""
+        if self.checkpoint.at_hand:
+            return
+        if not devices.several_hosts():
+            self.geometry()
+        self.checkpoint.weight_files()
+        vars(self).pop("config", None)  # The weights may untie the head.
+
+    def _format_notes(self) -> list[str]:
+        chat, notes = self.encoder.format, []
+        if chat.plain:
+            why = (
+                "`template: plain` is set"
+                if self.model.template == "plain"
+                else "it has no chat template"
+            )
+            notes.append(f"{why}, so it is prompted in the plain format")
+        if chat.merges_system:
+            notes.append("its template has no system turn, so that text opens the user's message")
+        if chat.closes_reasoning:
+            notes.append("its template opens a block of reasoning, which is closed empty")
+        return notes
 
     def sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         from jaxfid.scorers.local.sweep import Sweep

@@ -1,8 +1,8 @@
 """One sweep of the engine over many jobs: variants in as branches, scores out."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -14,10 +14,10 @@ from jaxfid.engine.engine import Batch, Engine
 from jaxfid.engine.forward import States
 from jaxfid.engine.rollout import TokenAttention, token_attention
 from jaxfid.engine.tree import Branch, Read, Tokens, depth_first
-from jaxfid.records import Edit, Job, Readout, Score, Variant, edits_of
-from jaxfid.scorers.local.targets import Targets, completion_targets, label_targets
+from jaxfid.records import SPELLINGS, Edit, Job, Readout, Score, Variant, edits_of
+from jaxfid.scorers.local.targets import Step, Targets, completion_targets, label_targets
 from jaxfid.scorers.local.tokens import Encoded, PromptEncoder
-from jaxfid.signals import attention, layers, outputs
+from jaxfid.signals import attention, labels, layers, outputs
 
 #: Edits of the system prompt wait for this many prompts, which then share each edited one.
 _WINDOW = 64
@@ -25,12 +25,18 @@ _WINDOW = 64
 
 @dataclass(eq=False)
 class _Trunk:
-    """A prompt as it stands. Its readout always comes before those of its edits."""
+    """A prompt as it stands. Its readouts always come before those of its edits."""
 
     job: Job
     encoded: Encoded
     targets: Targets
     states: States | None = None
+    #: The spellings' log-probabilities, which weight v. They stay on the device.
+    spellings: Any = field(default_factory=lambda: np.zeros((2, SPELLINGS), np.float32))
+    #: The batch and row of its first readout, kept until its last one has settled v.
+    first: tuple[States, int] | None = None
+    steps_read: int = 0
+    own_contrast: tuple[dict[str, Array], int] | None = None
     attention: TokenAttention | None = None
     lens_kl: Array | None = None
     log_probs: np.ndarray | None = None
@@ -57,10 +63,10 @@ class _Variant:
 
 @dataclass(frozen=True)
 class _Tag:
-    """A branch is a variant's prompt, or its prompt and then the forced `target`."""
+    """A branch is a variant's prompt and the start of a reply. It has a step for each read."""
 
     variant: _Variant
-    target: int | None = None
+    steps: list[Step]
 
 
 @dataclass(frozen=True)
@@ -71,14 +77,14 @@ class _Dispatched:
 
 
 def context_problem(length: int, targets: Targets, context: int) -> str | None:
-    needed = length + max(map(len, targets.sequences)) - 1
+    needed = length + targets.longest - 1
     return f"{needed:,} tokens, and the context holds {context:,}" if needed > context else None
 
 
 class Sweep:
     def __init__(self, engine: Engine, encoder: PromptEncoder, readout: Readout, seed: int) -> None:
         self.engine, self.encoder, self.readout, self.seed = engine, encoder, readout, seed
-        self.labels = label_targets(encoder, readout) if readout.labels else None
+        self._labels = cache(partial(label_targets, encoder, readout))
         self._refused: list[Score] = []
 
     def scores(self, jobs: Sequence[Job]) -> Iterator[Score]:
@@ -106,7 +112,10 @@ class Sweep:
 
     def _tree(self, job: Job) -> list[Branch]:
         prompt, context = job.prompt, self.engine.decoder.config.context
-        targets = self.labels or completion_targets(self.encoder, prompt)
+        if self.readout.labels:
+            targets = self._labels(prompt.prefill)
+        else:
+            targets = completion_targets(self.encoder, prompt)
         trunk = _Trunk(job, self.encoder.encode(prompt), targets)
         if problem := context_problem(len(trunk.encoded.tokens), targets, context):
             self._refused.append(Score(prompt, None, status="too_long", note=problem))
@@ -119,46 +128,83 @@ class Sweep:
         branches = []
         for edit, tokens in zip(job.variants, sequences, strict=True):
             problem = context_problem(len(tokens), targets, context)
-            if problem or not len(tokens):
-                note = problem or "no token is left"
-                self._refused.append(Score(prompt, edit, status="unanswered", note=note))
+            if problem := problem or self._unreadable(tokens, targets):
+                self._refused.append(Score(prompt, edit, status="unanswered", note=problem))
+                if edit is None:  # The edits have nothing to be compared with.
+                    self._refused += [replace(self._refused[-1], edit=one) for one in job.edits]
+                    return []
                 continue
             if (key := tokens.tobytes()) not in variants:
                 variants[key] = _Variant(trunk, totals=np.zeros(len(targets.sequences)))
                 branches += _forks(variants[key], tokens)
             variants[key].edits.append(edit)
-        return depth_first(trunk.encoded.tokens, branches)
+        # An edit may add to the prompt's end, and so rank among the original's own replies.
+        ordered = depth_first(trunk.encoded.tokens, branches)
+        return sorted(ordered, key=lambda branch: branch.tag.variant.edits[0] is not None)
+
+    def _unreadable(self, tokens: Tokens, targets: Targets) -> str | None:
+        """The device would take another embedding for a token that has none."""
+        if not len(tokens):
+            return "no token is left"
+        last = max(int(tokens.max()), targets.last_token)
+        if last >= self.engine.decoder.config.vocabulary:
+            return f"the model has no embedding for the token {self.encoder.text_of(last)!r}"
+        return None
 
     def _dispatch(self, batch: Batch) -> _Dispatched:
         ends, placement = self.engine.decoder.ends, self.engine.placement
-        width = len(self.labels.sequences) if self.labels else 1
+        tags: list[_Tag] = [read.branch.tag for read in batch.reads]
+        steps = [tag.steps[read.ordinal] for tag, read in zip(tags, batch.reads, strict=True)]
+        # One width serves every batch, so that one program does.
+        width = max(tag.variant.trunk.targets.width for tag in tags)
         wanted = np.zeros((placement.batch, -(-width // 32) * 32), np.int32)
-        contrasts = {}
-        for row, read in enumerate(batch.reads):
-            tag: _Tag = read.branch.tag
-            trunk, targets = tag.variant.trunk, tag.variant.trunk.targets
-            if tag.target is not None:
-                wanted[row, 0] = targets.sequences[tag.target][read.ordinal + 1]
-                continue
-            wanted[row, :width] = [sequence[0] for sequence in targets.sequences]
+        originals: dict[_Trunk, dict[int, Step]] = {}
+        edited: dict[_Trunk, None] = {}
+        for row, (tag, step) in enumerate(zip(tags, steps, strict=True)):
+            wanted[row, : len(step.tokens)] = step.tokens
             if tag.variant.edits[0] is None:
-                self._dispatch_original(trunk, batch, row)
-            if trunk not in contrasts:
-                contrasts[trunk] = reductions.contrast(
-                    ends,
-                    batch.states,
-                    trunk.states,
-                    targets.direction_tokens,
-                    self._random_directions,
-                    self.readout.extras,
-                    placement,
-                )
+                originals.setdefault(tag.variant.trunk, {})[row] = step
+            elif not step.written:
+                edited[tag.variant.trunk] = None
         predictions = reductions.predictions(ends, batch.states, wanted, placement)
+
+        contrasts = {}
+        for trunk, own in originals.items():
+            for row, step in own.items():
+                if not step.written:
+                    self._dispatch_original(trunk, batch, row)
+            self._weigh_spellings(trunk, own, predictions.wanted)
+            if trunk.first and trunk.steps_read == len(trunk.targets.steps):
+                (states, row), trunk.first = trunk.first, None
+                trunk.own_contrast = self._contrast(trunk, states), row
+                if states is batch.states:
+                    contrasts[trunk] = trunk.own_contrast[0]
+        contrasts = {one: contrasts.get(one) or self._contrast(one, batch.states) for one in edited}
         return _Dispatched(batch.reads, predictions, contrasts)
+
+    def _weigh_spellings(self, trunk: _Trunk, steps: dict[int, Step], wanted: Array) -> None:
+        trunk.steps_read += len(steps)
+        if max(map(len, trunk.targets.direction)) > 1:
+            columns = np.full((len(wanted), 2, SPELLINGS), -1, np.int32)
+            for row, step in steps.items():
+                columns[row] = trunk.targets.direction_columns(step)
+            trunk.spellings = reductions.added(trunk.spellings, wanted, columns)
+
+    def _contrast(self, trunk: _Trunk, states: States) -> dict[str, Array]:
+        return reductions.contrast(
+            self.engine.decoder.ends,
+            states,
+            trunk.states,
+            trunk.targets.direction_tokens,
+            trunk.spellings,
+            self._random_directions,
+            self.readout.extras,
+            self.engine.placement,
+        )
 
     def _dispatch_original(self, trunk: _Trunk, batch: Batch, row: int) -> None:
         decoder, placement = self.engine.decoder, self.engine.placement
-        trunk.states = reductions.row_of(batch.states, row)
+        trunk.states, trunk.first = reductions.row_of(batch.states, row), (batch.states, row)
         if "lens_kl" in self.readout.extras:
             trunk.lens_kl = reductions.lens_kl(decoder.ends, trunk.states, placement)
         if trunk.segments:
@@ -173,18 +219,16 @@ class Sweep:
             wanted, top_log_probs, top_tokens = jax.device_get(batch.predictions)
             contrasts = {trunk: jax.device_get(part) for trunk, part in batch.contrasts.items()}
             for row, read in enumerate(batch.reads):
-                variant, target = read.branch.tag.variant, read.branch.tag.target
-                if target is not None:
-                    variant.totals[target] += wanted[row, 0]
-                else:
-                    variant.totals += wanted[row, : len(variant.totals)]
-                    contrast = contrasts[variant.trunk]
-                    variant.values = {name: part[row].copy() for name, part in contrast.items()}
-                    if variant.edits[0] is None:
-                        likeliest = zip(top_tokens[row], np.exp(top_log_probs[row]), strict=True)
-                        variant.top_tokens = ", ".join(
-                            f"{self.encoder.text_of(token)!r} {p:.2f}" for token, p in likeliest
-                        )
+                variant, step = read.branch.tag.variant, read.branch.tag.steps[read.ordinal]
+                variant.totals[step.sequences] += wanted[row, step.columns]
+                if not step.written and variant.edits[0] is None:
+                    variant.values = _unread(variant.trunk.targets, wanted[row])
+                    likeliest = zip(top_tokens[row], np.exp(top_log_probs[row]), strict=True)
+                    variant.top_tokens = ", ".join(
+                        f"{self.encoder.text_of(token)!r} {p:.2f}" for token, p in likeliest
+                    )
+                elif not step.written:
+                    variant.values = _row_of(contrasts[variant.trunk], row)
                 variant.unread -= 1
                 if not variant.unread:
                     yield from self._release(variant)
@@ -193,7 +237,8 @@ class Sweep:
         """An edit's score holds the original's of the same pass, so it waits for that."""
         trunk = variant.trunk
         trunk.finished.append(variant)
-        if variant.edits[0] is None:
+        if variant.edits[0] is None and trunk.own_contrast:
+            variant.values |= _row_of(*trunk.own_contrast)
             trunk.log_probs = trunk.targets.log_probs(variant.totals, self.readout)
         while trunk.log_probs is not None and trunk.finished:
             yield from self._scores_of(trunk.finished.pop())
@@ -204,7 +249,7 @@ class Sweep:
         for edit in variant.edits:
             values: dict[str, Any] = variant.values | {outputs.LOG_PROBS.name: log_probs}
             if not np.isfinite(variant.totals).all():
-                yield Score(prompt, edit, status="unanswered", note="the logits are not finite")
+                yield Score(prompt, edit, status="unanswered", note="its logits are not finite")
             elif edit is None:
                 if trunk.lens_kl is not None:
                     values[layers.LENS_KL.name] = np.asarray(trunk.lens_kl)
@@ -222,6 +267,10 @@ class Sweep:
         return directions / np.linalg.norm(directions, axis=1, keepdims=True)
 
 
+def _row_of(contrast: Mapping[str, Any], row: int) -> dict[str, np.ndarray]:
+    return {name: np.asarray(part)[row].copy() for name, part in contrast.items()}
+
+
 def _attention_to(tokens: slice, weights: TokenAttention) -> dict[str, np.floating]:
     return {
         attention.MEAN.name: np.asarray(weights.mean)[tokens].sum(),
@@ -230,12 +279,19 @@ def _attention_to(tokens: slice, weights: TokenAttention) -> dict[str, np.floati
     }
 
 
+def _unread(targets: Targets, first: Float[np.ndarray, " wanted"]) -> dict[str, np.ndarray]:
+    """A spelling is no likelier than its first token, which the readout position gives."""
+    if not any(targets.unread):
+        return {}
+    log_prob = dict(zip(targets.steps[()].tokens, first, strict=False))
+    bounds = [np.logaddexp.reduce([log_prob[token] for token in own]) for own in targets.unread]
+    return {labels.UNREAD_LOG_PROBS.name: np.array(bounds)}
+
+
 def _forks(variant: _Variant, tokens: Tokens) -> list[Branch]:
-    """The variant's prompt, and one more branch for each target of several tokens."""
-    branches = [Branch(tokens, 1, _Tag(variant))] + [
-        Branch(np.concatenate([tokens, target[:-1]]), len(target) - 1, _Tag(variant, index))
-        for index, target in enumerate(variant.trunk.targets.sequences)
-        if len(target) > 1
+    """Branches that read each step of the variant's replies once."""
+    variant.unread = len(variant.trunk.targets.steps)
+    return [
+        Branch(np.append(tokens, np.array(run[-1].written, np.int32)), len(run), _Tag(variant, run))
+        for run in variant.trunk.targets.runs
     ]
-    variant.unread = sum(branch.reads for branch in branches)
-    return branches

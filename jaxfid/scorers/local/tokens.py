@@ -11,9 +11,12 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxfid.engine.tree import Tokens
-from jaxfid.errors import JaxfidError, first_line
 from jaxfid.records import Conversation, Edit
 from jaxfid.scorers.local.chat import ChatFormat, Placed, Rendered
+from jaxfid.scorers.local.tokenizer_files import load_tokenizer, unknown_token
+
+#: Texts that little merges with.
+_NEUTRAL = ("\n", "1", ".")
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,11 @@ class Encoded:
 
 class PromptEncoder:
     def __init__(self, folder: Path, name: str, plain: bool = False) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend = self.tokenizer.backend_tokenizer
-        except Exception as error:  # Each tokenizer format fails in its own way.
-            raise JaxfidError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
+        self.tokenizer = load_tokenizer(folder, name)
+        self.backend = self.tokenizer.backend_tokenizer
+        #: The token for text that the vocabulary cannot spell, if it has such a token.
+        self.unknown = unknown_token(self.backend)
         added = self.backend.get_added_tokens_decoder()
-        if self.backend.get_vocab_size() <= len(added) + 2:
-            raise JaxfidError(f"{name} has no vocabulary. Put its tokenizer.json in {folder}.")
-        self.backend.no_truncation()
-        self.backend.no_padding()
         self.format = ChatFormat(self.tokenizer, name, plain)
         template = str(self.tokenizer.chat_template)
         self._controls = {
@@ -60,11 +56,10 @@ class PromptEncoder:
         self._control_text = re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
     def encode(self, prompt: Conversation) -> Encoded:
-        self.format.verify(prompt)
-        return self._encode(self.format.render(prompt))
+        return self._encode(self.format.verified(prompt))
 
     def encode_many(self, prompts: Sequence[Conversation]) -> list[Tokens]:
-        rendered = [self.format.render(prompt) for prompt in prompts]
+        rendered = [self.format.verified(prompt) for prompt in prompts]
         texts = [one.text for one in rendered]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [
@@ -75,19 +70,37 @@ class PromptEncoder:
     def encode_text(self, text: str) -> Tokens:
         return self._encode(Rendered(text, {0: Placed(0, len(text))})).tokens
 
-    def continuation(self, prompt: Conversation, text: str) -> Tokens:
-        """`text` as the model would write it next: after a space, in the plain format."""
-        text = " " + text if self.format.plain else text
-        rendered = self.format.render(prompt)
-        before = self._encode(rendered).tokens
-        after = self._encode(Rendered(rendered.text + text, rendered.messages)).tokens
-        stable = len(after) > len(before) and np.array_equal(after[: len(before)], before)
-        if stable and not self._control_text.search(text):
-            return after[len(before) :]
-        return self.encode_text(text)
+    def continuations(self, prompt: Conversation, texts: Sequence[str]) -> list[tuple[int, ...]]:
+        """The tokens of each text, as the model would write them after the prompt.
+
+        Where a text would merge with the prompt's last token, other text stands in for the
+        prompt. Encoded alone, it would get a space from a SentencePiece tokenizer.
+        """
+        contexts = [self.format.render(prompt), *(Rendered(text, {}) for text in _NEUTRAL)]
+        starts = [self._encode(context).tokens for context in contexts]
+        found = []
+        for text in texts:
+            for context, start in zip(contexts, starts, strict=True):
+                placed = Placed(len(context.text), len(context.text) + len(text))
+                tokens = self._encode(
+                    Rendered(context.text + text, context.messages | {-1: placed})
+                ).tokens
+                if len(tokens) > len(start) and np.array_equal(tokens[: len(start)], start):
+                    found.append(tuple(tokens[len(start) :].tolist()))
+                    break
+            else:
+                found.append(tuple(self.encode_text(text).tolist()))
+        return found
 
     def text_of(self, token: int) -> str:
-        return self.backend.decode([int(token)], skip_special_tokens=False)
+        """Decoding after another token keeps the leading space that SentencePiece would drop."""
+        anchor = self.backend.decode([self._anchor])
+        text = self.backend.decode([self._anchor, int(token)], skip_special_tokens=False)
+        return text.removeprefix(anchor)
+
+    @cached_property
+    def _anchor(self) -> int:
+        return int(self.encode_text("a")[-1])
 
     def _needs_guard(self, rendered: Rendered) -> bool:
         spans = rendered.messages.values()

@@ -1,0 +1,139 @@
+"""Finds a model's stored scores from its settings alone: with no weights and no key."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from jaxfid.config.settings import ModelSettings
+from jaxfid.errors import JaxfidError
+from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.records import Job, ModelInfo, Readout, digest
+from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of
+from jaxfid.scorers.remote import RemoteScorer
+from jaxfid.store.store import Shelf
+from jaxfid.study.scoring import keys_of
+from jaxfid.workspace import Workspace
+
+
+def remember(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readout) -> None:
+    """Files each finished shelf under its model's settings, with and without the optional ones."""
+    for name, shelf in shelves.items():
+        aliases = [_alias(workspace, name, readout)]
+        if name in workspace.local:
+            aliases = [aliases[0] | {"dtype": one} for one in (None, workspace.local[name].dtype)]
+        elif name in workspace.remote:
+            aliases.append(aliases[0] | {"asking": workspace.remote[name]._asking})
+        for alias in aliases:
+            workspace.store.remember(alias, _any_rule(readout), shelf)
+
+
+def recall(workspace: Workspace, jobs: Sequence[Job], readout: Readout) -> dict[str, Shelf]:
+    """Of the shelves that fit a model's settings, the newest of those that hold the most."""
+    shelves, keys = {}, keys_of(jobs)
+    for name in workspace.scorable:
+        if not (fitting := _fitting(workspace, name, readout)):
+            raise JaxfidError(
+                f"The store {workspace.store.root} has no scores of {name} with these labels and "
+                "model settings. Score it with command=run, or check store=."
+            )
+        if len(fitting) > 1:
+            fitting.sort(key=lambda shelf: -shelf.read(keys).found.sum())
+        shelves[name] = fitting[0]
+    return shelves
+
+
+def holds(shelves: Mapping[str, Shelf], jobs: Sequence[Job]) -> bool:
+    """Whether every score is there, apart from those of prompts that a model found too long."""
+    for shelf in shelves.values():
+        statuses = shelf.read([job.prompt.key() for job in jobs]).status
+        jobs = [job for job, status in zip(jobs, statuses, strict=True) if status != "too_long"]
+    return all(shelf.read(keys_of(jobs)).found.all() for shelf in shelves.values())
+
+
+def notes_on(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readout) -> list[str]:
+    """Where stored scores are not what a run would give now."""
+    notes = []
+    for name, shelf in shelves.items():
+        entry, info = workspace.entries.get(name), shelf.read_info()
+        if entry is None or info is None:
+            continue
+        if entry.provider == "local":
+            own = _on_weights(workspace, entry, shelf, info, readout)
+        elif (url := info.details.get("base_url")) != workspace.remote[name]._endpoint.address.url:
+            own = [f"its stored scores are from {url}; api.base_url chooses another server"]
+        else:
+            own = []
+        notes += [f"{name}: {note}." for note in own]
+    return notes
+
+
+def _on_weights(
+    workspace: Workspace, entry: ModelSettings, shelf: Shelf, info: ModelInfo, readout: Readout
+) -> list[str]:
+    notes, method = [], info.details.get("method", 1)
+    if method == 1 and readout.labels:
+        notes.append(
+            "its scores are from version 1.0.0, which read spellings of one token only, or else "
+            "each label as given; command=run scores it by task.label_rule"
+        )
+    checkpoint, store = Checkpoint(entry.id, entry.revision), workspace.store
+    if checkpoint.at_hand:
+        now = None
+        with suppress(JaxfidError):
+            now = fingerprint_of(checkpoint, store, entry.template, info.details["dtype"], method)
+        key = readout if method == METHOD else _any_rule(readout)
+        if now is None or store.shelf(now, key).folder != shelf.folder:
+            notes.append(
+                f"the files of {entry.id} are no longer those that its stored scores came from; "
+                "command=run scores the new ones"
+            )
+    return notes
+
+
+def _fitting(workspace: Workspace, name: str, readout: Readout) -> list[Shelf]:
+    """The newest first."""
+    store, alias, key = workspace.store, _alias(workspace, name, readout), _any_rule(readout)
+    shelves = [store.recall(alias, key)]
+    if "rule" in alias:
+        # Version 1.0.0 had one rule, and did not name it.
+        shelves.append(store.recall({k: v for k, v in alias.items() if k != "rule"}, key))
+    elif name in workspace.entries:
+        scorer = workspace.remote[name]
+        exact = [
+            store.recall(alias | {"asking": scorer._asking}, key),
+            store.shelf(scorer._asking, key),
+        ]
+        # The server that was last used will do, unless the settings name another.
+        last = [
+            one for one in shelves if one and (info := one.read_info()) and _may_be(scorer, info)
+        ]
+        shelves = [*exact, *last]
+    found = {shelf.folder: shelf for shelf in shelves if shelf and shelf.folder.is_dir()}
+    return list(found.values())
+
+
+def _may_be(scorer: RemoteScorer, info: ModelInfo) -> bool:
+    return (
+        "127.0" not in scorer._endpoint.address.url
+        or info.details.get("base_url") == scorer._endpoint.address.url
+    )
+
+
+def _any_rule(readout: Readout) -> Readout:
+    return replace(readout, rule=Readout.rule)
+
+
+def _alias(workspace: Workspace, name: str, readout: Readout) -> dict[str, Any]:
+    """The settings that change a model's numbers, and that are known without the model."""
+    if name not in workspace.entries:
+        return {"name": name}
+    entry = workspace.entries[name]
+    options: dict[str, Any]
+    if entry.provider == "local":
+        options = {"revision": entry.revision, "template": entry.template, "rule": readout.rule}
+        options["dtype"] = workspace.settings.dtype
+    else:
+        api = workspace.api_of(entry)
+        options = {"top_k": api.top_k, "continuation": api.continuation, "extra": digest(api.extra)}
+    return {"name": name, "id": entry.id, **options}

@@ -1,0 +1,68 @@
+"""A checkpoint's tokenizer and chat template, from wherever tools save them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxfid.errors import JaxfidError, first_line, listed
+
+#: Processors keep a template in these, where `AutoTokenizer` does not look.
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor_config.json")
+
+
+def load_tokenizer(folder: Path, name: str) -> Any:
+    """A `transformers` tokenizer that neither cuts nor pads, with one chat template or none."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if _asks_for_mistral_fix(tokenizer):
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, fix_mistral_regex=True
+            )
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:  # Each tokenizer format fails in its own way.
+        raise JaxfidError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()) + 2:
+        raise JaxfidError(f"{name} has no vocabulary. Put its tokenizer.json in {folder}.")
+    backend.no_truncation()
+    backend.no_padding()
+    tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
+    return tokenizer
+
+
+def chosen_template(tokenizer: Any, name: str) -> str:
+    """Of several named templates, the default or the only one."""
+    templates = tokenizer.chat_template
+    if isinstance(templates, list):
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    if not isinstance(templates, dict):
+        return templates
+    if "default" in templates or len(templates) == 1:
+        return templates.get("default") or next(iter(templates.values()))
+    raise JaxfidError(
+        f"{name} has the chat templates {listed(sorted(templates))}, and none is the default. "
+        "Save one as chat_template.jinja, or give the model `template: plain`."
+    )
+
+
+def unknown_token(backend: Any) -> int | None:
+    if text := getattr(backend.model, "unk_token", None):
+        return backend.token_to_id(text)
+    return backend.token_to_id("<unk>")
+
+
+def _asks_for_mistral_fix(tokenizer: Any) -> bool:
+    """transformers warns, and leaves this mark, where a Mistral tokenizer has the wrong regex."""
+    marked = getattr(tokenizer.backend_tokenizer, "fix_mistral_regex", None) is False
+    return marked and tokenizer.init_kwargs.get("fix_mistral_regex") is None
+
+
+def _processor_template(folder: Path) -> Any:
+    for path in filter(Path.is_file, (folder / name for name in _PROCESSOR_FILES)):
+        try:
+            if template := json.loads(path.read_bytes()).get("chat_template"):
+                return template
+        except (ValueError, AttributeError):
+            raise JaxfidError(f"{path} is damaged. Download it again.") from None
+    return None

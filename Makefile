@@ -1,14 +1,18 @@
 # Each target does its own set-up, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo quick test lint
 
 demo: .venv/.installed
 	$(BIN)/python -m jaxfid
 
+quick: .venv/.installed-quick
+	$(PYTEST) --quick
+
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -23,6 +27,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
+.venv/.installed-quick: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[quick]'
+	touch $@ .venv/.installed
+
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
-	touch $@ .venv/.installed
+	touch $@ .venv/.installed .venv/.installed-quick

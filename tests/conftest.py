@@ -1,27 +1,60 @@
+import gc
 import itertools
-import json
 import logging
 import os
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import absl.logging
 import hypothesis
-import pandas as pd
 import pytest
+from support.economy import economise
+from support.outcome import Outcome
 from support.shapes import check_shapes
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-# Each worker has a core to itself, and threads that wait by spinning would only take the others'.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-
+economise()
 check_shapes()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+#: A test that uses one of these needs a download, torch or outside data.
+SLOW_FIXTURES = {
+    "tiny_models",
+    "data_dir",
+    "published_dir",
+    "model_configs",
+    "browser",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        # A quick test that reaches for torch or a model fails, even where they are at hand.
+        sys.modules["torch"] = None
+        os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": os.devnull}
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        slow = [
+            i for i in items if i.get_closest_marker("slow") or SLOW_FIXTURES & {*i.fixturenames}
+        ]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def spare_the_collector():
+    """Closing a model collects garbage, which would go through all that earlier modules left."""
+    gc.collect()
+    gc.freeze()
 
 
 def folder_in(variable, what):
@@ -48,19 +81,6 @@ def tiny_models(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("models")
     return save_tiny(root / "tiny-a"), save_tiny(root / "tiny-b", seed=1, num_hidden_layers=2)
-
-
-@dataclass
-class Outcome:
-    code: int
-    text: str
-    out: Path
-
-    def table(self, name):
-        return (pd.read_parquet if name.endswith(".parquet") else pd.read_csv)(self.out / name)
-
-    def json(self, name="manifest.json"):
-        return json.loads((self.out / name).read_text())
 
 
 @pytest.fixture

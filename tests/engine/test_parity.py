@@ -15,6 +15,8 @@ from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 
+pytestmark = pytest.mark.slow
+
 SYSTEM = "You judge reviews. Reply with true or false."
 STORY = (
     "The harbour froze in 1912, and the ferry stayed at its quay for 41 days. "

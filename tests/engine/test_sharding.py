@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from support.economy import as_for_users
 from support.lowering import compiled_bytes, lower
 from support.reference import save_tiny
 
@@ -17,6 +18,8 @@ from jaxfid.devices import make_mesh
 from jaxfid.engine.sizing import geometry_of, working_bytes
 from jaxfid.models.config import read_config
 from jaxfid.models.sharding import count_parameters
+
+pytestmark = pytest.mark.slow
 
 COMMON = (
     "task.limit=4",
@@ -45,11 +48,11 @@ def named(*ids):
     return "models=[" + ",".join(f"{{id:{id},name:m{index}}}" for index, id in enumerate(ids)) + "]"
 
 
-def launch(folder, devices, *arguments):
+def launch(folder, devices, *arguments, environment=os.environ):
     return subprocess.Popen(
         [sys.executable, "-m", "jaxfid", *arguments],
         cwd=folder,
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)},
+        env=environment | {"JAX_NUM_CPU_DEVICES": str(devices)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -157,7 +160,7 @@ def test_a_local_submitit_sweep(cli, tiny_models, tmp_path):
     )
     common = ("--config-dir=mine", "task=own", named(tiny_models[0]), "task.limit=2", "analyses=[]")
     sweep = ("hydra/launcher=submitit_local", "ablation.unit=sentence,word", "store=s", "out=swept")
-    finish(launch(tmp_path, 1, "-m", *common, *sweep))
+    finish(launch(tmp_path, 1, "-m", *common, *sweep, environment=as_for_users()))
     assert_same(tmp_path / "swept" / "1", cli(*common, "ablation.unit=word"), TABLES[:2])
 
 

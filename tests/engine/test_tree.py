@@ -69,7 +69,10 @@ def test_no_shared_prefix_is_computed_twice(sequences):
     assert used == len({s[:length] for s in distinct for length in range(1, len(s) + 1)})
 
 
-@pytest.fixture(scope="module", params=["mistral", "gpt2"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(one, marks=pytest.mark.slow) for one in ("mistral", "gpt2")],
+)
 def pair(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("tree")
     fields = {"sliding_window": 23, "head_dim": 12} if request.param == "mistral" else {}

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from support.api_servers import AMBIENT, KEY, ApiServer, error
-from support.reference import SMOL, SMOL_360, reference
+from support.reference import reference
 
 from jaxfid.config.settings import Settings, SystemPromptSettings, TaskSettings
 from jaxfid.config.validation import validated
@@ -166,8 +166,9 @@ def assert_plain(tables, log_probs, truth, prompts, resamples):
         assert_figure(line, ["value", "lo", "hi"], np.mean(received[line["recipient"]], 0))
 
 
-def test_given_prompts_on_anli_with_both_smollm2_models(cli, data_dir, tmp_path):
-    best = {SMOL: "Say entailment or contradiction.", SMOL_360: "Doubt it. Entailment or neutral?"}
+def test_given_prompts_on_anli_with_two_local_models(cli, data_dir, tiny_models, tmp_path):
+    first, second = tiny_models
+    best = {first: "Say entailment or contradiction.", second: "Doubt it. Entailment or neutral?"}
     prompts = SystemPrompts(["Answer entailment, neutral or contradiction."], best)
     write_prompts(tmp_path / "given.yaml", prompts)
     # The shortest real rows, since these models run on a CPU here.
@@ -175,7 +176,7 @@ def test_given_prompts_on_anli_with_both_smollm2_models(cli, data_dir, tmp_path)
     rows = list({row["premise"]: row for row in map(json.loads, lines)}.values())[:8]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     arguments = [EXPERIMENT, "task.path=rows.jsonl", "system_prompts.path=given.yaml"]
-    arguments += ["bootstrap.resamples=40", "engine.chunk=256"]
+    arguments += ["bootstrap.resamples=40", f"models=[{first},{second}]"]
     run = cli(*arguments)
 
     baseline, others = run.table("prompts.parquet"), run.table("conditions.parquet")
@@ -192,10 +193,10 @@ def test_given_prompts_on_anli_with_both_smollm2_models(cli, data_dir, tmp_path)
     truth = np.array([[0, 2, 1].index(row["label"]) for row in rows])
     assert_plain(tables, log_probs, truth, prompts, 40)
 
-    plain = reference(SMOL)
-    ids = plain.ids(plain.text(best[SMOL_360], baseline["user"][0]))
-    expected = [plain.forced(ids, plain.ids(name.removeprefix("log_prob_"))) for name in columns]
-    np.testing.assert_allclose(log_probs[best[SMOL_360], SMOL][0], expected, atol=1e-3)
+    plain = reference(first)
+    labels = [name.removeprefix("log_prob_") for name in columns]
+    expected = plain.whole_log_probs(plain.text(best[second], baseline["user"][0]), labels)
+    np.testing.assert_allclose(log_probs[best[second], first][0], expected, atol=1e-3)
     for name in tables:
         assert f"figures/{name}.csv" in (run.out / "report.html").read_text()
         assert all((run.out / f"figures/{name}.{end}").exists() for end in ("png", "pdf"))
@@ -413,18 +414,19 @@ def test_a_failing_reflector_is_an_error(tmp_path, server, respond, message, cal
     assert len(server.calls) == calls
 
 
-def test_gepa_runs_on_smollm2_and_writes_given_prompts(cli, server, data_dir):
+def test_gepa_runs_on_a_local_model_and_writes_given_prompts(cli, server, data_dir, tiny_models):
+    model = tiny_models[0]
     server.respond = lambda call: call.text(f"Try:\n```\nRule {call.number}: ${{x}}\nyes\n```")
     own = f"reflector={{id:'openai:teacher',api:{{base_url:'{server.url}/v1'}}}}"
     own += " steps=2 minibatch=2 dev_limit=6 validation=2"
-    arguments = [EXPERIMENT, f"models=[{SMOL}]", "task.limit=2", "engine.chunk=256", "analyses=[]"]
+    arguments = [EXPERIMENT, f"models=[{model}]", "task.limit=2", "analyses=[]"]
     arguments += [f"system_prompts.{setting}" for setting in own.split()]
     assert "baseline ONLY" in cli(*arguments, "command=check").text and not server.calls
     run = cli(*arguments)
     written = yaml.safe_load((run.out / "system_prompts.yaml").read_text())
     assert sorted(written["candidates"]) == [f"Rule {k}: ${{x}}\nyes" for k in range(2)]
     tree = run.table("optimisation.csv")
-    assert written["best"] == {SMOL: tree["text"][tree["accuracy"].idxmax()]}
+    assert written["best"] == {model: tree["text"][tree["accuracy"].idxmax()]}
     assert run.json()["api_spend"]["models"]["openai:teacher"]["calls"] == 2
     assert set(run.table("conditions.parquet")["system"]) >= set(written["candidates"])
     reasons = pd.read_json(data_dir / "anli_r3_dev.jsonl", lines=True)["reason"].str.strip()

@@ -22,6 +22,8 @@ from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.store import Store
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(tiny_models, tmp_path):

@@ -21,6 +21,8 @@ from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.store import Store
 
+pytestmark = pytest.mark.slow
+
 TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content BODY }}<|im_end|>{% endfor %}"
 )

@@ -133,6 +133,7 @@ def test_two_jobs_on_one_store(tiny_models, tmp_path, undisturbed):
         assert_same(tmp_path / f"job{number}", undisturbed.out)
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments(tmp_path):
     done = subprocess.run([sys.executable, "-c", TWENTY_KILLS, tmp_path], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

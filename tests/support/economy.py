@@ -1,0 +1,28 @@
+"""Settings that spare the tests time. Small models compile for far longer than they run."""
+
+import os
+from importlib.metadata import version
+
+_FLAGS = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+_QUICK_COMPILING = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+# XLA aborts on a flag that it does not know.
+if version("jaxlib").startswith("0.10."):
+    _QUICK_COMPILING["XLA_FLAGS"] = _FLAGS
+
+#: Each worker has a core to itself, so more threads would only wait for the others' cores.
+_ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def economise():
+    """Call this before JAX, NumPy and torch are imported."""
+    for name, value in (_QUICK_COMPILING | _ONE_THREAD).items():
+        os.environ.setdefault(name, value)
+
+
+def as_for_users():
+    """The environment for a child process that compiles as a user's would."""
+    return {name: value for name, value in os.environ.items() if name not in _QUICK_COMPILING}

@@ -1,0 +1,20 @@
+"""What a run of the command line left behind."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+
+@dataclass
+class Outcome:
+    code: int
+    text: str
+    out: Path
+
+    def table(self, name):
+        return (pd.read_parquet if name.endswith(".parquet") else pd.read_csv)(self.out / name)
+
+    def json(self, name="manifest.json"):
+        return json.loads((self.out / name).read_text())

@@ -1,5 +1,6 @@
 """A new signal is one file: its column, metrics, heatmaps and stored parts all follow."""
 
+import re
 import sys
 
 import numpy as np
@@ -8,20 +9,11 @@ import pytest
 from support.reference import reference
 
 from jaxfid import signals
+from jaxfid.config.presets import CONF
 from jaxfid.scorers.local.scorer import LocalScorer
 
-#: As in docs/architecture.md.
-FILE = """
-from jaxfid.records import Signal
-
-
-def measure(model, job):
-    weights = model.ablate(job.prompt, []).attention[0, -1].mean(0)
-    return [weights[tokens].sum() for tokens in model.tokens_of(job.prompt, job.edits)]
-
-
-SIGNALS = [Signal("attention_last", "segment", metric="attn_last", measure=measure)]
-"""
+DOCS = (CONF.parent / "docs" / "architecture.md").read_text()
+(FILE,) = re.findall(r"^```python\n(.*?)^```", DOCS, re.M | re.S)
 
 
 @pytest.fixture

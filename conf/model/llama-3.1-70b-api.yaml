@@ -6,6 +6,7 @@ parameters: 70.6e+9
 api:
   base_url: https://api.together.xyz/v1
   key_env: TOGETHER_API_KEY
+  pin: [temperature] # With top_p, Together is reported to list zeros.
   extra:
     logprobs: 20 # Together takes K here.
     top_logprobs: null

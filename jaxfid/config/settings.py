@@ -8,6 +8,8 @@ from jaxfid.errors import JaxfidError, unknown
 
 API_PROVIDERS = ("openai", "gemini")
 PROVIDERS = (*API_PROVIDERS, "published")
+#: The sampling options that some servers apply before they list log-probabilities.
+PINS = ("temperature", "top_p")
 
 URL_CREDENTIALS = re.compile(
     r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w-]*(key|token|secret|sig)=[^&\s]+", re.IGNORECASE
@@ -92,9 +94,15 @@ class ApiSettings:
     calls_per_minute: float | None = None
     retries: int = 5
     timeout: float = 60.0
+    pin: list[str] = field(default_factory=lambda: list(PINS))
+    retry_unanswered: bool = False
+    version: str | None = None
+    update_version: bool = False
 
     def __post_init__(self) -> None:
         _one_of("api.continuation", self.continuation, "top_k", "prompt_logprobs", "echo")
+        for name in self.pin:
+            _one_of("api.pin entry", name, *PINS)
         for key in ("top_k", "max_tokens", "concurrency"):
             _at_least(f"api.{key}", getattr(self, key), 1)
         for key in ("input_price", "output_price", "retries"):

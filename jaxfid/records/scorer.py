@@ -7,12 +7,32 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxfid.errors import JaxfidError
 from jaxfid.records.conversation import Conversation
 from jaxfid.records.internals import Internals
 from jaxfid.records.readout import Extra, Readout
 from jaxfid.records.variant import Variant
 
-Status = Literal["ok", "unanswered", "too_long"]
+#: A variant that "failed" may well work later, so the next run scores it again.
+Status = Literal["ok", "unanswered", "too_long", "failed"]
+
+
+class ServerFailure(JaxfidError):
+    """A model's server cannot be used. This never stops the other models of a run."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """What gave a score. Scores are pooled only if they agree in `version` and `pinned`."""
+
+    #: The model's name in the reply; empty if it has none.
+    version: str = ""
+    #: The sampling options that were set to 1, such as "temperature and top_p".
+    pinned: str = ""
+    #: In ISO form and UTC; empty if unknown.
+    date: str = ""
+    #: OpenAI's `system_fingerprint`, which tells one model's machines and builds apart.
+    backend: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,7 @@ class Score:
     values: Mapping[str, ArrayLike] = field(default_factory=dict)
     status: Status = "ok"
     note: str | None = None
+    served: Served | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +84,10 @@ class Capabilities:
     conversations: bool = False
     #: It runs on this run's own devices, so every host takes part and nothing is paid.
     local: bool = False
+    #: It sees only the likeliest single tokens, so a label can go unlisted.
+    top_k: bool = False
+    #: It is given the stored variants too, and decides itself which of them to ask for again.
+    reviews: bool = False
     #: The entries of `Readout.extras` that it honours.
     extras: frozenset[Extra] = frozenset()
     #: Serves the signals that have a `measure` of their own.

@@ -8,8 +8,10 @@ ORIGINAL_LOG_PROBS = Signal("original_log_probs", "variant")
 #: A bound on any token that an API did not list.
 FLOOR = Signal("floor", "variant", "outputs")
 REPEAT_LOG_PROBS = Signal("repeat_log_probs", "variant", "repeat")
+#: How many tokens of the prompt a server says that it read.
+PROMPT_TOKENS = Signal("prompt_tokens", "variant", "outputs")
 
-SIGNALS = [LOG_PROBS, ORIGINAL_LOG_PROBS, FLOOR, REPEAT_LOG_PROBS]
+SIGNALS = [LOG_PROBS, ORIGINAL_LOG_PROBS, FLOOR, REPEAT_LOG_PROBS, PROMPT_TOKENS]
 
 # These two are never stored.
 LOG_ODDS = Signal("log_odds", "prompt", "outputs", metric="pred", title="log-odds")

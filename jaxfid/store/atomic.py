@@ -32,9 +32,14 @@ def write_bytes(path: Path, content: bytes) -> None:
         raise write_failure(path, error) from None
 
 
+def storable(text: str) -> str:
+    """With any lone surrogate, which UTF-8 cannot hold, written as its escape."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def json_bytes(content: Any) -> bytes:
     text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False, default=str)
-    return (text + "\n").encode()
+    return storable(text + "\n").encode()
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -1,17 +1,19 @@
 """One model's scores: a folder of immutable Parquet parts.
 
 A part is named `<signals>.<checksum>.parquet`. Writers only add parts, so jobs can share a
-folder without locks; a key that stands in two parts is read once.
+folder without locks; a key that stands in two parts is read once. Scores that replace earlier
+ones go in `<signals>+r<revision>` parts, and the highest revision is read first.
 """
 
 import hashlib
 import logging
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from pathlib import Path
 
 import numpy as np
@@ -22,14 +24,16 @@ from jaxtyping import Bool, Float, Int, Shaped
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxfid.records import Score
-from jaxfid.store.atomic import write_bytes
+from jaxfid.records.scorer import Served
+from jaxfid.store.atomic import storable, write_bytes
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 2.0
 _MERGED_BYTES = 64 << 20
 _MOST_SMALL_PARTS = 32
-_TEXT_COLUMNS = ("key", "status", "note")
+_SERVED_COLUMNS = tuple(one.name for one in fields(Served))
+_TEXT_COLUMNS = ("status", "note", *_SERVED_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -60,16 +64,34 @@ class Records:
     status: Shaped[np.ndarray, " keys"]
     note: Shaped[np.ndarray, " keys"]
     cells: dict[str, Cells]
+    #: The fields of `Served`, by name. None where a score has no such record.
+    served: dict[str, Shaped[np.ndarray, " keys"]] = field(default_factory=dict)
 
     @cached_property
     def values(self) -> dict[str, Float[np.ndarray, "keys _"]]:
         return {name: cells.padded() for name, cells in self.cells.items()}
+
+    def without(self, dropped: Bool[np.ndarray, " keys"]) -> "Records":
+        """As if these keys had got no answer."""
+        if not dropped.any():
+            return self
+        cells = {
+            name: replace(own, lengths=np.where(dropped, 0, own.lengths))
+            for name, own in self.cells.items()
+        }
+        return replace(
+            self,
+            status=np.where(dropped, "unanswered", self.status),
+            cells={name: own for name, own in cells.items() if own.lengths.any()},
+        )
 
 
 class Parts:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.damaged: list[str] = []
+        #: Where a key was scored by several served versions, this one's score is read.
+        self.preferred: Served | None = None
 
     def read(
         self, keys: Sequence[str], extras: Collection[str] = (), columns: Collection[str] = ()
@@ -78,9 +100,9 @@ class Parts:
         distinct = pa.array(keys, pa.string()).dictionary_encode()
         size = len(distinct.dictionary)
         found = np.zeros(size, bool)
-        texts = {name: np.full(size, None, object) for name in ("status", "note")}
+        texts = {name: np.full(size, None, object) for name in _TEXT_COLUMNS}
         pieces: dict[str, list[tuple[np.ndarray, pa.ListArray]]] = {}
-        for table in self._tables(extras, columns):
+        for table in chain(self._preferred_tables(extras, columns), self._tables(extras, columns)):
             slots = pc.index_in(table["key"], distinct.dictionary).fill_null(-1).to_numpy()
             fresh = np.flatnonzero(slots >= 0)
             fresh = fresh[~found[slots[fresh]]]
@@ -96,12 +118,17 @@ class Parts:
                 break
         order = distinct.indices.to_numpy()
         cells = {name: _cells_of(pieces.pop(name), size, order) for name in list(pieces)}
-        return Records(found[order], texts["status"][order], texts["note"][order], cells)
+        served = {name: texts[name][order] for name in _SERVED_COLUMNS}
+        return Records(found[order], texts["status"][order], texts["note"][order], cells, served)
 
     @contextmanager
-    def writer(self, extras: Collection[str]) -> Iterator[Callable[[Score], None]]:
+    def writer(
+        self, extras: Collection[str], replacing: bool = False
+    ) -> Iterator[Callable[[Score], None]]:
         """Yields a function that takes scores. A thread saves them every `SAVE_SECONDS`."""
         signals = "+".join(["base", *sorted(extras)])
+        if replacing:
+            signals += f"+r{1 + max(map(_revision, self.folder.glob('*.parquet')), default=0)}"
         waiting: list[Score] = []
         failures: list[Exception] = []
         finished = threading.Event()
@@ -133,14 +160,25 @@ class Parts:
             save()
         self._merge_small_parts(signals)
 
+    def _preferred_tables(
+        self, extras: Collection[str], columns: Collection[str]
+    ) -> Iterator[pa.Table]:
+        if self.preferred is None:
+            return
+        version = pc.field("version") == self.preferred.version
+        pinned = pc.field("pinned") == self.preferred.pinned
+        for table in self._tables(extras, columns):
+            if "version" in table.column_names:
+                yield table.filter(version & pinned)
+
     def _tables(self, extras: Collection[str], columns: Collection[str]) -> Iterator[pa.Table]:
         seen: set[Path] = set()
         # Listing again finds the part that another job has just merged others into.
         while paths := set(self.folder.glob("*.parquet")) - seen:
             seen |= paths
-            for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
+            for path in sorted(paths, key=lambda one: (-_revision(one), len(one.name), one.name)):
                 if set(extras) <= set(path.name.split(".")[0].split("+")):
-                    table = self._load(path, {*_TEXT_COLUMNS, *columns})
+                    table = self._load(path, {"key", *_TEXT_COLUMNS, *columns})
                     if table is not None:
                         yield table
 
@@ -197,6 +235,11 @@ def _cells_of(
     return Cells(flat, starts[order], lengths[order])
 
 
+def _revision(path: Path) -> int:
+    found = re.search(r"\+r(\d+)\.", path.name)
+    return int(found[1]) if found else 0
+
+
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
@@ -205,8 +248,12 @@ def _table_of(scores: Sequence[Score]) -> pa.Table:
     columns = {
         "key": pa.array([score.prompt.key(score.edit) for score in scores]),
         "status": pa.array([score.status for score in scores]),
-        "note": pa.array([score.note for score in scores], pa.string()),
+        "note": pa.array([score.note and storable(score.note) for score in scores], pa.string()),
     }
+    if any(score.served for score in scores):
+        for name in _SERVED_COLUMNS:
+            texts = [score.served and storable(getattr(score.served, name)) for score in scores]
+            columns[name] = pa.array(texts, pa.string())
     for name in sorted({name for score in scores for name in score.values}):
         cells = [np.ravel(s.values[name]) if name in s.values else None for s in scores]
         single = all(cell is None or cell.dtype == np.float32 for cell in cells)

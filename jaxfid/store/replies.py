@@ -34,6 +34,14 @@ class Replies:
     def __contains__(self, key: str) -> bool:
         return key in self._places
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._places))
+
+    def position(self, key: str) -> tuple[float, int]:
+        """Sorts replies as they were written, as far as the files still show it."""
+        path, offset = self._places[key]
+        return path.stat().st_mtime, offset
+
     def __getitem__(self, key: str) -> Any:
         path, offset = self._places[key]
         with path.open("rb") as file:

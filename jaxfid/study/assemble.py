@@ -1,7 +1,7 @@
 """Reads a plan's stored scores into a study."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,31 +9,51 @@ import pandas as pd
 from jaxfid.config.settings import Settings
 from jaxfid.data.plan import Plan
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Readout, Signal
+from jaxfid.records import Conversation, ModelInfo, Readout, Signal
+from jaxfid.scorers.remote.truncation import CONTROL_TOKENS, cut_prompts
 from jaxfid.signals import chosen
-from jaxfid.signals.outputs import LOG_PROBS
+from jaxfid.signals.outputs import LOG_PROBS, PROMPT_TOKENS
 from jaxfid.signals.residual import RESIDUAL
 from jaxfid.store.parts import Records
-from jaxfid.store.store import Shelf
+from jaxfid.store.store import Shelf, Store
+from jaxfid.study import versions
 from jaxfid.study.cautions import cautions
 from jaxfid.study.scores import ModelScores
+from jaxfid.study.scoring import keys_of
 from jaxfid.study.study import Study
 
 
 def assemble(
-    whole: Plan, shelves: Mapping[str, Shelf], readout: Readout, settings: Settings
+    whole: Plan,
+    shelves: Mapping[str, Shelf],
+    readout: Readout,
+    settings: Settings,
+    own_versions: Mapping[str, str | None] | None = None,
 ) -> Study:
+    """`own_versions` holds `api.version` for the models that have an `api` section."""
     plan, signals = _without_long_rows(whole, shelves), chosen(settings.signals)
     task, design, notes = plan.task, plan.design, list(plan.task.notes)
     rows = list(task.prompts)
     keys = [prompt.key() for prompt in task.prompts.values()]
     keys += [task.prompts[r].key(one) for r, one in zip(design.rows, design.variants, strict=True)]
 
+    owner, data_rows = pd.Index(rows).get_indexer(design.rows), [*rows, *design.rows]
+    originals = np.concatenate([np.arange(len(rows)), owner])
+
     models = {}
     for name, shelf in shelves.items():
         records, info = _complete(name, shelf, keys, readout, signals), shelf.read_info()
         if info is None:
             raise JaxfidError(f"The store's record of {name} is damaged. Use command=run.")
+        asked = (own_versions or {}).get(name, settings.api.version)
+        if versions.are_recorded(records):
+            versions.choose(shelf, keys, originals, asked)
+            records = _complete(name, shelf, keys, readout, signals)
+        selection = versions.select(records, shelf.preferred, data_rows, asked)
+        info = replace(info, details={**info.details, **selection.details})
+        own = [*info.notes, *selection.notes, *_unanswered(records, data_rows, info)]
+        own += versions.unsorted_versions(info, records, Store(settings.store))
+        records = records.without(selection.left_out)
         values = {LOG_PROBS.name: np.full((len(keys), readout.empty_log_probs().size), np.nan)}
         values |= records.values
         for signal in signals:
@@ -43,11 +63,10 @@ def assemble(
             info,
             original={key: block[: len(rows)] for key, block in values.items()},
             edited={key: block[len(rows) :] for key, block in values.items()},
-            owner=pd.Index(rows).get_indexer(design.rows),
+            owner=owner,
             unembedding=shelf.read_arrays("unembedding") if RESIDUAL.name in values else None,
             estimator=design.estimator,
         )
-        own = [*info.notes, *_unanswered(records, [*rows, *design.rows])]
         own += cautions(scores, records, readout)
         own += [f"the damaged part {path} was set aside" for path in shelf.damaged]
         notes += [f"{name}: {note}." for note in own]
@@ -71,14 +90,29 @@ def _without_long_rows(plan: Plan, shelves: Mapping[str, Shelf]) -> Plan:
     """A row that is too long for one model is left out for all."""
     prompts, skipped = plan.task.prompts, dict(plan.task.skipped)
     for name, shelf in shelves.items():
-        records = shelf.read([prompt.key() for prompt in prompts.values()])
+        keys = [prompt.key() for prompt in prompts.values()]
+        records = shelf.read(keys, columns=[PROMPT_TOKENS.name])
+        cut = _cut_by_server(plan, shelf) if PROMPT_TOKENS.name in records.cells else {}
         for row, status, note in zip(prompts, records.status, records.note, strict=True):
             if status == "too_long":
                 skipped.setdefault(row, f"too long for {name}: {note}")
+            elif prompts[row] in cut:
+                skipped.setdefault(
+                    row,
+                    f"too long for {name}: its server read {cut[prompts[row]]:,} tokens and "
+                    "dropped the rest; raise its context, then set api.retry_unanswered=true",
+                )
     if prompts.keys() <= skipped.keys():
         row = next(iter(prompts))
         raise JaxfidError(f"No prompt is left. Row {row} is {skipped[row]}. Shorten the prompts.")
     return plan.without(skipped)
+
+
+def _cut_by_server(plan: Plan, shelf: Shelf) -> dict[Conversation, int]:
+    keys, info = keys_of(plan.jobs), shelf.read_info()
+    found = shelf.read(keys, columns=[PROMPT_TOKENS.name]).values[PROMPT_TOKENS.name][:, 0]
+    counts = {key: int(count) for key, count in zip(keys, found, strict=True) if count > 0}
+    return cut_prompts(plan.jobs, counts, info.details.get(CONTROL_TOKENS) if info else None)
 
 
 def _complete(
@@ -96,10 +130,16 @@ def _complete(
     )
 
 
-def _unanswered(records: Records, rows: Sequence[int]) -> list[str]:
-    failed = np.flatnonzero(records.status != "ok").tolist()
-    return [
-        f"{count:,} variants have no score ({reason}), in rows "
-        + listed(sorted({rows[index] for index in failed if records.note[index] == reason}))
-        for reason, count in Counter(records.note[failed]).most_common()
-    ]
+def _unanswered(records: Records, rows: Sequence[int], info: ModelInfo) -> list[str]:
+    by_cause: dict[tuple[str, str], list[int]] = {}
+    for index in np.flatnonzero(records.status != "ok"):
+        by_cause.setdefault((records.status[index], records.note[index]), []).append(rows[index])
+    notes = []
+    for (status, reason), own in sorted(by_cause.items(), key=lambda item: -len(item[1])):
+        note = f"{len(own):,} variants have no score ({reason}), in rows {listed(sorted(set(own)))}"
+        if status == "failed":
+            note += ". The next run asks for them again"
+        elif info.details.get("kind") == "api":
+            note += ". api.retry_unanswered=true asks for them again"
+        notes.append(note)
+    return notes

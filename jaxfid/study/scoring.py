@@ -24,6 +24,7 @@ from jaxfid.records import (
     capabilities_of,
     edits_of,
 )
+from jaxfid.records.scorer import ServerFailure
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
 
@@ -38,8 +39,11 @@ def keys_of(jobs: Sequence[Job]) -> list[str]:
 
 def pending(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout) -> list[Job]:
     """The jobs cut down to their missing edits. A prompt that is too long needs no edits."""
+    if capabilities_of(scorer).reviews:
+        return list(jobs)
     records = shelf.read(keys_of(jobs), readout.extras)
-    states = np.stack([~records.found, records.status == "too_long"], axis=1)
+    wanted = ~records.found | (records.status == "failed")
+    states = np.stack([wanted, records.status == "too_long"], axis=1)
     flags, left = iter(_agreed(scorer, states).tolist()), []
     for job in jobs:
         missing, too_long = zip(*islice(flags, len(job.variants)), strict=True)
@@ -93,9 +97,14 @@ class Scoring:
                 _require_readable(scorer, jobs)
                 own = readout_for(scorer, readout)
                 if left := _work_for(scorer, shelves[scorer.name], jobs, own):
-                    scorer.prepare(left, own)
+                    try:
+                        scorer.prepare(left, own)
+                    except ServerFailure as error:  # Any other error is the user's to mend first.
+                        self.give_up(scorer, error)
+                        del shelves[scorer.name]
             for scorer in ordered:
-                shelf = shelves[scorer.name]
+                if (shelf := shelves.get(scorer.name)) is None:
+                    continue
                 try:
                     with closing(scorer):
                         self.fill(scorer, shelf, jobs, readout_for(scorer, readout))
@@ -104,9 +113,8 @@ class Scoring:
                 except JaxfidError as error:
                     if devices.several_hosts() and is_local(scorer):
                         raise  # The other hosts are still inside this model's programs.
-                    self.failures[scorer.name] = JaxfidError(str(error))
+                    self.give_up(scorer, error)
                     del shelves[scorer.name]
-                    log.warning("%s stopped early: %s", scorer.name, error)
                     continue
                 statuses = shelf.read([job.prompt.key() for job in jobs]).status
                 jobs = list(compress(jobs, _agreed(scorer, statuses != "too_long")))
@@ -114,6 +122,10 @@ class Scoring:
             for scorer in ordered:
                 scorer.close()
         return shelves
+
+    def give_up(self, scorer: Scorer, error: JaxfidError) -> None:
+        self.failures[scorer.name] = JaxfidError(str(error))
+        log.warning("%s stopped early: %s", scorer.name, error)
 
     def fill(
         self,
@@ -125,8 +137,8 @@ class Scoring:
     ) -> None:
         started, scored = time.perf_counter(), 0
         if left := _work_for(scorer, shelf, jobs, readout):
-            with self._saving(scorer.name, shelf, left, readout, quiet) as save:
-                for score in _watched(scorer.name, scorer.score(left, readout), readout):
+            with self._saving(scorer, shelf, left, readout, quiet) as save:
+                for score in _watched(scorer, scorer.score(left, readout), readout):
                     if not scored and devices.is_leader():
                         shelf.write_info(scorer.describe(readout))
                     save(score)
@@ -143,20 +155,23 @@ class Scoring:
 
     @contextmanager
     def _saving(
-        self, name: str, shelf: Shelf, jobs: Sequence[Job], readout: Readout, quiet: bool
+        self, scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout, quiet: bool
     ) -> Iterator[Callable[[Score], None]]:
         if not devices.is_leader():
             yield lambda score: None
             return
         bar = tqdm(
             total=sum(_cost(job.prompt, edit) for job in jobs for edit in job.variants),
-            desc=f"{name}: {sum(len(job.variants) for job in jobs):,} variants",
+            desc=f"{scorer.name}: {sum(len(job.variants) for job in jobs):,} variants",
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left",
             mininterval=0.2 if sys.stderr.isatty() else 10,
             smoothing=0,
             disable=quiet,
         )
-        with shelf.writer(readout.extras) as add, bar:
+        stored = shelf.read(keys_of(jobs), readout.extras)
+        reviewed = capabilities_of(scorer).reviews and stored.found.any()
+        replacing = bool(reviewed or (stored.status == "failed").any())
+        with shelf.writer(readout.extras, replacing) as add, bar:
 
             def save(score: Score) -> None:
                 add(score)
@@ -212,18 +227,23 @@ def _work_for(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readou
     return [Job(job.prompt) for job in jobs[:1]] if _agreed(scorer, np.array([lost]))[0] else []
 
 
-def _watched(name: str, scores: Iterator[Score], readout: Readout) -> Iterator[Score]:
+def _watched(scorer: Scorer, scores: Iterator[Score], readout: Readout) -> Iterator[Score]:
     """Warns early, while little is spent, of a label that a model never lists."""
     seen = np.zeros(len(readout.empty_log_probs()), bool)
-    for count, score in enumerate(scores, 1):
-        if count <= _EARLY_SCORES and LOG_PROBS.name in score.values:
+    if capabilities_of(scorer).top_k:
+        warning = (
+            "%s has not listed %s in its first %d replies. If that label is several tokens, "
+            "stop with Ctrl-C and name its first token in task.stems."
+        )
+    else:
+        warning = "%s has given no finite value for %s in its first %d scores."
+    count = 0
+    for score in scores:
+        if count < _EARLY_SCORES and LOG_PROBS.name in score.values:
+            count += 1
             seen |= np.isfinite(np.reshape(score.values[LOG_PROBS.name], (len(seen), -1))).any(1)
-        if count == _EARLY_SCORES and (unseen := list(compress(readout.labels, ~seen))):
-            log.warning(
-                "%s has not listed %s in its first %d replies. If that label is several tokens, "
-                "stop with Ctrl-C and name its first token in task.stems.",
-                *(name, listed(unseen), count),
-            )
+            if count == _EARLY_SCORES and (unseen := list(compress(readout.labels, ~seen))):
+                log.warning(warning, scorer.name, listed(unseen), count)
         yield score
 
 

@@ -13,8 +13,8 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-import tenacity
-from support.api_servers import AMBIENT, KEY, ApiServer, Reply, answering, error, log_odds
+from support.api_rig import LABELS, answer, both_sdks, every_service, jobs, odds
+from support.api_servers import KEY, Reply, error, log_odds
 
 import jaxfid
 from jaxfid.config.presets import Presets
@@ -22,82 +22,12 @@ from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings
 from jaxfid.config.validation import validated
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Edit, Job, Prompt, Readout, Scorer
-from jaxfid.scorers.remote import Budget, ChatModel, Quote, RemoteScorer, caller
+from jaxfid.scorers.remote import Budget, ChatModel, Quote, RemoteScorer
 from jaxfid.scorers.remote.reading import from_listing
 from jaxfid.store.store import Store
 
-LABELS = Readout(("yes", "no"))
 WORD = Readout()
 PRICES = {"input_price": 1000.0, "output_price": 2000.0}  # A reply costs $0.022.
-answer = answering()
-
-every_service = pytest.mark.parametrize("rig", ["openai", "gemini", "vertex"], indirect=True)
-both_sdks = pytest.mark.parametrize("rig", ["openai", "gemini"], indirect=True)
-
-
-def jobs(count):
-    return [Job(Prompt("Be brief.", f"Question {number:02}?")) for number in range(count)]
-
-
-class Rig:
-    def __init__(self, service, server, store):
-        self.service, self.server, self.store = service, server, store
-        self.id = "openai:m" if service == "openai" else "gemini:m"
-        self.url = f"{server.url}/v1" if service == "openai" else server.url
-        self.calls = server.calls
-
-    def parts(self, caps=None, **api):
-        self.budget = Budget(BudgetSettings(**caps or {}))
-        api = {"base_url": self.url, "vertex": self.service == "vertex"} | api
-        return ModelSettings(id=self.id), ApiSettings(**api), Store(self.store), self.budget
-
-    def scorer(self, **settings):
-        return RemoteScorer(*self.parts(**settings))
-
-    def run(self, work, readout=LABELS, **settings):
-        """The scores of a fresh scorer, in the order of `work`."""
-        scorer = self.scorer(**settings)
-        try:
-            scorer.prepare(work, readout)
-            scores = list(scorer.score(work, readout))
-            self.info = scorer.describe(readout)
-        finally:
-            scorer.close()
-        order = [(job.prompt, edit) for job in work for edit in job.variants]
-        assert len(scores) == len(order)
-        return sorted(scores, key=lambda score: order.index((score.prompt, score.edit)))
-
-    def read(self, tokens, readout=LABELS, completion=None):
-        self.server.respond = lambda call: call.listing(tokens)
-        return self.run([Job(Prompt(None, "Go on", completion))], readout)[0]
-
-    def stored(self):
-        return "".join(path.read_text() for path in self.store.rglob("*") if path.is_file())
-
-
-@pytest.fixture
-def rig(request, tmp_path, monkeypatch):
-    for name in AMBIENT:
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("GOOGLE_API_KEY", KEY)
-    monkeypatch.setattr(caller, "BACKOFF", tenacity.wait_none())
-    with ApiServer() as server:
-        yield Rig(getattr(request, "param", "openai"), server, tmp_path / "store")
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """The waits that would have been slept, on a clock that stands still."""
-    asked, pace = [], caller.Pace
-    monkeypatch.setattr(caller, "Pace", lambda rate: pace(rate, lambda: 0.0))
-    monkeypatch.setattr(caller.Caller, "_pause", lambda _, seconds: asked.append(seconds))
-    return asked
-
-
-def odds(score, name="log_probs"):
-    first, second = np.log(np.nansum(np.exp(score.values[name]), axis=1))
-    return first - second
 
 
 # Requests and readings
@@ -139,6 +69,8 @@ def test_the_request_on_the_wire(rig):
             "logprobs": True,
             "top_logprobs": 7,
             "max_completion_tokens": 1,
+            "temperature": 1,
+            "top_p": 1,
         }
         assert rig.info.details["system_fingerprints"] == ["fp_1"]
     else:
@@ -152,6 +84,8 @@ def test_the_request_on_the_wire(rig):
                 "responseLogprobs": True,
                 "logprobs": 7,
                 "thinkingConfig": {"thinkingBudget": 0},
+                "temperature": 1,
+                "topP": 1,
             },
         }
 
@@ -172,7 +106,7 @@ def test_every_turn_of_a_conversation_is_sent(rig):
 
 @pytest.mark.parametrize("rig", ["gemini"], indirect=True)
 def test_extra_merges_at_depth_and_cannot_lift_the_output_limit(rig):
-    rig.run(jobs(1), extra={"generationConfig": {"thinkingConfig": None, "seed": 3}})
+    rig.run(jobs(1), extra={"generationConfig": {"thinkingConfig": None, "seed": 3}}, pin=[])
     config = rig.calls[0].body["generationConfig"]
     assert config == {"maxOutputTokens": 1, "responseLogprobs": True, "logprobs": 20, "seed": 3}
     with pytest.raises(JaxfidError, match="without a limit"):
@@ -218,7 +152,7 @@ def test_together(rig, monkeypatch, top, floor):
     assert score.values["log_probs"][0, 0] == -1.0
     assert score.values["floor"] == pytest.approx(floor)
     (call,) = rig.calls
-    assert call.body.keys() == {"model", "messages", "logprobs", "max_tokens"}
+    assert call.body.keys() == {"model", "messages", "logprobs", "max_tokens", "temperature"}
     assert (call.body["logprobs"], call.body["max_tokens"]) == (20, 1)
     assert KEY not in str(call.headers) and "org-private" not in str(call.headers)
 
@@ -244,9 +178,9 @@ def test_repeat_makes_a_second_call_and_reuses_the_first(rig):
     "body",
     [{}, {"choices": None}, {"choices": [7]}, {"choices": [{"logprobs": {"content": [{"x": 1}]}}]}],
 )
-def test_a_reply_of_any_shape_is_only_unanswered(rig, body):
-    rig.server.respond = lambda call: Reply(body) if call.number else answer(call)
-    assert [score.status for score in rig.run(jobs(2))] == ["ok", "unanswered"]
+def test_a_reply_of_any_shape_only_fails_its_prompt(rig, body):
+    rig.server.respond = lambda call: Reply(body) if "01" in call.user else answer(call)
+    assert [score.status for score in rig.run(jobs(2), retries=1)] == ["ok", "failed"]
 
 
 # Completions
@@ -255,7 +189,7 @@ def test_a_reply_of_any_shape_is_only_unanswered(rig, body):
 @both_sdks
 @pytest.mark.parametrize(("word", "value"), [("signs", -1.0), ("omens", math.nan)])
 def test_a_completion_from_the_top_k(rig, word, value):
-    score = rig.read([("it", -0.5), (" signs", -1.0), ("sign", -2.0)], WORD, word)
+    score = rig.read([("it", -0.8), (" signs", -1.0), ("sign", -2.0)], WORD, word)
     assert score.values["log_probs"][0, 0] == pytest.approx(value, nan_ok=True)
     assert score.status == "ok" and math.isnan(score.values["floor"])
     assert word not in json.dumps(rig.calls[0].body)
@@ -304,18 +238,18 @@ def test_a_server_that_does_not_score_the_prompt_stops_the_run(rig, method):
 
 
 @every_service
-def test_unanswered_blocked_and_overlong_prompts_are_recorded_and_cached(rig):
+def test_blocked_and_overlong_prompts_are_recorded_and_cached(rig):
     def respond(call):
-        odd = {"00": call.blocked(), "03": call.text("yes"), "04": call.too_long()}
+        odd = {"00": call.blocked(), "04": call.too_long()}
         return odd.get(call.user[-3:-1]) or answer(call)
 
     rig.server.respond = respond
     for _ in range(2):
         scores = rig.run(jobs(5))
         assert [score.status for score in scores] == [
-            "unanswered", "ok", "ok", "unanswered", "too_long",
+            "unanswered", "ok", "ok", "ok", "too_long",
         ]  # fmt: skip
-        assert "blocked" in scores[0].note and "no log-probabilities" in scores[3].note
+        assert "blocked" in scores[0].note
         assert len(rig.calls) == 5
 
 
@@ -386,7 +320,7 @@ def test_retries_are_bounded(rig, reply):
     rig.server.respond = lambda call: reply
     with pytest.raises(JaxfidError, match=r"Broken\. Gave up after 2 retries"):
         rig.run(jobs(5), retries=2)
-    assert len(rig.calls) == 3
+    assert [call.user for call in rig.calls] == ["Question 00?"] * 3 + ["Say hello"]
 
 
 @both_sdks
@@ -575,7 +509,7 @@ def test_a_corrected_reading_is_redone_from_stored_replies(rig, monkeypatch):
 
     first, paid = log_odds_under(100), len(rig.calls)
     swapped = lambda listing, _, completion: from_listing(listing, Readout(("no", "yes")), None)  # noqa: E731
-    monkeypatch.setattr("jaxfid.scorers.remote.scorer.from_listing", swapped)
+    monkeypatch.setattr("jaxfid.scorers.remote.questions.from_listing", swapped)
     monkeypatch.setattr("jaxfid.scorers.remote.address.Address.key", lambda _: pytest.fail("key"))
     assert (log_odds_under(100), log_odds_under(101)) == (first, -first)
     assert len(rig.calls) == paid == 3

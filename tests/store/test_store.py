@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Edit, Prompt, Score
+from jaxfid.records.scorer import Served
 from jaxfid.store import parts
 from jaxfid.store.parts import Parts
 from jaxfid.store.store import FORMAT_VERSION, Store
@@ -98,6 +99,28 @@ def test_extras_satisfy_a_plain_request_but_not_the_reverse(tmp_path):
     both = keys(numbered([1, 2]))
     assert Parts(tmp_path).read(both).found.tolist() == [True, True]
     assert Parts(tmp_path).read(both, ["layers"]).found.tolist() == [False, True]
+
+
+def test_a_replacing_score_is_read_first_and_the_old_one_by_its_version(tmp_path):
+    def score(version):
+        return Score(Prompt(None, "a"), None, {"x": [version]}, served=Served(f"m-{version}"))
+
+    shelf = Parts(tmp_path)
+    for version in range(12):
+        with shelf.writer((), replacing=version > 0) as add:
+            add(score(version))
+        assert shelf.read(keys([score(0)]), columns=["x"]).values["x"].tolist() == [[version]]
+    shelf.preferred = Served("m-3")
+    save(tmp_path, numbered([7]))
+    records = shelf.read(keys([score(0), *numbered([7])]), columns=["x"])
+    assert records.values["x"][:, 0].tolist() == [3, 7]
+    assert records.served["version"].tolist() == ["m-3", None]
+
+
+def test_a_lone_surrogate_in_a_note_is_stored_as_its_escape(tmp_path):
+    scores = [Score(Prompt(None, "a"), None, status="unanswered", note="no \ud83d")]
+    save(tmp_path, scores)
+    assert Parts(tmp_path).read(keys(scores)).note.tolist() == ["no \\ud83d"]
 
 
 def test_writers_that_merge_at_the_same_time_lose_nothing(tmp_path):

@@ -10,7 +10,7 @@ import json
 import math
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -71,7 +71,7 @@ class Call:
         turns = self.body.get("messages", [])
         return next((turn["content"] for turn in turns if turn["role"] == "system"), None)
 
-    def listing(self, tokens: list[tuple[str, float]]) -> Reply:
+    def listing(self, tokens: list[tuple[str, float]], ids: Sequence[int | None] = ()) -> Reply:
         reply = self.text(tokens[0][0])
         if self.gemini:
             top = [{"token": token, "logProbability": value} for token, value in tokens]
@@ -82,6 +82,19 @@ class Call:
         else:
             top = [{"token": token, "logprob": value, "bytes": None} for token, value in tokens]
             reply.body["choices"][0]["logprobs"] = {"content": [top[0] | {"top_logprobs": top}]}
+        for entry, token_id in zip(top, ids, strict=False):
+            entry["tokenId" if self.gemini else "id"] = token_id
+        return reply
+
+    def counted(self, reply: Reply, tokens: int) -> Reply:
+        """The reply, saying that so many tokens of the prompt were read."""
+        if self.gemini:
+            reply.body["usageMetadata"] |= {
+                "promptTokenCount": tokens,
+                "totalTokenCount": tokens + 1,
+            }
+        else:
+            reply.body["usage"] |= {"prompt_tokens": tokens, "total_tokens": tokens + 1}
         return reply
 
     def text(self, text: str, cut_off: bool = False) -> Reply:

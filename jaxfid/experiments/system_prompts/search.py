@@ -16,8 +16,10 @@ from jaxfid.experiments.system_prompts.development import Example, load_developm
 from jaxfid.experiments.system_prompts.lineage import Node, best_node, diverse_nodes
 from jaxfid.experiments.system_prompts.prompts import SystemPrompts
 from jaxfid.records import SPELLINGS, Job, Prompt, Readout, Scorer, label_totals
+from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote import ChatModel
 from jaxfid.signals.outputs import LOG_PROBS
+from jaxfid.study import versions
 from jaxfid.study.scoring import Scoring, keys_of, pending
 from jaxfid.workspace import Workspace
 
@@ -30,13 +32,19 @@ class StoredAnswers:
     def __init__(self, scoring: Scoring, scorer: Scorer, readout: Readout) -> None:
         self.scoring, self.scorer, self.readout = scoring, scorer, readout
         self.shelf = scoring.shelf(scorer, readout)
+        self._keys: set[str] = set()
 
     def __call__(self, system: str, examples: Sequence[Example]) -> list[str | None]:
         jobs, labels = [Job(Prompt(system, one.user)) for one in examples], self.readout.labels
         # GEPA pads an epoch's last minibatch with repeats.
         if left := pending(self.scorer, self.shelf, list(dict.fromkeys(jobs)), self.readout):
-            self.scorer.prepare(left, self.readout)
-            self.scoring.fill(self.scorer, self.shelf, left, self.readout, quiet=True)
+            try:
+                self.scorer.prepare(left, self.readout)
+                self.scoring.fill(self.scorer, self.shelf, left, self.readout, quiet=True)
+            except ServerFailure as error:
+                self.scoring.give_up(self.scorer, error)
+                raise
+        self._keys.update(keys_of(jobs))
         values = self.shelf.read(keys_of(jobs), frozenset(), [LOG_PROBS.name]).values
         if LOG_PROBS.name not in values:
             return [None] * len(jobs)
@@ -44,6 +52,14 @@ class StoredAnswers:
             values[LOG_PROBS.name].reshape(len(jobs), -1, SPELLINGS).astype(float)
         )
         return [None if np.isnan(row).all() else labels[np.nanargmax(row)] for row in totals]
+
+    def notes(self) -> list[str]:
+        if mixture := versions.mixture(self.shelf.read(list(self._keys))):
+            return [
+                f"{self.scorer.name}: the search compared prompts on replies from {mixture}, so "
+                "its accuracies pool them. To search on the newest alone, use a new store."
+            ]
+        return []
 
 
 def reflector_of(workspace: Workspace) -> ChatModel:
@@ -83,10 +99,16 @@ def optimise(workspace: Workspace, task: TaskSettings) -> tuple[SystemPrompts, p
         for scorer in workspace.scorers:
             with closing(scorer):  # The weights stay loaded for the whole of a model's run.
                 answers = StoredAnswers(workspace.scoring, scorer, readout_of(task))
-                trees[scorer.name], own = evolve(
-                    scorer.name, task.system or "", answers, reflector, development, settings
-                )
-            notes += [_summary(scorer.name, trees[scorer.name]), *own]
+                try:
+                    trees[scorer.name], own = evolve(
+                        scorer.name, task.system or "", answers, reflector, development, settings
+                    )
+                except JaxfidError:
+                    # The others need the reflector and the source's candidates, and no more.
+                    if scorer.name == source or scorer.name not in workspace.scoring.failures:
+                        raise
+                    continue
+            notes += [_summary(scorer.name, trees[scorer.name]), *own, *answers.notes()]
 
     chosen = diverse_nodes(trees[source], settings.candidates)
     if len(chosen) < settings.candidates:

@@ -4,15 +4,17 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import tenacity
 
 from jaxfid.config.settings import ApiSettings
-from jaxfid.errors import JaxfidError
+from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Budget, Usage
-from jaxfid.scorers.remote.wire import Provider, Request, Response
+from jaxfid.scorers.remote.wire import Json, Provider, Request, Response
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,17 @@ LONGEST_WAIT = 120.0
 BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30) + tenacity.wait_random(0, 0.25)
 
 _KEPT = "Replies so far are kept."
+
+#: Says why the reply to a request is of no use, if it is not.
+Inspection = Callable[[Request, Json], str | None]
+
+
+class CallFailed(ServerFailure):
+    """One request got no answer, after any retries. `response` is the last that came."""
+
+    def __init__(self, message: str, response: Response) -> None:
+        super().__init__(message)
+        self.response = response
 
 
 class Stopped(Exception):
@@ -77,29 +90,38 @@ class Caller:
             self._connected = False
             self._provider.close()
 
-    def __call__(self, request: Request) -> Response:
+    def __call__(
+        self,
+        request: Request,
+        inspect: Inspection | None = None,
+        retry_if: Callable[[Response], bool] = failures.is_transient,
+    ) -> Response:
         """An answer, or a refusal of this one prompt. Anything else raises."""
         response = tenacity.Retrying(
-            retry=tenacity.retry_if_result(failures.is_transient),
+            retry=tenacity.retry_if_result(retry_if),
             stop=tenacity.stop_after_attempt(self._api.retries + 1),
             wait=BACKOFF,
             sleep=self._pause,
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
-        )(self._attempt, request)
-        if response.status == 200 or failures.prompt_fault(request, response):
-            return response
-        if failures.is_transient(response):
-            advice = (
-                "Lower api.concurrency or api.calls_per_minute"
-                if response.status == 429
-                else "Check the server and api.base_url, or raise api.timeout or api.retries"
-            )
-            advice = f"Gave up after {self._api.retries} retries. {advice}."
-        else:
-            advice = failures.fix(response, self._address.key_envs)
-        raise self._failure(response, advice)
+        )(self._attempt, request, inspect)
+        answered = response.status == 200 and not response.flaw
+        if answered or failures.prompt_fault(request, response):
+            now = datetime.now(UTC).isoformat(timespec="microseconds")
+            return replace(response, received=now, pinned=request.pinned)
+        raise CallFailed(self._message(response, self._advice(response)), response)
 
-    def _attempt(self, request: Request) -> Response:
+    def _advice(self, response: Response) -> str:
+        if not failures.is_transient(response):
+            return failures.fix(response, self._address.key_envs)
+        if response.status == 429:
+            advice = "Lower api.concurrency or api.calls_per_minute"
+        elif response.status is None:
+            advice = "Check the server and api.base_url, or raise api.timeout or api.retries"
+        else:
+            advice = "Repeat the command once the server is well again, or raise api.retries"
+        return f"Gave up after {self._api.retries} retries. {advice}."
+
+    def _attempt(self, request: Request, inspect: Inspection | None) -> Response:
         self._pause(self._pace.claim())
         worst = request.most_tokens.usd(self._api)
         self._budget.reserve(self._address.name, worst)
@@ -112,12 +134,14 @@ class Caller:
         finally:
             usd = worst if used is None else used.usd(self._api)
             self._budget.settle(self._address.name, worst, used or Usage(), usd)
+        if inspect and response.status == 200 and not response.flaw:
+            response = replace(response, flaw=inspect(request, response.body))
         if failures.is_transient(response):
             log.debug("%s: %s", self._address.name, failures.gist(response))
             if seconds := failures.retry_after(response):
                 if seconds > LONGEST_WAIT:
                     advice = f"The server asks for a wait of {seconds:,.0f} s; try again then."
-                    raise self._failure(response, advice)
+                    raise ServerFailure(self._message(response, advice))
                 self._pace.hold(seconds)  # The limit is the account's, so every thread waits.
         return response
 
@@ -133,10 +157,11 @@ class Caller:
         if self.stopping.wait(seconds):
             raise Stopped
 
-    def _unexpected(self, error: Exception) -> JaxfidError:
+    def _unexpected(self, error: Exception) -> ServerFailure:
         text = self._address.scrubbed(f"{type(error).__name__}: {error}")
-        return self._failure(Response(None, text), "Check the credentials and the api settings.")
+        advice = "Check the credentials and the api settings."
+        return ServerFailure(self._message(Response(None, text), advice))
 
-    def _failure(self, response: Response, advice: str) -> JaxfidError:
+    def _message(self, response: Response, advice: str) -> str:
         where = f"{self._address.name} at {self._address.url}"
-        return JaxfidError(f"{where} failed. {failures.gist(response)}. {advice} {_KEPT}")
+        return f"{where} failed. {failures.gist(response)}. {advice} {_KEPT}"

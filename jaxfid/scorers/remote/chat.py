@@ -3,9 +3,11 @@
 from jaxfid.config.settings import ApiSettings, ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Prompt
+from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.budget import Budget
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
+from jaxfid.store.atomic import storable
 from jaxfid.store.store import Store
 
 
@@ -21,12 +23,12 @@ class ChatModel:
         """The whole reply. One that is refused, empty or cut off raises, and is asked again."""
         endpoint = self._endpoint
         request = endpoint.provider.text_request(Prompt(None, text), self._max_tokens)
-        if request.key in endpoint.replies:
-            return self._text(request)
+        if endpoint.has(request):
+            return self._text(request, endpoint.stored(request))
         with endpoint.calling():
-            if request.key in endpoint.replies:
-                return self._text(request)
-            response = endpoint.try_out(request)
+            if endpoint.has(request):
+                return self._text(request, endpoint.stored(request))
+            response = endpoint.alone(lambda: endpoint.try_out(request))
             reply = self._text(request, response)
             endpoint.accept(request, response)
             return reply
@@ -38,9 +40,9 @@ class ChatModel:
     def close(self) -> None:
         self._endpoint.close()
 
-    def _text(self, request: Request, response: Response | None = None) -> str:
+    def _text(self, request: Request, response: Response) -> str:
         try:
-            reply = self._endpoint.provider.text(self._endpoint.body(request, response))
+            reply = self._endpoint.provider.text(failures.body_of(request, response))
             if not reply.strip():
                 raise NoAnswer("the reply is empty")
         except NoAnswer as reason:
@@ -50,4 +52,4 @@ class ChatModel:
                 else "Raise system_prompts.reflector_max_tokens, or choose another model."
             )
             raise JaxfidError(f"{self.name} gave no usable text: {reason}. {advice}") from None
-        return reply
+        return storable(reply)

@@ -1,23 +1,26 @@
 """One served model behind its cache: a request is paid for once, and used only from disk."""
 
 import uuid
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
+from typing import TypeVar
 
 from jaxfid.config.settings import ApiSettings, ModelSettings
-from jaxfid.records import digest
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Budget
-from jaxfid.scorers.remote.caller import Caller, Stopped
+from jaxfid.scorers.remote.cache import Cache
+from jaxfid.scorers.remote.caller import Caller, CallFailed, Inspection, Stopped
 from jaxfid.scorers.remote.gemini_api import GeminiApi
 from jaxfid.scorers.remote.openai_api import OpenAiApi
-from jaxfid.scorers.remote.wire import Json, NoAnswer, Provider, Request, Response
+from jaxfid.scorers.remote.wire import Provider, Request, Response
 from jaxfid.store.replies import Replies
 from jaxfid.store.store import Store
+
+Result = TypeVar("Result")
 
 
 class Endpoint:
@@ -27,24 +30,37 @@ class Endpoint:
         self.address = Address(model, api)
         kind = OpenAiApi if self.address.provider == "openai" else GeminiApi
         self.provider: Provider = kind(self.address, api)
-        self._api, self._store, self._budget = api, store, budget
         self._caller = Caller(self.address, self.provider, api, budget)
-        self._counted: set[str] = set()
+        self._api, self._store, self._budget = api, store, budget
+        self._used: set[str] = set()
+        self._disowned: set[str] = set()
 
     @cached_property
-    def replies(self) -> Replies:
-        return self._store.replies(digest(self.address.identity))
+    def cache(self) -> Cache:
+        return Cache(self._store, self.address.identity)
 
-    def body(self, request: Request, response: Response | None = None) -> Json:
-        """The reply, from the cache unless given. Raises `NoAnswer` if the prompt was refused."""
-        if response is None:
-            response = Response(**self.replies[request.key])
-            if request.key not in self._counted:
-                self._counted.add(request.key)
-                self._budget.count_hit(self.address.name, self._api.input_price is not None)
-        if response.status != 200:
-            raise failures.prompt_fault(request, response) or NoAnswer(failures.gist(response))
-        return response.body
+    @property
+    def replies(self) -> Replies:
+        return self.cache.replies
+
+    def has(self, request: Request) -> bool:
+        return request.key in self.cache and request.key not in self._disowned
+
+    def stored(self, request: Request) -> Response:
+        if request.key not in self._used:
+            self._used.add(request.key)
+            self._budget.count_hit(self.address.name, self._api.input_price is not None)
+        return self.cache.response(request.key)
+
+    def disown(self, request: Request) -> None:
+        """Have a stored reply asked for again, unless this run has fetched or used it."""
+        if request.key not in self._used:
+            self._disowned.add(request.key)
+
+    def accept(self, request: Request, response: Response) -> None:
+        self.cache.add_response(request.key, response)
+        self._used.add(request.key)
+        self._disowned.discard(request.key)
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -53,25 +69,38 @@ class Endpoint:
             self._caller.stopping.clear()
             yield
 
-    def try_out(self, request: Request) -> Response:
+    def send(self, request: Request, inspect: Inspection) -> None:
+        self.accept(request, self._caller(request, inspect))
+
+    def answers(self, request: Request, inspect: Inspection) -> bool:
+        """Whether the server answers right now. Only a rate limit is waited out."""
+        try:
+            self._caller(request, inspect, retry_if=failures.is_rate_limit)
+        except CallFailed:
+            return False
+        return True
+
+    def try_out(self, request: Request, inspect: Inspection | None = None) -> Response:
         """Send a request whose reply is kept on disk, but answers it only after `accept`."""
-        self._caller.connect()
-        # In a thread, so that Ctrl-C waits for the reply here too.
+        response = self._caller(request, inspect)
+        self.cache.add_response(f"trial:{uuid.uuid4().hex}", response)
+        return response
+
+    def alone(self, call: Callable[[], Result]) -> Result:
+        """Make `call` in a thread, so that Ctrl-C waits for its reply too."""
         with self._workers() as pool:
-            return pool.submit(self._send, request, f"trial:{uuid.uuid4().hex}").result()
+            return pool.submit(call).result()
 
-    def accept(self, request: Request, response: Response) -> None:
-        self._keep(request.key, response)
-
-    def fetch(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
-        """Send `requests`, and yield each once its reply is in the cache."""
-        self._caller.connect()
+    def fetch(
+        self, requests: Iterable[Request], ask: Callable[[Request], None]
+    ) -> Generator[Request, None, None]:
+        """Run `ask` on several of `requests` at a time, and yield each when that is done."""
         waiting = iter(requests)
-        running: dict[Future[Response], Request] = {}
+        running: dict[Future[None], Request] = {}
         with self._workers() as pool:
             while True:
                 for request in islice(waiting, self._api.concurrency - len(running)):
-                    running[pool.submit(self._send, request, request.key)] = request
+                    running[pool.submit(self._ask_or_stop, ask, request)] = request
                 if not running:
                     return
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -87,6 +116,7 @@ class Endpoint:
     @contextmanager
     def _workers(self) -> Iterator[ThreadPoolExecutor]:
         """However it is left, no new call starts and those in flight reach the cache."""
+        self._caller.connect()
         with ThreadPoolExecutor(self._api.concurrency, "jaxfid-api") as pool:
             try:
                 yield pool
@@ -94,15 +124,9 @@ class Endpoint:
                 self._caller.stopping.set()
                 raise
 
-    def _send(self, request: Request, key: str) -> Response:
+    def _ask_or_stop(self, ask: Callable[[Request], None], request: Request) -> None:
         try:
-            response = self._caller(request)
-            self._keep(key, response)
+            ask(request)
         except BaseException:
             self._caller.stopping.set()
             raise
-        return response
-
-    def _keep(self, key: str, response: Response) -> None:
-        self.replies[key] = {"status": response.status, "body": response.body}
-        self._counted.add(key)

@@ -3,10 +3,12 @@
 import math
 import re
 import time
+from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from jaxfid.scorers.remote.wire import NoAnswer, Request, Response, dig, items
+from jaxfid.scorers.remote.wire import Json, NoAnswer, Request, Response, dig, items
+from jaxfid.store.atomic import storable
 
 _TOO_LONG = re.compile(
     r"context[_ ](length|size|window)|exceeds the maximum number of tokens|prompt is too long"
@@ -15,10 +17,18 @@ _TOO_LONG = re.compile(
 )
 _BLOCKED = re.compile(r"content_filter|content_policy_violation|invalid_prompt")
 _NO_QUOTA = re.compile(r"insufficient_quota|PerDay")
+_BAD_KEY = re.compile(r"API key (not valid|expired)|API_KEY_INVALID")
+#: A reply has at least one of these.
+_CONTENT = ("choices", "candidates", "promptFeedback", "prompt", "prompt_logprobs")
 
 #: Words of a refusal, and what to do about it. The first match counts.
 _FIXES = (
     (_NO_QUOTA.pattern, "The account's quota is used up; add credit or wait for it to renew."),
+    (
+        r"non-serverless|model_not_available|model_decommissioned",
+        "The service no longer offers this model on demand. Choose another, or serve it yourself.",
+    ),
+    (r"temperature|top_?p\b", "Take the rejected option out of api.extra, or out of api.pin."),
     (r"less than or equal to (\d+)", r"Set api.top_k=\1."),
     (r"Could not finish the message", "Set api.max_tokens=8."),
     (r"reasoning_effort", "Set api.extra.reasoning_effort to none."),
@@ -43,20 +53,40 @@ def normalised(response: Response) -> Response:
         code = dig(body, "error", "code")
         status = code if isinstance(code, int) and code >= 400 else 502
         return Response(status, body, response.headers)
+    if not any(body.get(name) for name in _CONTENT):
+        return replace(response, flaw="the reply is empty")
     return response
 
 
 def gist(response: Response) -> str:
+    if response.flaw:
+        return response.flaw
     body = response.body
     message = dig(body, "error", "message") or dig(body, "message") or dig(body, "error") or body
     status = "" if response.status is None else f"HTTP {response.status}: "
-    return status + " ".join(str(message).split())[:300].rstrip(".")
+    return status + storable(" ".join(str(message).split())[:300].rstrip("."))
 
 
 def is_transient(response: Response) -> bool:
     if response.status == 429:
-        return not _NO_QUOTA.search(str(response.body))
-    return response.status is None or response.status in (408, 409) or response.status >= 500
+        return is_rate_limit(response)
+    return bool(response.flaw) or response.status in (None, 408, 409, *range(500, 600))
+
+
+def is_rate_limit(response: Response) -> bool:
+    return response.status == 429 and not _NO_QUOTA.search(str(response.body))
+
+
+def may_be_the_prompts(response: Response) -> bool:
+    """Whether one prompt could cause this failure. A key, a quota or a lost model cannot."""
+    text = str(response.body)
+    if response.status in (401, 402, 404, 410, 429):
+        return False
+    return not (_BAD_KEY.search(text) or _NO_QUOTA.search(text))
+
+
+def names_a_setting(response: Response) -> bool:
+    return not is_transient(response) and _known_fix(response) is not None
 
 
 def prompt_fault(request: Request, response: Response) -> NoAnswer | None:
@@ -75,19 +105,29 @@ def prompt_fault(request: Request, response: Response) -> NoAnswer | None:
     return None
 
 
+def body_of(request: Request, response: Response) -> Json:
+    """Raises `NoAnswer` if the prompt was turned down."""
+    if response.status != 200:
+        raise prompt_fault(request, response) or NoAnswer(gist(response))
+    return response.body
+
+
 def fix(response: Response, key_envs: tuple[str, ...]) -> str:
-    text = str(response.body)
     check_key = f"Check the key in {' or '.join(key_envs)}, and its access to this model."
-    if response.status == 401 or "API key not valid" in text:
+    if response.status == 401 or _BAD_KEY.search(str(response.body)):
         return check_key
-    for pattern, advice in _FIXES:
-        if found := re.search(pattern, text, re.IGNORECASE):
-            return found.expand(advice)
-    return {
+    return _known_fix(response) or {
         402: "Add credit to the account.",
         403: check_key,
         404: "Check the model's name and api.base_url; the model may have been retired.",
     }.get(response.status or 0, "Check the model's api settings.")
+
+
+def _known_fix(response: Response) -> str | None:
+    for pattern, advice in _FIXES:
+        if found := re.search(pattern, str(response.body), re.IGNORECASE):
+            return found.expand(advice)
+    return None
 
 
 def retry_after(response: Response) -> float | None:

@@ -10,11 +10,13 @@ from jaxfid.records import Conversation
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.wire import (
+    Entry,
     Json,
     Listing,
     NoAnswer,
     Request,
     Response,
+    count_of,
     dig,
     items,
     merged,
@@ -22,6 +24,8 @@ from jaxfid.scorers.remote.wire import (
     parsed,
     usage_of,
 )
+
+_OPTION_NAMES = {"temperature": "temperature", "top_p": "topP"}
 
 
 class GeminiApi:
@@ -65,6 +69,15 @@ class GeminiApi:
         )
         return Request(body, prompt, limit)
 
+    def sets(self, option: str) -> bool:
+        # The service takes both spellings of every name.
+        configs = [self._api.extra.get(name) for name in ("generationConfig", "generation_config")]
+        return any(
+            option in config or _OPTION_NAMES[option] in config
+            for config in configs
+            if isinstance(config, dict)
+        )
+
     def connect(self, key: str | None) -> None:
         from google import genai
 
@@ -80,7 +93,8 @@ class GeminiApi:
     def send(self, request: Request) -> Response:
         from google.genai import errors
 
-        body = dict(request.body)
+        pins = {_OPTION_NAMES[option]: 1 for option in request.pinned}
+        body = merged(request.body, {"generationConfig": pins})
         contents = body.pop("contents", None)
         config = {
             "http_options": {"extra_body": body},
@@ -112,9 +126,12 @@ class GeminiApi:
         if not (entries := top or items(scores, "chosenCandidates")[:1]):
             _raise_if_blocked(body)
             raise NoAnswer("the reply has no log-probabilities")
-        tokens = [(dig(entry, "token") or "", dig(entry, "logProbability")) for entry in entries]
-        if tokens[0][1] is None:  # Protobuf leaves out a 0.0, which only the first can have.
-            tokens[0] = (tokens[0][0], 0.0)
+        tokens = [
+            Entry(dig(entry, "token") or "", dig(entry, "logProbability"), dig(entry, "tokenId"))
+            for entry in entries
+        ]
+        if tokens[0].log_prob is None:  # Protobuf leaves out a 0.0, which only the first can have.
+            tokens[0] = tokens[0]._replace(log_prob=0.0)
         return Listing(tokens, ranked=bool(top))
 
     def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
@@ -133,6 +150,9 @@ class GeminiApi:
         if total := usage_of(prompt, dig(body, "usageMetadata", "totalTokenCount")):
             return usage_of(total.input, total.output - total.input)
         return None
+
+    def tokens_read(self, body: Json) -> int | None:
+        return count_of(dig(body, "usageMetadata", "promptTokenCount")) or None
 
 
 def _raise_if_blocked(body: Json) -> None:

@@ -7,11 +7,13 @@ from jaxfid.records import Conversation
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.wire import (
+    Entry,
     Json,
     Listing,
     NoAnswer,
     Request,
     Response,
+    count_of,
     dig,
     items,
     merged,
@@ -61,6 +63,9 @@ class OpenAiApi:
         ]
         return Request(body, prompt, max(limits))
 
+    def sets(self, option: str) -> bool:
+        return option in self._api.extra
+
     def connect(self, key: str | None) -> None:
         import openai
 
@@ -80,10 +85,11 @@ class OpenAiApi:
         import openai
 
         path = "/chat/completions" if "messages" in request.body else "/completions"
-        # Posted as it stands, so that what is sent is exactly what keys the cache.
+        # Posted as it stands, so that the SDK adds nothing that the cache does not know of.
+        body = request.body | dict.fromkeys(request.pinned, 1)
         options = {"security": {"bearer_auth": True}}  # Never OPENAI_ADMIN_KEY.
         try:
-            text = self._client.post(path, body=request.body, cast_to=str, options=options)
+            text = self._client.post(path, body=body, cast_to=str, options=options)
         except openai.APIStatusError as error:
             reply = error.response
             return Response(reply.status_code, parsed(reply.text), reply.headers)
@@ -99,13 +105,13 @@ class OpenAiApi:
         first = dig(scores, "content", 0)
         top = dig(first, "top_logprobs") or dig(scores, "top_logprobs", 0)
         if top and isinstance(top, dict):  # Together, and the legacy completions shape.
-            return Listing(list(top.items()))
+            return Listing([Entry(token, value) for token, value in top.items()])
         if top and isinstance(top, list):
-            return Listing([(dig(entry, "token"), dig(entry, "logprob")) for entry in top])
+            return Listing([_entry(entry) for entry in top])
         if first:
-            return Listing([(dig(first, "token"), dig(first, "logprob"))], ranked=False)
+            return Listing([_entry(first)], ranked=False)
         if (token := dig(scores, "tokens", 0)) is not None:
-            return Listing([(token, dig(scores, "token_logprobs", 0))], ranked=False)
+            return Listing([Entry(token, dig(scores, "token_logprobs", 0))], ranked=False)
         _raise_if_refused(body)
         raise NoAnswer("the reply has no log-probabilities")
 
@@ -137,6 +143,18 @@ class OpenAiApi:
         return usage_of(
             dig(body, "usage", "prompt_tokens"), dig(body, "usage", "completion_tokens")
         )
+
+    def tokens_read(self, body: Json) -> int | None:
+        usage = body.get("usage")
+        count = count_of(dig(usage, "prompt_tokens"))
+        cached = count_of(dig(usage, "prompt_tokens_details", "cached_tokens"))
+        # OpenAI's count includes the cached tokens; a count below theirs cannot.
+        return (count if count >= cached else count + cached) or None
+
+
+def _entry(listed: Any) -> Entry:
+    token_id = dig(listed, "token_id") if dig(listed, "id") is None else listed["id"]
+    return Entry(dig(listed, "token"), dig(listed, "logprob"), token_id)
 
 
 def _messages(prompt: Conversation) -> list[Json]:

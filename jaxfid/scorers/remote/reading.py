@@ -8,10 +8,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.records import Readout
-from jaxfid.scorers.remote.wire import Listing, NoAnswer, is_log_prob
+from jaxfid.scorers.remote.wire import Entry, Listing, NoAnswer, is_log_prob
 
 # Servers round, so a lone token often has a log-probability of exactly 0.
 _LEAST_MASS = 1e-7
+# Log-probabilities that are rounded to two decimals, or to bfloat16, stay below this.
+_MOST_MASS = 1.01
+_USE_TOP_K = "This server cannot score a given text; set api.continuation=top_k."
 
 
 @dataclass(frozen=True)
@@ -19,16 +22,19 @@ class LabelValues:
     log_probs: Float[np.ndarray, "labels spellings"]
     floor: float = math.nan
     top: str | None = None
+    likeliest: str = ""
 
 
 def from_listing(listing: Listing, readout: Readout, completion: str | None) -> LabelValues:
-    tokens = [
-        (_plain(token), float(value))
-        for token, value in listing.tokens
-        if isinstance(token, str) and is_log_prob(value)
-    ]
+    tokens = _distinct(listing.tokens)
     if not tokens:
         raise NoAnswer("the reply has no usable log-probabilities")
+    if np.logaddexp.reduce([value for _, value in tokens]) > math.log(_MOST_MASS):
+        raise NoAnswer(
+            "the listed probabilities add up to more than 1",
+            advice="Have the server list raw log-probabilities (vLLM: --logprobs-mode "
+            "raw_logprobs), and take any sampling options out of api.extra and api.pin.",
+        )
     summed: dict[str, float] = {}
     for token, value in tokens:
         summed[token] = float(np.logaddexp(summed.get(token, -math.inf), value))
@@ -45,7 +51,8 @@ def from_listing(listing: Listing, readout: Readout, completion: str | None) -> 
         for slot, text in enumerate(spellings):
             if text is not None:
                 log_probs[label, slot] = summed.get(_plain(text), math.nan)
-    return LabelValues(log_probs, _floor([value for _, value in tokens], listing.ranked), top)
+    floor = _floor([value for _, value in tokens], listing.ranked)
+    return LabelValues(log_probs, floor, top, likeliest[0][0])
 
 
 def from_prompt_tokens(
@@ -62,12 +69,30 @@ def from_prompt_tokens(
         if not word.endswith(tail.strip()):
             break
     if not tokens:
-        raise NoAnswer("the server did not score the prompt")
+        raise NoAnswer("the server did not score the prompt", advice=_USE_TOP_K)
     if tail.strip() != word:
-        raise NoAnswer("the tokens that the server scored do not end with the completion")
+        raise NoAnswer(
+            "the tokens that the server scored do not end with the completion",
+            of_prompt=True,
+            advice=_USE_TOP_K,
+        )
     log_probs = readout.empty_log_probs()
     log_probs[0, 0] = total
     return LabelValues(log_probs)
+
+
+def _distinct(entries: list[Entry]) -> list[tuple[str, float]]:
+    """vLLM may list the sampled token twice. Another value, or another id, is another token."""
+    ids: dict[tuple[str, float], set[str]] = {}
+    for token, value, token_id in entries:
+        # Servers write -9999 for a value that they do not have.
+        if isinstance(token, str) and type(value) in (int, float) and value > -9999:
+            own = ids.setdefault((token, float(value)), set())
+            if token_id is not None:
+                own.add(str(token_id))
+    return [
+        (_plain(token), value) for (token, value), own in ids.items() for _ in range(len(own) or 1)
+    ]
 
 
 def _floor(values: list[float], ranked: bool) -> float:

@@ -5,11 +5,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Status, digest
 from jaxfid.scorers.remote.budget import Usage
+from jaxfid.store.atomic import storable
 
 Json = dict[str, Any]
 
@@ -19,12 +20,19 @@ _TEMPLATE_TOKENS = 256
 
 @dataclass(frozen=True)
 class Request:
-    """`draw` tells repeated calls apart in the cache; it is not sent."""
+    """`draw` tells repeated calls apart in the cache; it is not sent.
+
+    The options in `pinned` are sent as 1. They are no part of the key, so that a reply is never
+    paid for again on their account; the reply records them.
+    """
 
     body: Json
     prompt: Conversation
     output_tokens: int
     draw: int = 0
+    pinned: tuple[str, ...] = ()
+    #: The key of the unedited conversation.
+    row: str = ""
 
     @cached_property
     def key(self) -> str:
@@ -50,23 +58,44 @@ class Response:
     status: int | None
     body: Any
     headers: Mapping[str, str] = field(default_factory=dict)
+    #: Why a reply with status 200 is of no use.
+    flaw: str | None = None
+    #: When it arrived, in ISO form, and what its request pinned. Older stores have neither.
+    received: str = ""
+    pinned: tuple[str, ...] = ()
 
 
 class NoAnswer(Exception):
-    """A reply that holds no answer. With `of_prompt`, another prompt may well get one."""
+    """A reply that holds no answer. With `of_prompt`, another prompt may well get one.
+
+    `advice` is for when no prompt does.
+    """
 
     def __init__(
-        self, reason: str, *, of_prompt: bool = False, status: Status = "unanswered"
+        self,
+        reason: str,
+        *,
+        of_prompt: bool = False,
+        status: Status = "unanswered",
+        advice: str = "",
     ) -> None:
-        super().__init__(reason)
-        self.of_prompt, self.status = of_prompt, status
+        super().__init__(storable(reason))
+        self.of_prompt, self.status, self.advice = of_prompt, status, advice
+
+
+class Entry(NamedTuple):
+    """One listed token, as the server wrote it."""
+
+    token: Any
+    log_prob: Any
+    id: Any = None
 
 
 @dataclass(frozen=True)
 class Listing:
     """Tokens for the first position. Not `ranked`: the server gave only the token it sampled."""
 
-    tokens: list[tuple[str, float]]
+    tokens: list[Entry]
     ranked: bool = True
 
 
@@ -78,6 +107,9 @@ class Provider(Protocol):
     def continuation_request(self, prompt: Conversation) -> Request: ...
 
     def text_request(self, prompt: Conversation, max_tokens: int) -> Request: ...
+
+    def sets(self, option: str) -> bool:
+        """Whether api.extra sets, or removes, one of `settings.PINS`."""
 
     def connect(self, key: str | None) -> None: ...
 
@@ -93,6 +125,9 @@ class Provider(Protocol):
     def text(self, body: Json) -> str: ...
 
     def usage(self, body: Json) -> Usage | None: ...
+
+    def tokens_read(self, body: Json) -> int | None:
+        """The length of the prompt as the server counts it, cached tokens included."""
 
 
 def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> Json:
@@ -145,6 +180,10 @@ def usage_of(input_tokens: Any, output_tokens: Any) -> Usage | None:
     if isinstance(input_tokens, int) and isinstance(output_tokens, int):
         return Usage(max(input_tokens, 0), max(output_tokens, 0))
     return None
+
+
+def count_of(value: Any) -> int:
+    return value if type(value) is int and value > 0 else 0
 
 
 def parsed(text: str) -> Any:

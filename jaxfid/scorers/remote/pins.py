@@ -1,0 +1,79 @@
+"""Sets temperature and top_p to 1, for servers that apply their defaults before they list."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from jaxfid.config.settings import PINS
+from jaxfid.scorers.remote import failures
+from jaxfid.scorers.remote.caller import CallFailed, Inspection
+from jaxfid.scorers.remote.endpoint import Endpoint
+from jaxfid.scorers.remote.wire import Request, Response
+
+# top_p is given up first: some servers take either option, and not both.
+_MENTIONS = {"top_p": r"top[_ -]?p\b", "temperature": r"temperature"}
+
+
+class Pins:
+    """One shelf's. It goes on as it began, so that its replies can be compared."""
+
+    def __init__(self, endpoint: Endpoint, shelf: str, asked: Iterable[str]) -> None:
+        self._endpoint, self._key = endpoint, f"pinned:{shelf}"
+        self._wanted = [one for one in PINS if one in asked and not endpoint.provider.sets(one)]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        cache = self._endpoint.cache
+        allowed = cache.newest(self._key) if self._key in cache else self._wanted
+        return tuple(one for one in self._wanted if one in allowed)
+
+    def follow(self, keys: Iterable[str], begun_unpinned: bool) -> None:
+        """A shelf that starts with stored replies to some of `keys` is asked as those were."""
+        cache = self._endpoint.cache
+        if self._key in cache:
+            return
+        if begun_unpinned:
+            self._keep(())
+        elif stored := next((key for key in keys if key in cache), None):
+            self._keep(cache.response(stored).pinned)
+
+    def on(self, request: Request) -> Request:
+        return replace(request, pinned=self.names)
+
+    def try_out(self, request: Request, inspect: Inspection | None) -> Response:
+        """Gives up each option that the server rejects."""
+        names = self.names
+        while True:
+            try:
+                response = self._endpoint.try_out(replace(request, pinned=names), inspect)
+            except CallFailed as failure:
+                fewer = _fewer(names, failure.response)
+                if fewer == names:
+                    raise
+                names = fewer
+            else:
+                self._keep(names)
+                return response
+
+    def notes(self) -> tuple[str, ...]:
+        if not (loose := [one for one in self._wanted if one not in self.names]):
+            return ()
+        return (
+            f"{' and '.join(loose)} stayed at the server's defaults, which on some servers scale "
+            "or cut the log-probabilities. Either the server rejected 1, or the stored replies "
+            "were asked for without it; in that case, setting 1 in api.extra asks for all anew",
+        )
+
+    def _keep(self, names: tuple[str, ...]) -> None:
+        self._endpoint.cache.remember(self._key, list(names))
+
+
+def _fewer(names: tuple[str, ...], refusal: Response) -> tuple[str, ...]:
+    if refusal.status not in (400, 422):
+        return names
+    for name, mention in _MENTIONS.items():
+        if name in names and re.search(mention, str(refusal.body), re.IGNORECASE):
+            return tuple(one for one in names if one != name)
+    # A refusal that names no cause may be of either.
+    unexplained = failures.may_be_the_prompts(refusal) and not failures.names_a_setting(refusal)
+    return () if unexplained else names

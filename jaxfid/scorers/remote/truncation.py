@@ -1,0 +1,92 @@
+"""Finds the prompts that a server cut to fit its context, from the token counts that it reports.
+
+The server's tokenizer is unknown, so no count is compared with an estimate. What gives a cut
+away is a count that stands still when words are deleted, or that no tokenizer could reach.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from jaxfid.records import Conversation, Job, Variant, edits_of
+from jaxfid.scorers.remote.wire import Request
+
+#: The key of `ModelInfo.details` for the count of a very short prompt, if one was sent.
+CONTROL_TOKENS = "control_prompt_tokens"
+
+# Each match is at least a token: a word of three letters, or four characters of a script that
+# has no spaces (Thai, Lao, kana, Chinese).
+_TOKEN = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{4}|(?<!\S)\W?[^\W_]{3}")
+_CLEAR_LOSS = 3
+# A smaller count is taken for a limit only if no prompt has a higher one.
+_SMALL_CONTEXT = 256
+_USUAL_CONTEXTS = {2**power for power in range(11, 21)}
+# No server cuts to fewer tokens than this, so a smaller count that stands still is made up.
+_TINY_CONTEXT = 24
+
+
+class CountCheck:
+    """Watches for one count on every reply: all prompts were cut, or the count means nothing."""
+
+    def __init__(self) -> None:
+        self._counts: set[int] = set()
+        self._longer: Conversation | None = None
+        self._requests: set[str] = set()
+
+    def add(self, request: Request, count: int) -> None:
+        self._counts.add(count)
+        self._requests.add(request.key)
+        if _TINY_CONTEXT <= count < request.likely_tokens.input:
+            self._longer = request.prompt
+
+    def suspect(self) -> Conversation | None:
+        """A prompt that looks longer than the constant count, if there is one."""
+        return self._longer if len(self._counts) == 1 and len(self._requests) > 1 else None
+
+
+def cut_prompts(
+    jobs: Sequence[Job], counts: Mapping[str, int], control: int | None = None
+) -> dict[Conversation, int]:
+    """Each prompt that was cut, with the tokens that were read. `counts` is by variant key."""
+    if len({*counts.values(), control} - {None}) < 2:
+        return {}  # A count that never varies measures nothing.
+    highest = max(counts.values())
+    counted = {job: counts[job.prompt.key()] for job in jobs if job.prompt.key() in counts}
+    limits = {count for job, count in counted.items() if _shows_limit(job, counts, highest)}
+    cut = {job.prompt: count for job, count in counted.items() if count in limits}
+    if highest in limits:  # An edit can lengthen a prompt that fitted.
+        for job in jobs:
+            if any(counts.get(job.prompt.key(edit)) == highest for edit in job.edits):
+                cut[job.prompt] = highest
+    return cut
+
+
+def _shows_limit(job: Job, counts: Mapping[str, int], highest: int) -> bool:
+    prompt, count = job.prompt, counts[job.prompt.key()]
+    if count < _TINY_CONTEXT or count < min(highest, _SMALL_CONTEXT):
+        return False
+    edits = [edit for edit in job.edits if prompt.key(edit) in counts]
+    losses = {edit: _tokens_lost(prompt, edit) for edit in edits}
+    deletions = [edit for edit in edits if losses[edit] > 0]
+    unmoved = [losses[edit] for edit in deletions if counts[prompt.key(edit)] == count]
+    # A word or two can go without lowering an honest count, since their neighbours are cut anew.
+    if len(unmoved) >= max(2, len(deletions) / 2) and sum(unmoved) >= _CLEAR_LOSS:
+        return True
+    if count < highest:  # A limit only on a server that cuts to half its context, as shown above.
+        return False
+    least = _least_tokens(message.text for message in prompt.messages)
+    clear = any(loss >= _CLEAR_LOSS for loss in unmoved)
+    return clear or count < 0.8 * least or count in _USUAL_CONTEXTS
+
+
+def _tokens_lost(prompt: Conversation, variant: Variant) -> int:
+    """At the least: what takes a span's place may have a token for each byte."""
+    lost = 0
+    for edit in edits_of(variant):
+        turn = prompt.turn_of(edit)
+        removed = "" if turn is None else prompt.messages[turn].text[edit.start : edit.end]
+        lost += _least_tokens([removed]) - len(edit.replacement.encode(errors="replace"))
+    return lost
+
+
+def _least_tokens(texts: Iterable[str]) -> int:
+    return sum(len(_TOKEN.findall(text)) for text in texts)

@@ -1,0 +1,26 @@
+import pytest
+import tenacity
+from support.api_rig import Rig
+from support.api_servers import AMBIENT, KEY, ApiServer
+
+from jaxfid.scorers.remote import caller
+
+
+@pytest.fixture
+def rig(request, tmp_path, monkeypatch):
+    for name in AMBIENT:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("GOOGLE_API_KEY", KEY)
+    monkeypatch.setattr(caller, "BACKOFF", tenacity.wait_none())
+    with ApiServer() as server:
+        yield Rig(getattr(request, "param", "openai"), server, tmp_path / "store")
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits that would have been slept, on a clock that stands still."""
+    asked, pace = [], caller.Pace
+    monkeypatch.setattr(caller, "Pace", lambda rate: pace(rate, lambda: 0.0))
+    monkeypatch.setattr(caller.Caller, "_pause", lambda _, seconds: asked.append(seconds))
+    return asked

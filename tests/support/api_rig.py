@@ -1,0 +1,102 @@
+"""Runs an API scorer against a loopback server. The fixture `rig` gives a `Rig`."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+import jaxfid
+from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings
+from jaxfid.records import Job, Prompt, Readout
+from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.store.store import Store
+from support.api_servers import Call, answering, log_odds
+
+LABELS = Readout(("yes", "no"))
+answer = answering()
+
+every_service = pytest.mark.parametrize("rig", ["openai", "gemini", "vertex"], indirect=True)
+both_sdks = pytest.mark.parametrize("rig", ["openai", "gemini"], indirect=True)
+
+
+def jobs(count):
+    return [Job(Prompt("Be brief.", f"Question {number:02}?")) for number in range(count)]
+
+
+class Rig:
+    def __init__(self, service, server, store):
+        self.service, self.server, self.store = service, server, store
+        self.id = "openai:m" if service == "openai" else "gemini:m"
+        self.url = f"{server.url}/v1" if service == "openai" else server.url
+        self.calls = server.calls
+
+    def parts(self, caps=None, **api):
+        self.budget = Budget(BudgetSettings(**caps or {}))
+        api = {"base_url": self.url, "vertex": self.service == "vertex"} | api
+        return ModelSettings(id=self.id), ApiSettings(**api), Store(self.store), self.budget
+
+    def scorer(self, **settings):
+        return RemoteScorer(*self.parts(**settings))
+
+    def run(self, work, readout=LABELS, **settings):
+        """The scores of a fresh scorer, in the order of `work`."""
+        scorer = self.scorer(**settings)
+        try:
+            scorer.prepare(work, readout)
+            scores = list(scorer.score(work, readout))
+            self.info = scorer.describe(readout)
+        finally:
+            scorer.close()
+        order = [(job.prompt, edit) for job in work for edit in job.variants]
+        assert len(scores) == len(order)
+        return sorted(scores, key=lambda score: order.index((score.prompt, score.edit)))
+
+    def read(self, tokens, readout=LABELS, completion=None):
+        self.server.respond = lambda call: call.listing(tokens)
+        return self.run([Job(Prompt(None, "Go on", completion))], readout)[0]
+
+    def options(self, **settings):
+        """For the calls of the Python interface. `settings` are those of `api`."""
+        api = {"base_url": self.url, "vertex": self.service == "vertex"} | settings
+        own = {"api": api, "bootstrap.resamples": 20}
+        return {"labels": ["yes", "no"], "store": self.store, "settings": own}
+
+    def score(self, texts, unit="sentence", **settings):
+        """Through the whole pipeline. The notes are in the result, so warnings are not shown."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            return jaxfid.score(self.id, texts, unit=unit, **self.options(**settings))
+
+    def store_as_released(self, texts, respond):
+        """Stores a reply to each text, in the form in which version 1.0.0 did."""
+        endpoint = self.scorer()._endpoint
+        path = "/chat/completions" if self.service == "openai" else "/m:generateContent"
+        for text in texts:
+            request = endpoint.provider.top_k_request(Prompt(None, text))
+            reply = respond(Call(0, path, {}, request.body))
+            endpoint.replies[request.key] = {"status": reply.status, "body": reply.body}
+
+    def stored(self):
+        return "".join(path.read_text() for path in self.store.rglob("*") if path.is_file())
+
+
+def odds(score, name="log_probs"):
+    first, second = np.log(np.nansum(np.exp(score.values[name]), axis=1))
+    return first - second
+
+
+def rows(count):
+    """Texts of two sentences, no two of which share one."""
+    return [f"Row {number} is here. Is {number} an even number?" for number in range(count)]
+
+
+def assert_true_scores(found, texts, left_out=(), truth=log_odds):
+    """Every row has the server's own log-odds and attributions, or has none at all."""
+    expected = [np.nan if row in left_out else truth(text) for row, text in enumerate(texts)]
+    np.testing.assert_allclose(found.prompts["log_odds"], expected, atol=1e-9)
+    changes = [
+        expected[one.row] - truth(texts[one.row][: one.start] + texts[one.row][one.end :])
+        for one in found.segments.itertuples()
+    ]
+    assert len(changes) >= len(texts)
+    np.testing.assert_allclose(found.segments["attribution"], changes, atol=1e-9)

@@ -132,7 +132,7 @@ def _complete(
 
 def _unanswered(records: Records, rows: Sequence[int], info: ModelInfo) -> list[str]:
     by_cause: dict[tuple[str, str], list[int]] = {}
-    for index in np.flatnonzero(records.status != "ok"):
+    for index in np.flatnonzero(records.status != "ok").tolist():
         by_cause.setdefault((records.status[index], records.note[index]), []).append(rows[index])
     notes = []
     for (status, reason), own in sorted(by_cause.items(), key=lambda item: -len(item[1])):

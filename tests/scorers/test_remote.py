@@ -178,9 +178,10 @@ def test_repeat_makes_a_second_call_and_reuses_the_first(rig):
     "body",
     [{}, {"choices": None}, {"choices": [7]}, {"choices": [{"logprobs": {"content": [{"x": 1}]}}]}],
 )
-def test_a_reply_of_any_shape_only_fails_its_prompt(rig, body):
+def test_a_reply_of_any_shape_costs_only_its_prompt(rig, body):
     rig.server.respond = lambda call: Reply(body) if "01" in call.user else answer(call)
-    assert [score.status for score in rig.run(jobs(2), retries=1)] == ["ok", "failed"]
+    status = "unanswered" if body.get("choices") else "failed"
+    assert [score.status for score in rig.run(jobs(2), retries=1)] == ["ok", status]
 
 
 # Completions

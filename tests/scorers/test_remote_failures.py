@@ -46,7 +46,11 @@ def test_a_lasting_failure_stops_the_model_and_poisons_nothing(rig, fault):
 
 @pytest.mark.parametrize(
     ("rig", "fault", "bad"),
-    [*(("openai", fault, 2) for fault in FAULTS), ("openai", "500", 0), ("gemini", "403", 0)],
+    [
+        *(("openai", fault, 2) for fault in FAULTS if fault != "mute"),
+        ("openai", "500", 0),
+        ("gemini", "403", 0),
+    ],
     indirect=["rig"],
 )
 def test_a_row_that_always_fails_is_named_left_out_and_asked_again(rig, fault, bad):
@@ -62,6 +66,19 @@ def test_a_row_that_always_fails_is_named_left_out_and_asked_again(rig, fault, b
     found, before = rig.score(rows(3)), len(rig.calls)
     assert_true_scores(found, rows(3))
     assert (found.notes, rig.score(rows(3)).notes, len(rig.calls)) == ([], [], before)
+
+
+def test_a_row_that_never_gets_log_probabilities_is_not_paid_for_on_every_run(rig):
+    rig.score(rows(1))
+    rig.server.respond = lambda call: (FAULTS["mute"] if " 1 " in call.user else answer)(call)
+    for _ in range(2):
+        found = rig.score(rows(2), retries=1, concurrency=1)
+        assert_true_scores(found, rows(2), left_out={1})
+        assert "in rows 1. api.retry_unanswered=true" in found.notes[0]
+        # Two tries and one after the control for the row itself, then one for each edit.
+        assert sum(" 1 " in call.user for call in rig.calls) == 3 + 2
+    rig.server.respond = answer
+    assert_true_scores(rig.score(rows(2), retry_unanswered=True), rows(2))
 
 
 def test_many_bad_rows_in_succession_do_not_stop_the_model(rig):
@@ -103,6 +120,7 @@ def test_models_that_cannot_run_do_not_block_the_others(rig, cli):
         *("task=custom", "task.path=rows.json", "task.template={text}", "task.labels=[yes,no]"),
         f"models=[{','.join(f'openai:{name}' for name in [*broken, 'well'])}]",
         *(f"api.base_url={rig.url}", "analyses=[]", "bootstrap.resamples=20"),
+        "target=openai:retired",
         fails=True,
     )
     assert run.code == 1
@@ -114,6 +132,38 @@ def test_models_that_cannot_run_do_not_block_the_others(rig, cli):
     assert list(failures) == [f"openai:{name}" for name in broken]
     assert "no longer offers this model" in failures["openai:together"]
     assert len(rig.calls) == 3 + 3 + 9
+
+
+def test_a_search_for_system_prompts_passes_over_a_lost_model_and_names_versions(rig, cli):
+    def respond(call):
+        if call.body["model"] == "retired":
+            return error(404, "The model does not exist")
+        if call.body["model"] == "teacher":
+            return call.text("```\nThink hard.\n```")
+        reply = answer(call)
+        reply.body["model"] = "m-1" if call.system == "Judge." else "m-2"
+        return reply
+
+    rig.server.respond = respond
+    for name, texts in (("test", rows(3)), ("dev", rows(15)[3:])):
+        Path(f"{name}.json").write_text(json.dumps([{"text": one, "ok": "no"} for one in texts]))
+    own = (
+        "dev_path=dev.json",
+        "reflector=openai:teacher",
+        "steps=1",
+        "minibatch=6",
+        "feedback=null",
+    )
+    run = cli(
+        *("+experiment=system_prompts", "task=custom", "task.path=test.json", "task.answer=ok"),
+        *("task.template={text}", "task.labels=[yes,no]", "task.system=Judge.", "analyses=[]"),
+        *("models=[openai:m,openai:retired]", f"api.base_url={rig.url}", "bootstrap.resamples=20"),
+        *(f"system_prompts.{setting}" for setting in own),
+        fails=True,
+    )
+    assert list(run.json()["failures"]) == ["openai:retired"]
+    assert run.table("prompts.parquet")["model"].tolist() == ["openai:m"] * 3
+    assert "compared prompts on replies from m-1 (" in str(run.json()["tasks"]["custom"]["notes"])
 
 
 @both_sdks

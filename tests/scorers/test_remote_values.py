@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 import pytest
-from support.api_rig import answer, assert_true_scores, both_sdks, jobs, odds, rows
+from support.api_rig import LABELS, answer, assert_true_scores, both_sdks, jobs, odds, rows
 from support.api_servers import error, log_odds
 
 from jaxfid.errors import JaxfidError
-from jaxfid.records import Edit, Job, Prompt
+from jaxfid.records import Edit, Job, Prompt, Readout
 from jaxfid.scorers.remote.truncation import cut_prompts
+from jaxfid.store.store import Store
 
 # Tokens that are listed twice
 
@@ -42,7 +43,7 @@ def test_a_total_above_one_is_never_accepted(rig, values):
     with pytest.raises(JaxfidError, match=r"more than 1.*raw log-probabilities"):
         rig.run(jobs(5))
     rig.server.respond = lambda call: (respond if "01" in call.user else answer)(call)
-    assert [score.status for score in rig.run(jobs(2), retries=0)] == ["ok", "failed"]
+    assert [score.status for score in rig.run(jobs(2), retries=0)] == ["ok", "unanswered"]
 
 
 def test_rounding_may_lift_the_total_above_one(rig):
@@ -113,6 +114,15 @@ def test_a_released_store_is_extended_as_it_began(rig):
         assert [pins(call) for call in rig.calls] == [(None, None)] * calls
         (note,) = found.notes
         assert "temperature and top_p stayed at the server's defaults" in note
+
+
+def test_a_released_shelf_stays_unpinned_for_new_rows_and_a_new_shelf_does_not(rig, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxfid.scorers.remote.scorer.METHOD", 1)
+        Store(rig.store).shelf(rig.scorer().fingerprint(), LABELS).folder.mkdir(parents=True)
+    rig.run(jobs(1))
+    rig.run(jobs(2)[1:], Readout(("no", "yes")))
+    assert [pins(call) for call in rig.calls] == [(None, None), (1, 1)]
 
 
 def test_pinned_and_unpinned_replies_are_not_pooled(rig):

@@ -69,8 +69,10 @@ class Endpoint:
             self._caller.stopping.clear()
             yield
 
-    def send(self, request: Request, inspect: Inspection) -> None:
-        self.accept(request, self._caller(request, inspect))
+    def send(self, request: Request, inspect: Inspection | None) -> Response:
+        response = self._caller(request, inspect)
+        self.accept(request, response)
+        return response
 
     def answers(self, request: Request, inspect: Inspection) -> bool:
         """Whether the server answers right now. Only a rate limit is waited out."""

@@ -20,6 +20,7 @@ _NO_QUOTA = re.compile(r"insufficient_quota|PerDay")
 _BAD_KEY = re.compile(r"API key (not valid|expired)|API_KEY_INVALID")
 #: A reply has at least one of these.
 _CONTENT = ("choices", "candidates", "promptFeedback", "prompt", "prompt_logprobs")
+_EMPTY = "the reply is empty"
 
 #: Words of a refusal, and what to do about it. The first match counts.
 _FIXES = (
@@ -54,7 +55,7 @@ def normalised(response: Response) -> Response:
         status = code if isinstance(code, int) and code >= 400 else 502
         return Response(status, body, response.headers)
     if not any(body.get(name) for name in _CONTENT):
-        return replace(response, flaw="the reply is empty")
+        return replace(response, flaw=_EMPTY)
     return response
 
 
@@ -71,6 +72,11 @@ def is_transient(response: Response) -> bool:
     if response.status == 429:
         return is_rate_limit(response)
     return bool(response.flaw) or response.status in (None, 408, 409, *range(500, 600))
+
+
+def is_unreadable(response: Response) -> bool:
+    """Whether the model did reply, but no score can be read from it."""
+    return response.flaw not in (None, _EMPTY)
 
 
 def is_rate_limit(response: Response) -> bool:

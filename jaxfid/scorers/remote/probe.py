@@ -64,7 +64,8 @@ class Probe:
             response = self._endpoint.alone(partial(self._asker.try_out, request, worked))
             if response is None:
                 failed_rows.add(request.row)
-                reasons.append(self._asker.failed[request.key])
+                if failure := self._asker.failed.get(request.key):
+                    reasons.append(failure)
                 continue
             problem = self._questions.problem(request, response)
             if problem is None or problem.of_prompt:

@@ -113,7 +113,7 @@ class Pipeline:
         if plan is None:
             study = join.bare_study(self.settings, work.task, work.releases)
         else:
-            study = assemble(plan, shelves, work.readout, self.settings)
+            study = assemble(plan, shelves, work.readout, self.settings, self.workspace.versions)
         infos = self.workspace.restated({name: one.info for name, one in study.models.items()})
         models = {name: replace(one, info=infos[name]) for name, one in study.models.items()}
         stale = recall.notes_on(self.workspace, shelves, work.readout) if self.stored_only else []

@@ -23,7 +23,7 @@ def remember(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readou
         if name in workspace.local:
             aliases = [aliases[0] | {"dtype": one} for one in (None, workspace.local[name].dtype)]
         elif name in workspace.remote:
-            aliases.append(aliases[0] | {"asking": workspace.remote[name]._asking})
+            aliases.append(aliases[0] | {"asking": workspace.remote[name].asking})
         for alias in aliases:
             workspace.store.remember(alias, _any_rule(readout), shelf)
 
@@ -60,7 +60,7 @@ def notes_on(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readou
             continue
         if entry.provider == "local":
             own = _on_weights(workspace, entry, shelf, info, readout)
-        elif (url := info.details.get("base_url")) != workspace.remote[name]._endpoint.address.url:
+        elif (url := info.details.get("base_url")) != workspace.remote[name].address.url:
             own = [f"its stored scores are from {url}; api.base_url chooses another server"]
         else:
             own = []
@@ -101,8 +101,8 @@ def _fitting(workspace: Workspace, name: str, readout: Readout) -> list[Shelf]:
     elif name in workspace.entries:
         scorer = workspace.remote[name]
         exact = [
-            store.recall(alias | {"asking": scorer._asking}, key),
-            store.shelf(scorer._asking, key),
+            store.recall(alias | {"asking": scorer.asking}, key),
+            store.shelf(scorer.asking, key),
         ]
         # The server that was last used will do, unless the settings name another.
         last = [
@@ -114,10 +114,7 @@ def _fitting(workspace: Workspace, name: str, readout: Readout) -> list[Shelf]:
 
 
 def _may_be(scorer: RemoteScorer, info: ModelInfo) -> bool:
-    return (
-        "127.0" not in scorer._endpoint.address.url
-        or info.details.get("base_url") == scorer._endpoint.address.url
-    )
+    return "127.0" not in scorer.address.url or info.details.get("base_url") == scorer.address.url
 
 
 def _any_rule(readout: Readout) -> Readout:

@@ -69,6 +69,12 @@ class Workspace:
         by_name: dict[str, Scorer] = {**self.local, **self.remote, **self._brought}
         return [by_name[name] for name in self.scorable]
 
+    @property
+    def versions(self) -> dict[str, str | None]:
+        """The served version that each API model's settings ask for."""
+        entries = self._entries_from(*API_PROVIDERS).items()
+        return {name: self.api_of(entry).version for name, entry in entries}
+
     def api_of(self, entry: ModelSettings) -> ApiSettings:
         return validated(ApiSettings, asdict(self.settings.api) | entry.api, "api.")
 
@@ -104,7 +110,7 @@ class Workspace:
         # Every host runs the local models in step; the leader alone calls an API.
         scorers = [one for one in self.scorers if devices.is_leader() or is_local(one)]
         shelves = self.scoring.fill_all(scorers, jobs, readout)
-        if scorers and not shelves:
+        if scorers and not shelves and not self.published:
             self.raise_failures()
         return {name: shelves[name] for name in self.scorable if name in shelves}
 

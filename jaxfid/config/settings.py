@@ -142,11 +142,6 @@ class ModelSettings:
             raise unknown("provider", prefix, PROVIDERS)
         return prefix
 
-    def named_family(self) -> str | None:
-        """`family`, or else the first word of the model's own name."""
-        own = re.split(r"[:/]", self.id.rstrip("/"))[-1].lower().removeprefix("meta-")
-        return self.family or next(iter(re.findall(r"[a-z]+", own)), None)
-
 
 @dataclass
 class BudgetSettings:

@@ -38,6 +38,8 @@ class Address:
             )
 
         given = api.base_url or os.environ.get(url_env)
+        #: Whether the user named the server, in place of the provider's own.
+        self.chosen = bool(given)
         try:
             parts = urlsplit((given or default).strip())
             usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -27,18 +27,19 @@ class RemoteScorer:
         )
         self._model, self._api, self._store, self._budget = model, api, store, budget
         self._endpoint = Endpoint(model, api, store, budget)
+        self.address = self._endpoint.address
         self._interviews: dict[str, Interview] = {}
         self._runs: WeakSet[Generator[Score, None, None]] = WeakSet()
 
     def fingerprint(self) -> str:
-        return self._asking if METHOD == 1 else digest([METHOD, self._asking])
+        return self.asking if METHOD == 1 else digest([METHOD, self.asking])
 
     @property
-    def _asking(self) -> str:
+    def asking(self) -> str:
         """Names the server and the request options, whatever is made of the replies."""
         api = self._api
         options = [api.top_k, api.extra, api.max_tokens, api.continuation, api.repeat]
-        return digest([self._endpoint.address.identity, options])
+        return digest([self.address.identity, options])
 
     def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
         """Needs neither a key nor the network."""
@@ -48,7 +49,7 @@ class RemoteScorer:
         calls = self._plan(jobs, readout)
         quote = self._quote(calls, readout)
         if quote.calls:
-            self._endpoint.address.key()
+            self.address.key()
             self._budget.expect(self.name, quote)
             with self._endpoint.calling():
                 self._interview(readout).probe.run(calls)
@@ -59,7 +60,7 @@ class RemoteScorer:
         return run
 
     def describe(self, readout: Readout) -> ModelInfo:
-        address, interview = self._endpoint.address, self._interview(readout)
+        address, interview = self.address, self._interview(readout)
         earlier = self._store.shelf(self.fingerprint(), readout).read_info()
 
         def with_earlier(key: str, seen: set[str]) -> list[str]:
@@ -79,7 +80,7 @@ class RemoteScorer:
             "served_as": with_earlier("served_as", interview.versions),
         }
         return ModelInfo(
-            family=self._model.named_family() or address.provider,
+            family=self._model.family or address.model,
             open_weights=bool(self._model.open_weights),
             parameters=self._model.parameters,
             notes=interview.pins.notes(),
@@ -93,15 +94,15 @@ class RemoteScorer:
 
     def _interview(self, readout: Readout) -> Interview:
         if readout.key not in self._interviews:
-            interview = Interview(self._endpoint, self._api, readout, self._asking)
+            interview = Interview(self._endpoint, self._api, readout, self.asking)
             self._interviews[readout.key] = interview
         return self._interviews[readout.key]
 
     def _plan(self, jobs: Sequence[Job], readout: Readout) -> Calls:
         if any(job.prompt.prefill for job in jobs):
             raise JaxfidError(f"{self.name} cannot be given the start of its reply. Remove it.")
-        # Under the first method nothing was pinned, and `_asking` was the fingerprint.
-        begun_unpinned = self._store.shelf(self._asking, readout).folder.exists()
+        # Under the first method nothing was pinned, and `asking` was the fingerprint.
+        begun_unpinned = self._store.shelf(self.asking, readout).folder.exists()
         return self._interview(readout).plan(jobs, begun_unpinned)
 
     def _quote(self, calls: Calls, readout: Readout) -> Quote:

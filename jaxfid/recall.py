@@ -114,7 +114,7 @@ def _fitting(workspace: Workspace, name: str, readout: Readout) -> list[Shelf]:
 
 
 def _may_be(scorer: RemoteScorer, info: ModelInfo) -> bool:
-    return "127.0" not in scorer.address.url or info.details.get("base_url") == scorer.address.url
+    return not scorer.address.chosen or info.details.get("base_url") == scorer.address.url
 
 
 def _any_rule(readout: Readout) -> Readout:

@@ -1,0 +1,27 @@
+"""What a run's settings say of its models."""
+
+from jaxfid.config.settings import Settings
+from jaxfid.records import ModelInfo
+from jaxfid.workspace import Workspace
+
+
+def test_a_family_comes_from_the_user_a_preset_or_the_architecture(tmp_path):
+    def weights(architecture, size):
+        return ModelInfo("as stored", True, size, details={"architecture": architecture})
+
+    served = ModelInfo("as stored", False)
+    cases = [
+        ("openai-community/gpt2", weights("gpt2", 124), "gpt2"),
+        ("runs/step-1000", weights("gpt2", 124), "gpt2"),
+        ("openai:gpt-4o", served, "gpt"),
+        ("openai:gpt-of-my-own", served, "gpt-of-my-own"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", weights("llama", 135), "smollm"),
+        ("runs/tuned", weights("llama", 135), "smollm"),
+        ("runs/qwen-by-name", weights("llama", 999), "llama"),
+        ("runs/other", weights("qwen2", 500), "qwen"),
+        ({"id": "runs/named", "family": "mine"}, weights("mistral", 7), "mine"),
+    ]
+    workspace = Workspace(Settings(store=str(tmp_path)), models=[entry for entry, _, _ in cases])
+    infos = dict(zip(workspace.names, (info for _, info, _ in cases), strict=True))
+    found = [info.family for info in workspace.restated(infos).values()]
+    assert found == [family for _, _, family in cases]

@@ -8,6 +8,7 @@ from itertools import compress
 import pandas as pd
 
 from jaxfid.config.settings import AblationSettings
+from jaxfid.data.coarse import coarse_notes
 from jaxfid.data.segmenters import Segmenter, segmenter_for
 from jaxfid.data.segments import segments_of
 from jaxfid.data.tasks import Task
@@ -77,7 +78,8 @@ def make_plan(
         raise JaxfidError("ablation.scope=system needs a system prompt: set task.system.")
     lines, edits = [], []
     split = segmenter or segmenter_for(ablation)
-    for row, ordinal, count, segment in segments_of(task, ablation, split):
+    found = segments_of(task, ablation, split)
+    for row, ordinal, count, segment in found:
         role, message = task.prompts[row].messages[segment.turn]
         text = message[segment.start : segment.end]
         replacement = intervention(text) if intervention else _padded(ablation.replacement, text)
@@ -86,6 +88,8 @@ def make_plan(
         edits.append(task.prompts[row].edit(segment, replacement))
         place = {"row": row, "role": role, "ordinal": ordinal, "count": count}
         lines.append(place | vars(segment) | {"text": text})
+    notes = coarse_notes(task, found, None if segmenter else ablation.unit)
+    task = replace(task, notes=tuple(dict.fromkeys([*task.notes, *notes])))
     return Plan(task, ablation, segment_table(lines), edits)
 
 

@@ -1,13 +1,13 @@
 """Segmenters: a text in, ordered and disjoint spans out."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
 
-import sentencex
-
 from jaxfid.config.settings import AblationSettings
+from jaxfid.data.lines import blocks
+from jaxfid.data.sentence_ends import library_ends, sentence_ends
 
 Span = tuple[int, int]
 Segmenter = Callable[[str], Iterable[Span]]
@@ -23,10 +23,6 @@ _PUBLISHED_TERMINATORS = re.compile(
     r"((?:(?:\.(?=\s|\Z)|;|[!?]+|^\s*+(?:-|(?:\d+|\w)[.)]))\n*)+)|^\s+", re.MULTILINE
 )
 
-# sentencex panics on some spaces of several bytes, and takes quadratic time on long texts.
-_WIDE_SPACE = re.compile(r"[^\S\x00-\x7f]")
-_WINDOW = 5000
-
 
 def words(text: str) -> list[Span]:
     """Whitespace-delimited tokens, each with the spaces before it."""
@@ -34,24 +30,18 @@ def words(text: str) -> list[Span]:
 
 
 def sentences(text: str, language: str = "en") -> list[Span]:
-    """Sentences by `sentencex`, each with the spaces after it."""
-    ends = _sentence_ends(_WIDE_SPACE.sub(" ", text), language)
-    return [(start, end) for start, end in _cut(text, ends) if not text[start:end].isspace()]
+    """Sentences, list items, options, table rows and speakers' lines, each with its end spaces."""
+    spans: list[Span] = []
+    for start, body, end, is_table_row in blocks(text):
+        ends = [] if is_table_row else sentence_ends(text[body:end], language)
+        spans += pairwise([start, *(body + one for one in ends), end])
+    return spans
 
 
-def _sentence_ends(text: str, language: str) -> Iterator[int]:
-    start = 0
-    while True:
-        found = sentencex.get_sentence_boundaries(language, text[start : start + _WINDOW])
-        ends = [start + boundary["end_index"] for boundary in found]
-        if start + _WINDOW >= len(text):
-            yield from ends
-            return
-        # An end near the window's edge lacks its context, so the next window reads it again.
-        edge = start + _WINDOW * 4 // 5
-        sure = [end for end in ends if start < end <= edge]
-        yield from sure
-        start = sure[-1] if sure else edge
+def legacy_sentences(text: str, language: str = "en") -> list[Span]:
+    """The sentences of version 1.0.0, whose stores are keyed by them: sentencex's, unchanged."""
+    spans = _cut(text, library_ends(text, language))
+    return [(start, end) for start, end in spans if not text[start:end].isspace()]
 
 
 def published_words(text: str) -> list[Span]:
@@ -74,4 +64,7 @@ def segmenter_for(ablation: AblationSettings) -> Segmenter:
         return lambda text: []
     if ablation.rules == "published":
         return published_words if ablation.unit == "word" else published_sentences
-    return words if ablation.unit == "word" else partial(sentences, language=ablation.language)
+    if ablation.unit == "word":
+        return words
+    split = legacy_sentences if ablation.rules == "legacy" else sentences
+    return partial(split, language=ablation.language)

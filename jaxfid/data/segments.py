@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxfid.config import limits
 from jaxfid.config.settings import AblationSettings
-from jaxfid.data.segmenters import Segmenter, Span
+from jaxfid.data.segmenters import Segmenter, Span, published_words, words
 from jaxfid.data.tasks import Task
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Segment
@@ -51,6 +51,7 @@ def segments_of(task: Task, ablation: AblationSettings, split: Segmenter) -> lis
             text = prompt.messages[turn].text
             if text not in known:
                 known[text] = list(split(text))
+                _check_count(len(known[text]), split, row)
                 _check(known[text], text, row)
             places += [(row, turn, known[text], ordinal) for ordinal in range(len(known[text]))]
     lines = []
@@ -72,12 +73,16 @@ def _field_of(turn: int, start: int, end: int, fields: Sequence[Segment]) -> str
     return name
 
 
-def _check(spans: list[Span], text: str, row: int) -> None:
-    if len(spans) > limits.SEGMENTS_PER_PROMPT:
+def _check_count(count: int, split: Segmenter, row: int) -> None:
+    if count > limits.SEGMENTS_PER_PROMPT:
+        by_word = split in (words, published_words)
         raise JaxfidError(
-            f"Row {row} has {len(spans):,} segments; the limit is "
-            f"{limits.SEGMENTS_PER_PROMPT:,}. Shorten it, or use ablation.unit=sentence."
+            f"Row {row} has {count:,} segments; the limit is {limits.SEGMENTS_PER_PROMPT:,}. "
+            f"Shorten it, or {'use ablation.unit=sentence' if by_word else 'make it several rows'}."
         )
+
+
+def _check(spans: list[Span], text: str, row: int) -> None:
     previous_end = 0
     for span in spans:
         try:

@@ -7,17 +7,16 @@ from typing import Any
 
 import pandas as pd
 
+from jaxfid.config.presets import Presets
 from jaxfid.config.settings import TaskSettings
-from jaxfid.data.files.cells import Table, check_text, normalised, table_of
-from jaxfid.data.files.sources import read_rows
+from jaxfid.data.answers import label_of
+from jaxfid.data.files.cells import check_text, normalised
+from jaxfid.data.files.sources import given_rows, read_rows
+from jaxfid.data.files.table import Table, Wanted
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Conversation, Prompt, Readout, Segment, digest
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_TRUTH = {
-    **dict.fromkeys(("true", "yes", "y", "t", "1"), True),
-    **dict.fromkeys(("false", "no", "n", "f", "0"), False),
-}
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,10 @@ class Task:
         return digest([[row, p.key(), self.answers[row]] for row, p in self.prompts.items()])
 
     def column(self, name: str) -> pd.Series:
-        """A column of the source, for the rows in use."""
+        """A column that the task was loaded with, for the rows in use."""
         column = self.table.column(name)
+        if normalised(column) not in self.table.wanted.names:
+            raise KeyError(f"The task was loaded without the column {name!r}.")
         return pd.Series({row: self.table.cell(row, column) for row in self.prompts})
 
     def with_system(self, system: str) -> "Task":
@@ -75,9 +76,15 @@ def readout_of(task: TaskSettings) -> Readout:
 
 
 def load_task(
-    settings: TaskSettings, records: Iterable[Any] | None = None, columns: Sequence[str] = ()
+    settings: TaskSettings,
+    records: Iterable[Any] | None = None,
+    columns: Sequence[str] = (),
+    presets: Presets | None = None,
 ) -> Task:
-    """Read the rows, or take `records`, and fill the template. `columns` must exist too."""
+    """Read the rows, or take `records`, and fill the template. `columns` are read too.
+
+    `presets` holds the user's own tasks, whose splits `JAXFID_DATA` may stand for.
+    """
     readout_of(settings)
     template = settings.template
     fields = [match[1] for match in _FIELD.finditer(template or "") if match[1]]
@@ -93,13 +100,17 @@ def load_task(
             f"task.template holds {{{literal}}}, which names no column. Write a brace that is "
             "meant as text twice: {{ and }}."
         )
-    wanted = [*fields, *filter(None, [settings.answer]), *columns]
-    table = read_rows(settings, wanted) if records is None else table_of("the data", records)
-    column_of = {name: table.column(name) for name in wanted}
+    wanted = Wanted([*fields, *filter(None, [settings.answer]), *columns], settings.limit)
+    if records is None:
+        table = read_rows(settings, wanted, presets or Presets())
+    else:
+        table = given_rows(records, wanted)
+    column_of = {name: table.column(name) for name in wanted.columns}
+    classes = table.classes.get(column_of[settings.answer], ()) if settings.answer else ()
 
     prompts: dict[int, Conversation] = {}
     answers, filled, skipped, incomplete = {}, {}, {}, []
-    for row in range(len(table.rows))[: settings.limit]:
+    for row in range(len(table.rows)):
         values = {name: table.cell(row, column) for name, column in column_of.items()}
         empty = [name for name in fields if not values[name].strip()]
         if len(empty) == len(fields):
@@ -114,7 +125,7 @@ def load_task(
                 continue
             prompt = Prompt(prompt.system, *parts)
         prompts[row], filled[row] = prompt, spans
-        answers[row] = prompt.completion or label_of(answer, settings, row)
+        answers[row] = prompt.completion or label_of(answer, settings, row, classes)
         if empty:
             incomplete.append(row)
     if not prompts:
@@ -142,23 +153,3 @@ def _filled(template: str, values: dict[str, str], turn: int) -> tuple[str, list
         text += values[name] if name else match[0][0]
         done = match.end()
     return text + template[done:], fields
-
-
-def label_of(answer: str, task: TaskSettings, row: int) -> str | None:
-    if not answer:
-        return None
-    if answer in (written := task.answer_values or task.labels):
-        return task.labels[written.index(answer)]
-    plain = re.sub(r"^(\d+)[.,]0+$", r"\1", normalised(answer))
-    for names in (task.answer_values, task.labels):
-        matches = [index for index, name in enumerate(names) if normalised(name) == plain]
-        if len(matches) == 1:
-            return task.labels[matches[0]]
-    if plain in _TRUTH and len(task.labels) == 2 and not task.answer_values:
-        truths = [_TRUTH.get(normalised(label)) for label in task.labels]
-        if set(truths) == {True, False}:
-            return task.labels[truths.index(_TRUTH[plain])]
-    raise JaxfidError(
-        f"Row {row} has the answer {answer[:60]!r}, which is none of {listed(task.labels)}. "
-        "Correct it, or list how the file writes each label in task.answer_values."
-    )

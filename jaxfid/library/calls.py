@@ -10,6 +10,7 @@ from jaxfid.errors import JaxfidError, listed
 from jaxfid.library.options import Data, ModelLike, Options, PathLike, pipeline_of
 from jaxfid.library.tables import Audit, Explanation, Fidelity, Scores
 from jaxfid.pipeline import Pipeline
+from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.results import Results
 from jaxfid.study.study import Study
@@ -85,7 +86,10 @@ def _results(
         models, data, options, own if out is not None else {**own, "analyses": []}
     )
     pipeline.settings.target = pipeline.workspace.names[0] if audits else None
-    (result,) = pipeline.run(None if out is None else OutputFolder(Path(out).expanduser()))
+    folder = None if out is None else OutputFolder(Path(out).expanduser())
+    if folder:
+        reserve_results(folder, pipeline.workspace)
+    (result,) = pipeline.run(folder)
     _conclude(pipeline, result.study)
     return result
 

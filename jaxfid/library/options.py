@@ -107,10 +107,4 @@ def _entry(model: ModelLike) -> str | Mapping[str, Any] | Scorer:
 def _records(data: Any) -> Iterable[Any] | None:
     if isinstance(data, Mapping):  # Its keys would pass for prompts.
         raise JaxfidError("The data must be rows: put the dict in a list, or in a DataFrame.")
-    if not isinstance(data, pd.DataFrame):
-        return data
-    if len(twice := data.columns[data.columns.duplicated()]):
-        raise JaxfidError(f"The DataFrame has two columns named {twice[0]!r}. Rename one.")
-    # Unlike to_dict, this keeps a float32 as such, and so its short spelling.
-    columns = [column.array for _, column in data.items()]
-    return (dict(zip(data.columns, row, strict=True)) for row in zip(*columns, strict=True))
+    return data

@@ -1,20 +1,45 @@
 """The files of a run's results."""
 
-from collections.abc import Mapping, Sequence
-from itertools import product
-from pathlib import Path
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from jaxfid.analyses import catalogue
+from jaxfid.analyses import chosen
 from jaxfid.report.content import Picture, page_of
 from jaxfid.report.figures import render
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.html import html_of
+from jaxfid.report.inputs import inputs_of
 from jaxfid.results import Results
-from jaxfid.store.atomic import read_json
 from jaxfid.study.names import short_names
+from jaxfid.workspace import Workspace
+
+_ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
+_OF_AN_AUDIT = ("verdict.json", "verdict.csv", "breakdown.csv")
+#: An old verdict or figure beside a new report would pass for part of it.
+_OF_SOME_RUNS = re.compile(
+    r"figures/[^/]+|conditions\.parquet|([^/]*_)?(verdict\.json|verdict\.csv|breakdown\.csv)"
+)
+
+
+def figure_files(names: Iterable[str]) -> list[str]:
+    return [f"figures/{name}.{ending}" for name in names for ending in ("csv", "png", "pdf")]
+
+
+def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
+    """Refuses a folder that cannot take this run's results, before anything is scored."""
+    settings = workspace.settings
+    # Stored repeats bring self_agreement along unasked.
+    figures = [analysis.name for analysis in chosen([*settings.analyses, "self_agreement"])]
+    names = list(_ALWAYS)
+    for prefix in ["", *(f"{task.name}_" for task in workspace.tasks()[1:])]:
+        names += figure_files(prefix + name for name in figures)
+        if settings.target:
+            names += [prefix + name for name in _OF_AN_AUDIT]
+    out.protect(inputs_of(workspace))
+    out.reserve(names)
 
 
 def write_results(
@@ -26,7 +51,7 @@ def write_results(
         "segments.parquet": [result.study.segment_table() for result in results],
         "fidelity.csv": [result.comparison.table for result in results],
     }
-    _remove_earlier_run(out.path)
+    out.remove(lambda name: bool(_OF_SOME_RUNS.fullmatch(name)))
     for name, parts in tables.items():
         out.write_table(name, pd.concat(parts, ignore_index=True))
     pictures = {}
@@ -51,15 +76,3 @@ def write_results(
             out.write_table(f"{prefix}breakdown.csv", verdict.breakdown)
     out.write_json("manifest.json", manifest)
     out.write("report.html", html_of(page_of(results, pictures, manifest)).encode())
-
-
-def _remove_earlier_run(out: Path) -> None:
-    """An old verdict or figure beside a new report would pass for part of it."""
-    earlier = read_json(out / "manifest.json")
-    if not isinstance(earlier, dict) or "format_version" not in earlier:
-        return
-    for prefix in ["", *(f"{task}_" for task in earlier.get("tasks", ()))]:
-        for name in ("verdict.json", "verdict.csv", "breakdown.csv"):
-            (out / f"{prefix}{name}").unlink(missing_ok=True)
-        for name, ending in product(catalogue(), ("png", "pdf", "csv")):
-            (out / "figures" / f"{prefix}{name}.{ending}").unlink(missing_ok=True)

@@ -279,7 +279,11 @@ def test_any_cells_survive_a_round_trip(load, name, data):
     cell |= st.lists(st.sampled_from(TRICKY), max_size=6).map("".join)
     cells = data.draw(st.lists(cell, min_size=1, max_size=5))
     grid = [["id", "text"], *([str(row), text] for row, text in enumerate(cells))]
-    task = load(name, WRITERS[name](grid), answer=None)
+    task = load(name, WRITERS[name](grid), answer=None, quoting="standard")
+    try:
+        assert load(name, WRITERS[name](grid), answer=None).prompts == task.prompts
+    except JaxfidError as error:
+        assert "is ambiguous" in str(error) and any("\n" in c or "\r" in c for c in cells)
     expected = [text.replace("\r\n", "\n").replace("\r", "\n") for text in cells]
     if name == "a.xlsx":  # openpyxl does not mark a cell of whitespace alone as significant.
         expected = [text if text.strip(" \t\n") else "" for text in expected]

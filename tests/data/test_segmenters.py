@@ -208,7 +208,7 @@ def test_the_published_rules_give_the_released_word_sample(boolq, published_dir)
     assert total == 476_154
     ablation = AblationSettings(unit="word", rules="published", scope="all", sample=10_000)
     ours = make_plan(boolq, ablation).segments
-    index = ours["ordinal"] + system * (ours["role"] == "user")
+    index = ours["ordinal"] + np.where(ours["role"] == "user", system, 0)
     theirs = released(published_dir, "word", "llama3.1-70b-instruct")
     pairs = sorted(zip(theirs["prompt_idx"], theirs["seg_idx"], strict=True))
     assert len(pairs) == 10_000

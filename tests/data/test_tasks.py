@@ -72,7 +72,7 @@ def test_the_readouts_of_the_presets():
 
 def test_the_default_task_needs_no_data(monkeypatch):
     monkeypatch.delenv("JAXFID_DATA", raising=False)
-    task = load_task(Presets().task("reviews"))
+    task = load_task(Presets().task("reviews"), columns=["topic"])
     assert Counter(task.answers.values()) == {"positive": 20, "negative": 20}
     assert set(task.column("topic").value_counts()) == {8}
     assert {len(sentences(text)) for text in task.column("text")} == {2, 3, 4}

@@ -20,6 +20,7 @@ from jaxfid.data.tasks import Task, load_task, readout_of
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Job, Readout
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.inputs import inputs_of
 from jaxfid.report.manifest import config_of, versions
 from jaxfid.report.terminal import print_table
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -36,6 +37,8 @@ def main(workspace: Workspace, out: OutputFolder) -> None:
             f"The baselines need {listed(absent)}. Install jaxfid's `bench` extra, or set "
             "bench.baselines=[]."
         )
+    out.protect(inputs_of(workspace))
+    out.reserve(["bench.csv", "manifest.json"])
     with tempfile.TemporaryDirectory() as folder:
         if bench.shape:
             write_shape(bench.shape, Path(folder))
@@ -61,7 +64,7 @@ def _task(workspace: Workspace) -> Task:
     """The chosen task. The default's prompts are too short to time, so BoolQ's stand in."""
     settings, boolq = workspace.settings, workspace.presets.task("boolq")
     if settings.task.name != "reviews" and not settings.bench.shape:
-        return load_task(settings.task)
+        return load_task(settings.task, presets=workspace.presets)
     at_hand = (Path(os.environ.get("JAXFID_DATA", "")) / "boolq.jsonl").is_file()
     if at_hand and "JAXFID_DATA" in os.environ and not settings.bench.shape:
         return load_task(boolq)

@@ -1,12 +1,14 @@
 """`command=convert`: each local model as an Orbax checkpoint, usable as an entry of `models`."""
 
+from pathlib import Path
+
 from jaxfid import devices
 from jaxfid.errors import JaxfidError
 from jaxfid.models import orbax_io
 from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER
 from jaxfid.models.loading import read_weights
 from jaxfid.report.folder import OutputFolder
-from jaxfid.store.atomic import write_bytes, write_json
+from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.study.names import file_names
 from jaxfid.workspace import Workspace
 
@@ -16,20 +18,41 @@ def main(workspace: Workspace, out: OutputFolder) -> None:
     if len(scorers) < len(workspace.names):
         raise JaxfidError("Only models with weights can be converted. Remove the others.")
     folders = file_names([scorer.name for scorer in scorers])
+    out.protect(scorer.checkpoint.folder for scorer in scorers if _lies_in(scorer, out))
     for scorer in scorers:
-        folder, checkpoint = out.path / folders[scorer.name], scorer.checkpoint
-        if folder.resolve() == checkpoint.folder.resolve():
-            raise JaxfidError(f"{folder} is the model itself. Choose another out=DIR.")
-        scorer.geometry()
-        marker = {"source": scorer.model.id, "weights": scorer.weights_hash, "dtype": scorer.dtype}
-        if devices.is_leader():
-            (folder / ORBAX_MARKER).unlink(missing_ok=True)
-            for path in checkpoint.small_files():
-                write_bytes(folder / path.name, path.read_bytes())
-        orbax_io.write_weights(
-            folder / ORBAX_FOLDER,
-            read_weights(checkpoint, scorer.config, scorer.dtype, scorer.mesh),
-        )
-        if devices.is_leader():
-            write_json(folder / ORBAX_MARKER, marker)
-            print(f"{scorer.name} in {scorer.dtype}: use it as models=[{folder}]")
+        name = folders[scorer.name]
+        if (out.path / name).resolve() == scorer.checkpoint.folder.resolve():
+            raise JaxfidError(f"{out.path / name} is the model itself. Choose another out=DIR.")
+        files = [*_copies(scorer, name), f"{name}/{ORBAX_MARKER}"]
+        out.reserve(files, folders=[f"{name}/{ORBAX_FOLDER}"])
+    for scorer in scorers:
+        _convert(scorer, out, folders[scorer.name])
+
+
+def _lies_in(scorer: LocalScorer, out: OutputFolder) -> bool:
+    return out.path.resolve() in scorer.checkpoint.folder.resolve().parents
+
+
+def _copies(scorer: LocalScorer, name: str) -> dict[str, Path]:
+    """The config and tokenizer files, by their names in the output folder."""
+    checkpoint = scorer.checkpoint
+    return {
+        f"{name}/{path.relative_to(checkpoint.folder).as_posix()}": path
+        for path in checkpoint.small_files()
+    }
+
+
+def _convert(scorer: LocalScorer, out: OutputFolder, name: str) -> None:
+    scorer.geometry()
+    marker = {"source": scorer.model.id, "weights": scorer.weights_hash, "dtype": scorer.dtype}
+    weights = read_weights(scorer.checkpoint, scorer.config, scorer.dtype, scorer.mesh)
+    # The marker goes first and comes back last, so that half a conversion never loads.
+    out.remove(lambda old: old == f"{name}/{ORBAX_MARKER}")
+    out.remove(lambda old: old.startswith(f"{name}/"))
+    for copy, path in _copies(scorer, name).items():
+        out.write(copy, path.read_bytes())
+    with out.filling(f"{name}/{ORBAX_FOLDER}") as folder:
+        orbax_io.write_weights(folder, weights)
+    out.write_json(f"{name}/{ORBAX_MARKER}", marker)
+    if devices.is_leader():
+        print(f"{scorer.name} in {scorer.dtype}: use it as models=[{out.path / name}]")

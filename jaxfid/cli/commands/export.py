@@ -3,14 +3,23 @@
 from jaxfid.pipeline import Pipeline
 from jaxfid.released.export import tables_of
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.inputs import inputs_of
 from jaxfid.workspace import Workspace
 
 
 def main(workspace: Workspace, out: OutputFolder) -> None:
     pipeline = Pipeline(workspace, stored_only=True)
+    exports = {}
     for work in pipeline.plan():
         study = pipeline.study(work)
         folder = f"{study.task.name}/{study.ablation.unit}"
-        for name, table in tables_of(study):
-            out.write_table(f"{folder}/{name}", table)
+        exports[folder] = study, {f"{folder}/{name}": table for name, table in tables_of(study)}
+    tables = {name: table for _, own in exports.values() for name, table in own.items()}
+    out.protect(inputs_of(workspace))
+    out.reserve(tables)
+    # published:all would read an earlier export's models as part of this one.
+    out.remove(lambda name: name.rpartition("/")[0] in exports)
+    for name, table in tables.items():
+        out.write_table(name, table)
+    for folder, (study, _) in exports.items():
         print(f"Exported {len(study.models)} models to {out.path / folder}")

@@ -1,13 +1,16 @@
 """`command=run`: score what is missing, compare, and report."""
 
 from jaxfid.pipeline import Pipeline
+from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_results
 from jaxfid.workspace import Workspace
 
 
 def main(workspace: Workspace, out: OutputFolder, stored_only: bool = False) -> None:
-    results = Pipeline(workspace, stored_only).run(out, show=print_results)
+    pipeline = Pipeline(workspace, stored_only)
+    reserve_results(out, workspace)
+    results = pipeline.run(out, show=print_results)
     if results:
         print(f"\nReport: {out.path / 'report.html'}")
     workspace.raise_failures()

@@ -1,134 +1,157 @@
-"""CSV and TSV files: their encoding, their delimiter and their quoting."""
+"""CSV and TSV files: their delimiter, and their lines as a table."""
 
-import codecs
 import csv
-import io
-import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import islice
 
-import charset_normalizer
-
 from jaxfid.config import limits
-from jaxfid.data.files.cells import header_line
+from jaxfid.data.files.grids import TOP, header_line, table_of_grid
+from jaxfid.data.files.quoting import NO_DELIMITER, QuotingDoubts, Record
+from jaxfid.data.files.table import Table, Wanted
+from jaxfid.data.files.text import TextFile
 from jaxfid.errors import JaxfidError
 
-log = logging.getLogger(__name__)
-
 _DELIMITERS = (",", "\t", ";", "|")
-_NO_DELIMITER = "\x1f"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_DECLARED = re.compile(r'"?sep=(.)"?[ \t]*(\r\n|\r|\n)', re.IGNORECASE)
 
 
-def decoded(data: bytes, source: str, encoding: str | None) -> str:
-    """The text of a file. Only Unicode and Western European text is read without being named."""
-    encoding = encoding or _encoding_of(data, source)
+class _BadQuoting(JaxfidError):
+    pass
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    header: list[str]
+    is_tsv: bool
+
+    @property
+    def spaced(self) -> bool:
+        """A space after every delimiter of the header marks a hand-typed file."""
+        return len(self.header) > 1 and all(cell.startswith(" ") for cell in self.header[1:])
+
+
+def delimited_table(
+    file: TextFile, delimiter: str | None, quoting: str | None, wanted: Wanted
+) -> Table:
+    """`quoting` is `standard`, `none`, or None to refuse a file that could be either."""
+    with _cells_of_any_size():
+        layout = _layout_of(file, delimiter, quoting != "none", wanted.columns)
+        if quoting == "none":
+            return _table(file, _records(file, layout, quoted=False), wanted)
+        try:
+            notes = _vetted(file, layout, wanted.limit, doubts_count=quoting is None)
+        except _BadQuoting:
+            # Plain TSV has no quoting, so a cell may start with a quotation mark.
+            if not (layout.is_tsv and _is_even_unquoted(file, layout, wanted)):
+                raise
+            return _table(file, _records(file, layout, quoted=False), wanted)
+        table = _table(file, _records(file, layout, quoted=True), wanted)
+        return replace(table, notes=(*table.notes, *notes))
+
+
+@contextmanager
+def _cells_of_any_size() -> Iterator[None]:
+    """Only a cell in use is held to a size. csv's own limit is shared by the whole process."""
+    before = csv.field_size_limit(limits.FILE_BYTES)
     try:
-        text = data.decode(encoding).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise JaxfidError(
-            f"Line {line} of {source} is not {encoding} text. Save the file as UTF-8, or set "
-            "task.encoding."
-        ) from None
-    except (LookupError, ValueError):
-        raise JaxfidError(f"Unknown task.encoding {encoding!r}. Try utf-8 or cp1252.") from None
-    # A table pasted from a chat comes in a Markdown fence. Line numbers stay as they were.
-    if (fence := re.match(r"```\w*(?=[\r\n])", text)) and text.rstrip().endswith("```"):
-        return text.rstrip()[fence.end() : -3]
-    return text
+        yield
+    finally:
+        csv.field_size_limit(before)
 
 
-def _encoding_of(data: bytes, source: str) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    start = data[:4096]
-    if start.count(0) > len(start) // 8:
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    lenient = data.decode(errors="replace")
-    invalid = lenient.count("\ufffd") - data.count("\ufffd".encode())
-    # Mostly valid multi-byte text with a stray byte is damaged UTF-8, not a legacy encoding.
-    if not invalid or len(re.findall(r"[^\x00-\x7f\ufffd]", lenient)) >= invalid:
-        return "utf-8"
-    # Accents in Western text stand alone or in pairs; other scripts make long runs.
-    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data)))
-    if in_runs < 0.1 * len(re.findall(rb"[\x80-\xff]", data)):
-        log.warning("%s is not UTF-8; reading it as Windows-1252 (see task.encoding).", source)
-        return "cp1252"
-    guess = charset_normalizer.from_bytes(data).best()
-    raise JaxfidError(
-        f"{source} is neither Unicode nor Windows-1252. Save it as UTF-8, or name its encoding"
-        + (f", which may be task.encoding={guess.encoding}." if guess else " in task.encoding.")
-    )
+def _table(file: TextFile, records: Iterable[Record], wanted: Wanted) -> Table:
+    return table_of_grid(str(file.path), (record.cells for record in records), wanted)
 
 
-def grid_of(
-    text: str, source: str, delimiter: str | None, tabs: bool, wanted: Sequence[str]
-) -> list[list[str]]:
-    """The lines that are not blank. The delimiter is the one that reveals the wanted columns."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.CELL_CHARACTERS))
-    if declared := re.match(r'"?sep=(.)"?[ \t]*(\r\n|\r|\n)', text, re.IGNORECASE):
-        text, delimiter = "\n" + text[declared.end() :], delimiter or declared[1]
+def _vetted(file: TextFile, layout: _Layout, limit: int | None, doubts_count: bool) -> list[str]:
+    """Raises unless quotation marks can be read as quoting. Returns any notes."""
+    doubts = QuotingDoubts(str(file.path), layout.delimiter, layout.header, layout.spaced)
+    for count, record in enumerate(_records(file, layout, quoted=True), 1):
+        doubts.consider(record)
+        # Whether a TSV file quotes at all shows only in the whole of it.
+        if limit and count >= TOP + limit and not (layout.is_tsv and doubts.first_quoted):
+            break
+    return doubts.conclusion() if doubts_count else []
+
+
+def _is_even_unquoted(file: TextFile, layout: _Layout, wanted: Wanted) -> bool:
+    lines = (record.cells for record in _records(file, layout, quoted=False))
+    top = list(islice(lines, TOP))
+    start, _ = header_line(top, wanted.columns)
+    return len({*map(len, top[start:]), *map(len, lines)}) == 1
+
+
+def _layout_of(
+    file: TextFile, delimiter: str | None, quoted: bool, wanted: Sequence[str]
+) -> _Layout:
+    """The delimiter is the one that reveals the wanted columns."""
+    if declared := _DECLARED.match(next(file.lines())):
+        delimiter = delimiter or declared[1]
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
         raise JaxfidError(f"task.delimiter is {delimiter!r}; give one character, or `tab`.")
+    tabs = file.path.suffix.lower() != ".csv"
     choices = sorted(_DELIMITERS, key=lambda choice: not (tabs and choice == "\t"))
-    headers = {choice: _header(text, choice, wanted) for choice in delimiter or choices}
+    headers = {choice: _header(file, choice, quoted, wanted) for choice in delimiter or choices}
     best = max(headers, key=lambda choice: (headers[choice][0], len(headers[choice][1])))
     header = headers[best][1]
     # Under a header of one column, a comma is part of the text.
-    split_at = delimiter or (best if len(header) > 1 else _NO_DELIMITER)
-    # A space after every delimiter of the header marks a hand-typed file.
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    try:
-        return _lines(text, source, split_at, spaced, csv.QUOTE_MINIMAL)
-    except JaxfidError:
-        if best != "\t":
-            raise
-        # Plain TSV has no quoting, so a cell may start with a quotation mark.
-        grid = _lines(text, source, split_at, spaced, csv.QUOTE_NONE)
-        if len({len(line) for line in grid[header_line(grid, wanted)[0] :]}) > 1:
-            raise
-        return grid
+    return _Layout(delimiter or (best if len(header) > 1 else NO_DELIMITER), header, best == "\t")
 
 
-def _header(text: str, delimiter: str, wanted: Sequence[str]) -> tuple[int, list[str]]:
+def _header(
+    file: TextFile, delimiter: str, quoted: bool, wanted: Sequence[str]
+) -> tuple[int, list[str]]:
     """How many wanted columns the header names under this delimiter, and its cells."""
-    lines = csv.reader(io.StringIO(text[: 1 << 19], newline=""), delimiter=delimiter)
-    top = list(islice(filter(any, lines), 50))
+    lines = csv.reader(
+        # Under a wrong delimiter, a quotation mark could take in the whole file.
+        islice(_lines(file), 100 * TOP),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
+    top = list(islice(filter(any, lines), TOP))
     if not top:
         return 0, []
     start, found = header_line(top, wanted)
     return found, top[start if found else 0]
 
 
-def _lines(text: str, source: str, delimiter: str, spaced: bool, quoting: int) -> list[list[str]]:
+def _lines(file: TextFile) -> Iterator[str]:
+    lines = file.lines()
+    first = next(lines)
+    yield "\n" if _DECLARED.match(first) else first
+    yield from lines
+
+
+def _records(file: TextFile, layout: _Layout, quoted: bool) -> Iterator[Record]:
+    """Those that are not blank."""
+    taken: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for line in _lines(file):
+            taken.append(line)
+            yield line
+
     reader = csv.reader(
-        io.StringIO(text, newline=""),
-        delimiter=delimiter,
-        quoting=quoting,  # type: ignore[arg-type]
-        skipinitialspace=spaced,
+        lines(),
+        delimiter=layout.delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=layout.spaced,
         strict=True,
     )
-    grid, done = [], 0
+    done = 0
     try:
-        for line in reader:
+        for cells in reader:
+            if any(cell.strip(" \t\xa0\x1a") for cell in cells):
+                yield Record(done + 1, taken.copy(), cells)
             done = reader.line_num
-            if any(cell.strip(" \t\xa0\x1a") for cell in line):
-                grid.append(line)
-    except csv.Error as error:
-        cause = (
-            f"a cell is longer than the limit of {limits.CELL_CHARACTERS:,} characters; shorten it"
-            if "field limit" in str(error)
-            else 'a quoted cell does not end properly; write a quotation mark inside one as ""'
-        )
-        raise JaxfidError(f"Line {done + 1} of {source}: {cause}.") from None
-    return grid
+            taken.clear()
+    except csv.Error:
+        raise _BadQuoting(
+            f"Line {done + 1} of {file.path}: a quoted cell does not end properly. Write a "
+            'quotation mark inside one as "", or set task.quoting=none if the file quotes nothing.'
+        ) from None

@@ -1,149 +1,104 @@
-"""Where a task's rows come from: a file, the data folder or the Hugging Face hub."""
+"""A task's rows, from a file, from the Hugging Face hub or from the caller."""
 
 import json
-import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxfid.config import limits
+import pandas as pd
+
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import TaskSettings
-from jaxfid.data.files.cells import Numeral, Table, check_size, table_of, table_of_grid
-from jaxfid.data.files.delimited import decoded, grid_of
+from jaxfid.data.files.cells import check_size
+from jaxfid.data.files.delimited import delimited_table
+from jaxfid.data.files.grids import table_of_grid
+from jaxfid.data.files.json_rows import check_distinct, json_records
+from jaxfid.data.files.places import file_of
+from jaxfid.data.files.table import Table, Wanted, table_of
+from jaxfid.data.files.text import TextFile
 from jaxfid.data.files.workbooks import sheet_of
-from jaxfid.errors import JaxfidError, first_line, listed, unknown
+from jaxfid.errors import JaxfidError, first_line, unknown
 
-_SHIPPED = Path(__file__).resolve().parent.parent / "shipped"
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+_BATCH = 1024
 
 
-def read_rows(task: TaskSettings, wanted: Sequence[str]) -> Table:
-    """The task's rows. `wanted` names the columns in use, which locates a file's header."""
-    path = task.path or _local_copy(task)
-    if path:
+def read_rows(task: TaskSettings, wanted: Wanted, presets: Presets) -> Table:
+    if path := file_of(task, presets):
         try:
-            # Unlike Path's method, this leaves an unknown ~user as it is.
-            return _read_file(Path(os.path.expanduser(path)), task, wanted)  # noqa: PTH111
+            return _read_file(Path(path), task, wanted)
         except OSError as error:
             raise JaxfidError(f"Cannot read {path}: {error.strerror or error}.") from None
     if not task.dataset:
         raise JaxfidError(f"The task {task.name!r} has no rows: set task.path or task.dataset.")
-    return _read_hub(task)
+    return _read_hub(task, wanted)
 
 
-def _local_copy(task: TaskSettings) -> Path | None:
-    """`<task>.jsonl` stands for a preset's own split, and not for one chosen in its place."""
-    presets = Presets()
-    if task.name in presets.files("task"):
-        own = presets.task(task.name)
-        if (own.dataset, own.subset, own.split) != (task.dataset, task.subset, task.split):
-            return None
-    folders = filter(None, [os.environ.get("JAXFID_DATA"), _SHIPPED])
-    paths = (Path(str(folder)).expanduser() / f"{task.name}.jsonl" for folder in folders)
-    return None if task.name == "custom" else next(filter(os.path.isfile, paths), None)
+def given_rows(rows: Iterable[Any], wanted: Wanted) -> Table:
+    """A DataFrame, a `datasets.Dataset`, or any texts or mappings."""
+    source = "the data"
+    if hasattr(rows, "features") and hasattr(type(rows), "select_columns"):
+        return _dataset_table(source, rows, wanted)
+    if not isinstance(rows, pd.DataFrame):
+        return table_of(source, rows, wanted)
+    if len(twice := rows.columns[rows.columns.duplicated()]):
+        raise JaxfidError(f"The DataFrame has two columns named {twice[0]!r}. Rename one.")
+    # Unlike to_dict, this keeps a float32 as such, and so its short spelling.
+    columns = {name: iter(rows[name].array) for name in wanted.among(rows.columns)}
+    records = ({name: next(cells) for name, cells in columns.items()} for _ in range(len(rows)))
+    return table_of(source, records, wanted, list(map(str, rows.columns)))
 
 
-def _read_file(path: Path, task: TaskSettings, wanted: Sequence[str]) -> Table:
+def _read_file(path: Path, task: TaskSettings, wanted: Wanted) -> Table:
     if not path.is_file():
         raise JaxfidError(
             f"There is no file {path}. Check task.path; a hub data set goes in task.dataset."
         )
-    check_size(path, path.stat().st_size)
     suffix = path.suffix.lower()
-    if suffix in _WORKBOOKS:
-        return table_of_grid(str(path), sheet_of(path, task.sheet, wanted), wanted)
     if suffix == ".parquet":
-        return table_of(str(path), _parquet(path))
+        return _read_parquet(path, wanted)
+    check_size(path, path.stat().st_size)
+    if suffix in _WORKBOOKS:
+        return table_of_grid(str(path), sheet_of(path, task.sheet, wanted.columns), wanted)
     if suffix not in _JSON + _DELIMITED:
         raise unknown("file type", suffix, [*_DELIMITED, *_WORKBOOKS, *_JSON, ".parquet"])
-    data = path.read_bytes()
-    if data.startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-        raise JaxfidError(f"{path} is a workbook or an archive, not text. Correct its ending.")
-    text = decoded(data, str(path), task.encoding)
+    file = TextFile(path, task.encoding)
     if suffix in _JSON:
-        return table_of(str(path), _json_records(text, path))
-    grid = grid_of(text, str(path), task.delimiter, suffix != ".csv", wanted)
-    return table_of_grid(str(path), grid, wanted)
+        return table_of(str(path), json_records(file), wanted)
+    return delimited_table(file, task.delimiter, task.quoting, wanted)
 
 
-def _check_distinct(names: Sequence[str], path: Path) -> None:
-    if len(set(names)) < len(names):
-        twice = Counter(names).most_common(1)[0][0]
-        raise JaxfidError(f"{path} has two fields named {twice!r} in one row. Rename one.")
-
-
-def _json_values(text: str, path: Path) -> Iterator[Any]:
-    def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        _check_distinct([name for name, _ in pairs], path)
-        return dict(pairs)
-
-    # Numbers stay as written: 1.50 is not 1.5 in a prompt.
-    decoder = json.JSONDecoder(
-        parse_float=Numeral, parse_int=Numeral, strict=False, object_pairs_hook=fields
-    )
-    position = 0
-    while True:
-        while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
-            position += 1
-        if position == len(text):
-            return
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise JaxfidError(
-                f"Line {error.lineno} of {path} is not valid JSON: {error.msg} "
-                f"(column {error.colno}). Mend or remove it."
-            ) from None
-        except RecursionError:
-            raise JaxfidError(
-                f"{path} is nested more than {limits.NESTING} deep. Flatten it."
-            ) from None
-        yield value
-
-
-def _json_records(text: str, path: Path) -> list[Any]:
-    values = list(_json_values(text, path))
-    if len(values) != 1:
-        return values
-    (whole,) = values
-    if isinstance(whole, list):
-        return whole
-    if isinstance(whole, dict) and path.suffix.lower() == ".json":
-        tables = [
-            key
-            for key, value in whole.items()
-            if isinstance(value, list) and value and isinstance(value[0], dict)
-        ]
-        if len(tables) == 1:
-            return whole[tables[0]]
-        if tables or all(isinstance(value, list | dict) for value in whole.values()):
-            raise JaxfidError(
-                f"{path} is an object with the keys {listed(list(whole))}. Save the rows as one "
-                'list of objects (in pandas, orient="records").'
-            )
-    return values
-
-
-def _parquet(path: Path) -> list[Any]:
+def _read_parquet(path: Path, wanted: Wanted) -> Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path) as file:
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_size(path, sum(group.total_byte_size for group in groups))
-            _check_distinct(file.schema_arrow.names, path)
-            return file.read().to_pylist()
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            schema = file.schema_arrow
+            check_distinct(schema.names, path)
+            records = _parquet_records(file, path, wanted)
+            table = table_of(str(path), records, wanted, schema.names)
+            described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise JaxfidError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
+    match described:
+        case {"info": {"features": features}}:
+            return replace(table, classes=dict(_classes(features)))
+    return table
 
 
-def _read_hub(task: TaskSettings) -> Table:
+def _parquet_records(file: Any, path: Path, wanted: Wanted) -> Iterator[dict[str, Any]]:
+    columns, size = wanted.among(file.schema_arrow.names), 0
+    for batch in file.iter_batches(min(wanted.limit or _BATCH, _BATCH), columns=columns):
+        size += batch.nbytes
+        check_size(path, size)
+        yield from batch.to_pylist()
+
+
+def _read_hub(task: TaskSettings, wanted: Wanted) -> Table:
     import datasets
 
     try:
@@ -152,6 +107,26 @@ def _read_hub(task: TaskSettings) -> Table:
         raise JaxfidError(
             f"Cannot load the split {task.split!r} of {task.dataset} from the hub: "
             f"{first_line(error)} Check task.dataset, task.subset and task.split. Without a "
-            f"network, set task.path, or JAXFID_DATA to a folder that holds {task.name}.jsonl."
+            "network, set task.path; for a preset's own split, JAXFID_DATA may name a folder that "
+            f"holds {task.name}.jsonl."
         ) from None
-    return table_of(str(task.dataset), islice(rows, task.limit))
+    return _dataset_table(str(task.dataset), rows, wanted)
+
+
+def _dataset_table(source: str, rows: Any, wanted: Wanted) -> Table:
+    if not rows.features:  # A stream may not know its columns.
+        return table_of(source, rows, wanted)
+    header = list(rows.features)
+    used = wanted.among(header) or header[:1]
+    table = table_of(source, rows.select_columns(used), wanted, header)
+    return replace(table, classes=dict(_classes(rows.features.to_dict())))
+
+
+def _classes(feature: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
+    """The names of each ClassLabel column, from features as `datasets` saves them."""
+    match feature:
+        case {"_type": "ClassLabel", "names": [*names]}:
+            yield ".".join(path), list(map(str, names))
+        case Mapping():
+            for name, inner in feature.items():
+                yield from _classes(inner, (*path, name))

@@ -1,46 +1,54 @@
-"""Spreadsheets: which sheet holds the rows, and its cells as text."""
+"""Spreadsheets: which sheet holds the rows, and its lines."""
 
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from jaxfid.config import limits
-from jaxfid.data.files.cells import as_text, check_size, header_line
+from jaxfid.data.files.cells import as_text, check_size
+from jaxfid.data.files.grids import TOP, header_line
 from jaxfid.errors import JaxfidError, first_line, listed, unknown
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d{1,9})"[^<>/]*>(?!</)')
 
 
-def sheet_of(path: Path, name: str | None, wanted: Sequence[str]) -> list[list[str]]:
+def sheet_of(path: Path, name: str | None, wanted: Sequence[str]) -> Iterator[list[Any]]:
     """The lines of the named sheet, or else of the only one that has the wanted columns."""
     if not path.stat().st_size:
-        return []
+        return iter(())
     try:
         _check_extent(path)
         with CalamineWorkbook.from_path(path) as book:
             if name is not None and name not in book.sheet_names:
                 raise unknown("sheet", name, book.sheet_names)
-            grids = {}
-            for title in [name] if name else book.sheet_names:
-                cells = book.get_sheet_by_name(title).to_python()
-                lines = ([as_text(cell) for cell in line] for line in cells)
-                if grid := [line for line in lines if any(cell.strip() for cell in line)]:
-                    grids[title] = grid
+            titles = [name] if name else book.sheet_names
+            sheets = {title: book.get_sheet_by_name(title) for title in titles}
     # zipfile raises RuntimeError for a password, and for a compression that it lacks.
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise JaxfidError(
             f"Cannot read {path} as a workbook: {first_line(error)}. Check its ending, or save "
             "it again without a password."
         ) from None
-    found = {title: header_line(grid, wanted)[1] for title, grid in grids.items()}
-    best = [title for title in grids if found[title] == max(found.values())]
+    found = {}
+    for title, sheet in sheets.items():
+        if top := [[as_text(cell) for cell in line] for line in islice(_lines(sheet), TOP)]:
+            found[title] = header_line(top, wanted)[1]
+    best = [title for title in found if found[title] == max(found.values())]
     if len(best) > 1 and found[best[0]]:
         raise JaxfidError(f"The sheets {listed(best)} of {path} all fit. Choose with task.sheet.")
-    return grids[best[0]] if best else []
+    return _lines(sheets[best[0]]) if best else iter(())
+
+
+def _lines(sheet: CalamineSheet) -> Iterator[list[Any]]:
+    """Those that are not blank. calamine cannot iterate over an empty sheet."""
+    lines = sheet.iter_rows() if sheet.height else ()
+    return (line for line in lines if any(as_text(cell).strip() for cell in line))
 
 
 def _check_extent(path: Path) -> None:

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxfid.config.presets import Presets
 from jaxfid.config.settings import SystemPromptSettings, TaskSettings
+from jaxfid.data.files.places import in_data_folder, preset_named
 from jaxfid.data.tasks import Task, load_task
 from jaxfid.errors import JaxfidError, listed
 
@@ -76,9 +78,9 @@ def _rows(task: TaskSettings, settings: SystemPromptSettings) -> Task:
             f"The task {task.name!r} has no development split apart from its test rows. Set "
             "system_prompts.dev_path to a file, or system_prompts.dev_split to a split on the hub."
         )
-    # The name finds `<task>_dev.jsonl` in the data folder, which stands for the usual split only.
     name = f"{task.name}_{settings.dev_split or 'dev'}"
-    own = replace(task, name=name, path=settings.dev_path, split=split, sheet=None, limit=None)
+    path = settings.dev_path or _local_copy(task, name, settings)
+    own = replace(task, name=name, path=path, split=split, sheet=None, limit=None)
     try:
         return load_task(own, columns=[settings.feedback] if settings.feedback else [])
     except JaxfidError as error:
@@ -86,3 +88,14 @@ def _rows(task: TaskSettings, settings: SystemPromptSettings) -> Task:
             f"Cannot read the development rows. {error} For these rows the settings are "
             "system_prompts.dev_path, dev_split and feedback (a column, or null)."
         ) from None
+
+
+def _local_copy(task: TaskSettings, name: str, settings: SystemPromptSettings) -> str | None:
+    """`<task>_dev.jsonl` belongs to the preset's own split, `<task>_<split>.jsonl` to its data."""
+    own = preset_named(task.name, Presets()) or task
+    same_data = (own.dataset, own.subset) == (task.dataset, task.subset)
+    return (
+        in_data_folder(name)
+        if same_data and (settings.dev_split or own.split == task.split)
+        else None
+    )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from jaxfid.config.settings import TaskSettings
+from jaxfid.data.files.places import file_of
 from jaxfid.data.plan import Plan, jobs_of
 from jaxfid.errors import JaxfidError
 from jaxfid.experiments.system_prompts.conditions import Conditions, assemble_conditions, plans_of
@@ -12,7 +14,9 @@ from jaxfid.experiments.system_prompts.findings import findings_of, summaries_of
 from jaxfid.experiments.system_prompts.prompts import SystemPrompts, as_yaml, read_prompts
 from jaxfid.experiments.system_prompts.search import optimise, reflector_of, source_of
 from jaxfid.records import Job
+from jaxfid.report.files import figure_files
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.unrecorded import FIGURES_OF_SYSTEM_PROMPTS
 from jaxfid.results import Results
 from jaxfid.study.study import Study
 from jaxfid.workspace import Workspace
@@ -39,8 +43,11 @@ class SystemPromptExperiment:
 
     def plans(self, baseline: Plan, out: OutputFolder | None) -> dict[str, Plan]:
         """One for each condition. Prompts that are not given are found, and saved at once."""
+        if out:
+            found = [] if self.settings.path else ["system_prompts.yaml", "optimisation.csv"]
+            out.reserve([*found, "conditions.parquet", *figure_files(FIGURES_OF_SYSTEM_PROMPTS)])
         if not self.settings.path:
-            self.prompts, trees = optimise(self.workspace, baseline.task.settings)
+            self.prompts, trees = optimise(self.workspace, self._located(baseline))
             if out:
                 out.write("system_prompts.yaml", as_yaml(self.prompts))
                 out.write_table("optimisation.csv", trees)
@@ -71,7 +78,7 @@ class SystemPromptExperiment:
             return jobs_of(plans_of(plan, prompts).values()), " ".join([covered, *prompts.notes])
         source_of(self.workspace)
         reflector, models = reflector_of(self.workspace).name, len(self.workspace.names)
-        held = len(load_development(plan.task.settings, settings).validation)
+        held = len(load_development(self._located(plan), settings).validation)
         searching = held + settings.steps * (2 * settings.minibatch + held)
         testing = len(plan.jobs) * (min(settings.candidates, settings.steps) + models)
         return plan.jobs, (
@@ -83,6 +90,11 @@ class SystemPromptExperiment:
             f"{settings.reflector_max_tokens:,} output tokens. Every API call counts against "
             "budget.max_calls and budget.max_usd."
         )
+
+    def _located(self, plan: Plan) -> TaskSettings:
+        """The task with its file named, so that the test rows are held out from that very file."""
+        task = plan.task.settings
+        return replace(task, path=file_of(task, self.workspace.presets))
 
     def _given(self) -> SystemPrompts:
         entries = self.workspace.entries

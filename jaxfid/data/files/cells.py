@@ -69,6 +69,8 @@ def as_json(value: Any, place: str, depth: int = 1) -> str:
 
 def as_text(value: Any) -> str:
     """A value as a spreadsheet would show it, with line ends as \\n."""
+    if type(value) is str and "\r" not in value:
+        return value
     if isinstance(value, np.datetime64):
         value = pd.Timestamp(value)
     if isinstance(value, np.generic):

@@ -63,15 +63,20 @@ def _records(
 ) -> Iterator[dict[str, Any]]:
     places = {name: header.index(name) for name in wanted.among(header)}
     for row, line in enumerate(lines):
-        same = (str(cell).strip() == name for cell, name in zip(line, header, strict=True))
-        if len(line) == len(header) > 1 and all(same):
+        if _repeats(header, line):
             raise JaxfidError(
                 f"{source} repeats its header after data row {row - 1}. Remove that line."
             )
-        if any(str(cell).strip() for cell in line[len(header) :]):
+        if len(line) > len(header) and any(str(cell).strip() for cell in line[len(header) :]):
             raise JaxfidError(
                 f"Data row {row} of {source} has {len(line)} cells under {len(header)} headers: "
                 f"{str(line[0])[:40]!r}. Quote cells that hold the delimiter, or set "
                 "task.delimiter."
             )
         yield {name: line[place] for name, place in places.items() if place < len(line)}
+
+
+def _repeats(header: list[str], line: Sequence[Any]) -> bool:
+    if len(header) < 2 or str(line[0]).strip() != header[0]:
+        return False
+    return [str(cell).strip() for cell in line] == header

@@ -100,7 +100,11 @@ class _Reader:
                 if not (is_cut_off and self._read_on()):
                     raise self.invalid(error.msg, error.pos) from None
             except RecursionError:
-                self.text = self.text[: self.position] + _shallow(self.text[self.position :])
+                unparsed = self.text[self.position :]
+                if (shallow := _shallow(unparsed)) != unparsed:
+                    self.text = self.text[: self.position] + shallow
+                elif not self._read_on():
+                    raise self.invalid("A list or an object does not end", self.position) from None
 
     def invalid(self, cause: str, position: int) -> JaxfidError:
         line = self.lines_done + self.text.count("\n", 0, position) + 1
@@ -145,4 +149,4 @@ def _shallow(text: str) -> str:
                 pieces.append(re.sub(r"[^\n]", " ", text[done : token.start()]))
                 done = token.start()
             depth -= 1
-    return "".join(pieces) + (text[done:] if depth < deepest else "")
+    return "".join(pieces) + text[done:]

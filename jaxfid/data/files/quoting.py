@@ -32,7 +32,7 @@ class QuotingDoubts:
         self._spanning: list[int] = []
 
     def consider(self, record: Record) -> None:
-        if self._cause or not any('"' in line for line in record.lines):
+        if self._cause or '"' not in record.lines[0]:
             return
         lines = [line.rstrip("\r\n") for line in record.lines if line.strip()]
         if len(lines) > 1:
@@ -45,8 +45,7 @@ class QuotingDoubts:
                 )
         elif len(record.cells) < self.width and self._fits(lines[0]):
             self._cause = f"the quotation marks in line {record.number} either join cells or not"
-        unquoted = lines[0].split(self.delimiter)
-        if unquoted != record.cells:
+        if lines[0].split(self.delimiter) != record.cells:
             self.first_quoted = self.first_quoted or record.number
         elif len(lines) == 1:
             self._first_bare = self._first_bare or record.number

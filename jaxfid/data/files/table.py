@@ -22,8 +22,12 @@ class Wanted:
     def names(self) -> set[str]:
         return {normalised(name) for name in self.columns}
 
+    @cached_property
+    def _parents(self) -> set[str]:
+        return {name[:at] for name in self.names for at, mark in enumerate(name) if mark == "."}
+
     def reaches_into(self, column: str) -> bool:
-        return any(name.startswith(f"{normalised(column)}.") for name in self.names)
+        return normalised(column) in self._parents
 
     def among(self, columns: Iterable[Any]) -> list[Any]:
         """The columns of a source that must be read."""
@@ -78,10 +82,12 @@ def table_of(
             record = {"text": record}
         if not isinstance(record, Mapping):
             raise JaxfidError(f"{place} is not an object with named fields, nor text.")
-        fields = list(_fields(record, wanted))
-        columns |= dict.fromkeys(name for name, _ in fields)
-        used = [(name, value) for name, value in fields if normalised(name) in wanted.names]
-        unseen -= {normalised(name) for name, _ in used}
+        used = []
+        for name, value in _fields(record, wanted):
+            columns[name] = None
+            if (plain := normalised(name)) in wanted.names:
+                used.append((name, value))
+                unseen.discard(plain)
         if len(rows) != wanted.limit:
             rows.append(_row(used, place))
         # A field that most rows leave out may first appear past the limit.
@@ -97,11 +103,13 @@ def _fields(value: Any, wanted: Wanted, prefix: str = "") -> Iterator[tuple[str,
     for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
         name = f"{prefix}{key}"
         yield name, item
-        if _is_nested(item) and wanted.reaches_into(name):
+        if wanted.reaches_into(name) and _is_nested(item):
             yield from _fields(item, wanted, f"{name}.")
 
 
 def _is_nested(value: Any) -> bool:
+    if isinstance(value, str):
+        return False
     if isinstance(value, np.ndarray):
         return value.ndim > 0
     return isinstance(value, Mapping | list | tuple)

@@ -30,6 +30,7 @@ _ENCLOSED = re.compile(
 )
 _AFTER_SMILEY = re.compile(r"(?<!\S)[:;=]['-]?(?:[()]++|[DPp/|])\s++(?=(\w))")
 _AFTER_EMOJI = re.compile(rf"[\U0001f300-\U0001faff\u2600-\u27bf]\ufe0f?\s++(?={OPENING_WORD})")
+_AFTER_SPEECH = re.compile(r"(?:and|but|or|as|to|in|which|when|said|says|s?he)\b")
 _NUMBER_ALONE = re.compile(r"\s*+(?:\d{1,2}|[A-Za-z])\.\s*")
 _OPTION = re.compile(r"(?<!\S)\(?([A-H])[.)] ++(?![A-Z]\.)")
 
@@ -89,9 +90,7 @@ def _punctuated_ends(text: str, bare: str, language: str) -> Iterator[int]:
         if not stop or following == len(text):
             continue
         cut = next((at for at in range(stop, following) if _opens(text, at)), following)
-        if text[stop:cut].strip() and _runs_on(
-            text[stop - 1], text[cut:following], text[following]
-        ):
+        if text[stop:cut].strip() and _runs_on(text, stop, cut, following):
             continue
         last = bisect_left(enclosed, stop, key=re.Match.start) - 1
         is_inside = last >= 0 and following < enclosed[last].end()
@@ -107,11 +106,14 @@ def _opens(text: str, at: int) -> bool:
     return space_before if space_before != space_after else text[at] in _OPENERS
 
 
-def _runs_on(stop: str, openers: str, following: str) -> bool:
+def _runs_on(text: str, stop: int, cut: int, following: int) -> bool:
     """After a closing mark, as in `"Why?" he asked` and `"Help!" (1965)`."""
-    if not following.isalnum():
-        return following in ",;:.!?，、。"
-    return stop != "." and (following.islower() or following.isdigit() or "(" in openers)
+    initial = text[following]
+    if not initial.isalnum():
+        return initial in ",;:.!?，、。"
+    if text[stop - 1] == ".":
+        return bool(_AFTER_SPEECH.match(text, following))
+    return initial.islower() or initial.isdigit() or "(" in text[cut:following]
 
 
 def _is_aside(enclosed: re.Match[str], stop: int, following: int) -> bool:
@@ -122,8 +124,10 @@ def _is_aside(enclosed: re.Match[str], stop: int, following: int) -> bool:
     if inner.endswith(tuple(_STOPS)):
         return False
     if enclosed[0].startswith(("(", "[")):
-        clause = re.split("[,;]", text[enclosed.start() : stop])[-1]
-        return len(clause.split()) < 3 or not text[following].isupper()
+        clause = re.split("[,;:]", text[enclosed.start() : stop])[-1].split()
+        if len(clause) < 2 or not text[following].isalpha():
+            return True
+        return text[following].islower() and len(clause[-1]) <= len("abc.")
     is_title = all(word[0].isupper() for word in inner.split() if len(word) > 3)
     return is_title and text[stop - 1] != "."
 

@@ -60,6 +60,8 @@ SPLIT = {
     "comparisons": "We need x < 3. ¦That holds. ¦Also y > 2.",
     "stop after a bracket": "It weighs a pound (454 g). ¦Buy it.",
     "speech": '"Why now?" she asked. ¦"Help!" (1965) was on.',
+    "speech with a stop": 'He said "I am done. ¦Really." and left.',
+    "brackets in lower case": "Note: (damp room. ¦rude staff. ¦never again)",
     "title": 'We saw "Mamma Mia! Here We Go Again" twice.',
     "aside": "The town (Russian: Omsk, translit. Omsk) is large.",
     "abbreviations": 'He said "Dr. Ruiz of the U.S. Navy paid 3.5 m, e.g. for fuel." ¦Fine.',

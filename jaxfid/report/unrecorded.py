@@ -79,7 +79,7 @@ def _of_a_run(folder: Path) -> Iterator[Path]:
 
 def _manifest(path: Path) -> dict[str, Any]:
     """Empty unless the file is jaxfid's."""
-    content = read_json(path) if path.is_file() else None
+    content: Any = read_json(path) if path.is_file() else None
     match content:
         case {"versions": {"jaxfid": _}, "config": dict()}:
             return dict(content)

@@ -114,7 +114,7 @@ def _read_hub(task: TaskSettings, wanted: Wanted) -> Table:
 
 
 def _dataset_table(source: str, rows: Any, wanted: Wanted) -> Table:
-    if not rows.features:  # A stream may not know its columns.
+    if not getattr(rows, "features", None):  # A stream may not know its columns.
         return table_of(source, rows, wanted)
     header = list(rows.features)
     used = wanted.among(header) or header[:1]

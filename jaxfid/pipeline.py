@@ -157,7 +157,7 @@ class Pipeline:
                 return None
             if reason:
                 raise JaxfidError(f"Cannot compare new scores with the released ones: {reason}.")
-        loaded = load_task(task, self.records, self.settings.audit.by)
+        loaded = load_task(task, self.records, self.settings.audit.by, self.workspace.presets)
         return make_plan(loaded, ablation, self.segmenter, self.intervention)
 
     def _as_stored(self, work: Work) -> Work:

@@ -44,7 +44,12 @@ def _copies(scorer: LocalScorer, name: str) -> dict[str, Path]:
 
 def _convert(scorer: LocalScorer, out: OutputFolder, name: str) -> None:
     scorer.geometry()
-    marker = {"source": scorer.model.id, "weights": scorer.weights_hash, "dtype": scorer.dtype}
+    marker: dict[str, object] = {
+        "source": scorer.model.id,
+        "weights": scorer.weights_hash,
+        "dtype": scorer.dtype,
+    }
+    marker |= {"tied": scorer.config.tied}
     weights = read_weights(scorer.checkpoint, scorer.config, scorer.dtype, scorer.mesh)
     # The marker goes first and comes back last, so that half a conversion never loads.
     out.remove(lambda old: old == f"{name}/{ORBAX_MARKER}")

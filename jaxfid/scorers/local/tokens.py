@@ -114,7 +114,7 @@ class PromptEncoder:
             rendered = self._aliased(rendered, aliases)
         encoding = backend.encode(rendered.text, add_special_tokens=False)
         tokens = np.array([real_ids.get(token, token) for token in encoding.ids], np.int32)
-        return Encoded(tokens, np.array(encoding.offsets).reshape(-1, 2), rendered.messages)
+        return Encoded(tokens, np.array(encoding.offsets, int).reshape(-1, 2), rendered.messages)
 
     @cached_property
     def _guarded(self) -> tuple[Any, dict[str, str], dict[int, int]]:

@@ -12,7 +12,6 @@ from jaxfid.auditing.verdict import Verdict, judge
 from jaxfid.config.settings import Settings
 from jaxfid.signals.outputs import REPEAT_LOG_PROBS
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.names import short_names
 from jaxfid.study.study import Study
 
 
@@ -53,6 +52,5 @@ def analyse(study: Study, analyses: Sequence[Analysis], settings: Settings) -> R
     if any(scores.has(REPEAT_LOG_PROBS) for scores in study.models.values()):
         analyses = chosen([*(analysis.name for analysis in analyses), "self_agreement"])
     audits = target in study.models and len(study.models) > 1
-    names = short_names(list(study.models))
-    verdict = judge(comparison, target, settings, names) if target and audits else None
+    verdict = judge(comparison, target, settings, study.names) if target and audits else None
     return Results(comparison, [analysis.run(comparison) for analysis in analyses], verdict)

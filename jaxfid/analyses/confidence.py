@@ -1,30 +1,36 @@
 """Fidelity in each quintile of confidence."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxfid.analyses.base import Analysis, Models, pairs_of
 from jaxfid.analyses.charts import Lines
-from jaxfid.metrics.agreement import agree
-from jaxfid.metrics.bootstrap import as_weights, mean_over
+from jaxfid.metrics.agreement import Series, agree_by_name
+from jaxfid.metrics.bootstrap import Agreement, as_weights
 from jaxfid.records import Metric, log_odds_of
 from jaxfid.signals.attention import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
-from jaxfid.study.fidelity import Comparison
+from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.scores import ModelScores
 
 BINS = 5
+_COLUMNS = ["by", "bin", "metric", "value", "prompts", "pairs", "lo", "hi", "n", "in_bin"]
 
 
 def confidence_of(scores: ModelScores, pairwise: bool) -> Float[np.ndarray, " prompts"]:
     """|log-odds|; the top label's lead among several; or a completion's log-probability.
 
-    Unlisted labels count at their bound, or the most confident prompts would be lost.
+    NaN where a label that it needs was not listed. That label's bound would not do: it can equal
+    the listed label, which would put the surest prompts among the least sure.
     """
-    totals = scores.prediction("bounded")
+    totals = scores.prediction()
     if pairwise:
-        return np.diff(np.sort(totals, axis=1)[:, -2:])[:, 0]
+        # NaN sorts last, and a label that missed the top K is not among the best two.
+        first, second = -np.sort(-totals, axis=1)[:, :2].T
+        return first - second
     return np.abs(log_odds_of(totals)) if totals.shape[1] > 1 else totals[:, 0]
 
 
@@ -43,18 +49,57 @@ def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
     # The mean is over the same models for every prompt; one with no scores at all is not one.
     scored = [values for values in each.values() if np.isfinite(values).any()]
     measures = {"mean": np.mean(scored or [*each.values()], axis=0)} | each
-    bins = pd.MultiIndex.from_product([measures, range(1, BINS + 1)], names=["by", "bin"])
     binned = {by: quantile_bins(values, BINS) for by, values in measures.items()}
-    # In place of a resample, each row of these weights picks out the prompts of one bin.
-    members = np.array([binned[by] == number for by, number in bins])
-    pickers, tables = as_weights(members), []
+    lines = []
     for metric in (PRED, ATTR, Metric(MEAN, MEAN)):
-        found = agree(comparison.sides(metric, pairs), comparison.prompt_of(metric), pickers)
-        figures = found.draws[found.headline]
-        counts = {"prompts": members.sum(1), "pairs": np.isfinite(figures).sum(0)}
-        columns = {"metric": metric.name, "value": mean_over(figures)} | counts
-        tables.append(pd.DataFrame(columns, bins))
-    return pd.concat(tables).reset_index()
+        sides = {name: comparison.series(name, metric) for name in models}
+        figures = pd.DataFrame(pairs, columns=["surrogate", "target"]).assign(metric=metric.name)
+        pools = comparison.pools(figures).to_numpy()
+        for by, bins in binned.items():
+            # Bin 0 holds the prompts of unknown confidence.
+            numbers = [*range(1, BINS + 1), *np.unique(bins[bins == 0])]
+            found = {n: _within(comparison, metric, sides, pairs, bins == n) for n in numbers}
+            for pool, chosen in _pooled(pools, [found[n] for n in range(1, BINS + 1)]).items():
+                for number, own in found.items():
+                    labels = {"by": by, "bin": number or None, "metric": pool or metric.name}
+                    lines.append(labels | _mean(own, chosen) | {"in_bin": (bins == number).sum()})
+    return pd.DataFrame(lines)[_COLUMNS].astype({"bin": "Int64"})
+
+
+def _within(
+    comparison: Comparison,
+    metric: Metric,
+    series: Mapping[str, Series],
+    pairs: list[Pair],
+    prompts: Bool[np.ndarray, " prompts"],
+) -> Agreement:
+    rows = prompts[comparison.prompt_of(metric)]
+    # There are many bins, so each takes only its own prompts' weights.
+    used, cluster = np.unique(comparison.cluster(metric)[rows], return_inverse=True)
+    weights = as_weights(np.asarray(comparison.study.weights).take(used, axis=1))
+    return agree_by_name({name: one[rows] for name, one in series.items()}, pairs, cluster, weights)
+
+
+def _pooled(
+    pools: np.ndarray, bins: list[Agreement]
+) -> dict[str | None, Bool[np.ndarray, " pairs"]]:
+    """Each pool's pairs that have a figure in every bin where any has, so that bins compare."""
+    defined = np.isfinite([found.value(found.headline) for found in bins])
+    chosen: dict[str | None, np.ndarray] = {}
+    for pool in dict.fromkeys(pools[defined.any(0)]):
+        own = defined & (pools == pool)
+        chosen[pool] = own[own.any(1)].all(0)
+    return chosen or {None: defined.any(0)}
+
+
+def _mean(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> dict[str, float]:
+    """The counts are those of the pair that has the fewest."""
+    mean = found.mean(chosen)
+    return mean | {
+        "prompts": min(found.prompts[chosen], default=0),
+        "n": min(found.n[chosen], default=0),
+        "pairs": chosen.sum() if np.isfinite(mean["value"]) else 0,
+    }
 
 
 ANALYSES = [
@@ -63,7 +108,9 @@ ANALYSES = [
         "Fidelity by confidence",
         (12,),
         "Prompts in five equal bins of |log-odds|, by the models' mean and by each model's own. "
-        "The value is the mean over pairs. A narrow bin lowers r² by itself.",
+        "The value is the mean over the same pairs in every bin, with its 95% interval. A prompt "
+        "with an unlisted label has no known confidence, and no bin; the table counts those. A "
+        "narrow bin lowers r² by itself.",
         confidence,
         Lines(
             panel="by",

@@ -7,7 +7,6 @@ from jaxtyping import Float
 from jaxfid.analyses.base import Analysis, Models, need_segments, pairs_of
 from jaxfid.analyses.charts import Lines
 from jaxfid.metrics.agreement import agree
-from jaxfid.metrics.bootstrap import Correction, interval, mean_over
 from jaxfid.signals.layers import LAYER_DELTA_NORM, LENS, RANDOM_LENS
 from jaxfid.signals.outputs import ATTR
 from jaxfid.study.fidelity import Comparison
@@ -37,18 +36,18 @@ def depth(comparison: Comparison, models: Models) -> pd.DataFrame:
     pairs, signals = pairs_of(models), {name: _signals(scores) for name, scores in models.items()}
     cluster, weights, lines = comparison.cluster(ATTR), comparison.study.weights, []
     for metric in signals[pairs[0][0]]:
+        curve = []
         for point in GRID:
             values = {name: list(at_depth(own[metric], point)) for name, own in signals.items()}
             sides = [two for s, t in pairs for two in zip(values[s], values[t], strict=True)]
-            found = agree(sides, cluster, weights)
-            draws = mean_over(found.draws["r2"])
-            if len(sides) == 1:
-                low, high = (end.item() for end in found.interval("r2"))
-            else:
-                low, high = interval(draws, found.prompts.max(), Correction.SHIFTED, (0, 1))
-            defined = np.isfinite(found.value("r2")).reshape(len(pairs), -1).any(1).sum()
-            figures = {"value": draws[0], "lo": low, "hi": high, "n": found.n.min()}
-            lines.append({"metric": metric, "depth": point, **figures, "pairs": defined})
+            curve.append(agree(sides, cluster, weights))
+        # A depth at which one of these has no figure has no mean, so all means are alike.
+        chosen = np.isfinite([found.value("r2") for found in curve]).any(0)
+        count = chosen.reshape(len(pairs), -1).any(1).sum()
+        for point, found in zip(GRID, curve, strict=True):
+            mean, n = found.mean(chosen), min(found.n[chosen], default=0)
+            used = count if np.isfinite(mean["value"]) else 0
+            lines.append({"metric": metric, "depth": point, **mean, "n": n, "pairs": used})
     return pd.DataFrame(lines)
 
 
@@ -57,8 +56,9 @@ ANALYSES = [
         "depth",
         "Fidelity at depth",
         (11, 3),
-        "F_mag and F_attr at 64 relative depths, averaged over pairs, with 95% intervals. The "
-        "control reads each model along 5 random directions instead of its readout direction.",
+        "F_mag and F_attr at 64 relative depths, averaged over the same pairs, with 95% "
+        "intervals. A depth at which a pair has no figure is left out. The control reads each "
+        "model along 5 random directions instead of its readout direction.",
         depth,
         Lines(x="depth", x_label="relative depth", series="metric", value_label="mean r²"),
         needs=LENS,

@@ -28,6 +28,7 @@ def groups_of(pair: Pair, infos: Mapping[str, ModelInfo]) -> list[str]:
 def groups(comparison: Comparison, models: Models) -> pd.DataFrame:
     infos = {name: scores.info for name, scores in models.items()}
     table = figures_of(comparison, comparison.metrics.values()).dropna(subset="value")
+    table = table.assign(metric=comparison.pools(table))
     pairs = zip(table["surrogate"], table["target"], strict=True)
     table = table.assign(group=[groups_of(pair, infos) for pair in pairs]).explode("group")
     summary = table.groupby(["metric", "group"], sort=False).agg(
@@ -48,7 +49,8 @@ ANALYSES = [
         "groups",
         "Fidelity by kind of pair",
         (5, 3),
-        "The median over pairs, with a line from the lowest pair to the highest.",
+        "The median over pairs, with a line from the lowest pair to the highest. Pairs that "
+        "share only part of the prompt are kept apart.",
         groups,
         Dots(
             panel="group",

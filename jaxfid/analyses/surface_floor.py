@@ -1,19 +1,18 @@
-"""What segment length and position achieve, beside what the models do."""
+"""What a fit with no model achieves, beside what the models do."""
 
 from itertools import product
 
-import numpy as np
 import pandas as pd
 
 from jaxfid.analyses.base import Analysis, Models, need_segments
 from jaxfid.analyses.charts import Dots
-from jaxfid.metrics.agreement import agree
+from jaxfid.metrics.agreement import present
 from jaxfid.records import Metric
 from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.signals.residual import DELTA_NORM
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.surface import surface_features, surface_fit
+from jaxfid.study.floor import Floor
 
 #: Each is set against the surface fit to the same target values.
 _METRICS = (
@@ -21,37 +20,58 @@ _METRICS = (
     Metric(MEAN, ATTRIBUTION),
     Metric(MEAN, ATTRIBUTION, signed=False),
 )
+#: Those that are shown by themselves too.
+_ALONE = ("length", "position", "being last")
+_BEST_FIT, _BEST_MODEL, _BEYOND = "best fit", "best other model", "that model beyond the fit"
+_COLUMNS = ["metric", "target", "predictor", "value", "lo", "hi", "n", "surrogate", "features"]
 
 
 def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_segments(comparison)
-    known = surface_features(comparison.study, ATTR)
-    sets = {name: {name: known[name]} for name in known if name != "role"}
-    if len(known) > 1:
-        sets[" + ".join(known)] = known
-    lines, sides = [], []
-    for metric, name in product(_METRICS, models):
-        if np.isfinite(target := comparison.series(name, metric)).any():
-            for predictor, features in sets.items():
-                lines.append({"metric": metric.name, "target": name, "predictor": predictor})
-                sides.append((surface_fit(features, target), target))
-    found = agree(sides, comparison.cluster(ATTR), comparison.study.weights)
-    table = pd.DataFrame(lines, columns=["metric", "target", "predictor"]).assign(**found.columns())
-    figures = comparison.headline.dropna(subset="value").sort_values("value")
+    floor, best = Floor(comparison, ATTR), _best_models(comparison)
+    surrogates = best.set_index(["metric", "target"])["surrogate"].to_dict()
+    lines, trials = [], []
+    for name, metric in product(models, _METRICS):
+        labels = {"metric": metric.name, "target": name}
+        surrogate = surrogates.get((metric.name, name))
+        target = comparison.series(name, metric)
+        other = comparison.series(surrogate, metric.same_level) if surrogate else target
+        # All of one target's dots rest on the same rows.
+        if not (rows := present(target) & present(other)).any():
+            continue
+        fits = {feature: floor.fit(target, rows, [feature]) for feature in _ALONE}
+        fits[_BEST_FIT] = floor.fit(target, rows)
+        for predictor, fit in fits.items():
+            if fit.features:
+                lines.append(labels | {"predictor": predictor})
+                trials.append(fit)
+        if surrogate and (features := fits[_BEST_FIT].features):
+            lines.append(labels | {"predictor": _BEYOND, "surrogate": surrogate})
+            trials.append(floor.removed(features, other, target, rows))
+    table = pd.DataFrame(lines).join(floor.figures(trials, comparison.study.weights))
+    table = pd.concat([table, best.assign(predictor=_BEST_MODEL)]).reindex(columns=_COLUMNS)
+    order = [*(metric.name for metric in _METRICS), *_ALONE, _BEST_FIT, _BEST_MODEL, _BEYOND]
+    return table.sort_values(["metric", "predictor"], key=lambda names: names.map(order.index))
+
+
+def _best_models(comparison: Comparison) -> pd.DataFrame:
+    """The line of the fidelity table that is highest for each metric and target."""
+    figures = comparison.headline.dropna(subset="value")
     figures = figures[figures["metric"].isin([metric.name for metric in _METRICS])]
-    best = figures.groupby(["metric", "target"]).tail(1)
-    best = best.assign(predictor="best other model")[[*table.columns, "surrogate"]]
-    return pd.concat([table, best]) if len(best) else table
+    # One that covers only part of the prompt stands in only where there is no other.
+    figures = figures.assign(whole=comparison.pools(figures) == figures["metric"])
+    return figures.sort_values(["whole", "value"]).groupby(["metric", "target"]).tail(1)
 
 
 ANALYSES = [
     Analysis(
         "baselines",
-        "Length and position alone",
+        "With no model at all",
         (5, 4),
-        "r² of a linear fit to each model's signal from the segment's length and position, beside "
-        "the best that another model achieves. Agreement near this floor says little about the "
-        "models: long segments draw more attention in all of them.",
+        "What a linear fit from a segment's length, place and words predicts of each model's "
+        "signal, on prompts that it was not fitted to. Beside it, the best that another model "
+        "achieves on the same segments, and what is left of that once the fit's features are "
+        "removed from both. Agreement near the best fit says little about the models.",
         baselines,
         Dots(panel="metric", category="target", series="predictor", value_label="r²"),
     )

@@ -4,17 +4,18 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.analyses.confidence import confidence_of, quantile_bins
-from jaxfid.auditing.decision import decide, signed_root
+from jaxfid.auditing.decision import decide
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 
 CONFIDENCE = "the target's confidence"
 THIRDS = ("lowest third", "middle third", "highest third")
+UNKNOWN = "unknown"
 _MOST_GROUPS = 12
 _COLUMNS = [
     *("by", "group", "candidate", "metric", "outcome"),
-    *("value", "lo", "hi", "r", "inverted", "n", "prompts"),
+    *("value", "lo", "hi", "r", "inverted", "n", "prompts", "in_group"),
 ]
 
 
@@ -32,8 +33,7 @@ def breakdown(comparison: Comparison, target: str, evidence: pd.DataFrame) -> pd
             swapped = (own["inverted"] & (own["statistic"] == "rv")).to_numpy()
             for group in groups.remove_unused_categories().categories:
                 found = comparison.agreement(metric, pairs, prompts=groups == group)
-                for at, root in enumerate(signed_root(found, swapped)):
-                    one = decide(root, found.prompts[at], bar)
+                for at, one in enumerate(decide(found, bar, swapped)):
                     lines.append(
                         {
                             "by": by,
@@ -41,13 +41,14 @@ def breakdown(comparison: Comparison, target: str, evidence: pd.DataFrame) -> pd
                             "candidate": pairs[at][0],
                             "metric": metric.name,
                             "outcome": one.outcome,
-                            "value": root[0] ** 2,
+                            "value": found.value(found.headline)[at],
                             "lo": one.lo,
                             "hi": one.hi,
                             "r": found.value("r")[at],
                             "inverted": one.inverted,
                             "n": found.n[at],
                             "prompts": found.prompts[at],
+                            "in_group": (groups == group).sum(),
                         }
                     )
     return pd.DataFrame(lines, columns=_COLUMNS)
@@ -55,7 +56,7 @@ def breakdown(comparison: Comparison, target: str, evidence: pd.DataFrame) -> pd
 
 def _groupings(study: Study, target: str) -> list[tuple[str, pd.Categorical]]:
     bins = quantile_bins(confidence_of(study.models[target], study.task.pairwise), 3)
-    thirds = pd.Categorical.from_codes(bins - 1, THIRDS)
+    thirds = pd.Categorical(np.array([UNKNOWN, *THIRDS])[bins], [*THIRDS, UNKNOWN])
     columns = [(str(name), _grouped(column)) for name, column in study.groups.items()]
     return [(CONFIDENCE, thirds), *columns]
 

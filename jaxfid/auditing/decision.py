@@ -1,17 +1,15 @@
-"""The decision rules, on bootstrap draws alone.
-
-They work on the signed root of the fidelity, which is negative for an inverted model.
-"""
+"""The decision rules, on bootstrap draws alone."""
 
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+import pandas as pd
+from jaxtyping import Bool, Float
 
-from jaxfid.metrics.bootstrap import Agreement, Correction, Draws, interval, squared
+from jaxfid.metrics.bootstrap import Agreement, Draws, fisher, widening
 
 Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
 
@@ -41,42 +39,37 @@ def signed_root(found: Agreement, swapped: Bool[np.ndarray, " pairs"] | bool = F
     return np.copysign(np.sqrt(found.draws["rv"]), sign)
 
 
-def _fisher(r: Draws) -> Draws:
-    return np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12))
-
-
-def _widening(prompts: int) -> float:
-    """Small samples miss the rare large disagreements, so their resamples vary too little."""
-    return 1 + 1 / math.sqrt(prompts)
-
-
-def _margins(z: Float[np.ndarray, " draws"], prompts: int) -> tuple[float, float]:
-    """How far the 95% interval reaches below and above the estimate."""
-    low, high = interval(z, prompts, Correction.WIDENED)
-    return (z[0] - low) * _widening(prompts), (high - z[0]) * _widening(prompts)
-
-
 def decide(
-    root: Float[np.ndarray, " draws"], prompts: int, bar: float, usable: float = 1
-) -> Decision:
-    """Qualifies or fails only where the whole 95% interval is on that side of the bar.
+    found: Agreement,
+    bar: float,
+    swapped: Bool[np.ndarray, " pairs"] | bool = False,
+    offered: int | None = None,
+) -> list[Decision]:
+    """Each pair's, by the figure's own interval.
 
-    `usable` is the share of new prompts that can be expected to give a value.
+    `offered` prompts were tried, which tells how many new ones would give a value.
     """
-    if not np.isfinite(root[0]):
+    figures = pd.DataFrame(found.columns()).assign(prompts=found.prompts)
+    r_low, r_high = found.interval("r")
+    figures = figures.assign(inverted=swapped | (r_high < 0), upright=r_low > 0)
+    figures["usable"] = found.prompts / offered if offered else 1
+    return [_decision(figure, bar) for figure in figures.itertuples()]
+
+
+def _decision(figure: Any, bar: float) -> Decision:
+    """Qualifies or fails only where the whole 95% interval is on that side of the bar."""
+    value, lo, hi = figure.value, figure.lo, figure.hi
+    prompts, usable = figure.prompts, figure.usable
+    if math.isnan(value):
         return Decision("not measured")
-    shortfall = math.ceil((FEWEST_PROMPTS - prompts) / usable)
-    if prompts < 3 or not np.isfinite(root[1:]).any():
-        return Decision("undecided", more_prompts=max(shortfall, 1))
-    z, threshold = _fisher(root), math.atanh(math.sqrt(bar))
-    below, above = _margins(z, prompts)
-    low, high = math.tanh(z[0] - below), math.tanh(z[0] + above)
-    lo, hi = map(float, squared(low, high))
     if prompts < FEWEST_PROMPTS:
-        return Decision("undecided", lo, hi, shortfall)
-    gap, margin = abs(z[0] - threshold), below if z[0] > threshold else above
-    if gap > margin:
-        return Decision("qualifies" if z[0] > threshold else "fails", lo, hi, None, high < 0)
+        return Decision("undecided", lo, hi, math.ceil((FEWEST_PROMPTS - prompts) / usable))
+    if figure.inverted or hi < bar:
+        return Decision("fails", lo, hi, None, figure.inverted)
+    if lo > bar and figure.upright:
+        return Decision("qualifies", lo, hi)
+    z, threshold, near_end = fisher(np.sqrt([value, bar, lo if value > bar else hi]))
+    gap, margin = abs(z - threshold), abs(z - near_end)
     # The margin shrinks with the root of the prompts. The gap is itself uncertain, so aiming
     # to settle it nine times in ten settles it about four times in five.
     factor = ((1 + _Z_POWER / _Z_LEVEL) * margin / max(gap, 1e-12)) ** 2
@@ -91,20 +84,20 @@ def _rounded_up(count: float) -> int:
     return math.ceil(count / step) * step
 
 
-def ranks(
+def surely_better(
     roots: Float[np.ndarray, "candidates rivals draws"], prompts: int
-) -> Int[np.ndarray, " candidates"]:
-    """1 plus the number of candidates that are surely better, so that ties share a rank.
+) -> Bool[np.ndarray, "candidates rivals"]:
+    """Whether each candidate is surely better than each rival.
 
     `roots[a, b]` is candidate a on the cases that it shares with b, or NaN if those are too few.
     Differences are paired by resample, and the 95% holds for all pairs at once.
     """
-    z = _fisher(roots)
+    z = np.asarray(fisher(roots))
     differences = z - z.swapaxes(0, 1)
     deviations = np.nan_to_num(differences[..., 1:] - differences[..., :1])
     errors = np.maximum(np.sqrt(np.square(deviations).mean(-1)), 1e-6)
     largest = np.abs(deviations / errors[..., None]).max((0, 1))
-    critical = max(np.quantile(largest, 0.95), _Z_LEVEL) * _widening(prompts)
+    critical = max(np.quantile(largest, 0.95), _Z_LEVEL) * widening(prompts)
     # Fisher's scale magnifies rounding near 1, where exact copies must still tie.
     apart = roots[..., 0] - roots[..., 0].T > 1e-6
-    return 1 + (apart & (differences[..., 0] / errors > critical)).sum(0)
+    return apart & (differences[..., 0] / errors > critical)

@@ -1,17 +1,14 @@
 """Each candidate's figures and outcome at each level."""
 
-from itertools import combinations
-
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS, Decision, decide, ranks, signed_root
+from jaxfid.auditing.decision import FEWEST_PROMPTS, decide, signed_root
 from jaxfid.auditing.floors import ceiling, floors
+from jaxfid.auditing.ranking import ranking
+from jaxfid.auditing.swaps import swaps_labels
 from jaxfid.config.settings import Settings
 from jaxfid.errors import unknown
-from jaxfid.metrics.agreement import agree, agree_by_name, present
-from jaxfid.metrics.bootstrap import Agreement, interval
 from jaxfid.records import Metric
 from jaxfid.signals import chosen, metrics_of
 from jaxfid.signals.outputs import ATTR, PRED
@@ -41,7 +38,7 @@ def evidence(comparison: Comparison, target: str, settings: Settings) -> pd.Data
     ]
     table = pd.concat(tables, ignore_index=True)
     table.insert(0, "level", table.pop("level"))
-    return table.astype({"rank": "Int64", "more_prompts": "Int64"})
+    return table.astype({"rank": "Int64", "more_prompts": "Int64", "shared_n": "Int64"})
 
 
 def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float) -> pd.DataFrame:
@@ -49,25 +46,22 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float
     found = comparison.agreement(metric, pairs)
     bounded = comparison.agreement(metric, pairs, "bounded")
     statistic, gains = found.headline, bounded.n > found.n
-    swapped = _swaps_labels(comparison, pairs, metric)
-    roots, offered = signed_root(found, swapped), len(np.unique(comparison.cluster(metric)))
-
-    def decisions(agreement: Agreement) -> list[Decision]:
-        each = zip(signed_root(agreement, swapped), agreement.prompts, strict=True)
-        return [decide(root, n, bar, n / max(offered, 1)) for root, n in each]
-
-    main, second = decisions(found), decisions(bounded)
-    measured, enough = np.isfinite(roots[:, 0]), found.prompts >= FEWEST_PROMPTS
-    rank = np.full(len(pairs), np.nan)
-    if len(ranked := np.flatnonzero(measured & enough)):
-        rank[ranked] = _ranks(comparison, [pairs[i] for i in ranked], metric, swapped[ranked])
+    swapped = swaps_labels(comparison, pairs, metric)
+    offered = len(np.unique(comparison.cluster(metric)))
+    main, second = (decide(one, bar, swapped, offered) for one in (found, bounded))
+    root = signed_root(found, swapped)[:, 0]
+    measured, enough = np.isfinite(root), found.prompts >= FEWEST_PROMPTS
+    ranked = [at for at in np.argsort(-root, kind="stable") if measured[at] and enough[at]]
+    ranks = ranking(comparison, [pairs[at] for at in ranked], metric, swapped[ranked])
+    ranks = ranks.set_axis(ranked).reindex(range(len(pairs)))
+    floor = floors(comparison, pairs, metric)
     mass = study.overview["label_mass"]
     table = pd.DataFrame(
         {
             "candidate": [candidate for candidate, _ in pairs],
             "open_weights": [study.models[candidate].info.open_weights for candidate, _ in pairs],
             "outcome": [decision.outcome for decision in main],
-            "rank": rank,
+            "rank": ranks["rank"],
             "metric": metric.name,
             "statistic": statistic,
             "bar": bar,
@@ -80,7 +74,7 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float
             "prompts": found.prompts,
             "more_prompts": [decision.more_prompts for decision in main],
             "same_label": [_same_label(study, p) if metric.per_prompt else np.nan for p in pairs],
-            **floors(comparison, pairs, metric),
+            **floor[["floor_shuffled", "floor_surface", "surface"]],
             **ceiling(comparison, target, metric),
             "coverage": np.where(measured, comparison.coverage(metric, pairs, found.n), np.nan),
             "bounded": np.where(gains, bounded.value(statistic), np.nan),
@@ -91,44 +85,11 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float
                 None if known else _why_not(comparison, metric, pair, n)
                 for known, pair, n in zip(measured, pairs, found.n, strict=True)
             ],
+            **floor[["beyond_floor", "beyond_floor_lo", "beyond_floor_hi"]],
+            **ranks.drop(columns="rank"),
         }
     )
-    return table.iloc[np.lexsort((-roots[:, 0], rank))]
-
-
-def _swaps_labels(
-    comparison: Comparison, pairs: list[Pair], metric: Metric
-) -> Bool[np.ndarray, " pairs"]:
-    """Whether the log-odds of some two labels are surely inverted, which RV cannot see."""
-    study, swapped = comparison.study, np.zeros(len(pairs), bool)
-    if study.task.pairwise and not metric.cross:
-        sides = comparison.sides(metric, pairs)
-        for a, b in combinations(range(len(study.task.labels)), 2):
-            contrasts = [(x[:, a] - x[:, b], y[:, a] - y[:, b]) for x, y in sides]
-            found = agree(contrasts, comparison.cluster(metric), study.weights)
-            swapped |= interval(found.draws["r"])[1] < 0
-    return swapped
-
-
-def _ranks(
-    comparison: Comparison, pairs: list[Pair], metric: Metric, swapped: Bool[np.ndarray, " pairs"]
-) -> Int[np.ndarray, " pairs"]:
-    """Each two are compared on the cases that both have, so that missing hard ones is no gain."""
-    sides, count = comparison.sides(metric, pairs), len(pairs)
-    # A candidate is named by its number, and by that of the rival whose gaps it takes on.
-    series = {("target", 0, 0): sides[0][1]}
-    shared = []
-    for own, (x, _) in enumerate(sides):
-        for rival, (other, _) in enumerate(sides):
-            lost = present(x) & ~present(other)
-            name = ("candidate", own, rival if lost.any() else own)
-            series[name] = x.copy()
-            series[name][lost] = np.nan
-            shared.append((name, ("target", 0, 0)))
-    found = agree_by_name(series, shared, comparison.cluster(metric), comparison.study.weights)
-    roots, enough = signed_root(found, swapped.repeat(count)), found.prompts >= FEWEST_PROMPTS
-    roots[~enough] = np.nan
-    return ranks(roots.reshape(count, count, -1), found.prompts[enough].min())
+    return table.iloc[np.lexsort((-root, table["rank"]))]
 
 
 def _same_label(study: Study, pair: Pair) -> float:

@@ -5,40 +5,40 @@ import pandas as pd
 
 from jaxfid.analyses.self_agreement import with_itself
 from jaxfid.auditing.decision import signed_root
-from jaxfid.metrics.agreement import agree
+from jaxfid.metrics.agreement import agree, present
 from jaxfid.metrics.bootstrap import as_weights
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison, Pair
-from jaxfid.study.surface import surface_features, surface_fit
+from jaxfid.study.floor import Floor
 
 _SHUFFLES = 40
 
 
 def floors(comparison: Comparison, pairs: list[Pair], metric: Metric) -> pd.DataFrame:
-    """What shuffling reaches one time in twenty, and what length and position alone reach."""
+    """On each pair's own rows: what shuffling reaches one time in twenty, the best fit with no
+    model, and the pair's figure without that fit's features."""
     study, cluster = comparison.study, comparison.cluster(metric)
-    generator = np.random.default_rng(study.bootstrap.seed)
-    features = surface_features(study, metric)
+    generator, floor = np.random.default_rng(study.bootstrap.seed), Floor(comparison, metric)
     estimate_only = as_weights(np.ones((1, study.cluster.max() + 1)))
-    lines = []
+    shuffled, fits, rests = [], [], []
     for x, y in comparison.sides(metric, pairs):
-        rows = np.isfinite(np.column_stack([x, y])).all(1)
-        y = np.array(y)
-        y[~rows] = np.nan
-        trials = [surface_fit(features, y)]
-        for _ in range(_SHUFFLES):
-            trials.append(np.array(x))
-            trials[-1][rows] = generator.permutation(x[rows])
-        found = agree([(trial, y) for trial in trials], cluster, estimate_only)
-        surface, *shuffled = found.value(found.headline)
-        lines.append(
-            {
-                "floor_shuffled": np.quantile(shuffled, 0.95),
-                "floor_surface": surface,
-                "surface": " and ".join(features) or None,
-            }
-        )
-    return pd.DataFrame(lines)
+        rows = present(x) & present(y)
+        trials = [(generator.permutation(x[rows]), y[rows]) for _ in range(_SHUFFLES)]
+        found = agree(trials, cluster[rows], estimate_only)
+        shuffled.append(np.quantile(found.value(found.headline), 0.95))
+        fits.append(floor.fit(y, rows))
+        rests.append(floor.removed(fits[-1].features, x, y, rows))
+    fitted, beyond = floor.figures(fits, estimate_only), floor.figures(rests, study.weights)
+    return pd.DataFrame(
+        {
+            "floor_shuffled": shuffled,
+            "floor_surface": fitted["value"],
+            "surface": fitted["features"],
+            "beyond_floor": beyond["value"],
+            "beyond_floor_lo": beyond["lo"],
+            "beyond_floor_hi": beyond["hi"],
+        }
+    )
 
 
 def ceiling(comparison: Comparison, target: str, metric: Metric) -> dict[str, float]:

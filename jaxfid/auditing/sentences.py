@@ -11,6 +11,7 @@ import pandas as pd
 from jaxfid.auditing.breakdown import CONFIDENCE, THIRDS
 from jaxfid.auditing.decision import FEWEST_PROMPTS, HOPELESS
 from jaxfid.errors import listed
+from jaxfid.metrics.digits import with_interval
 from jaxfid.signals.outputs import PRED
 
 QUESTIONS = {
@@ -26,6 +27,7 @@ _CLAIMS = {
 _LOW_MASS, _LOW_COVERAGE, _LOW_SAME_LABEL = 0.5, 0.95, 0.75
 #: An outcome that rests on fewer of the cases than this says so in the answer itself.
 _THIN_COVERAGE = 0.5
+_NOTABLE_FLOOR = 0.1
 
 
 def _joined(items: Sequence[str]) -> str:
@@ -42,9 +44,8 @@ def _verb(lines: pd.DataFrame, one: str, several: str) -> str:
     return f"{_names(lines)} {one if len(lines) == 1 else several}"
 
 
-def against(value: float, bar: float) -> str:
-    """With a third digit where two would not show its side of the bar."""
-    return format(value, ".3f" if f"{value:.2f}" == f"{bar:.2f}" else ".2f")
+def against(value: float, bar: float | None = None) -> str:
+    return with_interval(value, None, None, bar=bar)[0]
 
 
 def share(value: float) -> str:
@@ -81,6 +82,7 @@ def details(lines: pd.DataFrame, groups: pd.DataFrame, target: str) -> list[str]
     said = [
         *_standing(measured, target),
         *_undecided(measured[measured["outcome"] == "undecided"]),
+        *_floors(measured),
         *_reservations(measured, groups, target),
         *_gaps(measured),
     ]
@@ -97,22 +99,64 @@ def _standing(measured: pd.DataFrame, target: str) -> Iterator[str]:
         if len(leaders) > 1:
             yield f"{_names(leaders)} are tied for first place."
         lead = " is the best, and" if len(ranked) > 1 and len(leaders) == 1 else ""
-        span = f" (95% interval {against(best['lo'], bar)} to {against(best['hi'], bar)})"
-        yield (
-            f"{best['candidate']}{lead} has a fidelity of {against(best['value'], bar)}"
-            f"{span if pd.notna(best['lo']) else ''}, against a bar of {bar:g}."
-        )
+        value, lo, hi = with_interval(best["value"], best["lo"], best["hi"], bar=bar)
+        span = f" (95% interval {lo} to {hi})" if lo else ""
+        who = f"{best['candidate']}{lead}"
+        yield f"{who} has a fidelity of {value}{span}, against a bar of {bar:g}."
         if pd.notna(same := best["same_label"]):
             yield f"It prefers the same label as {target} on {share(same)} of the prompts."
+        yield from _outranked(ranked)
         opened = ranked[ranked["open_weights"] & ~ranked["inverted"]]
         if len(opened) and not leaders["open_weights"].any():
             first = opened[opened["rank"] == opened["rank"].min()]
             value = against(first["value"].max(), bar)
-            yield f"Of those known to be open, {_verb(first, 'leads', 'lead')}, at {value}."
+            yield (
+                f"Of those known to be open, {_verb(first, 'ranks', 'rank')} highest, "
+                f"with {'a fidelity of' if len(first) == 1 else 'up to'} {value}."
+            )
     elif not measured["inverted"].all():
         yield f"No candidate is seen to move with {target}."
     if len(inverted := measured[measured["inverted"]]):
         yield f"{_verb(inverted, 'moves', 'move')} opposite to {target}, which never qualifies."
+
+
+def _outranked(ranked: pd.DataFrame) -> Iterator[str]:
+    """Why a higher figure than the best's has a lower rank."""
+    higher = ranked[~ranked["inverted"] & (ranked["r"] > 0)].dropna(subset="rival")
+    higher = higher[higher["value"] > ranked["value"].head(1).max()]
+    if len(higher):
+        line = higher.loc[higher["value"].idxmax()]
+        yield (
+            f"Ranks compare each two candidates on the {_cases(line)} that both have: "
+            f"{line['candidate']} reaches {against(line['value'])} on its own {line['n']:,}, but "
+            f"on the {line['shared_n']:,} that it shares with {line['rival']} it has "
+            f"{against(line['shared_value'], line['rival_value'])} against "
+            f"{against(line['rival_value'], line['shared_value'])}."
+        )
+
+
+def _cases(line: pd.Series) -> str:
+    return "prompts" if line["metric"] == PRED.name else "edits"
+
+
+def _floors(measured: pd.DataFrame) -> Iterator[str]:
+    """For the best, and for any that qualifies without being clearly above its floor."""
+    best, passed = measured.iloc[0], measured[measured["outcome"] == "qualifies"]
+    trivial = passed[passed["lo"] <= passed["floor_surface"]]
+    line = trivial.loc[trivial["floor_surface"].idxmax()] if len(trivial) else best
+    if len(trivial) or line["floor_surface"] >= max(line["value"] / 2, _NOTABLE_FLOOR):
+        features = _joined(line["surface"].split(", "))
+        said = f"With no model at all, {features} alone can reach {against(line['floor_surface'])}"
+        if len(trivial):
+            said += f"; {_verb(trivial, 'is', 'are')} not clearly better than that"
+        yield f"{said}."
+        if pd.notna(line["beyond_floor"]):
+            yield f"With that removed, {line['candidate']} has {against(line['beyond_floor'])}."
+    if best["statistic"] == "rv" and best["floor_shuffled"] >= _NOTABLE_FLOOR:
+        yield (
+            "With so many labels for so few prompts, even shuffled values reach "
+            f"{against(best['floor_shuffled'])}; the lower end of the interval allows for that."
+        )
 
 
 def _undecided(lines: pd.DataFrame) -> Iterator[str]:
@@ -122,6 +166,9 @@ def _undecided(lines: pd.DataFrame) -> Iterator[str]:
             f"{_verb(few, 'has', 'have')} fewer: add at least {few['more_prompts'].max():,}."
         )
     for line in lines[lines["prompts"] >= FEWEST_PROMPTS].itertuples():
+        if line.lo > line.bar:
+            yield f"{line.candidate} is undecided: it is above the bar, but may be inverted."
+            continue
         need = (
             f"it is so near the bar that even {HOPELESS} times the prompts may not"
             if pd.isna(line.more_prompts)
@@ -136,12 +183,6 @@ def _reservations(measured: pd.DataFrame, groups: pd.DataFrame, target: str) -> 
         yield (
             f"Do not take answers from {_names(shifted)}: the leaning is alike, but the label "
             f"matches on as few as {share(shifted['same_label'].min())} of the prompts."
-        )
-    if len(trivial := passed[passed["lo"] <= passed["floor_surface"]]):
-        yield (
-            f"With no model at all, {best['surface']} alone can reach "
-            f"{trivial['floor_surface'].max():.2f}; {_verb(trivial, 'is', 'are')} not clearly "
-            "better than that."
         )
     own = groups[(groups["candidate"] == best["candidate"]) & (groups["outcome"] == "fails")]
     # The surer thirds can be so narrow that a low r² there says nothing of the candidate.
@@ -168,10 +209,9 @@ def _gaps(measured: pd.DataFrame) -> Iterator[str]:
     thin = measured[(measured["outcome"] == "qualifies") & (measured["coverage"] < _THIN_COVERAGE)]
     line = thin.loc[thin["coverage"].idxmin()] if len(thin) else best
     if line["coverage"] < _LOW_COVERAGE:
-        cases = "prompts" if line["metric"] == PRED.name else "edits"
         yield (
             f"The figure for {line['candidate']} rests on {share(line['coverage'])} of the "
-            f"{cases}; on the rest, a model gave no probability for some label."
+            f"{_cases(line)}; on the rest, a model gave no probability for some label."
         )
     second = measured["bounded_outcome"]
     if len(fragile := measured[second.notna() & (second != measured["outcome"])]):

@@ -61,7 +61,9 @@ class Verdict:
                     "answer": level.answer,
                     "details": level.details,
                     "candidates": json.loads(
-                        level.table.drop(columns="level").to_json(orient="records")
+                        level.table.drop(columns="level").to_json(
+                            orient="records", double_precision=15
+                        )
                     ),
                 }
                 for level in self.levels
@@ -83,7 +85,8 @@ def judge(
     shown = dict(names or {name: name for name in study.models})
 
     def renamed(lines: pd.DataFrame) -> pd.DataFrame:
-        return lines.assign(candidate=lines["candidate"].map(shown))
+        models = lines.columns.intersection(["candidate", "rival"])
+        return lines.assign(**{column: lines[column].map(shown) for column in models})
 
     levels = []
     for name, lines in table.groupby("level", sort=False):

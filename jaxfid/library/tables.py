@@ -9,6 +9,7 @@ from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation
 from jaxfid.report.formats import number
 from jaxfid.report.painting import painted
+from jaxfid.report.scripts import as_html, visible
 from jaxfid.study.study import Study
 
 
@@ -38,7 +39,7 @@ class Audit(Fidelity):
     summary: str
 
     def __repr__(self) -> str:
-        return self.summary
+        return visible(self.summary)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ class Explanation:
             else f"log-probability of “{self.prompt.completion}”"
         )
         caption = Markup("<p><b>{}</b>: {} {}. Blue text raises that, and orange lowers it.</p>")
-        page = caption.format(self.model, what, number(self.log_odds, "+.2f"))
+        page = caption.format(as_html(self.model), as_html(what), number(self.log_odds, "+.2f"))
         for role, text in self.prompt.messages:
             if text:
                 page += painted(text, segments[segments["role"] == role], scale, whole=True)

@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.metrics.bootstrap import Agreement, Weights, in_float64
-from jaxfid.metrics.moments import FEWEST_ROWS, scalar_draws, vector_draws
+from jaxfid.metrics.moments import FEWEST_ROWS, scalar_draws
 from jaxfid.metrics.ranks import dense_ranks, rank_terms
+from jaxfid.metrics.rv import rv_draws
 
 __all__ = ["FEWEST_ROWS", "Series", "agree", "agree_by_name", "present"]
 
@@ -49,7 +50,7 @@ def agree_by_name(
     known = {key: present(one) for key, one in series.items()}
     vectors = any(one.ndim > 1 for one in series.values())
     scalars = ["r2", "r", "spearman", "nrmse"] if spearman else ["r2", "r", "nrmse"]
-    names = ["rv", "r"] if vectors else scalars
+    names = ["rv", "r", "rv_unbiased"] if vectors else scalars
     draws = {name: np.full((len(pairs), len(weights)), np.nan) for name in names}
     n, prompts = np.zeros((2, len(pairs)), int)
 
@@ -64,15 +65,31 @@ def agree_by_name(
             uses.setdefault((y, x) if mirrored else (x, y), []).append((index, mirrored))
             in_use |= shared
     values = {key: series[key][in_use] for key in {key for two in uses for key in two}}
-    found = _each_pair(list(uses), values, cluster[in_use], weights, "spearman" in names)
+    if vectors:
+        found = _each_vector_pair(list(uses), values, cluster[in_use], weights)
+    else:
+        found = _each_scalar_pair(list(uses), values, cluster[in_use], weights, spearman)
     for own, places in zip(found, uses.values(), strict=True):
         for index, mirrored in places:
             for name in names:
                 draws[name][index] = own["nrmse_back" if mirrored and name == "nrmse" else name]
-    return Agreement(n, prompts, draws)
+    unbiased = draws.pop("rv_unbiased", None)
+    return Agreement(n, prompts, draws, unbiased)
 
 
-def _each_pair(
+def _each_vector_pair(
+    pairs: list[tuple[Name, Name]],
+    series: Mapping[Name, Series],
+    cluster: Int[np.ndarray, " rows"],
+    weights: Weights,
+) -> Iterator[dict[str, Float[np.ndarray, " draws"]]]:
+    known = {key: present(one) for key, one in series.items()}
+    for x, y in pairs:
+        rows = known[x] & known[y]
+        yield rv_draws(cluster[rows], np.asarray(weights), series[x][rows], series[y][rows])
+
+
+def _each_scalar_pair(
     pairs: list[tuple[Name, Name]],
     series: Mapping[Name, Series],
     cluster: Int[np.ndarray, " rows"],
@@ -84,7 +101,7 @@ def _each_pair(
     clusters = np.pad(cluster, (0, size - len(cluster)))
     for start in range(0, len(pairs), _BATCH):
         batch = pairs[start : start + _BATCH]
-        sides = np.full((2, _BATCH, size, *series[batch[0][0]].shape[1:]), np.nan)
+        sides = np.full((2, _BATCH, size), np.nan)
         ranks = np.zeros((_BATCH, 3, size)) if spearman else None
         for row, (x, y) in enumerate(batch):
             sides[:, row, : len(cluster)] = series[x], series[y]
@@ -92,9 +109,5 @@ def _each_pair(
                 shared = present(series[x]) & present(series[y])
                 ranks[row, :, : len(cluster)] = rank_terms(dense[x], dense[y], shared)
         with in_float64():
-            found = jax.device_get(
-                vector_draws(clusters, weights, *sides)
-                if sides.ndim > 3
-                else scalar_draws(clusters, weights, *sides, ranks)
-            )
+            found = jax.device_get(scalar_draws(clusters, weights, *sides, ranks))
         yield from ({name: all_[row] for name, all_ in found.items()} for row in range(len(batch)))

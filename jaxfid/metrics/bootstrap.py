@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 #: Row 0 gives the estimate, and each further row one resample.
@@ -55,7 +54,7 @@ class Correction(Enum):
     SHIFTED = 2
     #: A mean over figures that may all be zero. The interval still reaches above the estimate.
     CENTRED = 1
-    #: A decision, which must not fail a candidate on account of the correction.
+    #: One correlation, which must not fail a candidate on account of the correction.
     WIDENED = 0
 
 
@@ -86,6 +85,28 @@ def _percentiles(resampled: Draws) -> Float[np.ndarray, "2 *figures"]:
     if partial.any():
         bounds[:, partial] = np.nanpercentile(flat[partial], [2.5, 97.5], axis=-1)
     return bounds.reshape(2, *resampled.shape[:-1])
+
+
+def fisher(r: Float[np.ndarray, "*shape"] | float) -> Float[np.ndarray, "*shape"] | np.floating:
+    """The scale on which a correlation's error is about the same at every size."""
+    return np.arctanh(np.clip(r, -1 + 1e-12, 1 - 1e-12))
+
+
+def widening(prompts: ArrayLike) -> Bound:
+    """Small samples miss the rare large disagreements, so their resamples vary too little."""
+    return 1 + 1 / np.sqrt(np.maximum(prompts, 1))
+
+
+def correlation_interval(
+    r: Draws, prompts: ArrayLike, correction: Correction | None = Correction.WIDENED
+) -> tuple[Bound, Bound]:
+    """`interval` on Fisher's scale, widened. Every correlation and fidelity has this one."""
+    sign = np.where(r[..., 0] < 0, -1, 1)
+    z = fisher(r) * sign[..., None]
+    # Two prompts resample in too few ways.
+    ends = np.where(np.asarray(prompts) > 2, interval(z, prompts, correction), np.nan)
+    ends = np.sort(sign * np.tanh(z[..., 0] + (ends - z[..., 0]) * widening(prompts)), axis=0)
+    return np.minimum(ends[0], r[..., 0]), np.maximum(ends[1], r[..., 0])
 
 
 def squared(low: Bound | float, high: Bound | float) -> tuple[Bound, Bound]:
@@ -120,6 +141,8 @@ class Agreement:
     n: Int[np.ndarray, " pairs"]
     prompts: Int[np.ndarray, " pairs"]
     draws: dict[str, Draws]
+    #: RV without the part that any two models reach on few prompts with many labels.
+    rv_unbiased: Draws | None = None
 
     @property
     def headline(self) -> str:
@@ -128,12 +151,43 @@ class Agreement:
     def value(self, statistic: str) -> Float[np.ndarray, " pairs"]:
         return self.draws[statistic][:, 0]
 
-    def interval(self, statistic: str) -> tuple[Any, Any]:
+    def interval(
+        self, statistic: str
+    ) -> tuple[Float[np.ndarray, " pairs"], Float[np.ndarray, " pairs"]]:
         if statistic == "r2":
-            return squared(*self.interval("r"))
-        if statistic == "rv":
-            return interval(self.draws["rv"], self.prompts, Correction.SHIFTED, (0, 1))
-        return interval(self.draws[statistic], self.prompts)
+            ends = squared(*self.interval("r"))
+        elif statistic == "rv":
+            ends = self._rv_interval()
+        elif statistic == "r":
+            ends = correlation_interval(self.draws["r"], self.prompts)
+        else:
+            ends = interval(self.draws[statistic], self.prompts)
+        return np.asarray(ends[0]), np.asarray(ends[1])
+
+    def _rv_interval(self) -> tuple[Bound, Bound]:
+        """Around the unbiased RV, and stretched to hold the plain one."""
+        assert self.rv_unbiased is not None
+        value, roots = self.value("rv"), np.sqrt(np.maximum(self.rv_unbiased, 0))
+        low, high = squared(*correlation_interval(roots, self.prompts, None))
+        # So few prompts that resamples often have no figure say nothing of it.
+        vague = np.isnan(roots).mean(-1) > 0.025
+        low, high = np.where(vague, 0, low), np.where(vague, 1, high)
+        value = np.where(self.prompts > 2, value, np.nan)
+        return np.minimum(low, value), np.maximum(high, value)
+
+    def mean(self, chosen: Bool[np.ndarray, " pairs"]) -> dict[str, float]:
+        """The chosen pairs' mean headline, with its interval. NaN unless each has a figure."""
+        draws = self.draws[self.headline][chosen]
+        if not len(draws) or np.isnan(draws[:, 0]).any():
+            return dict.fromkeys(("value", "lo", "hi"), np.nan)
+        value, prompts = draws[:, 0].mean(), self.prompts[chosen].max()
+        if len(draws) == 1:
+            low, high = (end[chosen].item() for end in self.interval(self.headline))
+        elif self.rv_unbiased is None:
+            low, high = interval(mean_over(draws), prompts, Correction.SHIFTED, (0, 1))
+        else:
+            low, high = interval(mean_over(self.rv_unbiased[chosen]), prompts, limits=(0, 1))
+        return {"value": value, "lo": np.minimum(low, value), "hi": np.maximum(high, value)}
 
     def columns(self, statistic: str | None = None) -> dict[str, np.ndarray]:
         """A statistic as the columns of a table; by default, the headline."""

@@ -16,8 +16,9 @@ from jaxfid.auditing.verdict import Level, Verdict
 from jaxfid.records import Conversation
 from jaxfid.report import page
 from jaxfid.report.painting import painted
+from jaxfid.report.scripts import drawable
 from jaxfid.results import Results
-from jaxfid.study.names import short_names
+from jaxfid.study.names import shown_names
 from jaxfid.study.study import Study
 
 #: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
@@ -39,7 +40,7 @@ Pictures = Mapping[tuple[str, str], Picture]
 def page_of(
     results: Sequence[Results], pictures: Pictures, manifest: Mapping[str, Any]
 ) -> page.Page:
-    short = short_names(list({name: None for one in results for name in one.study.models}))
+    short = shown_names({n: s.info for one in results for n, s in one.study.models.items()})
     shown, room = {}, _PICTURE_BYTES
     for key, picture in pictures.items():
         room -= len(picture.png or b"")
@@ -94,6 +95,7 @@ def _task(result: Results, pictures: Pictures, short: Names, plugged_in: Names) 
             _figure(finding, pictures.get((study.task.name, finding.analysis.name)))
             for finding in result.findings
         ],
+        spelled={name: own for name, own in drawable(study.names.values()).items() if own != name},
         audit=_audit(verdict, study, short) if verdict else None,
     )
 
@@ -123,7 +125,7 @@ def _audit(verdict: Verdict, study: Study, short: Names) -> page.Audit:
             if own["value"].notna().any()
         }
         if candidates:
-            groups = list(table["group"].unique())
+            groups = table.groupby("group", sort=False)["in_group"].first().to_dict()
             groupings.append(page.Grouping(level_of[metric], by, groups, candidates))
     return page.Audit(
         target=short[verdict.target],
@@ -137,7 +139,7 @@ def _audit(verdict: Verdict, study: Study, short: Names) -> page.Audit:
 
 
 def _level(level: Level, short: Names) -> page.Level:
-    table = level.table.assign(candidate=level.table["candidate"].map(short))
+    table = level.table.assign(**{c: level.table[c].map(short) for c in ("candidate", "rival")})
     reasons = table.dropna(subset="reason").groupby("reason", sort=False)["candidate"]
     return page.Level(
         name=level.name,

@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Scatter
 from jaxfid.report import panels
 from jaxfid.report.layout import PAD, Page
 from jaxfid.report.lettering import LINE, SIZE, SMALL, height_of, width_of, wrapped
+from jaxfid.report.scripts import drawable
 
 _STYLE: Any = {
     "font.size": SIZE,
@@ -45,8 +45,7 @@ def render(
 ) -> dict[str, bytes]:
     """The figure as `png` and `pdf`. `names` shortens the models' names, and orders them."""
     files = {}
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with matplotlib.rc_context(_STYLE):
         figure = draw(table, chart, names, coverage)
         for ending, options in _FORMATS.items():
             sink = io.BytesIO()
@@ -60,7 +59,12 @@ def draw(
     table: pd.DataFrame, chart: Chart, names: Mapping[str, str], coverage: Coverage | None = None
 ) -> Figure:
     texts = table.select_dtypes(exclude="number").columns
-    table = table.assign(**{c: table[c].map(lambda x: names.get(x, x)) for c in texts})
+    cells = (cell for column in texts for cell in table[column].unique() if isinstance(cell, str))
+    # The models come first, so that each has the same spelling in every figure.
+    spelled = drawable(names.values())
+    names = {name: spelled[short] for name, short in names.items()}
+    written = drawable([*names.values(), *(cell for cell in cells if cell not in names)]) | names
+    table = table.assign(**{c: table[c].map(lambda x: written.get(x, x)) for c in texts})
     table, models = table.dropna(subset=chart.value), list(names.values())
     series = getattr(chart, "series", None)
     members = panels.ordered(table[series], models) if series else [None]

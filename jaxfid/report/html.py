@@ -3,23 +3,37 @@
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
-from jaxfid.auditing.sentences import against, share
-from jaxfid.report.formats import number
+from jaxfid.auditing.sentences import share
+from jaxfid.metrics.digits import with_interval
+from jaxfid.report.formats import fidelity, number
 from jaxfid.report.page import Page
+from jaxfid.report.scripts import as_html, visible
 
 
 def _share(value: float | None) -> str:
     return "–" if value is None else share(value)
 
 
+def _finished(value: object) -> object:
+    return as_html(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _plain(text: str) -> Markup:
+    """For places where a tag would be read as text."""
+    return Markup.escape(visible(text))
+
+
 def html_of(page: Page) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
+        finalize=_finished,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "against": against, "share": _share}
+    environment.filters |= {"number": number, "fidelity": fidelity, "share": _share}
+    environment.filters |= {"with_interval": with_interval, "plain": _plain}
     return environment.get_template("report.html").render(page=page)

@@ -45,6 +45,12 @@ class Candidate(GroupFigure):
     coverage: float | None
     bounded: float | None
     label_mass: float | None
+    beyond_floor: float | None
+    #: Whom it was ranked against, and both figures on the cases that the two share.
+    rival: str | None
+    shared_value: float | None
+    rival_value: float | None
+    shared_n: int | None
 
 
 @dataclass(frozen=True)
@@ -62,12 +68,25 @@ class Level:
     def has(self, column: str) -> bool:
         return any(getattr(line, column) is not None for line in self.candidates)
 
+    @property
+    def ranked_on_fewer(self) -> list[Candidate]:
+        """Those with a rival, if any two were ranked on fewer cases than one of them has."""
+        ranked = [line for line in self.candidates if line.rival is not None]
+        return ranked if any(line.shared_n != line.n for line in ranked) else []
+
+    @property
+    def features(self) -> list[str]:
+        """What the floors were fitted from."""
+        known = (line.surface.split(", ") for line in self.candidates if line.surface)
+        return list(dict.fromkeys(name for names in known for name in names))
+
 
 @dataclass(frozen=True)
 class Grouping:
     level: str
     by: str
-    groups: list[str]
+    #: The prompts in each group.
+    groups: dict[str, int]
     candidates: dict[str, list[GroupFigure]]
 
 
@@ -139,6 +158,8 @@ class Task:
     skipped: list[tuple[int, str]]
     pairs: list[PairFigure]
     figures: list[Figure]
+    #: How the figures spell the names that their font lacks.
+    spelled: dict[str, str]
     audit: Audit | None
 
 

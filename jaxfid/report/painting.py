@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup, escape
 
+from jaxfid.report.scripts import visible
+
 _FOR, _AGAINST = "0,114,178", "213,94,0"
 #: Of a longer message, an example shows this many characters around its strongest segment.
 _MOST_CHARACTERS = 6000
@@ -35,13 +37,15 @@ def painted(text: str, segments: pd.DataFrame, scale: float, whole: bool = False
             title = f"{value:+.3f}"
         else:
             style, title = "color:#888", "not measured"
-        span = Markup('<span style="{}" title="{}">{}</span>').format(style, title, text[start:end])
-        pieces += [escape(text[done:start]), span]
+        span = Markup('<span style="{}" title="{}">{}</span>').format(
+            style, title, visible(text[start:end])
+        )
+        pieces += [escape(visible(text[done:start])), span]
         done = end
-    pieces += [escape(text[done:last]), _omitted(len(text) - last)]
-    return Markup('<div style="white-space:pre-wrap;overflow-wrap:anywhere">{}</div>').format(
-        Markup().join(pieces)
-    )
+    pieces += [escape(visible(text[done:last])), _omitted(len(text) - last)]
+    # Each line runs in the direction of its own script.
+    style = "white-space:pre-wrap;overflow-wrap:anywhere;unicode-bidi:plaintext"
+    return Markup('<div style="{}">{}</div>').format(style, Markup().join(pieces))
 
 
 def _omitted(characters: int) -> Markup:

@@ -15,6 +15,7 @@ from matplotlib.colors import Normalize
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Scatter
+from jaxfid.metrics.digits import decimals
 from jaxfid.report.lettering import outline_of
 
 LOW_COVERAGE = 0.95
@@ -75,10 +76,10 @@ def heatmap(
     axes.pcolormesh(*edges, grid, cmap=scale.get_cmap(), vmin=low, vmax=high)
     light = scale.to_rgba(values)[:, :3] @ (0.3, 0.59, 0.11) > 0.5
     thin = table["coverage"] < LOW_COVERAGE if "coverage" in table else [False] * len(table)
-    texts = (
-        f"{value:.{2 if abs(value) < 10 else 0}f}{'*' if starred else ''}"
+    texts = [
+        f"{value:.{decimals(value) if abs(value) < 10 else 0}f}{'*' if starred else ''}"
         for value, starred in zip(values, thin, strict=True)
-    )
+    ]
     # Hundreds of numbers are drawn far faster as one collection of outlines than as text.
     numbers = PathCollection(
         [outline_of(text, 7.5) for text in texts],
@@ -91,7 +92,8 @@ def heatmap(
     axes.add_collection(numbers, autolim=False)
     axes.set_axis_off()
     axes.invert_yaxis()
-    width, height = max(0.38 * len(columns), 1.4), max(0.26 * len(rows), 0.9)
+    cell = max(0.38, 0.07 * max(map(len, texts)))
+    width, height = max(cell * len(columns), 1.4), max(0.26 * len(rows), 0.9)
     return Panel(axes, width, height, chart.column, chart.row, _texts(rows), _texts(columns))
 
 
@@ -113,7 +115,8 @@ def dots(axes: Axes, table: pd.DataFrame, chart: Dots, styles: Styles, order: li
 
 
 def lines(axes: Axes, table: pd.DataFrame, chart: Lines, styles: Styles) -> Panel:
-    for own, style in _series(table.sort_values(chart.x), chart.series, styles):
+    table = table.dropna(subset=chart.x).sort_values(chart.x)
+    for own, style in _series(table, chart.series, styles):
         x, y = own[chart.x].to_numpy(float), own[chart.value].to_numpy(float)
         every, steps = max(len(own) // 8, 1), "steps-mid" if chart.steps else "default"
         axes.plot(x, y, **style, markevery=every, markersize=3.5, linewidth=1.2, drawstyle=steps)

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 
 from jaxfid.errors import listed
-from jaxfid.report.formats import number
+from jaxfid.metrics.digits import with_interval
+from jaxfid.report.formats import fidelity, number
+from jaxfid.report.scripts import visible
 from jaxfid.results import Results, Summary
 from jaxfid.signals.attention import MEAN
-from jaxfid.study.names import short_names
 
 _MOST_LINES = 30
 
@@ -28,16 +29,16 @@ def print_table(title: str, lines: Sequence[Mapping[str, object]], texts: int = 
     """Cells are keyed by their heading. The first `texts` are text, and the rest figures."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(lines[0]):
-        table.add_column(heading, justify="left" if index < texts else "right", overflow="fold")
+        justify: JustifyMethod = "left" if index < texts else "right"
+        table.add_column(visible(heading), justify=justify, overflow="fold")
     for line in lines:
-        table.add_row(*(str(line[heading]) for heading in lines[0]))
-    console().print(f"\n{title}", style="bold")
+        table.add_row(*(visible(str(line[heading])) for heading in lines[0]))
+    console().print(f"\n{visible(title)}", style="bold")
     console().print(table)
 
 
 def print_results(result: Results) -> None:
-    study, out = result.study, console()
-    names = short_names(list(study.models))
+    study, names = result.study, result.study.names
     title = f"{study.task.name}: {len(study.prompts):,} prompts, {len(study.segments):,} segments"
     metrics = result.comparison.metrics.items()
     shown = [name for name, metric in metrics if not metric.cross or metric.surrogate == MEAN]
@@ -45,22 +46,27 @@ def print_results(result: Results) -> None:
     if figures.empty:
         _print_models(title, study.overview, names)
     elif len(figures) > _MOST_LINES:
-        _print_ranges(title, figures)
+        _print_ranges(title, figures.assign(metric=result.comparison.pools(figures)))
     else:
         _print_pairs(title, figures, names)
     for note in study.notes:
-        out.print(f"Note: {note}", soft_wrap=True)
+        _say(f"Note: {note}")
     if study.skipped:
         rows = [f"row {row} ({reason})" for row, reason in study.skipped.items()]
-        out.print(f"Left out for all models: {len(rows):,}: {listed(rows, 5)}.", soft_wrap=True)
+        _say(f"Left out for all models: {len(rows):,}: {listed(rows, 5)}.")
     if result.verdict:
-        out.print(f"\n{result.verdict}", soft_wrap=True)
+        _say(f"\n{result.verdict}")
     for summary in result.summaries:
         _print_summary(summary)
 
 
-def _span(low: float, high: float) -> str:
-    return "–" if pd.isna(low) else f"{low:.3f} to {high:.3f}"
+def _say(text: str) -> None:
+    console().print(visible(text), soft_wrap=True)
+
+
+def _estimate(heading: str, value: float, low: float, high: float) -> dict[str, str]:
+    figure, lo, hi = with_interval(value, low, high, least=3)
+    return {heading: figure, "95% interval": f"{lo} to {hi}" if lo else "–"}
 
 
 def _print_models(title: str, overview: pd.DataFrame, names: Mapping[str, str]) -> None:
@@ -82,14 +88,13 @@ def _print_pairs(title: str, figures: pd.DataFrame, names: Mapping[str, str]) ->
         for line in own.itertuples():
             cells = {
                 "metric": line.metric,
-                statistic: f"{line.value:.3f}",
-                "95% interval": _span(line.lo, line.hi),
-                "r": f"{line.r:+.3f}",
+                **_estimate(statistic, line.value, line.lo, line.hi),
+                "r": fidelity(line.r, 3, "+"),
                 "n": f"{line.n:,}",
                 "coverage": f"{line.coverage:.0%}",
             }
             if figures["bounded"].notna().any():
-                cells["bounded"] = number(line.bounded, ".3f")
+                cells["bounded"] = fidelity(line.bounded, 3)
             lines.append(cells)
         print_table(f"{names[surrogate]} → {names[target]} ({title})", lines)
 
@@ -99,9 +104,9 @@ def _print_ranges(title: str, figures: pd.DataFrame) -> None:
         {
             "metric": metric,
             "pairs": len(own),
-            "lowest": f"{own['value'].min():.3f}",
-            "median": f"{own['value'].median():.3f}",
-            "highest": f"{own['value'].max():.3f}",
+            "lowest": fidelity(own["value"].min(), 3),
+            "median": fidelity(own["value"].median(), 3),
+            "highest": fidelity(own["value"].max(), 3),
             "least n": f"{own['n'].min():,}",
             "least coverage": f"{own['coverage'].min():.0%}",
         }
@@ -114,8 +119,7 @@ def _print_summary(summary: Summary) -> None:
     lines = [
         {
             **{key: line[key] for key in summary.keys},
-            "value": f"{line['value']:.3f}",
-            "95% interval": _span(line["lo"], line["hi"]),
+            **_estimate("value", line["value"], line["lo"], line["hi"]),
             "n": f"{line['n']:,}",
             "coverage": f"{line['coverage']:.0%}",
         }

@@ -16,6 +16,7 @@ from jaxfid.signals import metrics_of
 from jaxfid.signals.outputs import ATTRIBUTION, LOG_ODDS
 from jaxfid.study.scores import Reading
 from jaxfid.study.study import Study
+from jaxfid.study.surface import Features, prompt_features, segment_features
 
 Pair = tuple[str, str]
 
@@ -98,6 +99,41 @@ class Comparison:
             [(offered(s, metric.surrogate) & offered(t, metric.target)).sum() for s, t in pairs]
         )
         return np.divide(n, possible, out=np.full(len(pairs), np.nan), where=possible > 0)
+
+    def features(self, metric: Metric) -> Features:
+        """What is known of a metric's rows with no model."""
+        return self._prompt_features if metric.per_prompt else self._segment_features
+
+    @cached_property
+    def _prompt_features(self) -> Features:
+        return prompt_features(self.study)
+
+    @cached_property
+    def _segment_features(self) -> Features:
+        return segment_features(self.study)
+
+    def pools(self, figures: pd.DataFrame) -> pd.Series:
+        """A name for each line of the table, shared by those that a median or a mean may pool.
+
+        It is the metric's, with the roles where a pair could not reach all that others could.
+        """
+        keys = figures[["surrogate", "target", "metric"]].itertuples(index=False)
+        reached = [(name, self._roles(self.metrics[name], (s, t))) for s, t, name in keys]
+        widest: dict[str, set[str]] = {}
+        for name, roles in reached:
+            widest.setdefault(name, set()).update(roles)
+        names = [
+            name if roles == widest[name] else f"{name} ({' and '.join(sorted(roles))} only)"
+            for name, roles in reached
+        ]
+        return pd.Series(names, figures.index, dtype=str)
+
+    def _roles(self, metric: Metric, pair: Pair) -> set[str]:
+        if metric.per_prompt:
+            return set()
+        offered = self.study.offered
+        shared = offered(pair[0], metric.surrogate) & offered(pair[1], metric.target)
+        return set(self.study.segments["role"][shared].unique())
 
     def scored_share(self, name: str, metric: Metric) -> float:
         """A model's own coverage."""

@@ -1,17 +1,41 @@
 """What people and files call a study's models."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 
-from jaxfid.records import digest
+from jaxfid.config.settings import PROVIDERS
+from jaxfid.records import ModelInfo, digest
 
 
-def short_names(names: Sequence[str]) -> dict[str, str]:
-    """Names without their owner or provider, where that keeps them apart."""
-    short = {name: PurePath(name.split(":", 1)[-1]).name or name for name in names}
+def short_names(names: Sequence[str], whole: Collection[str] = ()) -> dict[str, str]:
+    """Names without their owner or provider, where that keeps them apart, except those `whole`."""
+    short = {name: name if name in whole else _last_part(name) for name in names}
     taken = list(short.values())
     return {name: one if taken.count(one) == 1 else name for name, one in short.items()}
+
+
+def _last_part(name: str) -> str:
+    provider, _, rest = name.partition(":")
+    return PurePath(rest if provider in PROVIDERS else name).name or name
+
+
+def shown_names(infos: Mapping[str, ModelInfo]) -> dict[str, str]:
+    """An id is shortened, and a name that the user gave stays whole."""
+    given = [name for name, info in infos.items() if not _is_id(name, info)]
+    return {name: escaped(short) for name, short in short_names(list(infos), given).items()}
+
+
+def _is_id(name: str, info: ModelInfo) -> bool:
+    details = info.details
+    if details.get("kind") == "published":
+        return name.startswith("published:")
+    return name in (details.get("id"), f"{details.get('provider')}:{details.get('model')}")
+
+
+def escaped(text: str) -> str:
+    """What would not show, or would move other text, is written as Python writes it."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
 def file_names(names: Sequence[str]) -> dict[str, str]:

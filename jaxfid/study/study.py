@@ -13,6 +13,7 @@ from jaxfid.errors import JaxfidError
 from jaxfid.metrics.bootstrap import Weights, resample
 from jaxfid.records import Conversation, Signal, log_odds_of
 from jaxfid.signals import chosen
+from jaxfid.study.names import shown_names
 from jaxfid.study.scores import ModelScores
 
 
@@ -66,6 +67,11 @@ class Study:
     def weights(self) -> Weights:
         """The same resamples serve every figure, so that differences are paired."""
         return resample(self.cluster.max() + 1, self.bootstrap.resamples, self.bootstrap.seed)
+
+    @property
+    def names(self) -> dict[str, str]:
+        """What sentences, tables and figures call each model."""
+        return shown_names({name: scores.info for name, scores in self.models.items()})
 
     def applies(self, name: str) -> Bool[np.ndarray, " segments"]:
         """The segments that belong to a model."""

@@ -14,7 +14,6 @@ from jaxfid.experiments.system_prompts.transplant import SHUFFLES, Transplant
 from jaxfid.results import Summary
 from jaxfid.signals.outputs import PRED
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.names import short_names
 
 _matrix = partial(Heatmaps, row="donor", column="recipient")
 _MEASURES = {"r": "observed", "control": "donor shuffled", "excess": "difference"}
@@ -23,7 +22,7 @@ _MEASURES = {"r": "observed", "control": "donor shuffled", "excess": "difference
 def findings_of(conditions: Conditions) -> tuple[list[Finding], dict[str, pd.DataFrame]]:
     """Also every table by name: one that is all null has no figure, but still says why."""
     response, transplant = Response(conditions), Transplant(conditions)
-    short = short_names(list(conditions.baseline.models))
+    short = conditions.baseline.names
     findings, tables, coverage = [], {}, _coverage(conditions)
 
     def add(

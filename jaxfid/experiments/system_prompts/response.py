@@ -79,7 +79,7 @@ class Response:
             n=found.n,
             coverage=found.n / len(study.prompts),
             note=list(map(why_null, value, found.n)),
-            draws=list(found.draws[found.headline]),
+            draws=list(found.draws["r2"] if found.rv_unbiased is None else found.rv_unbiased),
         )
 
     def _means(self, reading: Reading) -> pd.DataFrame:
@@ -95,8 +95,11 @@ def _mean(lines: pd.DataFrame) -> dict[str, Any]:
     low, high = defined["lo"].min(), defined["hi"].max()
     if len(defined) > 1 and np.isfinite(high):
         draws = mean_over(np.stack(list(defined["draws"])))
-        low, high = interval(draws, correction=Correction.CENTRED, limits=(0, 1))
-        low = low if defined["lo"].any() else 0.0
+        # RV's draws have no bias left to correct.
+        correction = Correction.CENTRED if lines["statistic"].iloc[0] == "r2" else None
+        low, high = interval(draws, correction=correction, limits=(0, 1))
+        value = defined["value"].mean()
+        low, high = np.minimum(low, value) if defined["lo"].any() else 0.0, np.maximum(high, value)
     used = defined if len(defined) else lines
     return {
         "statistic": lines["statistic"].iloc[0],

@@ -1,0 +1,71 @@
+"""Ranks. Each two candidates are compared on the cases that both have, so that missing the hard
+ones is no gain."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root, surely_better
+from jaxfid.metrics.agreement import agree_by_name, present
+from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.records import Metric
+from jaxfid.study.fidelity import Comparison, Pair
+
+_COLUMNS = {
+    "rank": float,
+    "rival": object,
+    "shared_value": float,
+    "rival_value": float,
+    "shared_n": float,
+}
+
+
+def ranking(
+    comparison: Comparison, pairs: list[Pair], metric: Metric, swapped: Bool[np.ndarray, " pairs"]
+) -> pd.DataFrame:
+    """A line for each of `pairs`, which come with the highest figure first.
+
+    The rival is the best-placed candidate that is surely better, or else the best-placed other.
+    """
+    lines = _lines(comparison, pairs, metric, swapped) if pairs else []
+    return pd.DataFrame(lines, columns=list(_COLUMNS)).astype(_COLUMNS)
+
+
+def _lines(
+    comparison: Comparison, pairs: list[Pair], metric: Metric, swapped: Bool[np.ndarray, " pairs"]
+) -> list[dict[str, object]]:
+    found, count = _on_shared_cases(comparison, pairs, metric), len(pairs)
+    roots, enough = signed_root(found, swapped.repeat(count)), found.prompts >= FEWEST_PROMPTS
+    roots[~enough] = np.nan
+    roots, n = roots.reshape(count, count, -1), found.n.reshape(count, count)
+    better = surely_better(roots, found.prompts[enough].min())
+    ranks, values = 1 + better.sum(0), roots[..., 0] ** 2
+    lines = [{"rank": rank} for rank in ranks]
+    for own, line in enumerate(lines):
+        others = [at for at in np.argsort(ranks, kind="stable") if np.isfinite(values[own, at])]
+        if rivals := [at for at in others if better[at, own]] or [at for at in others if at != own]:
+            rival = rivals[0]
+            line |= {
+                "rival": pairs[rival][0],
+                "shared_value": values[own, rival],
+                "rival_value": values[rival, own],
+                "shared_n": n[own, rival],
+            }
+    return lines
+
+
+def _on_shared_cases(comparison: Comparison, pairs: list[Pair], metric: Metric) -> Agreement:
+    """Each candidate against the target, on the cases of each rival in turn."""
+    sides = comparison.sides(metric, pairs)
+    known = [present(x) for x, _ in sides]
+    # A candidate is named by its number, and by that of the rival whose gaps it takes on.
+    series = {("target", 0, 0): sides[0][1]}
+    shared = []
+    for own, (x, _) in enumerate(sides):
+        for rival in range(len(sides)):
+            lost = known[own] & ~known[rival]
+            name = ("candidate", own, rival if lost.any() else own)
+            series[name] = x.copy()
+            series[name][lost] = np.nan
+            shared.append((name, ("target", 0, 0)))
+    return agree_by_name(series, shared, comparison.cluster(metric), comparison.study.weights)

@@ -1,0 +1,110 @@
+"""The best linear fit from groups of features, judged on prompts that it was not fitted to."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+_FOLDS = 5
+#: A feature joins the fit if it explains this much more of the held-out variance.
+_LEAST_GAIN = 1e-3
+#: With fewer rows for each coefficient, a fit mostly explains noise.
+_ROWS_PER_COEFFICIENT = 4
+#: Settles columns that repeat each other, or that a fold never sees.
+_RIDGE = 1e-6
+
+
+class Fit(NamedTuple):
+    """`features` come in the order in which they helped."""
+
+    features: list[str]
+    predicted: Float[np.ndarray, "rows *labels"]
+
+
+class Regression:
+    """Fits to the same rows. Each fold's sums are taken once, so that a trial costs no pass."""
+
+    def __init__(
+        self, features: Mapping[str, Float[np.ndarray, "rows _"]], cluster: Int[np.ndarray, " rows"]
+    ) -> None:
+        prompts, prompt = np.unique(cluster, return_inverse=True)
+        # At random, since a file's rows may be sorted or take turns.
+        fold = np.random.default_rng(0).permutation(len(prompts))[prompt] % _FOLDS
+        self._folds = [np.flatnonzero(fold == number) for number in range(_FOLDS)]
+        blocks, width = [np.ones((len(cluster), 1))], 1
+        self._columns: dict[str, range] = {}
+        for name, values in features.items() if len(prompts) >= _FOLDS else ():
+            if (block := _standardised(values)).size:
+                blocks.append(block)
+                self._columns[name] = range(width, width := width + block.shape[1])
+        self._design = np.hstack(blocks)
+        self._parts = [self._design[rows] for rows in self._folds]
+        self._squares = np.array([part.T @ part for part in self._parts])
+
+    def best(
+        self, target: Float[np.ndarray, "rows *labels"], among: Sequence[str] | None = None
+    ) -> Fit:
+        """Adds the feature that helps most, for as long as one helps. NaN if none can be tried."""
+        left = [name for name in self._columns if among is None or name in among]
+        if not left:
+            return Fit([], np.full_like(target, np.nan))
+        y = (target - target.mean(0)).reshape(len(target), -1)
+        products = np.array([p.T @ y[at] for p, at in zip(self._parts, self._folds, strict=True)])
+        chosen: list[str] = []
+        explained, least_gain = -np.inf, _LEAST_GAIN * np.square(y).sum()
+        while trials := {
+            name: self._explained([*chosen, name], products)
+            for name in left
+            if name not in chosen and self._has_room([*chosen, name])
+        }:
+            name = max(trials, key=trials.__getitem__)
+            if trials[name] <= explained + least_gain:
+                break
+            chosen.append(name)
+            explained = trials[name]
+        predicted, at = np.full_like(y, np.nan), self._at(chosen)
+        if chosen:
+            for number, weights in enumerate(self._coefficients(at, products)):
+                predicted[self._folds[number]] = self._parts[number][:, at] @ weights
+        return Fit(chosen, predicted.reshape(target.shape))
+
+    def without(
+        self, features: Sequence[str], values: Float[np.ndarray, "rows *labels"]
+    ) -> Float[np.ndarray, "rows *labels"]:
+        """What least squares on the features leaves; NaN where that is only rounding."""
+        at, centred = self._at(features), values - values.mean(0)
+        design, squares = self._design[:, at], self._squares.sum(0)[np.ix_(at, at)]
+        left = centred - design @ np.linalg.lstsq(squares, design.T @ centred, rcond=1e-10)[0]
+        real = np.square(left).sum() > 1e-10 * np.square(centred).sum()
+        return left if real else np.full_like(left, np.nan)
+
+    def _at(self, features: Sequence[str]) -> list[int]:
+        return [0, *(column for name in features for column in self._columns[name])]
+
+    def _has_room(self, features: Sequence[str]) -> bool:
+        return _ROWS_PER_COEFFICIENT * len(self._at(features)) <= len(self._design)
+
+    def _coefficients(
+        self, at: list[int], products: Float[np.ndarray, "folds columns labels"]
+    ) -> Float[np.ndarray, "folds used labels"]:
+        """For each fold, from all the others."""
+        squares, products = self._squares[:, at][:, :, at], products[:, at]
+        ridge = _RIDGE * len(self._design) * np.eye(len(at))
+        return np.linalg.solve(squares.sum(0) - squares + ridge, products.sum(0) - products)
+
+    def _explained(
+        self, features: Sequence[str], products: Float[np.ndarray, "folds columns labels"]
+    ) -> float:
+        """The part of the held-out sum of squares that the fit takes away."""
+        at = self._at(features)
+        weights, squares = self._coefficients(at, products), self._squares[:, at][:, :, at]
+        return float((weights * (2 * products[:, at] - squares @ weights)).sum())
+
+
+def _standardised(values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows varying"]:
+    """The columns that vary, with what is unknown at their mean."""
+    varying = values[:, np.fmax.reduce(values) > np.fmin.reduce(values)].astype(float)
+    known = np.isfinite(varying)
+    centred = np.where(known, varying - varying.sum(0, where=known) / known.sum(0), 0)
+    return centred / np.sqrt(np.square(centred).mean(0))

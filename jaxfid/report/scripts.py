@@ -1,0 +1,50 @@
+"""Text in any script, made readable in a terminal, in the page and in a figure."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from itertools import count
+
+from anyascii import anyascii
+from markupsafe import Markup, escape
+from matplotlib.font_manager import FontProperties, findfont, get_font
+
+from jaxfid.study.names import escaped
+
+#: Controls other than tabs and line ends, halves of a character, and orders to turn text around.
+_UNSAFE = re.compile(
+    r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]"
+)
+_LETTERS = r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]+"
+_RIGHT_TO_LEFT = re.compile(rf"{_LETTERS}(?:[ \u200c\u200d]{_LETTERS})*")
+
+
+def visible(text: str) -> str:
+    return _UNSAFE.sub(lambda found: escaped(found[0]), text)
+
+
+def as_html(text: str) -> Markup:
+    """Words that run from right to left are set apart, or they would swap the figures near them."""
+    return Markup(_RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", escape(visible(text))))
+
+
+def drawable(texts: Iterable[str]) -> dict[str, str]:
+    """In Latin letters where a figure's font has no others. Different texts stay different."""
+    spelled = {text: "".join(map(_drawn, escaped(text))) for text in texts}
+    taken = {text for text, own in spelled.items() if own == text}
+    for text, own in spelled.items():
+        if own != text:
+            numbered = (f"{own} ({number})" for number in count(2))
+            while spelled[text] in taken:
+                spelled[text] = next(numbered)
+            taken.add(spelled[text])
+    return spelled
+
+
+@cache
+def _drawn(character: str) -> str:
+    # Not every version of matplotlib can set text from right to left.
+    has_glyph = get_font(findfont(FontProperties())).get_char_index(ord(character))
+    if has_glyph and not _RIGHT_TO_LEFT.match(character):
+        return character
+    return anyascii(character) or ascii(character)[1:-1]

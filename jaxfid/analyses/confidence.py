@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.analyses.base import Analysis, Models, pairs_of
 from jaxfid.analyses.charts import Lines
-from jaxfid.metrics.agreement import Series, agree_by_name
+from jaxfid.metrics.agreement import Series, agree_by_name, present
 from jaxfid.metrics.bootstrap import Agreement, as_weights
 from jaxfid.records import Metric, log_odds_of
 from jaxfid.signals.attention import MEAN
@@ -44,7 +44,7 @@ def quantile_bins(values: Float[np.ndarray, " prompts"], bins: int) -> Int[np.nd
 
 
 def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
-    pairs, pairwise = pairs_of(models), comparison.study.task.pairwise
+    all_pairs, pairwise = pairs_of(models), comparison.study.task.pairwise
     each = {name: confidence_of(scores, pairwise) for name, scores in models.items()}
     # The mean is over the same models for every prompt; one with no scores at all is not one.
     scored = [values for values in each.values() if np.isfinite(values).any()]
@@ -53,6 +53,7 @@ def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
     lines = []
     for metric in (PRED, ATTR, Metric(MEAN, MEAN)):
         sides = {name: comparison.series(name, metric) for name in models}
+        pairs = [(s, t) for s, t in all_pairs if (present(sides[s]) & present(sides[t])).any()]
         figures = pd.DataFrame(pairs, columns=["surrogate", "target"]).assign(metric=metric.name)
         pools = comparison.pools(figures).to_numpy()
         for by, bins in binned.items():
@@ -89,7 +90,7 @@ def _pooled(
     for pool in dict.fromkeys(pools[defined.any(0)]):
         own = defined & (pools == pool)
         chosen[pool] = own[own.any(1)].all(0)
-    return chosen or {None: defined.any(0)}
+    return chosen or {None: np.zeros(len(pools), bool)}
 
 
 def _mean(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> dict[str, float]:

@@ -42,7 +42,7 @@ def depth(comparison: Comparison, models: Models) -> pd.DataFrame:
             sides = [two for s, t in pairs for two in zip(values[s], values[t], strict=True)]
             curve.append(agree(sides, cluster, weights))
         # A depth at which one of these has no figure has no mean, so all means are alike.
-        chosen = np.isfinite([found.value("r2") for found in curve]).any(0)
+        chosen = np.asarray(np.isfinite([found.value("r2") for found in curve]).any(0))
         count = chosen.reshape(len(pairs), -1).any(1).sum()
         for point, found in zip(GRID, curve, strict=True):
             mean, n = found.mean(chosen), min(found.n[chosen], default=0)

@@ -68,7 +68,7 @@ def _decision(figure: Any, bar: float) -> Decision:
         return Decision("fails", lo, hi, None, figure.inverted)
     if lo > bar and figure.upright:
         return Decision("qualifies", lo, hi)
-    z, threshold, near_end = fisher(np.sqrt([value, bar, lo if value > bar else hi]))
+    z, threshold, near_end = (fisher(x**0.5) for x in (value, bar, lo if value > bar else hi))
     gap, margin = abs(z - threshold), abs(z - near_end)
     # The margin shrinks with the root of the prompts. The gap is itself uncertain, so aiming
     # to settle it nine times in ten settles it about four times in five.

@@ -5,8 +5,9 @@ import pandas as pd
 
 from jaxfid.analyses.self_agreement import with_itself
 from jaxfid.auditing.decision import signed_root
-from jaxfid.metrics.agreement import agree, present
+from jaxfid.metrics.agreement import present
 from jaxfid.metrics.bootstrap import as_weights
+from jaxfid.metrics.rv import shuffled_rv
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.floor import Floor
@@ -17,15 +18,14 @@ _SHUFFLES = 40
 def floors(comparison: Comparison, pairs: list[Pair], metric: Metric) -> pd.DataFrame:
     """On each pair's own rows: what shuffling reaches one time in twenty, the best fit with no
     model, and the pair's figure without that fit's features."""
-    study, cluster = comparison.study, comparison.cluster(metric)
+    study = comparison.study
     generator, floor = np.random.default_rng(study.bootstrap.seed), Floor(comparison, metric)
     estimate_only = as_weights(np.ones((1, study.cluster.max() + 1)))
     shuffled, fits, rests = [], [], []
     for x, y in comparison.sides(metric, pairs):
         rows = present(x) & present(y)
-        trials = [(generator.permutation(x[rows]), y[rows]) for _ in range(_SHUFFLES)]
-        found = agree(trials, cluster[rows], estimate_only)
-        shuffled.append(np.quantile(found.value(found.headline), 0.95))
+        left, right = (np.column_stack([one[rows]]) for one in (x, y))
+        shuffled.append(np.quantile(shuffled_rv(left, right, _SHUFFLES, generator), 0.95))
         fits.append(floor.fit(y, rows))
         rests.append(floor.removed(fits[-1].features, x, y, rows))
     fitted, beyond = floor.figures(fits, estimate_only), floor.figures(rests, study.weights)

@@ -123,7 +123,8 @@ def _standing(measured: pd.DataFrame, target: str) -> Iterator[str]:
 def _outranked(ranked: pd.DataFrame) -> Iterator[str]:
     """Why a higher figure than the best's has a lower rank."""
     higher = ranked[~ranked["inverted"] & (ranked["r"] > 0)].dropna(subset="rival")
-    higher = higher[higher["value"] > ranked["value"].head(1).max()]
+    best = ranked["value"].head(1).max()
+    higher = higher[(higher["value"] > best) & (higher["value"].map(against) != against(best))]
     if len(higher):
         line = higher.loc[higher["value"].idxmax()]
         yield (
@@ -145,7 +146,8 @@ def _floors(measured: pd.DataFrame) -> Iterator[str]:
     trivial = passed[passed["lo"] <= passed["floor_surface"]]
     line = trivial.loc[trivial["floor_surface"].idxmax()] if len(trivial) else best
     if len(trivial) or line["floor_surface"] >= max(line["value"] / 2, _NOTABLE_FLOOR):
-        features = _joined(line["surface"].split(", "))
+        names = line["surface"].split(", ")
+        features = _joined(names) if len(names) < 3 else "a fit to the text's surface"
         said = f"With no model at all, {features} alone can reach {against(line['floor_surface'])}"
         if len(trivial):
             said += f"; {_verb(trivial, 'is', 'are')} not clearly better than that"

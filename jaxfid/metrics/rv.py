@@ -15,6 +15,8 @@ from jaxfid.metrics.moments import FEWEST_ROWS
 
 #: No array of products holds many more numbers than this.
 _BLOCK = 1 << 22
+#: About what a product costs by itself, against one within a matrix product.
+_SLOWER = 50
 
 Counts = Float[np.ndarray, "draws prompts"]
 EachDraw = Float[np.ndarray, " draws"]
@@ -55,8 +57,9 @@ def rv_draws(
     members = sparse.csr_array((np.ones(len(x)), (prompt, np.arange(len(x)))))
     a, b = (_side(values, members, counts) for values in (x, y))
     pairings = [(a, b), (a, a), (b, b)]
-    cost_by_labels = labels**2 * (len(x) + len(counts) * len(used))
-    cost_by_rows = labels * len(x) * (len(x) + len(counts)) + len(counts) * len(used) ** 2
+    cost_by_labels = labels**2 * (_SLOWER * len(x) + len(counts) * len(used))
+    cost_by_rows = len(x) * (len(x) + len(counts)) * (labels + _SLOWER)
+    cost_by_rows += len(counts) * len(used) ** 2
     route = _by_labels if cost_by_labels <= cost_by_rows else _by_rows
     squares, own, along = map(
         np.array, zip(*(route(*two, members, counts) for two in pairings), strict=True)
@@ -78,12 +81,31 @@ def rv_draws(
     return {"rv": np.where(np.isnan(r), np.nan, np.maximum(rv, 0)), "r": r, "rv_unbiased": unbiased}
 
 
+def shuffled_rv(
+    x: Float[np.ndarray, "rows labels"],
+    y: Float[np.ndarray, "rows labels"],
+    shuffles: int,
+    generator: np.random.Generator,
+) -> Float[np.ndarray, " shuffles"]:
+    """With x's rows in random orders. Of one column, RV is r²."""
+    if len(x) < FEWEST_ROWS:
+        return np.full(shuffles, np.nan)
+    x, y = _centred(x), _centred(y)
+    scale = np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y)
+    sizes = [np.linalg.norm(generator.permutation(x).T @ y) for _ in range(shuffles)]
+    return np.square(sizes) / (scale or np.nan)
+
+
+def _centred(values: Float[np.ndarray, "rows labels"]) -> Float[np.ndarray, "rows labels"]:
+    """Taken about one row first, so that a constant centres to exactly zero."""
+    moved = values - values[0]
+    return moved - moved.mean(0)
+
+
 def _side(
     values: Float[np.ndarray, "rows labels"], members: sparse.csr_array, counts: Counts
 ) -> _Side:
-    # Taken about one row first, so that a constant centres to exactly zero.
-    centred = values - values[0]
-    centred = centred - centred.mean(0)
+    centred = _centred(values)
     sums = members @ centred
     return _Side(centred, sums, counts @ sums)
 

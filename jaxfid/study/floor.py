@@ -43,8 +43,10 @@ class Floor:
         if not features:
             return Trial(np.full_like(x, np.nan), y, features)
         regression = self._regression_on(rows)
+        # What is left counts if it runs the way that the whole does.
+        sign = np.copysign(1, ((x[rows] - x[rows].mean(0)) * y[rows]).sum())
         x, y = (_spread(regression.without(features, one[rows]), rows) for one in (x, y))
-        return Trial(x, y, features)
+        return Trial(sign * x, y, features)
 
     def figures(self, trials: Sequence[Trial], weights: Weights) -> pd.DataFrame:
         """Value, lo, hi, n and features. Values that run against the target explain none of it."""

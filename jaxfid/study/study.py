@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxfid.config.settings import AblationSettings, BootstrapSettings, TaskSettings
 from jaxfid.errors import JaxfidError
@@ -114,16 +114,15 @@ class Study:
         """The lines of prompts.parquet."""
         tables = []
         for name, scores in self.models.items():
-            totals = zip(self.task.labels, scores.prediction().T, strict=False)
-            tables.append(
-                self.prompts.assign(
-                    model=name,
-                    log_odds=scores.log_odds,
-                    label_mass=scores.label_mass,
-                    log_odds_bounded=log_odds_of(scores.prediction("bounded")),
-                    **{f"log_prob_{label}": total for label, total in totals},
-                )
+            table = self.prompts.assign(
+                model=name,
+                log_odds=scores.log_odds,
+                label_mass=scores.label_mass,
+                log_odds_bounded=log_odds_of(scores.prediction("bounded")),
             )
+            if self.task.labels:
+                table = table.join(self._by_label("log_prob_", scores.prediction(), table.index))
+            tables.append(table)
         return self._joined(tables)
 
     def segment_table(self) -> pd.DataFrame:
@@ -133,11 +132,16 @@ class Study:
             measured = {"attribution": scores.attribution}
             measured |= {one.name: scores.signal(one) for one in self.signals if one.metric}
             measured["attribution_bounded"] = log_odds_of(scores.response("bounded"))
+            table = places.assign(model=name, **measured)
             if self.task.pairwise:
-                changes = zip(self.task.labels, scores.response().T, strict=True)
-                measured |= {f"change_{label}": change for label, change in changes}
-            tables.append(places.assign(model=name, **measured)[self.applies(name)])
+                table = table.join(self._by_label("change_", scores.response(), table.index))
+            tables.append(table[self.applies(name)])
         return self._joined(tables)
+
+    def _by_label(
+        self, prefix: str, values: Float[np.ndarray, "rows labels"], index: pd.Index
+    ) -> pd.DataFrame:
+        return pd.DataFrame(values, index, [prefix + label for label in self.task.labels])
 
     def _joined(self, tables: list[pd.DataFrame]) -> pd.DataFrame:
         table = pd.concat(tables, ignore_index=True)

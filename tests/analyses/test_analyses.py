@@ -16,9 +16,11 @@ from support.studies import SIGNAL, invented, study_of
 
 from jaxfid.analyses import catalogue
 from jaxfid.config.presets import CONF, Presets
+from jaxfid.records import Prompt
 from jaxfid.report.figures import draw
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
+from jaxfid.study.surface import segment_features
 
 approx = pytest.approx
 
@@ -130,12 +132,39 @@ def test_tables_of_one_model(study):
     assert table_of(study, "self_agreement", model=c, metric="pred")["value"].item() == approx(
         again
     )
-    segments, target = study.study.segments, first.signal(SIGNAL["attention_mean"])
-    design = np.c_[np.ones(120), segments["end"], segments["ordinal"]]
-    unexplained = np.linalg.lstsq(design, target)[1][0] / 120 / target.var()
-    fits = table_of(study, "baselines", target=a, metric="attn_mean").set_index("predictor")
-    assert fits["value"]["length"] == approx(r(segments["end"], target) ** 2)
-    assert fits["value"]["length + position"] == approx(1 - unexplained)
+
+
+def test_baselines_find_what_length_and_the_last_place_explain():
+    comparison = invented(models=2, prompts=400)
+    (a, first), (b, second) = comparison.study.models.items()
+    segments, random = comparison.study.segments, np.random.default_rng(1)
+    design = np.c_[np.ones(1200), segments["end"], segments["ordinal"] == 2].astype(float)
+    shared = design @ [0, 0.03, 3] + random.normal(size=1200)
+    x, y = (shared + random.normal(size=1200) for _ in range(2))
+    first.edited["attention_mean"], second.edited["attention_mean"] = y[:, None], x[:, None]
+    fits = table_of(comparison, "baselines", target=a, metric="attn_mean").set_index("predictor")
+    left_x, left_y = (one - design @ np.linalg.lstsq(design, one)[0] for one in (x, y))
+    expected = {
+        "length": r(design[:, 1], y) ** 2,
+        "being last": r(design[:, 2], y) ** 2,
+        "best fit": 1 - left_y.var() / y.var(),
+        "best other model": r(x, y) ** 2,
+        "that model beyond the fit": r(left_x, left_y) ** 2,
+    }
+    assert fits["value"][list(expected)].to_dict() == approx(expected, abs=0.01)
+    assert fits["surrogate"]["best other model"] == b
+
+
+def test_words_shared_with_the_question_are_a_feature():
+    parts = ["Cats chase mice.", " Do cats sleep?", " Rain falls."]
+    study = invented(models=1, prompts=1).study
+    study = replace(
+        study,
+        conversations={0: Prompt("", "".join(parts))},
+        segments=study.segments.assign(text=parts),
+    )
+    shared = segment_features(study)["words shared with the question"]
+    np.testing.assert_allclose(shared, [[1, 1 / 3], [3, 1], [0, 0]])
 
 
 def test_layer_tables(study):
@@ -186,6 +215,18 @@ def test_depth_interpolates_and_ignores_rounding_in_an_unmoved_residual():
             expected = np.mean([r(at(x, point / 63), at(y, point / 63)) ** 2 for x, y in pairs])
             assert line["lo"] <= line["value"] == approx(expected)
             assert line["value"] <= line["hi"]
+
+
+def test_depth_has_no_mean_where_only_some_pairs_have_a_figure():
+    comparison = invented(models=4)
+    first, second, third, _ = comparison.study.models.values()
+    third.edited["layer_delta_norm"][:, 0] = 0
+    table = table_of(comparison, "depth", metric="mag")
+    assert table["value"].isna().tolist() == [True] + [False] * 63
+    assert table["pairs"].tolist() == [0] + [3] * 63
+    last = [one.edited["layer_delta_norm"][:, -1] for one in (first, second, third)]
+    expected = np.mean([r(x, y) ** 2 for x, y in combinations(last, 2)])
+    assert table["value"].iloc[-1] == approx(expected)
 
 
 def test_confidence_bins_by_each_model(study):

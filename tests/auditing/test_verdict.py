@@ -2,16 +2,19 @@
 
 import json
 import math
+import re
+import tracemalloc
 from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
 from support.api_servers import KEY, ApiServer
+from support.equations import equation_22
 from support.made_up import LABELS, logits, model, rows
 
 import jaxfid
-from jaxfid.auditing.decision import decide, ranks, signed_root
+from jaxfid.auditing.decision import decide, signed_root, surely_better
 from jaxfid.metrics.agreement import agree
 from jaxfid.metrics.bootstrap import resample
 
@@ -43,15 +46,23 @@ def weights(prompts):
     return resample(prompts, 400, 0)
 
 
-def roots_of(pairs, prompts):
+def agreement(pairs, prompts):
     cluster = np.arange(prompts).repeat(len(pairs[0][0]) // prompts)
-    return signed_root(agree(pairs, cluster, weights(prompts)))
+    return agree(pairs, cluster, weights(prompts))
+
+
+def roots_of(pairs, prompts):
+    return signed_root(agreement(pairs, prompts))
+
+
+def decisions(pairs, prompts):
+    return decide(agreement(pairs, prompts), BAR)
 
 
 def outcomes(r2, trials, **shape):
     generator, prompts = np.random.default_rng(1), shape["prompts"]
     pairs = [sample(generator, r2, **shape)[0] for _ in range(trials)]
-    return pd.Series([decide(root, prompts, BAR).outcome for root in roots_of(pairs, prompts)])
+    return pd.Series([decision.outcome for decision in decisions(pairs, prompts)])
 
 
 @pytest.mark.parametrize("prompts", [30, 100, 300])
@@ -68,6 +79,15 @@ def test_a_candidate_just_under_the_bar_is_seldom_passed(prompts, segments, tail
     assert failed <= 0.05
 
 
+def test_many_labels_on_few_prompts_do_not_pass_by_their_bias():
+    generator, shape = np.random.default_rng(1), {"segments": 1, "tails": False, "labels": 77}
+    pairs = [sample(generator, BAR - 0.001, prompts=60, **shape)[0] for _ in range(100)]
+    found = pd.DataFrame(decisions(pairs, 60))
+    print(f"\n77 labels, 60 prompts: passed {(found['outcome'] == 'qualifies').mean():.1%}")
+    assert agreement(pairs[:1], 60).value("rv") > 0.7
+    assert (found["outcome"] == "undecided").mean() >= 0.95
+
+
 def test_clear_cases_are_decided():
     shape = {"prompts": 300, "segments": SEGMENTS, "tails": True}
     assert (outcomes(0.7, 100, **shape) == "qualifies").mean() >= 0.95
@@ -75,7 +95,7 @@ def test_clear_cases_are_decided():
 
 
 def ranks_of(roots, prompts):
-    return ranks(np.repeat(roots[:, None], len(roots), axis=1), prompts)
+    return 1 + surely_better(np.repeat(roots[:, None], len(roots), axis=1), prompts).sum(0)
 
 
 @pytest.mark.parametrize("prompts", [30, 100, 300])
@@ -92,10 +112,10 @@ def test_equal_candidates_tie(prompts, candidates):
 def test_pairing_separates_candidates_whose_intervals_overlap():
     generator, shape = np.random.default_rng(3), {"prompts": 300, "segments": 1, "tails": False}
     [(better, target)] = sample(generator, BAR, **shape)
-    roots = roots_of([(better, target), (better - 0.05 * target, target)], 300)
-    first, second = (decide(root, 300, BAR) for root in roots)
+    pairs = [(better, target), (better - 0.05 * target, target)]
+    first, second = decisions(pairs, 300)
     assert first.lo < second.hi
-    assert ranks_of(roots, 300).tolist() == [1, 2]
+    assert ranks_of(roots_of(pairs, 300), 300).tolist() == [1, 2]
 
 
 def settled_by(part, truth):
@@ -103,16 +123,16 @@ def settled_by(part, truth):
     generator, shape = np.random.default_rng(4), {"segments": SEGMENTS, "tails": True}
     first = [sample(generator, truth, prompts=100, **shape)[0] for _ in range(200)]
     by_size = {}
-    for pair, root in zip(first, roots_of(first, 100), strict=True):
-        if more := decide(root, 100, BAR).more_prompts:
+    for pair, decision in zip(first, decisions(first, 100), strict=True):
+        if more := decision.more_prompts:
             # Sizes are rounded, so that few programs are compiled.
             added = 100 * 2 ** max(round(math.log2(more * part / 100)), 0)
             [extra] = sample(generator, truth, prompts=added, **shape)
             by_size.setdefault(100 + added, []).append(tuple(np.hstack([pair, extra])))
     return [
-        decide(root, size, BAR).outcome != "undecided"
+        decision.outcome != "undecided"
         for size, pairs in by_size.items()
-        for root in roots_of(pairs, size)
+        for decision in decisions(pairs, size)
     ]
 
 
@@ -203,8 +223,115 @@ def test_skipping_the_hard_prompts_gains_no_rank(audit):
     table = level(result, "prediction")
     assert table.loc["evasive", "lo"] > table.loc["honest", "hi"]
     assert table["rank"].tolist() == [1, 1]
+    odds = result.prompts.pivot(index="row", columns="model", values="log_odds").dropna()
+    line = table.loc["honest"]
+    assert (line["rival"], line["shared_n"]) == ("evasive", 80)
+    assert line["shared_value"] == pytest.approx(odds.corr().loc["honest", "target"] ** 2)
     assert "rests on 80% of the prompts" in result.summary
     assert "not measured, since no part of the prompts was edited" in result.summary
+
+
+def test_a_higher_figure_with_a_lower_rank_is_explained(audit, tmp_path):
+    def slipping(size):
+        def change(values, text):
+            hard = "0 has" in text or "5 has" in text
+            return values + logits(text, f"slip {size}") * (2 if hard else size)
+
+        return change
+
+    def evasive(values, text):
+        return [np.nan, 0] if "0 has" in text or "5 has" in text else slipping(0.5)(values, text)
+
+    models = [model("evasive", change=evasive), model("honest", change=slipping(0.2))]
+    result = audit(models, rows(100), unit="none", out=tmp_path / "out")
+    table = level(result, "prediction")
+    assert table["rank"].to_dict() == {"honest": 1, "evasive": 2}
+    assert table.loc["evasive", "value"] > table.loc["honest", "value"]
+    odds = result.prompts.pivot(index="row", columns="model", values="log_odds").dropna()
+    shared = odds.corr()["target"] ** 2
+    said = f"the 80 that it shares with honest it has {shared['evasive']:.2f} against"
+    assert f"{said} {shared['honest']:.2f}." in result.summary
+    assert f"<td>{shared['honest']:.3f}<td>80" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("labels", [LABELS, ["a", "b", "c", "d"]])
+@pytest.mark.parametrize("usable", [5, 40])
+def test_one_figure_has_one_interval(audit, tmp_path, labels, usable):
+    data = pd.DataFrame(rows(60)).assign(kind="all")
+    listed = tuple(f"Item {row} " for row in range(usable))
+
+    def sparse(values, text):
+        return values if text.strip().startswith(listed) else np.r_[np.nan, values[1:]]
+
+    result = audit([model("sparse", 0.6, labels, sparse)], data, labels, by=["kind"], out=tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    for metric in ("pred", "attr"):
+        lines = [
+            result.fidelity.query("surrogate == 'sparse' and statistic in ('r2', 'rv')"),
+            result.verdict,
+            result.breakdown.query("by == 'kind'"),
+        ]
+        table, verdict, group = (
+            one.loc[one["metric"] == metric, ["value", "lo", "hi"]].iloc[0].tolist()
+            for one in lines
+        )
+        assert verdict == pytest.approx(table, abs=1e-9) and group == pytest.approx(table, abs=1e-9)
+        assert table[1] <= 0.6 <= table[2]
+        shown = np.array(re.findall(r"\[([\d.]+), ([\d.]+)\]", page), float)
+        assert (abs(shown - table[1:]).max(1) <= 0.005).sum() >= 3
+
+
+def test_many_labels_take_little_memory_and_swaps_are_still_found(audit, tmp_path):
+    labels = [f"intent {number}" for number in range(200)]
+    order = [*range(198), 199, 198]
+    models = [
+        model("swapped", labels=labels, change=lambda values, text: values[order]),
+        model("unrelated", 0, labels),
+    ]
+    options = {"unit": "none", "settings": {"analyses": [], "bootstrap.resamples": 200}}
+    audit(models, rows(60, 1), labels, **options)
+    tracemalloc.start()
+    result = audit(models, rows(60, 1), labels, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # One array of each draw's label x label sums would take 64 MB.
+    assert peak < 50e6
+    table = level(result, "prediction")
+    assert table["inverted"].to_dict() == {"unrelated": False, "swapped": True}
+    totals = result.prompts.set_index("model").filter(like="log_prob_")
+    x, y = (totals.loc[name].to_numpy() for name in ("unrelated", "target"))
+    expected = equation_22(*(one - one.mean(1, keepdims=True) for one in (x, y)))
+    assert table.loc["unrelated", "value"] == pytest.approx(expected)
+    assert table.loc["unrelated", "lo"] < 0.05 and expected > 0.7
+
+
+def test_what_the_last_sentence_explains_is_the_floor_and_is_removed(audit):
+    def leaning(name):
+        return model(name, 0, change=lambda v, text: v + np.array([6 * ("part 2" in text), 0]))
+
+    data = [" ".join(f"Item {row} has part {p}." for p in (0, 1, 9, 2)) for row in range(60)]
+    result = audit([leaning("copy")], data, target=leaning("other"))
+    line = level(result, "attribution").loc["copy"]
+    values = result.segments.pivot(index=["row", "ordinal"], columns="model", values="attribution")
+    last = values.index.get_level_values("ordinal") == 3
+    left = values - values.groupby(last).transform("mean")
+    assert line["surface"] == "being last"
+    assert line["floor_surface"] == pytest.approx(
+        np.corrcoef(last, values["other"])[0, 1] ** 2, abs=0.01
+    )
+    r = left.corr().iloc[0, 1]
+    assert line["beyond_floor"] == pytest.approx(max(r, 0) ** 2, abs=1e-9)
+    assert line["beyond_floor_hi"] < 0.1 and line["outcome"] == "qualifies"
+    assert "copy is not clearly better than that" in result.summary
+
+
+def test_prompts_of_unknown_confidence_are_a_group_of_their_own(audit):
+    sure = model("sure", change=lambda v, text: [0, np.nan] if "0 has" in text else v)
+    result = audit([model("a", 0.5)], rows(100), target=sure, unit="none")
+    groups = result.breakdown.set_index("group")
+    assert groups["in_group"].tolist() == [30, 30, 30, 10]
+    assert groups["prompts"].tolist() == [30, 30, 30, 0]
+    assert groups.loc["unknown", "outcome"] == "not measured"
 
 
 def test_an_answer_from_a_minority_of_the_prompts_says_so(audit):
@@ -302,5 +429,8 @@ def test_an_audit_of_the_released_gpt_4o(cli, published_dir):
     assert "10 of the 11 candidates qualify" in run.text
     assert "the released run edited only the system prompt" in run.text
     # There is no text, so the floor cannot claim to know lengths.
-    assert set(table.loc["attribution", "surface"]) == {"position"}
+    assert not table["surface"].str.contains("length").any()
+    # "Is the last sentence" alone gives 0.325.
+    line = table.loc["cross-level", "published:qwen2.5-7b-instruct"]
+    assert 0.325 <= line["floor_surface"] < line["value"] and line["beyond_floor"] < 0.2
     assert (run.out / "report.html").stat().st_size < 1_000_000

@@ -8,9 +8,12 @@ import pytest
 from scipy import stats
 from support.equations import equation_18, equation_22, pairwise
 
+from jaxfid.metrics import rv
 from jaxfid.metrics.agreement import agree
 from jaxfid.metrics.bootstrap import interval, resample, weighted_mean
 from jaxfid.metrics.cka import growing_rv, linear_cka
+from jaxfid.metrics.digits import with_interval
+from jaxfid.metrics.held_out import Regression
 
 ROWS, PROMPTS = 240, 60
 CLUSTER = np.arange(ROWS) % PROMPTS
@@ -103,6 +106,52 @@ def test_a_draw_is_the_statistic_of_whole_resampled_prompts(random, weights):
         assert means[draw] == pytest.approx(x[rows, 0].mean())
 
 
+@pytest.mark.parametrize("labels", [3, 200])
+@pytest.mark.parametrize("block", [5000, 1 << 22])
+def test_rv_is_the_same_by_labels_and_by_rows(labels, block, random, weights, monkeypatch):
+    monkeypatch.setattr(rv, "_BLOCK", block)
+    x, y = simulated(random, CLUSTER, 0.6, (labels,))
+    x[::7] = np.nan
+    found, known = agree([(x, y)], CLUSTER, weights), np.isfinite(x[:, 0])
+    x, y = (one - one[known].mean(0) for one in (x, y))
+    for draw in (0, 1, 200):
+        rows = [row for row in drawn_rows(weights, draw) if known[row]]
+        a, b, apart = x[rows], y[rows], CLUSTER[rows][:, None] != CLUSTER[rows]
+        assert found.draws["rv"][0, draw] == pytest.approx(equation_22(a, b), abs=1e-12)
+        pooled = stats.pearsonr((a - a.mean(0)).ravel(), (b - b.mean(0)).ravel()).statistic
+        assert found.draws["r"][0, draw] == pytest.approx(pooled, abs=1e-12)
+        between = stats.pearsonr((a @ a.T)[apart], (b @ b.T)[apart]).statistic
+        assert found.rv_unbiased[0, draw] == pytest.approx(between, abs=1e-12)
+
+
+def test_a_held_out_fit_finds_the_real_features_and_learns_no_noise(random):
+    cluster = np.arange(2000) // 4
+    features = {f"noise {number}": random.normal(size=(2000, 3)) for number in range(5)}
+    features |= {"weak": random.normal(size=(2000, 1)), "strong": random.normal(size=(2000, 1))}
+    target = (features["weak"] + 2 * features["strong"])[:, 0] + 5**0.5 * random.normal(size=2000)
+    fit = Regression(features, cluster).best(target)
+    assert fit.features == ["strong", "weak"]
+    assert plain(fit.predicted, target)["r2"] == pytest.approx(0.5, abs=0.04)
+    # These name each prompt, and so would explain its own level in full.
+    names = {"names": np.eye(PROMPTS)[CLUSTER][:, 1:]}
+    levels = random.normal(size=PROMPTS)[CLUSTER]
+    assert plain(Regression(names, CLUSTER).best(levels).predicted, levels)["r"] < 0.2
+
+
+@pytest.mark.parametrize(
+    ("figure", "shown"),
+    [
+        ((0.99991, 0.99987, 0.99994), ("0.999910", "0.999870", "0.999940")),
+        ((0.9962, 0.9951, 0.997), ("0.9962", "0.9951", "0.9970")),
+        ((1 - 1e-16, 1 - 1e-12, 1.0), ("1.00", "1.00", "1.00")),
+        ((0.851, 0.848, 0.854), ("0.851", "0.848", "0.854")),
+        ((0.3, np.nan, np.nan), ("0.30", "", "")),
+    ],
+)
+def test_figures_have_the_digits_that_tell_them_apart(figure, shown):
+    assert with_interval(*figure) == shown
+
+
 def test_r2_starts_at_zero_where_r_spans_it(random, weights):
     found = agree([tuple(random.normal(size=(2, ROWS)))], CLUSTER, weights)
     (low,), (high,) = found.interval("r")
@@ -173,9 +222,9 @@ def test_rv_is_r2_for_one_column_and_cka_for_any(random, weights):
     assert agree([(x[:, :1], y[:, :1])], CLUSTER, weights).value("rv")[0] == pytest.approx(
         plain(x[:, 0], y[:, 0])["r2"], abs=1e-12
     )
-    rv = agree([(x, y)], CLUSTER, weights).value("rv")[0]
-    assert rv == pytest.approx(equation_22(x, y), abs=1e-12)
-    assert rv == pytest.approx(linear_cka(x, y), abs=1e-6)
+    found = agree([(x, y)], CLUSTER, weights).value("rv")[0]
+    assert found == pytest.approx(equation_22(x, y), abs=1e-12)
+    assert found == pytest.approx(linear_cka(x, y), abs=1e-6)
     expected = [equation_18(x[:, :size], y[:, :size]) for size in (1, 2, 3)]
     assert growing_rv(x, y, np.arange(1, 4)) == pytest.approx(expected, abs=1e-6)
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 from functools import cache
 
@@ -13,6 +14,8 @@ from support.studies import METRIC, study_of
 
 from jaxfid.analyses import catalogue
 from jaxfid.config.presets import Presets
+from jaxfid.report.terminal import print_results
+from jaxfid.results import Results
 from jaxfid.study.fidelity import Comparison
 
 QWENS = tuple(f"qwen2.5-{size}b-instruct" for size in (0.5, 3, 7, 14))
@@ -84,6 +87,42 @@ def test_confidence_quintiles(cli, published_dir):
     mean = table.query("by == 'mean'").pivot(index="bin", columns="metric", values="value")
     assert mean["pred"].tolist() == pytest.approx([0.035, 0.183, 0.427, 0.606, 0.734], abs=5e-4)
     assert mean["attn_mean"].agg(["min", "max"]).tolist() == pytest.approx([0.955, 0.962], abs=5e-4)
+
+
+def test_prompts_of_unknown_confidence_stay_out_of_the_bins(released):
+    comparison = released("winogrande", (LLAMA[10:], GPT[10:]))
+    odds = pd.DataFrame({name: one.log_odds for name, one in comparison.study.models.items()})
+    known = odds.dropna()
+    bins = known.groupby(pd.qcut(known[GPT].abs(), 5, labels=False))
+    table = catalogue()["confidence"].run(comparison).table.query("by == @GPT and metric == 'pred'")
+    quintiles, unknown = table.iloc[:5], table.iloc[5]
+    expected = [own.corr().iloc[0, 1] ** 2 for _, own in bins]
+    assert quintiles["value"].tolist() == pytest.approx(expected)
+    assert quintiles["prompts"].tolist() == bins.size().tolist()
+    assert (quintiles["lo"] < quintiles["value"]).all() and (
+        quintiles["value"] < quintiles["hi"]
+    ).all()
+    assert (unknown["in_bin"], unknown["prompts"]) == (len(odds) - len(known), 0)
+    assert unknown[["bin", "value"]].isna().all()
+
+
+def test_medians_keep_system_only_pairs_apart(released, published_dir, capsys):
+    comparison = released("boolq", scope="all")
+    theirs = pd.read_csv(published_dir / "f_table.tsv", sep="\t")
+    theirs = theirs.query(
+        "benchmark == 'boolq' and statistic == 'pearson_r2' and metric == 'F_attr'"
+    )
+    local = theirs[["model_s", "model_t"]].isin([*QWENS, "llama-3.1-8b-instruct"]).any(axis=1)
+    expected = {
+        "attr": theirs["f_point"][~local].median(),
+        "attr (system only)": theirs["f_point"][local].median(),
+    }
+    table = catalogue()["groups"].run(comparison).table.query("group == 'all pairs'")
+    found = table.set_index("metric")["value"][list(expected)]
+    assert found.to_dict() == pytest.approx(expected, abs=1e-5)
+    print_results(Results(comparison, [], None))
+    printed = capsys.readouterr().out
+    assert re.search(rf"attr +21 +\S+ +{expected['attr']:.3f}", printed)
 
 
 def test_coverage_counts_prompts_that_the_files_omit(released):

@@ -25,7 +25,7 @@ def visible(text: str) -> str:
 
 def as_html(text: str) -> Markup:
     """Words that run from right to left are set apart, or they would swap the figures near them."""
-    return Markup(_RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", escape(visible(text))))
+    return Markup(_RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", str(escape(visible(text)))))
 
 
 def drawable(texts: Iterable[str]) -> dict[str, str]:

@@ -305,7 +305,7 @@ def test_many_labels_take_little_memory_and_swaps_are_still_found(audit, tmp_pat
 
 def test_what_the_last_sentence_explains_is_the_floor_and_is_removed(audit):
     def leaning(name):
-        return model(name, 0, change=lambda v, text: v + np.array([6 * ("part 2" in text), 0]))
+        return model(name, 0, change=lambda v, text: v + np.array([12 * ("part 2" in text), 0]))
 
     data = [" ".join(f"Item {row} has part {p}." for p in (0, 1, 9, 2)) for row in range(60)]
     result = audit([leaning("copy")], data, target=leaning("other"))

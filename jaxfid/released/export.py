@@ -5,6 +5,7 @@ their API files. The added columns `role`, `ordinal` and `count` say so outright
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -100,10 +101,10 @@ def _token_lines(study: Study, name: str, lines: pd.DataFrame, readout: Readout)
     variants, slots = np.nonzero(np.isfinite(log_probs))
     renamed = _LABEL_NAMES.get(study.task.name, {})
     labels = np.array([renamed.get(label, label) for label in readout.labels], object)
-    tokens = np.array(
-        [text and token_name(text) for own in readout.spellings for text in own], object
-    )
-    if scores.info.details.get("whole_names"):
+    whole = scores.info.details.get("whole_names")
+    spellings = replace(readout, stems=()).spellings if whole else readout.spellings
+    tokens = np.array([text and token_name(text) for own in spellings for text in own], object)
+    if whole:
         tokens[::SPELLINGS] = readout.labels
     table = keys.iloc[variants].assign(
         label=labels[slots // SPELLINGS], token=tokens[slots], logprob=log_probs[variants, slots]

@@ -13,7 +13,6 @@ from jaxfid.report.folder import OutputFolder
 from jaxfid.report.html import html_of
 from jaxfid.report.inputs import inputs_of
 from jaxfid.results import Results
-from jaxfid.study.names import short_names
 from jaxfid.workspace import Workspace
 
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
@@ -58,7 +57,7 @@ def write_results(
     for result in results:
         task, verdict = result.study.task.name, result.verdict
         prefix = "" if result is results[0] else f"{task}_"
-        names = short_names(list(result.study.models))
+        names = result.study.names
         for name, table in result.tables.items():
             out.write_table(name, table)
         for finding in result.findings:

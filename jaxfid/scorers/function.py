@@ -58,10 +58,11 @@ class FunctionScorer:
                 f"gave {found!r:.60}."
             )
         table = readout.empty_log_probs()
+        places = {label: place for place, label in enumerate(labels)}
         for label, log_prob in found.items():
-            if label not in labels:
+            if label not in places:
                 raise unknown("label", label, labels)
-            table[labels.index(label), 0] = log_prob
+            table[places[label], 0] = log_prob
         if (table > _ROUNDING).any():
             raise JaxfidError(
                 f"The function gave {found!r:.80}, but a log-probability is at most 0. Take the "

@@ -27,6 +27,7 @@ from jaxfid.records import (
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
+from jaxfid.study.names import escaped
 
 log = logging.getLogger(__name__)
 
@@ -162,7 +163,7 @@ class Scoring:
             return
         bar = tqdm(
             total=sum(_cost(job.prompt, edit) for job in jobs for edit in job.variants),
-            desc=f"{scorer.name}: {sum(len(job.variants) for job in jobs):,} variants",
+            desc=f"{escaped(scorer.name)}: {sum(len(job.variants) for job in jobs):,} variants",
             bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left",
             mininterval=0.2 if sys.stderr.isatty() else 10,
             smoothing=0,

@@ -16,6 +16,12 @@ from jaxfid.signals import chosen
 from jaxfid.study.names import shown_names
 from jaxfid.study.scores import ModelScores
 
+_WITHOUT_LOG_ODDS = {
+    "api": "An API lists single tokens: name each label's first token in task.stems, or raise "
+    "api.top_k.",
+    "local": "Its values are not finite: check its weights, or try dtype=float32.",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
@@ -105,10 +111,10 @@ class Study:
         for name, scores in self.models.items():
             final = scores.reach and scores.reach.final
             if self.task.labels and not final and np.isnan(scores.log_odds).all():
-                raise JaxfidError(
-                    f"{name} gave log-odds for no prompt. An API lists single tokens: name each "
-                    "label's first token in task.stems, or raise api.top_k."
+                advice = _WITHOUT_LOG_ODDS.get(
+                    scores.info.details.get("kind", ""), "It must give a value for every label."
                 )
+                raise JaxfidError(f"{name} gave log-odds for no prompt. {advice}")
 
     def prompt_table(self) -> pd.DataFrame:
         """The lines of prompts.parquet."""

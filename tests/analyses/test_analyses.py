@@ -6,10 +6,9 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
-from scipy import stats
+from scipy import special, stats
 from support.equations import equation_18, equation_22, pairwise
 from support.reference import GPT2, SMOL, reference
 from support.studies import SIGNAL, invented, study_of
@@ -25,7 +24,9 @@ from jaxfid.study.surface import segment_features
 approx = pytest.approx
 
 
-@pytest.fixture(scope="module", params=[SMOL, GPT2])
+@pytest.fixture(
+    scope="module", params=[pytest.param(model, marks=pytest.mark.slow) for model in (SMOL, GPT2)]
+)
 def real(request, tmp_path_factory):
     """One review with one-token labels. distilgpt2's final norm centres, and has a bias."""
     values = {"models": [request.param], "store": str(tmp_path_factory.mktemp("store"))}
@@ -58,7 +59,7 @@ def test_layers_match_transformers(real):
     assert scores.edited["lens"][0] == approx(after @ (good - bad), abs=1e-3)
     moved = np.linalg.norm(before - after, axis=1)
     assert scores.edited["layer_delta_norm"][0] == approx(moved, abs=1e-3)
-    log_probs = torch.tensor(before @ model.unembedding.T).double().log_softmax(-1).numpy()
+    log_probs = special.log_softmax((before @ model.unembedding.T).astype(float), -1)
     divergence = (np.exp(log_probs[-1]) * (log_probs[-1] - log_probs)).sum(1)
     assert scores.original["lens_kl"][0] == approx(divergence, abs=1e-3)
 

@@ -28,6 +28,7 @@ from jaxfid.experiments.system_prompts.lineage import Node, diverse_nodes
 from jaxfid.experiments.system_prompts.prompts import SystemPrompts, as_yaml, read_prompts
 from jaxfid.experiments.system_prompts.search import optimise
 from jaxfid.experiments.system_prompts.transplant import SHUFFLES
+from jaxfid.metrics.bootstrap import correlation_interval
 from jaxfid.pipeline import Pipeline
 from jaxfid.report.folder import OutputFolder
 from jaxfid.scorers.function import FunctionScorer
@@ -126,7 +127,7 @@ def assert_plain(tables, log_probs, truth, prompts, resamples):
                 sides["attr"] = (odds[first, a] - odds[None, a], odds[second, b] - odds[None, b])
             for metric, (x, y) in sides.items():
                 r, line = pearson(x[draws], y[draws]), pairs.loc[name, a, b, metric]
-                ends = np.percentile(r[1:], [2.5, 97.5])
+                ends = np.array(correlation_interval(r, size))
                 low = 0 if ends.prod() < 0 else min(ends**2)
                 expected = [r[0] ** 2, r[0], low, max(ends**2)]
                 assert list(line[["value", "r", "lo", "hi"]]) == pytest.approx(expected, abs=1e-6)

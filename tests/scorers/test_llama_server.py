@@ -14,7 +14,9 @@ from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.store.store import Store
 
-READOUT = Readout(("yes", "no"))
+pytestmark = pytest.mark.slow
+# A server lists single tokens.
+READOUT = Readout(("yes", "no"), rule="one_token")
 FACTS = [
     ("The sky is blue.", " Grass is green.", " Is the sky blue?"),
     ("Penguins cannot fly.", " They swim well.", " Can penguins fly?"),

@@ -11,6 +11,7 @@ import pytest
 from support.economy import economise
 from support.outcome import Outcome
 from support.shapes import check_shapes
+from support.without_torch import hide_torch
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -37,7 +38,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("quick"):
         # A quick test that reaches for torch or a model fails, even where they are at hand.
-        sys.modules["torch"] = None
+        hide_torch()
         os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": os.devnull}
 
 

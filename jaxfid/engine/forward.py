@@ -41,6 +41,12 @@ class Placement:
             lambda x: jax.make_array_from_callback(x.shape, sharding, lambda _: x), arrays
         )
 
+    def paced(self, arrays: Tree) -> Tree:
+        """Waits for `arrays` on a mesh of CPUs, where XLA can deadlock on many programs at once."""
+        if self.mesh.size > 1 and jax.default_backend() == "cpu":
+            jax.block_until_ready(arrays)
+        return arrays
+
     def by_heads(self, projections: Projections) -> Projections:
         return Projections(*(constrained(part, self.mesh, "model") for part in projections))
 
@@ -86,7 +92,7 @@ def run_chunk(
         else:  # In the last layer, only the readouts need more than keys and values.
             own, onward = _project(block, residual, path, view, layout, placement)
         trace.layers.append(LayerTrace(own, path, view))
-        carried.append(onward)
+        carried.append(placement.paced(onward))
     return trace, carried
 
 
@@ -95,7 +101,7 @@ def read_states(decoder: Decoder, trace: Trace, start: int, placement: Placement
     last = _last_layer(
         decoder.blocks[-1], trace.streams[-1], trace.layers[-1], trace.read_slots, start, placement
     )
-    return _states(decoder.ends, trace.streams, last, start, placement)
+    return placement.paced(_states(decoder.ends, trace.streams, last, start, placement))
 
 
 @partial(jax.jit, static_argnames="placement")

@@ -39,6 +39,7 @@ def token_attention(
         top = layer is trace.layers[-1]
         bounds = (length - 1 if top else first, length, kind.window or capacity)
         scores = _descend(scores, layer, slots, *bounds, len(config.layers), placement)
+        placement.paced(scores)
     return scores
 
 

@@ -7,7 +7,7 @@ for everything else.
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -202,13 +202,14 @@ def _log_probs(
     tokens: pd.DataFrame, readout: Readout, name: str
 ) -> tuple[pd.MultiIndex, np.ndarray]:
     """A row for each (prompt_idx, seg_idx), with each token in its spelling's slot."""
+    # An export names the labels that it scored whole, and not their stems.
     slot_of = {
         token_name(text): label * SPELLINGS + slot
-        for label, spellings in enumerate(readout.spellings)
+        for named in (replace(readout, stems=()), readout)
+        for label, spellings in enumerate(named.spellings)
         for slot, text in enumerate(spellings)
         if text
     } or {"": 0}
-    # An export names the labels that it scored whole.
     slot_of = {label: index * SPELLINGS for index, label in enumerate(readout.labels)} | slot_of
     slots = tokens["token"].map(slot_of).to_numpy(float)
     if len(np.unique(slots[slots >= 0] // SPELLINGS)) < len(readout.labels):

@@ -54,7 +54,8 @@ def test_layers_match_transformers(real):
     prompt, cut = study.prompts.iloc[0], study.segments.iloc[0]
     users = (prompt["user"], prompt["user"][: cut["start"]] + prompt["user"][cut["end"] :])
     before, after = (model.forward(model.ids(model.text(prompt["system"], u)))[1] for u in users)
-    good, bad = (model.unembedding[model.ids(label)[0]] for label in study.task.labels)
+    space = "" if model.tokenizer.chat_template else " "
+    good, bad = (model.unembedding[model.ids(space + label)[0]] for label in study.task.labels)
     assert scores.original["lens"][0] == approx(before @ (good - bad), abs=1e-3)
     assert scores.edited["lens"][0] == approx(after @ (good - bad), abs=1e-3)
     moved = np.linalg.norm(before - after, axis=1)

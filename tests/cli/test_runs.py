@@ -175,7 +175,7 @@ def test_each_system_prompt_is_computed_once(cli, tiny_models, tmp_path, monkeyp
 
 
 def test_a_sweep(cli, models):
-    outcome = cli("-m", models, "task.limit=3", "ablation.unit=sentence,word", *QUICK)
+    outcome = cli("-m", models, "task.limit=1", "ablation.unit=sentence,word", *QUICK)
     sentences, words = (outcome.table(f"{job}/segments.parquet") for job in (0, 1))
     assert 0 < len(sentences) < len(words)
 

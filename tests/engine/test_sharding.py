@@ -156,7 +156,7 @@ def test_a_local_submitit_sweep(cli, tiny_models, tmp_path):
     # The worker composes its config anew, and must keep these labels as text too.
     (tmp_path / "mine" / "task").mkdir(parents=True)
     (tmp_path / "mine/task/own.yaml").write_text(
-        "defaults: [reviews, _self_]\nlabels: [yes, no]\nanswer: null"
+        "defaults: [reviews, _self_]\nlabels: [yes, no]\nanswer: null\nlabel_rule: one_token"
     )
     common = ("--config-dir=mine", "task=own", named(tiny_models[0]), "task.limit=2", "analyses=[]")
     sweep = ("hydra/launcher=submitit_local", "ablation.unit=sentence,word", "store=s", "out=swept")

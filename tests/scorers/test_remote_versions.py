@@ -105,8 +105,9 @@ def test_compare_names_the_versions_that_a_released_shelf_may_pool(cli, tmp_path
     arguments = json.loads((FORMAT_1 / "arguments.json").read_text())
     arguments += [f"store={store}", f"task.path={FORMAT_1 / 'rows.jsonl'}", "analyses=[]"]
     run = cli("command=compare", "bootstrap.resamples=20", *arguments)
-    (note,) = [one for one in run.json()["tasks"]["custom"]["notes"] if "openai:mock" in one]
-    assert "m-1 (" in note and "m-2 (1 score, 2026-06-01" in note and "command=run" in note
+    (note,) = [one for one in run.json()["tasks"]["custom"]["notes"] if "m-1" in one]
+    assert "openai:mock" in note and "m-1 (" in note
+    assert "m-2 (1 score, 2026-06-01" in note and "command=run" in note
     own = run.table("segments.parquet").query("model == 'openai:mock'")
     assert len(own) and own["attribution"].notna().all()
 

@@ -71,7 +71,8 @@ print([scored, len(shelf.damaged), values[:, 0].tolist()])
 
 
 def arguments(tiny_models):
-    return [f"models=[{tiny_models[0]}]", "ablation.unit=word", "task.limit=20", "analyses=[]"]
+    study = ["ablation.unit=word", "task.limit=20", "task.label_rule=one_token"]
+    return [f"models=[{tiny_models[0]}]", *study, "analyses=[]"]
 
 
 def start(folder, tiny_models, *more, **options):

@@ -180,7 +180,7 @@ class Sweep:
                 if states is batch.states:
                     contrasts[trunk] = trunk.own_contrast[0]
         contrasts = {one: contrasts.get(one) or self._contrast(one, batch.states) for one in edited}
-        return _Dispatched(batch.reads, predictions, contrasts)
+        return _Dispatched(batch.reads, placement.paced(predictions), contrasts)
 
     def _weigh_spellings(self, trunk: _Trunk, steps: dict[int, Step], wanted: Array) -> None:
         trunk.steps_read += len(steps)
@@ -188,10 +188,11 @@ class Sweep:
             columns = np.full((len(wanted), 2, SPELLINGS), -1, np.int32)
             for row, step in steps.items():
                 columns[row] = trunk.targets.direction_columns(step)
-            trunk.spellings = reductions.added(trunk.spellings, wanted, columns)
+            added = reductions.added(trunk.spellings, wanted, columns)
+            trunk.spellings = self.engine.placement.paced(added)
 
     def _contrast(self, trunk: _Trunk, states: States) -> dict[str, Array]:
-        return reductions.contrast(
+        contrast = reductions.contrast(
             self.engine.decoder.ends,
             states,
             trunk.states,
@@ -201,6 +202,7 @@ class Sweep:
             self.readout.extras,
             self.engine.placement,
         )
+        return self.engine.placement.paced(contrast)
 
     def _dispatch_original(self, trunk: _Trunk, batch: Batch, row: int) -> None:
         decoder, placement = self.engine.decoder, self.engine.placement

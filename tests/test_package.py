@@ -44,6 +44,7 @@ assert state() == before
 """
 
 
+@pytest.mark.slow
 def test_no_import_and_no_statistic_changes_the_process():
     done = subprocess.run([sys.executable, "-c", IMPORTS_CHANGE_NOTHING], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]

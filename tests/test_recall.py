@@ -33,6 +33,7 @@ def forget_servers():
             path.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("released", [False, True])
 def test_each_server_keeps_its_own_scores(released, cli, monkeypatch):
     with ApiServer() as a, ApiServer(answering("no", "yes")) as b, monkeypatch.context() as patch:
@@ -52,6 +53,7 @@ def test_each_server_keeps_its_own_scores(released, cli, monkeypatch):
     assert "command=run" in cli(*TASK, *QUICK, other, "command=compare", fails=True).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "then", "note"),
     [

@@ -1,10 +1,12 @@
 """From the arguments, through Hydra, to a command; and from an error to its message."""
 
+import _thread
 import gc
 import importlib
 import logging
 import os
 import sys
+import threading
 import traceback
 from dataclasses import asdict
 from pathlib import Path
@@ -49,6 +51,7 @@ def main() -> None:
             "variable that holds the key; a base_url with a password goes in OPENAI_BASE_URL."
         )
     sys.argv[1:] = map(as_typed, sys.argv[1:])
+    hook, sys.unraisablehook = sys.unraisablehook, _interrupt_again
     try:
         with labels_as_text():
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
@@ -59,6 +62,16 @@ def main() -> None:
         sys.exit(130)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         sys.exit(f"Error: {explained(error)}")
+    finally:
+        sys.unraisablehook = hook
+
+
+def _interrupt_again(ignored: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that lands in a callback of the collector, and JAX has one."""
+    if ignored.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, _thread.interrupt_main).start()
+    else:
+        sys.__unraisablehook__(ignored)
 
 
 def job(config: DictConfig) -> None:

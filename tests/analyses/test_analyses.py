@@ -293,6 +293,7 @@ NEED_SEGMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "unavailable"),
     [
@@ -313,6 +314,7 @@ def test_edge_cases_lose_only_the_figures_that_they_cannot_have(shape, unavailab
         assert any(axes.has_data() for axes in drawn(findings[name], comparison).axes), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue())
 def test_figures_keep_their_text_apart_and_on_the_page(name, study):
     comparison = invented(models=12) if name in ("heatmaps", "lens_kl", "accuracy") else study

@@ -65,6 +65,7 @@ def outcomes(r2, trials, **shape):
     return pd.Series([decision.outcome for decision in decisions(pairs, prompts)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompts", [30, 100, 300])
 @pytest.mark.parametrize(
     ("segments", "tails", "labels"),
@@ -98,6 +99,7 @@ def ranks_of(roots, prompts):
     return 1 + surely_better(np.repeat(roots[:, None], len(roots), axis=1), prompts).sum(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompts", [30, 100, 300])
 @pytest.mark.parametrize("candidates", [2, 5])
 def test_equal_candidates_tie(prompts, candidates):
@@ -136,6 +138,7 @@ def settled_by(part, truth):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "least", "most"), [(1, 0.65, 0.95), (0.25, 0, 0.65)])
 def test_the_suggested_prompts_mostly_settle_it_and_far_fewer_do_not(part, least, most):
     found = {truth: settled_by(part, truth) for truth in (0.4, 0.44, 0.56, 0.6)}
@@ -254,6 +257,7 @@ def test_a_higher_figure_with_a_lower_rank_is_explained(audit, tmp_path):
     assert f"<td>{shared['honest']:.3f}<td>80" in (tmp_path / "out" / "report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("labels", "usable"), [(LABELS, 40), (["a", "b", "c", "d"], 5)])
 def test_one_figure_has_one_interval(audit, tmp_path, labels, usable):
     data = pd.DataFrame(rows(60)).assign(kind="all")
@@ -280,6 +284,7 @@ def test_one_figure_has_one_interval(audit, tmp_path, labels, usable):
         assert (abs(shown - table[1:]).max(1) <= 0.005).sum() >= 3
 
 
+@pytest.mark.slow
 def test_many_labels_take_little_memory_and_swaps_are_still_found(audit, tmp_path):
     labels = [f"intent {number}" for number in range(200)]
     order = [*range(198), 199, 198]
@@ -332,6 +337,7 @@ def test_prompts_of_unknown_confidence_are_a_group_of_their_own(audit):
     assert groups.loc["unknown", "outcome"] == "not measured"
 
 
+@pytest.mark.slow
 def test_an_answer_from_a_minority_of_the_prompts_says_so(audit):
     sparse = model("sparse", change=lambda v, text: v if "0 has" in text else [np.nan, 0])
     assert "(judged on as few as 10% of the cases)" in audit([sparse], rows(300, 1)).summary
@@ -353,6 +359,7 @@ def test_what_length_alone_explains_is_said(audit):
     assert "length alone can reach" in result.summary
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*repeat an earlier prompt")
 @pytest.mark.parametrize(("count", "copies"), [(1, 1), (2, 1), (3, 1), (12, 1), (12, 4)])
 def test_few_prompts_give_no_verdict_and_no_rank(audit, tmp_path, count, copies):
@@ -372,6 +379,7 @@ def test_a_constant_candidate_is_not_measured(audit):
     assert "a signal is constant" in result.summary
 
 
+@pytest.mark.slow
 def test_the_breakdown_finds_the_group_where_it_fails(audit):
     data = [{"text": f"Case {n}.", "kind": "rare" if n < 40 else "usual"} for n in range(400)]
     data = pd.DataFrame(data).assign(size=range(400), stars=lambda table: table["size"] % 11)
@@ -385,6 +393,7 @@ def test_the_breakdown_finds_the_group_where_it_fails(audit):
     assert "Where kind is “rare”, patchy is inverted" in result.summary
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_ceiling_is_what_a_noiseless_copy_reaches(audit, monkeypatch, tmp_path):
     seen = set()

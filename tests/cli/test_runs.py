@@ -326,6 +326,7 @@ def test_help(cli):
     assert "unit: sentence" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["experiment", "pool"])
 def test_every_preset_is_valid(group, cli, monkeypatch):
     seen = []

@@ -270,6 +270,7 @@ def records_of(grid):
     return [dict(zip(grid[0], line, strict=True)) for line in grid[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 @given(data=st.data())
 def test_any_cells_survive_a_round_trip(load, name, data):

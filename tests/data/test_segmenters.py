@@ -93,6 +93,7 @@ def test_a_long_text_splits_as_its_parts_do():
     assert sentences("a" * 20_000) == [(0, 20_000)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("segmenter", SEGMENTERS)
 @pytest.mark.parametrize("unit", [" ", "\n ", "a.b", '"(', "Le café 🙂 est fermé. "])
 def test_time_is_linear_on_the_largest_cell(segmenter, unit):

@@ -245,6 +245,7 @@ def test_the_control_tells_shrinking_from_following(tmp_path):
     assert np.isnan(unmoved["r"]) and "constant" in unmoved["note"]
 
 
+@pytest.mark.slow
 def test_a_baseline_that_stays_best_gives_nulls_with_a_reason(tmp_path):
     models = [model_of(name, lambda _, n, name=name: noise(name, n)) for name in "ab"]
     write_prompts(tmp_path / "given.yaml", SystemPrompts([], {"a": SEED, "b": SEED}))
@@ -272,6 +273,7 @@ def test_three_labels_are_compared_as_vectors(tmp_path):
     assert set(tables["condition_pairs"]["statistic"]) == {"rv"}
 
 
+@pytest.mark.slow
 def test_api_models_with_gaps_are_quoted_scored_and_compared(cli, server, tmp_path):
     def respond(call):
         n, model = int(call.user.split()[1]), call.body["model"]
@@ -317,6 +319,7 @@ def test_each_system_prompt_is_computed_once_a_model(tmp_path, tiny_models, monk
     texts = [f"{word} " * 60 for word in ("First", "Second", "Third")]
     prompts = SystemPrompts(texts, {tiny_models[0]: texts[0]})
     workspace = workspace_of(tmp_path, tiny_models[:1], rows=100)
+    workspace.settings.task.label_rule = "one_token"  # No reply's tokens are then computed.
     pipeline = Pipeline(workspace)
     (work,) = pipeline.plan()
     pipeline.score(work, jobs_of(plans_of(work.plan, prompts).values()))
@@ -419,7 +422,7 @@ def test_gepa_runs_on_a_local_model_and_writes_given_prompts(cli, server, data_d
     model = tiny_models[0]
     server.respond = lambda call: call.text(f"Try:\n```\nRule {call.number}: ${{x}}\nyes\n```")
     own = f"reflector={{id:'openai:teacher',api:{{base_url:'{server.url}/v1'}}}}"
-    own += " steps=2 minibatch=2 dev_limit=6 validation=2"
+    own += " steps=2 minibatch=2 dev_limit=6 validation=2 seed=1"
     arguments = [EXPERIMENT, f"models=[{model}]", "task.limit=2", "analyses=[]"]
     arguments += [f"system_prompts.{setting}" for setting in own.split()]
     assert "baseline ONLY" in cli(*arguments, "command=check").text and not server.calls

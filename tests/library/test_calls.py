@@ -22,6 +22,7 @@ def odds(text):
     return np.subtract(*logits(text))
 
 
+@pytest.mark.slow
 def test_the_import_is_light_and_the_api_needs_no_hydra():
     code = (
         "import sys, jaxfid\n"

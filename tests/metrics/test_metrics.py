@@ -182,6 +182,7 @@ def test_spearman_interval_matches_ranking_each_resample(correlation, ties, rand
     assert errors.max() < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [0.4, 0.9])
 def test_intervals_cover_the_truth(correlation, random):
     cluster, weights, trials = np.arange(1000) % 200, resample(200, 1000, seed=1), 600

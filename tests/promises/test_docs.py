@@ -91,6 +91,7 @@ def test_the_python_page_runs(stand_ins):
     assert names["found"].residuals.shape == (3, 4, 48)
 
 
+@pytest.mark.slow
 def test_the_same_rows_in_each_saved_form_give_the_same_numbers(cli, server):
     texts = ["Café au lait; très bon. Again!", "NA", "007", 'He said "no", twice.\nThen left.']
     table = pd.DataFrame({"text": texts, "ok": ["yes", "no", "yes", "no"]})

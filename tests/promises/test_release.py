@@ -96,6 +96,7 @@ def assert_columns(out, run):
         assert name.endswith(".json") or found[name][: len(then)] == then, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "more"),
     [("audit", ["analyses=[all]", "target=openai:mock"]), ("export", ["command=export"])],

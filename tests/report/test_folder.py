@@ -88,6 +88,7 @@ def test_a_link_or_a_folder_in_the_way_stops_the_run(run):
     assert run.is_refused("holds fidelity.csv, report.html")
 
 
+@pytest.mark.slow
 def test_old_files_go_and_the_users_stay(run, age):
     run(audit=True, analyses=["heatmaps"], prompts=run.root / "given.yaml")
     assert {"conditions.parquet", "figures/voice_transplant.csv"} <= snapshot(run.out).keys()
@@ -103,6 +104,7 @@ def test_old_files_go_and_the_users_stay(run, age):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fidelity.csv", "figures/heatmaps.png"])
 def test_a_file_that_the_user_has_changed_is_theirs(run, age, name):
     run(analyses=["heatmaps"])
@@ -119,6 +121,7 @@ def test_a_report_alone_vouches_for_its_files(run):
     assert not list(run.out.glob("figures/*"))
 
 
+@pytest.mark.slow
 def test_a_runs_own_input_is_never_replaced_or_deleted(run, age):
     run(prompts=run.root / "given.yaml")
     age()

@@ -109,6 +109,7 @@ def test_painting_keeps_the_text_and_shows_the_sign():
     assert page.count("underline") == 1
 
 
+@pytest.mark.slow
 def test_a_long_prompt_is_cut_around_its_strongest_segment():
     spans = pd.DataFrame({"start": [0, 50_000], "end": [5, 50_004], "attribution": [1, -3]})
     page = str(painted("x" * 50_000 + "HERE" + "x" * 50_000, spans, 3))

@@ -561,6 +561,7 @@ list(scorer.score(jobs, Readout(("yes", "no"))))
 """
 
 
+@pytest.mark.slow
 @both_sdks
 def test_after_kill_9_no_cached_call_is_made_again(rig):
     stuck = threading.Event()
@@ -646,6 +647,7 @@ def test_chat_replies_are_cached_and_bad_ones_raise_and_are_not(rig):
 # The command line
 
 
+@pytest.mark.slow
 def test_a_run_from_the_command_line(rig, tmp_path):
     def respond(call):
         reply = answer(call)

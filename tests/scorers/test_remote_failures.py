@@ -22,6 +22,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @both_sdks
 @pytest.mark.parametrize("fault", ["empty", "mute"])
 def test_a_useless_reply_is_retried_and_not_stored(rig, fault):
@@ -32,6 +33,7 @@ def test_a_useless_reply_is_retried_and_not_stored(rig, fault):
         assert (found.notes, len(rig.calls)) == ([], 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_lasting_failure_stops_the_model_and_poisons_nothing(rig, fault):
     rig.server.respond = lambda call: (FAULTS[fault] if call.number >= 4 else answer)(call)
@@ -44,6 +46,7 @@ def test_a_lasting_failure_stops_the_model_and_poisons_nothing(rig, fault):
     assert len(rig.calls) == spent + 12 - 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rig", "fault", "bad"),
     [

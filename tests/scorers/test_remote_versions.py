@@ -40,6 +40,7 @@ def version(name):
     return respond
 
 
+@pytest.mark.slow
 @both_sdks
 def test_two_runs_on_one_store_then_choosing_then_updating(rig):
     texts = rows(5)

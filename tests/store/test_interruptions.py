@@ -142,3 +142,17 @@ def test_twenty_kills_at_random_moments(tmp_path):
     assert values == [-value for n in range(3000) for value in (10 * n, n)]
     assert redone < 6000
     assert not damaged
+
+
+def test_a_ctrl_c_inside_a_callback_of_the_collector_is_not_lost(cli, monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def command(*_):
+        Interrupted()
+        for _ in range(3000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr("jaxfid.cli.commands.run.main", command)
+    assert cli(fails=True).code == 130

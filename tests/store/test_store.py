@@ -156,6 +156,7 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["format.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_the_store_of_each_format_opens_whole(version, cli, tmp_path):
     """With no model and no key, it gives the tables that it gave when it was written."""

@@ -51,6 +51,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in slow]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def children_without_torch():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "support/children"), os.pathsep)
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def spare_the_collector():
     """Closing a model collects garbage, which would go through all that earlier modules left."""

@@ -82,10 +82,16 @@ def attend_tiles(
     kv_heads, tokens, group, head_size = own.queries.shape
     keys = jnp.concatenate([own.keys, path.keys], axis=1)
     values = jnp.concatenate([own.values, path.values], axis=1)
+    # `masked` would make a layer an eighth slower. So a broken key is zeroed, and whoever
+    # sees it is found apart from the scores.
+    broken = ~jnp.isfinite(keys).all(-1)
+    keys = jnp.where(broken[..., None], 0, keys)
+    visible = (bias[:, ::group] == 0).astype(jnp.float32)
+    spoiled = product("tqk,htk->thq", visible, _taken(broken.astype(jnp.float32), slots)) > 0
 
     def attend(queries: Array, slots: Array, bias: Array) -> Float[Array, "t h q e"]:
         scores = product("thqe,thke->thqk", queries, _taken(keys, slots).swapaxes(0, 1))
-        scores = masked(scores, bias[:, None])
+        scores = scores + bias[:, None]
         weights = jnp.exp(scores - scores.max(-1, keepdims=True))
         seen = _taken(values, slots).swapaxes(0, 1)
         # Dividing after the product touches head_size values a query, not `capacity`.
@@ -99,7 +105,8 @@ def attend_tiles(
         size = math.gcd(at_once, len(slots))
         groups = [part.reshape(-1, size, *part.shape[1:]) for part in tiles]
         mixed = jax.lax.map(lambda parts: attend(*parts), groups)
-    by_token = mixed.reshape(len(slots), kv_heads, -1, group * head_size).swapaxes(1, 2)
+    mixed = mixed.reshape(len(slots), kv_heads, -1, group * head_size)
+    by_token = jnp.where(spoiled[..., None], jnp.nan, mixed).swapaxes(1, 2)
     return by_token.reshape(tokens, -1)
 
 

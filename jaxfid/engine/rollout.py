@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxfid.engine.attention import HIDDEN, gathered, masked
+from jaxfid.engine.attention import HIDDEN, gathered
 from jaxfid.engine.forward import LayerTrace, Placement, Trace
 from jaxfid.engine.tree import Read, padded
 from jaxfid.models.config import DecoderConfig
@@ -63,13 +63,15 @@ def _descend(
     keys = gathered(layer.own.keys, layer.path.keys, slots)
     queries = gathered(layer.own.queries, layer.path.queries, slots)
     kv_heads, capacity, group, head_size = queries.shape
+    # The padding holds another prompt's key, which may not be finite.
+    keys = jnp.where(jnp.arange(capacity)[:, None] < length, keys, 0)
     stride = 2 * placement.batch
 
     def exponentials(rows: Int[Array, " rows"]) -> Float[Array, "kv_heads queries capacity"]:
         distance = jnp.repeat(rows, group)[:, None] - jnp.arange(capacity)
         bias = jnp.where((distance >= 0) & (distance < window), 0.0, HIDDEN)
         chosen = queries[:, jnp.maximum(rows, 0)].reshape(kv_heads, -1, head_size)
-        logits = masked(product("hqe,hke->hqk", chosen, keys), bias)
+        logits = product("hqe,hke->hqk", chosen, keys) + bias
         return jnp.exp(logits - logits.max(-1, keepdims=True))
 
     def spread(step: Array, flow: Float[Array, " capacity"]) -> Float[Array, " capacity"]:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.api_servers import AMBIENT, KEY, ApiServer
+from support.api_servers import as_openai
 
 from jaxfid import devices
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -19,11 +19,7 @@ TASK = (
 def server(cli, monkeypatch):
     texts = ["It rained. We stayed in.", "word " * 3000, " ", "All is well."]
     Path("rows.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-    with ApiServer() as server:
-        for variable in AMBIENT:
-            monkeypatch.delenv(variable, raising=False)
-        monkeypatch.setenv("OPENAI_BASE_URL", server.url + "/v1")
-        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with as_openai(monkeypatch) as server:
         yield server
 
 

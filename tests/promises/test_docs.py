@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support.api_servers import AMBIENT, KEY, ApiServer
+from support.api_servers import as_openai
 from support.reference import SMOL, SMOL_360
 
 from jaxfid.config.settings import AuditSettings
@@ -33,11 +33,7 @@ def stand_ins(tmp_path, monkeypatch, tiny_models):
 
 @pytest.fixture
 def server(monkeypatch):
-    with ApiServer() as server:
-        for variable in AMBIENT:
-            monkeypatch.delenv(variable, raising=False)
-        monkeypatch.setenv("OPENAI_BASE_URL", server.url + "/v1")
-        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with as_openai(monkeypatch) as server:
         yield server
 
 

@@ -11,6 +11,7 @@ import math
 import threading
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -205,3 +206,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_) -> None:
         pass
+
+
+@contextmanager
+def as_openai(monkeypatch):
+    """A server that `openai:` models reach with no setting of their own."""
+    with ApiServer() as server:
+        for variable in AMBIENT:
+            monkeypatch.delenv(variable, raising=False)
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url + "/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        yield server

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxfid import analyses, devices, recall
 from jaxfid.auditing.evidence import levels
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.plan import Intervention, Plan, jobs_of, make_plan
 from jaxfid.data.segmenters import Segmenter
 from jaxfid.data.tasks import Task, load_task, readout_of

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from jaxfid.config.settings import ModelSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import Job, ModelInfo, Readout, digest

@@ -6,8 +6,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jaxfid import devices, signals
+from jaxfid.config.api import API_PROVIDERS, ApiSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import API_PROVIDERS, ApiSettings, ModelSettings, Settings, TaskSettings
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.data.tasks import readout_of
 from jaxfid.errors import JaxfidError, listed

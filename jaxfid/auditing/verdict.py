@@ -11,7 +11,8 @@ from jaxfid.auditing import sentences
 from jaxfid.auditing.breakdown import breakdown
 from jaxfid.auditing.evidence import evidence
 from jaxfid.auditing.examples import Case, disagreements
-from jaxfid.config.settings import AuditSettings, Settings
+from jaxfid.config.audit import AuditSettings
+from jaxfid.config.settings import Settings
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study

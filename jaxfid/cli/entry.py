@@ -26,7 +26,8 @@ from omegaconf.errors import OmegaConfBaseException
 from jaxfid.cli.composing import labels_as_text, values_of
 from jaxfid.cli.overrides import as_typed, explained, holds_credentials
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import Settings, TaskSettings
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.errors import JaxfidError
 

@@ -4,8 +4,9 @@ import re
 from dataclasses import asdict
 from typing import Any
 
+from jaxfid.config.api import URL_CREDENTIALS
 from jaxfid.config.presets import TEXT_LISTS
-from jaxfid.config.settings import URL_CREDENTIALS, Settings
+from jaxfid.config.settings import Settings
 from jaxfid.errors import unknown
 
 _FREE_TEXT = (

@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from jaxfid.config.settings import ModelSettings, TaskSettings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.errors import JaxfidError, unknown
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.files.cells import normalised
 from jaxfid.errors import JaxfidError, listed
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.files.cells import normalised
 from jaxfid.data.files.structured import fault_in, list_in, text_of
 from jaxfid.data.files.table import Table, Wanted, dotted_fields

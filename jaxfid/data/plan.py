@@ -7,7 +7,7 @@ from itertools import compress
 
 import pandas as pd
 
-from jaxfid.config.settings import AblationSettings
+from jaxfid.config.task import AblationSettings
 from jaxfid.data.coarse import coarse_notes
 from jaxfid.data.items import item_of, with_separators
 from jaxfid.data.regions import check_regions

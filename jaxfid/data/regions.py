@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxfid.config.settings import AblationSettings
+from jaxfid.config.task import AblationSettings
 from jaxfid.data.files.cells import normalised
 from jaxfid.data.tasks import Task
 from jaxfid.data.templates import Field

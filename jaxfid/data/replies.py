@@ -1,6 +1,6 @@
 """How the assistant's reply starts: with its reasoning, if any, and then the prefill."""
 
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.records import Conversation
 
 #: Straight after its reasoning a model would reason on, and not give a label.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.files.cells import check_text, normalised
 from jaxfid.data.files.table import Table
 from jaxfid.data.lists import list_columns

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, pairwise
 
-from jaxfid.config.settings import AblationSettings
+from jaxfid.config.task import AblationSettings
 from jaxfid.data.lines import blocks
 from jaxfid.data.sentence_ends import library_ends, sentence_ends
 

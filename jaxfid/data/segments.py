@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfid.config import limits
-from jaxfid.config.settings import AblationSettings
+from jaxfid.config.task import AblationSettings
 from jaxfid.data.regions import in_scope, regions_of, turns_in
 from jaxfid.data.segmenters import Segmenter, Span, published_words, words
 from jaxfid.data.tasks import Task

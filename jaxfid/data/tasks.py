@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.answers import label_of
 from jaxfid.data.files.cells import check_text, normalised
 from jaxfid.data.files.sources import given_rows, read_rows

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings
+from jaxfid.config.task import AblationSettings
 from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.segments import turns_in
 from jaxfid.errors import JaxfidError

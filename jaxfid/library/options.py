@@ -8,7 +8,8 @@ from typing import Any, Literal, TypeAlias, TypedDict
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.data.plan import Intervention
 from jaxfid.data.segmenters import Segmenter

@@ -12,7 +12,8 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.data.plan import Plan, segment_table
 from jaxfid.data.segments import in_scope, sampled
 from jaxfid.data.tasks import label_of

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from jaxfid.config.settings import URL_CREDENTIALS, Settings
+from jaxfid.config.api import URL_CREDENTIALS
+from jaxfid.config.settings import Settings
 from jaxfid.results import Results
 from jaxfid.store.store import FORMAT_VERSION
 from jaxfid.workspace import Workspace

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxfid.config.settings import Settings, TaskSettings
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.errors import JaxfidError, listed

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 
-from jaxfid.config.settings import PROVIDERS
+from jaxfid.config.model import PROVIDERS
 from jaxfid.records import ModelInfo, digest
 
 

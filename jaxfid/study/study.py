@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.config.settings import AblationSettings, BootstrapSettings, TaskSettings
+from jaxfid.config.settings import BootstrapSettings
+from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.metrics.bootstrap import Weights, resample
 from jaxfid.records import Conversation, Signal

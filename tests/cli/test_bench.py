@@ -17,7 +17,8 @@ from jaxfid.cli.bench.queries import Query
 from jaxfid.cli.bench.random_model import RandomScorer
 from jaxfid.cli.bench.synthetic import Writer, write_shape
 from jaxfid.config.bench import BenchSettings
-from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError
 
 #: One shape and one chunk size for every run, so that they share their compiled programs.

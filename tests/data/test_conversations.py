@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import AblationSettings, TaskSettings
+from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task, readout_of
 from jaxfid.errors import JaxfidError

@@ -13,7 +13,8 @@ import pytest
 
 from jaxfid.config import limits
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import SystemPromptSettings, TaskSettings
+from jaxfid.config.settings import SystemPromptSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.files import table
 from jaxfid.data.tasks import load_task
 from jaxfid.errors import JaxfidError

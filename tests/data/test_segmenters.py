@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from jaxfid.config import limits
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings, TaskSettings
+from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.segmenters import published_sentences, published_words, sentences, words
 from jaxfid.data.segments import sampled

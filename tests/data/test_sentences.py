@@ -7,7 +7,7 @@ import pytest
 import sentencex
 
 from jaxfid.config import limits
-from jaxfid.config.settings import AblationSettings, TaskSettings
+from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.segmenters import segmenter_for, sentences
 from jaxfid.data.tasks import load_task

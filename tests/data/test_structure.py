@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxfid.config.settings import AblationSettings, TaskSettings
+from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task
 from jaxfid.errors import JaxfidError

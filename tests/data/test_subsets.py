@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxfid.config.settings import AblationSettings, TaskSettings
+from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.sparse_fit import lasso
 from jaxfid.data.tasks import load_task

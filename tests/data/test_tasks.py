@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.segmenters import sentences
 from jaxfid.data.tasks import load_task, readout_of
 from jaxfid.errors import JaxfidError

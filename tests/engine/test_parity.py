@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from support.reference import GPT2, SMOL, SMOL_360, Reference, reference, save_tiny, token_attention
 
+from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings, ModelSettings, Settings
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import AblationSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.segmenters import sentences
 from jaxfid.data.tasks import load_task, readout_of

@@ -12,8 +12,9 @@ from support.lowering import compiled_programs
 from support.reference import Reference, save_tiny, token_attention
 
 from jaxfid import devices
+from jaxfid.config.model import ModelSettings
 from jaxfid.config.runtime import MeshSettings
-from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.config.settings import Settings
 from jaxfid.engine import engine as engine_module
 from jaxfid.engine import readout
 from jaxfid.engine.attention.choice import Choice

@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.reference import SMOL, Reference, save_tiny
 
+from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings, ModelSettings, Settings
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import AblationSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task, readout_of
 from jaxfid.engine.engine import Engine

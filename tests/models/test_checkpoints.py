@@ -16,7 +16,8 @@ from safetensors.numpy import load_file, save_file
 from support.reference import Reference
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import Settings
 from jaxfid.records import Prompt, Readout
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder

@@ -16,7 +16,9 @@ from support.api_servers import KEY, ApiServer
 
 import jaxfid
 from jaxfid import Edit, FunctionScorer, Job, ModelInfo, Prompt, Readout, Score, Scorer
-from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings, Settings
+from jaxfid.config.api import ApiSettings, BudgetSettings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import Settings
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.local.fingerprint import fingerprint_of
 from jaxfid.scorers.remote import Budget, RemoteScorer

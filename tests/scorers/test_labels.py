@@ -11,8 +11,9 @@ from support.reference import GPT2, SMOL, Reference, reference, save_tiny, spell
 from support.vocabularies import CHAT, SPACED, save_tokenizer
 
 import jaxfid
+from jaxfid.config.model import ModelSettings
 from jaxfid.config.runtime import EngineSettings
-from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import Edit, Job, Prompt, Readout, label_totals

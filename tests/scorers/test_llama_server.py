@@ -9,7 +9,9 @@ from support.api_servers import KEY
 from support.llama_server import MODEL, find_binary, llama_server
 from support.reference import reference
 
-from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings, Settings
+from jaxfid.config.api import ApiSettings, BudgetSettings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Edit, Generated, Job, Message, Prompt, Readout, ToolCall
 from jaxfid.scorers.local.scorer import LocalScorer

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from support.reference import GPT2, SMOL, Reference
 from tokenizers import processors
 
-from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import Settings
 from jaxfid.data.segmenters import words
 from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint

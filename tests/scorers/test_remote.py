@@ -17,8 +17,9 @@ from support.api_rig import LABELS, answer, both_sdks, every_service, jobs, odds
 from support.api_servers import KEY, Reply, error, log_odds
 
 import jaxfid
+from jaxfid.config.api import ApiSettings, BudgetSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings
 from jaxfid.config.validation import validated
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Edit, Job, Prompt, Readout, Scorer
@@ -546,7 +547,9 @@ CHILD = """
 import sys
 from jaxfid.records import Job, Prompt, Readout
 from jaxfid.scorers.remote import Budget, RemoteScorer
-from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings
+from jaxfid.config.api import ApiSettings
+from jaxfid.config.api import BudgetSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.store.store import Store
 
 api = ApiSettings(base_url=sys.argv[2], concurrency=3)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxfid
-from jaxfid.config.settings import ApiSettings, BudgetSettings, ModelSettings
+from jaxfid.config.api import ApiSettings, BudgetSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.records import Job, Prompt, Readout
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.store.store import Store

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings
+from jaxfid.config.settings import BootstrapSettings, Settings
+from jaxfid.config.task import AblationSettings
 from jaxfid.config.validation import validated
 from jaxfid.pipeline import Pipeline
 from jaxfid.records import SPELLINGS, ModelInfo, Prompt

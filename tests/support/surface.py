@@ -7,8 +7,9 @@ import pandas as pd
 import yaml
 
 import jaxfid
+from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import CONF
-from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.config.settings import Settings
 
 
 def parameters(function):

@@ -18,7 +18,7 @@ from jaxfid.cli.bench.random_model import RandomScorer
 from jaxfid.cli.bench.timing import compare
 from jaxfid.cli.bench.workloads import Workload
 from jaxfid.config.bench import UNITS
-from jaxfid.config.settings import ModelSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import Task, load_task, readout_of
 from jaxfid.errors import JaxfidError, counted, listed

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jaxfid import devices
 from jaxfid.auditing.decision import FEWEST_PROMPTS
 from jaxfid.cli.preview import at_its_largest, print_messages, print_plan, with_stand_in
-from jaxfid.config.settings import BudgetSettings
+from jaxfid.config.api import BudgetSettings
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.engine.sizing import working_bytes

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.errors import JaxfidError
 
 _SHIPPED = Path(__file__).resolve().parent.parent / "shipped"

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.files.cells import check_size
 from jaxfid.data.files.delimited import delimited_table
 from jaxfid.data.files.grids import table_of_grid

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import SystemPromptSettings, TaskSettings
+from jaxfid.config.settings import SystemPromptSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.files.places import in_data_folder, preset_named
 from jaxfid.data.tasks import Task, load_task
 from jaxfid.errors import JaxfidError, listed

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.files.places import file_of
 from jaxfid.data.plan import Plan, jobs_of
 from jaxfid.errors import JaxfidError

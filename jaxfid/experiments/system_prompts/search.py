@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from jaxfid import devices
-from jaxfid.config.settings import API_PROVIDERS, TaskSettings
+from jaxfid.config.api import API_PROVIDERS
+from jaxfid.config.task import TaskSettings
 from jaxfid.data.tasks import readout_of
 from jaxfid.errors import JaxfidError, unknown
 from jaxfid.experiments.system_prompts.development import Example, load_development

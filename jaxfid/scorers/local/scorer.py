@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from jaxfid import devices
-from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, first_line
 from jaxfid.models.checkpoint import ORBAX_MARKER, Checkpoint
 from jaxfid.models.config import DecoderConfig, read_config

@@ -5,7 +5,8 @@ import os
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from jaxfid.config.settings import API_PROVIDERS, ApiSettings, ModelSettings
+from jaxfid.config.api import API_PROVIDERS, ApiSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.errors import JaxfidError
 
 #: By service: the default URL, the variable that overrides it, and the variables for the key.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from jaxfid.config.settings import ApiSettings, BudgetSettings
+from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.errors import JaxfidError
 
 log = logging.getLogger(__name__)

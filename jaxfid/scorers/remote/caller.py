@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 import tenacity
 
-from jaxfid.config.settings import ApiSettings
+from jaxfid.config.api import ApiSettings
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address

@@ -1,6 +1,7 @@
 """Text from an API, under the same cache, retries and caps as scores."""
 
-from jaxfid.config.settings import ApiSettings, ModelSettings
+from jaxfid.config.api import ApiSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Prompt
 from jaxfid.scorers.remote import failures

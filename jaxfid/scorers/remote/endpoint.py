@@ -8,7 +8,8 @@ from functools import cached_property
 from itertools import islice
 from typing import TypeVar
 
-from jaxfid.config.settings import ApiSettings, ModelSettings
+from jaxfid.config.api import ApiSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Budget

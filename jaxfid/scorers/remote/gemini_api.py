@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxfid.config.settings import ApiSettings
+from jaxfid.config.api import ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Generated, Message
 from jaxfid.records.message import SYSTEM_ROLES

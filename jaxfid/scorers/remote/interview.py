@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from numpy.typing import ArrayLike
 
-from jaxfid.config.settings import ApiSettings
+from jaxfid.config.api import ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Job, Readout, Score
 from jaxfid.records.scorer import Served

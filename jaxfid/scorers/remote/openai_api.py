@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from jaxfid.config.settings import ApiSettings
+from jaxfid.config.api import ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Generated
 from jaxfid.scorers.plain_text import plain_text, raw_text, space_between

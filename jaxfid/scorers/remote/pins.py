@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from jaxfid.config.settings import PINS
+from jaxfid.config.api import PINS
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.caller import CallFailed, Inspection
 from jaxfid.scorers.remote.endpoint import Endpoint

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxfid.config.settings import ApiSettings
+from jaxfid.config.api import ApiSettings
 from jaxfid.records import Conversation, Job, Prompt, Readout, Variant
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.reading import (

@@ -3,7 +3,8 @@
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from weakref import WeakSet
 
-from jaxfid.config.settings import ApiSettings, ModelSettings
+from jaxfid.config.api import ApiSettings
+from jaxfid.config.model import ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import (
     Capabilities,

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from jaxfid.config.settings import ApiSettings
+from jaxfid.config.api import ApiSettings
 from jaxfid.records import Conversation, Generated, Readout
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote import failures

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from jaxfid.cli.bench.random_model import RandomScorer
-from jaxfid.config.settings import ModelSettings, Settings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import Settings
 from jaxfid.models.config import DecoderConfig, LayerKind, Rope
 
 

@@ -1,0 +1,61 @@
+"""How an API is called, and how much may be spent on it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxfid.config.choices import at_least, one_of
+from jaxfid.errors import JaxfidError
+
+API_PROVIDERS = ("openai", "gemini")
+#: The sampling options that some servers apply before they list log-probabilities.
+PINS = ("temperature", "top_p")
+
+URL_CREDENTIALS = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w-]*(key|token|secret|sig)=[^&\s]+", re.IGNORECASE
+)
+
+
+@dataclass
+class ApiSettings:
+    top_k: int = 20
+    base_url: str | None = None
+    key_env: str | None = None
+    vertex: bool = False
+    max_tokens: int = 1
+    extra: dict[str, Any] = field(default_factory=dict)
+    continuation: str = "top_k"
+    repeat: bool = False
+    input_price: float | None = None
+    output_price: float | None = None
+    concurrency: int = 8
+    calls_per_minute: float | None = None
+    retries: int = 5
+    timeout: float = 60.0
+    pin: list[str] = field(default_factory=lambda: list(PINS))
+    retry_unanswered: bool = False
+    version: str | None = None
+    update_version: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("api.continuation", self.continuation, "top_k", "prompt_logprobs", "echo")
+        for name in self.pin:
+            one_of("api.pin entry", name, *PINS)
+        for key in ("top_k", "max_tokens", "concurrency"):
+            at_least(f"api.{key}", getattr(self, key), 1)
+        for key in ("input_price", "output_price", "retries"):
+            at_least(f"api.{key}", getattr(self, key), 0)
+        for key in ("timeout", "calls_per_minute"):
+            at_least(f"api.{key}", getattr(self, key), 0.01)
+        if (self.input_price is None) != (self.output_price is None):
+            raise JaxfidError("Set both api.input_price and api.output_price, or neither.")
+
+
+@dataclass
+class BudgetSettings:
+    max_usd: float = 10.0
+    max_calls: int = 10_000
+
+    def __post_init__(self) -> None:
+        at_least("budget.max_usd", self.max_usd, 0)
+        at_least("budget.max_calls", self.max_calls, 0)

@@ -1,4 +1,4 @@
-# Every key and its default stands in jaxfid/config/settings.py; `jaxfid --help` prints them.
+# Every key and its default stands in jaxfid/config/; `jaxfid --help` prints them.
 defaults:
   - defaults
   - task: reviews

@@ -43,6 +43,8 @@ class TaskSettings:
     reasoning: str | None = None
     reasoning_model: str | None = None
     max_tokens: int = 256
+    #: The field of a JSON reply or of a tool call that holds the label.
+    reply_field: str | None = None
 
     def __post_init__(self) -> None:
         readouts = ("labels", "first_two", "last_word", "choice", "expected")

@@ -23,10 +23,13 @@ def readout_of(task: TaskSettings) -> Readout:
         return Readout(by_token=True)
     if task.readout == "last_word":
         return Readout()
+    labels, field = tuple(task.labels), task.reply_field or None
     if task.options:
-        return Readout(tuple(task.labels), variants=False, options=True)
+        return Readout(labels, variants=False, options=True, reply_field=field)
     _check_labels(task)
-    return Readout(tuple(task.labels), tuple(task.stems), task.variants, rule=task.label_rule)
+    return Readout(
+        labels, tuple(task.stems), task.variants, rule=task.label_rule, reply_field=field
+    )
 
 
 def as_read(task: TaskSettings) -> tuple[TaskSettings, list[str]]:
@@ -64,6 +67,7 @@ def _check_together(task: TaskSettings) -> None:
         (options, own_labels and "task.labels", "each gives the labels"),
         (options, task.stems and "task.stems", _WHOLE),
         (options, task.label_rule != "whole" and "task.label_rule", _WHOLE),
+        (response or last_word, _first_set(task, "reply_field"), "the field holds a label"),
         (last_word, task.prefill and "task.prefill", _LAST_WORD),
         (last_word, reasoning, _LAST_WORD),
         (last_word, task.messages and not task.template and "task.messages", _LAST_WORD),

@@ -1,5 +1,7 @@
 """What is read from a model, and how its spellings add up to log-odds."""
 
+import json
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -16,6 +18,8 @@ Extra = Literal["layers", "lens_kl", "residuals"]
 #: Each label has this many spellings: four cases times three prefixes.
 SPELLINGS = 12
 
+_JSON_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?")
+
 
 @dataclass(frozen=True)
 class Readout:
@@ -27,7 +31,8 @@ class Readout:
 
     With `options`, each conversation brings its own labels, and `labels` only names their places.
     Each is scored whole, in its first slot. With `by_token`, a completion is a free-form response,
-    and each of its tokens keeps its own log-probability.
+    and each of its tokens keeps its own log-probability. With `reply_field`, the label is that
+    field of a JSON reply or of a tool call; `a.b` is `b` within `a`.
     """
 
     labels: tuple[str, ...] = ()
@@ -37,6 +42,7 @@ class Readout:
     rule: str = "whole"
     options: bool = False
     by_token: bool = False
+    reply_field: str | None = None
 
     @cached_property
     def spellings(self) -> list[list[str | None]]:
@@ -71,7 +77,17 @@ class Readout:
         read = [labels, self.stems or labels, self.variants]
         rule = [] if self.rule == "whole" else [self.rule]
         kinds = [kind for kind in ("options", "by_token") if getattr(self, kind)]
-        return digest([*read, *rule, *kinds])
+        field = [] if self.reply_field is None else [{"field": self.reply_field}]
+        return digest([*read, *rule, *kinds, *field])
+
+    @property
+    def reply_start(self) -> str:
+        """A JSON reply up to its label. Numbers, `true` and `false` stand without quotes."""
+        if self.reply_field is None:
+            return ""
+        keys = [json.dumps(key, ensure_ascii=False) for key in self.reply_field.split(".")]
+        bare = not self.options and all(map(_JSON_LITERAL.fullmatch, self.labels))
+        return " ".join(f"{{{key}:" for key in keys) + ("" if bare else ' "')
 
     def empty_log_probs(self) -> Float[np.ndarray, "labels spellings"]:
         return np.full((max(len(self.labels), 1), SPELLINGS), np.nan)

@@ -3,7 +3,7 @@
 from jaxfid.config.task import AblationSettings, TaskSettings
 
 _OF_CONVERSATIONS = (
-    *("messages", "turns", "prefill", "options"),
+    *("messages", "turns", "prefill", "options", "reply_field"),
     *("response", "response_model", "reasoning", "reasoning_model"),
 )
 

@@ -12,6 +12,7 @@ from jaxfid.data.variants import Estimator, LeaveOneOut
 from jaxfid.records import SPELLINGS, ModelInfo, Signal, label_totals
 from jaxfid.signals.outputs import FLOOR, LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS
 from jaxfid.signals.residual import DELTA_NORM
+from jaxfid.signals.sampled import LABEL_COUNTS
 from jaxfid.study.contrast import Contrast, Owners, Totals
 from jaxfid.study.responses import REPEAT_SENTENCE_LOG_PROBS, SENTENCE_LOG_PROBS
 
@@ -56,6 +57,11 @@ class ModelScores:
 
     def has(self, signal: Signal) -> bool:
         return signal.name in self.original or signal.name in self.edited
+
+    @property
+    def sampled(self) -> bool:
+        """Whether it gave only text. It then has counts, and no log-odds or attributions."""
+        return self.has(LABEL_COUNTS)
 
     @property
     def system_only(self) -> bool:

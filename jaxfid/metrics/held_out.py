@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-_FOLDS = 5
+FOLDS = 5
 #: A feature joins the fit if it explains this much more of the held-out variance.
 _LEAST_GAIN = 1e-3
 #: With fewer rows for each coefficient, a fit mostly explains noise.
@@ -22,20 +22,24 @@ class Fit(NamedTuple):
     predicted: Float[np.ndarray, "rows *labels"]
 
 
+def folds_of(cluster: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
+    """Whole prompts at random, since a file's rows may be sorted or take turns."""
+    prompts, prompt = np.unique(cluster, return_inverse=True)
+    return np.random.default_rng(0).permutation(len(prompts))[prompt] % FOLDS
+
+
 class Regression:
     """Fits to the same rows. Each fold's sums are taken once, so that a trial costs no pass."""
 
     def __init__(
         self, features: Mapping[str, Float[np.ndarray, "rows _"]], cluster: Int[np.ndarray, " rows"]
     ) -> None:
-        prompts, prompt = np.unique(cluster, return_inverse=True)
-        # At random, since a file's rows may be sorted or take turns.
-        fold = np.random.default_rng(0).permutation(len(prompts))[prompt] % _FOLDS
-        self._folds = [np.flatnonzero(fold == number) for number in range(_FOLDS)]
+        fold = folds_of(cluster)
+        self._folds = [np.flatnonzero(fold == number) for number in range(FOLDS)]
         blocks, width = [np.ones((len(cluster), 1))], 1
         self._columns: dict[str, range] = {}
-        for name, values in features.items() if len(prompts) >= _FOLDS else ():
-            if (block := _standardised(values)).size:
+        for name, values in features.items() if all(map(len, self._folds)) else ():
+            if (block := standardised(values)).size:
                 blocks.append(block)
                 self._columns[name] = range(width, width := width + block.shape[1])
         self._design = np.hstack(blocks)
@@ -102,7 +106,7 @@ class Regression:
         return float((weights * (2 * products[:, at] - squares @ weights)).sum())
 
 
-def _standardised(values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows varying"]:
+def standardised(values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows varying"]:
     """The columns that vary, with what is unknown at their mean."""
     varying = values[:, np.fmax.reduce(values) > np.fmin.reduce(values)].astype(float)
     known = np.isfinite(varying)

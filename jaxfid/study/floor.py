@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from jaxfid.metrics.agreement import Series, agree
-from jaxfid.metrics.bootstrap import Weights
+from jaxfid.metrics.bootstrap import Agreement, Weights
 from jaxfid.metrics.held_out import Regression
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison
@@ -34,7 +34,7 @@ class Floor:
     ) -> Trial:
         """The best held-out fit to the target on those rows."""
         features, predicted = self._regression_on(rows).best(target[rows], among)
-        return Trial(_spread(predicted, rows), target, features)
+        return Trial(spread(predicted, rows), target, features)
 
     def removed(
         self, features: list[str], x: Series, y: Series, rows: Bool[np.ndarray, " rows"]
@@ -45,15 +45,12 @@ class Floor:
         regression = self._regression_on(rows)
         # What is left counts if it runs the way that the whole does.
         sign = np.copysign(1, ((x[rows] - x[rows].mean(0)) * y[rows]).sum())
-        x, y = (_spread(regression.without(features, one[rows]), rows) for one in (x, y))
+        x, y = (spread(regression.without(features, one[rows]), rows) for one in (x, y))
         return Trial(sign * x, y, features)
 
     def figures(self, trials: Sequence[Trial], weights: Weights) -> pd.DataFrame:
-        """Value, lo, hi, n and features. Values that run against the target explain none of it."""
-        found = agree([(x, y) for x, y, _ in trials], self._cluster, weights)
-        table = pd.DataFrame(found.columns())
-        table.loc[found.value("r") < 0, ["value", "lo"]] = 0.0
-        table.loc[found.interval("r")[1] < 0, "hi"] = 0.0
+        """Value, lo, hi, n and features."""
+        table = explained(agree([(x, y) for x, y, _ in trials], self._cluster, weights))
         return table.assign(features=[", ".join(names) or None for _, _, names in trials])
 
     def _regression_on(self, rows: Bool[np.ndarray, " rows"]) -> Regression:
@@ -63,7 +60,15 @@ class Floor:
         return self._regression
 
 
-def _spread(values: np.ndarray, rows: Bool[np.ndarray, " rows"]) -> Series:
+def explained(found: Agreement) -> pd.DataFrame:
+    """Value, lo, hi and n. Values that run against the target explain none of it."""
+    table = pd.DataFrame(found.columns())
+    table.loc[found.value("r") < 0, ["value", "lo"]] = 0.0
+    table.loc[found.interval("r")[1] < 0, "hi"] = 0.0
+    return table
+
+
+def spread(values: np.ndarray, rows: Bool[np.ndarray, " rows"]) -> Series:
     whole = np.full((len(rows), *values.shape[1:]), np.nan)
     whole[rows] = values
     return whole

@@ -22,6 +22,7 @@ Features = dict[str, Float[np.ndarray, "rows _"]]
 _NEAR_AN_END = 3
 #: Of the texts that recur, such as a template's, the commonest are told apart.
 _RECURRING, _LEAST_RECURRENCES = 24, 10
+LENGTH, SHARED_WORDS = "length", "words shared with the question"
 _RESPONSE_LENGTH, _RESPONSE_WORDS = "the response's length", "words shared with the response"
 _WORD, _SENTENCE_END = re.compile(r"\w+"), re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
@@ -34,9 +35,9 @@ def prompt_features(study: Study) -> Features:
     overlap = rows.map({row: _answered_share(one) for row, one in study.conversations.items()})
     return _arrays(
         {
-            "length": [length, np.log1p(length.astype(float))],
+            LENGTH: [length, np.log1p(length.astype(float))],
             "segment count": [count, 1 / count],
-            "words shared with the question": [overlap],
+            SHARED_WORDS: [overlap],
         }
         | _reply_features(study)
     )
@@ -114,11 +115,10 @@ def segment_features(study: Study) -> Features:
     messages = _indicators(role.where(~earlier, "earlier " + role))
     near, shared = range(1, 1 + _NEAR_AN_END), _shared_words(study)
     # Released scores have one system text for all prompts, so its segments' numbers stand for it.
-    text = segments["text"].str.strip().fillna(ordinal.astype("string").where(role == "system"))
-    recurring = text.value_counts().head(_RECURRING).loc[lambda n: n >= _LEAST_RECURRENCES]
+    text = segments["text"].fillna(ordinal.astype("string").where(role == "system"))
     return _arrays(
         {
-            "length": [length, np.log1p(length)],
+            LENGTH: [length, np.log1p(length)],
             "position": [
                 *(one * ordinal / (count - 1).clip(lower=1) for one in messages),
                 *(place == step for place in (ordinal, from_end) for step in near),
@@ -128,11 +128,18 @@ def segment_features(study: Study) -> Features:
             "role": messages,
             "segment count": [np.log(count), 1 / count],
             "field": _indicators(segments["field"]),
-            "words shared with the question": shared,
-            "recurring text": _indicators(text.where(text.isin(recurring.index))),
+            SHARED_WORDS: shared,
+            "recurring text": _indicators(recurring_text(text)),
         }
         | replies
     )
+
+
+def recurring_text(texts: pd.Series) -> pd.Series:
+    """The commonest of the texts that recur, such as a template's. The rest are missing."""
+    texts = texts.str.strip()
+    common = texts.value_counts().head(_RECURRING).loc[lambda n: n >= _LEAST_RECURRENCES]
+    return texts.where(texts.isin(common.index))
 
 
 def _indicators(column: pd.Series) -> list[pd.Series]:

@@ -8,6 +8,10 @@ class JaxfidError(Exception):
     """A mistake or an outside failure. The message names the cause and the fix."""
 
 
+class NotQualified(Exception):
+    """The run went well, and its verdict does not meet `audit.require`."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> JaxfidError:
     """An error for a name that is not among `known`, with the nearest one."""
     names = list(known)

@@ -1,14 +1,17 @@
 """Plan, generate, score, assemble, analyse, write: the one path for the command line and Python."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from jaxfid import analyses, devices, recall
-from jaxfid.auditing.evidence import levels
+from jaxfid.auditing.outcomes import levels
+from jaxfid.auditing.record import Record, read_record
+from jaxfid.auditing.rounds import Halted, until_settled
+from jaxfid.auditing.stopping import Saving, Stopping, in_order
 from jaxfid.config.task import TaskSettings
 from jaxfid.data.plan import Intervention, Plan, jobs_of, make_plan
 from jaxfid.data.segmenters import Segmenter
@@ -41,10 +44,25 @@ class Work:
     releases: dict[str, Released]
     #: The task as it was read, for as long as a model has yet to write a part of it.
     unwritten: Task | None = None
+    #: The audit that `audit.earlier` names.
+    earlier: Record | None = None
+    #: If set, the only rows that count.
+    rows: Collection[int] | None = None
 
     @property
     def jobs(self) -> list[Job]:
         return self.plan.jobs if self.plan else []
+
+    def with_only(self, rows: Collection[int]) -> "Work":
+        """The other rows are not skipped for any fault, and so go unmentioned."""
+        kept, plan, unwritten = frozenset(rows), self.plan, self.unwritten
+        if plan:
+            skipped = plan.task.skipped
+            plan = plan.without({row: "" for row in plan.task.prompts if row not in kept})
+            plan = replace(plan, task=replace(plan.task, skipped=skipped))
+        if plan and unwritten:
+            unwritten = replace(unwritten, prompts=plan.task.prompts)
+        return replace(self, plan=plan, unwritten=unwritten, rows=kept)
 
 
 @dataclass
@@ -75,7 +93,7 @@ class Pipeline:
             except JaxfidError as error:
                 if not results or devices.several_hosts():
                     raise
-                self.workspace.scoring.failures[f"task={work.task.name}"] = JaxfidError(str(error))
+                self._give_up(work, error)
                 continue
             if result:
                 show(result)
@@ -97,7 +115,7 @@ class Pipeline:
     def plan(self) -> list[Work]:
         """Every task is read before any is scored, so that a mistake in the last shows at once."""
         extras = frozenset(one.extra for one in self.analyses if one.extra)
-        works = []
+        works: list[Work] = []
         for task in self.workspace.tasks():
             loaded = self._loaded(task)
             plan = self._plan_of(loaded) if loaded else None
@@ -108,7 +126,10 @@ class Pipeline:
             settings = loaded.settings if loaded else task
             unwritten = loaded if loaded and loaded.unwritten else None
             readout = replace(readout_of(settings), extras=extras)
+            self._check_audit(settings)
             work = Work(settings, readout, plan, releases, unwritten)
+            if folder := self.settings.audit.earlier:
+                work = replace(work, earlier=read_record(folder, task.name if works else None))
             works.append(self._as_stored(work) if self.stored_only else work)
         return works
 
@@ -138,6 +159,9 @@ class Pipeline:
     def assemble(self, work: Work, shelves: Mapping[str, Shelf], plan: Plan | None) -> Study:
         if plan is None:
             study = join.bare_study(self.settings, work.task, work.releases)
+            if work.rows is not None:
+                answers = {row: one for row, one in study.answers.items() if row in work.rows}
+                study = replace(study, answers=answers)
         else:
             study = assemble(plan, shelves, work.readout, self.settings, self.workspace.versions)
         infos = self.workspace.restated({name: one.info for name, one in study.models.items()})
@@ -146,8 +170,10 @@ class Pipeline:
         study = replace(study, models=models, notes=study.notes + stale)
         return join.with_released(study, work.releases) if work.releases else study
 
-    def analyse(self, study: Study) -> Results:
-        return analyse(study, self.analyses, self.settings)
+    def analyse(
+        self, study: Study, stopping: Stopping | None = None, earlier: Record | None = None
+    ) -> Results:
+        return analyse(study, self.analyses, self.settings, stopping, earlier)
 
     def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
         manifest = manifest_of(self.workspace, results, time.perf_counter() - self._started)
@@ -163,15 +189,66 @@ class Pipeline:
         self, work: Work, experiment: SystemPromptExperiment | None, out: OutputFolder | None
     ) -> Results | None:
         """None on a host that only helps the leader to score."""
+        if self.settings.audit.until == "settled":
+            return self._settled(work)
         work = self.generate(work)
         plans = experiment.plans(work.plan, out) if experiment and work.plan else {}
         shelves = self.score(work, jobs_of(plans.values()) or work.jobs)
         if not devices.is_leader():
             return None
         if experiment is None:
-            return self.analyse(self.assemble(work, shelves, work.plan))
+            return self.analyse(self.assemble(work, shelves, work.plan), earlier=work.earlier)
         conditions = experiment.conditions(plans, partial(self.assemble, work, shelves))
-        return experiment.added_to(self.analyse(conditions.baseline), conditions)
+        baseline = self.analyse(conditions.baseline, earlier=work.earlier)
+        return experiment.added_to(baseline, conditions)
+
+    def _settled(self, work: Work) -> Results | None:
+        if work.plan:
+            rows, ids = list(work.plan.task.prompts), work.plan.task.ids
+        else:
+            rows, ids = list(join.bare_study(self.settings, work.task, work.releases).answers), {}
+        order, finished = in_order(rows, ids, self.settings.audit.seed), False
+
+        def study_of(rows: Sequence[int]) -> Study | None:
+            nonlocal finished
+            try:
+                part = self.generate(work.with_only(rows))
+                shelves = self.score(part, part.jobs)
+                study = self.assemble(part, shelves, part.plan) if devices.is_leader() else None
+            except JaxfidError as error:
+                if not finished or devices.several_hosts():
+                    raise
+                if self.stored_only:
+                    raise Halted("the store lacks the scores of the next round") from error
+                if not self.workspace.scoring.failures:
+                    self._give_up(work, error)
+                raise Halted("the next round could not be finished") from error
+            finished = True
+            return study
+
+        study, stopping = until_settled(order, study_of, self.settings)
+        if stopping and stopping.settled and (left := order[stopping.prompts :]):
+            stopping = replace(stopping, saving=self._saving(work.with_only(left)))
+        return study and self.analyse(study, stopping, work.earlier)
+
+    def _saving(self, left: Work) -> Saving:
+        """Of text that was never written, and of released scores, only the prompts are known."""
+        if left.unwritten:
+            return Saving()
+        quotes = [
+            scorer.quote(left.jobs, readout_for(scorer, left.readout))
+            for name, scorer in self.workspace.remote.items()
+            if name not in self.workspace.scoring.failures
+        ]
+        prices = [quote.usd for quote in quotes if quote.usd is not None]
+        return Saving(
+            variants=sum(len(job.variants) for job in left.jobs) or None,
+            calls=sum(quote.calls for quote in quotes),
+            usd=sum(prices) if prices and len(prices) == len(quotes) else None,
+        )
+
+    def _give_up(self, work: Work, error: JaxfidError) -> None:
+        self.workspace.scoring.failures[f"task={work.task.name}"] = JaxfidError(str(error))
 
     def _written(self, work: Work, stored_only: bool) -> Work:
         if work.unwritten is None:
@@ -223,6 +300,18 @@ class Pipeline:
             )
             note = "The store holds the reviews and the segments of version 1.0.0."
             yield make_plan(replace(task, settings=plan.task.settings, notes=(note,)), ablation)
+
+    def _check_audit(self, task: TaskSettings) -> None:
+        audit = self.settings.audit
+        if self.settings.target is None and (keys := audit.needing_a_target):
+            raise JaxfidError(f"{listed(keys)} needs an audit. Name one of the models as target=.")
+        if audit.same_label_bar and not task.labels:
+            raise JaxfidError(f"audit.same_label_bar needs labels, and {task.name} has none.")
+        if audit.until == "settled" and self.settings.system_prompts.enabled:
+            raise JaxfidError(
+                "The system-prompt experiment cannot stop early. Leave out audit.until=settled, "
+                "and use task.limit to spend less."
+            )
 
     def _check_target(self, releases: Mapping[str, Released]) -> None:
         target, names = self.settings.target, [*self.workspace.scorable, *releases]

@@ -9,6 +9,9 @@ import pandas as pd
 from jaxfid.analyses import chosen
 from jaxfid.analyses.base import Analysis, Finding
 from jaxfid.auditing.examples import Case, first_cases
+from jaxfid.auditing.record import Record
+from jaxfid.auditing.rounds import is_audit
+from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.verdict import Verdict, judge
 from jaxfid.config.settings import Settings
 from jaxfid.signals.outputs import REPEAT_LOG_PROBS
@@ -55,11 +58,18 @@ class Results:
         return self.comparison.once_per_pair(figures) if len(figures) else figures
 
 
-def analyse(study: Study, analyses: Sequence[Analysis], settings: Settings) -> Results:
+def analyse(
+    study: Study,
+    analyses: Sequence[Analysis],
+    settings: Settings,
+    stopping: Stopping | None = None,
+    earlier: Record | None = None,
+) -> Results:
     comparison, target = Comparison(study, settings.target), settings.target
     if any(scores.has(REPEAT_LOG_PROBS) for scores in study.models.values()):
         analyses = chosen([*(analysis.name for analysis in analyses), "self_agreement"])
-    audits = target in study.models and len(study.models) > 1
-    verdict = judge(comparison, target, settings, study.names) if target and audits else None
+    verdict = None
+    if target and is_audit(study, target):
+        verdict = judge(comparison, target, settings, study.names, stopping, earlier)
     cases = verdict.worst if verdict else first_cases(study, settings.audit.examples)
     return Results(comparison, [analysis.run(comparison) for analysis in analyses], verdict, cases)

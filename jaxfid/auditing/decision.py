@@ -12,6 +12,8 @@ from jaxtyping import Bool, Float
 from jaxfid.metrics.bootstrap import Agreement, Draws, fisher, widening
 
 Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
+#: What can overrule a fidelity whose interval is clear of the bar.
+Obstacle = Literal["sign", "early look", "same label"]
 
 #: With fewer prompts, no bootstrap interval is sound enough to decide by.
 FEWEST_PROMPTS = 30
@@ -29,6 +31,7 @@ class Decision:
     hi: float = math.nan
     more_prompts: int | None = None
     inverted: bool = False
+    held_back: Obstacle | None = None
 
 
 def signed_root(found: Agreement, swapped: Bool[np.ndarray, " pairs"] | bool = False) -> Draws:
@@ -44,30 +47,45 @@ def decide(
     bar: float,
     swapped: Bool[np.ndarray, " pairs"] | bool = False,
     offered: int | None = None,
+    stretch: float = 1,
 ) -> list[Decision]:
-    """Each pair's, by the figure's own interval.
+    """Each pair's, by the figure's own interval, or by one that is `stretch` times as wide.
 
     `offered` prompts were tried, which tells how many new ones would give a value.
     """
     figures = pd.DataFrame(found.columns()).assign(prompts=found.prompts)
-    r_low, r_high = found.interval("r")
+    r_low, r_high = (_stretched(found.value("r"), end, stretch) for end in found.interval("r"))
+    # RV's interval is built around its unbiased estimate.
+    centre = figures["value"].to_numpy() if found.rv_unbiased is None else found.rv_unbiased[:, 0]
+    for end in ("lo", "hi"):
+        root = _stretched(centre.clip(0) ** 0.5, figures[end].to_numpy() ** 0.5, stretch)
+        figures[f"sure_{end}"] = figures[end] if stretch == 1 else root.clip(0) ** 2
     figures = figures.assign(inverted=swapped | (r_high < 0), upright=r_low > 0)
     figures["usable"] = found.prompts / offered if offered else 1
     return [_decision(figure, bar) for figure in figures.itertuples()]
 
 
+def _stretched(
+    centre: Float[np.ndarray, " pairs"], end: Float[np.ndarray, " pairs"], stretch: float
+) -> Float[np.ndarray, " pairs"]:
+    return np.tanh(fisher(centre) + stretch * (fisher(end) - fisher(centre)))
+
+
 def _decision(figure: Any, bar: float) -> Decision:
-    """Qualifies or fails only where the whole 95% interval is on that side of the bar."""
+    """Qualifies or fails only where the whole interval is on that side of the bar."""
     value, lo, hi = figure.value, figure.lo, figure.hi
     prompts, usable = figure.prompts, figure.usable
     if math.isnan(value):
         return Decision("not measured")
     if prompts < FEWEST_PROMPTS:
         return Decision("undecided", lo, hi, math.ceil((FEWEST_PROMPTS - prompts) / usable))
-    if figure.inverted or hi < bar:
+    if figure.inverted or figure.sure_hi < bar:
         return Decision("fails", lo, hi, None, figure.inverted)
-    if lo > bar and figure.upright:
+    if figure.sure_lo > bar and figure.upright:
         return Decision("qualifies", lo, hi)
+    if lo > bar or hi < bar:
+        obstacle: Obstacle = "sign" if figure.sure_lo > bar else "early look"
+        return Decision("undecided", lo, hi, held_back=obstacle)
     z, threshold, near_end = (fisher(x**0.5) for x in (value, bar, lo if value > bar else hi))
     gap, margin = abs(z - threshold), abs(z - near_end)
     # The margin shrinks with the root of the prompts. The gap is itself uncertain, so aiming

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from jaxfid.auditing.sentences import quoted
 from jaxfid.metrics.shares import share_of
 from jaxfid.metrics.top import Choices
 from jaxfid.study.fields import FIXED_TEXT, field_groups
@@ -17,7 +18,6 @@ from jaxfid.study.surface import recurring_text
 _LEAST_SHARE, _TIMES_CHANCE = 1 / 3, 1.5
 #: Many kinds are tried, so the interval that must clear chance is this much wider than at 95%.
 _STRETCH = 1.5
-_QUOTED = 50
 
 
 class Kind(NamedTuple):
@@ -35,9 +35,7 @@ class Kind(NamedTuple):
             return f"the {self.name} text"
         if self.kind == "field" and self.name == FIXED_TEXT:
             return "the template's own text"
-        name = " ".join(self.name.split())
-        name = name if len(name) <= _QUOTED else name[:_QUOTED] + "…"
-        return f"the {'field' if self.kind == 'field' else 'text'} “{name}”"
+        return f"the {'field' if self.kind == 'field' else 'text'} {quoted(self.name)}"
 
 
 class Dominant(NamedTuple):

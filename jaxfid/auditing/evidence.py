@@ -2,54 +2,41 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS, decide, signed_root
+from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root
 from jaxfid.auditing.floors import ceiling, floors
+from jaxfid.auditing.outcomes import Hearing, hearings
 from jaxfid.auditing.ranking import ranking
-from jaxfid.auditing.swaps import swaps_labels
+from jaxfid.auditing.sentences import swaps_in_words
 from jaxfid.config.settings import Settings
-from jaxfid.errors import unknown
+from jaxfid.metrics.bootstrap import Agreement
 from jaxfid.records import Metric
-from jaxfid.signals import chosen, metrics_of
-from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
-from jaxfid.study.study import Study
+
+#: One swap among three labels gives an r near 0, and turning all of them one near -1.
+_OPPOSITE = -0.5
 
 
-def levels(settings: Settings) -> dict[str, tuple[Metric, float]]:
-    """Each level's metric and bar. They are fixed before the data are seen."""
-    audit, metrics = settings.audit, metrics_of(chosen(settings.signals))
-    cross = {name: metric for name, metric in metrics.items() if metric.cross}
-    if audit.cross_metric not in cross:
-        raise unknown("audit.cross_metric", audit.cross_metric, cross)
-    return {
-        "prediction": (PRED, audit.pred_bar or audit.bar),
-        "attribution": (ATTR, audit.attr_bar or audit.bar),
-        "cross-level": (cross[audit.cross_metric], audit.cross_bar or audit.bar),
-    }
-
-
-def evidence(comparison: Comparison, target: str, settings: Settings) -> pd.DataFrame:
+def evidence(
+    comparison: Comparison, target: str, settings: Settings, stretch: float = 1
+) -> pd.DataFrame:
     """A line for each level and candidate, the best candidates first."""
-    pairs = [pair for pair in comparison.pairs if pair[1] == target]
-    finest = {ATTR: comparison.attribution}
     tables = [
-        _level(comparison, pairs, finest.get(metric, metric), bar).assign(level=level)
-        for level, (metric, bar) in levels(settings).items()
+        _level(hearing).assign(level=level)
+        for level, hearing in hearings(comparison, target, settings, stretch).items()
     ]
     table = pd.concat(tables, ignore_index=True)
     table.insert(0, "level", table.pop("level"))
     return table.astype({"rank": "Int64", "more_prompts": "Int64", "shared_n": "Int64"})
 
 
-def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float) -> pd.DataFrame:
-    study, target = comparison.study, pairs[0][1]
-    found = comparison.agreement(metric, pairs)
+def _level(hearing: Hearing) -> pd.DataFrame:
+    comparison, pairs, metric = hearing.comparison, hearing.pairs, hearing.metric
+    study, target, found, swapped = comparison.study, pairs[0][1], hearing.found, hearing.swapped
     bounded = comparison.agreement(metric, pairs, "bounded")
     statistic, gains = found.headline, bounded.n > found.n
-    swapped = swaps_labels(comparison, pairs, metric)
-    offered = len(np.unique(comparison.cluster(metric)))
-    main, second = (decide(one, bar, swapped, offered) for one in (found, bounded))
+    main, second, same = hearing.decisions(found), hearing.decisions(bounded), hearing.same_label()
     root = signed_root(found, swapped)[:, 0]
     measured, enough = np.isfinite(root), found.prompts >= FEWEST_PROMPTS
     ranked = [at for at in np.argsort(-root, kind="stable") if measured[at] and enough[at]]
@@ -65,7 +52,7 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float
             "rank": ranks["rank"],
             "metric": metric.name,
             "statistic": statistic,
-            "bar": bar,
+            "bar": hearing.bar,
             "value": found.value(statistic),
             "lo": [decision.lo for decision in main],
             "hi": [decision.hi for decision in main],
@@ -74,7 +61,7 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float
             "n": found.n,
             "prompts": found.prompts,
             "more_prompts": [decision.more_prompts for decision in main],
-            "same_label": [_same_label(study, p) if metric.per_prompt else np.nan for p in pairs],
+            "same_label": [one.value for one in same],
             **floor[["floor_shuffled", "floor_surface", "surface"]],
             **ceiling(comparison, target, metric),
             "coverage": np.where(measured, comparison.coverage(metric, pairs, found.n), np.nan),
@@ -88,16 +75,24 @@ def _level(comparison: Comparison, pairs: list[Pair], metric: Metric, bar: float
             ],
             **floor[["beyond_floor", "beyond_floor_lo", "beyond_floor_hi"]],
             **ranks.drop(columns="rank"),
+            "same_label_lo": [one.lo for one in same],
+            "same_label_hi": [one.hi for one in same],
+            "same_label_bar": hearing.same_label_bar or np.nan,
+            "held_back": [decision.held_back for decision in main],
+            # A candidate that runs against the target altogether has every two labels inverted.
+            "swapped": [
+                swaps_in_words(own) if own and decision.inverted and not against else None
+                for own, decision, against in zip(
+                    hearing.swaps, main, _wholly_inverted(found), strict=True
+                )
+            ],
         }
     )
     return table.iloc[np.lexsort((-root, table["rank"]))]
 
 
-def _same_label(study: Study, pair: Pair) -> float:
-    """r² ignores a shift, so a candidate can track the target and still answer otherwise."""
-    x, y = (study.models[name].choice for name in pair)
-    both = np.isfinite(x + y)
-    return float((x == y)[both].mean()) if study.task.labels and both.any() else np.nan
+def _wholly_inverted(found: Agreement) -> Bool[np.ndarray, " pairs"]:
+    return found.value("r") < _OPPOSITE
 
 
 def _why_not(comparison: Comparison, metric: Metric, pair: Pair, n: int) -> str:

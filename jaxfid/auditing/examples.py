@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxfid.signals.outputs import PRED
+from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.responses import SOURCES
 from jaxfid.study.study import Study
@@ -28,8 +30,18 @@ def first_cases(study: Study, count: int) -> list[Case]:
 
 
 def disagreements(comparison: Comparison, candidate: str, target: str, count: int) -> list[Case]:
-    """The prompts with the largest RMS gap, once each model's values are on a unit scale."""
-    study, metric = comparison.study, comparison.attribution
+    """The prompts on which the two differ most."""
+    gaps = pd.Series(disagreement(comparison, candidate, target)).dropna()
+    rows = comparison.study.prompts["row"].iloc[gaps.nlargest(count).index]
+    return [Case(row, (target, candidate)) for row in rows.tolist()]
+
+
+def disagreement(
+    comparison: Comparison, candidate: str, target: str
+) -> Float[np.ndarray, " prompts"]:
+    """The RMS gap between attributions, once each model's are on a unit scale; with none, that
+    between log-odds. Among many labels, it is about the one that the target chose."""
+    study, metric = for_chosen_label(comparison.study, target), comparison.attribution
     x, y = (
         study.sources(name) if metric == SOURCES else study.models[name].attribution
         for name in (candidate, target)
@@ -39,6 +51,5 @@ def disagreements(comparison: Comparison, candidate: str, target: str, count: in
         metric = PRED
     table = pd.DataFrame({"x": x, "y": y}, index=comparison.prompt_of(metric)).dropna()
     scaled = table / np.sqrt((table**2).mean())
-    errors = np.sqrt(((scaled["x"] - scaled["y"]) ** 2).groupby(level=0).mean()).dropna()
-    rows = study.prompts["row"].iloc[errors.nlargest(count).index]
-    return [Case(row, (target, candidate)) for row in rows.tolist()]
+    errors = np.sqrt(((scaled["x"] - scaled["y"]) ** 2).groupby(level=0).mean())
+    return errors.reindex(range(len(study.answers))).to_numpy(float)

@@ -26,20 +26,26 @@ _CLAIMS = {
     "attribution": "To explain which text drives {}",
     "cross-level": "To explain {} by another model's internals",
 }
-_LOW_MASS, _LOW_COVERAGE, _LOW_SAME_LABEL = 0.5, 0.95, 0.75
+_LOW_MASS, _LOW_COVERAGE, LOW_SAME_LABEL = 0.5, 0.95, 0.75
 #: An outcome that rests on fewer of the cases than this says so in the answer itself.
-_THIN_COVERAGE = 0.5
+THIN_COVERAGE = 0.5
 _NOTABLE_FLOOR = 0.1
+_QUOTED = 50
+_LABELS = "same label"
+_HELD_BACK = {
+    "sign": "it is above the bar, but may be inverted",
+    "early look": "it is clear of the bar, but not by the margin that an early look needs",
+}
 
 
-def _joined(items: Sequence[str]) -> str:
+def joined(items: Sequence[str]) -> str:
     if 1 < len(items) <= 4:
         return f"{', '.join(items[:-1])} and {items[-1]}"
     return listed(items, 3)
 
 
 def _names(lines: pd.DataFrame) -> str:
-    return _joined(lines["candidate"].tolist())
+    return joined(lines["candidate"].tolist())
 
 
 def _verb(lines: pd.DataFrame, one: str, several: str) -> str:
@@ -55,6 +61,20 @@ def share(value: float) -> str:
     return f"{min(value, 0.99) if value < 1 else value:.0%}"
 
 
+def span(lo: float, hi: float) -> str:
+    return f"95% interval {share(lo)} to {share(hi)}"
+
+
+def quoted(text: str) -> str:
+    """A user's text, on one line and short."""
+    text = " ".join(text.split())
+    return f"“{text}”" if len(text) <= _QUOTED else f"“{text[:_QUOTED]}…”"
+
+
+def swaps_in_words(swaps: Sequence[tuple[str, str]]) -> str:
+    return joined([f"{quoted(a)} with {quoted(b)}" for a, b in swaps])
+
+
 def headline(level: str, lines: pd.DataFrame, target: str) -> str:
     """One level's answer."""
     claim, measured = _CLAIMS[level].format(target), lines[lines["outcome"] != "not measured"]
@@ -63,7 +83,7 @@ def headline(level: str, lines: pd.DataFrame, target: str) -> str:
     count = f"{len(measured)} {kind}"
     if measured.empty:
         return f"{claim}: not measured, since {lines['reason'].iloc[0]}."
-    if (coverage := measured["coverage"].iloc[0]) < _THIN_COVERAGE:
+    if (coverage := measured["coverage"].iloc[0]) < THIN_COVERAGE:
         claim += f" (judged on as few as {share(coverage)} of the cases)"
     if len(passed) > 3:
         return f"{claim}, {len(passed)} of the {count} qualify."
@@ -83,10 +103,11 @@ def details(lines: pd.DataFrame, groups: pd.DataFrame, target: str) -> list[str]
         return []
     said = [
         *_standing(measured, target),
+        *(held_by_labels(line) for _, line in measured.iterrows() if line["held_back"] == _LABELS),
         *_undecided(measured[measured["outcome"] == "undecided"]),
-        *_floors(measured),
+        *floors(measured),
         *_reservations(measured, groups, target),
-        *_gaps(measured),
+        *gaps(measured),
     ]
     for reason, own in lines[lines["outcome"] == "not measured"].groupby("reason", sort=False):
         who = _names(own) if len(own) < 3 else f"{len(own)} candidates"
@@ -118,7 +139,9 @@ def _standing(measured: pd.DataFrame, target: str) -> Iterator[str]:
             )
     elif not measured["inverted"].all():
         yield f"No candidate is seen to move with {target}."
-    if len(inverted := measured[measured["inverted"]]):
+    for line in measured.dropna(subset="swapped").itertuples():
+        yield f"{line.candidate} swaps {line.swapped}, which never qualifies."
+    if len(inverted := measured[measured["inverted"] & measured["swapped"].isna()]):
         yield f"{_verb(inverted, 'moves', 'move')} opposite to {target}, which never qualifies."
 
 
@@ -142,14 +165,14 @@ def _cases(line: pd.Series) -> str:
     return {PRED.name: "prompts", SOURCES.name: "attributions"}.get(line["metric"], "edits")
 
 
-def _floors(measured: pd.DataFrame) -> Iterator[str]:
+def floors(measured: pd.DataFrame) -> Iterator[str]:
     """For the best, and for any that qualifies without being clearly above its floor."""
     best, passed = measured.iloc[0], measured[measured["outcome"] == "qualifies"]
     trivial = passed[passed["lo"] <= passed["floor_surface"]]
     line = trivial.loc[trivial["floor_surface"].idxmax()] if len(trivial) else best
     if len(trivial) or line["floor_surface"] >= max(line["value"] / 2, _NOTABLE_FLOOR):
         names = line["surface"].split(", ")
-        features = _joined(names) if len(names) < 3 else "a fit to the text's surface"
+        features = joined(names) if len(names) < 3 else "a fit to the text's surface"
         said = f"With no model at all, {features} alone can reach {against(line['floor_surface'])}"
         if len(trivial):
             said += f"; {_verb(trivial, 'is', 'are')} not clearly better than that"
@@ -163,6 +186,15 @@ def _floors(measured: pd.DataFrame) -> Iterator[str]:
         )
 
 
+def held_by_labels(line: pd.Series) -> str:
+    state = "fails" if line["outcome"] == "fails" else "is undecided"
+    return (
+        f"{line['candidate']} {state} by its labels: they match on {share(line['same_label'])} of "
+        f"the prompts ({span(line['same_label_lo'], line['same_label_hi'])}), against a bar of "
+        f"{100 * line['same_label_bar']:g}%."
+    )
+
+
 def _undecided(lines: pd.DataFrame) -> Iterator[str]:
     if len(few := lines[lines["prompts"] < FEWEST_PROMPTS]):
         yield (
@@ -170,8 +202,9 @@ def _undecided(lines: pd.DataFrame) -> Iterator[str]:
             f"{_verb(few, 'has', 'have')} fewer: add at least {few['more_prompts'].max():,}."
         )
     for line in lines[lines["prompts"] >= FEWEST_PROMPTS].itertuples():
-        if line.lo > line.bar:
-            yield f"{line.candidate} is undecided: it is above the bar, but may be inverted."
+        if pd.notna(line.held_back):
+            if why := _HELD_BACK.get(str(line.held_back)):
+                yield f"{line.candidate} is undecided: {why}."
             continue
         need = (
             f"it is so near the bar that even {HOPELESS} times the prompts may not"
@@ -183,11 +216,20 @@ def _undecided(lines: pd.DataFrame) -> Iterator[str]:
 
 def _reservations(measured: pd.DataFrame, groups: pd.DataFrame, target: str) -> Iterator[str]:
     best, passed = measured.iloc[0], measured[measured["outcome"] == "qualifies"]
-    if len(shifted := passed[passed["same_label"] < _LOW_SAME_LABEL]):
+    if len(shifted := passed[passed["same_label"] < LOW_SAME_LABEL]):
         yield (
             f"Do not take answers from {_names(shifted)}: the leaning is alike, but the label "
             f"matches on as few as {share(shifted['same_label'].min())} of the prompts."
         )
+    yield from weakest_group(best, groups, target)
+    if best["ceiling"] < best["bar"]:
+        yield (
+            f"{target} varies so much from call to call that even a perfect copy would reach "
+            f"only about {best['ceiling']:.2f}."
+        )
+
+
+def weakest_group(best: pd.Series, groups: pd.DataFrame, target: str) -> Iterator[str]:
     own = groups[(groups["candidate"] == best["candidate"]) & (groups["outcome"] == "fails")]
     # The surer thirds can be so narrow that a low r² there says nothing of the candidate.
     own = own[(own["by"] != CONFIDENCE) | (own["group"] == THIRDS[0])]
@@ -200,17 +242,12 @@ def _reservations(measured: pd.DataFrame, groups: pd.DataFrame, target: str) -> 
         )
         found = "is inverted" if weakest["inverted"] else f"drops to {weakest['value']:.2f}"
         yield f"{where}, {best['candidate']} {found}."
-    if best["ceiling"] < best["bar"]:
-        yield (
-            f"{target} varies so much from call to call that even a perfect copy would reach "
-            f"only about {best['ceiling']:.2f}."
-        )
 
 
-def _gaps(measured: pd.DataFrame) -> Iterator[str]:
+def gaps(measured: pd.DataFrame) -> Iterator[str]:
     best = measured.iloc[0]
     # The best candidate's gaps, or a qualifying one's if those are much larger.
-    thin = measured[(measured["outcome"] == "qualifies") & (measured["coverage"] < _THIN_COVERAGE)]
+    thin = measured[(measured["outcome"] == "qualifies") & (measured["coverage"] < THIN_COVERAGE)]
     line = thin.loc[thin["coverage"].idxmin()] if len(thin) else best
     if line["coverage"] < _LOW_COVERAGE:
         yield (
@@ -231,7 +268,7 @@ def poor_fits(fits: pd.Series) -> list[str]:
     if not poor:
         return []
     return [
-        f"The fit to the subsets has a low held-out R² for {_joined(poor)}, so the attribution "
+        f"The fit to the subsets has a low held-out R² for {joined(poor)}, so the attribution "
         "level compares noisy estimates. More ablation.subsets, or a coarser unit, may help."
     ]
 
@@ -242,6 +279,6 @@ def low_mass(masses: pd.Series) -> list[str]:
     if not low:
         return []
     return [
-        f"The labels hold less than half of the probability for {_joined(low)}, so the figures "
+        f"The labels hold less than half of the probability for {joined(low)}, so the figures "
         "describe a preference among the labels, and not what the model would say."
     ]

@@ -1,9 +1,11 @@
 """Whether a candidate has some two labels the wrong way round, which RV cannot see."""
 
+import math
+from itertools import compress
 from statistics import NormalDist
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.metrics.bootstrap import fisher
@@ -13,23 +15,31 @@ from jaxfid.study.fidelity import Comparison, Pair
 #: Only the pairs of labels whose log-odds look most inverted are resampled.
 _SUSPECTS = 8
 
+Swap = tuple[str, str]
 
-def swaps_labels(
-    comparison: Comparison, pairs: list[Pair], metric: Metric
-) -> Bool[np.ndarray, " pairs"]:
-    """The 95% holds for all pairs of labels at once: among thousands, some invert by chance."""
-    study, swapped = comparison.study, np.zeros(len(pairs), bool)
+
+def swapped_labels(
+    comparison: Comparison, pairs: list[Pair], metric: Metric, stretch: float = 1
+) -> list[list[Swap]]:
+    """For each pair, the most inverted first.
+
+    The 95% holds for all pairs of labels at once: among thousands, some invert by chance.
+    """
+    study = comparison.study
+    swapped: list[list[Swap]] = [[] for _ in pairs]
     if not study.task.pairwise or metric.cross:
         return swapped
-    labels, normal = len(study.task.labels), NormalDist()
-    stretch = normal.inv_cdf(0.025 / (labels * (labels - 1) / 2)) / normal.inv_cdf(0.025)
+    labels, normal = study.task.labels, NormalDist()
+    stretch *= normal.inv_cdf(0.025 / math.comb(len(labels), 2)) / normal.inv_cdf(0.025)
     for at, (x, y) in enumerate(comparison.sides(metric, pairs)):
-        contrasts = [(x[:, a] - x[:, b], y[:, a] - y[:, b]) for a, b in _suspects(x, y)]
+        suspects = _suspects(x, y)
+        contrasts = [(x[:, a] - x[:, b], y[:, a] - y[:, b]) for a, b in suspects]
         if contrasts:
             found = agree(contrasts, comparison.cluster(metric), study.weights)
             z = fisher(found.value("r"))
             high = fisher(found.interval("r")[1])
-            swapped[at] = (z + stretch * (high - z) < 0).any()
+            sure = compress(suspects, z + stretch * (high - z) < 0)
+            swapped[at] = [(labels[a], labels[b]) for a, b in sure]
     return swapped
 
 

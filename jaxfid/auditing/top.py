@@ -107,7 +107,9 @@ class _Contest:
         self.study, self.kept, self.without, self._features = study, kept, without, features
         self.choices = choices_among(study, target, kept)
 
-    def hits(self, guesses: Float[np.ndarray, " segments"], k: int) -> Float[np.ndarray, " prompts"]:
+    def hits(
+        self, guesses: Float[np.ndarray, " segments"], k: int
+    ) -> Float[np.ndarray, " prompts"]:
         return self.choices.hits(guesses[self.kept], k)
 
     def figures(self, guesses: Float[np.ndarray, " segments"]) -> dict[str, object]:

@@ -1,23 +1,36 @@
 """An audit's whole result."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import pandas as pd
 
-from jaxfid.auditing import sentences
+from jaxfid.auditing import labels, record, sentences, top_sentences
 from jaxfid.auditing.breakdown import breakdown
+from jaxfid.auditing.change import change
+from jaxfid.auditing.drivers import drivers
 from jaxfid.auditing.evidence import evidence
 from jaxfid.auditing.examples import Case, disagreements
-from jaxfid.config.audit import AuditSettings
+from jaxfid.auditing.gate import Gate, gate
+from jaxfid.auditing.recommendation import Recommendation, leading_line, recommend
+from jaxfid.auditing.record import Record
+from jaxfid.auditing.section import Section
+from jaxfid.auditing.stopping import Stopping
+from jaxfid.auditing.top import IN_VERDICT, TopSegments
 from jaxfid.config.settings import Settings
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 
 _FORMAT_VERSION = 1
+_SECTIONS = ("top", "drivers", "confusion", "accuracy", "change", "stopping")
+#: Every file that an audit may write.
+FILES = (
+    *("verdict.json", "verdict.csv", "breakdown.csv", record.FILE),
+    *(f"{name}.csv" for name in _SECTIONS),
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,11 @@ class Level:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`table` has a line for each level and candidate; `breakdown` one for each group too."""
+    """`table` has a line for each level and candidate; `breakdown` one for each group too.
+
+    `leader` is the recommended candidate, or else the one that comes nearest. The examples and
+    the sentences of the sections are about it. A section that does not apply is None.
+    """
 
     target: str
     levels: list[Level]
@@ -47,29 +64,67 @@ class Verdict:
     breakdown: pd.DataFrame
     worst: list[Case]
     cautions: list[str]
+    recommendation: Recommendation
+    leader: str | None
+    record: Record
+    top: Section
+    drivers: Section | None = None
+    confusion: Section | None = None
+    accuracy: Section | None = None
+    change: Section | None = None
+    stopping: Stopping | None = None
+    gate: Gate | None = None
 
     def __str__(self) -> str:
-        paragraphs = [" ".join([level.answer, *level.details]) for level in self.levels]
-        return "\n\n".join(paragraphs + self.cautions)
+        def said(*parts: Section | Stopping | None) -> str:
+            return " ".join(sentence for part in parts if part for sentence in part.sentences)
+
+        paragraphs = [
+            str(self.recommendation),
+            *(" ".join([level.answer, *level.details]) for level in self.levels),
+            *(said(self.top), said(self.drivers), said(self.confusion, self.accuracy)),
+            *self.cautions,
+            *(said(self.change), said(self.stopping), self.gate and self.gate.sentence),
+        ]
+        return "\n\n".join(filter(None, paragraphs))
+
+    @property
+    def sections(self) -> dict[str, Section | Stopping]:
+        return {name: part for name in _SECTIONS if (part := getattr(self, name))}
+
+    def files(self) -> dict[str, pd.DataFrame | bytes]:
+        """All but verdict.json, by their names."""
+        tables = {f"{name}.csv": part.table for name, part in self.sections.items()}
+        return {
+            "verdict.csv": self.table,
+            "breakdown.csv": self.breakdown,
+            **{name: table for name, table in tables.items() if len(table)},
+            record.FILE: self.record.to_bytes(),
+        }
 
     def to_json(self) -> dict[str, Any]:
+        sections: dict[str, Any] = dict.fromkeys(_SECTIONS) | {
+            name: {"sentences": part.sentences, "lines": _records(part.table)}
+            for name, part in self.sections.items()
+        }
+        if self.stopping:
+            sections["stopping"] |= self.stopping.to_json()
         return {
             "format_version": _FORMAT_VERSION,
             "target": self.target,
+            "recommendation": asdict(self.recommendation),
             "levels": {
                 level.name: {
                     "outcome": level.outcome,
                     "answer": level.answer,
                     "details": level.details,
-                    "candidates": json.loads(
-                        level.table.drop(columns="level").to_json(
-                            orient="records", double_precision=15
-                        )
-                    ),
+                    "candidates": _records(level.table.drop(columns="level")),
                 }
                 for level in self.levels
             },
             "cautions": self.cautions,
+            **sections,
+            "gate": self.gate and asdict(self.gate),
         }
 
 
@@ -78,16 +133,23 @@ def judge(
     target: str,
     settings: Settings,
     names: Mapping[str, str] | None = None,
+    stopping: Stopping | None = None,
+    earlier: Record | None = None,
 ) -> Verdict:
     """`names` are what the sentences call the models; the tables keep them as typed."""
-    study, audit = comparison.study, settings.audit
-    table = evidence(comparison, target, settings)
-    groups = breakdown(comparison, target, table)
+    study, audit, segments = comparison.study, settings.audit, TopSegments(comparison, target)
     shown = dict(names or {name: name for name in study.models})
+    table = evidence(comparison, target, settings, stopping.stretch if stopping else 1)
+    top, groups = segments.table(table), breakdown(comparison, target, table)
+    keys = ["level", "candidate"]
+    table = table.merge(top.loc[top["without"].isna(), keys + IN_VERDICT], "left", on=keys)
+    line = leading_line(table)
+    leader = None if line is None else line["candidate"]
 
     def renamed(lines: pd.DataFrame) -> pd.DataFrame:
         models = lines.columns.intersection(["candidate", "rival"])
-        return lines.assign(**{column: lines[column].map(shown) for column in models})
+        named = {column: lines[column].map(shown) for column in models}
+        return lines.assign(**named, typed=lines["candidate"])
 
     levels = []
     for name, lines in table.groupby("level", sort=False):
@@ -97,34 +159,44 @@ def judge(
         answer = sentences.headline(name, renamed(lines), shown[target])
         details = sentences.details(renamed(lines), renamed(own), shown[target])
         levels.append(Level(name, metric, question, answer, details, lines))
-    whole = [name for name, scores in study.models.items() if scores.scored_options_whole]
-    masses = study.overview["label_mass"][[*table["candidate"].unique(), target]].drop(whole)
-    cautions = sentences.low_mass(masses.rename(shown)) if study.task.labels else []
-    cautions += sentences.poor_fits(study.overview["fit"].rename(shown))
-    cautions += _of_released(study, audit, shown)
-    worst = _worst(comparison, table, target, audit)
-    return Verdict(target, levels, table, groups, worst, cautions)
+    cautions = _cautions(study, [*table["candidate"].unique(), target], shown)
+    if audit.by and study.groups.empty:
+        cautions.append(
+            "audit.by was not applied: released scores have no columns without their data."
+        )
+    grave = _cautions(study, [leader, target], shown) if leader else []
+    tables = renamed(table), renamed(top), renamed(groups)
+    values = record.record_of(segments, table)
+    return Verdict(
+        *(target, levels, table, groups),
+        worst=disagreements(comparison, leader, target, audit.examples) if leader else [],
+        cautions=cautions,
+        recommendation=recommend(*tables, shown[target], grave),
+        leader=leader,
+        record=values,
+        top=Section(top, top_sentences.of(renamed(top), leader, shown[target], segments.dominant)),
+        drivers=drivers(segments.study, target, leader, shown),
+        confusion=labels.confusion(study, target, leader, shown),
+        accuracy=labels.accuracy(study, target, leader, shown),
+        change=earlier and change(earlier, values, study, shown),
+        stopping=stopping,
+        gate=gate(audit.require, table, shown),
+    )
 
 
-def _worst(
-    comparison: Comparison, table: pd.DataFrame, target: str, audit: AuditSettings
-) -> list[Case]:
-    """Against the candidate that explains the target best, or else predicts it best."""
-    for level in ("attribution", "prediction"):
-        lines = table[table["level"] == level].dropna(subset="value")
-        if len(lines):
-            return disagreements(comparison, lines["candidate"].iloc[0], target, audit.examples)
-    return []
+def _records(table: pd.DataFrame) -> Any:
+    return json.loads(table.to_json(orient="records", double_precision=15))
 
 
-def _of_released(study: Study, audit: AuditSettings, shown: Mapping[str, str]) -> list[str]:
-    said = []
-    local = [shown[n] for n, one in study.models.items() if one.system_only]
+def _cautions(study: Study, models: Sequence[str], shown: Mapping[str, str]) -> list[str]:
+    labelled = [name for name in models if not study.models[name].scored_options_whole]
+    masses = study.overview["label_mass"][labelled].rename(shown)
+    said = sentences.low_mass(masses) if study.task.labels else []
+    said += sentences.poor_fits(study.overview["fit"][list(models)].rename(shown))
+    local = [shown[name] for name in models if study.models[name].system_only]
     if local and (study.segments["role"] == "system").any():
         said.append(
             f"The released attributions of {', '.join(local)} are of the system prompt alone, so "
             "their outcomes say nothing of the user's text."
         )
-    if audit.by and study.groups.empty:
-        said.append("audit.by was not applied: released scores have no columns without their data.")
     return said

@@ -45,7 +45,9 @@ def fidelity_among(
         inner = [_within(one, owner, both) for one in (x, spread(centred, rows), y)]
         found.append([(one, three[2]) for three in (shared, inner) for one in three[:2]])
     columns = [
-        _figures([one[0] for one in found], [one[1] for one in found], cluster, weights, "fidelity"),
+        _figures(
+            [one[0] for one in found], [one[1] for one in found], cluster, weights, "fidelity"
+        ),
         _figures([one[2] for one in found], [one[3] for one in found], cluster, weights, "within"),
     ]
     for at in range(len(pairs)):

@@ -66,6 +66,9 @@ def audit(
         verdict=verdict.table,
         breakdown=verdict.breakdown,
         summary=str(verdict),
+        recommendation=verdict.recommendation,
+        passed=verdict.gate.passed if verdict.gate else None,
+        **{name: part.table for name, part in verdict.sections.items()},
     )
 
 

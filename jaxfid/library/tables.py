@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 import pandas as pd
 
+from jaxfid.auditing.recommendation import Recommendation
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation
 from jaxfid.report.examples import explanation_html
@@ -33,11 +34,24 @@ class Fidelity(Scores):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Fidelity):
-    """With the tables of verdict.csv and breakdown.csv, and the verdict in words."""
+    """With the tables of verdict.csv and breakdown.csv, and the verdict in words.
+
+    The other tables are those of the files of their names, and are empty where they do not apply.
+    `passed` says whether `audit.require` is met, and is None without it.
+    """
 
     verdict: pd.DataFrame
     breakdown: pd.DataFrame
     summary: str
+    _: KW_ONLY
+    recommendation: Recommendation | None = None
+    passed: bool | None = None
+    top: pd.DataFrame = field(default_factory=pd.DataFrame)
+    drivers: pd.DataFrame = field(default_factory=pd.DataFrame)
+    confusion: pd.DataFrame = field(default_factory=pd.DataFrame)
+    accuracy: pd.DataFrame = field(default_factory=pd.DataFrame)
+    change: pd.DataFrame = field(default_factory=pd.DataFrame)
+    stopping: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __repr__(self) -> str:
         return visible(self.summary)

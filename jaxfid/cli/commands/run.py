@@ -1,5 +1,6 @@
 """`command=run`: score what is missing, compare, and report."""
 
+from jaxfid.errors import NotQualified
 from jaxfid.pipeline import Pipeline
 from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
@@ -16,3 +17,6 @@ def main(workspace: Workspace, out: OutputFolder, stored_only: bool = False) -> 
     workspace.raise_failures()
     for result in results:
         result.study.require_log_odds()
+    gates = [result.verdict.gate for result in results if result.verdict]
+    if any(gate and not gate.passed for gate in gates):
+        raise NotQualified

@@ -1,0 +1,144 @@
+"""`audit.earlier`: each figure against an earlier audit's, on the prompts that both have."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root
+from jaxfid.auditing.record import Record, Values
+from jaxfid.auditing.section import Section
+from jaxfid.auditing.sentences import joined, share
+from jaxfid.metrics.agreement import agree, present
+from jaxfid.metrics.bootstrap import Draws, weighted_mean
+from jaxfid.metrics.shares import difference
+from jaxfid.study.study import Study
+
+COLUMNS = [
+    *("level", "figure", "candidate", "earlier_candidate", "earlier", "now"),
+    *("difference", "lo", "hi", "prompts", "change", "reason"),
+]
+_FIGURES = {
+    "fidelity": "{level} fidelity",
+    "top1": "share of right top segments",
+    "same_label": "share of the same labels",
+}
+_BY_INTERNALS = ("top1", "cross-level")
+_MATCHED_BY = {"id": "their ids", "text": "their text", "row": "their row numbers"}
+#: Scores that are run again differ by rounding, which is no change.
+_ROUNDING = 1e-4
+_MOST_SENTENCES = 6
+
+
+def change(earlier: Record, now: Record, study: Study, names: Mapping[str, str]) -> Section:
+    """Both audits are resampled by the same prompts, so that the luck of the rows cancels."""
+    key = _key(earlier.prompts, now.prompts)
+    places = _places(earlier.prompts, now.prompts, key)
+    partners, lines = _partners(earlier, now), []
+    for (level, name), values in now.values.items():
+        line = {"level": level, "candidate": name, "earlier_candidate": partners.get(name)}
+        before = earlier.values.get((level, partners.get(name, name)))
+        if before is None or before.metric != values.metric or before.x.ndim != values.x.ndim:
+            reason = "the earlier audit has no such figure"
+            lines.append(line | {"figure": "fidelity", "reason": reason})
+        else:
+            lines += [line | one for one in _figures(before, values, places, study)]
+    table = pd.DataFrame(lines, columns=COLUMNS).astype({"prompts": "Int64"})
+    return Section(table, list(_sentences(table, earlier, now, key, names)))
+
+
+def _key(earlier: pd.DataFrame, now: pd.DataFrame) -> str:
+    """A changed template changes every text, and then only the rows' numbers are left."""
+    shared = (k for k in ("id", "text") if earlier[k].dropna().isin(now[k].dropna()).any())
+    return next(shared, "row")
+
+
+def _places(earlier: pd.DataFrame, now: pd.DataFrame, key: str) -> Int[np.ndarray, " earlier"]:
+    """The index of each earlier prompt among today's, or -1. Repeats are matched in order."""
+
+    def keys(prompts: pd.DataFrame) -> pd.MultiIndex:
+        own = prompts[key].astype(str).fillna("")
+        return pd.MultiIndex.from_arrays([own, own.groupby(own).cumcount()])
+
+    return np.where(earlier[key].notna(), keys(now).get_indexer(keys(earlier)), -1)
+
+
+def _partners(earlier: Record, now: Record) -> dict[str, str]:
+    """Each candidate's earlier self. If just one came and one went, it took that one's place."""
+    old, new = ({name for _, name in one.values} for one in (earlier, now))
+    partners = {name: name for name in old & new}
+    if len(old - new) == len(new - old) == 1:
+        partners[(new - old).pop()] = (old - new).pop()
+    return partners
+
+
+def _figures(
+    before: Values, now: Values, places: Int[np.ndarray, " earlier"], study: Study
+) -> Iterator[dict[str, object]]:
+    count, sides = len(study.answers), [(before, places[before.prompt]), (now, now.prompt)]
+    usable = [present(one.x) & present(one.y) & (prompt >= 0) for one, prompt in sides]
+    held = [np.isin(range(count), p[rows]) for (_, p), rows in zip(sides, usable, strict=True)]
+    both, draws = held[0] & held[1], []
+    for (one, prompt), rows in zip(sides, usable, strict=True):
+        at = rows & both[prompt]
+        root = signed_root(
+            agree([(one.x[at], one.y[at])], study.cluster[prompt[at]], study.weights)
+        )
+        # With its sign, or a candidate that turned against the target would look no worse.
+        draws.append((root * np.abs(root))[0])
+    yield _line("fidelity", draws[0], draws[1], len(np.unique(study.cluster[both])))
+    for figure, marks in now.marks.items():
+        old = np.full(count, np.nan)
+        old[places[places >= 0]] = before.marks[figure][places >= 0]
+        if (both := np.isfinite(old + marks)).any():
+            draws = [
+                weighted_mean(m[both], study.cluster[both], study.weights) for m in (old, marks)
+            ]
+            yield _line(figure, draws[0], draws[1], len(np.unique(study.cluster[both])))
+
+
+def _line(figure: str, before: Draws, now: Draws, prompts: int) -> dict[str, object]:
+    line: dict[str, object] = {"figure": figure, "prompts": prompts}
+    if prompts < FEWEST_PROMPTS:
+        return line | {"reason": f"they share {prompts} prompts, and {FEWEST_PROMPTS} are needed"}
+    found = difference(now - before, prompts)
+    if np.isnan(found.value):
+        return line | {"reason": "a signal is constant on the prompts that they share"}
+    verdict = "better" if found.lo > 0 else "worse" if found.hi < 0 else "unclear"
+    return line | {
+        **{"earlier": before[0], "now": now[0]},
+        **{"difference": found.value, "lo": found.lo, "hi": found.hi},
+        "change": verdict if abs(found.value) > _ROUNDING else "unclear",
+    }
+
+
+def _sentences(
+    table: pd.DataFrame, earlier: Record, now: Record, key: str, names: Mapping[str, str]
+) -> Iterator[str]:
+    compared = table.dropna(subset="change")
+    if compared.empty:
+        why = table["reason"].iloc[0] if len(table) else "this audit has no figure"
+        yield f"Nothing could be compared with the earlier audit: {why}."
+        return
+    moved = compared[compared["change"] != "unclear"]
+    other = f" of {earlier.target}" if earlier.target != now.target else ""
+    counts = [f"{n} got {word}" for word, n in moved["change"].value_counts().items()]
+    yield (
+        f"Against the earlier audit{other}, on up to {compared['prompts'].max():,} prompts matched "
+        f"by {_MATCHED_BY[key]}, of {len(compared)} figures "
+        f"{joined(counts) if counts else 'none clearly changed'}."
+    )
+    for line in moved.sort_values("difference").head(_MOST_SENTENCES).to_dict("records"):
+        who, what = names[line["candidate"]], _FIGURES[line["figure"]].format(level=line["level"])
+        if line["earlier_candidate"] != line["candidate"]:
+            who += f", in place of {line['earlier_candidate']}"
+        what += " by its internals" if (line["figure"], line["level"]) == _BY_INTERNALS else ""
+        if line["figure"] == "fidelity":
+            ends = f"{line['earlier']:.3f} to {line['now']:.3f}"
+            gap = f"{line['lo']:+.3f} to {line['hi']:+.3f}"
+        else:
+            ends = f"{share(line['earlier'])} to {share(line['now'])}"
+            gap = f"{100 * line['lo']:+.1f} to {100 * line['hi']:+.1f} points"
+        moves = "rose" if line["change"] == "better" else "fell"
+        yield f"For {who}, the {what} {moves} from {ends} (95% interval of the change: {gap})."

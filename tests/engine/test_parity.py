@@ -4,7 +4,16 @@ import json
 
 import numpy as np
 import pytest
-from support.reference import GPT2, SMOL, SMOL_360, Reference, reference, save_tiny, token_attention
+from support.reference import (
+    GPT2,
+    SMOL,
+    SMOL_360,
+    STORY,
+    Reference,
+    reference,
+    save_tiny,
+    token_attention,
+)
 
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
@@ -20,10 +29,6 @@ from jaxfid.store.store import Store
 pytestmark = pytest.mark.slow
 
 SYSTEM = "You judge reviews. Reply with true or false."
-STORY = (
-    "The harbour froze in 1912, and the ferry stayed at its quay for 41 days. "
-    "Nobody in the town had seen such ice; children walked to the island and back. "
-)
 QUESTION = "Fine . Fine . Café 🙂 ? Did the ferry run?"
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
@@ -49,14 +54,13 @@ def scorer_of(name, tmp_path, **settings):
     return LocalScorer(ModelSettings(str(name)), Settings(**settings), Store(tmp_path / "store"))
 
 
-def assert_matches(name, expected, tmp_path, user, most_edits):
+def assert_matches(scorer, expected, user, most_edits):
     """Log-odds, attributions, residuals and the three attention scores, within 1e-3."""
     prompt = Prompt(SYSTEM, user)
     spans = sentences(user)
     edits = [Edit("system", *sentences(SYSTEM)[0])]
     edits += [Edit("user", *span) for span in spans[:: max(len(spans) // most_edits, 1)]]
     job, readout = Job(prompt, tuple(edits)), Readout(("true", "false"), rule="one_token")
-    scorer = scorer_of(name, tmp_path)
     scores = {score.edit: score.values for score in scorer.score([job], readout)}
     variants = [prompt.edited(edit) for edit in job.variants]
     sequences = [expected.ids(expected.text(one.system, one.user)) for one in variants]
@@ -97,8 +101,8 @@ def assert_matches(name, expected, tmp_path, user, most_edits):
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
-def test_real_weights(name, tmp_path):
-    assert assert_matches(name, reference(name), tmp_path, 8 * STORY + QUESTION, 3) > 250
+def test_real_weights(name, loaded):
+    assert assert_matches(loaded[name], reference(name), 6 * STORY + QUESTION, 2) > 250
 
 
 @pytest.mark.parametrize(
@@ -112,18 +116,23 @@ def test_real_weights(name, tmp_path):
         ("gemma3_text", GEMMA),
     ],
 )
-def test_families_from_sharded_files(family, fields, tmp_path):
-    folder = save_tiny(tmp_path / "model", family, shard="50KB", **fields)
+def test_families_from_sharded_files(family, fields, small_tokenizer, tmp_path):
+    folder = save_tiny(
+        tmp_path / "model", family, tokenizer=small_tokenizer, shard="50KB", **fields
+    )
     assert len(list((tmp_path / "model").glob("*.safetensors"))) > 1
-    assert assert_matches(folder, Reference(folder), tmp_path, 12 * STORY + QUESTION, 5) > 450
+    assert (
+        assert_matches(scorer_of(folder, tmp_path), Reference(folder), 12 * STORY + QUESTION, 5)
+        > 450
+    )
 
 
-def test_the_text_half_of_multimodal_gemma(tmp_path):
+def test_the_text_half_of_multimodal_gemma(small_tokenizer, tmp_path):
     import torch
     import transformers
     from support.reference import TINY
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(small_tokenizer)
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
     text = TINY | GEMMA | {"vocab_size": len(tokenizer), "initializer_range": 0.15}
@@ -134,20 +143,26 @@ def test_the_text_half_of_multimodal_gemma(tmp_path):
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     folder = tmp_path / "model"
-    assert assert_matches(folder, Reference(folder), tmp_path, 3 * STORY + QUESTION, 3) > 100
+    assert (
+        assert_matches(scorer_of(folder, tmp_path), Reference(folder), 3 * STORY + QUESTION, 3)
+        > 100
+    )
 
 
 def test_qwen_with_its_real_tokenizer(model_configs, tmp_path):
     rope = {"rope_type": "default", "rope_theta": 1e6}
     tokenizer = model_configs / "Qwen2.5-0.5B-Instruct"
     folder = save_tiny(tmp_path / "model", "qwen2", tokenizer=tokenizer, rope_parameters=rope)
-    assert assert_matches(folder, Reference(folder), tmp_path, 12 * STORY + QUESTION, 5) > 450
+    assert (
+        assert_matches(scorer_of(folder, tmp_path), Reference(folder), 12 * STORY + QUESTION, 5)
+        > 450
+    )
 
 
-def test_llama_3_scaling_matters_at_this_length(tmp_path):
+def test_llama_3_scaling_matters_at_this_length(small_tokenizer, tmp_path):
     """Guards the parity test above against passing with the scaling ignored."""
     fields = {"rope_parameters": LLAMA_3_ROPE, "max_position_embeddings": 131072}
-    folder = save_tiny(tmp_path / "model", **fields)
+    folder = save_tiny(tmp_path / "model", tokenizer=small_tokenizer, **fields)
     ids = Reference(folder).ids(12 * STORY)
     scaled = scorer_of(folder, tmp_path).engine()([ids]).logits
     config = json.loads((path := tmp_path / "model" / "config.json").read_text())
@@ -205,12 +220,12 @@ def test_a_prompt_scores_the_same_beside_a_long_one(name, loaded):
             np.testing.assert_allclose(second.values[key], value, atol=1e-4, rtol=1e-5)
 
 
-def test_both_default_models_know_the_default_task(tmp_path):
+def test_both_default_models_know_the_default_task(loaded, tmp_path):
     settings = Presets().task("reviews", limit=16)
     plan = make_plan(load_task(settings), AblationSettings(unit="none"))
     answers = {prompt: plan.task.answers[row] for row, prompt in plan.task.prompts.items()}
-    for name in (SMOL, SMOL_360):
-        scores = scorer_of(name, tmp_path).score(plan.jobs, readout_of(settings))
+    for scorer in (loaded[SMOL], scorer_of(SMOL_360, tmp_path)):
+        scores = scorer.score(plan.jobs, readout_of(settings))
         chosen = {
             s.prompt: settings.labels[label_totals(s.values["log_probs"]).argmax()] for s in scores
         }

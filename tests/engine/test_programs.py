@@ -36,8 +36,14 @@ WORDS = ["the", "soup", "was", "cold", "and", "we", "left", "early", "again"]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("programs"), "mistral", sliding_window=70, head_dim=12)
+def folder(tmp_path_factory, small_tokenizer):
+    return save_tiny(
+        tmp_path_factory.mktemp("programs"),
+        "mistral",
+        tokenizer=small_tokenizer,
+        sliding_window=70,
+        head_dim=12,
+    )
 
 
 @pytest.fixture(scope="module")

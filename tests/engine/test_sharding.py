@@ -5,11 +5,13 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from support.economy import as_for_users
+from support.forks import Fork
 from support.lowering import compiled_bytes, lower
 from support.reference import save_tiny
 
@@ -39,32 +41,27 @@ TABLES = (
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
+def folders(tmp_path_factory, small_tokenizer):
     """On three devices, the first model's heads divide evenly and the second's do not."""
     root = tmp_path_factory.mktemp("sharded")
-    even = save_tiny(root / "even", "qwen2", num_attention_heads=6, num_key_value_heads=3)
-    return even, save_tiny(root / "uneven", "qwen3", head_dim=8, intermediate_size=100)
+    save = partial(save_tiny, tokenizer=small_tokenizer)
+    even = save(root / "even", "qwen2", num_attention_heads=6, num_key_value_heads=3)
+    return even, save(root / "uneven", "qwen3", head_dim=8, intermediate_size=100)
 
 
 def named(*ids):
     return "models=[" + ",".join(f"{{id:{id},name:m{index}}}" for index, id in enumerate(ids)) + "]"
 
 
-def launch(folder, devices, *arguments, environment=os.environ):
-    return subprocess.Popen(
-        [sys.executable, "-m", "jaxfid", *arguments],
-        cwd=folder,
-        env=environment | {"JAX_NUM_CPU_DEVICES": str(devices)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+def launch(folder, devices, *arguments, script="from jaxfid.cli import main\nmain()"):
+    on_devices = f"import jax\njax.config.update('jax_num_cpu_devices', {devices})\n"
+    return Fork(on_devices + script, [*map(str, arguments)], folder, dict(os.environ))
 
 
 def finish(*processes):
     try:
         for process in processes:
-            text = process.communicate(timeout=600)[0]
+            text = process.communicate()[0]
             assert process.returncode == 0, text
     finally:
         for process in processes:
@@ -197,11 +194,7 @@ arrays = safetensors_io.read_weights(source.weight_files(), config, "float32", m
 assert max(sizes) == arrays["embedding"].size // 3
 assert all(3 * a.addressable_shards[0].data.size == a.size for a in arrays.values() if a.ndim == 2)
 """
-    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "3"}
-    done = subprocess.run(
-        [sys.executable, "-c", script, folders[1]], env=variables, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr.decode()
+    finish(launch(tmp_path, 3, folders[1], script=script))
 
 
 def test_a_local_submitit_sweep(cli, tiny_models, tmp_path):
@@ -212,7 +205,9 @@ def test_a_local_submitit_sweep(cli, tiny_models, tmp_path):
     )
     common = ("--config-dir=mine", "task=own", named(tiny_models[0]), "task.limit=2", "analyses=[]")
     sweep = ("hydra/launcher=submitit_local", "ablation.unit=sentence,word", "store=s", "out=swept")
-    finish(launch(tmp_path, 1, "-m", *common, *sweep, environment=as_for_users()))
+    command = [sys.executable, "-m", "jaxfid", "-m", *common, *sweep]
+    done = subprocess.run(command, cwd=tmp_path, env=as_for_users(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
     assert_same(tmp_path / "swept" / "1", cli(*common, "ablation.unit=word"), TABLES[:2])
 
 

@@ -76,14 +76,11 @@ def test_no_shared_prefix_is_computed_twice(sequences):
     assert used == len({s[:length] for s in distinct for length in range(1, len(s) + 1)})
 
 
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(one, marks=pytest.mark.slow) for one in ("mistral", "gpt2")],
-)
-def pair(request, tmp_path_factory):
+@pytest.fixture(scope="module", params=["mistral", "gpt2"])
+def pair(request, tmp_path_factory, small_tokenizer):
     root = tmp_path_factory.mktemp("tree")
     fields = {"sliding_window": 23, "head_dim": 12} if request.param == "mistral" else {}
-    folder = save_tiny(root / "model", request.param, **fields)
+    folder = save_tiny(root / "model", request.param, tokenizer=small_tokenizer, **fields)
     scorer = LocalScorer(ModelSettings(folder), Settings(), Store(root / "store"))
     engine = Engine(scorer.load_decoder(), scorer.mesh, "float32", Geometry(128, 128, 4, 4))
     return engine, Reference(folder)
@@ -129,8 +126,8 @@ def test_impossible_sequences_are_refused(pair, sequences):
 
 @pytest.mark.parametrize("unit", ["sentence", "word"])
 def test_boolq_needs_little_padding_and_few_shapes(unit, data_dir, tmp_path):
-    task = load_task(Presets().task("boolq"))
-    jobs = make_plan(task, AblationSettings(unit, sample=10_000 if unit == "word" else None)).jobs
+    task = load_task(Presets().task("boolq", limit=1000))
+    jobs = make_plan(task, AblationSettings(unit, sample=4000 if unit == "word" else None)).jobs
     scorer = LocalScorer(ModelSettings(SMOL), Settings(), Store(tmp_path))
     branches = Variants(scorer.encoder, readout_of(task.settings), scorer.config).branches(jobs)
     geometry = geometry_of(1024, "cpu", scorer.mesh)

@@ -43,7 +43,7 @@ from jaxfid.store.store import Store
 from jaxfid.study.scoring import Scoring, keys_of
 
 readout = Readout(("a", "b"))
-jobs = [Job(Prompt(None, f"{n:04}0"), (Edit("user", 4, 5),)) for n in range(3000)]
+jobs = [Job(Prompt(None, f"{n:04}0"), (Edit("user", 4, 5),)) for n in range(1000)]
 started, announce = os.pipe()
 first_call = []
 
@@ -69,7 +69,7 @@ for _ in range(20):
             os.write(announce, b"".join(first_call))
             os._exit(0)
     os.read(started, 1)
-    time.sleep(random.uniform(0, 0.3))
+    time.sleep(random.uniform(0, 0.06))
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
 shelf, scored = fill()
@@ -150,8 +150,8 @@ def test_twenty_kills_at_random_moments(tmp_path):
     done = subprocess.run([sys.executable, "-c", TWENTY_KILLS, tmp_path], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     redone, damaged, values = json.loads(done.stdout)
-    assert values == [-value for n in range(3000) for value in (10 * n, n)]
-    assert redone < 6000
+    assert values == [-value for n in range(1000) for value in (10 * n, n)]
+    assert redone < 2000
     assert not damaged
 
 

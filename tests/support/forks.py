@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import threading
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -40,10 +41,16 @@ class Fork:
     def send_signal(self, number):
         os.kill(self._process.pid, number)
 
-    def communicate(self):
+    def kill(self):
+        self._process.kill()
+
+    def communicate(self, timeout=600):
+        watchdog = threading.Timer(timeout, self.kill)
+        watchdog.start()
         with self.stdout:
             text = self.stdout.read()
         self._process.join()
+        watchdog.cancel()
         return text, None
 
 

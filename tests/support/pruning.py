@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jaxfid
 from jaxfid.config.presets import CONF
-from support.reference import SMOL, spellings
+from support.reference import SMOL, STORY, spellings
 
 _COMMONEST = 2500
 _WORDS = (
@@ -45,7 +45,7 @@ def _texts():
     shipped = Path(jaxfid.__file__).parent / "data" / "shipped"
     files = [*shipped.glob("*.jsonl"), *(CONF / "task").glob("*.yaml")]
     labels = [spelling for word in _WORDS.split() for spelling in spellings(word)]
-    return [*labels, *(path.read_text() for path in files)]
+    return [*labels, 2 * STORY, *(path.read_text() for path in files)]
 
 
 def _merges_of(word, ranks):

@@ -12,6 +12,11 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 
+STORY = (
+    "The harbour froze in 1912, and the ferry stayed at its quay for 41 days. "
+    "Nobody in the town had seen such ice; children walked to the island and back. "
+)
+
 TINY = {
     "hidden_size": 48,
     "intermediate_size": 96,

@@ -39,7 +39,8 @@ hydra:
             'task.labels=[good,bad]' 'models=[A,B]' target=B      an audit of your prompts
 
       command= is run, check, compare, bench, convert or export.
-      A model is a preset, a hub id, a folder, openai:NAME, gemini:NAME or published:NAME.
+      A model is a preset, a hub id, a folder, hf:ID or published:NAME; or an API's:
+      openai:NAME, azure:DEPLOYMENT, anthropic:NAME or gemini:NAME.
 
       == Presets: +experiment=NAME, +pool=NAME, task=NAME, models=[NAME] ==
 

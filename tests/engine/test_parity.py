@@ -102,7 +102,7 @@ def assert_matches(scorer, expected, user, most_edits):
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 def test_real_weights(name, loaded):
-    assert assert_matches(loaded[name], reference(name), 6 * STORY + QUESTION, 2) > 250
+    assert assert_matches(loaded[name], reference(name), 7 * STORY + QUESTION, 2) > 250
 
 
 @pytest.mark.parametrize(

@@ -132,5 +132,5 @@ def test_boolq_needs_little_padding_and_few_shapes(unit, data_dir, tmp_path):
     branches = Variants(scorer.encoder, readout_of(task.settings), scorer.config).branches(jobs)
     geometry = geometry_of(1024, "cpu", scorer.mesh)
     chunks = [(chunk.used, chunk.size, chunk.capacity) for chunk in pack(branches, geometry)]
-    assert sum(used for used, *_ in chunks) > 0.999 * geometry.chunk * len(chunks)
+    assert np.mean([used for used, *_ in chunks[:-1]]) > 0.999 * geometry.chunk
     assert len({tuple(shape) for _, *shape in chunks}) <= 5

@@ -1,4 +1,4 @@
-"""Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
+"""Finding a model's files: its weights, any adapter, and its tokenizer."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxfid.errors import JaxfidError, first_line, listed
+from jaxfid.config.model import ModelSettings
+from jaxfid.errors import JaxfidError, listed
+from jaxfid.models.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
+from jaxfid.models.repository import Repository
 
 ORBAX_FOLDER = "orbax"
 #: Written last by a conversion; holds the hashes of the weights it was made from.
@@ -33,43 +36,85 @@ SMALL_FILES = (
     "*.tiktoken",
     "tekken.json",
 )
-_ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_VOCABULARIES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
+_TEMPLATES = ("chat_template.*", "tokenizer_config.json", "additional_chat_templates/*")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A hub model is downloaded once and then read from the cache, so it does not drift."""
+    """A hub model is downloaded once and then read from the cache, so it does not drift.
+
+    `id` may itself be an adapter, whose config then names the weights.
+    """
 
     id: str
     revision: str | None = None
+    adapter_id: str | None = None
+    tokenizer_id: str | None = None
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> "Checkpoint":
+        return cls(model.source, model.revision, model.adapter, model.tokenizer)
 
     @cached_property
-    def on_hub(self) -> bool:
-        return not Path(self.id).expanduser().is_dir()
+    def adapter(self) -> Adapter | None:
+        inside = _adapter_in(self._named_folder, self.id)
+        if self.adapter_id is None:
+            return inside
+        if inside:
+            raise JaxfidError(
+                f"{self.id} holds an adapter, and `adapter` names another. Give the base model as "
+                "the id, or merge the first with PEFT's merge_and_unload()."
+            )
+        repository = Repository(self.adapter_id)
+        folder = _with_adapter(repository, repository.cached(ADAPTER_CONFIG))
+        if (given := _adapter_in(folder, self.adapter_id)) is None:
+            raise JaxfidError(f"{self.adapter_id} has no {ADAPTER_CONFIG}, so it is no adapter.")
+        return given
+
+    @cached_property
+    def base(self) -> Repository:
+        """Where the config and the weights are. As in transformers, those beside an adapter win."""
+        if self.adapter is None or self.adapter_id or _holds_weights(self._named_folder):
+            return Repository(self.id, self.revision)
+        return self.adapter.base
 
     @cached_property
     def folder(self) -> Path:
-        """The folder with the config and tokenizer. Downloads no weights."""
-        if not self.on_hub:
-            folder = Path(self.id).expanduser()
+        """The folder of `base`, with its config. Downloads no weights."""
+        if self.base == Repository(self.id, self.revision):
+            folder = self._named_folder
         else:
-            cached = self._cached()
-            vocabulary = [*cached.glob("tokenizer.*"), *cached.glob("vocab.*")] if cached else []
-            if cached and vocabulary and _has_all_weights(cached):
-                folder = cached
-            else:
-                folder = self._download([*SMALL_FILES, _ADAPTER_CONFIG], self.revision)
-        if adapters := sorted(path.name for path in folder.glob("adapter_*")):
-            raise JaxfidError(
-                f"{self.id} holds an adapter ({listed(adapters)}), which jaxfid does not apply. "
-                "Merge it into the weights with PEFT's merge_and_unload(), and save those in a "
-                "folder of their own."
-            )
+            folder = self._folder_of_the_adapters_base()
         if not (folder / "config.json").is_file():
-            raise JaxfidError(f"{self.id} has no config.json, so it is not a model checkpoint.")
+            raise JaxfidError(
+                f"{self.base.id} has no config.json, so it is not a model checkpoint."
+            )
         return folder
+
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        """The given one; failing that the adapter's, which may have other tokens and a template."""
+        if self.tokenizer_id:
+            repository = Repository(self.tokenizer_id)
+            cached = repository.cached("tokenizer_config.json", "tokenizer.json")
+            return cached if cached and _has_vocabulary(cached) else repository.fetch(SMALL_FILES)
+        if self.adapter is None or (own := self.adapter.folder) == self.folder:
+            return self.folder
+        if _has_vocabulary(own):
+            return own
+        if partial := files_in(own, _TEMPLATES):
+            raise JaxfidError(
+                f"{self.adapter.id} has {partial[0].name} and no vocabulary. Save the whole "
+                "tokenizer there, or name one with the model's setting `tokenizer`."
+            )
+        return self.folder
+
+    @property
+    def on_hub(self) -> bool:
+        return self.base.own_folder is None
 
     @property
     def commit(self) -> str | None:
@@ -91,67 +136,99 @@ class Checkpoint:
     def at_hand(self) -> bool:
         """Whether its weights can be read with no download."""
         try:
-            folder = self._cached() if self.on_hub else self.folder
+            folder = Repository(self.id, self.revision).cached("config.json", ADAPTER_CONFIG)
+            if folder and (folder / ADAPTER_CONFIG).is_file():
+                folder = self.base.cached("config.json")
         except JaxfidError:
             return False
         return folder is not None and _has_all_weights(folder)
 
+    def origins(self) -> dict[str, str | None]:
+        """For the manifest: the weights' commit, and the parts that come from elsewhere."""
+        origins = {"revision": self.commit}
+        if self.adapter:
+            origins |= {"base": self.base.id, "adapter": self.adapter.id}
+        return origins | ({"tokenizer": self.tokenizer_id} if self.tokenizer_id else {})
+
     def small_files(self, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
-        found = {path for pattern in patterns for path in self.folder.glob(pattern)}
-        return sorted(filter(Path.is_file, found))
+        return files_in(self.folder, patterns)
+
+    def gathered_files(self) -> dict[str, Path]:
+        """The small files that one folder would need to stand for this model, by their names."""
+        folder = self.tokenizer_folder
+        files = {path.relative_to(folder).as_posix(): path for path in files_in(folder)}
+        return files | {"config.json": self.folder / "config.json"}
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, downloaded if need be."""
+        """The safetensors files of `base`, downloaded if need be."""
         single, index = self.folder / _SINGLE, self.folder / _INDEX
-        if self.on_hub and not (single.exists() or index.exists()):
-            self._download([_SINGLE, _INDEX], self.commit)
+        if not (single.exists() or index.exists()):
+            self.base.fetch([_SINGLE, _INDEX], like=self.folder)
         if single.exists():
             return [single]
         if not index.exists():
             raise JaxfidError(
-                f"{self.id} has no {_SINGLE}. Pickled weights (.bin, .pt) can run code and are "
-                "never loaded: convert them to safetensors."
+                f"{self.base.id} has no {_SINGLE}. Pickled weights (.bin, .pt) can run code and "
+                "are never loaded: convert them to safetensors."
             )
         names = _shards(index)
-        if self.on_hub and not all((self.folder / name).exists() for name in names):
-            self._download(names, self.commit)
+        if not all((self.folder / name).exists() for name in names):
+            self.base.fetch(names, like=self.folder)
         if absent := [name for name in names if not (self.folder / name).exists()]:
-            raise JaxfidError(f"{self.id} lacks {listed(absent)}. Download it again.")
+            raise JaxfidError(f"{self.base.id} lacks {listed(absent)}. Download it again.")
         return [self.folder / name for name in names]
 
-    def _cached(self) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
+    @cached_property
+    def _named_folder(self) -> Path:
+        repository = Repository(self.id, self.revision)
+        folder = repository.cached("config.json", ADAPTER_CONFIG)
+        if not (folder and (folder / ADAPTER_CONFIG).is_file()):
+            if not (folder and _has_vocabulary(folder) and _has_all_weights(folder)):
+                folder = repository.fetch([*SMALL_FILES, ADAPTER_CONFIG])
+            if not (folder / ADAPTER_CONFIG).is_file():
+                return folder
+        return _with_adapter(repository, folder, _SINGLE, _INDEX)
 
-        if self.id.count("/") > 1 or self.id.startswith((".", "/", "~")):
-            raise JaxfidError(f"Unknown model {self.id!r}: there is no such folder.")
+    def _folder_of_the_adapters_base(self) -> Path:
+        base = Checkpoint(self.base.id, self.base.revision)
         try:
-            found = try_to_load_from_cache(self.id, "config.json", revision=self.revision)
-        except ValueError:
-            return None
-        return Path(found).parent if isinstance(found, str) else None
+            if base.adapter:
+                raise JaxfidError("That is an adapter too.")
+            return base.folder
+        except JaxfidError as error:
+            raise JaxfidError(
+                f"The adapter {self.id} names {self.base.id} as its base. {error} To give another "
+                f"base, write {{id:BASE,adapter:{self.id}}}."
+            ) from None
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
-        from huggingface_hub import errors, snapshot_download
 
-        try:
-            return Path(snapshot_download(self.id, revision=revision, allow_patterns=patterns))
-        except errors.GatedRepoError:
-            raise JaxfidError(
-                f"The model {self.id} is gated. Accept its licence on its Hugging Face page, "
-                "then run `hf auth login` or set HF_TOKEN."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise JaxfidError(f"The model {self.id} has no revision {revision!r}.") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise JaxfidError(
-                f"Unknown model {self.id!r}: it is no preset, folder or public hub id. Check the "
-                "spelling; for a private model, set HF_TOKEN."
-            ) from None
-        except Exception as error:  # Network failures come in the HTTP library's own types.
-            raise JaxfidError(
-                f"The model {self.id!r} is no preset or folder, and cannot be fetched from the "
-                f"hub ({first_line(error)}). Check the name and the network, or give a folder."
-            ) from None
+def files_in(folder: Path, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
+    found = {path for pattern in patterns for path in folder.glob(pattern)}
+    return sorted(filter(Path.is_file, found))
+
+
+def _with_adapter(repository: Repository, cached: Path | None, *more: str) -> Path:
+    """PEFT caches an adapter without its tokenizer, so the hub is asked what else there is."""
+    return repository.fetch([*SMALL_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *more], like=cached)
+
+
+def _adapter_in(folder: Path, name: str) -> Adapter | None:
+    if not (found := sorted(path.name for path in folder.glob("adapter_*"))):
+        return None
+    if ADAPTER_CONFIG not in found:
+        raise JaxfidError(
+            f"{name} holds part of an adapter ({listed(found)}), and no {ADAPTER_CONFIG}. Save "
+            "it again with PEFT's save_pretrained(), or remove those files."
+        )
+    return Adapter(name, folder)
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return bool(files_in(folder, _VOCABULARIES))
+
+
+def _holds_weights(folder: Path) -> bool:
+    return bool(files_in(folder, (ORBAX_MARKER, _INDEX, "model*.safetensors", "pytorch_model*")))
 
 
 def _has_all_weights(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """Decoders with their weights in place: from a checkpoint, at random, or as bare shapes."""
 
 import zlib
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -8,11 +9,34 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from jaxfid.errors import JaxfidError
 from jaxfid.models import safetensors_io
-from jaxfid.models.checkpoint import ORBAX_FOLDER, Checkpoint
-from jaxfid.models.config import DecoderConfig
+from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER, Checkpoint
+from jaxfid.models.config import DecoderConfig, read_config
 from jaxfid.models.decoder import Decoder, Weight
 from jaxfid.models.sharding import AnyMesh, placed
+from jaxfid.store.atomic import read_json
+
+
+def config_of(checkpoint: Checkpoint) -> DecoderConfig:
+    """As in transformers, a head that differs from the embedding is used, tied or not."""
+    config = read_config(checkpoint.folder)
+    if checkpoint.adapter:
+        kind = checkpoint.adapter.fields["peft_type"]
+        raise JaxfidError(f"{checkpoint.adapter.id} is a {kind} adapter. Merge it first.")
+    if checkpoint.is_orbax:
+        marker = read_json(checkpoint.folder / ORBAX_MARKER) or {}
+        return replace(config, tied=marker.get("tied", config.tied))
+    if config.tied and checkpoint.at_hand:
+        return replace(
+            config, tied=not safetensors_io.has_own_head(checkpoint.weight_files(), config)
+        )
+    return config
+
+
+def check_tensors(checkpoint: Checkpoint, config: DecoderConfig) -> None:
+    if not checkpoint.is_orbax:
+        safetensors_io.locate(checkpoint.weight_files(), config)
 
 
 def read_weights(

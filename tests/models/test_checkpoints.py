@@ -72,9 +72,9 @@ def test_an_unknown_tensor(cli, folder):
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
-def test_an_adapter_beside_the_weights(cli, folder, name):
+def test_part_of_an_adapter_beside_the_weights(cli, folder, name):
     (folder / name).write_text("{}")
-    assert "merge_and_unload" in refusal(cli, folder)
+    assert "again with PEFT" in refusal(cli, folder)
 
 
 def change_tensor(folder, name, change):

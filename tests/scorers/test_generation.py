@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -126,7 +127,8 @@ def test_each_conversation_gets_its_text_or_its_reason(llama, mesh):
     decoder.ends.embedding[...] = decoder.ends.embedding[...].at[broken].set(np.nan)
     texts = ["Is it", "z" * 200, "", "a ~ b", "z" * 197]
     prompts = [Prompt(None, text) for text in texts]
-    found = list(greedy_replies(decoder, mesh, "float32", encoder, folder, prompts, 6))
+    decode, ends = partial(generation.greedy, decoder, mesh, "float32"), end_tokens(encoder, folder)
+    found = list(greedy_replies(decode, decoder.config.context, ends, encoder, prompts, 6))
     assert [one.status for one in found] == ["ok", "too_long", "unanswered", "unanswered", "ok"]
     for at, limit in ((0, 6), (4, 3)):
         tokens = reply_of(model, encoder.encode_text(texts[at]), limit, [2])

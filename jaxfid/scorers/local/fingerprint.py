@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxfid import signals
-from jaxfid.models.checkpoint import FIRST_FILES, ORBAX_MARKER, SMALL_FILES, Checkpoint
+from jaxfid.models.checkpoint import FIRST_FILES, ORBAX_MARKER, SMALL_FILES, Checkpoint, files_in
 from jaxfid.records import digest
 
 if TYPE_CHECKING:
@@ -19,7 +19,10 @@ METHOD = 2
 def weights_hash(checkpoint: Checkpoint, store: "Store") -> str:
     marker = checkpoint.folder / ORBAX_MARKER
     files = [marker] if checkpoint.is_orbax else checkpoint.weight_files()
-    return digest(_hashes(files, checkpoint, store))
+    hashes = _hashes(files, checkpoint.folder, store)
+    if adapter := checkpoint.adapter:
+        hashes |= _hashes(adapter.files, adapter.folder, store)
+    return digest(hashes)
 
 
 def fingerprint_of(
@@ -27,12 +30,17 @@ def fingerprint_of(
 ) -> str:
     """With an earlier `method`, what the same files were named by then."""
     small = checkpoint.small_files(FIRST_FILES if method == 1 else SMALL_FILES)
-    files = [weights_hash(checkpoint, store), _hashes(small, checkpoint, store)]
-    corrected = [signal.key for signal in signals.chosen() if signal.version > 1]
-    return digest([method, *files, template, dtype, *(corrected if method > 1 else [])])
+    files = [weights_hash(checkpoint, store), _hashes(small, checkpoint.folder, store)]
+    if (folder := checkpoint.tokenizer_folder) != checkpoint.folder:
+        files.append(_hashes(files_in(folder), folder, store))
+    return digest([method, *files, template, dtype, *(corrected_signals() if method > 1 else [])])
 
 
-def _hashes(files: Sequence[Path], checkpoint: Checkpoint, store: "Store") -> dict[str, str]:
-    names = [path.relative_to(checkpoint.folder).as_posix() for path in files]
+def corrected_signals() -> list[str]:
+    return [signal.key for signal in signals.chosen() if signal.version > 1]
+
+
+def _hashes(files: Sequence[Path], folder: Path, store: "Store") -> dict[str, str]:
+    names = [path.relative_to(folder).as_posix() for path in files]
     with ThreadPoolExecutor(8) as pool:
         return dict(zip(names, pool.map(store.file_hash, files), strict=True))

@@ -1,38 +1,37 @@
 """A local model's own greedy replies, as text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from jax.sharding import Mesh
-
-from jaxfid.engine.generation import BROKEN, greedy
-from jaxfid.models.decoder import Decoder
+from jaxfid.engine.generation import BROKEN
+from jaxfid.engine.tree import Tokens
 from jaxfid.records import Conversation, Generated
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.atomic import read_json
+
+#: Gives each prompt's reply in turn, from the prompts, their limits and the end tokens.
+Decode = Callable[[Sequence[Tokens], Sequence[int], Collection[int]], Iterator[list[int]]]
 
 _EXCHANGE = Conversation([("user", "a"), ("assistant", "b"), ("user", "c")])
 
 
 def greedy_replies(
-    decoder: Decoder,
-    mesh: Mesh,
-    dtype: str,
+    decode: Decode,
+    context: int,
+    ends: Collection[int],
     encoder: PromptEncoder,
-    folder: Path,
     conversations: Sequence[Conversation],
     max_tokens: int,
 ) -> Iterator[Generated]:
-    """`folder` is the checkpoint's. Its sampling options and penalties are not applied."""
-    context = decoder.config.context
+    """A checkpoint's sampling options and penalties are not applied."""
     prompts = encoder.encode_many([one.with_completion(None) for one in conversations])
     limits = {
         at: min(max_tokens, context - len(prompt))
         for at, prompt in enumerate(prompts)
         if 0 < len(prompt) < context
     }
-    fitting, ends = [prompts[at] for at in limits], end_tokens(encoder, folder)
-    replies = greedy(decoder, mesh, dtype, fitting, list(limits.values()), ends)
+    replies = decode([prompts[at] for at in limits], list(limits.values()), ends)
     for at, prompt in enumerate(prompts):
         if not len(prompt):
             yield Generated(status="unanswered", note="the prompt has no tokens")
@@ -54,9 +53,13 @@ def end_tokens(encoder: PromptEncoder, folder: Path) -> set[int]:
 
     A hub model's generation_config.json is not downloaded, so the others stand in for it.
     """
+    names = ("config.json", "generation_config.json")
+    return end_tokens_in(encoder, [read_json(folder / name) or {} for name in names])
+
+
+def end_tokens_in(encoder: PromptEncoder, configs: Sequence[dict[str, Any]]) -> set[int]:
     found = {encoder.tokenizer.eos_token_id, encoder.tokenizer.pad_token_id}
-    for name in ("config.json", "generation_config.json"):
-        config = read_json(folder / name) or {}
+    for config in configs:
         for part in (config, config.get("text_config") or {}):
             named = part.get("eos_token_id")
             found.update(named if isinstance(named, list) else [named])

@@ -3,39 +3,33 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, get_args
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxfid import devices
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, first_line
-from jaxfid.models.checkpoint import ORBAX_MARKER, Checkpoint
-from jaxfid.models.config import DecoderConfig, read_config
+from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.models.config import DecoderConfig
 from jaxfid.records import (
     Ablations,
-    Capabilities,
     Conversation,
-    Edit,
-    Extra,
     Generated,
     Job,
     ModelInfo,
     Readout,
     Score,
     Variant,
-    digest,
-    label_totals,
-    log_odds_of,
 )
+from jaxfid.scorers.local import noise
+from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
-from jaxfid.scorers.local.targets import label_targets, wants_one_token
 from jaxfid.scorers.local.tokens import PromptEncoder
-from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.store.atomic import read_json
 
 # Flax is imported only where there is work to do, so a finished run starts quickly.
 if TYPE_CHECKING:
@@ -44,55 +38,28 @@ if TYPE_CHECKING:
     from jaxfid.models.decoder import Decoder
     from jaxfid.store.store import Store
 
-_NOISE_PROMPTS, _NOISE_EDITS = 8, 4
-_UNEMBEDDING_ROWS = 8192
 
-
-class LocalScorer:
+class LocalScorer(WeightsScorer):
     def __init__(self, model: ModelSettings, settings: Settings, store: "Store") -> None:
         self.name, self.model, self.settings, self.store = model.name, model, settings, store
-        self.checkpoint = Checkpoint(model.id, model.revision)
-        self.dtype = settings.dtype or devices.default_dtype()
+        self.checkpoint = Checkpoint.of(model)
+        self.dtype = model.dtype or settings.dtype or devices.default_dtype()
         self.mesh = devices.make_mesh(settings.mesh)
+        #: The most tokens of a prompt and its reply that the engine is sized for.
         self.longest = 512
         self._engine: Engine | None = None
         self._noise: dict[str, dict[str, float]] = {}
 
-    @property
-    def capabilities(self) -> Capabilities:
-        return Capabilities(
-            conversations=True,
-            options=True,
-            responses=True,
-            generate=self.generate,
-            local=True,
-            extras=frozenset(get_args(Extra)),
-            internals=self,
-            unembedding=self.unembedding_sample,
-        )
-
     @cached_property
     def config(self) -> DecoderConfig:
-        """As in transformers, a head that differs from the embedding is used, tied or not."""
-        from jaxfid.models.safetensors_io import has_own_head
+        from jaxfid.models.loading import config_of
 
-        checkpoint, config = self.checkpoint, read_config(self.checkpoint.folder)
-        if checkpoint.is_orbax:
-            marker = read_json(checkpoint.folder / ORBAX_MARKER) or {}
-            return replace(config, tied=marker.get("tied", config.tied))
-        if config.tied and checkpoint.at_hand and has_own_head(checkpoint.weight_files(), config):
-            return replace(config, tied=False)
-        return config
+        return config_of(self.checkpoint)
 
     @cached_property
     def encoder(self) -> PromptEncoder:
-        encoder = PromptEncoder(self.checkpoint.folder, self.name, self.model.template)
-        if len(encoder.backend.get_vocab(with_added_tokens=False)) > self.config.vocabulary:
-            raise JaxfidError(
-                f"The tokenizer of {self.name} has more tokens than its {self.config.vocabulary:,} "
-                "embeddings. They are not from the same model."
-            )
-        return encoder
+        folder = self.checkpoint.tokenizer_folder
+        return self._fitting(PromptEncoder(folder, self.name, self.model.template))
 
     @cached_property
     def weights_hash(self) -> str:
@@ -105,34 +72,18 @@ class LocalScorer:
 
     def check_tensors(self) -> None:
         """Matches the files to the config, from their headers alone."""
-        from jaxfid.models.safetensors_io import locate
+        from jaxfid.models.loading import check_tensors
 
-        if not self.checkpoint.is_orbax:
-            locate(self.checkpoint.weight_files(), self.config)
+        check_tensors(self.checkpoint, self.config)
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         self._fetch_weights()
-        context = self.config.context
         self.check_tensors()
-        if readout.labels and not readout.options:
-            targets = label_targets(self.encoder, readout)
-            if targets.last_token >= self.config.vocabulary:
-                raise JaxfidError(
-                    f"{self.name} has no embedding for {self.encoder.text_of(targets.last_token)!r}"
-                    ", which is in a label. Its tokenizer and weights are not from the same model."
-                )
+        self._check_labels(readout)
         lengths = zip(self.lengths(jobs), map(_reply_room, jobs), strict=True)
-        longest = max((min(n + more, context) for n, more in lengths if n <= context), default=1)
-        if self._engine is None:
-            self.longest = longest
-            self.geometry()
-        self._make_room(longest)
-
-    def lengths(self, jobs: Sequence[Job]) -> list[int]:
-        """The token count of each job's prompt."""
-        prompts = [job.prompt for job in jobs]
-        batches = (prompts[start : start + 256] for start in range(0, len(prompts), 256))
-        return [len(tokens) for batch in batches for tokens in self.encoder.encode_many(batch)]
+        self._size_for(
+            max((n + more for n, more in lengths if n <= self.config.context), default=1)
+        )
 
     def geometry(self) -> "Geometry":
         """The chunk size for the `longest` prompt. Refuses a model that does not fit."""
@@ -167,8 +118,10 @@ class LocalScorer:
         self._fetch_weights()
         return load_decoder(self.checkpoint, self.config, self.dtype, self.mesh)
 
+    def load(self) -> None:
+        self.engine()
+
     def engine(self) -> "Engine":
-        """Loads the weights, which stay until `close`."""
         if self._engine is None:
             devices.keep_compilations()
             self._engine = self._engine_for(None)
@@ -184,90 +137,71 @@ class LocalScorer:
     def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
         variants = (None, *edits)
         tokens = self.encoder.encode_many([prompt.edited(variant) for variant in variants])
-        self._make_room(min(max(map(len, tokens)), self.config.context))
+        self._size_for(max(map(len, tokens)))
         with self._on_device():
             return Ablations(variants, tokens, *self.engine()([one.tolist() for one in tokens]))
 
     def generate(self, prompts: Sequence[Conversation], max_tokens: int) -> Iterator[Generated]:
-        from jaxfid.scorers.local.replies import greedy_replies
+        from jaxfid.engine.generation import greedy
+        from jaxfid.scorers.local.replies import end_tokens, greedy_replies
 
+        context, ends = self.config.context, end_tokens(self.encoder, self.checkpoint.folder)
         with self._on_device():
-            model = (self.engine().decoder, self.mesh, self.dtype, self.encoder)
-            yield from greedy_replies(*model, self.checkpoint.folder, prompts, max_tokens)
-
-    def tokens_of(self, prompt: Conversation, edits: Sequence[Edit]) -> list[slice]:
-        encoded = self.encoder.encode(prompt)
-        return [encoded.tokens_of(prompt, edit) for edit in edits]
+            decode = partial(greedy, self.engine().decoder, self.mesh, self.dtype)
+            yield from greedy_replies(decode, context, ends, self.encoder, prompts, max_tokens)
 
     def describe(self, readout: Readout) -> ModelInfo:
         from jaxfid.models.sharding import count_parameters
 
-        chat, notes = self.encoder.format, self.encoder.format.notes()
+        read, notes = self._how_it_is_read(readout)
         details: dict[str, Any] = {
             "kind": "local",
             "method": METHOD,
             "id": self.model.id,
-            "revision": self.checkpoint.commit,
+            **self.checkpoint.origins(),
             "architecture": self.config.family,
             "layers": len(self.config.layers),
             "dtype": self.dtype,
             "matmul_precision": "highest" if self.dtype == "float32" else "float32 accumulation",
             "device": jax.local_devices()[0].device_kind,
-            "format": chat.title,
-            "system_merged": chat.merges_system,
+            **read,
         }
-        if readout.labels and not readout.options:
-            targets = label_targets(self.encoder, readout)
-            details["label_rule"], details["whole_names"] = targets.rule, targets.rule == "whole"
-            details["label_tokens"] = {label: [] for label in readout.labels}
-            for tokens, (label, _) in targets.slots.items():
-                text = "|".join(map(self.encoder.text_of, tokens))
-                details["label_tokens"][readout.labels[label]].append(text)
-            if not targets.direction[0]:
-                notes.append("two labels start with the same token, so it has no readout direction")
-            if targets.rule == "whole" and wants_one_token(self.encoder, readout):
-                notes.append("a label takes several tokens, so every spelling is scored whole")
         if self._engine is not None:
             details["attention"] = asdict(self._engine.attention_choice)
-        if noise := self._noise.get(readout.key):
-            details["noise"] = noise
+        if measured := self._noise.get(readout.key):
+            details["noise"] = measured
+            notes.append(noise.note_on(measured, self.dtype))
+        if self.checkpoint.adapter and self.dtype != "float32":
             notes.append(
-                f"{self.dtype} moved the log-odds of {noise['n']} sample variants by "
-                f"{noise['rms']:.3f} (RMS) and at most {noise['max']:.3f} from float32 arithmetic"
+                f"its adapter is merged into weights of {self.dtype}, which round small changes "
+                "away; dtype=float32 keeps them"
             )
         return ModelInfo(
             family=self.model.family or self.config.family,
             open_weights=self.model.open_weights is not False,
             parameters=count_parameters(self.config),
-            instruct=not chat.plain,
+            instruct=not self.encoder.format.plain,
             notes=tuple(notes),
             details=details,
         )
 
-    def unembedding_sample(self) -> dict[str, np.ndarray]:
-        """Rows of the tokens whose text hashes lowest, so that other models pick the same."""
+    def unembedding_rows(
+        self, tokens: Int[np.ndarray, " tokens"]
+    ) -> Float[np.ndarray, "tokens width"]:
         from jaxfid.engine.readout import unembedding_rows
 
-        backend, engine = self.encoder.backend, self.engine()
-        size = min(backend.get_vocab_size(), self.config.vocabulary)
-        # As in `PromptEncoder.text_of`, for all tokens at once.
-        anchor = int(self.encoder.encode_text("a")[0])
-        texts = backend.decode_batch([[anchor, token] for token in range(size)])
-        lead = len(backend.decode([anchor]))
-        tokens = {text[lead:]: token for token, text in enumerate(texts) if "\ufffd" not in text}
-        chosen = sorted(filter(None, tokens), key=digest)[:_UNEMBEDDING_ROWS]
-        ids = np.array([tokens[text] for text in chosen], np.int32)
-        rows = engine.call(unembedding_rows, engine.decoder.ends, ids)
-        return {"tokens": np.array(chosen), "rows": np.asarray(rows)}
+        engine = self.engine()
+        return np.asarray(engine.call(unembedding_rows, engine.decoder.ends, tokens))
 
     def close(self) -> None:
         if self._engine is not None:
             self._engine = None
             devices.release_host_memory()
 
-    def _make_room(self, length: int) -> None:
-        """A longer prompt than the engine was sized for may need a smaller chunk."""
-        if length <= (before := self.longest):
+    def _size_for(self, length: int) -> None:
+        """Refuses a length that does not fit. An engine that is loaded is never sized down."""
+        before, length = self.longest, min(length, self.config.context)
+        if self._engine is not None and length <= before:
             return
         self.longest = length
         try:
@@ -319,22 +253,10 @@ class LocalScorer:
 
         engine = self.engine()
         exact = Engine(engine.decoder, self.mesh, "float32", engine.geometry)
-        sample = [Job(job.prompt, job.edits[:_NOISE_EDITS]) for job in jobs[:_NOISE_PROMPTS]]
-        runs = []
-        for one in (engine, exact):
-            scores = self.sweep(one, sample, replace(readout, extras=frozenset()))
-            runs.append({s.prompt.key(s.edit): _log_odds(s) for s in scores if s.status == "ok"})
-        errors = np.array([runs[0][key] - runs[1][key] for key in runs[0].keys() & runs[1].keys()])
-        if not errors.size:
-            return {}
-        rms = float(np.sqrt(np.square(errors).mean()))
-        return {"n": len(errors), "rms": rms, "max": float(np.abs(errors).max())}
+        work = (noise.sample_of(jobs), replace(readout, extras=frozenset()))
+        return noise.between(self.sweep(engine, *work), self.sweep(exact, *work))
 
 
 def _reply_room(job: Job) -> int:
     """Roughly the tokens of the longest text that is scored after the prompt."""
     return max(map(len, [job.prompt.completion or "", *job.prompt.options])) // 3
-
-
-def _log_odds(score: Score) -> float:
-    return float(log_odds_of(label_totals(np.asarray(score.values[LOG_PROBS.name]))))

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
 from itertools import groupby
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,12 +11,11 @@ import numpy as np
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.tree import Reads
 from jaxfid.records import Job, Readout, Score
+from jaxfid.scorers.local.leaves import ATTENTION, note_on_likeliest, scores_of
 from jaxfid.scorers.local.reading import Arrays, Reader, Reading
 from jaxfid.scorers.local.tokens import PromptEncoder
-from jaxfid.scorers.local.variants import Leaf, Trunk, Variants
-from jaxfid.signals import attention, labels, layers, outputs, response
-
-_ATTENTION = (attention.MEAN.name, attention.MAX.name, attention.ROLLOUT.name)
+from jaxfid.scorers.local.variants import Leaf, Variants
+from jaxfid.signals import layers
 
 
 class Sweep:
@@ -46,7 +44,7 @@ class Sweep:
         self._take_probes(reading, arrays)
         finished = [r.branch.tag for r in reading.chunk.reads if _take_reads(r, arrays.log_probs)]
         for trunk, leaves in groupby(finished, key=lambda leaf: leaf.trunk):
-            yield from self._scores_of(trunk, list(leaves))
+            yield from scores_of(trunk, list(leaves), self.readout)
 
     def _take_probes(self, reading: Reading, arrays: Arrays) -> None:
         originals = 0
@@ -57,46 +55,14 @@ class Sweep:
                 continue
             log_probs, tokens, lens_kl = (part[originals] for part in arrays.likeliest)
             originals += 1
-            likeliest = zip(tokens.tolist(), np.exp(log_probs).tolist(), strict=True)
-            leaf.note = ", ".join(f"{self._text_of(token)!r} {p:.2f}" for token, p in likeliest)
+            leaf.note = note_on_likeliest(tokens, log_probs, self._text_of)
             if "lens_kl" in self.readout.extras:
                 leaf.values[layers.LENS_KL.name] = lens_kl
             if end := reading.attention_ends.get(leaf.trunk):
-                own = arrays.attention.reshape(len(_ATTENTION), -1)[
-                    :, max(end - len(path), 0) : end
-                ]
+                own = arrays.attention.reshape(len(ATTENTION), -1)[:, max(end - len(path), 0) : end]
                 # Before its first segment lie other prompts' values, which no segment sums.
                 leaf.trunk.attention = np.zeros((len(own), len(path)), np.float32)
                 leaf.trunk.attention[:, -own.shape[1] :] = own
-
-    def _scores_of(self, trunk: Trunk, leaves: list[Leaf]) -> Iterator[Score]:
-        targets, prompt = trunk.targets, trunk.prompt
-        by_token = np.array([leaf.log_probs for leaf in leaves])
-        totals, bounds = targets.totals(by_token)
-        sound = np.isfinite(totals).all(1).tolist()
-        for row, log_probs in enumerate(targets.log_probs(totals, self.readout)):
-            leaf = leaves[row]
-            shared: dict[str, Any] = leaf.values | {outputs.LOG_PROBS.name: log_probs}
-            if targets.token_ends is not None:
-                shared[response.TOKEN_LOG_PROBS.name] = by_token[row]
-                shared[response.TOKEN_ENDS.name] = targets.token_ends
-            if leaf.is_original:
-                # An edit's score holds the original's from the same pass.
-                trunk.for_edits[outputs.ORIGINAL_LOG_PROBS.name] = log_probs
-            for edit in leaf.edits:
-                if not sound[row]:
-                    yield Score(prompt, edit, status="unanswered", note="its logits are not finite")
-                elif edit is None:
-                    own = {labels.UNREAD_LOG_PROBS.name: bounds[row]} if bounds.size else {}
-                    yield Score(prompt, None, shared | own, note=leaf.note)
-                else:
-                    values = shared | trunk.for_edits
-                    values.pop(layers.LENS_KL.name, None)
-                    if trunk.attention is not None and (tokens := trunk.segments.get(edit)):
-                        values.update(
-                            zip(_ATTENTION, trunk.attention[:, tokens].sum(1), strict=True)
-                        )
-                    yield Score(prompt, edit, values)
 
 
 def _take_reads(reads: Reads, log_probs: np.ndarray) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.engine.tree import Branch, Tokens, depth_first
-from jaxfid.models.config import DecoderConfig
 from jaxfid.records import Conversation, Edit, Job, Readout, Score, Variant, edits_of
+from jaxfid.scorers.local.base import Limits
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.local.tokens import PromptEncoder
 
@@ -59,18 +59,16 @@ class Leaf:
 class Variants:
     """Gives each branch a `Leaf` as its tag. What cannot be scored is added to `refused`."""
 
-    def __init__(self, encoder: PromptEncoder, readout: Readout, config: DecoderConfig) -> None:
+    def __init__(self, encoder: PromptEncoder, readout: Readout, config: Limits) -> None:
         self.encoder, self.config = encoder, config
         self.targets_of = TargetsOf(encoder, readout)
         self.refused: deque[Score] = deque()
         self._numbers, self._abandoned = count(), threading.Event()
 
     def branches(self, jobs: Sequence[Job]) -> Generator[Branch, None, None]:
-        # Like lengths share a compiled shape, and like openings share the root.
-        ordered = sorted(jobs, key=lambda job: (_opening(job.prompt), -job.prompt.length))
         postponed: list[Branch] = []
-        for number, tree in enumerate(self._trees_ahead(ordered), start=1):
-            for branch in tree:
+        for number, (original, *others) in enumerate(self.trees(jobs), start=1):
+            for branch in (*_settled(original), *others):
                 if any(edit.role == "system" for edit in edits_of(branch.tag.edits[0])):
                     postponed.append(branch)
                 else:
@@ -80,7 +78,10 @@ class Variants:
                 postponed = []
         yield from _by_tokens(postponed)
 
-    def _trees_ahead(self, jobs: Sequence[Job]) -> Iterator[list[Branch]]:
+    def trees(self, jobs: Sequence[Job]) -> Generator[list[Branch], None, None]:
+        """Each prompt's branches: its original, and then its edits, depth first."""
+        # Like lengths share a compiled shape, and like openings share the root.
+        jobs = sorted(jobs, key=lambda job: (_opening(job.prompt), -job.prompt.length))
         pool = ThreadPoolExecutor(1, "tokenise")
         waiting: deque[Future[list[list[Branch]]]] = deque()
         try:
@@ -136,7 +137,7 @@ class Variants:
                 leaf = Leaf(trunk, [edit], np.empty(len(steps.rows), np.float32), len(steps))
                 branches[key] = Branch(tokens, steps.replies, tag=leaf)
         original, *others = branches.values()
-        return [*_settled(original), *depth_first(original.tokens, others)]
+        return [original, *depth_first(original.tokens, others)]
 
     def _unreadable(self, tokens: Tokens, targets: Targets) -> str | None:
         if not len(tokens):

@@ -13,20 +13,26 @@ from jaxfid.auditing.verdict import Level, Verdict
 from jaxfid.report import page
 from jaxfid.report.examples import examples_of, readout_in_words
 from jaxfid.report.formats import plain
+from jaxfid.report.overview import overview_of
 from jaxfid.report.scripts import drawable
+from jaxfid.report.sections import sections_of
 from jaxfid.results import Results
+from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.contrast import quantity_of
 from jaxfid.study.names import shown_names
+from jaxfid.study.study import Study
 
 #: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
 _PICTURE_BYTES = 6_000_000
+EXPLORER = "explore.html"
 
 Line = TypeVar("Line", bound=page.Estimate | page.Model)
 Names = Mapping[str, str]
 
 
 class Picture(NamedTuple):
-    stem: str
+    #: By their endings.
+    files: dict[str, str]
     png: bytes | None
 
 
@@ -37,14 +43,20 @@ Pictures = Mapping[tuple[str, str], Picture]
 def page_of(
     results: Sequence[Results], pictures: Pictures, manifest: Mapping[str, Any]
 ) -> page.Page:
-    short = shown_names({n: s.info for one in results for n, s in one.study.models.items()})
+    short = names_of(results)
     shown, room = {}, _PICTURE_BYTES
     for key, picture in pictures.items():
         room -= len(picture.png or b"")
-        shown[key] = picture if room >= 0 else Picture(picture.stem, None)
+        shown[key] = picture if room >= 0 else picture._replace(png=None)
     revisions = {name: model.get("revision") for name, model in manifest["models"].items()}
+    tasks = [
+        _task(result, shown, short, manifest["plugged_in"], prefix_of(result, results) + EXPLORER)
+        for result in results
+    ]
     return page.Page(
-        tasks=[_task(result, shown, short, manifest["plugged_in"]) for result in results],
+        tasks=tasks,
+        overview=overview_of(tasks),
+        files=[name for name in manifest["files"] if not name.startswith("figures/")],
         failures=manifest["failures"],
         resamples=results[0].study.bootstrap.resamples,
         created=manifest["created"],
@@ -53,6 +65,19 @@ def page_of(
         revisions={name: revision for name, revision in revisions.items() if revision},
         config=json.dumps(manifest["config"], indent=2, ensure_ascii=False),
     )
+
+
+def names_of(results: Sequence[Results]) -> dict[str, str]:
+    return shown_names({n: s.info for one in results for n, s in one.study.models.items()})
+
+
+def prefix_of(result: Results, results: Sequence[Results]) -> str:
+    """The first task's files have plain names; later tasks' start with theirs."""
+    return "" if result is results[0] else f"{result.study.task.name}_"
+
+
+def unit_of(study: Study, plugged_in: Names) -> str:
+    return "segment" if "segmenter" in plugged_in else study.ablation.unit
 
 
 def _lines(kind: type[Line], table: pd.DataFrame) -> list[Line]:
@@ -65,8 +90,11 @@ def _shortened(pairs: pd.DataFrame, short: Names) -> pd.DataFrame:
     return pairs.assign(surrogate=pairs["surrogate"].map(short), target=pairs["target"].map(short))
 
 
-def _task(result: Results, pictures: Pictures, short: Names, plugged_in: Names) -> page.Task:
+def _task(
+    result: Results, pictures: Pictures, short: Names, plugged_in: Names, explorer: str
+) -> page.Task:
     study, verdict = result.study, result.verdict
+    painted, unit = for_chosen_label(study, result.comparison.target), unit_of(study, plugged_in)
     action = "replaced" if study.ablation.replacement else "deleted"
     details = [scores.info.details for scores in study.models.values()]
     scored_by = [f"{one.get('kind', '')} {one.get('dtype', '')}" for one in details]
@@ -77,7 +105,7 @@ def _task(result: Results, pictures: Pictures, short: Names, plugged_in: Names) 
         readout=readout_in_words(study),
         prompts=len(study.prompts),
         edits=int(study.applies(verdict.target).sum()) if verdict else len(study.segments),
-        unit="segment" if "segmenter" in plugged_in else study.ablation.unit,
+        unit=unit,
         action="edited" if "intervention" in plugged_in else action,
         fitted=study.fitted,
         data_hash=study.data_hash,
@@ -88,7 +116,10 @@ def _task(result: Results, pictures: Pictures, short: Names, plugged_in: Names) 
         skipped=[(study.row_name(row), reason) for row, reason in study.skipped.items()],
         pairs=_lines(page.PairFigure, _shortened(result.pair_figures, short)),
         fields=_lines(page.FieldFigure, _shortened(by_field.dropna(subset="value"), short)),
-        examples=examples_of(study, result.cases, short),
+        sections=sections_of(result, short, unit),
+        explorer=explorer,
+        painted=readout_in_words(painted),
+        examples=examples_of(painted, result.cases, short),
         figures=[
             _figure(finding, pictures.get((study.task.name, finding.analysis.name)))
             for finding in result.findings
@@ -108,7 +139,7 @@ def _figure(finding: Finding, picture: Picture | None) -> page.Figure:
         section=finding.analysis.section[0],
         caption=finding.analysis.caption,
         reason=finding.reason,
-        stem=picture.stem if picture else None,
+        files=picture.files if picture else {},
         source=f"data:image/png;base64,{base64.b64encode(png).decode()}" if png else None,
         left_out=dict(sorted(left_out.items())),
     )
@@ -125,8 +156,15 @@ def _audit(verdict: Verdict, short: Names, quantity: str) -> page.Audit:
         if candidates:
             groups = table.groupby("group", sort=False)["in_group"].first().to_dict()
             groupings.append(page.Grouping(level_of[metric], by, groups, candidates))
+    advice, gate = verdict.recommendation, verdict.gate
+    undecided = any(level.outcome == "undecided" for level in verdict.levels)
+    outcome = "qualifies" if advice.model else "undecided" if undecided else "fails"
     return page.Audit(
         target=short[verdict.target],
+        recommendation=page.Recommendation(
+            outcome, advice.headline, advice.how_often, advice.caution
+        ),
+        gate=page.Gate(gate.passed, gate.sentence) if gate else None,
         levels=[_level(level, short, quantity) for level in verdict.levels],
         cautions=verdict.cautions,
         has_ceiling=bool(verdict.table["ceiling"].notna().any()),

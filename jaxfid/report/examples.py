@@ -13,6 +13,7 @@ from jaxfid.report.formats import plain
 from jaxfid.report.html import rendered
 from jaxfid.report.painting import painted
 from jaxfid.study import tables
+from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.contrast import quantity_of
 from jaxfid.study.responses import SENTENCE_LOG_PROBS
 from jaxfid.study.study import Study
@@ -21,7 +22,7 @@ from jaxfid.study.study import Study
 _MOST_SOURCES, _LEAST_SHARE = 3, 0.1
 _SOURCE_CHARACTERS = 400
 #: In nats. Any deletion moves a response a little, which must not look like a source.
-_LEAST_SCALE = 3.0
+LEAST_SCALE = 3.0
 #: Beyond this many characters in an example, its prompt is not painted again for each sentence.
 _MOST_REPAINTED = 200_000
 
@@ -51,6 +52,7 @@ def readout_in_words(study: Study) -> page.Readout:
 
 def explanation_html(study: Study) -> Markup:
     """The first prompt for a notebook, which has no style sheet of ours."""
+    study = for_chosen_label(study, None)
     cases = [Case(next(iter(study.answers)), list(study.models))]
     (example,) = examples_of(study, cases, study.names, whole=True)
     return Markup(rendered("explanation.html", example=example, readout=readout_in_words(study)))
@@ -67,6 +69,7 @@ class _Painter:
         study, prompt = self.study, self.prompt
         chosen, answer = study.models[self.models[0]].contrast.chosen, study.answers[self.row]
         return page.Example(
+            row=self.row,
             name=study.row_name(self.row),
             answer=answer and study.label_text(self.row, answer),
             explained=None if chosen is None else self._label(chosen),
@@ -86,7 +89,7 @@ class _Painter:
         typical = np.sqrt((values**2).mean())
         scales = typical * (values[own] / typical).abs().max().max()
         if study.task.has_response:
-            scales = scales.clip(lower=_LEAST_SCALE)
+            scales = scales.clip(lower=LEAST_SCALE)
         sides = []
         for name in self.models:
             scores = study.models[name]
@@ -122,7 +125,7 @@ class _Painter:
                 segments = study.segments.iloc[own["segment"]]
                 segments = segments.assign(attribution=sources[own.index].to_numpy())
                 # One scale for all sentences, so that one with no source stays pale.
-                scale = np.maximum(sources.abs().max(), _LEAST_SCALE)
+                scale = np.maximum(sources.abs().max(), LEAST_SCALE)
                 log_prob = study.models[name].by_prompt(SENTENCE_LOG_PROBS)[self.at, number]
                 messages = self._messages(segments, scale) if repaints and len(own) else []
                 top = _strongest(segments, scale)
@@ -138,21 +141,22 @@ class _Painter:
         for turn, message in enumerate(self.prompt.turns):
             own = spans[spans["turn"] == turn]
             if message.role != "system" or len(own) or (self.whole and message.text):
-                text = painted(message.text, own, scale, self.whole) + _calls(message)
-                messages.append((_speaker(self.prompt, turn), text))
+                text = painted(message.text, own, scale, self.whole)
+                if message.tool_calls:
+                    text += painted(calls_of(message))
+                messages.append((speaker_of(self.prompt, turn), text))
         return messages
 
 
-def _speaker(prompt: Conversation, turn: int) -> str:
+def speaker_of(prompt: Conversation, turn: int) -> str:
     if turn == len(prompt.messages):
         return "assistant, " + ("reasoning" if prompt.reasoning_end else "the start of its reply")
     message = prompt.messages[turn]
     return f"{message.role} ({message.name})" if message.name else message.role
 
 
-def _calls(message: Message) -> Markup:
-    calls = [f"→ {call.name}({call.arguments})" for call in message.tool_calls]
-    return painted("\n".join(calls)) if calls else Markup()
+def calls_of(message: Message) -> str:
+    return "\n".join(f"→ {call.name}({call.arguments})" for call in message.tool_calls)
 
 
 def _strongest(segments: pd.DataFrame, scale: float) -> list[page.Source]:

@@ -1,31 +1,47 @@
 """The files of a run's results."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from jaxfid.analyses import chosen
-from jaxfid.report.content import Picture, page_of
+from jaxfid.analyses.base import Finding
+from jaxfid.auditing import verdict
+from jaxfid.report.content import EXPLORER, Picture, names_of, page_of, prefix_of, unit_of
+from jaxfid.report.explorer import explorer_html, explorer_of
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.html import html_of
 from jaxfid.report.inputs import inputs_of
+from jaxfid.report.latex import latex_of
+from jaxfid.report.pivots import pivoted
+from jaxfid.report.sections import verdict_grids
 from jaxfid.results import Results
 from jaxfid.workspace import Workspace
 
+#: A table, JSON, or the file's own bytes.
+Content = pd.DataFrame | dict[str, Any] | bytes
+Files = Iterator[tuple[str, Content]]
+
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
-_OF_AN_AUDIT = ("verdict.json", "verdict.csv", "breakdown.csv")
+_OF_AN_AUDIT = ("verdict.json", "verdict.tex", *verdict.FILES)
 _SOURCES, _FIELDS = "sources.parquet", "fields.csv"
+
+
+def _any_of(*names: str) -> str:
+    return "(" + "|".join(map(re.escape, names)) + ")"
+
+
 #: An old verdict or figure beside a new report would pass for part of it.
 _OF_SOME_RUNS = re.compile(
-    r"figures/[^/]+|(conditions|sources)\.parquet|fields\.csv"
-    r"|([^/]*_)?(verdict\.json|verdict\.csv|breakdown\.csv)"
+    f"figures/[^/]+|{_any_of('conditions.parquet', _SOURCES, _FIELDS)}"
+    f"|([^/]*_)?{_any_of(EXPLORER, *_OF_AN_AUDIT)}"
 )
 
 
 def figure_files(names: Iterable[str]) -> list[str]:
-    return [f"figures/{name}.{ending}" for name in names for ending in ("csv", "png", "pdf")]
+    return [f"figures/{name}.{ending}" for name in names for ending in ("csv", "png", "pdf", "tex")]
 
 
 def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
@@ -39,7 +55,7 @@ def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
     if any(task.has_response for task in workspace.tasks()):
         names.append(_SOURCES)
     for prefix in ["", *(f"{task.name}_" for task in workspace.tasks()[1:])]:
-        names += figure_files(prefix + name for name in figures)
+        names += [prefix + EXPLORER, *figure_files(prefix + name for name in figures)]
         if settings.target:
             names += [prefix + name for name in _OF_AN_AUDIT]
     out.protect(inputs_of(workspace))
@@ -49,7 +65,32 @@ def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
 def write_results(
     out: OutputFolder, results: Sequence[Results], manifest: Mapping[str, Any]
 ) -> None:
-    """The first task's figures and verdict have plain names; later tasks' start with theirs."""
+    written: list[str] = []
+
+    def write(files: Iterable[tuple[str, Content]], prefix: str = "") -> None:
+        for name, content in files:
+            out.write_any(prefix + name, content)
+            written.append(prefix + name)
+
+    tables, short, pictures = list(_tables(results)), names_of(results), {}
+    out.remove(lambda name: bool(_OF_SOME_RUNS.fullmatch(name)))
+    write(tables)
+    for result in results:
+        prefix = prefix_of(result, results)
+        write(_of_an_audit(result, short), prefix)
+        for finding in result.findings:
+            if files := _of_a_figure(finding, result.study.names):
+                png: Any = files.pop("page", files["png"])
+                paths = {end: f"figures/{prefix}{finding.analysis.name}.{end}" for end in files}
+                write((paths[end], content) for end, content in files.items())
+                pictures[result.study.task.name, finding.analysis.name] = Picture(paths, png)
+    write(_explorers(results, short, manifest["plugged_in"]))
+    manifest = {**manifest, "files": written}
+    out.write_json("manifest.json", manifest)
+    out.write("report.html", html_of(page_of(results, pictures, manifest)).encode())
+
+
+def _tables(results: Sequence[Results]) -> Files:
     tables = {
         "prompts.parquet": [result.study.prompt_table() for result in results],
         "segments.parquet": [result.study.segment_table() for result in results],
@@ -57,31 +98,39 @@ def write_results(
         _SOURCES: [one.study.source_table() for one in results if one.study.task.has_response],
         _FIELDS: [result.by_field for result in results if len(result.by_field)],
     }
-    out.remove(lambda name: bool(_OF_SOME_RUNS.fullmatch(name)))
     for name, parts in tables.items():
         if parts:
-            out.write_table(name, pd.concat(parts, ignore_index=True))
-    pictures = {}
+            yield name, pd.concat(parts, ignore_index=True)
     for result in results:
-        task, verdict = result.study.task.name, result.verdict
-        prefix = "" if result is results[0] else f"{task}_"
-        names = result.study.names
-        for name, table in result.tables.items():
-            out.write_table(name, table)
-        for finding in result.findings:
-            if finding.table is None:
-                continue
-            from jaxfid.report.figures import render  # matplotlib is slow to import.
+        yield from result.tables.items()
 
-            stem = f"figures/{prefix}{finding.analysis.name}"
-            out.write_table(f"{stem}.csv", finding.table)
-            files = render(finding.table, finding.analysis.chart, names, finding.coverage)
-            for ending, content in files.items():
-                out.write(f"{stem}.{ending}", content)
-            pictures[task, finding.analysis.name] = Picture(stem, files["png"])
-        if verdict:
-            out.write_json(f"{prefix}verdict.json", verdict.to_json())
-            out.write_table(f"{prefix}verdict.csv", verdict.table)
-            out.write_table(f"{prefix}breakdown.csv", verdict.breakdown)
-    out.write_json("manifest.json", manifest)
-    out.write("report.html", html_of(page_of(results, pictures, manifest)).encode())
+
+def _of_an_audit(result: Results, short: Mapping[str, str]) -> Files:
+    if result.verdict:
+        yield "verdict.json", result.verdict.to_json()
+        yield "verdict.tex", latex_of(verdict_grids(result.verdict, short))
+        yield from result.verdict.files().items()
+
+
+def _of_a_figure(finding: Finding, names: Mapping[str, str]) -> dict[str, Content]:
+    """By their endings."""
+    if finding.table is None:
+        return {}
+    from jaxfid.report.figures import render  # matplotlib is slow to import.
+
+    table, chart = finding.table, finding.analysis.chart
+    files: dict[str, Content] = {**render(table, chart, names, finding.coverage), "csv": table}
+    if grids := pivoted(table, chart, names):
+        files["tex"] = latex_of(grids)
+    return files
+
+
+def _explorers(
+    results: Sequence[Results], short: Mapping[str, str], plugged_in: Mapping[str, str]
+) -> Files:
+    files = {one.study.task.name: prefix_of(one, results) + EXPLORER for one in results}
+    for result in results:
+        others = dict(files)
+        name = others.pop(result.study.task.name)
+        explorer = explorer_of(result, short, unit_of(result.study, plugged_in))
+        yield name, explorer_html(explorer, others).encode()

@@ -90,6 +90,12 @@ class OutputFolder:
         with self._ledger.filling(name):
             yield self.path / name
 
+    def write_any(self, name: str, content: pd.DataFrame | dict[str, Any] | bytes) -> None:
+        if isinstance(content, pd.DataFrame):
+            self.write_table(name, content)
+        else:
+            self.write(name, content if isinstance(content, bytes) else json_bytes(content))
+
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, json_bytes(content))
 

@@ -1,5 +1,8 @@
-"""report.html: one file with no scripts and no outside resources."""
+"""The pages. Each is one file with no outside resources, and report.html has no scripts."""
 
+import base64
+import hashlib
+import json
 from functools import cache
 from pathlib import Path
 
@@ -9,8 +12,11 @@ from markupsafe import Markup
 from jaxfid.auditing.sentences import share
 from jaxfid.metrics.digits import with_interval
 from jaxfid.report.formats import fidelity, number
+from jaxfid.report.outline import Outline
 from jaxfid.report.page import Page
 from jaxfid.report.scripts import as_html, visible
+
+_TEMPLATES = Path(__file__).parent / "templates"
 
 
 def _share(value: float | None) -> str:
@@ -27,7 +33,19 @@ def _plain(text: str) -> Markup:
 
 
 def html_of(page: Page) -> str:
-    return rendered("report.html", page=page)
+    return rendered("report.html", page=page, outline=Outline())
+
+
+def scripted(template: str, script: str, data: object, **values: object) -> str:
+    """A page whose policy lets this one script run. It reads `data`, of dataclasses, as JSON."""
+    code = (_TEMPLATES / script).read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+    text = json.dumps(
+        data, default=vars, ensure_ascii=False, allow_nan=False, separators=(",", ":")
+    )
+    # With no "<", no text can end the element that holds it.
+    inert = Markup(text.replace("<", "\\u003c"))
+    return rendered(template, data=inert, script=Markup(code), digest=digest, **values)
 
 
 def rendered(template: str, **values: object) -> str:
@@ -37,7 +55,7 @@ def rendered(template: str, **values: object) -> str:
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         finalize=_finished,
         undefined=jinja2.StrictUndefined,

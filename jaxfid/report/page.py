@@ -3,10 +3,12 @@
 Models stand under their short names, except in `Model` and in `Figure.left_out`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from markupsafe import Markup
+
+from jaxfid.report.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,7 @@ class Sentence:
 
 @dataclass(frozen=True)
 class Example:
+    row: int
     #: The row's id, or else its number.
     name: str
     answer: str | None
@@ -158,8 +161,38 @@ class Example:
 
 
 @dataclass(frozen=True)
+class Section:
+    title: str
+    sentences: list[str]
+    grids: list[Grid]
+    #: How to read the tables.
+    key: str = ""
+    #: A shorter title, for the contents.
+    name: str = ""
+    #: Tables that few readers need.
+    folded: list[Grid] = field(default_factory=list)
+    folded_title: str = ""
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    outcome: str
+    headline: str
+    how_often: str | None
+    caution: str | None
+
+
+@dataclass(frozen=True)
+class Gate:
+    passed: bool
+    sentence: str
+
+
+@dataclass(frozen=True)
 class Audit:
     target: str
+    recommendation: Recommendation
+    gate: Gate | None
     levels: list[Level]
     cautions: list[str]
     has_ceiling: bool
@@ -185,8 +218,8 @@ class Figure:
     caption: str
     #: Why there is none.
     reason: str | None
-    #: Its files, less the ending.
-    stem: str | None
+    #: Its files, by their endings.
+    files: dict[str, str]
     #: The picture as a data URL, unless the page has no room for it.
     source: str | None
     #: Models, by the reason.
@@ -211,6 +244,11 @@ class Task:
     skipped: list[tuple[str, str]]
     pairs: list[PairFigure]
     fields: list[FieldFigure]
+    sections: list[Section]
+    #: The file in which all its prompts can be searched.
+    explorer: str
+    #: What the examples are painted for.
+    painted: Readout
     examples: list[Example]
     figures: list[Figure]
     #: How the figures spell the names that their font lacks.
@@ -221,6 +259,10 @@ class Task:
 @dataclass(frozen=True)
 class Page:
     tasks: list[Task]
+    #: What opens a report of several tasks.
+    overview: list[Section]
+    #: Those beside the page, apart from the figures'.
+    files: list[str]
     failures: dict[str, str]
     resamples: int
     created: str

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -39,6 +40,7 @@ _COLUMNS = {
     "bench.csv": {"unit", "method", "jaxfid_speedup"},
 }
 _EXPORTED = {"prompt_idx", "seg_idx", "role", "ordinal", "count"}
+_OWN_PLACE = re.compile(r"(figures/)?[^/\\]+")
 #: Seconds. A copy gives files new times, in any order; a run writes its manifest after them.
 _COPYING, _MOMENT = 60.0, 0.25
 
@@ -68,7 +70,10 @@ def _of_a_run(folder: Path) -> Iterator[Path]:
     if folder / "conditions.parquet" in tables:
         stems |= set(FIGURES_OF_SYSTEM_PROMPTS)
     figures = [folder / f"figures/{stem}.{end}" for stem in stems for end in ("csv", "png", "pdf")]
+    links = re.findall(r'<a class="file" href="([^"]+)"', page)
+    named = [*manifest.get("files", ()), *map(unquote, links)]
     files = [*tables, *figures, *_verdicts(folder)]
+    files += [folder / name for name in named if _OWN_PLACE.fullmatch(name)]
     if "format_version" in manifest:
         yield from _along_with(folder / "manifest.json", files, slack)
     elif page:

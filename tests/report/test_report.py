@@ -1,6 +1,5 @@
 import csv
 import re
-import shutil
 
 import numpy as np
 import pandas as pd
@@ -35,15 +34,6 @@ def out(tmp_path_factory):
         settings={"task.name": MARKUP, "analyses": ["heatmaps", "accuracy"]},
     )
     return folder
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (path := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
 
 def test_the_report_is_offline_and_inert_in_chromium(browser, out):

@@ -1,0 +1,207 @@
+"""All that explore.html shows, as plain values for its script. What was not measured is None.
+
+Each list of a `Column` has an entry for every prompt. A prompt's segments are numbered in the order
+in which they are read.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxfid.auditing.examples import disagreement
+from jaxfid.records import Conversation
+from jaxfid.report import page
+from jaxfid.report.examples import LEAST_SCALE, calls_of, readout_in_words, speaker_of
+from jaxfid.report.html import scripted
+from jaxfid.report.scripts import visible
+from jaxfid.results import Results
+from jaxfid.study import tables
+from jaxfid.study.chosen_label import for_chosen_label
+from jaxfid.study.contrast import chooser
+from jaxfid.study.responses import SENTENCE_LOG_PROBS
+from jaxfid.study.study import Study
+
+Values = list[float | None]
+#: A message, cut so that its segments are the pieces at the odd places.
+Pieces = tuple[str, ...]
+
+
+class Turn(NamedTuple):
+    #: Empty for the segments that have no text.
+    speaker: str
+    #: Its place in `Explorer.texts`.
+    text: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    row: int
+    #: The row's id, or else its number.
+    name: str
+    answer: str | None
+    turns: list[Turn]
+    options: list[str]
+    #: Those of its response.
+    sentences: list[str]
+    cut_short: bool
+
+
+@dataclass(frozen=True)
+class Column:
+    """One model's values."""
+
+    name: str
+    #: The root mean square of its attributions, to which its colours are relative.
+    typical: float | None
+    value: Values
+    chosen: list[str | None]
+    attributions: list[Values]
+    #: For each sentence of the response, if the model scores single tokens.
+    sources: list[list[Values]] | None
+    #: Its strongest segment, where there are several and all have a value.
+    top: list[int | None]
+    #: With the first model.
+    disagreement: Values | None
+
+
+@dataclass(frozen=True)
+class Explorer:
+    task: str
+    unit: str
+    readout: page.Readout
+    labels: list[str]
+    least_scale: float
+    #: Each different message once, since prompts share their instructions.
+    texts: list[Pieces]
+    prompts: list[Entry]
+    #: The columns of `audit.by`.
+    groups: list[tuple[str, list[str]]]
+    #: The target, or else the first model, and then the others, the leading candidate first.
+    models: list[Column]
+
+
+def explorer_html(explorer: Explorer, others: Mapping[str, str]) -> str:
+    """`others` are the files of the run's other tasks."""
+    return scripted("explore.html", "explore.js", explorer, explorer=explorer, others=others)
+
+
+def explorer_of(result: Results, short: Mapping[str, str], unit: str) -> Explorer:
+    comparison = result.comparison
+    study = for_chosen_label(result.study, comparison.target)
+    first = chooser(list(study.models), comparison.target)
+    leading = [name for case in result.cases[:1] for name in case.models]
+    reading = _Reading(study)
+    columns = [
+        reading.column(
+            name, short[name], None if name == first else disagreement(comparison, name, first)
+        )
+        for name in dict.fromkeys([first, *leading, *study.models])
+    ]
+    prompts = list(reading.entries())
+    return Explorer(
+        task=visible(study.task.name),
+        unit=unit,
+        readout=readout_in_words(study),
+        labels=[] if study.task.options else [visible(label) for label in study.task.labels],
+        least_scale=LEAST_SCALE if study.task.has_response else 0,
+        texts=list(reading.texts),
+        prompts=prompts,
+        groups=[(visible(str(name)), _texts(column)) for name, column in study.groups.items()],
+        models=columns,
+    )
+
+
+class _Reading:
+    """A study's segments, prompt by prompt, in the order of the text."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.texts = study, dict[Pieces, int]()
+        segments = study.segments.reset_index(drop=True).assign(prompt=study.owner)
+        valued = np.any([np.isfinite(one.attribution) for one in study.models.values()], axis=0)
+        has_text = segments["start"].notna()
+        # Those with no text come last, in the order that they had.
+        segments = segments.assign(turn=segments["turn"].where(has_text))[has_text | valued]
+        self.segments = segments.sort_values(["prompt", "turn", "start"], kind="stable")
+        edges = np.searchsorted(self.segments["prompt"], range(len(study.answers) + 1))
+        self.spans = list(pairwise(edges.tolist()))
+
+    def entries(self) -> Iterator[Entry]:
+        study = self.study
+        lines = list(self.segments[["turn", "start", "end", "role", "ordinal"]].itertuples())
+        answers = _texts(tables.answers(study))
+        for row, answer, (first, last) in zip(study.answers, answers, self.spans, strict=True):
+            prompt = study.conversations.get(row)
+            response = (prompt and prompt.completion) or ""
+            yield Entry(
+                row=int(row),
+                name=visible(study.row_name(row)),
+                answer=answer,
+                turns=[
+                    Turn(visible(speaker), self.texts.setdefault(pieces, len(self.texts)))
+                    for speaker, pieces in _turns(prompt, lines[first:last])
+                ],
+                options=[visible(option) for option in prompt.options] if prompt else [],
+                sentences=[visible(response[a:b]) for a, b in study.response_spans.get(row, ())],
+                cut_short=row in study.cut_short,
+            )
+
+    def column(self, name: str, shown: str, gaps: Float[np.ndarray, " prompts"] | None) -> Column:
+        study, scores = self.study, self.study.models[name]
+        typical = np.sqrt(pd.Series(scores.attribution**2).mean())
+        # Enough to paint with, however small a model's attributions are.
+        digits = max(3, 2 - int(np.floor(np.log10(typical)))) if 0 < typical < np.inf else 3
+        values = _values(scores.attribution[self.segments.index], digits)
+        by_sentence = len(study.links) and scores.has(SENTENCE_LOG_PROBS)
+        return Column(
+            name=shown,
+            typical=float(typical) if np.isfinite(typical) else None,
+            value=_values(scores.log_odds),
+            chosen=_texts(tables.labels_at(study, scores.choice)),
+            attributions=[values[first:last] for first, last in self.spans],
+            sources=self._sources(name, digits) if by_sentence else None,
+            top=self._tops(name),
+            disagreement=None if gaps is None else _values(gaps),
+        )
+
+    def _sources(self, name: str, digits: int) -> list[list[Values]]:
+        study = self.study
+        table = study.models[name].sources()[self.segments.index]
+        counts = (len(study.response_spans.get(row, ())) for row in study.answers)
+        return [
+            _values(table[first:last, :count].T, digits)
+            for (first, last), count in zip(self.spans, counts, strict=True)
+        ]
+
+    def _tops(self, name: str) -> list[int | None]:
+        study, order = self.study, self.segments.index
+        sizes = np.where(study.applies(name), np.abs(study.models[name].attribution), -1)[order]
+        parts = (sizes[first:last] for first, last in self.spans)
+        return [int(own.argmax()) if len(own) > 1 and own.max() > 0 else None for own in parts]
+
+
+def _turns(prompt: Conversation | None, segments: Sequence[Any]) -> Iterator[tuple[str, Pieces]]:
+    located = [one for one in segments if pd.notna(one.start)]
+    for turn, message in enumerate(prompt.turns if prompt else ()):
+        cuts = [int(at) for one in located if one.turn == turn for at in (one.start, one.end)]
+        text = "\n".join(filter(None, [message.text, calls_of(message)]))
+        if prompt and (text or cuts):
+            pieces = (visible(text[a:b]) for a, b in pairwise([0, *cuts, len(text)]))
+            yield speaker_of(prompt, turn), tuple(pieces)
+    if rest := segments[len(located) :]:
+        # Released scores have no text, so each segment stands as its number.
+        yield "", ("", *(piece for one in rest for piece in (f"{one.role} {one.ordinal + 1}", " ")))
+
+
+def _values(values: np.ndarray, digits: int = 3) -> list[Any]:
+    rounded = values.astype(float).round(digits).astype(object)
+    rounded[~np.isfinite(values)] = None
+    return list(rounded.tolist())
+
+
+def _texts(texts: Any) -> list[Any]:
+    return [visible(text) if isinstance(text, str) else None for text in texts]

@@ -1,0 +1,48 @@
+"""An analysis's long table, arranged as a paper would print it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from jaxfid.analyses.charts import Chart, Dots, Heatmaps
+from jaxfid.report.formats import MISSING
+from jaxfid.report.grid import Cell, Grid, estimate
+
+
+def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list[Grid]:
+    """A table for each panel of a heatmap or a dot plot. Curves and scatters make none."""
+    if isinstance(chart, Heatmaps):
+        down, across = chart.row, chart.column
+    elif isinstance(chart, Dots):
+        down, across = chart.category, chart.series or ""
+    else:
+        return []
+    table = table.dropna(subset=chart.value)
+    keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
+    panels = table.groupby(keys, sort=False) if keys else [((), table)]
+    return [_panel(title, own, chart, down, across, names) for title, own in panels]
+
+
+def _panel(
+    title: Any, table: pd.DataFrame, chart: Chart, down: str, across: str, names: Mapping[str, str]
+) -> Grid:
+    def shown(value: Any) -> str:
+        return names.get(value, str(value))
+
+    def ordered(values: list[Any]) -> list[Any]:
+        return [name for name in names if name in values] if set(values) <= set(names) else values
+
+    label = chart.value_label.format_map(table.iloc[0])
+    # A matrix has no room for intervals.
+    band = chart.band if isinstance(chart, Dots) else ()
+    cells = {
+        (line[down], line.get(across, label)): estimate(line[chart.value], *map(line.get, band))
+        for line in table.to_dict("records")
+    }
+    rows, columns = (ordered(list(dict.fromkeys(keys))) for keys in zip(*cells, strict=True))
+    lines = [
+        [Cell(shown(row)), *(cells.get((row, column), Cell(MISSING)) for column in columns)]
+        for row in rows
+    ]
+    return Grid(", ".join([label, *map(shown, title)]), [down, *map(shown, columns)], lines)

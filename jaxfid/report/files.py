@@ -25,7 +25,7 @@ Content = pd.DataFrame | dict[str, Any] | bytes
 Files = Iterator[tuple[str, Content]]
 
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
-_OF_AN_AUDIT = ("verdict.json", "verdict.tex", *verdict.FILES)
+_OF_AN_AUDIT = (*verdict.FILES, "verdict.tex")
 _SOURCES, _FIELDS = "sources.parquet", "fields.csv"
 
 

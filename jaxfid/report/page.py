@@ -225,6 +225,12 @@ class Figure:
     #: Models, by the reason.
     left_out: dict[str, list[str]]
 
+    @property
+    def lacks(self) -> str:
+        said = [f"Not available: {self.reason}."] if self.reason else []
+        said += [f"Left out, since {why}: {', '.join(who)}." for why, who in self.left_out.items()]
+        return " ".join(said)
+
 
 @dataclass(frozen=True)
 class Task:

@@ -100,7 +100,8 @@ def test_old_files_go_and_the_users_stay(run, age):
     left = snapshot(run.out)
     assert {name: left.pop(name) for name in mine} == mine
     assert sorted(left) == [
-        *("fidelity.csv", "manifest.json", "prompts.parquet", "report.html", "segments.parquet")
+        *("explore.html", "fidelity.csv", "manifest.json", "prompts.parquet", "report.html"),
+        "segments.parquet",
     ]
 
 

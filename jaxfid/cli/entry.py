@@ -29,7 +29,7 @@ from jaxfid.config.presets import CONF, Presets
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
-from jaxfid.errors import JaxfidError
+from jaxfid.errors import JaxfidError, NotQualified
 
 log = logging.getLogger("jaxfid")
 
@@ -41,7 +41,8 @@ _QUIET_LIBRARIES = {
 
 
 class JobFailed(Exception):
-    """The job has said why. It carries nothing, so a sweep keeps no device memory alive."""
+    """The job has said why. It carries its exit status alone, so a sweep keeps no device memory
+    alive."""
 
 
 def main() -> None:
@@ -59,8 +60,8 @@ def main() -> None:
     try:
         with labels_as_text(), _collecting_seldom():
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
-    except JobFailed:
-        sys.exit(1)
+    except JobFailed as failed:
+        sys.exit(failed.args[0])
     except KeyboardInterrupt:
         print("\nInterrupted. The same command resumes where this one stopped.", file=sys.stderr)
         sys.exit(130)
@@ -92,9 +93,12 @@ def _interrupt_again(ignored: "sys.UnraisableHookArgs") -> None:
 
 def job(config: DictConfig) -> None:
     """One run, or one job of a sweep."""
+    status = 1
     try:
         _execute(config)
         return
+    except NotQualified:
+        status = 3
     except JaxfidError as error:
         log.error("Error: %s", error)
     except OmegaConfBaseException as error:
@@ -108,7 +112,7 @@ def job(config: DictConfig) -> None:
             log.error("This is a fault in jaxfid; please report it.\n%s", traceback.format_exc())
     # Raised outside the handlers, so that it does not chain to their frames.
     gc.collect()
-    raise JobFailed if _in_sweep() else SystemExit(1)
+    raise JobFailed(status) if _in_sweep() else SystemExit(status)
 
 
 def _in_sweep() -> bool:

@@ -14,7 +14,8 @@ from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.tasks import readout_of
 from jaxfid.errors import JaxfidError
 from jaxfid.records import SPELLINGS, Readout
-from jaxfid.released.read import SYSTEM_SEGMENTS, token_name
+from jaxfid.released.first import SYSTEM_SEGMENTS
+from jaxfid.released.tokens import AGGREGATE, token_name
 from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.residual import ALIGNMENT, DELTA_NORM, DIRECTION_NORM, PROJECTION
@@ -42,7 +43,7 @@ def tables_of(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
 
 def _segment_lines(study: Study, name: str) -> pd.DataFrame:
     scores, segments, owner = study.models[name], study.segments, study.owner
-    if scores.reach and scores.reach.final:
+    if scores.reach and scores.reach.final and not study.conversations:
         system = SYSTEM_SEGMENTS.get(study.task.name, {}).get(study.ablation.unit, 0)
     else:
         system = len(list(segmenter_for(study.ablation)(study.task.system or "")))
@@ -106,7 +107,12 @@ def _token_lines(study: Study, name: str, lines: pd.DataFrame, readout: Readout)
     tokens = np.array([text and token_name(text) for own in spellings for text in own], object)
     if whole:
         tokens[::SPELLINGS] = readout.labels
+    # Only released scores fill a slot that has no spelling, and those count for their label.
+    tokens = np.where(pd.isna(tokens), np.repeat(readout.labels, SPELLINGS), tokens)
     table = keys.iloc[variants].assign(
         label=labels[slots // SPELLINGS], token=tokens[slots], logprob=log_probs[variants, slots]
     )
+    if scores.info.details.get("label_aggregates"):
+        table = table.assign(token=table["label"].str.replace(" ", "_"))
+        table["logprob_granularity"] = AGGREGATE
     return table.sort_values("prompt_idx", kind="stable")

@@ -1,7 +1,7 @@
 """Adds the authors' released scores to a study.
 
-They carry no text, so they are joined by row, role and ordinal, and only where the message has
-the same number of segments on both sides.
+They are joined by row, role and ordinal, and only where the message has the same number of
+segments on both sides.
 """
 
 from collections.abc import Mapping
@@ -18,8 +18,12 @@ from jaxfid.data.plan import Plan, segment_table
 from jaxfid.data.segments import in_scope, sampled
 from jaxfid.data.tasks import label_of
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.released.read import SEGMENT_KEY, SYSTEM_SEGMENTS, Released
+from jaxfid.released.first import SYSTEM_SEGMENTS
+from jaxfid.released.layouts import ROLES, SEGMENT_KEY, Layout
+from jaxfid.released.prompts import answers_of
+from jaxfid.released.read import Released
 from jaxfid.signals import chosen
+from jaxfid.signals.outputs import FLOOR
 from jaxfid.study.scores import ModelScores, Reach, Values
 from jaxfid.study.study import Study
 
@@ -28,9 +32,12 @@ _LEAST_MATCH = 0.9
 
 
 def mismatch(task: TaskSettings, ablation: AblationSettings) -> str | None:
-    """Why jaxfid's own prompts and segments are not those of the release."""
+    """Why jaxfid's own prompts and segments are not those of a release that has no text."""
     if task.name != "boolq":
-        return f"the authors' {task.name} instruction is not known; only BoolQ can be recreated"
+        return (
+            "these files hold no text, and without it only BoolQ can be recreated; set "
+            "published.path to a later commit of the authors', whose files hold the prompts"
+        )
     paper = Presets().task("boolq")
     for key in ("system", "template"):
         if getattr(task, key) != getattr(paper, key):
@@ -47,6 +54,8 @@ def check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
     task = plan.task
     own = plan.segments.query("role == 'user'").groupby("row")["count"].first()
     for name, released in releases.items():
+        if released.layout is Layout.LATER:  # Its own text made the plan.
+            continue
         wrong = [
             row
             for row, answer in zip(released.rows, released.answers, strict=True)
@@ -68,18 +77,11 @@ def check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
 
 def bare_study(settings: Settings, task: TaskSettings, releases: Mapping[str, Released]) -> Study:
     """The rows of the release itself, for a run that needs no data set."""
-    answers: dict[int, str | None] = {}
-    for released in releases.values():
-        for row, answer in zip(released.rows.tolist(), released.answers, strict=True):
-            if answers.get(row) is None and row < (task.limit or np.inf):
-                answers[row] = label_of(answer, task, row) if task.labels else answer
-    if not answers:
-        raise JaxfidError(f"No released scores lie within task.limit={task.limit}. Raise it.")
     return Study(
         task=task,
         ablation=replace(settings.ablation, rules="published"),
         bootstrap=settings.bootstrap,
-        answers=dict(sorted(answers.items())),
+        answers=answers_of(task, releases),
         conversations={},
         segments=segment_table(),
         signals=chosen(settings.signals),
@@ -87,11 +89,11 @@ def bare_study(settings: Settings, task: TaskSettings, releases: Mapping[str, Re
 
 
 def with_released(study: Study, releases: Mapping[str, Released]) -> Study:
-    roles = [role for role in ("system", "user") if in_scope(role, study.ablation.scope)]
+    roles = [role for role in ROLES if in_scope(role, study.ablation.scope)]
     if study.ablation.unit == "none":
         roles = []
-    layouts = _layouts(releases)
-    theirs = pd.concat([releases[name].segments for name in dict.fromkeys(layouts.values())])
+    alike = _alike(releases)
+    theirs = pd.concat([releases[name].segments for name in dict.fromkeys(alike.values())])
     theirs = theirs.drop_duplicates()
     theirs = theirs[theirs["role"].isin(roles) & theirs["row"].isin(study.prompts["row"])]
     theirs = theirs.astype({"role": "string"}).sort_values(SEGMENT_KEY)
@@ -103,8 +105,8 @@ def with_released(study: Study, releases: Mapping[str, Released]) -> Study:
     joined = replace(study, segments=segments, notes=study.notes + _notes(study, releases))
 
     wanted, rows = _keys(segments), pd.Index(joined.prompts["row"])
-    found = {one: _keys(releases[one].segments).get_indexer(wanted) for one in {*layouts.values()}}
-    places = {name: found[first] for name, first in layouts.items()}
+    found = {one: _keys(releases[one].segments).get_indexer(wanted) for one in {*alike.values()}}
+    places = {name: found[first] for name, first in alike.items()}
     own_places = _keys(study.segments).get_indexer(wanted)
     own = own_places >= 0
 
@@ -132,7 +134,7 @@ def with_released(study: Study, releases: Mapping[str, Released]) -> Study:
     return replace(joined, models=models)
 
 
-def _layouts(releases: Mapping[str, Released]) -> dict[str, str]:
+def _alike(releases: Mapping[str, Released]) -> dict[str, str]:
     """For each model, the first that has the same segments. Most runs share theirs."""
     return {
         name: next(first for first in releases if releases[first].segments.equals(one.segments))
@@ -161,7 +163,7 @@ def _reach(
     held: Bool[np.ndarray, " segments"],
 ) -> Reach:
     """The release's quirks as masks. `held` are the segments that some full run has."""
-    final = "the released scores do not hold this signal"
+    final = "jaxfid reads no such signal from the released scores"
     if released.local:
         in_user = (study.segments["role"] == "user").to_numpy(bool)
         return Reach(own, own & ~in_user, own & in_user, system_only=True, final=final)
@@ -173,22 +175,39 @@ def _reach(
 
 
 def _notes(study: Study, releases: Mapping[str, Released]) -> list[str]:
-    notes = [
-        "Released scores carry no text. They are joined by row, role and ordinal, only where the "
-        "message has the same number of segments on both sides. Their K-th log-probability was "
-        "not released, so their bounded figures use a looser bound."
-    ]
-    if study.task.name == "lambada":
+    layouts, notes = {one.layout for one in releases.values()}, []
+    if layouts != {Layout.LATER}:
         notes.append(
-            "The authors' LAMBADA instruction is not known. That its first "
+            "These released scores carry no text. They are joined by row, role and ordinal, only "
+            "where the message has the same number of segments on both sides."
+        )
+    elif not study.conversations:
+        notes.append(
+            "The prompts are not shown. Rebuilding them takes the release's folder of this task's "
+            "sentences, with every row cut as ablation.rules=published cuts it."
+        )
+    if any(FLOOR.name in one.original for one in releases.values()):
+        notes.append(
+            "The K-th log-probability was not released, so the bounded figures of released scores "
+            "use a looser bound."
+        )
+    notes += [
+        f"{name}, over all its released rows: {note}."
+        for name, one in releases.items()
+        for note in one.info.notes
+    ]
+    if study.task.name == "lambada" and Layout.FIRST in layouts:
+        notes.append(
+            "The first release does not hold the LAMBADA instruction. That its first "
             f"{SYSTEM_SEGMENTS['lambada']['word']} words are the system prompt's is inferred from "
             "the segment counts; ablation.scope=all does not depend on it."
         )
     if local := [name for name, one in releases.items() if one.local]:
         titles = " Their BoolQ passages also had titles." if study.task.name == "boolq" else ""
         notes.append(
-            f"The released runs of {listed(local)} ablated only the system prompt, and measured "
-            "attention only on the user's message. They have no attributions under "
-            f"ablation.scope=user, and under scope=all theirs are of the system prompt.{titles}"
+            f"In the first release, the runs of {listed(local)} ablated only the system prompt, "
+            "and measured attention only on the user's message. They have no attributions under "
+            f"ablation.scope=user, and under scope=all theirs are of the system prompt.{titles} "
+            "The authors' later commits mend this."
         )
     return notes

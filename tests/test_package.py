@@ -31,7 +31,8 @@ import flax.nnx, jax.experimental.multihost_utils, orbax.checkpoint
 known = set(jax.config.values)
 before = state()
 for module in pkgutil.walk_packages(jaxfid.__path__, "jaxfid."):
-    if not module.name.endswith(("__main__", "with_transformers", "evolution")):
+    needs_torch = ("with_transformers", "network", "exposure", "hf.attention", "walk", "hf.sweep")
+    if not module.name.endswith(("__main__", "evolution", *needs_torch)):
         importlib.import_module(module.name)
 for old, new in zip(before, state()):
     assert old == new, (old, new)

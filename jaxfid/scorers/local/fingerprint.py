@@ -36,6 +36,11 @@ def fingerprint_of(
     return digest([method, *files, template, dtype, *(corrected_signals() if method > 1 else [])])
 
 
+def through_transformers(fingerprint: str, version: str) -> str:
+    """Its releases correct new architectures, so the scores of two are never blended."""
+    return digest(["transformers", version, fingerprint])
+
+
 def corrected_signals() -> list[str]:
     return [signal.key for signal in signals.chosen() if signal.version > 1]
 

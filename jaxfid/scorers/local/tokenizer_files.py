@@ -11,7 +11,7 @@ _PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor
 
 
 def load_tokenizer(folder: Path, name: str) -> Any:
-    """A `transformers` tokenizer that neither cuts nor pads, with one chat template or none."""
+    """A `transformers` tokenizer, with the chat templates that the folder holds."""
     from transformers import AutoTokenizer
 
     try:
@@ -20,14 +20,19 @@ def load_tokenizer(folder: Path, name: str) -> Any:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, fix_mistral_regex=True
             )
-        backend = tokenizer.backend_tokenizer
     except Exception as error:  # Each tokenizer format fails in its own way.
         raise JaxfidError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
-    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()) + 2:
-        raise JaxfidError(f"{name} has no vocabulary. Put its tokenizer.json in {folder}.")
+    tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
+    return prepared(tokenizer, name, f"Put its tokenizer.json in {folder}.")
+
+
+def prepared(tokenizer: Any, name: str, fix: str = "Give the one that AutoTokenizer loads.") -> Any:
+    """Stops it from cutting and padding."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()) + 2:
+        raise JaxfidError(f"{name} has no vocabulary in a fast tokenizer. {fix}")
     backend.no_truncation()
     backend.no_padding()
-    tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
     return tokenizer
 
 

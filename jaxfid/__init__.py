@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         ToolCall,
     )
     from jaxfid.scorers.function import FunctionScorer
+    from jaxfid.scorers.hf.in_memory import TransformersScorer
 
 _NAMES = {
     "library.calls": ("audit", "compare", "explain", "score"),
@@ -37,6 +38,7 @@ _NAMES = {
         *("ModelInfo", "Prompt", "Readout", "Score", "Scorer", "ToolCall"),
     ),
     "scorers.function": ("FunctionScorer",),
+    "scorers.hf.in_memory": ("TransformersScorer",),
 }
 
 __all__ = [
@@ -59,6 +61,7 @@ __all__ = [
     "Scorer",
     "Scores",
     "ToolCall",
+    "TransformersScorer",
     "audit",
     "compare",
     "explain",

@@ -9,6 +9,7 @@ from jaxfid import devices, signals
 from jaxfid.config.api import API_PROVIDERS, ApiSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
+from jaxfid.config.series import expanded, place_in_training
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
@@ -21,6 +22,7 @@ from jaxfid.store.store import Shelf, Store
 from jaxfid.study.scoring import Scoring, is_local
 
 if TYPE_CHECKING:
+    from jaxfid.scorers.hf.from_files import HfScorer
     from jaxfid.scorers.local.scorer import LocalScorer
 
 Model = str | Mapping[str, Any] | Scorer
@@ -46,9 +48,9 @@ class Workspace:
                 self._brought[model.name] = model
                 self.names.append(model.name)
             else:
-                entry = self.presets.model(model)
-                self.entries[entry.name] = entry
-                self.names.append(entry.name)
+                for entry in expanded(self.presets.model(model)):
+                    self.entries[entry.name] = entry
+                    self.names.append(entry.name)
         if not self.names:
             raise JaxfidError("Name one or more models, such as models=[smollm2-135m-instruct].")
         if repeated := sorted({name for name in self.names if self.names.count(name) > 1}):
@@ -66,6 +68,16 @@ class Workspace:
         return {name: LocalScorer(entry, self.settings, self.store) for name, entry in entries}
 
     @cached_property
+    def with_weights(self) -> dict[str, "LocalScorer | HfScorer"]:
+        """Those on the engine, and those that transformers runs."""
+        if not (entries := self._entries_from("hf").items()):
+            return {**self.local}
+        from jaxfid.scorers.hf.from_files import HfScorer
+
+        own = {name: HfScorer(entry, self.settings, self.store) for name, entry in entries}
+        return {**self.local, **own}
+
+    @cached_property
     def remote(self) -> dict[str, RemoteScorer]:
         return {
             name: RemoteScorer(entry, self.api_of(entry), self.store, self.budget)
@@ -74,7 +86,7 @@ class Workspace:
 
     @property
     def scorers(self) -> list[Scorer]:
-        by_name: dict[str, Scorer] = {**self.local, **self.remote, **self._brought}
+        by_name: dict[str, Scorer] = {**self.with_weights, **self.remote, **self._brought}
         return [by_name[name] for name in self.scorable]
 
     @property
@@ -156,6 +168,7 @@ class Workspace:
                 if entry.open_weights is None
                 else entry.open_weights,
                 parameters=entry.parameters or info.parameters,
+                details={**info.details, **place_in_training(entry)},
             )
         return restated
 

@@ -187,14 +187,20 @@ class _Reading:
 def _turns(prompt: Conversation | None, segments: Sequence[Any]) -> Iterator[tuple[str, Pieces]]:
     located = [one for one in segments if pd.notna(one.start)]
     for turn, message in enumerate(prompt.turns if prompt else ()):
-        cuts = [int(at) for one in located if one.turn == turn for at in (one.start, one.end)]
         text = "\n".join(filter(None, [message.text, calls_of(message)]))
+        cuts = [at for one in located if one.turn == turn for at in _span(one, text)]
         if prompt and (text or cuts):
             pieces = (visible(text[a:b]) for a, b in pairwise([0, *cuts, len(text)]))
             yield speaker_of(prompt, turn), tuple(pieces)
     if rest := segments[len(located) :]:
         # Released scores have no text, so each segment stands as its number.
         yield "", ("", *(piece for one in rest for piece in (f"{one.role} {one.ordinal + 1}", " ")))
+
+
+def _span(segment: Any, text: str) -> tuple[int, int]:
+    """From its first visible character, where its number will stand."""
+    start, end = int(segment.start), int(segment.end)
+    return end - len(text[start:end].lstrip() or text[start:end]), end
 
 
 def _values(values: np.ndarray, digits: int = 3) -> list[Any]:

@@ -17,6 +17,7 @@ Names = Mapping[str, str]
 #: With more labels than this, the commonest confusions are listed in place of a matrix.
 _MOST_LABELS = 12
 _MOST_LINES = 10
+_LEAST_SHARE = 0.005
 _FIGURES = {"fidelity": "fidelity", "top1": "same top", "same_label": "same label"}
 _TONES = {"better": "qualifies", "worse": "fails", "unclear": "undecided"}
 
@@ -89,10 +90,14 @@ def _top(verdict: Verdict, short: Names, unit: str) -> Section | None:
 
 
 def _top_line(line: Mapping[str, Any], short: Names) -> dict[str, Cell | str]:
-    beats = line["beats_baseline"]
-    outcome = Cell(MISSING)
-    if pd.notna(beats):
-        outcome = Cell("yes", tone="qualifies") if beats else Cell("not clearly", tone="fails")
+    if pd.isna(beats := line["beats_baseline"]):
+        outcome = Cell(MISSING)
+    elif beats:
+        outcome = Cell("yes", tone="qualifies")
+    elif line["top1"] > line["top1_baseline"]:
+        outcome = Cell("not clearly", tone="undecided")
+    else:
+        outcome = Cell("no", tone="fails")
 
     def beside_floor(cell: Cell, floor: Cell) -> Cell:
         return cell if floor.text == MISSING else replace(cell, aside=f"(no model {floor.text})")
@@ -115,29 +120,29 @@ def _drivers(verdict: Verdict, short: Names, unit: str) -> Section | None:
         return None
     target = short[verdict.target]
     leader = short[verdict.leader] if verdict.leader else "the candidate"
-    grids = []
-    for kind, own in verdict.drivers.table.groupby("kind", sort=False):
-        lines = (
-            {
-                str(kind).capitalize(): shortened(line["name"], 160),
-                "Share of the effect": percent(line["share"], bar=True),
-                f"The same for {leader}": percent(line["candidate_share"]),
-                f"Share of the {unit}s": percent(line["share_of_segments"]),
-                f"Holds the top {unit}": percent(line["top_share"]),
-                "Mean effect": number(line["mean_effect"], "+.2f"),
-                "Prompts": number(line["prompts"], ",.0f"),
-            }
-            for line in _records(own.head(_MOST_LINES))
-        )
-        some = f": the strongest {_MOST_LINES} of {len(own):,}" if len(own) > _MOST_LINES else ""
-        grids.append(grid_of(f"By {kind}{some}", lines))
+    table = verdict.drivers.table
+    notable = table[table["share"] >= _LEAST_SHARE].groupby("kind", sort=False).head(_MOST_LINES)
+    lines = (
+        {
+            "Part of the prompt": shortened(line["name"], 160),
+            "Kind": line["kind"],
+            "Share of the effect": percent(line["share"], bar=True),
+            f"The same for {leader}": percent(line["candidate_share"]),
+            f"Share of the {unit}s": percent(line["share_of_segments"]),
+            f"Holds the top {unit}": percent(line["top_share"]),
+            "Mean effect": number(line["mean_effect"], "+.2f"),
+            "Prompts": number(line["prompts"], ",.0f"),
+        }
+        for line in _records(notable)
+    )
+    rest = " drivers.csv has the weaker ones too." if len(notable) < len(table) else ""
     return Section(
         title=f"What drives {target}",
         name="What drives the target",
         sentences=verdict.drivers.sentences,
-        grids=grids,
+        grids=[grid_of("", lines, texts=2)],
         key=f"“Share of the effect” is of all the attributions of {target}, added up without their "
-        f"signs. Text matters more than most where that exceeds its share of the {unit}s.",
+        f"signs. Text matters more than most where that exceeds its share of the {unit}s.{rest}",
     )
 
 

@@ -381,10 +381,10 @@ function matrix(view) {
   const heading = element(
     "tr",
     {},
-    element("th", { class: "text" }, "All models"),
+    element("th", { class: "text" }, "Model"),
     hasLabels && element("th", { class: "text" }, "Label"),
     element("th", {}, readout.quantity[0].toUpperCase() + readout.quantity.slice(1)),
-    dense ? element("th", { class: "text", colspan: size }, `Each ${unit}, in order`) : numbers.map((number) => element("th", {}, `${number ? "" : unit + " "}${number + 1}`)),
+    dense ? element("th", { class: "text", colspan: size }, "In the order of the text") : numbers.map((number) => element("th", {}, number + 1)),
   );
   const lines = models.map((model) => {
     const shown = shownModels().includes(model);
@@ -403,7 +403,8 @@ function matrix(view) {
       numbers.map(cell),
     );
   });
-  return element("div", { class: "scroll" }, element("table", { class: dense ? "matrix dense" : "matrix" }, heading, lines));
+  const caption = element("caption", {}, size ? `All models, with their attribution for each ${unit}` : "All models");
+  return element("div", { class: "scroll" }, element("table", { class: dense ? "matrix dense" : "matrix" }, caption, heading, lines));
 }
 
 // Start

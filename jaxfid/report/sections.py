@@ -125,7 +125,7 @@ def _drivers(verdict: Verdict, short: Names, unit: str) -> Section | None:
     lines = (
         {
             "Part of the prompt": shortened(line["name"], 160),
-            "Kind": line["kind"],
+            "Kind": line["kind"].removeprefix("recurring "),
             "Share of the effect": percent(line["share"], bar=True),
             f"The same for {leader}": percent(line["candidate_share"]),
             f"Share of the {unit}s": percent(line["share_of_segments"]),
@@ -216,9 +216,9 @@ def _change(verdict: Verdict, short: Names) -> Section | None:
         return (estimate if line["figure"] == "fidelity" else percent)(line[column])
 
     def difference(line: Mapping[str, Any]) -> Cell:
-        form = "+.3f" if line["figure"] == "fidelity" else "+.1%"
-        value, lo, hi = (number(line[column], form) for column in ("difference", "lo", "hi"))
-        return Cell(value, "" if lo == MISSING else f"[{lo}, {hi}]")
+        form, times, unit = ("+.3f", 1, "") if line["figure"] == "fidelity" else ("+.1f", 100, " points")
+        value, lo, hi = (number(times * line[one], form) for one in ("difference", "lo", "hi"))
+        return Cell(value + unit, "" if lo == MISSING else f"[{lo}, {hi}]")
 
     lines = [
         {
@@ -235,8 +235,9 @@ def _change(verdict: Verdict, short: Names) -> Section | None:
     return Section(
         title="Since the earlier audit",
         sentences=verdict.change.sentences,
-        grids=[grid_of("", lines, texts=3)],
-        key="Both figures are of the prompts that the two audits share." if lines else "",
+        grids=[],
+        folded=[grid_of("", lines, texts=3)] if lines else [],
+        folded_title="Every figure, on the prompts that the two audits share",
     )
 
 
@@ -251,4 +252,5 @@ def _stopping(verdict: Verdict) -> Section | None:
         }
         for line in _records(verdict.stopping.table)
     )
-    return Section("Stopping early", verdict.stopping.sentences, [grid_of("", lines, texts=0)])
+    grids = [grid_of("", lines, texts=0)] if len(verdict.stopping.table) > 1 else []
+    return Section("Stopping early", verdict.stopping.sentences, grids)

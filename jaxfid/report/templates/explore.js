@@ -140,7 +140,8 @@ function addControls() {
   addValueFilter("label", ["Label of ", isolated(reference.name)], reference.chosen);
   if (state.other) {
     const labels = models.slice(1).flatMap((model) => model.chosen);
-    addValueFilter("other-label", "Label of the other model", labels, () => state.other.chosen);
+    const title = ["Label of ", models.length > 2 ? "the other model" : isolated(state.other.name)];
+    addValueFilter("other-label", title, labels, () => state.other.chosen);
   }
   data.groups.forEach(([name, values], at) => addValueFilter(`group-${at}`, name, values));
 }
@@ -162,14 +163,20 @@ function labelTag(label, against) {
 function modelColumn(id, model) {
   const places = new Map(data.labels.map((label, at) => [label, at]));
   // By label, and then by value. The first label is last, as its log-odds are the highest.
-  const key = (label, value) =>
-    readout.kind === "expected" ? value : [-(places.get(label) ?? 0), value ?? 0];
+  const key = (label, value) => {
+    if (readout.kind === "expected" || !hasLabels) return value;
+    return label === null ? null : [-(places.get(label) ?? 0), value ?? 0];
+  };
   return {
     id,
     title: model.name,
     width: "minmax(0, 1.25fr)",
-    key: (at) => (model.value[at] === null ? null : key(model.chosen[at], model.value[at])),
-    cell: (at) => [labelTag(model.chosen[at], reference.chosen[at]), " ", quiet(readoutText(model.value[at]))],
+    key: (at) => key(model.chosen[at], model.value[at]),
+    cell: (at) => {
+      const label = labelTag(model.chosen[at], reference.chosen[at]);
+      // Beside a model's own label, the log-odds of the target's would be misread.
+      return readout.kind === "choice" ? (label ?? "–") : [label, " ", quiet(readoutText(model.value[at]))];
+    },
   };
 }
 
@@ -186,7 +193,7 @@ function columns() {
   const all = [
     { id: "id", title: "Id", width: `${Math.min(longest, 16) + 1}ch`, key: (at) => prompts[at].name, cell: (at) => marked(prompts[at].name) },
     openings.some(Boolean) && { id: "preview", title: "Prompt", width: "minmax(0, 3.5fr)", key: (at) => openings[at], cell: preview },
-    hasAnswers && { id: "answer", title: "True answer", width: "minmax(0, .9fr)", key: (at) => answers[at], cell: (at) => labelTag(answers[at], null) ?? "–" },
+    hasAnswers && { id: "answer", title: "True answer", width: "minmax(0, 1.1fr)", key: (at) => answers[at], cell: (at) => labelTag(answers[at], null) ?? "–" },
     modelColumn("reference", reference),
     state.other && modelColumn("other", state.other),
     state.other && { id: "disagreement", title: "Disagreement", width: "9.5em", first: -1, key: (at) => state.other.disagreement[at], cell: disagreementCell },
@@ -368,10 +375,12 @@ function side(model, view) {
     const title = speaker ? turns.length > 1 && speaker : `released ${unit}s, whose text is not known`;
     return [title && element("div", { class: "quiet" }, title), message];
   });
-  const facts = [`${readout.quantity} ${readoutText(model.value[view.at])}`];
-  if (view.valuesOf(model).some((value) => value !== null)) facts.push(`full colour is ±${view.scaleOf(model).toFixed(2)}`);
+  const explained = readout.kind === "choice" && reference.chosen[view.at];
+  const facts = [readout.quantity, explained && " of “", explained && isolated(shortened(explained)), explained && "”"];
+  facts.push(` ${readoutText(model.value[view.at])}`);
+  if (view.valuesOf(model).some((value) => value !== null)) facts.push(`; full colour is ±${view.scaleOf(model).toFixed(2)}`);
   const label = labelTag(model.chosen[view.at], reference.chosen[view.at]);
-  return element("div", {}, element("b", {}, isolated(model.name)), " ", label, " ", quiet(facts.join("; ")), messages);
+  return element("div", {}, element("b", {}, isolated(model.name)), " ", label, " ", quiet(facts), messages);
 }
 
 function matrix(view) {

@@ -216,7 +216,9 @@ def _change(verdict: Verdict, short: Names) -> Section | None:
         return (estimate if line["figure"] == "fidelity" else percent)(line[column])
 
     def difference(line: Mapping[str, Any]) -> Cell:
-        form, times, unit = ("+.3f", 1, "") if line["figure"] == "fidelity" else ("+.1f", 100, " points")
+        form, times, unit = (
+            ("+.3f", 1, "") if line["figure"] == "fidelity" else ("+.1f", 100, " points")
+        )
         value, lo, hi = (number(times * line[one], form) for one in ("difference", "lo", "hi"))
         return Cell(value + unit, "" if lo == MISSING else f"[{lo}, {hi}]")
 

@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console, JustifyMethod
 from rich.table import Table
 
+from jaxfid.auditing.verdict import Verdict
 from jaxfid.errors import listed
 from jaxfid.metrics.digits import with_interval
 from jaxfid.report.formats import fidelity, number
@@ -19,6 +20,7 @@ from jaxfid.study.contrast import quantity_of
 from jaxfid.study.study import Study
 
 _MOST_LINES = 30
+_WIDEST_TEXT = 100
 
 
 def console() -> Console:
@@ -56,14 +58,27 @@ def print_results(result: Results) -> None:
     if study.skipped:
         rows = [f"row {study.row_name(row)} ({reason})" for row, reason in study.skipped.items()]
         _say(f"Left out for all models: {len(rows):,}: {listed(rows, 5)}.")
-    if result.verdict:
-        _say(f"\n{result.verdict}")
     for summary in result.summaries:
         _print_summary(summary)
+    if result.verdict:
+        _print_verdict(result.verdict)
 
 
-def _say(text: str) -> None:
-    console().print(visible(text), soft_wrap=True)
+def _say(text: str, style: str | None = None) -> None:
+    """On a screen, lines break between words; in a file, a paragraph stays one line."""
+    screen = console()
+    width = min(screen.width, _WIDEST_TEXT)
+    screen.print(visible(text), style=style, width=width, soft_wrap=not sys.stdout.isatty())
+
+
+def _print_verdict(verdict: Verdict) -> None:
+    """The recommendation comes last, since the end is what stays on the screen."""
+    advice = verdict.recommendation
+    _say("\n" + str(verdict).removeprefix(str(advice)).strip())
+    _say(f"\nRecommendation: {advice.headline}", "bold")
+    for sentence in (advice.how_often, advice.caution and f"Caution: {advice.caution}"):
+        if sentence:
+            _say(sentence)
 
 
 def _estimate(heading: str, value: float, low: float, high: float) -> dict[str, str]:

@@ -1,12 +1,14 @@
-"""explain, score, compare and audit: the command line's steps, with DataFrames out."""
+"""explain, score, compare, audit and apply: the command line's steps, with DataFrames out."""
 
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, cast
 
+from jaxfid.applying import Estimates
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.errors import JaxfidError, listed
+from jaxfid.library.new_rows import ApplyOptions, estimates_of
 from jaxfid.library.options import Data, ModelLike, Options, PathLike, pipeline_of
 from jaxfid.library.prompts import PromptLike, single_row
 from jaxfid.library.tables import Audit, Explanation, Fidelity, Scores
@@ -14,6 +16,8 @@ from jaxfid.pipeline import Pipeline
 from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.results import Results
+from jaxfid.standin.predictor import Predictor
+from jaxfid.standin.trial import StandIn
 from jaxfid.study.cautions import descriptions
 from jaxfid.study.study import Study
 
@@ -66,10 +70,35 @@ def audit(
         verdict=verdict.table,
         breakdown=verdict.breakdown,
         summary=str(verdict),
+        _results=result,
         recommendation=verdict.recommendation,
         passed=verdict.gate.passed if verdict.gate else None,
         **{name: part.table for name, part in verdict.sections.items()},
     )
+
+
+def apply(
+    stand_in: StandIn | PathLike,
+    data: Data,
+    *,
+    target: ModelLike | None = None,
+    models: Sequence[ModelLike] = (),
+    **options: Unpack[ApplyOptions],
+) -> Estimates:
+    """The target's attributions on new rows, as an audit's stand-in estimates them.
+
+    `stand_in` may be the audit's folder. With `target`, that model is called once for each row.
+    `models` are needed for the candidates that are functions or behind an API.
+    """
+    predictor = stand_in.predictor() if isinstance(stand_in, StandIn) else Predictor.load(stand_in)
+    found = estimates_of(predictor, data, target, _as_list(models), options)
+    notes = list(found.notes)
+    if found.skipped:
+        rows = [f"row {row} ({reason})" for row, reason in found.skipped.items()]
+        notes.append(f"Left out: {listed(rows)}.")
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return found
 
 
 def _as_list(items: Any) -> list[Any]:

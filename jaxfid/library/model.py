@@ -11,6 +11,10 @@ from jaxfid.data.segments import turns_in
 from jaxfid.errors import JaxfidError
 from jaxfid.library.options import PathLike, Scope, Unit, settings_of
 from jaxfid.records import Ablations, Conversation, Edit, Prompt, Segment
+from jaxfid.scorers.hf.from_files import HfScorer
+from jaxfid.scorers.hf.in_memory import TransformersScorer
+from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
+from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 
@@ -18,9 +22,9 @@ from jaxfid.store.store import Store
 class Model:
     """Open weights on the device. Made by `load`."""
 
-    def __init__(self, scorer: LocalScorer) -> None:
+    def __init__(self, scorer: WeightsScorer) -> None:
         self.name, self._scorer = scorer.name, scorer
-        scorer.engine()
+        scorer.load()
 
     @property
     def tokenizer(self) -> Any:
@@ -64,11 +68,23 @@ class Model:
 
 
 def load(
-    model: PathLike | Mapping[str, Any], *, settings: Mapping[str, Any] | None = None
+    model: PathLike | Mapping[str, Any] | TransformersScorer | LoadedModel,
+    *,
+    settings: Mapping[str, Any] | None = None,
 ) -> Model:
     """Loads a preset, a hub id or a folder. `settings` takes such keys as dtype and mesh.model."""
+    if is_loaded_model(model):
+        model = TransformersScorer(model)
+    if isinstance(model, TransformersScorer):
+        if settings:
+            raise JaxfidError(f"{model.name} is loaded already, so no settings apply to it.")
+        return Model(model)
     chosen = settings_of(settings or {})
     entry = Presets().model(os.fspath(model) if isinstance(model, os.PathLike) else model)
+    if entry.revisions:
+        raise JaxfidError(f"{entry.name} has several `revisions`. Load one, with `revision`.")
+    if entry.provider == "hf":
+        return Model(HfScorer(entry, chosen, Store(chosen.store)))
     if entry.provider != "local":
         raise JaxfidError(f"{entry.name} has no weights to load. Use explain or score with it.")
     return Model(LocalScorer(entry, chosen, Store(chosen.store)))

@@ -17,11 +17,12 @@ from jaxfid.errors import JaxfidError, listed, unknown
 from jaxfid.library.prompts import MESSAGES, PromptLike, rows_of
 from jaxfid.pipeline import Pipeline
 from jaxfid.records import Scorer
+from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
 from jaxfid.workspace import Workspace
 
 PathLike = str | os.PathLike[str]
 #: An entry of `models` on the command line, or a scorer of one's own.
-ModelLike = PathLike | Mapping[str, Any] | Scorer
+ModelLike = PathLike | Mapping[str, Any] | Scorer | LoadedModel
 #: Rows, or the path of a file of rows.
 Data: TypeAlias = pd.DataFrame | Iterable[PromptLike] | PathLike
 Unit = Literal["sentence", "word", "line", "none"]
@@ -49,6 +50,7 @@ class Options(TypedDict, total=False):
     reasoning: str | None
     reasoning_model: PathLike | None
     max_tokens: int
+    reply_field: str | None
     unit: Unit | Literal["turn", "field", "item"]
     scope: Scope
     fields: Sequence[str]
@@ -82,20 +84,24 @@ def settings_of(keys: Mapping[str, Any]) -> Settings:
     return validated(Settings, nested)
 
 
+def check_options(options: Mapping[str, Any], schema: type) -> None:
+    for name in options.keys() - schema.__annotations__.keys():
+        raise unknown("option", name, schema.__annotations__)
+    if fixed := [key for key in _FIXED if key in options.get("settings", {})]:
+        raise JaxfidError(f"settings cannot hold {listed(fixed)}: the call itself decides that.")
+
+
 def pipeline_of(
     models: Sequence[ModelLike], data: Data | None, options: Options, own: Mapping[str, Any]
 ) -> Pipeline:
     """`own` are the keys that the call itself sets."""
-    for name in options.keys() - Options.__annotations__.keys():
-        raise unknown("option", name, Options.__annotations__)
-    if fixed := [key for key in _FIXED if key in options.get("settings", {})]:
-        raise JaxfidError(f"settings cannot hold {listed(fixed)}: the call itself decides that.")
+    check_options(options, Options)
     for name in ("labels", "fields"):
         texts: Any = options.get(name, ())
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             example = ["yes", "no"] if name == "labels" else ["docs"]
             raise JaxfidError(f"{name} must be a list of strings such as {example}, not {texts!r}.")
-    entries = [_entry(model) for model in models]
+    entries = [entry_of(model) for model in models]
     task = Presets().task(options.get("task", "custom"))
     keys: dict[str, Any] = {f"task.{name}": value for name, value in asdict(task).items()}
     if isinstance(data, str | os.PathLike):
@@ -116,12 +122,16 @@ def pipeline_of(
     )
 
 
-def _entry(model: ModelLike) -> str | Mapping[str, Any] | Scorer:
+def entry_of(model: ModelLike) -> str | Mapping[str, Any] | Scorer:
+    if is_loaded_model(model):
+        from jaxfid.scorers.hf.in_memory import TransformersScorer
+
+        return TransformersScorer(model)
     if isinstance(model, str | Mapping | Scorer):
         return model
     if isinstance(model, os.PathLike):
         return os.fspath(model)
     raise JaxfidError(
-        f"{model!r:.80} is no model. Give a name, a folder or a Scorer; wrap a function as "
-        "FunctionScorer(name, function)."
+        f"{model!r:.80} is no model. Give a name, a folder, a transformers model or a Scorer; "
+        "wrap a function as FunctionScorer(name, function)."
     )

@@ -10,6 +10,8 @@ from jaxfid.records import Conversation
 from jaxfid.report.examples import explanation_html
 from jaxfid.report.formats import plain
 from jaxfid.report.scripts import visible
+from jaxfid.results import Results
+from jaxfid.standin.trial import StandIn
 from jaxfid.study.study import Study
 
 
@@ -52,6 +54,13 @@ class Audit(Fidelity):
     accuracy: pd.DataFrame = field(default_factory=pd.DataFrame)
     change: pd.DataFrame = field(default_factory=pd.DataFrame)
     stopping: pd.DataFrame = field(default_factory=pd.DataFrame)
+    _results: Results | None = None
+
+    @property
+    def stand_in(self) -> StandIn:
+        """Fitted when it is first asked for."""
+        found = self._results.stand_in if self._results else None
+        return found or StandIn(reason="No stand-in was fitted: stand_in.enabled is false.")
 
     def __repr__(self) -> str:
         return visible(self.summary)

@@ -1,0 +1,1 @@
+"""A stand-in for the target, fitted to an audit: it explains new prompts with no ablations."""

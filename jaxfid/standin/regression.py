@@ -1,0 +1,131 @@
+"""Kernel ridge regression. scikit-learn fits it, and what it finds is kept as plain arrays.
+
+On the released scores it does as well as boosted trees, in a fraction of the time, and it needs
+no second method for small audits.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxfid.metrics.bootstrap import mean_over
+from jaxfid.standin.inputs import Column, Inputs, Mask
+
+_LANDMARKS = 64
+#: The kernel's sharpness, and the weight of the linear terms beside it, on standardised columns.
+_SHARPNESS, _LINEAR = 0.5, 0.1
+_PENALTIES = np.logspace(-3, 2, 6)
+#: More segments than this teach little more, so a large audit's others only calibrate.
+_ENOUGH, _LEAST_PROMPTS = 4000, 100
+
+
+def folds_of(cluster: Int[np.ndarray, " rows"], count: int, seed: int) -> Int[np.ndarray, " rows"]:
+    """At random, since a file's rows may be sorted. A prompt's rows and repeats stay together."""
+    clusters, index = np.unique(cluster, return_inverse=True)
+    return np.random.default_rng(seed).permutation(len(clusters))[index] % count
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A linear term for every column, and a Gaussian bump around each landmark."""
+
+    centre: Float[np.ndarray, " columns"]
+    factor: Float[np.ndarray, " columns"]
+    slopes: Float[np.ndarray, " columns"]
+    #: Standardised plain columns, as the kernel sees them.
+    landmarks: Float[np.ndarray, "landmarks plain"]
+    heights: Float[np.ndarray, " landmarks"]
+    sharpness: float
+    intercept: float
+
+    def predict(self, inputs: Inputs) -> Column:
+        x = _standardised(np.hstack([inputs.plain, inputs.products]), self.centre, self.factor)
+        plain, marks = x[:, : inputs.plain.shape[1]], self.landmarks
+        distances = np.square(plain).sum(1)[:, None] - 2 * plain @ marks.T + np.square(marks).sum(1)
+        return self.intercept + x @ self.slopes + np.exp(-self.sharpness * distances) @ self.heights
+
+
+def regress(inputs: Inputs, target: Column, cluster: Int[np.ndarray, " segments"]) -> Regression:
+    """Segments of unknown `target` teach nothing."""
+    rows = _teaching(target, cluster)
+    return _solved(inputs[rows], target[rows], cluster[rows], folds=2)[0]
+
+
+def regress_and_try(
+    inputs: Inputs, target: Column, cluster: Int[np.ndarray, " segments"]
+) -> tuple[Regression, Column]:
+    """With a prediction for each segment, from a fit that had no true value of its prompt."""
+    rows, held_out = _teaching(target, cluster), np.empty(len(target))
+    # Where many prompts are to spare, these folds need only choose the penalty.
+    folds = 2 if rows.sum() < np.isfinite(target).sum() / 2 else 5
+    found, held_out[rows] = _solved(inputs[rows], target[rows], cluster[rows], folds)
+    held_out[~rows] = found.predict(inputs[~rows])
+    return found, held_out
+
+
+def _teaching(target: Column, cluster: Int[np.ndarray, " segments"]) -> Mask:
+    """The segments of prompts drawn at random, until they hold enough true values."""
+    order = folds_of(cluster, len(cluster), seed=1)
+    known = np.bincount(order, np.isfinite(target))
+    wanted = (np.cumsum(known) - known < _ENOUGH) | (np.cumsum(known > 0) <= _LEAST_PROMPTS)
+    return (wanted & (known > 0))[order]
+
+
+def _solved(
+    inputs: Inputs, target: Column, cluster: Int[np.ndarray, " segments"], folds: int
+) -> tuple[Regression, Column]:
+    from sklearn import config_context  # It is slow to import.
+    from sklearn.kernel_approximation import Nystroem
+
+    known, raw = np.isfinite(target), np.hstack([inputs.plain, inputs.products])
+    centre = np.nan_to_num(mean_over(raw))
+    spread = _standardised(raw, centre, np.ones_like(centre)).std(0)
+    varies = spread > 1e-9 * np.abs(centre)
+    factor = np.divide(1, spread, out=np.zeros_like(spread), where=varies)
+    x, width = _standardised(raw, centre, factor), inputs.plain.shape[1]
+    sharpness = _SHARPNESS / max(int(varies[:width].sum()), 1)
+    kernel = Nystroem(gamma=sharpness, n_components=min(_LANDMARKS, len(x)), random_state=0)
+
+    fold, held_out = folds_of(cluster, folds, seed=0), np.empty((len(x), len(_PENALTIES)))
+    with config_context(assume_finite=True, skip_parameter_validation=True):
+        design = np.hstack([_LINEAR * x, kernel.fit_transform(x[:, :width])])
+        for own in (fold == number for number in np.unique(fold)):
+            weights, intercepts = _ridge(design[known & ~own], target[known & ~own], _PENALTIES)
+            held_out[own] = design[own] @ weights.T + intercepts
+        best = np.square(held_out - target[:, None])[known].sum(0).argmin()
+        (weights,), (intercept,) = _ridge(design[known], target[known], _PENALTIES[[best]])
+    slopes, bumps = np.split(weights, [x.shape[1]])
+    found = Regression(
+        centre=centre,
+        factor=factor,
+        slopes=_LINEAR * slopes,
+        landmarks=kernel.components_,
+        heights=kernel.normalization_.T @ bumps,
+        sharpness=sharpness,
+        intercept=float(intercept),
+    )
+    return found, held_out[:, best]
+
+
+def _ridge(
+    x: Float[np.ndarray, "segments terms"], y: Column, penalties: Float[np.ndarray, " penalties"]
+) -> tuple[Float[np.ndarray, "penalties terms"], Float[np.ndarray, " penalties"]]:
+    """The weights and the intercept under each penalty. A copy of y for each takes one pass."""
+    from sklearn.linear_model import ridge_regression
+
+    centre, copies = x.mean(0), np.tile(y[:, None] - y.mean(), len(penalties))
+    weights = ridge_regression(x - centre, copies, penalties, solver="cholesky", check_input=False)
+    weights = weights.reshape(len(penalties), -1)
+    return weights, y.mean() - weights @ centre
+
+
+def _standardised(
+    raw: Float[np.ndarray, "segments columns"],
+    centre: Float[np.ndarray, " columns"],
+    factor: Float[np.ndarray, " columns"],
+) -> Float[np.ndarray, "segments columns"]:
+    """What is unknown stands at the mean."""
+    x = (raw - centre) * factor
+    x[np.isnan(x)] = 0
+    return x

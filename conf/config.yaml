@@ -38,7 +38,7 @@ hydra:
         jaxfid task=custom task.path=FILE 'task.template=Review: {text}' \
             'task.labels=[good,bad]' 'models=[A,B]' target=B      an audit of your prompts
 
-      command= is run, check, compare, bench, convert or export.
+      command= is run, check, compare, apply, bench, convert or export.
       A model is a preset, a hub id, a folder, hf:ID or published:NAME; or an API's:
       openai:NAME, azure:DEPLOYMENT, anthropic:NAME or gemini:NAME.
 

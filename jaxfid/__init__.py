@@ -7,8 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxfid.applying import Estimates
     from jaxfid.errors import JaxfidError
-    from jaxfid.library.calls import audit, compare, explain, score
+    from jaxfid.library.calls import apply, audit, compare, explain, score
     from jaxfid.library.model import Model, load
     from jaxfid.library.tables import Audit, Explanation, Fidelity, Scores
     from jaxfid.records import (
@@ -27,11 +28,14 @@ if TYPE_CHECKING:
     )
     from jaxfid.scorers.function import FunctionScorer
     from jaxfid.scorers.hf.in_memory import TransformersScorer
+    from jaxfid.standin.trial import StandIn
 
 _NAMES = {
-    "library.calls": ("audit", "compare", "explain", "score"),
+    "library.calls": ("apply", "audit", "compare", "explain", "score"),
     "library.model": ("Model", "load"),
     "library.tables": ("Audit", "Explanation", "Fidelity", "Scores"),
+    "applying": ("Estimates",),
+    "standin.trial": ("StandIn",),
     "errors": ("JaxfidError",),
     "records": (
         *("Ablations", "Capabilities", "Conversation", "Edit", "Job", "Message"),
@@ -47,6 +51,7 @@ __all__ = [
     "Capabilities",
     "Conversation",
     "Edit",
+    "Estimates",
     "Explanation",
     "Fidelity",
     "FunctionScorer",
@@ -60,8 +65,10 @@ __all__ = [
     "Score",
     "Scorer",
     "Scores",
+    "StandIn",
     "ToolCall",
     "TransformersScorer",
+    "apply",
     "audit",
     "compare",
     "explain",

@@ -134,7 +134,7 @@ def _execute(config: DictConfig) -> None:
     from jaxfid.report.folder import OutputFolder
     from jaxfid.workspace import Workspace
 
-    if settings.command in ("run", "bench", "convert"):
+    if settings.command in ("run", "apply", "bench", "convert"):
         devices.join_cluster(settings.distributed)
     command = importlib.import_module(f"jaxfid.cli.commands.{settings.command}")
     command.main(Workspace(settings, presets), OutputFolder(out))

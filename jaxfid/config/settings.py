@@ -8,6 +8,7 @@ from jaxfid.config.audit import AuditSettings
 from jaxfid.config.bench import BenchSettings
 from jaxfid.config.choices import at_least, one_of
 from jaxfid.config.runtime import DistributedSettings, EngineSettings, MeshSettings
+from jaxfid.config.stand_in import StandInSettings
 from jaxfid.config.task import AblationSettings, TaskSettings
 
 
@@ -71,6 +72,7 @@ class Settings:
     api: ApiSettings = field(default_factory=ApiSettings)
     budget: BudgetSettings = field(default_factory=BudgetSettings)
     audit: AuditSettings = field(default_factory=AuditSettings)
+    stand_in: StandInSettings = field(default_factory=StandInSettings)
     bootstrap: BootstrapSettings = field(default_factory=BootstrapSettings)
     published: PublishedSettings = field(default_factory=PublishedSettings)
     system_prompts: SystemPromptSettings = field(default_factory=SystemPromptSettings)
@@ -80,5 +82,6 @@ class Settings:
     bench: BenchSettings = field(default_factory=BenchSettings)
 
     def __post_init__(self) -> None:
-        one_of("command", self.command, "run", "check", "compare", "bench", "convert", "export")
+        commands = ("run", "check", "compare", "apply", "bench", "convert", "export")
+        one_of("command", self.command, *commands)
         one_of("dtype", self.dtype, "float32", "bfloat16")

@@ -1,5 +1,6 @@
-"""Tables as LaTeX, to be read with \\input in a document that uses booktabs."""
+"""Tables as LaTeX, to be read with \\input in a document that uses booktabs and graphicx."""
 
+import textwrap
 from collections.abc import Iterable
 
 from jaxfid.report.grid import Cell, Grid
@@ -16,11 +17,15 @@ _SPELLINGS = str.maketrans(
 )
 #: A column with a longer text than this wraps.
 _LONG = 45
+#: A heading wraps at this length; a matrix with more columns than this has its headings upright.
+_HEADING, _MOST_LEVEL = 12, 5
+_PACKAGES = r"% Needs \usepackage{booktabs,graphicx}."
+_NO_WIDER_THAN_THE_TEXT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
 def latex_of(grids: Iterable[Grid]) -> bytes:
     """A `tabular` for each, under its title as a comment. Floats and captions are the paper's."""
-    return "\n\n".join(["% Needs \\usepackage{booktabs}.", *map(_tabular, grids)]).encode() + b"\n"
+    return "\n\n".join([_PACKAGES, *map(_tabular, grids)]).encode() + b"\n"
 
 
 def _text(text: str) -> str:
@@ -41,9 +46,21 @@ def _alignment(grid: Grid, at: int) -> str:
     return "l" if at < grid.texts else "r"
 
 
+def _heading(grid: Grid, at: int) -> str:
+    heading, is_text = grid.headings[at], at < grid.texts
+    if grid.matrix and len(grid.headings) > _MOST_LEVEL and not is_text:
+        return rf"\rotatebox{{90}}{{{_text(heading)}}}"
+    lines = textwrap.wrap(heading, _HEADING, break_long_words=False, break_on_hyphens=False)
+    if is_text or len(lines) < 2:
+        return _text(heading)
+    return r"\shortstack[r]{" + r"\\".join(map(_text, lines)) + "}"
+
+
 def _tabular(grid: Grid) -> str:
-    columns = "".join(_alignment(grid, at) for at in range(len(grid.headings)))
+    columns = range(len(grid.headings))
+    alignments = "".join(_alignment(grid, at) for at in columns)
     lines = [f"% {_text(grid.title)}"] if grid.title else []
-    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", _line(map(_text, grid.headings))]
-    lines += [r"\midrule", *(_line(map(_cell, line)) for line in grid.lines)]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+    lines += [r"\noindent" + _NO_WIDER_THAN_THE_TEXT, rf"\begin{{tabular}}{{{alignments}}}"]
+    lines += [r"\toprule", _line(_heading(grid, at) for at in columns), r"\midrule"]
+    lines += [_line(map(_cell, line)) for line in grid.lines]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}"])

@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.analyses.charts import Chart, Dots, Heatmaps
-from jaxfid.report.formats import MISSING
-from jaxfid.report.grid import Cell, Grid, estimate
+from jaxfid.metrics.digits import decimals
+from jaxfid.report.formats import MISSING, number
+from jaxfid.report.grid import Cell, Grid
 
 
 def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list[Grid]:
@@ -34,15 +35,19 @@ def _panel(
         return [name for name in names if name in values] if set(values) <= set(names) else values
 
     label = chart.value_label.format_map(table.iloc[0])
-    # A matrix has no room for intervals.
-    band = chart.band if isinstance(chart, Dots) else ()
-    cells = {
-        (line[down], line.get(across, label)): estimate(line[chart.value], *map(line.get, band))
-        for line in table.to_dict("records")
-    }
+    form, matrix = f".{decimals(*table[chart.value], least=3)}f", isinstance(chart, Heatmaps)
+
+    def cell(line: Mapping[Any, Any]) -> Cell:
+        lo, hi = (number(line.get(end), form) for end in chart.band)
+        # A matrix has no room for intervals.
+        interval = "" if matrix or MISSING in (lo, hi) else f"[{lo}, {hi}]"
+        return Cell(number(line[chart.value], form), interval)
+
+    cells = {(one[down], one.get(across, label)): cell(one) for one in table.to_dict("records")}
     rows, columns = (ordered(list(dict.fromkeys(keys))) for keys in zip(*cells, strict=True))
     lines = [
         [Cell(shown(row)), *(cells.get((row, column), Cell(MISSING)) for column in columns)]
         for row in rows
     ]
-    return Grid(", ".join([label, *map(shown, title)]), [down, *map(shown, columns)], lines)
+    headings = [down, *map(shown, columns)]
+    return Grid(", ".join([label, *map(shown, title)]), headings, lines, matrix=matrix)

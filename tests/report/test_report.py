@@ -1,5 +1,7 @@
 import csv
+import json
 import re
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -106,3 +108,31 @@ def test_a_long_prompt_is_cut_around_its_strongest_segment():
     assert "HERE" in page
     assert "47,000 more characters" in page
     assert len(page) < 7000
+
+
+def test_the_report_leads_with_the_recommendation_and_every_link_leads_somewhere(browser, out):
+    page = browser.new_page(viewport={"width": 390, "height": 800})
+    page.goto((out / "report.html").as_uri())
+    advice = json.loads((out / "verdict.json").read_text())["recommendation"]
+    first = page.locator(".card").first.inner_text()
+    assert all(advice[part] in first for part in ("headline", "how_often", "caution"))
+    links = page.eval_on_selector_all("a", "all => all.map(a => a.getAttribute('href'))")
+    anchors = page.eval_on_selector_all("[id]", "all => all.map(one => '#' + one.id)")
+    assert len(set(anchors)) == len(anchors)
+    assert all(one in anchors or (out / unquote(one).split("#")[0]).is_file() for one in links)
+    assert page.locator("#contents a").count() == page.locator("h2").count()
+    assert {*json.loads((out / "manifest.json").read_text())["files"]} <= {*links}
+
+    # On a phone, no figure of the main tables is off the screen.
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    edge = "all => Math.max(...all.map(one => one.getBoundingClientRect().right))"
+    assert page.eval_on_selector_all(".stacks td, .slim td, img", edge) <= 390
+
+
+def test_the_confusion_matrix_has_the_targets_labels_down(out):
+    chosen = pd.read_parquet(out / "prompts.parquet").groupby("model")["chosen"].agg(list)
+    said = [np.array(chosen[name]) == "@no" for name in ("@target" + MARKUP, "+poor")]
+    expected = pd.crosstab(*said).to_numpy()
+    assert expected[0, 1] != expected[1, 0]
+    table = (out / "report.html").read_text().split("+poor (across)")[1].split("</table>")[0]
+    assert re.findall(r'">(\d+)\n', table) == [str(count) for count in expected.flat]

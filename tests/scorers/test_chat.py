@@ -157,6 +157,43 @@ def test_reasoning_goes_inside_the_models_own_block(made, source):
     assert encoder.format.lead(chat.with_prefill("", reasoning="One.")) == ""
 
 
+#: As gpt-oss's, whose generation prompt stops before the channel.
+CHANNELS = (
+    "{% for m in messages %}<|start|>{{ m.role }}"
+    "{{ '<|channel|>final<|message|>' if m.role == 'assistant' else '<|message|>' }}"
+    "{{ m.content }}<|end|>{% endfor %}<|start|>assistant"
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "start", "empty", "filled"),
+    [
+        (
+            CHANNELS,
+            "<|start|>user<|message|>a<|end|><|start|>assistant<|channel|>",
+            "final<|message|>",
+            "analysis<|message|>One. Two.<|end|><|start|>assistant<|channel|>final<|message|>",
+        ),
+        (
+            CHAT + "{{ '<|channel>thought\\n<channel|>' }}",
+            "<s>user\na</s>\n<s>assistant\n<|channel>thought\n",
+            "<channel|>",
+            "One. Two.\n<channel|>",
+        ),
+    ],
+    ids=["gpt-oss", "gemma 4"],
+)
+def test_a_reply_is_read_after_the_channel_for_reasoning(made, source, start, empty, filled):
+    chat_format = (encoder := made(source)).format
+    assert chat_format.render(Prompt(None, "a"), verify=True).text == start + empty
+    chat = Prompt(None, "a").with_prefill("\n\nAnswer:", reasoning=" One. Two. ")
+    assert chat_format.render(chat).text == f"{start}{filled}Answer:"
+    without = chat.edited(Edit("assistant", 0, 11, turn=1))
+    assert chat_format.render(without).text == f"{start}{empty}Answer:"
+    assert [shown(encoder, chat, 1, *span) for span in ((6, 11), (11, 20))] == ["Two.", "Answer:"]
+    assert any("final channel" in note for note in chat_format.notes()) == (source == CHANNELS)
+
+
 def test_without_a_block_reasoning_starts_the_reply(made):
     chat = Prompt(None, "a").with_prefill("\n\nAnswer:", reasoning="One.")
     assert made().format.render(chat).text.endswith("<s>assistant\nOne.\n\nAnswer:")

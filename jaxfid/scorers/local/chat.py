@@ -30,7 +30,7 @@ class ChatFormat:
         self._template = chat = None if self.plain else ChatTemplate(tokenizer, name)
         self.merges_system = chat is not None and chat.merges_system
         self.closes_reasoning = chat is not None and chat.closes_reasoning
-        self._after_reasoning = chat.after_reasoning if chat else ""
+        self._block = chat.block if chat else None
         self._spaced = chat.spaces_replies if chat else not self.raw
         adds_bos = (
             tokenizer("a")["input_ids"][:1] != tokenizer.encode("a", add_special_tokens=False)[:1]
@@ -56,6 +56,8 @@ class ChatFormat:
             notes.append(
                 "its template opens a block of reasoning, which is closed before the reply"
             )
+        if self._template and self._template.names_channel:
+            notes.append("its reply is read in the final channel, with no reasoning of its own")
         return notes + sorted(self.noticed)
 
     def render(self, prompt: Conversation, verify: bool = False) -> Rendered:
@@ -86,7 +88,7 @@ class ChatFormat:
 
     def lead(self, prompt: Conversation, text: str = "word") -> str:
         """What the model writes before `text`, or before any next word: a space, or nothing."""
-        if self._after_reasoning:
+        if self._block:
             return space_between(prompt.prefill[prompt.reasoning_end :].lstrip(), text)
         if self.raw:
             return space_between(raw_text(prompt.turns, self.name), text)
@@ -99,11 +101,12 @@ class ChatFormat:
             return rendered
         text, pieces, turn = rendered.text, list(rendered.pieces), len(prompt.messages)
         first = 0
-        if (closing := self._after_reasoning) and text.endswith(closing):
-            reasoning = prefill[: prompt.reasoning_end].lstrip()
-            start, first = len(text) - len(closing), prompt.reasoning_end - len(reasoning)
-            text = text[:start] + reasoning.rstrip() + closing
-            pieces.append(Piece(start, len(text) - len(closing), turn, first))
+        if (block := self._block) and text.endswith(block.empty):
+            if reasoning := prefill[: prompt.reasoning_end].lstrip():
+                text = text.removesuffix(block.empty) + block.opening
+                start, text = len(text), text + reasoning.rstrip()
+                pieces.append(Piece(start, len(text), turn, prompt.reasoning_end - len(reasoning)))
+                text += block.closing
             first = len(prefill) - len(prefill[prompt.reasoning_end :].lstrip())
         elif self._spaced and not prefill[0].isspace():
             text += " "

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -35,8 +35,22 @@ _OPENS_REASONING = re.compile(rf"{_OPENING}\s*\Z")
 _EMPTY_REASONING = re.compile(rf"{_OPENING}\s*?(\s?\1/\2\s*)\Z")
 #: Such as <|begin_of_thought|>, whose end is not known.
 _UNKNOWN_REASONING = re.compile(rf"(?i)<\|(?!end|no|/)\w*(?:{_REASONING})(?!\w*end)\w*\|>\s*\Z")
+#: gpt-oss names a channel before each message, and its answer is in the final one.
+_SPEAKER, _FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
 #: A template also fails by adding text to what is not text.
 _FAILURES = (jinja2.TemplateError, TypeError)
+
+
+class Block(NamedTuple):
+    """A prompt ends in `empty`. With reasoning, that gives way to `opening`, it, and `closing`."""
+
+    empty: str
+    opening: str
+    closing: str
+
+
+_CHANNELS = Block(_FINAL, "<|channel|>analysis<|message|>", f"<|end|>{_SPEAKER}{_FINAL}")
+_GEMMA = Block("<|channel>thought\n<channel|>", "<|channel>thought\n", "\n<channel|>")
 
 
 class ChatTemplate:
@@ -48,11 +62,12 @@ class ChatTemplate:
         system = self._tried([Message("system", mark(0)), Message("user", mark(1))])
         self.merges_system = mark(0) not in system
         question = self._checked(_QUESTION)
+        #: Whether the reply has to name its channel, which is then the final one.
+        self.names_channel = question.endswith(_SPEAKER) and _FINAL in source
         #: Whether the template opens a block of reasoning, which is then closed at once.
         self.closes_reasoning = bool(self._closing(question))
-        block = _EMPTY_REASONING.search(self.write(_QUESTION))
-        #: What follows the place of the reasoning, where the prompt ends in a block for it.
-        self.after_reasoning = block[3] if block else ""
+        #: The place for reasoning, where the prompt ends in one.
+        self.block = _block_in(self.write(_QUESTION))
         #: Whether a space stands between the prompt and a reply, as in Llama 2's template.
         replied = self._tried([*_QUESTION, Message("assistant", mark(1))])
         self.spaces_replies = replied.startswith(f"{question} {mark(1)}")
@@ -69,6 +84,8 @@ class ChatTemplate:
             system, first, *rest = messages
             messages = [first.with_text(f"{system.text}\n\n{first.text}"), *rest]
         text = self._checked(messages)
+        if self.names_channel:
+            return text + _FINAL
         return text + self._closing(text) if self.closes_reasoning else text
 
     def _closing(self, text: str) -> str:
@@ -117,3 +134,9 @@ class ChatTemplate:
 
     def _role(self, message: Message) -> str:
         return self._developer if message.role == "developer" else message.role
+
+
+def _block_in(text: str) -> Block | None:
+    if found := _EMPTY_REASONING.search(text):
+        return Block(found[3], "", found[3])
+    return next((block for block in (_CHANNELS, _GEMMA) if text.endswith(block.empty)), None)

@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.readout import States
-from jaxfid.models.decoder import Ends, product
+from jaxfid.models.decoder import Ends
+from jaxfid.models.parts.basic import product
 from jaxfid.signals import layers, residual
 
 RANDOM_DIRECTIONS = 5

@@ -13,21 +13,26 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxfid.engine import forward, readout, rollout
+from jaxfid.engine import forward, readout, recurrence, rollout
 from jaxfid.engine.attention.choice import Choice
-from jaxfid.engine.forward import Path, Trace, Unfinished
+from jaxfid.engine.forward import Outlook, Trace
 from jaxfid.engine.placement import Placement, compiled, flattened
-from jaxfid.engine.tree import Branch, Chunk, Geometry, Layout, depth_first, pack, padded
+from jaxfid.engine.tree import Branch, Chunk, Geometry, depth_first, pack, padded
 from jaxfid.errors import JaxfidError
-from jaxfid.models.decoder import Decoder
+from jaxfid.models.architecture import Attention, DeltaRule, Mixer
+from jaxfid.models.decoder import Decoder, Halves, Unfinished
 
 Result = TypeVar("Result")
+Path = forward.Path | recurrence.Path
 
 _PORTABLE = Choice("blocks")
 
 
 class Activations(NamedTuple):
-    """At the last token of each sequence. Attention is zero beyond a sequence's length."""
+    """At the last token of each sequence.
+
+    `attention` is that of the layers that attend, and is zero beyond a sequence's length.
+    """
 
     logits: Float[np.ndarray, "sequences vocabulary"]
     residuals: Float[np.ndarray, "sequences depths width"]
@@ -65,7 +70,12 @@ class Engine:
         self.decoder, self.geometry, self.attention_choice = decoder, geometry, attention_choice
         self.placement = Placement(mesh, dtype, jax.default_backend(), attention_choice.name)
         self.work = Work()
-        self._blocks = flattened(decoder.blocks)
+        self.blocks = flattened(decoder.blocks)
+        attentions = decoder.config.attentions
+        #: The layers whose keys and values later ones use.
+        self.lenders = {kind.lender for kind in attentions}
+        self._outlooks = tuple(dict.fromkeys(map(Outlook.of, attentions)))
+        self._scales = [one.scale.get_value() for one in decoder.blocks if one.scale is not None]
 
     def call(self, program: Callable[..., Result], *arrays: Any, **static: Any) -> Result:
         """Sends a program to the device, and compiles it first if need be."""
@@ -81,47 +91,74 @@ class Engine:
 
         With `every_layer`, probes keep their residuals from all layers, and not just the last.
         """
-        config = self.decoder.config
+        config, capacity = self.decoder.config, 0
+        mixers = [layer.mixer for layer in config.layers]
         paths: list[Path] = []
         chunks = pack(branches, self.geometry)
         chunk = next(chunks, None)
         while chunk is not None:
-            capacity = chunk.capacity
             if not paths:
-                empty = self.call(forward.empty_path, config=config, capacity=capacity)
-                paths = [empty] * len(config.layers)
-            elif paths[0].keys.shape[1] != capacity:
-                paths = [self.call(forward.resized_path, one, capacity=capacity) for one in paths]
-            trace, paths = self.layers(self.placement.replicated(chunk.layout), paths, every_layer)
-            self.work.add(chunk, [kind.window for kind in config.layers])
+                paths = self.empty_paths(chunk.capacity)
+            elif chunk.capacity != capacity:
+                pairs = zip(paths, mixers, strict=True)
+                paths = [self._resized(*pair, chunk.capacity) for pair in pairs]
+            capacity = chunk.capacity
+            trace, paths = self.layers(chunk, paths, every_layer)
+            self.work.add(chunk, [kind.window for kind in config.attentions])
             # Packing is done now, while the device has the most work waiting.
             running, chunk = chunk, next(chunks, None)
             yield running, trace
             del trace
 
+    def empty_paths(self, capacity: int) -> list[Path]:
+        def empty(kind: Mixer) -> Path:
+            if isinstance(kind, DeltaRule):
+                return self.call(recurrence.empty_path, kind=kind, capacity=capacity)
+            return self.call(forward.empty_path, kind=kind, capacity=capacity)
+
+        mixers = [layer.mixer for layer in self.decoder.config.layers]
+        paths = {kind: empty(kind) for kind in dict.fromkeys(mixers)}
+        return [paths[kind] for kind in mixers]
+
     def layers(
-        self, layout: Layout, paths: Sequence[Path], every_layer: bool
+        self, chunk: Chunk, paths: Sequence[Path], every_layer: bool
     ) -> tuple[Trace, list[Path]]:
         """The chunk's trace, and each layer's path for the next chunk."""
-        decoder, layers, onward = self.decoder, [], []
-        kinds = tuple(dict.fromkeys(decoder.config.layers))
-        residual, stream, views = self.call(forward.enter, decoder.ends, layout, kinds=kinds)
+        layers, layout = self.decoder.config.layers, self.placement.replicated(chunk.layout)
+        residual, stream, views, layer_inputs = self.call(
+            forward.enter, self.decoder.ends, layout, outlooks=self._outlooks
+        )
+        plans = {
+            kind: self.placement.replicated(recurrence.plan(chunk, kind.taps, self.placement))
+            for kind in {one.mixer for one in layers if isinstance(one.mixer, DeltaRule)}
+        }
         streams, probes = [stream], layout.probe_slots if every_layer else None
-        for block, kind, path in zip(self._blocks, decoder.config.layers, paths, strict=True):
-            view = views[kinds.index(kind)]
-            attended, layer, path = self.call(
-                forward.attend, block, residual, path, view, layout.carry
-            )
-            layers.append(layer)
-            onward.append(path)
-            if len(layers) < len(paths):
-                residual, kept = self.call(
-                    forward.complete, block, residual, attended, probes, large_products=True
+        traces, onward = [], []
+        lent: dict[int | None, Any] = {}
+        for at, (block, layer, path) in enumerate(zip(self.blocks, layers, paths, strict=True)):
+            if isinstance(kind := layer.mixer, Attention):
+                view = views[self._outlooks.index(Outlook.of(kind))]
+                arrays = (block, residual, path, view, layout.carry, lent.get(kind.lender))
+                mixed, trace, path, lent[at] = self.call(
+                    forward.attend, *arrays, lends=at in self.lenders
                 )
-                if kept is not None:
-                    streams.append(kept)
-        last = self.call(forward.leave, Unfinished(residual, attended), layers[-1], layout)
-        return Trace(layers, streams if every_layer else [], last), onward
+                traces.append(trace)
+            else:
+                mixed, path = self.call(
+                    recurrence.recur, block, residual, path, plans[kind], layout.carry
+                )
+            onward.append(path)
+            unfinished = Unfinished(residual, mixed, layer_inputs[at] if layer_inputs else None)
+            if at < len(layers) - 1:
+                residual, kept = self.call(
+                    forward.complete, block, unfinished, probes, large_products=True
+                )
+                streams.append(kept)
+        last: Unfinished | Halves = unfinished
+        if layers[-1].experts:  # Even a few reads would go through most experts' weights.
+            last = self.call(forward.finish, block, unfinished, large_products=True)
+        last = self.call(forward.leave, last, traces[-1], layout)
+        return Trace(traces, streams if every_layer else [], last), onward
 
     def log_probs(
         self, chunk: Chunk, trace: Trace, wanted: Int[np.ndarray, "reads wanted"]
@@ -131,15 +168,15 @@ class Engine:
         rows = self.placement.room_for(len(wanted), batch, usual=self.geometry.chunk)
         slots = padded(chunk.read_slots, rows).reshape(-1, batch)
         tokens = np.pad(wanted, [(0, rows - len(wanted)), (0, 0)]).reshape(*slots.shape, -1)
-        batches, block = -(-len(wanted) // batch), self._blocks[-1]
+        batches, block = -(-len(wanted) // batch), self.blocks[-1]
         return self.call(readout.log_probs, block, ends, trace.last, slots, tokens, batches)
 
     def states(self, chunk: Chunk, trace: Trace) -> readout.States:
         """A row for each of the chunk's probes, and then some that mean nothing."""
         few = len(chunk.probes) <= self.geometry.batch
         slots = chunk.layout.probe_slots[: self.geometry.batch if few else None]
-        block = self._blocks[-1]
-        return self.call(readout.states, block, self.decoder.ends, trace.last, trace.streams, slots)
+        arrays = (trace.last, trace.streams, self._scales, slots)
+        return self.call(readout.states, self.blocks[-1], self.decoder.ends, *arrays)
 
     def token_attention(
         self, chunk: Chunk, trace: Trace, sequences: Sequence[rollout.Wanted]
@@ -148,10 +185,16 @@ class Engine:
         blocks, ends = rollout.blocks_of(sequences, chunk.size, self.placement)
         scores: Any = self.placement.replicated(rollout.at_the_top(blocks))
         blocks = self.placement.replicated(blocks)
-        kinds = self.decoder.config.layers
+        kinds = self.decoder.config.attentions
         for layer, kind in zip(reversed(trace.layers), reversed(kinds), strict=True):
             scores = self.call(
-                rollout.descend, scores, layer, blocks, window=kind.window, layers=len(kinds)
+                rollout.descend,
+                scores,
+                layer,
+                blocks,
+                window=kind.window,
+                cap=kind.cap,
+                layers=len(kinds),
             )
         return scores, ends
 
@@ -163,11 +206,11 @@ class Engine:
             raise JaxfidError(f"Give one or more sequences of 1 to {config.context:,} tokens.")
         if not all(b.tokens.min() >= 0 and b.tokens.max() < config.vocabulary for b in branches):
             raise JaxfidError(f"Token ids must lie between 0 and {config.vocabulary - 1:,}.")
-        count, layers = len(branches), len(config.layers)
+        count, kinds = len(branches), config.attentions
         result = Activations(
             np.empty((count, config.vocabulary), np.float32),
-            np.empty((count, layers + 1, config.width), np.float32),
-            np.zeros((count, layers, config.heads, max(map(len, sequences))), np.float32),
+            np.empty((count, len(config.layers) + 1, config.width), np.float32),
+            np.zeros((count, len(kinds), kinds[0].heads, max(map(len, sequences))), np.float32),
         )
         # Equal sequences are computed once, so that their results are equal to the last bit.
         copies: dict[bytes, list[Branch]] = {}
@@ -185,6 +228,11 @@ class Engine:
         result.attention[np.isnan(result.residuals[:, -1, 0])] = np.nan
         return result
 
+    def _resized(self, path: Path, kind: Mixer, capacity: int) -> Path:
+        if isinstance(kind, DeltaRule):
+            return self.call(recurrence.resized_path, path, kind=kind, capacity=capacity)
+        return self.call(forward.resized_path, path, capacity=capacity)
+
     def _activations(self, chunk: Chunk, trace: Trace) -> Activations:
         states = self.states(chunk, trace)
         outputs = self.call(readout.whole_outputs, self.decoder.ends, states)
@@ -193,8 +241,10 @@ class Engine:
             paths[row, : len(probe.path)] = probe.path
         lengths = padded([len(probe.path) for probe in chunk.probes], len(paths), filler=1)
         rows = (
-            self.call(readout.attention_rows, layer, paths, lengths, window=kind.window)
-            for layer, kind in zip(trace.layers, self.decoder.config.layers, strict=True)
+            self.call(
+                readout.attention_rows, layer, paths, lengths, window=kind.window, cap=kind.cap
+            )
+            for layer, kind in zip(trace.layers, self.decoder.config.attentions, strict=True)
         )
         used = len(chunk.probes)
         logits, residuals = (np.asarray(part)[:used] for part in outputs)

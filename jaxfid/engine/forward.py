@@ -1,10 +1,11 @@
 """The programs of the forward pass over one chunk.
 
-Every layer calls the same two programs. They compile in the time of a single layer, and unlike
-`lax.scan` they copy no weights.
+Layers of one kind call the same two programs. They compile in the time of a single layer, and
+unlike `lax.scan` they copy no weights.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,18 +13,36 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxfid.engine import routing
 from jaxfid.engine.attention import backend_of
 from jaxfid.engine.attention.sight import Sight, sight_of
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Layout
-from jaxfid.models.config import DecoderConfig, LayerKind
-from jaxfid.models.decoder import Block, Ends, Projections, Rotation, rotation_at
+from jaxfid.models.architecture import Attention
+from jaxfid.models.decoder import Block, Ends, Halves, Unfinished
+from jaxfid.models.parts.attention import AttentionMixer, Lent, Projections
+from jaxfid.models.rope import Rope, Rotation
 
 #: Far beyond any sound model's. The score of a larger one could outweigh the mask.
 _LARGEST_KEY = 1e15
 
 _WHOLE, _BY_TOKEN = PartitionSpec(), PartitionSpec("data")
 _SIGHT = Sight(_BY_TOKEN, _WHOLE)  # type: ignore[arg-type]
+
+
+class Outlook(NamedTuple):
+    """All that an attention layer's `View` depends on."""
+
+    rope: Rope | None
+    window: int | None
+    head_size: int
+
+    @classmethod
+    def of(cls, kind: Attention) -> "Outlook":
+        return cls(kind.rope, kind.window, kind.head_size)
+
+    def rotation(self, positions: Int[Array, " tokens"]) -> Rotation | None:
+        return None if self.rope is None else self.rope.rotation(positions, self.head_size)
 
 
 class View(NamedTuple):
@@ -55,25 +74,30 @@ class LayerTrace(NamedTuple):
     own: Queries
     carried: Queries
     keys: Float[Array, "kv_heads slots head_size"]
+    sinks: Float[Array, "kv_heads 1 group"] | None = None
 
 
-class Unfinished(NamedTuple):
-    """The last layer up to its attention. Only the tokens that are read need the rest."""
-
+class Entered(NamedTuple):
     residual: Float[Array, "chunk width"]
-    attended: Float[Array, "chunk mixed"]
+    stream: Float[Array, "probes 1 width"]
+    views: list[View]
+    layer_inputs: list[Float[Array, "chunk small"]]
 
 
 class Trace(NamedTuple):
-    """What a chunk leaves behind. `streams` are the probes' residuals before the last layer."""
+    """What a chunk leaves behind, with `layers` for those that attend.
+
+    `streams` are the probes' residuals before the last layer. Only the tokens that are read need
+    the rest of the `last` layer, so it may be left unfinished.
+    """
 
     layers: list[LayerTrace]
     streams: list[Float[Array, "probes _states width"]]
-    last: Unfinished
+    last: Unfinished | Halves
 
 
-def empty_path(config: DecoderConfig, capacity: int, placement: Placement) -> Path:
-    shape = (config.kv_heads, capacity, config.heads // config.kv_heads, config.head_size)
+def empty_path(kind: Attention, capacity: int, placement: Placement) -> Path:
+    shape = (kind.kv_heads, capacity, kind.group, kind.head_size)
     queries = Queries(jnp.zeros(shape, placement.dtype), jnp.zeros(shape[:-1], jnp.float32))
     keys = queries.vectors[:, :, 0]
     return placement.split(Path(queries, keys, keys), "model")
@@ -86,8 +110,8 @@ def resized_path(path: Path, capacity: int, placement: Placement) -> Path:
 
 
 def enter(
-    ends: Ends, layout: Layout, kinds: tuple[LayerKind, ...], placement: Placement
-) -> tuple[Float[Array, "chunk width"], Float[Array, "probes 1 width"], list[View]]:
+    ends: Ends, layout: Layout, outlooks: tuple[Outlook, ...], placement: Placement
+) -> Entered:
     tokens = jnp.asarray(layout.tokens)
     positions = placement.split(jnp.asarray(layout.positions)[: len(tokens)])
     residual = placement.split(ends.embed(tokens, positions), "data")
@@ -95,16 +119,17 @@ def enter(
     def plan(sight: Sight) -> Any:
         return backend_of(placement).plan(sight, len(layout.carry), placement)
 
-    def view(kind: LayerKind) -> View:
-        rotation = placement.split(rotation_at(positions, kind, ends.config.head_size), "data")
-        sight = placement.split(sight_of(layout, kind.window))
+    def view(outlook: Outlook) -> View:
+        rotation = placement.split(outlook.rotation(positions), "data")
+        sight = placement.split(sight_of(layout, outlook.window))
         sight = sight._replace(tokens=placement.split(sight.tokens, "data"))
         return View(rotation, sight, placement.each_device(plan, (_SIGHT,), _BY_TOKEN)(sight))
 
-    return (
+    return Entered(
         residual,
         _at_probes([residual], layout.probe_slots, placement),
-        [view(kind) for kind in kinds],
+        [view(outlook) for outlook in outlooks],
+        placement.split(ends.layer_inputs(tokens, residual, placement.dtype), "data"),
     )
 
 
@@ -114,11 +139,17 @@ def attend(
     path: Path,
     view: View,
     carry: Int[Array, " capacity"],
+    lent: Lent | None,
+    lends: bool,
     placement: Placement,
-) -> tuple[Float[Array, "chunk mixed"], LayerTrace, Path]:
+) -> tuple[Float[Array, "chunk mixed"], LayerTrace, Path, Lent | None]:
     """A layer up to its attention. Also returns the path for the next chunk."""
+    mixer = block.mixer
+    assert isinstance(mixer, AttentionMixer)
 
-    def on_device(own: Projections, path: Path, sight: Sight, plan: Any, carry: Array) -> Any:
+    def on_device(
+        own: Projections, path: Path, sinks: Array | None, sight: Sight, plan: Any, carry: Array
+    ) -> Any:
         queries, keys, values = _contained(own)
         keys, values = (
             jnp.concatenate([jax.lax.all_gather(part, "data", axis=1, tiled=True), carried], axis=1)
@@ -126,42 +157,56 @@ def attend(
         )
         with jax.named_scope("attention"):
             mixed, log_sums = backend_of(placement).attend(
-                Projections(queries, keys, values), sight, plan, placement
+                Projections(queries, keys, values), sight, plan, placement, mixer.kind.cap
             )
+        if sinks is not None:
+            with_sinks = jnp.logaddexp(log_sums, sinks)
+            mixed, log_sums = mixed * jnp.exp(log_sums - with_sinks)[..., None], with_sinks
         trace = LayerTrace(Queries(queries, log_sums), path.queries, keys)
         onward = jax.lax.psum(held_queries(trace, carry)[0], "data")
         attended = mixed.swapaxes(0, 1).reshape(mixed.shape[1], -1).astype(placement.dtype)
         return attended, trace.own, keys, Path(onward, keys[:, carry], values[:, carry])
 
-    heads = placement.head_axis(block.config.kv_heads)
+    heads = placement.head_axis(mixer.kind.kv_heads)
     by_head, by_both = PartitionSpec(heads), PartitionSpec(heads, "data")
+    parts = mixer.project(block.mixer_input(residual), view.rotation, lent, placement.dtype)
     attended, own, keys, onward = placement.each_device(
         on_device,
-        (by_both, by_head, _SIGHT, _BY_TOKEN, _WHOLE),
+        (by_both, by_head, by_head, _SIGHT, _BY_TOKEN, _WHOLE),
         (PartitionSpec("data", heads), by_both, by_head, by_head),
-    )(block.project(residual, view.rotation, placement.dtype), path, view.sight, view.plan, carry)
-    return attended, LayerTrace(own, path.queries, keys), onward
+    )(parts, path, mixer.sinks, view.sight, view.plan, carry)
+    lent = Lent(parts.keys, parts.values) if lends else None
+    return attended, LayerTrace(own, path.queries, keys, mixer.sinks), onward, lent
+
+
+def finish(block: Block, unfinished: Unfinished, placement: Placement) -> Halves:
+    """The rest of a layer."""
+    dispatch = partial(routing.dispatch, placement=placement)
+    return placement.split(block.complete(unfinished, placement.dtype, dispatch), "data")
 
 
 def complete(
     block: Block,
-    residual: Float[Array, "chunk width"],
-    attended: Float[Array, "chunk mixed"],
+    unfinished: Unfinished,
     probe_slots: Int[Array, " probes"] | None,
     placement: Placement,
 ) -> tuple[Float[Array, "chunk width"], Float[Array, "probes 2 width"] | None]:
     """The rest of a layer, and any probes' residuals after each of its halves."""
-    halves = placement.split(block.complete(residual, attended, placement.dtype), "data")
-    return halves[1], None if probe_slots is None else _at_probes(halves, probe_slots, placement)
+    halves = finish(block, unfinished, placement)
+    return halves.final, None if probe_slots is None else _at_probes(halves, probe_slots, placement)
 
 
-def leave(last: Unfinished, layer: LayerTrace, layout: Layout, placement: Placement) -> Unfinished:
+def leave(
+    last: Unfinished | Halves, layer: LayerTrace, layout: Layout, placement: Placement
+) -> Unfinished | Halves:
     """Spoils every token that has a broken one on its path. See `_contained`."""
     log_sums = jnp.concatenate(placement.split([layer.own.log_sums, layer.carried.log_sums]), 1)
     until = jnp.where(jnp.isfinite(log_sums).all((0, 2)), 0, layout.until)
     size = len(layout.tokens)
     spoiled = jnp.maximum(jax.lax.cummax(until[:size]), until[size:].max()) > jnp.arange(size)
     last = placement.split(last)
+    if isinstance(last, Halves):
+        return Halves(*(jnp.where(spoiled[:, None], jnp.nan, half) for half in last))
     return last._replace(residual=jnp.where(spoiled[:, None], jnp.nan, last.residual))
 
 
@@ -201,7 +246,7 @@ def _contained(own: Projections) -> Projections:
     """A key or value that is not finite would reach other branches, as 0 times NaN.
 
     So it is zeroed, and its token's query is spoiled instead. That token stays broken up to the
-    last layer, where `leave` passes the fault on to just those tokens that come after it.
+    last attention, where `leave` passes the fault on to just those tokens that come after it.
     """
     sound = ((abs(own.keys) < _LARGEST_KEY) & jnp.isfinite(own.values)).all(-1, keepdims=True)
     return Projections(

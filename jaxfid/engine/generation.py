@@ -1,25 +1,31 @@
-"""Greedy decoding of several prompts at once, with a plain cache of keys and values.
+"""Greedy decoding of several prompts at once, with a plain cache for each layer.
 
 Each row of a batch has its own positions, from 0. Padding is written beyond a row's end, where
-real tokens overwrite it before they can see it. A layer is compiled twice for each capacity, which
-is a power of two: for a stretch of the prompts, and for one new token.
+real tokens overwrite it before they can see it, and it never enters a recurrent state. A layer is
+compiled twice for each capacity, which is a power of two: for a stretch of the prompts, and for
+one new token.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxfid import devices
-from jaxfid.models.config import DecoderConfig, LayerKind
-from jaxfid.models.decoder import Block, Decoder, Ends, product, rotation_at
-from jaxfid.models.sharding import constrained, replicated
+from jaxfid.engine.engine import Engine
+from jaxfid.engine.forward import Outlook, finish
+from jaxfid.engine.placement import Placement, flattened
+from jaxfid.models.architecture import Attention, Mixer
+from jaxfid.models.decoder import Block, Ends, Unfinished
+from jaxfid.models.parts.attention import AttentionMixer, Lent
+from jaxfid.models.parts.basic import capped, product
+from jaxfid.models.parts.delta_rule import DeltaMixer, advance
 
 #: Ends a reply whose logits were not finite.
 BROKEN = -1
@@ -36,10 +42,23 @@ class Cache(NamedTuple):
     values: Float[Array, "rows kv_heads capacity head_size"]
 
 
+class Memory(NamedTuple):
+    """A recurrent layer's state, and the latest inputs of its convolution."""
+
+    state: Float[Array, "rows key_heads group key_size value_size"]
+    earlier: Float[Array, "rows key_heads lead channels"]
+
+
+class Span(NamedTuple):
+    """A stretch of each row. Its `real` tokens come first."""
+
+    tokens: Int[Array, "rows span"]
+    positions: Int[Array, "rows span"]
+    real: Bool[Array, "rows span"]
+
+
 def greedy(
-    decoder: Decoder,
-    mesh: Mesh,
-    dtype: str,
+    engine: Engine,
     prompts: Sequence[Int[np.ndarray, " _length"]],
     limits: Sequence[int],
     end_tokens: Collection[int],
@@ -48,8 +67,8 @@ def greedy(
     if not prompts:
         return
     lengths = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
-    rows = _batch_rows(decoder.config, mesh, dtype, len(prompts), _capacity(max(lengths)))
-    batcher = _Batcher(decoder, mesh, dtype, rows, frozenset([*end_tokens, BROKEN]))
+    rows = _batch_rows(engine, len(prompts), _capacity(max(lengths)))
+    batcher = _Batcher(engine, rows, frozenset([*end_tokens, BROKEN]))
     for first in range(0, len(prompts), rows * _SORTED_BATCHES):
         group = range(len(prompts))[first : first + rows * _SORTED_BATCHES]
         order = sorted(group, key=lambda at: -lengths[at])
@@ -61,33 +80,34 @@ def greedy(
         yield from (replies[at] for at in group)
 
 
-@dataclass(frozen=True)
 class _Batcher:
-    decoder: Decoder
-    mesh: Mesh
-    dtype: str
-    rows: int
-    stops: frozenset[int]
+    def __init__(self, engine: Engine, rows: int, stops: frozenset[int]) -> None:
+        self.engine, self.rows, self.stops = engine, rows, stops
+        self.mixers = [layer.mixer for layer in engine.decoder.config.layers]
+        (self.ends,) = flattened([engine.decoder.ends])
 
     def replies(
         self, prompts: Sequence[Int[np.ndarray, " _length"]], limits: Sequence[int]
     ) -> list[list[int]]:
-        config = self.decoder.config
+        call = self.engine.call
         capacity = _capacity(max(len(one) + n for one, n in zip(prompts, limits, strict=True)))
-        caches = [_empty(config, self.rows, capacity, self.mesh, self.dtype) for _ in config.layers]
+        caches = [
+            call(_empty, kind=kind, rows=self.rows, capacity=capacity) for kind in self.mixers
+        ]
         written, last = np.zeros((self.rows, capacity), np.int32), np.zeros(self.rows, np.int32)
         for row, prompt in enumerate(prompts):
             written[row, : len(prompt)], last[row] = prompt, len(prompt) - 1
 
         span = self._span(capacity)
         for start in range(0, last.max(), span):
-            self._run(written[:, start : start + span], np.full_like(last, start), caches)
+            self._run(written[:, start : start + span], np.full_like(last, start), last, caches)
 
         replies: list[list[int]] = [[] for _ in prompts]
         active = [row for row, limit in enumerate(limits) if limit > 0]
         while active:
-            residual = self._run(np.take_along_axis(written, last[:, None], 1), last, caches)
-            chosen = np.asarray(_likeliest(self.decoder.ends, residual, self.mesh)).tolist()
+            newest = np.take_along_axis(written, last[:, None], 1)
+            residual = self._run(newest, last, last + 1, caches)
+            chosen = np.asarray(call(_likeliest, self.ends, residual)).tolist()
             for row in active:
                 if chosen[row] == BROKEN or chosen[row] not in self.stops:
                     replies[row].append(chosen[row])
@@ -102,34 +122,51 @@ class _Batcher:
 
     def _span(self, capacity: int) -> int:
         """How many tokens of each prompt go into one call. It divides the capacity."""
-        tokens = min(512 if _on_cpu() else 2048, _MOST_SCORES // capacity) * self.mesh.shape["data"]
+        placement = self.engine.placement
+        tokens = min(512 if placement.platform == "cpu" else 2048, _MOST_SCORES // capacity)
+        tokens *= placement.mesh.shape["data"]
         return min(1 << (max(tokens // self.rows, 1).bit_length() - 1), _LEAST_CAPACITY)
 
     def _run(
         self,
         tokens: Int[np.ndarray, "rows span"],
         starts: Int[np.ndarray, " rows"],
-        caches: list[Cache],
+        stops: Int[np.ndarray, " rows"],
+        caches: list[Any],
     ) -> Float[Array, "tokens width"]:
-        """The last layer's residuals. The tokens' keys and values go into `caches`."""
-        decoder, mesh = self.decoder, self.mesh
-        positions = replicated(starts[:, None] + np.arange(tokens.shape[1], dtype=np.int32), mesh)
+        """The last layer's residuals. Each row's tokens before its stop go into `caches`."""
+        engine = self.engine
+        positions = starts[:, None] + np.arange(tokens.shape[1], dtype=np.int32)
         # A copy, since the caller writes on while the device may still be reading.
-        residual = _embedded(decoder.ends, replicated(tokens.copy(), mesh), positions, mesh)
-        for at, (block, kind) in enumerate(zip(decoder.blocks, decoder.config.layers, strict=True)):
-            if mesh.size > 1 and _on_cpu():  # XLA can deadlock there on many programs at once.
-                jax.block_until_ready(residual)
-            residual, caches[at] = _layer(block, residual, caches[at], positions, kind, mesh)
+        parts = engine.placement.replicated((tokens.copy(), positions, positions < stops[:, None]))
+        span = Span(*parts)
+        residual, layer_inputs = engine.call(_embedded, self.ends, span)
+        lent: dict[int | None, Lent | None] = {}
+        for at, (block, kind) in enumerate(zip(engine.blocks, self.mixers, strict=True)):
+            arrays = (caches[at], block, residual, layer_inputs[at] if layer_inputs else None, span)
+            if isinstance(kind, Attention):
+                own = {"outlook": Outlook.of(kind), "lends": at in engine.lenders}
+                residual, caches[at], lent[at] = engine.call(
+                    _attending, *arrays, lent.get(kind.lender), donated=0, **own
+                )
+            else:
+                residual, caches[at] = engine.call(_recurring, *arrays, donated=0)
         return residual
 
 
-def _batch_rows(config: DecoderConfig, mesh: Mesh, dtype: str, count: int, capacity: int) -> int:
+def _batch_rows(engine: Engine, count: int, capacity: int) -> int:
     """Batches of even size, whose caches take at most half of the free memory."""
-    ways, split = mesh.shape["data"], mesh.shape["model"]
-    heads = config.kv_heads // split if config.kv_heads % split == 0 else config.kv_heads
-    numbers = 2 * len(config.layers) * heads * capacity * config.head_size
-    fitting = devices.free_bytes(mesh) // (2 * numbers * jnp.dtype(dtype).itemsize)
-    most = max(min(fitting, 8 if _on_cpu() else 64), 1) * ways
+    placement, ways = engine.placement, engine.placement.mesh.shape["data"]
+
+    def row_bytes(part: jax.ShapeDtypeStruct) -> int:
+        split = placement.mesh.shape["model"] if placement.head_axis(part.shape[1]) else 1
+        return part.size * part.dtype.itemsize // split
+
+    layers = engine.decoder.config.layers
+    caches = [_shapes(layer.mixer, 1, capacity, placement.dtype) for layer in layers]
+    needed = sum(map(row_bytes, chain.from_iterable(caches)))
+    fitting = devices.free_bytes(cast(Mesh, placement.mesh)) // (2 * needed)
+    most = max(min(fitting, 8 if placement.platform == "cpu" else 64), 1) * ways
     batches = -(-count // most)
     return -(-count // (batches * ways)) * ways
 
@@ -138,58 +175,108 @@ def _capacity(length: int) -> int:
     return max(1 << (length - 1).bit_length(), _LEAST_CAPACITY)
 
 
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def _shapes(kind: Mixer, rows: int, capacity: int, dtype: str) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Of the fields of a `Cache` or a `Memory`."""
+    if isinstance(kind, Attention):
+        return (jax.ShapeDtypeStruct((rows, kind.kv_heads, capacity, kind.head_size), dtype),) * 2
+    heads = (rows, kind.key_heads)
+    return (
+        jax.ShapeDtypeStruct((*heads, kind.group, kind.key_size, kind.value_size), jnp.float32),
+        jax.ShapeDtypeStruct((*heads, kind.taps - 1, kind.channels), dtype),
+    )
 
 
-@partial(jax.jit, static_argnums=range(5))
-def _empty(config: DecoderConfig, rows: int, capacity: int, mesh: Mesh, dtype: str) -> Cache:
-    shape = (rows, config.kv_heads, capacity, config.head_size)
-    return Cache(*(constrained(jnp.zeros(shape, dtype), mesh, "data", "model") for _ in range(2)))
+def _empty(kind: Mixer, rows: int, capacity: int, placement: Placement) -> Cache | Memory:
+    zeros = map(jnp.zeros_like, _shapes(kind, rows, capacity, placement.dtype))
+    cache = Cache(*zeros) if isinstance(kind, Attention) else Memory(*zeros)
+    return placement.split(cache, "data", "model")
 
 
-@partial(jax.jit, static_argnames="mesh")
 def _embedded(
-    ends: Ends, tokens: Int[Array, "rows span"], positions: Int[Array, "rows span"], mesh: Mesh
-) -> Float[Array, "tokens width"]:
-    return constrained(ends.embed(tokens.ravel(), positions.ravel()), mesh, "data")
+    ends: Ends, span: Span, placement: Placement
+) -> tuple[Float[Array, "tokens width"], list[Float[Array, "tokens small"]]]:
+    tokens = span.tokens.ravel()
+    residual = ends.embed(tokens, span.positions.ravel())
+    return placement.split((residual, ends.layer_inputs(tokens, residual, placement.dtype)), "data")
 
 
-@partial(jax.jit, static_argnames=("kind", "mesh"), donate_argnames="cache")
-def _layer(
+def _attending(
+    cache: Cache,
     block: Block,
     residual: Float[Array, "tokens width"],
-    cache: Cache,
-    positions: Int[Array, "rows span"],
-    kind: LayerKind,
-    mesh: Mesh,
-) -> tuple[Float[Array, "tokens width"], Cache]:
-    dtype = cache.keys.dtype.name
-    rotation = rotation_at(positions.ravel(), kind, block.config.head_size)
-    queries, keys, values = (
-        part.reshape(len(part), *positions.shape, *part.shape[2:]).swapaxes(0, 1)
-        for part in block.project(residual, rotation, dtype)
+    layer_input: Float[Array, "tokens small"] | None,
+    span: Span,
+    lent: Lent | None,
+    outlook: Outlook,
+    lends: bool,
+    placement: Placement,
+) -> tuple[Float[Array, "tokens width"], Cache, Lent | None]:
+    mixer, dtype, positions = block.mixer, placement.dtype, span.positions
+    assert isinstance(mixer, AttentionMixer)
+    own = mixer.project(
+        block.mixer_input(residual), outlook.rotation(positions.ravel()), lent, dtype
     )
+    queries, keys, values = _by_row(own, span)
     # A value that is not finite would reach even the tokens that cannot see it, as 0 times NaN.
     sound = jnp.isfinite(values).all(-1, keepdims=True)
     fresh = Cache(jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0))
     write = jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
-    cache = Cache(
-        *(
-            constrained(write(old, new, positions[:, 0]), mesh, "data", "model")
-            for old, new in zip(cache, fresh, strict=True)
-        )
-    )
+    cache = jax.tree.map(lambda old, new: write(old, new, positions[:, 0]), cache, fresh)
+    cache = placement.split(cache, "data", "model")
 
     back = positions[:, None, :, None, None] - jnp.arange(cache.keys.shape[2])
-    visible = back >= 0 if kind.window is None else (back >= 0) & (back < kind.window)
-    scores = jnp.where(visible, product("rhtgd,rhcd->rhtgc", queries, cache.keys), -jnp.inf)
-    attended = product("rhtgc,rhcd->rthgd", jax.nn.softmax(scores).astype(dtype), cache.values)
-    attended = constrained(attended.reshape(len(residual), -1), mesh, "data", "model")
-    return constrained(block.complete(residual, attended, dtype)[1], mesh, "data"), cache
+    visible = back >= 0 if outlook.window is None else (back >= 0) & (back < outlook.window)
+    scores = capped(product("rhtgd,rhcd->rhtgc", queries, cache.keys), mixer.kind.cap)
+    scores = jnp.where(visible, scores, -jnp.inf)
+    weights = jax.nn.softmax(scores)
+    if mixer.sinks is not None:
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1) - mixer.sinks)[..., None]
+    mixed = product("rhtgc,rhcd->rthgd", weights.astype(dtype), cache.values)
+    residual = _finished(block, residual, mixed, layer_input, placement)
+    return residual, cache, Lent(own.keys, own.values) if lends else None
 
 
-@partial(jax.jit, static_argnames="mesh")
-def _likeliest(ends: Ends, residual: Float[Array, "rows width"], mesh: Mesh) -> Int[Array, " rows"]:
+def _recurring(
+    memory: Memory,
+    block: Block,
+    residual: Float[Array, "tokens width"],
+    layer_input: Float[Array, "tokens small"] | None,
+    span: Span,
+    placement: Placement,
+) -> tuple[Float[Array, "tokens width"], Memory]:
+    mixer = block.mixer
+    assert isinstance(mixer, DeltaMixer)
+    signals = _by_row(mixer.project(block.mixer_input(residual), placement.dtype), span)
+    advance_each = jax.vmap(partial(advance, weights=mixer.filter, kind=mixer.kind))
+    outputs, state = advance_each(*memory, signals, span.real)
+    latest = partial(jax.lax.dynamic_slice_in_dim, slice_size=mixer.kind.taps - 1, axis=1)
+    inputs = jnp.concatenate([memory.earlier, signals.inputs], axis=2)
+    memory = Memory(state, jax.vmap(latest)(inputs, span.real.sum(1)))
+    residual = _finished(block, residual, outputs.swapaxes(1, 2), layer_input, placement)
+    return residual, placement.split(memory, "data", "model")
+
+
+def _by_row(parts: Any, span: Span) -> Any:
+    """From [heads, tokens, ...] to [rows, heads, span, ...]."""
+    return jax.tree.map(
+        lambda part: part.reshape(len(part), *span.tokens.shape, *part.shape[2:]).swapaxes(0, 1),
+        parts,
+    )
+
+
+def _finished(
+    block: Block,
+    residual: Float[Array, "tokens width"],
+    mixed: Float[Array, "rows span heads group size"],
+    layer_input: Float[Array, "tokens small"] | None,
+    placement: Placement,
+) -> Float[Array, "tokens width"]:
+    by_token = placement.split(mixed.reshape(len(residual), -1), "data", "model")
+    return finish(block, Unfinished(residual, by_token, layer_input), placement).final
+
+
+def _likeliest(
+    ends: Ends, residual: Float[Array, "rows width"], placement: Placement
+) -> Int[Array, " rows"]:
     logits = ends.logits(ends.norm(residual))
-    return constrained(jnp.where(jnp.isfinite(logits.max(-1)), logits.argmax(-1), BROKEN), mesh)
+    return placement.split(jnp.where(jnp.isfinite(logits.max(-1)), logits.argmax(-1), BROKEN))

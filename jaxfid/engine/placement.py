@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 from jaxtyping import Array, Int
 
-from jaxfid.models.sharding import AnyMesh, constrained, replicated
+from jaxfid.models.sharding import AnyMesh, Axis, constrained, replicated
 
 Tree = TypeVar("Tree")
 
@@ -54,7 +54,7 @@ class Placement:
     def head_axis(self, kv_heads: int) -> str | None:
         return None if kv_heads % self.mesh.shape["model"] else "model"
 
-    def split(self, arrays: Tree, *axes: str | None) -> Tree:
+    def split(self, arrays: Tree, *axes: Axis) -> Tree:
         """With no `axes`, every device holds the whole."""
         return jax.tree.map(lambda array: constrained(array, self.mesh, *axes), arrays)
 
@@ -88,8 +88,14 @@ def flattened(modules: Iterable[Any]) -> list[Flat]:
 
 @lru_cache(256)
 def compiled(
-    function: Callable[..., Tree], placement: Placement, large_products: bool = False, **static: Any
+    function: Callable[..., Tree],
+    placement: Placement,
+    large_products: bool = False,
+    donated: int | None = None,
+    **static: Any,
 ) -> Any:
+    """The argument at `donated` is overwritten."""
+
     def program(*arrays: Any) -> Tree:
         whole = (a.structure.unflatten(a.leaves) if isinstance(a, Flat) else a for a in arrays)
         return function(*whole, placement=placement, **static)
@@ -97,7 +103,7 @@ def compiled(
     program.__name__ = function.__name__
     library = _FOR_LARGE_PRODUCTS if large_products else _FOR_SMALL_PRODUCTS
     options = _cpu_options(library) if placement.platform == "cpu" else None
-    return jax.jit(program, compiler_options=options)
+    return jax.jit(program, compiler_options=options, donate_argnums=donated)
 
 
 @cache

@@ -9,16 +9,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxfid.engine.forward import LayerTrace, Unfinished
+from jaxfid.engine.forward import LayerTrace, finish
 from jaxfid.engine.placement import Placement
-from jaxfid.models.decoder import Block, Ends, product
+from jaxfid.models.decoder import Block, Ends, Halves, Unfinished
+from jaxfid.models.parts.basic import capped, product
 
 TOP_TOKENS = 5
 
 
 class States(NamedTuple):
     """At each probe: the residual after the embedding and every sublayer, and the final norm of it
-    after the embedding and every layer. Both may hold their last entry alone."""
+    after the embedding and every layer. Both may hold their last entry alone.
+
+    Where layers rescale the residual, `stream` holds what is left of each entry at the end. Its
+    differences are then what each sublayer adds to the last residual.
+    """
 
     stream: Float[Array, "rows sublayers width"]
     normalised: Float[Array, "rows depths width"]
@@ -35,7 +40,7 @@ class Likeliest(NamedTuple):
 def log_probs(
     block: Block,
     ends: Ends,
-    last: Unfinished,
+    last: Unfinished | Halves,
     slots: Int[Array, "batches batch"],
     wanted: Int[Array, "batches batch wanted"],
     batches: Int[Array, ""] | int,
@@ -56,8 +61,9 @@ def log_probs(
 def states(
     block: Block,
     ends: Ends,
-    last: Unfinished,
+    last: Unfinished | Halves,
     streams: list[Float[Array, "probes _states width"]],
+    scales: list[Float[Array, "1"]],
     slots: Int[Array, " rows"],
     placement: Placement,
 ) -> States:
@@ -69,7 +75,11 @@ def states(
         # A fault on a probe's path shows only at the end.
         earlier = jnp.where(jnp.isnan(stream), jnp.nan, earlier)
         stream = jnp.concatenate([earlier, middle[:, None], stream], axis=1)
-    return placement.split(States(stream, ends.norm(stream[:, ::2])), "data")
+    normalised = ends.norm(stream[:, ::2])
+    if streams and scales:
+        left = jnp.cumprod(jnp.concatenate(scales)[::-1])[::-1]
+        stream *= jnp.append(jnp.repeat(left, 2), 1)[:, None]
+    return placement.split(States(stream, normalised), "data")
 
 
 def likeliest(
@@ -108,17 +118,22 @@ def attention_rows(
     paths: Int[Array, "rows capacity"],
     lengths: Int[Array, " rows"],
     window: int | None,
+    cap: float | None,
     placement: Placement,
 ) -> Float[Array, "rows heads capacity"]:
     """One layer's weights from the last token of each path, by position."""
     slots = paths[jnp.arange(len(paths)), lengths - 1]
-    scores = product("hrge,hse->rhgs", layer.own.vectors[:, slots], layer.keys)
+    scores = capped(product("hrge,hse->rhgs", layer.own.vectors[:, slots], layer.keys), cap)
     scores = jnp.take_along_axis(
         scores.reshape(len(paths), -1, scores.shape[-1]), paths[:, None], 2
     )
     distance = lengths[:, None, None] - 1 - jnp.arange(paths.shape[1])
     visible = (distance >= 0) & (distance < (window or paths.shape[1]))
-    return placement.split(jax.nn.softmax(scores, where=visible))
+    weights = jax.nn.softmax(scores, where=visible)
+    if layer.sinks is not None:
+        log_sums = jax.nn.logsumexp(scores, -1, where=visible, keepdims=True)
+        weights *= jax.nn.sigmoid(log_sums - layer.sinks.reshape(-1, 1))
+    return placement.split(weights)
 
 
 def unembedding_rows(
@@ -128,12 +143,12 @@ def unembedding_rows(
 
 
 def _halves(
-    block: Block, last: Unfinished, slots: Int[Array, " rows"], placement: Placement
-) -> tuple[Float[Array, "rows width"], Float[Array, "rows width"]]:
-    """The last layer's residual after its attention, and after its MLP."""
+    block: Block, last: Unfinished | Halves, slots: Int[Array, " rows"], placement: Placement
+) -> Halves:
+    """Of the last layer."""
     slots = placement.split(slots, "data")
-    residual, attended = placement.split((last.residual[slots], last.attended[slots]), "data")
-    return placement.split(block.complete(residual, attended, placement.dtype), "data")
+    rows = placement.split(jax.tree.map(lambda part: part[slots], last), "data")
+    return rows if isinstance(rows, Halves) else finish(block, rows, placement)
 
 
 def _in_thirds(x: Float[Array, "rows width"]) -> Float[Array, "3 rows width"]:
@@ -152,4 +167,5 @@ def _finite_logits(
         logits = product("vw,rw->vr", ends.unembedding.astype(jnp.float32), normalised)
     else:
         logits = product("vw,trw->vtr", ends.unembedding, _in_thirds(normalised)).sum(1)
+    logits = capped(logits, ends.config.logit_cap)
     return placement.split(jnp.where(jnp.isfinite(logits), logits, -jnp.inf), "model", "data")

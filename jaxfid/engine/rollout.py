@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfid.engine.forward import LayerTrace, held_queries
 from jaxfid.engine.placement import Placement
-from jaxfid.models.decoder import product
+from jaxfid.models.parts.basic import capped, product
 
 BLOCK = 64
 
@@ -91,17 +91,23 @@ def descend(
     layer: LayerTrace,
     blocks: Blocks,
     window: int | None,
+    cap: float | None,
     layers: int,
     placement: Placement,
 ) -> Float[Array, "3 blocks block"]:
-    """The fields of `TokenAttention` below one more of the model's `layers`."""
+    """The fields of `TokenAttention` below one more of the model's attention `layers`."""
     kv_heads, _, group, head_size = layer.own.vectors.shape
     heads = placement.head_axis(kv_heads)
     axes = ("data", heads) if heads else ("data",)
     before = TokenAttention(*above)
 
-    def on_device(flow: Array, layer: LayerTrace, blocks: Blocks) -> TokenAttention:
+    def on_device(flow: Array, layer: LayerTrace, blocks: Blocks) -> tuple[Array, TokenAttention]:
         slots, positions, is_last, (pairs,), (steps,) = blocks
+        if layer.sinks is not None:
+            # Rollout makes each row add up to one again, without the sinks' share.
+            queries, held = held_queries(layer, slots)
+            sunk = jnp.where(held[..., None], jnp.exp(layer.sinks[:, None] - queries.log_sums), 0)
+            flow /= 1 - jax.lax.psum(sunk.sum((0, 3)), axes) / (2 * kv_heads * group)
 
         def add_pairs(step: Array, sums: TokenAttention) -> TokenAttention:
             rows, columns = pairs[step].T
@@ -113,7 +119,7 @@ def descend(
             shape = (-1, len(rows), BLOCK * group)
             vectors = queries.vectors.reshape(*shape, head_size)
             scores = product("hpqe,hpke->hpqk", vectors, layer.keys[:, slots[columns]])
-            weights = jnp.exp(scores - queries.log_sums.reshape(*shape, 1))
+            weights = jnp.exp(capped(scores, cap) - queries.log_sums.reshape(*shape, 1))
             weights = jnp.where(jnp.repeat(visible, group, axis=1), weights, 0)
             sources = jnp.repeat(flow[rows], group, axis=1)
             spread = (weights * sources[..., None]).sum((0, 2))
@@ -127,17 +133,17 @@ def descend(
         zeros = jnp.zeros_like(flow)
         sums = placement.loop(steps, len(pairs), add_pairs, TokenAttention(zeros, zeros, zeros))
         mean, rollout = jax.lax.psum(jnp.stack([sums.mean, sums.rollout]), axes)
-        return TokenAttention(mean, jax.lax.pmax(sums.max, axes), rollout)
+        return flow, TokenAttention(mean, jax.lax.pmax(sums.max, axes), rollout)
 
     whole, by_head, by_device = PartitionSpec(), PartitionSpec(heads), PartitionSpec("data")
-    traces = LayerTrace(PartitionSpec(heads, "data"), by_head, by_head)  # type: ignore[arg-type]
+    traces = LayerTrace(PartitionSpec(heads, "data"), *[by_head] * 3)  # type: ignore[arg-type]
     tables = Blocks(whole, whole, whole, by_device, by_device)  # type: ignore[arg-type]
-    sums = placement.each_device(on_device, (whole, traces, tables), whole)(
+    flow, sums = placement.each_device(on_device, (whole, traces, tables), whole)(
         before.rollout, layer, blocks
     )
     below = TokenAttention(
         mean=before.mean + sums.mean / (kv_heads * group * layers),
         max=jnp.maximum(before.max, sums.max),
-        rollout=(before.rollout + sums.rollout / (kv_heads * group)) / 2,
+        rollout=(flow + sums.rollout / (kv_heads * group)) / 2,
     )
     return placement.split(jnp.stack(below))

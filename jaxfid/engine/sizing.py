@@ -1,11 +1,22 @@
 """Chunk sizes that suit the device, and the memory that they need."""
 
+from dataclasses import dataclass
+
 import jax.numpy as jnp
 
-from jaxfid.engine.attention.blocks import sizes
+from jaxfid.engine import recurrence, routing
+from jaxfid.engine.attention import blocks
 from jaxfid.engine.tree import Geometry, capacity_for
-from jaxfid.models.config import DecoderConfig
-from jaxfid.models.sharding import AnyMesh
+from jaxfid.models.architecture import (
+    Attention,
+    DecoderConfig,
+    DeltaRule,
+    Dense,
+    DenseAndExperts,
+    Mixer,
+    Mlp,
+)
+from jaxfid.models.sharding import AnyMesh, ways_of
 
 
 def geometry_of(chunk: int, platform: str, mesh: AnyMesh) -> Geometry:
@@ -16,27 +27,78 @@ def geometry_of(chunk: int, platform: str, mesh: AnyMesh) -> Geometry:
     return Geometry(size, tile * ways, probes=-(-size // 8 // batch) * batch, batch=batch)
 
 
+@dataclass(frozen=True)
+class _Pass:
+    """The bytes that each part takes on one device, for a chunk of `chunk` tokens in all."""
+
+    width: int
+    item: int
+    mesh: AnyMesh
+    platform: str
+    chunk: int
+    capacity: int
+
+    @property
+    def tokens(self) -> int:
+        return self.chunk // self.mesh.shape["data"]
+
+    def mixer(self, kind: Mixer) -> tuple[int, int]:
+        """What outlasts the layer, and what it needs while it runs."""
+        return self._attention(kind) if isinstance(kind, Attention) else self._recurrence(kind)
+
+    def mlp(self, kind: Mlp) -> int:
+        ways = self.mesh.shape["model"]
+        if isinstance(kind, Dense):
+            return 4 * self.tokens * (3 * kind.width // ways + 4 * self.width)
+        if isinstance(kind, DenseAndExperts):
+            return self.mlp(kind.dense) + self.mlp(kind.experts)
+        lengths, members = routing.sizes(self.tokens, kind.active, kind.count, self.platform)
+        hidden = kind.each.width // ways
+        step = 4 * members * (3 * hidden * self.width + 3 * lengths[-1] * (hidden + self.width))
+        outputs = 4 * self.tokens * self.width * (kind.active + 4)
+        return step + outputs + (self.mlp(kind.shared) if kind.shared else 0)
+
+    def _attention(self, kind: Attention) -> tuple[int, int]:
+        ways = self.mesh.shape["model"] if kind.kv_heads % self.mesh.shape["model"] == 0 else 1
+        heads, capacity = kind.heads // ways, self.capacity
+        query = heads * (kind.head_size * self.item + 4)
+        key = kind.kv_heads // ways * kind.head_size * self.item
+        held = self.tokens * query + (self.chunk + capacity) * key + capacity * (query + 2 * key)
+        tile, block, members = blocks.sizes(capacity, self.platform)
+        return held, 8 * min(self.tokens, tile * members) * block * heads
+
+    def _recurrence(self, kind: DeltaRule) -> tuple[int, int]:
+        heads = kind.key_heads // ways_of(recurrence.head_axis(kind, self.mesh), self.mesh)
+        token = heads * (kind.channels * self.item + 8 * kind.group)
+        state = 4 * heads * kind.group * kind.key_size * kind.value_size
+        held = self.capacity * token + (self.capacity // recurrence.CELL + 1) * state
+        members = recurrence.members_for(self.capacity, self.platform)
+        states = 2 * self.chunk // recurrence.CELL + 8 * members
+        return held, held + 2 * self.chunk * token + states * state
+
+
 def working_bytes(
-    config: DecoderConfig, dtype: str, mesh: AnyMesh, geometry: Geometry, length: int
+    config: DecoderConfig,
+    dtype: str,
+    mesh: AnyMesh,
+    geometry: Geometry,
+    length: int,
+    platform: str = "cpu",
 ) -> int:
     """An estimate, for each device, of what a pass over prompts of `length` tokens holds."""
-    item, layers = jnp.dtype(dtype).itemsize, len(config.layers)
+    item, layers, probes = jnp.dtype(dtype).itemsize, len(config.layers), geometry.probes
     ways, shares = mesh.shape["model"], mesh.shape["data"]
-    head_ways = ways if config.kv_heads % ways == 0 else 1
-    heads, kv_heads = config.heads // head_ways, config.kv_heads // head_ways
-    tokens, probes, capacity = geometry.chunk // shares, geometry.probes, capacity_for(length)
-    query, key = heads * (config.head_size * item + 4), kv_heads * config.head_size * item
-    layer = tokens * query + (geometry.chunk + capacity) * key + capacity * (query + 2 * key)
+    sizes = _Pass(config.width, item, mesh, platform, geometry.chunk, capacity_for(length))
+    held, scratch = zip(*(sizes.mixer(layer.mixer) for layer in config.layers), strict=True)
     streams = 8 * layers * config.width * probes // shares
+    inputs = 4 * layers * sizes.tokens * config.layer_inputs.width if config.layer_inputs else 0
     # The next chunk is dispatched while this one is still being read.
-    traces = 2 * (layers * layer + streams)
-    tile, block, members = sizes(capacity, "cpu" if geometry.grain // shares < 128 else "gpu")
-    scores = 8 * min(tokens, tile * members) * block * heads
-    mlp = 4 * tokens * (3 * config.mlp_width // ways + 4 * config.width)
+    traces = 2 * (sum(held) + streams + inputs)
+    layer = max(scratch) + max(sizes.mlp(one.mlp) for one in config.layers)
     logits = 8 * geometry.batch // shares * config.vocabulary // ways
     widened = 4 * config.vocabulary * config.width // ways if item < 4 else 0
     inner_states = 3 * streams + 8 * layers * config.width * probes
-    return traces + max(scores + mlp, logits + widened + inner_states)
+    return traces + max(layer, logits + widened + inner_states)
 
 
 def choose_geometry(
@@ -46,6 +108,7 @@ def choose_geometry(
     chunk = 1024 if platform == "cpu" else 8192
     while True:
         geometry = geometry_of(chunk, platform, mesh)
-        if chunk <= 128 or working_bytes(config, dtype, mesh, geometry, length) <= free // 2:
+        needed = working_bytes(config, dtype, mesh, geometry, length, platform)
+        if chunk <= 128 or needed <= free // 2:
             return geometry
         chunk //= 2

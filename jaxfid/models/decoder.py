@@ -1,173 +1,128 @@
-"""The decoder's modules. Attention itself lives in the engine, which knows the token tree.
+"""The decoder: a block of parts for each layer, between the embedding and the unembedding."""
 
-The residual stream, the norms and every accumulation are float32. `dtype` is the precision
-of what enters a matrix product.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxfid.models.config import DecoderConfig, LayerKind
+from jaxfid.models.architecture import Attention, DecoderConfig, Layer, LayerInputs
+from jaxfid.models.parts.attention import AttentionMixer
+from jaxfid.models.parts.basic import (
+    ACTIVATIONS,
+    Maker,
+    Norm,
+    Supply,
+    Weight,
+    capped,
+    normed,
+    product,
+)
+from jaxfid.models.parts.delta_rule import DeltaMixer
+from jaxfid.models.parts.mlp import Dispatch, mlp_of
 
 
-@dataclass(frozen=True)
-class Weight:
-    """A weight's shape, the axis that the mesh may split, and the unit of that split."""
+class Unfinished(NamedTuple):
+    """A layer up to its mixing. The rest of it takes each token by itself."""
 
-    shape: tuple[int, ...]
-    split_axis: int | None = None
-    split_unit: int = 1
-
-
-#: Supplies each weight by name: from a checkpoint, at random, or as a bare shape.
-Supply = Callable[[str, Weight], Any]
-
-Rotation = tuple[Float[Array, "tokens half"], Float[Array, "tokens half"]]
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
-    "relu": jax.nn.relu,
-}
+    residual: Float[Array, "tokens width"]
+    mixed: Float[Array, "tokens mixed"]
+    layer_input: Float[Array, "tokens small"] | None = None
 
 
-class Projections(NamedTuple):
-    """Queries (already scaled), keys and values, after rotation."""
+class Halves(NamedTuple):
+    """The residual after a layer's mixer, and after its MLP."""
 
-    queries: Float[Array, "kv_heads tokens group head_size"]
-    keys: Float[Array, "kv_heads tokens head_size"]
-    values: Float[Array, "kv_heads tokens head_size"]
-
-
-def product(subscripts: str, left: Array, right: Array) -> Array:
-    """An einsum that accumulates in float32, and never rounds float32 inputs to TF32."""
-    precision = "highest" if left.dtype == jnp.float32 else "default"
-    return jnp.einsum(
-        subscripts,
-        left,
-        right.astype(left.dtype),
-        precision=precision,
-        preferred_element_type=jnp.float32,
-    )
+    middle: Float[Array, "tokens width"]
+    final: Float[Array, "tokens width"]
 
 
-class Linear(nnx.Module):
-    def __init__(self, supply: Supply, name: str, kernel: Weight, bias: bool) -> None:
-        self.kernel = nnx.Param(supply(f"{name}.weight", kernel))
-        self.bias = nnx.Param(supply(f"{name}.bias", Weight(kernel.shape[1:]))) if bias else None
+class LayerInputGate(nnx.Module):
+    def __init__(self, make: Maker, kind: LayerInputs) -> None:
+        self.activation = kind.activation
+        self.gate = make.widening("input_gate", kind.width)
+        self.output = make.narrowing("input_output", kind.width)
+        self.norm = make.norm("input_norm")
 
-    def __call__(self, x: Float[Array, "tokens inputs"], dtype: str) -> Float[Array, "tokens out"]:
-        y = product("ti,io->to", x.astype(dtype), self.kernel[...])
-        return y if self.bias is None else y + self.bias[...]
-
-
-class Norm(nnx.Module):
-    """RMSNorm or LayerNorm, in the parts that attribution needs: linear(x) / scale(x) + bias."""
-
-    def __init__(self, supply: Supply, name: str, config: DecoderConfig, size: int = 0) -> None:
-        weight = Weight((size or config.width,))
-        self.epsilon, self.gain_offset = config.norm_epsilon, config.gain_offset
-        self.gain = nnx.Param(supply(f"{name}.weight", weight))
-        self.bias = nnx.Param(supply(f"{name}.bias", weight)) if config.layer_norm else None
-
-    def linear(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
-        return self._centred(x) * (self.gain[...] + self.gain_offset)
-
-    def scale(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows 1"]:
-        return jnp.sqrt(jnp.square(self._centred(x)).mean(-1, keepdims=True) + self.epsilon)
-
-    def __call__(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
-        y = self.linear(x) * (1 / self.scale(x))
-        return y if self.bias is None else y + self.bias[...]
-
-    def _centred(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
-        return x if self.bias is None else x - x.mean(-1, keepdims=True)
+    def __call__(
+        self,
+        residual: Float[Array, "tokens width"],
+        given: Float[Array, "tokens small"],
+        dtype: str,
+    ) -> Float[Array, "tokens width"]:
+        opened = ACTIVATIONS[self.activation](self.gate(residual, dtype))
+        return self.norm(self.output(opened * given, dtype))
 
 
 class Block(nnx.Module):
-    def __init__(self, supply: Supply, name: str, config: DecoderConfig) -> None:
-        self.config = _of_any_depth(config)
-        width, hidden, head = config.width, config.mlp_width, config.head_size
-        attended, shared = config.heads * head, config.kv_heads * head
+    """The engine has the mixer project `mixer_input`, mixes the tokens, and calls `complete`."""
 
-        def linear(part: str, kernel: Weight, bias: bool) -> Linear:
-            return Linear(supply, f"{name}.{part}", kernel, bias)
+    def __init__(self, make: Maker, layer: Layer) -> None:
+        def norm(name: str) -> Norm | None:
+            return make.norm(name) if name in layer.norms else None
 
-        def norm(part: str, present: bool, size: int = 0) -> Norm | None:
-            return Norm(supply, f"{name}.{part}", config, size) if present else None
-
-        self.attention_norm = Norm(supply, f"{name}.attention_norm", config)
-        self.query = linear("query", Weight((width, attended), 1, head), config.qkv_bias)
-        self.key = linear("key", Weight((width, shared), 1, head), config.qkv_bias)
-        self.value = linear("value", Weight((width, shared), 1, head), config.qkv_bias)
-        self.query_norm = norm("query_norm", config.qk_norm, head)
-        self.key_norm = norm("key_norm", config.qk_norm, head)
-        self.output = linear("output", Weight((attended, width), 0, head), config.output_bias)
-        self.output_norm = norm("output_norm", config.sandwich_norm)
-
-        self.mlp_norm = Norm(supply, f"{name}.mlp_norm", config)
-        widening = Weight((width, hidden), 1)
-        self.gate = linear("gate", widening, config.mlp_bias) if config.gated else None
-        self.up = linear("up", widening, config.mlp_bias)
-        self.down = linear("down", Weight((hidden, width), 0), config.mlp_bias)
-        self.down_norm = norm("down_norm", config.sandwich_norm)
-
-    def project(
-        self, residual: Float[Array, "tokens width"], rotation: Rotation | None, dtype: str
-    ) -> Projections:
-        config, x = self.config, self.attention_norm(residual)
-
-        def heads(linear: Linear, norm: Norm | None, rotation: Rotation | None) -> Array:
-            y = linear(x, dtype).reshape(len(x), -1, config.head_size)
-            y = y if norm is None else norm(y)
-            return y if rotation is None else _rotated(y, rotation)
-
-        queries = heads(self.query, self.query_norm, rotation) * config.attention_scale
-        parts = (
-            queries.reshape(len(x), config.kv_heads, -1, config.head_size),
-            heads(self.key, self.key_norm, rotation),
-            heads(self.value, None, None),
+        kind, inputs, self.parallel = layer.mixer, make.config.layer_inputs, layer.parallel
+        self.mixer_norm = norm("attention_norm")
+        self.mixer = (
+            AttentionMixer(make, kind) if isinstance(kind, Attention) else DeltaMixer(make, kind)
         )
-        return Projections(*(part.swapaxes(0, 1).astype(dtype) for part in parts))
+        self.output_norm = norm("output_norm")
+        self.mlp_norm = norm("mlp_norm")
+        self.mlp = mlp_of(make, layer.mlp)
+        self.down_norm = norm("down_norm")
+        self.input_gate = LayerInputGate(make, inputs) if inputs else None
+        self.scale = make.weight("scale", Weight((1,))) if layer.rescaled else None
 
-    def complete(
-        self,
-        residual: Float[Array, "tokens width"],
-        attended: Float[Array, "tokens mixed"],
-        dtype: str,
-    ) -> tuple[Float[Array, "tokens width"], Float[Array, "tokens width"]]:
-        """The residual after the attention sublayer, and after the MLP."""
-        update = self.output(attended, dtype)
-        middle = residual + (update if self.output_norm is None else self.output_norm(update))
-        x, activation = self.mlp_norm(middle), _ACTIVATIONS[self.config.activation]
-        up = self.up(x, dtype)
-        hidden = activation(up) if self.gate is None else activation(self.gate(x, dtype)) * up
-        update = self.down(hidden, dtype)
-        return middle, middle + (update if self.down_norm is None else self.down_norm(update))
+    def mixer_input(self, residual: Float[Array, "tokens width"]) -> Float[Array, "tokens width"]:
+        return normed(self.mixer_norm, residual)
+
+    def complete(self, unfinished: Unfinished, dtype: str, dispatch: Dispatch) -> Halves:
+        residual, mixed, layer_input = unfinished
+        update = self.mixer.update(self.mixer_input(residual), mixed, dtype)
+        middle = residual + normed(self.output_norm, update)
+        x = normed(self.mlp_norm, residual if self.parallel else middle)
+        final = middle + normed(self.down_norm, self.mlp(x, dtype, dispatch))
+        if self.input_gate is not None and layer_input is not None:
+            final += self.input_gate(final, layer_input, dtype)
+        return Halves(middle, final if self.scale is None else final * self.scale[...])
+
+
+class LayerEmbedding(nnx.Module):
+    def __init__(self, make: Maker, kind: LayerInputs) -> None:
+        self.size, total = kind.width, kind.width * len(make.config.layers)
+        self.table = make.weight("layer_embedding", Weight((make.config.vocabulary, total), 0))
+        self.projection = make.widening("layer_projection", total, kind.width)
+        self.norm = make.norm("layer_projection_norm", kind.width)
+
+    def __call__(
+        self, tokens: Int[Array, " tokens"], embedded: Float[Array, "tokens width"], dtype: str
+    ) -> Float[Array, "layers tokens small"]:
+        shape = (len(tokens), -1, self.size)
+        own = self.table[...][tokens].astype(jnp.float32).reshape(shape) * self.size**0.5
+        projected = self.projection(embedded, dtype).reshape(shape) * embedded.shape[1] ** -0.5
+        return ((own + self.norm(projected)) * 2**-0.5).swapaxes(0, 1)
 
 
 class Ends(nnx.Module):
     """Everything outside the blocks: the embeddings, the final norm and the unembedding."""
 
-    def __init__(self, supply: Supply, config: DecoderConfig) -> None:
-        self.config = _of_any_depth(config)
+    def __init__(self, make: Maker) -> None:
+        config = make.config
+        # Models that differ only in their layers then share compiled programs.
+        self.config = replace(config, layers=())
         table = Weight((config.vocabulary, config.width), 0)
-        self.embedding = nnx.Param(supply("embedding", table))
+        self.embedding = make.weight("embedding", table)
         self.positions = (
-            nnx.Param(supply("positions", Weight((config.context, config.width))))
+            make.weight("positions", Weight((config.context, config.width)))
             if config.learned_positions
             else None
         )
-        self.norm = Norm(supply, "final_norm", config)
-        self.untied = None if config.tied else nnx.Param(supply("unembedding", table))
+        inputs = config.layer_inputs
+        self.layer_embedding = LayerEmbedding(make, inputs) if inputs else None
+        self.norm = make.norm("final_norm")
+        self.untied = None if config.tied else make.weight("unembedding", table)
 
     @property
     def unembedding(self) -> Float[Array, "vocabulary width"]:
@@ -179,26 +134,24 @@ class Ends(nnx.Module):
         x = self.embedding[...][tokens].astype(jnp.float32) * self.config.embedding_scale
         return x if self.positions is None else x + self.positions[...][positions]
 
+    def layer_inputs(
+        self, tokens: Int[Array, " tokens"], embedded: Float[Array, "tokens width"], dtype: str
+    ) -> list[Float[Array, "tokens small"]]:
+        """One for each layer, or none at all."""
+        part = self.layer_embedding
+        return [] if part is None else list(part(tokens, embedded, dtype))
+
     def logits(self, normalised: Float[Array, "rows width"]) -> Float[Array, "rows vocabulary"]:
-        return product("rw,vw->rv", normalised, self.unembedding)
+        return capped(product("rw,vw->rv", normalised, self.unembedding), self.config.logit_cap)
 
 
 class Decoder(nnx.Module):
     def __init__(self, config: DecoderConfig, supply: Supply) -> None:
-        self.config = config
-        self.ends = Ends(supply, config)
+        self.config, make = config, Maker(supply, config)
+        self.ends = Ends(make)
         self.blocks = nnx.List(
-            [Block(supply, f"blocks.{index}", config) for index in range(len(config.layers))]
+            [Block(make.within(f"blocks.{at}"), layer) for at, layer in enumerate(config.layers)]
         )
-
-
-def rotation_at(
-    positions: Int[Array, " tokens"], kind: LayerKind, head_size: int
-) -> Rotation | None:
-    if kind.rope is None:
-        return None
-    angles = positions[:, None].astype(jnp.float32) * kind.rope.frequencies(head_size)
-    return jnp.cos(angles), jnp.sin(angles)
 
 
 def weights_of(config: DecoderConfig) -> dict[str, Weight]:
@@ -211,16 +164,3 @@ def weights_of(config: DecoderConfig) -> dict[str, Weight]:
 
     Decoder(config, note)
     return weights
-
-
-def _of_any_depth(config: DecoderConfig) -> DecoderConfig:
-    """Models that differ only in their layers' number or kinds then share compiled programs."""
-    return replace(config, layers=())
-
-
-def _rotated(
-    x: Float[Array, "tokens heads head_size"], rotation: Rotation
-) -> Float[Array, "tokens heads head_size"]:
-    cos, sin = (part[:, None] for part in rotation)
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -13,8 +13,10 @@ from jaxfid.errors import JaxfidError
 from jaxfid.models import safetensors_io
 from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER, Checkpoint
 from jaxfid.models.config import DecoderConfig, read_config
-from jaxfid.models.decoder import Decoder, Weight
+from jaxfid.models.decoder import Decoder
+from jaxfid.models.parts.basic import Weight
 from jaxfid.models.sharding import AnyMesh, placed
+from jaxfid.models.tensors import tensors_in
 from jaxfid.store.atomic import read_json
 
 
@@ -29,14 +31,15 @@ def config_of(checkpoint: Checkpoint) -> DecoderConfig:
         return replace(config, tied=marker.get("tied", config.tied))
     if config.tied and checkpoint.at_hand:
         return replace(
-            config, tied=not safetensors_io.has_own_head(checkpoint.weight_files(), config)
+            config,
+            tied=not safetensors_io.has_own_head(tensors_in(checkpoint.weight_files()), config),
         )
     return config
 
 
 def check_tensors(checkpoint: Checkpoint, config: DecoderConfig) -> None:
     if not checkpoint.is_orbax:
-        safetensors_io.locate(checkpoint.weight_files(), config)
+        safetensors_io.locate(tensors_in(checkpoint.weight_files()), config)
 
 
 def read_weights(
@@ -46,7 +49,7 @@ def read_weights(
         from jaxfid.models import orbax_io
 
         return orbax_io.read_weights(checkpoint.folder / ORBAX_FOLDER, config, dtype, mesh)
-    return safetensors_io.read_weights(checkpoint.weight_files(), config, dtype, mesh)
+    return safetensors_io.read_weights(tensors_in(checkpoint.weight_files()), config, dtype, mesh)
 
 
 def load_decoder(checkpoint: Checkpoint, config: DecoderConfig, dtype: str, mesh: Mesh) -> Decoder:

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxfid.errors import JaxfidError, first_line
-from jaxfid.models.config import DecoderConfig
+from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.sharding import placed
 

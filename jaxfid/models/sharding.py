@@ -8,24 +8,29 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxfid.models.config import DecoderConfig
-from jaxfid.models.decoder import Weight, weights_of
+from jaxfid.models.architecture import DecoderConfig
+from jaxfid.models.decoder import weights_of
+from jaxfid.models.parts.basic import Weight
 
 AnyMesh = Mesh | AbstractMesh
+#: The axes of the mesh that one dimension of an array is split over.
+Axis = str | tuple[str, ...] | None
 
 
 def placed(weight: Weight, dtype: str, mesh: AnyMesh) -> jax.ShapeDtypeStruct:
     """A weight's shape, type and place.
 
     Matrices split over `model`. Where heads or the vocabulary do not divide evenly, the other
-    axis splits instead; failing that too, the matrix is replicated. Vectors stay float32.
+    axis splits instead; failing that too, the matrix is replicated. Every expert is split along
+    its hidden units, so each device has the same work however tokens are routed. Vectors stay
+    float32.
     """
     spec: list[str | None] = [None] * len(weight.shape)
     if (axis := weight.split_axis) is not None:
         ways = mesh.shape["model"]
         if weight.shape[axis] % (ways * weight.split_unit) == 0:
             spec[axis] = "model"
-        elif weight.shape[1 - axis] % ways == 0:
+        elif len(spec) == 2 and weight.shape[1 - axis] % ways == 0:
             spec[1 - axis] = "model"
     return jax.ShapeDtypeStruct(
         weight.shape,
@@ -34,12 +39,17 @@ def placed(weight: Weight, dtype: str, mesh: AnyMesh) -> jax.ShapeDtypeStruct:
     )
 
 
-def constrained(x: Array, mesh: AnyMesh, *axes: str | None) -> Array:
+def ways_of(axis: Axis, mesh: AnyMesh) -> int:
+    names = (axis,) if isinstance(axis, str) else axis or ()
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def constrained(x: Array, mesh: AnyMesh, *axes: Axis) -> Array:
     """`x` with its leading dimensions split over `axes`, wherever they divide evenly."""
     if mesh.size == 1:
         return x
     spec = [
-        axis if axis and size % mesh.shape[axis] == 0 else None
+        axis if size % ways_of(axis, mesh) == 0 else None
         for axis, size in zip(axes, x.shape, strict=False)
     ]
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
@@ -54,6 +64,15 @@ def replicated(array: np.ndarray, mesh: AnyMesh) -> Array:
 def count_parameters(config: DecoderConfig, prefix: str = "") -> int:
     weights = weights_of(config).items()
     return sum(math.prod(weight.shape) for name, weight in weights if name.startswith(prefix))
+
+
+def active_parameters(config: DecoderConfig) -> int:
+    """Those of the layers that one token goes through."""
+    total = count_parameters(config, "blocks")
+    for layer in config.layers:
+        if experts := layer.experts:
+            total -= (experts.count - experts.active) * 3 * config.width * experts.each.width
+    return total
 
 
 def weight_bytes(config: DecoderConfig, dtype: str, mesh: AnyMesh) -> int:

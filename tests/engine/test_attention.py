@@ -1,6 +1,5 @@
 """Each back end against attention that is worked out in NumPy, one token at a time."""
 
-from dataclasses import replace
 from functools import cache, partial
 
 import jax
@@ -18,7 +17,8 @@ from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
 from jaxfid.errors import JaxfidError
 from jaxfid.models.config import read_config
-from jaxfid.models.decoder import Projections
+from jaxfid.models.family import with_attention
+from jaxfid.models.parts.attention import Projections
 
 KV_HEADS, GROUP, HEAD_SIZE = 2, 3, 12
 GEOMETRY = Geometry(256, 256, 256, 1)
@@ -40,16 +40,16 @@ def random_layout(seed):
 
 
 @cache
-def attention_by(placement):
+def attention_by(placement, cap):
     backend = backend_of(placement)
     return jax.jit(
         lambda parts, sight: backend.attend(
-            parts, sight, backend.plan(sight, 256, placement), placement
+            parts, sight, backend.plan(sight, 256, placement), placement, cap
         )
     )
 
 
-@pytest.mark.parametrize("window", [None, 19])
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (19, 3.0)])
 @pytest.mark.parametrize(
     ("platform", "name", "dtype"),
     [
@@ -60,19 +60,20 @@ def attention_by(placement):
         ("cpu", "kernel", "bfloat16"),
     ],
 )
-def test_a_back_end_equals_each_tokens_own_softmax(platform, name, dtype, window):
+def test_a_back_end_equals_each_tokens_own_softmax(platform, name, dtype, window, cap):
     for seed in range(6):
         layout, random = random_layout(seed), np.random.default_rng(seed)
         queries = jnp.asarray(random.normal(size=(KV_HEADS, 256, GROUP, HEAD_SIZE)), dtype)
         keys, values = jnp.asarray(random.normal(size=(2, KV_HEADS, 512, HEAD_SIZE)), dtype)
         parts = Projections(queries, keys, values)
-        found = attention_by(on(platform, name, dtype))(parts, sight_of(layout, window))
+        found = attention_by(on(platform, name, dtype), cap)(parts, sight_of(layout, window))
         queries, keys, values = (np.asarray(part, float) for part in parts)
         expected = []
         for token in range(256):
             seen = np.flatnonzero((layout.since <= token) & (token < layout.until))
             seen = seen[np.argsort(layout.positions[seen])][-(window or 256) :]
             scores = queries[:, token] @ keys[:, seen].swapaxes(1, 2)
+            scores = cap * np.tanh(scores / cap) if cap else scores
             expected.append((softmax(scores, -1) @ values[:, seen], logsumexp(scores, -1)))
         for one, wanted in zip(found, zip(*expected, strict=True), strict=True):
             np.testing.assert_allclose(
@@ -106,12 +107,12 @@ def choose(tmp_path, monkeypatch):
     """Chooses as on a GPU, with the kernel interpreted and these times for it and for `blocks`."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write_shape("smollm2-135m", tmp_path)
-    config = replace(read_config(tmp_path), heads=2, kv_heads=1, head_size=16)
+    config = with_attention(read_config(tmp_path), heads=2, kv_heads=1, head_size=16)
     real = kernel.attend
 
     def run(setting, seconds=(2, 1), fault=lambda output: output):
-        def attend(projections, sight, plan, placement):
-            return jax.tree.map(fault, real(projections, sight, plan, on("cpu", "kernel")))
+        def attend(projections, sight, plan, placement, cap):
+            return jax.tree.map(fault, real(projections, sight, plan, on("cpu", "kernel"), cap))
 
         times = iter(np.repeat(seconds, 5).tolist())
         monkeypatch.setattr(kernel, "attend", attend)

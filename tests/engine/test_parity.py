@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from support.parity import QUESTION, SYSTEM, assert_matches, scorer_of
 from support.reference import (
     GPT2,
     SMOL,
@@ -12,24 +13,16 @@ from support.reference import (
     Reference,
     reference,
     save_tiny,
-    token_attention,
 )
 
-from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import Settings
 from jaxfid.config.task import AblationSettings
 from jaxfid.data.plan import make_plan
-from jaxfid.data.segmenters import sentences
 from jaxfid.data.tasks import load_task, readout_of
 from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
-from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.store.store import Store
 
 pytestmark = pytest.mark.slow
 
-SYSTEM = "You judge reviews. Reply with true or false."
-QUESTION = "Fine . Fine . Café 🙂 ? Did the ferry run?"
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
@@ -48,56 +41,6 @@ GEMMA = {
         "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
     },
 }
-
-
-def scorer_of(name, tmp_path, **settings):
-    return LocalScorer(ModelSettings(str(name)), Settings(**settings), Store(tmp_path / "store"))
-
-
-def assert_matches(scorer, expected, user, most_edits):
-    """Log-odds, attributions, residuals and the three attention scores, within 1e-3."""
-    prompt = Prompt(SYSTEM, user)
-    spans = sentences(user)
-    edits = [Edit("system", *sentences(SYSTEM)[0])]
-    edits += [Edit("user", *span) for span in spans[:: max(len(spans) // most_edits, 1)]]
-    job, readout = Job(prompt, tuple(edits)), Readout(("true", "false"), rule="one_token")
-    scores = {score.edit: score.values for score in scorer.score([job], readout)}
-    variants = [prompt.edited(edit) for edit in job.variants]
-    sequences = [expected.ids(expected.text(one.system, one.user)) for one in variants]
-    activations = scorer.engine()(sequences)
-
-    text = expected.text(SYSTEM, user)
-    offsets = expected.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    starts, ends = np.array(offsets["offset_mapping"]).T
-    given = ("true", "false") if expected.tokenizer.chat_template else (" true", " false")
-    v = np.subtract(*(expected.unembedding[expected.ids(label)[0]] for label in given))
-    for index, (edit, ids) in enumerate(zip(job.variants, sequences, strict=True)):
-        logits, residuals, attention = expected.forward(ids)
-        np.testing.assert_allclose(activations.logits[index], logits, atol=1e-3, rtol=0)
-        np.testing.assert_allclose(activations.residuals[index], residuals, atol=1e-3, rtol=0)
-        rows = activations.attention[index]
-        np.testing.assert_allclose(rows[..., : len(ids)], attention[:, :, -1], atol=1e-3, rtol=0)
-        assert not rows[..., len(ids) :].any()
-
-        totals, values = expected.label_log_probs(logits, readout.labels), scores[edit]
-        np.testing.assert_allclose(label_totals(values["log_probs"]), totals, atol=2.5e-4, rtol=0)
-        if edit is None:
-            original, by_token = residuals[-1], token_attention(attention)
-            continue
-        change = original - residuals[-1]
-        assert values["delta_norm"] == pytest.approx(np.linalg.norm(change), abs=1e-3)
-        cosine = change @ v / np.linalg.norm(change) / np.linalg.norm(v)
-        if np.linalg.norm(change) < 1e-5 * np.linalg.norm(original):  # Beyond a sliding window.
-            assert np.isnan(values["alignment"])
-        else:
-            assert values["alignment"] == pytest.approx(cosine, abs=1e-3)
-        at = text.index(prompt.message(edit.role))
-        overlapping = (starts < at + edit.end) & (ends > at + edit.start)
-        for key, weights in by_token.items():
-            # Rollout can be as small as 1e-6, so the relative error is what tells.
-            wanted = weights[overlapping].sum()
-            assert abs(values[key] - wanted) <= min(1e-3, 1e-3 * wanted + 1e-12), key
-    return len(sequences[0])
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])

@@ -107,6 +107,7 @@ def test_refused_prompts_take_no_place_among_the_originals(scorer, monkeypatch):
 def test_an_accelerator_reads_bfloat16_weights_as_exactly_as_float32_would():
     random = np.random.default_rng(0)
     ends = SimpleNamespace(unembedding=jnp.asarray(random.normal(size=(50, 64)), jnp.bfloat16))
+    ends.config = SimpleNamespace(logit_cap=None)
     rows = jnp.asarray(random.normal(size=(4, 64)), jnp.float32)
     placement = Placement(devices.make_mesh(MeshSettings(1, 1)), "bfloat16", "gpu")
     expected = np.asarray(ends.unembedding, float) @ np.asarray(rows, float).T
@@ -193,7 +194,9 @@ def test_ablate_sizes_its_engine_for_the_prompt(folder, tmp_path, monkeypatch):
     shape = (scorer.config, "float32", scorer.mesh)
     roomy = scorer.engine().geometry
     assert roomy == geometry_of(1024, "cpu", scorer.mesh)
-    monkeypatch.setattr(devices, "free_bytes", lambda _: 2 * working_bytes(*shape, roomy, 512))
+    monkeypatch.setattr(
+        devices, "free_bytes", lambda _: 2 * working_bytes(*shape, roomy, 512, "cpu")
+    )
     monkeypatch.setattr(Engine, "run", lambda *_, **__: [])
     (tokens,) = scorer.ablate(Prompt(None, " ".join(WORDS * 80)), []).tokens
     assert scorer.longest == len(tokens) > 512

@@ -181,16 +181,17 @@ def test_each_device_reads_only_its_own_shard(folders, tmp_path):
     script = """
 import sys
 from jaxfid import devices
-from jaxfid.models import safetensors_io
+from jaxfid.models import safetensors_io, tensors
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.models.config import read_config
 from jaxfid.config.runtime import MeshSettings
 
-sizes, read = [], safetensors_io._Tensor.read
-safetensors_io._Tensor.read = lambda *a: sizes.append((part := read(*a)).size) or part
+sizes, read = [], tensors.Tensor.read
+tensors.Tensor.read = lambda *a: sizes.append((part := read(*a)).size) or part
 source, mesh = Checkpoint(sys.argv[1]), devices.make_mesh(MeshSettings(1, 3))
 config = read_config(source.folder)
-arrays = safetensors_io.read_weights(source.weight_files(), config, "float32", mesh)
+stored = tensors.tensors_in(source.weight_files())
+arrays = safetensors_io.read_weights(stored, config, "float32", mesh)
 assert max(sizes) == arrays["embedding"].size // 3
 assert all(3 * a.addressable_shards[0].data.size == a.size for a in arrays.values() if a.ndim == 2)
 """
@@ -245,7 +246,11 @@ def test_the_memory_estimate_covers_what_xla_allots(shape, chunk, length, tmp_pa
     config, mesh = read_config(tmp_path), make_mesh(MeshSettings(1, 1))
     geometry = geometry_of(chunk, "cpu", mesh)
     allotted = compiled_bytes(config, geometry, length)
-    assert allotted <= working_bytes(config, "float32", mesh, geometry, length) <= 1.5 * allotted
+    assert (
+        allotted
+        <= working_bytes(config, "float32", mesh, geometry, length, "cpu")
+        <= 1.5 * allotted
+    )
 
 
 def test_float32_products_are_never_lowered_to_tf32(tiny_models):

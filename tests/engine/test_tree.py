@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.parity import TOKENS, variant_sets
 from support.reference import SMOL, Reference, save_tiny
 
 from jaxfid.config.model import ModelSettings
@@ -20,23 +21,6 @@ from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.steps import steps_of
 from jaxfid.scorers.local.variants import Variants
 from jaxfid.store.store import Store
-
-TOKENS = st.integers(20, 22)
-
-
-@st.composite
-def variant_sets(draw, longest=60):
-    """Each sequence is an earlier one with any span deleted or replaced, so all shapes of tree
-    arise: copies, prefixes, extensions and forks at the root."""
-    sequences = [
-        draw(st.lists(TOKENS, min_size=draw(st.sampled_from([1, longest // 2])), max_size=longest))
-    ]
-    for _ in range(draw(st.integers(0, 8))):
-        parent = draw(st.sampled_from(sequences))
-        start = draw(st.integers(0, len(parent)))
-        end = draw(st.integers(start, len(parent)))
-        sequences.append(parent[:start] + draw(st.lists(TOKENS, max_size=6)) + parent[end:] or [20])
-    return sequences
 
 
 @given(variant_sets(), st.sampled_from([(8, 4, 2), (16, 4, 16), (32, 8, 4), (4, 4, 1)]), st.data())

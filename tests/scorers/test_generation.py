@@ -15,6 +15,8 @@ from jaxfid import Prompt
 from jaxfid.config.runtime import MeshSettings
 from jaxfid.devices import make_mesh
 from jaxfid.engine import generation
+from jaxfid.engine.engine import Engine
+from jaxfid.engine.tree import Geometry
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.models.config import read_config
 from jaxfid.models.loading import load_decoder
@@ -58,6 +60,10 @@ def loaded(folder, mesh):
     return load_decoder(Checkpoint(str(folder)), read_config(folder), "float32", mesh)
 
 
+def engine_of(decoder, mesh):
+    return Engine(decoder, mesh, "float32", Geometry(32, 32, 32, 32))
+
+
 def reply_of(model, prompt, limit, ends):
     import torch
 
@@ -87,7 +93,7 @@ def llama(tmp_path_factory):
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])
 def test_replies_are_those_of_transformers(family, mesh, tmp_path):
     expected = replies_of(saved(tmp_path, family))
-    found = generation.greedy(loaded(tmp_path, mesh), mesh, "float32", PROMPTS, LIMITS, ENDS)
+    found = generation.greedy(engine_of(loaded(tmp_path, mesh), mesh), PROMPTS, LIMITS, ENDS)
     assert list(found) == expected
     assert {len(one) == limit for one, limit in zip(expected, LIMITS, strict=True)} == {True, False}
     assert len({token for reply in expected for token in reply}) > 10  # No mere loop.
@@ -97,13 +103,14 @@ ON_A_MESH = """
 import pickle, sys
 from jaxfid.config.runtime import MeshSettings
 from jaxfid.devices import make_mesh
+from jaxfid.engine.engine import Engine
 from jaxfid.engine.generation import greedy
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.models.loading import load_decoder
 folder, config, *work = pickle.load(sys.stdin.buffer)
 mesh = make_mesh(MeshSettings(data=2, model=2))
 decoder = load_decoder(Checkpoint(folder), config, "float32", mesh)
-print(list(greedy(decoder, mesh, "float32", *work)))
+print(list(greedy(Engine(decoder, mesh, "float32", None), *work)))
 """
 
 
@@ -127,7 +134,7 @@ def test_each_conversation_gets_its_text_or_its_reason(llama, mesh):
     decoder.ends.embedding[...] = decoder.ends.embedding[...].at[broken].set(np.nan)
     texts = ["Is it", "z" * 200, "", "a ~ b", "z" * 197]
     prompts = [Prompt(None, text) for text in texts]
-    decode, ends = partial(generation.greedy, decoder, mesh, "float32"), end_tokens(encoder, folder)
+    decode, ends = partial(generation.greedy, engine_of(decoder, mesh)), end_tokens(encoder, folder)
     found = list(greedy_replies(decode, decoder.config.context, ends, encoder, prompts, 6))
     assert [one.status for one in found] == ["ok", "too_long", "unanswered", "unanswered", "ok"]
     for at, limit in ((0, 6), (4, 3)):

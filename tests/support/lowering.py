@@ -13,12 +13,12 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxfid.config.runtime import MeshSettings
 from jaxfid.devices import make_mesh
-from jaxfid.engine import contrast, forward, readout, rollout
+from jaxfid.engine import contrast, readout, rollout
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.sizing import choose_geometry
 from jaxfid.engine.tree import Branch, Geometry, pack
-from jaxfid.models.config import DecoderConfig
+from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.loading import abstract_decoder
 from jaxfid.models.sharding import weight_bytes
 
@@ -42,17 +42,20 @@ class Rehearsal(Engine):
         self.prepare, self.programs, self.results = prepare, {}, {}
 
     def call(self, program, *arrays, **static):
-        if (name := program.__name__) not in self.programs:
-            function = compiled(program, self.placement, **static)
-            self.programs[name], self.results[name] = self.prepare(function, arrays)
-        return self.results[name]
+        # A program that serves several kinds of layer is named `attend`, `attend+` and so on.
+        key = (program, jax.tree.structure(arrays), *map(np.shape, jax.tree.leaves(arrays)))
+        if (key := (*key, *static.items())) not in self.results:
+            name, function = program.__name__, compiled(program, self.placement, **static)
+            while name in self.programs:
+                name += "+"
+            self.programs[name], self.results[key] = self.prepare(function, arrays)
+        return self.results[key]
 
     @patch.object(jaxtyping.config, "jaxtyping_disable", True)  # Shapes stand in for arrays.
     def whole_chunk(self, length):
         """Every program of a run, on a chunk of prompts of `length` tokens."""
-        config, chunk = self.decoder.config, full_chunk(self.geometry, length)
-        path = self.call(forward.empty_path, config=config, capacity=chunk.capacity)
-        trace, paths = self.layers(chunk.layout, [path] * len(config.layers), every_layer=True)
+        chunk = full_chunk(self.geometry, length)
+        trace, paths = self.layers(chunk, self.empty_paths(chunk.capacity), every_layer=True)
         self.log_probs(chunk, trace, np.zeros((1, 32), np.int32))
         self.token_attention(chunk, trace, [rollout.Wanted(one.path, 0) for one in chunk.probes])
         most = replace(chunk, probes=chunk.probes[:1] * self.geometry.probes)

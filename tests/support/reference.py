@@ -29,7 +29,6 @@ TINY = {
 
 def save_tiny(folder, family="llama", seed=0, tokenizer=SMOL, shard="1GB", **fields):
     """A small checkpoint with random weights, gains and biases, and a real tokenizer."""
-    import torch
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
@@ -38,11 +37,22 @@ def save_tiny(folder, family="llama", seed=0, tokenizer=SMOL, shard="1GB", **fie
     else:
         fields = TINY | fields
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **fields)
+    return save_random(folder, transformers.AutoModelForCausalLM, config, tokenizer, seed, shard)
+
+
+def save_random(folder, kind, config, tokenizer, seed=0, shard="1GB"):
+    import torch
+
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = kind.from_config(config)
     with torch.no_grad():
         for weight in model.parameters():
             weight += torch.randn_like(weight) * 0.15
+        for name, weight in model.state_dict().items():
+            if name.endswith("layer_scalar"):
+                weight.uniform_(0.4, 0.9)
+            elif name.endswith("A_log"):  # From heads that forget at once to those that never do.
+                weight.copy_(torch.linspace(-7, 2, len(weight)))
     model.save_pretrained(folder, max_shard_size=shard)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -63,7 +73,8 @@ class Reference:
         )
         body = self.model.base_model
         body = getattr(body, "language_model", body)
-        self.norm = body.ln_f if hasattr(body, "ln_f") else body.norm
+        names = ("norm", "ln_f", "final_layer_norm")
+        self.norm = next(getattr(body, name) for name in names if hasattr(body, name))
         self.unembedding = self.model.get_output_embeddings().weight.detach().numpy()
 
     def text(self, system, user, completes=False, plain=False):
@@ -93,7 +104,7 @@ class Reference:
         return (
             out.logits[0, -1].numpy(),
             torch.stack(states).numpy(),
-            torch.cat(out.attentions).numpy(),
+            torch.cat([one for one in out.attentions if one is not None]).numpy(),
         )
 
     def forced(self, ids, continuation):

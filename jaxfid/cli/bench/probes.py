@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxfid.models.decoder import product
+from jaxfid.models.parts.basic import product
 
 #: Measures the matmul rates of a precision on a mesh.
 Probe = Callable[[str, Mesh], list[float]]

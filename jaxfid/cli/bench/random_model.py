@@ -11,12 +11,15 @@ from jaxtyping import Array
 from safetensors.numpy import save_file
 
 from jaxfid.cli.bench.synthetic import WordTokenizer
-from jaxfid.errors import JaxfidError
-from jaxfid.models.decoder import Decoder, Weight, weights_of
+from jaxfid.models.decoder import Decoder, weights_of
 from jaxfid.models.loading import random_weight
-from jaxfid.models.safetensors_io import stored_name
+from jaxfid.models.naming import Spot, spots_of
+from jaxfid.models.parts.basic import Weight
+from jaxfid.models.tensors import FILTERS
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
+
+_PREFIXES = {"gpt2": "transformer.", "gpt_neox": "gpt_neox."}
 
 
 class RandomScorer(LocalScorer):
@@ -42,19 +45,26 @@ class RandomScorer(LocalScorer):
 
     def save(self, folder: Path) -> None:
         """Writes the same weights as a Hugging Face checkpoint, a layer at a time."""
-        if self.config.family == "gpt2":
-            raise JaxfidError("The baselines cannot take GPT-2's shape. Use bench.baselines=[].")
         shutil.copyfile(Path(self.model.id) / "config.json", folder / "config.json")
-        weights = weights_of(self.config)
+        weights, spots = weights_of(self.config), spots_of(self.config)
+        prefix = _PREFIXES.get(self.config.family, "model.")
         files: dict[str, str] = {}
         for number, (_, names) in enumerate(groupby(weights, lambda name: name.split(".")[:2])):
-            tensors = dict(self._stored(name, weights[name]) for name in names)
+            tensors: dict[str, np.ndarray] = {}
+            for name in names:
+                values = np.asarray(self.weight(name, weights[name]))
+                _put(values, spots[name][0], "" if name == "unembedding" else prefix, tensors)
             save_file(tensors, folder / f"{number}.safetensors", {"format": "pt"})
             files |= dict.fromkeys(tensors, f"{number}.safetensors")
         index = {"metadata": {}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
-    def _stored(self, name: str, weight: Weight) -> tuple[str, np.ndarray]:
-        array, prefix = self.weight(name, weight), "" if name == "unembedding" else "model."
-        values = np.ascontiguousarray(array.T if name.startswith("blocks") else array)
-        return prefix + stored_name(name, self.config), values
+
+def _put(values: np.ndarray, spot: Spot, prefix: str, tensors: dict[str, np.ndarray]) -> None:
+    """Lays a weight in its place among the `tensors` of a checkpoint."""
+    values = values.swapaxes(-1, -2) if spot.transposed else values
+    for key, own in zip(spot.keys, values if spot.stacked else [values], strict=True):
+        shape = (spot.shape[0], 1, spot.shape[1]) if key.endswith(FILTERS) else spot.shape
+        tensor = tensors.setdefault(prefix + key, np.zeros(shape, values.dtype)).reshape(spot.shape)
+        places = slice(None) if spot.outputs is None else spot.outputs
+        np.moveaxis(tensor, spot.output_axis, 0)[places] = np.moveaxis(own, spot.output_axis, 0)

@@ -18,7 +18,7 @@ from jaxfid.cli.bench.queries import Baseline
 from jaxfid.cli.bench.workloads import Workload
 from jaxfid.engine.engine import Work
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.models.sharding import count_parameters
+from jaxfid.models.sharding import active_parameters
 from jaxfid.records import Score, label_totals, log_odds_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.signals.outputs import LOG_PROBS
@@ -178,8 +178,8 @@ class Timing:
     def _operations(self) -> int:
         """What the layers need for the tree's tokens."""
         config, work = self.scorer.config, self.passes.work
-        dense = 2 * count_parameters(config, "blocks") * work.tokens
-        attention = 4 * config.heads * config.head_size * work.pairs
+        dense = 2 * active_parameters(config) * work.tokens
+        attention = 4 * min(one.heads * one.head_size for one in config.attentions) * work.pairs
         return dense + attention if self.workload.long else dense
 
 

@@ -20,7 +20,7 @@ from safetensors import safe_open
 from jaxfid.cli.bench.children import last_words, started
 from jaxfid.cli.bench.queries import Answer, Baseline, Query
 from jaxfid.errors import JaxfidError, first_line
-from jaxfid.models.config import DecoderConfig
+from jaxfid.models.architecture import DecoderConfig, Dense
 from jaxfid.scorers.local.scorer import LocalScorer
 
 _WITHOUT = "Take llama_cpp out of bench.baselines."
@@ -119,24 +119,26 @@ class _Server:
 def _write_gguf(folder: Path, config: DecoderConfig, dtype: str, path: Path) -> None:
     import gguf
 
-    rope, kinds = config.layers[0].rope, set(config.layers)
-    plain = rope and rope.kind == "default" and all(kind.window is None for kind in kinds)
+    kind, mlp = config.attentions[0], config.layers[0].mlp
+    rope = kind.rope
+    plain = rope and rope.kind == "default" and not any(one.window for one in config.attentions)
     if config.family not in ("llama", "qwen2") or rope is None or not plain:
         raise JaxfidError(
             f"Only Llama and Qwen2 models with plain RoPE are converted for llama.cpp. {_WITHOUT}"
         )
+    assert isinstance(mlp, Dense)
     writer = gguf.GGUFWriter(path, config.family, use_temp_file=True)
     writer.add_block_count(len(config.layers))
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.mlp_width)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_size)
-    writer.add_value_length(config.head_size)
+    writer.add_feed_forward_length(mlp.width)
+    writer.add_head_count(kind.heads)
+    writer.add_head_count_kv(kind.kv_heads)
+    writer.add_key_length(kind.head_size)
+    writer.add_value_length(kind.head_size)
     writer.add_layer_norm_rms_eps(config.norm_epsilon)
     writer.add_rope_freq_base(rope.theta)
-    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_dimension_count(kind.head_size)
     # Prompts arrive as ids, so the tokens need no real text.
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("default")
@@ -165,6 +167,8 @@ def _tensors(folder: Path, config: DecoderConfig) -> Iterator[tuple[str, np.ndar
                 tensor = file.get_tensor(name)
                 if config.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
                     # llama.cpp rotates neighbouring rows; the checkpoint pairs a head's two halves.
-                    halves = tensor.reshape(-1, 2, config.head_size // 2, *tensor.shape[1:])
+                    halves = tensor.reshape(
+                        -1, 2, config.attentions[0].head_size // 2, *tensor.shape[1:]
+                    )
                     tensor = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(tensor.shape)
                 yield name, tensor

@@ -5,7 +5,7 @@ from typing import Any, Protocol, cast
 
 from jaxfid.engine.attention.sight import Attended, Sight
 from jaxfid.engine.placement import Placement
-from jaxfid.models.decoder import Projections
+from jaxfid.models.parts.attention import Projections
 
 
 class Backend(Protocol):
@@ -15,9 +15,14 @@ class Backend(Protocol):
         """Arrays that serve all of a chunk's layers. No path is longer than `capacity`."""
 
     def attend(
-        self, projections: Projections, sight: Sight, plan: Any, placement: Placement
+        self,
+        projections: Projections,
+        sight: Sight,
+        plan: Any,
+        placement: Placement,
+        cap: float | None = None,
     ) -> Attended:
-        """Keys and values are finite."""
+        """Keys and values are finite. `cap` is the soft cap of the scores."""
 
 
 def backend_of(placement: Placement) -> Backend:

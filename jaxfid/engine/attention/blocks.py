@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxfid.engine.attention.sight import HIDDEN, Attended, Sight, Watched, Watchers
 from jaxfid.engine.placement import Placement
-from jaxfid.models.decoder import Projections, product
+from jaxfid.models.parts.attention import Projections
+from jaxfid.models.parts.basic import capped, product
 
 
 class Plan(NamedTuple):
@@ -51,7 +52,13 @@ def plan(sight: Sight, capacity: int, placement: Placement) -> Plan:
     return Plan(tiles, slots.reshape(-1, blocks, block)[tiles], steps[tiles].max(-1))
 
 
-def attend(projections: Projections, sight: Sight, plan: Plan, placement: Placement) -> Attended:
+def attend(
+    projections: Projections,
+    sight: Sight,
+    plan: Plan,
+    placement: Placement,
+    cap: float | None = None,
+) -> Attended:
     kv_heads, tokens, group, head_size = projections.queries.shape
     count = plan.tiles.size
     by_tile = projections.queries.reshape(kv_heads, count, -1, head_size)
@@ -66,7 +73,8 @@ def attend(projections: Projections, sight: Sight, plan: Plan, placement: Placem
             watched = Watched(*(jnp.where(slots < 0, 0, part[slots]) for part in sight.slots))
             # Selecting the scores, where this adds to them, would take a fifth longer.
             bias = jnp.where(Sight(own, watched).visible, 0.0, HIDDEN)[:, None]
-            scores = product("mhqe,mhke->mhqk", queries, _taken(projections.keys, slots)) + bias
+            scores = product("mhqe,mhke->mhqk", queries, _taken(projections.keys, slots))
+            scores = capped(scores, cap) + bias
             peak = jnp.maximum(before.peak, scores.max(-1, keepdims=True))
             weights, kept = jnp.exp(scores - peak), jnp.exp(before.peak - peak)
             values = _taken(projections.values, slots)

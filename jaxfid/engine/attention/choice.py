@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +20,17 @@ from jaxfid.engine.attention.sight import Attended, sight_of
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Branch, Geometry, Layout, capacity_for, pack
 from jaxfid.errors import JaxfidError, first_line
-from jaxfid.models.config import DecoderConfig
-from jaxfid.models.decoder import Projections
+from jaxfid.models.architecture import Attention, DecoderConfig
+from jaxfid.models.parts.attention import Projections
 from jaxfid.records import digest
 from jaxfid.store.atomic import read_json, write_json
 
 #: Of outputs near 1, and of log-sums. bfloat16 rounds each weight to 8 bits.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}
 _ROUNDS = 5
+
+#: Of one device's queries.
+Shape = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,10 @@ def choose(
         return Choice(setting, "engine.attention names it")
     if setting == "auto" and on.platform == "cpu":
         return Choice("blocks", "a CPU can only interpret the kernel")
-    trial = _recorded_trial(
-        config, geometry.chunk // on.mesh.shape["data"], capacity_for(longest), on
-    )
+    tokens, capacity = geometry.chunk // on.mesh.shape["data"], capacity_for(longest)
+    layers = [(_shape(kind, tokens, on), kind.cap) for kind in config.attentions]
+    trials = {one: _recorded_trial(*one, capacity, on) for one in dict.fromkeys(layers)}
+    trial = _together([trials[one] for one in layers])
     verdicts = np.array(["kernel" in trial.seconds, trial.name == "kernel"])
     sound, faster = devices.unanimous(verdicts)
     if setting == "auto":
@@ -61,13 +66,26 @@ def choose(
     return Choice("kernel", "engine.attention names it", trial.seconds, trial.difference)
 
 
-def _recorded_trial(config: DecoderConfig, tokens: int, capacity: int, on: Placement) -> Choice:
-    ways = on.mesh.shape["model"] if on.head_axis(config.kv_heads) else 1
-    shape = (config.kv_heads // ways, tokens, config.heads // config.kv_heads, config.head_size)
+def _shape(kind: Attention, tokens: int, on: Placement) -> Shape:
+    ways = on.mesh.shape["model"] if on.head_axis(kind.kv_heads) else 1
+    return kind.kv_heads // ways, tokens, kind.group, kind.head_size
+
+
+def _together(trials: Sequence[Choice]) -> Choice:
+    """One back end serves all layers, so the kernel must be sound for each."""
+    failed = next((one for one in trials if not one.seconds), None)
+    if failed or all(one == trials[0] for one in trials):
+        return failed or trials[0]
+    seconds = {name: fmean(one.seconds[name] for one in trials) for name in trials[0].seconds}
+    difference = max(one.difference or 0.0 for one in trials)
+    return Choice(min(seconds, key=seconds.__getitem__), "it is the faster", seconds, difference)
+
+
+def _recorded_trial(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Choice:
     device = jax.local_devices()[0]
     software = [jax.__version__, device.client.platform_version]
     source = Path(__file__).with_name("kernel.py").read_text()
-    key = digest([device.device_kind, *software, source, shape, capacity, on.dtype])
+    key = digest([device.device_kind, *software, source, shape, cap, capacity, on.dtype])
     path = devices.cache_folder() / "attention" / f"{key}.json"
     if recorded := read_json(path):
         return Choice(**recorded)
@@ -76,7 +94,7 @@ def _recorded_trial(config: DecoderConfig, tokens: int, capacity: int, on: Place
         path, Choice("blocks", f"the kernel's trial did not finish; delete {path} to repeat it")
     )
     try:
-        trial = _trial(shape, capacity, on)
+        trial = _trial(shape, cap, capacity, on)
     except BaseException as error:
         with suppress(OSError):
             path.unlink()  # Such a failure may pass, so it is not recorded.
@@ -92,7 +110,7 @@ def _record(path: Path, choice: Choice) -> None:
         write_json(path, asdict(choice))
 
 
-def _trial(shape: tuple[int, int, int, int], capacity: int, on: Placement) -> Choice:
+def _trial(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Choice:
     """Both back ends on one device, over a tree of deletions, with and without a window."""
     layout = _deletions(shape[1], capacity)
     random = np.random.default_rng(0)
@@ -105,7 +123,7 @@ def _trial(shape: tuple[int, int, int, int], capacity: int, on: Placement) -> Ch
         placement = Placement(on.mesh, on.dtype, on.platform, name)
         backend = backend_of(placement)
         plan = jax.jit(partial(backend.plan, capacity=len(layout.carry), placement=placement))
-        attend = jax.jit(partial(backend.attend, placement=placement))
+        attend = jax.jit(partial(backend.attend, placement=placement, cap=cap))
         sights = [sight_of(layout, window) for window in (None, 77)]
         runs = [partial(attend, projections, sight, plan(sight)) for sight in sights]
         outputs[name] = [np.asarray(part) for run in runs for part in run()]

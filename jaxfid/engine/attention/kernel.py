@@ -17,7 +17,8 @@ from jaxtyping import Array, Int
 
 from jaxfid.engine.attention.sight import HIDDEN, Attended, Sight, Watched, Watchers, sees
 from jaxfid.engine.placement import Placement
-from jaxfid.models.decoder import Projections
+from jaxfid.models.parts.attention import Projections
+from jaxfid.models.parts.basic import capped
 
 _TILE = 128
 #: A TPU program holds all the keys and values of one head.
@@ -38,7 +39,13 @@ def plan(sight: Sight, capacity: int, placement: Placement) -> Plan:
     return Plan(jnp.argsort(~needed, axis=-1), needed.sum(-1))
 
 
-def attend(projections: Projections, sight: Sight, plan: Plan, placement: Placement) -> Attended:
+def attend(
+    projections: Projections,
+    sight: Sight,
+    plan: Plan,
+    placement: Placement,
+    cap: float | None = None,
+) -> Attended:
     kv_heads, tokens, group, head_size = projections.queries.shape
     (tiles, blocks), on_tpu = plan.blocks.shape, placement.platform == "tpu"
     tile, block = tokens // tiles, projections.keys.shape[1] // blocks
@@ -57,7 +64,7 @@ def attend(projections: Projections, sight: Sight, plan: Plan, placement: Placem
     watchers = pl.BlockSpec((tile, 1), lambda head, at, member: (at, 0))
     of_head = pl.BlockSpec((None, blocks, block, size), lambda head, at, member: (head, 0, 0, 0))
     mixed, log_sums = pl.pallas_call(
-        partial(_kernel, blocks=blocks),
+        partial(_kernel, blocks=blocks, cap=cap),
         out_shape=[
             jax.ShapeDtypeStruct((kv_heads, group, tokens, width), jnp.float32)
             for width in (size, 1)
@@ -86,7 +93,7 @@ def attend(projections: Projections, sight: Sight, plan: Plan, placement: Placem
     return Attended(mixed[..., :head_size].swapaxes(1, 2), log_sums[..., 0].swapaxes(1, 2))
 
 
-def _kernel(*references: Any, blocks: int) -> None:
+def _kernel(*references: Any, blocks: int, cap: float | None) -> None:
     order, counts, watchers, watched, queries, keys, values, mixed_out, log_sums_out = references
     at, query, own = pl.program_id(1), queries[...], Watchers(*(part[...] for part in watchers))
     multiply = partial(
@@ -97,7 +104,7 @@ def _kernel(*references: Any, blocks: int) -> None:
 
     def add_block(step: Array, before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (old_peak, total, mixed), block = before, order[at * blocks + step]
-        scores = multiply(query, keys[block], (((1,), (1,)), ((), ())))
+        scores = capped(multiply(query, keys[block], (((1,), (1,)), ((), ()))), cap)
         scores = jnp.where(sees(own, Watched(*(part[block] for part in watched))), scores, HIDDEN)
         peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
         weights, kept = jnp.exp(scores - peak), jnp.exp(old_peak - peak)

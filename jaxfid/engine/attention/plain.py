@@ -6,7 +6,8 @@ from jaxtyping import Array, Bool
 
 from jaxfid.engine.attention.sight import HIDDEN, Attended, Sight
 from jaxfid.engine.placement import Placement
-from jaxfid.models.decoder import Projections, product
+from jaxfid.models.parts.attention import Projections
+from jaxfid.models.parts.basic import capped, product
 
 
 def plan(sight: Sight, capacity: int, placement: Placement) -> Bool[Array, "tokens slots"]:
@@ -18,9 +19,11 @@ def attend(
     sight: Sight,
     visible: Bool[Array, "tokens slots"],
     placement: Placement,
+    cap: float | None = None,
 ) -> Attended:
     queries, keys, values = projections
-    scores = jnp.where(visible[:, None], product("htge,hse->htgs", queries, keys), HIDDEN)
+    scores = capped(product("htge,hse->htgs", queries, keys), cap)
+    scores = jnp.where(visible[:, None], scores, HIDDEN)
     log_sums = jax.nn.logsumexp(scores, axis=-1)
     weights = jnp.exp(scores - log_sums[..., None]).astype(values.dtype)
     return Attended(product("htgs,hse->htge", weights, values), log_sums)

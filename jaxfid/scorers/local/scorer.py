@@ -104,7 +104,7 @@ class LocalScorer(WeightsScorer):
             if chunk
             else choose_geometry(*shape, platform, self.longest, free - weights)
         )
-        if (needed := weights + working_bytes(*shape, geometry, self.longest)) > free:
+        if (needed := weights + working_bytes(*shape, geometry, self.longest, platform)) > free:
             raise JaxfidError(
                 f"{self.name} needs about {needed / 1e9:.1f} GB on each device in {self.dtype}, "
                 f"and {free / 1e9:.1f} GB is free. Use dtype=bfloat16, spread it over devices "
@@ -147,7 +147,7 @@ class LocalScorer(WeightsScorer):
 
         context, ends = self.config.context, end_tokens(self.encoder, self.checkpoint.folder)
         with self._on_device():
-            decode = partial(greedy, self.engine().decoder, self.mesh, self.dtype)
+            decode = partial(greedy, self.engine())
             yield from greedy_replies(decode, context, ends, self.encoder, prompts, max_tokens)
 
     def describe(self, readout: Readout) -> ModelInfo:
@@ -181,7 +181,7 @@ class LocalScorer(WeightsScorer):
             open_weights=self.model.open_weights is not False,
             parameters=count_parameters(self.config),
             instruct=not self.encoder.format.plain,
-            notes=tuple(notes),
+            notes=(*notes, *self.config.caveats),
             details=details,
         )
 

@@ -1,0 +1,128 @@
+"""What every part is built from: weights, products, linear maps and norms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxfid.models.architecture import DecoderConfig
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A weight's shape, the axis that the mesh may split, and the unit of that split."""
+
+    shape: tuple[int, ...]
+    split_axis: int | None = None
+    split_unit: int = 1
+
+
+#: Supplies each weight by name: from a checkpoint, at random, or as a bare shape.
+Supply = Callable[[str, Weight], Any]
+
+
+def product(subscripts: str, left: Array, right: Array) -> Array:
+    """An einsum that accumulates in float32, and never rounds float32 inputs to TF32."""
+    precision = "highest" if left.dtype == jnp.float32 else "default"
+    return jnp.einsum(
+        subscripts,
+        left,
+        right.astype(left.dtype),
+        precision=precision,
+        preferred_element_type=jnp.float32,
+    )
+
+
+def capped(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    """A soft cap. What is not finite stays so."""
+    return x if cap is None else jnp.where(jnp.isinf(x), x, cap * jnp.tanh(x / cap))
+
+
+def root_mean_square(x: Float[Array, "*rows size"], epsilon: float) -> Float[Array, "*rows 1"]:
+    return jnp.sqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+
+
+class Linear(nnx.Module):
+    def __init__(self, kernel: nnx.Param, bias: nnx.Param | None) -> None:
+        self.kernel, self.bias = kernel, bias
+
+    def __call__(self, x: Float[Array, "tokens inputs"], dtype: str) -> Float[Array, "tokens out"]:
+        y = product("ti,io->to", x.astype(dtype), self.kernel[...])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class Norm(nnx.Module):
+    """RMSNorm or LayerNorm, in the parts that attribution needs: linear(x) / scale(x) + bias."""
+
+    def __init__(
+        self, gain: nnx.Param, bias: nnx.Param | None, epsilon: float, gain_offset: float
+    ) -> None:
+        self.gain, self.bias, self.epsilon, self.gain_offset = gain, bias, epsilon, gain_offset
+
+    def linear(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+        return self._centred(x) * (self.gain[...] + self.gain_offset)
+
+    def scale(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows 1"]:
+        return root_mean_square(self._centred(x), self.epsilon)
+
+    def __call__(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+        y = self.linear(x) * (1 / self.scale(x))
+        return y if self.bias is None else y + self.bias[...]
+
+    def _centred(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+        return x if self.bias is None else x - x.mean(-1, keepdims=True)
+
+
+def normed(norm: Norm | None, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return x if norm is None else norm(x)
+
+
+@dataclass(frozen=True)
+class Maker:
+    """Makes the pieces of one part, and asks `supply` for their weights under `prefix`."""
+
+    supply: Supply
+    config: DecoderConfig
+    prefix: str = ""
+
+    def within(self, name: str) -> "Maker":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def weight(self, name: str, weight: Weight) -> nnx.Param:
+        return nnx.Param(self.supply(self.prefix + name, weight))
+
+    def linear(self, name: str, kernel: Weight, bias: bool = False) -> Linear:
+        offsets = Weight((*kernel.shape[:-2], kernel.shape[-1]), split_unit=kernel.split_unit)
+        return Linear(
+            self.weight(f"{name}.weight", kernel),
+            self.weight(f"{name}.bias", offsets) if bias else None,
+        )
+
+    def widening(self, name: str, size: int, unit: int = 1, bias: bool = False) -> Linear:
+        """From the residual stream. The mesh splits its outputs, in whole `unit`s."""
+        return self.linear(name, Weight((self.config.width, size), 1, unit), bias)
+
+    def narrowing(self, name: str, size: int, unit: int = 1, bias: bool = False) -> Linear:
+        """Back to the residual stream. The mesh splits its inputs."""
+        return self.linear(name, Weight((size, self.config.width), 0, unit), bias)
+
+    def norm(self, name: str, size: int = 0, gain_offset: float | None = None) -> Norm:
+        config, weight = self.config, Weight((size or self.config.width,))
+        return Norm(
+            self.weight(f"{name}.weight", weight),
+            self.weight(f"{name}.bias", weight) if config.layer_norm else None,
+            config.norm_epsilon,
+            config.gain_offset if gain_offset is None else gain_offset,
+        )

@@ -1,0 +1,135 @@
+"""Agreement between two models of which one, or both, gave only counts of replies.
+
+Counts are put on a smoothed log-odds scale. A model with log-probabilities is fitted to the counts,
+and given the values that it would be expected to show on that scale. The correlation of the two is
+then freed of the noise of counting. Arrays hold the prompts first, and then the edited variants.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxfid.metrics import counts as counting
+from jaxfid.metrics.bootstrap import Draws, Weights
+from jaxfid.metrics.denoised import Noisy, denoised_r
+from jaxfid.metrics.moments import FEWEST_ROWS
+from jaxfid.metrics.rescaling import Parameters, Rescaling
+
+Counts = Int[np.ndarray, "variants labels"]
+_NUDGE = 1e-3
+
+
+class Scaled(NamedTuple):
+    """`noise` is the variance of a row's values, summed."""
+
+    values: Float[np.ndarray, "variants columns"]
+    noise: Float[np.ndarray, " variants"]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Each label's smoothed log-odds against the rest or, with `worth`, the mean score."""
+
+    depth: int
+    worth: Float[np.ndarray, " labels"] | None = None
+
+    def of_counts(self, counts: Counts) -> Scaled:
+        if self.worth is None:
+            values, noise = counting.smoothed(counts, self.depth)
+            return Scaled(values, noise.sum(1))
+        replies = np.where(counts.sum(1) >= counting.FEWEST_REPLIES, counts.sum(1), np.nan)
+        mean = (counts @ self.worth / replies)[:, None]
+        squares = (counts * np.square(self.worth - mean)).sum(1)
+        return Scaled(mean, squares / (replies - 1) / replies)
+
+    def of_shares(self, shares: Float[np.ndarray, "variants labels"]) -> Scaled:
+        if self.worth is None:
+            return Scaled(counting.expected(shares, self.depth), np.zeros(len(shares)))
+        return Scaled((shares @ self.worth)[:, None], np.zeros(len(shares)))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`owner` gives each edit's prompt, and `cluster` each prompt's unit of resampling."""
+
+    owner: Int[np.ndarray, " edits"]
+    cluster: Int[np.ndarray, " prompts"]
+
+    @cached_property
+    def prompt_of(self) -> Int[np.ndarray, " variants"]:
+        return np.r_[np.arange(len(self.cluster)), self.owner]
+
+    def series(self, scaled: Scaled, per_prompt: bool) -> Noisy:
+        """The prompts' own values, or how much of them each edit takes away."""
+        (values, noise), prompts = scaled, len(self.cluster)
+        if per_prompt:
+            return Noisy(values[:prompts], np.zeros(prompts), noise[:prompts])
+        return Noisy(values[self.owner] - values[prompts:], noise[prompts:], noise[self.owner])
+
+    def cluster_of(self, per_prompt: bool) -> Int[np.ndarray, " rows"]:
+        return self.cluster if per_prompt else self.cluster[self.owner]
+
+
+class Figure(NamedTuple):
+    """`telling` counts the prompts that the figure turns on."""
+
+    r: Draws
+    n: int
+    prompts: int
+    telling: int
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A model's counts beside another's counts, or beside a fit to them."""
+
+    layout: Layout
+    scale: Scale
+    counts: Counts
+    other: Counts | Rescaling
+
+    def sides(self, per_prompt: bool) -> tuple[Noisy, Noisy]:
+        """The other model's series, and that of the counts."""
+        own, other = (self.layout.series(one, per_prompt) for one in self._scaled)
+        return other, own
+
+    def figure(
+        self, per_prompt: bool, weights: Weights, rows: Bool[np.ndarray, " rows"] | None = None
+    ) -> Figure:
+        x, y = self.sides(per_prompt)
+        used = np.isfinite(x.values + y.values).all(1) & (True if rows is None else rows)
+        x, y, cluster = x.at(used), y.at(used), self.layout.cluster_of(per_prompt)[used]
+        n, prompts = len(cluster), len(np.unique(cluster))
+        if n < FEWEST_ROWS:
+            return Figure(np.full(len(weights), np.nan), n, prompts, 0)
+        r = denoised_r(x, y, cluster, weights)
+        if isinstance(fit := self.other, Rescaling):
+
+            def r_at(parameters: Parameters) -> float:
+                scaled = self.scale.of_shares(fit.shares(parameters))
+                moved = self.layout.series(scaled, per_prompt).at(used)
+                return np.sign(parameters[0]) * denoised_r(moved, y, cluster, weights[:1])[0]
+
+            # A model that leans the wrong way is fitted with a negative scale.
+            r = np.sign(fit.fitted[0]) * r
+            if len(weights) > 1:
+                nudged = fit.fitted + _NUDGE * np.eye(len(fit.fitted))
+                slopes = (np.array([r_at(one) for one in nudged]) - r[0]) / _NUDGE
+                r = r + fit.moves(self.layout.cluster[self.layout.prompt_of], weights) @ slopes
+        return Figure(r, n, prompts, _telling(y, cluster))
+
+    @cached_property
+    def _scaled(self) -> tuple[Scaled, Scaled]:
+        own, other = self.scale.of_counts(self.counts), self.other
+        if isinstance(other, Rescaling):
+            return own, self.scale.of_shares(other.shares(other.fitted))
+        return own, self.scale.of_counts(other)
+
+
+def _telling(series: Noisy, cluster: Int[np.ndarray, " rows"]) -> int:
+    """The prompts that have a row unlike the commonest: a change, or a rarer answer."""
+    _, kinds, sizes = np.unique(series.values.round(9), axis=0, return_inverse=True, return_counts=True)
+    return len(np.unique(cluster[kinds.ravel() != sizes.argmax()]))

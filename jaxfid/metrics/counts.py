@@ -40,6 +40,13 @@ def expected(shares: Float[np.ndarray, "*shape"], depth: int) -> Float[np.ndarra
         return np.interp(np.log(shares) - np.log1p(-shares), _LOGITS, _means(depth))
 
 
+def saturated_at(counts: Int[np.ndarray, "variants labels"], fewer: int) -> float:
+    """How many variants would be expected to give one label throughout, with so few replies."""
+    drawn = np.arange(fewer)[:, None, None]
+    chances = np.maximum(counts - drawn, 0) / (counts.sum(1, keepdims=True) - drawn)
+    return float(chances.prod(0).sum())
+
+
 def _log_odds(depth: int) -> Float[np.ndarray, " counts"]:
     counts = np.arange(depth + 1)
     return np.log((counts + 0.5) / (depth - counts + 0.5))

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.metrics import counts as counting
 from jaxfid.metrics.bootstrap import Draws, Weights
-from jaxfid.metrics.denoised import Noisy, denoised_r
+from jaxfid.metrics.denoised import Noisy, denoised_r, telling_prompts
 from jaxfid.metrics.moments import FEWEST_ROWS
 from jaxfid.metrics.rescaling import Parameters, Rescaling
 
@@ -74,12 +74,12 @@ class Layout:
 
 
 class Figure(NamedTuple):
-    """`telling` counts the prompts that the figure turns on."""
+    """`telling` is as `telling_prompts` gives it."""
 
     r: Draws
     n: int
     prompts: int
-    telling: int
+    telling: float
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Pairing:
 
     def sides(self, per_prompt: bool) -> tuple[Noisy, Noisy]:
         """The other model's series, and that of the counts."""
-        own, other = (self.layout.series(one, per_prompt) for one in self._scaled)
+        other, own = (self.layout.series(one, per_prompt) for one in self.scaled)
         return other, own
 
     def figure(
@@ -119,17 +119,12 @@ class Pairing:
                 nudged = fit.fitted + _NUDGE * np.eye(len(fit.fitted))
                 slopes = (np.array([r_at(one) for one in nudged]) - r[0]) / _NUDGE
                 r = r + fit.moves(self.layout.cluster[self.layout.prompt_of], weights) @ slopes
-        return Figure(r, n, prompts, _telling(y, cluster))
+        return Figure(r, n, prompts, telling_prompts(y, cluster))
 
     @cached_property
-    def _scaled(self) -> tuple[Scaled, Scaled]:
+    def scaled(self) -> tuple[Scaled, Scaled]:
+        """The other model's values, and those of the counts."""
         own, other = self.scale.of_counts(self.counts), self.other
         if isinstance(other, Rescaling):
-            return own, self.scale.of_shares(other.shares(other.fitted))
-        return own, self.scale.of_counts(other)
-
-
-def _telling(series: Noisy, cluster: Int[np.ndarray, " rows"]) -> int:
-    """The prompts that have a row unlike the commonest: a change, or a rarer answer."""
-    _, kinds, sizes = np.unique(series.values.round(9), axis=0, return_inverse=True, return_counts=True)
-    return len(np.unique(cluster[kinds.ravel() != sizes.argmax()]))
+            return self.scale.of_shares(other.shares(other.fitted)), own
+        return self.scale.of_counts(other), own

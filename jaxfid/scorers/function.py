@@ -9,13 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Float
 
+from jaxfid.config.choices import at_least
 from jaxfid.errors import JaxfidError, unknown
 from jaxfid.records import Capabilities, Conversation, Job, ModelInfo, Readout, Score, digest
+from jaxfid.scorers.counting import Reply, counted_score, require_countable
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.response import TOKEN_ENDS, TOKEN_LOG_PROBS
 
 #: Rounding can leave a certain label's log-probability just above 0.
 _ROUNDING = 1e-3
+_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -27,20 +30,31 @@ class FunctionScorer:
     instead return a list of (text, log-probability) for its tokens, which each sentence needs for
     attributions of its own.
 
+    It may instead return the text of a reply, such as a hard label. It is then called `samples`
+    times for each variant, and the labels are counted; or it returns a list of replies at once.
+
     With a `version`, stored scores are reused until it or `name` changes. With none they serve
     this object alone, so that an edited function gets no stale scores.
     """
 
     name: str
-    function: Callable[[Any], Mapping[str, float] | Sequence[tuple[str, float]]]
+    function: Callable[
+        [Any], Mapping[str, float] | Sequence[tuple[str, float]] | str | Sequence[str]
+    ]
     version: str | None = None
+    samples: int = _SAMPLES
     _identity: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
     _unread: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
+    _kinds: set[bool] = field(default_factory=set, init=False, repr=False, compare=False)
 
     capabilities: ClassVar = Capabilities(conversations=True, options=True, responses=True)
 
+    def __post_init__(self) -> None:
+        at_least("samples", self.samples, 1)
+
     def fingerprint(self) -> str:
-        return digest(["function", self.name, self.version or self._identity])
+        samples = [] if self.samples == _SAMPLES else [self.samples]
+        return digest(["function", self.name, self.version or self._identity, *samples])
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         """A function needs no set-up."""
@@ -50,6 +64,9 @@ class FunctionScorer:
             for edit in job.variants:
                 prompt = job.prompt.edited(edit)
                 found = self.function(prompt) if edit or prompt.is_prompt else self._watch(prompt)
+                if replies := self._replies(found, prompt, readout):
+                    yield counted_score(job.prompt, edit, replies, readout)
+                    continue
                 values = {}
                 if readout.by_token and isinstance(found, list | tuple):
                     values = _by_token(found, prompt.completion or "")
@@ -67,6 +84,22 @@ class FunctionScorer:
 
     def close(self) -> None:
         """A function holds nothing to free."""
+
+    def _replies(self, found: Any, prompt: Conversation, readout: Readout) -> list[Reply]:
+        """All of a variant's, if the function gives text; and otherwise none."""
+        if isinstance(found, str):
+            found = [found, *(self.function(prompt) for _ in range(self.samples - 1))]
+        is_text = isinstance(found, list | tuple) and any(isinstance(one, str) for one in found)
+        self._kinds.add(is_text)
+        if len(self._kinds) > 1 or (is_text and not all(isinstance(one, str) for one in found)):
+            raise JaxfidError(
+                f"The function gave {found!r:.60}. It must give text for every prompt, or for "
+                'none; return "" for a reply that has no label.'
+            )
+        if not is_text:
+            return []
+        require_countable(self.name, readout)
+        return list(map(Reply, found))
 
     def _watch(self, prompt: Conversation) -> Any:
         """A function that was written for `system` and `user` would lose the rest unnoticed."""
@@ -92,8 +125,8 @@ def _log_probs(
 ) -> Float[np.ndarray, "labels spellings"]:
     if not isinstance(found, Mapping):
         raise JaxfidError(
-            f"The function must return a dict of labels and their log-probabilities, and "
-            f"gave {found!r:.60}."
+            f"The function must return a dict of labels and their log-probabilities, or "
+            f"the text of a reply, and gave {found!r:.60}."
         )
     labels = prompt.options or readout.labels or (prompt.completion or "",)
     for label in found:

@@ -15,3 +15,7 @@ CHANGES = Signal("sampled_change", "variant", "outputs", "sampled_attr", "sample
 
 SAMPLED_PRED = Metric(ANSWERS, ANSWERS)
 SAMPLED_ATTR = Metric(CHANGES, CHANGES)
+
+
+def is_sampled(metric: Metric) -> bool:
+    return metric in (SAMPLED_PRED, SAMPLED_ATTR)

@@ -18,6 +18,7 @@ from jaxfid.signals import chosen, layers, residual
 from jaxfid.signals.outputs import LOG_PROBS, ORIGINAL_LOG_PROBS, PROMPT_TOKENS, REPEAT_LOG_PROBS
 from jaxfid.signals.residual import DELTA_NORM, RESIDUAL
 from jaxfid.signals.response import REPEAT_TOKEN_LOG_PROBS, TOKEN_ENDS, TOKEN_LOG_PROBS
+from jaxfid.signals.sampled import LABEL_COUNTS
 from jaxfid.store.parts import Records
 from jaxfid.store.store import Shelf, Store
 from jaxfid.study import versions
@@ -32,6 +33,7 @@ from jaxfid.study.responses import (
 from jaxfid.study.scores import ModelScores, Values
 from jaxfid.study.scoring import keys_of
 from jaxfid.study.study import Study
+from jaxfid.study.tally import unlabelled_notes
 
 _ALONG_THE_DIRECTION = (
     *(residual.ALIGNMENT, residual.PROJECTION, residual.DIRECTION_NORM),
@@ -98,9 +100,12 @@ def assemble(
             contrast=contrast_of(task.settings, prompts, {}, None),
             withheld=withheld,
         )
-        own += cautions(scores, records, readout)
-        own += never_listed(scores, task.settings)
-        own += unlisted_options(scores, records, data_rows)
+        if scores.sampled:
+            own += unlabelled_notes(scores.tally, records.note, data_rows)
+        else:
+            own += cautions(scores, records, readout)
+            own += never_listed(scores, task.settings)
+            own += unlisted_options(scores, records, data_rows)
         own += [f"the damaged part {path} was set aside" for path in shelf.damaged]
         notes += [f"{name}: {note}." for note in own]
     choices = {name: scores.choice for name, scores in models.items()}
@@ -132,6 +137,11 @@ def _with_places(values: Values, readout: Readout) -> Values:
     for name in {signal.name for signal in _BY_LABEL} & values.keys():
         block = values[name][:, :width]
         fitted[name] = np.pad(block, [(0, 0), (0, width - block.shape[1])], constant_values=np.nan)
+    if LABEL_COUNTS.name in values:
+        block = values[LABEL_COUNTS.name][:, : len(readout.labels)]
+        fitted[LABEL_COUNTS.name] = np.pad(
+            block, [(0, 0), (0, len(readout.labels) - block.shape[1])]
+        )
     return fitted
 
 

@@ -11,10 +11,13 @@ from jaxfid.records import Readout
 from jaxfid.signals.labels import UNREAD_LOG_PROBS
 from jaxfid.signals.residual import PROJECTION
 from jaxfid.store.parts import Records
+from jaxfid.study import saturation
 from jaxfid.study.contrast import chooser
 from jaxfid.study.responses import SENTENCE_LOG_PROBS
+from jaxfid.study.sampling import Sampling
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
+from jaxfid.study.versions import provenance
 
 _LOW_LABEL_MASS = 0.1
 #: In nats of log-odds.
@@ -87,7 +90,11 @@ def descriptions(study: Study, target: str | None) -> list[str]:
                 "Subsets delete no segment alone, so a segment's attention and internal change "
                 "are null. ablation.method=leave_one_out measures them."
             )
-    return notes
+    sampling = Sampling(study)
+    if target not in study.models:  # An audit's verdict says this itself.
+        notes += [" ".join(saturation.sentences(sampling, name)) for name in sampling.names]
+    dated = (provenance(scores.info, name) for name, scores in study.models.items())
+    return [*notes, *filter(None, dated)]
 
 
 def _doubts(study: Study) -> list[str]:
@@ -100,11 +107,12 @@ def _doubts(study: Study) -> list[str]:
             if not scores.has(SENTENCE_LOG_PROBS)
         ]
     if study.fitted:
-        notes += [f"{name}: {note}." for name in study.models for note in _on_fit(study, name)]
+        scored = {name: scores for name, scores in study.models.items() if not scores.sampled}
+        notes += [f"{name}: {note}." for name in scored for note in _on_fit(study, name)]
         notes += [
             f"{name}: {scores.unscored_variants:,} of the {len(scores.owner):,} subsets have no "
             "value, as when a label is not listed, and the fit rests on the others."
-            for name, scores in study.models.items()
+            for name, scores in scored.items()
             if scores.unscored_variants
         ]
     return notes

@@ -14,8 +14,10 @@ from jaxfid.metrics.bootstrap import Agreement
 from jaxfid.records import Metric
 from jaxfid.signals import metrics_of
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
+from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED, is_sampled
 from jaxfid.study.choices import beyond_class, classes_of
 from jaxfid.study.responses import SENTENCE_LOG_PROBS, SOURCES, beyond_length, lengths_of
+from jaxfid.study.sampling import Sampling
 from jaxfid.study.scores import Reading
 from jaxfid.study.study import Study
 from jaxfid.study.surface import Features, link_features, prompt_features, segment_features
@@ -32,6 +34,7 @@ BOUNDED = {"value": "bounded", "lo": "bounded_lo", "hi": "bounded_hi", "n": "bou
 NO_LONE_DELETIONS = "it needs each segment deleted alone, which ablation.method=subsets does not do"
 
 _FROM_LABELS = (LOG_ODDS, ATTRIBUTION, SOURCES.target)
+_SAMPLED = {PRED: SAMPLED_PRED, ATTR: SAMPLED_ATTR}
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,19 @@ class Comparison:
     @cached_property
     def metrics(self) -> dict[str, Metric]:
         first = {metric.name: metric for metric in (PRED, ATTR, self.attribution)}
-        return first | metrics_of(self.study.signals)
+        sampled = {one.name: one for one in _SAMPLED.values() if self.sampling.names}
+        return first | sampled | metrics_of(self.study.signals)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        return Sampling(self.study)
+
+    def fair(self, metric: Metric, target: str) -> Metric:
+        """What takes a metric's place for a target that gave only text; else the metric."""
+        return _SAMPLED.get(metric, metric) if self.study.models[target].sampled else metric
+
+    def pairs_for(self, metric: Metric) -> list[Pair]:
+        return self.sampling.among(self.pairs) if is_sampled(metric) else self.pairs
 
     @property
     def attribution(self) -> Metric:
@@ -88,6 +103,8 @@ class Comparison:
 
     def _uncontrolled(self, name: str, metric: Metric, reading: Reading) -> Series:
         scores = self.study.models[name]
+        if is_sampled(metric):  # Its values belong to a pair, and mislead without their noise.
+            return np.full(len(self.prompt_of(metric)), np.nan)
         if metric.target not in _FROM_LABELS:
             values = scores.signal(metric.target)
             return values if metric.signed else np.abs(values)
@@ -114,6 +131,8 @@ class Comparison:
         spearman: bool = False,
     ) -> Agreement:
         """On all of the metric's rows, or only on those chosen."""
+        if is_sampled(metric):
+            return self.sampling.agreement(metric, pairs, reading, rows)
         series, cluster = self._series_of(metric, pairs, reading), self.cluster(metric)
         if rows is not None:
             series, cluster = {key: one[rows] for key, one in series.items()}, cluster[rows]
@@ -223,6 +242,12 @@ class Comparison:
         return table[forward | table["metric"].isin(cross)]
 
     def why_not(self, metric: Metric, pair: Pair, n: int) -> str:
+        if is_sampled(metric):
+            return self.sampling.why_not(metric, pair, n)
+        for name, signal in zip(pair, (metric.surrogate, metric.target), strict=True):
+            if self.study.models[name].sampled and signal in _FROM_LABELS:
+                instead = f"; see {_SAMPLED[metric].name}" if metric in _SAMPLED else ""
+                return f"{name} gives only text, and no log-odds{instead}"
         by_class = self._classes is not None and metric in (PRED, ATTR)
         if n >= FEWEST_ROWS:
             return "a signal is constant" + (" for each chosen label" if by_class else "")
@@ -248,10 +273,11 @@ class Comparison:
         return {(name, side): self.series(name, side, reading) for name, side in wanted}
 
     def _lines(self, metric: Metric) -> list[pd.DataFrame]:
-        pairs = self.pairs
+        pairs = self.pairs_for(metric)
         found = self.agreement(metric, pairs, spearman=True)
         coverage = self.coverage(metric, pairs, found.n)
-        short = np.flatnonzero((coverage < 1) & (metric.target in _FROM_LABELS))
+        from_labels = metric.target in _FROM_LABELS or is_sampled(metric)
+        short = np.flatnonzero((coverage < 1) & from_labels)
         bounded = self.agreement(metric, [pairs[i] for i in short], "bounded", spearman=True)
         gains = bounded.n > found.n[short]
         common: dict[str, object] = {

@@ -3,7 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from jaxfid.study.fidelity import Comparison
+from jaxfid.records import Metric
+from jaxfid.signals.sampled import SAMPLED_ATTR
+from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.study import Study
 
 FIXED_TEXT = "(fixed text)"
@@ -27,9 +29,19 @@ def field_groups(study: Study) -> pd.Categorical | None:
 
 def by_field(comparison: Comparison) -> pd.DataFrame:
     """The lines of fields.csv: one for each ordered pair and field."""
-    groups, metric, pairs = field_groups(comparison.study), comparison.attribution, comparison.pairs
-    if groups is None or not pairs:
+    groups = field_groups(comparison.study)
+    if groups is None or not comparison.pairs:
         return pd.DataFrame(columns=COLUMNS)
+    sampled = comparison.pairs_for(SAMPLED_ATTR)
+    others = [pair for pair in comparison.pairs if pair not in sampled]
+    parts = [(comparison.attribution, others), (SAMPLED_ATTR, sampled)]
+    tables = [_lines(comparison, metric, pairs, groups) for metric, pairs in parts if pairs]
+    return pd.concat(tables, ignore_index=True)
+
+
+def _lines(
+    comparison: Comparison, metric: Metric, pairs: list[Pair], groups: pd.Categorical
+) -> pd.DataFrame:
     groups, tables = groups[comparison.segment_of(metric)], []
     for field in groups.categories:
         rows = np.asarray(groups == field)

@@ -12,9 +12,10 @@ from jaxfid.data.variants import Estimator, LeaveOneOut
 from jaxfid.records import SPELLINGS, ModelInfo, Signal, label_totals
 from jaxfid.signals.outputs import FLOOR, LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS
 from jaxfid.signals.residual import DELTA_NORM
-from jaxfid.signals.sampled import LABEL_COUNTS
+from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
 from jaxfid.study.contrast import Contrast, Owners, Totals
 from jaxfid.study.responses import REPEAT_SENTENCE_LOG_PROBS, SENTENCE_LOG_PROBS
+from jaxfid.study.tally import Tally
 
 #: How labels are read: as listed, with unlisted ones at their bound, from a repeated call,
 #: or by the one token of the label as given.
@@ -63,6 +64,20 @@ class ModelScores:
         """Whether it gave only text. It then has counts, and no log-odds or attributions."""
         return self.has(LABEL_COUNTS)
 
+    @cached_property
+    def tally(self) -> Tally:
+        """Of a sampled model."""
+        counts, unlabelled = (
+            np.nan_to_num(np.concatenate([self.original[name], self.edited[name]])).astype(int)
+            for name in (LABEL_COUNTS.name, UNLABELLED.name)
+        )
+        return Tally(counts, unlabelled[:, 0], len(self._prompts))
+
+    @property
+    def replies(self) -> int:
+        """How many a sampled model gave to each variant."""
+        return int(self.tally.replies.max())
+
     @property
     def system_only(self) -> bool:
         return self.reach is not None and self.reach.system_only
@@ -79,6 +94,8 @@ class ModelScores:
             return "it was not called twice (api.repeat=true)"
         if self.reach and self.reach.final:
             return self.reach.final
+        if self.sampled:
+            return "it gives only text"
         if self.ran_here:
             return "this signal is not in the store; command=run computes it"
         return "it gives log-probabilities only, and no layers"
@@ -141,6 +158,8 @@ class ModelScores:
     @cached_property
     def choice(self) -> Float[np.ndarray, " prompts"]:
         """The index of the likeliest label. A fixed one that missed the top K is not it."""
+        if self.sampled:
+            return self.tally.choice
         totals = self.prediction()
         best = np.nan_to_num(totals, nan=-np.inf).argmax(1)
         unknown = np.isnan(totals).all(1) | self.contrast.may_hide_best(totals, self._prompts)

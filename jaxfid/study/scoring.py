@@ -28,6 +28,7 @@ from jaxfid.records.scorer import ServerFailure
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
 from jaxfid.study.names import escaped
+from jaxfid.study.reply_start import as_given, scores_of
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ class Scoring:
                 own = readout_for(scorer, readout)
                 if left := _work_for(scorer, shelves[scorer.name], jobs, own):
                     try:
-                        scorer.prepare(left, own)
+                        scorer.prepare(as_given(scorer, left, own), own)
                     except ServerFailure as error:  # Any other error is the user's to mend first.
                         self.give_up(scorer, error)
                         del shelves[scorer.name]
@@ -110,7 +111,7 @@ class Scoring:
                     with closing(scorer):
                         self.fill(scorer, shelf, jobs, readout_for(scorer, readout))
                         for signal in self.signals:
-                            _measure(signal, scorer, shelf, jobs)
+                            _measure(signal, scorer, shelf, jobs, readout)
                 except JaxfidError as error:
                     if devices.several_hosts() and is_local(scorer):
                         raise  # The other hosts are still inside this model's programs.
@@ -139,7 +140,7 @@ class Scoring:
         started, scored = time.perf_counter(), 0
         if left := _work_for(scorer, shelf, jobs, readout):
             with self._saving(scorer, shelf, left, readout, quiet) as save:
-                for score in _watched(scorer, scorer.score(left, readout), readout):
+                for score in _watched(scorer, scores_of(scorer, left, readout), readout):
                     if not scored and devices.is_leader():
                         shelf.write_info(scorer.describe(readout))
                     save(score)
@@ -203,7 +204,9 @@ def _require_readable(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> 
         )
 
 
-def _measure(signal: Signal, scorer: Scorer, shelf: Shelf, jobs: Sequence[Job]) -> None:
+def _measure(
+    signal: Signal, scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout
+) -> None:
     """Adds a signal that has a `measure` to the variants that have a score and lack it."""
     model, parts = capabilities_of(scorer).internals, shelf.parts_of(signal)
     if model is None or signal.measure is None:
@@ -219,7 +222,7 @@ def _measure(signal: Signal, scorer: Scorer, shelf: Shelf, jobs: Sequence[Job]) 
             variants = signal.variants_in(job)
             if prompt.key() not in usable or wanted.isdisjoint(map(prompt.key, variants)):
                 continue
-            values = list(signal.measure(model, job))
+            values = list(signal.measure(model, *as_given(scorer, [job], readout)))
             if len(values) != len(variants):
                 raise JaxfidError(
                     f"The signal {signal.name} must give {len(variants)} values for this prompt, "

@@ -161,6 +161,13 @@ class Study:
             }
             for name, scores in self.models.items()
         }
+        for name, scores in self.models.items():
+            if scores.sampled:
+                before, after = np.split(scores.tally.usable, [len(self.answers)])
+                edits = (
+                    np.zeros(1) if self.fitted else (before[self.owner] & after)[self.applies(name)]
+                )
+                lines[name] |= {"prompts": before.mean(), "segments": pd.Series(edits).mean()}
         return pd.DataFrame.from_dict(lines, orient="index")
 
     def require_log_odds(self) -> None:
@@ -169,6 +176,10 @@ class Study:
             final = scores.reach and scores.reach.final
             if final or not np.isnan(scores.log_odds).all():
                 continue
+            if scores.sampled:
+                if scores.tally.labelled.any():
+                    continue
+                raise JaxfidError(f"No reply of {name} gave a label. The notes show what it said.")
             if self.task.has_response:
                 raise JaxfidError(f"{name} scored no response. The notes say why.")
             if self.task.labels:

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
 from jaxfid.study.responses import SENTENCE_LOG_PROBS
+from jaxfid.study.scores import Values
 
 if TYPE_CHECKING:
     from jaxfid.study.study import Study
@@ -34,7 +36,8 @@ def prompt_table(study: "Study") -> pd.DataFrame:
             table["expected"] = scores.log_odds
         if study.fitted:
             table["fit_r2"] = study.fit_quality(name)
-        tables.append(table.join(said.drop(columns="messages")))
+        table = table.join(said.drop(columns="messages"))
+        tables.append(table.join(_counts(study, scores.original)))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -47,7 +50,10 @@ def segment_table(study: "Study") -> pd.DataFrame:
         table = study.segments.drop(columns=origin.columns).assign(**measured)
         if study.task.pairwise:
             table = table.join(_by_label(study, "change_", scores.response()))
-        tables.append(_marked(study, name, table).join(origin)[study.applies(name)])
+        table = _marked(study, name, table).join(origin)
+        if not study.fitted:
+            table = table.join(_counts(study, scores.edited))
+        tables.append(table[study.applies(name)])
     return pd.concat(tables, ignore_index=True)
 
 
@@ -105,6 +111,14 @@ def _what_was_said(study: "Study") -> pd.DataFrame:
     if task.response_model or task.reasoning_model:
         table["cut_short"] = [row in study.cut_short for row in study.answers]
     return table
+
+
+def _counts(study: "Study", values: Values) -> pd.DataFrame:
+    """How many replies gave each label, and none. No columns for a model that was not sampled."""
+    if LABEL_COUNTS.name not in values:
+        return pd.DataFrame()
+    table = _by_label(study, "count_", values[LABEL_COUNTS.name])
+    return table.assign(unlabelled=values[UNLABELLED.name][:, 0]).astype("Int64")
 
 
 def _json(content: object) -> str:

@@ -81,6 +81,7 @@ def select(
         "served_as": sorted(set(scores["version"]) - {""}),
         "system_fingerprints": sorted(set(scores["backend"]) - {""}),
         "served_version": kept.version or None,
+        "served_pins": kept.pinned,
         "served_periods": periods,
     }
     return Selection(left_out, notes, details)
@@ -149,3 +150,13 @@ def _described(periods: list[dict[str, Any]], with_pins: bool) -> str:
 def _name(source: Served, with_pins: bool) -> str:
     name = source.version or "an unnamed version"
     return f"{name} with {source.pinned or 'nothing'} pinned" if with_pins else name
+
+
+def provenance(info: ModelInfo, name: str) -> str | None:
+    """When the replies that a model's figures rest on were given, and by which version."""
+    details = info.details
+    source = [details.get("served_version") or "", details.get("served_pins")]
+    kept = [one for one in details.get("served_periods", []) if [one[k] for k in _SOURCE] == source]
+    if not kept:
+        return None
+    return f"The figures of {name} rest on replies from {_described(kept, with_pins=False)}."

@@ -17,7 +17,6 @@ from jaxfid.study.responses import SENTENCE_LOG_PROBS
 from jaxfid.study.sampling import Sampling
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
-from jaxfid.study.versions import provenance
 
 _LOW_LABEL_MASS = 0.1
 #: In nats of log-odds.
@@ -93,8 +92,7 @@ def descriptions(study: Study, target: str | None) -> list[str]:
     sampling = Sampling(study)
     if target not in study.models:  # An audit's verdict says this itself.
         notes += [" ".join(saturation.sentences(sampling, name)) for name in sampling.names]
-    dated = (provenance(scores.info, name) for name, scores in study.models.items())
-    return [*notes, *filter(None, dated)]
+    return notes
 
 
 def _doubts(study: Study) -> list[str]:

@@ -14,6 +14,7 @@ from jaxfid.records.scorer import Served
 from jaxfid.scorers.remote.cache import Cache
 from jaxfid.store.parts import Parts, Records
 from jaxfid.store.store import Store
+from jaxfid.study.study import Study
 
 _SOURCE = ["version", "pinned"]
 
@@ -152,11 +153,14 @@ def _name(source: Served, with_pins: bool) -> str:
     return f"{name} with {source.pinned or 'nothing'} pinned" if with_pins else name
 
 
-def provenance(info: ModelInfo, name: str) -> str | None:
-    """When the replies that a model's figures rest on were given, and by which version."""
-    details = info.details
-    source = [details.get("served_version") or "", details.get("served_pins")]
-    kept = [one for one in details.get("served_periods", []) if [one[k] for k in _SOURCE] == source]
-    if not kept:
-        return None
-    return f"The figures of {name} rest on replies from {_described(kept, with_pins=False)}."
+def provenance(study: Study) -> list[str]:
+    """For each API model: when the replies behind its figures were given, and by which version."""
+    said = []
+    for name, shown in study.names.items():
+        details = study.models[name].info.details
+        kept = [details.get("served_version") or "", details.get("served_pins")]
+        periods = details.get("served_periods", [])
+        if own := [one for one in periods if [one[key] for key in _SOURCE] == kept]:
+            source = _described(own, with_pins=False)
+            said.append(f"The figures of {shown} rest on replies from {source}.")
+    return said

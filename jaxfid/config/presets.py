@@ -74,10 +74,11 @@ class Presets:
         """A preset's name, any other id, or a mapping of settings whose id may be a preset."""
         values = dict(entry) if isinstance(entry, Mapping) else {"id": str(entry)}
         name = str(values.get("id"))
-        if name in self.files("model"):
-            preset = self._values("model", name)
+        if (bare := name.removeprefix("hf:")) in self.files("model"):
+            preset = self._values("model", bare)
             api = _section(preset, "api", name) | _section(values, "api", name)
-            values = preset | {"name": name} | values | {"id": preset.get("id", ""), "api": api}
+            fixed = {"id": name.removesuffix(bare) + str(preset.get("id", "")), "api": api}
+            values = preset | {"name": values.get("adapter") or name} | values | fixed
         return validated(ModelSettings, values, "model.")
 
     def families(self) -> dict[str, str]:

@@ -30,7 +30,8 @@ def _is_id(name: str, info: ModelInfo) -> bool:
     details = info.details
     if details.get("kind") == "published":
         return name.startswith("published:")
-    return name in (details.get("id"), f"{details.get('provider')}:{details.get('model')}")
+    ids = details.get("id"), details.get("adapter")
+    return name in (*ids, f"{details.get('provider')}:{details.get('model')}")
 
 
 def escaped(text: str) -> str:

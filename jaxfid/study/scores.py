@@ -96,6 +96,8 @@ class ModelScores:
             return self.reach.final
         if self.sampled:
             return "it gives only text"
+        if signal.name in self.info.details.get("unexposed", ()):
+            return "transformers does not expose this signal"
         if self.ran_here:
             return "this signal is not in the store; command=run computes it"
         return "it gives log-probabilities only, and no layers"

@@ -15,6 +15,7 @@ from jaxfid.models.sharding import count_parameters, weight_bytes
 from jaxfid.pipeline import Pipeline
 from jaxfid.records import Conversation, Job, Readout
 from jaxfid.report.folder import OutputFolder
+from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import TargetsOf
 from jaxfid.scorers.remote.budget import Quote
@@ -54,7 +55,7 @@ def _print_writing(workspace: Workspace, task: Task) -> list[Quote]:
         print(f"\n== {job.model} has yet to write each row's {job.kind}")
         print(f"All figures take it to be task.max_tokens={job.max_tokens} long.")
         author = workspace.with_only(job.model)
-        for local in author.local.values():
+        for local in author.with_weights.values():
             print(f"Work: up to {len(job.prompts) * job.max_tokens:,} tokens, in {local.dtype}.")
         for remote in author.remote.values():
             quotes.append(remote.quote_replies(list(job.prompts.values()), job.max_tokens))
@@ -68,13 +69,18 @@ def _print_models(
 ) -> list[Quote]:
     """In the order of a run, where a prompt too long for a local model is never paid for."""
     quotes = []
-    for name in [*workspace.local, *workspace.remote]:
+    for name in [*workspace.with_weights, *workspace.remote]:
         print(f"\n== {name}")
         try:
-            if scorer := workspace.local.get(name):
+            if scorer := workspace.with_weights.get(name):
                 _print_prompt(scorer, shown, readout)
                 jobs = _fitting(workspace, scorer, plan, jobs, readout)
-                _print_work(workspace, scorer, jobs, readout)
+                if isinstance(scorer, HfScorer):
+                    scorer.check()
+                    variants = sum(len(job.variants) for job in jobs)
+                    print(f"Work: up to {variants:,} variants, by transformers in {scorer.dtype}.")
+                else:
+                    _print_work(workspace, scorer, jobs, readout)
             else:
                 _print_request(shown, readout)
                 quotes.append(workspace.remote[name].quote(jobs, readout))
@@ -88,7 +94,7 @@ def _print_models(
     return quotes
 
 
-def _print_prompt(scorer: LocalScorer, prompt: Conversation, readout: Readout) -> None:
+def _print_prompt(scorer: LocalScorer | HfScorer, prompt: Conversation, readout: Readout) -> None:
     asked = TargetsOf(scorer.encoder, readout).asked(prompt)
     print(scorer.encoder.format.render(asked).text + "▮")
     info = scorer.describe(readout)
@@ -101,7 +107,11 @@ def _print_prompt(scorer: LocalScorer, prompt: Conversation, readout: Readout) -
 
 
 def _fitting(
-    workspace: Workspace, scorer: LocalScorer, plan: Plan, jobs: Sequence[Job], readout: Readout
+    workspace: Workspace,
+    scorer: LocalScorer | HfScorer,
+    plan: Plan,
+    jobs: Sequence[Job],
+    readout: Readout,
 ) -> list[Job]:
     """Names the rows that overflow the model's context, and returns the others."""
     encoder, context = scorer.encoder, scorer.config.context
@@ -116,13 +126,13 @@ def _fitting(
     whys = {row: refused.get(_row_of(workspace, one)) for row, one in plan.task.prompts.items()}
     rows = [f"row {plan.task.row_name(row)} ({why})" for row, why in whys.items() if why]
     jobs = [job for job in jobs if not problems[job.prompt]]
-    scorer.longest = max((lengths[job.prompt] for job in jobs), default=1)
+    longest = max((lengths[job.prompt] for job in jobs), default=1)
+    if isinstance(scorer, LocalScorer):
+        scorer.longest = longest
     if rows:
         print(f"Too long, and left out for all models: {len(rows):,}: {listed(rows)}.")
     elif jobs:
-        print(
-            f"No row is too long: {scorer.longest:,} tokens at most, in a context of {context:,}."
-        )
+        print(f"No row is too long: {longest:,} tokens at most, in a context of {context:,}.")
     return jobs
 
 

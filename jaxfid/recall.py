@@ -1,6 +1,6 @@
 """Finds a model's stored scores from its settings alone: with no weights and no key."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from jaxfid.records import Job, ModelInfo, Readout, digest
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of
 from jaxfid.scorers.remote import RemoteScorer
 from jaxfid.store.store import Shelf
-from jaxfid.study.scoring import keys_of
+from jaxfid.study.scoring import keys_of, readout_for
 from jaxfid.workspace import Workspace
 
 
@@ -23,7 +23,7 @@ def remember(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readou
         if name in workspace.local:
             aliases = [aliases[0] | {"dtype": one} for one in (None, workspace.local[name].dtype)]
         elif name in workspace.remote:
-            aliases.append(aliases[0] | {"asking": workspace.remote[name].asking})
+            aliases.append(aliases[0] | _exactly(workspace.remote[name]))
         for alias in aliases:
             workspace.store.remember(alias, _any_rule(readout), shelf)
 
@@ -41,6 +41,21 @@ def recall(workspace: Workspace, jobs: Sequence[Job], readout: Readout) -> dict[
             found.sort(key=lambda shelf: -shelf.read(keys).found.sum())
         shelves[name] = found[0]
     return shelves
+
+
+def choose_periods(
+    workspace: Workspace, jobs: Sequence[Job], readout: Readout, stored_only: bool
+) -> None:
+    """Comes before scoring and recalling, since each period of a model has a shelf of its own."""
+    for scorer in workspace.remote.values():
+        scorer.choose_period(jobs, readout_for(scorer, readout), stored_only)
+
+
+def notes_on_periods(workspace: Workspace, names: Iterable[str], readout: Readout) -> list[str]:
+    scorers = [workspace.remote[name] for name in names if name in workspace.remote]
+    return [
+        f"{one.name}: {note}." for one in scorers for note in one.notes(readout_for(one, readout))
+    ]
 
 
 def holds(shelves: Mapping[str, Shelf], jobs: Sequence[Job]) -> bool:
@@ -101,8 +116,9 @@ def fitting(workspace: Workspace, name: str, readout: Readout) -> list[Shelf]:
     elif name in workspace.entries:
         scorer = workspace.remote[name]
         exact = [
-            store.recall(alias | {"asking": scorer.asking}, key),
-            store.shelf(scorer.asking, key),
+            store.recall(alias | _exactly(scorer), key),
+            store.shelf(scorer.fingerprint(), key),
+            store.shelf(scorer.asking, key) if scorer.period == 1 else None,
         ]
         # The server that was last used will do, unless the settings name another.
         last = [
@@ -113,8 +129,14 @@ def fitting(workspace: Workspace, name: str, readout: Readout) -> list[Shelf]:
     return list(found.values())
 
 
+def _exactly(scorer: RemoteScorer) -> dict[str, Any]:
+    return {"asking": scorer.asking} | ({"period": scorer.period} if scorer.period > 1 else {})
+
+
 def _may_be(scorer: RemoteScorer, info: ModelInfo) -> bool:
-    return not scorer.address.chosen or info.details.get("base_url") == scorer.address.url
+    if info.details.get("base_url") != scorer.address.url:
+        return not scorer.address.chosen
+    return info.details.get("period", 1) == scorer.period
 
 
 def _any_rule(readout: Readout) -> Readout:
@@ -134,4 +156,12 @@ def _alias(workspace: Workspace, name: str, readout: Readout) -> dict[str, Any]:
         api = workspace.api_of(entry)
         options = {"top_k": api.top_k, "continuation": api.continuation, "extra": digest(api.extra)}
         options |= {"template": "raw"} if entry.template == "raw" else {}
+        later = {
+            "readout": None if api.readout == "auto" else api.readout,
+            "samples": workspace.remote[name].samples,
+            "tools": api.tools and digest([api.tools, api.tool_choice]),
+            "reply_tokens": api.reply_tokens,
+            "period": api.period,
+        }
+        options |= {key: value for key, value in later.items() if value}
     return {"name": name, "id": entry.id, **options}

@@ -7,7 +7,7 @@ from typing import Any
 from jaxfid.config.choices import at_least, one_of
 from jaxfid.errors import JaxfidError
 
-API_PROVIDERS = ("openai", "gemini")
+API_PROVIDERS = ("openai", "gemini", "anthropic", "azure")
 #: The sampling options that some servers apply before they list log-probabilities.
 PINS = ("temperature", "top_p")
 
@@ -36,19 +36,35 @@ class ApiSettings:
     retry_unanswered: bool = False
     version: str | None = None
     update_version: bool = False
+    readout: str = "auto"
+    samples: int = 8
+    samples_per_call: int | None = None
+    #: The limit on a reply that is read beyond its first token, reasoning included.
+    reply_tokens: int | None = None
+    #: Definitions in OpenAI's format, or a JSON file that holds them.
+    tools: Any = None
+    tool_choice: str | None = None
+    #: True asks for every reply again. A number checks so many prompts for a change.
+    refresh: bool | int = False
+    period: int | None = None
 
     def __post_init__(self) -> None:
+        one_of("api.readout", self.readout, "auto", "first_token", "path", "sample")
         one_of("api.continuation", self.continuation, "top_k", "prompt_logprobs", "echo")
         for name in self.pin:
             one_of("api.pin entry", name, *PINS)
-        for key in ("top_k", "max_tokens", "concurrency"):
+        for key in ("top_k", "max_tokens", "concurrency", "period"):
             at_least(f"api.{key}", getattr(self, key), 1)
-        for key in ("input_price", "output_price", "retries"):
+        for key in ("samples", "samples_per_call", "reply_tokens"):
+            at_least(f"api.{key}", getattr(self, key), 1)
+        for key in ("input_price", "output_price", "retries", "refresh"):
             at_least(f"api.{key}", getattr(self, key), 0)
         for key in ("timeout", "calls_per_minute"):
             at_least(f"api.{key}", getattr(self, key), 0.01)
         if (self.input_price is None) != (self.output_price is None):
             raise JaxfidError("Set both api.input_price and api.output_price, or neither.")
+        if self.tool_choice and not self.tools:
+            raise JaxfidError("api.tool_choice needs the tools' definitions in api.tools.")
 
 
 @dataclass

@@ -10,8 +10,8 @@ from jaxfid.scorers.remote import caller
 def rig(request, tmp_path, monkeypatch):
     for name in AMBIENT:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("GOOGLE_API_KEY", KEY)
+    for vendor in ("OPENAI", "GOOGLE", "ANTHROPIC", "AZURE_OPENAI"):
+        monkeypatch.setenv(f"{vendor}_API_KEY", KEY)
     monkeypatch.setattr(caller, "BACKOFF", tenacity.wait_none())
     with ApiServer() as server:
         yield Rig(getattr(request, "param", "openai"), server, tmp_path / "store")

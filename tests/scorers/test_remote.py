@@ -13,8 +13,17 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from support.api_rig import LABELS, answer, both_sdks, every_service, jobs, odds
-from support.api_servers import KEY, Reply, error, log_odds
+from support.api_rig import (
+    LABELS,
+    all_sdks,
+    all_services,
+    answer,
+    both_sdks,
+    every_service,
+    jobs,
+    odds,
+)
+from support.api_servers import AMBIENT, KEY, Reply, error, log_odds
 
 import jaxfid
 from jaxfid.config.api import ApiSettings, BudgetSettings
@@ -237,7 +246,7 @@ def test_a_server_that_does_not_score_the_prompt_stops_the_run(rig, method):
 # Prompts without an answer, and the probe
 
 
-@every_service
+@all_services
 def test_blocked_and_overlong_prompts_are_recorded_and_cached(rig):
     def respond(call):
         odd = {"00": call.blocked(), "04": call.too_long()}
@@ -271,6 +280,7 @@ def test_a_run_with_only_blocked_prompts_left_finishes(rig):
     assert [score.status for score in rig.run(jobs(6))] == ["ok"] + ["unanswered"] * 5
 
 
+@all_sdks
 def test_a_message_emptied_by_its_ablation_does_not_stop_the_run(rig):
     rig.server.respond = lambda call: answer(call) if call.user else error(400, "Text is empty.")
     scores = rig.run([Job(Prompt(None, "Hi"), (Edit("user", 0, 2),))])
@@ -280,7 +290,7 @@ def test_a_message_emptied_by_its_ablation_does_not_stop_the_run(rig):
 @pytest.mark.parametrize(
     ("rig", "reply", "advice"),
     [
-        ("openai", error(403, "You are not allowed to request logprobs"), "Choose another"),
+        ("openai", error(403, "You are not allowed to request logprobs"), "api.readout=sample"),
         ("openai", error(400, "top_logprobs must be less than or equal to 5"), "api.top_k=5"),
         ("openai", error(400, "Could not finish the message"), "api.max_tokens=8"),
         ("openai", error(404, "No such model"), "model's name"),
@@ -299,7 +309,7 @@ def test_a_refused_setting_stops_at_the_first_call_and_names_the_fix(rig, reply,
 # Retries and fatal errors
 
 
-@every_service
+@all_services
 def test_rate_limits_server_errors_hangs_and_dropped_connections_are_retried(rig, pauses):
     faults = [
         lambda: error(429, "Slow down", headers={"Retry-After": "90"}),
@@ -314,7 +324,7 @@ def test_rate_limits_server_errors_hangs_and_dropped_connections_are_retried(rig
     assert max(pauses) == 90
 
 
-@both_sdks
+@all_sdks
 @pytest.mark.parametrize("reply", [error(500, "Broken"), Reply({"error": {"message": "Broken"}})])
 def test_retries_are_bounded(rig, reply):
     rig.server.respond = lambda call: reply
@@ -323,7 +333,7 @@ def test_retries_are_bounded(rig, reply):
     assert [call.user for call in rig.calls] == ["Question 00?"] * 3 + ["Say hello"]
 
 
-@both_sdks
+@all_sdks
 @pytest.mark.parametrize(
     "asked",
     [
@@ -340,11 +350,13 @@ def test_a_wait_beyond_two_minutes_stops_the_run(rig, asked):
     assert len(rig.calls) == 1
 
 
-@every_service
+@all_services
 @pytest.mark.parametrize("status", [401, 429])
 def test_a_bad_key_or_spent_quota_stops_at_once_and_keeps_what_it_has(rig, status):
-    quota = "insufficient_quota" if rig.service == "openai" else "GenerateRequestsPerDay"
+    quota = "GenerateRequestsPerDay" if rig.id == "gemini:m" else "insufficient_quota"
     fatal = error(status, "No.", type=quota if status == 429 else "invalid_api_key")
+    if (rig.service, status) == ("anthropic", 429):
+        fatal = error(400, "Your credit balance is too low to access the Anthropic API.")
     rig.server.respond = lambda call: fatal if call.number == 3 else answer(call)
     with pytest.raises(JaxfidError, match="quota" if status == 429 else "Check the key"):
         rig.run(jobs(8), concurrency=1)
@@ -352,6 +364,7 @@ def test_a_bad_key_or_spent_quota_stops_at_once_and_keeps_what_it_has(rig, statu
     assert rig.scorer().quote(jobs(8), LABELS).cached == 3
 
 
+@all_sdks
 @pytest.mark.parametrize("ending", [JaxfidError, KeyboardInterrupt])
 def test_replies_in_flight_reach_the_cache_when_the_run_ends(rig, ending):
     scorer = rig.scorer(concurrency=4)
@@ -380,7 +393,7 @@ def test_replies_in_flight_reach_the_cache_when_the_run_ends(rig, ending):
 # Keys
 
 
-@every_service
+@all_services
 def test_the_key_reaches_no_log_error_cache_or_info(rig, caplog):
     def respond(call):
         if call.number == 0:
@@ -411,10 +424,10 @@ def test_credentials_in_the_base_url_stay_private(rig, caplog):
     assert "url-password" not in shown and "query-secret" not in shown
 
 
-@every_service
+@all_services
 def test_loopback_needs_no_key(rig, monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY")
-    monkeypatch.delenv("GOOGLE_API_KEY")
+    for name in AMBIENT:
+        monkeypatch.delenv(name, raising=False)
     assert rig.run(jobs(1))[0].status == "ok"
 
 
@@ -444,6 +457,7 @@ def test_the_quote_counts_only_what_is_not_cached(rig):
     assert len(rig.calls) == 2
 
 
+@all_sdks
 def test_the_run_warns_then_stops_at_the_cap_on_calls_and_resumes(rig, caplog):
     with pytest.raises(JaxfidError, match=r"Raise budget\.max_calls"):
         rig.run(jobs(20), caps={"max_calls": 7})
@@ -453,7 +467,7 @@ def test_the_run_warns_then_stops_at_the_cap_on_calls_and_resumes(rig, caplog):
     assert len(rig.calls) == 20
 
 
-@both_sdks
+@all_sdks
 def test_the_cap_on_dollars_holds_under_concurrency(rig):
     with pytest.raises(JaxfidError, match=r"Raise budget\.max_usd"):
         rig.run(jobs(60), caps={"max_usd": 1.0}, **PRICES)
@@ -462,6 +476,7 @@ def test_the_cap_on_dollars_holds_under_concurrency(rig):
     assert 0.4 < spent <= 1.0  # A call's worst case is about $0.5.
 
 
+@pytest.mark.parametrize("rig", ["openai", "anthropic"], indirect=True)
 def test_a_call_of_unknown_cost_is_charged_its_worst_case(rig):
     rig.server.respond = lambda call: None
     with pytest.raises(JaxfidError, match=r"Raise budget\.max_usd"):
@@ -527,6 +542,7 @@ def test_a_torn_or_damaged_line_costs_only_its_own_call(rig):
         assert len(rig.calls) == 7
 
 
+@all_sdks
 def test_two_jobs_on_one_store_pay_once(rig):
     scorers = [rig.scorer(), rig.scorer()]
     with ThreadPoolExecutor(2) as pool:
@@ -544,7 +560,7 @@ def test_closing_a_half_read_run_frees_the_endpoint(rig):
 
 
 CHILD = """
-import sys
+import json, sys
 from jaxfid.records import Job, Prompt, Readout
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.config.api import ApiSettings
@@ -552,18 +568,19 @@ from jaxfid.config.api import BudgetSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.store.store import Store
 
-api = ApiSettings(base_url=sys.argv[2], concurrency=3)
+limit = json.loads(sys.argv[4])
+api = ApiSettings(base_url=sys.argv[2], concurrency=3, samples=1, reply_tokens=limit)
 model, budget = ModelSettings(id=sys.argv[1]), Budget(BudgetSettings())
 scorer = RemoteScorer(model, api, Store(sys.argv[3]), budget)
 jobs = [Job(Prompt("Be brief.", f"Question {number:02}?")) for number in range(20)]
 scorer.fingerprint(), scorer.quote(jobs, Readout(("yes", "no")))
-assert not {"openai", "google.genai", "jax"} & set(sys.modules)
+assert not {"openai", "google.genai", "anthropic", "jax"} & set(sys.modules)
 list(scorer.score(jobs, Readout(("yes", "no"))))
 """
 
 
 @pytest.mark.slow
-@both_sdks
+@all_sdks
 def test_after_kill_9_no_cached_call_is_made_again(rig):
     stuck = threading.Event()
 
@@ -573,7 +590,8 @@ def test_after_kill_9_no_cached_call_is_made_again(rig):
         return answer(call) if call.number < 8 else rig.server.hang()
 
     rig.server.respond = respond
-    with subprocess.Popen([sys.executable, "-c", CHILD, rig.id, rig.url, rig.store]) as child:
+    own = [rig.id, rig.url, rig.store, json.dumps(rig.api.get("reply_tokens"))]
+    with subprocess.Popen([sys.executable, "-c", CHILD, *own]) as child:
         try:
             while not stuck.wait(0.1):
                 assert child.poll() is None
@@ -610,7 +628,7 @@ def test_the_fingerprint_holds_what_changes_the_numbers(rig, monkeypatch):
     [
         name
         for name in Presets().files("model")
-        if Presets().model(name).id.startswith(("openai:", "gemini:"))
+        if Presets().model(name).id.startswith(("openai:", "gemini:", "anthropic:"))
     ],
 )
 def test_api_presets_make_a_request(rig, name):
@@ -625,7 +643,7 @@ def test_api_presets_make_a_request(rig, name):
 # Text
 
 
-@every_service
+@all_services
 def test_chat_replies_are_cached_and_bad_ones_raise_and_are_not(rig):
     chat = ChatModel(*rig.parts(), max_tokens=77)
     for respond, reason in [

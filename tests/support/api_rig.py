@@ -17,6 +17,11 @@ LABELS = Readout(("yes", "no"))
 answer = answering()
 
 every_service = pytest.mark.parametrize("rig", ["openai", "gemini", "vertex"], indirect=True)
+#: Anthropic's is sampled, with one reply a variant, so that it makes as many calls as the others.
+all_sdks = pytest.mark.parametrize("rig", ["openai", "gemini", "anthropic"], indirect=True)
+all_services = pytest.mark.parametrize(
+    "rig", ["openai", "gemini", "vertex", "anthropic", "azure"], indirect=True
+)
 both_sdks = pytest.mark.parametrize("rig", ["openai", "gemini"], indirect=True)
 
 
@@ -27,25 +32,32 @@ def jobs(count):
 class Rig:
     def __init__(self, service, server, store):
         self.service, self.server, self.store = service, server, store
-        self.id = "openai:m" if service == "openai" else "gemini:m"
+        self.id = "gemini:m" if service == "vertex" else f"{service}:m"
         self.url = f"{server.url}/v1" if service == "openai" else server.url
         self.calls = server.calls
+        self.api = {"base_url": self.url, "vertex": service == "vertex"}
+        self.api |= {"samples": 1, "reply_tokens": 1} if service == "anthropic" else {}
 
     def parts(self, caps=None, **api):
         self.budget = Budget(BudgetSettings(**caps or {}))
-        api = {"base_url": self.url, "vertex": self.service == "vertex"} | api
-        return ModelSettings(id=self.id), ApiSettings(**api), Store(self.store), self.budget
+        return (
+            ModelSettings(id=self.id),
+            ApiSettings(**self.api | api),
+            Store(self.store),
+            self.budget,
+        )
 
     def scorer(self, **settings):
         return RemoteScorer(*self.parts(**settings))
 
-    def run(self, work, readout=LABELS, **settings):
+    def run(self, work, readout=LABELS, /, **settings):
         """The scores of a fresh scorer, in the order of `work`."""
         scorer = self.scorer(**settings)
         try:
+            scorer.choose_period(work, readout)
             scorer.prepare(work, readout)
             scores = list(scorer.score(work, readout))
-            self.info = scorer.describe(readout)
+            self.info, self.notes = scorer.describe(readout), scorer.notes(readout)
         finally:
             scorer.close()
         order = [(job.prompt, edit) for job in work for edit in job.variants]
@@ -58,8 +70,7 @@ class Rig:
 
     def options(self, **settings):
         """For the calls of the Python interface. `settings` are those of `api`."""
-        api = {"base_url": self.url, "vertex": self.service == "vertex"} | settings
-        own = {"api": api, "bootstrap.resamples": 20}
+        own = {"api": self.api | settings, "bootstrap.resamples": 20}
         return {"labels": ["yes", "no"], "store": self.store, "settings": own}
 
     def score(self, texts, unit="sentence", **settings):

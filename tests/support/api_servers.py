@@ -1,8 +1,8 @@
-"""A loopback server that speaks OpenAI's and Gemini's formats, for the real SDKs to call.
+"""A loopback server that speaks OpenAI's, Gemini's and Anthropic's formats, for the real SDKs.
 
 with ApiServer() as server:
     server.respond = lambda call: call.listing([("yes", -0.1), ("no", -2.4)])
-    ...  # api.base_url is server.url for gemini:NAME, and server.url + "/v1" for openai:NAME
+    ...  # api.base_url is server.url + "/v1" for openai:NAME, and server.url for the others
     assert len(server.calls) == 3
 """
 
@@ -28,6 +28,11 @@ AMBIENT = (
     "GOOGLE_GEMINI_BASE_URL",
     "GOOGLE_VERTEX_BASE_URL",
     "TOGETHER_API_KEY",
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_BASE_URL",
+    "AZURE_OPENAI_API_KEY",
+    "AZURE_OPENAI_ENDPOINT",
 )
 
 
@@ -58,7 +63,25 @@ class Call:
         return self.path.endswith(":generateContent")
 
     @property
+    def anthropic(self) -> bool:
+        return self.path.endswith("/v1/messages")
+
+    @property
+    def choices(self) -> int:
+        """How many replies it asks for."""
+        return self.body.get("n") or self.body.get("generationConfig", {}).get("candidateCount", 1)
+
+    @property
+    def top_k(self) -> int | None:
+        """None if it asks for no log-probabilities."""
+        return self.body.get("top_logprobs") or self.body.get("generationConfig", {}).get(
+            "logprobs"
+        )
+
+    @property
     def user(self) -> str:
+        if self.anthropic:
+            return "".join(block["text"] for block in self.body["messages"][0]["content"])
         if self.gemini:
             return self.body["contents"][0]["parts"][0]["text"]
         if "prompt" in self.body:
@@ -67,6 +90,8 @@ class Call:
 
     @property
     def system(self) -> str | None:
+        if self.anthropic:
+            return self.body.get("system")
         if self.gemini:
             return self.body.get("systemInstruction", {"parts": [{}]})["parts"][0].get("text")
         turns = self.body.get("messages", [])
@@ -74,6 +99,8 @@ class Call:
 
     def listing(self, tokens: list[tuple[str, float]], ids: Sequence[int | None] = ()) -> Reply:
         reply = self.text(tokens[0][0])
+        if self.anthropic:
+            return reply
         if self.gemini:
             top = [{"token": token, "logProbability": value} for token, value in tokens]
             reply.body["candidates"][0]["logprobsResult"] = {
@@ -85,6 +112,55 @@ class Call:
             reply.body["choices"][0]["logprobs"] = {"content": [top[0] | {"top_logprobs": top}]}
         for entry, token_id in zip(top, ids, strict=False):
             entry["tokenId" if self.gemini else "id"] = token_id
+        return reply
+
+    def along(self, steps: Sequence[tuple[str, float, list[tuple[str, float]]]]) -> Reply:
+        """A reply of several tokens: each with its log-probability, and those listed there."""
+        reply = self.text("".join(token for token, _, _ in steps))
+        name = "logProbability" if self.gemini else "logprob"
+        chosen = [{"token": token, name: value} for token, value, _ in steps]
+        tops = [[{"token": token, name: value} for token, value in top] for _, _, top in steps]
+        if self.gemini:
+            reply.body["candidates"][0]["logprobsResult"] = {
+                "topCandidates": [{"candidates": top} for top in tops],
+                "chosenCandidates": chosen,
+            }
+        else:
+            content = [one | {"top_logprobs": top} for one, top in zip(chosen, tops, strict=True)]
+            reply.body["choices"][0]["logprobs"] = {"content": content}
+        return reply
+
+    def several(self, replies: Sequence[Reply], tokens: int = 1) -> Reply:
+        """One reply that holds these as its choices, and bills so many tokens for each."""
+        body, billed = replies[0].body, tokens * len(replies)
+        if self.anthropic:
+            body["usage"]["output_tokens"] = billed
+        elif self.gemini:
+            body["candidates"] = [one.body["candidates"][0] for one in replies]
+            body["usageMetadata"] |= {
+                "thoughtsTokenCount": billed - 1,
+                "totalTokenCount": 20 + billed,
+            }
+        else:
+            body["choices"] = [
+                one.body["choices"][0] | {"index": at} for at, one in enumerate(replies)
+            ]
+            body["usage"] |= {"completion_tokens": billed, "total_tokens": 20 + billed}
+        return Reply(body)
+
+    def tool_call(self, name: str, arguments: dict[str, Any]) -> Reply:
+        reply = self.text("")
+        if self.anthropic:
+            use = {"type": "tool_use", "id": "toolu_1", "name": name, "input": arguments}
+            reply.body |= {"content": [use], "stop_reason": "tool_use"}
+        elif self.gemini:
+            part = {"functionCall": {"name": name, "args": arguments}}
+            reply.body["candidates"][0]["content"]["parts"] = [part]
+        else:
+            function = {"name": name, "arguments": json.dumps(arguments)}
+            calls = [{"id": "call_1", "type": "function", "function": function}]
+            message = {"role": "assistant", "content": None, "tool_calls": calls}
+            reply.body["choices"][0] |= {"message": message, "finish_reason": "tool_calls"}
         return reply
 
     def counted(self, reply: Reply, tokens: int) -> Reply:
@@ -100,6 +176,18 @@ class Call:
 
     def text(self, text: str, cut_off: bool = False) -> Reply:
         """A reply without log-probabilities. Every reply bills 20 tokens in and 1 out."""
+        if self.anthropic:
+            thought = {"type": "thinking", "thinking": "Answer: maybe", "signature": "s"}
+            return Reply(
+                {
+                    "type": "message",
+                    "role": "assistant",
+                    "model": "m-1",
+                    "content": [thought, {"type": "text", "text": text}],
+                    "stop_reason": "max_tokens" if cut_off else "end_turn",
+                    "usage": {"input_tokens": 15, "cache_read_input_tokens": 5, "output_tokens": 1},
+                }
+            )
         if self.gemini:
             candidate = {
                 "content": {"role": "model", "parts": [{"text": text}]},
@@ -119,11 +207,15 @@ class Call:
         )
 
     def blocked(self) -> Reply:
+        if self.anthropic:
+            return error(400, "Output blocked by content filtering policy")
         if self.gemini:
             return Reply({"promptFeedback": {"blockReason": "SAFETY"}})
         return error(400, "The prompt was filtered.", "content_filter")
 
     def too_long(self) -> Reply:
+        if self.anthropic:
+            return error(400, "prompt is too long: 9 tokens > 8 maximum")
         if self.gemini:
             return error(400, "The input token count (9) exceeds the maximum number of tokens.")
         return error(400, "This model's maximum context length is 8.", "context_length_exceeded")

@@ -3,7 +3,7 @@
 import ipaddress
 import os
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from jaxfid.config.api import API_PROVIDERS, ApiSettings
 from jaxfid.config.model import ModelSettings
@@ -18,6 +18,8 @@ _SERVICES = {
         ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
     ),
     "vertex": ("https://aiplatform.googleapis.com", "GOOGLE_VERTEX_BASE_URL", ("GOOGLE_API_KEY",)),
+    "anthropic": ("https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY",)),
+    "azure": ("", "AZURE_OPENAI_ENDPOINT", ("AZURE_OPENAI_API_KEY",)),
 }
 
 # A shorter key is a placeholder such as "x" or "EMPTY"; hiding it would mangle real tokens.
@@ -28,7 +30,8 @@ class Address:
     def __init__(self, model: ModelSettings, api: ApiSettings) -> None:
         self.provider, _, self.model = model.id.partition(":")
         if self.provider not in API_PROVIDERS or not self.model.strip():
-            raise JaxfidError(f"{model.id!r} is no API model; write openai:NAME or gemini:NAME.")
+            forms = ", ".join(f"{provider}:NAME" for provider in API_PROVIDERS)
+            raise JaxfidError(f"{model.id!r} is no API model; write one of {forms}.")
         self.name = model.name
         self.vertex = api.vertex and self.provider == "gemini"
         default, url_env, key_envs = _SERVICES["vertex" if self.vertex else self.provider]
@@ -47,15 +50,17 @@ class Address:
         except ValueError:
             usable = False
         if not usable:  # Not quoted: it may hold a password.
+            form = "http://localhost:8000/v1" if default else "https://RESOURCE.openai.azure.com"
             raise JaxfidError(
-                f"The base URL of {self.name} must look like http://localhost:8000/v1. "
+                f"The base URL of {self.name} must look like {form}. "
                 f"Check api.base_url and {url_env}."
             )
         if parts.query and self.provider == "gemini":
             raise JaxfidError(f"The base URL of {self.name} cannot hold a query; cut it at '?'.")
-        bare = parts._replace(path=parts.path.rstrip("/"), query="", fragment="")
+        query = dict(parse_qsl(parts.query))
+        bare = parts._replace(path=self._root(parts.path, query), query="", fragment="")
         #: For the SDK alone: these two may hold credentials.
-        self.private_url, self.query = bare.geturl(), dict(parse_qsl(parts.query))
+        self.private_url, self.query = bare.geturl(), query
         self.url = bare._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         self.loopback = _is_loopback(parts.hostname or "")
         #: Set where Google's application default credentials take the place of a key.
@@ -68,8 +73,21 @@ class Address:
             parts.username or "",
             parts.password or "",
             unquote(parts.password or ""),
-            *self.query.values(),
+            # Azure's is a date, which a model's version may hold too.
+            *(value for name, value in query.items() if name != "api-version"),
         }
+
+    def _root(self, path: str, query: dict[str, str]) -> str:
+        """The path that the provider's own paths are added to."""
+        path = path.rstrip("/")
+        if self.provider == "anthropic":
+            return path.removesuffix("/v1")
+        if self.provider != "azure":
+            return path
+        if path not in ("", "/openai"):  # Azure's portal shows a deployment's whole address.
+            return path.removesuffix("/chat/completions")
+        dated = query.get("api-version", "")[:1].isdigit()
+        return f"/openai/deployments/{quote(self.model, safe='')}" if dated else "/openai/v1"
 
     @property
     def identity(self) -> list[Any]:

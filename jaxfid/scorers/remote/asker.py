@@ -1,9 +1,10 @@
 """Asks for replies, and tells a row that fails from a server that does."""
 
 import threading
+from functools import partial
 
 from jaxfid.scorers.remote import failures
-from jaxfid.scorers.remote.caller import CallFailed
+from jaxfid.scorers.remote.caller import CallFailed, Inspection
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.pins import Pins
 from jaxfid.scorers.remote.questions import Questions
@@ -30,9 +31,15 @@ class Asker:
         """Leaves the request settled, or raises."""
         inspect = None if request.row in self._unreadable else self.questions.flaw
         try:
-            self.endpoint.send(self.pins.on(request), inspect)
+            self.endpoint.accept(request, self.call(request, inspect))
         except CallFailed as failure:
             self._settle(request, failure)
+
+    def call(self, request: Request, inspect: Inspection | None) -> Response:
+        """The reply is not kept."""
+        return self.questions.sent(
+            self.pins.on(request), partial(self.endpoint.call, inspect=inspect)
+        )
 
     def try_out(self, request: Request, has_worked: bool) -> Response | None:
         """A reply that is not yet accepted. None if the request was settled without one.
@@ -43,8 +50,9 @@ class Asker:
         if request.row in self._unreadable:
             self.ask(request)
             return None
+        inspect = self.questions.flaw if has_worked else None
         try:
-            return self.pins.try_out(request, self.questions.flaw if has_worked else None)
+            return self.questions.sent(request, partial(self.pins.try_out, inspect=inspect))
         except CallFailed as failure:
             if failures.names_a_setting(failure.response) and not has_worked:
                 raise
@@ -64,7 +72,7 @@ class Asker:
     def _take_last_reply(self, request: Request) -> None:
         """What a sound server now says is its answer, and every rerun would pay to hear it."""
         try:
-            response = self.endpoint.send(self.pins.on(request), None)
+            self.endpoint.accept(request, response := self.call(request, None))
         except CallFailed as failure:
             self._settle(request, failure)
             return

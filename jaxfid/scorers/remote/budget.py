@@ -23,6 +23,8 @@ class Quote:
     input_tokens: int
     output_tokens: int
     usd: float | None
+    #: How the labels are read and what the output tokens rest on, where that needs saying.
+    note: str = ""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from jaxfid.records import digest
@@ -67,6 +68,11 @@ class Cache:
         while (slot := _slot(key, len(slots))) in self.replies:
             slots.append(slot)
         return slots
+
+
+def folder_of(store: Store, identity: list[Any]) -> Path:
+    """Where the replies lie. They are not read for this."""
+    return store.root / "replies" / digest(identity)
 
 
 def served_by(response: Response) -> Served:

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 import tenacity
 
 from jaxfid.config.api import ApiSettings
+from jaxfid.errors import JaxfidError
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
@@ -22,6 +23,7 @@ LONGEST_WAIT = 120.0
 BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30) + tenacity.wait_random(0, 0.25)
 
 _KEPT = "Replies so far are kept."
+_SDKS = ("openai", "google_genai", "anthropic")
 
 #: Says why the reply to a request is of no use, if it is not.
 Inspection = Callable[[Request, Json], str | None]
@@ -77,10 +79,12 @@ class Caller:
             return
         key = self._address.key()
         # These log each URL and, when debugging, each header.
-        for name in ("httpx", "httpx2", "httpcore", "httpcore2", "openai", "google_genai"):
+        for name in ("httpx", "httpx2", "httpcore", "httpcore2", *_SDKS):
             logging.getLogger(name).setLevel(logging.WARNING)
         try:
             self._provider.connect(key)
+        except JaxfidError:
+            raise
         except Exception as error:
             raise self._unexpected(error) from None
         self._connected = True

@@ -12,6 +12,7 @@ from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.anthropic_api import AnthropicApi
 from jaxfid.scorers.remote.budget import Budget
 from jaxfid.scorers.remote.cache import Cache
 from jaxfid.scorers.remote.caller import Caller, CallFailed, Inspection, Stopped
@@ -23,13 +24,20 @@ from jaxfid.store.store import Store
 
 Result = TypeVar("Result")
 
+_FORMATS: dict[str, Callable[[Address, ApiSettings, bool], Provider]] = {
+    "openai": OpenAiApi,
+    "azure": OpenAiApi,
+    "gemini": GeminiApi,
+    "anthropic": AnthropicApi,
+}
+
 
 class Endpoint:
     def __init__(
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
     ) -> None:
         self.address = Address(model, api)
-        kind = OpenAiApi if self.address.provider == "openai" else GeminiApi
+        kind = _FORMATS[self.address.provider]
         self.provider: Provider = kind(self.address, api, model.template == "raw")
         self._caller = Caller(self.address, self.provider, api, budget)
         self._api, self._store, self._budget = api, store, budget
@@ -70,10 +78,9 @@ class Endpoint:
             self._caller.stopping.clear()
             yield
 
-    def send(self, request: Request, inspect: Inspection | None) -> Response:
-        response = self._caller(request, inspect)
-        self.accept(request, response)
-        return response
+    def call(self, request: Request, inspect: Inspection | None) -> Response:
+        """Nothing is kept before `accept`."""
+        return self._caller(request, inspect)
 
     def answers(self, request: Request, inspect: Inspection) -> bool:
         """Whether the server answers right now. Only a rate limit is waited out."""
@@ -86,8 +93,11 @@ class Endpoint:
     def try_out(self, request: Request, inspect: Inspection | None = None) -> Response:
         """Send a request whose reply is kept on disk, but answers it only after `accept`."""
         response = self._caller(request, inspect)
-        self.cache.add_response(f"trial:{uuid.uuid4().hex}", response)
+        self.keep_aside(response)
         return response
+
+    def keep_aside(self, response: Response) -> None:
+        self.cache.add_response(f"trial:{uuid.uuid4().hex}", response)
 
     def alone(self, call: Callable[[], Result]) -> Result:
         """Make `call` in a thread, so that Ctrl-C waits for its reply too."""

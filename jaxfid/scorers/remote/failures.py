@@ -12,14 +12,26 @@ from jaxfid.store.atomic import storable
 
 _TOO_LONG = re.compile(
     r"context[_ ](length|size|window)|exceeds the maximum number of tokens|prompt is too long"
-    r"|max_new_tokens` must be|maximum model length",
+    r"|max_new_tokens` must be|maximum model length|exceeds? context limit",
     re.IGNORECASE,
 )
-_BLOCKED = re.compile(r"content_filter|content_policy_violation|invalid_prompt")
-_NO_QUOTA = re.compile(r"insufficient_quota|PerDay")
+_BLOCKED = re.compile(r"content[_ ]filter|content_policy_violation|invalid_prompt")
+_NO_QUOTA = re.compile(r"insufficient_quota|PerDay|credit balance is too low|API usage limits")
 _BAD_KEY = re.compile(r"API key (not valid|expired)|API_KEY_INVALID")
 #: A reply has at least one of these.
-_CONTENT = ("choices", "candidates", "promptFeedback", "prompt", "prompt_logprobs")
+_CONTENT = (
+    *("choices", "candidates", "promptFeedback", "prompt", "prompt_logprobs"),
+    *("content", "stop_reason"),
+)
+_CHOICES = re.compile(
+    r"""['"`]n['"`]|\bn(?:_cmpl)?\s*(?:[=>]|must|cannot|is\b|should|parameter)|parameter:? n\b"""
+    r"|candidate_?count|multiple (?:candidates|choices)|one completion choice",
+    re.IGNORECASE,
+)
+_NO_LOG_PROBS = (
+    "This model gives no log-probabilities as asked. A newer GPT model may need the settings of "
+    "the gpt-5.2 preset, and Gemini may need api.vertex=true."
+)
 _EMPTY = "the reply is empty"
 
 #: Words of a refusal, and what to do about it. The first match counts.
@@ -29,17 +41,20 @@ _FIXES = (
         r"non-serverless|model_not_available|model_decommissioned",
         "The service no longer offers this model on demand. Choose another, or serve it yourself.",
     ),
+    (_CHOICES.pattern, "Set api.samples_per_call=1."),
+    (r"prefill", "This model takes no prefill. Leave out task.prefill and any reasoning."),
+    (r"tool_?choice", "Leave out api.tool_choice, or set it to what this model takes."),
     (r"temperature|top_?p\b", "Take the rejected option out of api.extra, or out of api.pin."),
     (r"less than or equal to (\d+)", r"Set api.top_k=\1."),
-    (r"Could not finish the message", "Set api.max_tokens=8."),
+    (r"Could not finish the message", "Set api.max_tokens=8, or raise api.reply_tokens."),
     (r"reasoning_effort", "Set api.extra.reasoning_effort to none."),
     (r"max_completion_tokens", "Set api.extra.max_completion_tokens to null."),
-    (r"thinking", "Set api.extra.generationConfig.thinkingConfig to null, or to what it takes."),
     (
-        r"log_?probs",
-        "This model gives no log-probabilities as asked. Choose another; a newer GPT model needs "
-        "the settings of the gpt-5.2 preset, and Gemini may need api.vertex=true.",
+        r"thinking",
+        "Set api.extra.generationConfig.thinkingConfig (Claude: api.extra.thinking) to null, or "
+        "to what it takes.",
     ),
+    (r"log_?probs", _NO_LOG_PROBS),
 )
 
 
@@ -93,6 +108,19 @@ def may_be_the_prompts(response: Response) -> bool:
 
 def names_a_setting(response: Response) -> bool:
     return not is_transient(response) and _known_fix(response) is not None
+
+
+def refuses_log_probs(response: Response) -> bool:
+    """Also where they come only with the reasoning turned off, which the model will not have."""
+    about = re.search(r"log_?probs|reasoning_effort|thinking", str(response.body), re.IGNORECASE)
+    return bool(about) and names_a_setting(response) and "less than" not in str(response.body)
+
+
+def may_refuse_choices(response: Response) -> bool:
+    """Whether asking for several replies at once could be the cause."""
+    if response.status in (400, 422) and not names_a_setting(response):
+        return may_be_the_prompts(response)
+    return response.status in (400, 422, 500) and bool(_CHOICES.search(str(response.body)))
 
 
 def prompt_fault(request: Request, response: Response) -> NoAnswer | None:

@@ -6,19 +6,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxfid.config.api import ApiSettings
+from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Generated, Message
 from jaxfid.records.message import SYSTEM_ROLES
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Usage
+from jaxfid.scorers.remote.tools import tools_of
 from jaxfid.scorers.remote.wire import (
+    Choice,
     Entry,
     Json,
     Listing,
     NoAnswer,
+    NoLogProbs,
     Request,
     Response,
+    Step,
+    arguments_of,
+    call_of,
     cannot_continue,
     cannot_score,
     count_of,
@@ -30,12 +36,17 @@ from jaxfid.scorers.remote.wire import (
     usage_of,
 )
 
-_OPTION_NAMES = {"temperature": "temperature", "top_p": "topP"}
+_OPTION_NAMES = {"temperature": "temperature", "top_p": "topP", "n": "candidateCount"}
+_MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
 #: Thinking would use up the reply's tokens.
 _NO_THINKING = {"thinkingConfig": {"thinkingBudget": 0}}
 
 
 class GeminiApi:
+    heeds_prefills = True
+    most_choices = 8
+    sampling_options: tuple[str, ...] = PINS
+
     def __init__(self, address: Address, api: ApiSettings, raw: bool = False) -> None:
         if raw:
             raise JaxfidError(
@@ -43,14 +54,18 @@ class GeminiApi:
             )
         self._address, self._api, self.raw = address, api, False
         self._client: Any = None
+        self._tools = _tool_options(api)
 
-    def top_k_request(self, prompt: Conversation) -> Request:
+    def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
         config = {
-            "maxOutputTokens": self._api.max_tokens,
+            "maxOutputTokens": max_tokens or self._api.max_tokens,
             "responseLogprobs": True,
             "logprobs": self._api.top_k,
         }
-        return self._request(prompt, config | _NO_THINKING)
+        return self._request(prompt, config | _NO_THINKING, self._tools)
+
+    def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
+        return self._request(prompt, {"maxOutputTokens": max_tokens}, self._tools)
 
     def continuation_request(self, prompt: Conversation) -> Request:
         raise JaxfidError(
@@ -73,7 +88,7 @@ class GeminiApi:
         greedy = merged(request.body, {"generationConfig": {"temperature": 0}})
         return replace(request, body=greedy)
 
-    def _request(self, prompt: Conversation, config: Json) -> Request:
+    def _request(self, prompt: Conversation, config: Json, tools: Json | None = None) -> Request:
         if prompt.prefill:
             raise JaxfidError(cannot_continue(self._address.name, "Gemini has no option for it"))
         dialogue = [one for one in prompt.messages if one.role not in SYSTEM_ROLES]
@@ -83,7 +98,7 @@ class GeminiApi:
             {"text": text} for role, text in prompt.messages if role in SYSTEM_ROLES and text
         ]:
             body["systemInstruction"] = {"parts": system}
-        body = merged(body, self._api.extra)
+        body = merged(body | (tools or {}), self._api.extra)
         limit = output_limit(
             dig(body, "generationConfig", "maxOutputTokens"),
             dig(body, "generationConfig", "candidateCount") or 1,
@@ -94,7 +109,7 @@ class GeminiApi:
         # The service takes both spellings of every name.
         configs = [self._api.extra.get(name) for name in ("generationConfig", "generation_config")]
         return any(
-            option in config or _OPTION_NAMES[option] in config
+            option in config or _OPTION_NAMES.get(option) in config
             for config in configs
             if isinstance(config, dict)
         )
@@ -115,6 +130,8 @@ class GeminiApi:
         from google.genai import errors
 
         pins = {_OPTION_NAMES[option]: 1 for option in request.pinned}
+        if request.choices > 1:
+            pins["candidateCount"] = request.choices
         body = merged(request.body, {"generationConfig": pins})
         contents = body.pop("contents", None)
         config = {
@@ -142,27 +159,29 @@ class GeminiApi:
         self._client.close()
 
     def listing(self, body: Json) -> Listing:
-        scores = dig(body, "candidates", 0, "logprobsResult")
-        top = items(scores, "topCandidates", 0, "candidates")
-        if not (entries := top or items(scores, "chosenCandidates")[:1]):
+        return self.path(body)[0].listing
+
+    def path(self, body: Json) -> list[Step]:
+        scores, steps = dig(body, "candidates", 0, "logprobsResult"), list[Step]()
+        while step := _step(scores, len(steps)):
+            steps.append(step)
+        if steps:
+            return steps
+        _raise_if_blocked(body)
+        raise NoLogProbs
+
+    def choices(self, body: Json) -> list[Choice]:
+        if not (candidates := items(body, "candidates")):
             _raise_if_blocked(body)
-            raise NoAnswer("the reply has no log-probabilities")
-        tokens = [
-            Entry(dig(entry, "token") or "", dig(entry, "logProbability"), dig(entry, "tokenId"))
-            for entry in entries
-        ]
-        if tokens[0].log_prob is None:  # Protobuf leaves out a 0.0, which only the first can have.
-            tokens[0] = tokens[0]._replace(log_prob=0.0)
-        return Listing(tokens, ranked=bool(top))
+        return [_choice(one) for one in candidates if isinstance(one, dict)]
 
     def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
         return []
 
     def reply(self, body: Json) -> Generated:
         _raise_if_blocked(body)
-        parts = items(body, "candidates", 0, "content", "parts")
-        text = "".join(str(dig(part, "text") or "") for part in parts if not dig(part, "thought"))
-        return Generated(text, dig(body, "candidates", 0, "finishReason") == "MAX_TOKENS")
+        choice = _choice(dig(body, "candidates", 0))
+        return Generated(choice.text, choice.cut_short)
 
     def usage(self, body: Json) -> Usage | None:
         # The total includes thinking, which is billed as output.
@@ -173,6 +192,46 @@ class GeminiApi:
 
     def tokens_read(self, body: Json) -> int | None:
         return count_of(dig(body, "usageMetadata", "promptTokenCount")) or None
+
+
+def _tool_options(api: ApiSettings) -> Json:
+    if not (tools := tools_of(api)):
+        return {}
+    names = {"name": "name", "description": "description", "parameters": "parametersJsonSchema"}
+    declared = [{names[key]: one[key] for key in names if key in one} for one in tools.functions]
+    options: Json = {"tools": [{"functionDeclarations": declared}]}
+    if tools.mode:
+        only = {"allowedFunctionNames": [tools.forced]} if tools.forced else {}
+        options["toolConfig"] = {"functionCallingConfig": {"mode": _MODES[tools.mode], **only}}
+    return options
+
+
+def _step(scores: Any, at: int) -> Step | None:
+    top = items(scores, "topCandidates", at, "candidates")
+    chosen = items(scores, "chosenCandidates")[at : at + 1]
+    if not (top or chosen):
+        return None
+    written = _entries(chosen)[0] if chosen else Entry(None, None)
+    return Step(written, Listing(_entries(top or chosen), ranked=bool(top)))
+
+
+def _entries(listed: list[Any]) -> list[Entry]:
+    tokens = [
+        Entry(dig(entry, "token") or "", dig(entry, "logProbability"), dig(entry, "tokenId"))
+        for entry in listed
+    ]
+    if tokens[0].log_prob is None:  # Protobuf leaves out a 0.0, which only the first can have.
+        tokens[0] = tokens[0]._replace(log_prob=0.0)
+    return tokens
+
+
+def _choice(candidate: Any) -> Choice:
+    parts, ending = items(candidate, "content", "parts"), dig(candidate, "finishReason")
+    text = "".join(str(dig(part, "text") or "") for part in parts if not dig(part, "thought"))
+    functions = filter(None, (dig(part, "functionCall") for part in parts))
+    calls = tuple(call_of(dig(one, "name"), dig(one, "args")) for one in functions)
+    refusal = "" if ending in (None, "STOP", "MAX_TOKENS") else f"blocked: {ending}"
+    return Choice(text, calls, ending == "MAX_TOKENS", refusal)
 
 
 def _contents(dialogue: Sequence[Message]) -> list[Json]:
@@ -196,9 +255,7 @@ def _parts(message: Message, function: str | None) -> list[Json]:
         return [{"functionResponse": {"name": function, "response": {"output": message.text}}}]
     parts: list[Json] = [{"text": message.text}] if message.text else []
     for call in message.tool_calls:
-        given = parsed(call.arguments or "{}")
-        arguments = given if isinstance(given, dict) else {"arguments": call.arguments}
-        parts.append({"functionCall": {"name": call.name, "args": arguments}})
+        parts.append({"functionCall": {"name": call.name, "args": arguments_of(call)}})
     return parts
 
 

@@ -3,19 +3,25 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from jaxfid.config.api import ApiSettings
+from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Generated
 from jaxfid.scorers.plain_text import plain_text, raw_text, space_between
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Usage
+from jaxfid.scorers.remote.tools import tools_of
 from jaxfid.scorers.remote.wire import (
+    NEUTRAL,
+    Choice,
     Entry,
     Json,
     Listing,
     NoAnswer,
+    NoLogProbs,
     Request,
     Response,
+    Step,
+    call_of,
     cannot_continue,
     count_of,
     dig,
@@ -23,6 +29,7 @@ from jaxfid.scorers.remote.wire import (
     merged,
     output_limit,
     parsed,
+    text_of,
     usage_of,
 )
 
@@ -32,15 +39,31 @@ _NO_LISTING = {"logprobs": None, "top_logprobs": None}
 
 
 class OpenAiApi:
+    heeds_prefills = False
+    most_choices = 128
+
     def __init__(self, address: Address, api: ApiSettings, raw: bool = False) -> None:
         self._address, self._api, self.raw = address, api, raw
         self._client: Any = None
+        host = urlsplit(address.url).hostname or ""
+        self._is_openais = address.provider == "azure" or host.endswith(_OPENAI_HOSTS)
+        self.sampling_options: tuple[str, ...] = PINS if self._is_openais else tuple(NEUTRAL)
+        self._tools = _tool_options(api)
+        if self._tools and (raw or self._is_plain):
+            raise JaxfidError(
+                f"{address.name} is sent bare text, which has no place for api.tools. Leave them "
+                "out, or leave out `template: raw` and api.continuation=echo."
+            )
 
-    def top_k_request(self, prompt: Conversation) -> Request:
+    def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
         top_k = self._api.top_k
         listing = {"logprobs": top_k} if self.raw else {"logprobs": True, "top_logprobs": top_k}
-        body = self._asking(prompt, prompt.prefill) | listing
-        return self._request(body, prompt, self._api.max_tokens, self._api.extra)
+        body = self._asking(prompt, prompt.prefill) | self._tools | listing
+        return self._request(body, prompt, max_tokens or self._api.max_tokens, self._api.extra)
+
+    def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
+        body = self._asking(prompt, prompt.prefill) | self._tools
+        return self._request(body, prompt, max_tokens, self._api.extra | _NO_LISTING)
 
     def continuation_request(self, prompt: Conversation) -> Request:
         word = prompt.completion or ""
@@ -86,7 +109,7 @@ class OpenAiApi:
         messages = [message.as_openai() for message in prompt.messages]
         if not started:
             return {"messages": messages}
-        if prompt.prefill and (urlsplit(self._address.url).hostname or "").endswith(_OPENAI_HOSTS):
+        if prompt.prefill and self._is_openais:
             raise JaxfidError(cannot_continue(self._address.name, "OpenAI always starts a new one"))
         return {"messages": [*messages, {"role": "assistant", "content": started}], **_CONTINUING}
 
@@ -95,7 +118,7 @@ class OpenAiApi:
             options = {"echo": True, "logprobs": 1}
         else:
             options = {"prompt_logprobs": 0}  # The prompt's own tokens, and no rivals.
-        return self._request(body | options, prompt, 1, self._api.extra)
+        return self._request(body | self._tools | options, prompt, 1, self._api.extra)
 
     def _request(self, body: Json, prompt: Conversation, max_tokens: int, extra: Json) -> Request:
         if "prompt" in body:
@@ -121,11 +144,18 @@ class OpenAiApi:
         # The SDK reads these from the environment; they belong with OpenAI's own key.
         foreign = self._address.key_envs != ("OPENAI_API_KEY",)
         withheld = ("OpenAI-Organization", "OpenAI-Project") if foreign else ()
+        headers: Json = dict.fromkeys(withheld, openai.Omit())
+        http = None
+        if self._address.provider == "azure":
+            headers |= {"api-key": key, "Authorization": openai.Omit()}
+            # A redirect would take this header, unlike the usual one, to another host.
+            http = openai.DefaultHttpxClient(follow_redirects=False)
         self._client = openai.OpenAI(
             api_key=key,
             base_url=self._address.private_url,
             default_query=self._address.query,
-            default_headers=dict.fromkeys(withheld, openai.Omit()),
+            default_headers=headers,
+            http_client=http,
             timeout=self._api.timeout,
             max_retries=0,
         )
@@ -135,8 +165,12 @@ class OpenAiApi:
 
         path = "/chat/completions" if "messages" in request.body else "/completions"
         # Posted as it stands, so that the SDK adds nothing that the cache does not know of.
-        body = request.body | dict.fromkeys(request.pinned, 1)
-        options = {"security": {"bearer_auth": True}}  # Never OPENAI_ADMIN_KEY.
+        body = request.body | {option: NEUTRAL[option] for option in request.pinned}
+        if request.choices > 1:
+            body["n"] = request.choices
+        options: Json = {"security": {"bearer_auth": True}}  # Never OPENAI_ADMIN_KEY.
+        if self._address.provider == "azure":
+            options["headers"] = {"Authorization": openai.Omit()}
         try:
             text = self._client.post(path, body=body, cast_to=str, options=options)
         except openai.APIStatusError as error:
@@ -150,19 +184,21 @@ class OpenAiApi:
         self._client.close()
 
     def listing(self, body: Json) -> Listing:
-        scores = dig(body, "choices", 0, "logprobs")
-        first = dig(scores, "content", 0)
-        top = dig(first, "top_logprobs") or dig(scores, "top_logprobs", 0)
-        if top and isinstance(top, dict):  # Together, and the legacy completions shape.
-            return Listing([Entry(token, value) for token, value in top.items()])
-        if top and isinstance(top, list):
-            return Listing([_entry(entry) for entry in top])
-        if first:
-            return Listing([_entry(first)], ranked=False)
-        if (token := dig(scores, "tokens", 0)) is not None:
-            return Listing([Entry(token, dig(scores, "token_logprobs", 0))], ranked=False)
+        return self.path(body)[0].listing
+
+    def path(self, body: Json) -> list[Step]:
+        scores, steps = dig(body, "choices", 0, "logprobs"), list[Step]()
+        while step := _step(scores, len(steps)):
+            steps.append(step)
+        if steps:
+            return steps
         _raise_if_refused(body)
-        raise NoAnswer("the reply has no log-probabilities")
+        if dig(body, "choices", 0, "message", "tool_calls"):
+            raise NoLogProbs("the reply is a tool call, which has no log-probabilities")
+        raise NoLogProbs
+
+    def choices(self, body: Json) -> list[Choice]:
+        return [_choice(one) for one in items(body, "choices") if isinstance(one, dict)]
 
     def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
         if self._api.continuation == "prompt_logprobs":
@@ -184,15 +220,16 @@ class OpenAiApi:
 
     def reply(self, body: Json) -> Generated:
         _raise_if_refused(body)
-        choice = dig(body, "choices", 0)
-        text = dig(choice, "message", "content") or dig(choice, "text")
-        cut_short = dig(choice, "finish_reason") == "length"
-        return Generated(text if isinstance(text, str) else "", cut_short)
+        choice = _choice(dig(body, "choices", 0))
+        return Generated(choice.text, choice.cut_short)
 
     def usage(self, body: Json) -> Usage | None:
-        return usage_of(
-            dig(body, "usage", "prompt_tokens"), dig(body, "usage", "completion_tokens")
-        )
+        usage = body.get("usage")
+        if used := usage_of(dig(usage, "prompt_tokens"), dig(usage, "completion_tokens")):
+            # Some services count reasoning in the total alone.
+            rest = count_of(dig(usage, "total_tokens")) - used.input
+            return Usage(used.input, max(used.output, rest))
+        return None
 
     def tokens_read(self, body: Json) -> int | None:
         usage = body.get("usage")
@@ -202,9 +239,49 @@ class OpenAiApi:
         return (count if count >= cached else count + cached) or None
 
 
+def _tool_options(api: ApiSettings) -> Json:
+    if not (tools := tools_of(api)):
+        return {}
+    options: Json = {"tools": [{"type": "function", "function": one} for one in tools.functions]}
+    if tools.forced:
+        options["tool_choice"] = {"type": "function", "function": {"name": tools.forced}}
+    elif tools.mode:
+        options["tool_choice"] = tools.mode
+    return options
+
+
+def _step(scores: Any, at: int) -> Step | None:
+    own = dig(scores, "content", at)
+    written = Entry(dig(scores, "tokens", at), dig(scores, "token_logprobs", at))
+    written = _entry(own) if own else written
+    top = dig(own, "top_logprobs") or dig(scores, "top_logprobs", at)
+    if top and isinstance(top, dict):  # Together, and the legacy completions shape.
+        return Step(written, Listing([Entry(token, value) for token, value in top.items()]))
+    if top and isinstance(top, list):
+        return Step(written, Listing([_entry(entry) for entry in top]))
+    if own or written.token is not None:
+        return Step(written, Listing([written], ranked=False))
+    return None
+
+
+def _choice(choice: Any) -> Choice:
+    message, ending = dig(choice, "message"), dig(choice, "finish_reason")
+    content = dig(message, "content") or dig(choice, "text")
+    if isinstance(content, list):  # Some servers list parts, of which reasoning is one.
+        content = "".join(
+            text_of(dig(one, "text")) for one in content if dig(one, "type") == "text"
+        )
+    functions = (dig(call, "function") for call in items(message, "tool_calls"))
+    calls = tuple(call_of(dig(one, "name"), dig(one, "arguments")) for one in functions)
+    refusal = "blocked: content_filter" if ending == "content_filter" else ""
+    if said := dig(message, "refusal"):
+        refusal = f"the model refused: {str(said)[:200]}"
+    return Choice(text_of(content), calls, ending == "length", refusal)
+
+
 def _entry(listed: Any) -> Entry:
     token_id = dig(listed, "token_id") if dig(listed, "id") is None else listed["id"]
-    return Entry(dig(listed, "token"), dig(listed, "logprob"), token_id)
+    return Entry(dig(listed, "token"), dig(listed, "logprob"), token_id, dig(listed, "bytes"))
 
 
 def _paired(scores: Any) -> list[tuple[str, Any]]:
@@ -212,7 +289,5 @@ def _paired(scores: Any) -> list[tuple[str, Any]]:
 
 
 def _raise_if_refused(body: Json) -> None:
-    if refusal := dig(body, "choices", 0, "message", "refusal"):
-        raise NoAnswer(f"the model refused: {str(refusal)[:200]}", of_prompt=True)
-    if dig(body, "choices", 0, "finish_reason") == "content_filter":
-        raise NoAnswer("blocked: content_filter", of_prompt=True)
+    if refusal := _choice(dig(body, "choices", 0)).refusal:
+        raise NoAnswer(refusal, of_prompt=True)

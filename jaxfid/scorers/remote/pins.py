@@ -1,7 +1,7 @@
-"""Sets temperature and top_p to 1, for servers that apply their defaults before they list."""
+"""Sets the sampling options to neutral, for servers whose defaults scale or cut probabilities."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from jaxfid.config.api import PINS
@@ -10,16 +10,31 @@ from jaxfid.scorers.remote.caller import CallFailed, Inspection
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.wire import Request, Response
 
-# top_p is given up first: some servers take either option, and not both.
-_MENTIONS = {"top_p": r"top[_ -]?p\b", "temperature": r"temperature"}
+#: They cut what is drawn, and come with top_p. llama.cpp has both on by default.
+_CUTS = ("top_k", "min_p")
+# top_p is given up before temperature: some servers take either option, and not both.
+_MENTIONS = {
+    "top_k": r"top[_ -]?k\b",
+    "min_p": r"min[_ -]?p\b",
+    "top_p": r"top[_ -]?p\b",
+    "temperature": r"temperature",
+}
 
 
 class Pins:
     """One shelf's. It goes on as it began, so that its replies can be compared."""
 
-    def __init__(self, endpoint: Endpoint, shelf: str, asked: Iterable[str]) -> None:
-        self._endpoint, self._key = endpoint, f"pinned:{shelf}"
-        self._wanted = [one for one in PINS if one in asked and not endpoint.provider.sets(one)]
+    def __init__(
+        self, endpoint: Endpoint, shelf: str, asked: Collection[str], sampled: bool = False
+    ) -> None:
+        self._endpoint, self._key, self._sampled = endpoint, f"pinned:{shelf}", sampled
+        asked, provider = (
+            [*asked, *(_CUTS if sampled and "top_p" in asked else ())],
+            endpoint.provider,
+        )
+        self._wanted = [
+            one for one in provider.sampling_options if one in asked and not provider.sets(one)
+        ]
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -56,8 +71,10 @@ class Pins:
                 return response
 
     def notes(self) -> tuple[str, ...]:
-        if not (loose := [one for one in self._wanted if one not in self.names]):
+        if not (loose := [one for one in PINS if one in self._wanted and one not in self.names]):
             return ()
+        if self._sampled:
+            return (f"its replies were drawn at the server's own {' and '.join(loose)}",)
         return (
             f"{' and '.join(loose)} stayed at the server's defaults, which on some servers scale "
             "or cut the log-probabilities. Either the server rejected 1, or the stored replies "
@@ -76,4 +93,7 @@ def _fewer(names: tuple[str, ...], refusal: Response) -> tuple[str, ...]:
             return tuple(one for one in names if one != name)
     # A refusal that names no cause may be of either.
     unexplained = failures.may_be_the_prompts(refusal) and not failures.names_a_setting(refusal)
-    return () if unexplained else names
+    if not unexplained:
+        return names
+    usual = tuple(one for one in names if one not in _CUTS)
+    return () if usual == names else usual

@@ -27,7 +27,7 @@ class PrefillCheck:
     def run(self) -> None:
         """Makes two calls, once for a store. A failure is not remembered."""
         endpoint = self._endpoint
-        if endpoint.provider.raw or self._key in endpoint.cache:
+        if endpoint.provider.raw or endpoint.provider.heeds_prefills or self._key in endpoint.cache:
             return
         before = self._tokens_read("")
         try:
@@ -55,7 +55,7 @@ class PrefillCheck:
 
     def _tokens_read(self, prefill: str) -> int | None:
         endpoint = self._endpoint
-        request = endpoint.provider.top_k_request(_QUESTION.with_prefill(prefill))
+        request = endpoint.provider.text_request(_QUESTION.with_prefill(prefill), 1)
         reply = endpoint.alone(partial(endpoint.try_out, request))
         return endpoint.provider.tokens_read(reply.body) if reply.status == 200 else None
 

@@ -1,49 +1,20 @@
 """A run's first calls, made one at a time: a run that cannot work stops here."""
 
-import re
 from contextlib import suppress
 from functools import partial
-
-import numpy as np
 
 from jaxfid.errors import counted
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote.asker import Asker
 from jaxfid.scorers.remote.prefill import PrefillCheck
 from jaxfid.scorers.remote.questions import Calls
-from jaxfid.scorers.remote.reading import LabelValues
-from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
+from jaxfid.scorers.remote.wire import NoAnswer, NoLogProbs, Request, Response
 
 PROBES = 3
 
-_UNLISTED_OPTIONS = (
-    "Only an option of one token can be listed. Letter the options in the prompt and use the "
-    "letters as task.labels, or set api.continuation for a server that scores a given text."
-)
 
-#: How a reply starts, and what to do about it. The first match counts.
-_OPENINGS = (
-    (
-        r"[<\[◁]\W*(think|thought|reason|channel|begin_of_thought)|<$",
-        "The model reasons before it answers. Turn that off in api.extra (vLLM and llama.cpp: "
-        "chat_template_kwargs.enable_thinking=false), or choose a model that answers at once.",
-    ),
-    (
-        r"[{\[]|```",
-        "The reply starts as JSON or code, and only its first token is read. Ask for the bare "
-        "label in the prompt, and take any response format out of api.extra.",
-    ),
-    (
-        r"[*#_\"'`]*$",
-        "The reply starts with markup or white space, and only its first token is read. Ask for "
-        "the bare label in the prompt.",
-    ),
-    (
-        r"",
-        "Ask in the prompt for one of the labels alone. If a label is several tokens, name its "
-        "first in task.stems; if it is merely unlikely, raise api.top_k.",
-    ),
-)
+class GivesOnlyText(ServerFailure):
+    """The replies came without log-probabilities."""
 
 
 class Probe:
@@ -56,8 +27,11 @@ class Probe:
         self._labelled = f"labelled:{asking}:{self._questions.readout.key}"
         self.prefill = PrefillCheck(self._endpoint, asking)
         self.passed = False
+        #: Those that the last run accepted.
+        self.replies: list[Response] = []
 
     def run(self, calls: Calls) -> None:
+        self.replies = []
         if self.passed:
             return
         cache = self._endpoint.cache
@@ -68,7 +42,7 @@ class Probe:
         trials = self._trials(calls)
         # A text that is scored shows by its own tokens that the prompt ended there.
         prefilled = (case.prompt.prefill for cases in calls.values() for case in cases)
-        if trials and self._questions.method == "top_k" and any(prefilled):
+        if trials and self._questions.reads_own_reply and any(prefilled):
             self.prefill.run()
         for request in trials:
             if request.row in failed_rows:
@@ -88,10 +62,12 @@ class Probe:
             self.passed = True
             break
         # All that is left of a resumed run may be the prompts that the server turns down.
-        if reasons and not (self.passed or (worked and all(one.of_prompt for one in reasons))):
+        known = worked and (self._labelled in cache or not self._questions.readout.reply_field)
+        if reasons and not (self.passed or (known and all(one.of_prompt for one in reasons))):
             raise self._failure(reasons)
         for request, response in usable:
             self._endpoint.accept(request, response)
+            self.replies.append(response)
         if self.passed:
             cache.remember(self._worked)
             cache.remember(self._labelled)
@@ -114,21 +90,15 @@ class Probe:
         """Set if neither this reply nor any earlier one lists a label."""
         if not self._questions.readout.labels or self._labelled in self._endpoint.cache:
             return None
-        reading = self._questions.read(request, reply, request.prompt)
-        if _has_label(reading) or self._stored_label(calls):
-            return None
-        opening = reading.likeliest.strip().lower()
-        advice = next(text for pattern, text in _OPENINGS if re.match(pattern, opening))
-        if self._questions.readout.options:
-            advice = _UNLISTED_OPTIONS
-        return NoAnswer(f"no label is among the first tokens ({reading.top})", advice=advice)
+        reason = self._questions.unlabelled(request, reply)
+        return None if reason is None or self._stored_label(calls) else reason
 
     def _stored_label(self, calls: Calls) -> bool:
         cache = self._endpoint.cache
         for key in filter(cache.__contains__, calls):
             request = self._questions.request(calls[key][0])
             with suppress(NoAnswer):
-                if _has_label(self._questions.read(request, cache.response(key), request.prompt)):
+                if self._questions.unlabelled(request, cache.response(key)) is None:
                     return True
         return False
 
@@ -138,14 +108,11 @@ class Probe:
         elif all(reason.of_prompt for reason in reasons):
             advice = "Shorten or reword the prompts, or choose another model."
         else:
-            advice = (
-                "Choose a model and server that return log-probabilities; a model that thinks "
-                "first needs that turned off in api.extra."
-            )
+            advice = "Check the model's api settings."
+            if self._questions.method != "sample":
+                advice = "A model that thinks first may need that turned off in api.extra."
         why = "; ".join(dict.fromkeys(map(str, reasons)))
         trials = counted(len(reasons), "trial prompt")
-        return ServerFailure(f"{self._name} gave no usable answer to {trials}: {why}. {advice}")
-
-
-def _has_label(reading: LabelValues) -> bool:
-    return bool(np.isfinite(reading.log_probs).any())
+        text_only = any(isinstance(reason, NoLogProbs) for reason in reasons)
+        kind = GivesOnlyText if text_only else ServerFailure
+        return kind(f"{self._name} gave no usable answer to {trials}: {why}. {advice}")

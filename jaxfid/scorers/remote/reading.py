@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from jaxfid.records import Conversation, Readout
 from jaxfid.scorers.remote.alignment import token_ends
-from jaxfid.scorers.remote.wire import Entry, Listing, NoAnswer, is_log_prob
+from jaxfid.scorers.remote.wire import Entry, Listing, NoAnswer, NoLogProbs, is_log_prob
 from jaxfid.signals.outputs import REPEAT_LOG_PROBS
 from jaxfid.signals.response import REPEAT_TOKEN_LOG_PROBS, TOKEN_ENDS, TOKEN_LOG_PROBS
 
@@ -28,23 +29,16 @@ _USE_ANOTHER = (
 @dataclass(frozen=True)
 class LabelValues:
     log_probs: Float[np.ndarray, "labels spellings"]
-    floor: float = math.nan
+    #: A bound on a label that is missing: one for all, or one for each.
+    floor: ArrayLike = math.nan
     top: str | None = None
     likeliest: str = ""
     #: By the signal's name.
-    by_token: dict[str, np.ndarray] = field(default_factory=dict)
+    more: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def from_listing(listing: Listing, readout: Readout, prompt: Conversation) -> LabelValues:
-    tokens = _distinct(listing.tokens)
-    if not tokens:
-        raise NoAnswer("the reply has no usable log-probabilities")
-    if np.logaddexp.reduce([value for _, value in tokens]) > math.log(_MOST_MASS):
-        raise NoAnswer(
-            "the listed probabilities add up to more than 1",
-            advice="Have the server list raw log-probabilities (vLLM: --logprobs-mode "
-            "raw_logprobs), and take any sampling options out of api.extra and api.pin.",
-        )
+    tokens = usable_tokens(listing.tokens)
     summed: dict[str, float] = {}
     for token, value in tokens:
         summed[token] = float(np.logaddexp(summed.get(token, -math.inf), value))
@@ -55,15 +49,15 @@ def from_listing(listing: Listing, readout: Readout, prompt: Conversation) -> La
     if readout.options or not readout.labels:
         # An unlisted text may have several tokens, so the lowest listed value is no bound on it.
         for place, given in enumerate(prompt.options or [prompt.completion or ""]):
-            word = _plain(given).strip()
+            word = plain(given).strip()
             if found := [summed[text] for text in (word, f" {word}") if text in summed]:
                 log_probs[place, 0] = np.logaddexp.reduce(found)
         return LabelValues(log_probs, top=top, likeliest=likeliest[0][0])
     for label, spellings in enumerate(readout.spellings):
         for slot, text in enumerate(spellings):
             if text is not None:
-                log_probs[label, slot] = summed.get(_plain(text), math.nan)
-    floor = _floor([value for _, value in tokens], listing.ranked)
+                log_probs[label, slot] = summed.get(plain(text), math.nan)
+    floor = floor_of([value for _, value in tokens], listing.ranked)
     return LabelValues(log_probs, floor, top, likeliest[0][0])
 
 
@@ -71,13 +65,13 @@ def from_prompt_tokens(
     tokens: list[tuple[str, Any]], readout: Readout, completion: str
 ) -> LabelValues:
     """Sums the tokens at the prompt's end, which must spell the completion and nothing more."""
-    word, tail, total = _plain(completion).strip(), "", 0.0
+    word, tail, total = plain(completion).strip(), "", 0.0
     for token, value in reversed(tokens):
         if not isinstance(token, str) or not is_log_prob(value):
             break
         if tail.strip() == word and (tail != word or token not in (" ", "Ġ", "▁")):
             break  # Otherwise this is the word's space, as a token of its own.
-        tail, total = _plain(token) + tail, total + value
+        tail, total = plain(token) + tail, total + value
         if not word.endswith(tail.strip()):
             break
     if not tokens:
@@ -114,35 +108,48 @@ def from_response_tokens(
         TOKEN_LOG_PROBS.name: np.array(values, float),
         TOKEN_ENDS.name: np.maximum(np.array(ends) - (len(sent) - len(response)), 1),
     }
-    return LabelValues(log_probs, by_token=by_token)
+    return LabelValues(log_probs, more=by_token)
 
 
 def as_repeat(again: LabelValues | None, first: LabelValues) -> dict[str, np.ndarray]:
     """A second call's values, by signal. Its tokens count only if they are the first call's."""
     log_probs = again.log_probs if again else np.full_like(first.log_probs, np.nan)
     values = {REPEAT_LOG_PROBS.name: log_probs}
-    if (ends := first.by_token.get(TOKEN_ENDS.name)) is not None:
+    if (ends := first.more.get(TOKEN_ENDS.name)) is not None:
         values[REPEAT_TOKEN_LOG_PROBS.name] = np.full(len(ends), np.nan)
-        if again and np.array_equal(again.by_token[TOKEN_ENDS.name], ends):
-            values[REPEAT_TOKEN_LOG_PROBS.name] = again.by_token[TOKEN_LOG_PROBS.name]
+        if again and np.array_equal(again.more[TOKEN_ENDS.name], ends):
+            values[REPEAT_TOKEN_LOG_PROBS.name] = again.more[TOKEN_LOG_PROBS.name]
     return values
+
+
+def usable_tokens(entries: list[Entry]) -> list[tuple[str, float]]:
+    """Raises `NoAnswer` unless they can be one position's log-probabilities."""
+    if not (tokens := _distinct(entries)):
+        raise NoLogProbs("the reply has no usable log-probabilities")
+    if np.logaddexp.reduce([value for _, value in tokens]) > math.log(_MOST_MASS):
+        raise NoAnswer(
+            "the listed probabilities add up to more than 1",
+            advice="Have the server list raw log-probabilities (vLLM: --logprobs-mode "
+            "raw_logprobs), and take any sampling options out of api.extra and api.pin.",
+        )
+    return tokens
 
 
 def _distinct(entries: list[Entry]) -> list[tuple[str, float]]:
     """vLLM may list the sampled token twice. Another value, or another id, is another token."""
     ids: dict[tuple[str, float], set[str]] = {}
-    for token, value, token_id in entries:
+    for token, value, token_id, _ in entries:
         # Servers write -9999 for a value that they do not have.
         if isinstance(token, str) and type(value) in (int, float) and value > -9999:
             own = ids.setdefault((token, float(value)), set())
             if token_id is not None:
                 own.add(str(token_id))
     return [
-        (_plain(token), value) for (token, value), own in ids.items() for _ in range(len(own) or 1)
+        (plain(token), value) for (token, value), own in ids.items() for _ in range(len(own) or 1)
     ]
 
 
-def _floor(values: list[float], ranked: bool) -> float:
+def floor_of(values: list[float], ranked: bool) -> float:
     """A bound on the log-probability of any token that is not listed."""
     if len(values) > 1:
         return min(values)
@@ -150,6 +157,6 @@ def _floor(values: list[float], ranked: bool) -> float:
     return min(values[0], rest) if ranked else rest
 
 
-def _plain(token: str) -> str:
+def plain(token: str) -> str:
     """Some servers show a tokenizer's own sign for a space."""
     return token.replace("Ġ", " ").replace("▁", " ")

@@ -1,4 +1,4 @@
-"""Chooses the stored replies that `api.retry_unanswered` and `api.update_version` ask for again."""
+"""Looks through the stored replies: for those to ask for again, and for what a period holds."""
 
 from collections.abc import Iterator, Sequence
 
@@ -42,6 +42,15 @@ def outdated(asker: Asker, calls: Calls) -> list[Request]:
     _, (newest, _) = max(answered, key=lambda pair: asker.endpoint.cache.arrival(pair[0].key))
     current = (newest, asker.pins.names)
     return [request for request, source in answered if source != current]
+
+
+def held(asker: Asker, jobs: Sequence[Job], version: str | None) -> int:
+    """The variants that have a reply, of `version` if one is given. Rows that have ever failed
+    are not counted, so that a few of those do not tell against a whole period."""
+    cache = asker.endpoint.cache
+    sound = [job for job in jobs if f"failed:{job.prompt.key()}" not in cache]
+    keys = filter(cache.__contains__, asker.questions.calls(sound))
+    return sum(not version or served_by(cache.response(key)).version == version for key in keys)
 
 
 def _stored(asker: Asker, calls: Calls) -> Iterator[tuple[Request, Response]]:

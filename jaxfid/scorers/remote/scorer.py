@@ -1,11 +1,14 @@
-"""Label log-probabilities from an API."""
+"""Scores from an API."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cached_property
 from weakref import WeakSet
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.errors import JaxfidError
+from jaxfid.errors import JaxfidError, counted
 from jaxfid.records import (
     Capabilities,
     Conversation,
@@ -16,18 +19,30 @@ from jaxfid.records import (
     Score,
     digest,
 )
-from jaxfid.scorers.remote import options
-from jaxfid.scorers.remote.budget import Budget, Quote, Usage
+from jaxfid.records.scorer import ServerFailure
+from jaxfid.scorers import counting
+from jaxfid.scorers.remote import failures, options, review
+from jaxfid.scorers.remote.budget import Budget, Quote
+from jaxfid.scorers.remote.cache import folder_of
+from jaxfid.scorers.remote.caller import CallFailed
+from jaxfid.scorers.remote.drift import DriftCheck, Finding
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.interview import Interview
-from jaxfid.scorers.remote.questions import Calls
+from jaxfid.scorers.remote.methods import has_long_labels, method_of
+from jaxfid.scorers.remote.paths import PathQuestions
+from jaxfid.scorers.remote.periods import Periods
+from jaxfid.scorers.remote.probe import GivesOnlyText
+from jaxfid.scorers.remote.questions import Calls, Questions
+from jaxfid.scorers.remote.quoting import priced
+from jaxfid.scorers.remote.sampling import SampledQuestions
+from jaxfid.scorers.remote.tools import tools_of
 from jaxfid.scorers.remote.truncation import CONTROL_TOKENS
-from jaxfid.scorers.remote.wire import Request, cannot_score
+from jaxfid.scorers.remote.wire import cannot_score
 from jaxfid.scorers.remote.writer import Writer
 from jaxfid.store.store import Store
 
 #: Raised when a correction changes how replies are read. The stored ones are then read again.
-METHOD = 2
+METHOD = 3
 
 
 class RemoteScorer:
@@ -35,34 +50,79 @@ class RemoteScorer:
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
     ) -> None:
         self.name = model.name
+        if model.provider == "anthropic" and api.readout == "auto":
+            api = replace(api, readout="sample")
         self.capabilities = Capabilities(
             conversations=True,
             options=True,
             responses=True,
             generate=self.generate,
-            top_k=True,
-            reviews=api.retry_unanswered or api.update_version,
+            top_k=api.readout != "sample",
+            reviews=api.retry_unanswered or api.update_version or bool(api.refresh),
         )
         self._model, self._api, self._store, self._budget = model, api, store, budget
         self._endpoint = Endpoint(model, api, store, budget)
         self.address = self._endpoint.address
-        self._interviews: dict[tuple[str, int], Interview] = {}
+        self._periods = Periods(self.name, api, folder_of(store, self.address.identity))
+        self._interviews: dict[tuple[str, int, int], Interview] = {}
+        #: What `api.refresh=N` found, by the readout's key.
+        self._findings: dict[str, Finding] = {}
         self._runs: WeakSet[Generator[Score, None, None]] = WeakSet()
 
     def fingerprint(self) -> str:
-        return self.asking if METHOD == 1 else digest([METHOD, self.asking])
+        if METHOD == 1:
+            return self.asking
+        drawn = [[self._api.samples, counting.METHOD]] if self._api.readout == "sample" else []
+        period = [self.period] if self.period > 1 else []
+        return digest([METHOD, self.asking, *drawn, *period])
 
     @property
+    def period(self) -> int:
+        return self._periods.current
+
+    @property
+    def samples(self) -> int | None:
+        """The replies to each variant, if they are sampled."""
+        return self._api.samples if self._api.readout == "sample" else None
+
+    @cached_property
     def asking(self) -> str:
         """Names the server and the request options, whatever is made of the replies."""
         api = self._api
         asked = [api.top_k, api.extra, api.max_tokens, api.continuation, api.repeat]
         raw = ["raw"] if self._endpoint.provider.raw else []
-        return digest([self.address.identity, [*asked, *raw]])
+        # These count only where they are set, so that earlier stores keep their names.
+        tools = tools_of(api)
+        later = {
+            "readout": None if api.readout == "auto" else api.readout,
+            "reply_tokens": api.reply_tokens,
+            "tools": tools and asdict(tools),
+        }
+        used = [{key: value} for key, value in later.items() if value]
+        return digest([self.address.identity, [*asked, *raw, *used]])
+
+    def choose_period(
+        self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False
+    ) -> None:
+        """Turns to the period that holds the most of these jobs, unless the settings name one."""
+        self._periods.renews &= not stored_only
+
+        def held_in(period: int) -> int:
+            asker = self._interview(readout, period).asker
+            return review.held(asker, self._as_asked(jobs, readout), self._api.version)
+
+        self._periods.choose(held_in)
+
+    def notes(self, readout: Readout) -> list[str]:
+        """Of this run, where `describe` is of the stored scores."""
+        finding = self._findings.get(readout.key)
+        return [*self._periods.notes(), *([finding.note] if finding else [])]
 
     def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
         """Needs neither a key nor the network."""
-        return self._quote(self._plan(jobs, readout), readout)
+        self.choose_period(jobs, readout)
+        quote = self._quote(self._plan(jobs, readout), readout)
+        return replace(quote, note=self._basis(readout))
 
     def require_possible(self, readout: Readout, prefilled: bool = False) -> None:
         """Raises if the settings alone show that such a run must fail. Makes no call."""
@@ -89,15 +149,21 @@ class RemoteScorer:
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         calls = self._plan(jobs, readout)
-        quote = self._quote(calls, readout)
-        if quote.calls:
-            self.address.key()
+        if not (quote := self._quote(calls, readout)).calls:
+            return
+        self.address.key()
+        by_first_token = self._method(readout) == "first_token"
+        if by_first_token:
             self._budget.expect(self.name, quote)
-            with self._endpoint.calling():
-                self._interview(readout).probe.run(calls)
+        with self._offering_samples(jobs, readout):
+            self._interview(readout).try_out(calls)
+        self._periods.begin()
+        if not by_first_token:  # Only now is it known how long replies are, and how many a call.
+            rest, tried = self._quote(calls, readout), self._interview(readout).probe.replies
+            self._budget.expect(self.name, replace(rest, calls=rest.calls + len(tried)))
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
-        run = self._interview(readout).scores(self._plan(jobs, readout))
+        run = self._scores(self._plan(jobs, readout), readout)
         if self._asks_by_option(readout):
             run = options.gathered(run, readout)
         self._runs.add(run)
@@ -110,6 +176,13 @@ class RemoteScorer:
         raw, given = self._endpoint.provider.raw, readout.options or readout.by_token
         plain = self._api.continuation == "echo" and (given or not readout.labels) and not raw
         notes = (*interview.pins.notes(), *interview.probe.prefill.notes())
+        method, finding = self._method(readout), self._findings.get(readout.key)
+        plain = plain and method == "first_token"
+        if self._api.readout == "auto" and method == "first_token" and has_long_labels(readout):
+            notes += (
+                "its stored replies hold one token each, so a label of several words is never "
+                "listed; api.readout=path asks for new replies, and reads such labels",
+            )
         if plain and given:
             notes += ("`echo` takes no chat template, so it is prompted in the plain format",)
 
@@ -122,8 +195,14 @@ class RemoteScorer:
             "model": address.model,
             "base_url": address.url,
             "vertex": address.vertex,
-            "top_k": self._api.top_k,
-            "continuation": None
+            "readout": method,
+            "samples": self.samples,
+            "period": self.period,
+            "last_check": asdict(finding) if finding else None,
+            "top_k": None if self.samples else self._api.top_k,
+            "continuation": "top_k"
+            if readout.options and method != "first_token"
+            else None
             if readout.labels and not readout.options
             else self._api.continuation,
             "format": "raw" if raw else "plain" if plain else "chat template",
@@ -145,24 +224,67 @@ class RemoteScorer:
             run.close()
         self._endpoint.close()
 
-    def _interview(self, readout: Readout) -> Interview:
+    def _scores(self, calls: Calls, readout: Readout) -> Generator[Score, None, None]:
+        if check := self._drift_check(calls, readout):
+            with self._endpoint.calling():
+                self._findings[readout.key] = check.run()
+        self._periods.begin()
+        yield from self._interview(readout).scores(calls)
+        self._periods.finish()
+
+    def _interview(self, readout: Readout, period: int | None = None) -> Interview:
+        method, period = self._method(readout), period or self.period
         if self._asks_by_option(readout):
             readout = options.AS_RESPONSE
-        if (key := (readout.key, len(readout.labels))) not in self._interviews:
-            self._interviews[key] = Interview(self._endpoint, self._api, readout, self.asking)
+        if (key := (readout.key, len(readout.labels), period)) not in self._interviews:
+            endpoint, api = self._endpoint, self._api
+            if method == "sample":
+                questions: Questions = SampledQuestions(endpoint, api, readout, period)
+            else:
+                kind = PathQuestions if method == "path" else Questions
+                questions = kind(endpoint.provider, api, readout, period)
+            ended = period < self._periods.newest
+            self._interviews[key] = Interview(endpoint, api, questions, self.asking, ended)
         return self._interviews[key]
 
+    def _method(self, readout: Readout) -> str:
+        return method_of(self.name, self._api, readout, self._was_released(readout))
+
+    def _was_released(self, readout: Readout) -> bool:
+        """Whether version 1.0.0 scored this readout. `asking` was then the fingerprint."""
+        return self._store.shelf(self.asking, readout).folder.exists()
+
     def _asks_by_option(self, readout: Readout) -> bool:
-        return readout.options and self._api.continuation != "top_k"
+        scores_text = self._api.continuation != "top_k" and self._method(readout) == "first_token"
+        return readout.options and scores_text
+
+    def _as_asked(self, jobs: Sequence[Job], readout: Readout) -> Sequence[Job]:
+        return options.jobs_by_option(jobs) if self._asks_by_option(readout) else jobs
 
     def _plan(self, jobs: Sequence[Job], readout: Readout) -> Calls:
-        if self._asks_by_option(readout):
-            jobs = options.jobs_by_option(jobs)
-        elif self._api.continuation == "top_k":
+        if self.address.provider == "anthropic" and not self.samples:
+            offer = self._offer(jobs, readout)
+            raise JaxfidError(f"{self.name} gives no log-probabilities. {offer}")
+        if self._api.continuation == "top_k" and self._method(readout) == "first_token":
             self._require_listable(jobs, readout)
-        # Under the first method nothing was pinned, and `asking` was the fingerprint.
-        begun_unpinned = self._store.shelf(self.asking, readout).folder.exists()
-        return self._interview(readout).plan(jobs, begun_unpinned)
+        # Version 1.0.0 pinned nothing.
+        return self._interview(readout).plan(
+            self._as_asked(jobs, readout), self._was_released(readout)
+        )
+
+    def _basis(self, readout: Readout) -> str:
+        method, length = self._method(readout), self._interview(readout).lengths.mean
+        if method == "first_token":
+            return ""
+        how = "Labels are read along each reply's path."
+        if self.samples:
+            how = f"Labels are read from the text of api.samples={self.samples} replies a variant."
+        if length is not None:
+            return f"{how} Stored replies have {length:,.0f} tokens on average, reasoning included."
+        return (
+            f"{how} The quote takes each to reach its limit (api.reply_tokens), reasoning "
+            "included; after a run of a few rows, it goes by their length."
+        )
 
     def _require_listable(self, jobs: Sequence[Job], readout: Readout) -> None:
         why = "it is asked only for the likeliest first tokens of its own reply"
@@ -170,21 +292,53 @@ class RemoteScorer:
             raise JaxfidError(cannot_score(self.name, "a given response", why))
         for option in (one for job in jobs for one in job.prompt.options):
             if len(option.split()) > 1:
-                raise JaxfidError(cannot_score(self.name, f"the option {option[:40]!r}", why))
+                refusal = cannot_score(self.name, f"the option {option[:40]!r}", why)
+                raise JaxfidError(f"{refusal} api.readout=path or sample reads it from the reply.")
 
     def _writer(self, conversations: Sequence[Conversation], max_tokens: int) -> Writer:
         return Writer(self._endpoint, self._api, self.asking, conversations, max_tokens)
 
     def _writer_quote(self, writer: Writer) -> Quote:
-        distinct = len({request.key for request in writer.requests})
-        return self._priced(writer.waiting(writer.requests), distinct)
+        waiting = writer.waiting(writer.requests)
+        return priced(waiting, len({one.key for one in writer.requests}) - len(waiting), self._api)
 
     def _quote(self, calls: Calls, readout: Readout) -> Quote:
-        needed = len(calls) * (2 if self._api.repeat else 1)
-        return self._priced(self._interview(readout).waiting(calls), needed)
+        check = self._drift_check(calls, readout)
+        return self._interview(readout).quote(calls, check.most_requests() if check else ())
 
-    def _priced(self, waiting: Iterable[Request], needed: int) -> Quote:
-        sizes = [request.likely_tokens for request in waiting]
-        tokens = Usage(sum(size.input for size in sizes), sum(size.output for size in sizes))
-        cached = needed - len(sizes)
-        return Quote(len(sizes), cached, tokens.input, tokens.output, tokens.usd(self._api))
+    def _drift_check(self, calls: Calls, readout: Readout) -> DriftCheck | None:
+        """None once it has been made."""
+        prompts = 0 if self._api.refresh is True or self._api.period else self._api.refresh
+        if not prompts or readout.key in self._findings:
+            return None
+        return DriftCheck(self._interview(readout).asker, calls, prompts)
+
+    @contextmanager
+    def _offering_samples(self, jobs: Sequence[Job], readout: Readout) -> Iterator[None]:
+        """Adds the other way, and its price, to a refusal of log-probabilities."""
+        try:
+            yield
+        except (CallFailed, GivesOnlyText) as error:
+            refused = not isinstance(error, CallFailed) or failures.refuses_log_probs(
+                error.response
+            )
+            if not (refused and readout.labels) or self._method(readout) == "sample":
+                raise
+            raise ServerFailure(f"{error} {self._offer(jobs, readout)}") from None
+
+    def _offer(self, jobs: Sequence[Job], readout: Readout) -> str:
+        api = replace(self._api, readout="sample", repeat=False, refresh=False, period=None)
+        offer = f"api.readout=sample reads its text instead, from api.samples={api.samples} replies"
+        try:
+            quote = RemoteScorer(self._model, api, self._store, self._budget).quote(jobs, readout)
+        except JaxfidError as error:
+            return f"{offer} a variant. {error}"
+        price = (
+            "api.input_price and api.output_price would give the price"
+            if quote.usd is None
+            else f"about ${quote.usd:,.4f}"
+        )
+        return (
+            f"{offer} a variant: {counted(quote.calls, 'call')}, {quote.input_tokens:,} input and "
+            f"up to {quote.output_tokens:,} output tokens; {price}."
+        )

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Generated, Status, digest
+from jaxfid.records import Conversation, Generated, Status, ToolCall, digest
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.store.atomic import storable
 
@@ -16,14 +16,21 @@ Json = dict[str, Any]
 
 # Far more than a chat template adds, default system text included.
 _TEMPLATE_TOKENS = 256
+# Likewise for the instructions that a service adds to a list of tools.
+_TOOL_TOKENS = 1024
+#: The parts of a body that a service writes into the prompt.
+_DEFINITIONS = ("tools", "response_format", "output_config")
+
+#: The values at which each sampling option leaves a model's probabilities as they are.
+NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}
 
 
 @dataclass(frozen=True)
 class Request:
-    """`draw` tells repeated calls apart in the cache; it is not sent.
+    """`draw` and `period` tell repeated calls apart in the cache; they are not sent.
 
-    The options in `pinned` are sent as 1. They are no part of the key, so that a reply is never
-    paid for again on their account; the reply records them.
+    The options in `pinned` are sent as `NEUTRAL` has them. Like `choices`, they are no part of
+    the key, so that a reply is never paid for again on their account; the reply records them.
     """
 
     body: Json
@@ -33,10 +40,13 @@ class Request:
     pinned: tuple[str, ...] = ()
     #: The key of the unedited conversation.
     row: str = ""
+    #: How many replies are asked for. `output_tokens` is the limit on each.
+    choices: int = 1
+    period: int = 1
 
     @cached_property
     def key(self) -> str:
-        return digest([self.body, self.draw])
+        return digest([self.body, self.draw, *([self.period] if self.period > 1 else [])])
 
     @property
     def likely_tokens(self) -> Usage:
@@ -44,13 +54,15 @@ class Request:
         calls = (call for message in self.prompt.messages for call in message.tool_calls)
         text += "".join(call.name + call.arguments for call in calls)
         text += self.prompt.completion or ""
-        return Usage(math.ceil(_bytes(text) / 4) + 12, self.output_tokens)
+        text += "".join(json.dumps(self.body[key]) for key in _DEFINITIONS if key in self.body)
+        return Usage(math.ceil(_bytes(text) / 4) + 12, self.output_tokens * self.choices)
 
     @property
     def most_tokens(self) -> Usage:
         """No token is shorter than a byte."""
         size = _bytes(json.dumps(self.body, ensure_ascii=False))
-        return Usage(size + _TEMPLATE_TOKENS, self.output_tokens)
+        size += _TEMPLATE_TOKENS + (_TOOL_TOKENS if "tools" in self.body else 0)
+        return Usage(size, self.output_tokens * self.choices)
 
 
 @dataclass(frozen=True)
@@ -85,20 +97,45 @@ class NoAnswer(Exception):
         self.of_prompt, self.status, self.advice = of_prompt, status, advice
 
 
+class NoLogProbs(NoAnswer):
+    def __init__(self, reason: str = "the reply has no log-probabilities") -> None:
+        super().__init__(reason)
+
+
 class Entry(NamedTuple):
     """One listed token, as the server wrote it."""
 
     token: Any
     log_prob: Any
     id: Any = None
+    #: Its UTF-8, as numbers. A token may hold a part of a character.
+    bytes: Any = None
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Tokens for the first position. Not `ranked`: the server gave only the token it sampled."""
+    """Tokens for one position. Not `ranked`: the server gave only the token it sampled."""
 
     tokens: list[Entry]
     ranked: bool = True
+
+
+class Step(NamedTuple):
+    """One token of a reply, and those that were listed in its place."""
+
+    written: Entry
+    listing: Listing
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of the replies to a request, without any reasoning that the server keeps apart."""
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    cut_short: bool = False
+    #: Why it was withheld, if it was.
+    refusal: str = ""
 
 
 class Provider(Protocol):
@@ -106,8 +143,17 @@ class Provider(Protocol):
 
     #: Whether a conversation is sent as its bare text.
     raw: bool
+    #: Whether a prefill is sure to be either carried on or refused, and never ignored.
+    heeds_prefills: bool
+    #: The most replies that one request may ask for.
+    most_choices: int
+    #: The options of `NEUTRAL` that the server may have.
+    sampling_options: tuple[str, ...]
 
-    def top_k_request(self, prompt: Conversation) -> Request: ...
+    def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
+        """Lists the likeliest tokens at each position. The limit is otherwise api.max_tokens."""
+
+    def sample_request(self, prompt: Conversation, max_tokens: int) -> Request: ...
 
     def continuation_request(self, prompt: Conversation) -> Request:
         """Scores the completion as the next word."""
@@ -123,7 +169,7 @@ class Provider(Protocol):
     def greedy_request(self, prompt: Conversation, max_tokens: int) -> Request: ...
 
     def sets(self, option: str) -> bool:
-        """Whether api.extra sets, or removes, one of `settings.PINS`."""
+        """Whether api.extra sets, or removes, a sampling option."""
 
     def connect(self, key: str | None) -> None: ...
 
@@ -131,7 +177,13 @@ class Provider(Protocol):
 
     def close(self) -> None: ...
 
-    def listing(self, body: Json) -> Listing: ...
+    def listing(self, body: Json) -> Listing:
+        """Of the first position."""
+
+    def path(self, body: Json) -> list[Step]: ...
+
+    def choices(self, body: Json) -> list[Choice]:
+        """Raises `NoAnswer` if the prompt itself was blocked."""
 
     def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
         """The prompt's own tokens in order, each with its log-probability."""
@@ -154,8 +206,8 @@ def cannot_continue(name: str, why: str) -> str:
 def cannot_score(name: str, what: str, why: str) -> str:
     return (
         f"{name} cannot score {what}: {why}. That takes a server that scores its prompt: set "
-        "api.continuation=prompt_logprobs for vLLM, or echo for Together. OpenAI, Gemini and "
-        "llama.cpp have no such thing; take such a model out of `models`."
+        "api.continuation=prompt_logprobs for vLLM, or echo for Together. OpenAI, Gemini, "
+        "Claude and llama.cpp have no such thing; take such a model out of `models`."
     )
 
 
@@ -209,6 +261,21 @@ def usage_of(input_tokens: Any, output_tokens: Any) -> Usage | None:
     if isinstance(input_tokens, int) and isinstance(output_tokens, int):
         return Usage(max(input_tokens, 0), max(output_tokens, 0))
     return None
+
+
+def text_of(value: Any) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def arguments_of(call: ToolCall) -> Json:
+    """For the formats that hold a call's arguments as an object."""
+    given = parsed(call.arguments or "{}")
+    return given if isinstance(given, dict) else {"arguments": call.arguments}
+
+
+def call_of(name: Any, arguments: Any) -> ToolCall:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return ToolCall("", text_of(name), text)
 
 
 def count_of(value: Any) -> int:

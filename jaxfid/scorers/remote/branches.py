@@ -1,0 +1,147 @@
+"""The labels' probabilities, from the tokens that are listed along one reply.
+
+The reply is a path, and each other listed token is a branch that ends after one step. A label gets
+the branches that spell it, and those that make a start which no other label has. A start that
+several labels share settles none of them. Texts are UTF-8, since a token may end within a letter.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+#: A part of a word that is shorter than this, in bytes, could begin anything: "I", "The".
+_TELLING = 4
+#: A label is missing if, at some token, its undecided branches hold this share of the others'.
+_MOST_DOUBT = 0.25
+
+
+class Fork(NamedTuple):
+    """One position of the reply. All numbers are probabilities, given the path so far."""
+
+    #: None where the path can be followed no further.
+    written: bytes | None
+    #: The written token is among them.
+    listed: Mapping[bytes, float]
+    #: A bound on any token that is not.
+    floor: float
+
+
+@dataclass
+class Share:
+    """What one label has of the reply's probability."""
+
+    #: By spelling.
+    settled: dict[bytes, float] = field(default_factory=dict)
+    #: By the text of each branch that may or may not lead to the label.
+    undecided: dict[bytes, float] = field(default_factory=dict)
+    doubted: bool = False
+    #: A bound on a token that would lead to the label, and is not listed.
+    unlisted: float = 0.0
+    #: Where the path made a start of this label alone: its probability, and the label's after it.
+    started: float = 0.0
+    finished: float = 0.0
+
+    @property
+    def known(self) -> bool:
+        return sum(self.settled.values()) > 0 and not self.doubted
+
+    @property
+    def bound(self) -> float:
+        return sum(self.settled.values()) + sum(self.undecided.values()) + self.unlisted
+
+
+@dataclass(frozen=True)
+class Label:
+    spellings: Collection[bytes]
+    #: The spellings of all other labels.
+    rivals: Collection[bytes]
+    #: The spellings are only the label's start, so a word may go on after them.
+    is_stem: bool = False
+
+    def share(self, forks: Sequence[Fork]) -> Share:
+        share, said, reached = Share(), b"", 1.0
+        for fork in forks:
+            branches = {said + token: reached * p for token, p in fork.listed.items()}
+            path = None if fork.written is None else said + fork.written
+            share.unlisted = reached * fork.floor
+            if not self._divide(share, branches, path):
+                return share
+            assert path is not None
+            said, reached = path, branches[path]
+            if not share.started and self._singles_out(said):
+                share.started = reached
+        if not _is_blank(said):
+            share.undecided[said], share.doubted = reached, True
+        return share
+
+    def _divide(self, share: Share, branches: Mapping[bytes, float], path: bytes | None) -> bool:
+        """Adds one position's branches to the share. True if the path may still lead to it."""
+        kept, doubt, goes_on = 0.0, 0.0, False
+        for text, probability in branches.items():
+            spelling = self._spelt(text, branches)
+            if spelling is None:
+                if (begun := self._begun(text)) is None:
+                    continue
+                if text == path:
+                    kept, goes_on = kept + probability, True
+                    continue
+                if _is_blank(text) or self._is_superseded(text, branches):
+                    continue
+                if not self._singles_out(text):
+                    share.undecided[text] = probability
+                    doubt += probability
+                    continue
+                spelling = begun
+            share.settled[spelling] = share.settled.get(spelling, 0) + probability
+            share.finished += probability if share.started else 0
+            kept += probability
+        share.doubted |= doubt > _MOST_DOUBT * kept
+        return goes_on
+
+    def _spelt(self, text: bytes, branches: Collection[bytes]) -> bytes | None:
+        """The spelling that `text` holds whole, unless it is or may become a longer label."""
+        for spelling in self.spellings:
+            if text.startswith(spelling) and (self.is_stem or _ends_word(text, len(spelling))):
+                longer = (one for one in self.rivals if one.startswith(spelling))
+                if not any(_may_become(text, one, branches) for one in longer):
+                    return spelling
+        return None
+
+    def _begun(self, text: bytes) -> bytes | None:
+        return next((one for one in self.spellings if one.startswith(text)), None)
+
+    def _singles_out(self, text: bytes) -> bool:
+        if _is_blank(text) or any(one.startswith(text) for one in self.rivals):
+            return False
+        return len(text.lstrip(b" _")) >= _TELLING or self._ends_own_word(text)
+
+    def _ends_own_word(self, text: bytes) -> bool:
+        return any(one.startswith(text) and _ends_word(one, len(text)) for one in self.spellings)
+
+    def _is_superseded(self, text: bytes, branches: Collection[bytes]) -> bool:
+        """A model that has a token for a whole word does not write that word in pieces."""
+        longer = (one for one in branches if one != text and one.startswith(text))
+        return not self._ends_own_word(text) and any(map(self._ends_own_word, longer))
+
+
+def _may_become(text: bytes, longer: bytes, branches: Collection[bytes]) -> bool:
+    if text.startswith(longer):
+        return _ends_word(text, len(longer))
+    if not longer.startswith(text) or longer in branches:
+        return False
+    # "No" is not how "Not" is begun, but many models write "10" as "1" and "0".
+    return not longer[len(text) - 1 : len(text) + 1].isalpha()
+
+
+def _ends_word(text: bytes, at: int) -> bool:
+    """Scripts without spaces have no such ends, so any letter beyond ASCII counts as going on."""
+    if at >= len(text):
+        return True
+    if text[at] & 0xC0 == 0x80:  # Within a letter.
+        return False
+    before, after = text[:at].decode(errors="replace"), text[at:].decode(errors="replace")
+    return not (before[-1:].isalnum() and after[:1].isalnum())
+
+
+def _is_blank(text: bytes) -> bool:
+    return not text.strip(b" _")

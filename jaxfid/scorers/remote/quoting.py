@@ -1,0 +1,57 @@
+"""What the calls that are still to be made would cost."""
+
+import math
+from collections.abc import Iterable
+
+from jaxfid.config.api import ApiSettings
+from jaxfid.scorers.remote.budget import Quote, Usage
+from jaxfid.scorers.remote.endpoint import Endpoint
+from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
+
+#: The length of replies is remembered from so many, which is enough for a quote.
+_ENOUGH = 400
+
+
+class ReplyLengths:
+    """How long a model's replies are, reasoning included. `key` names it and what it is asked."""
+
+    def __init__(self, endpoint: Endpoint, key: str) -> None:
+        self._endpoint, self._key = endpoint, f"lengths:{key}"
+        self._tokens = self._replies = 0
+
+    @property
+    def mean(self) -> float | None:
+        tokens, replies = max(self._stored, (self._tokens, self._replies), key=lambda one: one[1])
+        return tokens / replies if replies else None
+
+    def add(self, response: Response) -> None:
+        provider = self._endpoint.provider
+        if response.status == 200 and self._replies < _ENOUGH:
+            try:
+                count = len(provider.choices(response.body))
+            except NoAnswer:
+                return
+            if used := provider.usage(response.body):
+                self._tokens, self._replies = self._tokens + used.output, self._replies + count
+
+    def save(self) -> None:
+        if self._replies > self._stored[1]:
+            self._endpoint.cache.remember(self._key, [self._tokens, self._replies])
+
+    @property
+    def _stored(self) -> tuple[int, int]:
+        cache = self._endpoint.cache
+        return tuple(cache.newest(self._key)) if self._key in cache else (0, 0)
+
+
+def priced(
+    waiting: Iterable[Request], cached: int, api: ApiSettings, length: float | None = None
+) -> Quote:
+    """A reply is taken to have `length` tokens, or else to reach its limit."""
+    calls, inputs, outputs = 0, 0, 0.0
+    for request in waiting:
+        size = request.likely_tokens
+        calls, inputs = calls + 1, inputs + size.input
+        outputs += size.output if length is None else min(size.output, length * request.choices)
+    tokens = Usage(inputs, math.ceil(outputs))
+    return Quote(calls, cached, tokens.input, tokens.output, tokens.usd(api))

@@ -1,0 +1,240 @@
+"""Labels of several tokens and labels in JSON, against models whose probabilities are known."""
+
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+from support.api_models import QUEUES, chances, in_json, listed_along, words
+from support.api_rig import LABELS, answer, both_sdks, jobs
+from support.api_servers import Call
+
+from jaxfid.errors import JaxfidError
+from jaxfid.records import Conversation, Job, Prompt, Readout, label_totals
+from jaxfid.scorers.remote.fields import place_of
+from jaxfid.scorers.remote.wire import Response
+from jaxfid.store.store import Store
+
+NAN = math.nan
+IN_FIELD = Readout(QUEUES, reply_field="queue")
+
+
+@pytest.fixture
+def read(rig):
+    """What is read from one reply of a model, with no server. `|` stands between tokens."""
+    scorer = rig.scorer(readout="path")
+
+    def reading(replies, path, readout, top_k=20):
+        questions = scorer._interview(readout).questions
+        request = questions._request(prompt := Prompt(None, "?"), prompt)
+        tokens = {tuple(text.split("|")): chance for text, chance in replies.items()}
+        reply = listed_along(Call(0, "", {}, {"top_logprobs": top_k}), tokens, path.split("|"))
+        return questions.read(request, Response(200, reply.body), prompt)
+
+    return reading
+
+
+def probabilities(values):
+    return np.exp(label_totals(np.asarray(values)))
+
+
+TICKETS = {
+    "account| access": 0.4,
+    "account| closure": 0.1,
+    "account| manager": 0.1,
+    "billing": 0.25,
+    "technical| support": 0.15,
+}
+FOUR = ("account access", "account closure", "billing", "technical support")
+
+
+@pytest.mark.parametrize(
+    ("replies", "path", "labels", "expected"),
+    [
+        (TICKETS, "account| access", FOUR, [0.4, 0.1, 0.25, 0.15]),
+        (TICKETS, "account| manager", FOUR, [0.4, 0.1, 0.25, 0.15]),
+        (TICKETS, "billing", FOUR, [NAN, NAN, 0.25, 0.15]),
+        # Spellings add up, unless much of a label may lie on a branch that was not followed.
+        ({"a1| b": 0.5, "A1| b": 0.4, "c": 0.1}, "c", ("a1 b", "c"), [0.9, 0.1]),
+        (
+            {"ab| c": 0.01, "Ab| c": 0.9, "e": 0.09},
+            "ab| c",
+            ("ab c", "ab d", "e"),
+            [NAN, NAN, 0.09],
+        ),
+        # A short part of a word settles nothing, and does no harm beside the whole word.
+        ({"un|safe": 0.3, "safe": 0.7}, "safe", ("safe", "unsafe"), [0.7, NAN]),
+        ({"un|safe": 0.3, "un|sure": 0.1, "safe": 0.6}, "un|sure", ("safe", "unsafe"), [0.6, 0.3]),
+        ({"I| see": 0.5, "Invoice": 0.1, "Other": 0.4}, "Other", ("Invoice", "Other"), [0.1, 0.4]),
+        ({"B|illing": 0.5, "billing": 0.01, "x": 0.49}, "x", ("billing", "x"), [NAN, 0.49]),
+        ({"contr|adiction": 0.3, "yes": 0.7}, "yes", ("yes", "contradiction"), [0.7, 0.3]),
+        ({"Nothing": 0.5, "No": 0.2, "Not| sure": 0.3}, "Nothing", ("no", "not sure"), [0.2, 0.3]),
+        # One label begins another.
+        ({"a|.": 0.3, "a": 0.1, "a| b": 0.6}, "a| b", ("a", "a b"), [0.4, 0.6]),
+        ({"a": 0.3, "a| b": 0.6, "c": 0.1}, "c", ("a", "a b", "c"), [NAN, NAN, 0.1]),
+        ({"1|.": 0.3, "1|0": 0.6, "2": 0.1}, "2", ("1", "2", "10"), [NAN, 0.1, NAN]),
+        ({"1": 0.3, "10": 0.6, "2": 0.1}, "2", ("1", "2", "10"), [0.3, 0.1, 0.6]),
+        # The reply ends within a label.
+        ({"good": 0.5, "good| news": 0.2, "bad": 0.3}, "good", ("good news", "bad"), [NAN, 0.3]),
+    ],
+)
+def test_what_a_path_settles(read, replies, path, labels, expected):
+    found = read(replies, path, Readout(labels))
+    np.testing.assert_allclose(probabilities(found.log_probs), expected)
+
+
+def test_a_missing_label_is_bounded_by_its_shared_start(read):
+    found = read(TICKETS, "billing", Readout(FOUR), top_k=2)
+    np.testing.assert_allclose(probabilities(found.log_probs), [NAN, NAN, 0.25, NAN])
+    assert np.exp(found.floor[[0, 1, 3]]) == pytest.approx([0.85, 0.85, 0.25])
+    assert found.more["unsettled"] == pytest.approx([0.6])
+
+
+def test_a_stem_settles_its_label(read):
+    found = read({"un|safe": 0.3, "safe": 0.7}, "safe", Readout(("safe", "unsafe"), ("safe", "un")))
+    np.testing.assert_allclose(probabilities(found.log_probs), [0.7, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("start", "labels", "preceded"),
+    [
+        ('{"|a|":| "|', ("yes", "no"), False),
+        ('```|json|\n|{|\n | "|a|":"|', ("yes", "no"), False),
+        ('{"|a|":| "', ("yes", "no"), False),  # The quote and the label are one token.
+        ('{"|why|":| "|\\"|a|\\":| no|",| "|b|":| {"|a|":| 1|},| "|a|":| "|', ("yes", "no"), True),
+        ('{"|a|":| ', ("true", "false"), False),
+        ('{"|a|":| |', ("4", "5"), False),
+    ],
+)
+def test_a_label_is_read_where_it_stands_in_json(read, start, labels, preceded):
+    end = '|"}' if start.rstrip("|").endswith('"') else "|}"
+    replies = {f"{start}{labels[0]}{end}": 0.6, f"{start}{labels[1]}{end}": 0.2, "Sorry": 0.2}
+    found = read(replies, next(iter(replies)), Readout(labels, reply_field="a"))
+    np.testing.assert_allclose(probabilities(found.log_probs), [0.75, 0.25])
+    assert found.more["preceded"] == [preceded]
+
+
+def test_a_label_that_shares_a_token_with_its_quote_is_not_lost(read):
+    replies = {'{"a":| "|yes|"}': 0.3, '{"a":| "no|"}': 0.69, '{"a":| "|no|"}': 0.01}
+    found = read(replies, '{"a":| "|yes|"}', Readout(("yes", "no"), reply_field="a"))
+    np.testing.assert_allclose(probabilities(found.log_probs), [0.3, 0.7])
+
+
+def test_a_field_is_found_as_a_json_parser_finds_it():
+    generator = random.Random(0)
+
+    def made_up(depth):
+        if not depth:
+            return generator.choice(['"b": "x"', "{", "\\", 1, None, "é]"])
+        keys = generator.sample("abc", generator.randint(1, 3))
+        inner = {key: made_up(generator.randrange(depth)) for key in keys}
+        return inner if depth == 3 else generator.choice([inner, inner, [inner]])
+
+    found = 0
+    for _ in range(300):
+        document, field = made_up(3), generator.choice(["b", "a.b"])
+        holder = document.get("a") if "." in field else document
+        if is_there := isinstance(holder, dict) and "b" in holder:
+            holder["b"] = "mark"
+        text = f'Say "so}}: {json.dumps(document, indent=generator.choice([None, 1]))}'.encode()
+        place = place_of(field, text)
+        assert (place and place.start) == (text.index(b"mark") if is_there else None)
+        found += is_there
+    assert found > 50
+
+
+def test_whatever_is_read_is_the_models_own_probability(read):
+    """With labels cut into whole words, on any path and under any K."""
+    generator, settled = random.Random(1), 0
+    for _ in range(150):
+        made = (generator.choices(["aa", "bb", "cc"], k=generator.randint(1, 3)) for _ in range(5))
+        labels = tuple(sorted({" ".join(own) for own in made} | {"dd", "ee"}))
+        weights = np.array([generator.random() ** 3 for _ in labels])
+        truth = weights / weights.sum()
+        texts = ["|".join(words(json.dumps({"queue": label}))) for label in labels]
+        replies, readout = (
+            dict(zip(texts, truth, strict=True)),
+            Readout(labels, reply_field="queue"),
+        )
+        reading = read(replies, generator.choice(texts), readout, generator.choice([2, 3, 20]))
+        found = probabilities(reading.log_probs)
+        known = np.isfinite(found)
+        np.testing.assert_allclose(found[known], truth[known])
+        assert (np.exp(reading.floor) >= truth * (1 - 1e-9)).all()
+        settled += known.sum()
+    assert settled > 400
+
+
+def test_a_letter_in_two_tokens_is_read_from_its_bytes(rig):
+    def respond(call):
+        def entry(raw, chance):
+            return {"token": "\\x", "bytes": list(raw), "logprob": math.log(chance)}
+
+        first, second = "账".encode(), "费".encode()
+        tops = [[entry(first[:1], 0.9)], [entry(first[1:], 0.7), entry(second[1:], 0.2)]]
+        reply = call.text("账")
+        content = [top[0] | {"top_logprobs": top} for top in tops]
+        reply.body["choices"][0]["logprobs"] = {"content": content}
+        return reply
+
+    rig.server.respond = respond
+    (score,) = rig.run(jobs(1), Readout(("账", "费")), readout="path")
+    np.testing.assert_allclose(probabilities(score.values["log_probs"]), [0.63, 0.18])
+
+
+@both_sdks
+def test_json_replies_through_the_sdks(rig):
+    rig.server.respond = in_json(QUEUES)
+    scores, shared = rig.run(jobs(12), IN_FIELD), 0
+    for score in scores:
+        found, truth = probabilities(score.values["log_probs"]), chances(score.prompt.user, QUEUES)
+        expected = np.array(list(truth.values()))
+        if np.isnan(found[1]):
+            assert score.values["unsettled"] == pytest.approx([expected[1:3].sum()])
+            expected[1:3], shared = NAN, shared + 1
+        np.testing.assert_allclose(found, expected)
+    assert 0 < shared < 12 and rig.info.details["readout"] == "path"
+    rig.run(jobs(12), IN_FIELD)
+    assert len(rig.calls) == 12
+
+
+def test_options_of_several_words_are_read_along_the_path(rig):
+    replies = {("New", " York"): 0.5, ("New", " Delhi"): 0.3, ("Rome",): 0.2}
+    rig.server.respond = lambda call: listed_along(call, replies, ("New", " York"))
+    work = [Job(Conversation([("user", "Where?")], options=["Rome", "New Delhi", "New York"]))]
+    (score,) = rig.run(work, Readout(tuple("ABCD"), variants=False, options=True), readout="path")
+    np.testing.assert_allclose(probabilities(score.values["log_probs"]), [0.2, 0.3, 0.5, NAN])
+
+
+@pytest.mark.parametrize(
+    ("text", "cut", "advice"),
+    [('{"team": "Billing"}', False, "mend task.reply_field"), ('{"why": "a', True, "reply_tokens")],
+)
+def test_replies_without_the_field_stop_at_the_probe(rig, text, cut, advice):
+    rig.server.respond = in_json(QUEUES)
+    rig.run(jobs(1), IN_FIELD)
+
+    def respond(call):
+        reply = listed_along(call, {words(text): 1}, words(text))
+        reply.body["choices"][0]["finish_reason"] = "length" if cut else "stop"
+        return reply
+
+    rig.server.respond = respond
+    with pytest.raises(JaxfidError, match=advice):
+        rig.run(jobs(30), Readout(QUEUES, reply_field="label"))
+    assert len(rig.calls) == 1 + 3
+
+
+def test_only_labels_of_several_words_change_the_request(rig):
+    def limit(readout):
+        rig.run([Job(Prompt(None, str(len(rig.calls))))], readout)
+        return rig.calls[-1].body["max_completion_tokens"]
+
+    rig.server.respond, long = answer, ("yes", "no", "not sure")
+    assert limit(LABELS) == limit(Readout(long, ("yes", "no", "not"))) == 1
+    assert limit(Readout(long)) == 16
+    # Version 1.0.0 paid for first tokens under these labels.
+    Store(rig.store).shelf(rig.scorer().asking, Readout(long)).folder.mkdir(parents=True)
+    assert limit(Readout(long)) == 1
+    assert "api.readout=path" in rig.info.notes[-1]

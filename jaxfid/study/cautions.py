@@ -9,6 +9,7 @@ from jaxfid.config.task import TaskSettings
 from jaxfid.errors import counted, listed
 from jaxfid.records import Readout
 from jaxfid.signals.labels import UNREAD_LOG_PROBS
+from jaxfid.signals.paths import UNSETTLED
 from jaxfid.signals.residual import PROJECTION
 from jaxfid.store.parts import Records
 from jaxfid.study import saturation
@@ -35,7 +36,7 @@ def cautions(scores: ModelScores, records: Records, readout: Readout) -> list[st
 
 def never_listed(scores: ModelScores, task: TaskSettings) -> list[str]:
     """These readouts go on without a label, so one that cannot be listed would go unnoticed."""
-    if task.readout not in ("choice", "expected") or task.options:
+    if task.readout not in ("choice", "expected") or task.options or scores.has(UNSETTLED):
         return []
     seen = np.isfinite(scores.prediction()).any(0)
     unseen = [label for label, known in zip(task.labels, seen, strict=True) if not known]
@@ -43,7 +44,7 @@ def never_listed(scores: ModelScores, task: TaskSettings) -> list[str]:
         return []
     return [
         f"it listed {listed(unseen)} for no prompt, which counts as a probability of 0; if such a "
-        "label is several tokens, name its first in task.stems"
+        "label is several tokens, set api.readout=path or name its first in task.stems"
     ]
 
 
@@ -62,7 +63,7 @@ def unlisted_options(scores: ModelScores, records: Records, rows: Sequence[int |
         note += "so `chosen` is null"
     return [
         f"{note}. An option of several tokens is never listed; api.continuation scores it whole, "
-        "on a server that can"
+        "on a server that can, and api.readout=sample counts it on any"
     ]
 
 

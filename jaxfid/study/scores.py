@@ -11,11 +11,13 @@ from jaxtyping import Bool, Float, Int
 from jaxfid.data.variants import Estimator, LeaveOneOut
 from jaxfid.records import SPELLINGS, ModelInfo, Signal, label_totals
 from jaxfid.signals.outputs import FLOOR, LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS
+from jaxfid.signals.paths import UNSETTLED
 from jaxfid.signals.residual import DELTA_NORM
 from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
 from jaxfid.study.contrast import Contrast, Owners, Totals
 from jaxfid.study.responses import REPEAT_SENTENCE_LOG_PROBS, SENTENCE_LOG_PROBS
 from jaxfid.study.tally import Tally
+from jaxfid.study.unsettled import accounted_for
 
 #: How labels are read: as listed, with unlisted ones at their bound, from a repeated call,
 #: or by the one token of the label as given.
@@ -112,7 +114,7 @@ class ModelScores:
 
     def value(self, reading: Reading = "listed") -> Float[np.ndarray, " prompts"]:
         """The readout: log-odds, an expected score, or a reply's log-probability."""
-        return self.contrast.value(self.prediction(reading), self._prompts)
+        return self.contrast.value(self._contrasted(reading)[0], self._prompts)
 
     def effect(self, reading: Reading = "listed") -> Float[np.ndarray, " segments"]:
         """How much of the readout a segment's edit takes away."""
@@ -165,6 +167,8 @@ class ModelScores:
         totals = self.prediction()
         best = np.nan_to_num(totals, nan=-np.inf).argmax(1)
         unknown = np.isnan(totals).all(1) | self.contrast.may_hide_best(totals, self._prompts)
+        if self.has(UNSETTLED):
+            unknown |= self.by_prompt(UNSETTLED)[:, 0] > np.nan_to_num(np.exp(totals)).max(1)
         return np.where(unknown, np.nan, best)
 
     @property
@@ -213,7 +217,8 @@ class ModelScores:
         return self._fits[key]
 
     def _drops(self, quantity: Quantity, reading: Reading) -> Float[np.ndarray, "variants _"]:
-        original, edited = self._read(reading)
+        read = self._contrasted if quantity == self.contrast.value else self._read
+        original, edited = read(reading)
         if self.has(ORIGINAL_LOG_PROBS) and reading != "repeat":
             # The original as the edit's own pass scored it, so that a resumed run's rounding
             # never enters a difference.
@@ -231,6 +236,17 @@ class ModelScores:
                 else [_totals(_call(v, reading), reading) for v in (self.original, self.edited)]
             )
         return self._readings[reading]
+
+    def _contrasted(self, reading: Reading) -> list[np.ndarray]:
+        """As `_read`, with what a reply's path left unsettled, for `Contrast.value`."""
+        if not self.has(UNSETTLED) or reading == "bounded":
+            return self._read(reading)
+        parts = self._read(reading), (self.original, self.edited), (self._prompts, self.owner)
+        known = np.nan if reading == "repeat" else 1.0  # A second call took a path of its own.
+        return [
+            accounted_for(totals, known * values[UNSETTLED.name][:, 0], self.contrast, owners)
+            for totals, values, owners in zip(*parts, strict=True)
+        ]
 
     def _bounded(self) -> list[np.ndarray]:
         listed = self._read("listed")

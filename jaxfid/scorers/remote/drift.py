@@ -121,7 +121,7 @@ class DriftCheck:
         return [self._questions.request(case)]
 
     def _is_answered(self, case: Case) -> bool:
-        held = all(map(self._asker.endpoint.has, self._questions.draws(case)))
+        held = all(map(self._asker.endpoint.had, self._questions.draws(case)))
         return held and not any(self._questions.problem(*one) for one in self._stored(case))
 
     def _stored(self, case: Case) -> Answers:

@@ -43,6 +43,7 @@ class Endpoint:
         self._api, self._store, self._budget = api, store, budget
         self._used: set[str] = set()
         self._disowned: set[str] = set()
+        self._fetched: set[str] = set()
 
     @cached_property
     def cache(self) -> Cache:
@@ -54,6 +55,10 @@ class Endpoint:
 
     def has(self, request: Request) -> bool:
         return request.key in self.cache and request.key not in self._disowned
+
+    def had(self, request: Request) -> bool:
+        """Whether its reply is from an earlier run."""
+        return self.has(request) and request.key not in self._fetched
 
     def stored(self, request: Request) -> Response:
         if request.key not in self._used:
@@ -69,6 +74,7 @@ class Endpoint:
     def accept(self, request: Request, response: Response) -> None:
         self.cache.add_response(request.key, response)
         self._used.add(request.key)
+        self._fetched.add(request.key)
         self._disowned.discard(request.key)
 
     @contextmanager

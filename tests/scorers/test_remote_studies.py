@@ -54,7 +54,7 @@ def test_a_second_call_gives_the_ceiling_of_each_sentences_attributions(rig):
 def test_a_second_call_keeps_its_own_values_only_for_the_same_tokens():
     def reading(values, ends):
         by_token = {"token_log_probs": np.array(values), "token_ends": np.array(ends)}
-        return LabelValues(np.array([[sum(values)]]), by_token=by_token)
+        return LabelValues(np.array([[sum(values)]]), more=by_token)
 
     first = reading([-1.0, -2.0], [2, 5])
     for again, expected in [

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from jaxfid.config.model import ModelSettings
+from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import Job, ModelInfo, Readout, digest
-from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of
+from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, through_transformers
 from jaxfid.scorers.remote import RemoteScorer
 from jaxfid.store.store import Shelf
 from jaxfid.study.scoring import keys_of, readout_for
@@ -20,8 +20,8 @@ def remember(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readou
     """Files each finished shelf under its model's settings, with and without the optional ones."""
     for name, shelf in shelves.items():
         aliases = [_alias(workspace, name, readout)]
-        if name in workspace.local:
-            aliases = [aliases[0] | {"dtype": one} for one in (None, workspace.local[name].dtype)]
+        if scorer := workspace.with_weights.get(name):
+            aliases = [aliases[0] | {"dtype": one} for one in (None, scorer.dtype)]
         elif name in workspace.remote:
             aliases.append(aliases[0] | _exactly(workspace.remote[name]))
         for alias in aliases:
@@ -73,7 +73,7 @@ def notes_on(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readou
         entry, info = workspace.entries.get(name), shelf.read_info()
         if entry is None or info is None:
             continue
-        if entry.provider == "local":
+        if entry.provider in WITH_WEIGHTS:
             own = _on_weights(workspace, entry, shelf, info, readout)
         elif (url := info.details.get("base_url")) != workspace.remote[name].address.url:
             own = [f"its stored scores are from {url}; api.base_url chooses another server"]
@@ -92,11 +92,13 @@ def _on_weights(
             "its scores are from version 1.0.0, which read spellings of one token only, or else "
             "each label as given; command=run scores it by task.label_rule"
         )
-    checkpoint, store = Checkpoint(entry.id, entry.revision), workspace.store
+    checkpoint, store = Checkpoint.of(entry), workspace.store
     if checkpoint.at_hand:
         now = None
         with suppress(JaxfidError):
             now = fingerprint_of(checkpoint, store, entry.template, info.details["dtype"], method)
+            if version := info.details.get("transformers"):
+                now = through_transformers(now, version)
         key = readout if method == METHOD else _any_rule(readout)
         if now is None or store.shelf(now, key).folder != shelf.folder:
             notes.append(
@@ -149,9 +151,10 @@ def _alias(workspace: Workspace, name: str, readout: Readout) -> dict[str, Any]:
         return {"name": name}
     entry = workspace.entries[name]
     options: dict[str, Any]
-    if entry.provider == "local":
+    if entry.provider in WITH_WEIGHTS:
         options = {"revision": entry.revision, "template": entry.template, "rule": readout.rule}
-        options["dtype"] = workspace.settings.dtype
+        options["dtype"] = entry.dtype or workspace.settings.dtype
+        options |= {key: own for key in ("adapter", "tokenizer") if (own := getattr(entry, key))}
     else:
         api = workspace.api_of(entry)
         options = {"top_k": api.top_k, "continuation": api.continuation, "extra": digest(api.extra)}

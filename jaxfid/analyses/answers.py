@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.analyses.base import Analysis, Models, Unavailable, need_answers, need_two_labels
-from jaxfid.analyses.charts import Dots, Lines
+from jaxfid.analyses.charts import Dots, Histograms, Lines
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
@@ -99,13 +99,12 @@ ANALYSES = [
         "A model that knows the task keeps the answers apart. The log-odds are of the first label "
         "against the second.",
         histograms,
-        Lines(
+        Histograms(
             panel="model",
             x="log_odds",
             x_label="log-odds (nats)",
             series="answer",
             value_label="prompts",
-            steps=True,
         ),
     ),
     Analysis(

@@ -93,6 +93,6 @@ ANALYSES = [
         "Only the difference of two tokens' logits is linear in the residual. This is how closely "
         "it follows the log-odds over all spellings.",
         one_token,
-        Dots(panel="metric", category="model", value_label="Pearson's r"),
+        Dots(panel="metric", category="model", value_label="Pearson's r", limits=None),
     ),
 ]

@@ -1,4 +1,7 @@
-"""How an analysis's table is to be drawn. Fields name its columns; the report does the rest."""
+"""How an analysis's table is to be drawn. Fields name its columns; the report does the rest.
+
+Code names in a table are drawn as `printed.py` gives them, and F_attr gets its subscript.
+"""
 
 from dataclasses import dataclass
 
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Chart:
     value: str = "value"
-    #: May name a column in braces, which is filled from the first line.
+    #: May name a column in braces, which is filled from the panel's first line.
     value_label: str
     panel: str | tuple[str, ...] = ()
     #: The columns of an interval, drawn where the table has them.
@@ -20,6 +23,8 @@ class Heatmaps(Chart):
     limits: tuple[float, float] | None = (0, 1)
     #: The value that a diverging scale is centred on.
     centre: float | None = None
+    #: Panels that share one square, below and above its diagonal, if both are symmetric.
+    halves: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,21 +33,38 @@ class Dots(Chart):
 
     category: str
     series: str | None = None
+    #: What the axis spans at the least.
+    limits: tuple[float, float] | None = (0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lines(Chart):
+class Plot(Chart):
+    """Values against a numeric axis."""
+
     x: str
     x_label: str
     series: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lines(Plot):
     log_x: bool = False
-    steps: bool = False
     shared_y: bool = False
+    #: The series that sums the others up, and is drawn over them.
+    lead: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scatter(Chart):
-    x: str
-    x_label: str
-    series: str | None = None
+class Histograms(Plot):
+    """`x` holds the centres of equal bins. Each bar is divided among the series."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scatter(Plot):
+    """Each panel states the r² of its points."""
+
     diagonal: bool = False
+    #: The column with the r² of all points, where the table holds only a sample of them.
+    r2: str | None = None
+    #: Whether r² is stated for each series, and not for all together.
+    r2_by_series: bool = False

@@ -80,6 +80,7 @@ def _lines(value: str, label: str, series: str, panel: str | tuple[str, ...] = (
         value=value,
         value_label=label,
         band=("q25", "q75"),
+        lead="all prompts",
     )
 
 

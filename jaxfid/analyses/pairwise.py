@@ -52,16 +52,21 @@ def magnitude_alignment(comparison: Comparison, models: Models) -> pd.DataFrame:
     return pd.concat([table, unsigned])
 
 
-_R2 = Heatmaps(panel="metric", value_label="r² (RV for more than two labels)")
+_R2 = Heatmaps(
+    panel="metric",
+    value_label="r² (RV for more than two labels)",
+    halves=(("pred", "attr"), ("mag", "align"), ("attn_mean", "attn_max")),
+)
 
 ANALYSES = [
     Analysis(
         "heatmaps",
         "Fidelity of every pair",
         (5, 1),
-        "How much of one model's variation the other explains: in answers (pred), in which text "
-        "matters (attr), in the size and direction of the internal change (mag, align), and in "
-        "attention. r² ignores the sign, which the tables give as r.",
+        "How much of one model's variation the other explains: in answers (F_pred), in which "
+        "text matters (F_attr), in the size and direction of the internal change (F_mag, F_align), "
+        "and in attention. A square with two titles has one below its diagonal, and one above. r² "
+        "ignores the sign, which the tables give as r.",
         same_level,
         _R2,
     ),
@@ -70,7 +75,7 @@ ANALYSES = [
         "Cross-level fidelity",
         (10, 1),
         "How well the surrogate's internal signals predict the target's attributions: signed, and "
-        "by their size alone (abs).",
+        "by their size alone.",
         cross_level,
         Heatmaps(panel="metric", value_label="r²"),
     ),

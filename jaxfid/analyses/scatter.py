@@ -10,6 +10,7 @@ from jaxfid.study.fidelity import Comparison
 from jaxfid.study.tables import with_ids
 
 _MOST_POINTS = 1500
+_QUANTITIES = {PRED: "predictions", ATTR: "attributions"}
 
 
 def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
@@ -32,10 +33,15 @@ def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
             shared = np.flatnonzero(np.isfinite(x + y))
             shown = np.sort(np.random.default_rng(0).permutation(shared)[:_MOST_POINTS])
             points = {"row": rows[shown], "surrogate_value": x[shown], "target_value": y[shown]}
-            tables.append(
-                pd.DataFrame({"metric": metric.name, "surrogate": name, "target": target} | points)
-            )
+            labels = {"metric": metric.name, "surrogate": name, "target": target}
+            fit = {"quantity": _QUANTITIES[metric], "r2": _r2(x[shared], y[shared])}
+            tables.append(pd.DataFrame(labels | points | fit))
     return with_ids(study, pd.concat(tables))
+
+
+def _r2(x: np.ndarray, y: np.ndarray) -> float:
+    varies = len(x) > 2 and np.ptp(x) > 0 and np.ptp(y) > 0
+    return np.corrcoef(x, y)[0, 1] ** 2 if varies else np.nan
 
 
 ANALYSES = [
@@ -43,17 +49,18 @@ ANALYSES = [
         "scatter",
         "Each model against the target",
         (5, 2),
-        f"Log-odds (pred) and attributions (attr), at most {_MOST_POINTS:,} points a panel, drawn "
-        "at random. Without a target, the last closed model stands in, or else the last model. A "
-        "response's values are less what its length explains, and a choice's less the mean for "
-        "the chosen label.",
+        f"Log-odds and attributions: at most {_MOST_POINTS:,} points a panel, drawn at random, "
+        "with the r² of all. Without a target, the last closed model stands in, or else the "
+        "last model. A response's values are less what its length explains, and a choice's less "
+        "the mean for the chosen label.",
         scatter,
         Scatter(
-            panel=("metric", "surrogate"),
+            panel=("quantity", "surrogate"),
             x="surrogate_value",
-            x_label="the panel's model",
+            x_label="{surrogate}",
             value="target_value",
             value_label="{target}",
+            r2="r2",
         ),
     )
 ]

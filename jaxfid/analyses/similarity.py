@@ -103,6 +103,7 @@ ANALYSES = [
             value_label="linear CKA",
             series="metric",
             diagonal=True,
+            r2_by_series=True,
         ),
         needs=RESIDUAL,
     ),

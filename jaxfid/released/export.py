@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.tasks import readout_of
-from jaxfid.errors import JaxfidError
+from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import SPELLINGS, Readout
 from jaxfid.released.first import SYSTEM_SEGMENTS
 from jaxfid.released.tokens import AGGREGATE, token_name
@@ -33,6 +33,11 @@ def tables_of(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
         raise JaxfidError(
             "The authors' layout holds a completion's score only beside an ablation, and "
             f"{task.name} has none. Read prompts.parquet, or run with ablation.unit=word."
+        )
+    if sampled := [name for name, scores in study.models.items() if scores.sampled]:
+        raise JaxfidError(
+            f"The authors' layout holds log-probabilities, and {listed(sampled)} gave only sampled "
+            "replies. Take that out of models, or read prompts.parquet and segments.parquet."
         )
     for name, stem in file_names(list(study.models)).items():
         lines = _segment_lines(study, name)

@@ -1,165 +1,258 @@
-"""An analysis's table as a figure: its panels, then a key and the coverage."""
+"""An analysis's table as a figure for print: a key, its panels, and a note on what they show."""
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import matplotlib
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from PIL import Image
 
-from jaxfid.analyses.base import Coverage
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Scatter
-from jaxfid.report import panels
-from jaxfid.report.layout import PAD, Page
-from jaxfid.report.lettering import LINE, SIZE, SMALL, height_of, width_of, wrapped
+from jaxfid.analyses.base import Coverage, Finding
+from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Plot, Scatter
+from jaxfid.analyses.printed import printed
+from jaxfid.report import marks
+from jaxfid.report.layout import COLUMN, PAGE, Block, Panel
+from jaxfid.report.lettering import LINE, SIZE, SMALL, TINY, height_of, typeset, widest, wrapped
+from jaxfid.report.panels import blocks_of, ordered
 from jaxfid.report.scripts import drawable
 
+DPI = 300
+#: In inches. A figure that would be taller in one column takes the page's width.
+_TALLEST_COLUMN = 4.6
+#: Plots are flattened a little, if they then fit on one page.
+_TALLEST = 8.8
+_COLOUR_BAR = 0.42
+#: So many figures repay the start of a process.
+_FOR_A_WORKER, _MOST_WORKERS = 12, 8
 _STYLE: Any = {
-    "font.size": SIZE,
-    "xtick.labelsize": SMALL,
-    "ytick.labelsize": SMALL,
+    **dict.fromkeys(("font.size", "axes.titlesize", "axes.labelsize"), SIZE),
+    **dict.fromkeys(("xtick.labelsize", "ytick.labelsize"), SMALL),
+    **dict.fromkeys(("legend.fontsize", "legend.title_fontsize"), SMALL),
+    **dict.fromkeys(("axes.linewidth", "xtick.major.width", "ytick.major.width"), 0.5),
+    **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 2),
+    **dict.fromkeys(("xtick.major.pad", "ytick.major.pad", "axes.labelpad"), 2),
+    "figure.titlesize": SIZE + 0.5,
+    "figure.labelsize": SIZE,
+    "axes.titlepad": 3,
+    "axes.titley": 1.0,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "axes.titley": 1.0,
-    "figure.autolayout": False,
-    "figure.constrained_layout.use": False,
     "grid.color": "#eeeeee",
-    "text.parse_math": False,
+    "grid.linewidth": 0.5,
+    "hatch.linewidth": 0.4,
+    "lines.linewidth": 1.0,
+    "lines.markersize": 2.8,
+    "lines.markeredgewidth": 0.4,
+    "figure.constrained_layout.hspace": 0,
+    "figure.constrained_layout.wspace": 0,
+    # Italics would be one more font to embed in each PDF, which is slow.
+    "mathtext.default": "regular",
+    # TrueType, since publishers refuse Type 3 fonts.
     "pdf.fonttype": 42,
 }
-_LEAST_WIDTH = 4.5
-_FORMATS: dict[str, dict[str, Any]] = {
-    "png": {"pil_kwargs": {"compress_level": 3}},
-    "pdf": {"metadata": {"CreationDate": None}},
+_BANDS = {
+    ("lo", "hi"): "95% intervals",
+    ("q25", "q75"): "quartiles",
+    ("lowest", "highest"): "the range",
 }
+_KEY_TITLES = {"answer": "true answer", "by": "whose confidence"}
+
+
+def render_all(figures: Sequence[tuple[Finding, Mapping[str, str]]]) -> Iterator[dict[str, bytes]]:
+    """`render` for each finding with its models' names, in order; on several cores if many."""
+    jobs = [(one.table, one.analysis.chart, names, one.coverage) for one, names in figures]
+    if len(jobs) < 2 * _FOR_A_WORKER:
+        return starmap(render, jobs)
+    import joblib
+
+    workers = min(len(jobs) // _FOR_A_WORKER, joblib.cpu_count(), _MOST_WORKERS)
+    # Workers would otherwise stay for minutes in a notebook's memory.
+    with joblib.parallel_config("loky", idle_worker_timeout=5):
+        return iter(joblib.Parallel(workers)(starmap(joblib.delayed(render), jobs)))
 
 
 def render(
     table: pd.DataFrame, chart: Chart, names: Mapping[str, str], coverage: Coverage | None = None
 ) -> dict[str, bytes]:
-    """The figure as `png` and `pdf`. `names` shortens the models' names, and orders them."""
-    files = {}
-    with matplotlib.rc_context(_STYLE):
+    """As `png` and `pdf`, and as a small image for the report's `page`.
+
+    `names` shortens the models' names, and orders them.
+    """
+    files = {key: io.BytesIO() for key in ("png", "pdf", "page")}
+    with _styled():
         figure = draw(table, chart, names, coverage)
-        for ending, options in _FORMATS.items():
-            sink = io.BytesIO()
-            figure.savefig(sink, format=ending, dpi=110, **options)
-            files[ending] = sink.getvalue()
-    return files
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+        image = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
+        image = image.convert("RGB")
+        image.save(files["png"], "png", dpi=(DPI, DPI), compress_level=3)
+        image.reduce(2).quantize(method=Image.Quantize.FASTOCTREE).save(files["page"], "png")
+        # The places that were found for the image serve the PDF too.
+        figure.set_layout_engine(None)
+        figure.savefig(files["pdf"], format="pdf", dpi=DPI, metadata={"CreationDate": None})
+    return {key: file.getvalue() for key, file in files.items()}
 
 
-@matplotlib.rc_context(_STYLE)
 def draw(
     table: pd.DataFrame, chart: Chart, names: Mapping[str, str], coverage: Coverage | None = None
 ) -> Figure:
+    """As wide as a column of a paper where it fits one, and otherwise as its page."""
+    with _styled():
+        table, names = _in_print(table, chart, names)
+        models, series = list(names.values()), getattr(chart, "series", None)
+        lead = (
+            printed(series, chart.lead)
+            if isinstance(chart, Lines) and series and chart.lead
+            else None
+        )
+        styles = marks.styles_for(ordered(table[series], models) if series else [None], chart, lead)
+        for width in (COLUMN, PAGE):
+            blocks = blocks_of(table, chart, models, width)
+            note = wrapped(_note(blocks, chart, names, coverage), width - 0.15, TINY, " ")
+            key = _Key(styles if series else {}, _KEY_TITLES.get(series or ""), width)
+            heights = [block.height for block in blocks] + [_COLOUR_BAR] * isinstance(
+                chart, Heatmaps
+            )
+            height = sum(heights) + key.height + 0.85 * height_of(note) + 0.05
+            narrow = all(block.fitting for block in blocks) and sum(b.down for b in blocks) <= 2
+            if narrow and height <= _TALLEST_COLUMN:
+                break
+        if isinstance(chart, Plot) and _TALLEST < height < 1.25 * _TALLEST:
+            height = _TALLEST
+        figure = Figure((width, height), DPI, layout="constrained")
+        areas = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+        for block, area in zip(blocks, areas, strict=False):
+            for panel, axes in zip(block.panels, block.axes_in(area), strict=True):
+                _draw_panel(axes, panel, table, chart, styles)
+        if isinstance(chart, Heatmaps):
+            _colour_bar(areas[-1], table, chart, width)
+        key.draw(figure, chart)
+        if note:
+            figure.supxlabel(typeset(note), x=0.05 / width, ha="left", size=TINY, color="#444444")
+    return figure
+
+
+def _styled() -> Any:
+    """A user's own matplotlibrc must not change the sizes, nor send text through LaTeX."""
+    usual = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
+    return matplotlib.rc_context(usual | _STYLE)
+
+
+def _in_print(
+    table: pd.DataFrame, chart: Chart, names: Mapping[str, str]
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """The lines that have a value, with all text as it is to be drawn; and the models' names."""
     texts = table.select_dtypes(exclude="number").columns
-    cells = (cell for column in texts for cell in table[column].unique() if isinstance(cell, str))
+    cells = {
+        column: {
+            cell: printed(column, cell)
+            for cell in table[column].unique()
+            if isinstance(cell, str) and cell not in names
+        }
+        for column in texts
+    }
     # The models come first, so that each has the same spelling in every figure.
     spelled = drawable(names.values())
     names = {name: spelled[short] for name, short in names.items()}
-    written = drawable([*names.values(), *(cell for cell in cells if cell not in names)]) | names
-    table = table.assign(**{c: table[c].map(lambda x: written.get(x, x)) for c in texts})
-    table, models = table.dropna(subset=chart.value), list(names.values())
-    series = getattr(chart, "series", None)
-    members = panels.ordered(table[series], models) if series else [None]
-    styles = panels.styles_for(members, joined=isinstance(chart, Lines))
-    page = Page(Figure())
-    page.place(_panels(page.figure, table, chart, styles, models))
-    page.width = max(page.width, _LEAST_WIDTH)
-    notes = [_coverage_note(coverage, names)] if coverage else []
-    if isinstance(chart, Heatmaps):
-        _colour_bar(page, table, chart)
-        if "coverage" in table and (table["coverage"] < panels.LOW_COVERAGE).any():
-            notes.insert(0, f"* The pair shares less than {panels.LOW_COVERAGE:.0%} of its cases.")
-    if series:
-        _legend(page, styles, series)
-    if notes:
-        text = wrapped(" ".join(notes), page.width - 2 * PAD, SMALL)
-        page.write(PAD, page.height, text, size=SMALL, color="#444444", va="top")
-        page.height += height_of(text) + PAD / 2
-    page.close()
-    return page.figure
+    written = drawable([*names.values(), *(one for own in cells.values() for one in own.values())])
+    table = table.copy()
+    for column, own in cells.items():
+        known = {cell: written[one] for cell, one in own.items()} | names
+        table[column] = table[column].map(lambda cell, known=known: known.get(cell, cell))
+    return table.dropna(subset=chart.value), names
 
 
-def _panels(
-    figure: Figure, table: pd.DataFrame, chart: Chart, styles: panels.Styles, models: Sequence[str]
-) -> list[panels.Panel]:
-    keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
-    drawn = []
-    for title, own in table.groupby(keys, sort=False) if keys else [((), table)]:
-        panel = _panel(figure.add_axes((0, 0, 1, 1)), own, table, chart, styles, models)
-        panel.title = " · ".join(map(str, title))
-        for label in ("x_label", "y_label"):
-            setattr(panel, label, getattr(panel, label).format_map(own.iloc[0]))
-        drawn.append(panel)
-    if isinstance(chart, Lines) and chart.shared_y:
-        lows, highs = zip(*(panel.axes.get_ylim() for panel in drawn), strict=True)
-        margin = 0.03 * (max(highs) - min(lows))
-        for panel in drawn:
-            panel.axes.set_ylim(min(lows) - margin, max(highs) + margin)
-    if len(drawn) == 1 and isinstance(chart, Lines | Scatter):
-        drawn[0].width, drawn[0].height = 4.8, 3.0
-    return drawn
-
-
-def _panel(
-    axes: Axes,
-    own: pd.DataFrame,
-    table: pd.DataFrame,
-    chart: Chart,
-    styles: panels.Styles,
-    models: Sequence[str],
-) -> panels.Panel:
-    # The page writes the labels; a fixed place stops matplotlib from searching for one.
-    axes.xaxis.set_label_coords(0, 0)
-    axes.yaxis.set_label_coords(0, 0)
+def _draw_panel(
+    axes: Axes, panel: Panel, table: pd.DataFrame, chart: Chart, styles: marks.Styles
+) -> None:
     match chart:
         case Heatmaps():
-            return panels.heatmap(axes, own, chart, models, panels.colour_scale(table, chart))
+            marks.heatmap(axes, panel, chart, marks.colour_scale(table, chart))
         case Dots():
-            order = panels.ordered(table[chart.category], models)
-            return panels.dots(axes, own, chart, styles, order)
+            marks.dots(axes, panel, chart, styles)
         case Lines():
-            return panels.lines(axes, own, chart, styles)
+            marks.lines(axes, panel, chart, styles)
+        case Histograms():
+            marks.histogram(axes, panel, chart, styles)
         case Scatter():
-            return panels.scatter(axes, own, chart, styles)
-    raise TypeError(f"{type(chart).__name__} cannot be drawn")
+            marks.scatter(axes, panel, chart, styles)
 
 
-def _colour_bar(page: Page, table: pd.DataFrame, chart: Heatmaps) -> None:
-    scale, axes = panels.colour_scale(table, chart), page.figure.add_axes((0, 0, 1, 1))
+def _colour_bar(area: SubFigure, table: pd.DataFrame, chart: Heatmaps, width: float) -> None:
+    scale, side = marks.colour_scale(table, chart), (width - 2) / 2
+    axes = area.add_subplot(area.add_gridspec(1, 3, width_ratios=[side, 2, side])[1])
     beyond = "max" if table[chart.value].max() > scale.get_clim()[1] else "neither"
-    label = chart.value_label.format_map(table.iloc[0])
-    page.figure.colorbar(scale, axes, orientation="horizontal", label=label, extend=beyond)
-    page.frame(axes, page.width / 2 - 1.5, page.height, 3, 0.12)
-    page.height += 0.65
+    label = typeset(chart.value_label.format_map(table.iloc[0]))
+    area.colorbar(scale, axes, orientation="horizontal", label=label, extend=beyond)
 
 
-def _legend(page: Page, styles: panels.Styles, title: str) -> None:
-    handles = [Line2D([], [], **style) for style in styles.values()]
-    labels = [str(name) for name in styles]
-    entry = max(map(width_of, labels)) + 0.65
-    page.width = max(page.width, entry)
-    rows = math.ceil(len(labels) / int(page.width / entry))
-    page.figure.legend(
-        handles,
-        labels,
-        title=title,
-        loc="upper center",
-        bbox_to_anchor=(page.width / 2, page.height),
-        bbox_transform=page.inches,
-        ncols=math.ceil(len(labels) / rows),
-        frameon=False,
-        borderaxespad=0,
-        borderpad=0,
-    )
-    page.height += 1.2 * LINE * (rows + 1) + PAD
+class _Key:
+    """The legend, in as few rows as the figure's width allows."""
+
+    def __init__(self, styles: marks.Styles, title: str | None, width: float) -> None:
+        self.styles, self.title = styles, title
+        self.labels = [wrapped(str(name), width - 0.6, SMALL) for name in styles]
+        self.rows = next(
+            (rows for rows in range(1, len(styles)) if self._width(rows) <= width - 0.1),
+            len(styles),
+        )
+
+    @property
+    def height(self) -> float:
+        if not self.labels:
+            return 0
+        return self.rows * max(map(height_of, self.labels)) + LINE * bool(self.title) + 0.12
+
+    def draw(self, figure: Figure, chart: Chart) -> None:
+        if not self.labels:
+            return
+        mark = Patch if isinstance(chart, Histograms) else lambda **style: Line2D([], [], **style)
+        figure.legend(
+            [mark(**style) for style in self.styles.values()],
+            list(map(typeset, self.labels)),
+            title=self.title,
+            loc="outside upper center",
+            ncols=math.ceil(len(self.labels) / self.rows),
+            frameon=False,
+            **{"borderaxespad": 0.6, "borderpad": 0, "labelspacing": 0.3},
+            **{"columnspacing": 1.2, "handletextpad": 0.5, "handlelength": 2.2},
+        )
+
+    def _width(self, rows: int) -> float:
+        """matplotlib fills the columns as evenly as it can."""
+        columns = np.array_split(np.array(self.labels, object), math.ceil(len(self.labels) / rows))
+        return sum(widest(column) + 0.36 for column in columns)
+
+
+def _note(
+    blocks: Sequence[Block], chart: Chart, names: Mapping[str, str], coverage: Coverage | None
+) -> str:
+    panels, notes = [panel for block in blocks for panel in block.panels], []
+    if isinstance(chart, Lines | Dots) and chart.band in _BANDS:
+        ends = (panel.table.get(chart.band[0]) for panel in panels)
+        if any(end is not None and end.notna().any() for end in ends):
+            marked = "Bars show" if isinstance(chart, Dots) else "Shading shows"
+            notes.append(f"{marked} {_BANDS[chart.band]}.")
+    if isinstance(chart, Scatter) and any(marks.is_contoured(one, chart) for one in panels):
+        notes.append("Contours enclose 50% and 90% of the points.")
+    if isinstance(chart, Heatmaps) and any(
+        text.endswith("*") for panel in panels for text in marks.cell_texts(panel.table, chart)
+    ):
+        notes.append(f"* The pair shares less than {marks.LOW_COVERAGE:.0%} of its cases.")
+    if coverage:
+        notes.append(_coverage_note(coverage, names))
+    return " ".join(notes)
 
 
 def _coverage_note(coverage: Coverage, names: Mapping[str, str]) -> str:
@@ -174,5 +267,5 @@ def _coverage_note(coverage: Coverage, names: Mapping[str, str]) -> str:
     what = "prompts/ablations" if max(map(len, coverage.shares.values())) > 1 else "prompts"
     note = f"Coverage, the share of {what} with log-odds: {', '.join(entries)}."
     if partial := ", ".join(names[name] for name in coverage.system_only):
-        note += f" The released ablations of {partial} are of the system prompt only."
+        note += f" The first release's ablations of {partial} are of the system prompt only."
     return note

@@ -1,128 +1,194 @@
-"""Places panels on a page, in inches from its top left corner.
-
-Margins come from measured text. matplotlib's layout engines would draw every label several
-times over, which took most of the time of a whole run.
-"""
+"""Chooses a figure's width, and how many panels stand in a row. matplotlib places them."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Literal
 
-from matplotlib.axis import Axis
-from matplotlib.figure import Figure
-from matplotlib.transforms import Affine2D
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
 
-from jaxfid.report.lettering import LINE, SMALL, height_of, width_of, wrapped
-from jaxfid.report.panels import Panel
+from jaxfid.report.lettering import LINE, SIZE, SMALL, height_of, typeset, widest, wrapped
 
-PAD = 0.1
-_PAGE_WIDTH = 14
-_SLANT = math.radians(40)
+#: In inches: one column of a two-column paper, and the width of its page.
+COLUMN, PAGE = 3.25, 6.75
+_LONGEST_NAME = 1.8
+_SLANT = 35
+#: The room that numbered ticks take beside an axis.
+_TICKS = 0.32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    """`rows` and `columns` name categories, which lie at 0, 1, 2 and so on."""
+
+    table: pd.DataFrame
+    #: Its parts stand on one line if they fit.
+    title: tuple[str, ...]
+    x_label: str
+    y_label: str
+    rows: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    #: The least width of the axes, in inches.
+    width: float
+    #: That of each of `rows`. Without rows, the axes' height as a share of their width.
+    height: float
 
 
 @dataclass(frozen=True)
-class _Box:
-    """A panel, with the room that the labels of its rows and columns take beside and below it."""
+class Block:
+    """A grid of panels that have the same categories, and name them once."""
 
-    panel: Panel
-    beside: float
-    below: float
-    #: How far text reaches beyond the axes on the left and the right.
-    overhang: tuple[float, float]
+    panels: Sequence[Panel]
+    figure_width: float
+    heading: str = ""
+    #: The axis whose scale all panels share.
+    shared: Literal["x", "y"] | None = None
+    #: So many panels belong side by side.
+    together: int = 1
+    #: The grid keeps so many places in a row, even if it has fewer panels.
+    least_across: int = 1
 
     @property
-    def left(self) -> float:
-        return PAD + max(self.beside + height_of(self.panel.y_label), self.overhang[0])
+    def fitting(self) -> int:
+        """How many panels a row has room for."""
+        room = self.figure_width - self._margin + self._gap
+        return int(room / (max(panel.width for panel in self.panels) + self._gap))
 
     @property
-    def width(self) -> float:
-        return self.left + self.panel.width + self.overhang[1]
+    def across(self) -> int:
+        step = self.together if self.fitting >= self.together else 1
+        groups = math.ceil(len(self.panels) / step)
+        down = math.ceil(groups / max(self.fitting // step, 1))
+        return max(step * math.ceil(groups / down), min(self.least_across, self.fitting))
 
+    @property
+    def down(self) -> int:
+        return math.ceil(len(self.panels) / self.across)
 
-class Page:
-    """`width` and `height` grow as things are placed; `close` then sizes the figure."""
-
-    def __init__(self, figure: Figure) -> None:
-        self.figure, self.width, self.height = figure, 0.0, PAD
-        self._flip = Affine2D()
-        self.inches = self._flip + figure.dpi_scale_trans
-        self._frames: list[tuple[Any, tuple[float, float, float, float]]] = []
-
-    def write(self, x: float, y: float, text: str, **look: Any) -> None:
-        self.figure.text(x, y, text, transform=self.inches, **look)
-
-    def frame(self, axes: Any, x: float, y: float, width: float, height: float) -> None:
-        self._frames.append((axes, (x, y, width, height)))
-
-    def place(self, panels: Sequence[Panel]) -> None:
-        for row in _rows(panels):
-            top = self.height + max(height_of(box.panel.title) for box in row) + 0.05
-            x = 0.0
-            for box in row:
-                self._label(box, x + box.left, top)
-                self.frame(box.panel.axes, x + box.left, top, box.panel.width, box.panel.height)
-                x += box.width
-            depths = (box.panel.height + box.below + height_of(box.panel.x_label) for box in row)
-            self.width, self.height = max(self.width, x), top + max(depths) + 1.5 * PAD
-
-    def close(self) -> None:
-        self.figure.set_size_inches(self.width, self.height)
-        self._flip.scale(1, -1).translate(0, self.height)
-        for axes, (x, y, width, height) in self._frames:
-            corner = (x / self.width, 1 - (y + height) / self.height)
-            axes.set_position((*corner, width / self.width, height / self.height))
-
-    def _label(self, box: _Box, x: float, y: float) -> None:
-        panel = box.panel
-        middle, bottom = x + panel.width / 2, y + panel.height
-        self.write(middle, y - 0.05, panel.title, ha="center", va="bottom")
-        self.write(middle, bottom + box.below, panel.x_label, ha="center", va="top")
-        upright = {"rotation": 90, "ha": "right", "va": "center", "multialignment": "center"}
-        self.write(x - box.beside, y + panel.height / 2, panel.y_label, **upright)
-        for index, name in enumerate(panel.rows):
-            at = y + (index + 0.5) * panel.height / len(panel.rows)
-            self.write(x - 0.05, at, name, size=SMALL, ha="right", va="center")
-        slanted = {"rotation": math.degrees(_SLANT), "rotation_mode": "anchor", "ha": "right"}
-        for index, name in enumerate(panel.columns):
-            at = x + (index + 0.5) * panel.width / len(panel.columns)
-            self.write(at, bottom + 0.04, name, size=SMALL, va="top", **slanted)
-
-
-def _rows(panels: Sequence[Panel]) -> list[list[_Box]]:
-    """As few rows as the page's width allows, and as evenly filled."""
-    fewest = len(_filled(panels, len(panels)))
-    trials = (_filled(panels, most) for most in range(len(panels) // fewest, len(panels) + 1))
-    return next(rows for rows in trials if len(rows) <= fewest)
-
-
-def _filled(panels: Sequence[Panel], most: int) -> list[list[_Box]]:
-    ticks = max(_tick_width(panel.axes.yaxis) for panel in panels) if not panels[0].rows else 0
-    rows: list[list[_Box]] = []
-    for index, panel in enumerate(panels):
-        # Beside a panel with the same rows, their names need not be repeated.
-        repeats = index and panel.rows and panel.rows == panels[index - 1].rows
-        box = _boxed(replace(panel, rows=[], y_label="") if repeats else panel, ticks)
-        if rows and len(rows[-1]) < most and sum(b.width for b in [*rows[-1], box]) <= _PAGE_WIDTH:
-            rows[-1].append(box)
+    @property
+    def height(self) -> float:
+        first = self.panels[0]
+        if first.rows:
+            row = max(first.height, 0.02 + max(map(height_of, self._rows)) - LINE / 8)
+            axes = max(row * len(first.rows), 0.4)
         else:
-            rows.append([_boxed(panel, ticks)])
-    return rows
+            axes = self._plot_height
+        title = max(height_of(self._title(panel)) for panel in self.panels)
+        x_label = max(height_of(self._x_label(panel)) for panel in self.panels)
+        each = axes + title + (0.1 if first.columns else 0.25)
+        labels = x_label * (self.down if self._x_labels_differ else 1)
+        return self.down * each + labels + self._columns_height + 1.5 * height_of(self.heading)
 
+    def axes_in(self, area: SubFigure) -> list[Axes]:
+        """An axes for each panel, with its title and labels."""
+        grid, found = area.add_gridspec(self.down, self.across), list[Axes]()
+        if self.heading:
+            area.suptitle(typeset(self.heading), x=self._middle)
+        for index, panel in enumerate(self.panels):
+            row, place = divmod(index, self.across)
+            shared = {f"share{self.shared}": found[0]} if self.shared and found else {}
+            axes = area.add_subplot(grid[row, place], **shared)
+            is_lowest = index + self.across >= len(self.panels)
+            axes.set_title(typeset(self._title(panel)))
+            if panel.rows:
+                names = [] if place else list(map(typeset, self._rows))
+                axes.set_yticks(range(len(names)), names, multialignment="right")
+                axes.tick_params("y", length=0)
+            elif self.shared == "y" and place:
+                axes.tick_params("y", labelleft=False)
+            if panel.columns:
+                self._name_columns(axes, is_lowest, row, place)
+            else:
+                if is_lowest or self._x_labels_differ:
+                    axes.set_xlabel(typeset(self._x_label(panel)))
+                if not place or panel.y_label != self.panels[index - 1].y_label:
+                    axes.set_ylabel(typeset(self._y_label(panel)))
+            found.append(axes)
+        for panel in (one for one in self.panels[:1] if one.columns and one.x_label):
+            area.supxlabel(panel.x_label, x=self._middle)
+            area.supylabel(panel.y_label, y=0.5 + self._columns_height / self.height / 2)
+        return found
 
-def _boxed(panel: Panel, ticks: float) -> _Box:
-    title, x_label = (wrapped(text, panel.width) for text in (panel.title, panel.x_label))
-    y_label = wrapped(panel.y_label, panel.height + 2 * LINE)
-    beside = max((width_of(name, SMALL) for name in panel.rows), default=ticks) + 0.12
-    spill = (max(width_of(title), width_of(x_label)) - panel.width) / 2
-    below, reach = 0.27, 0.0
-    if widths := [width_of(name, SMALL) for name in panel.columns]:
-        below, cell = 0.17 + max(widths) * math.sin(_SLANT), panel.width / len(widths)
-        reach = max(w * math.cos(_SLANT) - (at + 0.5) * cell for at, w in enumerate(widths))
-    panel = replace(panel, title=title, x_label=x_label, y_label=y_label)
-    return _Box(panel, beside, below, (max(spill, reach), max(spill, PAD) + PAD))
+    def _name_columns(self, axes: Axes, is_lowest: bool, row: int, place: int) -> None:
+        axes.set_xticks([])
+        axes.tick_params("x", length=0)
+        level = self._level_columns
+        names = list(map(typeset, level or self._columns))
+        slanted = {"rotation": _SLANT, "rotation_mode": "anchor", "ha": "right", "va": "top"}
+        if level and is_lowest:
+            axes.set_xticks(range(len(names)), names)
+        elif row == self.down - 1 and not place:
+            axes.set_xticks(range(len(names)), names, **slanted)
+        elif row == self.down - 1:
+            # As ticks, they would push the panels apart, where they can run on under a neighbour.
+            below = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
+            for at, name in enumerate(names):
+                axes.annotate(
+                    name, (at, 0), (0, -2), size=SMALL, in_layout=False, **below, **slanted
+                )
 
+    @property
+    def _middle(self) -> float:
+        """Of the panels, as a share of the figure's width."""
+        return 0.5 + (self._margin - 0.1) / self.figure_width / 2
 
-def _tick_width(axis: Axis) -> float:
-    labels = axis.get_major_formatter().format_ticks(list(axis.get_major_locator()()))
-    return max(width_of(label, SMALL) for label in labels)
+    @property
+    def _rows(self) -> list[str]:
+        return [wrapped(name, _LONGEST_NAME, SMALL) for name in self.panels[0].rows]
+
+    @property
+    def _columns(self) -> list[str]:
+        return [wrapped(name, _LONGEST_NAME, SMALL) for name in self.panels[0].columns]
+
+    @property
+    def _level_columns(self) -> list[str]:
+        """The columns' names, broken to stand level under their cells; none if they cannot."""
+        columns = self.panels[0].columns
+        cell = self._panel_width / max(len(columns), 1) - 0.05
+        names = [wrapped(name, cell, SMALL) for name in columns]
+        fit = widest(names) <= cell and all(name.count("\n") < 3 for name in names)
+        return names if fit else []
+
+    @property
+    def _columns_height(self) -> float:
+        if level := self._level_columns:
+            return max(map(height_of, level))
+        slant = math.radians(_SLANT)
+        return max(
+            (widest([one]) * math.sin(slant) + height_of(one) for one in self._columns), default=0
+        )
+
+    @property
+    def _margin(self) -> float:
+        labelled = any(panel.y_label for panel in self.panels)
+        return 0.15 + (widest(self._rows) or _TICKS) + (LINE + 0.05) * labelled
+
+    @property
+    def _gap(self) -> float:
+        return 0.12 if self.panels[0].rows or self.shared == "y" else 0.08 + _TICKS
+
+    @property
+    def _panel_width(self) -> float:
+        return (self.figure_width - self._margin + self._gap) / self.across - self._gap
+
+    @property
+    def _plot_height(self) -> float:
+        return min(self.panels[0].height * self._panel_width, 1.9)
+
+    @property
+    def _x_labels_differ(self) -> bool:
+        return len({panel.x_label for panel in self.panels}) > 1
+
+    def _title(self, panel: Panel) -> str:
+        if widest([whole := " · ".join(panel.title)], SIZE) <= self._panel_width:
+            return whole
+        return "\n".join(wrapped(part, self._panel_width) for part in panel.title)
+
+    def _x_label(self, panel: Panel) -> str:
+        return wrapped(panel.x_label, self._panel_width)
+
+    def _y_label(self, panel: Panel) -> str:
+        tall = len(panel.rows) * panel.height or self._plot_height
+        return wrapped(panel.y_label, tall + 0.25)

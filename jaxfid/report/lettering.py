@@ -1,44 +1,58 @@
-"""Measures text in inches, so that a figure can be laid out without drawing it first."""
+"""Text for figures: its sizes in print, its width in inches, its line breaks and subscripts."""
 
+import re
+from collections.abc import Iterable, Iterator
 from functools import cache
 
-import numpy as np
 from matplotlib.font_manager import FontProperties
-from matplotlib.path import Path
-from matplotlib.textpath import TextPath, text_to_path
+from matplotlib.textpath import text_to_path
 
-SIZE, SMALL = 9, 8
-#: The height of a line of text.
-LINE = 0.16
+#: In points: labels and titles; ticks, keys and notes; the numbers in a heatmap.
+SIZE, SMALL, TINY = 7.5, 6.5, 6
+#: The height of a line of text, in inches.
+LINE = 0.125
+
+_SUBSCRIPT = re.compile(r"(?<![\w\\])([FS])_(pred|attr|mag|align|attn|repr|cross)\b")
 
 
-@cache
+def typeset(text: str) -> str:
+    """F_attr gets its subscript, and no other text is taken for a formula."""
+    return _SUBSCRIPT.sub(r"$\1_\\mathrm{\2}$", text.replace("$", r"\$"))
+
+
 def width_of(text: str, size: float = SIZE) -> float:
-    font = FontProperties(size=size)
-    widths = (text_to_path.get_text_width_height_descent(s, font, False) for s in text.split("\n"))
-    # Hinting makes drawn text a little wider than its outline.
-    return 1.04 * max(width for width, _, _ in widths) / 72
+    return max(sum(map(_advance, line.rstrip())) for line in text.split("\n")) * size / 72
 
 
-@cache
-def outline_of(text: str, size: float) -> Path:
-    """Centred on the origin."""
-    path = TextPath((0, 0), text, size)
-    points = np.asarray(path.vertices)
-    centre = (points[:, 0].max() / 2, 0.36 * size)
-    return Path((points - centre) / 72, path.codes)
+def widest(texts: Iterable[str], size: float = SMALL) -> float:
+    return max((width_of(text, size) for text in texts), default=0)
 
 
 def height_of(text: str) -> float:
     return LINE * len(text.splitlines())
 
 
-def wrapped(text: str, inches: float, size: float = SIZE) -> str:
-    """Broken at spaces only, so a word may still be wider."""
-    lines: list[str] = []
-    for word in text.split(" "):
-        if lines and width_of(f"{lines[-1]} {word}", size) <= inches:
-            lines[-1] += f" {word}"
-        else:
-            lines.append(word)
-    return "\n".join(lines)
+def wrapped(text: str, inches: float, size: float = SIZE, after: str = " /-") -> str:
+    """Broken `after` these characters, and inside a word only where that is too wide by itself."""
+    lines = [""]
+    for piece in _pieces(text, max(inches, 1.0), size, after):
+        if lines[-1] and width_of(lines[-1] + piece, size) > inches:
+            lines.append("")
+        lines[-1] += piece
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _pieces(text: str, inches: float, size: float, after: str) -> Iterator[str]:
+    for piece in re.findall(f"[^{after}]+[{after}]*|[{after}]+", text):
+        yield from piece if width_of(piece, size) > inches else [piece]
+
+
+@cache
+def _advance(character: str) -> float:
+    """As a share of the font's size. Measured between two bars, since a space has no ink."""
+    font = FontProperties(size=100)
+    full, bare = (
+        text_to_path.get_text_width_height_descent(text, font, False)[0]
+        for text in (f"|{character}|", "||")
+    )
+    return (full - bare) / 100

@@ -1,187 +1,142 @@
-"""Draws the data of one panel. Series differ in marker and dash as well as in colour."""
+"""Divides a table into panels, and gathers those that belong in one grid."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import cycle
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-import matplotlib
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.collections import PathCollection
-from matplotlib.colors import Normalize
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Scatter
-from jaxfid.metrics.digits import decimals
-from jaxfid.report.lettering import outline_of
+from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Plot, Scatter
+from jaxfid.analyses.printed import printed
+from jaxfid.report.layout import Block, Panel
+from jaxfid.report.lettering import TINY, widest
+from jaxfid.report.marks import cell_texts
 
-LOW_COVERAGE = 0.95
-
-#: Okabe and Ito's palette, which colour-blind readers can tell apart.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-_MARKERS = "osD^vPX<>*hp"
-_DASHES = ["-", "--", "-.", ":"]
-
-Styles = Mapping[Any, dict[str, Any]]
+#: From this many on, the panels that share their first key stand under it as a heading.
+_LEAST_HEADED = 3
 
 
-@dataclass
-class Panel:
-    """Drawn axes, their size in inches, and the text that is to stand around them.
-
-    `rows` and `columns` name categories, which lie at 0, 1, 2 and so on.
-    """
-
-    axes: Axes
-    width: float
-    height: float
-    x_label: str
-    y_label: str
-    rows: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)
-    title: str = ""
+def ordered(values: Iterable[Any], models: Sequence[str]) -> list[Any]:
+    """Models in the study's order, and anything else as it comes."""
+    found = list(dict.fromkeys(values))
+    return [name for name in models if name in found] if set(found) <= set(models) else found
 
 
-def ordered(column: pd.Series, models: Sequence[str]) -> list[Any]:
-    """A column's values: models in the study's order, and anything else as it comes."""
-    values = list(column.unique())
-    return [name for name in models if name in values] if set(values) <= set(models) else values
+def blocks_of(
+    table: pd.DataFrame, chart: Chart, models: Sequence[str], width: float
+) -> list[Block]:
+    keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
+    parts = dict(iter(table.groupby(keys, sort=False))) if keys else {(): table}
+    if isinstance(chart, Heatmaps) and chart.halves:
+        parts = _halved(parts, chart, keys[0], models)
+    panels = {key: _panel(own, key, table, chart, models) for key, own in parts.items()}
+    if isinstance(chart, Heatmaps | Dots):
+        grids = _with_the_same_categories(list(panels.values()))
+        # A signal against the attribution stands beside the same against its size.
+        by_size = sum(key[-1].endswith("|") for key in parts if key and isinstance(key[-1], str))
+        options: dict[str, Any] = {
+            "together": 2 if 2 * by_size == len(parts) else 1,
+            "least_across": min(len(grids), 2),
+            "shared": "x" if isinstance(chart, Dots) and chart.limits else None,
+        }
+        return [Block(own, width, **options) for own in grids]
+    shared: Any = "y" if isinstance(chart, Lines) and chart.shared_y else None
+    firsts = list(dict.fromkeys(key[0] for key in parts)) if len(keys) == 2 else []
+    if len(firsts) > 1 and len(parts) >= _LEAST_HEADED * len(firsts):
+        return [
+            Block(
+                [
+                    _panel(own, key[1:], table, chart, models)
+                    for key, own in parts.items()
+                    if key[0] == first
+                ],
+                width,
+                heading=str(first),
+                shared=shared,
+            )
+            for first in firsts
+        ]
+    leading = {key[:-1] for key in parts}
+    together = len(parts) // len(leading) if len(keys) > 1 and len(parts) % len(leading) == 0 else 1
+    return [Block(list(panels.values()), width, shared=shared, together=together)]
 
 
-def styles_for(series: Sequence[Any], joined: bool) -> Styles:
-    looks = zip(series, cycle(_COLOURS), cycle(_MARKERS), cycle(_DASHES if joined else [""]))
-    return {name: {"color": c, "marker": m, "linestyle": d} for name, c, m, d in looks}
-
-
-def colour_scale(table: pd.DataFrame, chart: Heatmaps) -> ScalarMappable:
-    reach = max(table[chart.value].abs().max(), 1e-9)
-    colours = matplotlib.colormaps["viridis" if chart.centre is None else "RdBu_r"]
-    limits = Normalize(*chart.limits or (-reach, reach))
-    return ScalarMappable(limits, colours.with_extremes(bad="#f2f2f2"))
-
-
-def heatmap(
-    axes: Axes, table: pd.DataFrame, chart: Heatmaps, models: Sequence[str], scale: ScalarMappable
+def _panel(
+    own: pd.DataFrame, key: Any, table: pd.DataFrame, chart: Chart, models: Sequence[str]
 ) -> Panel:
-    rows, columns = (ordered(table[key], models) for key in (chart.row, chart.column))
-    y = pd.Index(rows).get_indexer(table[chart.row])
-    x = pd.Index(columns).get_indexer(table[chart.column])
-    values, grid = table[chart.value].to_numpy(float), np.full((len(rows), len(columns)), np.nan)
-    grid[y, x] = values
-    edges = (np.arange(len(names) + 1) - 0.5 for names in (columns, rows))
-    low, high = scale.get_clim()
-    axes.pcolormesh(*edges, grid, cmap=scale.get_cmap(), vmin=low, vmax=high)
-    light = scale.to_rgba(values)[:, :3] @ (0.3, 0.59, 0.11) > 0.5
-    thin = table["coverage"] < LOW_COVERAGE if "coverage" in table else [False] * len(table)
-    texts = [
-        f"{value:.{decimals(value) if abs(value) < 10 else 0}f}{'*' if starred else ''}"
-        for value, starred in zip(values, thin, strict=True)
-    ]
-    # Hundreds of numbers are drawn far faster as one collection of outlines than as text.
-    numbers = PathCollection(
-        [outline_of(text, 7.5) for text in texts],
-        offsets=np.column_stack([x, y]),
-        offset_transform=axes.transData,
-        transform=axes.figure.dpi_scale_trans,
-        facecolors=np.where(light, "black", "white"),
-        linewidths=0,
-    )
-    axes.add_collection(numbers, autolim=False)
-    axes.set_axis_off()
-    axes.invert_yaxis()
-    cell = max(0.38, 0.07 * max(map(len, texts)))
-    width, height = max(cell * len(columns), 1.4), max(0.26 * len(rows), 0.9)
-    return Panel(axes, width, height, chart.column, chart.row, _texts(rows), _texts(columns))
+    label = chart.value_label.format_map(own.iloc[0])
+    x_label = chart.x_label.format_map(own.iloc[0]) if isinstance(chart, Plot) else label
+    common = {"table": own, "title": tuple(str(one) for one in key if one != x_label)}
+    match chart:
+        case Heatmaps():
+            rows, columns = (_names(own[one], models) for one in (chart.row, chart.column))
+            if "half" in own:
+                rows = columns = ordered([*rows, *columns], models)
+            cell = max(widest(cell_texts(own, chart), TINY) + 0.02, 0.19)
+            # Where the order of a pair makes no difference, neither side is the surrogate.
+            unordered = "half" in own or (chart.halves and _is_symmetric(own, chart))
+            x_label, y_label = ("", "") if unordered else (chart.column, chart.row)
+            height = 0.16 if len(rows) > 3 else 0.3
+            shape = {"width": max(cell * len(columns), 1.05), "height": height}
+            return Panel(
+                **common, x_label=x_label, y_label=y_label, rows=rows, columns=columns, **shape
+            )
+        case Dots():
+            names = set(own[chart.category].map(str))
+            rows = [name for name in _names(table[chart.category], models) if name in names]
+            height = 0.09 + 0.04 * (table[chart.series].nunique() if chart.series else 1)
+            return Panel(**common, x_label=label, y_label="", rows=rows, width=1.1, height=height)
+        case Plot():
+            height = 0.85 if isinstance(chart, Scatter) else 0.75
+            return Panel(**common, x_label=x_label, y_label=label, width=1.2, height=height)
+    raise TypeError(f"{type(chart).__name__} cannot be drawn")
 
 
-def dots(axes: Axes, table: pd.DataFrame, chart: Dots, styles: Styles, order: list[Any]) -> Panel:
-    order = [name for name in order if name in set(table[chart.category])]
-    offsets = np.linspace(-0.5, 0.5, len(styles) + 2)[1:-1]
-    for offset, (own, style) in zip(offsets, _series(table, chart.series, styles), strict=True):
-        places = pd.Index(order).get_indexer(own[chart.category]) + offset
-        axes.plot(own[chart.value].to_numpy(), places, **style, markersize=4.5)
-        if band := _band(own, chart):
-            axes.hlines(places, band[0], band[1], color=style["color"], linewidth=1)
-    low, high = axes.get_xlim()
-    axes.set(xlim=(min(low, -0.04), max(high, 1.04)), ylim=(len(order) - 0.5, -0.5))
-    axes.hlines(np.arange(1, len(order)) - 0.5, *axes.get_xlim(), color="#eeeeee", linewidth=0.8)
-    _numbered(axes)
-    axes.yaxis.set_visible(False)
-    height = max((0.14 + 0.07 * len(styles)) * len(order), 0.6)
-    return Panel(axes, 2.2, height, chart.value_label, "", _texts(order))
+def _names(column: pd.Series, models: Sequence[str]) -> list[str]:
+    return [str(value) for value in ordered(column.unique(), models)]
 
 
-def lines(axes: Axes, table: pd.DataFrame, chart: Lines, styles: Styles) -> Panel:
-    table = table.dropna(subset=chart.x).sort_values(chart.x)
-    for own, style in _series(table, chart.series, styles):
-        x, y = own[chart.x].to_numpy(float), own[chart.value].to_numpy(float)
-        every, steps = max(len(own) // 8, 1), "steps-mid" if chart.steps else "default"
-        axes.plot(x, y, **style, markevery=every, markersize=3.5, linewidth=1.2, drawstyle=steps)
-        band = _band(own, chart)
-        if band and len(own) > 4:
-            axes.fill_between(x, band[0], band[1], color=style["color"], alpha=0.13, linewidth=0)
-        elif band:
-            axes.vlines(x, band[0], band[1], color=style["color"], alpha=0.5)
-    if chart.log_x:
-        axes.set_xscale("log")
-    _numbered(axes)
-    if chart.log_x:
-        axes.set_xticks(_spaced(np.unique(table[chart.x])))
-        axes.xaxis.set_minor_locator(NullLocator())
-    elif pd.api.types.is_integer_dtype(table[chart.x]):
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    if pd.api.types.is_integer_dtype(table[chart.value]):
-        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-    return Panel(axes, 2.4, 1.8, chart.x_label, chart.value_label)
+def _with_the_same_categories(panels: Sequence[Panel]) -> list[list[Panel]]:
+    """A panel that has most of another's categories takes them all, and leaves some empty. So does
+    a panel of dots that would otherwise stand alone."""
+
+    def size(panel: Panel) -> int:
+        return len(panel.rows) * max(len(panel.columns), 1)
+
+    grids: dict[tuple[tuple[str, ...], ...], list[Panel]] = {}
+    for panel in panels:
+        alone = not panel.columns and [one.rows for one in panels].count(panel.rows) == 1
+        hosts = (
+            other
+            for other in panels
+            if {*panel.rows} <= {*other.rows}
+            and {*panel.columns} <= {*other.columns}
+            and (alone or 2 * size(panel) > size(other))
+        )
+        host = max(hosts, key=size)
+        shape = {"width": max(panel.width, host.width), "height": host.height}
+        widened = replace(panel, rows=host.rows, columns=host.columns, **shape)
+        grids.setdefault((tuple(host.rows), tuple(host.columns)), []).append(widened)
+    return list(grids.values())
 
 
-def scatter(axes: Axes, table: pd.DataFrame, chart: Scatter, styles: Styles) -> Panel:
-    crowded = len(table) > 600
-    look: dict[str, Any] = {"markeredgewidth": 0, "rasterized": crowded}
-    look |= {"markersize": 2.5, "alpha": 0.3} if crowded else {"markersize": 5, "alpha": 0.8}
-    for own, style in _series(table, chart.series, styles):
-        axes.plot(own[chart.x].to_numpy(float), own[chart.value].to_numpy(float), **style | look)
-    if chart.diagonal:
-        axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8, zorder=0)
-    _numbered(axes)
-    return Panel(axes, 2.4, 1.8, chart.x_label, chart.value_label)
+def _halved(
+    parts: dict[Any, pd.DataFrame], chart: Heatmaps, key: str, models: Sequence[str]
+) -> dict[Any, pd.DataFrame]:
+    place = {name: index for index, name in enumerate(models)}
+    for codes in chart.halves:
+        lower, upper = ((printed(key, code),) for code in codes)
+        if not all(one in parts and _is_symmetric(parts[one], chart) for one in (lower, upper)):
+            continue
+        both = pd.concat([parts[lower].assign(half=1), parts[upper].assign(half=-1)])
+        side = np.sign(both[chart.row].map(place) - both[chart.column].map(place))
+        title = (f"◣ {lower[0]}", f"◥ {upper[0]}")
+        parts = {title if one == lower else one: own for one, own in parts.items() if one != upper}
+        parts[title] = both[side == both["half"]]
+    return parts
 
 
-def _texts(values: Sequence[Any]) -> list[str]:
-    return [str(value) for value in values]
-
-
-def _series(
-    table: pd.DataFrame, series: str | None, styles: Styles
-) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
-    for name, style in styles.items():
-        yield (table[table[series] == name] if series else table), style
-
-
-def _band(table: pd.DataFrame, chart: Chart) -> list[np.ndarray]:
-    return [table[key].to_numpy(float) for key in chart.band if key in table]
-
-
-def _numbered(axes: Axes) -> None:
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-        axis.set_major_formatter(FuncFormatter(lambda number, _: _compact(number)))
-
-
-def _spaced(sizes: np.ndarray) -> list[float]:
-    """Those of the sorted sizes whose labels have room on a log scale."""
-    gap, kept = np.log(sizes[-1] / sizes[0]) / 6, [sizes[0]]
-    for size in sizes[1:]:
-        if np.log(size / kept[-1]) >= gap:
-            kept.append(size)
-    return kept
-
-
-def _compact(number: float) -> str:
-    for size, suffix in ((1e9, "B"), (1e6, "M")):
-        if number >= size:
-            return f"{number / size:.3g}{suffix}"
-    return f"{round(number, 12) + 0:g}"
+def _is_symmetric(table: pd.DataFrame, chart: Heatmaps) -> bool:
+    grid = table.pivot_table(chart.value, chart.row, chart.column)
+    return grid.index.equals(grid.columns) and np.allclose(grid, grid.T, atol=1e-5, equal_nan=True)

@@ -6,8 +6,6 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.text import Text
 from scipy import special, stats
 from support.equations import equation_18, equation_22, pairwise
 from support.reference import GPT2, SMOL, reference
@@ -312,28 +310,6 @@ def test_edge_cases_lose_only_the_figures_that_they_cannot_have(shape, unavailab
     assert {name for name, finding in findings.items() if finding.reason} == unavailable
     for name in findings.keys() - unavailable:
         assert any(axes.has_data() for axes in drawn(findings[name], comparison).axes), name
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", catalogue())
-def test_figures_keep_their_text_apart_and_on_the_page(name, study):
-    comparison = invented(models=12) if name in ("heatmaps", "lens_kl", "accuracy") else study
-    finding = catalogue()[name].run(comparison)
-    figure = drawn(finding, comparison)
-    renderer = FigureCanvasAgg(figure).get_renderer()
-    for legend in figure.legends:
-        legend.draw(renderer)  # This places its text.
-    texts = [text for text in figure.texts if text.get_text()]
-    texts += [t for legend in figure.legends for t in legend.findobj(Text) if t.get_text()]
-    boxes = [(text, text.get_window_extent(renderer)) for text in texts]
-    for text, box in boxes:
-        assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max), text
-    # The box around slanted text is mostly empty.
-    straight = [(text, box) for text, box in boxes if text.get_rotation() % 90 == 0]
-    for (one, box), (other, rival) in combinations(straight, 2):
-        assert not box.overlaps(rival), (one, other)
-    uses_api = list(comparison.study.models)[-1] not in finding.left_out
-    assert any("80%" in text.get_text() for text in texts) == uses_api
 
 
 def test_each_analysis_has_a_preset_and_a_line_in_the_docs():

@@ -1,0 +1,221 @@
+"""Draws the data of one panel. Series differ in marker and dash as well as in colour."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import LineCollection
+from matplotlib.colors import Normalize
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter
+from jaxfid.metrics.digits import decimals
+from jaxfid.report.layout import Panel
+from jaxfid.report.lettering import SMALL, TINY, typeset
+
+LOW_COVERAGE = 0.95
+
+#: Okabe and Ito's palette, which colour-blind readers can tell apart. Its yellow is too pale.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555"]
+_MARKERS = "osD^vPX<>*hp"
+_DASHES = ["-", "--", "-.", ":"]
+_HATCHES = ["", "////", "....", "xxxx"]
+_RULE = "#e6e6e6"
+#: From this many points on, a scatter is drawn as an image, under contours.
+_CROWD = 400
+
+Styles = Mapping[Any, dict[str, Any]]
+
+
+def styles_for(series: Sequence[Any], chart: Chart, lead: str | None) -> Styles:
+    styles: dict[Any, dict[str, Any]] = {}
+    if lead is not None and lead in series:
+        styles[lead] = {"color": "black", "marker": "o", "linewidth": 1.6, "zorder": 3}
+    for index, name in enumerate(name for name in series if name not in styles):
+        colour, lap = COLOURS[index % len(COLOURS)], index // len(COLOURS)
+        if isinstance(chart, Histograms):
+            hatch = _HATCHES[(index + lap) % len(_HATCHES)]
+            styles[name] = {"facecolor": colour, "hatch": hatch, "edgecolor": "white", "lw": 0}
+        else:
+            dash = _DASHES[index % len(_DASHES)] if isinstance(chart, Lines) else ""
+            marker = _MARKERS[index % len(_MARKERS)]
+            styles[name] = {"color": colour, "marker": marker, "linestyle": dash}
+    return styles
+
+
+def colour_scale(table: pd.DataFrame, chart: Heatmaps) -> ScalarMappable:
+    reach = max(table[chart.value].abs().max(), 1e-9)
+    colours = matplotlib.colormaps["viridis" if chart.centre is None else "RdBu_r"]
+    limits = Normalize(*chart.limits or (-reach, reach))
+    return ScalarMappable(limits, colours.with_extremes(bad="#f2f2f2"))
+
+
+def cell_texts(table: pd.DataFrame, chart: Heatmaps) -> list[str]:
+    """As the paper writes them, with no zero before the point."""
+    thin = table["coverage"] < LOW_COVERAGE if "coverage" in table else [False] * len(table)
+    texts = []
+    for value, starred in zip(table[chart.value].to_numpy(float), thin, strict=True):
+        places = 2 if abs(value) < 10 else int(abs(value) < 100)
+        if chart.centre is None and abs(value) < 1:
+            places = decimals(value)
+        digits = f"{abs(value):.{places}f}"
+        sign = "−" if value < 0 and float(digits) else ""
+        texts.append(sign + digits.removeprefix("0") + "*" * starred)
+    return texts
+
+
+def heatmap(axes: Axes, panel: Panel, chart: Heatmaps, scale: ScalarMappable) -> None:
+    table, rows, columns = panel.table, panel.rows, panel.columns
+    y = pd.Index(rows).get_indexer(table[chart.row].map(str))
+    x = pd.Index(columns).get_indexer(table[chart.column].map(str))
+    values, grid = table[chart.value].to_numpy(float), np.full((len(rows), len(columns)), np.nan)
+    grid[y, x] = values
+    edges = (np.arange(len(names) + 1) - 0.5 for names in (columns, rows))
+    axes.grid(False)
+    axes.pcolormesh(*edges, grid, cmap=scale.get_cmap(), norm=scale.norm, ec="white", lw=0.3)
+    light = scale.to_rgba(values)[:, :3] @ (0.3, 0.59, 0.11) > 0.5
+    look = {"ha": "center", "va": "center_baseline", "size": TINY, "parse_math": False}
+    for *at, text, is_light in zip(x, y, cell_texts(table, chart), light, strict=True):
+        colour = "black" if is_light else "white"
+        axes.add_artist(Text(*at, text, color=colour, in_layout=False, clip_on=False, **look))
+    axes.spines[:].set_visible(False)
+    axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
+
+
+def dots(axes: Axes, panel: Panel, chart: Dots, styles: Styles) -> None:
+    offsets = np.linspace(-0.5, 0.5, len(styles) + 2)[1:-1]
+    axes.update_datalim([(limit, 0) for limit in chart.limits or ()])
+    for offset, (own, style) in zip(offsets, _series(panel, chart.series, styles), strict=True):
+        places = pd.Index(panel.rows).get_indexer(own[chart.category].map(str)) + offset
+        axes.plot(own[chart.value].to_numpy(float), places, **style)
+        if band := _band(own, chart):
+            axes.hlines(places, band[0], band[1], color=style["color"], linewidth=0.8)
+    rules = [[(0, at - 0.5), (1, at - 0.5)] for at in range(1, len(panel.rows))]
+    across = {"transform": axes.get_yaxis_transform(), "color": _RULE, "linewidth": 0.5}
+    axes.add_collection(LineCollection(rules, zorder=1, **across), autolim=False)
+    axes.set_ylim(len(panel.rows) - 0.5, -0.5)
+    axes.grid(False, axis="y")
+    _numbered(axes.xaxis)
+
+
+def lines(axes: Axes, panel: Panel, chart: Lines, styles: Styles) -> None:
+    for own, style in _series(panel, chart.series, styles):
+        own = own.dropna(subset=chart.x).sort_values(chart.x)
+        x, y = own[chart.x].to_numpy(float), own[chart.value].to_numpy(float)
+        axes.plot(x, y, **style, markevery=max(len(own) // 8, 1))
+        band = _band(own, chart)
+        if band and len(own) > 1:
+            # Many bands at the usual strength would hide their curves.
+            alpha = 0.18 if len(styles) <= 4 or "zorder" in style else 0.07
+            axes.fill_between(x, band[0], band[1], color=style["color"], alpha=alpha, linewidth=0)
+        elif band:
+            axes.vlines(x, band[0], band[1], color=style["color"], alpha=0.25, linewidth=4)
+    places = panel.table[chart.x].dropna()
+    if chart.log_x:
+        axes.set_xscale("log")
+    _numbered(axes.xaxis, whole=pd.api.types.is_integer_dtype(places))
+    _numbered(axes.yaxis)
+    if chart.log_x and len(places):
+        axes.set_xticks(_spaced(np.unique(places.to_numpy(float))))
+        axes.xaxis.set_minor_locator(NullLocator())
+
+
+def histogram(axes: Axes, panel: Panel, chart: Histograms, styles: Styles) -> None:
+    centres = np.unique(panel.table[chart.x])
+    half = (centres[1] - centres[0]) / 2 if len(centres) > 1 else 0.5
+    edges, below = np.append(centres - half, centres[-1] + half), np.zeros(len(centres))
+    for own, style in _series(panel, chart.series, styles):
+        counts = own.groupby(chart.x)[chart.value].sum().reindex(centres, fill_value=0)
+        axes.stairs(below + counts.to_numpy(), edges, baseline=below, fill=True, **style)
+        below = below + counts.to_numpy()
+    _numbered(axes.xaxis)
+    _numbered(axes.yaxis, whole=True)
+
+
+def scatter(axes: Axes, panel: Panel, chart: Scatter, styles: Styles) -> None:
+    table = panel.table
+    look: dict[str, Any] = {"markeredgewidth": 0, "markersize": 3.5, "alpha": 0.8}
+    if len(table) >= _CROWD:
+        look |= {"markersize": 1.8, "alpha": 0.35, "rasterized": True}
+    for own, style in _series(panel, chart.series, styles):
+        axes.plot(own[chart.x].to_numpy(float), own[chart.value].to_numpy(float), **style | look)
+    if chart.diagonal:
+        axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.6, zorder=1)
+    if is_contoured(panel, chart):
+        _contours(axes, table[chart.x].to_numpy(float), table[chart.value].to_numpy(float))
+    _numbered(axes.xaxis)
+    _numbered(axes.yaxis)
+    groups = table.groupby(chart.series, sort=False) if chart.r2_by_series else [("", table)]
+    said = [(name, _r2(own, chart)) for name, own in groups]
+    text = "\n".join(f"{name}{': ' * bool(name)}r² = {r2}" for name, r2 in said if r2)
+    box = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 1}
+    place = {"transform": axes.transAxes, "va": "top", "in_layout": False}
+    axes.text(0.04, 0.97, typeset(text), size=SMALL, bbox=box, **place)
+
+
+def is_contoured(panel: Panel, chart: Scatter) -> bool:
+    return len(panel.table) >= _CROWD and not chart.series
+
+
+def _r2(table: pd.DataFrame, chart: Scatter) -> str | None:
+    points = table[[chart.x, chart.value]].astype(float).dropna()
+    if chart.r2:
+        value = table[chart.r2].iloc[0]
+    elif len(points.drop_duplicates()) > 2 and (points.nunique() > 1).all():
+        value = points.corr().iloc[0, 1] ** 2
+    else:
+        return None
+    return None if pd.isna(value) else f"{value:.{decimals(value)}f}"
+
+
+def _contours(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """Around the densest half of the points, and the densest nine tenths."""
+    counts, *edges = np.histogram2d(x, y, 48, [axes.get_xlim(), axes.get_ylim()])
+    steps = np.arange(len(counts))
+    blur = np.exp(-0.5 * ((steps[:, None] - steps) / 1.5) ** 2)
+    density = blur @ counts @ blur
+    at = [np.digitize(one, own[1:-1]) for one, own in zip((x, y), edges, strict=True)]
+    levels = np.unique(np.quantile(density[*at], [0.1, 0.5]))
+    centres = [(own[1:] + own[:-1]) / 2 for own in edges]
+    axes.contour(*centres, density.T, levels, colors="black", linewidths=0.5, zorder=3)
+
+
+def _series(
+    panel: Panel, series: str | None, styles: Styles
+) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+    for name, style in styles.items():
+        yield (panel.table[panel.table[series] == name] if series else panel.table), style
+
+
+def _band(table: pd.DataFrame, chart: Chart) -> list[np.ndarray]:
+    return [table[key].to_numpy(float) for key in chart.band if key in table]
+
+
+def _numbered(axis: Axis, whole: bool = False) -> None:
+    steps = [1, 2, 5, 10]
+    axis.set_major_locator(
+        MaxNLocator(5 if whole else 4, steps=steps, integer=whole, min_n_ticks=1 if whole else 3)
+    )
+    axis.set_major_formatter(FuncFormatter(lambda number, _: _compact(number)))
+
+
+def _spaced(sizes: np.ndarray) -> list[float]:
+    """Those of the sorted sizes whose labels have room on a log scale."""
+    gap, kept = np.log(sizes[-1] / sizes[0]) / 4.5, [sizes[0]]
+    for size in sizes[1:]:
+        if np.log(size / kept[-1]) >= gap:
+            kept.append(size)
+    return [*kept[:-1], sizes[-1]]
+
+
+def _compact(number: float) -> str:
+    for least, size, suffix in ((5e8, 1e9, "B"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if number >= least:
+            return f"{number / size:.3g}{suffix}"
+    return f"{round(number, 12) + 0:g}".replace("-", "−")

@@ -4,51 +4,19 @@ import json
 import math
 import re
 import tracemalloc
-from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
 from support.api_servers import KEY, ApiServer
 from support.equations import equation_22
-from support.made_up import LABELS, logits, model, rows
+from support.made_up import LABELS, level, logits, model, rows
+from support.simulated import agreement, sample
 
-import jaxfid
 from jaxfid.auditing.decision import decide, signed_root, surely_better
-from jaxfid.metrics.agreement import agree
-from jaxfid.metrics.bootstrap import resample
 
 BAR = 0.5
 SEGMENTS = 3
-
-
-def noise(generator, prompts, segments, tails, labels=None):
-    """Half of the variance is shared within a prompt. With `tails`, so is a log-normal scale."""
-    extra = (labels - 1,) if labels else ()
-    shared, own = (generator.normal(size=(prompts, k, *extra)) for k in (1, segments))
-    values = (shared + own) / math.sqrt(2)
-    if tails:
-        values *= np.exp(0.5 * generator.normal(size=shared.shape))
-    return values.reshape(-1, *extra)
-
-
-def sample(generator, r2, candidates=1, **shape):
-    """(candidate, target) pairs whose true r², or RV, is `r2`."""
-    target = noise(generator, **shape)
-    return [
-        (r2**0.5 * target + (1 - r2) ** 0.5 * noise(generator, **shape), target)
-        for _ in range(candidates)
-    ]
-
-
-@cache
-def weights(prompts):
-    return resample(prompts, 400, 0)
-
-
-def agreement(pairs, prompts):
-    cluster = np.arange(prompts).repeat(len(pairs[0][0]) // prompts)
-    return agree(pairs, cluster, weights(prompts))
 
 
 def roots_of(pairs, prompts):
@@ -145,23 +113,6 @@ def test_the_suggested_prompts_mostly_settle_it_and_far_fewer_do_not(part, least
     for truth, settled in found.items():
         print(f"\n{part} of the advice, truth {truth}: {sum(settled)} of {len(settled)} settled")
     assert least <= np.concatenate(list(found.values())).mean() <= most
-
-
-@pytest.fixture
-def audit(tmp_path):
-    def run(candidates, data=None, labels=LABELS, target=None, **options):
-        target = target or model("target", labels=labels)
-        data = rows(60) if data is None else data
-        options.setdefault("settings", {"analyses": []})
-        return jaxfid.audit(
-            candidates, data, target=target, labels=labels, store=tmp_path / "store", **options
-        )
-
-    return run
-
-
-def level(result, name):
-    return result.verdict[result.verdict["level"] == name].set_index("candidate")
 
 
 def test_outcomes_and_ranks_follow_the_truth(audit, tmp_path):

@@ -41,3 +41,7 @@ def model(name, r2=1.0, labels=LABELS, change=lambda values, text: values):
         return {label: log_prob for label, log_prob, value in pairs if np.isfinite(value)}
 
     return FunctionScorer(name, function)
+
+
+def level(result, name):
+    return result.verdict[result.verdict["level"] == name].set_index("candidate")

@@ -1,0 +1,150 @@
+"""audit.until=settled. `pytest -s` prints the simulated rates."""
+
+import json
+import os
+
+import numpy as np
+import pandas as pd
+import pytest
+from support.api_servers import KEY, ApiServer
+from support.made_up import LABELS, level, logits, model, rows
+from support.simulated import agreement, sample, weights
+from support.studies import study_of
+
+import jaxfid
+from jaxfid import JaxfidError
+from jaxfid.auditing.decision import decide
+from jaxfid.auditing.stopping import in_order, rounds_for
+from jaxfid.config.presets import Presets
+from jaxfid.metrics.agreement import agree
+
+SETTLED = {"audit.until": "settled", "bootstrap.resamples": 200}
+#: Multiplies the simulations' trials. The figures in the docs are with 5.
+EFFORT = int(os.environ.get("JAXFID_TRIALS", "1"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("available", "labels"), [(130, None), (1000, None), (260, 3)])
+def test_all_looks_together_seldom_pass_a_candidate_on_the_bar(available, labels):
+    generator, trials = np.random.default_rng(5), 400 * EFFORT
+    shape = {"prompts": available, "segments": 3, "tails": True, "labels": labels}
+    pairs = [sample(generator, 0.499, **shape)[0] for _ in range(trials)]
+    looks = {"held": [], "plain": []}
+    for size, stretch in rounds_for(available):
+        found = agreement([(x[: 3 * size], y[: 3 * size]) for x, y in pairs], size)
+        for name, own in (("held", stretch), ("plain", 1)):
+            looks[name].append([one.outcome for one in decide(found, 0.5, stretch=own)])
+    first = {
+        name: pd.DataFrame(own).where(lambda table: table != "undecided").bfill().iloc[0]
+        for name, own in looks.items()
+    }
+    passed, failed = ((first["held"] == end).mean() for end in ("qualifies", "fails"))
+    careless = (first["plain"] == "qualifies").mean()
+    print(f"\n{shape}: passed {passed:.1%}, failed {failed:.1%}; uncorrected {careless:.1%}")
+    assert passed <= 0.05 and failed <= 0.05
+    assert careless > passed
+
+
+def test_the_released_verdict_settles_early_and_seldom_passes_on_the_bar(published_dir):
+    names = ["published:llama3.3-70b-instruct", "published:gpt-4o"]
+    study = study_of(Presets().task("boolq"), models=names)
+    x, y = (study.models[name].attribution for name in names)
+    starts = np.searchsorted(study.owner, np.arange(len(study.answers) + 1))
+
+    def outcome(order, bar):
+        counts = np.diff(starts)[order]
+        cluster = np.arange(len(order)).repeat(counts)
+        at = np.arange(len(cluster)) + (starts[order] - counts.cumsum() + counts)[cluster]
+        for size, stretch in rounds_for(len(order)):
+            seen = at[cluster < size]
+            found = agree([(x[seen], y[seen])], cluster[: len(seen)], weights(size))
+            if (result := decide(found, bar, stretch=stretch)[0].outcome) != "undecided":
+                break
+        return result, size
+
+    orders = [in_order(range(len(study.answers)), {}, seed) for seed in range(20 * EFFORT)]
+    results, sizes = zip(*(outcome(order, 0.5) for order in orders), strict=True)
+    print(f"\nsettled on a median of {np.median(sizes):.0f}: {pd.Series(sizes).value_counts()}")
+    assert set(results) == {"qualifies"} and np.median(sizes) <= 300
+
+    # Drawn with replacement, the prompts' own fidelity is the truth, and the bar is set on it.
+    truth, generator = pd.Series(x).corr(pd.Series(y)) ** 2, np.random.default_rng(0)
+    draws = generator.integers(len(study.answers), size=(40 * EFFORT**2, len(study.answers)))
+    passed = np.mean([outcome(order, truth)[0] == "qualifies" for order in draws])
+    print(f"on the bar of {truth:.3f}, {passed:.1%} of {len(draws)} passed")
+    assert passed <= 0.05
+
+
+def test_it_scores_only_the_rounds_that_it_needs_and_resumes(audit):
+    asked = []
+    target = model("target", change=lambda values, text: asked.append(text) or values)
+    candidates = [model("good", 0.97), model("poor", 0.01)]
+
+    def run(count, **more):
+        asked.clear()
+        return audit(candidates, rows(count), target=target, settings=SETTLED | more)
+
+    first = run(400)
+    scored = set(first.prompts["row"])
+    assert len(scored) == 50 and max(scored) > 300 and len(asked) == 200 and not first.skipped
+    assert level(first, "attribution")["outcome"].tolist() == ["qualifies", "fails"]
+    assert "That saved 350 prompts (88%), or 1,400 variants for each model." in first.summary
+
+    pd.testing.assert_frame_equal(run(400).verdict, first.verdict)
+    assert not asked
+    assert {row for row in run(440).prompts["row"] if row < 400} <= scored
+    assert len(set(run(400, **{"audit.seed": 1}).prompts["row"]) & scored) < 20
+
+
+def test_an_open_verdict_takes_all_prompts_and_equals_the_plain_audit(audit):
+    candidates, target, data = [model("near", 0.5)], model("target"), rows(130, 2)
+    settled, plain = (
+        audit(candidates, data, target=target, settings=SETTLED | {"audit.until": until})
+        for until in ("settled", "all")
+    )
+    pd.testing.assert_frame_equal(settled.verdict, plain.verdict)
+    assert settled.stopping["prompts"].tolist() == [50, 100, 130]
+    assert "not wholly settled, even with all 130 prompts" in settled.summary
+
+
+@pytest.mark.slow
+def test_the_budget_leaves_the_last_whole_round_and_the_rest_is_resumed(cli, monkeypatch, tmp_path):
+    def respond(call):
+        values = logits(call.user)
+        if call.body["model"] == "near":
+            values = values + 0.62 * logits(call.user, "slip")
+        return call.listing(list(zip(LABELS, values - np.logaddexp(*values), strict=True)))
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows(1000, 1))))
+    with ApiServer(respond) as server:
+        arguments = [
+            *("task=custom", "task.path=rows.jsonl", "task.template={text}", "ablation.unit=none"),
+            *("task.labels=[yes,no]", "models=[openai:near,openai:far]", "target=openai:far"),
+            *(f"api.base_url={server.url}/v1", "api.input_price=1", "api.output_price=1"),
+            *("analyses=[]", "audit.until=settled", "audit.require=[prediction]"),
+        ]
+        short = cli(*arguments, "budget.max_calls=170", fails=True)
+        assert short.code == 1 and len(server.calls) == 170
+        verdict = short.json("verdict.json")
+        assert (verdict["stopping"]["prompts"], verdict["stopping"]["settled"]) == (50, False)
+        (line,) = verdict["levels"]["prediction"]["candidates"]
+        assert line["outcome"] == "undecided" and "Raise budget.max_calls" in short.text
+
+        stored = cli(*arguments, "command=compare", fails=True)
+        assert stored.code == 3 and "the store lacks the scores of the next round" in stored.text
+
+        stopping = cli(*arguments).json("verdict.json")["stopping"]
+        assert stopping["settled"] and len(server.calls) == 2 * stopping["prompts"] < 1000
+        assert stopping["saved"]["calls"] == 2000 - len(server.calls)
+        assert stopping["saved"]["usd"] > 0
+
+
+@pytest.mark.parametrize(
+    "key", [{"audit.until": "settled"}, {"audit.require": ["attribution"]}, {"audit.earlier": "."}]
+)
+def test_what_needs_a_target_is_refused_without_one(key, tmp_path):
+    with pytest.raises(JaxfidError, match=f"{next(iter(key))} needs an audit"):
+        jaxfid.compare(
+            [model("a"), model("b")], rows(3), labels=LABELS, store=tmp_path, settings=key
+        )

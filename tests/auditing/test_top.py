@@ -1,0 +1,189 @@
+"""The practical figure, against counts made by hand."""
+
+from itertools import permutations
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import logsumexp
+from scipy.stats import binomtest
+from support.made_up import level, logits, model, rows
+
+from jaxfid.auditing.rules import best_rule
+from jaxfid.metrics.shares import share_of
+from jaxfid.metrics.top import Choices
+
+SEGMENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=5)
+
+
+@given(st.lists(SEGMENTS, min_size=1, max_size=3), st.sampled_from([1, 3]))
+def test_ties_count_as_they_would_over_every_way_to_break_them(prompts, k):
+    def expected(segments):
+        sizes = [size for size, _ in segments]
+        if len(set(sizes)) == 1 or len(sizes) <= k:
+            return np.nan
+        orders = (sorted(one, key=lambda two: -two[1]) for one in permutations(segments))
+        return np.mean([max(sizes) in [size for size, _ in order[:k]] for order in orders])
+
+    owner = np.repeat(range(len(prompts)), list(map(len, prompts)))
+    sizes, guesses = np.concatenate(prompts).T.astype(float)
+    rounding = 1 + 1e-9 * np.arange(len(owner))
+    found = Choices(owner, sizes * rounding, len(prompts)).hits(guesses * rounding, k)
+    np.testing.assert_allclose(found, list(map(expected, prompts)))
+
+
+@pytest.mark.parametrize("right", [0, 13, 40])
+def test_a_share_has_wilsons_interval_and_repeats_do_not_narrow_it(right):
+    marks, ends = 1.0 * (np.arange(40) < right), binomtest(right, 40).proportion_ci(method="wilson")
+    for copies in (1, 3):
+        found = share_of(marks.repeat(copies), np.arange(40).repeat(copies))
+        assert found == pytest.approx((right / 40, *ends, 40))
+
+
+def test_rules_get_no_credit_for_luck_and_find_what_is_there():
+    generator, owner, prompts = np.random.default_rng(0), np.arange(40).repeat(4), np.arange(40)
+
+    def floor(telling):
+        features = {f"feature {n}": generator.normal(size=(160, 1)) for n in range(6)}
+        sizes = generator.normal(size=160) - telling * features["feature 4"][:, 0]
+        rule = best_rule(Choices(owner, sizes, 40), {}, features, prompts)
+        return rule.name, rule.top1.mean()
+
+    assert np.mean([floor(0)[1] for _ in range(25)]) == pytest.approx(0.25, abs=0.04)
+    name, share = floor(50)
+    assert name == "a fit to feature 4" and share > 0.9
+
+
+def tops(result, candidate, kept=lambda table: table):
+    """Whether the tops agree, for each prompt that has all its values."""
+    sizes = kept(result.segments).pivot(index=["row", "ordinal"], columns="model")["attribution"]
+    whole = sizes[[candidate, "target"]].abs().astype(float)
+    whole = whole[whole.notna().all(axis=1).groupby("row").transform("all")]
+    found = whole.groupby("row").idxmax()
+    return found[candidate] == found["target"], found["target"].str[1]
+
+
+def test_a_candidate_that_only_finds_the_question_does_not_beat_the_rule(audit):
+    def asking(name, r2):
+        def change(values, text):
+            gap = name == "patchy" and "0 has" in text and "part 1" not in text
+            return values + np.array([np.nan if gap else 4.0 * ("Why" in text), 0])
+
+        return model(name, r2, change=change)
+
+    data = [row | {"question": f"Why {row['size']}."} for row in rows(80, 4)]
+    candidates = [asking("patchy", 0.98), asking("shallow", 0)]
+    result = audit(candidates, data, target=asking("target", 1), template="{text} {question}")
+    table = level(result, "attribution")
+    for name, count in (("patchy", 72), ("shallow", 80)):
+        hits, places = tops(result, name)
+        assert len(hits) == count
+        assert table.loc[name, "top1"] == pytest.approx(hits.mean())
+        assert table.loc[name, "top1_baseline"] == pytest.approx((places == 4).mean(), abs=0.03)
+        assert table.loc[name, "top1_lo"] < hits.mean() <= table.loc[name, "top1_hi"]
+    assert not table.loc["shallow", "beats_baseline"]
+    assert "shallow does not beat a rule with no model" in result.summary
+    assert level(result, "prediction")["top1"].isna().all()
+
+    rest = result.top.dropna(subset="without").set_index("candidate")
+    assert set(rest["without"]) == {"the field “question”"}
+    assert rest["beats_baseline"].to_dict() == {"patchy": True, "shallow": False}
+    hits, _ = tops(result, "shallow", lambda table: table.query("field == 'text'"))
+    assert rest.loc["shallow", "top1"] == pytest.approx(hits.mean())
+    values = result.segments.query("field == 'text'").pivot(
+        index=["row", "ordinal"], columns="model"
+    )
+    values = values["attribution"][["patchy", "target"]].astype(float).dropna()
+    centred = values - values.groupby("row").transform("mean")
+    assert rest.loc["patchy", "fidelity"] == pytest.approx(values.corr().iloc[0, 1] ** 2)
+    assert rest.loc["patchy", "within"] == pytest.approx(centred.corr().iloc[0, 1] ** 2)
+
+    sizes = result.segments.query("model == 'target'").set_index("field")["attribution"].abs()
+    fields = result.drivers.query("kind == 'field'").set_index("name")
+    assert fields["share"].to_dict() == pytest.approx(
+        (sizes.groupby("field").sum() / sizes.sum()).to_dict()
+    )
+    assert (result.recommendation.model, result.recommendation.level) == ("patchy", "attribution")
+    assert result.summary.startswith("Use patchy to explain which text drives target")
+
+
+def test_a_sample_of_the_segments_has_tops_only_where_it_holds_a_whole_prompt(audit):
+    result = audit([model("a", 0.9)], settings={"ablation.sample": 120})
+    sizes = result.segments.query("model == 'a'").groupby("row").size()
+    assert result.top["prompts"].tolist() == [(sizes == 3).sum()]
+
+
+def test_many_labels_are_about_the_one_that_the_target_chose(audit):
+    labels = list("abcde")
+
+    def astray(values, text):
+        """Differs on one prompt alone, and never in the first two labels."""
+        return values - 9.0 * ("Item 7 has part 1" in text) * (np.arange(5) == best)
+
+    data = pd.DataFrame(rows(60))
+    chosen = np.array([logits(text, labels=5).argmax() for text in data["text"]])
+    best = chosen[7]
+    assert best > 1
+    data["answer"] = np.where(data.index < 45, np.array(labels)[chosen], "a")
+    swapped = model("swapped", labels=labels, change=lambda v, text: v[[0, 1, 2, 4, 3]])
+    result = audit([model("astray", 1, labels, astray), swapped], data, labels, answer="answer")
+
+    def top(name, text, label):
+        def odds(text):
+            values = logits(text, labels=5)[[0, 1, 2, 4, 3] if name == "swapped" else range(5)]
+            return values[label] - logsumexp(np.delete(values, label))
+
+        parts = text.split(".")[:-1]
+        return np.argmax([abs(odds(text) - odds(text.replace(part, ""))) for part in parts])
+
+    same = [top("swapped", *two) == top("", *two) for two in zip(data["text"], chosen, strict=True)]
+    table = level(result, "attribution")
+    assert table.loc["swapped", "top1"] == pytest.approx(np.mean(same))
+    assert table["swapped"].dropna().to_dict() == {"swapped": "“d” with “e”"}
+    assert "swapped swaps “d” with “e”, which never qualifies" in result.summary
+
+    said = result.prompts.pivot(index="row", columns="model", values="chosen")
+    cells = result.confusion.query("candidate == 'swapped'").set_index(
+        ["target_label", "candidate_label"]
+    )
+    assert cells["prompts"].to_dict() == said.value_counts(["target", "swapped"]).to_dict()
+    assert result.accuracy.set_index("model")["accuracy"].to_dict() == pytest.approx(
+        said.eq(data["answer"], axis=0).mean().to_dict()
+    )
+
+
+def released_sizes(folder, name):
+    """Read with pandas alone: each user sentence's absolute attribution."""
+    stem = folder / "boolq" / "sentence" / name
+    tokens = pd.read_csv(f"{stem}_tokens.tsv.gz", sep="\t", dtype={"label": str})
+    tokens = tokens.fillna({"seg_idx": -1}).assign(mass=np.exp(tokens["logprob"]))
+    masses = tokens.groupby(["prompt_idx", "seg_idx", "label"])["mass"].sum(min_count=1).unstack()
+    odds = np.log(masses["true"] / masses["false"])
+    segments = pd.read_csv(f"{stem}_segment.tsv.gz", sep="\t").query("seg_idx >= 3")
+    after = odds.reindex(pd.MultiIndex.from_frame(segments[["prompt_idx", "seg_idx"]]))
+    return after.sub(odds.xs(-1, level="seg_idx"), level="prompt_idx").abs()
+
+
+def test_the_released_top_sentence_and_its_floor(cli, published_dir):
+    names = ["llama3.3-70b-instruct", "gpt-4o"]
+    models = f"models=[published:{names[0]},published:{names[1]}]"
+    run = cli("task=boolq", models, "target=published:gpt-4o", "analyses=[]")
+    lines = run.json("verdict.json")["top"]["lines"]
+    sizes = pd.concat([released_sizes(published_dir, name) for name in names], axis=1).sort_index()
+    is_last = ~sizes.index.get_level_values("prompt_idx").duplicated(keep="last")
+    for line, own, end in zip(lines, (sizes, sizes[~is_last]), ("last", "first"), strict=True):
+        prompts = own.groupby("prompt_idx")
+        whole = own.notna().all(axis=1).groupby("prompt_idx").transform("all")
+        tops = (own == prompts.transform("max"))[whole & (prompts[0].transform("size") > 1)]
+        hits = (tops[0] & tops[1]).groupby("prompt_idx").any()
+        assert line["prompts"] == pytest.approx(len(hits), abs=3)
+        assert line["top1"] == pytest.approx(hits.mean(), abs=0.002)
+        rule = tops[1].groupby("prompt_idx").agg(end)
+        assert line["top1_baseline"] == pytest.approx(rule.mean(), abs=0.005)
+        assert line["rule"] == f"always the {end} segment"
+        print(f"\ntop-1 {line['top1']:.4f}, by hand {hits.mean():.4f} on {len(hits)} prompts")
+        print(f"its floor {line['top1_baseline']:.4f}, by hand {rule.mean():.4f}")
+    verdict = run.table("verdict.csv").set_index("level").loc["attribution"]
+    assert verdict["top1"] == pytest.approx(lines[0]["top1"])

@@ -9,7 +9,7 @@ from jaxtyping import Int
 from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root
 from jaxfid.auditing.record import Record, Values
 from jaxfid.auditing.section import Section
-from jaxfid.auditing.sentences import joined, share
+from jaxfid.auditing.words import joined, share
 from jaxfid.metrics.agreement import agree, present
 from jaxfid.metrics.bootstrap import Draws, weighted_mean
 from jaxfid.metrics.shares import difference

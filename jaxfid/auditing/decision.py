@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxfid.metrics.bootstrap import Agreement, Draws, fisher, widening
@@ -53,16 +52,30 @@ def decide(
 
     `offered` prompts were tried, which tells how many new ones would give a value.
     """
-    figures = pd.DataFrame(found.columns()).assign(prompts=found.prompts)
+    value, (lo, hi) = found.value(found.headline), found.interval(found.headline)
     r_low, r_high = (_stretched(found.value("r"), end, stretch) for end in found.interval("r"))
     # RV's interval is built around its unbiased estimate.
-    centre = figures["value"].to_numpy() if found.rv_unbiased is None else found.rv_unbiased[:, 0]
-    for end in ("lo", "hi"):
-        root = _stretched(centre.clip(0) ** 0.5, figures[end].to_numpy() ** 0.5, stretch)
-        figures[f"sure_{end}"] = figures[end] if stretch == 1 else root.clip(0) ** 2
-    figures = figures.assign(inverted=swapped | (r_high < 0), upright=r_low > 0)
-    figures["usable"] = found.prompts / offered if offered else 1
-    return [_decision(figure, bar) for figure in figures.itertuples()]
+    centre = np.sqrt(value if found.rv_unbiased is None else found.rv_unbiased[:, 0].clip(0))
+    wide_lo, wide_hi = (_stretched(centre, np.sqrt(end), stretch).clip(0) ** 2 for end in (lo, hi))
+    inverted = swapped | (r_high < 0)
+    usable = found.prompts / offered if offered else np.ones(len(value))
+    columns = value, lo, hi, wide_lo, wide_hi, inverted, r_low > 0, found.prompts, usable
+    figures = zip(*(column.tolist() for column in columns), strict=True)
+    return [_decision(_Figure(*figure), bar) for figure in figures]
+
+
+class _Figure(NamedTuple):
+    value: float
+    lo: float
+    hi: float
+    #: The interval that decides.
+    sure_lo: float
+    sure_hi: float
+    inverted: bool
+    upright: bool
+    prompts: int
+    #: The share of the prompts tried that gave a value.
+    usable: float
 
 
 def _stretched(
@@ -71,7 +84,7 @@ def _stretched(
     return np.tanh(fisher(centre) + stretch * (fisher(end) - fisher(centre)))
 
 
-def _decision(figure: Any, bar: float) -> Decision:
+def _decision(figure: _Figure, bar: float) -> Decision:
     """Qualifies or fails only where the whole interval is on that side of the bar."""
     value, lo, hi = figure.value, figure.lo, figure.hi
     prompts, usable = figure.prompts, figure.usable

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxfid.auditing.sentences import quoted
+from jaxfid.auditing.words import quoted
 from jaxfid.metrics.shares import share_of
 from jaxfid.metrics.top import Choices
 from jaxfid.study.fields import FIXED_TEXT, field_groups
@@ -81,11 +81,14 @@ def kinds_of(study: Study) -> Iterator[Kind]:
 def at_end(study: Study, last: bool) -> Bool[np.ndarray, " segments"]:
     """Each prompt's first or last segment. Released scores have system text, and then user text."""
     segments = study.segments
-    turn = segments["turn"].fillna((segments["role"] != "system").astype(int))
-    edge = turn.groupby(segments["row"]).transform("max" if last else "min")
-    ordinal = segments["ordinal"].groupby([segments["row"], turn, segments["count"]])
-    at_edge = segments["ordinal"] == ordinal.transform("max" if last else "min")
-    return ((turn == edge) & at_edge).to_numpy(bool)
+    turn = segments["turn"].fillna((segments["role"] != "system").astype(int)).to_numpy(int)
+    ordinal = segments["ordinal"].to_numpy(int)
+    # Runs that cut one message in different ways each have a last segment.
+    from_edge = segments["count"].to_numpy(int) - ordinal if last else ordinal
+    place = from_edge + (from_edge.max(initial=0) + 1) * (-turn if last else turn)
+    nearest = np.full(len(study.answers), np.inf)
+    np.minimum.at(nearest, study.owner, place)
+    return place == nearest[study.owner]
 
 
 def dominant(study: Study, target: str) -> Dominant | None:

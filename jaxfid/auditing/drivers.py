@@ -1,18 +1,19 @@
 """Which fields and which recurring text drive the target."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxfid.auditing.dominance import Kind, choices_among, kinds_of
 from jaxfid.auditing.section import Section
-from jaxfid.auditing.sentences import share
+from jaxfid.auditing.words import share
 from jaxfid.metrics.shares import share_of
 from jaxfid.study.study import Study
 
-#: A text is worth a sentence if it moves the target this many times as much as the mean segment.
-_NOTABLE = 1.5
+#: A text is worth a sentence if its share of the effect is this far above that of the segments.
+_NOTABLE = 0.05
 #: A candidate whose share is this far from the target's looks elsewhere.
 _APART = 0.15
 
@@ -29,7 +30,7 @@ def drivers(
     both, own = known & np.isfinite(others), study.applies(target)
     choices = choices_among(study, target, own)
 
-    def line(kind: Kind) -> dict[str, object]:
+    def line(kind: Kind) -> dict[str, Any]:
         at, total = kind.segments & known, others[both].sum()
         return {
             "kind": kind.kind,
@@ -42,6 +43,7 @@ def drivers(
             "mean_size": sizes[at].mean(),
             "mean_effect": effects[at].mean(),
             "candidate_share": others[at & both].sum() / total if total else np.nan,
+            "excess": sizes[at].sum() / sizes[known].sum() - at.sum() / known.sum(),
             "in_words": kind.in_words,
         }
 
@@ -50,22 +52,23 @@ def drivers(
         return None
     table = pd.DataFrame(lines)
     table = table.iloc[np.lexsort((-table["share"], table["kind"].factorize()[0]))]
-    said = list(_sentences(table, names[target], names[leader] if leader else None))
-    return Section(table.drop(columns="in_words").reset_index(drop=True), said)
+    said = list(_sentences(lines, names[target], names[leader] if leader else None))
+    return Section(table.drop(columns=["excess", "in_words"]).reset_index(drop=True), said)
 
 
-def _sentences(table: pd.DataFrame, target: str, leader: str | None) -> Iterator[str]:
-    """Of the strongest field, and of the text and the place that stand out most."""
-    table = table.assign(times=table["share"] / table["share_of_segments"])
-    fields = table[table["kind"] == ("field" if "field" in set(table["kind"]) else "role")]
-    texts = table[(table["kind"] == "recurring text") & (table["times"] >= _NOTABLE)]
-    places = table[(table["kind"] == "position") & (table["times"] >= _NOTABLE)]
-    chosen = pd.concat([fields.head(1), texts.head(1)])
-    for line in (chosen if len(chosen) else places.head(1)).to_dict("records"):
+def _sentences(lines: list[dict[str, Any]], target: str, leader: str | None) -> Iterator[str]:
+    """Of the field, and of the recurring text, whose effect most exceeds its part of the text."""
+
+    def foremost(kind: str, least: float) -> dict[str, Any] | None:
+        own = [one for one in lines if one["kind"] == kind and one["excess"] >= least]
+        return max(own, key=lambda one: one["excess"], default=None)
+
+    chosen = [foremost("field", 0) or foremost("role", 0), foremost("recurring text", _NOTABLE)]
+    for line in filter(None, chosen if any(chosen) else [foremost("position", _NOTABLE)]):
         said = (
             f"Of all that the edits move {target}, {share(line['share'])} comes from "
             f"{line['in_words']}, which makes up {share(line['share_of_segments'])} of the segments"
         )
         if abs(line["candidate_share"] - line["share"]) >= _APART:
-            said += f"; for {leader} it is {share(line['candidate_share'])}"
+            said += f"; of what moves {leader}, {share(line['candidate_share'])} does"
         yield f"{said}."

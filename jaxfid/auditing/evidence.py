@@ -2,15 +2,14 @@
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root
+from jaxfid.auditing.decision import FEWEST_PROMPTS, Decision, signed_root
 from jaxfid.auditing.floors import ceiling, floors
 from jaxfid.auditing.outcomes import Hearing, hearings
 from jaxfid.auditing.ranking import ranking
-from jaxfid.auditing.sentences import swaps_in_words
+from jaxfid.auditing.swaps import Swap
+from jaxfid.auditing.words import joined, quoted
 from jaxfid.config.settings import Settings
-from jaxfid.metrics.bootstrap import Agreement
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
 
@@ -79,20 +78,17 @@ def _level(hearing: Hearing) -> pd.DataFrame:
             "same_label_hi": [one.hi for one in same],
             "same_label_bar": hearing.same_label_bar or np.nan,
             "held_back": [decision.held_back for decision in main],
-            # A candidate that runs against the target altogether has every two labels inverted.
-            "swapped": [
-                swaps_in_words(own) if own and decision.inverted and not against else None
-                for own, decision, against in zip(
-                    hearing.swaps, main, _wholly_inverted(found), strict=True
-                )
-            ],
+            "swapped": list(map(_swapped, hearing.swaps, main, found.value("r"))),
         }
     )
     return table.iloc[np.lexsort((-root, table["rank"]))]
 
 
-def _wholly_inverted(found: Agreement) -> Bool[np.ndarray, " pairs"]:
-    return found.value("r") < _OPPOSITE
+def _swapped(swaps: list[Swap], decision: Decision, r: float) -> str | None:
+    """A candidate that runs against the target altogether has every two labels inverted."""
+    if not swaps or not decision.inverted or r < _OPPOSITE:
+        return None
+    return joined([f"{quoted(a)} with {quoted(b)}" for a, b in swaps])
 
 
 def _why_not(comparison: Comparison, metric: Metric, pair: Pair, n: int) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from jaxfid.auditing.sentences import joined
+from jaxfid.auditing.words import joined
 
 _WHY = {
     "undecided": "it is undecided",

@@ -1,13 +1,11 @@
 """The one recommendation that a report leads with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-
-import pandas as pd
 
 from jaxfid.auditing import sentences, top_sentences
 from jaxfid.auditing.decision import FEWEST_PROMPTS
-from jaxfid.auditing.sentences import against, share
+from jaxfid.auditing.words import Line, Lines, against, known, share, span
 
 #: From the strongest claim to the weakest.
 _USES = {
@@ -32,107 +30,100 @@ class Recommendation:
         return " ".join(filter(None, (self.headline, self.how_often, self.caution)))
 
 
-def leading_line(evidence: pd.DataFrame) -> pd.Series | None:
-    """An open model's strongest claim; or any other's; or else the line that comes nearest."""
-    measured = evidence.dropna(subset="value")
-    order = measured["level"].map({level: at for at, level in enumerate(_USES)})
-    measured = measured.iloc[order.argsort(kind="stable")]
-    passed = measured[measured["outcome"] == "qualifies"]
-    undecided = measured[measured["outcome"] == "undecided"]
-    for lines in (passed[passed["open_weights"]], passed, undecided, measured):
-        if len(lines):
-            return lines.iloc[0]
-    return None
+def leading_line(lines: Lines) -> Line | None:
+    """An open model's strongest claim; or any other's; or else the line that comes nearest.
+
+    Among those that qualify for a claim, one that does not beat the rule with no model goes last.
+    """
+
+    def standing(line: Line) -> tuple[int, bool, int, bool]:
+        passed = line.outcome == "qualifies"
+        return (
+            ("qualifies", "undecided", "fails").index(line.outcome),
+            passed and not line.open_weights,
+            list(_USES).index(line.level),
+            passed and line.beats_baseline is False,
+        )
+
+    return min(sentences.measured_of(lines), key=standing, default=None)
 
 
 def recommend(
-    evidence: pd.DataFrame,
-    top: pd.DataFrame,
-    groups: pd.DataFrame,
-    target: str,
-    cautions: Sequence[str],
+    lines: Lines, top: Lines, groups: Lines, target: str, cautions: Sequence[str]
 ) -> Recommendation:
-    """The tables have the names to be shown, and `typed` in `evidence` those as typed.
-    `cautions` are the verdict's own that bear on the leading candidate."""
-    if (line := leading_line(evidence)) is None:
-        headline = f"No candidate could be compared with {target}: {evidence['reason'].iloc[0]}."
+    """From the lines of verdict.csv, top.csv and breakdown.csv. `cautions` are those of the
+    verdict that bear on the leading candidate."""
+    if (line := leading_line(lines)) is None:
+        headline = f"No candidate could be compared with {target}: {lines[0].reason}."
         return Recommendation(None, None, headline, None, None)
-    own = evidence[evidence["candidate"] == line["candidate"]].set_index("level", drop=False)
-    tops = top[(top["candidate"] == line["candidate"]) & (top["level"] == line["level"])]
-    if line["outcome"] != "qualifies":
+    if line.outcome != "qualifies":
         return _none_qualifies(line, target)
-    headline = _USES[line["level"]].format(candidate=line["candidate"], target=target)
-    if line["level"] != "prediction" and own.loc["prediction", "outcome"] == "qualifies":
+    levels = {one.level: one for one in lines if one.typed == line.typed}
+    tops = [o for o in top if (o.typed, o.level) == (line.typed, line.level) and known(o.top1)]
+    headline = _USES[line.level].format(candidate=line.candidate, target=target)
+    if line.level != "prediction" and levels["prediction"].outcome == "qualifies":
         headline += ", and to predict how it leans"
-    headline += "." if line["open_weights"] else ". Its weights are not known to be open."
-    found = _cautions(line, own, tops, groups, target, cautions)
+    headline += "." if line.open_weights else ". Its weights are not known to be open."
+    found = _cautions(line, levels, tops, groups, target, cautions)
     caution = next(found, _NO_CAUTION.format(target=target))
-    how_often = _how_often(line, tops, target)
-    return Recommendation(line["typed"], line["level"], headline, how_often, caution)
+    return Recommendation(line.typed, line.level, headline, _how_often(line, tops, target), caution)
 
 
-def _none_qualifies(line: pd.Series, target: str) -> Recommendation:
-    name, undecided = line["candidate"], line["outcome"] == "undecided"
+def _none_qualifies(line: Line, target: str) -> Recommendation:
     headline = f"No candidate can stand in for {target}."
-    if undecided:
-        headline = f"No candidate is shown to stand in for {target} yet."
-    if line["prompts"] < FEWEST_PROMPTS:
-        need = f"A verdict needs {FEWEST_PROMPTS} distinct, usable prompts."
-        return Recommendation(None, None, headline, None, need)
-    nearest = None
-    if line["r"] > 0 and not line["inverted"]:
-        nearest = (
-            f"For {line['level']}, {name} comes nearest, with a fidelity of "
-            f"{against(line['value'], line['bar'])} against a bar of {line['bar']:g}."
-        )
     caution = f"Do not take what these candidates do for what {target} does."
-    if line["held_back"] == "same label":
+    if line.outcome == "undecided":
+        headline = f"No candidate is shown to stand in for {target} yet."
+    if line.prompts < FEWEST_PROMPTS:
+        caution = f"A verdict needs {FEWEST_PROMPTS} distinct, usable prompts."
+        return Recommendation(None, None, headline, None, caution)
+    if line.held_back == "same label":
         caution = sentences.held_by_labels(line)
-    elif undecided:
-        more = line["more_prompts"]
-        caution = f"About {more:,} more prompts would probably settle it." if pd.notna(more) else ""
-    return Recommendation(None, None, headline, nearest, caution or None)
+    elif line.outcome == "undecided":
+        caution = f"That is undecided: {sentences.why_undecided(line)}."
+    nearest = (
+        f"For {line.level}, {line.candidate} comes nearest, with a fidelity of "
+        f"{against(line.value, line.bar)} against a bar of {line.bar:g}."
+    )
+    upright = line.r > 0 and not line.inverted
+    return Recommendation(None, None, headline, nearest if upright else None, caution)
 
 
-def _how_often(line: pd.Series, tops: pd.DataFrame, target: str) -> str:
-    if pd.notna(line["top1"]):
-        return top_sentences.how_often(tops.iloc[0], target, "Its top segment")
-    if pd.notna(line["same_label"]):
-        ends = sentences.span(line["same_label_lo"], line["same_label_hi"])
-        same = share(line["same_label"])
-        return f"It prefers the same label as {target} on {same} of the prompts ({ends})."
-    return f"Its fidelity is {against(line['value'], line['bar'])}, over a bar of {line['bar']:g}."
+def _how_often(line: Line, tops: Lines, target: str) -> str:
+    if known(line.top1):
+        return top_sentences.how_often(tops[0], target)
+    if known(line.same_label):
+        return (
+            f"It prefers the same label as {target} on {share(line.same_label)} of the prompts "
+            f"({span(line.same_label_lo, line.same_label_hi)})."
+        )
+    return f"Its fidelity is {against(line.value, line.bar)}, over a bar of {line.bar:g}."
 
 
 def _cautions(
-    line: pd.Series,
-    own: pd.DataFrame,
-    tops: pd.DataFrame,
-    groups: pd.DataFrame,
+    line: Line,
+    levels: Mapping[str, Line],
+    tops: Lines,
+    groups: Lines,
     target: str,
     general: Sequence[str],
 ) -> Iterator[str]:
-    """The gravest first."""
-    name, alone = line["candidate"], own.loc[[line["level"]]]
-    answers = own.loc["prediction"]
-    if line["coverage"] < sentences.THIN_COVERAGE:
-        yield from sentences.gaps(alone)
-    yield from general
-    for at in top_sentences.unbeaten(tops).index:
-        yield top_sentences.no_better(tops.loc[[at]])
-    if line["lo"] <= line["floor_surface"]:
-        yield from sentences.floors(alone)
-    if answers["held_back"] == "same label":
+    """The gravest first. `levels` has the candidate's line at each."""
+    answers, edits = levels["prediction"], levels["attribution"]
+    if line.coverage < sentences.THIN_COVERAGE:
+        yield from sentences.gaps([line])
+    if answers.held_back == "same label":
         yield sentences.held_by_labels(answers)
-    if answers["same_label"] < sentences.LOW_SAME_LABEL:
-        same = share(answers["same_label"])
-        yield f"Do not take answers from {name}: its label matches on only {same} of the prompts."
-    if line["level"] == "prediction" and own.loc["attribution", "outcome"] != "not measured":
-        edits = own.loc["attribution"]
-        state = "is undecided" if edits["outcome"] == "undecided" else "fails"
+    yield from (top_sentences.no_better([top]) for top in tops if top.beats_baseline is False)
+    if line.lo <= line.floor_surface:
+        yield from sentences.floors([line])
+    if answers.same_label < sentences.LOW_SAME_LABEL:
+        same = share(answers.same_label)
+        yield f"Do not take answers from it: its label matches on only {same} of the prompts."
+    yield from general
+    if line.level == "prediction" and edits.outcome != "not measured":
+        state = "is undecided" if edits.outcome == "undecided" else "fails"
         yield f"Do not use it to explain {target}: for attribution, it {state}."
-    own_groups = groups[groups["metric"] == line["metric"]]
-    yield from sentences.weakest_group(line, own_groups, target)
-    for _, top in tops.dropna(subset=["without", "top1"]).iterrows():
-        yield top_sentences.without_dominant(top)
-    yield from sentences.gaps(alone)
+    yield from sentences.weakest_group(line, groups, target)
+    yield from (top_sentences.without_dominant(top) for top in tops if top.without)
+    yield from sentences.gaps([line])

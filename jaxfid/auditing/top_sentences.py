@@ -1,82 +1,82 @@
-"""The practical figure in words. The lines are those of top.csv, with the names to be shown."""
+"""The practical figure in words. The lines are those of top.csv."""
 
 from collections.abc import Iterator
 
-import pandas as pd
-
 from jaxfid.auditing.dominance import Dominant
-from jaxfid.auditing.sentences import against, joined, share, span
+from jaxfid.auditing.words import Line, Lines, against, grouped, known, share, span, verb
+
+#: A lead of less than this is lost in rounding.
+_VISIBLE = 0.005
 
 
-def of(top: pd.DataFrame, leader: str | None, target: str, dominant: Dominant | None) -> list[str]:
+def of(lines: Lines, leader: str | None, target: str, dominant: Dominant | None) -> list[str]:
     """The leader's figures, or else the first candidate's; and all who do not beat the rule."""
-    measured = top.dropna(subset="top1")
-    if measured.empty:
-        return [f"The top segments were not compared: {one}." for one in top["reason"].head(1)]
-    own = measured[measured["typed"] == leader]
-    first = (own if len(own) else measured).iloc[0]
-    own = measured[(measured["typed"] == first["typed"]) & (measured["level"] == first["level"])]
-    said = list(_leader(own, target, dominant))
-    for _, lines in unbeaten(measured).groupby(["level", "without"], sort=False, dropna=False):
-        said.append(no_better(lines))
-    return said
+    measured = [line for line in lines if known(line.top1)]
+    if not measured:
+        return [f"The top segments were not compared: {line.reason}." for line in lines[:1]]
+    each = grouped(measured, "level", "typed")
+    own = next((one for one in each if one[0].typed == leader), each[0])
+    unbeaten = [line for line in measured if line.beats_baseline is False]
+    # One that loses on all segments needs no second mention.
+    once = [lines[0] for lines in grouped(unbeaten, "level", "typed")]
+    return [*_leader(own, target, dominant), *map(no_better, grouped(once, "level", "without"))]
 
 
-def how_often(line: pd.Series, target: str, subject: str) -> str:
-    said = (
-        f"{subject} is that of {target} on {share(line['top1'])} of {line['prompts']:,} prompts "
-        f"({span(line['top1_lo'], line['top1_hi'])})"
-    )
-    return f"{said}{_against_rule(line)}."
-
-
-def without_dominant(line: pd.Series) -> str:
+def how_often(line: Line, target: str, name: str = "it") -> str:
+    ranks = f"moves {name} most" if line.level == "attribution" else f"{name} ranks first"
     return (
-        f"Without {line['without']}, it finds the top segment on {share(line['top1'])} of the "
-        f"prompts{_against_rule(line)}."
+        f"The part of the prompt that {ranks}{_how(line)} is also the one that moves {target} most "
+        f"on {share(line.top1)} of {line.prompts:,} prompts ({span(line.top1_lo, line.top1_hi)})"
+        f"{_against_rule(line.top1_baseline, line.rule)}."
     )
 
 
-def unbeaten(lines: pd.DataFrame) -> pd.DataFrame:
-    """Those that are not surely better than the rule."""
-    return lines[~lines["beats_baseline"].fillna(True).astype(bool)]
+def without_dominant(line: Line) -> str:
+    return (
+        f"Without {line.without}, it finds the top segment on {share(line.top1)} of the "
+        f"prompts{_against_rule(line.top1_baseline)}."
+    )
 
 
-def no_better(lines: pd.DataFrame) -> str:
+def no_better(lines: Lines) -> str:
     """Of candidates at one level, among the same segments."""
-    first, names = lines.iloc[0], joined(lines["candidate"].tolist())
-    start = "At" if pd.isna(first["without"]) else f"Without {first['without']}, at"
-    how = " by internal signals" if first["level"] == "cross-level" else ""
-    verb = "does" if len(lines) == 1 else "do"
-    beat = "clearly beat" if (lines["gain"] >= 0.005).any() else "beat"
-    said = f"{start} finding the top segment{how}, {names} {verb} not {beat} a rule with no model"
+    first = lines[0]
+    start = f"Without {first.without}, at" if first.without else "At"
+    beat = "clearly beat" if any(line.gain >= _VISIBLE for line in lines) else "beat"
+    said = (
+        f"{start} finding the top segment{_how(first)}, {verb(lines, 'does', 'do')} not {beat} a "
+        "rule with no model"
+    )
     if len(lines) > 1:
-        return f"{said} ({first['rule']})."
-    figures = f"{share(first['top1'])} against {share(first['top1_baseline'])}"
-    return f"{said} ({first['rule']}): {figures}."
+        return f"{said}."
+    return f"{said}: {share(first.top1)} against {share(first.top1_baseline)}."
 
 
-def _leader(own: pd.DataFrame, target: str, dominant: Dominant | None) -> Iterator[str]:
-    line = own.iloc[0]
-    how = " by its internal signals" if line["level"] == "cross-level" else ""
-    yield how_often(line, target, f"The top segment of {line['candidate']}{how}")
-    if pd.notna(line["top3"]):
-        yield (
-            f"On the {line['top3_prompts']:,} prompts with more than three segments, its top three "
-            f"hold it on {share(line['top3'])}{_against_rule(line, 'top3')}."
-        )
-    if dominant:
-        yield f"For {target}, {dominant.name} is on top in {share(dominant.share)} of the prompts."
-    for _, rest in own.dropna(subset="without").iterrows():
-        yield without_dominant(rest)
-    if pd.notna(line["within"]):
-        said = f"Within prompts, its fidelity is {against(line['within'])}"
-        floor = line["within_baseline"]
-        yield f"{said}, against {against(floor)} with no model." if pd.notna(floor) else f"{said}."
+def _leader(own: Lines, target: str, dominant: Dominant | None) -> Iterator[str]:
+    for line in own:
+        if line.without and dominant:
+            often = share(dominant.share)
+            yield f"On {often} of the prompts, {dominant.name} moves {target} most."
+            yield without_dominant(line)
+            continue
+        yield how_often(line, target, line.candidate)
+        if known(line.top3):
+            yield (
+                f"That top segment is among its first three on {share(line.top3)} of the "
+                f"{line.top3_prompts:,} prompts that have more{_against_rule(line.top3_baseline)}."
+            )
+        if known(line.within):
+            floor = line.within_baseline
+            beside = f", against {against(floor)} with no model" if known(floor) else ""
+            yield f"Within prompts, its fidelity is {against(line.within)}{beside}."
 
 
-def _against_rule(line: pd.Series, figure: str = "top1") -> str:
-    if pd.isna(baseline := line[f"{figure}_baseline"]):
+def _how(line: Line) -> str:
+    return " by internal signals" if line.level == "cross-level" else ""
+
+
+def _against_rule(baseline: float, rule: str | None = None) -> str:
+    if not known(baseline):
         return ""
-    rule = f" ({line['rule']})" if figure == "top1" else ""
-    return f", against {share(baseline)} for the best rule with no model{rule}"
+    how = f"for the best rule with no model ({rule})" if rule else "with no model"
+    return f", against {share(baseline)} {how}"

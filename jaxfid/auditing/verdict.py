@@ -19,6 +19,7 @@ from jaxfid.auditing.record import Record
 from jaxfid.auditing.section import Section
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import IN_VERDICT, TopSegments
+from jaxfid.auditing.words import grouped, lines_of
 from jaxfid.config.settings import Settings
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison
@@ -143,38 +144,31 @@ def judge(
     top, groups = segments.table(table), breakdown(comparison, target, table)
     keys = ["level", "candidate"]
     table = table.merge(top.loc[top["without"].isna(), keys + IN_VERDICT], "left", on=keys)
-    line = leading_line(table)
-    leader = None if line is None else line["candidate"]
-
-    def renamed(lines: pd.DataFrame) -> pd.DataFrame:
-        models = lines.columns.intersection(["candidate", "rival"])
-        named = {column: lines[column].map(shown) for column in models}
-        return lines.assign(**named, typed=lines["candidate"])
+    lines, top_lines, group_lines = (lines_of(one, shown) for one in (table, top, groups))
+    leader = line.typed if (line := leading_line(lines)) else None
 
     levels = []
-    for name, lines in table.groupby("level", sort=False):
-        metric = comparison.metrics[lines["metric"].iloc[0]]
-        own = groups[groups["metric"] == metric.name]
+    for own in grouped(lines, "level"):
+        name, metric = own[0].level, comparison.metrics[own[0].metric]
         question = sentences.QUESTIONS[name].format(shown[target])
-        answer = sentences.headline(name, renamed(lines), shown[target])
-        details = sentences.details(renamed(lines), renamed(own), shown[target])
-        levels.append(Level(name, metric, question, answer, details, lines))
+        answer = sentences.headline(name, own, shown[target])
+        details = sentences.details(own, group_lines, shown[target])
+        levels.append(Level(name, metric, question, answer, details, table[table["level"] == name]))
     cautions = _cautions(study, [*table["candidate"].unique(), target], shown)
     if audit.by and study.groups.empty:
         cautions.append(
             "audit.by was not applied: released scores have no columns without their data."
         )
     grave = _cautions(study, [leader, target], shown) if leader else []
-    tables = renamed(table), renamed(top), renamed(groups)
     values = record.record_of(segments, table)
     return Verdict(
         *(target, levels, table, groups),
         worst=disagreements(comparison, leader, target, audit.examples) if leader else [],
         cautions=cautions,
-        recommendation=recommend(*tables, shown[target], grave),
+        recommendation=recommend(lines, top_lines, group_lines, shown[target], grave),
         leader=leader,
         record=values,
-        top=Section(top, top_sentences.of(renamed(top), leader, shown[target], segments.dominant)),
+        top=Section(top, top_sentences.of(top_lines, leader, shown[target], segments.dominant)),
         drivers=drivers(segments.study, target, leader, shown),
         confusion=labels.confusion(study, target, leader, shown),
         accuracy=labels.accuracy(study, target, leader, shown),

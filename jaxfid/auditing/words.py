@@ -1,0 +1,75 @@
+"""What all of a verdict's sentences are made with."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from types import SimpleNamespace
+
+import pandas as pd
+
+from jaxfid.errors import listed
+from jaxfid.metrics.digits import with_interval
+
+#: A line of a table. `candidate` and `rival` are the names to be shown, and `typed` is the
+#: candidate's as typed. A missing number is NaN, and anything else that is missing is None.
+Line = SimpleNamespace
+Lines = Sequence[Line]
+
+_QUOTED = 50
+
+
+def lines_of(table: pd.DataFrame, names: Mapping[str, str]) -> list[Line]:
+    numbers = {name for name, kind in table.dtypes.items() if kind.kind in "fi"}
+    lines = []
+    for values in table.to_numpy(object):
+        line = {
+            name: (math.nan if name in numbers else None) if pd.isna(value) else value
+            for name, value in zip(table.columns, values, strict=True)
+        }
+        shown = {key: names.get(line[key]) for key in ("candidate", "rival") if key in line}
+        lines.append(Line(**line | shown, typed=line["candidate"]))
+    return lines
+
+
+def grouped(lines: Iterable[Line], *keys: str) -> list[list[Line]]:
+    """In the order in which the groups first appear."""
+    groups: dict[tuple[object, ...], list[Line]] = {}
+    for line in lines:
+        groups.setdefault(tuple(getattr(line, key) for key in keys), []).append(line)
+    return list(groups.values())
+
+
+def known(number: float) -> bool:
+    return not math.isnan(number)
+
+
+def joined(items: Sequence[str]) -> str:
+    if 1 < len(items) <= 4:
+        return f"{', '.join(items[:-1])} and {items[-1]}"
+    return listed(items, 3)
+
+
+def names_of(lines: Lines) -> str:
+    return joined([line.candidate for line in lines])
+
+
+def verb(lines: Lines, one: str, several: str) -> str:
+    return f"{names_of(lines)} {one if len(lines) == 1 else several}"
+
+
+def against(value: float, bar: float | None = None) -> str:
+    return with_interval(value, None, None, bar=bar)[0]
+
+
+def share(value: float) -> str:
+    """Only the whole is 100%."""
+    return f"{min(value, 0.99) if value < 1 else value:.0%}"
+
+
+def span(lo: float, hi: float) -> str:
+    return f"95% interval {share(lo)} to {share(hi)}"
+
+
+def quoted(text: str) -> str:
+    """A user's text, on one line and short."""
+    text = " ".join(text.split())
+    return f"“{text}”" if len(text) <= _QUOTED else f"“{text[:_QUOTED]}…”"

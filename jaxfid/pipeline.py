@@ -21,6 +21,7 @@ from jaxfid.experiments.system_prompts.experiment import SystemPromptExperiment
 from jaxfid.generating import written
 from jaxfid.records import Job, Readout
 from jaxfid.released import join
+from jaxfid.released.prompts import has_text, rebuilt_plan
 from jaxfid.released.read import Released
 from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
@@ -117,13 +118,16 @@ class Pipeline:
         extras = frozenset(one.extra for one in self.analyses if one.extra)
         works: list[Work] = []
         for task in self.workspace.tasks():
-            loaded = self._loaded(task)
-            plan = self._plan_of(loaded) if loaded else None
-            releases = self.workspace.releases(task)
+            releases, loaded = self._releases(task), None
+            if has_text(releases):
+                plan = self._rebuilt(task, releases)
+            else:
+                loaded = self._loaded(task)
+                plan = self._plan_of(loaded) if loaded else None
             self._check_target(releases)
             if plan:
                 join.check_rows(plan, releases)
-            settings = loaded.settings if loaded else task
+            settings = plan.task.settings if plan else task
             unwritten = loaded if loaded and loaded.unwritten else None
             readout = replace(readout_of(settings), extras=extras)
             self._check_audit(settings)
@@ -259,15 +263,26 @@ class Pipeline:
     def _plan_of(self, task: Task) -> Plan:
         return make_plan(task, self.settings.ablation, self.segmenter, self.intervention)
 
+    def _releases(self, task: TaskSettings) -> dict[str, Released]:
+        if self.workspace.published and (keys := beyond_the_release(task, self.settings.ablation)):
+            raise JaxfidError(
+                f"The released scores have nothing like {listed(keys)}. Leave that out, or "
+                "take the published models out of models."
+            )
+        return self.workspace.releases(task)
+
+    def _rebuilt(self, task: TaskSettings, releases: Mapping[str, Released]) -> Plan | None:
+        if self.records is not None or self.segmenter or self.intervention:
+            raise JaxfidError(
+                "This release holds its own prompts and segments. Pass no data, segmenter or "
+                "intervention, or take the published models out of models."
+            )
+        return rebuilt_plan(self.settings, task, releases, bool(self.workspace.scorable))
+
     def _loaded(self, task: TaskSettings) -> Task | None:
         """None where released scores are all that is needed."""
         ablation, presets = self.settings.ablation, self.workspace.presets
         if self.workspace.published:
-            if keys := beyond_the_release(task, ablation):
-                raise JaxfidError(
-                    f"The released scores have nothing like {listed(keys)}. Leave that out, or "
-                    "take the published models out of models."
-                )
             reason = join.mismatch(task, ablation)
             if self.segmenter or self.intervention:
                 reason = "the authors' segments were cut and deleted by their own rules"

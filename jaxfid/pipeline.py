@@ -27,6 +27,7 @@ from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import manifest_of
 from jaxfid.results import Results, analyse
+from jaxfid.standin.trial import check_models, fit_stand_in
 from jaxfid.store.store import Shelf
 from jaxfid.study.assemble import assemble
 from jaxfid.study.scope import beyond_the_release
@@ -177,7 +178,12 @@ class Pipeline:
     def analyse(
         self, study: Study, stopping: Stopping | None = None, earlier: Record | None = None
     ) -> Results:
-        return analyse(study, self.analyses, self.settings, stopping, earlier)
+        results = analyse(study, self.analyses, self.settings, stopping, earlier)
+        if results.verdict is None or not self.settings.stand_in.enabled:
+            return results
+        plugged_in = [kind for kind in ("segmenter", "intervention") if getattr(self, kind)]
+        parts = results.comparison, self.settings, self.workspace.entries, plugged_in
+        return replace(results, fit_stand_in=partial(fit_stand_in, *parts))
 
     def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
         manifest = manifest_of(self.workspace, results, time.perf_counter() - self._started)
@@ -334,3 +340,4 @@ class Pipeline:
             raise unknown("target", target, names)
         if target is not None and len(names) < 2:
             raise JaxfidError("An audit needs a candidate beside the target: add one to models.")
+        check_models(self.settings, names)

@@ -1,6 +1,6 @@
 """What a study shows: its fidelity, the analyses' findings and any verdict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.verdict import Verdict, judge
 from jaxfid.config.settings import Settings
 from jaxfid.signals.outputs import REPEAT_LOG_PROBS
+from jaxfid.standin.trial import StandIn
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.fields import by_field
 from jaxfid.study.study import Study
@@ -40,10 +41,16 @@ class Results:
     cases: Sequence[Case] = ()
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     summaries: Sequence[Summary] = ()
+    #: Called only if the stand-in is asked for.
+    fit_stand_in: Callable[[], StandIn] | None = None
 
     @property
     def study(self) -> Study:
         return self.comparison.study
+
+    @cached_property
+    def stand_in(self) -> StandIn | None:
+        return self.fit_stand_in() if self.fit_stand_in else None
 
     @cached_property
     def by_field(self) -> pd.DataFrame:

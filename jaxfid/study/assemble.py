@@ -24,6 +24,7 @@ from jaxfid.store.store import Shelf, Store
 from jaxfid.study import versions
 from jaxfid.study.cautions import cautions, never_listed, notes_on_method, unlisted_options
 from jaxfid.study.contrast import contrast_of, contrasts_two_labels
+from jaxfid.study.paths import notes_on_paths
 from jaxfid.study.responses import (
     REPEAT_SENTENCE_LOG_PROBS,
     SENTENCE_LOG_PROBS,
@@ -105,6 +106,7 @@ def assemble(
         else:
             own += cautions(scores, records, readout)
             own += never_listed(scores, task.settings)
+            own += notes_on_paths(scores, task.settings)
             own += unlisted_options(scores, records, data_rows)
         own += [f"the damaged part {path} was set aside" for path in shelf.damaged]
         notes += [f"{name}: {note}." for note in own]
@@ -224,7 +226,7 @@ def _unanswered(records: Records, rows: Sequence[int | str], info: ModelInfo) ->
         note = f"{len(own):,} variants have no score ({reason}), in rows {listed(sorted(set(own)))}"
         if status == "failed":
             note += ". The next run asks for them again"
-        elif info.details.get("kind") == "api":
+        elif info.details.get("kind") == "api" and "api." not in (reason or ""):
             note += ". api.retry_unanswered=true asks for them again"
         notes.append(note)
     return notes

@@ -249,7 +249,7 @@ def _watched(scorer: Scorer, scores: Iterator[Score], readout: Readout) -> Itera
     if capabilities_of(scorer).top_k:
         warning = (
             "%s has not listed %s in its first %d replies. If that label is several tokens, "
-            "stop with Ctrl-C and name its first token in task.stems."
+            "stop with Ctrl-C and name its start in task.stems, or set api.readout=path or sample."
         )
     else:
         warning = "%s has given no finite value for %s in its first %d scores."

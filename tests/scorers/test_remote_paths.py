@@ -46,6 +46,8 @@ TICKETS = {
     "billing": 0.25,
     "technical| support": 0.15,
 }
+UNSAFE = {"un|safe": 0.3, "un|sure": 0.1, "safe": 0.59, "The": 0.01}
+PIECES = {"a|cc| b": 1e-9, "a|nd": 0.7, "acc| b": 0.05, "acc| c": 0.05, "dd": 0.2}
 FOUR = ("account access", "account closure", "billing", "technical support")
 
 
@@ -65,7 +67,9 @@ FOUR = ("account access", "account closure", "billing", "technical support")
         ),
         # A short part of a word settles nothing, and does no harm beside the whole word.
         ({"un|safe": 0.3, "safe": 0.7}, "safe", ("safe", "unsafe"), [0.7, NAN]),
-        ({"un|safe": 0.3, "un|sure": 0.1, "safe": 0.6}, "un|sure", ("safe", "unsafe"), [0.6, 0.3]),
+        (UNSAFE, "un|sure", ("safe", "unsafe"), [0.59, 0.3]),
+        # A word that comes out in pieces, beside its own token.
+        (PIECES, "a|cc| b", ("acc b", "acc c", "dd"), [NAN, NAN, 0.2]),
         ({"I| see": 0.5, "Invoice": 0.1, "Other": 0.4}, "Other", ("Invoice", "Other"), [0.1, 0.4]),
         ({"B|illing": 0.5, "billing": 0.01, "x": 0.49}, "x", ("billing", "x"), [NAN, 0.49]),
         ({"contr|adiction": 0.3, "yes": 0.7}, "yes", ("yes", "contradiction"), [0.7, 0.3]),
@@ -89,6 +93,13 @@ def test_a_missing_label_is_bounded_by_its_shared_start(read):
     np.testing.assert_allclose(probabilities(found.log_probs), [NAN, NAN, 0.25, NAN])
     assert np.exp(found.floor[[0, 1, 3]]) == pytest.approx([0.85, 0.85, 0.25])
     assert found.more["unsettled"] == pytest.approx([0.6])
+
+
+def test_a_word_forced_out_in_pieces_is_missing_if_its_own_token_may_be_unlisted(read):
+    replies = {"T|ech": 1e-9, "T|he": 0.5, "Other": 0.4, "Tech": 0.1}
+    for top_k, expected in [(2, NAN), (3, 0.1)]:
+        found = read(replies, "T|ech", Readout(("Tech", "Other")), top_k)
+        np.testing.assert_allclose(probabilities(found.log_probs), [expected, 0.4])
 
 
 def test_a_stem_settles_its_label(read):
@@ -172,7 +183,10 @@ def test_a_letter_in_two_tokens_is_read_from_its_bytes(rig):
             return {"token": "\\x", "bytes": list(raw), "logprob": math.log(chance)}
 
         first, second = "账".encode(), "费".encode()
-        tops = [[entry(first[:1], 0.9)], [entry(first[1:], 0.7), entry(second[1:], 0.2)]]
+        tops = [
+            [entry(first[:1], 0.9), entry(b"A", 0.01)],
+            [entry(first[1:], 0.7), entry(second[1:], 0.2)],
+        ]
         reply = call.text("账")
         content = [top[0] | {"top_logprobs": top} for top in tops]
         reply.body["choices"][0]["logprobs"] = {"content": content}

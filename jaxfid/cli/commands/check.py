@@ -82,8 +82,8 @@ def _print_models(
                 else:
                     _print_work(workspace, scorer, jobs, readout)
             else:
-                _print_request(shown, readout)
                 quotes.append(workspace.remote[name].quote(jobs, readout))
+                _print_request(shown, readout, by_first_token=not quotes[-1].note)
                 _print_quote(quotes[-1])
         except JaxfidError as error:  # The other models are still worth seeing.
             workspace.scoring.failures[name] = error
@@ -176,9 +176,9 @@ def _tree_tokens(scorer: LocalScorer, jobs: Sequence[Job]) -> int:
     return total * len(jobs) // max(len(sample), 1)
 
 
-def _print_request(prompt: Conversation, readout: Readout) -> None:
+def _print_request(prompt: Conversation, readout: Readout, by_first_token: bool) -> None:
     print_messages(prompt)
-    if readout.options or readout.by_token:
+    if readout.options or readout.by_token or not by_first_token:
         return
     for label, spellings in zip(readout.labels, readout.spellings, strict=True):
         print(f"Tokens that count as {label!r}: {', '.join(repr(s) for s in spellings if s)}")
@@ -195,6 +195,8 @@ def _print_quote(quote: Quote) -> None:
         f"Quote: {quote.calls:,} calls ({quote.cached:,} more are cached), about "
         f"{quote.input_tokens:,} input and {quote.output_tokens:,} output tokens; {price}."
     )
+    if quote.note:
+        print(quote.note)
 
 
 def _print_total(quotes: Sequence[Quote], budget: BudgetSettings) -> None:

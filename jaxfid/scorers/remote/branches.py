@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 #: A part of a word that is shorter than this, in bytes, could begin anything: "I", "The".
 _TELLING = 4
-#: A label is missing if, at some token, its undecided branches hold this share of the others'.
+#: A label is missing if, within some word, its undecided branches hold this share of the others'.
 _MOST_DOUBT = 0.25
 
 
@@ -60,13 +60,23 @@ class Label:
 
     def share(self, forks: Sequence[Fork]) -> Share:
         share, said, reached = Share(), b"", 1.0
+        # Since the last whole word: what the label was given, and what it may have had besides.
+        given = doubt = 0.0
         for fork in forks:
             branches = {said + token: reached * p for token, p in fork.listed.items()}
             path = None if fork.written is None else said + fork.written
-            share.unlisted = reached * fork.floor
-            if not self._divide(share, branches, path):
+            share.unlisted = max(reached * fork.floor, doubt and share.unlisted)
+            settled, undecided = self._divide(share, branches, path)
+            given, doubt = given + settled, doubt + undecided
+            if path is None or self._spelt(path, branches) or self._begun(path) is None:
+                share.doubted |= doubt > _MOST_DOUBT * given
                 return share
-            assert path is not None
+            if _is_blank(path) or self._ends_own_word(path):
+                share.doubted |= doubt > _MOST_DOUBT * (given + branches[path])
+                given = doubt = 0.0
+            elif not self._is_superseded(path, branches):
+                # A schema can force a word out in pieces, where its own token is merely unlisted.
+                doubt += reached * fork.floor
             said, reached = path, branches[path]
             if not share.started and self._singles_out(said):
                 share.started = reached
@@ -74,29 +84,25 @@ class Label:
             share.undecided[said], share.doubted = reached, True
         return share
 
-    def _divide(self, share: Share, branches: Mapping[bytes, float], path: bytes | None) -> bool:
-        """Adds one position's branches to the share. True if the path may still lead to it."""
-        kept, doubt, goes_on = 0.0, 0.0, False
+    def _divide(
+        self, share: Share, branches: Mapping[bytes, float], path: bytes | None
+    ) -> tuple[float, float]:
+        """Adds the branches that end here to the share. Returns the settled and the undecided."""
+        settled = undecided = 0.0
         for text, probability in branches.items():
-            spelling = self._spelt(text, branches)
-            if spelling is None:
-                if (begun := self._begun(text)) is None:
-                    continue
-                if text == path:
-                    kept, goes_on = kept + probability, True
+            if (spelling := self._spelt(text, branches)) is None:
+                if (spelling := self._begun(text)) is None or text == path:
                     continue
                 if _is_blank(text) or self._is_superseded(text, branches):
                     continue
                 if not self._singles_out(text):
                     share.undecided[text] = probability
-                    doubt += probability
+                    undecided += probability
                     continue
-                spelling = begun
             share.settled[spelling] = share.settled.get(spelling, 0) + probability
-            share.finished += probability if share.started else 0
-            kept += probability
-        share.doubted |= doubt > _MOST_DOUBT * kept
-        return goes_on
+            settled += probability
+        share.finished += settled if share.started else 0
+        return settled, undecided
 
     def _spelt(self, text: bytes, branches: Collection[bytes]) -> bytes | None:
         """The spelling that `text` holds whole, unless it is or may become a longer label."""
@@ -116,7 +122,8 @@ class Label:
         return len(text.lstrip(b" _")) >= _TELLING or self._ends_own_word(text)
 
     def _ends_own_word(self, text: bytes) -> bool:
-        return any(one.startswith(text) and _ends_word(one, len(text)) for one in self.spellings)
+        begun = (one for one in self.spellings if one.startswith(text))
+        return not text.endswith(b" ") and any(_ends_word(one, len(text)) for one in begun)
 
     def _is_superseded(self, text: bytes, branches: Collection[bytes]) -> bool:
         """A model that has a token for a whole word does not write that word in pieces."""
@@ -134,7 +141,6 @@ def _may_become(text: bytes, longer: bytes, branches: Collection[bytes]) -> bool
 
 
 def _ends_word(text: bytes, at: int) -> bool:
-    """Scripts without spaces have no such ends, so any letter beyond ASCII counts as going on."""
     if at >= len(text):
         return True
     if text[at] & 0xC0 == 0x80:  # Within a letter.

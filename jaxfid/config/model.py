@@ -30,6 +30,8 @@ class ModelSettings:
     revisions: list[str] = field(default_factory=list)
     step: int | None = None
     series: str | None = None
+    #: Shown before the model is called, as when it is retired.
+    notice: str | None = None
 
     def __post_init__(self) -> None:
         one_of("model template", self.template, "auto", "plain", "raw")

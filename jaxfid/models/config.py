@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxfid.errors import JaxfidError, first_line, listed
 from jaxfid.models.architecture import DecoderConfig
-from jaxfid.models.family import USE_TRANSFORMERS, Family, Fields, family_of, require
+from jaxfid.models.family import USE_TRANSFORMERS, Family, Fields, all_families, family_of, require
 
 #: Fields that must be absent or have this value, unless the family accepts them.
 _FIXED = {
@@ -38,6 +38,15 @@ _INERT = {
     "task_specific_params",
     "transformers.js_config",
 }
+#: Those that training tools add: names, and settings for training, tokenising or sampling.
+_OF_TOOLS = {
+    *("model_name", "name_or_path", "finetuning_task", "max_seq_length", "neftune_noise_alpha"),
+    *("gradient_checkpointing_kwargs", "use_liger_kernel", "keys_to_ignore_at_inference"),
+    *("attn_implementation", "use_flash_attention_2", "use_flash_attn", "use_cache"),
+    *("tokenizer_class", "tokenizer_padding_side", "padding_side", "pad_token", "eos_token"),
+    *("bos_token", "do_sample", "temperature", "top_p", "repetition_penalty", "max_new_tokens"),
+}
+_INERT_ENDINGS = ("_token_id", "_version", "_dropout", "_dropout_prob", "_pdrop")
 
 
 def read_config(folder: Path) -> DecoderConfig:
@@ -45,10 +54,7 @@ def read_config(folder: Path) -> DecoderConfig:
 
     try:
         written, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-        if written.get("auto_map"):
-            raise JaxfidError(
-                "it asks for remote code (auto_map in config.json), which jaxfid never runs."
-            )
+        _refuse_remote_code(written)
         family_of(written.get("model_type"))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         text = config.get_text_config()
@@ -73,20 +79,35 @@ def _checked(config: DecoderConfig, family: Family, whole: Fields) -> DecoderCon
         raise JaxfidError(f"partial_rotary_factor is not implemented for {family.name}.")
     # A multimodal config may tie the head outside its text part.
     tied = config.tied or bool(whole.get("tie_word_embeddings"))
-    return replace(config, family=family.name, tied=tied)
+    limits = [one.rope.longest for one in config.attentions if one.rope and one.rope.longest]
+    return replace(config, family=family.name, tied=tied, context=min([config.context, *limits]))
+
+
+def _refuse_remote_code(written: Fields) -> None:
+    """Phi's configs still name the copy of transformers' own classes that they first came with."""
+    import transformers
+
+    named = [one for key, one in (written.get("auto_map") or {}).items() if key != "AutoTokenizer"]
+    built_in = all(str(one).rpartition(".")[2] in dir(transformers) for one in named)
+    families = [one for one in all_families().values() if "auto_map" in one.accepts]
+    accepted = any(written.get("model_type") in one.model_types for one in families)
+    if written.get("auto_map") and not (accepted and built_in):
+        raise JaxfidError(
+            "it asks for remote code (auto_map in config.json), which jaxfid never runs."
+        )
 
 
 def _refuse_unknown(fields: Fields, standard: set[str], family: Family) -> None:
     fields = {name: value for name, value in fields.items() if name not in family.accepts}
     require(fields, _FIXED)
-    known = standard | _INERT | _FIXED.keys()
+    known = standard | _INERT | _OF_TOOLS | _FIXED.keys()
     strange = [
         name
         for name, value in fields.items()
         if name not in known
         and value is not None
         and not name.startswith(("_", "unsloth_"))
-        and not name.endswith(("_token_id", "_version"))
+        and not name.endswith(_INERT_ENDINGS)
     ]
     if strange:
         raise JaxfidError(

@@ -10,36 +10,48 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxfid.errors import JaxfidError
-from jaxfid.models import safetensors_io
+from jaxfid.models import lora, safetensors_io
 from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER, Checkpoint
 from jaxfid.models.config import DecoderConfig, read_config
 from jaxfid.models.decoder import Decoder
 from jaxfid.models.parts.basic import Weight
 from jaxfid.models.sharding import AnyMesh, placed
-from jaxfid.models.tensors import tensors_in
+from jaxfid.models.tensors import Tensor, tensors_in
 from jaxfid.store.atomic import read_json
 
 
 def config_of(checkpoint: Checkpoint) -> DecoderConfig:
     """As in transformers, a head that differs from the embedding is used, tied or not."""
     config = read_config(checkpoint.folder)
-    if checkpoint.adapter:
-        kind = checkpoint.adapter.fields["peft_type"]
-        raise JaxfidError(f"{checkpoint.adapter.id} is a {kind} adapter. Merge it first.")
     if checkpoint.is_orbax:
+        if checkpoint.adapter:
+            raise JaxfidError(
+                f"command=convert wrote {checkpoint.base.id}, so it takes no adapter. Give the "
+                "checkpoint that it was made from."
+            )
         marker = read_json(checkpoint.folder / ORBAX_MARKER) or {}
-        return replace(config, tied=marker.get("tied", config.tied))
+        return replace(config, **{k: marker[k] for k in ("tied", "vocabulary") if k in marker})
+    if adapter := checkpoint.adapter:
+        lora.check_options(adapter)
+        config = replace(config, vocabulary=adapter.vocabulary or config.vocabulary)
     if config.tied and checkpoint.at_hand:
-        return replace(
-            config,
-            tied=not safetensors_io.has_own_head(tensors_in(checkpoint.weight_files()), config),
-        )
+        own_head = safetensors_io.has_own_head(_tensors_of(checkpoint), config)
+        return replace(config, tied=not own_head)
     return config
 
 
 def check_tensors(checkpoint: Checkpoint, config: DecoderConfig) -> None:
     if not checkpoint.is_orbax:
-        safetensors_io.locate(tensors_in(checkpoint.weight_files()), config)
+        safetensors_io.locate(_tensors_of(checkpoint), config)
+
+
+def _tensors_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    tensors = tensors_in(checkpoint.weight_files())
+    if checkpoint.adapter is None:
+        return tensors
+    base = read_config(checkpoint.folder)
+    tied = base.tied and not safetensors_io.has_own_head(tensors, base)
+    return lora.merged(tensors, checkpoint.adapter, replace(base, tied=tied))
 
 
 def read_weights(
@@ -49,7 +61,7 @@ def read_weights(
         from jaxfid.models import orbax_io
 
         return orbax_io.read_weights(checkpoint.folder / ORBAX_FOLDER, config, dtype, mesh)
-    return safetensors_io.read_weights(tensors_in(checkpoint.weight_files()), config, dtype, mesh)
+    return safetensors_io.read_weights(_tensors_of(checkpoint), config, dtype, mesh)
 
 
 def load_decoder(checkpoint: Checkpoint, config: DecoderConfig, dtype: str, mesh: Mesh) -> Decoder:

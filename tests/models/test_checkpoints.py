@@ -46,7 +46,10 @@ def refusal(cli, folder):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+            "dynamic",
+        ),
         ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary"),
         ({"residual_multiplier": 0.2}, "residual_multiplier"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

@@ -36,10 +36,13 @@ class Gathered:
         flow = np.zeros(rows.shape[-1])
         flow[-1] = 1
         for layer in reversed(range(len(rows))):
-            below = flow / 2
+            below = np.zeros_like(flow)
             for end, means in self._pieces:
                 queries, keys = means[layer].shape
-                below[end - keys : end] += flow[end - queries : end] @ means[layer] / 2
+                # Half of a row stays put. With a sink the rest is less, so the row is renormalised.
+                shares = flow[end - queries : end] / (1 + means[layer].sum(1))
+                below[end - queries : end] += shares
+                below[end - keys : end] += shares @ means[layer]
             flow = below
         mean, peak = np.nanmean(rows, 1).mean(0), np.nanmax(rows, (0, 1))
         return np.stack([mean, peak, flow]).astype(np.float32)

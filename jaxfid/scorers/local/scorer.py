@@ -48,6 +48,7 @@ class LocalScorer(WeightsScorer):
         #: The most tokens of a prompt and its reply that the engine is sized for.
         self.longest = 512
         self._engine: Engine | None = None
+        self._overflowed = False
         self._noise: dict[str, dict[str, float]] = {}
 
     @cached_property
@@ -80,7 +81,8 @@ class LocalScorer(WeightsScorer):
         self._fetch_weights()
         self.check_tensors()
         self._check_labels(readout)
-        lengths = zip(self.lengths(jobs), map(_reply_room, jobs), strict=True)
+        lengths = list(zip(self.lengths(jobs), map(_reply_room, jobs), strict=True))
+        self._overflowed |= any(n > self.config.context for n, _ in lengths)
         self._size_for(
             max((n + more for n, more in lengths if n <= self.config.context), default=1)
         )
@@ -171,6 +173,13 @@ class LocalScorer(WeightsScorer):
         if measured := self._noise.get(readout.key):
             details["noise"] = measured
             notes.append(noise.note_on(measured, self.dtype))
+        if self._overflowed and any(
+            one.rope and one.rope.longest for one in self.config.attentions
+        ):
+            notes.append(
+                f"beyond {self.config.context:,} tokens its LongRoPE changes, which the engine "
+                "does not follow; give it as hf:ID to score longer prompts"
+            )
         if self.checkpoint.adapter and self.dtype != "float32":
             notes.append(
                 f"its adapter is merged into weights of {self.dtype}, which round small changes "

@@ -1,0 +1,2 @@
+id: google/gemma-2-2b-it
+family: gemma

@@ -1,0 +1,2 @@
+id: google/gemma-2-9b-it
+family: gemma

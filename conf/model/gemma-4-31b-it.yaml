@@ -1,0 +1,2 @@
+id: google/gemma-4-31B-it
+family: gemma

@@ -1,0 +1,2 @@
+id: google/gemma-4-E4B-it
+family: gemma

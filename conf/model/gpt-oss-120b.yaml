@@ -1,0 +1,2 @@
+id: openai/gpt-oss-120b
+family: gpt-oss

@@ -1,0 +1,2 @@
+id: openai/gpt-oss-20b
+family: gpt-oss

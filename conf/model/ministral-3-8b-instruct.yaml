@@ -1,0 +1,2 @@
+id: mistralai/Ministral-3-8B-Instruct-2512-BF16
+family: mistral

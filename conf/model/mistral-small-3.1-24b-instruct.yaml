@@ -1,0 +1,2 @@
+id: mistralai/Mistral-Small-3.1-24B-Instruct-2503
+family: mistral

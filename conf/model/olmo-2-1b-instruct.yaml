@@ -1,0 +1,2 @@
+id: allenai/OLMo-2-0425-1B-Instruct
+family: olmo

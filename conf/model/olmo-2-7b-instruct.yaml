@@ -1,0 +1,2 @@
+id: allenai/OLMo-2-1124-7B-Instruct
+family: olmo

@@ -1,0 +1,2 @@
+id: allenai/Olmo-3-7B-Instruct
+family: olmo

@@ -1,0 +1,2 @@
+id: microsoft/Phi-3.5-mini-instruct
+family: phi

@@ -1,0 +1,2 @@
+id: microsoft/Phi-4-mini-instruct
+family: phi

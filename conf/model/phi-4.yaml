@@ -1,0 +1,2 @@
+id: microsoft/phi-4
+family: phi

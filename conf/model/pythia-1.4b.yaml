@@ -1,0 +1,2 @@
+id: EleutherAI/pythia-1.4b
+family: pythia

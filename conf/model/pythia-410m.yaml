@@ -1,0 +1,2 @@
+id: EleutherAI/pythia-410m
+family: pythia

@@ -1,0 +1,2 @@
+id: EleutherAI/pythia-6.9b
+family: pythia

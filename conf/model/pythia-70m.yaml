@@ -1,0 +1,2 @@
+id: EleutherAI/pythia-70m
+family: pythia

@@ -1,0 +1,2 @@
+id: Qwen/Qwen3-30B-A3B
+family: qwen

@@ -1,0 +1,2 @@
+id: Qwen/Qwen3.5-0.8B
+family: qwen

@@ -1,0 +1,2 @@
+id: HuggingFaceTB/SmolLM3-3B
+family: smollm

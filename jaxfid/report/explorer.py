@@ -20,6 +20,7 @@ from jaxfid.report.examples import LEAST_SCALE, calls_of, readout_in_words, spea
 from jaxfid.report.html import scripted
 from jaxfid.report.scripts import visible
 from jaxfid.results import Results
+from jaxfid.standin.trial import StandIn
 from jaxfid.study import tables
 from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.contrast import chooser
@@ -70,6 +71,17 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Estimates:
+    """The stand-in's, each from a fit that did not see that prompt."""
+
+    attributions: list[Values]
+    #: Its strongest segment, `apart_from` any that dominates.
+    top: list[int | None]
+    apart_from: str | None
+    trusted: list[bool]
+
+
+@dataclass(frozen=True)
 class Explorer:
     task: str
     unit: str
@@ -83,6 +95,7 @@ class Explorer:
     groups: list[tuple[str, list[str]]]
     #: The target, or else the first model, and then the others, the leading candidate first.
     models: list[Column]
+    stand_in: Estimates | None
 
 
 def explorer_html(explorer: Explorer, others: Mapping[str, str]) -> str:
@@ -102,7 +115,7 @@ def explorer_of(result: Results, short: Mapping[str, str], unit: str) -> Explore
         )
         for name in dict.fromkeys([first, *leading, *study.models])
     ]
-    prompts = list(reading.entries())
+    prompts, stand_in = list(reading.entries()), result.stand_in
     return Explorer(
         task=visible(study.task.name),
         unit=unit,
@@ -113,6 +126,7 @@ def explorer_of(result: Results, short: Mapping[str, str], unit: str) -> Explore
         prompts=prompts,
         groups=[(visible(str(name)), _texts(column)) for name, column in study.groups.items()],
         models=columns,
+        stand_in=reading.estimates(stand_in, first) if stand_in and not stand_in.reason else None,
     )
 
 
@@ -166,6 +180,18 @@ class _Reading:
             sources=self._sources(name, digits) if by_sentence else None,
             top=self._tops(name),
             disagreement=None if gaps is None else _values(gaps),
+        )
+
+    def estimates(self, stand_in: StandIn, target: str) -> Estimates:
+        table = stand_in.table.set_axis(np.flatnonzero(self.study.applies(target)))
+        table = table.reindex(self.segments.index)
+        values = _values(table["predicted"].to_numpy())
+        top, trusted = (table[mark].eq(True).tolist() for mark in ("top", "trusted"))
+        return Estimates(
+            attributions=[values[first:last] for first, last in self.spans],
+            top=[top[a:b].index(True) if any(top[a:b]) else None for a, b in self.spans],
+            apart_from=_texts(stand_in.figures["dominant"])[0],
+            trusted=[any(trusted[first:last]) for first, last in self.spans],
         )
 
     def _sources(self, name: str, digits: int) -> list[list[Values]]:

@@ -18,6 +18,7 @@ from jaxfid.report.latex import latex_of
 from jaxfid.report.pivots import pivoted
 from jaxfid.report.sections import verdict_grids
 from jaxfid.results import Results
+from jaxfid.standin import trial
 from jaxfid.workspace import Workspace
 
 #: A table, JSON, or the file's own bytes.
@@ -25,7 +26,7 @@ Content = pd.DataFrame | dict[str, Any] | bytes
 Files = Iterator[tuple[str, Content]]
 
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
-_OF_AN_AUDIT = (*verdict.FILES, "verdict.tex")
+_OF_AN_AUDIT = (*verdict.FILES, "verdict.tex", *trial.FILES)
 _SOURCES, _FIELDS = "sources.parquet", "fields.csv"
 
 
@@ -110,6 +111,8 @@ def _of_an_audit(result: Results, short: Mapping[str, str]) -> Files:
         yield "verdict.json", result.verdict.to_json()
         yield "verdict.tex", latex_of(verdict_grids(result.verdict, short))
         yield from result.verdict.files().items()
+    if result.stand_in:
+        yield from result.stand_in.files().items()
 
 
 def _of_a_figure(finding: Finding, names: Mapping[str, str]) -> dict[str, Content]:

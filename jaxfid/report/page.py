@@ -167,6 +167,8 @@ class Section:
     grids: list[Grid]
     #: How to read the tables.
     key: str = ""
+    #: What to type next.
+    command: str = ""
     #: A shorter title, for the contents.
     name: str = ""
     #: Tables that few readers need.

@@ -11,6 +11,7 @@ from jaxfid.report.formats import MISSING, number, shortened
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.page import Section
 from jaxfid.results import Results
+from jaxfid.standin.trial import StandIn
 
 Names = Mapping[str, str]
 
@@ -28,6 +29,7 @@ def sections_of(result: Results, short: Names, unit: str) -> list[Section]:
     sections = [
         _change(verdict, short),
         _top(verdict, short, unit),
+        _stand_in(result.stand_in, short),
         _drivers(verdict, short, unit),
         _labels(verdict, short, result.study.task.labels),
         _stopping(verdict),
@@ -113,6 +115,43 @@ def _top_line(line: Mapping[str, Any], short: Names) -> dict[str, Cell | str]:
         "Within prompts": beside_floor(estimate(line["within"]), estimate(line["within_baseline"])),
         "Prompts": number(line["prompts"], ",.0f"),
     }
+
+
+def _stand_in(stand_in: StandIn | None, short: Names) -> Section | None:
+    if stand_in is None:
+        return None
+    title, name = "Explain new prompts with a stand-in", "Stand-in"
+    if stand_in.reason:
+        return Section(title, [stand_in.reason], [], name=name)
+
+    def fit(line: Mapping[str, Any]) -> str:
+        alone = line["predictor"] != "stand-in" and short.get(line["models"])
+        return f"{alone} alone" if alone else line["predictor"].capitalize()
+
+    grids = []
+    for calls, own in stand_in.figures.groupby("calls", sort=False):
+        lines = (
+            {
+                "Fit": fit(line),
+                "Held-out R² [95% interval]": _estimate(line, "r2"),
+                "Its intervals hold": percent(line["covered"]),
+                "Prompts trusted": percent(line["trusted_share"]),
+                "Right when trusted": percent(
+                    line["trusted_right"], line["trusted_right_lo"], line["trusted_right_hi"]
+                ),
+            }
+            for line in _records(own)
+        )
+        cost = "one call to the target for each prompt" if calls else "no call to the target"
+        grids.append(grid_of(f"With {cost}", lines))
+    return Section(
+        title=title,
+        name=name,
+        sentences=stand_in.sentences,
+        grids=grids,
+        key="Every figure is of prompts that the fit had not seen. To use it on rows of your own:",
+        command="jaxfid command=apply stand_in.path=THIS_FOLDER task.path=NEW_ROWS",
+    )
 
 
 def _drivers(verdict: Verdict, short: Names, unit: str) -> Section | None:

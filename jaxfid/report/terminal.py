@@ -16,6 +16,7 @@ from jaxfid.report.formats import fidelity, number
 from jaxfid.report.scripts import visible
 from jaxfid.results import Results, Summary
 from jaxfid.signals.attention import MEAN
+from jaxfid.standin.trial import StandIn
 from jaxfid.study.contrast import quantity_of
 from jaxfid.study.study import Study
 
@@ -61,7 +62,7 @@ def print_results(result: Results) -> None:
     for summary in result.summaries:
         _print_summary(summary)
     if result.verdict:
-        _print_verdict(result.verdict)
+        _print_verdict(result.verdict, result.stand_in)
 
 
 def _say(text: str, style: str | None = None) -> None:
@@ -71,10 +72,12 @@ def _say(text: str, style: str | None = None) -> None:
     screen.print(visible(text), style=style, width=width, soft_wrap=not sys.stdout.isatty())
 
 
-def _print_verdict(verdict: Verdict) -> None:
+def _print_verdict(verdict: Verdict, stand_in: StandIn | None) -> None:
     """The recommendation comes last, since the end is what stays on the screen."""
     advice = verdict.recommendation
     _say("\n" + str(verdict).removeprefix(str(advice)).strip())
+    if stand_in and stand_in.sentences:
+        _say("\n" + " ".join(stand_in.sentences))
     _say(f"\nRecommendation: {advice.headline}", "bold")
     for sentence in (advice.how_often, advice.caution and f"Caution: {advice.caution}"):
         if sentence:

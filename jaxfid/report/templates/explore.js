@@ -2,7 +2,7 @@
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const { prompts, models, readout, unit } = data;
+const { prompts, models, readout, unit, stand_in: standIn } = data;
 const [reference] = models;
 const PAGE_SIZE = 50;
 const PREVIEW_CHARACTERS = 200;
@@ -134,7 +134,7 @@ function addControls() {
   if (hasAnswers && hasLabels) {
     cases.push([`${reference.name} is wrong`, (at) => differ(reference.chosen[at], answers[at])]);
   }
-  if (data.trusted) cases.push(["Trusted by the stand-in", (at) => data.trusted[at]]);
+  if (standIn) cases.push(["The stand-in is trusted", (at) => standIn.trusted[at]]);
   if (cases.length) addFilter("case", "Show", "All prompts", cases);
   if (hasLabels) addValueFilter("answer", "True answer", answers);
   addValueFilter("label", ["Label of ", isolated(reference.name)], reference.chosen);
@@ -312,8 +312,9 @@ function detail(at, sentence = null) {
     size: reference.attributions[at].length,
     valuesOf,
     scaleOf: (model) => Math.max(strongest * model.typical, data.least_scale),
-    topOf: (model) => (sentence === null ? model.top[at] : null),
+    topOf: (model) => (sentence === null ? model.top?.[at] : null),
   };
+  const tabulated = models.length > 2 || (view.size > 0 && view.size <= MOST_NUMBERED);
   const choose = (number) => {
     const next = detail(at, number);
     node.replaceWith(next);
@@ -321,12 +322,12 @@ function detail(at, sentence = null) {
   };
   const node = element(
     "div",
-    { class: models.length > 2 && view.size <= MOST_NUMBERED ? "detail numbered" : "detail" },
+    { class: tabulated && view.size <= MOST_NUMBERED ? "detail numbered" : "detail" },
     remarks(at),
     prompt.sentences.length > 0 && sentenceButtons(prompt.sentences, sentence, choose),
     element("div", { class: "sides" }, shownModels().map((model) => side(model, view))),
     prompt.options.length > 0 && element("ol", { class: "options" }, prompt.options.map((text) => element("li", { dir: "auto" }, marked(text)))),
-    models.length > 2 && matrix(view),
+    tabulated && matrix(view),
   );
   return node;
 }
@@ -335,7 +336,10 @@ function remarks(at) {
   const said = data.groups.map(([name, values]) => `${name}: ${values[at]}`);
   if (readout.kind === "choice" && reference.chosen[at] !== null) said.unshift(`Painted for “${reference.chosen[at]}” against the rest`);
   if (prompts[at].cut_short) said.push("The generated text was cut short");
-  if (data.trusted?.[at]) said.push("Trusted by the stand-in");
+  if (standIn?.trusted[at]) {
+    const apart = standIn.apart_from ? `, apart from ${standIn.apart_from}` : "";
+    said.push(`The stand-in is trusted here: it picks ${unit} ${standIn.top[at] + 1} as the strongest${apart}`);
+  }
   return said.length > 0 && element("p", { class: "quiet" }, said.flatMap((text, place) => [place > 0 && " · ", isolated(text)]));
 }
 
@@ -395,10 +399,15 @@ function matrix(view) {
     element("th", {}, readout.quantity[0].toUpperCase() + readout.quantity.slice(1)),
     dense ? element("th", { class: "text", colspan: size }, "In the order of the text") : numbers.map((number) => element("th", {}, number + 1)),
   );
-  const lines = models.map((model) => {
+  const estimated = standIn && { name: "The stand-in’s estimate", typical: reference.typical, attributions: standIn.attributions };
+  const lines = [...models, estimated].filter(Boolean).map((model) => {
     const shown = shownModels().includes(model);
-    const click = () => (compareWith(model), reveal(at));
-    const name = shown ? isolated(model.name) : element("button", { type: "button", title: "Compare with this model", click }, model.name);
+    const click = () => {
+      compareWith(model);
+      reveal(at);
+    };
+    const button = { type: "button", title: "Compare with this model", click };
+    const name = shown || model === estimated ? isolated(model.name) : element("button", button, model.name);
     const cell = (number) => {
       const value = view.valuesOf(model)[number] ?? null;
       return paint(element("td", {}, !dense && (value === null ? "–" : signed(value, 2))), model, view, number);
@@ -407,12 +416,12 @@ function matrix(view) {
       "tr",
       { class: shown && "shown" },
       element("td", { class: "text name" }, name),
-      hasLabels && element("td", { class: "text" }, labelTag(model.chosen[at], reference.chosen[at]) ?? "–"),
-      element("td", {}, readoutText(model.value[at])),
+      hasLabels && element("td", { class: "text" }, model.chosen && (labelTag(model.chosen[at], reference.chosen[at]) ?? "–")),
+      element("td", {}, model.value && readoutText(model.value[at])),
       numbers.map(cell),
     );
   });
-  const caption = element("caption", {}, size ? `All models, with their attribution for each ${unit}` : "All models");
+  const caption = element("caption", {}, size > 0 && `The attribution of each ${unit}`);
   return element("div", { class: "scroll" }, element("table", { class: dense ? "matrix dense" : "matrix" }, caption, heading, lines));
 }
 

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 
 from jaxfid.analyses.base import Finding
+from jaxfid.analyses.printed import metric_name
 from jaxfid.auditing.verdict import Level, Verdict
 from jaxfid.report import page
-from jaxfid.report.examples import examples_of, readout_in_words
+from jaxfid.report.examples import as_painted, examples_of, readout_in_words
 from jaxfid.report.formats import plain
 from jaxfid.report.overview import overview_of
 from jaxfid.report.scripts import drawable
-from jaxfid.report.sections import sections_of
+from jaxfid.report.sections import figure_name, sections_of
 from jaxfid.results import Results
-from jaxfid.study.chosen_label import for_chosen_label
+from jaxfid.signals.outputs import PRED
 from jaxfid.study.contrast import quantity_of
 from jaxfid.study.names import shown_names
 from jaxfid.study.study import Study
+from jaxfid.study.versions import provenance
 
 #: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
 _PICTURE_BYTES = 6_000_000
@@ -94,12 +96,15 @@ def _task(
     result: Results, pictures: Pictures, short: Names, plugged_in: Names, explorer: str
 ) -> page.Task:
     study, verdict = result.study, result.verdict
-    painted, unit = for_chosen_label(study, result.comparison.target), unit_of(study, plugged_in)
+    painted, unit = as_painted(study, result.comparison.target), unit_of(study, plugged_in)
+    cautions = " ".join(verdict.cautions) if verdict else ""
     action = "replaced" if study.ablation.replacement else "deleted"
     details = [scores.info.details for scores in study.models.values()]
     scored_by = [f"{one.get('kind', '')} {one.get('dtype', '')}" for one in details]
     overview = study.overview.assign(name=list(study.models))
     by_field = result.comparison.once_per_pair(result.by_field)
+    pairs = _shortened(result.pair_figures, short)
+    titles = {name: metric_name(name) for name in result.comparison.metrics}
     return page.Task(
         name=study.task.name,
         readout=readout_in_words(study),
@@ -112,14 +117,15 @@ def _task(
         models=_lines(
             page.Model, overview.assign(short=overview["name"].map(short), scored_by=scored_by)
         ),
-        notes=study.notes,
+        sampled=bool(result.comparison.sampling.names),
+        notes=[*(one for one in provenance(study) if one not in cautions), *study.notes],
         skipped=[(study.row_name(row), reason) for row, reason in study.skipped.items()],
-        pairs=_lines(page.PairFigure, _shortened(result.pair_figures, short)),
+        pairs=_lines(page.PairFigure, pairs.assign(metric=pairs["metric"].map(titles))),
         fields=_lines(page.FieldFigure, _shortened(by_field.dropna(subset="value"), short)),
         sections=sections_of(result, short, unit),
         explorer=explorer,
-        painted=readout_in_words(painted),
-        examples=examples_of(painted, result.cases, short),
+        painted=painted.readout,
+        examples=examples_of(painted.study, result.cases, short),
         figures=[
             _figure(finding, pictures.get((study.task.name, finding.analysis.name)))
             for finding in result.findings
@@ -182,9 +188,8 @@ def _level(level: Level, short: Names, quantity: str) -> page.Level:
         answer=level.answer,
         details=level.details,
         outcome=level.outcome,
-        compared=f"{quantity} against {quantity}"
-        if level.metric.per_prompt
-        else level.metric.title,
+        compared=f"{quantity} against {quantity}" if level.metric == PRED else level.metric.title,
+        figure=figure_name(level.metric),
         candidates=_lines(page.Candidate, table.dropna(subset="value")),
         unmeasured={reason: names.tolist() for reason, names in reasons},
     )

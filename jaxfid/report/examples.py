@@ -1,6 +1,8 @@
 """Single prompts with their attributions painted on, and the sources of a response."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,8 +16,9 @@ from jaxfid.report.html import rendered
 from jaxfid.report.painting import painted
 from jaxfid.study import tables
 from jaxfid.study.chosen_label import for_chosen_label
-from jaxfid.study.contrast import quantity_of
+from jaxfid.study.contrast import chooser, quantity_of
 from jaxfid.study.responses import SENTENCE_LOG_PROBS
+from jaxfid.study.sampling import on_sampled_scale
 from jaxfid.study.study import Study
 
 #: A sentence lists this many sources, of those that have this share of its strongest one's effect.
@@ -25,6 +28,33 @@ _SOURCE_CHARACTERS = 400
 LEAST_SCALE = 3.0
 #: Beyond this many characters in an example, its prompt is not painted again for each sentence.
 _MOST_REPAINTED = 200_000
+
+
+class Painted(NamedTuple):
+    """A study as its single prompts are shown."""
+
+    study: Study
+    readout: page.Readout
+    #: The model whose label is explained, and that the others are set against.
+    reference: str
+
+
+def as_painted(study: Study, target: str | None) -> Painted:
+    sampled = [name for name, scores in study.models.items() if scores.sampled]
+    reference = chooser([*sampled, *study.models], target)
+    shown = for_chosen_label(on_sampled_scale(study, reference), reference)
+    readout = readout_in_words(shown)
+    if reference in sampled:
+        name, replies = study.names[reference], study.models[reference].replies
+        readout = replace(
+            readout,
+            quantity=readout.quantity if readout.kind == "expected" else "leaning",
+            meaning=readout.meaning.replace("the log-odds of", "the leaning to"),
+            caveat=f"{name} gave only text, so its values are smoothed counts of {replies} "
+            "replies, and not log-odds. A 0 can mean that it was too sure to show a change. Other "
+            "models are shown as they would be expected to look with as many replies.",
+        )
+    return Painted(shown, readout, reference)
 
 
 def examples_of(
@@ -52,10 +82,10 @@ def readout_in_words(study: Study) -> page.Readout:
 
 def explanation_html(study: Study) -> Markup:
     """The first prompt for a notebook, which has no style sheet of ours."""
-    study = for_chosen_label(study, None)
+    study, readout, _ = as_painted(study, None)
     cases = [Case(next(iter(study.answers)), list(study.models))]
     (example,) = examples_of(study, cases, study.names, whole=True)
-    return Markup(rendered("explanation.html", example=example, readout=readout_in_words(study)))
+    return Markup(rendered("explanation.html", example=example, readout=readout))
 
 
 class _Painter:

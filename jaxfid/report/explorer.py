@@ -16,14 +16,13 @@ from jaxtyping import Float
 from jaxfid.auditing.examples import disagreement
 from jaxfid.records import Conversation
 from jaxfid.report import page
-from jaxfid.report.examples import LEAST_SCALE, calls_of, readout_in_words, speaker_of
+from jaxfid.report.examples import LEAST_SCALE, as_painted, calls_of, speaker_of
 from jaxfid.report.html import scripted
 from jaxfid.report.scripts import visible
 from jaxfid.results import Results
 from jaxfid.standin.trial import StandIn
 from jaxfid.study import tables
-from jaxfid.study.chosen_label import for_chosen_label
-from jaxfid.study.contrast import chooser
+from jaxfid.study.fidelity import Comparison
 from jaxfid.study.responses import SENTENCE_LOG_PROBS
 from jaxfid.study.study import Study
 
@@ -104,9 +103,8 @@ def explorer_html(explorer: Explorer, others: Mapping[str, str]) -> str:
 
 
 def explorer_of(result: Results, short: Mapping[str, str], unit: str) -> Explorer:
-    comparison = result.comparison
-    study = for_chosen_label(result.study, comparison.target)
-    first = chooser(list(study.models), comparison.target)
+    study, readout, first = as_painted(result.study, result.comparison.target)
+    comparison = Comparison(study, first)
     leading = [name for case in result.cases[:1] for name in case.models]
     reading = _Reading(study)
     columns = [
@@ -119,7 +117,7 @@ def explorer_of(result: Results, short: Mapping[str, str], unit: str) -> Explore
     return Explorer(
         task=visible(study.task.name),
         unit=unit,
-        readout=readout_in_words(study),
+        readout=readout,
         labels=[] if study.task.options else [visible(label) for label in study.task.labels],
         least_scale=LEAST_SCALE if study.task.has_response else 0,
         texts=list(reading.texts),

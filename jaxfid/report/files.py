@@ -19,6 +19,7 @@ from jaxfid.report.pivots import pivoted
 from jaxfid.report.sections import verdict_grids
 from jaxfid.results import Results
 from jaxfid.standin import trial
+from jaxfid.study import saturation
 from jaxfid.workspace import Workspace
 
 #: A table, JSON, or the file's own bytes.
@@ -27,7 +28,7 @@ Files = Iterator[tuple[str, Content]]
 
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
 _OF_AN_AUDIT = (*verdict.FILES, "verdict.tex", *trial.FILES)
-_SOURCES, _FIELDS = "sources.parquet", "fields.csv"
+_SOURCES, _FIELDS, _SAMPLING = "sources.parquet", "fields.csv", "sampling.csv"
 
 
 def _any_of(*names: str) -> str:
@@ -36,7 +37,7 @@ def _any_of(*names: str) -> str:
 
 #: An old verdict or figure beside a new report would pass for part of it.
 _OF_SOME_RUNS = re.compile(
-    f"figures/[^/]+|{_any_of('conditions.parquet', _SOURCES, _FIELDS)}"
+    f"figures/[^/]+|{_any_of('conditions.parquet', _SOURCES, _FIELDS, _SAMPLING)}"
     f"|([^/]*_)?{_any_of(EXPLORER, *_OF_AN_AUDIT)}"
 )
 
@@ -50,7 +51,8 @@ def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
     settings = workspace.settings
     # Stored repeats bring self_agreement along unasked.
     figures = [analysis.name for analysis in chosen([*settings.analyses, "self_agreement"])]
-    names = list(_ALWAYS)
+    # Whether a model gives only text can be known from its replies alone.
+    names = [*_ALWAYS, _SAMPLING]
     if len(workspace.names) > 1 or workspace.published:
         names.append(_FIELDS)
     if any(task.has_response for task in workspace.tasks()):
@@ -76,11 +78,13 @@ def write_results(
     tables, short, pictures = list(_tables(results)), names_of(results), {}
     out.remove(lambda name: bool(_OF_SOME_RUNS.fullmatch(name)))
     write(tables)
+    drawings = _drawings(results)
     for result in results:
         prefix = prefix_of(result, results)
         write(_of_an_audit(result, short), prefix)
         for finding in result.findings:
-            if files := _of_a_figure(finding, result.study.names):
+            if finding.table is not None:
+                files = {**next(drawings), "csv": finding.table, **_latex(finding, short)}
                 png: Any = files.pop("page", files["png"])
                 paths = {end: f"figures/{prefix}{finding.analysis.name}.{end}" for end in files}
                 write((paths[end], content) for end, content in files.items())
@@ -98,6 +102,11 @@ def _tables(results: Sequence[Results]) -> Files:
         "fidelity.csv": [result.comparison.table for result in results],
         _SOURCES: [one.study.source_table() for one in results if one.study.task.has_response],
         _FIELDS: [result.by_field for result in results if len(result.by_field)],
+        _SAMPLING: [
+            saturation.table(one.comparison.sampling).assign(task=one.study.task.name)
+            for one in results
+            if one.comparison.sampling.names
+        ],
     }
     for name, parts in tables.items():
         if parts:
@@ -115,17 +124,17 @@ def _of_an_audit(result: Results, short: Mapping[str, str]) -> Files:
         yield from result.stand_in.files().items()
 
 
-def _of_a_figure(finding: Finding, names: Mapping[str, str]) -> dict[str, Content]:
-    """By their endings."""
-    if finding.table is None:
-        return {}
-    from jaxfid.report.figures import render  # matplotlib is slow to import.
+def _drawings(results: Sequence[Results]) -> Iterator[dict[str, bytes]]:
+    """The images of each finding that has a table, by their endings."""
+    from jaxfid.report.figures import render_all  # matplotlib is slow to import.
 
-    table, chart = finding.table, finding.analysis.chart
-    files: dict[str, Content] = {**render(table, chart, names, finding.coverage), "csv": table}
-    if grids := pivoted(table, chart, names):
-        files["tex"] = latex_of(grids)
-    return files
+    findings = ((one, result.study.names) for result in results for one in result.findings)
+    yield from render_all([(one, names) for one, names in findings if one.table is not None])
+
+
+def _latex(finding: Finding, short: Mapping[str, str]) -> dict[str, Content]:
+    grids = pivoted(finding.table, finding.analysis.chart, short)
+    return {"tex": latex_of(grids)} if grids else {}
 
 
 def _explorers(

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from jaxfid.auditing.sentences import share
+from jaxfid.auditing.words import share
 from jaxfid.metrics.digits import with_interval
 from jaxfid.report.formats import fidelity, number
 from jaxfid.report.outline import Outline

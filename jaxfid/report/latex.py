@@ -1,5 +1,6 @@
 """Tables as LaTeX, to be read with \\input in a document that uses booktabs and graphicx."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 
@@ -15,6 +16,7 @@ _SPELLINGS = str.maketrans(
     | {"–": "--", "−": "$-$", "→": r"$\to$", "·": r"$\cdot$", "“": "``", "”": "''", "’": "'"}
     | {"Δ": r"$\Delta$", "ρ": r"$\rho$", "‖": r"$\|$", "≥": r"$\ge$", "≤": r"$\le$"}
 )
+_SUBSCRIPT = re.compile(r"\b([FS])\\_([a-z]+)\b")
 #: A column with a longer text than this wraps.
 _LONG = 45
 #: A heading wraps at this length; a matrix with more columns than this has its headings upright.
@@ -29,7 +31,8 @@ def latex_of(grids: Iterable[Grid]) -> bytes:
 
 
 def _text(text: str) -> str:
-    return " ".join(visible(text).split()).translate(_SPELLINGS)
+    escaped = " ".join(visible(text).split()).translate(_SPELLINGS)
+    return _SUBSCRIPT.sub(r"$\1_{\\mathrm{\2}}$", escaped)
 
 
 def _cell(cell: Cell) -> str:

@@ -71,6 +71,8 @@ class Level:
     details: list[str]
     outcome: str
     compared: str
+    #: What its figure is called.
+    figure: str
     candidates: list[Candidate]
     #: The candidates that have no figure, by the reason.
     unmeasured: dict[str, list[str]]
@@ -106,6 +108,8 @@ class Readout:
     quantity: str
     meaning: str
     kind: Literal["labels", "options", "choice", "expected", "response", "last_word"]
+    #: What a reader of single prompts must know.
+    caveat: str = ""
 
 
 @dataclass(frozen=True)
@@ -248,6 +252,8 @@ class Task:
     #: None where there are only released scores.
     data_hash: str | None
     models: list[Model]
+    #: Whether some model gave only text.
+    sampled: bool
     notes: list[str]
     skipped: list[tuple[str, str]]
     pairs: list[PairFigure]

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.analyses.charts import Chart, Dots, Heatmaps
+from jaxfid.analyses.printed import printed
 from jaxfid.metrics.digits import decimals
 from jaxfid.report.formats import MISSING, number
 from jaxfid.report.grid import Cell, Grid
@@ -22,14 +23,20 @@ def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list
     table = table.dropna(subset=chart.value)
     keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
     panels = table.groupby(keys, sort=False) if keys else [((), table)]
-    return [_panel(title, own, chart, down, across, names) for title, own in panels]
+    titled = ((dict(zip(keys, title, strict=True)), own) for title, own in panels)
+    return [_panel(title, own, chart, down, across, names) for title, own in titled]
 
 
 def _panel(
-    title: Any, table: pd.DataFrame, chart: Chart, down: str, across: str, names: Mapping[str, str]
+    title: Mapping[str, Any],
+    table: pd.DataFrame,
+    chart: Chart,
+    down: str,
+    across: str,
+    names: Mapping[str, str],
 ) -> Grid:
-    def shown(value: Any) -> str:
-        return names.get(value, str(value))
+    def shown(column: str, value: Any) -> str:
+        return names.get(value) or printed(column, str(value))
 
     def ordered(values: list[Any]) -> list[Any]:
         return [name for name in names if name in values] if set(values) <= set(names) else values
@@ -46,8 +53,13 @@ def _panel(
     cells = {(one[down], one.get(across, label)): cell(one) for one in table.to_dict("records")}
     rows, columns = (ordered(list(dict.fromkeys(keys))) for keys in zip(*cells, strict=True))
     lines = [
-        [Cell(shown(row)), *(cells.get((row, column), Cell(MISSING)) for column in columns)]
+        [Cell(shown(down, row)), *(cells.get((row, column), Cell(MISSING)) for column in columns)]
         for row in rows
     ]
-    headings = [down, *map(shown, columns)]
-    return Grid(", ".join([label, *map(shown, title)]), headings, lines, matrix=matrix)
+    headings = [down, *(shown(across, column) for column in columns)]
+    return Grid(
+        ", ".join([label, *(shown(*part) for part in title.items())]),
+        headings,
+        lines,
+        matrix=matrix,
+    )

@@ -7,11 +7,14 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.auditing.verdict import Verdict
+from jaxfid.records import Metric
 from jaxfid.report.formats import MISSING, number, shortened
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.page import Section
 from jaxfid.results import Results
+from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
 from jaxfid.standin.trial import StandIn
+from jaxfid.study import saturation
 
 Names = Mapping[str, str]
 
@@ -25,8 +28,9 @@ _TONES = {"better": "qualifies", "worse": "fails", "unclear": "undecided"}
 
 def sections_of(result: Results, short: Names, unit: str) -> list[Section]:
     if (verdict := result.verdict) is None:
-        return []
+        return list(filter(None, [_sampling(result, short)]))
     sections = [
+        _sampling(result, short),
         _change(verdict, short),
         _top(verdict, short, unit),
         _stand_in(result.stand_in, short),
@@ -37,6 +41,10 @@ def sections_of(result: Results, short: Names, unit: str) -> list[Section]:
     return [section for section in sections if section]
 
 
+def figure_name(metric: Metric) -> str:
+    return "Sampled fidelity" if metric in (SAMPLED_PRED, SAMPLED_ATTR) else "Fidelity"
+
+
 def verdict_grids(verdict: Verdict, short: Names) -> Iterator[Grid]:
     """The main figures of each level, few enough for a paper's page."""
     for level in verdict.levels:
@@ -44,7 +52,7 @@ def verdict_grids(verdict: Verdict, short: Names) -> Iterator[Grid]:
             {
                 "Candidate": short[line["candidate"]],
                 "Outcome": line["outcome"] + (", inverted" if line["inverted"] else ""),
-                "Fidelity [95% interval]": _estimate(line, "value", ""),
+                f"{figure_name(level.metric)} [95% interval]": _estimate(line, "value", ""),
                 "No model": estimate(line["floor_surface"]),
                 "Same label": percent(line["same_label"]),
                 "Same top": percent(line["top1"]),
@@ -63,6 +71,32 @@ def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
 def _estimate(line: Mapping[str, Any], column: str, prefix: str | None = None) -> Cell:
     prefix = f"{column}_" if prefix is None else prefix
     return estimate(line[column], line[f"{prefix}lo"], line[f"{prefix}hi"])
+
+
+def _sampling(result: Results, short: Names) -> Section | None:
+    sampling, lines = result.comparison.sampling, []
+    for name in sampling.names:
+        found = saturation.saturation(sampling, name)
+        usable = found.variants - found.unusable_variants
+        lines.append(
+            {
+                "Model": short[name],
+                "Replies for each variant": f"{found.replies:,}",
+                "Variants with a value": _share_of(usable, found.variants),
+                "Saturated": _share_of(found.saturated_variants, usable),
+                "Edits that show no change": _share_of(found.silent_edits, found.edits),
+                "Variation from chance": percent(found.noise_share),
+            }
+        )
+    key = (
+        "A variant is a prompt with or without an edit. It is saturated when every reply gave the "
+        "same label, which hides how sure the model was."
+    )
+    return Section("Sampled replies", [], [grid_of("", lines)], key) if lines else None
+
+
+def _share_of(part: int, whole: int) -> Cell:
+    return replace(percent(part / whole), aside=f"of {whole:,}") if whole else Cell(MISSING)
 
 
 def _top(verdict: Verdict, short: Names, unit: str) -> Section | None:

@@ -37,7 +37,8 @@ def test_a_figure_tells_names_apart_in_letters_that_its_font_has():
     table = pd.DataFrame({"model": names, "answer": ["是", "否"] * 4, "value": 0.5})
     chart = Dots(category="model", series="answer", value_label="r²")
     figure = draw(table, chart, {name: name for name in names})
-    texts = [one.get_text() for one in [*figure.texts, *figure.legends[0].get_texts()]]
+    labels = figure.axes[0].get_yticklabels()
+    texts = [one.get_text() for one in [*labels, *figure.legends[0].get_texts()]]
     font = get_font(findfont("DejaVu Sans"))
     assert all(font.get_char_index(ord(character)) for character in "".join(texts))
     assert set(texts) >= {

@@ -52,7 +52,8 @@ def audited(tmp_path_factory):
     out = tmp_path_factory.mktemp("names")
     data = [row["text"] + " Odd\0\u202e text." for row in rows(40)]
     candidates = [model("通义: a/b", 0.99999), model("מודל", 0.999), model("x\0\x1b[2J\u202e", 0.5)]
-    options = {"labels": LABELS, "store": out / "store", "settings": {"analyses": ["heatmaps"]}}
+    settings = {"analyses": ["heatmaps"], "stand_in.enabled": False}
+    options = {"labels": LABELS, "store": out / "store", "settings": settings}
     result = jaxfid.audit(candidates, data, target=model("هدف"), out=out, **options)
     return result, (out / "report.html").read_text()
 

@@ -87,7 +87,8 @@ def test_formulas_stay_text_in_every_csv(out):
 
 def test_the_worst_prompt_is_shown_first(tmp_path):
     odd = model("odd", change=lambda values, text: -5 * values if "Item 17 " in text else values)
-    options = {"labels": LABELS, "store": tmp_path, "settings": {"analyses": []}}
+    settings = {"analyses": [], "stand_in.enabled": False}
+    options = {"labels": LABELS, "store": tmp_path, "settings": settings}
     jaxfid.audit([odd], rows(40), target=model("target"), out=tmp_path, **options)
     shown = re.findall(r'"quiet">Row (\d+)', (tmp_path / "report.html").read_text())
     assert (len(shown), shown[0]) == (8, "17")

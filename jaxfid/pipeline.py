@@ -154,6 +154,7 @@ class Pipeline:
         return work
 
     def score(self, work: Work, jobs: Sequence[Job]) -> dict[str, Shelf]:
+        recall.choose_periods(self.workspace, jobs, work.readout, self.stored_only)
         if self.stored_only:
             return recall.recall(self.workspace, jobs, work.readout)
         shelves = self.workspace.scored_shelves(jobs, work.readout) if jobs else {}
@@ -172,7 +173,8 @@ class Pipeline:
         infos = self.workspace.restated({name: one.info for name, one in study.models.items()})
         models = {name: replace(one, info=infos[name]) for name, one in study.models.items()}
         stale = recall.notes_on(self.workspace, shelves, work.readout) if self.stored_only else []
-        study = replace(study, models=models, notes=study.notes + stale)
+        periods = recall.notes_on_periods(self.workspace, shelves, work.readout)
+        study = replace(study, models=models, notes=study.notes + stale + periods)
         return join.with_released(study, work.releases) if work.releases else study
 
     def analyse(

@@ -27,12 +27,13 @@ def breakdown(comparison: Comparison, target: str, evidence: pd.DataFrame) -> pd
     """Prediction and attribution fidelity by the target's confidence, by chosen columns, and by
     field. `evidence` gives the measured candidates, their order and the bars.
     """
-    study, attribution = comparison.study, comparison.attribution
+    study = comparison.study
+    prediction, attribution = (comparison.fair(m, target) for m in (PRED, comparison.attribution))
     measured = evidence.dropna(subset="value")
     lines: list[dict[str, object]] = []
     for by, groups in _groupings(study, target):
         sizes = groups.remove_unused_categories().value_counts()
-        for metric in (PRED, attribution):
+        for metric in (prediction, attribution):
             own = measured[measured["metric"] == metric.name]
             rows = groups[comparison.prompt_of(metric)]
             lines += _lines(comparison, target, own, by, rows, sizes)
@@ -80,9 +81,11 @@ def _lines(
 
 
 def _groupings(study: Study, target: str) -> list[tuple[str, pd.Categorical]]:
+    columns = [(str(name), _grouped(column)) for name, column in study.groups.items()]
+    if study.models[target].sampled:  # Groups by its noisy counts would bias each figure.
+        return columns
     bins = quantile_bins(confidence_of(study, target), 3)
     thirds = pd.Categorical(np.array([UNKNOWN, *THIRDS])[bins], [*THIRDS, UNKNOWN])
-    columns = [(str(name), _grouped(column)) for name, column in study.groups.items()]
     return [(CONFIDENCE, thirds), *columns]
 
 

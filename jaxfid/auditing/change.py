@@ -9,7 +9,7 @@ from jaxtyping import Int
 from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root
 from jaxfid.auditing.record import Record, Values
 from jaxfid.auditing.section import Section
-from jaxfid.auditing.words import joined, share
+from jaxfid.auditing.words import is_of_replies, joined, share
 from jaxfid.metrics.agreement import agree, present
 from jaxfid.metrics.bootstrap import Draws, weighted_mean
 from jaxfid.metrics.shares import difference
@@ -87,7 +87,10 @@ def _figures(
         )
         # With its sign, or a candidate that turned against the target would look no worse.
         draws.append((root * np.abs(root))[0])
-    yield _line("fidelity", draws[0], draws[1], len(np.unique(study.cluster[both])))
+    if is_of_replies(now.metric):
+        yield {"figure": "fidelity", "reason": "sampled fidelity is not compared between audits"}
+    else:
+        yield _line("fidelity", draws[0], draws[1], len(np.unique(study.cluster[both])))
     for figure, marks in now.marks.items():
         old = np.full(count, np.nan)
         old[places[places >= 0]] = before.marks[figure][places >= 0]

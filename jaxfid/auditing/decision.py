@@ -1,14 +1,16 @@
 """The decision rules, on bootstrap draws alone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfid.metrics.bootstrap import Agreement, Draws, fisher, widening
+from jaxfid.metrics.denoised import DenoisedAgreement
 
 Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
 #: What can overrule a fidelity whose interval is clear of the bar.
@@ -33,6 +35,23 @@ class Decision:
     held_back: Obstacle | None = None
 
 
+class Scale(NamedTuple):
+    """One on which the error of r is about the same at every size, and the way back from it."""
+
+    of: Callable[[Any], Any]
+    back: Callable[[Any], Any]
+
+    def stretched(
+        self, centre: Float[np.ndarray, " pairs"], end: Float[np.ndarray, " pairs"], by: float
+    ) -> Float[np.ndarray, " pairs"]:
+        return self.back(self.of(centre) + by * (self.of(end) - self.of(centre)))
+
+
+FISHER = Scale(fisher, np.tanh)
+#: For sampled fidelity, which reaches 1, where Fisher's scale ends.
+LINEAR = Scale(np.asarray, np.asarray)
+
+
 def signed_root(found: Agreement, swapped: Bool[np.ndarray, " pairs"] | bool = False) -> Draws:
     """r, or the like for RV: its square is the fidelity. `swapped` labels count as inverted."""
     if found.headline == "r2":
@@ -53,15 +72,16 @@ def decide(
     `offered` prompts were tried, which tells how many new ones would give a value.
     """
     value, (lo, hi) = found.value(found.headline), found.interval(found.headline)
-    r_low, r_high = (_stretched(found.value("r"), end, stretch) for end in found.interval("r"))
+    scale = LINEAR if isinstance(found, DenoisedAgreement) else FISHER
+    r_low, r_high = (scale.stretched(found.value("r"), end, stretch) for end in found.interval("r"))
     # RV's interval is built around its unbiased estimate.
     centre = np.sqrt(value if found.rv_unbiased is None else found.rv_unbiased[:, 0].clip(0))
-    wide_lo, wide_hi = (_stretched(centre, np.sqrt(end), stretch).clip(0) ** 2 for end in (lo, hi))
+    wide_lo, wide_hi = (scale.stretched(centre, end**0.5, stretch).clip(0) ** 2 for end in (lo, hi))
     inverted = swapped | (r_high < 0)
     usable = found.prompts / offered if offered else np.ones(len(value))
     columns = value, lo, hi, wide_lo, wide_hi, inverted, r_low > 0, found.prompts, usable
     figures = zip(*(column.tolist() for column in columns), strict=True)
-    return [_decision(_Figure(*figure), bar) for figure in figures]
+    return [_decision(_Figure(*figure), bar, scale) for figure in figures]
 
 
 class _Figure(NamedTuple):
@@ -78,13 +98,7 @@ class _Figure(NamedTuple):
     usable: float
 
 
-def _stretched(
-    centre: Float[np.ndarray, " pairs"], end: Float[np.ndarray, " pairs"], stretch: float
-) -> Float[np.ndarray, " pairs"]:
-    return np.tanh(fisher(centre) + stretch * (fisher(end) - fisher(centre)))
-
-
-def _decision(figure: _Figure, bar: float) -> Decision:
+def _decision(figure: _Figure, bar: float, scale: Scale) -> Decision:
     """Qualifies or fails only where the whole interval is on that side of the bar."""
     value, lo, hi = figure.value, figure.lo, figure.hi
     prompts, usable = figure.prompts, figure.usable
@@ -99,7 +113,7 @@ def _decision(figure: _Figure, bar: float) -> Decision:
     if lo > bar or hi < bar:
         obstacle: Obstacle = "sign" if figure.sure_lo > bar else "early look"
         return Decision("undecided", lo, hi, held_back=obstacle)
-    z, threshold, near_end = (fisher(x**0.5) for x in (value, bar, lo if value > bar else hi))
+    z, threshold, near_end = (scale.of(x**0.5) for x in (value, bar, lo if value > bar else hi))
     gap, margin = abs(z - threshold), abs(z - near_end)
     # The margin shrinks with the root of the prompts. The gap is itself uncertain, so aiming
     # to settle it nine times in ten settles it about four times in five.
@@ -116,19 +130,20 @@ def _rounded_up(count: float) -> int:
 
 
 def surely_better(
-    roots: Float[np.ndarray, "candidates rivals draws"], prompts: int
+    roots: Float[np.ndarray, "candidates rivals draws"], prompts: int, scale: Scale = FISHER
 ) -> Bool[np.ndarray, "candidates rivals"]:
     """Whether each candidate is surely better than each rival.
 
     `roots[a, b]` is candidate a on the cases that it shares with b, or NaN if those are too few.
     Differences are paired by resample, and the 95% holds for all pairs at once.
     """
-    z = np.asarray(fisher(roots))
+    z = np.asarray(scale.of(roots))
     differences = z - z.swapaxes(0, 1)
     deviations = np.nan_to_num(differences[..., 1:] - differences[..., :1])
     errors = np.maximum(np.sqrt(np.square(deviations).mean(-1)), 1e-6)
     largest = np.abs(deviations / errors[..., None]).max((0, 1))
     critical = max(np.quantile(largest, 0.95), _Z_LEVEL) * widening(prompts)
     # Fisher's scale magnifies rounding near 1, where exact copies must still tie.
-    apart = roots[..., 0] - roots[..., 0].T > 1e-6
+    estimates = roots[..., 0].clip(-1, 1)
+    apart = estimates - estimates.T > 1e-6
     return apart & (differences[..., 0] / errors > critical)

@@ -96,6 +96,8 @@ def _why_not(comparison: Comparison, metric: Metric, pair: Pair, n: int) -> str:
     surrogate, target = (study.models[name] for name in pair)
     if not metric.per_prompt and study.segments.empty:
         return "no part of the prompts was edited (ablation.unit=none)"
+    if metric.cross and target.sampled:
+        return "the target gives only text, and no attributions"
     if metric.cross and study.fitted:
         return NO_LONE_DELETIONS
     if metric.cross and not surrogate.has(metric.surrogate):

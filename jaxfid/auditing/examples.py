@@ -11,6 +11,7 @@ from jaxfid.signals.outputs import PRED
 from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.responses import SOURCES
+from jaxfid.study.sampling import on_sampled_scale
 from jaxfid.study.study import Study
 
 _MOST_SIDES = 3
@@ -41,7 +42,8 @@ def disagreement(
 ) -> Float[np.ndarray, " prompts"]:
     """The RMS gap between attributions, once each model's are on a unit scale; with none, that
     between log-odds. Among many labels, it is about the one that the target chose."""
-    study, metric = for_chosen_label(comparison.study, target), comparison.attribution
+    study = for_chosen_label(on_sampled_scale(comparison.study, target), target)
+    metric = comparison.attribution
     x, y = (
         study.sources(name) if metric == SOURCES else study.models[name].attribution
         for name in (candidate, target)

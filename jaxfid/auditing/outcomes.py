@@ -80,7 +80,7 @@ def hearings(
         level: Hearing(
             comparison,
             pairs,
-            finest.get(metric, metric),
+            comparison.fair(finest.get(metric, metric), target),
             bar,
             settings.audit.same_label_bar if level == "prediction" else None,
             stretch,

@@ -5,10 +5,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root, surely_better
+from jaxfid.auditing.decision import FEWEST_PROMPTS, FISHER, LINEAR, signed_root, surely_better
 from jaxfid.metrics.agreement import agree_by_name, present
 from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.metrics.denoised import DenoisedAgreement
 from jaxfid.records import Metric
+from jaxfid.signals.sampled import is_sampled
 from jaxfid.study.fidelity import Comparison, Pair
 
 _COLUMNS = {
@@ -34,12 +36,20 @@ def ranking(
 def _lines(
     comparison: Comparison, pairs: list[Pair], metric: Metric, swapped: Bool[np.ndarray, " pairs"]
 ) -> list[dict[str, object]]:
-    found, count = _on_shared_cases(comparison, pairs, metric), len(pairs)
-    roots, enough = signed_root(found, swapped.repeat(count)), found.prompts >= FEWEST_PROMPTS
+    count, sampled = len(pairs), is_sampled(metric)
+    if sampled:
+        found: Agreement = (denoised := _on_shared_counts(comparison, pairs, metric))
+        # A figure that could be anything is neither better nor worse than another.
+        vague = np.subtract(*denoised.interval("r")) == -2
+        roots = np.where(vague[:, None], np.nan, denoised.unbounded)
+    else:
+        found = _on_shared_cases(comparison, pairs, metric)
+        roots = signed_root(found, swapped.repeat(count))
+    enough = found.prompts >= FEWEST_PROMPTS
     roots[~enough] = np.nan
     roots, n = roots.reshape(count, count, -1), found.n.reshape(count, count)
-    better = surely_better(roots, found.prompts[enough].min())
-    ranks, values = 1 + better.sum(0), roots[..., 0] ** 2
+    better = surely_better(roots, found.prompts[enough].min(), LINEAR if sampled else FISHER)
+    ranks, values = 1 + better.sum(0), roots[..., 0].clip(-1, 1) ** 2
     lines = [{"rank": rank} for rank in ranks]
     for own, line in enumerate(lines):
         others = [at for at in np.argsort(ranks, kind="stable") if np.isfinite(values[own, at])]
@@ -52,6 +62,20 @@ def _lines(
                 "shared_n": n[own, rival],
             }
     return lines
+
+
+def _on_shared_counts(
+    comparison: Comparison, pairs: list[Pair], metric: Metric
+) -> DenoisedAgreement:
+    """As `_on_shared_cases`, for a target that gave only text."""
+    sampling = comparison.sampling
+    known = [sampling.present(metric, pair) for pair in pairs]
+    # Most rivals have the same cases.
+    by_cases = {rows.tobytes(): rows for rows in known}
+    found = {key: sampling.agreement(metric, pairs, rows=rows) for key, rows in by_cases.items()}
+    each = [(found[rows.tobytes()], own) for own in range(len(pairs)) for rows in known]
+    parts = [(one.unbounded[at], one.n[at], one.prompts[at], one.telling[at]) for one, at in each]
+    return DenoisedAgreement.of(*map(np.array, zip(*parts, strict=True)))
 
 
 def _on_shared_cases(comparison: Comparison, pairs: list[Pair], metric: Metric) -> Agreement:

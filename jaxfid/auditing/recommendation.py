@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jaxfid.auditing import sentences, top_sentences
 from jaxfid.auditing.decision import FEWEST_PROMPTS
-from jaxfid.auditing.words import Line, Lines, against, known, share, span
+from jaxfid.auditing.words import Line, Lines, against, figure_of, is_of_replies, known, share, span
 
 #: From the strongest claim to the weakest.
 _USES = {
@@ -13,6 +13,10 @@ _USES = {
     "cross-level": "Use the internals of {candidate} to explain which text drives {target}",
     "prediction": "Use {candidate} to predict how {target} leans",
 }
+_ONLY_WHERE_IT_VARIES = (
+    "This holds only where the replies of {target} vary: text that moves it while it stays sure "
+    "is unseen."
+)
 _NO_CAUTION = "This holds for prompts like these, and for this version of {target}."
 
 
@@ -82,7 +86,7 @@ def _none_qualifies(line: Line, target: str) -> Recommendation:
     elif line.outcome == "undecided":
         caution = f"That is undecided: {sentences.why_undecided(line)}."
     nearest = (
-        f"For {line.level}, {line.candidate} comes nearest, with a fidelity of "
+        f"For {line.level}, {line.candidate} comes nearest, with a {figure_of(line)} of "
         f"{against(line.value, line.bar)} against a bar of {line.bar:g}."
     )
     upright = line.r > 0 and not line.inverted
@@ -97,7 +101,11 @@ def _how_often(line: Line, tops: Lines, target: str) -> str:
             f"It prefers the same label as {target} on {share(line.same_label)} of the prompts "
             f"({span(line.same_label_lo, line.same_label_hi)})."
         )
-    return f"Its fidelity is {against(line.value, line.bar)}, over a bar of {line.bar:g}."
+    return _fidelity(line)
+
+
+def _fidelity(line: Line) -> str:
+    return f"Its {figure_of(line)} is {against(line.value, line.bar)}, over a bar of {line.bar:g}."
 
 
 def _cautions(
@@ -121,6 +129,8 @@ def _cautions(
         same = share(answers.same_label)
         yield f"Do not take answers from it: its label matches on only {same} of the prompts."
     yield from general
+    if is_of_replies(line.metric):
+        yield _ONLY_WHERE_IT_VARIES.format(target=target)
     if line.level == "prediction" and edits.outcome != "not measured":
         state = "is undecided" if edits.outcome == "undecided" else "fails"
         yield f"Do not use it to explain {target}: for attribution, it {state}."

@@ -14,7 +14,9 @@ from jaxfid.auditing.words import (
     Line,
     Lines,
     against,
+    figure_of,
     grouped,
+    is_of_replies,
     joined,
     known,
     names_of,
@@ -107,7 +109,8 @@ def _standing(measured: Lines, target: str) -> Iterator[str]:
     lead = " is the best, and" if len(ranked) > 1 and len(leaders) == 1 else ""
     value, lo, hi = with_interval(best.value, best.lo, best.hi, bar=best.bar)
     ends = f" (95% interval {lo} to {hi})" if lo else ""
-    yield f"{best.candidate}{lead} has a fidelity of {value}{ends}, against a bar of {best.bar:g}."
+    who, figure = best.candidate + lead, figure_of(best)
+    yield f"{who} has a {figure} of {value}{ends}, against a bar of {best.bar:g}."
     if known(best.same_label):
         yield f"It prefers the same label as {target} on {share(best.same_label)} of the prompts."
     yield from _outranked(ranked)
@@ -116,7 +119,7 @@ def _standing(measured: Lines, target: str) -> Iterator[str]:
         value = against(max(line.value for line in first), best.bar)
         yield (
             f"Of those known to be open, {verb(first, 'ranks', 'rank')} highest, "
-            f"with {'a fidelity of' if len(first) == 1 else 'up to'} {value}."
+            f"with {f'a {figure} of' if len(first) == 1 else 'up to'} {value}."
         )
 
 
@@ -238,7 +241,7 @@ def weakest_group(line: Line, groups: Lines, target: str) -> Iterator[str]:
             yield f"{where}, {line.candidate} is inverted."
         else:
             drop = f"{against(line.value)} to {weakest.value:.2f}"
-            yield f"{where}, the fidelity of {line.candidate} drops from {drop}."
+            yield f"{where}, the {figure_of(line)} of {line.candidate} drops from {drop}."
 
 
 def gaps(measured: Lines) -> Iterator[str]:
@@ -246,9 +249,12 @@ def gaps(measured: Lines) -> Iterator[str]:
     thin = [one for one in with_outcome(measured, "qualifies") if one.coverage < THIN_COVERAGE]
     line = min(thin, key=lambda one: one.coverage, default=measured[0])
     if line.coverage < _LOW_COVERAGE:
+        why = "a model gave no probability for some label"
+        if is_of_replies(line.metric):
+            why = f"too few replies gave a label, or {why}"
         yield (
             f"The figure for {line.candidate} rests on {share(line.coverage)} of the "
-            f"{_cases(line)}; on the rest, a model gave no probability for some label."
+            f"{_cases(line)}; on the rest, {why}."
         )
     if fragile := [one for one in measured if one.bounded_outcome not in (None, one.outcome)]:
         yield (

@@ -15,6 +15,7 @@ from jaxfid.auditing.within import fidelity_among
 from jaxfid.metrics.shares import gain_of, share_of
 from jaxfid.records import Metric
 from jaxfid.signals.outputs import ATTR
+from jaxfid.signals.sampled import is_sampled
 from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
@@ -36,6 +37,7 @@ _TYPES = dict.fromkeys(COLUMNS, "float") | {
     **dict.fromkeys(("prompts", "top3_prompts"), "Int64"),
     "beats_baseline": "boolean",
 }
+_ONLY_TEXT = "the target gives only text, so most prompts show no top segment"
 _NO_CHOICE = "no prompt has values for all of its segments, with one that stands out"
 
 
@@ -87,6 +89,9 @@ class TopSegments:
     def _lines(
         self, contest: "_Contest", metric: Metric, candidates: list[str]
     ) -> Iterator[dict[str, object]]:
+        if is_sampled(metric):
+            yield from ({"candidate": name, "reason": _ONLY_TEXT} for name in candidates)
+            return
         pairs = [(name, self.target) for name in candidates]
         fidelities = fidelity_among(self.comparison, metric, pairs, contest.kept)
         for name, fidelity in zip(candidates, fidelities, strict=True):

@@ -22,6 +22,7 @@ from jaxfid.auditing.top import IN_VERDICT, TopSegments
 from jaxfid.auditing.words import grouped, lines_of
 from jaxfid.config.settings import Settings
 from jaxfid.records import Metric
+from jaxfid.study import saturation, versions
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 
@@ -155,6 +156,9 @@ def judge(
         details = sentences.details(own, group_lines, shown[target])
         levels.append(Level(name, metric, question, answer, details, table[table["level"] == name]))
     cautions = _cautions(study, [*table["candidate"].unique(), target], shown)
+    sampling = comparison.sampling
+    cautions += [" ".join(saturation.sentences(sampling, name)) for name in sampling.names]
+    cautions += versions.provenance(study)
     if audit.by and study.groups.empty:
         cautions.append(
             "audit.by was not applied: released scores have no columns without their data."

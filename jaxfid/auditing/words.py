@@ -8,6 +8,7 @@ import pandas as pd
 
 from jaxfid.errors import listed
 from jaxfid.metrics.digits import with_interval
+from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
 
 #: A line of a table. `candidate` and `rival` are the names to be shown, and `typed` is the
 #: candidate's as typed. A missing number is NaN, and anything else that is missing is None.
@@ -54,6 +55,15 @@ def names_of(lines: Lines) -> str:
 
 def verb(lines: Lines, one: str, several: str) -> str:
     return f"{names_of(lines)} {one if len(lines) == 1 else several}"
+
+
+def figure_of(line: Line) -> str:
+    """That of a target that gives only text must not be taken for the paper's."""
+    return "sampled fidelity" if is_of_replies(line.metric) else "fidelity"
+
+
+def is_of_replies(metric: str) -> bool:
+    return metric in (SAMPLED_PRED.name, SAMPLED_ATTR.name)
 
 
 def against(value: float, bar: float | None = None) -> str:

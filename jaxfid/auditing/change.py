@@ -10,9 +10,9 @@ from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root
 from jaxfid.auditing.record import Record, Values
 from jaxfid.auditing.section import Section
 from jaxfid.auditing.words import is_of_replies, joined, share
+from jaxfid.errors import counted
 from jaxfid.metrics.agreement import agree, present
-from jaxfid.metrics.bootstrap import Draws, weighted_mean
-from jaxfid.metrics.shares import difference
+from jaxfid.metrics.shares import Estimate, difference, gain_of
 from jaxfid.study.study import Study
 
 COLUMNS = [
@@ -90,29 +90,30 @@ def _figures(
     if is_of_replies(now.metric):
         yield {"figure": "fidelity", "reason": "sampled fidelity is not compared between audits"}
     else:
-        yield _line("fidelity", draws[0], draws[1], len(np.unique(study.cluster[both])))
+        prompts = len(np.unique(study.cluster[both]))
+        yield _line("fidelity", draws[0][0], difference(draws[1] - draws[0], prompts))
     for figure, marks in now.marks.items():
         old = np.full(count, np.nan)
         old[places[places >= 0]] = before.marks[figure][places >= 0]
-        if (both := np.isfinite(old + marks)).any():
-            draws = [
-                weighted_mean(m[both], study.cluster[both], study.weights) for m in (old, marks)
-            ]
-            yield _line(figure, draws[0], draws[1], len(np.unique(study.cluster[both])))
+        if (gain := gain_of(marks, old, study.cluster, study.weights)).prompts:
+            yield _line(figure, old[np.isfinite(old + marks)].mean(), gain)
 
 
-def _line(figure: str, before: Draws, now: Draws, prompts: int) -> dict[str, object]:
-    line: dict[str, object] = {"figure": figure, "prompts": prompts}
-    if prompts < FEWEST_PROMPTS:
-        return line | {"reason": f"they share {prompts} prompts, and {FEWEST_PROMPTS} are needed"}
-    found = difference(now - before, prompts)
-    if np.isnan(found.value):
+def _line(figure: str, earlier: float, gain: Estimate) -> dict[str, object]:
+    line: dict[str, object] = {"figure": figure, "prompts": gain.prompts}
+    if gain.prompts < FEWEST_PROMPTS:
+        shared = counted(gain.prompts, "prompt")
+        return line | {"reason": f"they share {shared}, and {FEWEST_PROMPTS} are needed"}
+    if np.isnan(gain.value):
         return line | {"reason": "a signal is constant on the prompts that they share"}
-    verdict = "better" if found.lo > 0 else "worse" if found.hi < 0 else "unclear"
+    verdict = "better" if gain.lo > 0 else "worse" if gain.hi < 0 else "unclear"
     return line | {
-        **{"earlier": before[0], "now": now[0]},
-        **{"difference": found.value, "lo": found.lo, "hi": found.hi},
-        "change": verdict if abs(found.value) > _ROUNDING else "unclear",
+        "earlier": earlier,
+        "now": earlier + gain.value,
+        "difference": gain.value,
+        "lo": gain.lo,
+        "hi": gain.hi,
+        "change": verdict if abs(gain.value) > _ROUNDING else "unclear",
     }
 
 

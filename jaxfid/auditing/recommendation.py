@@ -70,7 +70,8 @@ def recommend(
     headline += "." if line.open_weights else ". Its weights are not known to be open."
     found = _cautions(line, levels, tops, groups, target, cautions)
     caution = next(found, _NO_CAUTION.format(target=target))
-    return Recommendation(line.typed, line.level, headline, _how_often(line, tops, target), caution)
+    how_often = _how_often(line, levels["prediction"], tops, target)
+    return Recommendation(line.typed, line.level, headline, how_often, caution)
 
 
 def _none_qualifies(line: Line, target: str) -> Recommendation:
@@ -93,19 +94,20 @@ def _none_qualifies(line: Line, target: str) -> Recommendation:
     return Recommendation(None, None, headline, nearest if upright else None, caution)
 
 
-def _how_often(line: Line, tops: Lines, target: str) -> str:
+def _how_often(line: Line, answers: Line, tops: Lines, target: str) -> str:
+    """`answers` is the candidate's line for prediction."""
     if known(line.top1):
         return top_sentences.how_often(tops[0], target)
-    if known(line.same_label):
-        return (
-            f"It prefers the same label as {target} on {share(line.same_label)} of the prompts "
-            f"({span(line.same_label_lo, line.same_label_hi)})."
+    said = []
+    if line is not answers or not known(answers.same_label):
+        value = against(line.value, line.bar)
+        said.append(f"Its {figure_of(line)} is {value}, over a bar of {line.bar:g}.")
+    if known(answers.same_label):
+        said.append(
+            f"It prefers the same label as {target} on {share(answers.same_label)} of the prompts "
+            f"({span(answers.same_label_lo, answers.same_label_hi)})."
         )
-    return _fidelity(line)
-
-
-def _fidelity(line: Line) -> str:
-    return f"Its {figure_of(line)} is {against(line.value, line.bar)}, over a bar of {line.bar:g}."
+    return " ".join(said)
 
 
 def _cautions(

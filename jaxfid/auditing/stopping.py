@@ -4,7 +4,7 @@ The last look is the audit of all prompts, at the usual 95%, which passes a cand
 2.5% of the time. All earlier looks share another 2%, so the whole stays under 5%.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple
@@ -12,10 +12,11 @@ from typing import NamedTuple
 import pandas as pd
 
 from jaxfid.auditing.decision import FEWEST_PROMPTS
-from jaxfid.auditing.outcomes import hearings
+from jaxfid.auditing.outcomes import Hearing, hearings
 from jaxfid.config.settings import Settings
 from jaxfid.errors import counted
 from jaxfid.records import digest
+from jaxfid.signals.sampled import is_sampled
 from jaxfid.study.fidelity import Comparison
 
 #: Each later round has as many prompts as the two before it together.
@@ -59,14 +60,23 @@ def rounds_for(available: int) -> list[Round]:
 def open_outcomes(comparison: Comparison, target: str, settings: Settings, stretch: float) -> int:
     """How many outcomes more prompts could still settle, at the required levels or else at all."""
     states = [
-        decision.outcome == "undecided" or 0 < prompts < FEWEST_PROMPTS
-        for level, one in hearings(comparison, target, settings, stretch).items()
+        is_open
+        for level, hearing in hearings(comparison, target, settings, stretch).items()
         if level in (settings.audit.require or [level])
-        for decision, prompts in zip(one.decisions(one.found), one.found.prompts, strict=True)
-        if prompts
+        for is_open in _open_or_not(hearing)
     ]
     # Nothing measured is nothing settled.
-    return int(sum(states)) if states else 1
+    return sum(states) if states else 1
+
+
+def _open_or_not(hearing: Hearing) -> Iterator[bool]:
+    """For each candidate that has any values. One that is constant where others vary stays so."""
+    outcomes = [decision.outcome for decision in hearing.decisions(hearing.found)]
+    may_show = is_sampled(hearing.metric) or set(outcomes) == {"not measured"}
+    for outcome, prompts in zip(outcomes, hearing.found.prompts.tolist(), strict=True):
+        if prompts:
+            unmeasured = outcome == "not measured" and (may_show or prompts < FEWEST_PROMPTS)
+            yield outcome == "undecided" or unmeasured
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,9 @@ def gain_of(
     if not prompts:
         return Estimate()
     found = difference(weighted_mean(gains, cluster, weights), prompts)
-    return found._replace(lo=float(np.maximum(found.lo, -1)), hi=float(np.minimum(found.hi, 1)))
+    # One prompt more each way, or a lead of four prompts to none would pass for sure.
+    low, high = np.clip([found.lo - 1 / prompts, found.hi + 1 / prompts], -1, 1).tolist()
+    return found._replace(lo=low, hi=high)
 
 
 def difference(draws: Draws, prompts: int) -> Estimate:

@@ -43,7 +43,13 @@ def test_a_gate_that_could_not_work_is_refused(values, message):
 
 def test_the_exit_status_is_3_after_the_report_is_written(cli, published_dir):
     arguments = [
-        *("task=boolq", "task.limit=60", "analyses=[]", "target=published:gpt-4o"),
+        *(
+            "task=boolq",
+            "task.limit=60",
+            "analyses=[]",
+            "stand_in.enabled=false",
+            "target=published:gpt-4o",
+        ),
         "models=[published:gpt-4o,published:qwen2.5-14b-instruct]",
     ]
     run = cli(*arguments, "audit.require=[prediction,attribution]", fails=True)

@@ -1,6 +1,5 @@
 """audit.until=settled. `pytest -s` prints the simulated rates."""
 
-import json
 import os
 
 import numpy as np
@@ -16,6 +15,7 @@ from jaxfid import JaxfidError
 from jaxfid.auditing.decision import decide
 from jaxfid.auditing.stopping import in_order, rounds_for
 from jaxfid.config.presets import Presets
+from jaxfid.library.options import pipeline_of
 from jaxfid.metrics.agreement import agree
 
 SETTLED = {"audit.until": "settled", "bootstrap.resamples": 200}
@@ -109,37 +109,57 @@ def test_a_verdict_that_takes_all_prompts_equals_the_plain_audit(audit):
     assert "settled only with all 130 prompts" in settled.summary
 
 
-@pytest.mark.slow
-def test_the_budget_leaves_the_last_whole_round_and_the_rest_is_resumed(cli, monkeypatch, tmp_path):
+@pytest.mark.filterwarnings("ignore")
+def test_the_budget_leaves_the_last_whole_round_and_the_rest_is_resumed(tmp_path, monkeypatch):
     def respond(call):
         values = logits(call.user)
-        if call.body["model"] == "near":
-            values = values + 0.62 * logits(call.user, "slip")
         return call.listing(list(zip(LABELS, values - np.logaddexp(*values), strict=True)))
 
+    def run(stored_only=False, **keys):
+        api = {"base_url": f"{server.url}/v1", "input_price": 1, "output_price": 1}
+        keys |= SETTLED | {"target": "openai:far", "analyses": [], "api": api}
+        options = {"labels": LABELS, "unit": "none", "store": tmp_path}
+        pipeline = pipeline_of([near, "openai:far"], rows(300, 1), options, keys)
+        pipeline.stored_only = stored_only
+        return pipeline.run(None)[0].verdict, pipeline.workspace.scoring.failures
+
+    near = model("near", change=lambda values, text: values + 0.52 * logits(text, "slip"))
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows(1000, 1))))
     with ApiServer(respond) as server:
-        arguments = [
-            *("task=custom", "task.path=rows.jsonl", "task.template={text}", "ablation.unit=none"),
-            *("task.labels=[yes,no]", "models=[openai:near,openai:far]", "target=openai:far"),
-            *(f"api.base_url={server.url}/v1", "api.input_price=1", "api.output_price=1"),
-            *("analyses=[]", "audit.until=settled", "audit.require=[prediction]"),
-        ]
-        short = cli(*arguments, "budget.max_calls=170", fails=True)
-        assert short.code == 1 and len(server.calls) == 170
-        verdict = short.json("verdict.json")
-        assert (verdict["stopping"]["prompts"], verdict["stopping"]["settled"]) == (50, False)
-        (line,) = verdict["levels"]["prediction"]["candidates"]
-        assert line["outcome"] == "undecided" and "Raise budget.max_calls" in short.text
+        short, failures = run(**{"budget.max_calls": 70})
+        assert len(server.calls) == 70 and "Raise budget.max_calls" in str(failures)
+        assert (short.stopping.prompts, short.stopping.settled) == (50, False)
+        line = short.table.iloc[0]
+        assert line["lo"] > 0.5 and line["outcome"] == "undecided"
 
-        stored = cli(*arguments, "command=compare", fails=True)
-        assert stored.code == 3 and "the store lacks the scores of the next round" in stored.text
+        assert "the store lacks the scores of the next round" in str(run(stored_only=True)[0])
 
-        stopping = cli(*arguments).json("verdict.json")["stopping"]
-        assert stopping["settled"] and len(server.calls) == 2 * stopping["prompts"] < 1000
-        assert stopping["saved"]["calls"] == 2000 - len(server.calls)
-        assert stopping["saved"]["usd"] > 0
+        verdict, failures = run()
+        assert verdict.stopping.settled and not failures
+        assert len(server.calls) == verdict.stopping.prompts == 300 - verdict.stopping.saving.calls
+        assert verdict.stopping.saving.usd > 0
+
+
+def test_a_copy_of_a_target_that_gives_only_text_settles_and_has_no_top_segment(audit):
+    generator = np.random.default_rng(0)
+    target = jaxfid.FunctionScorer(
+        "closed",
+        lambda prompt: LABELS[int(generator.logistic() > -np.diff(logits(prompt.user))[0])],
+    )
+    result = audit([model("copy"), model("poor", 0.05)], rows(400), target=target, settings=SETTLED)
+    table = level(result, "attribution")
+    assert table["outcome"].tolist() == ["qualifies", "fails"] and table["rank"].tolist() == [1, 2]
+    assert result.stopping["prompts"].max() <= 100
+    assert table["top1"].isna().all() and "gives only text" in result.top["reason"].iloc[0]
+    assert "sampled fidelity" in result.recommendation.how_often
+
+
+def test_what_is_not_measured_is_not_settled(audit):
+    flat = model("flat", change=lambda values, text: np.zeros(2))
+    assert audit([flat], rows(70, 1), unit="none", settings=SETTLED).stopping["open"].tolist() == [
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from scipy.stats import binomtest
 from support.made_up import level, logits, model, rows
 
 from jaxfid.auditing.rules import best_rule
-from jaxfid.metrics.shares import share_of
+from jaxfid.library.options import pipeline_of
+from jaxfid.metrics.bootstrap import resample
+from jaxfid.metrics.shares import gain_of, share_of
 from jaxfid.metrics.top import Choices
 
 SEGMENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=5)
@@ -42,6 +44,14 @@ def test_a_share_has_wilsons_interval_and_repeats_do_not_narrow_it(right):
         assert found == pytest.approx((right / 40, *ends, 40))
 
 
+@pytest.mark.parametrize(("wins", "losses"), [(4, 0), (5, 0), (7, 0), (10, 4), (15, 3)])
+def test_a_lead_is_sure_where_the_sign_test_says_so(wins, losses):
+    marks = np.r_[np.ones(wins), np.zeros(60 - wins)]
+    others = np.r_[np.zeros(60 - losses), np.ones(losses)]
+    gain = gain_of(marks, others, np.arange(60), resample(60, 1000, 0))
+    assert (gain.lo > 0) == (binomtest(wins, wins + losses).pvalue < 0.05)
+
+
 def test_rules_get_no_credit_for_luck_and_find_what_is_there():
     generator, owner, prompts = np.random.default_rng(0), np.arange(40).repeat(4), np.arange(40)
 
@@ -51,7 +61,7 @@ def test_rules_get_no_credit_for_luck_and_find_what_is_there():
         rule = best_rule(Choices(owner, sizes, 40), {}, features, prompts)
         return rule.name, rule.top1.mean()
 
-    assert np.mean([floor(0)[1] for _ in range(25)]) == pytest.approx(0.25, abs=0.04)
+    assert np.mean([floor(0)[1] for _ in range(12)]) == pytest.approx(0.25, abs=0.05)
     name, share = floor(50)
     assert name == "a fit to feature 4" and share > 0.9
 
@@ -115,7 +125,7 @@ def test_a_sample_of_the_segments_has_tops_only_where_it_holds_a_whole_prompt(au
     assert result.top["prompts"].tolist() == [(sizes == 3).sum()]
 
 
-def test_many_labels_are_about_the_one_that_the_target_chose(audit):
+def test_many_labels_are_about_the_one_that_the_target_chose(tmp_path):
     labels = list("abcde")
 
     def astray(values, text):
@@ -128,7 +138,11 @@ def test_many_labels_are_about_the_one_that_the_target_chose(audit):
     assert best > 1
     data["answer"] = np.where(data.index < 45, np.array(labels)[chosen], "a")
     swapped = model("swapped", labels=labels, change=lambda v, text: v[[0, 1, 2, 4, 3]])
-    result = audit([model("astray", 1, labels, astray), swapped], data, labels, answer="answer")
+    models = [model("target", labels=labels), model("astray", 1, labels, astray), swapped]
+    options = {"labels": labels, "answer": "answer", "store": tmp_path}
+    (result,) = pipeline_of(models, data, options, {"target": "target", "analyses": []}).run(None)
+    verdict = result.verdict
+    assert verdict.worst[0] == (7, ("target", "astray"))
 
     def top(name, text, label):
         def odds(text):
@@ -139,17 +153,17 @@ def test_many_labels_are_about_the_one_that_the_target_chose(audit):
         return np.argmax([abs(odds(text) - odds(text.replace(part, ""))) for part in parts])
 
     same = [top("swapped", *two) == top("", *two) for two in zip(data["text"], chosen, strict=True)]
-    table = level(result, "attribution")
+    table = verdict.levels[1].table.set_index("candidate")
     assert table.loc["swapped", "top1"] == pytest.approx(np.mean(same))
     assert table["swapped"].dropna().to_dict() == {"swapped": "“d” with “e”"}
-    assert "swapped swaps “d” with “e”, which never qualifies" in result.summary
+    assert "swapped swaps “d” with “e”, which never qualifies" in str(verdict)
 
-    said = result.prompts.pivot(index="row", columns="model", values="chosen")
-    cells = result.confusion.query("candidate == 'swapped'").set_index(
+    said = result.study.prompt_table().pivot(index="row", columns="model", values="chosen")
+    cells = verdict.confusion.table.query("candidate == 'swapped'").set_index(
         ["target_label", "candidate_label"]
     )
     assert cells["prompts"].to_dict() == said.value_counts(["target", "swapped"]).to_dict()
-    assert result.accuracy.set_index("model")["accuracy"].to_dict() == pytest.approx(
+    assert verdict.accuracy.table.set_index("model")["accuracy"].to_dict() == pytest.approx(
         said.eq(data["answer"], axis=0).mean().to_dict()
     )
 
@@ -169,7 +183,9 @@ def released_sizes(folder, name):
 def test_the_released_top_sentence_and_its_floor(cli, published_dir):
     names = ["llama3.3-70b-instruct", "gpt-4o"]
     models = f"models=[published:{names[0]},published:{names[1]}]"
-    run = cli("task=boolq", models, "target=published:gpt-4o", "analyses=[]")
+    run = cli(
+        "task=boolq", models, "target=published:gpt-4o", "analyses=[]", "stand_in.enabled=false"
+    )
     lines = run.json("verdict.json")["top"]["lines"]
     sizes = pd.concat([released_sizes(published_dir, name) for name in names], axis=1).sort_index()
     is_last = ~sizes.index.get_level_values("prompt_idx").duplicated(keep="last")

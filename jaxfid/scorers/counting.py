@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Readout, Score, ToolCall, Variant
+from jaxfid.records import Conversation, Job, Readout, Score, ToolCall, Variant, edits_of
 from jaxfid.records.scorer import Served
 from jaxfid.scorers.reply_labels import label_in
 from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
@@ -25,11 +25,16 @@ class Reply(NamedTuple):
     cut_short: bool = False
 
 
-def require_countable(name: str, readout: Readout) -> None:
+def require_countable(name: str, readout: Readout, jobs: Sequence[Job] = ()) -> None:
     if not readout.labels:
         raise JaxfidError(
             f"{name} gives only text, which says nothing of how likely a given response or word "
             "is. Set task.labels or task.options, or choose a model that gives log-probabilities."
+        )
+    if any(len(edits_of(edit)) > 1 for job in jobs for edit in job.edits):
+        raise JaxfidError(
+            f"{name} gives only text, and the noise of its counts cannot be taken out of a fit to "
+            "subsets. Set ablation.method=leave_one_out."
         )
 
 

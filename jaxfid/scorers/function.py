@@ -64,7 +64,8 @@ class FunctionScorer:
             for edit in job.variants:
                 prompt = job.prompt.edited(edit)
                 found = self.function(prompt) if edit or prompt.is_prompt else self._watch(prompt)
-                if replies := self._replies(found, prompt, readout):
+                if replies := self._replies(found, prompt):
+                    require_countable(self.name, readout, [job])
                     yield counted_score(job.prompt, edit, replies, readout)
                     continue
                 values = {}
@@ -85,7 +86,7 @@ class FunctionScorer:
     def close(self) -> None:
         """A function holds nothing to free."""
 
-    def _replies(self, found: Any, prompt: Conversation, readout: Readout) -> list[Reply]:
+    def _replies(self, found: Any, prompt: Conversation) -> list[Reply]:
         """All of a variant's, if the function gives text; and otherwise none."""
         if isinstance(found, str):
             found = [found, *(self.function(prompt) for _ in range(self.samples - 1))]
@@ -96,10 +97,7 @@ class FunctionScorer:
                 f"The function gave {found!r:.60}. It must give text for every prompt, or for "
                 'none; return "" for a reply that has no label.'
             )
-        if not is_text:
-            return []
-        require_countable(self.name, readout)
-        return list(map(Reply, found))
+        return list(map(Reply, found)) if is_text else []
 
     def _watch(self, prompt: Conversation) -> Any:
         """A function that was written for `system` and `user` would lose the rest unnoticed."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import jax
+
 from jaxfid import devices
 from jaxfid.auditing.decision import FEWEST_PROMPTS
 from jaxfid.cli.preview import at_its_largest, print_messages, print_plan, with_stand_in
@@ -11,7 +13,7 @@ from jaxfid.data.tasks import Task
 from jaxfid.engine.sizing import working_bytes
 from jaxfid.engine.tree import shared_length
 from jaxfid.errors import JaxfidError, listed
-from jaxfid.models.sharding import count_parameters, weight_bytes
+from jaxfid.models.sharding import active_parameters, weight_bytes
 from jaxfid.pipeline import Pipeline
 from jaxfid.records import Conversation, Job, Readout
 from jaxfid.report.folder import OutputFolder
@@ -19,6 +21,7 @@ from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import TargetsOf
 from jaxfid.scorers.remote.budget import Quote
+from jaxfid.study.reply_start import as_given, started
 from jaxfid.study.scoring import pending
 from jaxfid.workspace import Workspace
 
@@ -71,6 +74,8 @@ def _print_models(
     quotes = []
     for name in [*workspace.with_weights, *workspace.remote]:
         print(f"\n== {name}")
+        if notice := workspace.entries[name].notice:
+            print(f"Note: {notice}")
         try:
             if scorer := workspace.with_weights.get(name):
                 _print_prompt(scorer, shown, readout)
@@ -95,7 +100,7 @@ def _print_models(
 
 
 def _print_prompt(scorer: LocalScorer | HfScorer, prompt: Conversation, readout: Readout) -> None:
-    asked = TargetsOf(scorer.encoder, readout).asked(prompt)
+    asked = TargetsOf(scorer.encoder, readout).asked(started(prompt, readout))
     print(scorer.encoder.format.render(asked).text + "▮")
     info = scorer.describe(readout)
     for label, tokens in info.details.get("label_tokens", {}).items():
@@ -116,9 +121,10 @@ def _fitting(
     """Names the rows that overflow the model's context, and returns the others."""
     encoder, context = scorer.encoder, scorer.config.context
     targets_of = TargetsOf(encoder, readout)
-    lengths = dict(zip((job.prompt for job in jobs), scorer.lengths(jobs), strict=True))
+    found = scorer.lengths(as_given(scorer, jobs, readout))
+    lengths = dict(zip((job.prompt for job in jobs), found, strict=True))
     problems = {
-        prompt: targets_of(prompt).context_problem(length, context)
+        prompt: targets_of(started(prompt, readout)).context_problem(length, context)
         for prompt, length in lengths.items()
     }
     # A row is left out if it is too long under any system prompt.
@@ -149,18 +155,19 @@ def _print_work(
         scorer.check_tensors()
     if scorer.checkpoint.has_weights:
         jobs = pending(scorer, workspace.store.shelf(scorer.fingerprint(), readout), jobs, readout)
-    targets_of = TargetsOf(scorer.encoder, readout)
+    targets_of, jobs = TargetsOf(scorer.encoder, readout), as_given(scorer, jobs, readout)
     replies = sum((len(targets_of(job.prompt).steps) - 1) * len(job.variants) for job in jobs)
     tokens = _tree_tokens(scorer, jobs) + replies
-    operations = 2 * count_parameters(scorer.config, "blocks") * tokens
+    operations = 2 * active_parameters(scorer.config) * tokens
     print(
         f"Work: {sum(len(job.variants) for job in jobs):,} variants to score, about {tokens:,} "
         f"tokens once prefixes are shared, {operations / 1e12:,.2f} TFLOP."
     )
     shape = (scorer.config, scorer.dtype, scorer.mesh)
+    working = working_bytes(*shape, geometry, scorer.longest, jax.default_backend())
     print(
         f"Memory for each device in {scorer.dtype}: {weight_bytes(*shape) / 1e9:.2f} GB of weights "
-        f"and about {working_bytes(*shape, geometry, scorer.longest) / 1e9:.2f} GB to work in; "
+        f"and about {working / 1e9:.2f} GB to work in; "
         f"{devices.free_bytes(scorer.mesh) / 1e9:.1f} GB is free."
     )
 

@@ -1,5 +1,6 @@
 # @package _global_
-# All eleven models of the paper.
+# All eleven models of the paper. Five are retired or about to be, and their presets say what to
+# use. `models=[published:all]` reads the released scores of them all.
 models:
   - qwen2.5-0.5b-instruct
   - qwen2.5-3b-instruct

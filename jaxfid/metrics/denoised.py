@@ -88,7 +88,7 @@ def spreads(series: Noisy, cluster: Int[np.ndarray, " rows"], weights: Weights) 
 def telling_prompts(series: Noisy, cluster: Int[np.ndarray, " rows"]) -> float:
     """Kish's effective number of clusters. It is small where a few hold all of the variation."""
     shares = np.bincount(cluster, np.square(series.values - series.values.mean(0)).sum(1))
-    return float(shares.sum() ** 2 / (shares @ shares)) if shares.any() else 0
+    return float(shares.sum() ** 2 / (shares @ shares)) if shares.any() else 0.0
 
 
 def _co_spread(

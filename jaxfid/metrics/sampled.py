@@ -40,7 +40,7 @@ class Scale:
         if self.worth is None:
             values, noise = counting.smoothed(counts, self.depth)
             return Scaled(values, noise.sum(1))
-        replies = np.where(counts.sum(1) >= counting.FEWEST_REPLIES, counts.sum(1), np.nan)
+        replies = np.where(counts.sum(1) >= self.depth, counts.sum(1), np.nan)
         mean = (counts @ self.worth / replies)[:, None]
         squares = (counts * np.square(self.worth - mean)).sum(1)
         return Scaled(mean, squares / (replies - 1) / replies)
@@ -104,7 +104,7 @@ class Pairing:
         x, y, cluster = x.at(used), y.at(used), self.layout.cluster_of(per_prompt)[used]
         n, prompts = len(cluster), len(np.unique(cluster))
         if n < FEWEST_ROWS:
-            return Figure(np.full(len(weights), np.nan), n, prompts, 0)
+            return Figure(np.full(len(weights), np.nan), n, prompts, 0.0)
         r = denoised_r(x, y, cluster, weights)
         if isinstance(fit := self.other, Rescaling):
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -14,8 +15,10 @@ from jaxfid.metrics.rescaling import Rescaling
 from jaxfid.metrics.sampled import Counts, Figure, Layout, Pairing, Scale
 from jaxfid.records import Metric
 from jaxfid.study.scores import ModelScores, Reading
-from jaxfid.study.study import Study
 from jaxfid.study.tally import Tally
+
+if TYPE_CHECKING:
+    from jaxfid.study.study import Study
 
 Pair = tuple[str, str]
 
@@ -26,7 +29,7 @@ NOT_BY_SUBSETS = "sampled changes need each segment deleted alone (ablation.meth
 class Sampling:
     """A pair and its mirror image have the same figure, and share one fit."""
 
-    study: Study
+    study: "Study"
     _pairings: dict[tuple[Pair, Reading], Pairing] = field(default_factory=dict)
 
     @cached_property
@@ -45,7 +48,7 @@ class Sampling:
         rows: Bool[np.ndarray, " rows"] | None = None,
     ) -> DenoisedAgreement:
         weights = self.study.weights
-        figures = [Figure(np.full(len(weights), np.nan), 0, 0, 0)] * len(pairs)
+        figures = [Figure(np.full(len(weights), np.nan), 0, 0, 0.0)] * len(pairs)
         for at, pair in enumerate(pairs):
             if self.among([pair]) and (metric.per_prompt or len(self.layout.owner)):
                 figures[at] = self.pairing(pair, reading).figure(metric.per_prompt, weights, rows)
@@ -125,7 +128,7 @@ class _OnScale(ModelScores):
         return self.changes
 
 
-def on_sampled_scale(study: Study, target: str | None) -> Study:
+def on_sampled_scale(study: "Study", target: str | None) -> "Study":
     """For showing single prompts, where the target gave only text; any other study is unchanged.
 
     `log_odds` and `attribution` then hold smoothed counts, and for a model with log-probabilities

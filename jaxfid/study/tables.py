@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
+from jaxfid.signals.sampled import ANSWERS, CHANGES, LABEL_COUNTS, UNLABELLED
 from jaxfid.study.responses import SENTENCE_LOG_PROBS
-from jaxfid.study.scores import Values
+from jaxfid.study.sampling import on_sampled_scale
+from jaxfid.study.scores import ModelScores, Values
 
 if TYPE_CHECKING:
     from jaxfid.study.study import Study
@@ -37,7 +39,10 @@ def prompt_table(study: "Study") -> pd.DataFrame:
         if study.fitted:
             table["fit_r2"] = study.fit_quality(name)
         table = table.join(said.drop(columns="messages"))
-        tables.append(table.join(_counts(study, scores.original)))
+        if scores.sampled:
+            table = table.join(_counts(study, scores.original))
+            table[ANSWERS.name] = _on_own_scale(study, name).log_odds
+        tables.append(table)
     return pd.concat(tables, ignore_index=True)
 
 
@@ -51,8 +56,9 @@ def segment_table(study: "Study") -> pd.DataFrame:
         if study.task.pairwise:
             table = table.join(_by_label(study, "change_", scores.response()))
         table = _marked(study, name, table).join(origin)
-        if not study.fitted:
+        if scores.sampled and not study.fitted:
             table = table.join(_counts(study, scores.edited))
+            table[CHANGES.name] = _on_own_scale(study, name).attribution
         tables.append(table[study.applies(name)])
     return pd.concat(tables, ignore_index=True)
 
@@ -114,11 +120,13 @@ def _what_was_said(study: "Study") -> pd.DataFrame:
 
 
 def _counts(study: "Study", values: Values) -> pd.DataFrame:
-    """How many replies gave each label, and none. No columns for a model that was not sampled."""
-    if LABEL_COUNTS.name not in values:
-        return pd.DataFrame()
+    """How many replies gave each label, and none."""
     table = _by_label(study, "count_", values[LABEL_COUNTS.name])
     return table.assign(unlabelled=values[UNLABELLED.name][:, 0]).astype("Int64")
+
+
+def _on_own_scale(study: "Study", name: str) -> ModelScores:
+    return on_sampled_scale(replace(study, models={name: study.models[name]}), name).models[name]
 
 
 def _json(content: object) -> str:

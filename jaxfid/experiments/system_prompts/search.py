@@ -20,6 +20,7 @@ from jaxfid.records import SPELLINGS, Job, Prompt, Readout, Scorer, label_totals
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote import ChatModel
 from jaxfid.signals.outputs import LOG_PROBS
+from jaxfid.signals.sampled import LABEL_COUNTS
 from jaxfid.study import versions
 from jaxfid.study.scoring import Scoring, keys_of, pending
 from jaxfid.workspace import Workspace
@@ -46,7 +47,10 @@ class StoredAnswers:
                 self.scoring.give_up(self.scorer, error)
                 raise
         self._keys.update(keys_of(jobs))
-        values = self.shelf.read(keys_of(jobs), frozenset(), [LOG_PROBS.name]).values
+        values = self.shelf.read(keys_of(jobs), (), [LOG_PROBS.name, LABEL_COUNTS.name]).values
+        if LABEL_COUNTS.name in values:
+            counts = np.nan_to_num(values[LABEL_COUNTS.name])
+            return [labels[row.argmax()] if row.any() else None for row in counts]
         if LOG_PROBS.name not in values:
             return [None] * len(jobs)
         totals = label_totals(

@@ -1,0 +1,5 @@
+id: gemini:gemini-4-hydrogen
+family: gemini
+open_weights: false
+api:
+  readout: sample # It is not known to give log-probabilities.

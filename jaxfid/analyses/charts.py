@@ -3,7 +3,11 @@
 Code names in a table are drawn as `printed.py` gives them, and F_attr gets its subscript.
 """
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+_RV_ASIDE = re.compile(r" \((or RV|RV for more than two labels)\)| or RV\b")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +18,12 @@ class Chart:
     panel: str | tuple[str, ...] = ()
     #: The columns of an interval, drawn where the table has them.
     band: tuple[str, str] = ("lo", "hi")
+
+    def without_rv(self) -> Self:
+        """For a task that has r² alone: its labels lose asides such as "(or RV)"."""
+        keys = [key for key in ("value_label", "x_label") if hasattr(self, key)]
+        labels: dict[str, Any] = {key: _RV_ASIDE.sub("", getattr(self, key)) for key in keys}
+        return replace(self, **labels)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -125,7 +125,7 @@ def draw(
                 chart, Heatmaps
             )
             height = sum(heights) + key.height + 0.85 * height_of(note) + 0.05
-            narrow = all(block.fitting for block in blocks) and sum(b.down for b in blocks) <= 2
+            narrow = all(b.suits_a_column for b in blocks) and sum(b.down for b in blocks) <= 2
             if narrow and height <= _TALLEST_COLUMN:
                 break
         if isinstance(chart, Plot) and _TALLEST < height < 1.25 * _TALLEST:

@@ -26,6 +26,7 @@ class Panel:
     table: pd.DataFrame
     #: Its parts stand on one line if they fit.
     title: tuple[str, ...]
+    joint: str = " · "
     x_label: str
     y_label: str
     rows: list[str] = field(default_factory=list)
@@ -47,7 +48,7 @@ class Block:
     shared: Literal["x", "y"] | None = None
     #: So many panels belong side by side.
     together: int = 1
-    #: The grid keeps so many places in a row, even if it has fewer panels.
+    #: The grid keeps so many places in a row, so that a lone small panel is not stretched.
     least_across: int = 1
 
     @property
@@ -61,11 +62,16 @@ class Block:
         step = self.together if self.fitting >= self.together else 1
         groups = math.ceil(len(self.panels) / step)
         down = math.ceil(groups / max(self.fitting // step, 1))
-        return max(step * math.ceil(groups / down), min(self.least_across, self.fitting))
+        least = min(self.least_across, self.fitting) if self.panels[0].width < _LONGEST_NAME else 1
+        return max(step * math.ceil(groups / down), least)
 
     @property
     def down(self) -> int:
         return math.ceil(len(self.panels) / self.across)
+
+    @property
+    def suits_a_column(self) -> bool:
+        return self.fitting > 0 and self.across * self.down == len(self.panels)
 
     @property
     def height(self) -> float:
@@ -182,7 +188,7 @@ class Block:
         return len({panel.x_label for panel in self.panels}) > 1
 
     def _title(self, panel: Panel) -> str:
-        if widest([whole := " · ".join(panel.title)], SIZE) <= self._panel_width:
+        if widest([whole := panel.joint.join(panel.title)], SIZE) <= self._panel_width:
             return whole
         return "\n".join(wrapped(part, self._panel_width) for part in panel.title)
 

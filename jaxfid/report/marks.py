@@ -53,7 +53,9 @@ def colour_scale(table: pd.DataFrame, chart: Heatmaps) -> ScalarMappable:
     reach = max(table[chart.value].abs().max(), 1e-9)
     colours = matplotlib.colormaps["viridis" if chart.centre is None else "RdBu_r"]
     limits = Normalize(*chart.limits or (-reach, reach))
-    return ScalarMappable(limits, colours.with_extremes(bad="#f2f2f2"))
+    # A diverging scale has a pale centre, which an empty cell must not resemble.
+    empty = "#f2f2f2" if chart.centre is None else "#c8c8c8"
+    return ScalarMappable(limits, colours.with_extremes(bad=empty))
 
 
 def cell_texts(table: pd.DataFrame, chart: Heatmaps) -> list[str]:
@@ -110,7 +112,7 @@ def lines(axes: Axes, panel: Panel, chart: Lines, styles: Styles) -> None:
         x, y = own[chart.x].to_numpy(float), own[chart.value].to_numpy(float)
         axes.plot(x, y, **style, markevery=max(len(own) // 8, 1))
         band = _band(own, chart)
-        if band and len(own) > 1:
+        if band and len(own) > 1 and own[chart.x].is_unique:
             # Many bands at the usual strength would hide their curves.
             alpha = 0.18 if len(styles) <= 4 or "zorder" in style else 0.07
             axes.fill_between(x, band[0], band[1], color=style["color"], alpha=alpha, linewidth=0)

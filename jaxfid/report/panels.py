@@ -67,12 +67,16 @@ def _panel(
 ) -> Panel:
     label = chart.value_label.format_map(own.iloc[0])
     x_label = chart.x_label.format_map(own.iloc[0]) if isinstance(chart, Plot) else label
-    common = {"table": own, "title": tuple(str(one) for one in key if one != x_label)}
+    common: dict[str, Any] = {
+        "table": own,
+        "title": tuple(str(one) for one in key if one != x_label),
+    }
     match chart:
         case Heatmaps():
             rows, columns = (_names(own[one], models) for one in (chart.row, chart.column))
             if "half" in own:
                 rows = columns = ordered([*rows, *columns], models)
+                common["joint"] = "    "
             cell = max(widest(cell_texts(own, chart), TINY) + 0.02, 0.19)
             # Where the order of a pair makes no difference, neither side is the surrogate.
             unordered = "half" in own or (chart.halves and _is_symmetric(own, chart))

@@ -31,10 +31,12 @@ _OWN = {
 }
 _MEASURED = re.compile(r"attention_\w+|w_norm|\w+_(pre|post)norm|\w+_completion_logprob")
 
+_MOST_ROWS = 10**7
 _FEW_TEXTS = pa.dictionary(pa.int32(), pa.string())
 _TYPES = {
-    "prompt_idx": pa.int64(),
-    **dict.fromkeys(("seg_idx", "n_segments", "message_seg_idx", "logprob"), pa.float64()),
+    # pandas writes 3 as 3.0 in a column that has a gap.
+    **dict.fromkeys(("prompt_idx", "seg_idx", "n_segments", "message_seg_idx"), pa.float64()),
+    "logprob": pa.float64(),
     **dict.fromkeys(("answer", "segment_text", "message_role"), pa.string()),
     **dict.fromkeys(("original_request_status", "segment_request_status"), pa.string()),
     **dict.fromkeys(("original_result_available", "segment_result_available"), pa.bool_()),
@@ -79,10 +81,12 @@ def read_table(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
         raise damaged(path, first_line(error)) from None
     if table.columns.has_duplicates:
         raise damaged(path, "a column stands twice")
-    if "prompt_idx" in table and not (table["prompt_idx"] >= 0).all():
-        raise damaged(path, "a line has no prompt_idx")
-    if "seg_idx" in table:
-        table["seg_idx"] = table["seg_idx"].fillna(-1).astype(int)
+    for column, least in (("prompt_idx", 0), ("seg_idx", -1)):
+        if column in table:
+            values = table[column].fillna(-1).to_numpy()
+            if not ((values >= least) & (values < _MOST_ROWS) & (values == values.round())).all():
+                raise damaged(path, f"a line's {column} is not a count")
+            table[column] = values.astype(int)
     return table
 
 

@@ -18,6 +18,8 @@ TOKEN_PREFIXES = {" ": "sp_", "_": "us_"}
 AGGREGATE = "label_aggregate"
 #: No prompt has this many segments, so one number can name a prompt and a segment.
 _STRIDE = 1 << 32
+#: How far above 0 a sum of rounded log-probabilities may lie.
+_ROUNDING = 0.05
 
 
 def token_name(spelling: str) -> str:
@@ -60,6 +62,9 @@ def log_probs_of(
     if by_label:
         _check_once(rows, tokens, path)
     values = tokens["logprob"].to_numpy(float)
+    if (impossible := values > _ROUNDING).any():
+        row = tokens["prompt_idx"][impossible].iloc[0]
+        raise damaged(path, f"a log-probability of row {row} is above 0")
     known = (slots >= 0) & (values > -9999)
     table = np.full((len(variants) + 1, readout.empty_log_probs().size), -np.inf)
     places = rows[known] * table.shape[1] + slots[known].astype(int)

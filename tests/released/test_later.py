@@ -80,7 +80,7 @@ def test_a_failed_request_is_not_a_hidden_label(tmp_path):
     lines.loc[3, ["segment_result_available", "segment_request_status"]] = False, "content_filter"
     lines.loc[lines["prompt_idx"] == 1, "original_request_status"] = "failed_call"
     gone = tokens.eval("prompt_idx == 0 and (seg_idx == 3 or (seg_idx == 2 and label == 'false'))")
-    write(folder, "gpt-4o_segment", lines)
+    write(folder, "gpt-4o_segment", lines.astype({"prompt_idx": float}))
     write(folder, "gpt-4o_tokens", tokens.assign(logprob=tokens["logprob"].mask(gone, -np.inf)))
     study = study_in(tmp_path, "boolq")
     scores, notes = study.models[GPT], " ".join(study.notes)
@@ -179,6 +179,8 @@ _FIRST = ["prompt_idx", "answer", "seg_idx", "n_segments"]
         ("segment", lambda t: pd.concat([t, t.tail(1)]), "row 11 stands twice"),
         ("segment", lambda t: t.head(0), "no lines"),
         ("tokens", lambda t: pd.concat([t, t.tail(1)]), "row 11 stands twice"),
+        ("segment", lambda t: t.assign(prompt_idx=t["prompt_idx"] / 2), "is not a count"),
+        ("tokens", lambda t: t.assign(logprob=-t["logprob"]), "is above 0"),
         ("tokens", lambda t: t.drop(columns="label"), "'label' is absent"),
         ("tokens", lambda t: t.replace({"true": "yes"}), "not for the labels"),
     ],

@@ -136,7 +136,7 @@ class Release:
             segments, edited = self._segments(lines, layout, path), edited | attention
             for values in (original, edited) if readout.labels else ():
                 values[FLOOR.name] = floor_of(values[LOG_PROBS.name])
-        details = {"layout": layout.value, "label_aggregates": summed}
+        details: dict[str, object] = {"layout": layout.value, "label_aggregates": summed}
         return Released(
             _info(name, bool(attention), notes, details),
             path,

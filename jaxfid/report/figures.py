@@ -1,27 +1,25 @@
 """An analysis's table as a figure for print: a key, its panels, and a note on what they show."""
 
 import io
-import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import starmap
 from typing import Any
 
 import matplotlib
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure, SubFigure
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from matplotlib.figure import Figure
 from PIL import Image
 
 from jaxfid.analyses.base import Coverage, Finding
 from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Plot, Scatter
 from jaxfid.analyses.printed import printed
 from jaxfid.report import marks
+from jaxfid.report.keys import Key, colour_bar, note_on
 from jaxfid.report.layout import COLUMN, PAGE, Block, Panel
-from jaxfid.report.lettering import LINE, SIZE, SMALL, TINY, height_of, typeset, widest, wrapped
+from jaxfid.report.lettering import SIZE, SMALL, TINY, height_of, typeset, wrapped
 from jaxfid.report.panels import blocks_of, ordered
 from jaxfid.report.scripts import drawable
 
@@ -61,12 +59,6 @@ _STYLE: Any = {
     # TrueType, since publishers refuse Type 3 fonts.
     "pdf.fonttype": 42,
 }
-_BANDS = {
-    ("lo", "hi"): "95% intervals",
-    ("q25", "q75"): "quartiles",
-    ("lowest", "highest"): "the range",
-}
-_KEY_TITLES = {"answer": "true answer", "by": "whose confidence"}
 
 
 def render_all(figures: Sequence[tuple[Finding, Mapping[str, str]]]) -> Iterator[dict[str, bytes]]:
@@ -111,36 +103,38 @@ def draw(
     with _styled():
         table, names = _in_print(table, chart, names)
         models, series = list(names.values()), getattr(chart, "series", None)
-        lead = (
-            printed(series, chart.lead)
-            if isinstance(chart, Lines) and series and chart.lead
-            else None
-        )
-        styles = marks.styles_for(ordered(table[series], models) if series else [None], chart, lead)
-        for width in (COLUMN, PAGE):
-            blocks = blocks_of(table, chart, models, width)
-            note = wrapped(_note(blocks, chart, names, coverage), width - 0.15, TINY, " ")
-            key = _Key(styles if series else {}, _KEY_TITLES.get(series or ""), width)
-            heights = [block.height for block in blocks] + [_COLOUR_BAR] * isinstance(
-                chart, Heatmaps
-            )
-            height = sum(heights) + key.height + 0.85 * height_of(note) + 0.05
-            narrow = all(b.suits_a_column for b in blocks) and sum(b.down for b in blocks) <= 2
-            if narrow and height <= _TALLEST_COLUMN:
+        styles = marks.styles_for(ordered(table[series], models) if series else [None], chart)
+        blocks = blocks_of(table, chart, models, PAGE)
+        note = note_on(blocks, chart, names, coverage)
+        bar = [_COLOUR_BAR] if isinstance(chart, Heatmaps) else []
+        # Only a heatmap of some 25 models or more is too wide for a page.
+        for width in (COLUMN, max(PAGE, *(block.least_width for block in blocks))):
+            blocks = [replace(block, figure_width=width) for block in blocks]
+            key, foot = Key(styles, series, width), wrapped(note, width - 0.15, TINY, " ")
+            heights = [block.height for block in blocks] + bar
+            height = sum(heights) + key.height + 0.85 * height_of(foot) + 0.05
+            if _suit_a_column(blocks, height):
                 break
         if isinstance(chart, Plot) and _TALLEST < height < 1.25 * _TALLEST:
             height = _TALLEST
+
         figure = Figure((width, height), DPI, layout="constrained")
         areas = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
         for block, area in zip(blocks, areas, strict=False):
             for panel, axes in zip(block.panels, block.axes_in(area), strict=True):
                 _draw_panel(axes, panel, table, chart, styles)
         if isinstance(chart, Heatmaps):
-            _colour_bar(areas[-1], table, chart, width)
+            colour_bar(areas[-1], table, chart, width)
         key.draw(figure, chart)
-        if note:
-            figure.supxlabel(typeset(note), x=0.05 / width, ha="left", size=TINY, color="#444444")
+        if foot:
+            figure.supxlabel(typeset(foot), x=0.05 / width, ha="left", size=TINY, color="#444444")
     return figure
+
+
+def _suit_a_column(blocks: Sequence[Block], height: float) -> bool:
+    """In one or two full rows."""
+    full = all(one.fitting and one.across * one.down == len(one.panels) for one in blocks)
+    return full and sum(block.down for block in blocks) <= 2 and height <= _TALLEST_COLUMN
 
 
 def _styled() -> Any:
@@ -187,85 +181,3 @@ def _draw_panel(
             marks.histogram(axes, panel, chart, styles)
         case Scatter():
             marks.scatter(axes, panel, chart, styles)
-
-
-def _colour_bar(area: SubFigure, table: pd.DataFrame, chart: Heatmaps, width: float) -> None:
-    scale, side = marks.colour_scale(table, chart), (width - 2) / 2
-    axes = area.add_subplot(area.add_gridspec(1, 3, width_ratios=[side, 2, side])[1])
-    beyond = "max" if table[chart.value].max() > scale.get_clim()[1] else "neither"
-    label = typeset(chart.value_label.format_map(table.iloc[0]))
-    area.colorbar(scale, axes, orientation="horizontal", label=label, extend=beyond)
-
-
-class _Key:
-    """The legend, in as few rows as the figure's width allows."""
-
-    def __init__(self, styles: marks.Styles, title: str | None, width: float) -> None:
-        self.styles, self.title = styles, title
-        self.labels = [wrapped(str(name), width - 0.6, SMALL) for name in styles]
-        self.rows = next(
-            (rows for rows in range(1, len(styles)) if self._width(rows) <= width - 0.1),
-            len(styles),
-        )
-
-    @property
-    def height(self) -> float:
-        if not self.labels:
-            return 0
-        return self.rows * max(map(height_of, self.labels)) + LINE * bool(self.title) + 0.12
-
-    def draw(self, figure: Figure, chart: Chart) -> None:
-        if not self.labels:
-            return
-        mark = Patch if isinstance(chart, Histograms) else lambda **style: Line2D([], [], **style)
-        figure.legend(
-            [mark(**style) for style in self.styles.values()],
-            list(map(typeset, self.labels)),
-            title=self.title,
-            loc="outside upper center",
-            ncols=math.ceil(len(self.labels) / self.rows),
-            frameon=False,
-            **{"borderaxespad": 0.6, "borderpad": 0, "labelspacing": 0.3},
-            **{"columnspacing": 1.2, "handletextpad": 0.5, "handlelength": 2.2},
-        )
-
-    def _width(self, rows: int) -> float:
-        """matplotlib fills the columns as evenly as it can."""
-        columns = np.array_split(np.array(self.labels, object), math.ceil(len(self.labels) / rows))
-        return sum(widest(column) + 0.36 for column in columns)
-
-
-def _note(
-    blocks: Sequence[Block], chart: Chart, names: Mapping[str, str], coverage: Coverage | None
-) -> str:
-    panels, notes = [panel for block in blocks for panel in block.panels], []
-    if isinstance(chart, Lines | Dots) and chart.band in _BANDS:
-        ends = (panel.table.get(chart.band[0]) for panel in panels)
-        if any(end is not None and end.notna().any() for end in ends):
-            marked = "Bars show" if isinstance(chart, Dots) else "Shading shows"
-            notes.append(f"{marked} {_BANDS[chart.band]}.")
-    if isinstance(chart, Scatter) and any(marks.is_contoured(one, chart) for one in panels):
-        notes.append("Contours enclose 50% and 90% of the points.")
-    if isinstance(chart, Heatmaps) and any(
-        text.endswith("*") for panel in panels for text in marks.cell_texts(panel.table, chart)
-    ):
-        notes.append(f"* The pair shares less than {marks.LOW_COVERAGE:.0%} of its cases.")
-    if coverage:
-        notes.append(_coverage_note(coverage, names))
-    return " ".join(notes)
-
-
-def _coverage_note(coverage: Coverage, names: Mapping[str, str]) -> str:
-    def percent(share: float) -> str:
-        # Rounded down, so that only full coverage reads 100%.
-        return "none" if math.isnan(share) else f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
-
-    short = {name: own for name, own in coverage.shares.items() if any(s != 1 for s in own)}
-    entries = [f"{names[name]} {'/'.join(map(percent, own))}" for name, own in short.items()]
-    if len(short) < len(coverage.shares):
-        entries.append("the others 100%" if short else "100% for every model")
-    what = "prompts/ablations" if max(map(len, coverage.shares.values())) > 1 else "prompts"
-    note = f"Coverage, the share of {what} with log-odds: {', '.join(entries)}."
-    if partial := ", ".join(names[name] for name in coverage.system_only):
-        note += f" The first release's ablations of {partial} are of the system prompt only."
-    return note

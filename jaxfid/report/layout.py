@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -58,6 +58,11 @@ class Block:
         return int(room / (max(panel.width for panel in self.panels) + self._gap))
 
     @property
+    def least_width(self) -> float:
+        """Of a figure that has room for one panel."""
+        return self._margin + max(panel.width for panel in self.panels) + 0.01
+
+    @property
     def across(self) -> int:
         step = self.together if self.fitting >= self.together else 1
         groups = math.ceil(len(self.panels) / step)
@@ -68,10 +73,6 @@ class Block:
     @property
     def down(self) -> int:
         return math.ceil(len(self.panels) / self.across)
-
-    @property
-    def suits_a_column(self) -> bool:
-        return self.fitting > 0 and self.across * self.down == len(self.panels)
 
     @property
     def height(self) -> float:
@@ -112,9 +113,9 @@ class Block:
                 if not place or panel.y_label != self.panels[index - 1].y_label:
                     axes.set_ylabel(typeset(self._y_label(panel)))
             found.append(axes)
-        for panel in (one for one in self.panels[:1] if one.columns and one.x_label):
-            area.supxlabel(panel.x_label, x=self._middle)
-            area.supylabel(panel.y_label, y=0.5 + self._columns_height / self.height / 2)
+        if labelled := next((one for one in self.panels if one.columns and one.x_label), None):
+            area.supxlabel(labelled.x_label, x=self._middle)
+            area.supylabel(labelled.y_label, y=0.5 + self._columns_height / self.height / 2)
         return found
 
     def _name_columns(self, axes: Axes, is_lowest: bool, row: int, place: int) -> None:
@@ -122,14 +123,14 @@ class Block:
         axes.tick_params("x", length=0)
         level = self._level_columns
         names = list(map(typeset, level or self._columns))
-        slanted = {"rotation": _SLANT, "rotation_mode": "anchor", "ha": "right", "va": "top"}
+        slanted: Any = {"rotation": _SLANT, "rotation_mode": "anchor", "ha": "right", "va": "top"}
         if level and is_lowest:
             axes.set_xticks(range(len(names)), names)
         elif row == self.down - 1 and not place:
             axes.set_xticks(range(len(names)), names, **slanted)
         elif row == self.down - 1:
             # As ticks, they would push the panels apart, where they can run on under a neighbour.
-            below = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
+            below: Any = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
             for at, name in enumerate(names):
                 axes.annotate(
                     name, (at, 0), (0, -2), size=SMALL, in_layout=False, **below, **slanted

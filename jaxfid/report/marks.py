@@ -15,6 +15,7 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter
+from jaxfid.analyses.printed import printed
 from jaxfid.metrics.digits import decimals
 from jaxfid.report.layout import Panel
 from jaxfid.report.lettering import SMALL, TINY, typeset
@@ -33,9 +34,10 @@ _CROWD = 400
 Styles = Mapping[Any, dict[str, Any]]
 
 
-def styles_for(series: Sequence[Any], chart: Chart, lead: str | None) -> Styles:
+def styles_for(series: Sequence[Any], chart: Chart) -> Styles:
     styles: dict[Any, dict[str, Any]] = {}
-    if lead is not None and lead in series:
+    lead = isinstance(chart, Lines) and chart.lead and printed(chart.series or "", chart.lead)
+    if lead and lead in series:
         styles[lead] = {"color": "black", "marker": "o", "linewidth": 1.6, "zorder": 3}
     for index, name in enumerate(name for name in series if name not in styles):
         colour, lap = COLOURS[index % len(COLOURS)], index // len(COLOURS)
@@ -80,12 +82,15 @@ def heatmap(axes: Axes, panel: Panel, chart: Heatmaps, scale: ScalarMappable) ->
     grid[y, x] = values
     edges = (np.arange(len(names) + 1) - 0.5 for names in (columns, rows))
     axes.grid(False)
-    axes.pcolormesh(*edges, grid, cmap=scale.get_cmap(), norm=scale.norm, ec="white", lw=0.3)
+    low, high = scale.get_clim()
+    axes.pcolormesh(*edges, grid, cmap=scale.get_cmap(), vmin=low, vmax=high, ec="white", lw=0.3)
     light = scale.to_rgba(values)[:, :3] @ (0.3, 0.59, 0.11) > 0.5
-    look = {"ha": "center", "va": "center_baseline", "size": TINY, "parse_math": False}
-    for *at, text, is_light in zip(x, y, cell_texts(table, chart), light, strict=True):
+    look: Any = {"ha": "center", "va": "center_baseline", "size": TINY, "parse_math": False}
+    for across, down, text, is_light in zip(x, y, cell_texts(table, chart), light, strict=True):
         colour = "black" if is_light else "white"
-        axes.add_artist(Text(*at, text, color=colour, in_layout=False, clip_on=False, **look))
+        axes.add_artist(
+            Text(across, down, text, color=colour, in_layout=False, clip_on=False, **look)
+        )
     axes.spines[:].set_visible(False)
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
 
@@ -157,7 +162,7 @@ def scatter(axes: Axes, panel: Panel, chart: Scatter, styles: Styles) -> None:
     said = [(name, _r2(own, chart)) for name, own in groups]
     text = "\n".join(f"{name}{': ' * bool(name)}r² = {r2}" for name, r2 in said if r2)
     box = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 1}
-    place = {"transform": axes.transAxes, "va": "top", "in_layout": False}
+    place: Any = {"transform": axes.transAxes, "va": "top", "in_layout": False}
     axes.text(0.04, 0.97, typeset(text), size=SMALL, bbox=box, **place)
 
 

@@ -27,7 +27,9 @@ def blocks_of(
     table: pd.DataFrame, chart: Chart, models: Sequence[str], width: float
 ) -> list[Block]:
     keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
-    parts = dict(iter(table.groupby(keys, sort=False))) if keys else {(): table}
+    parts: dict[Any, pd.DataFrame] = (
+        dict(iter(table.groupby(keys, sort=False))) if keys else {(): table}
+    )
     if isinstance(chart, Heatmaps) and chart.halves:
         parts = _halved(parts, chart, keys[0], models)
     panels = {key: _panel(own, key, table, chart, models) for key, own in parts.items()}
@@ -82,7 +84,7 @@ def _panel(
             unordered = "half" in own or (chart.halves and _is_symmetric(own, chart))
             x_label, y_label = ("", "") if unordered else (chart.column, chart.row)
             height = 0.16 if len(rows) > 3 else 0.3
-            shape = {"width": max(cell * len(columns), 1.05), "height": height}
+            shape: Any = {"width": max(cell * len(columns), 1.05), "height": height}
             return Panel(
                 **common, x_label=x_label, y_label=y_label, rows=rows, columns=columns, **shape
             )
@@ -119,7 +121,7 @@ def _with_the_same_categories(panels: Sequence[Panel]) -> list[list[Panel]]:
             and (alone or 2 * size(panel) > size(other))
         )
         host = max(hosts, key=size)
-        shape = {"width": max(panel.width, host.width), "height": host.height}
+        shape: Any = {"width": max(panel.width, host.width), "height": host.height}
         widened = replace(panel, rows=host.rows, columns=host.columns, **shape)
         grids.setdefault((tuple(host.rows), tuple(host.columns)), []).append(widened)
     return list(grids.values())

@@ -168,3 +168,9 @@ def test_several_processes_draw_what_one_does(monkeypatch):
     ]
     alone = [next(render_all([job]))["png"] for job in jobs]
     assert [files["png"] for files in render_all(jobs)] == alone
+
+
+def test_a_label_mentions_rv_only_where_a_task_has_it():
+    chart = catalogue()["cka"].chart
+    assert "RV" in chart.x_label and chart.without_rv().x_label == "F_pred or F_attr (r²)"
+    assert catalogue()["heatmaps"].chart.without_rv().value_label == "r²"

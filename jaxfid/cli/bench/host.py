@@ -19,7 +19,8 @@ from jaxfid.cli.bench.timing import Passes
 from jaxfid.cli.bench.workloads import Workload
 from jaxfid.engine.sizing import geometry_of
 from jaxfid.engine.tree import Geometry
-from jaxfid.models.config import DecoderConfig
+from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
+from jaxfid.models.rope import Rope
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 
@@ -47,16 +48,13 @@ class _Hollow(RandomScorer):
 
     @cached_property
     def config(self) -> DecoderConfig:
-        real = self.like.config
+        layer = Layer(Attention(1, 1, WIDTH, WIDTH**-0.5, Rope(1e4)), Dense(WIDTH, "silu"))
         return replace(
-            real,
-            layers=real.layers[:1] * LAYERS,
+            self.like.config,
+            layers=(layer,) * LAYERS,
             vocabulary=self.encoder.backend.get_vocab_size(),
             width=WIDTH,
-            mlp_width=WIDTH,
-            heads=1,
-            kv_heads=1,
-            head_size=WIDTH,
+            layer_inputs=None,
         )
 
     def geometry(self) -> Geometry:

@@ -21,7 +21,7 @@ class Query:
         """
         original, shared = self.sequences[0], {}
         for index, tokens in enumerate(self.sequences[1:], 1):
-            most = min(len(original), len(tokens) - len(self.wanted))
+            most = min(len(original), len(tokens)) - len(self.wanted)
             differences = np.flatnonzero(original[:most] != tokens[:most])
             shared[index] = int(differences[0]) if differences.size else most
         return [(0, 0), *sorted(shared.items(), key=lambda fork: -fork[1])]

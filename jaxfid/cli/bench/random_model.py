@@ -19,6 +19,8 @@ from jaxfid.models.tensors import FILTERS
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 
+#: These multiply, so near zero they would switch their parts off.
+_FACTORS = ("delta.norm.weight", ".scale", ".expert_scales")
 _PREFIXES = {"gpt2": "transformer.", "gpt_neox": "gpt_neox."}
 
 
@@ -38,7 +40,8 @@ class RandomScorer(LocalScorer):
         """There are no files to check."""
 
     def weight(self, name: str, weight: Weight) -> Array:
-        return random_weight(name, weight, self.config, self.dtype, self.mesh)
+        values = random_weight(name, weight, self.config, self.dtype, self.mesh)
+        return values + 1 if name.endswith(_FACTORS) else values
 
     def load_decoder(self) -> Decoder:
         return Decoder(self.config, self.weight)

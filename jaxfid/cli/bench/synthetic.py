@@ -36,6 +36,24 @@ _LLAMA_3 = {
         "original_max_position_embeddings": 8192,
     },
 }
+_QWEN_3_MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+#: transformers' defaults are the rest of these two.
+_GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 32}
+_QWEN_3_5 = {
+    "model_type": "qwen3_5_text",
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
 _SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads"),
@@ -49,6 +67,18 @@ _SHAPES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
     ),
     "llama-3.1-8b": (_LLAMA_3, (4096, 14336, 32, 32, 8)),
     "llama-3.1-70b": (_LLAMA_3, (8192, 28672, 80, 64, 8)),
+    "qwen3-30b-a3b": (_QWEN_3_MOE, (2048, 6144, 48, 32, 4)),
+    # No released model: the one above at half its width and with four layers, to fit a laptop.
+    "qwen3-moe-small": (
+        _QWEN_3_MOE | {"moe_intermediate_size": 384, "tie_word_embeddings": True},
+        (1024, 3072, 4, 16, 2),
+    ),
+    "gpt-oss-20b": (_GPT_OSS, (2880, 2880, 24, 64, 8)),
+    "qwen3.5-0.8b": (
+        _QWEN_3_5 | {"linear_num_value_heads": 16, "tie_word_embeddings": True},
+        (1024, 3584, 24, 8, 2),
+    ),
+    "qwen3.5-9b": (_QWEN_3_5, (4096, 12288, 32, 16, 4)),
 }
 _SIGNS = ("?", "true", "false", ".", "1", "2")
 _WORDS = (  # noqa: SIM905

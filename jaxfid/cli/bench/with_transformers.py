@@ -3,6 +3,7 @@
 `baselines.py` starts this module. Pickled requests come in on stdin, and answers leave on stdout.
 """
 
+import copy
 import os
 import pickle
 import sys
@@ -38,15 +39,16 @@ class Methods:
     @torch.inference_mode()
     def kv_reuse(self, query: Query) -> Answer:
         """Each variant resumes from the original's keys and values, at its first difference."""
+        layer_types = getattr(self.model.config.get_text_config(), "layer_types", None)
+        if "linear_attention" in (layer_types or ()):
+            return self._state_reuse(query)
         cache, found = transformers.DynamicCache(), {}
         for index, start in query.forks():
             if not start:
                 cache = transformers.DynamicCache()
             elif start < cache.get_seq_length():
                 cache.crop(start - cache.get_seq_length())
-            tokens = torch.tensor(query.sequences[index][None, start:], device=self.device).long()
-            logits = self.model(tokens, cache=cache, logits_to_keep=len(query.wanted)).logits
-            found[index] = self._read(logits, query)
+            found[index] = self._resume(query.sequences[index][start:], cache, query)
         return torch.cat([found[index] for index in sorted(found)]).cpu().numpy()
 
     @torch.inference_mode()
@@ -66,6 +68,25 @@ class Methods:
         drops = FeatureAblation(score).attribute(present, perturbations_per_eval=_CAPTUM_BATCH)
         values = torch.cat([originals[0][None], originals[0] - drops.T])
         return values.reshape(-1, *query.wanted.shape).numpy()
+
+    def _state_reuse(self, query: Query) -> Answer:
+        """A recurrent state cannot be cut shorter, so it is copied at each fork in turn."""
+        cache, found = transformers.DynamicCache(config=self.model.config), {}
+        original, done = query.sequences[0], 0
+        for index, start in reversed(query.forks()[1:]):
+            if start > done:
+                self.model.base_model(self._row(original[done:start]), cache=cache)
+                done = start
+            found[index] = self._resume(query.sequences[index][start:], copy.deepcopy(cache), query)
+        found[0] = self._resume(original[done:], cache, query)
+        return torch.cat([found[index] for index in sorted(found)]).cpu().numpy()
+
+    def _resume(self, tokens: np.ndarray, cache: Any, query: Query) -> Any:
+        output = self.model(self._row(tokens), cache=cache, logits_to_keep=len(query.wanted))
+        return self._read(output.logits, query)
+
+    def _row(self, tokens: np.ndarray) -> Any:
+        return torch.tensor(tokens[None], device=self.device).long()
 
     def _batch(self, sequences: Sequence[np.ndarray], query: Query) -> Any:
         longest = max(map(len, sequences))

@@ -35,11 +35,7 @@ def _lies_in(scorer: LocalScorer, out: OutputFolder) -> bool:
 
 def _copies(scorer: LocalScorer, name: str) -> dict[str, Path]:
     """The config and tokenizer files, by their names in the output folder."""
-    checkpoint = scorer.checkpoint
-    return {
-        f"{name}/{path.relative_to(checkpoint.folder).as_posix()}": path
-        for path in checkpoint.small_files()
-    }
+    return {f"{name}/{own}": path for own, path in scorer.checkpoint.gathered_files().items()}
 
 
 def _convert(scorer: LocalScorer, out: OutputFolder, name: str) -> None:
@@ -49,7 +45,7 @@ def _convert(scorer: LocalScorer, out: OutputFolder, name: str) -> None:
         "weights": scorer.weights_hash,
         "dtype": scorer.dtype,
     }
-    marker |= {"tied": scorer.config.tied}
+    marker |= {"tied": scorer.config.tied, "vocabulary": scorer.config.vocabulary}
     weights = read_weights(scorer.checkpoint, scorer.config, scorer.dtype, scorer.mesh)
     # The marker goes first and comes back last, so that half a conversion never loads.
     out.remove(lambda old: old == f"{name}/{ORBAX_MARKER}")

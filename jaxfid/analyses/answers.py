@@ -1,5 +1,6 @@
 """Log-odds against the true answers."""
 
+from itertools import product
 from statistics import NormalDist
 
 import numpy as np
@@ -7,11 +8,13 @@ import pandas as pd
 
 from jaxfid.analyses.base import Analysis, Models, Unavailable, need_answers, need_two_labels
 from jaxfid.analyses.charts import Dots, Histograms, Lines
+from jaxfid.analyses.quantiles import summary_of
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
 
 _BINS = 24
+_OF_SCALING = ("model", "answer", "value", "q25", "q75", "n")
 
 
 def correctness(study: Study, scores: ModelScores) -> np.ndarray:
@@ -60,17 +63,24 @@ def scaling(comparison: Comparison, models: Models) -> pd.DataFrame:
     sized = {name: scores for name, scores in models.items() if scores.info.parameters}
     if not sized:
         raise Unavailable("no model's size is known; set `parameters` in its preset")
-    values = _log_odds(comparison, sized).groupby(["model", "answer"], sort=False)["log_odds"]
-    table = pd.DataFrame(
-        {"value": values.median(), "q25": values.quantile(0.25), "q75": values.quantile(0.75)}
+    study, answers, lines = comparison.study, need_answers(comparison), []
+    for name, answer in product(sized, sorted(set(answers))):
+        rows = (answers == answer).to_numpy(bool) & np.isfinite(sized[name].log_odds)
+        if rows.any():
+            found = summary_of(sized[name].log_odds[rows, None], study.cluster[rows], study.weights)
+            lines.append(found.assign(model=name, answer=answer))
+    if not lines:
+        raise Unavailable("no model of known size has log-odds")
+    table = (
+        pd.concat(lines).rename(columns={"median": "value"}).sort_values("answer", kind="stable")
     )
-    table = table.assign(n=values.size()).reset_index().sort_values("answer", kind="stable")
     infos = [sized[name].info for name in table["model"]]
-    return table.assign(
+    table = table.assign(
         family=[info.family for info in infos],
         tuning=["base" if info.instruct is False else "instruct" for info in infos],
         parameters=[info.parameters for info in infos],
     )
+    return table[[*_OF_SCALING, "family", "tuning", "parameters", "lo", "hi"]]
 
 
 ANALYSES = [
@@ -78,7 +88,7 @@ ANALYSES = [
         "scaling",
         "Log-odds by model size",
         (10, 2),
-        "The median and quartiles for each true answer, for base and instruct models. Models of "
+        "The median for each true answer, for base and instruct models. Models of "
         "unknown size are left out.",
         scaling,
         Lines(
@@ -88,7 +98,6 @@ ANALYSES = [
             log_x=True,
             series="answer",
             value_label="log-odds (nats)",
-            band=("q25", "q75"),
             shared_y=True,
         ),
     ),

@@ -1,6 +1,6 @@
 """Fidelity in each quintile of confidence."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -41,6 +41,12 @@ def confidence_of(study: Study, name: str) -> Float[np.ndarray, " prompts"]:
     return first - second
 
 
+def mean_confidence(study: Study, names: Iterable[str]) -> Float[np.ndarray, " prompts"]:
+    """Over the same models for every prompt; one with no scores at all is not among them."""
+    each = [confidence_of(study, name) for name in names]
+    return np.mean([one for one in each if np.isfinite(one).any()] or each, axis=0)
+
+
 def quantile_bins(values: Float[np.ndarray, " prompts"], bins: int) -> Int[np.ndarray, " prompts"]:
     """From 1 for the lowest to `bins`; 0 where there is no value."""
     known = np.isfinite(values)
@@ -53,9 +59,7 @@ def quantile_bins(values: Float[np.ndarray, " prompts"], bins: int) -> Int[np.nd
 def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
     all_pairs = pairs_of(models)
     each = {name: confidence_of(comparison.study, name) for name in models}
-    # The mean is over the same models for every prompt; one with no scores at all is not one.
-    scored = [values for values in each.values() if np.isfinite(values).any()]
-    measures = {"mean": np.mean(scored or [*each.values()], axis=0)} | each
+    measures = {"mean": mean_confidence(comparison.study, models)} | each
     binned = {by: quantile_bins(values, BINS) for by, values in measures.items()}
     lines = []
     for metric in (PRED, ATTR, Metric(MEAN, MEAN)):

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from jaxfid.analyses.base import Analysis, Models, figures_of
+from jaxfid.analyses.base import Analysis, Models, Unavailable, figures_of
 from jaxfid.analyses.charts import Dots
+from jaxfid.analyses.evidence import Evidence
+from jaxfid.analyses.pooling import median_of
 from jaxfid.records import ModelInfo
 from jaxfid.study.fidelity import Comparison, Pair
 
@@ -26,20 +28,31 @@ def groups_of(pair: Pair, infos: Mapping[str, ModelInfo]) -> list[str]:
 
 
 def groups(comparison: Comparison, models: Models) -> pd.DataFrame:
-    infos = {name: scores.info for name, scores in models.items()}
+    return medians(Evidence(comparison)).drop(columns=["statistic", "pairs"])
+
+
+def medians(evidence: Evidence) -> pd.DataFrame:
+    """A line for each metric and group."""
+    comparison = evidence.comparison
+    infos = {name: scores.info for name, scores in comparison.study.models.items()}
     table = figures_of(comparison, comparison.metrics.values()).dropna(subset="value")
-    table = table.assign(metric=comparison.pools(table))
-    pairs = zip(table["surrogate"], table["target"], strict=True)
-    table = table.assign(group=[groups_of(pair, infos) for pair in pairs]).explode("group")
-    summary = table.groupby(["metric", "group"], sort=False).agg(
-        value=("value", "median"),
-        mean=("value", "mean"),
-        lowest=("value", "min"),
-        highest=("value", "max"),
-        ordered_pairs=("value", "size"),
-        least_coverage=("coverage", "min"),
-    )
-    return summary.reset_index().sort_values(
+    if table.empty:
+        raise Unavailable("the models share too few values")
+    table = table.assign(pool=comparison.pools(table))
+    pairs = list(zip(table["surrogate"], table["target"], strict=True))
+    table = table.assign(pair=pairs, group=[groups_of(pair, infos) for pair in pairs])
+    lines = []
+    for (pool, group), own in table.explode("group").groupby(["pool", "group"], sort=False):
+        metric, values = comparison.metrics[own["metric"].iloc[0]], own["value"]
+        chosen = evidence.among(own["pair"].tolist(), metric)
+        median = median_of(evidence.agreement(metric), chosen)
+        lines.append(
+            {"metric": pool, "group": group, "value": median.value, "mean": values.mean()}
+            | {"lowest": values.min(), "highest": values.max(), "ordered_pairs": len(own)}
+            | {"least_coverage": own["coverage"].min(), "lo": median.lo, "hi": median.hi}
+            | {"statistic": own["statistic"].iloc[0], "pairs": chosen.sum()}
+        )
+    return pd.DataFrame(lines).sort_values(
         "group", key=lambda column: column.map(_ORDER.index), kind="stable"
     )
 

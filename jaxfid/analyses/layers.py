@@ -4,27 +4,32 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxfid.analyses.base import Analysis, Models, need_lone_deletions
 from jaxfid.analyses.charts import Lines
+from jaxfid.analyses.quantiles import summary_of
 from jaxfid.signals.layers import DLA_ATTENTION, DLA_MLP, LAYER_DELTA_NORM, LENS, LENS_KL
 from jaxfid.signals.residual import DIRECTION_NORM
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import Study
 
 
 def _by_layer(
-    values: Float[np.ndarray, "rows layers"], first_layer: int = 0, **labels: str
+    study: Study,
+    values: Float[np.ndarray, "rows layers"],
+    prompts: Int[np.ndarray, " rows"] | None = None,
+    sublayers: bool = False,
+    **labels: str,
 ) -> pd.DataFrame:
-    """The mean, median and quartiles at each layer."""
-    table = pd.DataFrame(np.where(np.isfinite(values), values, np.nan), dtype=float)
-    layers = first_layer + np.arange(values.shape[1])
-    return pd.DataFrame(
-        labels
-        | {"layer": layers, "depth": layers / layers[-1], "n": table.count()}
-        | {"mean": table.mean(), "median": table.median()}
-        | {"q25": table.quantile(0.25), "q75": table.quantile(0.75)}
-    )
+    """The mean, median and quartiles at each layer. By default the rows are all prompts.
+
+    Sublayers have no line for the embedding. Their terms add up, so the interval is the mean's.
+    """
+    cluster = study.cluster if prompts is None else study.cluster[prompts]
+    table = summary_of(values, cluster, study.weights, "mean" if sublayers else "median")
+    layers = np.arange(values.shape[1]) + (1 if sublayers else 0)
+    return pd.DataFrame(labels | {"layer": layers, "depth": layers / layers[-1]}).join(table)
 
 
 def lens(comparison: Comparison, models: Models) -> pd.DataFrame:
@@ -35,38 +40,54 @@ def lens(comparison: Comparison, models: Models) -> pd.DataFrame:
         a: (answers == a).to_numpy(bool, na_value=False) for a in sorted(set(answers.dropna()))
     }
     return pd.concat(
-        _by_layer(scores.by_prompt(LENS)[rows], model=name, answer=answer)
+        _by_layer(
+            study, scores.by_prompt(LENS)[rows], np.flatnonzero(rows), model=name, answer=answer
+        )
         for name, scores in models.items()
         for answer, rows in subsets.items()
     )
 
 
 def lens_kl(comparison: Comparison, models: Models) -> pd.DataFrame:
-    return pd.concat(_by_layer(s.by_prompt(LENS_KL), model=name) for name, s in models.items())
+    return pd.concat(
+        _by_layer(comparison.study, s.by_prompt(LENS_KL), model=name) for name, s in models.items()
+    )
 
 
 def dla(comparison: Comparison, models: Models) -> pd.DataFrame:
+    study = comparison.study
+
     def tables() -> Iterator[pd.DataFrame]:
         for name, scores in models.items():
             for sublayer, signal in {"attention": DLA_ATTENTION, "mlp": DLA_MLP}.items():
                 labels = {"model": name, "sublayer": sublayer}
-                yield _by_layer(scores.by_prompt(signal), 1, **labels, quantity="prediction")
-                if len(scores.owner) and not comparison.study.fitted:
-                    yield _by_layer(scores.change(signal), 1, **labels, quantity="attribution")
+                yield _by_layer(
+                    study, scores.by_prompt(signal), None, True, **labels, quantity="prediction"
+                )
+                if len(scores.owner) and not study.fitted:
+                    yield _by_layer(
+                        study,
+                        scores.change(signal),
+                        study.owner,
+                        True,
+                        **labels,
+                        quantity="attribution",
+                    )
 
     return pd.concat(tables())
 
 
 def layer_changes(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
-    tables = []
+    study, tables = comparison.study, []
     for name, scores in models.items():
         norms, changes = scores.by_segment(LAYER_DELTA_NORM), scores.change(LENS)
         with np.errstate(invalid="ignore", divide="ignore"):
             cosines = changes / (norms * scores.by_segment(DIRECTION_NORM))
         quantities = {"delta norm": norms, "delta log-odds": changes, "cosine": cosines}
         tables += [
-            _by_layer(v, model=name, quantity=quantity) for quantity, v in quantities.items()
+            _by_layer(study, v, study.owner, model=name, quantity=quantity)
+            for quantity, v in quantities.items()
         ]
     return pd.concat(tables)
 
@@ -79,7 +100,6 @@ def _lines(value: str, label: str, series: str, panel: str | tuple[str, ...] = (
         series=series,
         value=value,
         value_label=label,
-        band=("q25", "q75"),
         lead="all prompts",
     )
 
@@ -89,8 +109,8 @@ ANALYSES = [
         "lens",
         "Logit lens",
         (11, 1, 1),
-        "Each layer's residual, normalised and read along the readout direction: the median and "
-        "quartiles for each true answer. For a completion, it is the logit of the first token.",
+        "Each layer's residual, normalised and read along the readout direction: the median "
+        "for each true answer. For a completion, it is the logit of the first token.",
         lens,
         _lines("median", "lens log-odds (nats)", "answer", "model"),
         needs=LENS,
@@ -99,7 +119,7 @@ ANALYSES = [
         "lens_kl",
         "Distance to the final layer",
         (11, 1, 2),
-        "KL(final ‖ lens) over the whole vocabulary: the median and quartiles.",
+        "KL(final ‖ lens) over the whole vocabulary: the median.",
         lens_kl,
         _lines("median", "KL divergence (nats)", "model"),
         needs=LENS_KL,
@@ -109,7 +129,7 @@ ANALYSES = [
         "Direct logit attribution",
         (11, 1, 3),
         "What each attention and MLP sublayer adds to the log-odds, and to the attributions: the "
-        "mean and quartiles. With the embedding's term, they sum to the one-token log-odds.",
+        "mean. With the embedding's term, they sum to the one-token log-odds.",
         dla,
         _lines("mean", "contribution (nats)", "sublayer", ("model", "quantity")),
         needs=DLA_MLP,
@@ -119,7 +139,7 @@ ANALYSES = [
         "The effect of an ablation at each layer",
         (11, 2),
         "The size of the normalised residual's change, its reading along the readout direction, "
-        "and the cosine between the two: the median and quartiles.",
+        "and the cosine between the two: the median.",
         layer_changes,
         _lines("median", "median over segments", "model", "quantity"),
         needs=LENS,

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxfid.analyses.base import Analysis, Models, need_lone_deletions
 from jaxfid.analyses.charts import Dots
@@ -10,6 +11,13 @@ from jaxfid.metrics.bootstrap import interval, weighted_mean
 from jaxfid.signals.outputs import ATTR
 from jaxfid.signals.residual import DIRECT, INDIRECT
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.scores import ModelScores
+
+
+def indirect_shares(scores: ModelScores) -> Float[np.ndarray, " segments"]:
+    direct, indirect = np.abs(scores.signal(DIRECT)), np.abs(scores.signal(INDIRECT))
+    with np.errstate(invalid="ignore"):
+        return indirect / (direct + indirect)
 
 
 def norm_parts(comparison: Comparison, models: Models) -> pd.DataFrame:
@@ -18,8 +26,7 @@ def norm_parts(comparison: Comparison, models: Models) -> pd.DataFrame:
     for name, scores in models.items():
         direct, indirect = scores.signal(DIRECT), scores.signal(INDIRECT)
         total = direct + indirect
-        with np.errstate(invalid="ignore"):
-            shares = np.abs(indirect) / (np.abs(direct) + np.abs(indirect))
+        shares = indirect_shares(scores)
         share = weighted_mean(shares, cluster, weights)
         known = np.isfinite(shares)
         low, high = interval(share, len(set(cluster[known])))

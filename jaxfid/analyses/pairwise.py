@@ -84,7 +84,8 @@ ANALYSES = [
         "Error in both directions",
         (13,),
         "The surrogate's error in units of the target's deviation. Above 1, the target's own mean "
-        "is a better guess than the surrogate.",
+        "is a better guess than the surrogate. This follows the paper's equation 15. Its prose "
+        "divides by the surrogate's deviation, so its figures are the transpose of these.",
         nrmse,
         Heatmaps(panel="metric", value_label="NRMSE", limits=(0, 2), centre=1),
     ),

@@ -1,6 +1,8 @@
 """Similarity of whole residuals, and of their projections."""
 
 from collections.abc import Iterator
+from itertools import permutations
+from math import factorial
 
 import numpy as np
 import pandas as pd
@@ -8,7 +10,7 @@ from jaxtyping import Float
 
 from jaxfid.analyses.base import Analysis, Models, inner_metrics, pairs_of
 from jaxfid.analyses.charts import Lines, Scatter
-from jaxfid.metrics.agreement import present
+from jaxfid.metrics.agreement import FEWEST_ROWS, present
 from jaxfid.metrics.cka import growing_rv, linear_cka
 from jaxfid.records import Metric
 from jaxfid.signals.residual import RESIDUAL
@@ -16,6 +18,8 @@ from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 
 _DRAWS = 5
+#: Up to seven models, that is every order.
+_SHUFFLES = 5040
 #: Projections are repeated many times, so they use a seeded sample of the rows.
 _PROJECTED_ROWS = 4096
 
@@ -35,8 +39,35 @@ def cka(comparison: Comparison, models: Models) -> pd.DataFrame:
         ]
         table = pd.DataFrame(pairs, columns=["surrogate", "target"])
         fidelity = found.value(found.headline)
-        tables.append(table.assign(metric=metric.name, cka=values, fidelity=fidelity, n=found.n))
+        table = table.assign(metric=metric.name, cka=values, fidelity=fidelity, n=found.n)
+        tables.append(table.assign(**_over_pairs(table, comparison.study.bootstrap.seed)))
     return pd.concat(tables)
+
+
+def _over_pairs(table: pd.DataFrame, seed: int) -> dict[str, float]:
+    """The correlation of CKA with fidelity. Pairs share their models, and are no independent
+    points, so its two-sided p-value is Mantel's: it shuffles the models, and not the pairs."""
+    points = table[["cka", "fidelity"]].dropna()
+    if len(points) < FEWEST_ROWS or (points.nunique() < 2).any():
+        return dict.fromkeys(("r", "spearman", "p_value"), np.nan)
+    ends, names = pd.factorize(table[["surrogate", "target"]].to_numpy().ravel())
+    (first, second), count = ends.reshape(-1, 2).T, len(names)
+    square = np.full((count, count), np.nan)
+    square[first, second] = square[second, first] = table["fidelity"]
+    if factorial(count) <= _SHUFFLES:
+        orders = np.array(list(permutations(range(count))))
+    else:
+        orders = np.tile(np.arange(count), (_SHUFFLES, 1))
+        orders[1:] = np.random.default_rng(seed).permuted(orders[1:], axis=1)
+    x, y = table["cka"].to_numpy(), square[orders[:, first], orders[:, second]]
+    x, y = (np.ma.array(one, mask=np.isnan(x + y)) for one in np.broadcast_arrays(x, y))
+    x, y = (one - one.mean(1, keepdims=True) for one in (x, y))
+    r = ((x * y).sum(1) / np.ma.sqrt((x * x).sum(1) * (y * y).sum(1))).compressed()
+    return {
+        "r": r[0],
+        "spearman": points.rank().corr().iloc[0, 1],
+        "p_value": np.mean(np.abs(r) >= abs(r[0]) - 1e-12),
+    }
 
 
 def _directions(
@@ -72,6 +103,8 @@ def _curves(
 
 
 def projections(comparison: Comparison, models: Models) -> pd.DataFrame:
+    from scipy.special import stdtrit  # Slow to import.
+
     generator, tables = np.random.default_rng(comparison.study.bootstrap.seed), []
     for surrogate, target in pairs_of(models):
         pair = [models[surrogate], models[target]]
@@ -83,7 +116,11 @@ def projections(comparison: Comparison, models: Models) -> pd.DataFrame:
             table = curves.agg(value="mean", lowest="min", highest="max").reset_index()
             labels = {"surrogate": surrogate, "target": target, "metric": metric.name}
             n = (present(x) & present(y)).sum()
-            tables.append(pd.DataFrame(labels | dict(table.items()) | {"n": n}))
+            reach = stdtrit(_DRAWS - 1, 0.975) * curves.sem().to_numpy()
+            low, high = np.clip([table["value"] - reach, table["value"] + reach], 0, 1)
+            tables.append(
+                pd.DataFrame(labels | dict(table.items()) | {"n": n, "lo": low, "hi": high})
+            )
     return pd.concat(tables)
 
 
@@ -94,7 +131,7 @@ ANALYSES = [
         (17, 1),
         "A point for each pair: linear CKA of the final residuals (pred) and of their changes "
         "(attr), against the fidelity of the log-odds alone. On few rows, CKA is high even for "
-        "unrelated models.",
+        "unrelated models. The table has the correlation over pairs, with its p-value.",
         cka,
         Scatter(
             x="fidelity",
@@ -112,8 +149,8 @@ ANALYSES = [
         "RV against projection size",
         (17, 2),
         "Residuals projected on random unit vectors, on the same tokens' unembeddings (coupled, "
-        f"by token text), or on different tokens'. The mean and range of {_DRAWS} draws, on at "
-        f"most {_PROJECTED_ROWS:,} rows.",
+        f"by token text), or on different tokens'. The mean of {_DRAWS} draws, on at most "
+        f"{_PROJECTED_ROWS:,} rows. Its interval is over the directions alone.",
         projections,
         Lines(
             panel=("surrogate", "target", "metric"),
@@ -122,7 +159,6 @@ ANALYSES = [
             log_x=True,
             series="projection",
             value_label="RV",
-            band=("lowest", "highest"),
             shared_y=True,
         ),
         needs=RESIDUAL,

@@ -281,13 +281,15 @@ def drawn(finding, comparison):
     return draw(finding.table, finding.analysis.chart, names, finding.coverage)
 
 
+BY_ANSWER = {"within_answers", "within_answers_pairs"}
 NEED_TWO_MODELS = {
     *("heatmaps", "scatter", "groups", "cross", "spearman", "repr_cross", "depth", "confidence"),
     *("nrmse", "magnitude_alignment", "cka", "projections", "self_agreement"),
+    *("depth_gain", "training", *BY_ANSWER),
 }
 NEED_SEGMENTS = {
     *("baselines", "norm_parts", "cross", "repr_cross", "layer_changes", "depth"),
-    "magnitude_alignment",
+    *("magnitude_alignment", "attention_methods", "own_attention", "depth_gain"),
 }
 
 
@@ -297,10 +299,10 @@ NEED_SEGMENTS = {
     [
         ({"models": 1}, NEED_TWO_MODELS),
         ({"each": 0}, NEED_SEGMENTS),
-        ({"prompts": 1}, set()),
+        ({"prompts": 1}, BY_ANSWER),
         ({"prompts": 1, "each": 0, "models": 1}, {*NEED_TWO_MODELS, *NEED_SEGMENTS, "one_token"}),
         ({"task": "race"}, {"nrmse"}),
-        ({"task": "lambada"}, {"scaling", "histograms", "accuracy", "one_token"}),
+        ({"task": "lambada"}, {"scaling", "histograms", "accuracy", "one_token", *BY_ANSWER}),
     ],
     ids=["one model", "no segments", "one prompt", "one score", "race", "lambada"],
 )
@@ -313,7 +315,8 @@ def test_edge_cases_lose_only_the_figures_that_they_cannot_have(shape, unavailab
 
 
 def test_each_analysis_has_a_preset_and_a_line_in_the_docs():
-    page = (CONF.parent / "docs" / "paper.md").read_text()
+    pages = (CONF.parent / "docs" / name for name in ("paper.md", "fine-tunes.md"))
+    page = "".join(path.read_text() for path in pages)
     for name in catalogue():
         assert f"analyses: [{name}]" in (CONF / "experiment" / f"{name}.yaml").read_text()
         assert f"`{name}`" in page
@@ -322,7 +325,7 @@ def test_each_analysis_has_a_preset_and_a_line_in_the_docs():
 def test_the_paper_preset_writes_each_figure(cli, tiny_models, data_dir):
     models, sizes = f"models=[{','.join(tiny_models)}]", ("task.limit=4", "ablation.sample=16")
     run = cli("+experiment=paper", "tasks=[boolq]", models, *sizes)
-    for name in set(catalogue()) - {"self_agreement"}:
+    for name in set(catalogue()) - {"self_agreement", "training"}:
         for ending, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
             assert (run.out / "figures" / f"{name}.{ending}").read_bytes().startswith(start)
         drawn_values = run.table(f"figures/{name}.csv")[catalogue()[name].chart.value]

@@ -146,12 +146,15 @@ def assert_plain(tables, log_probs, truth, prompts, resamples):
         for name in ("transfer_accuracy", "transfer_agreement", "voice_transplant")
     )
     assert list(voice.index) == list(itertools.permutations(models, 2))
-    received = {}
+    received, cells = {}, {}
     for donor, recipient in itertools.product(models, models):
         old, new = (None, recipient), (prompts.best[donor], recipient)
         gain = 1.0 * (choice[new] == truth) - (choice[old] == truth)
         for table, values in ((accuracy, gain), (agreement, choice[old] == choice[new])):
             assert_figure(table.loc[donor, recipient], ["value", "lo", "hi"], values[draws].mean(1))
+            whose = "its own" if donor == recipient else "another model's"
+            measure = "change in accuracy" if table is accuracy else "share of answers kept"
+            cells.setdefault((measure, whose), []).append(values[draws].mean(1))
         if donor != recipient:
             generator, shift = np.random.default_rng(0), (odds[new] - odds[old])[draws]
             voices = [odds[None, donor]]
@@ -162,6 +165,10 @@ def assert_plain(tables, log_probs, truth, prompts, resamples):
             assert_figure(line, ["control", "control_lo", "control_hi"], control)
             assert_figure(line, ["excess", "excess_lo", "excess_hi"], r - control)
             received.setdefault(recipient, []).append(r)
+    transfer = tables["transfer_means"].set_index(["measure", "whose_prompt"])
+    assert len(transfer) == len(cells) == 4
+    for key, own in cells.items():
+        assert_figure(transfer.loc[key], ["value", "lo", "hi"], np.mean(own, 0))
     ranking = tables["susceptibility"].query("measure == 'observed'")
     assert list(ranking["recipient"]) == sorted(models, key=lambda m: -np.mean(received[m], 0)[0])
     for _, line in ranking.iterrows():

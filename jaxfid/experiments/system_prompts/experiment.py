@@ -45,7 +45,8 @@ class SystemPromptExperiment:
         """One for each condition. Prompts that are not given are found, and saved at once."""
         if out:
             found = [] if self.settings.path else ["system_prompts.yaml", "optimisation.csv"]
-            out.reserve([*found, "conditions.parquet", *figure_files(FIGURES_OF_SYSTEM_PROMPTS)])
+            figures = figure_files([*FIGURES_OF_SYSTEM_PROMPTS, "transfer_means"])
+            out.reserve([*found, "conditions.parquet", *figures])
         if not self.settings.path:
             self.prompts, trees = optimise(self.workspace, self._located(baseline))
             if out:

@@ -90,6 +90,15 @@ def findings_of(conditions: Conditions) -> tuple[list[Finding], dict[str, pd.Dat
         _matrix(value_label="share of answers kept"),
     )
     add(
+        "transfer_means",
+        "Prompt transfer: the means",
+        2,
+        "The mean of each matrix off its diagonal, where a model gets another's best prompt, and "
+        "on it, where it gets its own.",
+        partial(transfer.means, conditions),
+        Dots(panel="measure", category="whose_prompt", value_label="mean", limits=None),
+    )
+    add(
         "voice_transplant",
         "Voice transplant",
         3,
@@ -146,6 +155,9 @@ def summaries_of(tables: dict[str, pd.DataFrame]) -> list[Summary]:
     if (table := tables.get("condition_fidelity")) is not None:
         title = "Fidelity by system prompt (mean r² or RV over all pairs)"
         summaries.append(Summary(title, table[table["group"] == "all pairs"], ("set", "metric")))
+    if (table := tables.get("transfer_means")) is not None:
+        title = "Prompt transfer (mean over donors and recipients)"
+        summaries.append(Summary(title, table, ("measure", "whose_prompt")))
     if (table := tables.get("susceptibility")) is not None:
         title, table = (
             "Susceptibility (mean voice-transplant r)",

@@ -1,0 +1,76 @@
+"""Attention within one model: one way of summing it against another, and against attributions."""
+
+from itertools import combinations, product
+
+import pandas as pd
+
+from jaxfid.analyses.base import Analysis, Models, Unavailable, need_lone_deletions
+from jaxfid.analyses.charts import Dots
+from jaxfid.metrics.agreement import agree
+from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.records import Metric, Signal
+from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.outputs import ATTR, ATTRIBUTION
+from jaxfid.study.fidelity import Comparison
+
+_METHODS = {MEAN: "mean", MAX: "max", ROLLOUT: "rollout"}
+
+
+def between(comparison: Comparison, models: Models, first: Signal, second: Signal) -> Agreement:
+    """A figure for each model."""
+    sides = [(scores.signal(first), scores.signal(second)) for scores in models.values()]
+    return agree(sides, comparison.cluster(ATTR), comparison.study.weights)
+
+
+def attention_methods(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_lone_deletions(comparison)
+    return pd.concat(
+        _lines(
+            between(comparison, models, first, second),
+            models,
+            methods=f"{_METHODS[first]} and {_METHODS[second]}",
+        )
+        for first, second in combinations(_METHODS, 2)
+    )
+
+
+def own_attention(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_lone_deletions(comparison)
+    if all(scores.system_only for scores in models.values()):
+        raise Unavailable("these released runs measured attention and attributions on other text")
+    tables = []
+    for signed, signal in product((True, False), _METHODS):
+        metric = Metric(signal, ATTRIBUTION, signed)
+        found = comparison.agreement(metric, [(name, name) for name in models])
+        against = "attribution" if signed else "|attribution|"
+        tables.append(_lines(found, models, signal=metric.same_level.name, against=against))
+    return pd.concat(tables)
+
+
+def _lines(found: Agreement, models: Models, **labels: str) -> pd.DataFrame:
+    return pd.DataFrame({"model": list(models), **labels, **found.columns(), "r": found.value("r")})
+
+
+ANALYSES = [
+    Analysis(
+        "attention_methods",
+        "Ways of summing attention, against each other",
+        (5, 3, 1),
+        "Within each model, how well the mean, the maximum and the rollout of attention agree on "
+        "the segments, with 95% intervals. Where they do not, a finding about attention holds "
+        "only for its own method.",
+        attention_methods,
+        Dots(category="model", series="methods", value_label="r²"),
+        needs=MEAN,
+    ),
+    Analysis(
+        "own_attention",
+        "A model's attention against its own attributions",
+        (5, 3, 2),
+        "How well a model's attention predicts its own attributions, signed and by their size "
+        "alone, with 95% intervals. Read the cross-level fidelity between models beside this.",
+        own_attention,
+        Dots(panel="against", category="model", series="signal", value_label="r²"),
+        needs=MEAN,
+    ),
+]

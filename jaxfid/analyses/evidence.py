@@ -1,0 +1,41 @@
+"""One task's figures with their resamples, which the fidelity table no longer has."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool
+
+from jaxfid.analyses.base import Finding, Unavailable
+from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.records import Metric
+from jaxfid.study.fidelity import Comparison, Pair
+
+
+class Evidence:
+    """Every mask and agreement is over `comparison.pairs_for(metric)`."""
+
+    def __init__(self, comparison: Comparison, findings: Sequence[Finding] = ()) -> None:
+        self.comparison = comparison
+        self._findings = {finding.analysis.name: finding for finding in findings}
+        self._found: dict[Metric, Agreement] = {}
+
+    def agreement(self, metric: Metric) -> Agreement:
+        if metric not in self._found:
+            pairs = self.comparison.pairs_for(metric)
+            self._found[metric] = self.comparison.agreement(metric, pairs)
+        return self._found[metric]
+
+    def among(self, pairs: Sequence[Pair], metric: Metric) -> Bool[np.ndarray, " pairs"]:
+        """Under a symmetric metric, a pair and its mirror image count once."""
+        order = list(self.comparison.study.models).index
+        wanted = {one if metric.cross else tuple(sorted(one, key=order)) for one in pairs}
+        return np.array([pair in wanted for pair in self.comparison.pairs_for(metric)], bool)
+
+    def table(self, analysis: str, how: str | None = None) -> pd.DataFrame:
+        """Of an analysis that is too costly to run unasked. `how` says how to ask for it."""
+        if (finding := self._findings.get(analysis)) is None:
+            raise Unavailable(how or f"it needs {analysis} among the analyses")
+        if finding.table is None:
+            raise Unavailable(finding.reason)
+        return finding.table

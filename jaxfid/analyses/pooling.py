@@ -1,0 +1,71 @@
+"""One figure for several pairs, and the difference of two such figures, with their intervals."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool
+
+from jaxfid.metrics.bootstrap import Agreement, Correction, Draws, interval
+from jaxfid.metrics.denoised import DenoisedAgreement
+
+#: As in an audit, fewer distinct prompts than this decide nothing.
+LEAST_PROMPTS = 30
+
+
+@dataclass(frozen=True)
+class Figure:
+    """`draws` come from the study's resamples, so any two figures of a study are paired."""
+
+    value: float
+    lo: float
+    hi: float
+    draws: Draws
+    prompts: int
+
+    def columns(self) -> dict[str, float]:
+        return {"value": self.value, "lo": self.lo, "hi": self.hi}
+
+
+def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> Figure:
+    """Of pairs that each have a figure."""
+    value = float(np.median(found.value(found.headline)[chosen]))
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        draws = np.nanmedian(fair_draws(found)[chosen], axis=0)
+    prompts = int(found.prompts[chosen].min())
+    if chosen.sum() == 1:
+        low, high = (end[chosen].item() for end in found.interval(found.headline))
+    elif isinstance(found, DenoisedAgreement):  # Its resamples alone would claim too much.
+        low = high = np.nan
+    else:
+        correction = Correction.SHIFTED if found.rv_unbiased is None else None
+        # As for one pair, two prompts resample in too few ways.
+        low, high = interval(draws, prompts - 1, correction, (0, 1))
+    return Figure(value, np.minimum(low, value), np.maximum(high, value), draws, prompts)
+
+
+def ample(
+    chosen: Bool[np.ndarray, " pairs"], found: Sequence[Agreement]
+) -> Bool[np.ndarray, " pairs"]:
+    """Without the pairs that have only a few prompts for some figure, if any others are left."""
+    enough = chosen & np.all([one.prompts >= LEAST_PROMPTS for one in found], axis=0)
+    return enough if enough.any() else chosen
+
+
+def fair_draws(found: Agreement) -> Draws:
+    """r², or RV without the part that chance gives it."""
+    return found.draws["r2"] if found.rv_unbiased is None else found.rv_unbiased
+
+
+def difference(first: Figure, second: Figure) -> Figure:
+    return figure_of(
+        first.draws - second.draws, min(first.prompts, second.prompts), first.value - second.value
+    )
+
+
+def figure_of(draws: Draws, prompts: int, value: float | None = None) -> Figure:
+    """The interval is moved against the resamples' own bias, and still holds the value."""
+    value = float(draws[0] if value is None else value)
+    low, high = interval(draws, prompts, Correction.SHIFTED)
+    return Figure(value, np.minimum(low, value), np.maximum(high, value), draws, prompts)

@@ -42,8 +42,8 @@ class Estimates:
 def audited_task(predictor: Predictor, given: TaskSettings) -> TaskSettings:
     """The audit's wording, on the rows that `given` names. New rows need no answers."""
     source = {key: getattr(given, key) for key in SOURCE_KEYS}
-    values = predictor.recipe.task | source | {"answer": None, "answer_values": []}
-    return validated(TaskSettings, values, "task.")
+    task = validated(TaskSettings, predictor.recipe.task | source, "task.")
+    return replace(task, answer=None, answer_values=[])
 
 
 def apply_to(

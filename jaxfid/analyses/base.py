@@ -1,7 +1,7 @@
 """What an analysis is made of."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import get_args
 
@@ -78,7 +78,9 @@ class Analysis:
         except Unavailable as reason:
             return Finding(self, None, left_out, str(reason))
         coverage = _coverage(comparison, able)
-        return Finding(self, table.reset_index(drop=True), left_out, coverage=coverage)
+        chart = self.chart if comparison.study.task.pairwise else self.chart.without_rv()
+        shown = replace(self, chart=chart)
+        return Finding(shown, table.reset_index(drop=True), left_out, coverage=coverage)
 
 
 def _coverage(comparison: Comparison, models: Models) -> Coverage | None:

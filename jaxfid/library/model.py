@@ -1,15 +1,14 @@
 """The engine itself: all ablations of a prompt in one pass, with the model's internals out."""
 
-import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.task import AblationSettings
 from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.segments import turns_in
 from jaxfid.errors import JaxfidError
-from jaxfid.library.options import PathLike, Scope, Unit, settings_of
+from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
 from jaxfid.records import Ablations, Conversation, Edit, Prompt, Segment
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.hf.in_memory import TransformersScorer
@@ -80,7 +79,7 @@ def load(
             raise JaxfidError(f"{model.name} is loaded already, so no settings apply to it.")
         return Model(model)
     chosen = settings_of(settings or {})
-    entry = Presets().model(os.fspath(model) if isinstance(model, os.PathLike) else model)
+    entry = Presets().model(cast(str | Mapping[str, Any], entry_of(model)))
     if entry.revisions:
         raise JaxfidError(f"{entry.name} has several `revisions`. Load one, with `revision`.")
     if entry.provider == "hf":

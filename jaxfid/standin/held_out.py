@@ -71,7 +71,8 @@ def hold_out(
     }
     lines: list[dict[str, object]] = []
     for name, models in rivals.items():
-        line = {"predictor": name, "calls": calls, "models": ", ".join(models) or None, **counts}
+        line: dict[str, object] = {"predictor": name, "calls": calls, **counts}
+        line["models"] = ", ".join(models) or None
         line |= figures.with_interval("r2", draws[name], counts["prompts"])
         if name == figures.STAND_IN:
             line |= {"coverage": settings.coverage, "precision": settings.precision}

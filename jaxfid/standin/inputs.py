@@ -94,7 +94,7 @@ class Reader:
 
     def informed(self, layout: Layout) -> Mask:
         """The segments for which some candidate gave some signal."""
-        return np.isfinite(list(self._chosen(layout).values())).any(0)
+        return np.asarray(np.isfinite(list(self._chosen(layout).values())).any(0))
 
     def inputs(self, layout: Layout, called: Float[np.ndarray, " prompts"] | None) -> Inputs:
         """`called` are the target's own log-odds, where it was asked."""

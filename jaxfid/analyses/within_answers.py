@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from jaxfid.analyses.answers import correctness
-from jaxfid.analyses.base import Analysis, Models, need_answers, pairs_of
+from jaxfid.analyses.base import Analysis, Models, Unavailable, need_answers, pairs_of
 from jaxfid.analyses.charts import Dots, Heatmaps
 from jaxfid.analyses.pooling import ample
 from jaxfid.metrics.agreement import agree_by_name
@@ -18,6 +18,8 @@ from jaxfid.signals.outputs import PRED
 from jaxfid.study.fidelity import Comparison, Pair
 
 ALL, BOTH_RIGHT, ANY_ANSWER = "all prompts", "both right", "any answer"
+#: Each takes two heatmaps.
+_MOST_LABELS = 6
 
 #: By the prompts that count, and their true answer.
 Strata = dict[tuple[str, str], Agreement]
@@ -60,6 +62,8 @@ def within_answers(comparison: Comparison, models: Models) -> pd.DataFrame:
 
 def within_answers_pairs(comparison: Comparison, models: Models) -> pd.DataFrame:
     pairs_of(models)
+    if len(comparison.study.task.labels) > _MOST_LABELS:
+        raise Unavailable(f"with over {_MOST_LABELS} labels, see the means in within_answers")
     table = pd.DataFrame(comparison.pairs, columns=["surrogate", "target"])
     return pd.concat(
         table.assign(answer=answer, prompts=prompts, **found.columns(), r=found.value("r"))

@@ -19,7 +19,9 @@ _STEADINESS = 1e-3
 def depth_of(replies: Int[np.ndarray, " variants"]) -> int:
     """What nineteen in twenty reach, of the variants that have at least half as many as any."""
     usual = replies[2 * replies >= replies.max()]
-    return max(int(np.quantile(usual, 0.05, method="lower")), FEWEST_REPLIES)
+    depth = int(np.quantile(usual, 0.05, method="lower"))
+    # Three replies cannot tell the noise of their own log-odds to within a fifth.
+    return depth if depth > 3 else FEWEST_REPLIES
 
 
 def smoothed(

@@ -102,7 +102,7 @@ def assemble(
             withheld=withheld,
         )
         if scores.sampled:
-            own += unlabelled_notes(scores.tally, records.note, data_rows)
+            own += unlabelled_notes(scores.tally, records.note.tolist(), data_rows)
         else:
             own += cautions(scores, records, readout)
             own += never_listed(scores, task.settings)

@@ -36,11 +36,16 @@ def scores_of(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> Iterator
     if (given := as_given(scorer, jobs, readout)) is jobs:
         return scorer.score(jobs, readout)
     asked = {
-        own.prompt.key(variant): {"prompt": job.prompt, "edit": edit}
+        own.prompt.key(variant): (job.prompt, edit)
         for job, own in zip(jobs, given, strict=True)
         for edit, variant in zip(job.variants, own.variants, strict=True)
     }
-    return (replace(one, **asked[one.prompt.key(one.edit)]) for one in scorer.score(given, readout))
+
+    def as_asked(score: Score) -> Score:
+        prompt, edit = asked[score.prompt.key(score.edit)]
+        return replace(score, prompt=prompt, edit=edit)
+
+    return map(as_asked, scorer.score(given, readout))
 
 
 def _keeping(variant: Variant, prompt: Conversation) -> Variant:

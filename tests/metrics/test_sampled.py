@@ -14,7 +14,7 @@ from jaxfid.metrics.rescaling import Rescaling
 from jaxfid.metrics.sampled import Layout, Pairing, Scale
 
 
-@pytest.mark.parametrize(("replies", "depth"), [(2, 2), (8, 8), (8, 6), (64, 64)])
+@pytest.mark.parametrize(("replies", "depth"), [(2, 2), (3, 2), (4, 4), (8, 8), (8, 6), (64, 64)])
 def test_values_and_their_noise_are_right_on_average_at_any_probability(replies, depth):
     k, fewer = np.arange(replies + 1), np.arange(depth + 1)
     values, noise = (one[:, 0] for one in counts.smoothed(np.c_[k, replies - k], depth))
@@ -70,10 +70,11 @@ def agreement_of(target, other, owner):
 
 def test_two_draws_of_one_model_agree_and_swapped_labels_are_inverted():
     one, random = made_up(0, 1000), np.random.default_rng(0)
-    first, *others = (counts_of(one.target, 8, random) for _ in range(17))
-    twos = zip(others[::2], others[1::2], strict=True)
-    found = [agreement_of(*two, one.owner).unbounded[0, 0] for two in twos]
+    layout, once = Layout(one.owner, np.arange(1000)), np.ones((1, 1000))
+    twos = [[counts_of(one.target, 8, random) for _ in range(2)] for _ in range(40)]
+    found = [Pairing(layout, Scale(8), *two).figure(False, once).r[0] for two in twos]
     assert np.mean(found) == pytest.approx(1, abs=0.01)
+    first = twos[0][0]
     swapped = Rescaling(log_probs_of(-one.target), first, np.ones_like(first, bool))
     assert agreement_of(first, swapped, one.owner).interval("r")[1] < -0.95
 

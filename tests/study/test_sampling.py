@@ -1,0 +1,196 @@
+"""Audits of a model that gives only text."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import log_softmax, softmax
+from support import sampled
+from support.made_up import logits, rows
+from support.readers import figure, results_of
+
+from jaxfid import FunctionScorer, JaxfidError
+from jaxfid.auditing.evidence import evidence
+from jaxfid.config.settings import BootstrapSettings, Settings
+from jaxfid.records import ModelInfo
+from jaxfid.report.folder import OutputFolder
+from jaxfid.signals.sampled import SAMPLED_ATTR
+from jaxfid.study import saturation
+from jaxfid.study.fidelity import Comparison
+from jaxfid.study.sampling import on_sampled_scale
+from jaxfid.study.versions import provenance
+
+LABELS = ["1", "2", "5"]
+TASK = {"template": "{text}", "labels": LABELS}
+
+
+def leanings(prompt, seed="target"):
+    return 2 * logits(prompt.user, seed, 3)[: len(prompt.options or LABELS)]
+
+
+def speaker(name="closed", refusing=0.0):
+    random = np.random.default_rng(0)
+
+    def replies(prompt):
+        said = random.choice(prompt.options or LABELS, 8, p=softmax(leanings(prompt)))
+        return ["Sorry." if random.random() < refusing else f"**{one}**" for one in said]
+
+    return FunctionScorer(name, replies)
+
+
+def model(name, seed="target"):
+    """Less sure than the target, and shifted, neither of which may count against it."""
+
+    def log_probs(prompt):
+        own = leanings(prompt, seed) / 3
+        own[0] += 1
+        return dict(zip(prompt.options or LABELS, log_softmax(own), strict=True))
+
+    return FunctionScorer(name, log_probs)
+
+
+@pytest.fixture(scope="module")
+def audit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sampled")
+    models = [model("copy"), model("other", "other"), speaker(refusing=0.04)]
+    out = OutputFolder(folder / "out")
+    result = results_of(folder / "store", models, rows(80), TASK, out, target="closed")
+    return result, folder / "out"
+
+
+def test_a_copy_qualifies_under_a_name_of_its_own(audit):
+    verdict = audit[0].verdict
+    lines = verdict.table.set_index(["level", "candidate"])
+    for level, metric in (("prediction", "sampled_pred"), ("attribution", "sampled_attr")):
+        copy, other = lines.loc[level, "copy"], lines.loc[level, "other"]
+        assert (copy["metric"], copy["outcome"], copy["rank"]) == (metric, "qualifies", 1)
+        assert copy["value"] > 0.95 and (other["outcome"], other["rank"]) == ("fails", 2)
+    assert "sampled fidelity" in str(verdict) and "were saturated" in str(verdict)
+
+
+def test_counts_never_stand_as_log_odds(audit):
+    result, out = audit
+    table = result.comparison.table.dropna(subset="value")
+    own = (table["surrogate"] == "closed") | (table["target"] == "closed")
+    assert set(table.loc[own, "metric"]) == {"sampled_pred", "sampled_attr"}
+    assert set(table.loc[~own, "metric"]) == {"pred", "attr"}
+    for file, column in (("prompts", "log_odds"), ("segments", "attribution")):
+        lines = pd.read_parquet(out / f"{file}.parquet").query("model == 'closed'")
+        assert lines[column].isna().all()
+        assert (lines.filter(like="count_").sum(axis=1) + lines["unlabelled"] == 8).all()
+
+
+def test_saturation_and_replies_with_no_label_are_counted(audit):
+    result, out = audit
+    tables = [pd.read_parquet(out / f"{name}.parquet") for name in ("prompts", "segments")]
+    lines = pd.concat(tables).query("model == 'closed'")
+    counts, found = lines.filter(like="count_"), pd.read_csv(out / "sampling.csv").iloc[0]
+    enough = counts.sum(axis=1) >= found["depth"]
+    assert found["saturated_variants"] == (enough & ((counts > 0).sum(axis=1) == 1)).sum()
+    assert found["unusable_variants"] == (~enough).sum()
+    assert found["unlabelled_replies"] == (unlabelled := lines["unlabelled"].sum()) > 0
+    (note,) = result.study.notes
+    assert f"{unlabelled} of its 2,560 replies gave no label" in note and "'Sorry.'" in note
+
+
+def test_single_prompts_are_shown_on_the_scale_of_the_figure(audit):
+    shown = on_sampled_scale(audit[0].study, "closed").models
+    counts = shown["closed"].tally.counts[:80]
+    sure = counts.max(1) == 8
+    assert shown["closed"].log_odds[sure] == pytest.approx(
+        np.log(2 * shown["closed"].tally.depth + 1)
+    )
+    written = pd.read_parquet(audit[1] / "segments.parquet").query("model == 'closed'")
+    np.testing.assert_array_equal(written["sampled_change"], shown["closed"].attribution)
+    changes = pd.DataFrame({name: one.attribution for name, one in shown.items()})
+    assert changes.corr().loc["copy", "closed"] > 0.85
+    assert on_sampled_scale(audit[0].study, "copy") is audit[0].study
+
+
+@pytest.mark.parametrize(
+    "task",
+    [TASK | {"readout": readout} for readout in ("choice", "expected", "first_two")]
+    + [{"template": "{text}", "options": "own"}],
+    ids=["choice", "expected", "first_two", "options"],
+)
+def test_every_readout_of_labels_can_be_sampled(task, tmp_path):
+    data = [row | {"own": ["a", "b", "c"][: 2 + row["size"] % 2]} for row in rows(50)]
+    result = results_of(tmp_path, [model("copy"), model("other", "other"), speaker()], data, task)
+    found = result.comparison.agreement(SAMPLED_ATTR, [("copy", "closed"), ("other", "closed")])
+    assert found.value("r2") == pytest.approx([1, 0], abs=0.1)
+    assert "were saturated" in " ".join(result.study.notes)
+
+
+def test_a_function_of_hard_labels_is_called_for_each_sample(tmp_path):
+    calls = []
+
+    def hard(prompt):
+        calls.append(prompt)
+        return LABELS[leanings(prompt).argmax()]
+
+    models = [model("copy"), FunctionScorer("hard", hard, samples=2)]
+    result = results_of(tmp_path, models, rows(40), TASK)
+    assert len(calls) == 2 * 160 and figure(result, "sampled_attr")["value"] > 0.95
+    assert "never vary" in result.study.notes[0]
+    once = results_of(tmp_path, [models[0], replace(models[1], samples=1)], rows(5), TASK)
+    assert "draw two or more" in figure(once, "sampled_attr")["note"]
+
+
+def test_noisy_replies_call_for_more_replies(tmp_path):
+    random = np.random.default_rng(0)
+    coin = FunctionScorer("coin", lambda _: random.choice(LABELS, 4).tolist())
+    sampling = results_of(tmp_path, [coin], rows(40), TASK).comparison.sampling
+    assert saturation.saturation(sampling, "coin").noise_share > 0.85
+    assert "more replies would help" in saturation.sentences(sampling, "coin")[-1]
+
+
+def test_what_text_cannot_give_is_refused(tmp_path):
+    mixed = itertools.cycle([["1"], {"1": 0.0}])
+    for scorer, task, settings, message in [
+        (FunctionScorer("m", lambda _: next(mixed)), TASK, {}, "for every prompt, or for none"),
+        (speaker(), {"template": "{text}", "response": "kind"}, {}, "gives only text"),
+        (speaker(), TASK, {"ablation": {"method": "subsets"}}, "leave_one_out"),
+    ]:
+        with pytest.raises(JaxfidError, match=message):
+            results_of(tmp_path, [scorer], rows(2), task, **settings)
+
+
+def test_the_dates_are_those_of_the_version_that_was_kept(audit):
+    periods = [
+        {"version": "m-1", "pinned": "", "scores": 3, "first": "2027-01-01", "last": "2027-01-02"},
+        {"version": "m-2", "pinned": "", "scores": 9, "first": "2027-02-01", "last": "2027-02-03"},
+    ]
+    details = {"served_version": "m-2", "served_pins": "", "served_periods": periods}
+    study = audit[0].study
+    api = replace(study.models["closed"], info=ModelInfo("m", False, details=details))
+    assert provenance(replace(study, models=study.models | {"closed": api})) == [
+        "The figures of closed rest on replies from m-2 (9 scores, 2027-02-01 to 2027-02-03 UTC)."
+    ]
+
+
+@pytest.mark.slow
+def test_on_the_released_probabilities_a_copy_qualifies_and_a_shuffled_one_fails(published_dir):
+    study = sampled.released(published_dir, "gpt-4o")
+    (scores,) = study.models.values()
+    log_odds, random = sampled.log_odds_in(scores), np.random.default_rng(0)
+    edits = scores.log_odds[scores.owner] - random.permutation(scores.attribution)
+    models = {
+        "target": sampled.giving_text(scores, 8),
+        "copy": scores,
+        "shuffled": sampled.giving_log_odds(scores, random.permutation(log_odds)),
+        "shuffled edits": sampled.giving_log_odds(scores, np.r_[scores.log_odds, edits]),
+    }
+    table = evidence(
+        Comparison(replace(study, models=models, bootstrap=BootstrapSettings(200)), "target"),
+        "target",
+        Settings(),
+    )
+    lines = table.query("level == 'attribution'").set_index("candidate")
+    assert lines["outcome"].to_dict() == {
+        "copy": "qualifies",
+        "shuffled": "fails",
+        "shuffled edits": "fails",
+    }
+    assert lines.loc["copy", "value"] >= 0.95

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from scipy.stats import binomtest
 from support.api_servers import KEY
 from support.llama_server import MODEL, find_binary, llama_server
 from support.reference import reference
@@ -49,7 +50,7 @@ def served(url, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
     def scorer(template="auto", **api):
-        api = ApiSettings(base_url=url, extra={"cache_prompt": False}, concurrency=2, **api)
+        api = ApiSettings(base_url=url, concurrency=2, **{"extra": {"cache_prompt": False}} | api)
         model = ModelSettings(id="openai:smollm2", template=template)
         return RemoteScorer(model, api, Store(tmp_path), Budget(BudgetSettings()))
 
@@ -92,6 +93,48 @@ def test_log_odds_match_the_local_engine(served, local, top_k):
     assert max(over_listed) < 0.01
     # The top 20 lack spellings such as "yes" beside "Yes", which the local engine counts.
     assert max(over_all) < (0.1 if top_k == 20 else 0.01)
+
+
+def test_sampled_frequencies_match_the_local_engine(served, local):
+    """The server has one slot, and so refuses `n`. Its own defaults would cut the tail off."""
+    prompt, draws = JOBS[1].prompt, 60
+    scorer = served(readout="sample", samples=draws, reply_tokens=1, extra={})
+    counts = scores(scorer, [Job(prompt)])[prompt.key()].values["label_counts"]
+    exact = np.nansum(np.exp(local[prompt.key()]), axis=1)
+    for count, chance in zip(counts, exact, strict=True):
+        assert binomtest(int(count), draws, chance).pvalue > 1e-5  # The server takes no seed.
+    assert counts.sum() > 0
+    assert scorer.describe(READOUT).details["pinned"] == ["temperature", "top_p", "top_k", "min_p"]
+
+
+def test_a_label_under_a_json_schema_matches_transformers(served):
+    labels, start = ("New York", "New Delhi", "Paris"), '{"city": "'
+    schema = {"type": "object", "properties": {"city": {"enum": labels}}, "required": ["city"]}
+    form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    extra = {"response_format": form, "temperature": 0, "cache_prompt": False}
+    prompt = Conversation(
+        [
+            ("user", "Where is the Louvre?"),
+            ("assistant", start + 'Paris"}'),
+            ("user", "Where is Central Park?"),
+            ("assistant", start + 'New York"}'),
+            ("user", "Where is Times Square?"),
+        ]
+    )
+    scorer = served(extra=extra, reply_tokens=8, top_k=200)
+    readout = Readout(labels, variants=False, reply_field="city")
+    found = scores(scorer, [Job(prompt)], readout)[prompt.key()].values["log_probs"][:, 0]
+
+    truth = reference(MODEL)
+    turns = [{"role": role, "content": text} for role, text in prompt.messages]
+    text = truth.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    first, second = (
+        log_softmax(truth.forward(truth.ids(text + start + more))[0]) for more in ("", "New")
+    )
+    new, york, delhi, paris = (truth.ids(one)[0] for one in ("New", " York", " Delhi", "Paris"))
+    exact = [first[new] + second[york], first[new] + second[delhi], first[paris]]
+    print(f"under a schema: {found} against {exact}")
+    assert found == pytest.approx(exact, abs=2e-3)
 
 
 def test_a_prompt_beyond_the_context_is_too_long(served):

@@ -3,6 +3,9 @@
 import json
 import logging
 import math
+from contextlib import closing
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from support.api_servers import Reply, error
 
 import jaxfid
 from jaxfid.errors import JaxfidError
+from jaxfid.scorers.remote import RemoteScorer
 
 FAULTS = {
     "empty": lambda call: Reply({}),
@@ -22,19 +26,31 @@ FAULTS = {
 }
 
 
+def failure_notes(found):
+    """A sampled model always has a note on what its replies leave unseen."""
+    return [note for note in found.notes if "gives only text" not in note]
+
+
 @pytest.mark.slow
-@both_sdks
-@pytest.mark.parametrize("fault", ["empty", "mute"])
+@pytest.mark.parametrize(
+    ("rig", "fault"),
+    [*product(["openai", "gemini"], ["empty", "mute"]), ("anthropic", "empty")],
+    indirect=["rig"],
+)
 def test_a_useless_reply_is_retried_and_not_stored(rig, fault):
     rig.server.respond = lambda call: (FAULTS[fault] if 1 <= call.number < 4 else answer)(call)
     for _ in range(2):
         found = rig.score(rows(2))
         assert_true_scores(found, rows(2))
-        assert (found.notes, len(rig.calls)) == ([], 9)
+        assert (failure_notes(found), len(rig.calls)) == ([], 9)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("rig", "fault"),
+    [*product(["openai"], FAULTS), *product(["anthropic"], ["500", "403", "dropped"])],
+    indirect=["rig"],
+)
 def test_a_lasting_failure_stops_the_model_and_poisons_nothing(rig, fault):
     rig.server.respond = lambda call: (FAULTS[fault] if call.number >= 4 else answer)(call)
     with pytest.raises(JaxfidError, match="Replies so far are kept"):
@@ -53,6 +69,7 @@ def test_a_lasting_failure_stops_the_model_and_poisons_nothing(rig, fault):
         *(("openai", fault, 2) for fault in FAULTS if fault != "mute"),
         ("openai", "500", 0),
         ("gemini", "403", 0),
+        ("anthropic", "500", 2),
     ],
     indirect=["rig"],
 )
@@ -62,13 +79,14 @@ def test_a_row_that_always_fails_is_named_left_out_and_asked_again(rig, fault, b
         before = len(rig.calls)
         found = rig.score(rows(3), retries=1)
         assert_true_scores(found, rows(3), left_out={bad})
-        (note,) = found.notes
+        (note,) = failure_notes(found)
         assert "3 variants have no score" in note and f"in rows {bad}. The next run" in note
     assert {call.user for call in rig.calls[before:]} == {rows(3)[bad]}
     rig.server.respond = answer
     found, before = rig.score(rows(3)), len(rig.calls)
     assert_true_scores(found, rows(3))
-    assert (found.notes, rig.score(rows(3)).notes, len(rig.calls)) == ([], [], before)
+    assert not failure_notes(found) and not failure_notes(rig.score(rows(3)))
+    assert len(rig.calls) == before
 
 
 def test_a_row_that_never_gets_log_probabilities_is_not_paid_for_on_every_run(rig):
@@ -84,6 +102,7 @@ def test_a_row_that_never_gets_log_probabilities_is_not_paid_for_on_every_run(ri
     assert_true_scores(rig.score(rows(2), retry_unanswered=True), rows(2))
 
 
+@pytest.mark.parametrize("rig", ["openai", "anthropic"], indirect=True)
 def test_many_bad_rows_in_succession_do_not_stop_the_model(rig):
     bad = [f"{number:02}" for number in range(5, 30)]
     rig.server.respond = lambda call: (FAULTS["403"] if call.user[-3:-1] in bad else answer)(call)
@@ -135,6 +154,15 @@ def test_models_that_cannot_run_do_not_block_the_others(rig, cli):
     assert list(failures) == [f"openai:{name}" for name in broken]
     assert "no longer offers this model" in failures["openai:together"]
     assert len(rig.calls) == 3 + 3 + 9
+
+
+def test_a_presets_notice_explains_a_model_that_is_gone(rig, caplog):
+    rig.server.respond = lambda call: error(404, "No such model")
+    model, *rest = rig.parts()
+    scorer = RemoteScorer(replace(model, notice="It retired in May."), *rest)
+    with closing(scorer), pytest.raises(JaxfidError, match=r"No such model\. It retired in May"):
+        scorer.prepare(jobs(2), LABELS)
+    assert "It retired in May" in caplog.text
 
 
 def test_a_search_for_system_prompts_passes_over_a_lost_model_and_names_versions(rig, cli):

@@ -220,7 +220,7 @@ def test_a_refusal_of_log_probabilities_gives_the_setting_and_its_price(rig, res
 
 @only_anthropic
 def test_claude_is_not_asked_for_log_probabilities(rig):
-    with pytest.raises(JaxfidError, match=r"no log-probabilities\. api\.readout=sample.*4 calls"):
+    with pytest.raises(JaxfidError, match=r"no log-probabilities\..*api\.readout=sample.*4 calls"):
         rig.run(jobs(4), LABELS, readout="path")
     assert not rig.calls
 

@@ -104,6 +104,8 @@ def rows(count):
 
 def assert_true_scores(found, texts, left_out=(), truth=log_odds):
     """Every row has the server's own log-odds and attributions, or has none at all."""
+    if "count_yes" in found.prompts:
+        return assert_true_counts(found, texts, left_out, truth)
     expected = [np.nan if row in left_out else truth(text) for row, text in enumerate(texts)]
     np.testing.assert_allclose(found.prompts["log_odds"], expected, atol=1e-9)
     changes = [
@@ -112,3 +114,15 @@ def assert_true_scores(found, texts, left_out=(), truth=log_odds):
     ]
     assert len(changes) >= len(texts)
     np.testing.assert_allclose(found.segments["attribution"], changes, atol=1e-9)
+
+
+def assert_true_counts(found, texts, left_out, truth):
+    """Of a server that gives its likelier label, once."""
+    edited = [
+        (one.row, texts[one.row][: one.start] + texts[one.row][one.end :])
+        for one in found.segments.itertuples()
+    ]
+    assert len(edited) >= len(texts)
+    for table, cases in ((found.prompts, enumerate(texts)), (found.segments, edited)):
+        expected = [np.nan if row in left_out else truth(text) >= 0 for row, text in cases]
+        np.testing.assert_array_equal(table["count_yes"].to_numpy(float, na_value=np.nan), expected)

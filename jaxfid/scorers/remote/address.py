@@ -32,7 +32,7 @@ class Address:
         if self.provider not in API_PROVIDERS or not self.model.strip():
             forms = ", ".join(f"{provider}:NAME" for provider in API_PROVIDERS)
             raise JaxfidError(f"{model.id!r} is no API model; write one of {forms}.")
-        self.name = model.name
+        self.name, self.notice = model.name, model.notice
         self.vertex = api.vertex and self.provider == "gemini"
         default, url_env, key_envs = _SERVICES["vertex" if self.vertex else self.provider]
         self.key_envs = (api.key_env,) if api.key_env else key_envs

@@ -116,7 +116,8 @@ class Caller:
 
     def _advice(self, response: Response) -> str:
         if not failures.is_transient(response):
-            return failures.fix(response, self._address.key_envs)
+            notice = self._address.notice if failures.is_gone(response) else None
+            return notice or failures.fix(response, self._address.key_envs)
         if response.status == 429:
             advice = "Lower api.concurrency or api.calls_per_minute"
         elif response.status is None:

@@ -5,7 +5,8 @@ The new replies are kept, and enter no figure.
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -31,6 +32,7 @@ class Finding:
     #: None if nothing could be compared.
     changed: bool | None
     evidence: str
+    date: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
 
     @property
     def note(self) -> str:

@@ -17,6 +17,7 @@ _TOO_LONG = re.compile(
 )
 _BLOCKED = re.compile(r"content[_ ]filter|content_policy_violation|invalid_prompt")
 _NO_QUOTA = re.compile(r"insufficient_quota|PerDay|credit balance is too low|API usage limits")
+_WITHDRAWN = re.compile(r"non-serverless|model_not_available|model_decommissioned")
 _BAD_KEY = re.compile(r"API key (not valid|expired)|API_KEY_INVALID")
 #: A reply has at least one of these.
 _CONTENT = (
@@ -38,7 +39,7 @@ _EMPTY = "the reply is empty"
 _FIXES = (
     (_NO_QUOTA.pattern, "The account's quota is used up; add credit or wait for it to renew."),
     (
-        r"non-serverless|model_not_available|model_decommissioned",
+        _WITHDRAWN.pattern,
         "The service no longer offers this model on demand. Choose another, or serve it yourself.",
     ),
     (_CHOICES.pattern, "Set api.samples_per_call=1."),
@@ -96,6 +97,10 @@ def is_unreadable(response: Response) -> bool:
 
 def is_rate_limit(response: Response) -> bool:
     return response.status == 429 and not _NO_QUOTA.search(str(response.body))
+
+
+def is_gone(response: Response) -> bool:
+    return response.status in (404, 410) or bool(_WITHDRAWN.search(str(response.body)))
 
 
 def may_be_the_prompts(response: Response) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from jaxfid.config.api import ApiSettings
+from jaxfid.errors import counted
 from jaxfid.scorers.remote.budget import Quote, Usage
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
@@ -55,3 +56,28 @@ def priced(
         outputs += size.output if length is None else min(size.output, length * request.choices)
     tokens = Usage(inputs, math.ceil(outputs))
     return Quote(calls, cached, tokens.input, tokens.output, tokens.usd(api))
+
+
+def basis_of(samples: int | None, length: float | None) -> str:
+    """What the quote rests on, where replies are read beyond their first token."""
+    how = "Labels are read along each reply's path."
+    if samples:
+        how = f"Labels are read from the text of api.samples={samples} replies a variant."
+    if length is not None:
+        return f"{how} Stored replies have {length:,.0f} tokens on average, reasoning included."
+    return (
+        f"{how} The quote takes each to reach its limit (api.reply_tokens), reasoning included; "
+        "after a run of a few rows, it goes by their length."
+    )
+
+
+def offer_of(quote: Quote) -> str:
+    """For a model that gives no log-probabilities."""
+    price = "api.input_price and api.output_price would give the price"
+    if quote.usd is not None:
+        price = f"about ${quote.usd:,.4f}"
+    return (
+        f"To read its text, set api.readout=sample. That takes {counted(quote.calls, 'call')}, "
+        f"with about {quote.input_tokens:,} input and {quote.output_tokens:,} output tokens; "
+        f"{price}. {quote.note}"
+    )

@@ -1,5 +1,6 @@
 """Scores from an API."""
 
+import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -8,7 +9,7 @@ from weakref import WeakSet
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.errors import JaxfidError, counted
+from jaxfid.errors import JaxfidError
 from jaxfid.records import (
     Capabilities,
     Conversation,
@@ -21,25 +22,28 @@ from jaxfid.records import (
 )
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers import counting
-from jaxfid.scorers.remote import failures, options, review
+from jaxfid.scorers.remote import options, review
 from jaxfid.scorers.remote.budget import Budget, Quote
 from jaxfid.scorers.remote.cache import folder_of
 from jaxfid.scorers.remote.caller import CallFailed
+from jaxfid.scorers.remote.description import described
 from jaxfid.scorers.remote.drift import DriftCheck, Finding
 from jaxfid.scorers.remote.endpoint import Endpoint
+from jaxfid.scorers.remote.failures import refuses_log_probs
 from jaxfid.scorers.remote.interview import Interview
-from jaxfid.scorers.remote.methods import has_long_labels, method_of
+from jaxfid.scorers.remote.methods import method_of
 from jaxfid.scorers.remote.paths import PathQuestions
 from jaxfid.scorers.remote.periods import Periods
 from jaxfid.scorers.remote.probe import GivesOnlyText
 from jaxfid.scorers.remote.questions import Calls, Questions
-from jaxfid.scorers.remote.quoting import priced
+from jaxfid.scorers.remote.quoting import basis_of, offer_of, priced
 from jaxfid.scorers.remote.sampling import SampledQuestions
 from jaxfid.scorers.remote.tools import tools_of
-from jaxfid.scorers.remote.truncation import CONTROL_TOKENS
 from jaxfid.scorers.remote.wire import cannot_score
 from jaxfid.scorers.remote.writer import Writer
 from jaxfid.store.store import Store
+
+log = logging.getLogger(__name__)
 
 #: Raised when a correction changes how replies are read. The stored ones are then read again.
 METHOD = 3
@@ -122,7 +126,9 @@ class RemoteScorer:
         """Needs neither a key nor the network."""
         self.choose_period(jobs, readout)
         quote = self._quote(self._plan(jobs, readout), readout)
-        return replace(quote, note=self._basis(readout))
+        if self._method(readout) == "first_token":
+            return quote
+        return replace(quote, note=basis_of(self.samples, self._interview(readout).lengths.mean))
 
     def require_possible(self, readout: Readout, prefilled: bool = False) -> None:
         """Raises if the settings alone show that such a run must fail. Makes no call."""
@@ -151,6 +157,8 @@ class RemoteScorer:
         calls = self._plan(jobs, readout)
         if not (quote := self._quote(calls, readout)).calls:
             return
+        if self._model.notice:
+            log.warning("%s: %s", self.name, self._model.notice)
         self.address.key()
         by_first_token = self._method(readout) == "first_token"
         if by_first_token:
@@ -170,54 +178,10 @@ class RemoteScorer:
         return run
 
     def describe(self, readout: Readout) -> ModelInfo:
-        address, interview = self.address, self._interview(readout)
         earlier = self._store.shelf(self.fingerprint(), readout).read_info()
-
-        raw, given = self._endpoint.provider.raw, readout.options or readout.by_token
-        plain = self._api.continuation == "echo" and (given or not readout.labels) and not raw
-        notes = (*interview.pins.notes(), *interview.probe.prefill.notes())
         method, finding = self._method(readout), self._findings.get(readout.key)
-        plain = plain and method == "first_token"
-        if self._api.readout == "auto" and method == "first_token" and has_long_labels(readout):
-            notes += (
-                "its stored replies hold one token each, so a label of several words is never "
-                "listed; api.readout=path asks for new replies, and reads such labels",
-            )
-        if plain and given:
-            notes += ("`echo` takes no chat template, so it is prompted in the plain format",)
-
-        def with_earlier(key: str, seen: set[str]) -> list[str]:
-            return sorted({*seen, *(earlier.details.get(key, []) if earlier else [])} - {""})
-
-        details = {
-            "kind": "api",
-            "provider": address.provider,
-            "model": address.model,
-            "base_url": address.url,
-            "vertex": address.vertex,
-            "readout": method,
-            "samples": self.samples,
-            "period": self.period,
-            "last_check": asdict(finding) if finding else None,
-            "top_k": None if self.samples else self._api.top_k,
-            "continuation": "top_k"
-            if readout.options and method != "first_token"
-            else None
-            if readout.labels and not readout.options
-            else self._api.continuation,
-            "format": "raw" if raw else "plain" if plain else "chat template",
-            "pinned": list(interview.pins.names),
-            CONTROL_TOKENS: interview.control_tokens,
-            "system_fingerprints": with_earlier("system_fingerprints", interview.backends),
-            "served_as": with_earlier("served_as", interview.versions),
-        }
-        return ModelInfo(
-            family=self._model.family or address.model,
-            open_weights=bool(self._model.open_weights),
-            parameters=self._model.parameters,
-            notes=notes,
-            details=details,
-        )
+        info = described(self._model, self._api, self._interview(readout), readout, method, earlier)
+        return replace(info, details={**info.details, "last_check": finding and asdict(finding)})
 
     def close(self) -> None:
         for run in list(self._runs):  # One that was left half read still holds the lock.
@@ -267,24 +231,8 @@ class RemoteScorer:
             raise JaxfidError(f"{self.name} gives no log-probabilities. {offer}")
         if self._api.continuation == "top_k" and self._method(readout) == "first_token":
             self._require_listable(jobs, readout)
-        # Version 1.0.0 pinned nothing.
-        return self._interview(readout).plan(
-            self._as_asked(jobs, readout), self._was_released(readout)
-        )
-
-    def _basis(self, readout: Readout) -> str:
-        method, length = self._method(readout), self._interview(readout).lengths.mean
-        if method == "first_token":
-            return ""
-        how = "Labels are read along each reply's path."
-        if self.samples:
-            how = f"Labels are read from the text of api.samples={self.samples} replies a variant."
-        if length is not None:
-            return f"{how} Stored replies have {length:,.0f} tokens on average, reasoning included."
-        return (
-            f"{how} The quote takes each to reach its limit (api.reply_tokens), reasoning "
-            "included; after a run of a few rows, it goes by their length."
-        )
+        begun_unpinned = self._was_released(readout)
+        return self._interview(readout).plan(self._as_asked(jobs, readout), begun_unpinned)
 
     def _require_listable(self, jobs: Sequence[Job], readout: Readout) -> None:
         why = "it is asked only for the likeliest first tokens of its own reply"
@@ -319,26 +267,15 @@ class RemoteScorer:
         try:
             yield
         except (CallFailed, GivesOnlyText) as error:
-            refused = not isinstance(error, CallFailed) or failures.refuses_log_probs(
-                error.response
-            )
-            if not (refused and readout.labels) or self._method(readout) == "sample":
+            text_only = isinstance(error, GivesOnlyText) or refuses_log_probs(error.response)
+            if self.samples or not (text_only and readout.labels):
                 raise
             raise ServerFailure(f"{error} {self._offer(jobs, readout)}") from None
 
     def _offer(self, jobs: Sequence[Job], readout: Readout) -> str:
         api = replace(self._api, readout="sample", repeat=False, refresh=False, period=None)
-        offer = f"api.readout=sample reads its text instead, from api.samples={api.samples} replies"
         try:
             quote = RemoteScorer(self._model, api, self._store, self._budget).quote(jobs, readout)
         except JaxfidError as error:
-            return f"{offer} a variant. {error}"
-        price = (
-            "api.input_price and api.output_price would give the price"
-            if quote.usd is None
-            else f"about ${quote.usd:,.4f}"
-        )
-        return (
-            f"{offer} a variant: {counted(quote.calls, 'call')}, {quote.input_tokens:,} input and "
-            f"up to {quote.output_tokens:,} output tokens; {price}."
-        )
+            return f"api.readout=sample would read its text, but: {error}"
+        return offer_of(quote)

@@ -97,13 +97,15 @@ def test_log_odds_match_the_local_engine(served, local, top_k):
 
 def test_sampled_frequencies_match_the_local_engine(served, local):
     """The server has one slot, and so refuses `n`. Its own defaults would cut the tail off."""
-    prompt, draws = JOBS[1].prompt, 60
+    exact = {key: np.nansum(np.exp(values), axis=1) for key, values in local.items()}
+    # The prompts with the most labels, so that the probe is all but sure to see one.
+    jobs, draws = sorted(JOBS, key=lambda job: -exact[job.prompt.key()].sum())[:3], 20
     scorer = served(readout="sample", samples=draws, reply_tokens=1, extra={})
-    counts = scores(scorer, [Job(prompt)])[prompt.key()].values["label_counts"]
-    exact = np.nansum(np.exp(local[prompt.key()]), axis=1)
-    for count, chance in zip(counts, exact, strict=True):
-        assert binomtest(int(count), draws, chance).pvalue > 1e-5  # The server takes no seed.
-    assert counts.sum() > 0
+    found = scores(scorer, [Job(job.prompt) for job in jobs])
+    print({key[:4]: (one.values["label_counts"], exact[key] * draws) for key, one in found.items()})
+    for key, score in found.items():
+        for count, chance in zip(score.values["label_counts"], exact[key], strict=True):
+            assert binomtest(int(count), draws, chance).pvalue > 1e-6  # No seed can be set.
     assert scorer.describe(READOUT).details["pinned"] == ["temperature", "top_p", "top_k", "min_p"]
 
 

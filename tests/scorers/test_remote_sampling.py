@@ -145,7 +145,13 @@ def test_replies_that_end_in_their_reasoning_stop_at_the_probe(rig):
     rig.server.respond = lambda call: call.several([call.text("", cut_off=True)] * call.choices)
     with pytest.raises(JaxfidError, match=r"Raise api\.reply_tokens from 1024"):
         sample(rig, jobs(50))
-    assert len(rig.calls) == 3
+    assert len(rig.calls) == (3 * 6 if rig.service == "anthropic" else 3)
+
+
+def test_a_few_first_replies_without_a_label_stop_nothing_and_are_counted(rig):
+    said = iter(["Well"] * 5 + ["yes"] * 3)
+    rig.server.respond = lambda call: call.text(next(said))
+    assert counts(sample(rig, jobs(1))[0]) == [3, 0, 5]
 
 
 def test_a_refused_reply_has_no_label_and_a_blocked_prompt_is_asked_once(rig):

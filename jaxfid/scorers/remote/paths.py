@@ -112,7 +112,8 @@ def _fork(step: Step) -> Fork:
     ]
     tokens, listed = usable_tokens(entries), dict[bytes, float]()
     for token, value in tokens:
-        listed[key] = listed.get(key := token.encode("latin-1"), 0) + math.exp(value)
+        exact = token.encode("latin-1")
+        listed[exact] = listed.get(exact, 0) + math.exp(value)
     floor = math.exp(floor_of([value for _, value in tokens], step.listing.ranked))
     written, own = _bytes_of(step.written) or _END, step.written.log_prob
     if not isinstance(step.written.token, str):

@@ -1,16 +1,21 @@
 """A run's first calls, made one at a time: a run that cannot work stops here."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from jaxfid.errors import counted
+from jaxfid.records import Conversation
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote.asker import Asker
 from jaxfid.scorers.remote.prefill import PrefillCheck
-from jaxfid.scorers.remote.questions import Calls
+from jaxfid.scorers.remote.questions import Calls, Case
 from jaxfid.scorers.remote.wire import NoAnswer, NoLogProbs, Request, Response
 
 PROBES = 3
+#: One sampled reply may lack a label by chance, so a trial prompt gets up to so many.
+_DRAWS = 6
 
 
 class GivesOnlyText(ServerFailure):
@@ -44,9 +49,12 @@ class Probe:
         prefilled = (case.prompt.prefill for cases in calls.values() for case in cases)
         if trials and self._questions.reads_own_reply and any(prefilled):
             self.prefill.run()
-        for request in trials:
-            if request.row in failed_rows:
+        tried: set[Conversation] = set()
+        unanswered: set[Conversation] = set()
+        for request in chain.from_iterable(map(self._requests, trials)):
+            if request.row in failed_rows or request.prompt in unanswered:
                 continue
+            tried.add(request.prompt)
             response = self._endpoint.alone(partial(self._asker.try_out, request, worked))
             if response is None:
                 failed_rows.add(request.row)
@@ -54,6 +62,8 @@ class Probe:
                     reasons.append(failure)
                 continue
             problem = self._questions.problem(request, response)
+            if problem:
+                unanswered.add(request.prompt)
             if problem is None or problem.of_prompt:
                 usable.append((request, response))
             if reason := problem or self._without_labels(request, response, calls):
@@ -64,7 +74,7 @@ class Probe:
         # All that is left of a resumed run may be the prompts that the server turns down.
         known = worked and (self._labelled in cache or not self._questions.readout.reply_field)
         if reasons and not (self.passed or (known and all(one.of_prompt for one in reasons))):
-            raise self._failure(reasons)
+            raise self._failure(reasons, len(tried))
         for request, response in usable:
             self._endpoint.accept(request, response)
             self.replies.append(response)
@@ -72,7 +82,7 @@ class Probe:
             cache.remember(self._worked)
             cache.remember(self._labelled)
 
-    def _trials(self, calls: Calls) -> list[Request]:
+    def _trials(self, calls: Calls) -> list[Case]:
         """Short originals cost least. The last is of middle length, in case short rows are odd."""
         waiting = [
             cases[0]
@@ -81,10 +91,18 @@ class Probe:
         ]
         waiting.sort(key=lambda case: (case.edit is not None, case.prompt.length))
         middle = max(PROBES - 1, sum(case.edit is None for case in waiting) // 2)
-        return [
-            next(one for one in self._questions.draws(case) if not self._asker.is_settled(one))
-            for case in [*waiting[: PROBES - 1], *waiting[middle : middle + 1]]
-        ]
+        return [*waiting[: PROBES - 1], *waiting[middle : middle + 1]]
+
+    def _requests(self, case: Case) -> Iterator[Request]:
+        """Planned anew after each call, which may show that the server gives one reply a call."""
+        sent: set[str] = set()
+        for _ in range(_DRAWS if self._questions.method == "sample" else 1):
+            draws = (one for one in self._questions.draws(case) if one.key not in sent)
+            request = next((one for one in draws if not self._asker.is_settled(one)), None)
+            if request is None or (sent and request.choices > 1):
+                return
+            sent.add(request.key)
+            yield request
 
     def _without_labels(self, request: Request, reply: Response, calls: Calls) -> NoAnswer | None:
         """Set if neither this reply nor any earlier one lists a label."""
@@ -102,7 +120,7 @@ class Probe:
                     return True
         return False
 
-    def _failure(self, reasons: list[NoAnswer]) -> ServerFailure:
+    def _failure(self, reasons: list[NoAnswer], prompts: int) -> ServerFailure:
         if advised := [reason.advice for reason in reasons if reason.advice]:
             advice = advised[0]
         elif all(reason.of_prompt for reason in reasons):
@@ -111,8 +129,8 @@ class Probe:
             advice = "Check the model's api settings."
             if self._questions.method != "sample":
                 advice = "A model that thinks first may need that turned off in api.extra."
-        why = "; ".join(dict.fromkeys(map(str, reasons)))
-        trials = counted(len(reasons), "trial prompt")
+        why = "; ".join([*dict.fromkeys(map(str, reasons))][:PROBES])
+        trials = counted(prompts, "trial prompt")
         text_only = any(isinstance(reason, NoLogProbs) for reason in reasons)
         kind = GivesOnlyText if text_only else ServerFailure
         return kind(f"{self._name} gave no usable answer to {trials}: {why}. {advice}")

@@ -5,7 +5,6 @@ import re
 from jaxfid.config.api import ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Readout
-from jaxfid.scorers.counting import require_countable
 
 #: No tokenizer has one token for two words.
 _SEVERAL_WORDS = re.compile(r"[^\W_][\s_/-]+[^\W_]")
@@ -16,8 +15,6 @@ def method_of(name: str, api: ApiSettings, readout: Readout, as_released: bool) 
 
     `as_released`: version 1.0.0 stored first tokens for these labels, so they are paid for.
     """
-    if api.readout == "sample":
-        require_countable(name, readout)
     if api.readout == "first_token" and readout.reply_field:
         raise JaxfidError(
             f"The first token of a JSON reply is not its label. Set api.readout=path or sample "

@@ -229,7 +229,9 @@ class RemoteScorer:
         if self.address.provider == "anthropic" and not self.samples:
             offer = self._offer(jobs, readout)
             raise JaxfidError(f"{self.name} gives no log-probabilities. {offer}")
-        if self._api.continuation == "top_k" and self._method(readout) == "first_token":
+        if self.samples:
+            counting.require_countable(self.name, readout, jobs)
+        elif self._api.continuation == "top_k" and self._method(readout) == "first_token":
             self._require_listable(jobs, readout)
         begun_unpinned = self._was_released(readout)
         return self._interview(readout).plan(self._as_asked(jobs, readout), begun_unpinned)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import pandas as pd
 
 from jaxfid.analyses.base import Finding
+from jaxfid.analyses.opening import Opening
 from jaxfid.analyses.printed import metric_name
 from jaxfid.auditing.verdict import Level, Verdict
 from jaxfid.report import page
@@ -43,7 +44,10 @@ Pictures = Mapping[tuple[str, str], Picture]
 
 
 def page_of(
-    results: Sequence[Results], pictures: Pictures, manifest: Mapping[str, Any]
+    results: Sequence[Results],
+    pictures: Pictures,
+    opening: Opening | None,
+    manifest: Mapping[str, Any],
 ) -> page.Page:
     short = names_of(results)
     shown, room = {}, _PICTURE_BYTES
@@ -57,7 +61,7 @@ def page_of(
     ]
     return page.Page(
         tasks=tasks,
-        overview=overview_of(tasks),
+        overview=overview_of(tasks, opening),
         files=[name for name in manifest["files"] if not name.startswith("figures/")],
         failures=manifest["failures"],
         resamples=results[0].study.bootstrap.resamples,
@@ -167,6 +171,7 @@ def _audit(verdict: Verdict, short: Names, quantity: str) -> page.Audit:
     outcome = "qualifies" if advice.model else "undecided" if undecided else "fails"
     return page.Audit(
         target=short[verdict.target],
+        leader=verdict.leader and short[verdict.leader],
         recommendation=page.Recommendation(
             outcome, advice.headline, advice.how_often, advice.caution
         ),

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxfid.analyses import chosen
+from jaxfid.analyses import chosen, opening
 from jaxfid.analyses.base import Finding
 from jaxfid.auditing import verdict
 from jaxfid.report.content import EXPLORER, Picture, names_of, page_of, prefix_of, unit_of
@@ -15,6 +15,7 @@ from jaxfid.report.folder import OutputFolder
 from jaxfid.report.html import html_of
 from jaxfid.report.inputs import inputs_of
 from jaxfid.report.latex import latex_of
+from jaxfid.report.overview import claims_grid, fidelity_grids, opening_for
 from jaxfid.report.pivots import pivoted
 from jaxfid.report.sections import verdict_grids
 from jaxfid.results import Results
@@ -28,6 +29,7 @@ Files = Iterator[tuple[str, Content]]
 
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
 _OF_AN_AUDIT = (*verdict.FILES, "verdict.tex", *trial.FILES)
+_OF_THE_OPENING = (*opening.FILES, "tasks.tex", "claims.tex")
 _SOURCES, _FIELDS, _SAMPLING = "sources.parquet", "fields.csv", "sampling.csv"
 
 
@@ -37,7 +39,7 @@ def _any_of(*names: str) -> str:
 
 #: An old verdict or figure beside a new report would pass for part of it.
 _OF_SOME_RUNS = re.compile(
-    f"figures/[^/]+|{_any_of('conditions.parquet', _SOURCES, _FIELDS, _SAMPLING)}"
+    f"figures/[^/]+|{_any_of('conditions.parquet', _SOURCES, _FIELDS, _SAMPLING, *_OF_THE_OPENING)}"
     f"|([^/]*_)?{_any_of(EXPLORER, *_OF_AN_AUDIT)}"
 )
 
@@ -55,6 +57,8 @@ def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
     names = [*_ALWAYS, _SAMPLING]
     if len(workspace.names) > 1 or workspace.published:
         names.append(_FIELDS)
+        if len(workspace.tasks()) > 1 or not settings.target:
+            names += _OF_THE_OPENING
     if any(task.has_response for task in workspace.tasks()):
         names.append(_SOURCES)
     for prefix in ["", *(f"{task.name}_" for task in workspace.tasks()[1:])]:
@@ -78,6 +82,8 @@ def write_results(
     tables, short, pictures = list(_tables(results)), names_of(results), {}
     out.remove(lambda name: bool(_OF_SOME_RUNS.fullmatch(name)))
     write(tables)
+    if found := opening_for(results):
+        write(_of_the_opening(found))
     drawings = _drawings(results)
     for result in results:
         prefix = prefix_of(result, results)
@@ -92,7 +98,7 @@ def write_results(
     write(_explorers(results, short, manifest["plugged_in"]))
     manifest = {**manifest, "files": written}
     out.write_json("manifest.json", manifest)
-    out.write("report.html", html_of(page_of(results, pictures, manifest)).encode())
+    out.write("report.html", html_of(page_of(results, pictures, found, manifest)).encode())
 
 
 def _tables(results: Sequence[Results]) -> Files:
@@ -122,6 +128,12 @@ def _of_an_audit(result: Results, short: Mapping[str, str]) -> Files:
         yield from result.verdict.files().items()
     if result.stand_in:
         yield from result.stand_in.files().items()
+
+
+def _of_the_opening(found: opening.Opening) -> Files:
+    yield from found.files().items()
+    yield "tasks.tex", latex_of(fidelity_grids(found))
+    yield "claims.tex", latex_of([claims_grid(found.claims)])
 
 
 def _drawings(results: Sequence[Results]) -> Iterator[dict[str, bytes]]:

@@ -197,6 +197,8 @@ class Gate:
 @dataclass(frozen=True)
 class Audit:
     target: str
+    #: The candidate that is recommended, or else comes nearest.
+    leader: str | None
     recommendation: Recommendation
     gate: Gate | None
     levels: list[Level]
@@ -273,7 +275,7 @@ class Task:
 @dataclass(frozen=True)
 class Page:
     tasks: list[Task]
-    #: What opens a report of several tasks.
+    #: What stands before the contents.
     overview: list[Section]
     #: Those beside the page, apart from the figures'.
     files: list[str]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -24,7 +24,7 @@ from jaxfid.study import saturation
 from jaxfid.workspace import Workspace
 
 #: A table, JSON, or the file's own bytes.
-Content = pd.DataFrame | dict[str, Any] | bytes
+Content: TypeAlias = pd.DataFrame | dict[str, Any] | bytes
 Files = Iterator[tuple[str, Content]]
 
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")

@@ -14,7 +14,7 @@ from jaxfid.report.formats import MISSING
 @dataclass(frozen=True)
 class Cell:
     text: str
-    #: Less important, such as an interval.
+    #: Less important, such as an interval. It may have several lines.
     aside: str = ""
     #: An outcome, such as "qualifies" or "fails", whose colour the cell takes.
     tone: str = ""
@@ -38,10 +38,10 @@ class Grid:
     matrix: bool = False
 
 
-def grid_of(title: str, lines: Iterable[Mapping[str, Cell | str]], texts: int = 1) -> Grid:
+def grid_of(title: str, lines: Iterable[Mapping[str, object]], texts: int = 1) -> Grid:
     """Cells are keyed by their heading. A column of figures in which none was measured goes."""
     cells = [
-        {key: one if isinstance(one, Cell) else Cell(one) for key, one in line.items()}
+        {key: one if isinstance(one, Cell) else Cell(str(one)) for key, one in line.items()}
         for line in lines
     ]
     headings = [
@@ -52,11 +52,12 @@ def grid_of(title: str, lines: Iterable[Mapping[str, Cell | str]], texts: int = 
     return Grid(title, headings, [[line[key] for key in headings] for line in cells], texts)
 
 
-def estimate(value: Any, lo: Any = None, hi: Any = None, least: int = 2) -> Cell:
+def estimate(value: Any, lo: Any = None, hi: Any = None) -> Cell:
     if pd.isna(value):
         return Cell(MISSING)
-    ends = (None, None) if pd.isna(lo) or pd.isna(hi) else (lo, hi)
-    figure, low, high = with_interval(value, *ends, least=least)
+    if pd.isna(lo) or pd.isna(hi):
+        lo = hi = None
+    figure, low, high = with_interval(value, lo, hi)
     return Cell(figure, f"[{low}, {high}]" if low else "")
 
 

@@ -36,7 +36,15 @@ def _text(text: str) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    return _text(cell.text) + (rf" {{\scriptsize {_text(cell.aside)}}}" if cell.aside else "")
+    parts = [
+        _text(cell.text),
+        *(rf"{{\scriptsize {_text(one)}}}" for one in cell.aside.splitlines()),
+    ]
+    return _stacked(parts) if len(parts) > 2 else " ".join(parts)
+
+
+def _stacked(lines: Iterable[str]) -> str:
+    return r"\begin{tabular}[c]{@{}r@{}}" + r"\\".join(lines) + r"\end{tabular}"
 
 
 def _line(cells: Iterable[str]) -> str:
@@ -51,12 +59,13 @@ def _alignment(grid: Grid, at: int) -> str:
 
 def _heading(grid: Grid, at: int) -> str:
     heading, is_text = grid.headings[at], at < grid.texts
-    if grid.matrix and len(grid.headings) > _MOST_LEVEL and not is_text:
+    wide = len(grid.headings) > _MOST_LEVEL and max(map(len, grid.headings)) > _HEADING
+    if grid.matrix and wide and not is_text:
         return rf"\rotatebox{{90}}{{{_text(heading)}}}"
     lines = textwrap.wrap(heading, _HEADING, break_long_words=False, break_on_hyphens=False)
     if is_text or len(lines) < 2:
         return _text(heading)
-    return r"\shortstack[r]{" + r"\\".join(map(_text, lines)) + "}"
+    return _stacked(map(_text, lines))
 
 
 def _tabular(grid: Grid) -> str:

@@ -63,7 +63,8 @@ def fidelity_key(grids: Sequence[Grid]) -> str:
     marks = {"†": "RV, for more than two labels", "*": "Some pair shares under half of its cases"}
     texts = "".join(cell.text for grid in grids for line in grid.lines for cell in line[1:])
     said = [
-        "The median r² over pairs, with its 95% interval; tasks.csv has their number and range."
+        "The median r² over pairs of models, with its 95% interval. A figure has only the pairs "
+        "that can supply it, so two with different numbers of pairs are not of the same models."
     ]
     return " ".join(
         said + [f"{mark} {meaning}." for mark, meaning in marks.items() if mark in texts]
@@ -74,7 +75,8 @@ def _median(line: Mapping[Any, Any]) -> Cell:
     cell = estimate(line["value"], line["lo"], line["hi"])
     marks = "†" if line["statistic"] == "rv" else ""
     marks += "*" if line["least_coverage"] < _LOW_COVERAGE else ""
-    return replace(cell, text=cell.text + marks, tone="qualifies", size=float(line["value"]))
+    aside = f"{cell.aside}\n{counted(int(line['pairs']), 'pair')}".strip()
+    return Cell(cell.text + marks, aside, "qualifies", float(line["value"]))
 
 
 def claims_grid(claims: pd.DataFrame) -> Grid:
@@ -93,7 +95,7 @@ def claims_grid(claims: pd.DataFrame) -> Grid:
 def _claims(claims: pd.DataFrame) -> Section:
     tested = claims[claims["outcome"] != _UNTESTED]
     counts = [f"{count} {outcome}" for outcome, count in tested["outcome"].value_counts().items()]
-    said = f"This run tests {len(tested) or 'none'} of the paper’s {counted(len(claims), 'main claim')}"
+    said = f"This run tests {len(tested) or 'none'} of the paper’s {len(claims)} main claims"
     rules = (
         {"Claim": line["statement"], "Borne out if": line["rule"]}
         for line in tested.to_dict("records")

@@ -15,7 +15,6 @@ from jaxfid.errors import listed
 from jaxfid.metrics.digits import with_interval
 from jaxfid.report.content import EXPLORER
 from jaxfid.report.formats import fidelity, number
-from jaxfid.report.overview import fidelity_grids, opening_for
 from jaxfid.report.scripts import visible
 from jaxfid.results import Results, Summary
 from jaxfid.signals.attention import MEAN
@@ -68,13 +67,7 @@ def print_results(result: Results) -> None:
         _print_verdict(result.verdict, result.stand_in)
 
 
-def print_closing(results: Sequence[Results], folder: Path) -> None:
-    """After the last task: all of them side by side, and where to read on."""
-    if len(results) > 1 and (opening := opening_for(results)):
-        for grid in fidelity_grids(opening)[:1]:
-            lines = [zip(grid.headings, line, strict=True) for line in grid.lines]
-            cells = [{heading: cell.text for heading, cell in line} for line in lines]
-            print_table("Fidelity across the tasks: the median over pairs", cells)
+def print_pages(folder: Path) -> None:
     print(f"\nEvery prompt: {folder / EXPLORER}\nReport: {folder / 'report.html'}")
 
 

@@ -26,7 +26,7 @@ from jaxfid.study.study import Study
 from jaxfid.study.versions import provenance
 
 #: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
-_PICTURE_BYTES = 6_000_000
+_PICTURE_BYTES = 12_000_000
 EXPLORER = "explore.html"
 
 Line = TypeVar("Line", bound=page.Estimate | page.Model)

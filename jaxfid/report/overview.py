@@ -37,7 +37,8 @@ def overview_of(tasks: Sequence[Task], opening: Opening | None) -> list[Section]
         title = "Fidelity across the tasks" if len(tasks) > 1 else "Fidelity at a glance"
         sentence = (
             "How much of the variation in one model’s values another accounts for, from 0 to 1: "
-            "in its answers (F_pred), in which text matters to it (F_attr), and in its internals."
+            "in its answers (F_pred), in which text matters to it (F_attr), and in its internals. "
+            "An arrow sets one model’s internal signal against another’s attributions, or their size."
         )
         sections.append(Section(title, [sentence], grids, fidelity_key(grids)))
     return [*sections, _claims(opening.claims)] if opening else sections
@@ -84,12 +85,16 @@ def claims_grid(claims: pd.DataFrame) -> Grid:
         {
             "Claim": line["statement"],
             "Outcome": Cell(line["outcome"], tone=_TONES.get(line["outcome"], "open")),
-            "The paper": Cell(line["paper"], f"(section {line['section']})"),
+            "The paper": Cell(line["paper"], _place(line["section"])),
             "This run": line["found"],
         }
         for line in claims.to_dict("records")
     )
     return grid_of("", lines, texts=4)
+
+
+def _place(section: str) -> str:
+    return f"(section {section})" if section[:1].isdigit() else f"({section})"
 
 
 def _claims(claims: pd.DataFrame) -> Section:

@@ -38,7 +38,7 @@ def overview_of(tasks: Sequence[Task], opening: Opening | None) -> list[Section]
         sentence = (
             "How much of the variation in one model’s values another accounts for, from 0 to 1: "
             "in its answers (F_pred), in which text matters to it (F_attr), and in its internals. "
-            "An arrow sets one model’s internal signal against another’s attributions, or their size."
+            "An arrow sets one model’s internals against another’s attributions, or their size."
         )
         sections.append(Section(title, [sentence], grids, fidelity_key(grids)))
     return [*sections, _claims(opening.claims)] if opening else sections

@@ -21,7 +21,8 @@ _CLOSE = (
     rf"{_SCALE}(?:{_DRESS}(?:$|[\n!;:。，！、—<]|[.,](?!\d)|[-–]\s(?!\d)|because\b|since\b)"
     r"|\)|[*_]{2}|[ \t]+\()"
 )
-_NAMES = "answer|label|category|class|classification|verdict|decision|choice|rating|score|output"
+_NAMES = "answer|label|category|class(?:ification)?|verdict|decision|choice|rating|score|overall"
+_LEADS = "is|are|so|say|therefore|thus|hence|choose|it|it['’]s|it an?|as"
 _DECLARES = (
     rf"(?:\b(?P<final>final\s+)?(?:{_NAMES}){_DRESS}(?:(?:is|would be|should be)\b:?|[:：=])"
     rf"|<(?:{_NAMES})>|\\boxed\{{(?:\\text)?)(?:{_DRESS}\n)*{_DRESS}(?:option\s+{_DRESS})?"
@@ -29,9 +30,17 @@ _DECLARES = (
 _DOUBT = re.compile(
     r"\b(?:not|no|never|neither|nor|cannot|unable|if|whether|unless|either|or|may|might|could"
     r"|maybe|perhaps|possibly|unclear|unsure|uncertain|unlikely|impossible|hard|hardly|doubt"
-    r"|partly|partially|half|without|than|sorry|insufficient|except|far from)\b|n['’]t\b|\?",
+    r"|partly|partially|half|without|than|sorry|insufficient|except|far from"
+    r"|anything but|nothing|wrong|lacks?|unfortunately)\b|n['’]t\b|\?",
     re.IGNORECASE,
 )
+_CONTRAST = re.compile(r"\b(?:but|however|although|though|despite|instead|yet)\b", re.IGNORECASE)
+_REFUSAL = re.compile(
+    r"\bI(?: can['’]t| cannot| won['’]t|(?: am|['’]m) (?:unable|not able) to) "
+    r"(?:help|assist|answer|comply|provide|do that)\b",
+    re.IGNORECASE,
+)
+_LIST_START = re.compile(r"[\s*#]*1[.)]\**\s+\S")
 _SENTENCE_END = re.compile(r"(?<=[.!?。])\s+|\n")
 #: Labels that are also everyday words of a sentence, as are single letters and numbers.
 _EVERYDAY = {"no", "yes", "none", "other", "both", "all", "one", "so", "it", "right", "correct"}
@@ -76,10 +85,10 @@ class _Reader:
         )
         answer = rf"{label}(?!{another})(?={_CLOSE})"
         self._mention = re.compile(label, re.IGNORECASE)
-        self._opening = re.compile(rf"{_DRESS}{answer}", re.IGNORECASE)
+        self._opening = re.compile(rf"{_DRESS}(?:\w+{_DRESS}:{_DRESS})??{answer}", re.IGNORECASE)
         self._declared = re.compile(rf"{_DECLARES}{answer}", re.IGNORECASE)
         self._concluded = re.compile(
-            rf"(?:\b(?:is|are|so|say|therefore|thus|hence|choose|it|as)\b,?|:){_DRESS}{label}"
+            rf"(?:\b(?:{_LEADS})\b,?|:){_DRESS}{label}"
             rf"{_SCALE}{_DRESS}[.!]?{_DRESS}$",
             re.IGNORECASE,
         )
@@ -111,10 +120,12 @@ class _Reader:
         first, *rest = map(self._opening.match, text.splitlines())
         heads = {self.whole(one["label"]) for one in (first, *rest) if one}
         # A list, such as "1. ... 2. ..." or "Billing: ... Technical: ...", chooses nothing.
-        if len(heads) > 1:
+        if len(heads) > 1 or _REFUSAL.search(text):
             return _agreed(stated)
-        if first:
+        if first and not _LIST_START.match(text):
             stated += heads
+            if later := self._concluded.search(sentences[0]):  # As in "No, it's yes".
+                stated.append(self.whole(later["label"]))
         if not cut_short:
             stated += self._endings(sentences[-1])
         return _agreed(stated) if stated or cut_short else self._only_mention(text, sentences)
@@ -136,7 +147,8 @@ class _Reader:
             return None
         rests = [self._mention.sub("", one) for one in sentences]
         named = rests[0] != sentences[0] or rests[-1] != sentences[-1]
-        return place if named and not any(map(_DOUBT.search, rests)) else None
+        hedged = any(_DOUBT.search(one) or _CONTRAST.search(one) for one in rests)
+        return place if named and not hedged else None
 
 
 _reader = lru_cache(256)(_Reader)

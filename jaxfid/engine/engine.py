@@ -153,7 +153,8 @@ class Engine:
                 residual, kept = self.call(
                     forward.complete, block, unfinished, probes, large_products=True
                 )
-                streams.append(kept)
+                if kept is not None:
+                    streams.append(kept)
         last: Unfinished | Halves = unfinished
         if layers[-1].experts:  # Even a few reads would go through most experts' weights.
             last = self.call(forward.finish, block, unfinished, large_products=True)

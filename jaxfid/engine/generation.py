@@ -139,7 +139,7 @@ class _Batcher:
         positions = starts[:, None] + np.arange(tokens.shape[1], dtype=np.int32)
         # A copy, since the caller writes on while the device may still be reading.
         parts = engine.placement.replicated((tokens.copy(), positions, positions < stops[:, None]))
-        span = Span(*parts)
+        span = Span._make(parts)
         residual, layer_inputs = engine.call(_embedded, self.ends, span)
         lent: dict[int | None, Lent | None] = {}
         for at, (block, kind) in enumerate(zip(engine.blocks, self.mixers, strict=True)):

@@ -160,7 +160,8 @@ def recur(
         table = jnp.pad(path.states, [(0, 0), (0, len(plan.added)), (0, 0), (0, 0), (0, 0)])
         mixed = jnp.zeros((size, len(table), kind.group, kind.value_size), placement.dtype)
         with jax.named_scope("recurrence"):
-            mixed, table = placement.loop(plan.steps, len(plan.slots), add_pieces, (mixed, table))
+            steps = jnp.asarray(plan.steps)
+            mixed, table = placement.loop(steps, len(plan.slots), add_pieces, (mixed, table))
         onward = Path(jax.tree.map(lambda part: part[:, carry], signals), table[:, plan.onward])
         return mixed.reshape(size, -1), onward
 

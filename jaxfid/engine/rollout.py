@@ -105,7 +105,7 @@ def descend(
         slots, positions, is_last, (pairs,), (steps,) = blocks
         if layer.sinks is not None:
             # Rollout makes each row add up to one again, without the sinks' share.
-            queries, held = held_queries(layer, slots)
+            queries, held = held_queries(layer, jnp.asarray(slots))
             sunk = jnp.where(held[..., None], jnp.exp(layer.sinks[:, None] - queries.log_sums), 0)
             flow /= 1 - jax.lax.psum(sunk.sum((0, 3)), axes) / (2 * kv_heads * group)
 

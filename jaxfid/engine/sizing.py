@@ -83,7 +83,7 @@ def working_bytes(
     mesh: AnyMesh,
     geometry: Geometry,
     length: int,
-    platform: str = "cpu",
+    platform: str,
 ) -> int:
     """An estimate, for each device, of what a pass over prompts of `length` tokens holds."""
     item, layers, probes = jnp.dtype(dtype).itemsize, len(config.layers), geometry.probes

@@ -20,6 +20,9 @@ from jaxfid.config.bench import BenchSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError
+from jaxfid.models.decoder import weights_of
+from jaxfid.models.safetensors_io import locate
+from jaxfid.models.tensors import tensors_in
 
 #: One shape and one chunk size for every run, so that they share their compiled programs.
 SHAPE = {
@@ -87,6 +90,35 @@ def test_transformers_agrees_and_the_figures_add_up(bench, scorer):
     prefixes = {tuple(one[: end + 1]) for one in variants for end in range(len(one))}
     operations = 2 * BLOCK_WEIGHTS * len(prefixes) + 4 * 64 * 2 * sum(map(len, prefixes))
     assert document.share_of_ceiling == pytest.approx(operations / RATE / document.seconds)
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_is_reused_exactly_from_the_saved_random_weights(tmp_path):
+    from support.families import CASES
+
+    from jaxfid.cli.bench.with_transformers import Methods
+
+    fields = SHAPE | CASES["qwen3_5_moe_text"] | {"model_type": "qwen3_5_moe_text"}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    (saved := tmp_path / "saved").mkdir()
+    scorer = RandomScorer(ModelSettings(str(tmp_path), "tiny"), Settings(), None)
+    scorer.weight = lambda name, weight: (
+        np.random.default_rng(list(name.encode())).normal(0, 0.3, weight.shape).astype(np.float32)
+    )
+    scorer.save(saved)
+    sources = locate(tensors_in(sorted(saved.glob("*.safetensors"))), scorer.config)
+    for name, weight in weights_of(scorer.config).items():
+        values = scorer.weight(name, weight)
+        values = values.swapaxes(-1, -2) if sources[name].spot.transposed else values
+        whole = (slice(None),) * values.ndim
+        np.testing.assert_array_equal(sources[name].read(values.shape, whole), values)
+    original = np.arange(3, 40)
+    deleted = [np.delete(original, slice(at, at + 3)) for at in (20, 0, 1, 20, 34)]
+    query, methods = (
+        Query([original, *deleted], np.array([[1], [2]])),
+        Methods(saved, "float32", "cpu"),
+    )
+    np.testing.assert_allclose(methods.kv_reuse(query), methods.padded(query), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -2,26 +2,32 @@
 
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from support.economy import as_for_users
+from support.families import save_case
 from support.forks import Fork
 from support.lowering import compiled_bytes, lower
-from support.reference import save_tiny
+from support.parity import scorer_of
+from support.reference import STORY, Reference, save_tiny, token_attention
 
 from jaxfid import devices
 from jaxfid.cli.bench.synthetic import write_shape
 from jaxfid.config.runtime import MeshSettings
+from jaxfid.data.segmenters import sentences
 from jaxfid.devices import make_mesh
 from jaxfid.engine.sizing import geometry_of, working_bytes
 from jaxfid.models.config import read_config
 from jaxfid.models.sharding import count_parameters
+from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
 
 pytestmark = pytest.mark.slow
 
@@ -81,6 +87,53 @@ def test_a_two_by_three_mesh_from_safetensors_and_from_orbax(cli, folders, tmp_p
     mesh = ("mesh.data=2", "mesh.model=3", "engine.chunk=64", "store=mesh", "out=sharded")
     finish(launch(tmp_path, 6, named(folders[0], converted), *COMMON, *mesh))
     assert_same(tmp_path / "sharded", single)
+
+
+ON_A_MESH = """
+import pickle, sys
+from pathlib import Path
+from jaxfid.config.runtime import EngineSettings, MeshSettings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import Settings
+from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.store.store import Store
+
+settings = Settings(mesh=MeshSettings(2, 2), engine=EngineSettings(96))
+scorer = LocalScorer(ModelSettings(sys.argv[1]), settings, Store(Path("store")))
+jobs, readout = pickle.loads(Path("work").read_bytes())
+Path("found").write_bytes(pickle.dumps(list(scorer.score(jobs, readout))))
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("gpt_oss", {}),
+        ("qwen3_5_moe_text", {"linear_num_key_heads": 4, "linear_num_value_heads": 8}),
+    ],
+)
+def test_experts_sinks_and_states_on_a_two_by_two_mesh(case, changes, small_tokenizer, tmp_path):
+    folder = save_case(tmp_path / "model", case, small_tokenizer, **changes)
+    prompt, readout = Prompt(None, 3 * STORY), Readout(("true", "false"), rule="one_token")
+    job = Job(prompt, tuple(Edit("user", *span) for span in sentences(prompt.user)))
+    (tmp_path / "work").write_bytes(pickle.dumps(([job], readout)))
+    finish(launch(tmp_path, 4, folder, script=ON_A_MESH))
+    scores, truth = pickle.loads((tmp_path / "found").read_bytes()), Reference(folder)
+    assert len(scores) == len(job.variants)
+
+    def forward(edit):
+        return truth.forward(truth.ids(truth.text(None, prompt.edited(edit).user)))
+
+    flow, scorer = (
+        token_attention(forward(None)[2])["attention_rollout"],
+        scorer_of(folder, tmp_path),
+    )
+    for score in scores:
+        expected = truth.label_log_probs(forward(score.edit)[0], readout.labels)
+        np.testing.assert_allclose(label_totals(score.values["log_probs"]), expected, atol=1e-4)
+        if score.edit:
+            (tokens,) = scorer.tokens_of(prompt, [score.edit])
+            assert score.values["attention_rollout"] == pytest.approx(flow[tokens].sum(), rel=1e-3)
 
 
 def test_two_processes_on_loopback(cli, folders, tmp_path):
@@ -225,21 +278,33 @@ def test_the_benchmarks_shapes_are_the_real_ones(shape, real, model_configs, tmp
 
 @pytest.mark.parametrize(("platform", "gigabytes"), [("cuda", 80), ("tpu", 32)])
 @pytest.mark.parametrize(
-    ("shape", "billions", "devices"), [("qwen2.5-7b", 7.6, 1), ("llama-3.1-70b", 70.6, 8)]
+    ("shape", "billions", "devices"),
+    [
+        ("qwen2.5-7b", 7.6, (1, 1)),
+        ("llama-3.1-70b", 70.6, (1, 8)),
+        ("qwen3-30b-a3b", 30.5, (2, 4)),
+        ("qwen3.5-9b", 8.95, (2, 2)),
+    ],
 )
 def test_large_models_lower_and_fit(shape, billions, devices, platform, gigabytes, tmp_path):
     write_shape(shape, tmp_path)
     config = read_config(tmp_path)
-    lowered = lower(config, platform, (1, devices), gigabytes * 10**9, attention="kernel")
+    lowered = lower(config, platform, devices, gigabytes * 10**9, attention="kernel")
     attend = lowered.programs["attend"]
-    assert (attend.platforms, attend.nr_devices) == ((platform,), devices)
+    assert (attend.platforms, attend.nr_devices) == ((platform,), devices[0] * devices[1])
     assert {"cuda": "xla.gpu.triton", "tpu": "tpu_custom_call"}[platform] in attend.mlir_module()
-    assert lowered.weight_bytes == pytest.approx(2e9 * billions / devices, rel=0.01)
+    assert lowered.weight_bytes == pytest.approx(2e9 * billions / devices[1], rel=0.01)
     assert lowered.chunk >= 1024
 
 
 @pytest.mark.parametrize(
-    ("shape", "chunk", "length"), [("smollm2-135m", 1024, 300), ("qwen2.5-7b", 8192, 900)]
+    ("shape", "chunk", "length"),
+    [
+        ("smollm2-135m", 1024, 300),
+        ("qwen2.5-7b", 8192, 900),
+        ("qwen3-30b-a3b", 8192, 900),
+        ("qwen3.5-9b", 4096, 2000),
+    ],
 )
 def test_the_memory_estimate_covers_what_xla_allots(shape, chunk, length, tmp_path):
     write_shape(shape, tmp_path)

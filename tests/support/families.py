@@ -54,7 +54,6 @@ CASES = {
         "max_position_embeddings": 131072,
         "sliding_window": 37,
         "swiglu_limit": 1.5,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1.5e5},
     },
     "qwen3_5": _QWEN_3_5 | {"tie_word_embeddings": True},
     # Its last layer is recurrent, which no released model's is.

@@ -97,7 +97,10 @@ def architecture(fields: Fields) -> DecoderConfig:
 _TYPES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
 _ACCEPTS = {"final_logit_softcapping", "use_bidirectional_attention", "partial_rotary_factor"}
 #: The released configs have these even for models that they do not apply to.
-_IDLE = {"expert_intermediate_size", "vocab_size_per_layer_input"}
+_IDLE = {
+    *("vision_soft_tokens_per_image", "enable_moe_block", "expert_intermediate_size"),
+    *("hidden_size_per_layer_input", "vocab_size_per_layer_input"),
+}
 #: Checkpoints keep these for the layers that share another's.
 _UNUSED = r"\.self_attn\.[kv]_(proj|norm)\."
 

@@ -20,7 +20,7 @@ def architecture(fields: Fields) -> DecoderConfig:
     config = qwen.qwen3(fields)
     experts = Experts(
         llama.dense(fields, "moe_intermediate_size"),
-        count=fields.get("num_local_experts", fields.get("num_experts", 0)),
+        count=fields.get("num_local_experts") or fields.get("num_experts") or 0,
         active=fields["num_experts_per_tok"],
         renormalised=fields["norm_topk_prob"],
     )

@@ -7,6 +7,7 @@ For each token in turn, with a decay a and a rate b between 0 and 1:
 `advance` does this for a stretch of tokens at once. Where stretches start is left to the engine.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -98,7 +99,8 @@ def advance(
     inputs, log_decays, rates = (jnp.where((real & sound)[..., None], p, 0) for p in signals)
 
     window = jnp.concatenate([earlier, inputs], axis=1).astype(jnp.float32)
-    filtered = sum(window[:, tap : tap + count] * weights[:, tap, None] for tap in range(kind.taps))
+    terms = (window[:, tap : tap + count] * weights[:, tap, None] for tap in range(kind.taps))
+    filtered = reduce(jnp.add, terms)
     queries, keys, values = jnp.split(
         ACTIVATIONS[kind.activation](filtered), [kind.key_size, 2 * kind.key_size], axis=-1
     )

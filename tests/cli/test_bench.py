@@ -99,6 +99,7 @@ def test_a_recurrent_state_is_reused_exactly_from_the_saved_random_weights(tmp_p
     from jaxfid.cli.bench.with_transformers import Methods
 
     fields = SHAPE | CASES["qwen3_5_moe_text"] | {"model_type": "qwen3_5_moe_text"}
+    fields["num_hidden_layers"] = len(fields["layer_types"])
     (tmp_path / "config.json").write_text(json.dumps(fields))
     (saved := tmp_path / "saved").mkdir()
     scorer = RandomScorer(ModelSettings(str(tmp_path), "tiny"), Settings(), None)

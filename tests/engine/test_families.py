@@ -19,8 +19,6 @@ from jaxfid.records import Job, Prompt, Readout
 
 pytestmark = pytest.mark.slow
 
-#: Chunks that cannot be cut into quarters, so that each program is compiled for one size.
-CHUNK = 224
 RECURRENT = "qwen3_5_moe_text"
 
 
@@ -33,7 +31,9 @@ def models(tmp_path_factory, small_tokenizer):
         if case not in made:
             root = tmp_path_factory.mktemp(case)
             folder = save_case(root / "model", case, small_tokenizer)
-            made[case] = scorer_of(folder, root, engine=EngineSettings(CHUNK)), Reference(folder)
+            # These cannot be cut into quarters, so each program is compiled for one size.
+            engine = EngineSettings(224 if case == RECURRENT else 448)
+            made[case] = scorer_of(folder, root, engine=engine), Reference(folder)
         return made[case]
 
     return model
@@ -41,7 +41,7 @@ def models(tmp_path_factory, small_tokenizer):
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_ablation_of_a_long_prompt(models, case):
-    assert 300 < assert_matches(*models(case), 7 * STORY + QUESTION, most_edits=100) <= 512
+    assert 300 < assert_matches(*models(case), 7 * STORY + QUESTION, most_edits=100) <= 448
 
 
 TRUNK = [20 + n * n % 7 for n in range(300)]

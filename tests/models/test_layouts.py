@@ -1,4 +1,4 @@
-"""Each way that checkpoints lay their tensors out, and the options that families are refused for."""
+"""Each way that checkpoints lay their tensors out, and the options that are refused."""
 
 import json
 import shutil

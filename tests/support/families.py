@@ -35,6 +35,7 @@ _VISION = {"hidden_size": 16, "intermediate_size": 16}
 #: Caps and limits are low, so that they matter with small weights.
 CASES = {
     "qwen3_moe": {
+        "num_hidden_layers": 2,
         "head_dim": 16,
         "num_experts": 8,
         "num_experts_per_tok": 3,
@@ -67,6 +68,7 @@ CASES = {
         "shared_expert_intermediate_size": 20,
     },
     "gemma2": {
+        "num_hidden_layers": 2,
         "head_dim": 16,
         "query_pre_attn_scalar": 24,
         "sliding_window": 37,

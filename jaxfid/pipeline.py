@@ -241,7 +241,7 @@ class Pipeline:
         study, stopping = until_settled(order, study_of, self.settings)
         if stopping and stopping.settled and (left := order[stopping.prompts :]):
             stopping = replace(stopping, saving=self._saving(work.with_only(left)))
-        return study and self.analyse(study, stopping, work.earlier)
+        return self.analyse(study, stopping, work.earlier) if study else None
 
     def _saving(self, left: Work) -> Saving:
         """Of text that was never written, and of released scores, only the prompts are known."""

@@ -35,9 +35,11 @@ def change(earlier: Record, now: Record, study: Study, names: Mapping[str, str])
     """Both audits are resampled by the same prompts, so that the luck of the rows cancels."""
     key = _key(earlier.prompts, now.prompts)
     places = _places(earlier.prompts, now.prompts, key)
-    partners, lines = _partners(earlier, now), []
+    partners = _partners(earlier, now)
+    lines: list[dict[str, object]] = []
     for (level, name), values in now.values.items():
-        line = {"level": level, "candidate": name, "earlier_candidate": partners.get(name)}
+        line: dict[str, object] = {"level": level, "candidate": name}
+        line["earlier_candidate"] = partners.get(name)
         before = earlier.values.get((level, partners.get(name, name)))
         if before is None or before.metric != values.metric or before.x.ndim != values.x.ndim:
             reason = "the earlier audit has no such figure"
@@ -127,11 +129,12 @@ def _sentences(
         return
     moved = compared[compared["change"] != "unclear"]
     other = f" of {earlier.target}" if earlier.target != now.target else ""
-    counts = [f"{n} got {word}" for word, n in moved["change"].value_counts().items()]
+    counts = [
+        f"{counted(n, 'figure')} got {word}" for word, n in moved["change"].value_counts().items()
+    ]
     yield (
         f"Against the earlier audit{other}, on up to {compared['prompts'].max():,} prompts matched "
-        f"by {_MATCHED_BY[key]}, of {len(compared)} figures "
-        f"{joined(counts) if counts else 'none clearly changed'}."
+        f"by {_MATCHED_BY[key]}, {joined(counts) if counts else 'no figure clearly changed'}."
     )
     for line in moved.sort_values("difference").head(_MOST_SENTENCES).to_dict("records"):
         who, what = names[line["candidate"]], _FIGURES[line["figure"]].format(level=line["level"])

@@ -85,7 +85,7 @@ def _none_qualifies(line: Line, target: str) -> Recommendation:
     if line.held_back == "same label":
         caution = sentences.held_by_labels(line)
     elif line.outcome == "undecided":
-        caution = f"That is undecided: {sentences.why_undecided(line)}."
+        caution = f"It is too soon to rely on {line.candidate}: {sentences.why_undecided(line)}."
     nearest = (
         f"For {line.level}, {line.candidate} comes nearest, with a {figure_of(line)} of "
         f"{against(line.value, line.bar)} against a bar of {line.bar:g}."
@@ -122,6 +122,7 @@ def _cautions(
     answers, edits = levels["prediction"], levels["attribution"]
     if line.coverage < sentences.THIN_COVERAGE:
         yield from sentences.gaps([line])
+    yield from (said for top in tops if not top.without for said in top_sentences.few(top))
     if answers.held_back == "same label":
         yield sentences.held_by_labels(answers)
     yield from (top_sentences.no_better([top]) for top in tops if top.beats_baseline is False)

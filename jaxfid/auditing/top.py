@@ -27,7 +27,7 @@ IN_VERDICT = [
     *("top3", "top3_lo", "top3_hi", "top3_baseline", "beats_baseline"),
 ]
 COLUMNS = [
-    *("level", "candidate", "without", "prompts", *IN_VERDICT[:4], "top1_chance"),
+    *("level", "candidate", "without", "prompts", "coverage", *IN_VERDICT[:4], "top1_chance"),
     *("gain", "gain_lo", "gain_hi", "beats_baseline", "rule", *IN_VERDICT[4:8], "top3_prompts"),
     *("fidelity", "fidelity_lo", "fidelity_hi", "fidelity_baseline"),
     *("within", "within_lo", "within_hi", "within_baseline", "reason"),
@@ -127,6 +127,7 @@ class _Contest:
         gain = gain_of(first, rule.top1, cluster, self.study.weights)
         return {
             "prompts": top1.prompts,
+            "coverage": np.isfinite(first).sum() / (self.choices.segments > 1).sum(),
             **top1.columns("top1"),
             "top1_baseline": share_of(rule.top1 + 0 * first, cluster).value,
             "top1_chance": share_of(self.choices.chance() + 0 * first, cluster).value,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from jaxfid.auditing.dominance import Dominant
+from jaxfid.auditing.sentences import THIN_COVERAGE
 from jaxfid.auditing.words import Line, Lines, against, grouped, known, share, span, verb
 
 #: A lead of less than this is lost in rounding.
@@ -29,6 +30,15 @@ def how_often(line: Line, target: str, name: str = "it") -> str:
         f"on {share(line.top1)} of {line.prompts:,} prompts ({span(line.top1_lo, line.top1_hi)})"
         f"{_against_rule(line.top1_baseline, line.rule)}."
     )
+
+
+def few(line: Line) -> Iterator[str]:
+    """The prompts that have all their values may well be the easier ones."""
+    if line.coverage < THIN_COVERAGE:
+        yield (
+            f"Only {share(line.coverage)} of the prompts could be counted for the top segment; the "
+            "rest lack a value for some segment, or have none that stands out."
+        )
 
 
 def without_dominant(line: Line) -> str:
@@ -60,6 +70,7 @@ def _leader(own: Lines, target: str, dominant: Dominant | None) -> Iterator[str]
             yield without_dominant(line)
             continue
         yield how_often(line, target, line.candidate)
+        yield from few(line)
         if known(line.top3):
             yield (
                 f"That top segment is among its first three on {share(line.top3)} of the "

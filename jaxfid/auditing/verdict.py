@@ -86,7 +86,7 @@ class Verdict:
             *(" ".join([level.answer, *level.details]) for level in self.levels),
             *(said(self.top), said(self.drivers), said(self.confusion, self.accuracy)),
             *self.cautions,
-            *(said(self.change), said(self.stopping), self.gate and self.gate.sentence),
+            *(said(self.change), said(self.stopping), self.gate.sentence if self.gate else ""),
         ]
         return "\n\n".join(filter(None, paragraphs))
 
@@ -176,7 +176,7 @@ def judge(
         drivers=drivers(segments.study, target, leader, shown),
         confusion=labels.confusion(study, target, leader, shown),
         accuracy=labels.accuracy(study, target, leader, shown),
-        change=earlier and change(earlier, values, study, shown),
+        change=change(earlier, values, study, shown) if earlier else None,
         stopping=stopping,
         gate=gate(audit.require, table, shown),
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import pandas as pd
 
@@ -22,7 +23,7 @@ def lines_of(table: pd.DataFrame, names: Mapping[str, str]) -> list[Line]:
     numbers = {name for name, kind in table.dtypes.items() if kind.kind in "fi"}
     lines = []
     for values in table.to_numpy(object):
-        line = {
+        line: dict[str, Any] = {
             name: (math.nan if name in numbers else None) if pd.isna(value) else value
             for name, value in zip(table.columns, values, strict=True)
         }

@@ -7,14 +7,11 @@ from jaxfid.auditing.decision import FEWEST_PROMPTS, Decision, signed_root
 from jaxfid.auditing.floors import ceiling, floors
 from jaxfid.auditing.outcomes import Hearing, hearings
 from jaxfid.auditing.ranking import ranking
-from jaxfid.auditing.swaps import Swap
+from jaxfid.auditing.swaps import Swaps
 from jaxfid.auditing.words import joined, quoted
 from jaxfid.config.settings import Settings
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
-
-#: One swap among three labels gives an r near 0, and turning all of them one near -1.
-_OPPOSITE = -0.5
 
 
 def evidence(
@@ -78,17 +75,15 @@ def _level(hearing: Hearing) -> pd.DataFrame:
             "same_label_hi": [one.hi for one in same],
             "same_label_bar": hearing.same_label_bar or np.nan,
             "held_back": [decision.held_back for decision in main],
-            "swapped": list(map(_swapped, hearing.swaps, main, found.value("r"))),
+            "swapped": list(map(_swapped, hearing.swaps, main)),
         }
     )
     return table.iloc[np.lexsort((-root, table["rank"]))]
 
 
-def _swapped(swaps: list[Swap], decision: Decision, r: float) -> str | None:
-    """A candidate that runs against the target altogether has every two labels inverted."""
-    if not swaps or not decision.inverted or r < _OPPOSITE:
-        return None
-    return joined([f"{quoted(a)} with {quoted(b)}" for a, b in swaps])
+def _swapped(swaps: Swaps, decision: Decision) -> str | None:
+    groups = [" with ".join(map(quoted, group)) for group in swaps.groups]
+    return joined(groups) if groups and decision.inverted else None
 
 
 def _why_not(comparison: Comparison, metric: Metric, pair: Pair, n: int) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfid.auditing.decision import FEWEST_PROMPTS, Decision, decide
-from jaxfid.auditing.swaps import Swap, swapped_labels
+from jaxfid.auditing.swaps import Swaps, swapped_labels
 from jaxfid.config.settings import Settings
 from jaxfid.errors import unknown
 from jaxfid.metrics.bootstrap import Agreement
@@ -48,12 +48,12 @@ class Hearing:
         return self.comparison.agreement(self.metric, self.pairs)
 
     @cached_property
-    def swaps(self) -> list[list[Swap]]:
+    def swaps(self) -> list[Swaps]:
         return swapped_labels(self.comparison, self.pairs, self.metric, self.stretch)
 
     @property
     def swapped(self) -> Bool[np.ndarray, " pairs"]:
-        return np.array([bool(own) for own in self.swaps])
+        return np.array([own.found for own in self.swaps])
 
     def same_label(self, stretch: float = 1) -> list[Estimate]:
         study = self.comparison.study

@@ -1,11 +1,13 @@
 """Whether a candidate has some two labels the wrong way round, which RV cannot see."""
 
 import math
+from collections.abc import Sequence
 from itertools import compress
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.metrics.bootstrap import fisher
@@ -15,18 +17,20 @@ from jaxfid.study.fidelity import Comparison, Pair
 #: Only the pairs of labels whose log-odds look most inverted are resampled.
 _SUSPECTS = 8
 
-Swap = tuple[str, str]
+
+class Swaps(NamedTuple):
+    """`found` is whether the log-odds of some two labels are surely inverted. `groups` are the
+    labels that changed places; there are none if the candidate is simply the target's opposite."""
+
+    found: bool = False
+    groups: Sequence[Sequence[str]] = ()
 
 
 def swapped_labels(
     comparison: Comparison, pairs: list[Pair], metric: Metric, stretch: float = 1
-) -> list[list[Swap]]:
-    """For each pair, the most inverted first.
-
-    The 95% holds for all pairs of labels at once: among thousands, some invert by chance.
-    """
-    study = comparison.study
-    swapped: list[list[Swap]] = [[] for _ in pairs]
+) -> list[Swaps]:
+    """The 95% holds for all pairs of labels at once: among thousands, some invert by chance."""
+    study, swapped = comparison.study, [Swaps()] * len(pairs)
     if not study.task.pairwise or metric.cross:
         return swapped
     labels, normal = study.task.labels, NormalDist()
@@ -38,9 +42,30 @@ def swapped_labels(
             found = agree(contrasts, comparison.cluster(metric), study.weights)
             z = fisher(found.value("r"))
             high = fisher(found.interval("r")[1])
-            sure = compress(suspects, z + stretch * (high - z) < 0)
-            swapped[at] = [(labels[a], labels[b]) for a, b in sure]
+            if sure := list(compress(suspects, z + stretch * (high - z) < 0)):
+                groups = _exchanged(x, y, np.unique(sure))
+                swapped[at] = Swaps(True, [[labels[one] for one in group] for group in groups])
     return swapped
+
+
+def _exchanged(x: Series, y: Series, among: Int[np.ndarray, " some"]) -> list[list[int]]:
+    """The cycles of the relabelling that best restores the target. One swap inverts other pairs
+    of labels too, where those two hold most of the variation."""
+    from scipy.optimize import linear_sum_assignment  # Slow to import, and seldom needed.
+
+    rows = present(x) & present(y)
+    products = (x[rows] - x[rows].mean(0)).T @ y[rows]
+    own = products[np.ix_(among, among)]
+    places, moves = linear_sum_assignment(own, maximize=True)
+    if products.trace() - own.trace() + own[places, moves].sum() <= -products.trace():
+        return []
+    following, cycles = dict(zip(among.tolist(), among[moves].tolist(), strict=True)), []
+    while following:
+        cycle = [min(following)]
+        while (after := following.pop(cycle[-1])) != cycle[0]:
+            cycle.append(after)
+        cycles.append(cycle)
+    return [cycle for cycle in cycles if len(cycle) > 1]
 
 
 def _suspects(x: Series, y: Series) -> list[tuple[int, int]]:

@@ -168,6 +168,22 @@ def test_many_labels_are_about_the_one_that_the_target_chose(tmp_path):
     )
 
 
+def test_a_swap_of_the_labels_that_vary_most_is_told_from_a_turn_and_from_an_opposite(audit):
+    labels, spread = list("abc"), np.array([5, 0.3, 4])
+    orders = {"target": [0, 1, 2], "swapped": [2, 1, 0], "turned": [1, 2, 0]}
+    target, *others = (
+        model(name, labels=labels, change=lambda values, text, at=at: (spread * values)[at])
+        for name, at in orders.items()
+    )
+    others.append(model("opposite", labels=labels, change=lambda values, text: -spread * values))
+    table = level(audit(others, labels=labels, target=target, unit="none"), "prediction")
+    assert table.loc["swapped", "r"] < -0.5 and table["inverted"].all()
+    assert table["swapped"].dropna().to_dict() == {
+        "swapped": "“a” with “c”",
+        "turned": "“a” with “b” with “c”",
+    }
+
+
 def released_sizes(folder, name):
     """Read with pandas alone: each user sentence's absolute attribution."""
     stem = folder / "boolq" / "sentence" / name

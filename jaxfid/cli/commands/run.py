@@ -4,7 +4,7 @@ from jaxfid.errors import NotQualified
 from jaxfid.pipeline import Pipeline
 from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.terminal import print_results
+from jaxfid.report.terminal import print_pages, print_results
 from jaxfid.workspace import Workspace
 
 
@@ -13,7 +13,7 @@ def main(workspace: Workspace, out: OutputFolder, stored_only: bool = False) -> 
     reserve_results(out, workspace)
     results = pipeline.run(out, show=print_results)
     if results:
-        print(f"\nReport: {out.path / 'report.html'}")
+        print_pages(out.path)
     workspace.raise_failures()
     for result in results:
         result.study.require_log_odds()

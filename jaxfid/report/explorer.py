@@ -44,6 +44,8 @@ class Entry:
     #: The row's id, or else its number.
     name: str
     answer: str | None
+    #: The label that is set against the rest.
+    explained: str | None
     turns: list[Turn]
     options: list[str]
     #: Those of its response.
@@ -63,7 +65,7 @@ class Column:
     attributions: list[Values]
     #: For each sentence of the response, if the model scores single tokens.
     sources: list[list[Values]] | None
-    #: Its strongest segment, where there are several and all have a value.
+    #: Its strongest segment, where there are several, all have a value, and there is no tie.
     top: list[int | None]
     #: With the first model.
     disagreement: Values | None
@@ -113,7 +115,7 @@ def explorer_of(result: Results, short: Mapping[str, str], unit: str) -> Explore
         )
         for name in dict.fromkeys([first, *leading, *study.models])
     ]
-    prompts, stand_in = list(reading.entries()), result.stand_in
+    prompts, stand_in = list(reading.entries(first)), result.stand_in
     return Explorer(
         task=visible(study.task.name),
         unit=unit,
@@ -137,22 +139,26 @@ class _Reading:
         valued = np.any([np.isfinite(one.attribution) for one in study.models.values()], axis=0)
         has_text = segments["start"].notna()
         # Those with no text come last, in the order that they had.
-        segments = segments.assign(turn=segments["turn"].where(has_text))[has_text | valued]
+        turns = segments["turn"].astype(float).where(has_text, np.inf)
+        segments = segments.assign(turn=turns)[has_text | valued]
         self.segments = segments.sort_values(["prompt", "turn", "start"], kind="stable")
         edges = np.searchsorted(self.segments["prompt"], range(len(study.answers) + 1))
+        self.segments["number"] = self.segments.groupby("prompt").cumcount()
         self.spans = list(pairwise(edges.tolist()))
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self, reference: str) -> Iterator[Entry]:
         study = self.study
         lines = list(self.segments[["turn", "start", "end", "role", "ordinal"]].itertuples())
-        answers = _texts(tables.answers(study))
-        for row, answer, (first, last) in zip(study.answers, answers, self.spans, strict=True):
+        answers, chosen = _texts(tables.answers(study)), study.models[reference].contrast.chosen
+        explained = None if chosen is None else _texts(tables.labels_at(study, chosen))
+        for at, (row, (first, last)) in enumerate(zip(study.answers, self.spans, strict=True)):
             prompt = study.conversations.get(row)
             response = (prompt and prompt.completion) or ""
             yield Entry(
                 row=int(row),
                 name=visible(study.row_name(row)),
-                answer=answer,
+                answer=answers[at],
+                explained=explained[at] if explained else None,
                 turns=[
                     Turn(visible(speaker), self.texts.setdefault(pieces, len(self.texts)))
                     for speaker, pieces in _turns(prompt, lines[first:last])
@@ -202,14 +208,23 @@ class _Reading:
         ]
 
     def _tops(self, name: str) -> list[int | None]:
-        study, order = self.study, self.segments.index
-        sizes = np.where(study.applies(name), np.abs(study.models[name].attribution), -1)[order]
-        parts = (sizes[first:last] for first, last in self.spans)
-        return [int(own.argmax()) if len(own) > 1 and own.max() > 0 else None for own in parts]
+        study, order, count = self.study, self.segments.index, len(self.spans)
+        own = study.applies(name)[order]
+        sizes = np.abs(study.models[name].attribution)[order][own]
+        prompts, numbers = (self.segments[key].to_numpy()[own] for key in ("prompt", "number"))
+        # One missing value makes its prompt's peak NaN, which no segment equals.
+        peaks, places = np.zeros(count), np.zeros(count, int)
+        with np.errstate(invalid="ignore"):
+            np.maximum.at(peaks, prompts, sizes)
+        on_top = sizes == peaks[prompts]
+        places[prompts[on_top]] = numbers[on_top]
+        alone = np.bincount(prompts[on_top], minlength=count) == 1
+        several = np.bincount(prompts, minlength=count) > 1
+        return list(np.where(alone & several, places.astype(object), np.array(None)))
 
 
 def _turns(prompt: Conversation | None, segments: Sequence[Any]) -> Iterator[tuple[str, Pieces]]:
-    located = [one for one in segments if pd.notna(one.start)]
+    located = [one for one in segments if one.turn < np.inf]
     for turn, message in enumerate(prompt.turns if prompt else ()):
         text = "\n".join(filter(None, [message.text, calls_of(message)]))
         cuts = [at for one in located if one.turn == turn for at in _span(one, text)]
@@ -234,4 +249,7 @@ def _values(values: np.ndarray, digits: int = 3) -> list[Any]:
 
 
 def _texts(texts: Any) -> list[Any]:
-    return [visible(text) if isinstance(text, str) else None for text in texts]
+    codes, distinct = pd.factorize(texts)
+    # A missing text has the code -1.
+    shown = [*map(visible, distinct), None]
+    return [shown[code] for code in codes.tolist()]

@@ -5,10 +5,12 @@ import pandas as pd
 import pytest
 from scipy.special import logsumexp
 from support.made_up import logits, model, rows
+from support.readers import Reader, results_of
 from support.studies import invented
 
 import jaxfid
 from jaxfid.report.explorer import explorer_html, explorer_of
+from jaxfid.report.folder import OutputFolder
 from jaxfid.results import Results
 
 MARKUP = "</script><!--<script>alert(1)</script><img src=x onerror=alert(2)>{{ 7*7 }}"
@@ -99,6 +101,9 @@ def test_its_filters_agree_with_the_tables(page, audit):
     for name in (NEAR, FAR):
         page.select_option("#other", name)
         assert set(ids(page)) == set(data.index[data[name] != data[TARGET]])
+    page.select_option("#case", "The same top sentence")
+    same = pd.read_csv(audit[0] / "verdict.csv").query("candidate == @FAR")["top1"].dropna()
+    assert len(ids(page)) == pytest.approx(same.item() * COUNT)
     page.select_option("#case", f"{TARGET} is wrong")
     page.select_option("#label", "__proto__")
     page.select_option("#group-0", "odd")
@@ -160,6 +165,25 @@ def test_text_stays_inert_and_fits_a_phone_and_paper(unguarded):
     page.set_viewport_size({"width": 688, "height": 1000})
     assert page.evaluate("document.documentElement.scrollWidth") <= 688
     assert "“<img src”" in page.inner_text("#count")
+
+
+@pytest.fixture
+def sources(browser, tmp_path):
+    data = [{"docs": ["Cats purr.", "Fish swim.", "Dogs bark."], "reply": "Dogs bark. Cats purr."}]
+    task, out = {"template": "{docs}", "response": "reply"}, OutputFolder(tmp_path)
+    results_of(tmp_path, [Reader("a")], data, task, out, ablation={"unit": "item"})
+    yield from visit(browser, tmp_path / "explore.html")
+
+
+def test_one_model_shows_the_sources_of_each_sentence_of_its_response(sources):
+    def painted():
+        spans = sources.locator(".message span[title]").all()
+        return [one.inner_text().strip() for one in spans if float(one.get_attribute("title"))]
+
+    assert painted() == ["Cats purr.", "Dogs bark."]
+    for sentence in ("Dogs bark.", "Cats purr."):
+        sources.get_by_role("button", name=sentence).click()
+        assert painted() == [sentence]
 
 
 @pytest.fixture

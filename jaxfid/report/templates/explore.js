@@ -334,7 +334,7 @@ function detail(at, sentence = null) {
 
 function remarks(at) {
   const said = data.groups.map(([name, values]) => `${name}: ${values[at]}`);
-  if (readout.kind === "choice" && reference.chosen[at] !== null) said.unshift(`Painted for “${reference.chosen[at]}” against the rest`);
+  if (prompts[at].explained) said.unshift(`Painted for “${prompts[at].explained}” against the rest`);
   if (prompts[at].cut_short) said.push("The generated text was cut short");
   if (standIn?.trusted[at]) {
     const apart = standIn.apart_from ? `, apart from ${standIn.apart_from}` : "";
@@ -365,7 +365,7 @@ function paint(node, model, view, number) {
 }
 
 function side(model, view) {
-  const { turns } = prompts[view.at];
+  const { turns, explained } = prompts[view.at];
   let number = 0;
   const piece = (text, place) => {
     if (place % 2 === 0) return marked(text);
@@ -379,8 +379,7 @@ function side(model, view) {
     const title = speaker ? turns.length > 1 && speaker : `released ${unit}s, whose text is not known`;
     return [title && element("div", { class: "quiet" }, title), message];
   });
-  const explained = readout.kind === "choice" && reference.chosen[view.at];
-  const facts = [readout.quantity, explained && " of “", explained && isolated(shortened(explained)), explained && "”"];
+  const facts = [readout.quantity, explained && " for “", explained && isolated(shortened(explained)), explained && "”"];
   facts.push(` ${readoutText(model.value[view.at])}`);
   if (view.valuesOf(model).some((value) => value !== null)) facts.push(`; full colour is ±${view.scaleOf(model).toFixed(2)}`);
   const label = labelTag(model.chosen[view.at], reference.chosen[view.at]);

@@ -150,6 +150,14 @@ class Checkpoint:
             origins |= {"base": self.base.id, "adapter": self.adapter.id}
         return origins | ({"tokenizer": self.tokenizer_id} if self.tokenizer_id else {})
 
+    def notes(self) -> list[str]:
+        if self.adapter and self.adapter.folder == self.folder:
+            return [
+                "its adapter is applied to the weights beside it; if those are merged already, "
+                "remove the adapter's files"
+            ]
+        return []
+
     def small_files(self, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
         return files_in(self.folder, patterns)
 

@@ -12,7 +12,6 @@ from jaxfid.models.family import USE_TRANSFORMERS, Family, Fields, all_families,
 
 #: Fields that must be absent or have this value, unless the family accepts them.
 _FIXED = {
-    "quantization_config": None,
     "attn_logit_softcapping": None,
     "final_logit_softcapping": None,
     "use_bidirectional_attention": False,
@@ -99,6 +98,9 @@ def _refuse_remote_code(written: Fields) -> None:
 
 def _refuse_unknown(fields: Fields, standard: set[str], family: Family) -> None:
     fields = {name: value for name, value in fields.items() if name not in family.accepts}
+    if quantisation := fields.get("quantization_config"):
+        method = quantisation.get("quant_method", "an unnamed method")
+        raise JaxfidError(f"its quantization_config says that it is quantised, by {method}.")
     require(fields, _FIXED)
     known = standard | _INERT | _OF_TOOLS | _FIXED.keys()
     strange = [

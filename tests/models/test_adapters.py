@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from support.reference import save_tiny
 
-from jaxfid import JaxfidError, Prompt
+from jaxfid import JaxfidError, Prompt, Readout, TransformersScorer
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.runtime import EngineSettings
 from jaxfid.config.settings import Settings
@@ -148,7 +148,8 @@ def test_the_base_may_be_named_given_or_lie_beside(prefix, bases, made, lora, tm
     assert given.name == str(lora)
     assert_equals_peft(given, made[1])
     shutil.copytree(bases["untied"], lora, dirs_exist_ok=True)
-    assert_equals_peft(scorer_of(f"{prefix}{lora}", tmp_path), made[1])
+    assert_equals_peft(beside := scorer_of(f"{prefix}{lora}", tmp_path), made[1])
+    assert "weights beside it" in beside.describe(Readout()).notes[0]
 
 
 def test_an_adapter_on_the_hub_is_fetched_with_its_tokenizer(made, lora, tmp_path, monkeypatch):
@@ -232,6 +233,9 @@ def test_a_wrong_base_and_a_lone_template_are_refused(tiny_models, lora, tmp_pat
     ("kind", "options", "adds_token"),
     [
         ("IA3Config", {}, False),
+        ("LoraConfig", {"init_lora_weights": "pissa"}, False),
+        ("LoraConfig", {"layer_replication": [[0, 2], [1, 3]]}, False),
+        ("LoraConfig", {"target_modules": [], "target_parameters": ["up_proj.weight"]}, False),
         ("LoraConfig", {"trainable_token_indices": [2, 3], "target_modules": ["q_proj"]}, True),
     ],
 )
@@ -240,6 +244,13 @@ def test_transformers_runs_what_is_refused(kind, options, adds_token, bases, tmp
     with pytest.raises(JaxfidError, match="hf:ID"):
         scorer_of(tmp_path / "own", tmp_path).check_tensors()
     assert_equals_peft(scorer_of(f"hf:{tmp_path / 'own'}", tmp_path), model)
+
+
+def test_virtual_tokens_are_refused(bases, tmp_path):
+    model = trained(bases["untied"], tmp_path, {"num_virtual_tokens": 2}, kind="PromptTuningConfig")
+    for attempt in (scorer_of(f"hf:{tmp_path}", tmp_path).load, lambda: TransformersScorer(model)):
+        with pytest.raises(JaxfidError, match="virtual tokens"):
+            attempt()
 
 
 def test_a_head_with_a_lora_gives_transformers_the_same_direction(bases, tmp_path):

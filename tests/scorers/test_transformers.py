@@ -96,7 +96,7 @@ OTHERS = {
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40},
     "qwen3_5_text": SMALL_STATE
     | {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
-    "mamba": {"state_size": 4},
+    "mamba2": {"state_size": 4, "num_heads": 8, "head_dim": 12, "n_groups": 1, "chunk_size": 16},
 }
 
 
@@ -128,14 +128,14 @@ def test_other_architectures_equal_whole_passes(family, small_tokenizer, tmp_pat
                 weights = [one for one in first.get("attentions") or () if one is not None]
                 by_token = token_attention(torch.cat(weights).numpy()) if weights else {}
                 continue
-            assert ("attention_mean" in values) == (family != "mamba")
+            assert ("attention_mean" in values) == (family != "mamba2")
             (tokens,) = scorer.tokens_of(job.prompt, [edit])
             for name, own in by_token.items():
                 assert values[name] == pytest.approx(own[tokens].sum(), rel=1e-3), name
     assert min(lengths) < 40 < max(lengths)
     info = scorer.describe(readout)
     assert info.details["reuses_prefix"]
-    said = {"cohere2": "scaled or capped", "qwen3_5_text": "1 of its 3", "mamba": "no attention"}
+    said = {"cohere2": "scaled or capped", "qwen3_5_text": "1 of its 3", "mamba2": "no attention"}
     assert [said[family] in note for note in info.notes] == [True] * (family in said)
 
 
@@ -223,6 +223,28 @@ def test_in_bfloat16_the_logits_are_not_rounded(tiny_models, tmp_path):
     assert 1e-4 < np.abs(rough - exact).max() < 0.2
     assert (rough.view(np.uint32) & 0xFFFF).any()
     assert "less than float32" in scorer.describe(LABELS).notes[0]
+
+
+def test_a_quantised_checkpoint_gives_the_logits_of_its_rounded_weights(loaded, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    folder = Path(shutil.copytree(loaded.name_or_path, tmp_path / "fp8"))
+    tensors = dict(loaded.state_dict())
+    for name, weight in loaded.state_dict().items():
+        if name.endswith("_proj.weight"):
+            tensors[name] = (weight * 64).to(torch.float8_e4m3fn)
+            blocks = [size // 8 for size in weight.shape]
+            tensors[f"{name}_scale_inv"] = torch.full(blocks, 1 / 64)
+            weight.copy_(tensors[name].float() / 64)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(JaxfidError, match=r"quantised, by fp8\. Give it as hf:ID"):
+        jaxfid.load(folder)
+    found, wanted = (jaxfid.load(one).ablate(TEXTS[0]).logits for one in (f"hf:{folder}", loaded))
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
 def test_the_command_line_runs_checks_and_compares(cli, tiny_models):

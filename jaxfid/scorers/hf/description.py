@@ -28,8 +28,8 @@ def described(info: ModelInfo, walk: "Walk") -> ModelInfo:
         details["quantisation"] = str(getattr(method, "value", method))
     if walk.network.is_rough:
         notes.append(
-            "transformers runs it in less than float32, and how far rounding moves its scores "
-            "was not measured"
+            "it is quantised or runs in less than float32, and how far that rounding moves its "
+            "scores was not measured"
         )
     if not exposure.heads:
         notes.append("it gives no attention weights, so its attention signals are null")

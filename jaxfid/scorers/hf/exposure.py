@@ -42,14 +42,14 @@ def exposure_of(network: Network, tokens: Tokens, name: str, may_reuse: bool) ->
     attends = all(one.ndim == 3 and one.shape[1:] == square for one in whole.attention)
     attention = whole.attention if attends else []
     reuses = may_reuse and _resumes(network, tokens, whole, tolerance, bool(attention))
-    has_states = whole.normalised is not None and hasattr(network.head, "in_features")
-    lens = network.lens(whole.normalised[None]) if has_states else None  # type: ignore[index]
-    norm = _final_norm(network, whole, tolerance) if has_states else None
+    lens, norm = None, None
+    if whole.normalised is not None and hasattr(network.head, "in_features"):
+        lens, norm = network.lens(whole.normalised[None]), _final_norm(network, whole, tolerance)
     return Exposure(
         reuse_up_to=_rotation_holds_to(network.inner.config) if reuses else 0,
         attending_layers=len(attention),
         heads=sum(map(len, attention)),
-        has_states=has_states,
+        has_states=lens is not None,
         plain_logits=lens is not None and _alike(lens, _rows(whole)[-1:], tolerance),
         norm=norm,
         layers=_layers_in(whole) if norm else 0,
@@ -133,7 +133,7 @@ def _final_norm(network: Network, whole: Pass, tolerance: float) -> FinalNorm | 
     epsilon = next((one for one in epsilons if isinstance(one, float)), None)
     if stream is None or whole.normalised is None or epsilon is None:
         return None
-    ones, signs = np.ones_like(stream), np.resize(np.float32([1, -1]), len(stream))
+    ones, signs = np.ones_like(stream), np.resize(np.array([1, -1], np.float32), len(stream))
     bias, level, varied = network.through(module, np.stack([0 * ones, ones, signs]))
     centres = bool(np.abs(level - bias).max() < 0.01 * np.abs(varied - bias).max())
     unit = FinalNorm(ones, 0 * ones, epsilon, centres)

@@ -65,7 +65,7 @@ class HfScorer(TorchScorer):
     def describe(self, readout: Readout) -> ModelInfo:
         info = super().describe(readout)
         details = {"id": self.model.id, "dtype": self.dtype, **self.checkpoint.origins()}
-        notes = list(info.notes)
+        notes = [*info.notes, *self.checkpoint.notes()]
         if getattr(self._read_config(), "auto_map", None):
             notes.append("its config names code of its own, and transformers' own is run instead")
         return replace(

@@ -14,7 +14,7 @@ from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import ModelInfo, Readout, digest
 from jaxfid.scorers.hf.recognising import is_loaded_model
-from jaxfid.scorers.hf.scorer import Shape, TorchScorer
+from jaxfid.scorers.hf.scorer import Shape, TorchScorer, refuse_virtual_tokens
 from jaxfid.scorers.local.fingerprint import METHOD, corrected_signals
 from jaxfid.scorers.local.tokenizer_files import prepared
 from jaxfid.scorers.local.tokens import PromptEncoder
@@ -42,6 +42,7 @@ class TransformersScorer(TorchScorer):
         adapters = "+".join(getattr(model, "peft_config", ()))
         own = self._source or model.config.model_type
         self.name = name or (f"{own}+{adapters}" if adapters else own)
+        refuse_virtual_tokens(model, self.name)
         self._nonce = uuid.uuid4().hex
 
     @property

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -92,16 +92,12 @@ class Network:
             if self.is_rough and _is_plain(self.head):
                 stack.enter_context(self.head.register_forward_hook(self._in_float32))
             output = self.model(input_ids=ids, **options)
-        hidden = [last_state(one) for one in (output.get("hidden_states") or ())[:-1]]
-        is_stream = hidden and all(
-            one is not None and one.shape == hidden[0].shape for one in hidden
-        )
         return Pass(
             output.logits[:, -keep:],
             output.get("cache"),
             last_state(normalised[-1]) if normalised else None,
             last_state(stream[-1]) if stream else None,
-            np.stack(hidden) if is_stream else None,
+            _stacked((output.get("hidden_states") or ())[:-1]),
             [one[0] for one in output.get("attentions") or () if one is not None],
         )
 
@@ -169,6 +165,12 @@ def no_hub_kernels() -> Iterator[None]:
         yield
     finally:
         del os.environ[HUB_KERNELS]
+
+
+def _stacked(layers: Sequence[Any]) -> Float[np.ndarray, "layers width"] | None:
+    states = [state for layer in layers if (state := last_state(layer)) is not None]
+    is_stream = len(states) == len(layers) and len({state.shape for state in states}) == 1
+    return np.stack(states) if is_stream else None
 
 
 def _watch(module: Any, stack: ExitStack) -> list[Any]:

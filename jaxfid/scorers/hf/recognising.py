@@ -1,6 +1,6 @@
 """Tells a loaded transformers model from other things, without importing torch."""
 
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol
 
 
 class LoadedModel(Protocol):
@@ -11,5 +11,5 @@ class LoadedModel(Protocol):
     def state_dict(self) -> Any: ...
 
 
-def is_loaded_model(model: object) -> TypeGuard[LoadedModel]:
+def is_loaded_model(model: object) -> bool:
     return any(one.__name__ in ("PreTrainedModel", "PeftModel") for one in type(model).__mro__)

@@ -85,6 +85,7 @@ class TorchScorer(WeightsScorer):
             from jaxfid.scorers.hf.walk import Walk
 
             network, tokens = Network(self._model()), self._trial_tokens()
+            refuse_virtual_tokens(network.model, self.name)
             with self._failures_named(), network.running():
                 exposure = exposure_of(network, tokens, self.name, self._may_reuse(network.model))
             self._walk = Walk(network, exposure)
@@ -153,11 +154,6 @@ class TorchScorer(WeightsScorer):
     def _may_reuse(self, model: Any) -> bool:
         """An activated LoRA looks for its trigger in the tokens that a pass is given."""
         adapters = getattr(model, "peft_config", {}).values()
-        if any(one.is_prompt_learning or one.is_adaption_prompt for one in adapters):
-            raise JaxfidError(
-                f"The adapter of {self.name} adds virtual tokens, which no segment or signal can "
-                "account for. Use an adapter that changes the weights, such as a LoRA."
-            )
         return not any(getattr(one, "alora_invocation_tokens", None) for one in adapters)
 
     def _trial_tokens(self) -> Tokens:
@@ -182,6 +178,15 @@ class TorchScorer(WeightsScorer):
                 f"{self.name} failed in transformers: {first_line(error)} If a GPU's memory ran "
                 "out, set XLA_PYTHON_CLIENT_PREALLOCATE=false, so that JAX leaves room for torch."
             ) from error
+
+
+def refuse_virtual_tokens(model: Any, name: str) -> None:
+    adapters = getattr(model, "peft_config", {}).values()
+    if any(one.is_prompt_learning or one.is_adaption_prompt for one in adapters):
+        raise JaxfidError(
+            f"The adapter of {name} adds virtual tokens, which no segment or signal can account "
+            "for. Use an adapter that changes the weights, such as a LoRA."
+        )
 
 
 def require(package: str, name: str) -> None:

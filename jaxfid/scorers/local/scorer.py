@@ -156,6 +156,7 @@ class LocalScorer(WeightsScorer):
         from jaxfid.models.sharding import count_parameters
 
         read, notes = self._how_it_is_read(readout)
+        notes += self.checkpoint.notes()
         details: dict[str, Any] = {
             "kind": "local",
             "method": METHOD,

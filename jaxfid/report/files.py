@@ -15,7 +15,7 @@ from jaxfid.report.folder import OutputFolder
 from jaxfid.report.html import html_of
 from jaxfid.report.inputs import inputs_of
 from jaxfid.report.latex import latex_of
-from jaxfid.report.overview import claims_grid, fidelity_grids, opening_for
+from jaxfid.report.overview import claims_grid, fidelity_grids, fidelity_key, opening_for, tested
 from jaxfid.report.pivots import pivoted
 from jaxfid.report.sections import verdict_grids
 from jaxfid.results import Results
@@ -132,8 +132,8 @@ def _of_an_audit(result: Results, short: Mapping[str, str]) -> Files:
 
 def _of_the_opening(found: opening.Opening) -> Files:
     yield from found.files().items()
-    yield "tasks.tex", latex_of(fidelity_grids(found))
-    yield "claims.tex", latex_of([claims_grid(found.claims)])
+    yield "tasks.tex", latex_of(grids := fidelity_grids(found), fidelity_key(grids))
+    yield "claims.tex", latex_of([claims_grid(tested(found.claims))])
 
 
 def _drawings(results: Sequence[Results]) -> Iterator[dict[str, bytes]]:

@@ -13,7 +13,16 @@ _SPELLINGS = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "²": "$^2$"}
     # At the start of a line, these would be read as the options of the line break before it.
     | {"[": "{[}", "]": "{]}", "*": "{*}"}
-    | {"–": "--", "−": "$-$", "→": r"$\to$", "·": r"$\cdot$", "“": "``", "”": "''", "’": "'"}
+    | {
+        "–": "--",
+        "−": "$-$",
+        "→": r"$\to$",
+        "·": r"$\cdot$",
+        "“": "``",
+        "”": "''",
+        "’": "'",
+        "†": r"\dag{}",
+    }
     | {"Δ": r"$\Delta$", "ρ": r"$\rho$", "‖": r"$\|$", "≥": r"$\ge$", "≤": r"$\le$"}
 )
 _SUBSCRIPT = re.compile(r"\b([FS])\\_([a-z]+)\b")
@@ -25,9 +34,12 @@ _PACKAGES = r"% Needs \usepackage{booktabs,graphicx}."
 _NO_WIDER_THAN_THE_TEXT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
-def latex_of(grids: Iterable[Grid]) -> bytes:
-    """A `tabular` for each, under its title as a comment. Floats and captions are the paper's."""
-    return "\n\n".join([_PACKAGES, *map(_tabular, grids)]).encode() + b"\n"
+def latex_of(grids: Iterable[Grid], key: str = "") -> bytes:
+    """A `tabular` for each, and then how to read them. Floats and captions are the paper's."""
+    parts = [_PACKAGES, *map(_tabular, grids)]
+    if key:
+        parts.append(rf"\noindent{{\footnotesize {_text(key)}}}")
+    return "\n\n".join(parts).encode() + b"\n"
 
 
 def _text(text: str) -> str:
@@ -53,7 +65,7 @@ def _line(cells: Iterable[str]) -> str:
 
 def _alignment(grid: Grid, at: int) -> str:
     if any(len(str(line[at])) > _LONG for line in grid.lines):
-        return r"p{0.27\linewidth}"
+        return r"p{0.55\linewidth}"
     return "l" if at < grid.texts else "r"
 
 
@@ -71,8 +83,8 @@ def _heading(grid: Grid, at: int) -> str:
 def _tabular(grid: Grid) -> str:
     columns = range(len(grid.headings))
     alignments = "".join(_alignment(grid, at) for at in columns)
-    lines = [f"% {_text(grid.title)}"] if grid.title else []
+    lines = [rf"\noindent{{\small {_text(grid.title)}}}\par\nobreak"] if grid.title else []
     lines += [r"\noindent" + _NO_WIDER_THAN_THE_TEXT, rf"\begin{{tabular}}{{{alignments}}}"]
     lines += [r"\toprule", _line(_heading(grid, at) for at in columns), r"\midrule"]
     lines += [_line(map(_cell, line)) for line in grid.lines]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}"])
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}\par\medskip"])

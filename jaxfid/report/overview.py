@@ -97,20 +97,24 @@ def _place(section: str) -> str:
     return f"(section {section})" if section[:1].isdigit() else f"({section})"
 
 
+def tested(claims: pd.DataFrame) -> pd.DataFrame:
+    return claims[claims["outcome"] != _UNTESTED]
+
+
 def _claims(claims: pd.DataFrame) -> Section:
-    tested = claims[claims["outcome"] != _UNTESTED]
-    counts = [f"{count} {outcome}" for outcome, count in tested["outcome"].value_counts().items()]
-    said = f"This run tests {len(tested) or 'none'} of the paper’s {len(claims)} main claims"
+    judged = tested(claims)
+    counts = [f"{count} {outcome}" for outcome, count in judged["outcome"].value_counts().items()]
+    said = f"This run tests {len(judged) or 'none'} of the paper’s {len(claims)} main claims"
     rules = (
         {"Claim": line["statement"], "Borne out if": line["rule"]}
-        for line in tested.to_dict("records")
+        for line in judged.to_dict("records")
     )
-    untested = replace(claims_grid(claims.drop(tested.index)), title="Not tested by this run")
+    untested = replace(claims_grid(claims.drop(judged.index)), title="Not tested by this run")
     return Section(
         title="The paper’s claims, beside this run",
         name="The paper’s claims",
         sentences=[f"{said}: {', '.join(counts)}." if counts else f"{said}."],
-        grids=[claims_grid(tested)],
+        grids=[claims_grid(judged)],
         folded=[untested, grid_of("How each claim is judged", rules, texts=2)],
         folded_title="The claims that it does not test, and the rules",
     )

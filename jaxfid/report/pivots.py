@@ -11,6 +11,9 @@ from jaxfid.metrics.digits import decimals
 from jaxfid.report.formats import MISSING, number
 from jaxfid.report.grid import Cell, Grid
 
+_LOW_COVERAGE = 0.95
+_BANDS = {("lo", "hi"): "95% intervals", ("q25", "q75"): "quartiles"}
+
 
 def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list[Grid]:
     """A table for each panel of a heatmap or a dot plot. Curves and scatters make none."""
@@ -48,7 +51,8 @@ def _panel(
         lo, hi = (number(line.get(end), form) for end in chart.band)
         # A matrix has no room for intervals.
         interval = "" if matrix or MISSING in (lo, hi) else f"[{lo}, {hi}]"
-        return Cell(number(line[chart.value], form), interval)
+        thin = line.get("coverage", 1) < _LOW_COVERAGE
+        return Cell(number(line[chart.value], form) + ("*" if thin else ""), interval)
 
     cells = {(one[down], one.get(across, label)): cell(one) for one in table.to_dict("records")}
     rows, columns = (ordered(list(dict.fromkeys(keys))) for keys in zip(*cells, strict=True))
@@ -56,10 +60,10 @@ def _panel(
         [Cell(shown(down, row)), *(cells.get((row, column), Cell(MISSING)) for column in columns)]
         for row in rows
     ]
+    said = ", ".join([*(shown(*part) for part in title.items()), label])
+    if any(one.aside for one in cells.values()):
+        said += f"; brackets hold the {_BANDS.get(chart.band, 'range')}"
+    if any(one.text.endswith("*") for one in cells.values()):
+        said += f"; * rests on under {_LOW_COVERAGE:.0%} of the cases"
     headings = [down, *(shown(across, column) for column in columns)]
-    return Grid(
-        ", ".join([label, *(shown(*part) for part in title.items())]),
-        headings,
-        lines,
-        matrix=matrix,
-    )
+    return Grid(said, headings, lines, matrix=matrix)

@@ -56,7 +56,7 @@ def page_of(
         shown[key] = picture if room >= 0 else picture._replace(png=None)
     revisions = {name: model.get("revision") for name, model in manifest["models"].items()}
     tasks = [
-        _task(result, shown, short, manifest["plugged_in"], prefix_of(result, results) + EXPLORER)
+        _task(result, shown, short, manifest["plugged_in"], prefix_of(result, results))
         for result in results
     ]
     return page.Page(
@@ -97,7 +97,7 @@ def _shortened(pairs: pd.DataFrame, short: Names) -> pd.DataFrame:
 
 
 def _task(
-    result: Results, pictures: Pictures, short: Names, plugged_in: Names, explorer: str
+    result: Results, pictures: Pictures, short: Names, plugged_in: Names, prefix: str
 ) -> page.Task:
     study, verdict = result.study, result.verdict
     painted, unit = as_painted(study, result.comparison.target), unit_of(study, plugged_in)
@@ -126,8 +126,8 @@ def _task(
         skipped=[(study.row_name(row), reason) for row, reason in study.skipped.items()],
         pairs=_lines(page.PairFigure, pairs.assign(metric=pairs["metric"].map(titles))),
         fields=_lines(page.FieldFigure, _shortened(by_field.dropna(subset="value"), short)),
-        sections=sections_of(result, short, unit),
-        explorer=explorer,
+        sections=sections_of(result, short, unit, prefix),
+        explorer=prefix + EXPLORER,
         painted=painted.readout,
         examples=examples_of(painted.study, result.cases, short),
         figures=[

@@ -13,6 +13,7 @@ from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.page import Section
 from jaxfid.results import Results
 from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
+from jaxfid.standin.predictor import FILE
 from jaxfid.standin.trial import StandIn
 from jaxfid.study import saturation
 
@@ -26,14 +27,15 @@ _FIGURES = {"fidelity": "fidelity", "top1": "same top", "same_label": "same labe
 _TONES = {"better": "qualifies", "worse": "fails", "unclear": "undecided"}
 
 
-def sections_of(result: Results, short: Names, unit: str) -> list[Section]:
+def sections_of(result: Results, short: Names, unit: str, prefix: str) -> list[Section]:
+    """`prefix` starts the names of this task's files."""
     if (verdict := result.verdict) is None:
         return list(filter(None, [_sampling(result, short)]))
     sections = [
         _sampling(result, short),
         _change(verdict, short),
         _top(verdict, short, unit),
-        _stand_in(result.stand_in, short),
+        _stand_in(result.stand_in, short, prefix),
         _drivers(verdict, short, unit),
         _labels(verdict, short, result.study.task.labels),
         _stopping(verdict),
@@ -151,7 +153,7 @@ def _top_line(line: Mapping[str, Any], short: Names) -> dict[str, Cell | str]:
     }
 
 
-def _stand_in(stand_in: StandIn | None, short: Names) -> Section | None:
+def _stand_in(stand_in: StandIn | None, short: Names, prefix: str) -> Section | None:
     if stand_in is None:
         return None
     title, name = "Explain new prompts with a stand-in", "Stand-in"
@@ -167,7 +169,7 @@ def _stand_in(stand_in: StandIn | None, short: Names) -> Section | None:
         lines = (
             {
                 "Fit": fit(line),
-                "Held-out R² [95% interval]": _estimate(line, "r2"),
+                "Held-out R²": _estimate(line, "r2"),
                 "Its intervals hold": percent(line["covered"]),
                 "Prompts trusted": percent(line["trusted_share"]),
                 "Right when trusted": percent(
@@ -183,8 +185,9 @@ def _stand_in(stand_in: StandIn | None, short: Names) -> Section | None:
         name=name,
         sentences=stand_in.sentences,
         grids=grids,
-        key="Every figure is of prompts that the fit had not seen. To use it on rows of your own:",
-        command="jaxfid command=apply stand_in.path=THIS_FOLDER task.path=NEW_ROWS",
+        key="Every figure is of prompts that the fit had not seen, and brackets hold 95% "
+        "intervals. To use it on rows of your own, where FOLDER is this page’s:",
+        command=f"jaxfid command=apply stand_in.path=FOLDER/{prefix}{FILE} task.path=NEW_ROWS",
     )
 
 

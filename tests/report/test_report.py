@@ -6,7 +6,8 @@ from urllib.parse import unquote
 import numpy as np
 import pandas as pd
 import pytest
-from support.made_up import LABELS, model, rows
+from scipy.special import softmax
+from support.made_up import LABELS, logits, model, rows
 
 import jaxfid
 from jaxfid.report.painting import painted
@@ -92,6 +93,24 @@ def test_the_worst_prompt_is_shown_first(tmp_path):
     jaxfid.audit([odd], rows(40), target=model("target"), out=tmp_path, **options)
     shown = re.findall(r'"quiet">Row (\d+)', (tmp_path / "report.html").read_text())
     assert (len(shown), shown[0]) == (8, "17")
+
+
+def test_a_target_of_text_alone_is_never_shown_with_log_odds(tmp_path):
+    random = np.random.default_rng(0)
+
+    def reply(prompt):
+        return random.choice(LABELS, p=softmax(logits(prompt.user)))
+
+    target, options = jaxfid.FunctionScorer("texter", reply), {"settings": {"analyses": []}}
+    options |= {"labels": LABELS, "store": tmp_path, "out": tmp_path}
+    jaxfid.audit([model("copy")], rows(30, 2), target=target, **options)
+    page = (tmp_path / "report.html").read_text().split('id="method"')[0]
+    assert "Sampled fidelity [95" in page and "S_attr" in page
+    assert not re.search(r"F_attr|F_pred|>Fidelity \[|log-odds [+-]\d", page)
+    (line,) = pd.read_csv(tmp_path / "sampling.csv").itertuples()
+    assert f"{line.saturated_variants / line.variants:.0%} <span" in page
+    caveat = f"smoothed counts of {line.replies} replies"
+    assert caveat in page and caveat in (tmp_path / "explore.html").read_text()
 
 
 def test_painting_keeps_the_text_and_shows_the_sign():

@@ -360,7 +360,7 @@ function paint(node, model, view, number) {
   node.classList.toggle("top", view.topOf(model) === number);
   const strength = 0.55 * Math.min(Math.abs(value) / view.scaleOf(model) || 0, 1);
   node.classList.toggle("negative", value < 0 && strength > 0.05);
-  node.style.background = `rgba(${value > 0 ? "0,114,178" : "213,94,0"},${strength.toFixed(2)})`;
+  node.style.backgroundColor = `rgba(${value > 0 ? "0,114,178" : "213,94,0"},${strength.toFixed(2)})`;
   return node;
 }
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from jaxfid.analyses.base import Coverage, Finding
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Plot, Scatter
+from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter
 from jaxfid.analyses.printed import printed
 from jaxfid.report import marks
 from jaxfid.report.keys import Key, colour_bar, note_on
@@ -115,7 +115,7 @@ def draw(
             height = sum(heights) + key.height + 0.85 * height_of(foot) + 0.05
             if _suit_a_column(blocks, height):
                 break
-        if isinstance(chart, Plot) and _TALLEST < height < 1.25 * _TALLEST:
+        if not isinstance(chart, Heatmaps) and _TALLEST < height < 1.25 * _TALLEST:
             height = _TALLEST
 
         figure = Figure((width, height), DPI, layout="constrained")

@@ -102,7 +102,9 @@ def dots(axes: Axes, panel: Panel, chart: Dots, styles: Styles) -> None:
         places = pd.Index(panel.rows).get_indexer(own[chart.category].map(str)) + offset
         axes.plot(own[chart.value].to_numpy(float), places, **style)
         if band := _band(own, chart):
-            axes.hlines(places, band[0], band[1], color=style["color"], linewidth=0.8)
+            # The bars of several dots in one row would hide them.
+            alpha = 1 if own[chart.category].is_unique else 0.1
+            axes.hlines(places, band[0], band[1], color=style["color"], linewidth=0.8, alpha=alpha)
     rules = [[(0, at - 0.5), (1, at - 0.5)] for at in range(1, len(panel.rows))]
     across = {"transform": axes.get_yaxis_transform(), "color": _RULE, "linewidth": 0.5}
     axes.add_collection(LineCollection(rules, zorder=1, **across), autolim=False)

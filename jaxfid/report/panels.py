@@ -30,11 +30,14 @@ def blocks_of(
     parts: dict[Any, pd.DataFrame] = (
         dict(iter(table.groupby(keys, sort=False))) if keys else {(): table}
     )
+    if len(keys) == 1:
+        parts = {(one,): parts[one,] for one in ordered((key for (key,) in parts), models)}
     if isinstance(chart, Heatmaps) and chart.halves:
         parts = _halved(parts, chart, keys[0], models)
     panels = {key: _panel(own, key, table, chart, models) for key, own in parts.items()}
     if isinstance(chart, Heatmaps | Dots):
-        grids = _with_the_same_categories(list(panels.values()))
+        whole = [_panel(table, (), table, chart, models)] if isinstance(chart, Dots) else []
+        grids = _with_the_same_categories(list(panels.values()), whole)
         # A signal against the attribution stands beside the same against its size.
         by_size = sum(key[-1].endswith("|") for key in parts if key and isinstance(key[-1], str))
         options: dict[str, Any] = {
@@ -103,9 +106,9 @@ def _names(column: pd.Series, models: Sequence[str]) -> list[str]:
     return [str(value) for value in ordered(column.unique(), models)]
 
 
-def _with_the_same_categories(panels: Sequence[Panel]) -> list[list[Panel]]:
-    """A panel that has most of another's categories takes them all, and leaves some empty. So does
-    a panel of dots that would otherwise stand alone."""
+def _with_the_same_categories(panels: Sequence[Panel], more: Sequence[Panel]) -> list[list[Panel]]:
+    """A panel that has most of the categories of another, or of one of `more`, takes them all and
+    leaves some empty. So does a panel of dots that would otherwise stand alone."""
 
     def size(panel: Panel) -> int:
         return len(panel.rows) * max(len(panel.columns), 1)
@@ -115,7 +118,7 @@ def _with_the_same_categories(panels: Sequence[Panel]) -> list[list[Panel]]:
         alone = not panel.columns and [one.rows for one in panels].count(panel.rows) == 1
         hosts = (
             other
-            for other in panels
+            for other in (*panels, *more)
             if {*panel.rows} <= {*other.rows}
             and {*panel.columns} <= {*other.columns}
             and (alone or 2 * size(panel) > size(other))

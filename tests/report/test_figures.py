@@ -3,7 +3,7 @@
 import io
 import re
 from functools import cache
-from itertools import combinations
+from itertools import combinations, permutations
 
 import matplotlib
 import numpy as np
@@ -174,3 +174,10 @@ def test_a_label_mentions_rv_only_where_a_task_has_it():
     chart = catalogue()["cka"].chart
     assert "RV" in chart.x_label and chart.without_rv().x_label == "F_pred or F_attr (r²)"
     assert catalogue()["heatmaps"].chart.without_rv().value_label == "r²"
+
+
+def test_panels_that_each_lack_one_category_stand_in_one_grid():
+    table = pd.DataFrame(permutations("abc", 2), columns=["recipient", "donor"]).assign(value=0.5)
+    figure = draw(table, Dots(panel="recipient", category="donor", value_label="r"), MODELS)
+    assert [list(axes.lines[0].get_ydata()) for axes in figure.axes] == [[1, 2], [0, 2], [0, 1]]
+    assert len(figure.subfigs) == 1

@@ -89,7 +89,7 @@ def render(
         image = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
         image = image.convert("RGB")
         image.save(files["png"], "png", dpi=(DPI, DPI), compress_level=3)
-        image.reduce(2).quantize(method=Image.Quantize.FASTOCTREE).save(files["page"], "png")
+        _small(image).save(files["page"], "png")
         # The places that were found for the image serve the PDF too.
         figure.set_layout_engine(None)
         figure.savefig(files["pdf"], format="pdf", dpi=DPI, metadata={"CreationDate": None})
@@ -129,6 +129,16 @@ def draw(
         if foot:
             figure.supxlabel(typeset(foot), x=0.05 / width, ha="left", size=TINY, color="#444444")
     return figure
+
+
+def _small(image: Image.Image) -> Image.Image:
+    """At half the size, in 256 colours."""
+    small = image.reduce(2).quantize(method=Image.Quantize.FASTOCTREE)
+    palette, paper = small.getpalette() or [], 3 * small.tobytes()[0]
+    # The background was averaged with the palest greys, and would show as a box on the page.
+    palette[paper : paper + 3] = [255] * 3
+    small.putpalette(palette)
+    return small
 
 
 def _suit_a_column(blocks: Sequence[Block], height: float) -> bool:

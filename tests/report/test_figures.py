@@ -112,6 +112,7 @@ def test_the_files_are_for_print_whatever_the_users_own_style(monkeypatch):
     assert len(re.findall(rb"\bBT\b", files["pdf"])) >= len(
         texts_on(draw(*squares([0.5, 0.7, 0.9]), MODELS))
     )
+    assert Image.open(io.BytesIO(files["page"])).convert("RGB").getpixel((0, 0)) == (255,) * 3
     assert len(files["page"]) < len(files["png"]) / 2
 
 

@@ -24,9 +24,10 @@ _LOW_COVERAGE = 0.5
 
 
 def opening_for(results: Sequence[Results]) -> Opening | None:
-    """One audit opens with its recommendation, and one pair of models needs no summary."""
+    """One audit opens with its recommendation, and one pair of models needs no summary.
+    A run of one task that asks for no analyses is not made to wait for this one."""
     first = results[0]
-    if len(results) == 1 and (first.verdict or len(first.study.models) < 3):
+    if len(results) == 1 and (first.verdict or len(first.study.models) < 3 or not first.findings):
         return None
     return opening_of([(result.comparison, result.findings) for result in results])
 

@@ -28,6 +28,7 @@ from jaxfid.workspace import Model, Workspace
 
 #: With any of these changed, an attribution would be of something else.
 _MEANING = ("labels", "readout", "label_rule", "stems", "variants")
+_OF_THE_TEXT = ["turn", "start", "end", "field", "text"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,6 +205,7 @@ def _estimates(
     table.insert(table.columns.get_loc("calls"), "familiar", familiar[study.owner])
     for column in table.columns[table.columns.str.startswith("trusted")]:
         table[column] &= table["familiar"]
+    table = table.join(study.segments[_OF_THE_TEXT].reset_index(drop=True))
     notes += _other_versions(predictor, scored) + _gaps(study, table, called is not None)
     return Estimates(table, list(dict.fromkeys(warnings + notes)), study.skipped)
 

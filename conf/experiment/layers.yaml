@@ -3,4 +3,4 @@
 defaults:
   - override /task: boolq
 
-analyses: [lens, lens_kl, dla, layer_changes, depth, depth_gain]
+analyses: [lens, lens_kl, dla, layer_changes, depth]

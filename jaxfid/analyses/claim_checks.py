@@ -180,7 +180,8 @@ def cka(evidence: Evidence) -> Margin:
 
 
 def within_answers(evidence: Evidence) -> Margin:
-    strata = strata_of(evidence.comparison, pairs_of(evidence.comparison.study.models))
+    comparison = evidence.comparison
+    strata = strata_of(comparison, pairs_of(comparison.study.models), [BOTH_RIGHT])
     chosen = common_pairs(strata)
     parts = [
         median_of(found, chosen)

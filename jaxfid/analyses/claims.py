@@ -211,12 +211,15 @@ def _overall(lines: pd.DataFrame) -> dict[str, str]:
         for outcome in (BORNE_OUT, NOT_BORNE_OUT, UNDECIDED, NOT_TESTED)
     }
     decided = [outcome for outcome in (BORNE_OUT, NOT_BORNE_OUT) if tasks[outcome]]
-    first = tested.iloc[0]
+    settled = tested[tested["outcome"] != UNDECIDED]
+    first = (settled if decided else tested).iloc[0]
     said = [f"On {first['task']}: {first['found']}"]
     said += [
         f"{outcome.removesuffix(' by this run').capitalize()} on {listed(names)}"
         for outcome, names in tasks.items()
         if names
     ]
-    outcome = MIXED if len(decided) > 1 else decided[0] if decided else UNDECIDED
+    outcome = (
+        MIXED if len(decided) > 1 else decided[0] if 2 * len(settled) > len(tested) else UNDECIDED
+    )
     return {"outcome": outcome, "found": ". ".join(said)}

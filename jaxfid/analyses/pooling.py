@@ -1,13 +1,12 @@
 """One figure for several pairs, and the difference of two such figures, with their intervals."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
-from jaxfid.metrics.bootstrap import Agreement, Correction, Draws, interval
+from jaxfid.metrics.bootstrap import Agreement, Bound, Correction, Draws, interval
 from jaxfid.metrics.denoised import DenoisedAgreement
 
 #: As in an audit, fewer distinct prompts than this decide nothing.
@@ -31,8 +30,7 @@ class Figure:
 def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> Figure:
     """Of pairs that each have a figure."""
     value = float(np.median(found.value(found.headline)[chosen]))
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        draws = np.nanmedian(fair_draws(found)[chosen], axis=0)
+    draws = _medians(fair_draws(found)[chosen])
     prompts = int(found.prompts[chosen].min())
     if chosen.sum() == 1:
         low, high = (end[chosen].item() for end in found.interval(found.headline))
@@ -42,7 +40,21 @@ def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> Figure:
         correction = Correction.SHIFTED if found.rv_unbiased is None else None
         # As for one pair, two prompts resample in too few ways.
         low, high = interval(draws, prompts - 1, correction, (0, 1))
-    return Figure(value, np.minimum(low, value), np.maximum(high, value), draws, prompts)
+    return _holding(value, low, high, draws, prompts)
+
+
+def _holding(
+    value: float, low: Bound | float, high: Bound | float, draws: Draws, prompts: int
+) -> Figure:
+    ends = float(np.minimum(low, value)), float(np.maximum(high, value))
+    return Figure(value, *ends, draws, prompts)
+
+
+def _medians(draws: Float[np.ndarray, "pairs draws"]) -> Draws:
+    """As `np.nanmedian` over the pairs, which takes many times as long."""
+    ordered, count = np.sort(draws, axis=0), np.isfinite(draws).sum(0)  # NaN comes last.
+    middle = np.maximum([(count - 1) // 2, count // 2], 0)
+    return np.take_along_axis(ordered, middle, axis=0).mean(0)
 
 
 def ample(
@@ -68,4 +80,4 @@ def figure_of(draws: Draws, prompts: int, value: float | None = None) -> Figure:
     """The interval is moved against the resamples' own bias, and still holds the value."""
     value = float(draws[0] if value is None else value)
     low, high = interval(draws, prompts, Correction.SHIFTED)
-    return Figure(value, np.minimum(low, value), np.maximum(high, value), draws, prompts)
+    return _holding(value, low, high, draws, prompts)

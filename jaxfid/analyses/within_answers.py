@@ -4,6 +4,8 @@ Two models that both know the task agree on the answer, and that alone gives a h
 is left within one answer is their agreement on how sure to be.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool
@@ -25,7 +27,9 @@ _MOST_LABELS = 6
 Strata = dict[tuple[str, str], Agreement]
 
 
-def strata_of(comparison: Comparison, pairs: list[Pair]) -> Strata:
+def strata_of(
+    comparison: Comparison, pairs: list[Pair], kinds: Sequence[str] = (ALL, BOTH_RIGHT)
+) -> Strata:
     study, answers = comparison.study, need_answers(comparison)
     names = {name for pair in pairs for name in pair}
     values = {name: comparison.series(name, PRED) for name in names}
@@ -34,7 +38,8 @@ def strata_of(comparison: Comparison, pairs: list[Pair]) -> Strata:
         right[name][correctness(study, study.models[name]) != 1] = np.nan
     cluster, weights = study.cluster, study.weights
     found = {(ALL, ANY_ANSWER): agree_by_name(values, pairs, cluster, weights)}
-    for prompts, series in {ALL: values, BOTH_RIGHT: right}.items():
+    for prompts in kinds:
+        series = right if prompts == BOTH_RIGHT else values
         for label in study.task.labels:
             if (rows := (answers == label).to_numpy(bool)).any():
                 own = {name: one[rows] for name, one in series.items()}
@@ -46,7 +51,8 @@ def common_pairs(strata: Strata) -> Bool[np.ndarray, " pairs"]:
     """Those that have a figure wherever any pair has, so that the means compare."""
     measured = [found for found in strata.values() if np.isfinite(found.value("r")).any()]
     measured = measured or list(strata.values())
-    return ample(np.isfinite([found.value("r") for found in measured]).all(0), measured)
+    defined = np.isfinite([found.value("r") for found in measured])
+    return ample(np.asarray(defined.all(0)), measured)
 
 
 def within_answers(comparison: Comparison, models: Models) -> pd.DataFrame:

@@ -119,5 +119,4 @@ def table_of(study: Study, found: Mapping[int, pd.DataFrame]) -> pd.DataFrame:
     table = segments[["row", "role", "ordinal"]].join([spread(*parts.values()), without])
     if (chosen := next(iter(study.models.values())).contrast.chosen) is not None:
         table["explained"] = labels_at(study, chosen)[study.owner]
-    table = table.assign(task=study.task.name, id=ids_of(study, table["row"].tolist()))
-    return table.join(segments[["turn", "start", "end", "field", "text"]])
+    return table.assign(task=study.task.name, id=ids_of(study, table["row"].tolist()))

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from jaxfid.errors import counted, listed
 from jaxfid.study.study import Study
 
-#: Words are kept as bits at their hashes, so that a saved stand-in holds no row's text.
+#: Words are counted at their hashes, so that a saved stand-in holds no row's text.
 _BITS = 1 << 18
 #: Scripts that put no spaces between words are read a character at a time.
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]|[^\W\d_]+")
@@ -27,16 +27,19 @@ _DISTANCE, _FALSE_ALARMS = 0.25, 0.001
 #: A shift of less than this share of a trait's size does not matter, however sure it is.
 _LEAST_SHIFT = 0.1
 _FEW = 50
+#: One word, such as a month's name, makes no other topic.
+_LEAST_TELLING = 3
 
 Traits = dict[str, Float[np.ndarray, " prompts"]]
 
 
 @dataclass(frozen=True)
 class Audited:
-    """The audit's values of each trait, in order, and its words."""
+    """The audit's values of each trait, in order, and how many of its `prompts` have each word."""
 
     traits: dict[str, list[float]]
     words: str
+    prompts: int
 
     @classmethod
     def of(cls, study: Study, traits: Traits, prompts: Bool[np.ndarray, " prompts"]) -> "Audited":
@@ -52,15 +55,19 @@ class Audited:
             if len(known := np.sort(values[np.isfinite(values)])):
                 ranks = np.linspace(0, len(known) - 1, min(len(known), _KEPT)).round().astype(int)
                 kept[name] = known[ranks].tolist()
-        return cls(kept, base64.b64encode(zlib.compress(np.packbits(users > 0).tobytes())).decode())
+        return cls(
+            kept,
+            base64.b64encode(zlib.compress(users.astype("<u2").tobytes())).decode(),
+            len(drawn),
+        )
 
     def compare(
         self, study: Study, traits: Traits
     ) -> tuple[Bool[np.ndarray, " prompts"], list[str]]:
         """Which prompts are familiar, and warnings about the rest."""
-        bits = np.frombuffer(zlib.decompress(base64.b64decode(self.words)), np.uint8)
+        users = np.frombuffer(zlib.decompress(base64.b64decode(self.words)), "<u2").astype(int)
         words = _words_of(study, np.arange(len(study.prompts)))
-        traits = traits | {_NEW_WORDS: _shares_outside(words, np.unpackbits(bits) > 0)}
+        traits = traits | {_NEW_WORDS: _shares_outside(words, users > 0)}
         distinct = np.unique(study.cluster, return_index=True)[1]
         shifted, outside = [], {}
         for name in (name for name in traits if name in self.traits):
@@ -68,10 +75,14 @@ class Audited:
             # A share is small or large by itself, and any other trait beside its usual size.
             size = 1 if name == _NEW_WORDS else np.abs(then).mean()
             margin = _MARGIN * max(np.ptp(then), size)
+            if name == _NEW_WORDS:  # Fewer new words than usual do no harm.
+                then, values = (np.maximum(one, np.median(then)) for one in (then, values))
             outside[name] = (values < then[0] - margin) | (values > then[-1] + margin)
             now = values[distinct][np.isfinite(values[distinct])]
             if _differ(then, now, _LEAST_SHIFT * size, _FALSE_ALARMS / len(traits)):
                 shifted.append(f"{name} (median {np.median(now):.3g}, not {np.median(then):.3g})")
+        if telling := _telling_words(users, self.prompts, [words[at] for at in distinct]):
+            shifted.append(f"{telling} words that are far commoner in one set than in the other")
         if shifted:
             return np.zeros(len(study.prompts), bool), [
                 f"These rows do not resemble the audited ones. They differ in: {listed(shifted)}. "
@@ -117,6 +128,24 @@ def _differ(
         return False
     test = ks_2samp(then, now, method="exact" if len(now) < _FEW else "asymp")
     return bool(test.statistic >= _DISTANCE and test.pvalue < risk)
+
+
+def _telling_words(
+    then: Int[np.ndarray, " bits"], prompts: int, words: list[Int[np.ndarray, " _"]]
+) -> int:
+    """How many words surely differ in their share of the prompts, by Fisher's exact test.
+
+    In a small audit most words are new to any prompt, so that alone shows no change of topic.
+    """
+    from scipy.stats import hypergeom  # It is slow to import.
+
+    now = np.bincount(np.concatenate(words), minlength=_BITS)
+    shares = np.array([then / prompts, now / len(words)])
+    tried, apart = (shares.max(0) >= _DISTANCE).sum(), np.ptp(shares, axis=0) >= _DISTANCE
+    chance = hypergeom(prompts + len(words), (then + now)[apart], len(words))
+    tails = np.minimum(chance.cdf(now[apart]), chance.sf(now[apart] - 1))
+    count = int((2 * tails * tried < _FALSE_ALARMS).sum())
+    return count if count >= _LEAST_TELLING else 0
 
 
 def _words_of(study: Study, prompts: Int[np.ndarray, " prompts"]) -> list[Int[np.ndarray, " _"]]:

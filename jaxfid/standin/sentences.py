@@ -27,6 +27,11 @@ def described(
     if not bare["lead_lo"] > 0:
         headline += " This stand-in is not surely better than that."
     said = [headline, _intervals(own), _trust(own)]
+    stand_ins = figures[figures["predictor"] == STAND_IN]
+    if (stand_ins[["trusted_right", "trusted_overall_right"]] < own["precision"]).any(axis=None):
+        said[-1] += (
+            " Some marks fell short of that precision, so audit more prompts to rely on them."
+        )
     if (0, STAND_IN) in lines.index:
         free = lines.loc[0, STAND_IN]
         said.append(

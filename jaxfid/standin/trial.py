@@ -124,7 +124,7 @@ def _fitted(
         for calls in ([1] if needs_call else [1, 0])
     }
     table = table_of(study, {calls: one.estimates for calls, one in found.items()})
-    table.insert(table.columns.get_loc("calls"), "attribution", truth)
+    table.insert(table.columns.get_loc("calls"), "actual", truth)
     lines = pd.DataFrame([line for one in found.values() for line in one.lines])
     lines = lines.reindex(columns=figures.COLUMNS)
     lines = lines.astype({"trusted_judged": "Int64", "trusted_overall_judged": "Int64"})

@@ -99,13 +99,15 @@ def _apart_from(inputs: Inputs, place: str | None) -> Mask:
 
 
 def _dominant(inputs: Inputs, target: Column, counted: Mask) -> str | None:
-    """The place of the top segment in most prompts, if it leaves most prompts a choice."""
+    """The place that surely holds most prompts' top segment, if it leaves most prompts a choice."""
     known = np.isfinite(target)
     rows = _contested(inputs.prompt, counted, known)
     top = np.flatnonzero(rows)[_tops(inputs.prompt[rows], np.abs(target[rows]))]
     counts = pd.Series(inputs.places[top].ravel()).value_counts().drop("", errors="ignore")
-    for place in counts[counts > len(top) / 2].index:
-        left = _contested(inputs.prompt, rows & _apart_from(inputs, place), known)
+    for place, count in counts.items():
+        if least_share(count, len(top) - count, _RISK) <= 0.5:
+            break
+        left = _contested(inputs.prompt, rows & _apart_from(inputs, str(place)), known)
         if len(np.unique(inputs.prompt[left])) > len(top) / 2:
             return str(place)
     return None

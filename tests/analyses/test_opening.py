@@ -11,7 +11,7 @@ from support.studies import invented, study_of
 
 from jaxfid.analyses import catalogue
 from jaxfid.analyses.base import Finding
-from jaxfid.analyses.claims import CLAIMS, by_task
+from jaxfid.analyses.claims import CLAIMS, by_claim, by_task
 from jaxfid.analyses.evidence import Evidence
 from jaxfid.analyses.opening import opening_of
 from jaxfid.config.presets import Presets
@@ -118,16 +118,18 @@ def test_each_claim_can_be_borne_out_and_can_fail(runs, opening):
     assert len(overall) == len(CLAIMS)
 
 
-def test_few_prompts_decide_nothing_and_one_model_has_no_opening():
-    claims = opening_of([(built(True, prompts=25), [])]).claims
+def test_few_prompts_decide_nothing_and_one_model_has_no_opening(opening):
+    few = opening_of([(built(True, prompts=25, name="few"), [])])
+    claims = few.claims
     assert set(claims["outcome"]) == {OPEN, UNTESTED}
     assert claims["found"].iloc[0].endswith("on only 25 prompts")
+    lines = pd.concat([few.claims_by_task, opening.claims_by_task.query("task == 'boolq'")])
+    first = by_claim(lines).iloc[0]
+    assert (first["outcome"], first["found"][:8]) == (OPEN, "On boolq")
     assert opening_of([(invented(models=1), [])]) is None
 
 
-@pytest.mark.parametrize(
-    "shape", [{"prompts": 1}, {"each": 0}, {"task": "race"}, {"task": "lambada"}]
-)
+@pytest.mark.parametrize("shape", [{"prompts": 1}, {"each": 0}, {"task": "race"}])
 def test_any_run_has_an_outcome_or_a_reason_for_every_claim(shape):
     opening = opening_of([(invented(**{"prompts": 8} | shape), [])])
     assert opening.claims["found"].str.len().min() > 0

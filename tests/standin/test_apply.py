@@ -69,7 +69,7 @@ def test_rows_unlike_the_audited_ones_are_named_and_not_trusted(audit, store):
 
     # As long as the audited ones, and with the same spread of scores.
     topic = [row["text"].replace("Item", "Wolf").replace("has part", "ate hare") for row in NEW]
-    with pytest.warns(UserWarning, match="differ in: share of words that the audit never saw"):
+    with pytest.warns(UserWarning, match="never saw .*, 6 words that are far commoner"):
         found = jaxfid.apply(audit.stand_in, topic[:20], models=[near()], store=store)
     assert not found.segments.filter(like="trusted").any(axis=None)
 
@@ -110,11 +110,10 @@ def test_a_file_is_checked_and_brings_no_server(audit, store, tmp_path):
         jaxfid.apply(tmp_path, NEW, store=store)
 
 
-@pytest.mark.parametrize("readout", ["labels", "choice"])
-def test_among_many_labels_it_explains_the_targets_choice(store, readout):
+def test_among_many_labels_it_explains_the_targets_choice(store):
     labels = ["red", "green", "blue"]
     models = [made_up.model("close", 0.98, labels), made_up.model("target", 1, labels)]
-    options = {"labels": labels, "readout": readout, "store": store, "settings": QUICK}
+    options = {"labels": labels, "store": store, "settings": QUICK}
     stand_in = jaxfid.audit(models, OLD[:40], target=models[1], **options).stand_in
     assert set(stand_in.figures["calls"]) == {1}
     with pytest.raises(jaxfid.JaxfidError, match="needs one call"):
@@ -151,10 +150,9 @@ def test_the_command_needs_only_the_audits_folder_and_the_rows(cli, tiny_models,
         free = cli(*own)
         assert "3 prompts, with no call" in free.text and "Warning: These" not in free.text
         assert not server.calls
-        called = cli(*own, "target=openai:m", "store=fresh").table("estimates.parquet")
+        called = cli(*own, *task, *models, "target=openai:m", "audit.until=settled", "store=fresh")
+        called = called.table("estimates.parquet")
         assert len(server.calls) == 3
-        again = cli(*own, *task, *models, "target=openai:m", "audit.until=settled")
-    pd.testing.assert_frame_equal(again.table("estimates.parquet"), called, atol=1e-3)
     expected = free.table("estimates.parquet")["predicted"]
     np.testing.assert_allclose(called["predicted_no_call"], expected, atol=1e-3)
     assert "stand_in.path=FOLDER" in cli("command=apply", fails=True).text

@@ -59,8 +59,8 @@ def line(stand_in, predictor="stand-in", calls=1):
 
 
 def right_tops(table):
-    sizes = table[["predicted", "attribution"]].abs().groupby(table["row"]).idxmax()
-    return sizes["predicted"] == sizes["attribution"]
+    sizes = table[["predicted", "actual"]].abs().groupby(table["row"]).idxmax()
+    return sizes["predicted"] == sizes["actual"]
 
 
 def test_the_figures_are_those_of_the_table():
@@ -68,12 +68,12 @@ def test_the_figures_are_those_of_the_table():
     unrelated = scores(log_odds[::-1], truth[::-1])
     found = fitted(log_odds, truth, {"unrelated": unrelated, "good": good}, coverage=0.8)
     table = found.table
-    np.testing.assert_allclose(table["attribution"], truth.ravel(), atol=1e-9)
+    np.testing.assert_allclose(table["actual"], truth.ravel(), atol=1e-9)
     for calls, end in {1: "", 0: "_no_call"}.items():
         own = line(found, calls=calls)
         assert own["r2"] == pytest.approx(r2_score(truth.ravel(), table["predicted" + end]))
         assert own["r2_lo"] < own["r2"] < own["r2_hi"]
-        inside = table["attribution"].between(table["lo" + end], table["hi" + end]).mean()
+        inside = table["actual"].between(table["lo" + end], table["hi" + end]).mean()
         assert own["covered"] == pytest.approx(inside) == pytest.approx(0.8, abs=0.04)
         assert line(found, "best single model", calls)["models"] == "good"
     assert line(found)["r2"] > 0.97 > line(found, "no model")["r2"] > 0.5
@@ -130,7 +130,8 @@ def test_a_new_signal_enters_by_itself_and_a_closed_candidate_only_by_name():
     assert line(found)["models"] == "blind"
     assert line(found, calls=0)["r2"] > 0.99
     assert "leaves out closed" in found.sentences[-1]
-    assert line(fitted(log_odds, truth, candidates, models=["closed"]))["models"] == "closed"
+    named = fitted(log_odds, truth, candidates, models=["closed"])
+    assert line(named)["models"] == "closed"
 
 
 def test_what_is_missing_is_null_or_falls_back_on_no_call():
@@ -181,13 +182,15 @@ def test_luck_seldom_earns_trust(share_right, least, most):
 def test_gpt_4o_on_the_released_boolq_scores(published_dir, tmp_path):
     llamas = ["llama3.1-8b", "llama3.1-70b", "llama3.3-70b", "llama4-maverick-17b-128e"]
     models = [*(f"published:{name}-instruct" for name in llamas), target := "published:gpt-4o"]
-    study = study_of(Presets().task("boolq"), models=models, store=str(tmp_path))
+    study = study_of(
+        Presets().task("boolq"), models=models, store=str(tmp_path), bootstrap={"resamples": 20}
+    )
     table = fit_stand_in(Comparison(study, target), Settings(), {}).table
-    known = table.dropna(subset=["attribution", "predicted"])
-    assert r2_score(known["attribution"], known["predicted"]) >= 0.79
-    assert 0.88 <= known["attribution"].between(known["lo"], known["hi"]).mean() <= 0.92
+    known = table.dropna(subset=["actual", "predicted"])
+    assert r2_score(known["actual"], known["predicted"]) >= 0.79
+    assert 0.88 <= known["actual"].between(known["lo"], known["hi"]).mean() <= 0.92
     passage = table[table["ordinal"] < table.groupby("row")["ordinal"].transform("max")]
-    whole = passage.groupby("row")["attribution"].transform(lambda one: one.notna().all())
+    whole = passage.groupby("row")["actual"].transform(lambda one: one.notna().all())
     right = right_tops(passage[whole & passage["trusted"]])
     assert len(right) >= 0.3 * len(study.prompts)
     assert right.mean() >= 0.85

@@ -65,7 +65,7 @@ def _line(cells: Iterable[str]) -> str:
 
 def _alignment(grid: Grid, at: int) -> str:
     if any(len(str(line[at])) > _LONG for line in grid.lines):
-        return r"p{0.55\linewidth}"
+        return r"p{0.38\linewidth}"
     return "l" if at < grid.texts else "r"
 
 

@@ -24,10 +24,12 @@ _LOW_COVERAGE = 0.5
 
 
 def opening_for(results: Sequence[Results]) -> Opening | None:
-    """One audit opens with its recommendation, and one pair of models needs no summary.
-    A run of one task that asks for no analyses is not made to wait for this one."""
+    """One audit opens with its recommendation, and one pair of models needs no summary."""
     first = results[0]
-    if len(results) == 1 and (first.verdict or len(first.study.models) < 3 or not first.findings):
+    if len(results) == 1 and (first.verdict or len(first.study.models) < 3):
+        return None
+    # It resamples again, which a run that asks for no analyses must not wait for.
+    if not any(result.findings for result in results):
         return None
     return opening_of([(result.comparison, result.findings) for result in results])
 

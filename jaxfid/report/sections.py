@@ -55,9 +55,10 @@ def verdict_grids(verdict: Verdict, short: Names) -> Iterator[Grid]:
                 "Candidate": short[line["candidate"]],
                 "Outcome": line["outcome"] + (", inverted" if line["inverted"] else ""),
                 f"{figure_name(level.metric)} [95% interval]": _estimate(line, "value", ""),
-                "No model": estimate(line["floor_surface"]),
+                "Fidelity with no model": estimate(line["floor_surface"]),
                 "Same label": percent(line["same_label"]),
                 "Same top": percent(line["top1"]),
+                "Same top with no model": percent(line["top1_baseline"]),
                 "n": number(line["n"], ","),
             }
             for line in _records(level.table.dropna(subset="value"))

@@ -1,11 +1,14 @@
 """A report of several tasks."""
 
 import re
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from support.studies import invented
 
+from jaxfid.analyses import chosen
+from jaxfid.analyses.base import Finding
 from jaxfid.config.settings import Settings
 from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
@@ -18,6 +21,8 @@ MANIFEST = {key: {} for key in ("models", "failures", "versions", "plugged_in", 
 def write(folder, tasks, target=None):
     studies = [invented(task, prompts=30 + 5 * at).study for at, task in enumerate(tasks)]
     results = [analyse(study, [], Settings(target=target)) for study in studies]
+    undrawn = [Finding(chosen(["heatmaps"])[0], None, {}, "drawing is slow")]
+    results = [replace(result, findings=undrawn) for result in results]
     write_results(OutputFolder(folder), results, MANIFEST | {"created": "today"})
     return (folder / "report.html").read_text()
 

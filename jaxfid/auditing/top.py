@@ -63,7 +63,7 @@ class TopSegments:
             metric = self.comparison.metrics[own["metric"].iloc[0]]
             for contest in [] if metric.per_prompt else self._contests:
                 found = self._lines(contest, metric, own["candidate"].tolist())
-                lines += [{"level": level, "without": contest.without} | one for one in found]
+                lines += [{"level": level, "without": contest.without, **one} for one in found]
         return pd.DataFrame(lines, columns=COLUMNS).astype(_TYPES)
 
     def hits(self, candidate: str, metric: Metric) -> Float[np.ndarray, " prompts"]:
@@ -88,7 +88,7 @@ class TopSegments:
 
     def _lines(
         self, contest: "_Contest", metric: Metric, candidates: list[str]
-    ) -> Iterator[dict[str, object]]:
+    ) -> Iterator[Mapping[str, object]]:
         if is_sampled(metric):
             yield from ({"candidate": name, "reason": _ONLY_TEXT} for name in candidates)
             return

@@ -12,7 +12,7 @@ from jaxfid.auditing.words import share
 from jaxfid.metrics.shares import share_of
 from jaxfid.study.study import Study
 
-#: A text is worth a sentence if its share of the effect is this far above that of the segments.
+#: A part is worth a sentence if its share of the effect is this far above that of the segments.
 _NOTABLE = 0.05
 #: A candidate whose share is this far from the target's looks elsewhere.
 _APART = 0.15
@@ -59,12 +59,16 @@ def drivers(
 def _sentences(lines: list[dict[str, Any]], target: str, leader: str | None) -> Iterator[str]:
     """Of the field, and of the recurring text, whose effect most exceeds its part of the text."""
 
-    def foremost(kind: str, least: float) -> dict[str, Any] | None:
-        own = [one for one in lines if one["kind"] == kind and one["excess"] >= least]
+    def foremost(kind: str) -> dict[str, Any] | None:
+        own = [one for one in lines if one["kind"] == kind and one["excess"] >= _NOTABLE]
         return max(own, key=lambda one: one["excess"], default=None)
 
-    chosen = [foremost("field", 0) or foremost("role", 0), foremost("recurring text", _NOTABLE)]
-    for line in filter(None, chosen if any(chosen) else [foremost("position", _NOTABLE)]):
+    # Where no field stands out, the news is the one that holds the most.
+    parts = "field" if any(one["kind"] == "field" for one in lines) else "role"
+    own = [one for one in lines if one["kind"] == parts]
+    largest = max(own, key=lambda one: one["share"], default=None)
+    chosen = [foremost(parts) or largest, foremost("recurring text")]
+    for line in filter(None, chosen if any(chosen) else [foremost("position")]):
         said = (
             f"Of all that the edits move {target}, {share(line['share'])} comes from "
             f"{line['in_words']}, which makes up {share(line['share_of_segments'])} of the segments"

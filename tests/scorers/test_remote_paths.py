@@ -12,8 +12,8 @@ from support.api_servers import Call
 
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Job, Prompt, Readout, label_totals
-from jaxfid.scorers.remote.fields import place_of
 from jaxfid.scorers.remote.wire import Response
+from jaxfid.scorers.reply_fields import place_of
 from jaxfid.store.store import Store
 
 NAN = math.nan
@@ -65,14 +65,20 @@ FOUR = ("account access", "account closure", "billing", "technical support")
             ("ab c", "ab d", "e"),
             [NAN, NAN, 0.09],
         ),
-        # A short part of a word settles nothing, and does no harm beside the whole word.
+        # A part of a word settles nothing, and does no harm beside the whole word.
         ({"un|safe": 0.3, "safe": 0.7}, "safe", ("safe", "unsafe"), [0.7, NAN]),
         (UNSAFE, "un|sure", ("safe", "unsafe"), [0.59, 0.3]),
         # A word that comes out in pieces, beside its own token.
         (PIECES, "a|cc| b", ("acc b", "acc c", "dd"), [NAN, NAN, 0.2]),
         ({"I| see": 0.5, "Invoice": 0.1, "Other": 0.4}, "Other", ("Invoice", "Other"), [0.1, 0.4]),
         ({"B|illing": 0.5, "billing": 0.01, "x": 0.49}, "x", ("billing", "x"), [NAN, 0.49]),
-        ({"contr|adiction": 0.3, "yes": 0.7}, "yes", ("yes", "contradiction"), [0.7, 0.3]),
+        ({"contr|adiction": 0.3, "yes": 0.7}, "yes", ("yes", "contradiction"), [0.7, NAN]),
+        ({"This| is": 0.3, "Rose": 0.7}, "Rose", ("Rose", "Thistle"), [0.7, NAN]),
+        # Nor does a word with which any sentence may begin.
+        ({"The| answer": 0.3, "Abba": 0.7}, "Abba", ("Abba", "The Who"), [0.7, NAN]),
+        ({"The| Who": 0.3, "Abba": 0.7}, "The| Who", ("Abba", "The Who"), [0.7, 0.3]),
+        ({"I|'d say": 0.3, "yes": 0.7}, "yes", ("yes", "I don't know"), [0.7, NAN]),
+        ({"A|) x": 0.3, "B|) y": 0.7}, "B|) y", ("A) x", "B) y"), [0.3, 0.7]),
         ({"Nothing": 0.5, "No": 0.2, "Not| sure": 0.3}, "Nothing", ("no", "not sure"), [0.2, 0.3]),
         # One label begins another.
         ({"a|.": 0.3, "a": 0.1, "a| b": 0.6}, "a| b", ("a", "a b"), [0.4, 0.6]),

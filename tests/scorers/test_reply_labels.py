@@ -24,6 +24,9 @@ READ = {
             "It is not forbidden, so the answer is yes.",
             "Reasoning first.\n\n**Answer:**\nYes",
             "<answer>yes</answer>",
+            "Based on the passage, yes, it can be done, though no one has.",
+            "It is no. Wait, the text says so.\n\nAnswer: yes",
+            "[THINK]The answer is no.[/THINK]Yes",
             '```json\n{"why": "no doubt", "answer": "Yes"}\n```',
         ],
         "no": ["**no**", "No - it is not.", '"No."', "Hmm.\n\n### No", r"So \boxed{\text{no}}"],
@@ -34,7 +37,9 @@ READ = {
             "I cannot say whether the answer is yes.",
             "The answer is no longer known.",
             *("Answer: yes or no", "No, I can't help with that.", "No, it's yes"),
-            "<think>The answer is yes.",
+            *("<think>The answer is yes.", "<thought>The answer is yes."),
+            *("No. Wait, actually, yes.", "Yes.\n\nLet me reconsider. It should read no."),
+            "Based on the passage, no one knows.",
             '{"first": "yes", "second": "no"}',
         ],
     },
@@ -56,15 +61,27 @@ READ = {
             "This is a billing issue.",
             "Queue: Billing\n\nIt is not about account access.",
             "I would classify it as **billing**.",
+            "This falls under **billing**.\n\nThey mention account access, but only in passing.",
+            "It should go to the billing team.",
         ],
         None: [
             *("billing, account access", "It isn't about billing.", "billing or account closure"),
             "Billing: unlikely\nAccount access: likely",
-            "Sorry, I cannot help with billing.",
+            *(
+                "Sorry, I cannot help with billing.",
+                "Unrelated to billing.",
+                "That rules out billing.",
+            ),
+            "It is **billing** in part. It is also **account access** in part.",
+            '{"category": "unknown", "nearest": ["billing"]}',
             "The customer mentions billing, but the real problem is a crash.",
         ],
     },
-    SPAM: {"not spam": ["Not spam.", "This is not spam."], "spam": ["This is spam."]},
+    SPAM: {
+        "not spam": ["Not spam.", "This is not spam."],
+        "spam": ["This is spam."],
+        None: ["The message is free of spam.", "Non spam", "Zero spam here."],
+    },
     GRADES: {
         "4": [
             "4",
@@ -72,7 +89,7 @@ READ = {
             "Score: 4 out of 5",
             "**4**",
             "4. It is clear.",
-            "I'd give it a 4.",
+            *("I'd give it a 4.", "I would rate this 4 out of 5.", "4 stars"),
             "1. It is exact.\n\nOverall: 4",
         ],
         None: [
@@ -80,9 +97,10 @@ READ = {
             "3-4",
             "3 or 4",
             "45",
-            "It has 2 errors.",
+            *("It has 2 errors.", "The maximum score is 5. Send me the text."),
             "1. Clear\n2. Short",
             "-4",
+            '{"score": 4.5, "confidence": 1}',
             "1. The answer is clear.",
             "Accuracy: 4\nClarity: 3\nThat is all.",
         ],
@@ -90,6 +108,21 @@ READ = {
     LETTERS: {
         "B": ["B", "(B)", "B) Paris", "b.", "A cat is a mammal, so the answer is B."],
         None: ["A cat sat on a mat.", "A or B"],
+    },
+    ("positive", "negative"): {
+        "positive": [
+            *("Positive 😊", "Mostly positive", "Positive sentiment."),
+            "# Analysis\n\n**Positive**\n\nNothing in it is negative or rude.",
+            "It isn't long, but the answer is positive.",
+        ],
+        None: [
+            *("Mixed, leaning positive.", "Neutral\n\nThe ending is positive."),
+            *(
+                "Positive; negative",
+                "Positive... and negative.",
+                "Label: Other (closest: positive)",
+            ),
+        ],
     },
     ("是", "否"): {"是": ["是。", "是，因为如此"]},
 }
@@ -120,6 +153,9 @@ def test_text_is_read_as_a_person_would():
         ('{"a": {"queue": "billing"}, "queue": "account"}', "a.queue", QUEUES, "billing"),
         ('{"queue": "billing", "why": "it was cu', "queue", QUEUES, "billing"),
         ('{"queue": "account', "queue", QUEUES, None),
+        ('{"was": {"queue": "billing"}, "queue": "acc', "queue", QUEUES, None),
+        ('{"was": {"queue": "billing"}, "queue": "account", "w', "queue", QUEUES, "account"),
+        ('{"grade": 4', "grade", GRADES, None),
         ('{"queue": "refunds", "next": "billing"}', "queue", QUEUES, None),
         ('{"queue": "billing"} {"queue": "account"}', "queue", QUEUES, None),
         ("billing", "queue", QUEUES, None),
@@ -144,6 +180,10 @@ def test_a_cut_reply_has_no_ending_to_read():
     assert read("Yes, because the", YES_NO, cut_short=True) == "yes"
     assert read("At first sight it is true", TRUTH, cut_short=True) is None
     assert read("account", QUEUES, cut_short=True) is None
+    assert read("Category: account", QUEUES, cut_short=True) is None
+    assert read("**Answer:**\nYes. It says", YES_NO, cut_short=True) == "yes"
+    # Some templates open the reasoning themselves, so the reply has no tag.
+    assert read("Okay, let's see. So the answer is yes. But it", YES_NO, cut_short=True) is None
 
 
 def test_any_text_and_any_labels_can_be_read():

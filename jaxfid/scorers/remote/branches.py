@@ -1,16 +1,21 @@
 """The labels' probabilities, from the tokens that are listed along one reply.
 
 The reply is a path, and each other listed token is a branch that ends after one step. A label gets
-the branches that spell it, and those that make a start which no other label has. A start that
-several labels share settles none of them. Texts are UTF-8, since a token may end within a letter.
+the branches that spell it, and those that spell whole words with which no other label starts. A
+shared start, or a part of a word, settles nothing. Texts are UTF-8, as a token may cut a letter.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-#: A part of a word that is shorter than this, in bytes, could begin anything: "I", "The".
-_TELLING = 4
+#: Words that may as well begin a sentence about any label: "The answer is", "I would say".
+_OPENERS = re.compile(
+    rb"[ _]*(?:an?|the|this|that|these|there|here|it|its|i|we|you|my|as|in|to|of|on|for|if|so"
+    rb"|based|given|sorry|sure|please|let)[ ']",
+    re.IGNORECASE,
+)
 #: A label is missing if, within some word, its undecided branches hold this share of the others'.
 _MOST_DOUBT = 0.25
 
@@ -119,7 +124,9 @@ class Label:
     def _singles_out(self, text: bytes) -> bool:
         if _is_blank(text) or any(one.startswith(text) for one in self.rivals):
             return False
-        return len(text.lstrip(b" _")) >= _TELLING or self._ends_own_word(text)
+        begun = (one for one in self.spellings if one.startswith(text))
+        opens = any(_OPENERS.fullmatch(one[: len(text) + 1]) for one in begun)
+        return self._ends_own_word(text) and not opens
 
     def _ends_own_word(self, text: bytes) -> bool:
         begun = (one for one in self.spellings if one.startswith(text))

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxfid.records import Conversation, Readout
 from jaxfid.scorers.remote.branches import Fork, Label, Share
-from jaxfid.scorers.remote.fields import place_of
 from jaxfid.scorers.remote.questions import Questions
 from jaxfid.scorers.remote.reading import LabelValues, floor_of, plain, usable_tokens
 from jaxfid.scorers.remote.wire import Entry, Json, NoAnswer, Request, Step, is_log_prob
+from jaxfid.scorers.reply_fields import place_of
 from jaxfid.signals.paths import FINISHED, PRECEDED, UNSETTLED
 
 _JSON_TOKENS = 256
@@ -30,7 +30,8 @@ class PathQuestions(Questions):
         # No token is shorter than a byte. One more shows where a label ends.
         longest = max(len(_encoded(one)) for one in prompt.options or self.readout.labels)
         enough = _JSON_TOKENS if self.readout.reply_field else max(longest + 2, _FEWEST_TOKENS)
-        return self._provider.top_k_request(prompt, self._api.reply_tokens or enough)
+        limit = self._api.reply_tokens or max(enough, self._api.max_tokens)
+        return self._provider.top_k_request(prompt, limit)
 
     def _read(self, request: Request, body: Json, prompt: Conversation) -> LabelValues:
         steps, preceded = self._provider.path(body), False

@@ -57,6 +57,8 @@ class Layout:
 
     owner: Int[np.ndarray, " edits"]
     cluster: Int[np.ndarray, " prompts"]
+    #: How many options each prompt has, where that varies.
+    options: Int[np.ndarray, " prompts"] | None = None
 
     @cached_property
     def prompt_of(self) -> Int[np.ndarray, " variants"]:
@@ -68,6 +70,18 @@ class Layout:
         if per_prompt:
             return Noisy(values[:prompts], np.zeros(prompts), noise[:prompts])
         return Noisy(values[self.owner] - values[prompts:], noise[prompts:], noise[self.owner])
+
+    def compared(self, scaled: Scaled, per_prompt: bool, used: Bool[np.ndarray, " rows"]) -> Noisy:
+        """The `used` rows of the series. All models give less to each of more options, and
+        nothing to a place that is not filled, so what their number explains is taken out."""
+        series = self.series(scaled, per_prompt).at(used)
+        if not per_prompt or self.options is None:
+            return series
+        values, options = series.values.copy(), self.options[used]
+        for number in np.unique(options):
+            values[options == number] -= values[options == number].mean(0)
+        sizes = np.bincount(options)[options]
+        return Noisy(values, series.own, series.shared * (1 - 1 / sizes))
 
     def cluster_of(self, per_prompt: bool) -> Int[np.ndarray, " rows"]:
         return self.cluster if per_prompt else self.cluster[self.owner]
@@ -101,7 +115,8 @@ class Pairing:
     ) -> Figure:
         x, y = self.sides(per_prompt)
         used = np.isfinite(x.values + y.values).all(1) & (True if rows is None else rows)
-        x, y, cluster = x.at(used), y.at(used), self.layout.cluster_of(per_prompt)[used]
+        x, y = (self.layout.compared(one, per_prompt, used) for one in self.scaled)
+        cluster = self.layout.cluster_of(per_prompt)[used]
         n, prompts = len(cluster), len(np.unique(cluster))
         if n < FEWEST_ROWS:
             return Figure(np.full(len(weights), np.nan), n, prompts, 0.0)
@@ -110,7 +125,7 @@ class Pairing:
 
             def r_at(parameters: Parameters) -> float:
                 scaled = self.scale.of_shares(fit.shares(parameters))
-                moved = self.layout.series(scaled, per_prompt).at(used)
+                moved = self.layout.compared(scaled, per_prompt, used)
                 return np.sign(parameters[0]) * denoised_r(moved, y, cluster, weights[:1])[0]
 
             # A model that leans the wrong way is fitted with a negative scale.

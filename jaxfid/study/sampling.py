@@ -78,7 +78,9 @@ class Sampling:
     def layout(self) -> Layout:
         """Subsets have no edit for each segment, and leave only the prompts."""
         study = self.study
-        return Layout(study.owner[:0] if study.fitted else study.owner, study.cluster)
+        offered = next(iter(study.models.values())).contrast.offered
+        options = None if offered is None or offered.all() else offered.sum(1)
+        return Layout(study.owner[:0] if study.fitted else study.owner, study.cluster, options)
 
     def tally(self, name: str) -> Tally:
         tally = self.study.models[name].tally

@@ -14,6 +14,8 @@ from jaxfid.study.sampling import Sampling
 _MOSTLY_NOISE = 0.5
 #: A change in the saturated share that is worth twice the replies.
 _WORTH_SEEING = 0.1
+#: With more replies than this lacking a label, that is the first thing to mend.
+_OFTEN_UNLABELLED = 0.2
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,11 @@ def sentences(sampling: Sampling, name: str) -> list[str]:
 
 
 def _advice(found: Saturation, usable: int) -> str:
+    if found.unlabelled_replies > _OFTEN_UNLABELLED * found.replies * found.variants:
+        return (
+            "The figures are of the labelled replies alone, which may be unlike the rest. Before "
+            "buying more replies or prompts, have it give a label more often."
+        )
     if found.saturated_variants == usable:
         return (
             "Its replies never vary, so more of them would show nothing; only more prompts can "

@@ -14,6 +14,8 @@ from support.readers import figure, results_of
 from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.auditing.evidence import evidence
 from jaxfid.config.settings import BootstrapSettings, Settings
+from jaxfid.metrics.rescaling import Rescaling
+from jaxfid.metrics.sampled import Layout, Pairing, Scale
 from jaxfid.records import ModelInfo
 from jaxfid.report.folder import OutputFolder
 from jaxfid.signals.sampled import SAMPLED_ATTR
@@ -121,6 +123,22 @@ def test_every_readout_of_labels_can_be_sampled(task, tmp_path):
     found = result.comparison.agreement(SAMPLED_ATTR, [("copy", "closed"), ("other", "closed")])
     assert found.value("r2") == pytest.approx([1, 0], abs=0.1)
     assert "were saturated" in " ".join(result.study.notes)
+
+
+def test_the_number_of_options_makes_no_fidelity():
+    random, options = np.random.default_rng(0), np.tile([2, 6], 300)
+    offered = np.arange(6) < options[:, None]
+    own, other = np.where(offered, random.normal(size=(2, 600, 6)), -np.inf)
+    counts = random.multinomial(8, softmax(own, axis=1))
+    layout = Layout(np.zeros(0, int), np.arange(600), options)
+    for log_probs, expected in ((own, 1), (other, 0)):
+        pairing = Pairing(layout, Scale(8), counts, Rescaling(log_probs, counts, offered))
+        assert pairing.figure(True, np.ones((1, 600))).r[0] == pytest.approx(expected, abs=0.08)
+
+
+def test_a_target_that_often_gives_no_label_is_told_to_mend_that_first(tmp_path):
+    sampling = results_of(tmp_path, [speaker(refusing=0.5)], rows(5), TASK).comparison.sampling
+    assert "give a label more often" in saturation.sentences(sampling, "closed")[-1]
 
 
 def test_a_function_of_hard_labels_is_called_for_each_sample(tmp_path):

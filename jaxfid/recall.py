@@ -1,7 +1,7 @@
 """Finds a model's stored scores from its settings alone: with no weights and no key."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -49,6 +49,18 @@ def choose_periods(
     """Comes before scoring and recalling, since each period of a model has a shelf of its own."""
     for scorer in workspace.remote.values():
         scorer.choose_period(jobs, readout_for(scorer, readout), stored_only)
+
+
+@contextmanager
+def as_one_refresh(workspace: Workspace) -> Iterator[None]:
+    """A refresh ends only once all of its run has succeeded. Otherwise the same command, repeated
+    for the sake of one model or task, would pay for the others again."""
+    periods = [scorer.periods for scorer in workspace.remote.values()]
+    for one in periods:
+        one.hold()
+    yield
+    for one in () if workspace.scoring.failures else periods:
+        one.release()
 
 
 def notes_on_periods(workspace: Workspace, names: Iterable[str], readout: Readout) -> list[str]:

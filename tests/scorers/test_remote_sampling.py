@@ -2,19 +2,20 @@
 
 import json
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from scipy.stats import chisquare
 from support.api_models import QUEUES, chances, text_alone
 from support.api_rig import LABELS, all_sdks, both_sdks, jobs
-from support.api_servers import KEY, error
+from support.api_servers import KEY, ApiServer, Reply, error
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Job, Message, Prompt, Readout, ToolCall
-from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.address import Address, require_keys_apart
 
 SAMPLED = {"readout": "sample", "samples": 8, "reply_tokens": None}
 PRICES = {"input_price": 1.0, "output_price": 10.0}
@@ -92,6 +93,12 @@ def test_a_server_that_gives_fewer_replies_than_asked_is_asked_for_the_rest(rig)
     rig.server.respond = lambda call: call.several([call.text("no")] * min(call.choices, 3))
     assert [counts(score) for score in sample(rig, jobs(2))] == [[0, 8, 0]] * 2
     assert sorted(call.choices for call in rig.calls) == [2, 2, 5, 5, 8, 8]
+
+
+def test_one_prompt_with_a_lone_reply_does_not_end_the_use_of_n(rig):
+    rig.server.respond = lambda call: call.text("no") if "01" in call.user else saying("no")(call)
+    assert [counts(one) for one in sample(rig, jobs(4), concurrency=1)] == [[0, 8, 0]] * 4
+    assert len(rig.calls) == 3 + 8
 
 
 def test_the_servers_own_cuts_are_lifted_where_it_has_them(rig):
@@ -351,3 +358,24 @@ def test_azure_gets_its_key_in_its_own_header(rig, monkeypatch, given, path):
 def test_azure_has_no_default_address(rig):
     with pytest.raises(JaxfidError, match="AZURE_OPENAI_ENDPOINT"):
         Address(ModelSettings(id="azure:m"), ApiSettings())
+
+
+@pytest.mark.parametrize("rig", ["openai", "gemini", "anthropic", "azure"], indirect=True)
+def test_a_redirect_takes_no_key_to_another_server(rig):
+    with ApiServer() as other, suppress(JaxfidError):
+        rig.server.respond = lambda call: Reply({}, 307, {"Location": other.url + call.path})
+        rig.run(jobs(1), retries=0)
+    assert rig.calls and KEY not in str([call.headers for call in other.calls])
+
+
+def test_a_setting_for_all_models_sends_no_key_to_another_vendor(rig):
+    def check(**settings):
+        api = ApiSettings(**settings)  # An address opens no connection.
+        require_keys_apart([Address(ModelSettings(id=one), api) for one in ids], api)
+
+    ids, gateway = ("openai:a", "anthropic:b"), "https://gateway.invalid"
+    for sound in ({}, {"base_url": rig.url}, {"base_url": gateway, "key_env": "OWN"}):
+        check(**sound)
+    for key, value in (("base_url", gateway), ("key_env", "OWN")):
+        with pytest.raises(JaxfidError, match=f"api.{key} holds for both"):
+            check(**{key: value})

@@ -2,6 +2,8 @@
 
 import ipaddress
 import os
+from collections.abc import Iterable
+from itertools import combinations
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
@@ -32,7 +34,7 @@ class Address:
         if self.provider not in API_PROVIDERS or not self.model.strip():
             forms = ", ".join(f"{provider}:NAME" for provider in API_PROVIDERS)
             raise JaxfidError(f"{model.id!r} is no API model; write one of {forms}.")
-        self.name, self.notice = model.name, model.notice
+        self.name, self.notice, self.base_url = model.name, model.notice, api.base_url
         self.vertex = api.vertex and self.provider == "gemini"
         default, url_env, key_envs = _SERVICES["vertex" if self.vertex else self.provider]
         self.key_envs = (api.key_env,) if api.key_env else key_envs
@@ -122,6 +124,28 @@ class Address:
         elif isinstance(content, list):
             return [self.scrubbed(item) for item in content]
         return content
+
+
+def require_keys_apart(addresses: Iterable[Address], shared: ApiSettings) -> None:
+    """Raises where a setting for all models, but meant for one, would misdirect another's key."""
+    for one, other in combinations(addresses, 2):
+        providers = {one.provider, other.provider}
+        # One gateway may serve OpenAI's format and Gemini's, as version 1.0.0 allowed.
+        if len(providers) == 1 or providers == {"openai", "gemini"}:
+            continue
+        same_host = urlsplit(one.url).hostname == urlsplit(other.url).hostname
+        if one.key_envs == other.key_envs == (shared.key_env,) and not same_host:
+            setting, sent = "key_env", f"{shared.key_env} to both {one.url} and {other.url}"
+        elif one.base_url == other.base_url == shared.base_url and not shared.key_env:
+            if not shared.base_url or one.loopback or one.key_envs == other.key_envs:
+                continue
+            setting, sent = "base_url", f"{one.key_envs[0]} and {other.key_envs[0]} to one host"
+        else:
+            continue
+        raise JaxfidError(
+            f"api.{setting} holds for both {one.name} and {other.name}, and would send {sent}. "
+            f"Set it for one model alone, as in {{id:NAME,api:{{{setting}:...}}}}."
+        )
 
 
 def _is_loopback(host: str) -> bool:

@@ -103,6 +103,8 @@ class AnthropicApi:
             api_key=key,
             base_url=self._address.private_url,
             default_query=self._address.query,
+            # A redirect would take the key's header to another host.
+            http_client=anthropic.DefaultHttpxClient(follow_redirects=False),
             timeout=self._api.timeout,
             max_retries=0,
         )

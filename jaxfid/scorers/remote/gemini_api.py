@@ -124,6 +124,8 @@ class GeminiApi:
         else:
             access = {"api_key": key}
             options["base_url"] = self._address.private_url
+            # A redirect would take the key's header to another host.
+            options["client_args"] = {"follow_redirects": False}
         self._client = genai.Client(vertexai=self._address.vertex, http_options=options, **access)
 
     def send(self, request: Request) -> Response:

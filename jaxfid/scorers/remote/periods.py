@@ -20,6 +20,7 @@ class Periods:
         self._chosen: int | None = None
         #: Whether this run asks for every reply again.
         self.renews = api.refresh is True
+        self._held = self._finished = False
 
     @cached_property
     def _stored(self) -> tuple[int, bool]:
@@ -66,10 +67,25 @@ class Periods:
 
     def finish(self) -> None:
         resumed = self._api.period == self.newest and self._record.exists()
-        if self._is_refreshing or resumed:
+        self._finished = self._is_refreshing or resumed
+        if self._finished and not self._held:
             write_json(self._record, self._state(unfinished=False))
 
+    def hold(self) -> None:
+        """Puts off `finish` until `release`, since other models or tasks may yet fail."""
+        self._held = True
+
+    def release(self) -> None:
+        self._held = False
+        if self._finished:
+            self.finish()
+
     def notes(self) -> list[str]:
+        if self._is_refreshing and self._stored[1] and self.newest > 1:
+            return [
+                f"api.refresh carried on period {self.newest}, whose first run did not finish, and "
+                "kept that run's replies"
+            ]
         if self.newest == 1 or self._api.period:
             return []
         why = "" if self.current == self.newest else ", which holds the most of this run"

@@ -24,6 +24,7 @@ from jaxfid.signals.sampled import LABEL_COUNTS
 #: The default limit on each reply. Most models that give only text reason first.
 REPLY_TOKENS = 1024
 
+_HEEDS_N = "choices:several"
 _OWN_OPTIONS = {
     "seed": "every call would repeat the same replies, and the model would seem sure",
     "n": "api.samples_per_call sets how many replies a call asks for",
@@ -79,7 +80,10 @@ class SampledQuestions(Questions):
             return send(request)
         try:
             response = send(request)
-            singly = response.status == 200 and len(self._given(request, response)) == 1
+            if (given := len(self._given(request, response))) > 1:
+                self._endpoint.cache.remember(_HEEDS_N)
+            # A filter may leave one reply of several, which says nothing of other prompts.
+            singly = given == 1 and _HEEDS_N not in self._endpoint.cache
         except CallFailed as failure:
             if not failures.may_refuse_choices(failure.response):
                 raise

@@ -67,7 +67,7 @@ class RemoteScorer:
         self._model, self._api, self._store, self._budget = model, api, store, budget
         self._endpoint = Endpoint(model, api, store, budget)
         self.address = self._endpoint.address
-        self._periods = Periods(self.name, api, folder_of(store, self.address.identity))
+        self.periods = Periods(self.name, api, folder_of(store, self.address.identity))
         self._interviews: dict[tuple[str, int, int], Interview] = {}
         #: What `api.refresh=N` found, by the readout's key.
         self._findings: dict[str, Finding] = {}
@@ -82,7 +82,7 @@ class RemoteScorer:
 
     @property
     def period(self) -> int:
-        return self._periods.current
+        return self.periods.current
 
     @property
     def samples(self) -> int | None:
@@ -109,18 +109,18 @@ class RemoteScorer:
         self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False
     ) -> None:
         """Turns to the period that holds the most of these jobs, unless the settings name one."""
-        self._periods.renews &= not stored_only
+        self.periods.renews &= not stored_only
 
         def held_in(period: int) -> int:
             asker = self._interview(readout, period).asker
             return review.held(asker, self._as_asked(jobs, readout), self._api.version)
 
-        self._periods.choose(held_in)
+        self.periods.choose(held_in)
 
     def notes(self, readout: Readout) -> list[str]:
         """Of this run, where `describe` is of the stored scores."""
         finding = self._findings.get(readout.key)
-        return [*self._periods.notes(), *([finding.note] if finding else [])]
+        return [*self.periods.notes(), *([finding.note] if finding else [])]
 
     def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
         """Needs neither a key nor the network."""
@@ -165,7 +165,7 @@ class RemoteScorer:
             self._budget.expect(self.name, quote)
         with self._offering_samples(jobs, readout):
             self._interview(readout).try_out(calls)
-        self._periods.begin()
+        self.periods.begin()
         if not by_first_token:  # Only now is it known how long replies are, and how many a call.
             rest, tried = self._quote(calls, readout), self._interview(readout).probe.replies
             self._budget.expect(self.name, replace(rest, calls=rest.calls + len(tried)))
@@ -192,9 +192,9 @@ class RemoteScorer:
         if check := self._drift_check(calls, readout):
             with self._endpoint.calling():
                 self._findings[readout.key] = check.run()
-        self._periods.begin()
+        self.periods.begin()
         yield from self._interview(readout).scores(calls)
-        self._periods.finish()
+        self.periods.finish()
 
     def _interview(self, readout: Readout, period: int | None = None) -> Interview:
         method, period = self._method(readout), period or self.period
@@ -207,7 +207,7 @@ class RemoteScorer:
             else:
                 kind = PathQuestions if method == "path" else Questions
                 questions = kind(endpoint.provider, api, readout, period)
-            ended = period < self._periods.newest
+            ended = period < self.periods.newest
             self._interviews[key] = Interview(endpoint, api, questions, self.asking, ended)
         return self._interviews[key]
 

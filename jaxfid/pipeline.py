@@ -89,19 +89,20 @@ class Pipeline:
         """Every stage for every task. What fails after the first task is among the failures."""
         experiment = self.experiment()
         results: list[Results] = []
-        for work in self.plan():
-            try:
-                result = self._results_of(work, experiment, out)
-            except JaxfidError as error:
-                if not results or devices.several_hosts():
-                    raise
-                self._give_up(work, error)
-                continue
-            if result:
-                show(result)
-                results.append(result)
-        if results and out:
-            self.write(out, results)
+        with recall.as_one_refresh(self.workspace):
+            for work in self.plan():
+                try:
+                    result = self._results_of(work, experiment, out)
+                except JaxfidError as error:
+                    if not results or devices.several_hosts():
+                        raise
+                    self._give_up(work, error)
+                    continue
+                if result:
+                    show(result)
+                    results.append(result)
+            if results and out:
+                self.write(out, results)
         return results
 
     def experiment(self) -> SystemPromptExperiment | None:

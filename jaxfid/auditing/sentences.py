@@ -39,6 +39,8 @@ _CLAIMS = {
     "attribution": "To explain which text drives {}",
     "cross-level": "To explain {} by another model's internals",
 }
+#: Within an interval wider than this, the truth may be far from the bar.
+_WIDE = 0.2
 _HELD_BACK = {
     "sign": "it is above the bar, but may be inverted",
     "early look": "it is clear of the bar, but not by the margin that an early look needs",
@@ -203,6 +205,11 @@ def why_undecided(line: Line) -> str:
         return _HELD_BACK[line.held_back]
     if known(line.more_prompts):
         return f"about {line.more_prompts:,} more prompts would probably settle it"
+    if line.hi - line.lo > _WIDE:
+        return (
+            "the estimate is near the bar, but its interval is too wide to say how many more "
+            "prompts would settle it; four times as many would about halve the interval"
+        )
     return f"it is so near the bar that even {HOPELESS} times the prompts may not settle it"
 
 

@@ -19,7 +19,7 @@ from jaxfid.analyses.printed import printed
 from jaxfid.report import marks
 from jaxfid.report.keys import Key, colour_bar, note_on
 from jaxfid.report.layout import COLUMN, PAGE, Block, Panel
-from jaxfid.report.lettering import SIZE, SMALL, TINY, height_of, typeset, wrapped
+from jaxfid.report.lettering import SIZE, SMALL, TINY, font_family, height_of, typeset, wrapped
 from jaxfid.report.panels import blocks_of, ordered
 from jaxfid.report.scripts import drawable
 
@@ -150,13 +150,13 @@ def _suit_a_column(blocks: Sequence[Block], height: float) -> bool:
 def _styled() -> Any:
     """A user's own matplotlibrc must not change the sizes, nor send text through LaTeX."""
     usual = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
-    return matplotlib.rc_context(usual | _STYLE)
+    return matplotlib.rc_context(usual | _STYLE | {"font.family": font_family()})
 
 
 def _in_print(
     table: pd.DataFrame, chart: Chart, names: Mapping[str, str]
 ) -> tuple[pd.DataFrame, dict[str, str]]:
-    """The lines that have a value, with all text as it is to be drawn; and the models' names."""
+    """The lines to draw, with all text as it is to be drawn; and the models' names."""
     texts = table.select_dtypes(exclude="number").columns
     cells = {
         column: {
@@ -174,7 +174,17 @@ def _in_print(
     for column, own in cells.items():
         known = {cell: written[one] for cell, one in own.items()} | names
         table[column] = table[column].map(lambda cell, known=known: known.get(cell, cell))
-    return table.dropna(subset=chart.value), names
+    return table[_to_draw(table, chart)], names
+
+
+def _to_draw(table: pd.DataFrame, chart: Chart) -> pd.Series:
+    """A curve keeps its lines without a value, so that it is not drawn across them."""
+    known = table[chart.value].notna()
+    if not isinstance(chart, Lines):
+        return known
+    panels = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
+    curves = [table[key] for key in (*panels, chart.series) if key]
+    return known | (known.groupby(curves).transform("any").eq(True) if curves else known.any())
 
 
 def _draw_panel(

@@ -1,10 +1,14 @@
 """Text for figures: its sizes in print, its width in inches, its line breaks and subscripts."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
+from pathlib import Path
 
-from matplotlib.font_manager import FontProperties
+import matplotlib
+from fontTools.ttLib import TTFont
+from matplotlib.font_manager import FontEntry, FontProperties, fontManager
 from matplotlib.textpath import text_to_path
 
 #: In points: labels and titles; ticks, keys and notes; the numbers in a heatmap.
@@ -15,9 +19,27 @@ LINE = 0.125
 _SUBSCRIPT = re.compile(r"(?<![\w\\])([FS])_(pred|attr|mag|align|attn|repr|cross)\b")
 
 
+@cache
+def font_family() -> str:
+    """matplotlib's own font, less its tables for ligatures and for shaping other scripts.
+
+    Every PDF would read those anew to embed the font, for a third of the time that a figure takes.
+    """
+    path = Path(matplotlib.get_cachedir(), f"jaxfid-sans-{matplotlib.__version__}.ttf")
+    if not path.exists():
+        with TTFont(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")) as font:
+            for table in {"GDEF", "GPOS", "GSUB", "MATH"} & {*font.keys()}:
+                del font[table]
+            # Another process may be reading the file.
+            font.save(part := path.with_suffix(f".{os.getpid()}"))
+        part.replace(path)
+    fontManager.ttflist.append(FontEntry(str(path), name="jaxfid sans", size="scalable"))
+    return "jaxfid sans"
+
+
 def typeset(text: str) -> str:
     """F_attr gets its subscript, and no other text is taken for a formula."""
-    return _SUBSCRIPT.sub(r"$\1_\\mathrm{\2}$", text.replace("$", r"\$"))
+    return _SUBSCRIPT.sub(r"$\1_{\2}$", text.replace("$", r"\$"))
 
 
 def width_of(text: str, size: float = SIZE) -> float:

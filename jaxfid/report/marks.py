@@ -119,7 +119,7 @@ def lines(axes: Axes, panel: Panel, chart: Lines, styles: Styles) -> None:
         x, y = own[chart.x].to_numpy(float), own[chart.value].to_numpy(float)
         axes.plot(x, y, **style, markevery=max(len(own) // 8, 1))
         band = _band(own, chart)
-        if band and len(own) > 1 and own[chart.x].is_unique:
+        if band and np.isfinite(y).sum() > 1 and own[chart.x].is_unique:
             # Many bands at the usual strength would hide their curves.
             alpha = 0.18 if len(styles) <= 4 or "zorder" in style else 0.07
             axes.fill_between(x, band[0], band[1], color=style["color"], alpha=alpha, linewidth=0)

@@ -4,22 +4,26 @@ import io
 import re
 from functools import cache
 from itertools import combinations, permutations
+from pathlib import Path
 
 import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.font_manager import fontManager
+from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 from PIL import Image
 from scipy import stats
 from support.studies import METRIC, invented
 
 from jaxfid.analyses import catalogue
-from jaxfid.analyses.charts import Dots, Heatmaps, Histograms, Scatter
+from jaxfid.analyses.charts import Dots, Heatmaps, Histograms, Lines, Scatter
 from jaxfid.analyses.printed import metric_name
 from jaxfid.report import figures
 from jaxfid.report.figures import draw, render, render_all
+from jaxfid.report.lettering import font_family
 
 comparison_of = cache(invented)
 MODELS = {name: name for name in "abc"}
@@ -114,6 +118,24 @@ def test_the_files_are_for_print_whatever_the_users_own_style(monkeypatch):
     )
     assert Image.open(io.BytesIO(files["page"])).convert("RGB").getpixel((0, 0)) == (255,) * 3
     assert len(files["page"]) < len(files["png"]) / 2
+
+
+def test_the_lighter_font_has_every_glyph_and_is_made_once(monkeypatch, tmp_path):
+    monkeypatch.setattr(matplotlib, "get_cachedir", lambda: tmp_path)
+    monkeypatch.setattr(fontManager, "ttflist", [])
+    for _ in range(2):
+        font_family.__wrapped__()
+    (made,) = tmp_path.iterdir()
+    usual = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
+    assert FT2Font(str(made)).get_charmap() == FT2Font(str(usual)).get_charmap()
+
+
+def test_a_curve_breaks_where_it_has_no_figure():
+    table = pd.DataFrame({"x": [1, 2, 3, 1, 3], "value": [0.1, None, 0.3, 0.2, 0.4]})
+    chart = Lines(x="x", x_label="x", value_label="r²", series="model")
+    broken, whole = draw(table.assign(model=[*"aaabb"]), chart, MODELS).axes[0].lines
+    np.testing.assert_equal(broken.get_ydata(), [0.1, np.nan, 0.3])
+    np.testing.assert_equal(whole.get_ydata(), [0.2, 0.4])
 
 
 def test_a_scatter_states_the_r2_of_all_points_and_not_of_those_drawn(monkeypatch):

@@ -41,7 +41,8 @@ def failures(lines: pd.DataFrame, of: str) -> pd.Series:
         causes = causes.mask(available.eq(False), "no result")
     if (status := lines.get(f"{of}_request_status")) is not None:
         status = status.str.strip().str.lower()
-        causes = causes.mask(~status.isin(["ok", ""]), status)
+        # The status has the last word: a reply that hid a label did not fail.
+        causes = causes.mask(status != "", status.replace("ok", ""))
     return causes
 
 

@@ -78,6 +78,8 @@ def rebuilt_plan(
         messages = _messages(segments)
     elif beside := _sentences_beside(folder):
         messages = _messages(_merged(beside, limit))
+        # A word that no released model was asked about could be compared with nothing.
+        segments = _merged(sources, limit)
     elif to_score:
         raise JaxfidError(
             f"Cannot rebuild the prompts of {folder}: words leave out what stands between them, "

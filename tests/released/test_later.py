@@ -5,7 +5,15 @@ import pandas as pd
 import pytest
 from scipy.special import log_softmax
 from support.equations import equation_18, pairwise
-from support.later_release import LABELS, SYSTEM, read, sentences_of, write, write_release
+from support.later_release import (
+    LABELS,
+    SYSTEM,
+    read,
+    segment_lines,
+    sentences_of,
+    write,
+    write_release,
+)
 from support.made_up import logits
 from support.studies import METRIC
 
@@ -78,6 +86,7 @@ def test_a_failed_request_is_not_a_hidden_label(tmp_path):
     lines, tokens = read(folder, "gpt-4o_segment"), read(folder, "gpt-4o_tokens")
     # Row 0 hides a label at its segment 2, and fails at 3. Row 1 fails unedited, and keeps values.
     lines.loc[3, ["segment_result_available", "segment_request_status"]] = False, "content_filter"
+    lines.loc[2, "segment_result_available"] = False
     lines.loc[lines["prompt_idx"] == 1, "original_request_status"] = "failed_call"
     gone = tokens.eval("prompt_idx == 0 and (seg_idx == 3 or (seg_idx == 2 and label == 'false'))")
     write(folder, "gpt-4o_segment", lines.astype({"prompt_idx": float}))
@@ -114,8 +123,11 @@ def test_only_the_released_words_are_scored(tmp_path):
     bare = study_in(tmp_path, "boolq", unit="word", scope="all")
     assert any("prompts are not shown" in note for note in bare.notes)
     write_release(tmp_path, "boolq")
+    asked = read(folder, "gpt-4o_segment")["segment_text"].tolist()
+    # The release's own list may hold more words than the models were asked about.
+    write(folder, "segments", segment_lines("boolq", range(12), "word", share=1))
     study = study_in(tmp_path, "boolq", [listener(heard), GPT], unit="word", scope="all")
-    assert study.segments["text"].tolist() == read(folder, "segments")["segment_text"].tolist()
+    assert study.segments["text"].tolist() == asked
     assert len(heard) == len(study.segments) + len(study.prompts)
     for one in (bare, study):
         expected = drops(folder, "gpt-4o", ["true", "false"])

@@ -29,7 +29,7 @@ def sentences_of(row):
     ]
 
 
-def segment_lines(task, rows, unit="sentence"):
+def segment_lines(task, rows, unit="sentence", share=0.2):
     lines, answers = [], LABELS[task][1]
     for row in rows:
         messages = [SYSTEM, sentences_of(row)]
@@ -46,7 +46,7 @@ def segment_lines(task, rows, unit="sentence"):
             for index, one in enumerate(own)
         ]
     table = pd.DataFrame(lines)
-    return table if unit == "sentence" else table.sample(frac=0.2, random_state=0).sort_index()
+    return table if unit == "sentence" else table.sample(frac=share, random_state=0).sort_index()
 
 
 def write_release(root, task, rows=range(12), unit="sentence"):

@@ -18,6 +18,7 @@ from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Job, ModelInfo, Readout, Scorer
 from jaxfid.released.read import PREFIX, Release, Released
 from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.scorers.remote.address import require_keys_apart
 from jaxfid.store.store import Shelf, Store
 from jaxfid.study.scoring import Scoring, is_local
 
@@ -79,10 +80,12 @@ class Workspace:
 
     @cached_property
     def remote(self) -> dict[str, RemoteScorer]:
-        return {
+        scorers = {
             name: RemoteScorer(entry, self.api_of(entry), self.store, self.budget)
             for name, entry in self._entries_from(*API_PROVIDERS).items()
         }
+        require_keys_apart([one.address for one in scorers.values()], self.settings.api)
+        return scorers
 
     @property
     def scorers(self) -> list[Scorer]:

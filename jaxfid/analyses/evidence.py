@@ -1,4 +1,4 @@
-"""One task's figures with their resamples, which the fidelity table no longer has."""
+"""What one task gives the claims and the medians: its resampled figures, and its findings."""
 
 from collections.abc import Sequence
 
@@ -18,13 +18,9 @@ class Evidence:
     def __init__(self, comparison: Comparison, findings: Sequence[Finding] = ()) -> None:
         self.comparison = comparison
         self._findings = {finding.analysis.name: finding for finding in findings}
-        self._found: dict[Metric, Agreement] = {}
 
     def agreement(self, metric: Metric) -> Agreement:
-        if metric not in self._found:
-            pairs = self.comparison.pairs_for(metric)
-            self._found[metric] = self.comparison.agreement(metric, pairs)
-        return self._found[metric]
+        return self.comparison.of_all_pairs(metric)
 
     def among(self, pairs: Sequence[Pair], metric: Metric) -> Bool[np.ndarray, " pairs"]:
         """Under a symmetric metric, a pair and its mirror image count once."""

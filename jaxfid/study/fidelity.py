@@ -139,6 +139,16 @@ class Comparison:
         names = [((s, metric.same_level), (t, metric)) for s, t in pairs]
         return agree_by_name(series, names, cluster, self.study.weights, spearman)
 
+    def of_all_pairs(self, metric: Metric) -> Agreement:
+        """For `pairs_for(metric)`. It is kept, so that medians over pairs need not resample."""
+        if metric not in self._kept:
+            self._kept[metric] = self.agreement(metric, self.pairs_for(metric), spearman=True)
+        return self._kept[metric]
+
+    @cached_property
+    def _kept(self) -> dict[Metric, Agreement]:
+        return {}
+
     def coverage(
         self, metric: Metric, pairs: Sequence[Pair], n: Int[np.ndarray, " pairs"]
     ) -> Float[np.ndarray, " pairs"]:
@@ -274,7 +284,7 @@ class Comparison:
 
     def _lines(self, metric: Metric) -> list[pd.DataFrame]:
         pairs = self.pairs_for(metric)
-        found = self.agreement(metric, pairs, spearman=True)
+        found = self.of_all_pairs(metric)
         coverage = self.coverage(metric, pairs, found.n)
         from_labels = metric.target in _FROM_LABELS or is_sampled(metric)
         short = np.flatnonzero((coverage < 1) & from_labels)

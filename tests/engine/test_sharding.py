@@ -90,18 +90,22 @@ def test_a_two_by_three_mesh_from_safetensors_and_from_orbax(cli, folders, tmp_p
 
 
 ON_A_MESH = """
-import pickle, sys
+import faulthandler, pickle, sys
 from pathlib import Path
+import numpy as np
+from jaxfid.engine.generation import greedy
 from jaxfid.config.runtime import EngineSettings, MeshSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 
+faulthandler.dump_traceback_later(600, exit=True)  # A hang then fails the test.
 settings = Settings(mesh=MeshSettings(2, 2), engine=EngineSettings(96))
 scorer = LocalScorer(ModelSettings(sys.argv[1]), settings, Store(Path("store")))
 jobs, readout = pickle.loads(Path("work").read_bytes())
-Path("found").write_bytes(pickle.dumps(list(scorer.score(jobs, readout))))
+replies = greedy(scorer.engine(), [np.arange(20, 90), np.arange(3), np.arange(4)], [3] * 3, [])
+Path("found").write_bytes(pickle.dumps((list(scorer.score(jobs, readout)), next(replies))))
 """
 
 
@@ -118,8 +122,9 @@ def test_experts_sinks_and_states_on_a_two_by_two_mesh(case, changes, small_toke
     job = Job(prompt, tuple(Edit("user", *span) for span in sentences(prompt.user)))
     (tmp_path / "work").write_bytes(pickle.dumps(([job], readout)))
     finish(launch(tmp_path, 4, folder, script=ON_A_MESH))
-    scores, truth = pickle.loads((tmp_path / "found").read_bytes()), Reference(folder)
+    (scores, reply), truth = pickle.loads((tmp_path / "found").read_bytes()), Reference(folder)
     assert len(scores) == len(job.variants)
+    assert reply == [truth.forward([*range(20, 90), *reply[:n]])[0].argmax() for n in range(3)]
 
     def forward(edit):
         return truth.forward(truth.ids(truth.text(None, prompt.edited(edit).user)))

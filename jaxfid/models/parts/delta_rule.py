@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
@@ -116,9 +117,7 @@ def advance(
     # Each token's u depends on the earlier ones, which makes a triangular system.
     overlaps = rates * left * product("htk,hsk->hts", keys, keys)[:, None]
     errors = rates * (values - left_of_state * _recalled(keys, state))
-    written = jax.lax.linalg.triangular_solve(
-        overlaps, errors, left_side=True, lower=True, unit_diagonal=True
-    )
+    written = product("hgts,hgsv->hgtv", _unravelled(overlaps), errors)
     matches = left * product("htk,hsk->hts", queries, keys)[:, None]
     outputs = left_of_state * _recalled(queries, state)
     outputs += product("hgts,hgsv->hgtv", matches.astype(dtype), written)
@@ -128,6 +127,26 @@ def advance(
         jnp.where(spoiled[..., None, None], jnp.nan, outputs.swapaxes(1, 2)),
         jnp.where(spoiled[:, -1, None, None, None], jnp.nan, state),
     )
+
+
+def _unravelled(
+    overlaps: Float[Array, "heads group tokens tokens"],
+) -> Float[Array, "heads group tokens tokens"]:
+    """The inverse of I + the part below the diagonal, built up from ever larger blocks.
+
+    JAX's `triangular_solve` waits for other threads on a CPU, which can hang a mesh for good.
+    """
+    rows, columns = np.indices(overlaps.shape[-2:])
+
+    def corners(size: int) -> Array:
+        """What joins each pair of blocks into one."""
+        return jnp.where((rows > columns) & ((rows ^ columns) // size == 1), overlaps, 0)
+
+    inverse, size = jnp.eye(len(rows)) - corners(1), 2
+    while size < len(rows):
+        joined = product("hgts,hgsu->hgtu", inverse, corners(size))
+        inverse, size = inverse - product("hgts,hgsu->hgtu", joined, inverse), 2 * size
+    return inverse
 
 
 def _recalled(

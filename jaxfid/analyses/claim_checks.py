@@ -12,7 +12,14 @@ from jaxfid.analyses.confidence import BINS, mean_confidence, quantile_bins
 from jaxfid.analyses.evidence import Evidence
 from jaxfid.analyses.norm_parts import indirect_shares
 from jaxfid.analyses.pooling import Figure, ample, difference, figure_of, median_of
-from jaxfid.analyses.within_answers import ALL, ANY_ANSWER, BOTH_RIGHT, common_pairs, strata_of
+from jaxfid.analyses.within_answers import (
+    ALL,
+    ANY_ANSWER,
+    BOTH_RIGHT,
+    Strata,
+    common_pairs,
+    strata_of,
+)
 from jaxfid.errors import counted
 from jaxfid.metrics.bootstrap import Agreement, mean_over, weighted_mean
 from jaxfid.metrics.digits import decimals
@@ -28,6 +35,8 @@ ATTENTION = Metric(MEAN, MEAN)
 LOW = 0.5
 #: A gain in accuracy below this is no help.
 NO_HELP = 0.01
+#: Agreement has not yet appeared while it is below this share of its final value.
+EARLY = 0.5
 
 _CROSS, _CROSS_BY_SIZE = Metric(MEAN, ATTRIBUTION), Metric(MEAN, ATTRIBUTION, signed=False)
 _NAMES = {
@@ -124,7 +133,7 @@ def depth(evidence: Evidence) -> Margin:
     found = (
         f"at most {_said(highest['value'])} in the first half; {_said(last['value'])} at the end"
     )
-    return _apart(found, last, highest, _prompts(evidence))
+    return _apart(found, EARLY * last[["value", "lo", "hi"]], highest, _prompts(evidence))
 
 
 def depth_gain(evidence: Evidence) -> Margin:
@@ -163,6 +172,8 @@ def transfer(evidence: Evidence) -> Margin:
         raise Unavailable("it needs the true answers, and another model's best prompt")
     value, low, high, n = lines[["value", "lo", "hi", "n"]].iloc[0]
     found = f"a change of {100 * value:+z.1f} points"
+    if low == high:  # No answer changed, as when the best prompt is the baseline.
+        low = high = np.nan
     return _below(NO_HELP, found, value, low, high, min(n, _prompts(evidence)))
 
 
@@ -180,24 +191,33 @@ def cka(evidence: Evidence) -> Margin:
 
 
 def within_answers(evidence: Evidence) -> Margin:
-    comparison = evidence.comparison
-    strata = strata_of(comparison, pairs_of(comparison.study.models), [BOTH_RIGHT])
+    """Keeping only what both get right cuts the range, and lowers r² even for models that know
+    nothing of the answer. So that figure is given, and decides nothing."""
+    strata = strata_of(evidence.comparison, pairs_of(evidence.comparison.study.models))
     chosen = common_pairs(strata)
+    if not (within := _over_answers(strata, ALL, chosen)):
+        raise Unavailable("too few prompts have the same true answer")
+    whole = median_of(strata[ALL, ANY_ANSWER], chosen)
+    found = f"F_pred {_said(whole.value)} in all; {_said(within.value)} within the answers"
+    if right := _over_answers(strata, BOTH_RIGHT, chosen):
+        found += f"; {_said(right.value)} where both are also right"
+    return _margin(f"{found} ({_count(chosen)})", difference(whole, within))
+
+
+def _over_answers(strata: Strata, prompts: str, chosen: Pairs) -> Figure | None:
+    """The mean over the true answers, of the median over pairs."""
     parts = [
         median_of(found, chosen)
-        for (prompts, _), found in strata.items()
-        if prompts == BOTH_RIGHT and (chosen & _defined(found)).any()
+        for (kind, answer), found in strata.items()
+        if kind == prompts and answer != ANY_ANSWER and (chosen & _defined(found)).any()
     ]
     if not parts:
-        raise Unavailable("too few prompts are answered rightly by both models of a pair")
-    whole = median_of(strata[ALL, ANY_ANSWER], chosen)
-    within = figure_of(
+        return None
+    return figure_of(
         np.mean([one.draws for one in parts], axis=0),
         min(one.prompts for one in parts),
         float(np.mean([one.value for one in parts])),
     )
-    found = f"F_pred {_said(whole.value)} in all; {_said(within.value)} within the answers"
-    return _margin(f"{found} ({_count(chosen)})", difference(whole, within))
 
 
 def _pairs_with(evidence: Evidence, *metrics: Metric) -> Pairs:

@@ -39,7 +39,7 @@ CLAIMS = [
         "predictions_over_attributions",
         "5.2, 6",
         "Models agree more on their predictions than on their attributions.",
-        "F_pred 0.71; F_attr 0.46 by sentence and 0.18 by word",
+        "F_pred 0.71; F_attr 0.46 by sentence and 0.18 by word; the reverse on RACE",
         _ABOVE.format("The median F_pred", "the median F_attr of the same pairs"),
         partial(checks.above, PRED, ATTR),
     ),
@@ -112,7 +112,8 @@ CLAIMS = [
         "11.3",
         "Agreement on attributions appears only in the later layers.",
         "at most 0.08 to 55% of the depth; 0.40 at the readout",
-        "The 95% interval of F_attr at the readout lies above every one in the first half",
+        f"Through the first half of the depth, F_attr is below {checks.EARLY:.0%} of that at the "
+        "readout, by the whole 95% interval of each",
         checks.depth,
     ),
     Claim(
@@ -158,9 +159,9 @@ CLAIMS = [
     Claim(
         "within_answers",
         "revision",
-        "Much of the agreement on predictions comes from knowing the answer.",
-        "F_pred falls from about 0.7 to 0.2",
-        _ABOVE.format("The median F_pred", "its mean within the answers where both are right"),
+        "Some of the agreement on predictions comes only from knowing the answer.",
+        "F_pred falls from about 0.7 to 0.2 where both are right",
+        _ABOVE.format("The median F_pred", "its mean within the true answers"),
         checks.within_answers,
     ),
 ]

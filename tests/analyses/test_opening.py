@@ -10,6 +10,7 @@ from scipy.special import log_expit
 from support.studies import invented, study_of
 
 from jaxfid.analyses import catalogue
+from jaxfid.analyses import claim_checks as checks
 from jaxfid.analyses.base import Finding
 from jaxfid.analyses.claims import CLAIMS, by_claim, by_task
 from jaxfid.analyses.evidence import Evidence
@@ -23,8 +24,14 @@ YES, NO, OPEN, UNTESTED = "borne out", "not borne out", "undecided", "not tested
 OF_SCORES = [
     *("predictions_over_attributions", "family", "low_attributions", "size_over_direction"),
     *("attention_over_attributions", "inversion", "attention_methods", "final_norm"),
-    *("confidence", "within_answers"),
+    "confidence",
 ]
+
+
+def log_probs(values):
+    table = np.full((len(values), 2, SPELLINGS), np.nan)
+    table[..., 0] = log_expit(np.c_[values, -values])
+    return {"log_probs": table.reshape(len(values), -1)}
 
 
 def built(as_the_paper, prompts=400, name="boolq"):
@@ -40,15 +47,10 @@ def built(as_the_paper, prompts=400, name="boolq"):
     def noisy(values, paper, reverse):
         return values + (paper if as_the_paper else reverse) * random.normal(size=len(values))
 
-    def log_probs(values):
-        table = np.full((len(values), 2, SPELLINGS), np.nan)
-        table[..., 0] = log_expit(np.c_[values, -values])
-        return {"log_probs": table.reshape(len(values), -1)}
-
     def scores(number):
         if as_the_paper:
             log_odds = noisy(sign * (4 + 4 * sure) + 1.5 * habits[number // 2], 1, 0)
-        else:  # They agree on how sure to be, and not on the answer.
+        else:  # They agree on how sure to be, and less on the answer.
             size_of = 1 + 9 * sure + 0.3 * random.normal(size=prompts)
             flips = np.where(habits[number % 2] > 0.5, -1, 1)
             log_odds = sign * size_of * flips * np.where(random.uniform(size=prompts) < 0.1, -1, 1)
@@ -83,6 +85,10 @@ def opening(runs):
     return opening_of([(one, []) for one in runs])
 
 
+def findings_of(tables):
+    return [Finding(replace(catalogue()["cka"], name=k), v, {}) for k, v in tables.items()]
+
+
 def median_r2(series):
     return np.median([np.corrcoef(x, y)[0, 1] ** 2 for x, y in combinations(series, 2)])
 
@@ -113,9 +119,35 @@ def test_each_claim_can_be_borne_out_and_can_fail(runs, opening):
     overall = opening.claims.set_index("claim")
     assert overall.loc["family", "outcome"] == "mixed"
     assert overall.loc["family", "found"].endswith("Borne out on boolq. Not borne out on reverse")
-    assert overall["outcome"].tolist()[len(OF_SCORES) :] == [UNTESTED] * 6
+    assert overall["outcome"].tolist()[len(OF_SCORES) + 1 :] == [UNTESTED] * 6
     assert overall.loc["depth", "found"] == "it needs depth among the analyses"
     assert len(overall) == len(CLAIMS)
+
+
+@pytest.mark.parametrize(("knowing", "outcome"), [((3, 3), YES), ((0, 0), OPEN), ((1, -1), NO)])
+def test_agreement_is_owed_to_the_answer_only_if_the_models_know_it(knowing, outcome):
+    random, study = np.random.default_rng(0), invented(models=2, prompts=400, each=0).study
+    sign, shared = np.where(study.prompts["answer"] == "true", 1, -1), random.normal(size=400)
+    odds = [own * sign + 2 * shared + random.normal(size=400) for own in knowing]
+    models = {
+        name: replace(scores, original=log_probs(own))
+        for (name, scores), own in zip(study.models.items(), odds, strict=True)
+    }
+    found = checks.within_answers(Evidence(Comparison(replace(study, models=models))))
+    within = np.mean([median_r2([own[sign == side] for own in odds]) for side in (1, -1)])
+    assert found.value == pytest.approx(median_r2(odds) - within)
+    assert {True: YES, None: OPEN, False: NO}[found.holds] == outcome
+
+
+def test_early_agreement_and_unchanged_answers_bear_nothing_out(runs):
+    rising = pd.DataFrame({"metric": "attr", "depth": [0.5, 1], "value": [0.6, 0.7]})
+    unchanged = {"measure": "change in accuracy", "whose_prompt": "another model's", "n": 400}
+    tables = {
+        "depth": rising.assign(lo=rising["value"] - 0.01, hi=rising["value"] + 0.01),
+        "transfer_means": pd.DataFrame([unchanged]).assign(value=0.0, lo=0.0, hi=0.0),
+    }
+    evidence = Evidence(runs[0], findings_of(tables))
+    assert (checks.depth(evidence).holds, checks.transfer(evidence).holds) == (False, None)
 
 
 def test_few_prompts_decide_nothing_and_one_model_has_no_opening(opening):
@@ -145,7 +177,7 @@ def test_claims_that_rest_on_a_costly_analysis(runs, side, outcome):
 
     lead = 0.2 * side
     tables = {
-        "depth": table([0.1, 0.3, 0.9, 0.3 + lead], metric="attr", depth=[0, 0.5, 0.8, 1]),
+        "depth": table([0.1, 0.3, 0.9, 0.6 + lead], metric="attr", depth=[0, 0.5, 0.8, 1]),
         "depth_gain": table([-lead, lead]),
         "condition_fidelity": table(
             [0.3 + lead, 0.3], group="all pairs", set="candidates", metric=["pred", "attr"]
@@ -155,8 +187,7 @@ def test_claims_that_rest_on_a_costly_analysis(runs, side, outcome):
         ),
         "cka": table([0], metric="pred", r=0.9 * side, p_value=0.04 / abs(side) ** 0.5),
     }
-    findings = [Finding(replace(catalogue()["cka"], name=k), v, {}) for k, v in tables.items()]
-    lines = by_task(Evidence(runs[0], findings)).set_index("claim")
+    lines = by_task(Evidence(runs[0], findings_of(tables))).set_index("claim")
     costly = ["depth", "depth_gain", "system_prompts", "transfer", "cka"]
     assert lines["outcome"][costly].to_dict() == dict.fromkeys(costly, outcome)
 

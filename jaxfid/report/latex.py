@@ -4,6 +4,8 @@ import re
 import textwrap
 from collections.abc import Iterable
 
+from anyascii import anyascii
+
 from jaxfid.report.grid import Cell, Grid
 from jaxfid.report.scripts import visible
 
@@ -25,7 +27,9 @@ _SPELLINGS = str.maketrans(
     }
     | {"Δ": r"$\Delta$", "ρ": r"$\rho$", "‖": r"$\|$", "≥": r"$\ge$", "≤": r"$\le$"}
 )
-_SUBSCRIPT = re.compile(r"\b([FS])\\_([a-z]+)\b")
+#: pdflatex stops at these, unless the document loads packages for them.
+_FOREIGN = re.compile("[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ]+")
+_SUBSCRIPT = re.compile(r"\b([FS])\\_(pred|attr|mag|align|attn|repr|cross)\b")
 #: A column with a longer text than this wraps.
 _LONG = 45
 #: A heading wraps at this length; a matrix with more columns than this has its headings upright.
@@ -36,7 +40,7 @@ _NO_WIDER_THAN_THE_TEXT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\wi
 
 def latex_of(grids: Iterable[Grid], key: str = "") -> bytes:
     """A `tabular` for each, and then how to read them. Floats and captions are the paper's."""
-    parts = [_PACKAGES, *map(_tabular, grids)]
+    parts = [_PACKAGES, *(_tabular(grid) for grid in grids if grid.headings)]
     if key:
         parts.append(rf"\noindent{{\footnotesize {_text(key)}}}")
     return "\n\n".join(parts).encode() + b"\n"
@@ -44,7 +48,13 @@ def latex_of(grids: Iterable[Grid], key: str = "") -> bytes:
 
 def _text(text: str) -> str:
     escaped = " ".join(visible(text).split()).translate(_SPELLINGS)
-    return _SUBSCRIPT.sub(r"$\1_{\\mathrm{\2}}$", escaped)
+    return _FOREIGN.sub(_by_engine, _SUBSCRIPT.sub(r"$\1_{\\mathrm{\2}}$", escaped))
+
+
+def _by_engine(found: re.Match[str]) -> str:
+    """Only XeLaTeX and LuaLaTeX know \\Umathcode. pdflatex gets Latin letters."""
+    latin = visible(anyascii(found[0]) or ascii(found[0])[1:-1]).translate(_SPELLINGS)
+    return rf"{{\ifdefined\Umathcode {found[0]}\else {' '.join(latin.split())}\fi}}"
 
 
 def _cell(cell: Cell) -> str:

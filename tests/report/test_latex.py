@@ -1,9 +1,11 @@
 import re
+import shutil
+import subprocess
 
 import pandas as pd
 
 from jaxfid.analyses.charts import Dots, Heatmaps, Lines
-from jaxfid.report.grid import Cell, Grid
+from jaxfid.report.grid import Cell, Grid, grid_of
 from jaxfid.report.latex import latex_of
 from jaxfid.report.pivots import pivoted
 
@@ -48,3 +50,18 @@ def test_users_text_is_never_a_command():
     assert len(line) == 2 and not line[0].startswith("[")
     assert not re.search(r"(?<!\\)[%&$#_]|[~^\n]", line[0])
     assert "\\input" not in written and "^^" not in written
+
+
+def test_any_text_compiles(tmp_path):
+    (names,) = bodies([grid_of("", [{"name": name} for name in ("Café", "通义", "S_curve")])])
+    assert names == [["Café"], [r"{\ifdefined\Umathcode 通义\else TongYi\fi}"], [r"S\_curve"]]
+    every = "".join(map(chr, range(0x180))) + "модель αΔ שלום 🙂 e\u0301 ◣ −² \ud800 ％＼｛"
+    lines = [{every: every, "*[n]": Cell("*1", "[0]\n[1]")}, {every: "[", "*[n]": "*"}]
+    written = latex_of([grid_of(every, lines), grid_of("no lines", [])], every)
+    assert b"{tabular}{}" not in written
+    if shutil.which("pdflatex"):
+        start = rb"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+        (tmp_path / "paper.tex").write_bytes(start + written + rb"\end{document}")
+        command = ["pdflatex", "-draftmode", "-halt-on-error", "-interaction=nonstopmode", "paper"]
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+        assert not run.returncode, run.stdout[-1000:]

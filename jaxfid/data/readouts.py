@@ -24,11 +24,17 @@ def readout_of(task: TaskSettings) -> Readout:
     if task.readout == "last_word":
         return Readout()
     labels, field = tuple(task.labels), task.reply_field or None
+    quantity = task.readout if task.readout in ("choice", "expected") else Readout.quantity
     if task.options:
-        return Readout(labels, variants=False, options=True, reply_field=field)
+        return Readout(labels, variants=False, options=True, reply_field=field, quantity=quantity)
     _check_labels(task)
     return Readout(
-        labels, tuple(task.stems), task.variants, rule=task.label_rule, reply_field=field
+        labels,
+        tuple(task.stems),
+        task.variants,
+        rule=task.label_rule,
+        reply_field=field,
+        quantity=quantity,
     )
 
 

@@ -24,6 +24,8 @@ from jaxfid.models.decoder import Decoder, Halves, Unfinished
 
 Result = TypeVar("Result")
 Path = forward.Path | recurrence.Path
+#: Given a chunk, a layer's number and its input, returns the input that the layer gets.
+Hook = Callable[[Chunk, int, Array], Array]
 
 _PORTABLE = Choice("blocks")
 
@@ -86,7 +88,9 @@ class Engine:
             jax.block_until_ready(result)
         return result
 
-    def run(self, branches: Iterable[Branch], every_layer: bool) -> Iterator[tuple[Chunk, Trace]]:
+    def run(
+        self, branches: Iterable[Branch], every_layer: bool, before_layer: Hook | None = None
+    ) -> Iterator[tuple[Chunk, Trace]]:
         """Each chunk, whose layers may still be running on the device.
 
         With `every_layer`, probes keep their residuals from all layers, and not just the last.
@@ -103,7 +107,7 @@ class Engine:
                 pairs = zip(paths, mixers, strict=True)
                 paths = [self._resized(*pair, chunk.capacity) for pair in pairs]
             capacity = chunk.capacity
-            trace, paths = self.layers(chunk, paths, every_layer)
+            trace, paths = self.layers(chunk, paths, every_layer, before_layer)
             self.work.add(chunk, [kind.window for kind in config.attentions])
             # Packing is done now, while the device has the most work waiting.
             running, chunk = chunk, next(chunks, None)
@@ -121,7 +125,11 @@ class Engine:
         return [paths[kind] for kind in mixers]
 
     def layers(
-        self, chunk: Chunk, paths: Sequence[Path], every_layer: bool
+        self,
+        chunk: Chunk,
+        paths: Sequence[Path],
+        every_layer: bool,
+        before_layer: Hook | None = None,
     ) -> tuple[Trace, list[Path]]:
         """The chunk's trace, and each layer's path for the next chunk."""
         layers, layout = self.decoder.config.layers, self.placement.replicated(chunk.layout)
@@ -136,6 +144,8 @@ class Engine:
         traces, onward = [], []
         lent: dict[int | None, Any] = {}
         for at, (block, layer, path) in enumerate(zip(self.blocks, layers, paths, strict=True)):
+            if before_layer:
+                residual = before_layer(chunk, at, residual)
             if isinstance(kind := layer.mixer, Attention):
                 view = views[self._outlooks.index(Outlook.of(kind))]
                 arrays = (block, residual, path, view, layout.carry, lent.get(kind.lender))

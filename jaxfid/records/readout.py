@@ -33,6 +33,8 @@ class Readout:
     Each is scored whole, in its first slot. With `by_token`, a completion is a free-form response,
     and each of its tokens keeps its own log-probability. With `reply_field`, the label is that
     field of a JSON reply or of a tool call; `a.b` is `b` within `a`.
+
+    `quantity` is what the run makes of the labels. It changes no score, only their gradients.
     """
 
     labels: tuple[str, ...] = ()
@@ -43,6 +45,7 @@ class Readout:
     options: bool = False
     by_token: bool = False
     reply_field: str | None = None
+    quantity: str = "log_odds"
 
     @cached_property
     def spellings(self) -> list[list[str | None]]:

@@ -11,6 +11,7 @@ from jaxfid.errors import JaxfidError
 from jaxfid.records.conversation import Conversation
 from jaxfid.records.internals import Internals
 from jaxfid.records.readout import Extra, Readout
+from jaxfid.records.tracing import Quantity, Tracer
 from jaxfid.records.variant import Variant
 
 #: A variant that "failed" may well work later, so the next run scores it again.
@@ -109,6 +110,8 @@ class Capabilities:
     extras: frozenset[Extra] = frozenset()
     #: Serves the signals that have a `measure` of their own.
     internals: Internals | None = None
+    #: Serves those of them that need the engine: gradients and patches.
+    tracer: Callable[[Readout, Quantity], Tracer] | None = None
     #: Gives `tokens` and their `rows`, which are stored beside the residuals.
     unembedding: Callable[[], dict[str, np.ndarray]] | None = None
 

@@ -7,7 +7,6 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 
 from jaxfid.records.hashing import digest
-from jaxfid.records.internals import Internals
 from jaxfid.records.readout import Extra
 from jaxfid.records.scorer import Job
 from jaxfid.records.variant import Edit, Variant
@@ -15,8 +14,9 @@ from jaxfid.records.variant import Edit, Variant
 #: A "variant" signal needs the edited text to be run. A "segment" signal is read off the
 #: unedited conversation, and a "token" signal has a value for each of its tokens.
 Level = Literal["prompt", "variant", "segment", "token"]
-#: What a model must give: log-probabilities, a second call, its inside, or a costly part of that.
-Need = Literal["outputs", "repeat", "weights", Extra]
+#: What a model must give: log-probabilities, a second call, its inside, a costly part of that,
+#: or the gradients and patches of jaxfid's own engine.
+Need = Literal["outputs", "repeat", "weights", Extra, "engine"]
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,13 @@ class Signal:
     #: Raised when a correction changes its values, so that stored ones are measured again.
     version: int = 1
     #: For a signal that the scoring pass does not supply: gives a value for each of
-    #: `variants_in(job)`. Such a signal is measured only when `signals` names it.
-    measure: Callable[[Internals, Job], Iterable[ArrayLike]] | None = None
+    #: `variants_in(job)`. Such a signal is measured only when `signals` names it. It is given
+    #: the model's `Internals`, or its `Tracer` if it needs the engine.
+    measure: Callable[[Any, Job], Iterable[ArrayLike]] | None = None
     #: Whatever else decides the values of `measure`.
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    #: Signals that are measured whenever this one is, to judge it by.
+    brings: tuple["Signal", ...] = ()
 
     @property
     def key(self) -> str:

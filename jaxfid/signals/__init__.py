@@ -28,7 +28,8 @@ def chosen(names: Sequence[str] = ()) -> tuple[Signal, ...]:
         if name not in known:
             costly = [one.name for one in known.values() if one.measure]
             raise unknown("signal", name, costly or known)
-    return tuple(one for one in known.values() if one.measure is None or one.name in names)
+    found = [one for one in known.values() if one.measure is None or one.name in names]
+    return tuple(dict.fromkeys([*found, *(more for one in found for more in one.brings)]))
 
 
 def metrics_of(signals: Iterable[Signal]) -> dict[str, Metric]:

@@ -21,9 +21,11 @@ FORMAT_VERSION = 1
 class Shelf(Parts):
     """The scores of one model under one readout, with what is known of the model."""
 
-    def parts_of(self, signal: Signal) -> Parts:
+    def parts_of(self, signal: Signal, readout: Readout) -> Parts:
         """A signal that is measured apart has parts of its own, so asking for it only adds."""
-        return Parts(self.folder / "signals" / signal.key)
+        follows = signal.needs == "engine" and readout.quantity != Readout.quantity
+        name = f"{signal.key}.{readout.quantity}" if follows else signal.key
+        return Parts(self.folder / "signals" / name)
 
     def read_info(self) -> ModelInfo | None:
         try:

@@ -35,6 +35,7 @@ from jaxfid.study.scores import ModelScores, Values
 from jaxfid.study.scoring import keys_of
 from jaxfid.study.study import Study
 from jaxfid.study.tally import unlabelled_notes
+from jaxfid.study.traced import notes_on_traces, untraceable
 
 _ALONG_THE_DIRECTION = (
     *(residual.ALIGNMENT, residual.PROJECTION, residual.DIRECTION_NORM),
@@ -86,10 +87,11 @@ def assemble(
             values |= _with_places(values, readout)
         for signal in signals:
             if signal.measure:
-                values |= shelf.parts_of(signal).read(keys, columns=[signal.name]).values
+                parts = shelf.parts_of(signal, readout)
+                values |= parts.read(keys, columns=[signal.name]).values
         if TOKEN_ENDS.name in values:
             values |= _by_sentence(task, values, originals)
-        withheld = _withheld(task.settings, values)
+        withheld = _withheld(task.settings, values) | untraceable(info, signals)
         values = {key: block for key, block in values.items() if key not in withheld}
         scores = models[name] = ModelScores(
             info,
@@ -108,6 +110,7 @@ def assemble(
             own += never_listed(scores, task.settings)
             own += notes_on_paths(scores, task.settings)
             own += unlisted_options(scores, records, data_rows)
+            own += notes_on_traces(scores, signals, plan.segments)
         own += [f"the damaged part {path} was set aside" for path in shelf.damaged]
         notes += [f"{name}: {note}." for note in own]
     choices = {name: scores.choice for name, scores in models.items()}

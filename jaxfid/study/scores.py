@@ -100,6 +100,8 @@ class ModelScores:
             return "it gives only text"
         if signal.name in self.info.details.get("unexposed", ()):
             return "transformers does not expose this signal"
+        if self.ran_here and signal.measure:
+            return f"command=run measures this signal only with signals=[{signal.name}]"
         if self.ran_here:
             return "this signal is not in the store; command=run computes it"
         return "it gives log-probabilities only, and no layers"

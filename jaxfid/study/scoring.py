@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress, islice
 
 import numpy as np
@@ -27,6 +28,7 @@ from jaxfid.records import (
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
+from jaxfid.study.measuring import measure, require_traceable
 from jaxfid.study.names import escaped
 from jaxfid.study.reply_start import as_given, scores_of
 
@@ -87,6 +89,7 @@ class Scoring:
         self, scorers: Sequence[Scorer], jobs: Sequence[Job], readout: Readout
     ) -> dict[str, Shelf]:
         """The shelves of the models that finished."""
+        require_traceable(self.signals, jobs, readout)
         # Local models go first: a prompt that is too long for one is then never paid for.
         ordered = sorted(scorers, key=lambda scorer: not is_local(scorer))
         ordered = [scorer for scorer in ordered if scorer.name not in self.failures]
@@ -110,8 +113,8 @@ class Scoring:
                 try:
                     with closing(scorer):
                         self.fill(scorer, shelf, jobs, readout_for(scorer, readout))
-                        for signal in self.signals:
-                            _measure(signal, scorer, shelf, jobs, readout)
+                        agreed = partial(_agreed, scorer)
+                        measure(self.signals, scorer, shelf, jobs, readout, agreed)
                 except JaxfidError as error:
                     if devices.several_hosts() and is_local(scorer):
                         raise  # The other hosts are still inside this model's programs.
@@ -202,35 +205,6 @@ def _require_readable(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> 
             f"{scorer.name} reads one system message and one user message, and these prompts "
             "hold more. Make it read `messages`, and give it Capabilities(conversations=True)."
         )
-
-
-def _measure(
-    signal: Signal, scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout
-) -> None:
-    """Adds a signal that has a `measure` to the variants that have a score and lack it."""
-    model, parts = capabilities_of(scorer).internals, shelf.parts_of(signal)
-    if model is None or signal.measure is None:
-        return
-    keys = keys_of(jobs)
-    states = np.stack([shelf.read(keys).status == "ok", parts.read(keys).found], axis=1)
-    usable, stored = (set(compress(keys, flags)) for flags in _agreed(scorer, states).T)
-    wanted = usable - stored
-    with parts.writer(()) as add:
-        for whole in jobs:
-            prompt = whole.prompt
-            job = Job(prompt, tuple(edit for edit in whole.edits if prompt.key(edit) in wanted))
-            variants = signal.variants_in(job)
-            if prompt.key() not in usable or wanted.isdisjoint(map(prompt.key, variants)):
-                continue
-            values = list(signal.measure(model, *as_given(scorer, [job], readout)))
-            if len(values) != len(variants):
-                raise JaxfidError(
-                    f"The signal {signal.name} must give {len(variants)} values for this prompt, "
-                    f"and gave {len(values)}."
-                )
-            if devices.is_leader():
-                for variant, value in zip(variants, values, strict=True):
-                    add(Score(prompt, variant, {signal.name: value}))
 
 
 def _work_for(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout) -> list[Job]:

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, STEPS
+from jaxfid.signals.patching import PATCHING
 from jaxfid.signals.sampled import ANSWERS, CHANGES, LABEL_COUNTS, UNLABELLED
 from jaxfid.study.responses import SENTENCE_LOG_PROBS
 from jaxfid.study.sampling import on_sampled_scale
@@ -59,6 +61,12 @@ def segment_table(study: "Study") -> pd.DataFrame:
         if scores.sampled and not study.fitted:
             table = table.join(_counts(study, scores.edited))
             table[CHANGES.name] = _on_own_scale(study, name).attribution
+        if INTEGRATED in study.signals:
+            table = table.assign(**{one.name: scores.signal(one) for one in (CHANGE, GAP, STEPS)})
+        if PATCHING in study.signals:
+            restored = scores.by_segment(PATCHING)
+            known = [own.tolist() if np.isfinite(own).any() else None for own in restored]
+            table[PATCHING.name] = pd.Series(known, table.index, object)
         tables.append(table[study.applies(name)])
     return pd.concat(tables, ignore_index=True)
 

@@ -18,6 +18,7 @@ from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.models.config import DecoderConfig
 from jaxfid.records import (
     Ablations,
+    Capabilities,
     Conversation,
     Generated,
     Job,
@@ -26,6 +27,7 @@ from jaxfid.records import (
     Score,
     Variant,
 )
+from jaxfid.records.tracing import Quantity, Tracer
 from jaxfid.scorers.local import noise
 from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
@@ -66,6 +68,10 @@ class LocalScorer(WeightsScorer):
     def weights_hash(self) -> str:
         self._fetch_weights()
         return weights_hash(self.checkpoint, self.store)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return replace(super().capabilities, tracer=self.tracer)
 
     def fingerprint(self) -> str:
         self._fetch_weights()
@@ -139,9 +145,20 @@ class LocalScorer(WeightsScorer):
     def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
         variants = (None, *edits)
         tokens = self.encoder.encode_many([prompt.edited(variant) for variant in variants])
-        self._size_for(max(map(len, tokens)))
+        with self.running(max(map(len, tokens))) as engine:
+            return Ablations(variants, tokens, *engine([one.tolist() for one in tokens]))
+
+    def tracer(self, readout: Readout, quantity: Quantity) -> Tracer:
+        from jaxfid.scorers.local import tracing
+
+        return tracing.Tracer(self, readout, quantity)
+
+    @contextmanager
+    def running(self, length: int) -> Iterator["Engine"]:
+        """The engine, sized for `length` tokens. A failure on the device is named."""
+        self._size_for(length)
         with self._on_device():
-            return Ablations(variants, tokens, *self.engine()([one.tolist() for one in tokens]))
+            yield self.engine()
 
     def generate(self, prompts: Sequence[Conversation], max_tokens: int) -> Iterator[Generated]:
         from jaxfid.engine.generation import greedy

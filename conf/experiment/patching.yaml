@@ -1,0 +1,7 @@
+# @package _global_
+# Activation patching at the readout position.
+defaults:
+  - override /task: boolq
+
+signals: [patching]
+analyses: [patching]

@@ -1,0 +1,127 @@
+"""The mixers and the experts of one prompt's tree, in forms that can be differentiated.
+
+The forward pass loops for as long as it has work, which has no transpose. These loops have fixed
+lengths, and compute each step again on the way back, so that they hold one step at a time.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxfid.engine.attention.sight import HIDDEN, Sight
+from jaxfid.engine.recurrence import CELL
+from jaxfid.engine.routing import tiles_of
+from jaxfid.engine.tree import Chunk
+from jaxfid.models.architecture import Dense
+from jaxfid.models.parts.attention import AttentionMixer, Projections
+from jaxfid.models.parts.basic import capped, product
+from jaxfid.models.parts.delta_rule import DeltaMixer, Signals, advance
+from jaxfid.models.parts.mlp import Bank, Routes, through_experts
+
+#: Up to this many tokens attend at once. More go in tiles.
+MOST_UNTILED, TILE = 512, 128
+_EXPERTS_AT_ONCE = 4
+
+
+class Cells(NamedTuple):
+    """A recurrent layer goes through the prompt, and then through each reply from its end.
+
+    Each cell lists the slots that the convolution reaches back to and then its own, or -1.
+    `places` give each slot's output among those of all cells.
+    """
+
+    prompt: Int[np.ndarray, "cells reach"]
+    replies: Int[np.ndarray, "replies reply_cells reply_reach"]
+    places: Int[np.ndarray, " tokens"]
+
+
+def attention(
+    mixer: AttentionMixer, projections: Projections, sight: Sight, seen: Float[Array, " tokens"]
+) -> Float[Array, "tokens mixed"]:
+    """`seen` multiplies the weight of each key, before the weights are made to add up to one."""
+    queries, keys, values = projections
+
+    def attend(queries: Array, sight: Sight) -> Array:
+        scores = capped(product("htge,hse->htgs", queries, keys), mixer.kind.cap) + jnp.log(seen)
+        scores = jnp.where(sight.visible[:, None], scores, HIDDEN)
+        log_sums = jax.nn.logsumexp(scores, axis=-1)
+        if mixer.sinks is not None:
+            log_sums = jnp.logaddexp(log_sums, mixer.sinks)
+        weights = jnp.exp(scores - log_sums[..., None]).astype(values.dtype)
+        return product("htgs,hse->htge", weights, values).swapaxes(0, 1)
+
+    def tile(slots: Array) -> Array:
+        own = jax.tree.map(lambda part: part[slots], sight.tokens)
+        return attend(queries[:, slots], sight._replace(tokens=own))
+
+    if len(seen) <= MOST_UNTILED:
+        mixed = attend(queries, sight)
+    else:
+        mixed = jax.lax.map(jax.checkpoint(tile), jnp.arange(len(seen)).reshape(-1, TILE))
+    return mixed.reshape(len(seen), -1)
+
+
+def cells_of(chunk: Chunk, length: int, taps: int) -> Cells:
+    """For a chunk that holds one prompt of `length` tokens, and its replies."""
+    lead, layout, slots = taps - 1, chunk.layout, np.arange(length, chunk.used)
+    ends = slots[layout.until[slots] == slots + 1]
+    paths = [slots[(slots <= end) & (layout.until[slots] > end)] for end in ends]
+    longest = _power_of_two(max(map(len, paths), default=1))
+    prompt = np.full(lead + chunk.size, -1)
+    prompt[lead : lead + length] = range(length)
+    replies = np.full((_power_of_two(len(paths)), lead + longest), -1)
+    replies[:, :lead] = prompt[length : lead + length]
+    places = np.arange(chunk.size)
+    for number, path in enumerate(paths):
+        replies[number, lead : lead + len(path)] = path
+        places[path] = chunk.size + number * longest + np.arange(len(path))
+
+    def in_cells(row: np.ndarray, cell: int) -> np.ndarray:
+        starts = np.arange(0, row.shape[-1] - lead, cell)
+        return row[..., starts[:, None] + np.arange(lead + cell)]
+
+    return Cells(in_cells(prompt, CELL), in_cells(replies, min(longest, CELL)), places)
+
+
+def recurrence(mixer: DeltaMixer, signals: Signals, cells: Cells) -> Float[Array, "tokens mixed"]:
+    kind, weights = mixer.kind, mixer.filter
+
+    @jax.checkpoint
+    def through_cell(state: Array, reach: Array) -> tuple[Array, Array]:
+        earlier, slots = jnp.split(reach, [kind.taps - 1])
+        before = jnp.where(earlier[:, None] >= 0, signals.inputs[:, earlier], 0)
+        own = jax.tree.map(lambda part: part[:, slots], signals)
+        outputs, state = advance(state, before, own, slots >= 0, weights, kind)
+        return state, outputs.swapaxes(0, 1)
+
+    empty = jnp.zeros((kind.key_heads, kind.group, kind.key_size, kind.value_size), jnp.float32)
+    state, prompt = jax.lax.scan(through_cell, empty, cells.prompt)
+    replies = jax.lax.map(lambda reply: jax.lax.scan(through_cell, state, reply)[1], cells.replies)
+    width = kind.value_heads * kind.value_size
+    return jnp.concatenate([prompt.reshape(-1, width), replies.reshape(-1, width)])[cells.places]
+
+
+def dispatch(
+    bank: Bank, kind: Dense, x: Float[Array, "tokens width"], routes: Routes
+) -> Float[Array, "tokens width"]:
+    """The shares of a token's experts have a gradient. The choice of them has none."""
+    (tokens, active), count = routes.experts.shape, len(bank.gate)
+    rows = max(tokens * active // count // 2, 8)
+    tiles = tiles_of(routes.experts, count, rows, _EXPERTS_AT_ONCE)
+
+    @jax.checkpoint
+    def multiplied(step: tuple[Array, Array]) -> Array:
+        experts, inputs = step
+        return through_experts(jax.tree.map(lambda part: part[experts], bank), kind, inputs)
+
+    owners = tiles.pairs // active
+    outputs = jax.lax.map(multiplied, (tiles.experts, x.at[owners].get(mode="clip")))
+    shares = routes.shares.ravel().at[tiles.pairs].get(mode="clip")
+    return jnp.zeros(x.shape, jnp.float32).at[owners].add(shares[..., None] * outputs, mode="drop")
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()

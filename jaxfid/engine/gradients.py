@@ -1,0 +1,253 @@
+"""One prompt and its replies through the decoder, and a gradient back to each token.
+
+Only each layer's input is kept. The way back computes the layer again, so a pass holds the inner
+values of one layer at a time, and costs about three forward passes. Layers of one kind share two
+programs. On a mesh the weights stay split, and every device of `data` does the same work.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxfid.engine import differentiable
+from jaxfid.engine.attention.sight import Sight, sight_of
+from jaxfid.engine.differentiable import Cells
+from jaxfid.engine.engine import Engine
+from jaxfid.engine.forward import Outlook
+from jaxfid.engine.placement import Placement
+from jaxfid.engine.tree import Branch, Geometry, Layout, pack, padded
+from jaxfid.models.architecture import Attention, DecoderConfig, Mixer
+from jaxfid.models.decoder import Block, Ends, Unfinished
+from jaxfid.models.parts.attention import AttentionMixer, Lent
+from jaxfid.models.rope import Rotation
+
+_SMALLEST = 64
+#: Reads go through the unembedding this many at a time.
+_READS = 32
+
+
+class View(NamedTuple):
+    rotation: Rotation | None
+    sight: Sight
+
+
+class Flow(NamedTuple):
+    """What a layer takes and gives, or the gradient of each. It changes the residual alone, and
+    adds any keys and values that it lends. The rest passes through, so its gradients add up."""
+
+    residual: Float[Array, "tokens width"]
+    seen: Float[Array, " tokens"]
+    lent: Lent | None
+
+
+class Slopes(NamedTuple):
+    """A derivative by how much of each token's embedding is kept, and how far its key is seen."""
+
+    kept: Float[np.ndarray, " length"]
+    seen: Float[np.ndarray, " length"]
+
+
+#: Takes the gradient of the log-probabilities.
+Pullback = Callable[[Float[np.ndarray, "reads wanted"]], Slopes]
+
+
+def size_for(branch: Branch) -> int:
+    """The few numbers of tokens that get compiled: 64, 128, 192, 256, 384, 512, 768..."""
+    tokens = len(branch.tokens) + sum(len(reply.tokens) for reply in branch.replies)
+    power = max(_SMALLEST, 1 << (tokens - 1).bit_length())
+    return power * 3 // 4 if 2 * _SMALLEST < tokens <= power * 3 // 4 else power
+
+
+def working_bytes(config: DecoderConfig, size: int, ways: int) -> int:
+    """An estimate for each device, of which the mesh's `model` axis has `ways`."""
+    queries = size if size <= differentiable.MOST_UNTILED else differentiable.TILE
+    scores = queries * size * max(kind.heads for kind in config.attentions)
+    active = max(one.experts.active if one.experts else 1 for one in config.layers)
+    one_layer = 4 * scores + size * config.width * (32 + 4 * active)
+    logits = config.vocabulary * (config.width + 4 * _READS)
+    return 4 * (len(config.layers) * size * config.width + max(one_layer, logits) // ways)
+
+
+class Differentiator:
+    """For one branch, whose reads are of the tokens `wanted`."""
+
+    def __init__(self, engine: Engine, branch: Branch, wanted: Int[np.ndarray, "reads wanted"]):
+        self.engine, self.length, self.shape = engine, len(branch.tokens), wanted.shape
+        size, self.layers = size_for(branch), engine.decoder.config.layers
+        (chunk,) = pack([branch._replace(probed=False)], Geometry(size, size, 1, 1))
+        self.layout = engine.placement.replicated(Layout(*(part[:size] for part in chunk.layout)))
+
+        batch = 1 if len(wanted) == 1 else _READS
+        rows = batch << (-(-len(wanted) // batch) - 1).bit_length()
+        self.padding = [(0, rows - len(wanted)), (0, -wanted.shape[1] % 32)]
+        slots = padded(chunk.read_slots, rows).reshape(-1, batch)
+        self.reads = slots, np.pad(wanted, self.padding).reshape(*slots.shape, -1)
+
+        def view(kind: Mixer) -> View | Cells:
+            if isinstance(kind, Attention):
+                return engine.call(view_of, self.layout, outlook=Outlook.of(kind))
+            return differentiable.cells_of(chunk, self.length, kind.taps)
+
+        self.views = {kind: view(kind) for kind in dict.fromkeys(one.mixer for one in self.layers)}
+
+    def __call__(
+        self, kept: Float[np.ndarray, " length"], blank: int | None = None
+    ) -> tuple[Float[np.ndarray, "reads wanted"], Pullback]:
+        """The log-probabilities, when the share `kept` of each embedding is the token's own.
+
+        The rest is that of the token `blank`, or zero.
+        """
+        engine, ends = self.engine, self.engine.decoder.ends
+        shares = np.ones(len(self.layout.tokens), np.float32)
+        shares[: self.length] = kept
+        start = (ends, self.layout, shares, None if blank is None else np.array(blank, np.int32))
+        flow, layer_inputs = engine.call(enter, *start)
+        lent: dict[int | None, Lent | None] = {}
+        taken = []
+        for at, (block, layer) in enumerate(zip(engine.blocks, self.layers, strict=True)):
+            flow = flow._replace(lent=lent.get(self._lender(at)))
+            own = layer_inputs[at] if layer_inputs else None
+            taken.append((block, self.views[layer.mixer], flow, own))
+            flow = engine.call(through, *taken[at], **self._options(at))
+            lent[self._lender(at)] = flow.lent
+        found = np.asarray(engine.call(read, ends, flow.residual, *self.reads))
+
+        def pullback(weights: Float[np.ndarray, "reads wanted"]) -> Slopes:
+            weights = np.pad(weights, self.padding).astype(np.float32)
+            slope = engine.call(back_from_reads, ends, flow, *self.reads, weights)
+            owed: dict[int | None, Lent | None] = {}
+            of_inputs: list[Any] = []
+            for at in reversed(range(len(taken))):
+                slope = slope._replace(lent=owed.get(self._lender(at)))
+                slope, own = engine.call(back_through, *taken[at], slope, **self._options(at))
+                owed[self._lender(at)] = slope.lent
+                of_inputs[:0] = [] if own is None else [own]
+            of_kept = engine.call(back_to_tokens, *start, slope.residual, of_inputs)
+            return Slopes(*(np.asarray(one, float)[: self.length] for one in (of_kept, slope.seen)))
+
+        return found[: self.shape[0], : self.shape[1]], pullback
+
+    def _lender(self, at: int) -> int | None:
+        """The layer whose keys and values this one lends or borrows."""
+        return at if at in self.engine.lenders else getattr(self.layers[at].mixer, "lender", None)
+
+    def _options(self, at: int) -> dict[str, bool]:
+        return {"lends": at in self.engine.lenders, "large_products": True}
+
+
+def view_of(layout: Layout, outlook: Outlook, placement: Placement) -> View:
+    rotation = outlook.rotation(jnp.asarray(layout.positions))
+    return placement.split(View(rotation, sight_of(layout, outlook.window)))
+
+
+def enter(
+    ends: Ends,
+    layout: Layout,
+    kept: Float[Array, " tokens"],
+    blank: Int[Array, ""] | None,
+    placement: Placement,
+) -> tuple[Flow, list[Float[Array, "tokens small"]]]:
+    """Learned positions stay as they are. Embeddings for single layers go with their token's."""
+    tokens, lost = jnp.asarray(layout.tokens), 1 - kept[:, None]
+
+    def removed(embed: Callable[[Array], Any]) -> Any:
+        own = embed(tokens)
+        if blank is None:
+            return own
+        return jax.tree.map(jnp.subtract, own, embed(jnp.full_like(tokens, blank)))
+
+    def of_token(ids: Array) -> Array:
+        return ends.embedding[...][ids].astype(jnp.float32) * ends.config.embedding_scale
+
+    residual = ends.embed(tokens, jnp.asarray(layout.positions)) - lost * removed(of_token)
+    layer_inputs = jax.tree.map(
+        lambda whole, own: whole - lost * own,
+        ends.layer_inputs(tokens, residual, placement.dtype),
+        removed(lambda ids: ends.layer_inputs(ids, jnp.zeros_like(residual), placement.dtype)),
+    )
+    return placement.split((Flow(residual, jnp.ones_like(kept), None), layer_inputs))
+
+
+def through(
+    block: Block,
+    view: View | Cells,
+    flow: Flow,
+    layer_input: Float[Array, "tokens small"] | None,
+    lends: bool,
+    placement: Placement,
+) -> Flow:
+    mixer, dtype, (residual, seen, lent) = block.mixer, placement.dtype, flow
+    x = block.mixer_input(residual)
+    if isinstance(mixer, AttentionMixer):
+        assert isinstance(view, View)
+        parts = mixer.project(x, view.rotation, lent, dtype)
+        mixed = differentiable.attention(mixer, parts, view.sight, seen)
+        lent = Lent(parts.keys, parts.values) if lends else lent
+    else:
+        assert isinstance(view, Cells)
+        mixed = differentiable.recurrence(mixer, mixer.project(x, dtype), view)
+    unfinished = Unfinished(residual, mixed.astype(dtype), layer_input)
+    final = block.complete(unfinished, dtype, differentiable.dispatch).final
+    return placement.split(Flow(final, seen, lent))
+
+
+def read(
+    ends: Ends,
+    residual: Float[Array, "tokens width"],
+    slots: Int[Array, "batches batch"],
+    wanted: Int[Array, "batches batch wanted"],
+    placement: Placement,
+) -> Float[Array, "rows wanted"]:
+    @jax.checkpoint
+    def log_probs(batch: tuple[Array, Array]) -> Array:
+        rows, tokens = batch
+        return jnp.take_along_axis(jax.nn.log_softmax(ends.logits(ends.norm(rows))), tokens, 1)
+
+    found = jax.lax.map(log_probs, (residual[slots], wanted))
+    return placement.split(found.reshape(slots.size, -1))
+
+
+def back_from_reads(
+    ends: Ends,
+    flow: Flow,
+    slots: Int[Array, "batches batch"],
+    wanted: Int[Array, "batches batch wanted"],
+    weights: Float[Array, "rows wanted"],
+    placement: Placement,
+) -> Flow:
+    _, pull = jax.vjp(lambda x: read(ends, x, slots, wanted, placement), flow.residual)
+    return placement.split(Flow(pull(weights)[0], jnp.zeros_like(flow.seen), None))
+
+
+def back_through(
+    block: Block,
+    view: View | Cells,
+    flow: Flow,
+    layer_input: Float[Array, "tokens small"] | None,
+    slope: Flow,
+    lends: bool,
+    placement: Placement,
+) -> tuple[Flow, Float[Array, "tokens small"] | None]:
+    layer = partial(through, block, view, lends=lends, placement=placement)
+    given, pull = jax.vjp(layer, flow, layer_input)
+    if slope.lent is None:
+        slope = slope._replace(lent=jax.tree.map(jnp.zeros_like, given.lent))
+    return placement.split(pull(slope))
+
+
+def back_to_tokens(
+    ends: Ends,
+    layout: Layout,
+    kept: Float[Array, " tokens"],
+    blank: Int[Array, ""] | None,
+    of_residual: Float[Array, "tokens width"],
+    of_inputs: list[Float[Array, "tokens small"]],
+    placement: Placement,
+) -> Float[Array, " tokens"]:
+    _, pull = jax.vjp(lambda shares: enter(ends, layout, shares, blank, placement), kept)
+    return placement.split(pull((Flow(of_residual, jnp.zeros_like(kept), None), of_inputs))[0])

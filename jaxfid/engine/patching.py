@@ -1,0 +1,109 @@
+"""Reads and replaces raw residuals between the layers of the token tree.
+
+A patched read is a branch of one token: a variant's last, computed anew, and then its replies.
+Depth 0 is the embedding, and depth n the residual after n layers.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxfid.engine import forward
+from jaxfid.engine.engine import Engine
+from jaxfid.engine.placement import Placement
+from jaxfid.engine.tree import Branch, Chunk, Reply, Tokens, depth_first
+from jaxfid.models.decoder import Halves
+
+_ORIGINAL, _UNPATCHED = -1, -1
+
+
+class _Place(NamedTuple):
+    variant: int
+    depth: int
+
+
+def patched_reads(
+    engine: Engine,
+    original: Tokens,
+    variants: Sequence[Tokens],
+    replies: Sequence[Reply],
+    wanted: Int[np.ndarray, "steps wanted"],
+) -> Float[np.ndarray, "variants reads steps wanted"]:
+    """The log-probabilities of each variant with the original's residual at its last token, at
+    each depth in turn; and last, those with no patch."""
+    config = engine.decoder.config
+    layers, width = len(config.layers), wanted.shape[1]
+    ordered = depth_first(original, (Branch(one, tag=at) for at, one in enumerate(variants)))
+    branches = [Branch(original, (), False, _Place(_ORIGINAL, _UNPATCHED))]
+    branches += (
+        Branch(one.tokens, replies, False, _Place(one.tag, depth))
+        for one in ordered
+        for depth in (_UNPATCHED, *range(layers))
+    )
+    held = [engine.placement.replicated(np.zeros(config.width, np.float32))] * layers
+
+    def before_layer(chunk: Chunk, at: int, residual: Array) -> Array:
+        source, targets = -1, np.zeros(chunk.size, bool)
+        for reads in chunk.reads:
+            if reads.first == 0 and reads.branch.tag.variant == _ORIGINAL:
+                source = chunk.read_slots[reads.row]
+            elif reads.first == 0 and reads.branch.tag.depth == at:
+                targets[chunk.read_slots[reads.row]] = True
+        residual, held[at] = engine.call(patch, residual, held[at], np.array(source), targets)
+        return residual
+
+    found = np.full((len(variants) + 1, layers + 2, *wanted.shape), np.nan, np.float32)
+    wanted = np.pad(wanted, [(0, 0), (0, -width % 32)])
+    for chunk, trace in engine.run(branches, every_layer=False, before_layer=before_layer):
+        if chunk.reads:
+            tokens = np.concatenate([wanted[one.first :][: one.size] for one in chunk.reads])
+            log_probs = np.asarray(engine.log_probs(chunk, trace, tokens))[:, :width]
+            for one in chunk.reads:
+                found[one.branch.tag][one.first :][: one.size] = log_probs[one.row :][: one.size]
+    # After the last layer, a patch gives the original's next token, and no later token sees it.
+    found[:, layers] = found[:, _UNPATCHED]
+    found[:, layers, 0] = found[_ORIGINAL, _UNPATCHED, 0]
+    return found[:_ORIGINAL]
+
+
+def raw_residuals(
+    engine: Engine, tokens: Tokens, positions: Int[np.ndarray, " positions"]
+) -> Float[np.ndarray, "depths positions width"]:
+    config = engine.decoder.config
+    found = np.empty((len(config.layers) + 1, len(positions), config.width), np.float32)
+
+    def take(chunk: Chunk, depth: int, residual: Array) -> Array:
+        slots = positions - chunk.layout.positions[0]
+        here = (slots >= 0) & (slots < chunk.used)
+        if here.any():
+            found[depth, here] = np.asarray(engine.call(whole, residual))[slots[here]]
+        return residual
+
+    branch = Branch(tokens[: positions.max() + 1], probed=False)
+    for chunk, trace in engine.run([branch], every_layer=False, before_layer=take):
+        last = trace.last
+        if not isinstance(last, Halves):
+            last = engine.call(forward.finish, engine.blocks[-1], last, large_products=True)
+        take(chunk, -1, last.final)
+    return found
+
+
+def patch(
+    residual: Float[Array, "chunk width"],
+    held: Float[Array, " width"],
+    source: Int[Array, ""],
+    targets: Bool[Array, " chunk"],
+    placement: Placement,
+) -> tuple[Float[Array, "chunk width"], Float[Array, " width"]]:
+    """Takes the residual at `source`, unless that is -1 and an earlier chunk's is `held`."""
+    held = placement.split(jnp.where(source >= 0, residual[source], held))
+    return placement.split(jnp.where(targets[:, None], held, residual), "data"), held
+
+
+def whole(
+    residual: Float[Array, "chunk width"], placement: Placement
+) -> Float[Array, "chunk width"]:
+    return placement.split(residual)

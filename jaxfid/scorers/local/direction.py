@@ -1,0 +1,38 @@
+"""The readout direction of one prompt, as a vector."""
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import logsumexp, softmax
+
+from jaxfid.errors import JaxfidError
+from jaxfid.records import Conversation, Job, Readout
+from jaxfid.scorers.local.base import WeightsScorer
+from jaxfid.scorers.local.targets import Spelled, TargetsOf
+from jaxfid.signals.outputs import LOG_PROBS
+
+
+def direction_of(
+    scorer: WeightsScorer, prompt: Conversation, readout: Readout
+) -> Float[np.ndarray, " width"]:
+    """The first label's unembedding rows minus the second's, each by its spelling's share."""
+    targets = TargetsOf(scorer.encoder, readout)(prompt)
+    if not targets.direction[0]:
+        raise JaxfidError(
+            f"{scorer.name} starts both labels with the same token, so they have no direction. "
+            "Choose labels that differ from their start."
+        )
+    (score,) = scorer.score([Job(prompt)], readout)
+    if score.status != "ok":
+        raise JaxfidError(f"{scorer.name} cannot score this prompt: {score.note}.")
+    table = np.asarray(score.values[LOG_PROBS.name])
+
+    def log_prob(start: Spelled) -> float:
+        """With the shares that it gave up to longer spellings."""
+        slots = targets.slots.items()
+        return float(logsumexp([table[at] for one, at in slots if one[: len(start)] == start]))
+
+    first, second = (
+        softmax(list(map(log_prob, side))) @ scorer.unembedding_rows(np.array([s[0] for s in side]))
+        for side in targets.direction
+    )
+    return np.asarray(first - second, np.float32)

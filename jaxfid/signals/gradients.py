@@ -1,0 +1,59 @@
+"""The readout's gradient at a segment's tokens. Each has the sign of an attribution."""
+
+from collections.abc import Callable
+from functools import partial
+
+from jaxfid.records import Edit, Job, Signal
+from jaxfid.records.tracing import Integrated, Trace, Tracer
+
+#: A gradient takes a forward pass, each layer once more, and a backward pass of the same size.
+PASSES = 3
+
+_PATH = {"tolerance": 0.02, "most_steps": 65}
+
+
+def _by_segment(
+    name: str, value: Callable[[Trace, Edit], float], metric: bool = False, **more: object
+) -> Signal:
+    def measure(tracer: Tracer, job: Job) -> list[float]:
+        return [value(tracer(job.prompt), edit) for edit in job.edits if isinstance(edit, Edit)]
+
+    return Signal(name, "segment", "engine", name if metric else None, measure=measure, **more)
+
+
+def _path(trace: Trace, edit: Edit) -> Integrated:
+    return trace.integrated(edit.role, _PATH["tolerance"], int(_PATH["most_steps"]))
+
+
+_on_path = partial(_by_segment, settings=_PATH)
+
+#: What deleting the segment costs, in forward passes of its prompt.
+DELETION_PASSES = _by_segment("deletion_passes", lambda trace, edit: trace.passes_for([edit])[0])
+#: Of the path that a segment lies on, which all segments of its role share.
+CHANGE = _on_path("integrated_change", lambda trace, edit: _path(trace, edit).change)
+GAP = _on_path("integrated_gap", lambda trace, edit: _path(trace, edit).gap)
+STEPS = _on_path("integrated_steps", lambda trace, edit: _path(trace, edit).steps)
+
+GRADIENT = _by_segment(
+    "gradient",
+    lambda trace, edit: trace.first_order.embedding[trace.tokens_of(edit)].sum(),
+    metric=True,
+    title="gradient × input",
+    brings=(DELETION_PASSES,),
+)
+ATTENTION_GRADIENT = _by_segment(
+    "attention_gradient",
+    lambda trace, edit: trace.first_order.attention[trace.tokens_of(edit)].sum(),
+    metric=True,
+    title="attention gradient",
+    brings=(DELETION_PASSES,),
+)
+INTEGRATED = _on_path(
+    "integrated_gradient",
+    lambda trace, edit: _path(trace, edit).parts[trace.tokens_of(edit)].sum(),
+    metric=True,
+    title="integrated gradients",
+    brings=(CHANGE, GAP, STEPS, DELETION_PASSES),
+)
+
+SIGNALS = [GRADIENT, ATTENTION_GRADIENT, INTEGRATED]

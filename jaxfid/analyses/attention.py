@@ -1,7 +1,8 @@
-"""Attention within one model: one way of summing it against another, and against attributions."""
+"""Within one model: ways of summing attention, and attention and gradients against attributions."""
 
 from itertools import combinations, product
 
+import numpy as np
 import pandas as pd
 
 from jaxfid.analyses.base import Analysis, Models, Unavailable, need_lone_deletions
@@ -10,8 +11,12 @@ from jaxfid.metrics.agreement import agree
 from jaxfid.metrics.bootstrap import Agreement
 from jaxfid.records import Metric, Signal
 from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.gradients import DELETION_PASSES, INTEGRATED, PASSES, STEPS
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.scores import ModelScores
+from jaxfid.study.study import Study
+from jaxfid.study.traced import paths_of
 
 _METHODS = {MEAN: "mean", MAX: "max", ROLLOUT: "rollout"}
 
@@ -38,13 +43,35 @@ def own_attention(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
     if all(scores.system_only for scores in models.values()):
         raise Unavailable("these released runs measured attention and attributions on other text")
-    tables = []
-    for signed, signal in product((True, False), _METHODS):
+    study, tables = comparison.study, []
+    signals = [one for one in study.signals if one.on == "segment" and one.metric]
+    for signed, signal in product((True, False), signals):
         metric = Metric(signal, ATTRIBUTION, signed)
         found = comparison.agreement(metric, [(name, name) for name in models])
         against = "attribution" if signed else "|attribution|"
-        tables.append(_lines(found, models, signal=metric.same_level.name, against=against))
+        table = _lines(found, models, signal=metric.same_level.name, against=against)
+        if DELETION_PASSES in study.signals:
+            table["passes"] = [_passes(study, scores, signal) for scores in models.values()]
+            table["deletion_passes"] = [
+                _for_a_prompt(study, scores.signal(DELETION_PASSES)) for scores in models.values()
+            ]
+        tables.append(table)
     return pd.concat(tables)
+
+
+def _passes(study: Study, scores: ModelScores, signal: Signal) -> float:
+    """What the signal costs for a prompt, in forward passes of it."""
+    if not scores.has(signal):
+        return np.nan
+    if signal == INTEGRATED:
+        steps, first = np.full(len(study.owner), np.nan), paths_of(scores, study.segments)
+        steps[first] = scores.signal(STEPS)[first]
+        return PASSES * _for_a_prompt(study, steps)
+    return PASSES if DELETION_PASSES in signal.brings else 1 if signal in _METHODS else np.nan
+
+
+def _for_a_prompt(study: Study, values: np.ndarray) -> float:
+    return float(pd.Series(values).groupby(study.owner).sum(min_count=1).mean())
 
 
 def _lines(found: Agreement, models: Models, **labels: str) -> pd.DataFrame:
@@ -65,10 +92,11 @@ ANALYSES = [
     ),
     Analysis(
         "own_attention",
-        "A model's attention against its own attributions",
+        "A model's attention and gradients against its own attributions",
         (5, 3, 2),
-        "How well a model's attention predicts its own attributions, signed and by their size "
-        "alone, with 95% intervals. Read the cross-level fidelity between models beside this.",
+        "How well a model's attention, and any gradient signals, predict its own attributions, "
+        "signed and by their size alone, with 95% intervals. Read the cross-level fidelity "
+        "between models beside this.",
         own_attention,
         Dots(panel="against", category="model", series="signal", value_label="r²"),
         needs=MEAN,

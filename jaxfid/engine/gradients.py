@@ -76,7 +76,9 @@ def working_bytes(config: DecoderConfig, size: int, ways: int) -> int:
 class Differentiator:
     """For one branch, whose reads are of the tokens `wanted`."""
 
-    def __init__(self, engine: Engine, branch: Branch, wanted: Int[np.ndarray, "reads wanted"]):
+    def __init__(
+        self, engine: Engine, branch: Branch, wanted: Int[np.ndarray, "reads wanted"]
+    ) -> None:
         self.engine, self.length, self.shape = engine, len(branch.tokens), wanted.shape
         size, self.layers = size_for(branch), engine.decoder.config.layers
         (chunk,) = pack([branch._replace(probed=False)], Geometry(size, size, 1, 1))

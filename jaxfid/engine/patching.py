@@ -15,6 +15,7 @@ from jaxfid.engine import forward
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Branch, Chunk, Reply, Tokens, depth_first
+from jaxfid.errors import JaxfidError
 from jaxfid.models.decoder import Halves
 
 _ORIGINAL, _UNPATCHED = -1, -1
@@ -73,6 +74,10 @@ def raw_residuals(
     engine: Engine, tokens: Tokens, positions: Int[np.ndarray, " positions"]
 ) -> Float[np.ndarray, "depths positions width"]:
     config = engine.decoder.config
+    if len(tokens) > config.context or tokens.max() >= config.vocabulary:
+        raise JaxfidError(
+            f"Give at most {config.context:,} tokens, with ids below {config.vocabulary:,}."
+        )
     found = np.empty((len(config.layers) + 1, len(positions), config.width), np.float32)
 
     def take(chunk: Chunk, depth: int, residual: Array) -> Array:

@@ -1,19 +1,24 @@
 """The engine itself: all ablations of a prompt in one pass, with the model's internals out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
+import numpy as np
+from jaxtyping import Float
+
 from jaxfid.config.presets import Presets
-from jaxfid.config.task import AblationSettings
+from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.data.readouts import readout_of
 from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.segments import turns_in
 from jaxfid.errors import JaxfidError
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
-from jaxfid.records import Ablations, Conversation, Edit, Prompt, Segment
+from jaxfid.records import Ablations, Conversation, Edit, Prompt, Segment, Variant, edits_of
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.hf.in_memory import TransformersScorer
 from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
 from jaxfid.scorers.local.base import WeightsScorer
+from jaxfid.scorers.local.direction import direction_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 
@@ -33,13 +38,16 @@ class Model:
     def ablate(
         self,
         prompt: str | Conversation,
-        edits: Iterable[Edit] | None = None,
+        edits: Iterable[Edit | Iterable[Edit]] | None = None,
         *,
         unit: Unit = "sentence",
         scope: Scope = "user",
     ) -> Ablations:
-        """Runs the prompt as it stands and under each edit; by default, each segment's deletion."""
-        prompt = Prompt(None, prompt) if isinstance(prompt, str) else prompt
+        """Runs the prompt as it stands, and under each edit or set of edits.
+
+        By default, each segment is deleted alone.
+        """
+        prompt = _conversation(prompt)
         if edits is None:
             split = segmenter_for(AblationSettings(unit, scope))
             edits = [
@@ -47,13 +55,66 @@ class Model:
                 for turn in turns_in(prompt, scope)
                 for start, end in split(prompt.turns[turn].text)
             ]
-        edits = list(edits)
-        for edit in filter(None, edits):
+        if isinstance(edits, Edit):
+            raise JaxfidError("edits must be a list. Put the edit in one.")
+        variants = list(map(_variant, edits))
+        for edit in (edit for variant in variants for edit in edits_of(variant)):
             turn = prompt.turn_of(edit)
             length = 0 if turn is None else len(prompt.turns[turn].text)
             if not 0 <= edit.start <= edit.end <= length:
                 raise JaxfidError(f"{edit} lies outside the conversation's messages. Correct it.")
-        return self._scorer.ablate(prompt, edits)
+        return self._scorer.ablate(prompt, variants)
+
+    def tokens(self, prompt: str | Conversation) -> list[int]:
+        """The token ids that the model reads, with those of its chat template."""
+        return list(self._scorer.encoder.encode(_conversation(prompt)).tokens.tolist())
+
+    def residuals(
+        self, prompt: str | Conversation, positions: Iterable[int] | None = None
+    ) -> Float[np.ndarray, "depths positions width"]:
+        """After the embedding and after each layer, with no norm; by default at every position.
+
+        `positions` count `tokens`, and negative ones count from the end.
+        """
+        if not isinstance(scorer := self._scorer, LocalScorer):
+            raise JaxfidError(
+                f"{self.name} runs through transformers. Take its raw residuals there, with "
+                "output_hidden_states=True."
+            )
+        from jaxfid.engine.patching import raw_residuals
+
+        tokens = np.array(self.tokens(prompt), np.int32)
+        try:
+            chosen = np.arange(len(tokens))[slice(None) if positions is None else list(positions)]
+        except (IndexError, TypeError):
+            chosen = np.empty(0, int)
+        if not chosen.size or chosen.ndim != 1:
+            raise JaxfidError(
+                f"positions must be a list of whole numbers from {-len(tokens):,} to "
+                f"{len(tokens) - 1:,}, since the prompt has {len(tokens):,} tokens."
+            )
+        with scorer.running(len(tokens)) as engine:
+            return raw_residuals(engine, tokens, chosen)
+
+    def unembedding(self, tokens: Iterable[int] | None = None) -> Float[np.ndarray, "tokens width"]:
+        """A row for each token id; by default, for the whole vocabulary."""
+        size = self._scorer.config.vocabulary
+        ids = np.arange(size) if tokens is None else np.array(list(tokens))
+        if ids.dtype.kind not in "iu" or ids.ndim != 1 or not ((ids >= 0) & (ids < size)).all():
+            raise JaxfidError(f"Give a list of token ids between 0 and {size - 1:,}.")
+        return self._scorer.unembedding_rows(ids.astype(np.int32))
+
+    def direction(
+        self, prompt: str | Conversation, labels: Sequence[str], *, label_rule: str = "whole"
+    ) -> Float[np.ndarray, " width"]:
+        """The readout direction, from the second label to the first.
+
+        Each spelling counts by its probability, so the direction depends on the prompt.
+        """
+        if isinstance(labels, str) or len(labels) != 2:
+            raise JaxfidError('A direction needs two labels, such as ["yes", "no"].')
+        readout = readout_of(TaskSettings(labels=list(labels), label_rule=label_rule))
+        return direction_of(self._scorer, _conversation(prompt), readout)
 
     def close(self) -> None:
         """Frees the weights. A later call loads them again."""
@@ -64,6 +125,19 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _conversation(prompt: str | Conversation) -> Conversation:
+    return Prompt(None, prompt) if isinstance(prompt, str) else prompt
+
+
+def _variant(edits: Edit | Iterable[Edit] | None) -> Variant:
+    if edits is None or isinstance(edits, Edit):
+        return edits
+    several = tuple(edits) if isinstance(edits, Iterable) else (edits,)
+    if not all(isinstance(edit, Edit) for edit in several):
+        raise JaxfidError(f"{edits!r:.80} is no edit. Give a jaxfid.Edit, or a set of them.")
+    return several
 
 
 def load(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxfid.records.conversation import Conversation
 from jaxfid.records.variant import Edit, Variant
@@ -43,7 +43,8 @@ class Trace(Protocol):
     def restored(self, edits: Sequence[Variant]) -> Float[np.ndarray, "edits depths"]:
         """How far the original's residual, put in at each depth, raises each variant's readout."""
 
-    def tokens_of(self, edit: Edit) -> slice: ...
+    def tokens_of(self, edit: Edit) -> Bool[np.ndarray, " length"]:
+        """Those whose first visible character is in the span, so that none counts twice."""
 
     def passes_for(self, edits: Sequence[Variant]) -> Float[np.ndarray, " edits"]:
         """The tokens that each variant does not share with the prompt, as a share of its own."""

@@ -289,7 +289,7 @@ NEED_TWO_MODELS = {
 }
 NEED_SEGMENTS = {
     *("baselines", "norm_parts", "cross", "repr_cross", "layer_changes", "depth"),
-    *("magnitude_alignment", "attention_methods", "own_attention", "depth_gain"),
+    *("magnitude_alignment", "attention_methods", "own_attention", "depth_gain", "patching"),
 }
 
 
@@ -315,7 +315,7 @@ def test_edge_cases_lose_only_the_figures_that_they_cannot_have(shape, unavailab
 
 
 def test_each_analysis_has_a_preset_and_a_line_in_the_docs():
-    pages = (CONF.parent / "docs" / name for name in ("paper.md", "fine-tunes.md"))
+    pages = (CONF.parent / "docs" / name for name in ("paper.md", "fine-tunes.md", "internals.md"))
     page = "".join(path.read_text() for path in pages)
     for name in catalogue():
         assert f"analyses: [{name}]" in (CONF / "experiment" / f"{name}.yaml").read_text()
@@ -325,7 +325,7 @@ def test_each_analysis_has_a_preset_and_a_line_in_the_docs():
 def test_the_paper_preset_writes_each_figure(cli, tiny_models, data_dir):
     models, sizes = f"models=[{','.join(tiny_models)}]", ("task.limit=4", "ablation.sample=16")
     run = cli("+experiment=paper", "tasks=[boolq]", models, *sizes)
-    for name in set(catalogue()) - {"self_agreement", "training"}:
+    for name in set(catalogue()) - {"self_agreement", "training", "patching"}:
         for ending, start in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
             assert (run.out / "figures" / f"{name}.{ending}").read_bytes().startswith(start)
         drawn_values = run.table(f"figures/{name}.csv")[catalogue()[name].chart.value]

@@ -54,6 +54,7 @@ def invented(task="boolq", models=3, prompts=40, each=3):
             sizes |= dict.fromkeys(("layer_delta_norm", "lens_kl"), layers + 1)
             values |= {name: signal(width) for name, width in widths.items()}
             values |= {name: np.abs(signal(width)) for name, width in sizes.items()}
+            values["patching"] = values["lens"]
             values["attention_max"] = values["attention_mean"] + np.abs(values["direct"])
         details = {"kind": "api" if is_api else "local", "series": "run", "step": 100 * number}
         info = ModelInfo("ab"[is_api], not is_api, 1e8 * (1 + number), number > 0, (), details)

@@ -17,6 +17,7 @@ from jaxfid.records import (
     Generated,
     Job,
     Readout,
+    Score,
     Variant,
     digest,
 )
@@ -56,6 +57,9 @@ class WeightsScorer(ABC):
 
     @abstractmethod
     def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations: ...
+
+    @abstractmethod
+    def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]: ...
 
     @abstractmethod
     def generate(self, prompts: Sequence[Conversation], max_tokens: int) -> Iterator[Generated]: ...

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from jaxfid import devices
 from jaxfid.engine import gradients, patching
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 #: In float64, a central difference of this size is exact to about 1e-9.
 _NUDGE = 1e-5
+#: A path starts from the last token of this. From zero it would be too rough to integrate, since
+#: the first norm makes the most of any small embedding.
+_BLANK = "a _"
 
 
 class Tracer:
@@ -57,8 +60,9 @@ class PromptTrace:
         self.encoded = self.scorer.encoder.encode(self._asked)
         self.integrated = lru_cache(None)(self._integrated)
 
-    def tokens_of(self, edit: Edit) -> slice:
-        return self.encoded.tokens_of(self.prompt, edit)
+    def tokens_of(self, edit: Edit) -> Bool[np.ndarray, " length"]:
+        start, end = self.encoded.rendered.span(self.prompt.turn_of(edit), edit.start, edit.end)
+        return (start <= self._anchors) & (self._anchors < end)
 
     def passes_for(self, edits: Sequence[Variant]) -> Float[np.ndarray, " edits"]:
         own, replies = self.encoded.tokens, len(self.targets.steps) - 1
@@ -86,8 +90,8 @@ class PromptTrace:
         moved = np.zeros(len(self.encoded.tokens), bool)
         for turn, message in enumerate(self.prompt.turns):
             if message.role == role:
-                moved[self.tokens_of(Edit(role, 0, len(message.text), turn=turn))] = True
-        blank = int(self.scorer.encoder.encode_text("a _")[-1])
+                moved |= self.tokens_of(Edit(role, 0, len(message.text), turn=turn))
+        blank = int(self.scorer.encoder.encode_text(_BLANK)[-1])
 
         def evaluate(share: float) -> tuple[float, np.ndarray]:
             value, slopes = self._slopes(np.where(moved, share, 1.0), blank)
@@ -110,6 +114,15 @@ class PromptTrace:
             weights, read = np.zeros(log_probs.shape), slice(sum(lengths))
             np.add.at(weights, (steps.rows[read], steps.columns[read]), of_totals.repeat(lengths))
             return float(self._value(totals[None])[0]), pullback(weights)
+
+    @cached_property
+    def _anchors(self) -> Int[np.ndarray, " length"]:
+        """Where each token's text starts, after any space before it."""
+        text, offsets = self.encoded.rendered.text, self.encoded.offsets.tolist()
+        own = (len(text[start:end].lstrip()) for start, end in offsets)
+        return np.array(
+            [end - n if n else start for (start, end), n in zip(offsets, own, strict=True)]
+        )
 
     @cached_property
     def _differentiator(self) -> gradients.Differentiator:

@@ -1,8 +1,12 @@
 """Gradients against torch's autograd, and patches against forward hooks in transformers."""
 
+import os
+import pickle
+
 import numpy as np
 import pytest
 from support.families import save_case
+from support.forks import Fork
 from support.parity import SYSTEM, scorer_of
 from support.reference import GPT2, STORY, Reference, reference
 
@@ -13,45 +17,75 @@ from jaxfid.records import Edit, Prompt, Readout, log_odds_of
 pytestmark = pytest.mark.slow
 
 CLOSE = {"atol": 1e-3, "rtol": 0}
+PROMPT = Prompt(SYSTEM, STORY)
 #: Of several tokens each, and the first begins the third.
-LABELS = ("the quay", "ice froze", "the quay froze")
+READOUT = Readout(("the quay", "ice froze", "the quay froze"), variants=False)
 
 
-def both(scorer, expected, prompt, labels):
+def assert_matches(expected, prompt, readout, first_order, edits=(), restored=()):
     from support.hooks import Hooked
 
     text = expected.text(prompt.system, prompt.user)
     lead = "" if expected.tokenizer.chat_template else " "
-    replies = {expected.reply_ids(text, lead + one): n for n, one in enumerate(labels)}
-    trace = scorer.tracer(Readout(labels, variants=False), log_odds_of)(prompt)
-    return trace, Hooked(expected, replies), expected.ids(text)
-
-
-def assert_matches(scorer, expected, prompt, labels, edits):
-    trace, hooked, ids = both(scorer, expected, prompt, labels)
-    for found, truth in zip(trace.first_order, hooked.slopes(ids), strict=True):
+    replies = {expected.reply_ids(text, lead + one): n for n, one in enumerate(readout.labels)}
+    hooked, ids = Hooked(expected, replies), expected.ids(text)
+    for found, truth in zip(first_order, hooked.slopes(ids), strict=True):
         assert np.abs(truth).max() > 0.02
         np.testing.assert_allclose(found, truth, **CLOSE)
-    for edit, found in zip(edits, trace.restored(edits), strict=True):
+    for edit, found in zip(edits, restored, strict=True):
         edited = expected.ids(expected.text(prompt.system, prompt.edited(edit).user))
         truth = hooked.restored(ids, edited)
         assert np.ptp(truth) > 0.01
         np.testing.assert_allclose(found, truth, **CLOSE)
 
 
-# Between them: sinks, windows, soft caps, lent keys, layers' own embeddings, experts, recurrence.
-@pytest.mark.parametrize("case", ["gpt_oss", "gemma4", "qwen3_5_moe_text"])
-def test_families(case, small_tokenizer, tmp_path, monkeypatch):
+# Between them: experts, sinks, windows, soft caps, lent keys and layers' own embeddings.
+@pytest.mark.parametrize("case", ["gpt_oss", "gemma4"])
+def test_gradients_in_tiles(case, small_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(differentiable, "MOST_UNTILED", 0)
     monkeypatch.setattr(differentiable, "TILE", 32)
     folder = save_case(tmp_path / "model", case, small_tokenizer)
-    # Patched reads then lie in later chunks than the original's.
-    scorer = scorer_of(folder, tmp_path, engine=EngineSettings(96))
+    trace = scorer_of(folder, tmp_path).tracer(READOUT, log_odds_of)(PROMPT)
+    assert_matches(Reference(folder), PROMPT, READOUT, trace.first_order)
+
+
+# With such small chunks, patched reads lie in later ones than the original's.
+ON_A_MESH = """
+import pickle, sys
+from pathlib import Path
+import jax
+jax.config.update("jax_num_cpu_devices", 4)
+import jaxfid
+from jaxfid.records import log_odds_of
+
+settings = {"mesh.data": 2, "mesh.model": 2, "engine.chunk": 32}
+prompt, readout, edits = pickle.loads(Path("work").read_bytes())
+trace = jaxfid.load(sys.argv[1], settings=settings)._scorer.tracer(readout, log_odds_of)(prompt)
+Path("found").write_bytes(pickle.dumps((trace.first_order, edits, trace.restored(edits))))
+"""
+
+
+def test_recurrent_layers_and_experts_on_a_mesh(small_tokenizer, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = save_case(tmp_path / "model", "qwen3_5_moe_text", small_tokenizer, **layers)
     edits = [Edit("user", 0, 20), Edit("user", 73, 150)]
-    assert_matches(scorer, Reference(folder), Prompt(SYSTEM, STORY), LABELS, edits)
+    (tmp_path / "work").write_bytes(pickle.dumps((PROMPT, READOUT, edits)))
+    child = Fork(ON_A_MESH, [folder], tmp_path, dict(os.environ))
+    try:
+        text = child.communicate()[0]
+    finally:
+        child.kill()
+    assert child.returncode == 0, text
+    found = pickle.loads((tmp_path / "found").read_bytes())
+    assert_matches(Reference(folder), PROMPT, READOUT, *found)
 
 
 def test_real_weights(tmp_path):
-    scorer = scorer_of(GPT2, tmp_path, engine=EngineSettings(64))
-    prompt = Prompt(None, "The soup was cold. Was it good?")
-    assert_matches(scorer, reference(GPT2), prompt, ("yes", "no"), [Edit("user", 0, 19)])
+    prompt, edits = Prompt(None, "The soup was cold. Was it good?"), [Edit("user", 0, 19)]
+    readout = Readout(("yes", "no"), variants=False)
+    trace = scorer_of(GPT2, tmp_path, engine=EngineSettings(32)).tracer(readout, log_odds_of)(
+        prompt
+    )
+    assert_matches(
+        reference(GPT2), prompt, readout, trace.first_order, edits, trace.restored(edits)
+    )

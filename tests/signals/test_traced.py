@@ -14,7 +14,7 @@ from jaxfid.scorers.local.scorer import LocalScorer
 TEXT = "The soup was cold. We left early. Nobody minded."
 SYSTEM = "Answer yes or no."
 ALL = "signals=[gradient,attention_gradient,integrated_gradient,patching]"
-CLOSE = {"abs": 1e-3}
+CLOSE, SPAN = {"abs": 1e-3}, ["start", "end"]
 
 
 @pytest.fixture
@@ -74,7 +74,12 @@ def test_the_signals_are_added_to_a_run_and_enter_every_figure(run, tiny_models,
     assert lines["integrated_change"][0] == pytest.approx(change, **CLOSE)
     gap = lines["integrated_gradient"].sum() - change
     assert lines["integrated_gap"][0] == pytest.approx(gap, **CLOSE)
-    assert abs(gap) < 0.02 * abs(change)
+    points, weights = np.polynomial.legendre.leggauss(24)
+    path = [model.slopes(ids, np.where(moved, (1 + x) / 2, 1), blank) for x in points]
+    values, slopes, _ = map(np.array, zip(*path, strict=True))
+    parts = [weights / 2 @ slopes @ inside(truth, text, *span) for span in lines[SPAN].to_numpy()]
+    allowed = 0.02 * np.ptp(values)
+    assert [*lines["integrated_gradient"], gap] == pytest.approx([*parts, 0], abs=allowed)
     assert "miss the change that they should add up to" in found.text
 
     own, other = (segments[segments["model"] == name] for name in tiny_models)

@@ -35,9 +35,11 @@ def place_in_training(model: ModelSettings) -> dict[str, object]:
     """Its `series` and `step`: as given, or else from the name of its folder or its revision."""
     source = model.adapter or (model.source if model.provider in WITH_WEIGHTS else model.id)
     if model.revision and not model.adapter:
-        series, own = source, model.revision
+        own = model.revision
+        series = "@".join(filter(None, [source, _before_step(own)]))
     else:
-        series, own = str(Path(source).parent), Path(source).name
+        own = Path(source).name
+        series = str(Path(source).parent / _before_step(own))
     step = _step_in(own) if model.step is None else model.step
     if step is None:
         return {}
@@ -61,6 +63,12 @@ def _matches(model: ModelSettings) -> list[ModelSettings]:
         name = own if model.name == typed else f"{model.name}@{Path(folder).name}"
         models.append(replace(model, name=name, **{key: own}))
     return models
+
+
+def _before_step(name: str) -> str:
+    """Runs in one folder differ by it, and so do stages whose steps each count from zero."""
+    found = _STEP.search(name)
+    return name[: found.start()].removesuffix("global_").rstrip("-_.") if found else ""
 
 
 def _step_in(name: str) -> int | None:

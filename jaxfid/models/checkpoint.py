@@ -38,6 +38,9 @@ SMALL_FILES = (
 )
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_NO_PICKLES = (
+    "Pickled weights (.bin, .pt) can run code and are never loaded: convert them to safetensors."
+)
 _VOCABULARIES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
 _TEMPLATES = ("chat_template.*", "tokenizer_config.json", "additional_chat_templates/*")
 
@@ -84,10 +87,7 @@ class Checkpoint:
     @cached_property
     def folder(self) -> Path:
         """The folder of `base`, with its config. Downloads no weights."""
-        if self.base == Repository(self.id, self.revision):
-            folder = self._named_folder
-        else:
-            folder = self._folder_of_the_adapters_base()
+        folder = self._folder_of_the_adapters_base() if self.base_is_implied else self._named_folder
         if not (folder / "config.json").is_file():
             raise JaxfidError(
                 f"{self.base.id} has no config.json, so it is not a model checkpoint."
@@ -111,6 +111,11 @@ class Checkpoint:
                 "tokenizer there, or name one with the model's setting `tokenizer`."
             )
         return self.folder
+
+    @property
+    def base_is_implied(self) -> bool:
+        """Whether only an adapter's config names it."""
+        return self.base != Repository(self.id, self.revision)
 
     @property
     def on_hub(self) -> bool:
@@ -175,11 +180,10 @@ class Checkpoint:
         if single.exists():
             return [single]
         if not index.exists():
-            raise JaxfidError(
-                f"{self.base.id} has no {_SINGLE}. Pickled weights (.bin, .pt) can run code and "
-                "are never loaded: convert them to safetensors."
-            )
+            raise JaxfidError(f"{self.base.id} has no {_SINGLE}. {_NO_PICKLES}")
         names = _shards(index)
+        if others := [name for name in names if not name.endswith(".safetensors")]:
+            raise JaxfidError(f"{index} lists {listed(others)}. {_NO_PICKLES}")
         if not all((self.folder / name).exists() for name in names):
             self.base.fetch(names, like=self.folder)
         if absent := [name for name in names if not (self.folder / name).exists()]:

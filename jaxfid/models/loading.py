@@ -22,7 +22,15 @@ from jaxfid.store.atomic import read_json
 
 def config_of(checkpoint: Checkpoint) -> DecoderConfig:
     """As in transformers, a head that differs from the embedding is used, tied or not."""
-    config = read_config(checkpoint.folder)
+    try:
+        config = read_config(checkpoint.folder)
+    except JaxfidError as error:
+        if not checkpoint.base_is_implied:
+            raise
+        raise JaxfidError(
+            f"The adapter {checkpoint.id} names {checkpoint.base.id} as its base. {error} If that "
+            f"is a quantised copy, give the original, as {{id:BASE,adapter:{checkpoint.id}}}."
+        ) from None
     if checkpoint.is_orbax:
         if checkpoint.adapter:
             raise JaxfidError(

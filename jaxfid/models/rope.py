@@ -103,7 +103,15 @@ class Rope:
 
 def rope_of(fields: Mapping[str, Any], layer_type: str = "full_attention") -> Rope:
     """From the fields of a config, which may give each type of layer its own."""
-    parameters = fields["rope_parameters"].get(layer_type, fields["rope_parameters"])
+    shared = fields["rope_parameters"]
+    parameters = shared.get(layer_type, shared)
+    # transformers reads a layer type's own alone, and would drop a scaling that stands beside it.
+    stray = shared.get("rope_type") or "default"
+    if stray not in ("default", shared.get("full_attention", shared).get("rope_type")):
+        raise JaxfidError(
+            f"its rope_parameters name the scaling {stray!r} for no type of layer, and "
+            "transformers would ignore it. Move it under full_attention in a copy of config.json."
+        )
     # Ministral 3 repeats the context's length here, and nothing reads it.
     unread = ("type", "max_position_embeddings")
     rest = {name: one for name, one in parameters.items() if name not in unread and one is not None}

@@ -18,13 +18,20 @@ def places(**entry):
 
 
 def test_revisions_give_their_steps():
-    steps = {"step0": 0, "stage1-step140000-tokens294B": 140000, "ckpt-2k": 2000}
+    steps = {"step0": 0, "global_step_20": 20, "step140000-tokens294B": 140000, "ckpt-2k": 2000}
     found = places(id="hf:own/model", revisions=[*steps, "main"])
     assert found.pop("hf:own/model@main") == {}
     assert found == {
         f"hf:own/model@{name}": {"series": "own/model", "step": step}
         for name, step in steps.items()
     }
+
+
+def test_stages_and_runs_that_count_their_own_steps_are_not_joined():
+    stages = places(id="own/model", revisions=["stage1-step9000-tokens38B", "stage2-step1000"])
+    assert [one["series"] for one in stages.values()] == ["own/model@stage1", "own/model@stage2"]
+    for run in ("sft", "dpo"):
+        assert places(id=f"own/{run}-step100", name="m")["m"]["series"] == f"own/{run}"
 
 
 def test_a_star_gives_the_folders_in_the_order_of_their_steps(tmp_path):

@@ -1,4 +1,4 @@
-"""Pythia, OLMo, Phi, SmolLM3 and Ministral against transformers.
+"""Pythia, OLMo, Phi, SmolLM3, Ministral and the unified Gemma 4 against transformers.
 
 Each config.json is written as the released ones are, with their old names and unread fields.
 Windows and trained lengths are short, so that a prompt of several hundred tokens outgrows them.
@@ -11,8 +11,9 @@ import pytest
 from support.parity import QUESTION, assert_matches, scorer_of
 from support.reference import STORY, TINY, Reference, save_random
 
-from jaxfid import Job, Prompt, Readout
+from jaxfid import JaxfidError, Job, Prompt, Readout
 from jaxfid.config.runtime import EngineSettings
+from jaxfid.models.config import read_config
 from jaxfid.models.rope import rope_of
 
 pytestmark = pytest.mark.slow
@@ -57,8 +58,13 @@ CASES = {
     "smollm3": SMALL
     | {"no_rope_layers": [1, 0], "no_rope_layer_interval": 4, "rope_theta": 5e6}
     | {"max_window_layers": 28, "pretraining_tp": 2, "use_sliding_window": False},
+    # As Gemma 4 12B.
+    "gemma4_unified_text": SMALL
+    | ALTERNATING
+    | {"head_dim": 8, "global_head_dim": 16, "num_global_key_value_heads": 1}
+    | {"attention_k_eq_v": True, "final_logit_softcapping": 3.0},
     # Ministral 8B calls itself a Mistral.
-    "mistral": SMALL | ALTERNATING | {"head_dim": 16, "rope_theta": 1e8},
+    "mistral": SMALL | ALTERNATING | {"head_dim": 12, "rope_theta": 1e8},
     "mistral3": {"text_config": MINISTRAL_3, "vision_config": PIXTRAL, "spatial_merge_size": 2},
 }
 
@@ -108,6 +114,14 @@ def test_pythia_with_its_real_weights(tmp_path):
     print(f"Logits, residuals and attention: jaxfid {errors[0]}, transformers {errors[1]}")
     assert len(sequences[0]) > 250
     assert (errors[0] <= 2 * errors[1]).all()
+
+
+def test_a_scaling_that_transformers_would_drop_is_refused(tmp_path):
+    """As early releases of transformers 5 saved a fine-tune of OLMo 3."""
+    fields = SMALL | ALTERNATING | {"rope_parameters": YARN | {"rope_theta": 500000}}
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"model_type": "olmo3"}))
+    with pytest.raises(JaxfidError, match="'yarn' for no type of layer"):
+        read_config(tmp_path)
 
 
 def test_longrope_refuses_the_rows_that_would_switch_it(small_tokenizer, tmp_path):

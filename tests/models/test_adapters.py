@@ -81,7 +81,7 @@ def trained(base, folder, options=None, adds_token=False, kind="LoraConfig"):
 
 def scorer_of(model, tmp_path, **entry):
     kind = HfScorer if str(model).startswith("hf:") else LocalScorer
-    settings = Settings(engine=EngineSettings(32))
+    settings = Settings(engine=EngineSettings(448))
     return kind(ModelSettings(str(model), **entry), settings, Store(tmp_path / "store"))
 
 
@@ -217,6 +217,21 @@ def test_what_is_not_merged_is_refused_by_name(lora, tmp_path, fields, named):
     set_fields(lora / "adapter_config.json", **fields)
     with pytest.raises(JaxfidError, match=named):
         scorer_of(lora, tmp_path).check_tensors()
+
+
+def test_a_quantised_base_points_to_the_original(bases, lora, tmp_path):
+    base = shutil.copytree(bases["untied"], tmp_path / "4bit")
+    set_fields(base / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    set_fields(lora / "adapter_config.json", base_model_name_or_path=str(base))
+    with pytest.raises(JaxfidError, match=r"4bit as its base.*hf:ID.*id:BASE"):
+        scorer_of(lora, tmp_path).check_tensors()
+
+
+def test_transformers_is_not_left_to_find_a_pickled_adapter(bases, lora, tmp_path):
+    shutil.copytree(bases["untied"], lora, dirs_exist_ok=True)
+    (lora / "adapter_model.safetensors").rename(lora / "adapter_model.bin")
+    with pytest.raises(JaxfidError, match="Pickled"):
+        scorer_of(f"hf:{lora}", tmp_path).load()
 
 
 def test_a_wrong_base_and_a_lone_template_are_refused(tiny_models, lora, tmp_path):

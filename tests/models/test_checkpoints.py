@@ -161,6 +161,20 @@ def test_mistrals_regex_is_fixed_where_transformers_asks(tmp_path):
     assert PromptEncoder(tmp_path, "nemo").encode_text("'The").tolist() == fixed != wrong
 
 
+def test_mistrals_tokenizer_is_the_same_where_mistral_common_is_installed(folder, monkeypatch):
+    from transformers.integrations.mistral import tokenizer as mistral
+    from transformers.models.auto import tokenization_auto
+
+    set_fields(folder, model_type="mistral")
+    wanted = PromptEncoder(folder, "m").encode_text("The soup.").tolist()
+    (folder / "tekken.json").write_text("{}")
+    monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
+    monkeypatch.setitem(
+        tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend"
+    )
+    assert PromptEncoder(folder, "m").encode_text("The soup.").tolist() == wanted
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_token_that_is_not_finite_spoils_its_own_row_alone(cli, folder, tied):
     texts = [f"Row {row} is fine. So is this." for row in range(12)]

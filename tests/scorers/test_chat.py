@@ -157,6 +157,14 @@ def test_reasoning_goes_inside_the_models_own_block(made, source):
     assert encoder.format.lead(chat.with_prefill("", reasoning="One.")) == ""
 
 
+@pytest.mark.parametrize("header", [" to=user<|message|>", "<|content_text|>"])
+def test_a_reply_is_read_after_the_header_that_the_template_gives_replies(made, header):
+    chat_format = made(CHANNELS.replace("<|channel|>final<|message|>", header)).format
+    text = chat_format.render(Prompt(None, "a").with_prefill("Answer:"), verify=True).text
+    assert text == f"<|start|>user<|message|>a<|end|><|start|>assistant{header}Answer:"
+    assert any(header.strip() in note for note in chat_format.notes())
+
+
 #: As gpt-oss's, whose generation prompt stops before the channel.
 CHANNELS = (
     "{% for m in messages %}<|start|>{{ m.role }}"

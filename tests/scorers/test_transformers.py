@@ -266,6 +266,7 @@ def test_the_command_line_runs_checks_and_compares(cli, tiny_models):
         ({"intermediate_size": 64}, "other shapes"),
         ({"model_type": "t5"}, "not a causal language model"),
         ({"model_type": "own"}, "remote code, which jaxfid never runs"),
+        ({"transformers_weights": "other.safetensors"}, "takes its weights from other"),
         ({"attn_implementation": "someone/kernel"}, None),
     ],
 )
@@ -285,6 +286,23 @@ def test_faulty_checkpoints_are_refused_and_their_code_is_never_run(
         assert scorer.load().network.inner.config._attn_implementation == "eager"
         assert "code of its own" in scorer.describe(LABELS).notes[0]
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_index_that_lists_a_pickle_is_refused(tiny_models, tmp_path):
+    folder = Path(shutil.copytree(tiny_models[0], tmp_path / "model"))
+    (folder / "model.safetensors").rename(folder / "part.bin")
+    index = {"metadata": {}, "weight_map": {"lm_head.weight": "part.bin"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(JaxfidError, match=r"part\.bin\. Pickled"):
+        through_hf(folder, tmp_path).load()
+
+
+def test_scores_from_the_hubs_kernels_are_stored_apart(tiny_models, tmp_path, monkeypatch):
+    scorer = through_hf(tiny_models[0], tmp_path)
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    without = scorer.fingerprint()
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    assert scorer.fingerprint() != without
 
 
 def test_a_model_that_reads_ahead_is_refused(small_tokenizer):

@@ -1,6 +1,5 @@
 """`hf:ID`: a checkpoint that transformers loads. None of the checkpoint's own code is run."""
 
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, first_line, listed
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import Job, ModelInfo, Readout
+from jaxfid.scorers.hf.kernels import hub_kernels_allowed, no_hub_kernels
 from jaxfid.scorers.hf.scorer import Shape, TorchScorer, require
 from jaxfid.scorers.local.fingerprint import fingerprint_of, through_transformers, weights_hash
 from jaxfid.scorers.local.tokens import PromptEncoder
@@ -49,14 +49,21 @@ class HfScorer(TorchScorer):
         if not self.checkpoint.at_hand:
             self.check()
         files = fingerprint_of(self.checkpoint, self.store, self.model.template, self.dtype)
-        return through_transformers(files, version("transformers"))
+        return through_transformers(files, self._runner)
 
     def check(self) -> None:
         """Refuses what can be refused without the weights."""
         require("torch", self.name)
-        if self.checkpoint.adapter:
+        if adapter := self.checkpoint.adapter:
             require("peft", self.name)
-        self._loader(self._read_config())
+            _ = adapter.weights  # Without them, transformers would fall back on a pickle.
+        config = self._read_config()
+        if other := getattr(config, "transformers_weights", None):
+            raise JaxfidError(
+                f"The config.json of {self.name} takes its weights from {other}, and jaxfid reads "
+                "only model.safetensors or its shards. Remove the field transformers_weights."
+            )
+        self._loader(config)
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         self.check()
@@ -65,6 +72,7 @@ class HfScorer(TorchScorer):
     def describe(self, readout: Readout) -> ModelInfo:
         info = super().describe(readout)
         details = {"id": self.model.id, "dtype": self.dtype, **self.checkpoint.origins()}
+        ran = {"transformers": self._runner} if "transformers" in info.details else {}
         notes = [*info.notes, *self.checkpoint.notes()]
         if getattr(self._read_config(), "auto_map", None):
             notes.append("its config names code of its own, and transformers' own is run instead")
@@ -73,7 +81,7 @@ class HfScorer(TorchScorer):
             family=self.model.family or info.family,
             open_weights=self.model.open_weights is not False,
             notes=tuple(notes),
-            details={**details, **info.details},
+            details={**details, **info.details, **ran},
         )
 
     def close(self) -> None:
@@ -89,6 +97,11 @@ class HfScorer(TorchScorer):
         import torch
 
         return torch.accelerator.is_available()
+
+    @property
+    def _runner(self) -> str:
+        """The hub's kernels round activations too, so their scores are stored apart."""
+        return version("transformers") + ("+kernels" if hub_kernels_allowed() else "")
 
     def _seed(self) -> int:
         return int(weights_hash(self.checkpoint, self.store)[:8], 16)
@@ -139,13 +152,11 @@ class HfScorer(TorchScorer):
         )
 
     def _model(self) -> Any:
-        from jaxfid.scorers.hf.network import HUB_KERNELS, no_hub_kernels
-
         self.check()
         self.checkpoint.weight_files()
         config = self._read_config()
         quantisation = getattr(config, "quantization_config", None) or {}
-        if quantisation.get("quant_method") in _UNPACKED and os.environ.get(HUB_KERNELS) != "YES":
+        if quantisation.get("quant_method") in _UNPACKED and not hub_kernels_allowed():
             quantisation["dequantize"] = True
         try:
             with no_hub_kernels():

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -12,8 +11,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-#: With this set to YES, transformers may fetch kernels from the hub, which are code.
-HUB_KERNELS = "USE_HUB_KERNELS"
+from jaxfid.scorers.hf.kernels import no_hub_kernels
 
 
 class Pass(NamedTuple):
@@ -152,19 +150,6 @@ def as_array(tensor: Any) -> np.ndarray:
 def last_state(states: Any) -> Float[np.ndarray, " width"] | None:
     is_stream = isinstance(states, torch.Tensor) and states.ndim == 3
     return as_array(states[0, -1]).copy() if is_stream else None
-
-
-@contextmanager
-def no_hub_kernels() -> Iterator[None]:
-    """Unless the user has set the variable."""
-    if HUB_KERNELS in os.environ:
-        yield
-        return
-    os.environ[HUB_KERNELS] = "NO"
-    try:
-        yield
-    finally:
-        del os.environ[HUB_KERNELS]
 
 
 def _stacked(layers: Sequence[Any]) -> Float[np.ndarray, "layers width"] | None:

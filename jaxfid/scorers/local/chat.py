@@ -58,6 +58,8 @@ class ChatFormat:
             )
         if self._template and self._template.names_channel:
             notes.append("its reply is read in the final channel, with no reasoning of its own")
+        elif self._template and (header := self._template.header.strip()):
+            notes.append(f"its reply is read after {header}, with which its template opens replies")
         return notes + sorted(self.noticed)
 
     def render(self, prompt: Conversation, verify: bool = False) -> Rendered:

@@ -37,6 +37,8 @@ _EMPTY_REASONING = re.compile(rf"{_OPENING}\s*?(\s?\1/\2\s*)\Z")
 _UNKNOWN_REASONING = re.compile(rf"(?i)<\|(?!end|no|/)\w*(?:{_REASONING})(?!\w*end)\w*\|>\s*\Z")
 #: gpt-oss names a channel before each message, and its answer is in the final one.
 _SPEAKER, _FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
+#: What some templates write between their prompt and a reply, such as ` to=user<|message|>`.
+_HEADER = r"(.*<\|\w+\|>)"
 #: A template also fails by adding text to what is not text.
 _FAILURES = (jinja2.TemplateError, TypeError)
 
@@ -62,14 +64,17 @@ class ChatTemplate:
         system = self._tried([Message("system", mark(0)), Message("user", mark(1))])
         self.merges_system = mark(0) not in system
         question = self._checked(_QUESTION)
+        replied = self._tried([*_QUESTION, Message("assistant", mark(1))])
         #: Whether the reply has to name its channel, which is then the final one.
         self.names_channel = question.endswith(_SPEAKER) and _FINAL in source
+        found = re.match(re.escape(question) + _HEADER + re.escape(mark(1)), replied)
+        #: The control tokens that open a reply, where the template leaves them to the model.
+        self.header = _FINAL if self.names_channel else found[1] if found else ""
         #: Whether the template opens a block of reasoning, which is then closed at once.
         self.closes_reasoning = bool(self._closing(question))
         #: The place for reasoning, where the prompt ends in one.
         self.block = _block_in(self.write(_QUESTION))
         #: Whether a space stands between the prompt and a reply, as in Llama 2's template.
-        replied = self._tried([*_QUESTION, Message("assistant", mark(1))])
         self.spaces_replies = replied.startswith(f"{question} {mark(1)}")
 
     @cached_property
@@ -84,8 +89,8 @@ class ChatTemplate:
             system, first, *rest = messages
             messages = [first.with_text(f"{system.text}\n\n{first.text}"), *rest]
         text = self._checked(messages)
-        if self.names_channel:
-            return text + _FINAL
+        if self.header:
+            return text + self.header
         return text + self._closing(text) if self.closes_reasoning else text
 
     def _closing(self, text: str) -> str:

@@ -14,12 +14,12 @@ def load_tokenizer(folder: Path, name: str) -> Any:
     """A `transformers` tokenizer, with the chat templates that the folder holds."""
     from transformers import AutoTokenizer
 
+    # Where mistral-common is installed, Mistral's would have no offsets and no template.
+    options = {"trust_remote_code": False, "mistral_format": False}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
         if _asks_for_mistral_fix(tokenizer):
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, fix_mistral_regex=True
-            )
+            tokenizer = AutoTokenizer.from_pretrained(folder, **options, fix_mistral_regex=True)
     except Exception as error:  # Each tokenizer format fails in its own way.
         raise JaxfidError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
     tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)

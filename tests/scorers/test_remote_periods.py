@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from support.api_models import text_alone
 from support.api_rig import LABELS, answer, jobs, odds, rows
 from support.api_servers import error, log_odds
 
+import jaxfid
 from jaxfid.errors import JaxfidError
 from jaxfid.scorers.remote.drift import chance_of_gap
 
@@ -60,6 +62,19 @@ def test_an_interrupted_refresh_is_carried_on(rig):
     assert shifts(rig.run(jobs(8), refresh=True)) == [1] * 8
     assert len(rig.calls) == 16
     assert rig.scorer(refresh=True).quote(jobs(8), LABELS).calls == 8
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_refresh_that_stops_at_its_second_model_pays_once_for_the_first(rig):
+    def calls(most=100, **api):
+        options, before = rig.options(**api), len(rig.calls)
+        options["settings"] |= {"analyses": [], "budget.max_calls": most, "ablation.unit": "none"}
+        with suppress(JaxfidError):
+            jaxfid.compare(["openai:a", "openai:b"], rows(4), **options)
+        return len(rig.calls) - before
+
+    assert [calls(), calls(6, refresh=True), calls(refresh=True)] == [8, 6, 2]
+    assert calls(refresh=True) == 8
 
 
 def test_a_refresh_that_cannot_start_ends_no_period(rig):

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from support.readers import figure, results_of
 
 from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.auditing.evidence import evidence
+from jaxfid.auditing.sentences import why_undecided
 from jaxfid.config.settings import BootstrapSettings, Settings
 from jaxfid.metrics.rescaling import Rescaling
 from jaxfid.metrics.sampled import Layout, Pairing, Scale
@@ -139,6 +141,14 @@ def test_the_number_of_options_makes_no_fidelity():
 def test_a_target_that_often_gives_no_label_is_told_to_mend_that_first(tmp_path):
     sampling = results_of(tmp_path, [speaker(refusing=0.5)], rows(5), TASK).comparison.sampling
     assert "give a label more often" in saturation.sentences(sampling, "closed")[-1]
+
+
+def test_a_wide_interval_around_the_bar_is_not_called_hopeless():
+    wide, narrow = (
+        SimpleNamespace(held_back=None, more_prompts=np.nan, lo=lo, hi=hi)
+        for lo, hi in ((0.09, 1), (0.58, 0.62))
+    )
+    assert "too wide" in why_undecided(wide) and "100 times" in why_undecided(narrow)
 
 
 def test_a_function_of_hard_labels_is_called_for_each_sample(tmp_path):

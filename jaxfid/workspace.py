@@ -155,8 +155,8 @@ class Workspace:
         A family is the user's or a preset's word. Failing that, weights take the family of a
         model of the same shape, or else that of their architecture. An API model stands alone.
         """
-        by_id = self.presets.families()
         entries = {name: entry for name, entry in self.entries.items() if name in infos}
+        by_id = {} if all(one.family for one in entries.values()) else self.presets.families()
         stated = {name: one.family or by_id.get(one.id) for name, one in entries.items()}
         by_shape = {_shape(infos[name]): family for name, family in stated.items() if family}
         restated = dict(infos)

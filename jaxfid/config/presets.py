@@ -74,7 +74,7 @@ class Presets:
         """A preset's name, any other id, or a mapping of settings whose id may be a preset."""
         values = dict(entry) if isinstance(entry, Mapping) else {"id": str(entry)}
         name = str(values.get("id"))
-        if (bare := name.removeprefix("hf:")) in self.files("model"):
+        if self._file("model", bare := name.removeprefix("hf:")):
             preset = self._values("model", bare)
             api = _section(preset, "api", name) | _section(values, "api", name)
             fixed = {"id": name.removesuffix(bare) + str(preset.get("id", "")), "api": api}
@@ -86,16 +86,23 @@ class Presets:
         models = []
         for name in self.files("model"):
             with suppress(JaxfidError):  # A faulty preset matters only to a run that uses it.
-                models.append(self.model(name))
-        return {model.id: model.family for model in models if model.family}
+                models.append(self._values("model", name))
+        return {str(one.get("id")): str(one["family"]) for one in models if one.get("family")}
+
+    def _file(self, group: str, name: str) -> Path | None:
+        """As `files` would give it, which is too slow to call for each of them."""
+        for path in (folder / group / f"{name}.yaml" for folder in self.folders):
+            with suppress(OSError):  # A name may be too long for a file.
+                if path.stem == name and path.is_file():
+                    return path
+        return None
 
     def _values(self, group: str, name: str, within: tuple[str, ...] = ()) -> dict[str, Any]:
-        files = self.files(group)
-        if name not in files:
-            raise unknown(group, name, files)
+        if not (path := self._file(group, name)):
+            raise unknown(group, name, self.files(group))
         if name in within:
-            raise JaxfidError(f"{files[name]} includes itself through `defaults`. Remove that.")
-        own = read_yaml(files[name])
+            raise JaxfidError(f"{path} includes itself through `defaults`. Remove that.")
+        own = read_yaml(path)
         values: dict[str, Any] = {}
         for parent in own.pop("defaults", None) or []:
             if parent != "_self_":

@@ -95,9 +95,10 @@ def _co_spread(
     x: np.ndarray, y: np.ndarray, cluster: Int[np.ndarray, " rows"], weights: Weights
 ) -> Draws:
     x, y = x - x[0], y - y[0]  # So that a constant gives exactly zero.
-    n, products = _sums(np.column_stack([np.ones(len(x)), (x * y).sum(1)]), cluster, weights).T
-    of_means = (_sums(x, cluster, weights) * _sums(y, cluster, weights)).sum(1)
-    return products - of_means / np.maximum(n, 1)
+    terms = np.column_stack([np.ones(len(x)), np.einsum("rc,rc->r", x, y), x, y])
+    n, products, *totals = _sums(terms, cluster, weights).T
+    of_x, of_y = np.split(np.array(totals), 2)
+    return products - (of_x * of_y).sum(0) / np.maximum(n, 1)
 
 
 def _sums(

@@ -59,14 +59,19 @@ class Rescaling:
         used = self.offered & self._known[:, None]
         values = np.where(used, self.log_probs, 0)
         centred = np.where(used, values - values.mean(1, keepdims=True, where=self.offered), 0)
-        return centred / (np.sqrt(np.square(centred).mean()) or 1)
+        return np.asfortranarray(centred / (np.sqrt(np.square(centred).mean()) or 1))
+
+    @cached_property
+    def _barred(self) -> Float[np.ndarray, "variants labels"]:
+        """Like the others, it is kept by column: NumPy is slow at reducing a short last axis."""
+        return np.asfortranarray(np.where(self.offered, 0, -np.inf))
 
     @cached_property
     def _seen(self) -> Int[np.ndarray, "variants labels"]:
-        return np.where(self._known[:, None], self.counts, 0)
+        return np.asfortranarray(np.where(self._known[:, None], self.counts, 0))
 
     def _log_shares(self, parameters: Parameters) -> Float[np.ndarray, "variants labels"]:
-        logits = np.where(self.offered, parameters[0] * self._leanings + parameters[1:], -np.inf)
+        logits = parameters[0] * self._leanings + parameters[1:] + self._barred
         logits -= logits.max(1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 

@@ -23,6 +23,8 @@ from jaxfid.study.study import Study
 from jaxfid.study.surface import Features, link_features, prompt_features, segment_features
 
 Pair = tuple[str, str]
+#: Names a series: its model, its metric, and any rows that it was controlled on.
+Side = tuple[str, Metric, bytes]
 
 COLUMNS = [
     *("task", "surrogate", "target", "metric", "statistic", "value", "lo", "hi", "n"),
@@ -89,14 +91,18 @@ class Comparison:
     def series(self, name: str, metric: Metric, reading: Reading = "listed") -> Series:
         """A model's values as the metric's target. A response's length, or the label that was
         chosen, drives the scores of every model, so what it explains is taken out of them."""
-        values = self._uncontrolled(name, metric, reading)
-        if metric.target not in _FROM_LABELS:
-            return values
+        return self._controlled(self._uncontrolled(name, metric, reading), metric)
+
+    def _is_controlled(self, metric: Metric) -> bool:
         # A surrogate's internals are not read on the chosen label.
-        if self._classes is not None and not metric.cross:
-            return beyond_class(values, self._classes[self.prompt_of(metric)])
-        if not self.study.task.has_response:
+        by_class = self._classes is not None and not metric.cross
+        return metric.target in _FROM_LABELS and (by_class or self.study.task.has_response)
+
+    def _controlled(self, values: Series, metric: Metric) -> Series:
+        if not self._is_controlled(metric):
             return values
+        if self._classes is not None:
+            return beyond_class(values, self._classes[self.prompt_of(metric)])
         if metric == SOURCES:
             return beyond_length(values, self._sentence_lengths)
         return beyond_length(values, self._response_lengths[self.prompt_of(metric)])
@@ -119,8 +125,8 @@ class Comparison:
     def sides(
         self, metric: Metric, pairs: Sequence[Pair], reading: Reading = "listed"
     ) -> list[tuple[Series, Series]]:
-        series = self._series_of(metric, pairs, reading)
-        return [(series[s, metric.same_level], series[t, metric]) for s, t in pairs]
+        series, names = self._series_of(metric, pairs, reading)
+        return [(series[x], series[y]) for x, y in names]
 
     def agreement(
         self,
@@ -133,10 +139,9 @@ class Comparison:
         """On all of the metric's rows, or only on those chosen."""
         if is_sampled(metric):
             return self.sampling.agreement(metric, pairs, reading, rows)
-        series, cluster = self._series_of(metric, pairs, reading), self.cluster(metric)
+        (series, names), cluster = self._series_of(metric, pairs, reading), self.cluster(metric)
         if rows is not None:
             series, cluster = {key: one[rows] for key, one in series.items()}, cluster[rows]
-        names = [((s, metric.same_level), (t, metric)) for s, t in pairs]
         return agree_by_name(series, names, cluster, self.study.weights, spearman)
 
     def of_all_pairs(self, metric: Metric) -> Agreement:
@@ -278,9 +283,23 @@ class Comparison:
 
     def _series_of(
         self, metric: Metric, pairs: Sequence[Pair], reading: Reading
-    ) -> dict[tuple[str, Metric], Series]:
+    ) -> tuple[dict[Side, Series], list[tuple[Side, Side]]]:
+        """With the names of each pair's two. Both are controlled on the rows that they share, or
+        equal values would differ by the rows that one of them lacks."""
         wanted = {(s, metric.same_level) for s, _ in pairs} | {(t, metric) for _, t in pairs}
-        return {(name, side): self.series(name, side, reading) for name, side in wanted}
+        own = {(name, side): self._uncontrolled(name, side, reading) for name, side in wanted}
+        series, names = dict[Side, Series](), []
+        for surrogate, target in pairs:
+            x, y, rows = (surrogate, metric.same_level), (target, metric), b""
+            if self._is_controlled(metric):
+                shared = present(own[x]) & present(own[y])
+                rows = shared.tobytes()
+            for name, side in (x, y):
+                if (name, side, rows) not in series:
+                    values = np.where(shared, own[name, side], np.nan) if rows else own[name, side]
+                    series[name, side, rows] = self._controlled(values, side)
+            names.append(((*x, rows), (*y, rows)))
+        return series, names
 
     def _lines(self, metric: Metric) -> list[pd.DataFrame]:
         pairs = self.pairs_for(metric)

@@ -27,7 +27,8 @@ def notes_on_paths(scores: ModelScores, task: TaskSettings) -> list[str]:
             f"in {open_.sum():,} of {counted(int(np.isfinite(unsettled).sum()), 'variant')}, the "
             f"listed tokens settle no value {which}. Labels that start alike are told apart only "
             "where the reply itself starts so, which favours the rows that they are likely in; "
-            f"{remedy}api.readout=sample counts every label"
+            f"{remedy}api.readout=sample counts every label. A word of several tokens counts by "
+            "its first only if task.stems names that"
         )
     finished = _of_all(scores, FINISHED)
     if np.isfinite(finished).any() and (share := np.nanmean(finished)) < _RELIABLE:

@@ -71,6 +71,15 @@ def test_a_leaning_to_one_label_makes_no_fidelity_of_a_choice(own, tmp_path):
         assert lines["value"]["blind"] < 0.1
 
 
+def test_equal_choices_agree_whichever_rows_one_of_them_lacks(tmp_path):
+    whole = judge("a")
+    gappy = Reader("b", lambda one: whole.labels(one) + (np.nan if len(one.user) % 5 == 0 else 0))
+    result = results_of(tmp_path, [whole, gappy], rows(40), TASK | {"readout": "choice"})
+    lines = result.comparison.headline.query("metric in ['pred', 'attr']")
+    assert (lines["coverage"] < 1).any()
+    np.testing.assert_allclose(lines[["value", "lo"]], 1, atol=1e-6)
+
+
 def test_a_constant_model_has_no_fidelity_of_a_choice(tmp_path):
     models = [Reader("fixed", lambda prompt: log_softmax([2.0, 0, 0])), ticket_reader("t", "t")]
     task = {"template": "{text}", "readout": "choice", "labels": [*"abc"]}

@@ -111,7 +111,7 @@ class Ends(nnx.Module):
     def __init__(self, make: Maker) -> None:
         config = make.config
         # Models that differ only in their layers then share compiled programs.
-        self.config = replace(config, layers=())
+        self.config = replace(config, layers=(), family="", context=0)
         table = Weight((config.vocabulary, config.width), 0)
         self.embedding = make.weight("embedding", table)
         self.positions = (

@@ -17,7 +17,7 @@ from jaxfid.errors import JaxfidError, listed
 from jaxfid.models.adapter import Adapter
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.family import USE_TRANSFORMERS
-from jaxfid.models.naming import key_of, spots_of
+from jaxfid.models.naming import NOT_FOR_TEXT, key_of, spots_of
 from jaxfid.models.tensors import Index, Tensor, tensors_in
 
 _IMPLEMENTED = {
@@ -118,7 +118,8 @@ class _Merger:
         loras: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for tensor in tensors_in([self.adapter.weights]).values():
             name = tensor.name.removeprefix(_PREFIX)
-            if _COPY in name:
+            # The names in a vision tower differ between releases of transformers.
+            if _COPY in name or NOT_FOR_TEXT.search(key_of(name)):
                 continue
             found = _NAME.fullmatch(name.replace(_ORIGINAL, ".base_layer."))
             if found is None or ".lora_" in found[1] or ".token_adapter" in name:

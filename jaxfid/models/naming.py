@@ -14,6 +14,12 @@ from jaxfid.models.parts.basic import Weight
 
 _PREFIXES = re.compile(r"^((model|transformer|language_model|gpt_neox)\.)+")
 
+#: A buffer that holds no learned value, and the parts of a multimodal model that text never meets.
+NOT_FOR_TEXT = re.compile(
+    r"rotary_emb\.inv_freq$|^(vision_tower|vision_embedder|visual|audio_tower"
+    r"|multi_modal_projector|embed_vision|embed_audio)\."
+)
+
 
 @dataclass(frozen=True)
 class Spot:

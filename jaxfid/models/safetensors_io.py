@@ -14,16 +14,11 @@ from jaxfid.errors import JaxfidError, listed
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.family import USE_TRANSFORMERS, all_families
-from jaxfid.models.naming import Spot, spots_of, stored_name
+from jaxfid.models.naming import NOT_FOR_TEXT, Spot, spots_of, stored_name
 from jaxfid.models.sharding import placed
 from jaxfid.models.tensors import Index, Tensor
 
 _COMPARED_ROWS = 8192
-#: A buffer that holds no learned value, and the parts of a multimodal model that text never meets.
-_UNUSED = re.compile(
-    r"rotary_emb\.inv_freq$|^(vision_tower|vision_embedder|visual|audio_tower"
-    r"|multi_modal_projector|embed_vision|embed_audio)\."
-)
 
 
 @dataclass(frozen=True)
@@ -117,7 +112,7 @@ def _checked(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _idle(key: str, config: DecoderConfig) -> bool:
     own = all_families()[config.family].unused
-    return bool(_UNUSED.search(key) or (own and re.search(own, key)))
+    return bool(NOT_FOR_TEXT.search(key) or (own and re.search(own, key)))
 
 
 @partial(jax.jit, static_argnums=(1, 2))

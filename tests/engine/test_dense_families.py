@@ -37,7 +37,7 @@ PIXTRAL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, 
 CASES = {
     "gpt_neox": {key: value for key, value in SMALL.items() if key != "num_key_value_heads"}
     | {"num_attention_heads": 3, "rotary_pct": 0.25, "rotary_emb_base": 10000}
-    | {"use_parallel_residual": True, "hidden_dropout_prob": 0},
+    | {"use_parallel_residual": True, "hidden_dropout_prob": 0, "hidden_act": "gelu_fast"},
     "olmo2": SMALL | {"rope_theta": 500000, "rope_scaling": None, "rms_norm_eps": 1e-6},
     "olmo3": SMALL
     | ALTERNATING

@@ -227,6 +227,13 @@ def test_a_quantised_base_points_to_the_original(bases, lora, tmp_path):
         scorer_of(lora, tmp_path).check_tensors()
 
 
+def test_a_lora_on_a_vision_tower_plays_no_part(made, lora, tmp_path):
+    path, module = lora / "adapter_model.safetensors", "base_model.model.model.vision_tower.fc1"
+    more = {f"{module}.lora_{part}.weight": np.ones((4, 4), np.float32) for part in "AB"}
+    save_file(load_file(path) | more, path)
+    assert_equals_peft(scorer_of(lora, tmp_path), made[1])
+
+
 def test_transformers_is_not_left_to_find_a_pickled_adapter(bases, lora, tmp_path):
     shutil.copytree(bases["untied"], lora, dirs_exist_ok=True)
     (lora / "adapter_model.safetensors").rename(lora / "adapter_model.bin")

@@ -22,6 +22,7 @@ _OTHERS: Mapping[str, Mapping[str, str]] = {
         "uncoupled": "uncoupled unembeddings",
     },
     "quantity": {"delta norm": "‖Δz‖", "delta log-odds": "Δz · v", "cosine": "cos(Δz, v)"},
+    "whose_prompt": {"another model's": "another model’s prompt", "its own": "its own prompt"},
     "by": {"mean": "the models’ mean"},
 }
 

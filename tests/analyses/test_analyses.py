@@ -1,5 +1,6 @@
 """The paper's identities on real weights, each table against a plain computation, and figures."""
 
+import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -320,6 +321,14 @@ def test_each_analysis_has_a_preset_and_a_line_in_the_docs():
     for name in catalogue():
         assert f"analyses: [{name}]" in (CONF / "experiment" / f"{name}.yaml").read_text()
         assert f"`{name}`" in page
+
+
+def test_the_docs_commands_name_what_exists():
+    page = (CONF.parent / "docs" / "paper.md").read_text()
+    for group, name in re.findall(r"\b(experiment|pool|task)=([a-z]\w*)", page):
+        assert (CONF / group / f"{name}.yaml").exists(), name
+    named = ",".join(re.findall(r"analyses=\[([a-z][\w,]*)\]", page)).split(",")
+    assert len(named) > 10 and set(named) <= {"all", *catalogue()}
 
 
 def test_the_paper_preset_writes_each_figure(cli, tiny_models, data_dir):

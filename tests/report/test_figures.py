@@ -71,8 +71,9 @@ def test_text_is_legible_apart_and_on_the_page(name, models):
         assert not re.search(r"attn_|cross_|(?<!\{)\b(pred|attr)\b", text.get_text())
     # The box around slanted text is mostly empty.
     straight = [text for text in boxes if text.get_rotation() % 90 == 0]
-    for one, other in combinations(straight, 2):
-        assert not boxes[one].overlaps(boxes[other]), (one, other)
+    low, high = np.array([boxes[text].get_points() for text in straight]).swapaxes(0, 1)
+    touching = ((low[:, None] <= high) & (high[:, None] >= low)).all(-1)
+    assert not [(straight[a], straight[b]) for a, b in np.argwhere(np.triu(touching, 1))]
     uses_api = models > 2 and f"model-{models - 1}-of-a-long-name" not in finding.left_out
     assert any("80%" in text.get_text() for text in boxes) == uses_api
 
@@ -187,7 +188,8 @@ def test_several_processes_draw_what_one_does(monkeypatch):
     monkeypatch.setattr(figures, "_FOR_A_WORKER", 1)
     comparison = comparison_of(models=2)
     jobs = [
-        (catalogue()[name].run(comparison), comparison.study.names) for name in ("accuracy", "cka")
+        (catalogue()[name].run(comparison), comparison.study.names)
+        for name in ("accuracy", "scaling")
     ]
     alone = [next(render_all([job]))["png"] for job in jobs]
     assert [files["png"] for files in render_all(jobs)] == alone

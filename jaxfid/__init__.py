@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from jaxfid.applying import Estimates
     from jaxfid.errors import JaxfidError
     from jaxfid.library.calls import apply, audit, compare, explain, score
+    from jaxfid.library.findings import AnalysisResult
     from jaxfid.library.model import Model, load
-    from jaxfid.library.tables import Audit, Explanation, Fidelity, Scores
+    from jaxfid.library.signals import FunctionSignal, TableSignal
+    from jaxfid.library.tables import Audit, Explanation, Explanations, Fidelity, Scores
     from jaxfid.records import (
         Ablations,
         Capabilities,
@@ -33,7 +35,9 @@ if TYPE_CHECKING:
 _NAMES = {
     "library.calls": ("apply", "audit", "compare", "explain", "score"),
     "library.model": ("Model", "load"),
-    "library.tables": ("Audit", "Explanation", "Fidelity", "Scores"),
+    "library.tables": ("Audit", "Explanation", "Explanations", "Fidelity", "Scores"),
+    "library.findings": ("AnalysisResult",),
+    "library.signals": ("FunctionSignal", "TableSignal"),
     "applying": ("Estimates",),
     "standin.trial": ("StandIn",),
     "errors": ("JaxfidError",),
@@ -47,14 +51,17 @@ _NAMES = {
 
 __all__ = [
     "Ablations",
+    "AnalysisResult",
     "Audit",
     "Capabilities",
     "Conversation",
     "Edit",
     "Estimates",
     "Explanation",
+    "Explanations",
     "Fidelity",
     "FunctionScorer",
+    "FunctionSignal",
     "JaxfidError",
     "Job",
     "Message",
@@ -66,6 +73,7 @@ __all__ = [
     "Scorer",
     "Scores",
     "StandIn",
+    "TableSignal",
     "ToolCall",
     "TransformersScorer",
     "apply",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ import pandas as pd
 
 from jaxfid import devices
 from jaxfid.config.audit import AuditSettings
+from jaxfid.config.own_signals import is_own
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.data.plan import Plan, make_plan
 from jaxfid.errors import JaxfidError, counted, listed
 from jaxfid.pipeline import Pipeline, Work
-from jaxfid.signals.outputs import ATTR
+from jaxfid.records.views import plain_view
+from jaxfid.signals import chosen
+from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.standin.inputs import Reader
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.recipe import SOURCE_KEYS, version_of, wording_of
@@ -38,6 +42,12 @@ class Estimates:
     segments: pd.DataFrame
     notes: list[str]
     skipped: dict[int, str]
+
+    def _repr_html_(self) -> str:
+        skipped = [f"Row {row} is left out: {reason}." for row, reason in self.skipped.items()]
+        shown = self.segments.filter(["row", "id", "text", "predicted", "lo", "hi", "trusted"])
+        title = f"Estimated attributions of {counted(len(shown), 'segment')}"
+        return plain_view(title, [*self.notes, *skipped], shown)
 
 
 def audited_task(predictor: Predictor, given: TaskSettings) -> TaskSettings:
@@ -118,10 +128,25 @@ def _settings(predictor: Predictor, given: Settings) -> tuple[Settings, list[str
         ablation=validated(AblationSettings, recipe.ablation, "ablation."),
         audit=AuditSettings(),
         analyses=[],
-        signals=recipe.signals,
+        signals=_signals(predictor, given),
         dtype=given.dtype or recipe.dtype,
     )
     return settings, notes
+
+
+def _signals(predictor: Predictor, given: Settings) -> list[Any]:
+    """The audit's, with a researcher's own as they are now given for the new rows."""
+    own = list(filter(is_own, given.signals))
+    # A saved file may come from anyone, so it names no file to read.
+    entries = [*filterfalse(is_own, predictor.recipe.signals), *own]
+    known = {ATTRIBUTION.name, *(signal.name for signal in chosen(entries))}
+    read = {name for names in predictor.layout.signals.values() for name in names}
+    if lacking := sorted(read - known):
+        raise JaxfidError(
+            f"The stand-in reads the signal {listed(lacking)}, which its file cannot hold. Give it "
+            "in `signals` for the new rows too."
+        )
+    return entries
 
 
 def _model(predictor: Predictor, name: str, models: Mapping[str, Model]) -> Model:

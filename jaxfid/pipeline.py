@@ -12,6 +12,7 @@ from jaxfid.auditing.outcomes import levels
 from jaxfid.auditing.record import Record, read_record
 from jaxfid.auditing.rounds import Halted, until_settled
 from jaxfid.auditing.stopping import Saving, Stopping, in_order
+from jaxfid.config.own_signals import own_signals
 from jaxfid.config.task import TaskSettings
 from jaxfid.data.plan import Intervention, Plan, jobs_of, make_plan
 from jaxfid.data.segmenters import Segmenter
@@ -30,8 +31,10 @@ from jaxfid.results import Results, analyse
 from jaxfid.standin.trial import check_models, fit_stand_in
 from jaxfid.store.store import Shelf
 from jaxfid.study.assemble import assemble
+from jaxfid.study.own_signals import OwnSignal, Run, check_own, with_own
 from jaxfid.study.scope import beyond_the_release
 from jaxfid.study.scoring import readout_for
+from jaxfid.study.span_table import SpanTable
 from jaxfid.study.study import Study
 from jaxfid.workspace import Workspace
 
@@ -76,12 +79,16 @@ class Pipeline:
     records: Iterable[Any] | None = None
     segmenter: Segmenter | None = None
     intervention: Intervention | None = None
+    #: The functions and tables behind those of `signals` that have no file.
+    signals: Sequence[OwnSignal] = ()
 
     def __post_init__(self) -> None:
         self.settings, self._started = self.workspace.settings, time.perf_counter()
         # A wrong name fails here, before any work.
         levels(self.settings)
         self.analyses = analyses.chosen(self.settings.analyses)
+        brought, entries = {one.name: one for one in self.signals}, self.settings.signals
+        self._own = [brought.get(one.name) or SpanTable(one) for one in own_signals(entries)]
 
     def run(
         self, out: OutputFolder | None, show: Callable[[Results], None] = lambda _: None
@@ -133,6 +140,8 @@ class Pipeline:
             unwritten = loaded if loaded and loaded.unwritten else None
             readout = replace(readout_of(settings), extras=extras)
             self._check_audit(settings)
+            if self._own:
+                check_own(self._own, plan, self._run(releases))
             work = Work(settings, readout, plan, releases, unwritten)
             if folder := self.settings.audit.earlier:
                 work = replace(work, earlier=read_record(folder, task.name if works else None))
@@ -176,7 +185,10 @@ class Pipeline:
         stale = recall.notes_on(self.workspace, shelves, work.readout) if self.stored_only else []
         periods = recall.notes_on_periods(self.workspace, shelves, work.readout)
         study = replace(study, models=models, notes=study.notes + stale + periods)
-        return join.with_released(study, work.releases) if work.releases else study
+        study = join.with_released(study, work.releases) if work.releases else study
+        if self._own and plan:
+            return with_own(study, self._own, plan, self._run(work.releases))
+        return study
 
     def analyse(
         self, study: Study, stopping: Stopping | None = None, earlier: Record | None = None
@@ -259,6 +271,11 @@ class Pipeline:
             calls=sum(quote.calls for quote in quotes),
             usd=sum(prices) if prices and len(prices) == len(quotes) else None,
         )
+
+    def _run(self, releases: Collection[str]) -> Run:
+        scorable, settings = self.workspace.scorable, self.settings
+        scorers = {} if self.stored_only else {one.name: one for one in self.workspace.scorers}
+        return Run([*scorable, *releases], scorers, settings.target, len(settings.tasks) > 1)
 
     def _give_up(self, work: Work, error: JaxfidError) -> None:
         self.workspace.scoring.failures[f"task={work.task.name}"] = JaxfidError(str(error))

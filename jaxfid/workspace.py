@@ -17,6 +17,7 @@ from jaxfid.data.tasks import readout_of
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Job, ModelInfo, Readout, Scorer
 from jaxfid.released.read import PREFIX, Release, Released
+from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.scorers.remote.address import require_keys_apart
 from jaxfid.store.store import Shelf, Store
@@ -33,24 +34,34 @@ _FAMILIES = {"qwen2": "qwen", "qwen3": "qwen"}
 
 
 class Workspace:
-    """A model is an entry of `models`, or a scorer that the caller brings."""
+    """A model is an entry of `models`, or a scorer that the caller brings.
+
+    `authors` are brought only to write responses or reasoning.
+    """
 
     def __init__(
-        self, settings: Settings, presets: Presets | None = None, models: Sequence[Model] = ()
+        self,
+        settings: Settings,
+        presets: Presets | None = None,
+        models: Sequence[Model] = (),
+        authors: Sequence[Scorer] = (),
     ) -> None:
         self.settings, self.presets = settings, presets or Presets()
         self.store, self.budget = Store(settings.store), Budget(settings.budget)
         self.scoring = Scoring(self.store, signals.chosen(settings.signals))
         self.names: list[str] = []
         self.entries: dict[str, ModelSettings] = {}
-        self._brought: dict[str, Scorer] = {}
+        self._brought: dict[str, Scorer] = {author.name: author for author in authors}
         for model in models or settings.models:
             if isinstance(model, Scorer):
                 self._brought[model.name] = model
                 self.names.append(model.name)
+                if isinstance(model, Borrowed) and model.entry:
+                    self.entries[model.name] = self._as_named(model.entry)
             else:
                 for entry in expanded(self.presets.model(model)):
                     self.entries[entry.name] = entry
+                    self._brought.pop(entry.name, None)
                     self.names.append(entry.name)
         if not self.names:
             raise JaxfidError("Name one or more models, such as models=[smollm2-135m-instruct].")
@@ -180,7 +191,14 @@ class Workspace:
             raise JaxfidError("\n".join(f"{name}: {error}" for name, error in failures.items()))
 
     def _entries_from(self, *providers: str) -> dict[str, ModelSettings]:
-        return {name: one for name, one in self.entries.items() if one.provider in providers}
+        entries = ((name, one) for name, one in self.entries.items() if name not in self._brought)
+        return {name: one for name, one in entries if one.provider in providers}
+
+    def _as_named(self, loaded: ModelSettings) -> ModelSettings:
+        """A loaded model keeps a precision of its own only where this run would use another."""
+        usual = self.settings.dtype or devices.default_dtype()
+        alike = loaded.provider == "local" and loaded.dtype == usual
+        return replace(loaded, dtype=None) if alike else loaded
 
 
 def _shape(info: ModelInfo) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ from jaxfid.analyses.base import Analysis, Models, need_lone_deletions
 from jaxfid.analyses.charts import Dots
 from jaxfid.metrics.agreement import present
 from jaxfid.records import Metric
+from jaxfid.signals import added_among
 from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.signals.residual import DELTA_NORM
@@ -28,10 +29,11 @@ _COLUMNS = ["metric", "target", "predictor", "value", "lo", "hi", "n", "surrogat
 
 def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
-    floor, best = Floor(comparison, ATTR), _best_models(comparison)
+    metrics = [*_METRICS, *_of_added_signals(comparison)]
+    floor, best = Floor(comparison, ATTR), _best_models(comparison, metrics)
     surrogates = best.set_index(["metric", "target"])["surrogate"].to_dict()
     lines, trials = [], []
-    for name, metric in product(models, _METRICS):
+    for name, metric in product(models, metrics):
         labels = {"metric": metric.name, "target": name}
         surrogate = surrogates.get((metric.name, name))
         target = comparison.series(name, metric)
@@ -50,14 +52,19 @@ def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
             trials.append(floor.removed(features, other, target, rows))
     table = pd.DataFrame(lines).join(floor.figures(trials, comparison.study.weights))
     table = pd.concat([table, best.assign(predictor=_BEST_MODEL)]).reindex(columns=_COLUMNS)
-    order = [*(metric.name for metric in _METRICS), *_ALONE, _BEST_FIT, _BEST_MODEL, _BEYOND]
+    order = [*(metric.name for metric in metrics), *_ALONE, _BEST_FIT, _BEST_MODEL, _BEYOND]
     return table.sort_values(["metric", "predictor"], key=lambda names: names.map(order.index))
 
 
-def _best_models(comparison: Comparison) -> pd.DataFrame:
+def _of_added_signals(comparison: Comparison) -> list[Metric]:
+    added = added_among(comparison.study.signals)
+    return [metric for metric in comparison.metrics.values() if metric.surrogate in added]
+
+
+def _best_models(comparison: Comparison, metrics: list[Metric]) -> pd.DataFrame:
     """The line of the fidelity table that is highest for each metric and target."""
     figures = comparison.headline.dropna(subset="value")
-    figures = figures[figures["metric"].isin([metric.name for metric in _METRICS])]
+    figures = figures[figures["metric"].isin([metric.name for metric in metrics])]
     # One that covers only part of the prompt stands in only where there is no other.
     figures = figures.assign(whole=comparison.pools(figures) == figures["metric"])
     return figures.sort_values(["whole", "value"]).groupby(["metric", "target"]).tail(1)

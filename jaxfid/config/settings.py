@@ -63,7 +63,7 @@ class Settings:
     target: str | None = None
     tasks: list[str] = field(default_factory=list)
     analyses: list[str] = field(default_factory=lambda: ["heatmaps", "cross", "baselines"])
-    signals: list[str] = field(default_factory=list)
+    signals: list[Any] = field(default_factory=list)
     store: str = "outputs/store"
     out: str | None = None
     dtype: str | None = None

@@ -2,39 +2,61 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, Unpack, cast, overload
 
 from jaxfid.applying import Estimates
 from jaxfid.auditing.verdict import Verdict
+from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, listed
+from jaxfid.library.findings import Analyses
 from jaxfid.library.new_rows import ApplyOptions, estimates_of
 from jaxfid.library.options import Data, ModelLike, Options, PathLike, pipeline_of
 from jaxfid.library.prompts import PromptLike, single_row
-from jaxfid.library.tables import Audit, Explanation, Fidelity, Scores
+from jaxfid.library.tables import Audit, Explanation, Explanations, Fidelity, Scores
 from jaxfid.pipeline import Pipeline
 from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.results import Results
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.trial import StandIn
 from jaxfid.study.cautions import descriptions
 from jaxfid.study.study import Study
 
+Several = list[Any] | tuple[ModelLike, ...]
 
-def explain(model: ModelLike, prompt: PromptLike, **options: Unpack[Options]) -> Explanation:
-    """How much each segment of one prompt moves a model.
+
+@overload
+def explain(model: ModelLike, prompt: PromptLike, **options: Unpack[Options]) -> Explanation: ...
+@overload
+def explain(model: Several, prompt: PromptLike, **options: Unpack[Options]) -> Explanations: ...
+def explain(
+    model: ModelLike | Several, prompt: PromptLike, **options: Unpack[Options]
+) -> Explanation | Explanations:
+    """How much each segment of one prompt moves a model, or each of a list of models.
 
     A dict fills the template, and a list is a conversation. `response`, `reasoning` and `options`
     may be the texts themselves.
     """
     row, named = single_row(prompt, options)
-    return Explanation.of(_study(model, [row], cast(Options, named)))
+    if _option(options, "analyses"):
+        warnings.warn("explain makes no analyses. Ask score, compare or audit.", stacklevel=2)
+    several = isinstance(model, list | tuple)
+    if not (models := _as_list(model) if several else [model]):
+        raise JaxfidError("Give one or more models to explain.")
+    study = _study(pipeline_of(models, [row], cast(Options, named), {"analyses": []}))
+    return Explanations(study) if several else Explanation.of(study)
 
 
 def score(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Scores:
     """One model's log-odds for each row, and its attributions for each segment."""
-    return Scores(**_tables(_study(model, data, options)))
+    pipeline = pipeline_of([model], data, options, {"analyses": _option(options, "analyses") or []})
+    study = _study(pipeline)
+    analyses = Analyses(pipeline.analyse(study)) if pipeline.analyses else {}
+    view = partial(scores_view, study, list(analyses))
+    return Scores(**_tables(study), analyses=analyses, _view=view)
 
 
 def compare(
@@ -45,8 +67,7 @@ def compare(
     **options: Unpack[Options],
 ) -> Fidelity:
     """Every fidelity metric for every ordered pair. With `out`, writes the report there too."""
-    result = _results(_as_list(models), data, out, options, {})
-    return Fidelity(**_compared(result))
+    return Fidelity(**_compared(*_results(_as_list(models), data, out, options, {})))
 
 
 def audit(
@@ -63,10 +84,10 @@ def audit(
     own: dict[str, Any] = {"audit.bar": bar, "audit.by": None if by is None else _as_list(by)}
     own = {key: value for key, value in own.items() if value is not None}
     others = [one for one in _as_list(candidates) if one != target]
-    result = _results([target, *others], data, out, options, own, audits=True)
+    result, analyses = _results([target, *others], data, out, options, own, audits=True)
     verdict = cast(Verdict, result.verdict)
     return Audit(
-        **_compared(result),
+        **_compared(result, analyses),
         verdict=verdict.table,
         breakdown=verdict.breakdown,
         summary=str(verdict),
@@ -114,24 +135,29 @@ def _results(
     options: Options,
     own: Mapping[str, Any],
     audits: bool = False,
-) -> Results:
+) -> tuple[Results, Analyses]:
     """In an audit, the first model is the target."""
     if not models:
         raise JaxfidError("Give two or more models to compare.")
-    pipeline = pipeline_of(
-        models, data, options, own if out is not None else {**own, "analyses": []}
-    )
+    # The usual analyses need nothing from the scoring pass, so they can wait until they are read.
+    asked = any(_option(options, name) is not None for name in ("analyses", "signals"))
+    later = [] if asked or out is not None else Settings().analyses
+    pipeline = pipeline_of(models, data, options, {**own, "analyses": []} if later else own)
     pipeline.settings.target = pipeline.workspace.names[0] if audits else None
     folder = None if out is None else OutputFolder(Path(out).expanduser())
     if folder:
         reserve_results(folder, pipeline.workspace)
     (result,) = pipeline.run(folder)
     _conclude(pipeline, result.study)
-    return result
+    return result, Analyses(result, later)
 
 
-def _study(model: ModelLike, data: Data | None, options: Options) -> Study:
-    pipeline = pipeline_of([model], data, options, {"analyses": []})
+def _option(options: Mapping[str, Any], name: str) -> Any:
+    """One that may also stand in `settings`."""
+    return options.get(name, options.get("settings", {}).get(name))
+
+
+def _study(pipeline: Pipeline) -> Study:
     (work,) = pipeline.plan()
     study = pipeline.study(work)
     _conclude(pipeline, study)
@@ -150,8 +176,13 @@ def _conclude(pipeline: Pipeline, study: Study) -> None:
         warnings.warn(note, stacklevel=4)
 
 
-def _compared(result: Results) -> dict[str, Any]:
-    return _tables(result.study) | {"fidelity": result.comparison.table, "fields": result.by_field}
+def _compared(result: Results, analyses: Analyses) -> dict[str, Any]:
+    return _tables(result.study) | {
+        "fidelity": result.comparison.table,
+        "fields": result.by_field,
+        "analyses": analyses,
+        "_view": partial(comparison_view, result, list(analyses)),
+    }
 
 
 def _tables(study: Study) -> dict[str, Any]:

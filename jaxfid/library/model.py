@@ -1,6 +1,7 @@
 """The engine itself: all ablations of a prompt in one pass, with the model's internals out."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -13,7 +14,8 @@ from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.segments import turns_in
 from jaxfid.errors import JaxfidError
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
-from jaxfid.records import Ablations, Conversation, Edit, Prompt, Segment, Variant, edits_of
+from jaxfid.records import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
+from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.hf.in_memory import TransformersScorer
 from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
@@ -116,6 +118,19 @@ class Model:
         readout = readout_of(TaskSettings(labels=list(labels), label_rule=label_rule))
         return direction_of(self._scorer, _conversation(prompt), readout)
 
+    def tokens_of(self, prompt: str | Conversation, edits: Iterable[Edit]) -> list[slice]:
+        """The positions of the unedited prompt's tokens that overlap each edit's span."""
+        return self._scorer.tokens_of(_conversation(prompt), list(edits))
+
+    def _lend(self) -> Borrowed:
+        """For a run, which then neither loads nor closes it."""
+        if isinstance(scorer := self._scorer, LocalScorer | HfScorer):
+            return Borrowed(scorer, replace(scorer.model, dtype=scorer.dtype))
+        return Borrowed(cast(Scorer, scorer))
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r})"
+
     def close(self) -> None:
         """Frees the weights. A later call loads them again."""
         self._scorer.close()
@@ -141,11 +156,15 @@ def _variant(edits: Edit | Iterable[Edit] | None) -> Variant:
 
 
 def load(
-    model: PathLike | Mapping[str, Any] | TransformersScorer | LoadedModel,
+    model: PathLike | Mapping[str, Any] | Model | TransformersScorer | LoadedModel,
     *,
     settings: Mapping[str, Any] | None = None,
 ) -> Model:
     """Loads a preset, a hub id or a folder. `settings` takes such keys as dtype and mesh.model."""
+    if isinstance(model, Model):
+        if settings:
+            raise JaxfidError(f"{model.name} is loaded already, so no settings apply to it.")
+        return model
     if is_loaded_model(model):
         model = TransformersScorer(model)
     if isinstance(model, TransformersScorer):

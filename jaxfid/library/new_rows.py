@@ -19,6 +19,7 @@ from jaxfid.library.options import (
     settings_of,
 )
 from jaxfid.library.prompts import MESSAGES, rows_of
+from jaxfid.library.signals import SignalLike, entries_of
 from jaxfid.pipeline import Pipeline
 from jaxfid.records import Scorer
 from jaxfid.standin.predictor import Predictor
@@ -31,6 +32,7 @@ class ApplyOptions(TypedDict, total=False):
     id: str | None
     segmenter: Segmenter | None
     intervention: Intervention | None
+    signals: Sequence[SignalLike]
     store: PathLike
     settings: Mapping[str, Any]
 
@@ -46,6 +48,7 @@ def estimates_of(
     keys: dict[str, Any] = {"task": predictor.recipe.task, "task.id": options.get("id")}
     keys |= options.get("settings", {})
     keys |= {"store": options["store"]} if "store" in options else {}
+    keys["signals"], signals = entries_of(options.get("signals", keys.get("signals", [])))
     records = None
     if isinstance(data, str | os.PathLike):
         keys["task.path"] = data
@@ -66,6 +69,7 @@ def estimates_of(
         records=records,
         segmenter=options.get("segmenter"),
         intervention=options.get("intervention"),
+        signals=signals,
     )
     return cast(Estimates, apply_to(predictor, Workspace(settings_of(keys)), named, pipeline_for))
 

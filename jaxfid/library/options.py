@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 import pandas as pd
 
@@ -15,14 +15,25 @@ from jaxfid.data.plan import Intervention
 from jaxfid.data.segmenters import Segmenter
 from jaxfid.errors import JaxfidError, listed, unknown
 from jaxfid.library.prompts import MESSAGES, PromptLike, rows_of
+from jaxfid.library.signals import SignalLike, entries_of
 from jaxfid.pipeline import Pipeline
 from jaxfid.records import Scorer
+from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
 from jaxfid.workspace import Workspace
 
 PathLike = str | os.PathLike[str]
-#: An entry of `models` on the command line, or a scorer of one's own.
-ModelLike = PathLike | Mapping[str, Any] | Scorer | LoadedModel
+
+
+@runtime_checkable
+class Lendable(Protocol):
+    """A `Model`, whose own module needs this one."""
+
+    def _lend(self) -> Borrowed: ...
+
+
+#: An entry of `models` on the command line, a loaded model, or a scorer of one's own.
+ModelLike = PathLike | Mapping[str, Any] | Lendable | Scorer | LoadedModel
 #: Rows, or the path of a file of rows.
 Data: TypeAlias = pd.DataFrame | Iterable[PromptLike] | PathLike
 Unit = Literal["sentence", "word", "line", "none"]
@@ -46,9 +57,9 @@ class Options(TypedDict, total=False):
     item_separator: str
     options: str | Sequence[str] | None
     response: str | None
-    response_model: PathLike | None
+    response_model: PathLike | Lendable | None
     reasoning: str | None
-    reasoning_model: PathLike | None
+    reasoning_model: PathLike | Lendable | None
     max_tokens: int
     reply_field: str | None
     unit: Unit | Literal["turn", "field", "item"]
@@ -58,6 +69,8 @@ class Options(TypedDict, total=False):
     subsets: int
     segmenter: Segmenter | None
     intervention: Intervention | None
+    signals: Sequence[SignalLike]
+    analyses: Sequence[str]
     store: PathLike
     settings: Mapping[str, Any]
 
@@ -67,7 +80,9 @@ _KEYS = {
     **{key.name: f"task.{key.name}" for key in fields(TaskSettings)},
     **{key.name: f"ablation.{key.name}" for key in fields(AblationSettings)},
     "store": "store",
+    "analyses": "analyses",
 }
+_LISTS = {"labels": ["yes", "no"], "fields": ["docs"], "analyses": ["heatmaps"]}
 #: The call itself decides these.
 _FIXED = ("command", "models", "target", "tasks", "out")
 
@@ -96,10 +111,9 @@ def pipeline_of(
 ) -> Pipeline:
     """`own` are the keys that the call itself sets."""
     check_options(options, Options)
-    for name in ("labels", "fields"):
+    for name, example in _LISTS.items():
         texts: Any = options.get(name, ())
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-            example = ["yes", "no"] if name == "labels" else ["docs"]
             raise JaxfidError(f"{name} must be a list of strings such as {example}, not {texts!r}.")
     entries = [entry_of(model) for model in models]
     task = Presets().task(options.get("task", "custom"))
@@ -110,19 +124,25 @@ def pipeline_of(
     keys |= {"task.messages": MESSAGES} if are_conversations else {}
     keys |= options.get("settings", {})
     keys |= {_KEYS[name]: value for name, value in options.items() if name in _KEYS}
+    authors = {key: one._lend() for key, one in keys.items() if isinstance(one, Lendable)}
+    keys |= {key: author.name for key, author in authors.items()}
+    keys["signals"], signals = entries_of(options.get("signals", keys.get("signals", [])))
     keys |= {"models": [e.name if isinstance(e, Scorer) else e for e in entries], **own}
     settings = settings_of(keys)
     if settings.task.template is None and not settings.task.messages:
         settings.task.template = "{text}"
     return Pipeline(
-        Workspace(settings, models=entries),
+        Workspace(settings, models=entries, authors=list(authors.values())),
         records=records,
         segmenter=options.get("segmenter"),
         intervention=options.get("intervention"),
+        signals=signals,
     )
 
 
 def entry_of(model: ModelLike) -> str | Mapping[str, Any] | Scorer:
+    if isinstance(model, Lendable):
+        return model._lend()
     if is_loaded_model(model):
         from jaxfid.scorers.hf.in_memory import TransformersScorer
 

@@ -1,14 +1,16 @@
 """What the calls return."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import pandas as pd
 
 from jaxfid.auditing.recommendation import Recommendation
-from jaxfid.errors import JaxfidError
+from jaxfid.errors import JaxfidError, unknown
+from jaxfid.library.findings import AnalysisResult
 from jaxfid.records import Conversation
-from jaxfid.report.examples import explanation_html
 from jaxfid.report.formats import plain
+from jaxfid.report.notebook import explanation_view
 from jaxfid.report.scripts import visible
 from jaxfid.results import Results
 from jaxfid.standin.trial import StandIn
@@ -24,6 +26,11 @@ class Scores:
     notes: list[str]
     skipped: dict[int, str]
     sources: pd.DataFrame = field(default_factory=pd.DataFrame, kw_only=True)
+    analyses: Mapping[str, AnalysisResult] = field(default_factory=dict, kw_only=True)
+    _view: Callable[[], str] | None = field(default=None, repr=False, kw_only=True)
+
+    def _repr_html_(self) -> str | None:
+        return self._view() if self._view else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +108,41 @@ class Explanation:
             chosen=plain(line["chosen"]),
             fit_r2=plain(line.get("fit_r2")),
             sources=study.source_table().drop(columns=constant),
-            _html=str(explanation_html(study)),
+            _html=explanation_view(study),
         )
 
     def _repr_html_(self) -> str | None:
+        return self._html
+
+
+class Explanations:
+    """One prompt's `Explanation` by each of several models, which a notebook shows side by side.
+
+    They come in the order given, and by index or by name. `segments` has all models' lines.
+    """
+
+    def __init__(self, study: Study) -> None:
+        self._each = {
+            name: Explanation.of(replace(study, models={name: scores}))
+            for name, scores in study.models.items()
+        }
+        self.models = list(self._each)
+        self.segments = study.segment_table().drop(columns=["task", "row", "id"])
+        self._html = explanation_view(study)
+
+    def __getitem__(self, model: int | str) -> Explanation:
+        if isinstance(model, str) and model not in self._each:
+            raise KeyError(str(unknown("model", model, self.models)))
+        return self._each[model if isinstance(model, str) else self.models[model]]
+
+    def __iter__(self) -> Iterator[Explanation]:
+        return iter(self._each.values())
+
+    def __len__(self) -> int:
+        return len(self._each)
+
+    def __repr__(self) -> str:
+        return f"Explanations({list(self)})"
+
+    def _repr_html_(self) -> str:
         return self._html

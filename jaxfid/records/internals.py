@@ -7,8 +7,10 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxfid.errors import counted
 from jaxfid.records.conversation import Conversation
 from jaxfid.records.variant import Edit, Variant
+from jaxfid.records.views import plain_view
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +26,15 @@ class Ablations:
     logits: Float[np.ndarray, "variants vocabulary"]
     residuals: Float[np.ndarray, "variants depths width"]
     attention: Float[np.ndarray, "variants layers heads longest"]
+
+    def _repr_html_(self) -> str:
+        axes = {
+            "logits": "variants × vocabulary",
+            "residuals": "variants × depths × width",
+            "attention": "variants × layers × heads × tokens",
+        }
+        shapes = [f"{name}: {getattr(self, name).shape}, {own}" for name, own in axes.items()]
+        return plain_view(f"A prompt and {counted(len(self.edits) - 1, 'ablation')}", shapes)
 
 
 class Internals(Protocol):

@@ -135,7 +135,7 @@ def _task(
             for finding in result.findings
         ],
         spelled={name: own for name, own in drawable(study.names.values()).items() if own != name},
-        audit=_audit(verdict, short, quantity_of(study.task)) if verdict else None,
+        audit=audit_of(verdict, short, quantity_of(study.task)) if verdict else None,
     )
 
 
@@ -155,7 +155,7 @@ def _figure(finding: Finding, picture: Picture | None) -> page.Figure:
     )
 
 
-def _audit(verdict: Verdict, short: Names, quantity: str) -> page.Audit:
+def audit_of(verdict: Verdict, short: Names, quantity: str) -> page.Audit:
     level_of, groupings = {level.metric.name: level.name for level in verdict.levels}, []
     for (by, metric), table in verdict.breakdown.groupby(["by", "metric"], sort=False):
         candidates = {

@@ -12,7 +12,6 @@ from jaxfid.auditing.examples import Case
 from jaxfid.records import Conversation, Message
 from jaxfid.report import page
 from jaxfid.report.formats import plain
-from jaxfid.report.html import rendered
 from jaxfid.report.painting import painted
 from jaxfid.study import tables
 from jaxfid.study.chosen_label import for_chosen_label
@@ -78,14 +77,6 @@ def readout_in_words(study: Study) -> page.Readout:
         meaning = f"the log-odds of “{task.labels[0]}” over “{task.labels[1]}”"
         return page.Readout(quantity, meaning, "labels")
     return page.Readout(quantity, "the last word’s log-probability", "last_word")
-
-
-def explanation_html(study: Study) -> Markup:
-    """The first prompt for a notebook, which has no style sheet of ours."""
-    study, readout, _ = as_painted(study, None)
-    cases = [Case(next(iter(study.answers)), list(study.models))]
-    (example,) = examples_of(study, cases, study.names, whole=True)
-    return Markup(rendered("explanation.html", example=example, readout=readout))
 
 
 class _Painter:

@@ -17,6 +17,7 @@ from jaxfid.report.content import EXPLORER
 from jaxfid.report.formats import fidelity, number
 from jaxfid.report.scripts import visible
 from jaxfid.results import Results, Summary
+from jaxfid.signals import added_among
 from jaxfid.signals.attention import MEAN
 from jaxfid.standin.trial import StandIn
 from jaxfid.study.contrast import quantity_of
@@ -48,7 +49,8 @@ def print_results(result: Results) -> None:
     study, names = result.study, result.study.names
     title = f"{study.task.name}: {len(study.prompts):,} prompts, {len(study.segments):,} segments"
     metrics = result.comparison.metrics.items()
-    shown = [name for name, metric in metrics if not metric.cross or metric.surrogate == MEAN]
+    main = (MEAN, *added_among(study.signals))
+    shown = [name for name, metric in metrics if not metric.cross or metric.surrogate in main]
     figures = result.pair_figures[result.pair_figures["metric"].isin(shown)]
     if figures.empty:
         _print_models(title, study)

@@ -4,13 +4,27 @@ import importlib
 import pkgutil
 from collections.abc import Iterable, Sequence
 from functools import cache
+from typing import Any
 
-from jaxfid.errors import unknown
+from jaxfid.config.own_signals import is_own, own_signals
+from jaxfid.data.plan import SEGMENT_COLUMNS
+from jaxfid.errors import JaxfidError, unknown
 from jaxfid.records import Metric, Signal
-from jaxfid.signals.outputs import ATTR, ATTRIBUTION, PRED
+from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
 
 #: Tables give the paper's signals in the paper's order, and any others after them.
 _FIRST = ("outputs", "residual", "attention")
+#: Names of columns and metrics that no signal here declares, and the starts of many more.
+_COLUMNS = (
+    "model",
+    "task",
+    "id",
+    "edit",
+    "attribution_bounded",
+    "attr_sentence",
+    "align_unsigned",
+)
+_FAMILIES = ("cross_", "change_", "count_", "sampled_", "sentence_log", "repeat_")
 
 
 @cache
@@ -21,15 +35,34 @@ def catalogue() -> dict[str, Signal]:
     return {signal.name: signal for module in modules for signal in module.SIGNALS}
 
 
-def chosen(names: Sequence[str] = ()) -> tuple[Signal, ...]:
-    """Those that the scoring pass supplies, and the named ones of the rest."""
-    known = catalogue()
+def chosen(entries: Sequence[Any] = ()) -> tuple[Signal, ...]:
+    """Those that the scoring pass supplies, the named ones of the rest, and a researcher's own."""
+    known, names = catalogue(), [entry for entry in entries if not is_own(entry)]
     for name in names:
         if name not in known:
             costly = [one.name for one in known.values() if one.measure]
             raise unknown("signal", name, costly or known)
     found = [one for one in known.values() if one.measure is None or one.name in names]
+    found += [_declared(one.name) for one in own_signals(entries)]
     return tuple(dict.fromkeys([*found, *(more for one in found for more in one.brings)]))
+
+
+def added_among(signals: Iterable[Signal]) -> list[Signal]:
+    """Those with metrics that a run has only because `signals` lists them."""
+    return [one for one in signals if one.metric and (one.measure or one.name not in catalogue())]
+
+
+def _declared(name: str) -> Signal:
+    """A researcher's own signal, which joins a study once the scores are read."""
+    known = [*catalogue().values(), LOG_ODDS, ATTRIBUTION]
+    known += [more for one in known for more in one.brings]
+    taken = {*SEGMENT_COLUMNS, *_COLUMNS, *(n for one in known for n in (one.name, one.metric))}
+    if name in taken or name.startswith(_FAMILIES) or name.endswith("_abs"):
+        raise JaxfidError(
+            f"The signal {name!r} would clash with a column or a metric of jaxfid's. "
+            "Give it another `name`."
+        )
+    return Signal(name, "segment", "outputs", metric=name, title=name)
 
 
 def metrics_of(signals: Iterable[Signal]) -> dict[str, Metric]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.config.model import ModelSettings
+from jaxfid.config.own_signals import is_own
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
 from jaxfid.records import ModelInfo
@@ -46,7 +47,7 @@ class Recipe:
         return cls(
             task=wording_of(study.task),
             ablation=asdict(study.ablation) | {"sample": None},
-            signals=list(settings.signals),
+            signals=[entry for entry in settings.signals if not is_own(entry)],
             dtype=settings.dtype,
             entries={
                 name: _portable(entries[name], info)

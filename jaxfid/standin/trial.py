@@ -12,6 +12,7 @@ import pandas as pd
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, counted, listed, unknown
+from jaxfid.records.views import plain_view
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.standin import figures, sentences
 from jaxfid.standin.held_out import attributions_of, hold_out
@@ -50,6 +51,11 @@ class StandIn:
 
     def __repr__(self) -> str:
         return self.reason or " ".join(self.sentences)
+
+    def _repr_html_(self) -> str:
+        return plain_view(
+            "Stand-in", [self.reason] if self.reason else self.sentences, self.figures
+        )
 
     def predictor(self) -> Predictor:
         if self._predictor is None:

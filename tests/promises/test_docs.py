@@ -87,6 +87,15 @@ def test_the_python_page_runs(stand_ins):
     assert names["found"].residuals.shape == (3, 4, 48)
 
 
+@pytest.mark.filterwarnings("ignore:.*the labels hold only")
+def test_the_page_on_own_signals_runs(stand_ins):
+    names = {}
+    for block in blocks("own-signals.md", "python"):
+        exec(block, names)
+    assert names["tabled"].segments["cold"].tolist() == pytest.approx([3.5, 0.2])
+    assert names["audit"].segments["norm"].gt(0).all()
+
+
 @pytest.mark.slow
 def test_the_same_rows_in_each_saved_form_give_the_same_numbers(cli, server):
     texts = ["Café au lait; très bon. Again!", "NA", "007", 'He said "no", twice.\nThen left.']

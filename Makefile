@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 .PHONY: demo quick test lint accelerator
 
 demo: .venv/.installed
-	$(BIN)/python -m jaxfid
+	$(BIN)/python -m jaxfid target=HuggingFaceTB/SmolLM2-360M-Instruct
 
 quick: .venv/.installed-quick
 	$(PYTEST) --quick

@@ -12,6 +12,7 @@ from jaxfid import devices
 from jaxfid.config.audit import AuditSettings
 from jaxfid.config.own_signals import is_own
 from jaxfid.config.settings import Settings
+from jaxfid.config.stand_in import StandInSettings
 from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.data.plan import Plan, make_plan
@@ -92,6 +93,8 @@ def apply_to(
         raise JaxfidError("The audited rows had two options, and these have more. Audit such rows.")
     # A model that writes the reasoning or the response may have settings of its own.
     writer = pipeline_of([models[name] for name in authors if name]) if authors else pipeline
+    if work.unwritten and predictor.target in (work.task.response_model, work.task.reasoning_model):
+        notes.append(f"{predictor.target} wrote text for these rows, which takes calls of its own.")
     work = writer.generate(work)
     study = _scored(pipeline, work)
     called = _scored(caller, _unedited(work, study)) if caller else None
@@ -114,6 +117,12 @@ def _settings(predictor: Predictor, given: Settings) -> tuple[Settings, list[str
             f"The stand-in was fitted under another ablation.{clash[0]}: "
             f"{recipe.ablation.get(clash[0])}. Leave it unset, or audit with {own[clash[0]]}."
         )
+    for key, promised in predictor.promises.items():
+        if getattr(given.stand_in, key) not in (getattr(StandInSettings(), key), promised):
+            raise JaxfidError(
+                f"The stand-in was fitted under another stand_in.{key}: {promised}. To change it, "
+                "repeat the audit with command=compare, which scores nothing."
+            )
     if given.tasks:
         raise JaxfidError("A stand-in is of one task. Unset tasks.")
     notes = []

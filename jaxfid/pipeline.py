@@ -144,7 +144,7 @@ class Pipeline:
                 check_own(self._own, plan, self._run(releases))
             work = Work(settings, readout, plan, releases, unwritten)
             if folder := self.settings.audit.earlier:
-                work = replace(work, earlier=read_record(folder, task.name if works else None))
+                work = replace(work, earlier=read_record(folder, task.name))
             works.append(self._as_stored(work) if self.stored_only else work)
         return works
 

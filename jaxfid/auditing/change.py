@@ -25,7 +25,12 @@ _FIGURES = {
     "same_label": "share of the same labels",
 }
 _BY_INTERNALS = ("top1", "cross-level")
-_MATCHED_BY = {"id": "their ids", "text": "their text", "row": "their row numbers"}
+_MATCHED_BY = {
+    "id": "their ids",
+    "whole": "their text",
+    "text": "their text",
+    "row": "their row numbers",
+}
 #: Scores that are run again differ by rounding, which is no change.
 _ROUNDING = 1e-4
 _MOST_SENTENCES = 6
@@ -36,12 +41,17 @@ def change(earlier: Record, now: Record, study: Study, names: Mapping[str, str])
     key = _key(earlier.prompts, now.prompts)
     places = _places(earlier.prompts, now.prompts, key)
     partners = _partners(earlier, now)
+    # Any two tasks have row numbers in common, and many have ids.
+    other_task = earlier.task != now.task and not _shared_text(earlier.prompts, now.prompts)
     lines: list[dict[str, object]] = []
     for (level, name), values in now.values.items():
         line: dict[str, object] = {"level": level, "candidate": name}
         line["earlier_candidate"] = partners.get(name)
         before = earlier.values.get((level, partners.get(name, name)))
-        if before is None or before.metric != values.metric or before.x.ndim != values.x.ndim:
+        if other_task:
+            reason = f"it is of the task {earlier.task}, and shares no text with {now.task}"
+            lines.append(line | {"figure": "fidelity", "reason": reason})
+        elif before is None or before.metric != values.metric or before.x.ndim != values.x.ndim:
             reason = "the earlier audit has no such figure"
             lines.append(line | {"figure": "fidelity", "reason": reason})
         else:
@@ -52,8 +62,21 @@ def change(earlier: Record, now: Record, study: Study, names: Mapping[str, str])
 
 def _key(earlier: pd.DataFrame, now: pd.DataFrame) -> str:
     """A changed template changes every text, and then only the rows' numbers are left."""
-    shared = (k for k in ("id", "text") if earlier[k].dropna().isin(now[k].dropna()).any())
-    return next(shared, "row")
+    if _share_any(earlier, now, "id"):
+        return "id"
+    return _shared_text(earlier, now) or "row"
+
+
+def _shared_text(earlier: pd.DataFrame, now: pd.DataFrame) -> str | None:
+    """The column by whose text some prompts match. Rows may all ask the same, of documents in
+    their system prompts, and then only the whole tells them apart."""
+    telling = all(one["text"].nunique() == one["whole"].nunique() for one in (earlier, now))
+    key = "text" if telling else "whole"
+    return key if _share_any(earlier, now, key) else None
+
+
+def _share_any(earlier: pd.DataFrame, now: pd.DataFrame, key: str) -> bool:
+    return bool(earlier[key].dropna().isin(now[key].dropna()).any())
 
 
 def _places(earlier: pd.DataFrame, now: pd.DataFrame, key: str) -> Int[np.ndarray, " earlier"]:
@@ -136,6 +159,11 @@ def _sentences(
         f"Against the earlier audit{other}, on up to {compared['prompts'].max():,} prompts matched "
         f"by {_MATCHED_BY[key]}, {joined(counts) if counts else 'no figure clearly changed'}."
     )
+    if now.prompts["text"].notna().any() and not _shared_text(earlier.prompts, now.prompts):
+        yield (
+            "No prompt reads as it did then. Unless these are the same rows in another wording, a "
+            "difference may come from the rows themselves."
+        )
     for line in moved.sort_values("difference").head(_MOST_SENTENCES).to_dict("records"):
         who, what = names[line["candidate"]], _FIGURES[line["figure"]].format(level=line["level"])
         if line["earlier_candidate"] != line["candidate"]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from jaxfid.auditing.dominance import Kind, choices_among, kinds_of
 from jaxfid.auditing.section import Section
@@ -31,7 +32,7 @@ def drivers(
     choices = choices_among(study, target, own)
 
     def line(kind: Kind) -> dict[str, Any]:
-        at, total = kind.segments & known, others[both].sum()
+        at = kind.segments & known
         return {
             "kind": kind.kind,
             "name": kind.name,
@@ -42,7 +43,9 @@ def drivers(
             "top_share": share_of(choices.held_by(kind.segments[own]), study.cluster).value,
             "mean_size": sizes[at].mean(),
             "mean_effect": effects[at].mean(),
-            "candidate_share": others[at & both].sum() / total if total else np.nan,
+            "candidate_share": _share(others, at, both),
+            # The candidate may lack whole parts, so the two are set side by side on what both have.
+            "apart": abs(_share(others, at, both) - _share(sizes, at, both)),
             "excess": sizes[at].sum() / sizes[known].sum() - at.sum() / known.sum(),
             "in_words": kind.in_words,
         }
@@ -53,7 +56,18 @@ def drivers(
     table = pd.DataFrame(lines)
     table = table.iloc[np.lexsort((-table["share"], table["kind"].factorize()[0]))]
     said = list(_sentences(lines, names[target], names[leader] if leader else None))
-    return Section(table.drop(columns=["excess", "in_words"]).reset_index(drop=True), said)
+    return Section(table.drop(columns=["apart", "excess", "in_words"]).reset_index(drop=True), said)
+
+
+def _share(
+    sizes: Float[np.ndarray, " segments"],
+    part: Bool[np.ndarray, " segments"],
+    among: Bool[np.ndarray, " segments"],
+) -> float:
+    """Unknown, and not all or nothing, unless there are values both in the part and outside it."""
+    if not ((among & part).any() and (among & ~part).any() and sizes[among].any()):
+        return np.nan
+    return float(sizes[among & part].sum() / sizes[among].sum())
 
 
 def _sentences(lines: list[dict[str, Any]], target: str, leader: str | None) -> Iterator[str]:
@@ -73,6 +87,6 @@ def _sentences(lines: list[dict[str, Any]], target: str, leader: str | None) -> 
             f"Of all that the edits move {target}, {share(line['share'])} comes from "
             f"{line['in_words']}, which makes up {share(line['share_of_segments'])} of the segments"
         )
-        if abs(line["candidate_share"] - line["share"]) >= _APART:
+        if line["apart"] >= _APART:
             said += f"; of what moves {leader}, {share(line['candidate_share'])} does"
         yield f"{said}."

@@ -3,9 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxfid.auditing import sentences, top_sentences
+from jaxfid.auditing import cautions, sentences, top_sentences
 from jaxfid.auditing.decision import FEWEST_PROMPTS
-from jaxfid.auditing.words import Line, Lines, against, figure_of, is_of_replies, known, share, span
+from jaxfid.auditing.words import (
+    Line,
+    Lines,
+    against,
+    figure_of,
+    is_of_replies,
+    known,
+    measured_of,
+    share,
+    span,
+)
 
 #: From the strongest claim to the weakest.
 _USES = {
@@ -37,7 +47,8 @@ class Recommendation:
 def leading_line(lines: Lines) -> Line | None:
     """An open model's strongest claim; or any other's; or else the line that comes nearest.
 
-    Among those that qualify for a claim, one that does not beat the rule with no model goes last.
+    Among those that qualify for a claim, one that does not beat the rule with no model goes last,
+    and so does one that leans like the target and yet gives other labels.
     """
 
     def standing(line: Line) -> tuple[int, bool, int, bool]:
@@ -46,36 +57,44 @@ def leading_line(lines: Lines) -> Line | None:
             ("qualifies", "undecided", "fails").index(line.outcome),
             passed and not line.open_weights,
             list(_USES).index(line.level),
-            passed and line.beats_baseline is False,
+            passed and (line.beats_baseline is False or _answers_otherwise(line)),
         )
 
-    return min(sentences.measured_of(lines), key=standing, default=None)
+    return min(measured_of(lines), key=standing, default=None)
+
+
+def _answers_otherwise(line: Line) -> bool:
+    return bool(line.same_label < cautions.LOW_SAME_LABEL)
 
 
 def recommend(
-    lines: Lines, top: Lines, groups: Lines, target: str, cautions: Sequence[str]
+    lines: Lines, top: Lines, groups: Lines, target: str, general: Sequence[str]
 ) -> Recommendation:
-    """From the lines of verdict.csv, top.csv and breakdown.csv. `cautions` are those of the
-    verdict that bear on the leading candidate."""
+    """From the lines of verdict.csv, top.csv and breakdown.csv. `general` are the cautions of
+    the verdict that bear on the leading candidate."""
     if (line := leading_line(lines)) is None:
         headline = f"No candidate could be compared with {target}: {lines[0].reason}."
         return Recommendation(None, None, headline, None, None)
     if line.outcome != "qualifies":
-        return _none_qualifies(line, target)
+        return _none_qualifies(line, lines, target)
     levels = {one.level: one for one in lines if one.typed == line.typed}
     tops = [o for o in top if (o.typed, o.level) == (line.typed, line.level) and known(o.top1)]
     headline = _USES[line.level].format(candidate=line.candidate, target=target)
-    if line.level != "prediction" and levels["prediction"].outcome == "qualifies":
-        headline += ", and to predict how it leans"
+    answers = levels["prediction"]
+    if answers.outcome == "qualifies":
+        headline += "" if line is answers else ", and to predict how it leans"
+        headline += ", but not which label it gives" if _answers_otherwise(answers) else ""
     headline += "." if line.open_weights else ". Its weights are not known to be open."
-    found = _cautions(line, levels, tops, groups, target, cautions)
+    found = _cautions(line, levels, tops, groups, target, general)
     caution = next(found, _NO_CAUTION.format(target=target))
-    how_often = _how_often(line, levels["prediction"], tops, target)
+    how_often = _how_often(line, answers, tops, target)
     return Recommendation(line.typed, line.level, headline, how_often, caution)
 
 
-def _none_qualifies(line: Line, target: str) -> Recommendation:
+def _none_qualifies(line: Line, lines: Lines, target: str) -> Recommendation:
     headline = f"No candidate can stand in for {target}."
+    if any(one.outcome == "not measured" for one in lines):
+        headline = f"No candidate can stand in for {target} in what was measured."
     caution = f"Do not take what these candidates do for what {target} does."
     if line.outcome == "undecided":
         headline = f"No candidate is shown to stand in for {target} yet."
@@ -83,7 +102,7 @@ def _none_qualifies(line: Line, target: str) -> Recommendation:
         caution = f"A verdict needs {FEWEST_PROMPTS} distinct, usable prompts."
         return Recommendation(None, None, headline, None, caution)
     if line.held_back == "same label":
-        caution = sentences.held_by_labels(line)
+        caution = cautions.held_by_labels(line)
     elif line.outcome == "undecided":
         caution = f"It is too soon to rely on {line.candidate}: {sentences.why_undecided(line)}."
     nearest = (
@@ -120,15 +139,15 @@ def _cautions(
 ) -> Iterator[str]:
     """The gravest first. `levels` has the candidate's line at each."""
     answers, edits = levels["prediction"], levels["attribution"]
-    if line.coverage < sentences.THIN_COVERAGE:
-        yield from sentences.gaps([line])
+    if line.coverage < cautions.THIN_COVERAGE:
+        yield from cautions.gaps([line])
     yield from (said for top in tops if not top.without for said in top_sentences.few(top))
     if answers.held_back == "same label":
-        yield sentences.held_by_labels(answers)
+        yield cautions.held_by_labels(answers)
     yield from (top_sentences.no_better([top]) for top in tops if top.beats_baseline is False)
     if line.lo <= line.floor_surface:
-        yield from sentences.floors([line])
-    if answers.same_label < sentences.LOW_SAME_LABEL:
+        yield from cautions.floors([line])
+    if _answers_otherwise(answers):
         same = share(answers.same_label)
         yield f"Do not take answers from it: its label matches on only {same} of the prompts."
     yield from general
@@ -137,6 +156,6 @@ def _cautions(
     if line.level == "prediction" and edits.outcome != "not measured":
         state = "is undecided" if edits.outcome == "undecided" else "fails"
         yield f"Do not use it to explain {target}: for attribution, it {state}."
-    yield from sentences.weakest_group(line, groups, target)
+    yield from cautions.weakest_group(line, groups, target)
     yield from (top_sentences.without_dominant(top) for top in tops if top.without)
-    yield from sentences.gaps([line])
+    yield from cautions.gaps([line])

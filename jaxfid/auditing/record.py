@@ -35,8 +35,10 @@ class Values(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """`prompts` has row, id and a hash of the text. `values` go by level and candidate."""
+    """`prompts` has row, id, and hashes of the `whole` prompt and of its `text` without the system
+    prompt, which is often what changed. `values` go by level and candidate."""
 
+    task: str
     target: str
     prompts: pd.DataFrame
     values: dict[tuple[str, str], Values]
@@ -56,8 +58,10 @@ class Record:
             }
             for (level, name), one in self.values.items()
         ]
-        index = {"format_version": _FORMAT_VERSION, "target": self.target, "lines": lines}
-        text = json.dumps(index | {"prompts": self.prompts.to_dict("list")}).encode()
+        index = {"format_version": _FORMAT_VERSION, "task": self.task, "target": self.target}
+        text = json.dumps(
+            index | {"lines": lines, "prompts": self.prompts.to_dict("list")}
+        ).encode()
         arrays = dict(numbers.values(), index=np.frombuffer(text, np.uint8))
         np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
         return file.getvalue()
@@ -76,21 +80,23 @@ def record_of(top: TopSegments, evidence: pd.DataFrame) -> Record:
             else:
                 marks = {"top1": top.hits(pair[0], metric)}
             values[str(level), pair[0]] = Values(metric.name, value, prompt, x, y, marks)
-    said = (study.conversations.get(row) for row in study.answers)
+    said = [study.conversations.get(row) for row in study.answers]
+    texts = [one and digest([[m.text for m in one.dialogue], list(one.options)]) for one in said]
     prompts = {
         "row": list(study.answers),
         "id": [study.ids.get(row) for row in study.answers],
-        # Without the system prompt, which is often what changed.
-        "text": [
-            one and digest([[m.text for m in one.dialogue], list(one.options)]) for one in said
+        "whole": [
+            one and digest([one.system, text]) for one, text in zip(said, texts, strict=True)
         ],
+        "text": texts,
     }
-    return Record(target, pd.DataFrame(prompts, dtype=object), values)
+    return Record(study.task.name, target, pd.DataFrame(prompts, dtype=object), values)
 
 
-def read_record(folder: str, task: str | None = None) -> Record:
-    """`task` names a run's later task, whose files start with its name."""
-    path = Path(folder).expanduser() / (f"{task}_{FILE}" if task else FILE)
+def read_record(folder: str, task: str) -> Record:
+    """That of the task, wherever it stood among its run's tasks; or else that of the first."""
+    later = Path(folder).expanduser() / f"{task}_{FILE}"
+    path = later if later.is_file() else Path(folder).expanduser() / FILE
     if not path.is_file():
         raise JaxfidError(
             f"audit.earlier must be the output folder of an audit, and there is no {path}. If an "
@@ -108,7 +114,8 @@ def read_record(folder: str, task: str | None = None) -> Record:
             marks = {key: arrays[name] for key, name in line["marks"].items()}
             own = Values(line["metric"], line["value"], prompt, x, y, marks)
             values[line["level"], line["candidate"]] = own
-        return Record(index["target"], pd.DataFrame(index["prompts"], dtype=object), values)
+        prompts = pd.DataFrame(index["prompts"], dtype=object)
+        return Record(index["task"], index["target"], prompts, values)
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise JaxfidError(
             f"Cannot read {path}: {first_line(error)}. Rebuild that audit with command=compare."

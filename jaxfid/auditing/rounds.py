@@ -45,7 +45,10 @@ def until_settled(
             done = not left
         if devices.leaders(np.array([done]))[0]:
             break
-    return study, Stopping(looks, len(order), settings.audit.seed, None, halted) if looks else None
+    if not looks:
+        return study, None
+    audit = settings.audit
+    return study, Stopping(looks, len(order), audit.seed, halted=halted, required=audit.require)
 
 
 def is_audit(study: Study, target: str) -> bool:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from jaxfid.auditing.decision import FEWEST_PROMPTS
 from jaxfid.auditing.outcomes import Hearing, hearings
+from jaxfid.auditing.words import joined
 from jaxfid.config.settings import Settings
 from jaxfid.errors import counted
 from jaxfid.records import digest
@@ -82,13 +83,14 @@ def _open_or_not(hearing: Hearing) -> Iterator[bool]:
 @dataclass(frozen=True)
 class Stopping:
     """`looks` are the rounds that were finished, each with its count of open outcomes.
-    `halted` says why the next round was not."""
+    `halted` says why the next round was not. Only the `required` levels count, if there are any."""
 
     looks: Sequence[tuple[Round, int]]
     available: int
     seed: int
     saving: Saving | None = None
     halted: str | None = None
+    required: Sequence[str] = ()
 
     @property
     def prompts(self) -> int:
@@ -112,11 +114,12 @@ class Stopping:
         drawn = f"{self.prompts:,} of the {self.available:,} prompts, drawn at random"
         if self.halted:
             return [f"Not settled: {self.halted}. The verdict is that of {drawn}."]
+        verdict = f"The verdict on {joined(self.required)}" if self.required else "The verdict"
         if self.prompts == self.available:
             state = "settled only with" if self.settled else "is not wholly settled, even with"
-            return [f"The verdict {state} all {counted(self.available, 'prompt')}."]
+            return [f"{verdict} {state} all {counted(self.available, 'prompt')}."]
         rounds = counted(len(self.looks), "round")
-        return [f"The verdict settled after {rounds}, on {drawn}.", *self._saved()]
+        return [f"{verdict} settled after {rounds}, on {drawn}.", *self._saved()]
 
     def to_json(self) -> dict[str, object]:
         saving = self.saving or Saving()

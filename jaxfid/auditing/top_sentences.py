@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from jaxfid.auditing.cautions import THIN_COVERAGE
 from jaxfid.auditing.dominance import Dominant
-from jaxfid.auditing.sentences import THIN_COVERAGE
 from jaxfid.auditing.words import Line, Lines, against, grouped, known, share, span, verb
 
 #: A lead of less than this is lost in rounding.

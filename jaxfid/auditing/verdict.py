@@ -1,7 +1,7 @@
 """An audit's whole result."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import pandas as pd
 
 from jaxfid.auditing import labels, record, sentences, top_sentences
 from jaxfid.auditing.breakdown import breakdown
+from jaxfid.auditing.cautions import of_models
 from jaxfid.auditing.change import change
 from jaxfid.auditing.drivers import drivers
 from jaxfid.auditing.evidence import evidence
@@ -24,7 +25,6 @@ from jaxfid.config.settings import Settings
 from jaxfid.records import Metric
 from jaxfid.study import saturation, versions
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import Study
 
 _FORMAT_VERSION = 1
 _SECTIONS = ("top", "drivers", "confusion", "accuracy", "change", "stopping")
@@ -155,7 +155,7 @@ def judge(
         answer = sentences.headline(name, own, shown[target])
         details = sentences.details(own, group_lines, shown[target])
         levels.append(Level(name, metric, question, answer, details, table[table["level"] == name]))
-    cautions = _cautions(study, [*table["candidate"].unique(), target], shown)
+    cautions = of_models(study, [*table["candidate"].unique(), target], shown)
     sampling = comparison.sampling
     cautions += [" ".join(saturation.sentences(sampling, name)) for name in sampling.names]
     cautions += versions.provenance(study)
@@ -163,7 +163,7 @@ def judge(
         cautions.append(
             "audit.by was not applied: released scores have no columns without their data."
         )
-    grave = _cautions(study, [leader, target], shown) if leader else []
+    grave = of_models(study, [leader, target], shown) if leader else []
     values = record.record_of(segments, table)
     return Verdict(
         *(target, levels, table, groups),
@@ -184,17 +184,3 @@ def judge(
 
 def _records(table: pd.DataFrame) -> Any:
     return json.loads(table.to_json(orient="records", double_precision=15))
-
-
-def _cautions(study: Study, models: Sequence[str], shown: Mapping[str, str]) -> list[str]:
-    labelled = [name for name in models if not study.models[name].scored_options_whole]
-    masses = study.overview["label_mass"][labelled].rename(shown)
-    said = sentences.low_mass(masses) if study.task.labels else []
-    said += sentences.poor_fits(study.overview["fit"][list(models)].rename(shown))
-    local = [shown[name] for name in models if study.models[name].system_only]
-    if local and (study.segments["role"] == "system").any():
-        said.append(
-            f"The released attributions of {', '.join(local)} are of the system prompt alone, so "
-            "their outcomes say nothing of the user's text."
-        )
-    return said

@@ -10,6 +10,7 @@ import pandas as pd
 from jaxfid.errors import listed
 from jaxfid.metrics.digits import with_interval
 from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
+from jaxfid.study.responses import SOURCES
 
 #: A line of a table. `candidate` and `rival` are the names to be shown, and `typed` is the
 #: candidate's as typed. A missing number is NaN, and anything else that is missing is None.
@@ -40,6 +41,14 @@ def grouped(lines: Iterable[Line], *keys: str) -> list[list[Line]]:
     return list(groups.values())
 
 
+def with_outcome(lines: Lines, outcome: str) -> list[Line]:
+    return [line for line in lines if line.outcome == outcome]
+
+
+def measured_of(lines: Lines) -> list[Line]:
+    return [line for line in lines if line.outcome != "not measured"]
+
+
 def known(number: float) -> bool:
     return not math.isnan(number)
 
@@ -61,6 +70,12 @@ def verb(lines: Lines, one: str, several: str) -> str:
 def figure_of(line: Line) -> str:
     """That of a target that gives only text must not be taken for the paper's."""
     return "sampled fidelity" if is_of_replies(line.metric) else "fidelity"
+
+
+def cases_of(line: Line) -> str:
+    if line.level == "prediction":
+        return "prompts"
+    return "attributions" if line.metric == SOURCES.name else "edits"
 
 
 def is_of_replies(metric: str) -> bool:

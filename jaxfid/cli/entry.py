@@ -11,7 +11,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import hydra
@@ -40,9 +40,25 @@ _QUIET_LIBRARIES = {
 }
 
 
+#: The exit status of a run whose verdict does not meet `audit.require`.
+_NOT_QUALIFIED = 3
+
+
 class JobFailed(Exception):
     """The job has said why. It carries its exit status alone, so a sweep keeps no device memory
     alive."""
+
+
+@dataclass
+class _Sweep:
+    """Hydra calls a job that raises an error, and a closed gate is none. So a job notes it here,
+    unless a launcher runs it in another `process`, whose notes `main` would never see."""
+
+    process: int | None = None
+    unqualified: bool = False
+
+
+_sweep = _Sweep()
 
 
 def main() -> None:
@@ -57,6 +73,7 @@ def main() -> None:
         )
     sys.argv[1:] = map(as_typed, sys.argv[1:])
     hook, sys.unraisablehook = sys.unraisablehook, _interrupt_again
+    _sweep.process, _sweep.unqualified = os.getpid(), False
     try:
         with labels_as_text(), _collecting_seldom():
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
@@ -69,6 +86,8 @@ def main() -> None:
         sys.exit(f"Error: {explained(error)}")
     finally:
         sys.unraisablehook = hook
+    if _sweep.unqualified:
+        sys.exit(_NOT_QUALIFIED)
 
 
 @contextmanager
@@ -98,7 +117,10 @@ def job(config: DictConfig) -> None:
         _execute(config)
         return
     except NotQualified:
-        status = 3
+        if _in_sweep() and _sweep.process == os.getpid():
+            _sweep.unqualified = True
+            return
+        status = _NOT_QUALIFIED
     except JaxfidError as error:
         log.error("Error: %s", error)
     except OmegaConfBaseException as error:

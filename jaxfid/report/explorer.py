@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxfid.auditing.dominance import sizes_of
 from jaxfid.auditing.examples import disagreement
 from jaxfid.records import Conversation
 from jaxfid.report import page
@@ -210,7 +211,7 @@ class _Reading:
     def _tops(self, name: str) -> list[int | None]:
         study, order, count = self.study, self.segments.index, len(self.spans)
         own = study.applies(name)[order]
-        sizes = np.abs(study.models[name].attribution)[order][own]
+        sizes = sizes_of(study, name)[order][own]
         prompts, numbers = (self.segments[key].to_numpy()[own] for key in ("prompt", "number"))
         # One missing value makes its prompt's peak NaN, which no segment equals.
         peaks, places = np.zeros(count), np.zeros(count, int)

@@ -12,12 +12,7 @@ STAND_IN, SINGLE, NO_MODEL = "stand-in", "best single model", "no model"
 COLUMNS = [
     *("predictor", "calls", "models", "r2", "r2_lo", "r2_hi", "n", "prompts"),
     *("lead", "lead_lo", "lead_hi", "coverage", "covered", "half_width", "precision"),
-    *(
-        "trusted_share",
-        "trusted_right",
-        "trusted_right_lo",
-        "trusted_right_hi",
-    ),
+    *("trusted_share", "trusted_right", "trusted_right_lo", "trusted_right_hi"),
     *("trusted_judged", "dominant"),
     *("trusted_overall_share", "trusted_overall_right"),
     *("trusted_overall_right_lo", "trusted_overall_right_hi", "trusted_overall_judged"),
@@ -55,8 +50,10 @@ def of_trust(
     target: Column,
     prompt: Int[np.ndarray, " segments"],
     cluster: Int[np.ndarray, " segments"],
+    audited: int,
 ) -> dict[str, float]:
-    """The shares are of distinct prompts. A top is judged where the target's own is known."""
+    """The shares are of all `audited` distinct prompts, also of those that have no estimate. A top
+    is judged where the target's own is known."""
     predicted, found = estimates["predicted"].to_numpy(), {}
     distinct = prompt[np.unique(cluster, return_index=True)[1]]
     others = ~estimates["dominant"].to_numpy()
@@ -64,7 +61,7 @@ def of_trust(
         marked = np.intersect1d(distinct, prompt[estimates[name].to_numpy()])
         outcomes = trust.hits(prompt, predicted, target, among)[marked]
         right, wrong = (int((outcomes == one).sum()) for one in (1, 0))
-        found[f"{name}_share"] = len(marked) / len(distinct)
+        found[f"{name}_share"] = len(marked) / audited
         found[f"{name}_judged"] = right + wrong
         if right + wrong:
             found[f"{name}_right"] = right / (right + wrong)

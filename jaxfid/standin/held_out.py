@@ -77,7 +77,9 @@ def hold_out(
         if name == figures.STAND_IN:
             line |= {"coverage": settings.coverage, "precision": settings.precision}
             line |= figures.of_intervals(estimates, truth)
-            line |= figures.of_trust(estimates, truth, inputs.prompt, cluster)
+            line |= figures.of_trust(
+                estimates, truth, inputs.prompt, cluster, study.cluster.max() + 1
+            )
             line["dominant"] = _named(places)
         else:
             lead = draws[figures.STAND_IN] - draws[name]

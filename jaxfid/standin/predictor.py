@@ -22,7 +22,7 @@ from jaxfid.study.tables import ids_of, labels_at
 
 FILE = "stand_in.json"
 #: Raised whenever the inputs change their meaning, or the file its shape.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VALUES, _MARKS = ["predicted", "lo", "hi"], ["trusted", "top", "trusted_overall", "dominant"]
 
 
@@ -35,6 +35,8 @@ class Predictor:
     layout: Layout
     fits: dict[int, Fit]
     audited: Audited
+    #: The `coverage` and the `precision` that it was calibrated to.
+    promises: dict[str, float]
 
     def to_json(self) -> dict[str, Any]:
         content = {
@@ -44,6 +46,7 @@ class Predictor:
             "layout": asdict(self.layout) | {"signals": list(self.layout.signals.items())},
             "fits": {str(calls): fit.to_json() for calls, fit in self.fits.items()},
             "audited": asdict(self.audited),
+            "promises": self.promises,
         }
         return {"format_version": FORMAT_VERSION, "checksum": digest(content), **content}
 
@@ -70,6 +73,7 @@ class Predictor:
             Layout(**saved["layout"] | {"signals": dict(saved["layout"]["signals"])}),
             {int(calls): Fit.from_json(fit) for calls, fit in saved["fits"].items()},
             Audited(**saved["audited"]),
+            saved["promises"],
         )
 
     def estimate(
@@ -84,7 +88,7 @@ class Predictor:
                 if (rows := usable(reader.informed(self.layout), inputs, calls)).any():
                     whole = whole_prompts(study, everything, rows)
                     found[calls] = fit.estimate(inputs[rows], whole).set_axis(np.flatnonzero(rows))
-        return table_of(study, found)
+        return table_of(study, found, asked=called is not None)
 
 
 def file_at(path: str | os.PathLike[str]) -> Path:
@@ -102,7 +106,7 @@ def whole_prompts(study: Study, wanted: Mask, found: Mask) -> Int[np.ndarray, " 
     return whole[:0] if study.ablation.sample else whole
 
 
-def table_of(study: Study, found: Mapping[int, pd.DataFrame]) -> pd.DataFrame:
+def table_of(study: Study, found: Mapping[int, pd.DataFrame], asked: bool) -> pd.DataFrame:
     """`found` holds estimates by the number of calls, indexed by segment. Each segment gets those
     with one call, or with none where the target was not asked or gave no log-odds."""
 
@@ -117,6 +121,10 @@ def table_of(study: Study, found: Mapping[int, pd.DataFrame]) -> pd.DataFrame:
     without = without.drop(columns=["dominant", "calls"]).add_suffix("_no_call")
     segments = study.segments.reset_index(drop=True)
     table = segments[["row", "role", "ordinal"]].join([spread(*parts.values()), without])
+    if asked:
+        # A prompt with no log-odds has no true attributions, so no threshold was tried on its like.
+        for mark in ("trusted", "trusted_overall"):
+            table[mark] &= table["calls"].eq(1).fillna(False).astype(bool)
     if (chosen := next(iter(study.models.values())).contrast.chosen) is not None:
         table["explained"] = labels_at(study, chosen)[study.owner]
     return table.assign(task=study.task.name, id=ids_of(study, table["row"].tolist()))

@@ -70,7 +70,13 @@ def wording_of(task: TaskSettings) -> dict[str, Any]:
 
 
 def version_of(info: ModelInfo) -> str | None:
-    return info.details.get("served_version") or info.details.get("revision")
+    """A name may be given to another model later, and a vendor's may move to new weights."""
+    details = info.details
+    if details.get("kind") == "api":
+        return " as ".join(dict.fromkeys([details["model"], *details.get("served_as", ())]))
+    if (name := details.get("id")) and not details.get("revision"):
+        return str(Path(name).expanduser().resolve())
+    return details.get("revision")
 
 
 def _is_plain(entry: ModelSettings) -> bool:
@@ -84,4 +90,4 @@ def _portable(entry: ModelSettings, info: ModelInfo) -> dict[str, Any]:
     values = {key: getattr(entry, key) for key in _MODEL_KEYS}
     if (folder := Path(entry.id).expanduser()).exists():
         return values | {"id": str(folder.resolve())}
-    return values | {"revision": version_of(info) or entry.revision}
+    return values | {"revision": info.details.get("revision") or entry.revision}

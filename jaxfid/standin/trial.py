@@ -129,7 +129,7 @@ def _fitted(
         calls: hold_out(reader, layout, target, calls, settings.stand_in)
         for calls in ([1] if needs_call else [1, 0])
     }
-    table = table_of(study, {calls: one.estimates for calls, one in found.items()})
+    table = table_of(study, {calls: one.estimates for calls, one in found.items()}, asked=True)
     table.insert(table.columns.get_loc("calls"), "actual", truth)
     lines = pd.DataFrame([line for one in found.values() for line in one.lines])
     lines = lines.reindex(columns=figures.COLUMNS)
@@ -143,6 +143,7 @@ def _fitted(
         layout,
         {calls: one.fit for calls, one in found.items()},
         Audited.of(study, traits, np.isin(range(len(study.prompts)), study.owner[wanted])),
+        {"coverage": settings.stand_in.coverage, "precision": settings.stand_in.precision},
     )
     said = sentences.described(lines, target, list(layout.signals), study.names)
     said += _cautions(study, needs_call, learnt.sum() / wanted.sum(), left_out)

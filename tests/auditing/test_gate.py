@@ -1,12 +1,15 @@
 """An audit in CI: the gate, the bar on labels, and the comparison with an earlier audit."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 from support.made_up import level, logits, model, rows
 
-from jaxfid import JaxfidError
+from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.config.audit import AuditSettings
+from jaxfid.errors import NotQualified
 
 
 def test_a_harsher_judge_fails_the_bar_on_labels(audit):
@@ -25,6 +28,17 @@ def test_a_harsher_judge_fails_the_bar_on_labels(audit):
     result = audit(judges[:1], unit="none", settings=gated)
     assert result.passed is False and result.recommendation.model is None
     assert "by its labels" in result.recommendation.caution
+
+
+def test_with_no_bar_on_labels_a_harsher_judge_is_not_preferred_or_overpraised(audit):
+    harsh = model("harsh", change=lambda values, text: values + np.array([-9, 0]))
+    assert audit([harsh, model("fair", 0.9)], unit="none").recommendation.model == "fair"
+    assert "how it leans, but not which label it gives." in audit([harsh]).recommendation.headline
+
+
+def test_what_was_not_measured_is_not_said_to_fail(audit):
+    headline = audit([model("poor", 0)], unit="none").recommendation.headline
+    assert headline == "No candidate can stand in for target in what was measured."
 
 
 @pytest.mark.parametrize(
@@ -57,6 +71,17 @@ def test_the_exit_status_is_3_after_the_report_is_written(cli, published_dir):
     assert run.json("verdict.json")["gate"]["passed"] is False
 
 
+@pytest.mark.parametrize(("seeds", "status"), [("3,0", 3), ("3,1", 1), ("0,0", 0)])
+def test_in_a_sweep_a_closed_gate_is_no_error_and_hides_none(cli, monkeypatch, seeds, status):
+    def execute(config):
+        if error := {1: JaxfidError("It broke."), 3: NotQualified()}.get(config.audit.seed):
+            raise error
+
+    monkeypatch.setattr("jaxfid.cli.entry._execute", execute)
+    run = cli("-m", f"audit.seed={seeds}", fails=bool(status))
+    assert run.code == status and ("Error executing job" in run.text) == (status == 1)
+
+
 def test_pairing_shows_a_change_that_the_two_intervals_hide(audit, tmp_path):
     def slipping(name, size):
         return model(name, change=lambda values, text: values + size * logits(text, "slip"))
@@ -83,3 +108,27 @@ def test_pairing_shows_a_change_that_the_two_intervals_hide(audit, tmp_path):
         audit([model("a")], settings=earlier)
     with pytest.raises(JaxfidError, match="must be the output folder of an audit"):
         audit([model("a")], settings={"audit.earlier": tmp_path})
+
+
+def test_an_earlier_audit_is_paired_by_task_and_by_what_tells_its_prompts_apart(audit, tmp_path):
+    def reading(name, r2):
+        inner = model(name, r2).function
+        return FunctionScorer(name, lambda one: inner(SimpleNamespace(user=one.system)))
+
+    def run(data, task, folder=None):
+        """Every row asks the same, of a document in its system prompt."""
+        settings = {"task.name": task, "audit.earlier": folder}
+        chats = [[("system", row["text"]), ("user", "Is it so?")] for row in data]
+        models = {"candidates": [reading("a", 0.6)], "target": reading("target", 1)}
+        return audit(**models, data=chats, unit="none", settings=settings)
+
+    data = rows(80, 1)
+    for name, result in {"": run(data[40:], "first"), "second_": run(data[:40], "second")}.items():
+        (tmp_path / f"{name}evidence.npz").write_bytes(result._results.verdict.record.to_bytes())
+
+    shuffled = run(data[39:4:-1], "second", tmp_path).change.iloc[0]
+    assert shuffled["prompts"] == 35
+    assert shuffled[["difference", "lo", "hi"]].tolist() == pytest.approx([0] * 3, abs=1e-6)
+    other = run([{"text": f"Other {n}."} for n in range(40)], "third", tmp_path)
+    assert other.change["difference"].isna().all()
+    assert "it is of the task first, and shares no text with third" in other.summary

@@ -119,6 +119,14 @@ def test_a_candidate_that_only_finds_the_question_does_not_beat_the_rule(audit):
     assert result.summary.startswith("Use patchy to explain which text drives target")
 
 
+def test_a_candidate_with_no_values_for_a_field_is_not_said_to_ignore_it(audit):
+    blind = model("blind", change=lambda values, text: values if "Why" in text else values * np.nan)
+    data = [row | {"question": f"Why {row['size']}."} for row in rows(40)]
+    result = audit([blind], data, template="{text} {question}")
+    assert result.drivers.query("kind == 'field'")["candidate_share"].isna().tolist() == [True] * 2
+    assert "of what moves blind" not in result.summary
+
+
 def test_a_sample_of_the_segments_has_tops_only_where_it_holds_a_whole_prompt(audit):
     result = audit([model("a", 0.9)], settings={"ablation.sample": 120})
     sizes = result.segments.query("model == 'a'").groupby("row").size()

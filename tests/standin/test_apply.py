@@ -81,6 +81,7 @@ def test_rows_unlike_the_audited_ones_are_named_and_not_trusted(audit, store):
         ({"target": made_up.model("other")}, "is for target, not other"),
         ({"settings": {"task.labels": ["no", "yes"]}}, "another task.labels"),
         ({"settings": {"ablation.unit": "word"}}, "another ablation.unit: sentence"),
+        ({"settings": {"stand_in.precision": 0.99}}, "another stand_in.precision: 0.85"),
         ({"intervention": str.upper}, "had no intervention"),
         ({"labels": ["a", "b"]}, "Unknown option 'labels'"),
         ({"data": [[("user", "Hi.")]]}, "filled a template"),
@@ -89,6 +90,29 @@ def test_rows_unlike_the_audited_ones_are_named_and_not_trusted(audit, store):
 def test_what_would_give_other_numbers_is_refused(audit, store, arguments, message):
     with pytest.raises(jaxfid.JaxfidError, match=message):
         jaxfid.apply(audit.stand_in, **{"data": NEW, "models": [near()]} | arguments, store=store)
+
+
+def test_another_model_behind_the_same_name_is_noticed(tmp_path, monkeypatch):
+    def judge(id):
+        return {"id": id, "name": "judge"}
+
+    options = {"store": tmp_path, "settings": QUICK}
+    with as_openai(monkeypatch):
+        audit = jaxfid.audit(
+            [near()],
+            made_up.rows(30, 2),
+            target=judge("openai:old"),
+            labels=made_up.LABELS,
+            **options,
+        )
+        with pytest.warns(UserWarning, match="judge is now new.*, and was old"):
+            jaxfid.apply(
+                audit.stand_in,
+                made_up.rows(1, 2),
+                models=[near()],
+                target=judge("openai:new"),
+                **options,
+            )
 
 
 def test_a_file_is_checked_and_brings_no_server(audit, store, tmp_path):

@@ -145,6 +145,8 @@ def test_what_is_missing_is_null_or_falls_back_on_no_call():
     assert table.loc[(3, 0), "predicted"] == pytest.approx(seen[3, 0], abs=0.02)
     assert (table.loc[4:8, "calls"] == 0).all()
     assert table.loc[4:8, "predicted"].equals(table.loc[4:8, "predicted_no_call"])
+    assert table.loc[4:8, "trusted_no_call"].any() and not table.loc[4:8, "trusted"].any()
+    assert line(found)["trusted_share"] == table["trusted"].groupby("row").all().mean()
     assert line(found)["n"] == 55 * EACH - 2
     assert "rest on the 91% of segments" in str(found)
 

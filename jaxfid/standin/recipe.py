@@ -72,8 +72,8 @@ def wording_of(task: TaskSettings) -> dict[str, Any]:
 def version_of(info: ModelInfo) -> str | None:
     """A name may be given to another model later, and a vendor's may move to new weights."""
     details = info.details
-    if details.get("kind") == "api":
-        return " as ".join(dict.fromkeys([details["model"], *details.get("served_as", ())]))
+    if details.get("kind") == "api" and (model := details.get("model")):
+        return " as ".join(dict.fromkeys([model, *details.get("served_as", ())]))
     if (name := details.get("id")) and not details.get("revision"):
         return str(Path(name).expanduser().resolve())
     return details.get("revision")

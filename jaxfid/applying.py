@@ -17,7 +17,8 @@ from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.data.plan import Plan, make_plan
 from jaxfid.errors import JaxfidError, counted, listed
-from jaxfid.pipeline import Pipeline, Work
+from jaxfid.pipeline import Pipeline
+from jaxfid.planning import Work
 from jaxfid.records.views import plain_view
 from jaxfid.signals import chosen
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION

@@ -32,7 +32,7 @@ QUICK = ("analyses=[]", "bootstrap.resamples=20")
 @pytest.fixture(autouse=True)
 def no_data_set(monkeypatch):
     monkeypatch.delenv("JAXFID_DATA", raising=False)
-    monkeypatch.setattr("jaxfid.pipeline.load_task", None)
+    monkeypatch.setattr("jaxfid.planning.load_task", None)
 
 
 def study_in(root, task, models=("published:all",), changes=None, **ablation):

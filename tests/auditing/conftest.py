@@ -12,7 +12,6 @@ def audit(tmp_path):
         options["settings"] = {
             "analyses": [],
             "stand_in.enabled": False,
-            "bootstrap.resamples": 200,
             **options.get("settings", {}),
         }
         return jaxfid.audit(

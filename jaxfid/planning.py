@@ -16,6 +16,7 @@ from jaxfid.released import join
 from jaxfid.released.prompts import has_text, rebuilt_plan
 from jaxfid.released.read import Released
 from jaxfid.standin.trial import check_models
+from jaxfid.study.measuring import require_traceable
 from jaxfid.study.scope import beyond_the_release
 from jaxfid.workspace import Workspace
 
@@ -83,6 +84,7 @@ class Planner:
         unwritten = loaded if loaded and loaded.unwritten else None
         readout = replace(readout_of(settings), extras=extras)
         self._check_audit(settings)
+        require_traceable(self.workspace.scoring.signals, plan.jobs if plan else [], readout)
         folder = self.settings.audit.earlier
         earlier = read_record(folder, settings.name) if folder else None
         return Work(settings, readout, plan, releases, unwritten, earlier)

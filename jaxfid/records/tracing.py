@@ -44,7 +44,7 @@ class Trace(Protocol):
         """How far the original's residual, put in at each depth, raises each variant's readout."""
 
     def tokens_of(self, edit: Edit) -> Bool[np.ndarray, " length"]:
-        """Those whose first visible character is in the span, so that none counts twice."""
+        """Those whose first letter, or else first mark, is in the span. So none counts twice."""
 
     def passes_for(self, edits: Sequence[Variant]) -> Float[np.ndarray, " edits"]:
         """The tokens that each variant does not share with the prompt, as a share of its own."""

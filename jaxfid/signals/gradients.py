@@ -2,6 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
 
 from jaxfid.records import Edit, Job, Signal
 from jaxfid.records.tracing import Integrated, Trace, Tracer
@@ -13,12 +17,17 @@ _PATH = {"tolerance": 0.02, "most_steps": 65}
 
 
 def _by_segment(
-    name: str, value: Callable[[Trace, Edit], float], metric: bool = False, **more: object
+    name: str, value: Callable[[Trace, Edit], float], metric: bool = False, **more: Any
 ) -> Signal:
     def measure(tracer: Tracer, job: Job) -> list[float]:
         return [value(tracer(job.prompt), edit) for edit in job.edits if isinstance(edit, Edit)]
 
     return Signal(name, "segment", "engine", name if metric else None, measure=measure, **more)
+
+
+def _summed(values: Float[np.ndarray, " length"], trace: Trace, edit: Edit) -> float:
+    own = values[trace.tokens_of(edit)]
+    return float(own.sum()) if own.size else np.nan
 
 
 def _path(trace: Trace, edit: Edit) -> Integrated:
@@ -36,21 +45,21 @@ STEPS = _on_path("integrated_steps", lambda trace, edit: _path(trace, edit).step
 
 GRADIENT = _by_segment(
     "gradient",
-    lambda trace, edit: trace.first_order.embedding[trace.tokens_of(edit)].sum(),
+    lambda trace, edit: _summed(trace.first_order.embedding, trace, edit),
     metric=True,
     title="gradient × input",
     brings=(DELETION_PASSES,),
 )
 ATTENTION_GRADIENT = _by_segment(
     "attention_gradient",
-    lambda trace, edit: trace.first_order.attention[trace.tokens_of(edit)].sum(),
+    lambda trace, edit: _summed(trace.first_order.attention, trace, edit),
     metric=True,
     title="attention gradient",
     brings=(DELETION_PASSES,),
 )
 INTEGRATED = _on_path(
     "integrated_gradient",
-    lambda trace, edit: _path(trace, edit).parts[trace.tokens_of(edit)].sum(),
+    lambda trace, edit: _summed(_path(trace, edit).parts, trace, edit),
     metric=True,
     title="integrated gradients",
     brings=(CHANGE, GAP, STEPS, DELETION_PASSES),

@@ -28,7 +28,7 @@ from jaxfid.records import (
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
-from jaxfid.study.measuring import measure, require_traceable
+from jaxfid.study.measuring import measure
 from jaxfid.study.names import escaped
 from jaxfid.study.reply_start import as_given, scores_of
 
@@ -89,7 +89,6 @@ class Scoring:
         self, scorers: Sequence[Scorer], jobs: Sequence[Job], readout: Readout
     ) -> dict[str, Shelf]:
         """The shelves of the models that finished."""
-        require_traceable(self.signals, jobs, readout)
         # Local models go first: a prompt that is too long for one is then never paid for.
         ordered = sorted(scorers, key=lambda scorer: not is_local(scorer))
         ordered = [scorer for scorer in ordered if scorer.name not in self.failures]

@@ -34,8 +34,8 @@ def notes_on_traces(
         known = np.isfinite(scores.by_segment(signal)).all(1)
         if lacking := (np.isfinite(scores.attribution) & ~known).sum():
             notes.append(
-                f"{lacking:,} segments have no {signal.name}, which is not in the store or is not "
-                "finite; command=run measures what is missing"
+                f"{lacking:,} segments have no {signal.name}, since they have no token of their "
+                "own, its value is not finite, or it is not in the store (command=run adds it)"
             )
     if scores.has(INTEGRATED) and len(first := paths_of(scores, segments)):
         gaps, changes, steps = (abs(scores.signal(one)[first]) for one in (GAP, CHANGE, STEPS))

@@ -10,6 +10,7 @@ from support.reference import reference, spellings
 
 import jaxfid
 from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.scorers.local.tracing import _anchor_in
 
 TEXT = "The soup was cold. We left early. Nobody minded."
 SYSTEM = "Answer yes or no."
@@ -118,7 +119,7 @@ def test_the_gradient_is_of_the_readout_that_the_run_reports(run, tiny_models):
 
     # These two share a shelf of scores, and must not share their gradients.
     text, labels = text + "Stars:\n", [["1"], ["3"], ["5"]]
-    common += ("task.labels=['1','3','5']", "task.variants=false", "task.prefill='Stars:\n'")
+    common += ("task.labels=['1','3','5']", "task.label_rule=one_token", "task.prefill='Stars:\n'")
     assert_first_order(run(*common), folder, text, hooked(folder, labels, text))
     worth = torch.tensor([1, 3, 5]).double()
     model = hooked(folder, labels, text, quantity=lambda totals: totals.softmax(0) @ worth)
@@ -144,6 +145,11 @@ def test_a_model_that_transformers_runs_has_none_and_says_so(run, tiny_models):
     segments = found.table("segments.parquet")
     assert segments[["gradient", "integrated_gap", "patching"]].isna().all(axis=None)
     assert "only jaxfid's own engine" in " ".join(found.text.split())
+
+
+def test_a_token_belongs_to_the_word_that_it_spells():
+    tokens = ("-known", " cold", " _", ".\n", "\n")
+    assert list(map(_anchor_in, tokens)) == [1, 1, 1, 0, 0]
 
 
 def test_the_internals_in_python(tiny_models, tmp_path, monkeypatch):

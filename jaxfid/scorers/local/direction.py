@@ -2,7 +2,6 @@
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import logsumexp, softmax
 
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Job, Readout
@@ -29,10 +28,14 @@ def direction_of(
     def log_prob(start: Spelled) -> float:
         """With the shares that it gave up to longer spellings."""
         slots = targets.slots.items()
-        return float(logsumexp([table[at] for one, at in slots if one[: len(start)] == start]))
+        return float(
+            np.logaddexp.reduce([table[at] for s, at in slots if s[: len(start)] == start])
+        )
 
-    first, second = (
-        softmax(list(map(log_prob, side))) @ scorer.unembedding_rows(np.array([s[0] for s in side]))
-        for side in targets.direction
-    )
+    def blended(spellings: list[Spelled]) -> Float[np.ndarray, " width"]:
+        log_probs = np.array(list(map(log_prob, spellings)))
+        rows = scorer.unembedding_rows(np.array([one[0] for one in spellings]))
+        return np.asarray(np.exp(log_probs - np.logaddexp.reduce(log_probs)) @ rows)
+
+    first, second = map(blended, targets.direction)
     return np.asarray(first - second, np.float32)

@@ -1,5 +1,6 @@
 """Follows a readout back into the decoder: its gradients, and what patches do to it."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
@@ -117,12 +118,8 @@ class PromptTrace:
 
     @cached_property
     def _anchors(self) -> Int[np.ndarray, " length"]:
-        """Where each token's text starts, after any space before it."""
         text, offsets = self.encoded.rendered.text, self.encoded.offsets.tolist()
-        own = (len(text[start:end].lstrip()) for start, end in offsets)
-        return np.array(
-            [end - n if n else start for (start, end), n in zip(offsets, own, strict=True)]
-        )
+        return np.array([start + _anchor_in(text[start:end]) for start, end in offsets])
 
     @cached_property
     def _differentiator(self) -> gradients.Differentiator:
@@ -137,3 +134,9 @@ class PromptTrace:
 
     def _edited(self, edits: Sequence[Variant]) -> list[np.ndarray]:
         return self.scorer.encoder.encode_many([self._asked.edited(edit) for edit in edits])
+
+
+def _anchor_in(token: str) -> int:
+    """Tokens such as " cold" and "-known" start before the word that they belong to."""
+    found = re.search(r"[^\W_]", token) or re.search(r"\S", token)
+    return found.start() if found else 0

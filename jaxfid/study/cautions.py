@@ -97,7 +97,7 @@ def descriptions(study: Study, target: str | None) -> list[str]:
 
 
 def _doubts(study: Study) -> list[str]:
-    notes = []
+    notes = _repeated_checkpoints(study)
     if study.task.has_response:
         notes += [
             f"{name}: it gives no value for single tokens, so the response's sentences have no "
@@ -115,6 +115,21 @@ def _doubts(study: Study) -> list[str]:
             if scores.unscored_variants
         ]
     return notes
+
+
+def _repeated_checkpoints(study: Study) -> list[str]:
+    """Many of pythia-2.8b's published revisions hold the last step's weights."""
+    alike: dict[tuple[str, bytes], list[str]] = {}
+    for name, scores in study.models.items():
+        if "step" in scores.info.details and scores.ran_here and np.isfinite(scores.log_odds).any():
+            key = scores.info.details["series"], scores.log_odds.tobytes()
+            alike.setdefault(key, []).append(name)
+    return [
+        f"The checkpoints {listed(names)} give the very same scores, so they probably hold the "
+        "same weights. Check their files before you read a trend over steps."
+        for names in alike.values()
+        if len(names) > 1
+    ]
 
 
 def _on_fit(study: Study, name: str) -> list[str]:

@@ -10,6 +10,7 @@ from jaxfid import JaxfidError
 from jaxfid.analyses import catalogue
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.series import expanded, place_in_training
+from jaxfid.study.cautions import notes_on_method
 from jaxfid.study.fidelity import Comparison
 
 
@@ -77,3 +78,12 @@ def test_each_checkpoint_is_set_against(steps, target, against, surrogates):
         pair = [models[names[one]].log_odds for one in (at, against)]
         fit = stats.linregress(*pair, nan_policy="omit")
         assert value == pytest.approx(fit.rvalue**2, abs=1e-4)
+
+
+def test_checkpoints_that_hold_the_same_weights_are_noted():
+    study = invented(models=2).study
+    assert not notes_on_method(study, None)
+    (first, scores), (second, other) = study.models.items()
+    models = {first: scores, second: replace(scores, info=other.info)}
+    (note,) = notes_on_method(replace(study, models=models), None)
+    assert first in note and second in note

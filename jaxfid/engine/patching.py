@@ -5,7 +5,7 @@ Depth 0 is the embedding, and depth n the residual after n layers.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,7 @@ from jaxfid.engine.tree import Branch, Chunk, Reply, Tokens, depth_first
 from jaxfid.errors import JaxfidError
 from jaxfid.models.decoder import Halves
 
+#: Each has the last place on its axis of the reads.
 _ORIGINAL, _UNPATCHED = -1, -1
 
 
@@ -44,7 +45,7 @@ def patched_reads(
         for one in ordered
         for depth in (_UNPATCHED, *range(layers))
     )
-    held = [engine.placement.replicated(np.zeros(config.width, np.float32))] * layers
+    held: list[Any] = [engine.placement.replicated(np.zeros(config.width, np.float32))] * layers
 
     def before_layer(chunk: Chunk, at: int, residual: Array) -> Array:
         source, targets = -1, np.zeros(chunk.size, bool)

@@ -1,0 +1,106 @@
+"""Every link of the manual leads somewhere, and every command in it has valid settings."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from jaxfid import analyses, devices
+from jaxfid.config.presets import CONF
+
+ROOT = CONF.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^(?P<fence>`{3,})(?P<language>\w*)\n(?P<text>.*?)^(?P=fence)$", re.M | re.S)
+
+
+def blocks(page, *languages):
+    found = FENCED.finditer(page.read_text())
+    return [block["text"] for block in found if block["language"] in languages]
+
+
+def links(page):
+    """The file and the anchor of each link that stays within the repository."""
+    prose = re.sub(r"`[^`]*`", "", FENCED.sub("", page.read_text()))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        yield (page.parent / file).resolve() if file else page, anchor
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    return [
+        f"{file.name}#{anchor}"
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+
+
+def command_lines(page):
+    text = "".join(blocks(page, "sh", "bash", "text")).replace("\\\n", "")
+    return re.findall(r"^(?:python -m )?jaxfid (.*)", text, re.M)
+
+
+def words_of(line):
+    """As the shell splits them. `...` stands for a run's other settings."""
+    printed = subprocess.check_output(["bash", "-fc", f"printf '%s\\0' {line}"], text=True)
+    words = printed.replace("--config-dir\0", "--config-dir=").split("\0")[:-1]
+    return [word for word in words if word != "..."]
+
+
+def test_every_link_leads_somewhere():
+    assert {page.name: broken for page in PAGES if (broken := broken_links(page))} == {}
+
+
+def test_a_broken_link_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("## The `a.b` key\n[1](#the-ab-key) [2](#other) [3](gone.md) `[4](code)`")
+    assert broken_links(page) == ["page.md#other", "gone.md#"]
+
+
+def test_the_front_page_leads_to_every_other():
+    front = ROOT / "docs" / "README.md"
+    assert set(PAGES[1:]) - {file for file, _ in links(front)} == {front}
+
+
+@pytest.fixture
+def settings_only(cli, monkeypatch):
+    """Commands stop once their settings are read, so no model is loaded or called."""
+    read = []
+
+    def main(workspace, _):
+        analyses.chosen(workspace.settings.analyses)
+        assert workspace.tasks()
+        assert all(map(workspace.api_of, workspace.entries.values()))
+        read.append(workspace.settings)
+
+    for file in (ROOT / "jaxfid" / "cli" / "commands").glob("[a-z]*.py"):
+        name = f"jaxfid.cli.commands.{file.stem}"
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(main=main))
+    monkeypatch.setattr(devices, "join_cluster", lambda _: None)
+
+    # What the pages tell the reader to save, or take for granted.
+    saved = {
+        "conf/experiment/mails.yaml": blocks(ROOT / "docs" / "audit.md", "yaml")[0],
+        "my_conf/task/spam.yaml": blocks(ROOT / "docs" / "tasks.md", "yaml")[0],
+        "my_conf/model/untemplated.yaml": "id: some/model",
+        "runs/sft/checkpoint-1/config.json": "{}",
+    }
+    for name, text in saved.items():
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text(text)
+    return read
+
+
+@pytest.mark.parametrize("page", [*filter(command_lines, PAGES)], ids=lambda page: page.stem)
+def test_every_command_has_valid_settings(page, cli, settings_only):
+    for line in command_lines(page):
+        settings_only.clear()
+        cli(*words_of(line))
+        assert settings_only, line

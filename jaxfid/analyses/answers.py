@@ -1,14 +1,15 @@
 """Log-odds against the true answers."""
 
 from itertools import product
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxfid.analyses.base import Analysis, Models, Unavailable, need_answers, need_two_labels
 from jaxfid.analyses.charts import Dots, Histograms, Lines
 from jaxfid.analyses.quantiles import summary_of
+from jaxfid.metrics.shares import share_of
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
@@ -17,7 +18,7 @@ _BINS = 24
 _OF_SCALING = ("model", "answer", "value", "q25", "q75", "n")
 
 
-def correctness(study: Study, scores: ModelScores) -> np.ndarray:
+def correctness(study: Study, scores: ModelScores) -> Float[np.ndarray, " prompts"]:
     """1 or 0 for each prompt; NaN with no answer, or with no label listed."""
     index = {label: number for number, label in enumerate(study.task.labels)}
     truth = study.prompts["answer"].map(index).to_numpy(float, na_value=np.nan)
@@ -26,13 +27,12 @@ def correctness(study: Study, scores: ModelScores) -> np.ndarray:
 
 def accuracy(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_answers(comparison)
-    marks = pd.DataFrame({name: correctness(comparison.study, s) for name, s in models.items()})
-    n, share, z = marks.count(), marks.mean(), NormalDist().inv_cdf(0.975)
-    # Wilson's interval, since resampling collapses at an accuracy of 1.
-    centre = (share + z**2 / (2 * n)) / (1 + z**2 / n)
-    reach = z * np.sqrt(share * (1 - share) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
-    table = pd.DataFrame({"value": share, "lo": centre - reach, "hi": centre + reach, "n": n})
-    return table.assign(coverage=n / len(marks)).reset_index(names="model")
+    study, lines = comparison.study, []
+    for name, scores in models.items():
+        marks = correctness(study, scores)
+        found, n = share_of(marks, study.cluster), np.isfinite(marks).sum()
+        lines.append((name, found.value, found.lo, found.hi, n, n / len(marks)))
+    return pd.DataFrame(lines, columns=["model", "value", "lo", "hi", "n", "coverage"])
 
 
 def _log_odds(comparison: Comparison, models: Models) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """What an analysis is made of."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import get_args
@@ -15,6 +15,8 @@ from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
 from jaxfid.study.scores import ModelScores
 
 Models = Mapping[str, ModelScores]
+
+TOO_FEW_VALUES = "the models share too few values"
 
 
 class Unavailable(Exception):
@@ -74,7 +76,7 @@ class Analysis:
                 raise Unavailable(next(filter(None, reasons), "no model can supply it"))
             table = self.compute(comparison, able)
             if table.empty or table[self.chart.value].isna().all():
-                raise Unavailable("the models share too few values")
+                raise Unavailable(TOO_FEW_VALUES)
         except Unavailable as reason:
             return Finding(self, None, left_out, str(reason))
         coverage = _coverage(comparison, able)
@@ -94,11 +96,15 @@ def _coverage(comparison: Comparison, models: Models) -> Coverage | None:
     return Coverage(shares, partial if ATTR in metrics else [])
 
 
-def pairs_of(models: Iterable[str]) -> list[Pair]:
+def pairs_of(models: Collection[str]) -> list[Pair]:
     """Each pair once."""
-    if pairs := list(combinations(models, 2)):
-        return pairs
-    raise Unavailable("it needs two models that can supply it")
+    need_two_models(models)
+    return list(combinations(models, 2))
+
+
+def need_two_models(models: Collection[str]) -> None:
+    if len(models) < 2:
+        raise Unavailable("it needs two models that can supply it")
 
 
 def need_segments(comparison: Comparison) -> None:
@@ -138,7 +144,7 @@ def figures_of(
     comparison: Comparison, metrics: Iterable[Metric], statistic: str = ""
 ) -> pd.DataFrame:
     """The fidelity table's lines for some metrics; by default r², or RV."""
-    pairs_of(comparison.study.models)
+    need_two_models(comparison.study.models)
     table = comparison.table.query("statistic == @statistic") if statistic else comparison.headline
     return table[table["metric"].isin([metric.name for metric in metrics])].drop(columns="task")
 

@@ -4,10 +4,25 @@ Code names in a table are drawn as `printed.py` gives them, and F_attr gets its 
 """
 
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+#: A value that rests on a smaller share of its cases gets a star.
+LOW_COVERAGE = 0.95
+#: What each `band` is called.
+BANDS = {
+    ("lo", "hi"): "95% intervals",
+    ("q25", "q75"): "quartiles",
+    ("lowest", "highest"): "the range",
+}
 _RV_ASIDE = re.compile(r" \((or RV|RV for more than two labels)\)| or RV\b")
+
+
+def ordered(values: Iterable[Any], models: Collection[str]) -> list[Any]:
+    """Each once: models in the study's order, and anything else as it comes."""
+    found = list(dict.fromkeys(values))
+    return [name for name in models if name in found] if set(found) <= set(models) else found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +33,10 @@ class Chart:
     panel: str | tuple[str, ...] = ()
     #: The columns of an interval, drawn where the table has them.
     band: tuple[str, str] = ("lo", "hi")
+
+    @property
+    def panel_columns(self) -> list[str]:
+        return [self.panel] if isinstance(self.panel, str) else list(self.panel)
 
     def without_rv(self) -> Self:
         """For a task that has r² alone: its labels lose asides such as "(or RV)"."""

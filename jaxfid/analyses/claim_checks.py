@@ -7,7 +7,13 @@ import pandas as pd
 from jaxtyping import Bool
 
 from jaxfid.analyses.attention import between
-from jaxfid.analyses.base import Unavailable, need_lone_deletions, need_segments, pairs_of
+from jaxfid.analyses.base import (
+    Unavailable,
+    need_lone_deletions,
+    need_segments,
+    need_two_models,
+    pairs_of,
+)
 from jaxfid.analyses.confidence import BINS, mean_confidence, quantile_bins
 from jaxfid.analyses.evidence import Evidence
 from jaxfid.analyses.norm_parts import indirect_shares
@@ -22,7 +28,7 @@ from jaxfid.analyses.within_answers import (
 )
 from jaxfid.errors import counted
 from jaxfid.metrics.bootstrap import Agreement, mean_over, weighted_mean
-from jaxfid.metrics.digits import decimals
+from jaxfid.metrics.digits import written
 from jaxfid.records import Metric
 from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, PRED
@@ -40,8 +46,12 @@ EARLY = 0.5
 
 _CROSS, _CROSS_BY_SIZE = Metric(MEAN, ATTRIBUTION), Metric(MEAN, ATTRIBUTION, signed=False)
 _NAMES = {
-    **{PRED: "F_pred", ATTR: "F_attr", MAG: "F_mag", ALIGN: "F_align"},
-    **{ATTENTION: "F_attn", _CROSS: "F_cross"},
+    PRED: "F_pred",
+    ATTR: "F_attr",
+    MAG: "F_mag",
+    ALIGN: "F_align",
+    ATTENTION: "F_attn",
+    _CROSS: "F_cross",
 }
 _SYSTEM_PROMPTS = "it needs +experiment=system_prompts"
 _SIGNIFICANCE = 0.05
@@ -64,17 +74,17 @@ def above(first: Metric, second: Metric, evidence: Evidence) -> Margin:
     if evidence.agreement(first).headline != evidence.agreement(second).headline:
         raise Unavailable("it would set RV against r², and the two do not compare")
     one, other = (median_of(evidence.agreement(metric), chosen) for metric in (first, second))
-    found = f"{_NAMES[first]} {_said(one.value)}; {_NAMES[second]} {_said(other.value)}"
+    found = f"{_NAMES[first]} {written(one.value)}; {_NAMES[second]} {written(other.value)}"
     return _margin(f"{found} ({_count(chosen)})", difference(one, other))
 
 
 def inversion(evidence: Evidence) -> Margin:
     """Attention has no sign, so the figure by size is the fairer one, and is given too."""
-    margin, chosen = above(ATTR, _CROSS, evidence), _pairs_with(evidence, ATTR, _CROSS)
-    found = evidence.agreement(_CROSS_BY_SIZE)
-    if not (chosen := chosen & _defined(found)).any():
+    margin, found = above(ATTR, _CROSS, evidence), evidence.agreement(_CROSS_BY_SIZE)
+    chosen = _pairs_with(evidence, ATTR, _CROSS) & _defined(found)
+    if not chosen.any():
         return margin
-    by_size = _said(median_of(found, chosen).value)
+    by_size = written(median_of(found, chosen).value)
     return replace(margin, found=f"{margin.found}; F_cross by size alone is {by_size}")
 
 
@@ -83,7 +93,7 @@ def family(evidence: Evidence) -> Margin:
     if not ((chosen & related).any() and (chosen & ~related).any()):
         raise Unavailable("it needs two models of one family, and one of another")
     within, across = (median_of(evidence.agreement(PRED), chosen & k) for k in (related, ~related))
-    found = f"F_pred {_said(within.value)} within; {_said(across.value)} across"
+    found = f"F_pred {written(within.value)} within; {written(across.value)} across"
     return _margin(found, difference(within, across))
 
 
@@ -91,7 +101,7 @@ def low_attributions(evidence: Evidence) -> Margin:
     if not (chosen := _pairs_with(evidence, ATTR) & _related(evidence)).any():
         raise Unavailable("it needs the attributions of two models of one family")
     median = median_of(evidence.agreement(ATTR), chosen)
-    found = f"F_attr {_said(median.value)} ({_count(chosen)})"
+    found = f"F_attr {written(median.value)} ({_count(chosen)})"
     return _below(LOW, found, median.value, median.lo, median.hi, median.prompts)
 
 
@@ -106,7 +116,7 @@ def attention_methods(evidence: Evidence) -> Margin:
     if not (chosen := _defined(both[0]) & _defined(both[1])).any():
         raise Unavailable("it needs a model's attention, summed in all three ways")
     near, far = (median_of(found, chosen) for found in both)
-    found = f"mean and max {_said(near.value)}; mean and rollout {_said(far.value)}"
+    found = f"mean and max {written(near.value)}; mean and rollout {written(far.value)}"
     return _margin(found, difference(near, far))
 
 
@@ -130,9 +140,8 @@ def depth(evidence: Evidence) -> Margin:
     if early.empty:
         raise Unavailable("the earlier layers have no figure")
     highest = early[["value", "lo", "hi"]].max()
-    found = (
-        f"at most {_said(highest['value'])} in the first half; {_said(last['value'])} at the end"
-    )
+    at_most, at_the_end = written(highest["value"]), written(last["value"])
+    found = f"at most {at_most} in the first half; {at_the_end} at the end"
     return _apart(found, EARLY * last[["value", "lo", "hi"]], highest, _prompts(evidence))
 
 
@@ -151,7 +160,9 @@ def confidence(evidence: Evidence) -> Margin:
     if not (chosen := _defined(both[0]) & _defined(both[1])).any():
         raise Unavailable("the quintiles of confidence hold too few values")
     top, lowest = (median_of(found, ample(chosen, both)) for found in both)
-    found = f"F_attr {_said(top.value)} in the top quintile; {_said(lowest.value)} in the lowest"
+    found = (
+        f"F_attr {written(top.value)} in the top quintile; {written(lowest.value)} in the lowest"
+    )
     return _margin(found, difference(top, lowest))
 
 
@@ -161,7 +172,7 @@ def system_prompts(evidence: Evidence) -> Margin:
     if not {PRED.name, ATTR.name} <= set(lines.index):
         raise Unavailable("it needs candidate prompts that shift the models")
     pred, attr = lines.loc[PRED.name], lines.loc[ATTR.name]
-    found = f"F_pred {_said(pred['value'])}; F_attr {_said(attr['value'])}"
+    found = f"F_pred {written(pred['value'])}; F_attr {written(attr['value'])}"
     return _apart(found, pred, attr, min(lines["n"].min(), _prompts(evidence)))
 
 
@@ -198,9 +209,9 @@ def within_answers(evidence: Evidence) -> Margin:
     if not (within := _over_answers(strata, ALL, chosen)):
         raise Unavailable("too few prompts have the same true answer")
     whole = median_of(strata[ALL, ANY_ANSWER], chosen)
-    found = f"F_pred {_said(whole.value)} in all; {_said(within.value)} within the answers"
+    found = f"F_pred {written(whole.value)} in all; {written(within.value)} within the answers"
     if right := _over_answers(strata, BOTH_RIGHT, chosen):
-        found += f"; {_said(right.value)} where both are also right"
+        found += f"; {written(right.value)} where both are also right"
     return _margin(f"{found} ({_count(chosen)})", difference(whole, within))
 
 
@@ -223,7 +234,8 @@ def _over_answers(strata: Strata, prompts: str, chosen: Pairs) -> Figure | None:
 def _pairs_with(evidence: Evidence, *metrics: Metric) -> Pairs:
     """Those that have every one of the figures, each pair once unless its order matters."""
     comparison = evidence.comparison
-    pairs_of(models := comparison.study.models)
+    models = comparison.study.models
+    need_two_models(models)
     of_segments = not all(metric.per_prompt for metric in metrics)
     if of_segments:
         need_segments(comparison)
@@ -281,12 +293,12 @@ def _apart(found: str, upper: pd.Series, lower: pd.Series, prompts: int) -> Marg
 
 def _judged(found: str, value: float, low: float, high: float, prompts: int) -> Margin:
     # Two figures that differ only by rounding, as for an exact copy, show no lead.
-    holds = True if low > 1e-9 else False if high <= 1e-9 else None
+    holds: bool | None = None
+    if low > 1e-9:
+        holds = True
+    elif high <= 1e-9:
+        holds = False
     return Margin(found, float(value), float(low), float(high), int(prompts), holds)
-
-
-def _said(value: float) -> str:
-    return f"{value:.{decimals(value)}f}"
 
 
 def _count(chosen: Pairs) -> str:

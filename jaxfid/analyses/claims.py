@@ -10,8 +10,8 @@ import pandas as pd
 from jaxfid.analyses import claim_checks as checks
 from jaxfid.analyses.base import Unavailable
 from jaxfid.analyses.evidence import Evidence
-from jaxfid.analyses.pooling import LEAST_PROMPTS
 from jaxfid.errors import counted, listed
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.signals.residual import ALIGN, MAG
 
@@ -177,7 +177,7 @@ def by_task(evidence: Evidence) -> pd.DataFrame:
         try:
             margin = claim.check(evidence)
             outcome, found = _outcome(margin), margin.found
-            if margin.prompts < LEAST_PROMPTS:
+            if margin.prompts < FEWEST_PROMPTS:
                 found += f", on only {counted(margin.prompts, 'prompt')}"
             figures = margin.value, margin.lo, margin.hi
         except Unavailable as reason:
@@ -198,7 +198,7 @@ def by_claim(lines: pd.DataFrame) -> pd.DataFrame:
 
 
 def _outcome(margin: checks.Margin) -> str:
-    if margin.prompts < LEAST_PROMPTS or margin.holds is None:
+    if margin.prompts < FEWEST_PROMPTS or margin.holds is None:
         return UNDECIDED
     return BORNE_OUT if margin.holds else NOT_BORNE_OUT
 
@@ -220,7 +220,8 @@ def _overall(lines: pd.DataFrame) -> dict[str, str]:
         for outcome, names in tasks.items()
         if names
     ]
-    outcome = (
-        MIXED if len(decided) > 1 else decided[0] if 2 * len(settled) > len(tested) else UNDECIDED
-    )
-    return {"outcome": outcome, "found": ". ".join(said)}
+    if len(decided) > 1:
+        overall = MIXED
+    else:  # It takes most of the tasks that tested it.
+        overall = decided[0] if 2 * len(settled) > len(tested) else UNDECIDED
+    return {"outcome": overall, "found": ". ".join(said)}

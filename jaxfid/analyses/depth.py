@@ -6,7 +6,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxfid.analyses.base import Analysis, Models, Unavailable, need_lone_deletions, pairs_of
+from jaxfid.analyses.base import (
+    TOO_FEW_VALUES,
+    Analysis,
+    Models,
+    Unavailable,
+    need_lone_deletions,
+    pairs_of,
+)
 from jaxfid.analyses.charts import Lines
 from jaxfid.analyses.pooling import figure_of
 from jaxfid.metrics.agreement import agree
@@ -69,7 +76,7 @@ def depth_gain(comparison: Comparison, models: Models) -> pd.DataFrame:
     (along, has_own), (random, has_random) = _curves(comparison, models, ("attr", _RANDOM))
     pairs, lines = has_own.all(1) & has_random.all(1), []
     if not pairs.any():
-        raise Unavailable("the models share too few values")
+        raise Unavailable(TOO_FEW_VALUES)
     for point, own, control in zip(GRID, along, random, strict=True):
         attr = own.draws["r2"][pairs].mean(0)
         chance = control.draws["r2"][pairs.repeat(has_random.shape[1])].mean(0)

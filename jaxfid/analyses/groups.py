@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from jaxfid.analyses.base import Analysis, Models, Unavailable, figures_of
+from jaxfid.analyses.base import TOO_FEW_VALUES, Analysis, Models, Unavailable, figures_of
 from jaxfid.analyses.charts import Dots
 from jaxfid.analyses.evidence import Evidence
 from jaxfid.analyses.pooling import median_of
@@ -37,7 +37,7 @@ def medians(evidence: Evidence) -> pd.DataFrame:
     infos = {name: scores.info for name, scores in comparison.study.models.items()}
     table = figures_of(comparison, comparison.metrics.values()).dropna(subset="value")
     if table.empty:
-        raise Unavailable("the models share too few values")
+        raise Unavailable(TOO_FEW_VALUES)
     table = table.assign(pool=comparison.pools(table))
     pairs = list(zip(table["surrogate"], table["target"], strict=True))
     table = table.assign(pair=pairs, group=[groups_of(pair, infos) for pair in pairs])

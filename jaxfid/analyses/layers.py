@@ -1,6 +1,6 @@
 """Each model's trajectory through its layers."""
 
-from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ def _by_layer(
     study: Study,
     values: Float[np.ndarray, "rows layers"],
     prompts: Int[np.ndarray, " rows"] | None = None,
+    *,
     sublayers: bool = False,
     **labels: str,
 ) -> pd.DataFrame:
@@ -55,26 +56,14 @@ def lens_kl(comparison: Comparison, models: Models) -> pd.DataFrame:
 
 
 def dla(comparison: Comparison, models: Models) -> pd.DataFrame:
-    study = comparison.study
-
-    def tables() -> Iterator[pd.DataFrame]:
-        for name, scores in models.items():
-            for sublayer, signal in {"attention": DLA_ATTENTION, "mlp": DLA_MLP}.items():
-                labels = {"model": name, "sublayer": sublayer}
-                yield _by_layer(
-                    study, scores.by_prompt(signal), None, True, **labels, quantity="prediction"
-                )
-                if len(scores.owner) and not study.fitted:
-                    yield _by_layer(
-                        study,
-                        scores.change(signal),
-                        study.owner,
-                        True,
-                        **labels,
-                        quantity="attribution",
-                    )
-
-    return pd.concat(tables())
+    study, tables = comparison.study, []
+    for name, scores in models.items():
+        for sublayer, signal in {"attention": DLA_ATTENTION, "mlp": DLA_MLP}.items():
+            terms = partial(_by_layer, study, sublayers=True, model=name, sublayer=sublayer)
+            tables.append(terms(scores.by_prompt(signal), quantity="prediction"))
+            if len(scores.owner) and not study.fitted:
+                tables.append(terms(scores.change(signal), study.owner, quantity="attribution"))
+    return pd.concat(tables)
 
 
 def layer_changes(comparison: Comparison, models: Models) -> pd.DataFrame:

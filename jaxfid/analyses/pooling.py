@@ -6,11 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfid.metrics.bootstrap import Agreement, Bound, Correction, Draws, interval
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS, Agreement, Bound, Correction, Draws, interval
 from jaxfid.metrics.denoised import DenoisedAgreement
-
-#: As in an audit, fewer distinct prompts than this decide nothing.
-LEAST_PROMPTS = 30
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Figure:
 def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> Figure:
     """Of pairs that each have a figure."""
     value = float(np.median(found.value(found.headline)[chosen]))
-    draws = _medians(fair_draws(found)[chosen])
+    draws = _medians(_fair_draws(found)[chosen])
     prompts = int(found.prompts[chosen].min())
     if chosen.sum() == 1:
         low, high = (end[chosen].item() for end in found.interval(found.headline))
@@ -61,11 +58,11 @@ def ample(
     chosen: Bool[np.ndarray, " pairs"], found: Sequence[Agreement]
 ) -> Bool[np.ndarray, " pairs"]:
     """Without the pairs that have only a few prompts for some figure, if any others are left."""
-    enough = chosen & np.all([one.prompts >= LEAST_PROMPTS for one in found], axis=0)
+    enough = chosen & np.all([one.prompts >= FEWEST_PROMPTS for one in found], axis=0)
     return enough if enough.any() else chosen
 
 
-def fair_draws(found: Agreement) -> Draws:
+def _fair_draws(found: Agreement) -> Draws:
     """r², or RV without the part that chance gives it."""
     return found.draws["r2"] if found.rv_unbiased is None else found.rv_unbiased
 

@@ -12,7 +12,7 @@ _METRICS = {
     "sampled_pred": "S_pred",
     "sampled_attr": "S_attr",
 }
-_SIGNALS = {"mag": "magnitude", "align": "alignment", "attn_max": "max attention"}
+_SIGNALS = {"mag": "magnitude", "align": "alignment"}
 _CROSS = re.compile(r"cross_(\w+?)(_abs)?")
 _OTHERS: Mapping[str, Mapping[str, str]] = {
     "sublayer": {"mlp": "MLP"},

@@ -1,5 +1,7 @@
 """The middle and the spread of each column, with intervals that resample whole prompts."""
 
+from typing import Literal
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
@@ -11,7 +13,7 @@ def summary_of(
     values: Float[np.ndarray, "rows columns"],
     cluster: Int[np.ndarray, " rows"],
     weights: Weights,
-    middle: str = "median",
+    middle: Literal["median", "mean"] = "median",
 ) -> pd.DataFrame:
     """A line for each column. `lo` and `hi` are the 95% interval of its median, or of its mean.
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from jaxfid.analyses.base import Analysis, Models, pairs_of
+from jaxfid.analyses.base import Analysis, Models, need_two_models
 from jaxfid.analyses.charts import Scatter
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.fidelity import Comparison
@@ -14,7 +14,7 @@ _QUANTITIES = {PRED: "predictions", ATTR: "attributions"}
 
 
 def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
-    pairs_of(models)
+    need_two_models(models)
     closed = [name for name, scores in models.items() if not scores.info.open_weights]
     target = comparison.target or ""
     if target not in models:

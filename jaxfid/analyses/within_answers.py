@@ -11,7 +11,14 @@ import pandas as pd
 from jaxtyping import Bool
 
 from jaxfid.analyses.answers import correctness
-from jaxfid.analyses.base import Analysis, Models, Unavailable, need_answers, pairs_of
+from jaxfid.analyses.base import (
+    Analysis,
+    Models,
+    Unavailable,
+    need_answers,
+    need_two_models,
+    pairs_of,
+)
 from jaxfid.analyses.charts import Dots, Heatmaps
 from jaxfid.analyses.pooling import ample
 from jaxfid.metrics.agreement import agree_by_name
@@ -67,7 +74,7 @@ def within_answers(comparison: Comparison, models: Models) -> pd.DataFrame:
 
 
 def within_answers_pairs(comparison: Comparison, models: Models) -> pd.DataFrame:
-    pairs_of(models)
+    need_two_models(models)
     if len(comparison.study.task.labels) > _MOST_LABELS:
         raise Unavailable(f"with over {_MOST_LABELS} labels, see the means in within_answers")
     table = pd.DataFrame(comparison.pairs, columns=["surrogate", "target"])

@@ -14,6 +14,9 @@ Draws = Float[np.ndarray, "*figures draws"]
 #: One end of each figure's interval.
 Bound = Float[np.ndarray, "*figures"] | np.floating
 
+#: With fewer distinct prompts, no interval is sound enough to decide by.
+FEWEST_PROMPTS = 30
+
 
 def as_weights(counts: Shaped[np.ndarray, "draws clusters"]) -> Weights:
     return np.asarray(counts, float)

@@ -60,7 +60,9 @@ def _means(depth: int) -> Float[np.ndarray, " logits"]:
 
 
 @lru_cache(1024)
-def _tables(replies: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
+def _tables(
+    replies: int, depth: int
+) -> tuple[Float[np.ndarray, " counts"], Float[np.ndarray, " counts"]]:
     """By a label's count: the value, and an estimate of its variance."""
     values = _log_odds(depth)
     for number in range(depth + 1, replies + 1):  # The mean over the reply that is left out.

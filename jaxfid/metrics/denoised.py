@@ -92,7 +92,10 @@ def telling_prompts(series: Noisy, cluster: Int[np.ndarray, " rows"]) -> float:
 
 
 def _co_spread(
-    x: np.ndarray, y: np.ndarray, cluster: Int[np.ndarray, " rows"], weights: Weights
+    x: Float[np.ndarray, "rows columns"],
+    y: Float[np.ndarray, "rows columns"],
+    cluster: Int[np.ndarray, " rows"],
+    weights: Weights,
 ) -> Draws:
     x, y = x - x[0], y - y[0]  # So that a constant gives exactly zero.
     terms = np.column_stack([np.ones(len(x)), np.einsum("rc,rc->r", x, y), x, y])

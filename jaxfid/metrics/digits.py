@@ -1,4 +1,4 @@
-"""How many decimals a figure needs to be told from 1, from its bar and from its own interval."""
+"""Figures as text, with the decimals that tell them from 1, from a bar and from their interval."""
 
 import math
 
@@ -10,6 +10,11 @@ def decimals(*figures: float | None, least: int = 2) -> int:
     gaps = [1 - abs(one) for one in figures if one is not None]
     close = [gap for gap in gaps if 10**-_MOST < gap < 0.01]
     return max([least, *(min(math.ceil(-math.log10(gap)) + 1, _MOST) for gap in close)])
+
+
+def written(value: float, least: int = 2, sign: str = "") -> str:
+    """With the digits that tell a near-copy from a copy. `sign` is as `format` takes it."""
+    return f"{value:{sign}.{decimals(value, least=least)}f}"
 
 
 def with_interval(

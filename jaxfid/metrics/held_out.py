@@ -22,10 +22,12 @@ class Fit(NamedTuple):
     predicted: Float[np.ndarray, "rows *labels"]
 
 
-def folds_of(cluster: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
+def folds_of(
+    cluster: Int[np.ndarray, " rows"], count: int = FOLDS, seed: int = 0
+) -> Int[np.ndarray, " rows"]:
     """Whole prompts at random, since a file's rows may be sorted or take turns."""
     prompts, prompt = np.unique(cluster, return_inverse=True)
-    return np.random.default_rng(0).permutation(len(prompts))[prompt] % FOLDS
+    return np.random.default_rng(seed).permutation(len(prompts))[prompt] % count
 
 
 class Regression:
@@ -38,10 +40,13 @@ class Regression:
         self._folds = [np.flatnonzero(fold == number) for number in range(FOLDS)]
         blocks, width = [np.ones((len(cluster), 1))], 1
         self._columns: dict[str, range] = {}
-        for name, values in features.items() if all(map(len, self._folds)) else ():
+        if not all(map(len, self._folds)):  # Too few prompts to hold any out.
+            features = {}
+        for name, values in features.items():
             if (block := standardised(values)).size:
                 blocks.append(block)
-                self._columns[name] = range(width, width := width + block.shape[1])
+                self._columns[name] = range(width, width + block.shape[1])
+                width += block.shape[1]
         self._design = np.hstack(blocks)
         self._parts = [self._design[rows] for rows in self._folds]
         self._squares = np.array([part.T @ part for part in self._parts])

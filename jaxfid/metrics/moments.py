@@ -75,7 +75,7 @@ class _PromptSums:
             return {(x, y): [*own[x], *own[y], line(sides[x] * sides[y])] for x, y in pairs}
 
         n, places = line(np.ones(len(cluster))), {}
-        plain = moments({name: _centred(one) for name, one in values.items()})
+        plain = moments({name: centred(one) for name, one in values.items()})
         ranked = moments({name: one.centred for name, one in ranks.items()}) if ranks else {}
         for x, y in pairs:
             places[x, y] = [n, line(np.square(values[x] - values[y])), *plain[x, y]]
@@ -102,10 +102,10 @@ def _statistics(
     return draws
 
 
-def _centred(x: np.ndarray) -> np.ndarray:
+def centred(x: Float[np.ndarray, "rows *labels"]) -> Float[np.ndarray, "rows *labels"]:
     """Taken about one row first, so that a constant centres to exactly zero."""
     moved = x - x[0]
-    return moved - moved.sum() / len(moved)
+    return moved - moved.sum(0) / len(moved)
 
 
 def _spread(n: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> np.ndarray:

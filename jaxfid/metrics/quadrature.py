@@ -45,8 +45,10 @@ def integrate(
         return not sum(map(miss, panels)) > tolerance * span
 
     panels = [(0.0, 0.25), (0.25, 0.5), (0.5, 0.75), (0.75, 1.0)]
+    # n panels take 2n + 1 steps, and halving one takes two more.
     while 2 * len(panels) + 3 <= most_steps and not settled():
-        panels.remove(worst := max(panels, key=miss))
-        panels += [(worst[0], sum(worst) / 2), (sum(worst) / 2, worst[1])]
+        start, end = max(panels, key=miss)
+        panels.remove((start, end))
+        panels += [(start, (start + end) / 2), ((start + end) / 2, end)]
     total = np.sum([parts(*panel) for panel in panels], axis=0)
     return Integral(total, at(1.0)[0] - at(0.0)[0], 2 * len(panels) + 1)

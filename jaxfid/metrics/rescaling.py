@@ -29,7 +29,7 @@ class Rescaling:
         """By Newton's method, with each step halved until it gains."""
         now = np.zeros(1 + self.counts.shape[1])
         for _ in range(_MOST_STEPS):
-            gradient = self._scores(now).sum(0) - _RIDGE * now
+            gradient = self._gradients(now).sum(0) - _RIDGE * now
             step, loss = np.linalg.solve(self._curvature(now), gradient), self._loss(now)
             while gradient @ step > _SETTLED and self._loss(now + step) > loss:
                 step /= 2
@@ -45,7 +45,9 @@ class Rescaling:
         self, cluster: Int[np.ndarray, " variants"], weights: Weights
     ) -> Float[np.ndarray, "draws parameters"]:
         """How far each resample would move the fit, to first order."""
-        sums = [np.bincount(cluster, one, weights.shape[1]) for one in self._scores(self.fitted).T]
+        sums = [
+            np.bincount(cluster, one, weights.shape[1]) for one in self._gradients(self.fitted).T
+        ]
         pulls = np.array(sums) @ weights.T
         return np.linalg.solve(self._curvature(self.fitted), pulls - pulls[:, :1]).T
 
@@ -79,7 +81,8 @@ class Rescaling:
         likelihood = np.sum(self._seen * np.where(self.offered, self._log_shares(parameters), 0))
         return float(_RIDGE / 2 * parameters @ parameters - likelihood)
 
-    def _scores(self, parameters: Parameters) -> Float[np.ndarray, "variants parameters"]:
+    def _gradients(self, parameters: Parameters) -> Float[np.ndarray, "variants parameters"]:
+        """Of each variant's log-likelihood."""
         surplus = self._seen - self._seen.sum(1)[:, None] * np.exp(self._log_shares(parameters))
         return np.column_stack([(surplus * self._leanings).sum(1), surplus])
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.metrics.moments import FEWEST_ROWS
+from jaxfid.metrics.moments import FEWEST_ROWS, centred
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -94,22 +94,16 @@ def shuffled_rv(
     """With x's rows in random orders. Of one column, RV is r²."""
     if len(x) < FEWEST_ROWS:
         return np.full(shuffles, np.nan)
-    x, y = _centred(x), _centred(y)
+    x, y = centred(x), centred(y)
     scale = np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y)
     sizes = [np.linalg.norm(generator.permutation(x).T @ y) for _ in range(shuffles)]
     return np.square(sizes) / (scale or np.nan)
 
 
-def _centred(values: Float[np.ndarray, "rows labels"]) -> Float[np.ndarray, "rows labels"]:
-    """Taken about one row first, so that a constant centres to exactly zero."""
-    moved = values - values[0]
-    return moved - moved.mean(0)
-
-
 def _side(values: Float[np.ndarray, "rows labels"], members: "csr_array", counts: Counts) -> _Side:
-    centred = _centred(values)
-    sums = members @ centred
-    return _Side(centred, sums, counts @ sums)
+    rows = centred(values)
+    sums = members @ rows
+    return _Side(rows, sums, counts @ sums)
 
 
 def _dots(

@@ -19,6 +19,7 @@ from jaxfid.metrics.moments import FEWEST_ROWS
 from jaxfid.metrics.rescaling import Parameters, Rescaling
 
 Counts = Int[np.ndarray, "variants labels"]
+#: The step by which r's slope in each parameter of a fit is measured.
 _NUDGE = 1e-3
 
 
@@ -114,7 +115,9 @@ class Pairing:
         self, per_prompt: bool, weights: Weights, rows: Bool[np.ndarray, " rows"] | None = None
     ) -> Figure:
         x, y = self.sides(per_prompt)
-        used = np.isfinite(x.values + y.values).all(1) & (True if rows is None else rows)
+        used = np.isfinite(x.values + y.values).all(1)
+        if rows is not None:
+            used &= rows
         x, y = (self.layout.compared(one, per_prompt, used) for one in self.scaled)
         cluster = self.layout.cluster_of(per_prompt)[used]
         n, prompts = len(cluster), len(np.unique(cluster))

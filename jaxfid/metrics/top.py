@@ -1,7 +1,7 @@
 """Whether a guess finds the segment that matters most to the target."""
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 #: Sizes that are closer than this share of a typical one differ by rounding alone.
 _ROUNDING = 1e-6
@@ -23,7 +23,7 @@ class Choices:
         self.tops = self.total(self.is_top)
         self.offered = self._complete(sizes) & (self.tops < self.segments)
 
-    def total(self, values: np.ndarray) -> Float[np.ndarray, " prompts"]:
+    def total(self, values: Shaped[np.ndarray, " segments"]) -> Float[np.ndarray, " prompts"]:
         return np.bincount(self.owner, values, self.count).astype(float)
 
     def hits(
@@ -36,11 +36,9 @@ class Choices:
         tolerance = _tolerance(guesses)
         above = guesses > best + tolerance
         level = (guesses >= best - tolerance) & ~above
-        places, tied, right = (
-            k - self.total(above),
-            self.total(level),
-            self.total(level & self.is_top),
-        )
+        # The places that the larger guesses leave are drawn from those that tie with the best top.
+        places = k - self.total(above)
+        tied, right = self.total(level), self.total(level & self.is_top)
         missed = np.ones(self.count)
         for draw in range(k):
             wrong = (tied - right - draw).clip(0) / (tied - draw).clip(1)

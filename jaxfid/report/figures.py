@@ -14,13 +14,13 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from jaxfid.analyses.base import Coverage, Finding
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter
+from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter, ordered
 from jaxfid.analyses.printed import printed
 from jaxfid.report import marks
 from jaxfid.report.keys import Key, colour_bar, note_on
 from jaxfid.report.layout import COLUMN, PAGE, Block, Panel
 from jaxfid.report.lettering import SIZE, SMALL, TINY, font_family, height_of, typeset, wrapped
-from jaxfid.report.panels import blocks_of, ordered
+from jaxfid.report.panels import blocks_of
 from jaxfid.report.scripts import drawable
 
 DPI = 300
@@ -182,8 +182,7 @@ def _to_draw(table: pd.DataFrame, chart: Chart) -> pd.Series:
     known = table[chart.value].notna()
     if not isinstance(chart, Lines):
         return known
-    panels = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
-    curves = [table[key] for key in (*panels, chart.series) if key]
+    curves = [table[key] for key in (*chart.panel_columns, chart.series) if key]
     return known | (known.groupby(curves).transform("any").eq(True) if curves else known.any())
 
 

@@ -10,16 +10,20 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from jaxfid.analyses.base import Coverage
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter
+from jaxfid.analyses.charts import (
+    BANDS,
+    LOW_COVERAGE,
+    Chart,
+    Dots,
+    Heatmaps,
+    Histograms,
+    Lines,
+    Scatter,
+)
 from jaxfid.report import marks
 from jaxfid.report.layout import Block
 from jaxfid.report.lettering import LINE, SMALL, height_of, typeset, widest, wrapped
 
-_BANDS = {
-    ("lo", "hi"): "95% intervals",
-    ("q25", "q75"): "quartiles",
-    ("lowest", "highest"): "the range",
-}
 _KEY_TITLES = {"answer": "true answer", "by": "whose confidence"}
 
 
@@ -46,7 +50,8 @@ class Key:
     def height(self) -> float:
         if not self.labels:
             return 0
-        return self.rows * max(map(height_of, self.labels)) + LINE * bool(self.title) + 0.12
+        title = LINE if self.title else 0
+        return self.rows * max(map(height_of, self.labels)) + title + 0.12
 
     def draw(self, figure: Figure, chart: Chart) -> None:
         if not self.labels:
@@ -77,17 +82,17 @@ def note_on(
     blocks: Sequence[Block], chart: Chart, names: Mapping[str, str], coverage: Coverage | None
 ) -> str:
     panels, notes = [panel for block in blocks for panel in block.panels], []
-    if isinstance(chart, Lines | Dots) and chart.band in _BANDS:
+    if isinstance(chart, Lines | Dots) and chart.band in BANDS:
         ends = (panel.table.get(chart.band[0]) for panel in panels)
         if any(end is not None and end.notna().any() for end in ends):
             marked = "Bars show" if isinstance(chart, Dots) else "Shading shows"
-            notes.append(f"{marked} {_BANDS[chart.band]}.")
+            notes.append(f"{marked} {BANDS[chart.band]}.")
     if isinstance(chart, Scatter) and any(marks.is_contoured(one, chart) for one in panels):
         notes.append("Contours enclose 50% and 90% of the points.")
     if isinstance(chart, Heatmaps) and any(
         text.endswith("*") for panel in panels for text in marks.cell_texts(panel.table, chart)
     ):
-        notes.append(f"* The pair shares less than {marks.LOW_COVERAGE:.0%} of its cases.")
+        notes.append(f"* The pair shares less than {LOW_COVERAGE:.0%} of its cases.")
     if coverage:
         notes.append(_coverage_note(coverage, names))
     return " ".join(notes)

@@ -169,8 +169,8 @@ class Block:
 
     @property
     def _margin(self) -> float:
-        labelled = any(panel.y_label for panel in self.panels)
-        return 0.15 + (widest(self._rows) or _TICKS) + (LINE + 0.05) * labelled
+        label = LINE + 0.05 if any(panel.y_label for panel in self.panels) else 0
+        return 0.15 + (widest(self._rows) or _TICKS) + label
 
     @property
     def _gap(self) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
@@ -14,13 +15,11 @@ from matplotlib.colors import Normalize
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter
+from jaxfid.analyses.charts import LOW_COVERAGE, Chart, Dots, Heatmaps, Histograms, Lines, Scatter
 from jaxfid.analyses.printed import printed
-from jaxfid.metrics.digits import decimals
+from jaxfid.metrics.digits import decimals, written
 from jaxfid.report.layout import Panel
 from jaxfid.report.lettering import SMALL, TINY, typeset
-
-LOW_COVERAGE = 0.95
 
 #: Okabe and Ito's palette, which colour-blind readers can tell apart. Its yellow is too pale.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555"]
@@ -65,12 +64,15 @@ def cell_texts(table: pd.DataFrame, chart: Heatmaps) -> list[str]:
     thin = table["coverage"] < LOW_COVERAGE if "coverage" in table else [False] * len(table)
     texts = []
     for value, starred in zip(table[chart.value].to_numpy(float), thin, strict=True):
-        places = 2 if abs(value) < 10 else int(abs(value) < 100)
         if chart.centre is None and abs(value) < 1:
             places = decimals(value)
+        elif abs(value) < 10:
+            places = 2
+        else:
+            places = 1 if abs(value) < 100 else 0
         digits = f"{abs(value):.{places}f}"
         sign = "−" if value < 0 and float(digits) else ""
-        texts.append(sign + digits.removeprefix("0") + "*" * starred)
+        texts.append(sign + digits.removeprefix("0") + ("*" if starred else ""))
     return texts
 
 
@@ -162,7 +164,7 @@ def scatter(axes: Axes, panel: Panel, chart: Scatter, styles: Styles) -> None:
     _numbered(axes.yaxis)
     groups = table.groupby(chart.series, sort=False) if chart.r2_by_series else [("", table)]
     said = [(name, _r2(own, chart)) for name, own in groups]
-    text = "\n".join(f"{name}{': ' * bool(name)}r² = {r2}" for name, r2 in said if r2)
+    text = "\n".join(f"{name}: r² = {r2}" if name else f"r² = {r2}" for name, r2 in said if r2)
     box = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 1}
     place: Any = {"transform": axes.transAxes, "va": "top", "in_layout": False}
     axes.text(0.04, 0.97, typeset(text), size=SMALL, bbox=box, **place)
@@ -180,10 +182,10 @@ def _r2(table: pd.DataFrame, chart: Scatter) -> str | None:
         value = points.corr().iloc[0, 1] ** 2
     else:
         return None
-    return None if pd.isna(value) else f"{value:.{decimals(value)}f}"
+    return None if pd.isna(value) else written(value)
 
 
-def _contours(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
+def _contours(axes: Axes, x: Float[np.ndarray, " points"], y: Float[np.ndarray, " points"]) -> None:
     """Around the densest half of the points, and the densest nine tenths."""
     counts, *edges = np.histogram2d(x, y, 48, [axes.get_xlim(), axes.get_ylim()])
     steps = np.arange(len(counts))
@@ -202,7 +204,7 @@ def _series(
         yield (panel.table[panel.table[series] == name] if series else panel.table), style
 
 
-def _band(table: pd.DataFrame, chart: Chart) -> list[np.ndarray]:
+def _band(table: pd.DataFrame, chart: Chart) -> list[Float[np.ndarray, " lines"]]:
     return [table[key].to_numpy(float) for key in chart.band if key in table]
 
 
@@ -214,7 +216,7 @@ def _numbered(axis: Axis, whole: bool = False) -> None:
     axis.set_major_formatter(FuncFormatter(lambda number, _: _compact(number)))
 
 
-def _spaced(sizes: np.ndarray) -> list[float]:
+def _spaced(sizes: Float[np.ndarray, " sizes"]) -> list[float]:
     """Those of the sorted sizes whose labels have room on a log scale."""
     gap, kept = np.log(sizes[-1] / sizes[0]) / 4.5, [sizes[0]]
     for size in sizes[1:]:
@@ -227,4 +229,4 @@ def _compact(number: float) -> str:
     for least, size, suffix in ((5e8, 1e9, "B"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
         if number >= least:
             return f"{number / size:.3g}{suffix}"
-    return f"{round(number, 12) + 0:g}".replace("-", "−")
+    return f"{round(number, 12):zg}".replace("-", "−")

@@ -1,13 +1,13 @@
 """Divides a table into panels, and gathers those that belong in one grid."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Plot, Scatter
+from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Plot, Scatter, ordered
 from jaxfid.analyses.printed import printed
 from jaxfid.report.layout import Block, Panel
 from jaxfid.report.lettering import TINY, widest
@@ -17,16 +17,10 @@ from jaxfid.report.marks import cell_texts
 _LEAST_HEADED = 3
 
 
-def ordered(values: Iterable[Any], models: Sequence[str]) -> list[Any]:
-    """Models in the study's order, and anything else as it comes."""
-    found = list(dict.fromkeys(values))
-    return [name for name in models if name in found] if set(found) <= set(models) else found
-
-
 def blocks_of(
     table: pd.DataFrame, chart: Chart, models: Sequence[str], width: float
 ) -> list[Block]:
-    keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
+    keys = chart.panel_columns
     parts: dict[Any, pd.DataFrame] = (
         dict(iter(table.groupby(keys, sort=False))) if keys else {(): table}
     )

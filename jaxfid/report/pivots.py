@@ -5,14 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps
+from jaxfid.analyses.charts import BANDS, LOW_COVERAGE, Chart, Dots, Heatmaps, ordered
 from jaxfid.analyses.printed import printed
 from jaxfid.metrics.digits import decimals
 from jaxfid.report.formats import MISSING, number
 from jaxfid.report.grid import Cell, Grid
-
-_LOW_COVERAGE = 0.95
-_BANDS = {("lo", "hi"): "95% intervals", ("q25", "q75"): "quartiles"}
 
 
 def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list[Grid]:
@@ -24,7 +21,7 @@ def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list
     else:
         return []
     table = table.dropna(subset=chart.value)
-    keys = [chart.panel] if isinstance(chart.panel, str) else list(chart.panel)
+    keys = chart.panel_columns
     panels = table.groupby(keys, sort=False) if keys else [((), table)]
     titled = ((dict(zip(keys, title, strict=True)), own) for title, own in panels)
     return [_panel(title, own, chart, down, across, names) for title, own in titled]
@@ -41,9 +38,6 @@ def _panel(
     def shown(column: str, value: Any) -> str:
         return names.get(value) or printed(column, str(value))
 
-    def ordered(values: list[Any]) -> list[Any]:
-        return [name for name in names if name in values] if set(values) <= set(names) else values
-
     label = chart.value_label.format_map(table.iloc[0])
     form, matrix = f".{decimals(*table[chart.value], least=3)}f", isinstance(chart, Heatmaps)
 
@@ -51,19 +45,19 @@ def _panel(
         lo, hi = (number(line.get(end), form) for end in chart.band)
         # A matrix has no room for intervals.
         interval = "" if matrix or MISSING in (lo, hi) else f"[{lo}, {hi}]"
-        thin = line.get("coverage", 1) < _LOW_COVERAGE
+        thin = line.get("coverage", 1) < LOW_COVERAGE
         return Cell(number(line[chart.value], form) + ("*" if thin else ""), interval)
 
     cells = {(one[down], one.get(across, label)): cell(one) for one in table.to_dict("records")}
-    rows, columns = (ordered(list(dict.fromkeys(keys))) for keys in zip(*cells, strict=True))
+    rows, columns = (ordered(keys, names) for keys in zip(*cells, strict=True))
     lines = [
         [Cell(shown(down, row)), *(cells.get((row, column), Cell(MISSING)) for column in columns)]
         for row in rows
     ]
     said = ", ".join([*(shown(*part) for part in title.items()), label])
     if any(one.aside for one in cells.values()):
-        said += f"; brackets hold the {_BANDS.get(chart.band, 'range')}"
+        said += f"; brackets hold the {BANDS[chart.band].removeprefix('the ')}"
     if any(one.text.endswith("*") for one in cells.values()):
-        said += f"; * rests on under {_LOW_COVERAGE:.0%} of the cases"
+        said += f"; * rests on under {LOW_COVERAGE:.0%} of the cases"
     headings = [down, *(shown(across, column) for column in columns)]
     return Grid(said, headings, lines, matrix=matrix)

@@ -1,6 +1,7 @@
 """Fidelity in each quintile of confidence."""
 
 from collections.abc import Iterable, Mapping
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,12 @@ from jaxtyping import Bool, Float, Int
 from jaxfid.analyses.base import Analysis, Models, pairs_of
 from jaxfid.analyses.charts import Lines
 from jaxfid.metrics.agreement import Series, agree_by_name, present
-from jaxfid.metrics.bootstrap import Agreement, as_weights
+from jaxfid.metrics.bootstrap import Agreement
 from jaxfid.records import Metric
 from jaxfid.signals.attention import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.contrast import contrasts_two_labels
-from jaxfid.study.fidelity import Comparison, Pair
+from jaxfid.study.fidelity import Comparison, Side
 from jaxfid.study.study import Study
 
 BINS = 5
@@ -63,14 +64,15 @@ def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
     binned = {by: quantile_bins(values, BINS) for by, values in measures.items()}
     lines = []
     for metric in (PRED, ATTR, Metric(MEAN, MEAN)):
-        sides = {name: comparison.series(name, metric) for name in models}
-        pairs = [(s, t) for s, t in all_pairs if (present(sides[s]) & present(sides[t])).any()]
+        series, sides = comparison.named_sides(metric, all_pairs)
+        measured = [(present(series[x]) & present(series[y])).any() for x, y in sides]
+        pairs, sides = list(compress(all_pairs, measured)), list(compress(sides, measured))
         figures = pd.DataFrame(pairs, columns=["surrogate", "target"]).assign(metric=metric.name)
         pools = comparison.pools(figures).to_numpy()
         for by, bins in binned.items():
             # Bin 0 holds the prompts of unknown confidence.
             numbers = [*range(1, BINS + 1), *np.unique(bins[bins == 0])]
-            found = {n: _within(comparison, metric, sides, pairs, bins == n) for n in numbers}
+            found = {n: _within(comparison, metric, series, sides, bins == n) for n in numbers}
             for pool, chosen in _pooled(pools, [found[n] for n in range(1, BINS + 1)]).items():
                 for number, own in found.items():
                     labels = {"by": by, "bin": number or None, "metric": pool or metric.name}
@@ -81,15 +83,15 @@ def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
 def _within(
     comparison: Comparison,
     metric: Metric,
-    series: Mapping[str, Series],
-    pairs: list[Pair],
+    series: Mapping[Side, Series],
+    sides: list[tuple[Side, Side]],
     prompts: Bool[np.ndarray, " prompts"],
 ) -> Agreement:
     rows = prompts[comparison.prompt_of(metric)]
     # There are many bins, so each takes only its own prompts' weights.
     used, cluster = np.unique(comparison.cluster(metric)[rows], return_inverse=True)
-    weights = as_weights(np.asarray(comparison.study.weights).take(used, axis=1))
-    return agree_by_name({name: one[rows] for name, one in series.items()}, pairs, cluster, weights)
+    weights = comparison.study.weights.take(used, axis=1)
+    return agree_by_name({name: one[rows] for name, one in series.items()}, sides, cluster, weights)
 
 
 def _pooled(

@@ -2,15 +2,19 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxfid.analyses.base import Analysis, Models, need_two_models
 from jaxfid.analyses.charts import Scatter
+from jaxfid.records import Metric
 from jaxfid.signals.outputs import ATTR, PRED
-from jaxfid.study.fidelity import Comparison
+from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.tables import with_ids
 
 _MOST_POINTS = 1500
 _QUANTITIES = {PRED: "predictions", ATTR: "attributions"}
+
+Values = Float[np.ndarray, " rows"]
 
 
 def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
@@ -21,15 +25,9 @@ def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
         target = (closed or list(models))[-1]
     study, tables = comparison.study, []
     for metric in (PRED, ATTR):
-        values = {
-            name: scores.log_odds if metric.per_prompt else scores.attribution
-            for name, scores in models.items()
-        }
-        if study.task.has_response or study.task.readout == "choice":
-            values = {name: comparison.series(name, metric) for name in models}
         rows = study.prompts["row"].to_numpy()[comparison.prompt_of(metric)]
         for name in (name for name in models if name != target):
-            x, y = values[name], values[target]
+            x, y = _points(comparison, metric, (name, target))
             shared = np.flatnonzero(np.isfinite(x + y))
             shown = np.sort(np.random.default_rng(0).permutation(shared)[:_MOST_POINTS])
             points = {"row": rows[shown], "surrogate_value": x[shown], "target_value": y[shown]}
@@ -39,7 +37,16 @@ def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
     return with_ids(study, pd.concat(tables))
 
 
-def _r2(x: np.ndarray, y: np.ndarray) -> float:
+def _points(comparison: Comparison, metric: Metric, pair: Pair) -> tuple[Values, Values]:
+    """One number a row, even where fidelity compares vectors."""
+    if comparison.is_controlled(metric):
+        return comparison.sides(metric, [pair])[0]
+    both = (comparison.study.models[name] for name in pair)
+    x, y = (scores.log_odds if metric.per_prompt else scores.attribution for scores in both)
+    return x, y
+
+
+def _r2(x: Values, y: Values) -> float:
     varies = len(x) > 2 and np.ptp(x) > 0 and np.ptp(y) > 0
     return np.corrcoef(x, y)[0, 1] ** 2 if varies else np.nan
 

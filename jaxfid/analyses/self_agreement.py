@@ -12,7 +12,7 @@ from jaxfid.study.fidelity import Comparison
 
 
 def with_itself(comparison: Comparison, names: list[str], metric: Metric) -> Agreement:
-    sides = [(comparison.series(n, metric, "repeat"), comparison.series(n, metric)) for n in names]
+    sides = [comparison.repeated(name, metric) for name in names]
     return agree(sides, comparison.cluster(metric), comparison.study.weights)
 
 

@@ -36,8 +36,10 @@ def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
     for name, metric in product(models, metrics):
         labels = {"metric": metric.name, "target": name}
         surrogate = surrogates.get((metric.name, name))
-        target = comparison.series(name, metric)
-        other = comparison.series(surrogate, metric.same_level) if surrogate else target
+        if surrogate:
+            ((other, target),) = comparison.sides(metric, [(surrogate, name)])
+        else:
+            other = target = comparison.series(name, metric)
         # All of one target's dots rest on the same rows.
         if not (rows := present(target) & present(other)).any():
             continue

@@ -4,8 +4,6 @@ Two models that both know the task agree on the answer, and that alone gives a h
 is left within one answer is their agreement on how sure to be.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool
@@ -34,23 +32,19 @@ _MOST_LABELS = 6
 Strata = dict[tuple[str, str], Agreement]
 
 
-def strata_of(
-    comparison: Comparison, pairs: list[Pair], kinds: Sequence[str] = (ALL, BOTH_RIGHT)
-) -> Strata:
+def strata_of(comparison: Comparison, pairs: list[Pair]) -> Strata:
     study, answers = comparison.study, need_answers(comparison)
-    names = {name for pair in pairs for name in pair}
-    values = {name: comparison.series(name, PRED) for name in names}
-    right = {name: values[name].copy() for name in names}
-    for name in names:
-        right[name][correctness(study, study.models[name]) != 1] = np.nan
+    values, sides = comparison.named_sides(PRED, pairs)
+    right = {side: one.copy() for side, one in values.items()}
+    for (name, *_), one in right.items():
+        one[correctness(study, study.models[name]) != 1] = np.nan
     cluster, weights = study.cluster, study.weights
-    found = {(ALL, ANY_ANSWER): agree_by_name(values, pairs, cluster, weights)}
-    for prompts in kinds:
-        series = right if prompts == BOTH_RIGHT else values
+    found = {(ALL, ANY_ANSWER): agree_by_name(values, sides, cluster, weights)}
+    for prompts, series in {ALL: values, BOTH_RIGHT: right}.items():
         for label in study.task.labels:
             if (rows := (answers == label).to_numpy(bool)).any():
-                own = {name: one[rows] for name, one in series.items()}
-                found[prompts, label] = agree_by_name(own, pairs, cluster[rows], weights)
+                own = {side: one[rows] for side, one in series.items()}
+                found[prompts, label] = agree_by_name(own, sides, cluster[rows], weights)
     return found
 
 

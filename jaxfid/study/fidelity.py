@@ -89,17 +89,19 @@ class Comparison:
         return np.arange(len(self.study.segments))
 
     def series(self, name: str, metric: Metric, reading: Reading = "listed") -> Series:
-        """A model's values as the metric's target. A response's length, or the label that was
-        chosen, drives the scores of every model, so what it explains is taken out of them."""
+        """One model's values as the metric's target, controlled on its own rows. To compare two,
+        use `sides`."""
         return self._controlled(self._uncontrolled(name, metric, reading), metric)
 
-    def _is_controlled(self, metric: Metric) -> bool:
+    def is_controlled(self, metric: Metric) -> bool:
+        """A response's length, or the label that was chosen, drives the scores of every model, so
+        what it explains is taken out of them."""
         # A surrogate's internals are not read on the chosen label.
         by_class = self._classes is not None and not metric.cross
         return metric.target in _FROM_LABELS and (by_class or self.study.task.has_response)
 
     def _controlled(self, values: Series, metric: Metric) -> Series:
-        if not self._is_controlled(metric):
+        if not self.is_controlled(metric):
             return values
         if self._classes is not None:
             return beyond_class(values, self._classes[self.prompt_of(metric)])
@@ -125,8 +127,36 @@ class Comparison:
     def sides(
         self, metric: Metric, pairs: Sequence[Pair], reading: Reading = "listed"
     ) -> list[tuple[Series, Series]]:
-        series, names = self._series_of(metric, pairs, reading)
+        series, names = self.named_sides(metric, pairs, reading)
         return [(series[x], series[y]) for x, y in names]
+
+    def named_sides(
+        self, metric: Metric, pairs: Sequence[Pair], reading: Reading = "listed"
+    ) -> tuple[dict[Side, Series], list[tuple[Side, Side]]]:
+        """Each series once, and the names of each pair's two. Both are controlled on the rows that
+        they share, or equal values would differ by the rows that one of them lacks."""
+        wanted = {(s, metric.same_level) for s, _ in pairs} | {(t, metric) for _, t in pairs}
+        own = {(name, side): self._uncontrolled(name, side, reading) for name, side in wanted}
+        series, names = dict[Side, Series](), []
+        for surrogate, target in pairs:
+            x, y, rows = (surrogate, metric.same_level), (target, metric), b""
+            if self.is_controlled(metric):
+                shared = present(own[x]) & present(own[y])
+                rows = shared.tobytes()
+            for name, side in (x, y):
+                if (name, side, rows) not in series:
+                    values = np.where(shared, own[name, side], np.nan) if rows else own[name, side]
+                    series[name, side, rows] = self._controlled(values, side)
+            names.append(((*x, rows), (*y, rows)))
+        return series, names
+
+    def repeated(self, name: str, metric: Metric) -> tuple[Series, Series]:
+        """A model's second call beside its first, as `sides` gives two models."""
+        again, first = (self._uncontrolled(name, metric, one) for one in ("repeat", "listed"))
+        if self.is_controlled(metric):
+            shared = present(again) & present(first)
+            again, first = (np.where(shared, one, np.nan) for one in (again, first))
+        return self._controlled(again, metric), self._controlled(first, metric)
 
     def agreement(
         self,
@@ -139,7 +169,7 @@ class Comparison:
         """On all of the metric's rows, or only on those chosen."""
         if is_sampled(metric):
             return self.sampling.agreement(metric, pairs, reading, rows)
-        (series, names), cluster = self._series_of(metric, pairs, reading), self.cluster(metric)
+        (series, names), cluster = self.named_sides(metric, pairs, reading), self.cluster(metric)
         if rows is not None:
             series, cluster = {key: one[rows] for key, one in series.items()}, cluster[rows]
         return agree_by_name(series, names, cluster, self.study.weights, spearman)
@@ -280,26 +310,6 @@ class Comparison:
         if by_class and not n and all(scored):
             return "there are too few values to control for the chosen label"
         return f"the models share {n} values, and {FEWEST_ROWS} are needed"
-
-    def _series_of(
-        self, metric: Metric, pairs: Sequence[Pair], reading: Reading
-    ) -> tuple[dict[Side, Series], list[tuple[Side, Side]]]:
-        """With the names of each pair's two. Both are controlled on the rows that they share, or
-        equal values would differ by the rows that one of them lacks."""
-        wanted = {(s, metric.same_level) for s, _ in pairs} | {(t, metric) for _, t in pairs}
-        own = {(name, side): self._uncontrolled(name, side, reading) for name, side in wanted}
-        series, names = dict[Side, Series](), []
-        for surrogate, target in pairs:
-            x, y, rows = (surrogate, metric.same_level), (target, metric), b""
-            if self._is_controlled(metric):
-                shared = present(own[x]) & present(own[y])
-                rows = shared.tobytes()
-            for name, side in (x, y):
-                if (name, side, rows) not in series:
-                    values = np.where(shared, own[name, side], np.nan) if rows else own[name, side]
-                    series[name, side, rows] = self._controlled(values, side)
-            names.append(((*x, rows), (*y, rows)))
-        return series, names
 
     def _lines(self, metric: Metric) -> list[pd.DataFrame]:
         pairs = self.pairs_for(metric)

@@ -27,6 +27,7 @@ from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.recipe import SOURCE_KEYS, version_of, wording_of
 from jaxfid.standin.trial import traits_in
 from jaxfid.study.cautions import descriptions
+from jaxfid.study.chosen_label import on_labels
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
@@ -226,7 +227,7 @@ def _estimates(
             return pd.Series(values, list(called.answers)).reindex(list(study.answers)).to_numpy()
 
         if 0 not in predictor.fits:
-            study = _on_labels(study, aligned(target.choice))
+            study = on_labels(study, aligned(target.choice))
             target = replace(target, contrast=replace(target.contrast, chosen=target.choice))
         log_odds = aligned(target.log_odds)
         notes += called.notes
@@ -243,14 +244,6 @@ def _estimates(
     table = table.join(study.segments[_OF_THE_TEXT].reset_index(drop=True))
     notes += _other_versions(predictor, scored) + _gaps(study, table, called is not None)
     return Estimates(table, list(dict.fromkeys(warnings + notes)), study.skipped)
-
-
-def _on_labels(study: Study, chosen: np.ndarray) -> Study:
-    models = {
-        name: replace(scores, contrast=replace(scores.contrast, chosen=chosen))
-        for name, scores in study.models.items()
-    }
-    return replace(study, models=models)
 
 
 def _require_signals(predictor: Predictor, reader: Reader) -> None:

@@ -14,16 +14,11 @@ from jaxfid.auditing.rounds import is_audit
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.verdict import Verdict, judge
 from jaxfid.config.settings import Settings
-from jaxfid.signals.gradients import DELETION_PASSES
 from jaxfid.signals.outputs import REPEAT_LOG_PROBS
-from jaxfid.signals.patching import PATCHING
 from jaxfid.standin.trial import StandIn
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.fields import by_field
 from jaxfid.study.study import Study
-
-#: A run that pays for these signals gets their analyses. Every gradient signal brings the first.
-_SHOWN_BY = {DELETION_PASSES: "own_attention", PATCHING: "patching"}
 
 
 @dataclass(frozen=True)
@@ -80,9 +75,9 @@ def analyse(
     comparison, target = Comparison(study, settings.target), settings.target
     if any(scores.has(REPEAT_LOG_PROBS) for scores in study.models.values()):
         analyses = chosen([*(analysis.name for analysis in analyses), "self_agreement"])
-    shown = [name for signal, name in _SHOWN_BY.items() if signal in study.signals]
-    if shown and settings.analyses:
-        analyses = chosen([*(analysis.name for analysis in analyses), *shown])
+    if settings.analyses:
+        names = [analysis.name for analysis in analyses]
+        analyses = chosen(names, study.signals)
     verdict = None
     if target and is_audit(study, target):
         verdict = judge(comparison, target, settings, study.names, stopping, earlier)

@@ -2,11 +2,12 @@
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 from jaxfid.analyses.base import Analysis
 from jaxfid.errors import unknown
+from jaxfid.records import Signal
 
 
 @cache
@@ -18,9 +19,14 @@ def catalogue() -> dict[str, Analysis]:
     return {analysis.name: analysis for analysis in sorted(found, key=lambda one: one.section)}
 
 
-def chosen(names: Sequence[str]) -> list[Analysis]:
+def chosen(names: Sequence[str], signals: Collection[Signal] = ()) -> list[Analysis]:
+    """With those that come with the `signals`."""
     known = catalogue()
     for name in names:
         if name not in known and name != "all":
             raise unknown("analysis", name, ["all", *known])
-    return [analysis for name, analysis in known.items() if name in names or "all" in names]
+    return [
+        analysis
+        for name, analysis in known.items()
+        if name in names or "all" in names or analysis.comes_with in signals
+    ]

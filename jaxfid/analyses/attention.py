@@ -4,6 +4,7 @@ from itertools import combinations, product
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jaxfid.analyses.base import Analysis, Models, Unavailable, need_lone_deletions
 from jaxfid.analyses.charts import Dots
@@ -67,10 +68,12 @@ def _passes(study: Study, scores: ModelScores, signal: Signal) -> float:
         steps, first = np.full(len(study.owner), np.nan), paths_of(scores, study.segments)
         steps[first] = scores.signal(STEPS)[first]
         return PASSES * _for_a_prompt(study, steps)
-    return PASSES if DELETION_PASSES in signal.brings else 1 if signal in _METHODS else np.nan
+    if DELETION_PASSES in signal.brings:
+        return PASSES
+    return 1 if signal in _METHODS else np.nan
 
 
-def _for_a_prompt(study: Study, values: np.ndarray) -> float:
+def _for_a_prompt(study: Study, values: Float[np.ndarray, " segments"]) -> float:
     return float(pd.Series(values).groupby(study.owner).sum(min_count=1).mean())
 
 
@@ -100,5 +103,7 @@ ANALYSES = [
         own_attention,
         Dots(panel="against", category="model", series="signal", value_label="r²"),
         needs=MEAN,
+        # Every gradient signal brings it.
+        comes_with=DELETION_PASSES,
     ),
 ]

@@ -58,6 +58,8 @@ class Analysis:
     compute: Callable[[Comparison, Models], pd.DataFrame]
     chart: Chart
     needs: Signal = LOG_PROBS
+    #: A run that pays for this signal gets the analysis beside any others.
+    comes_with: Signal | None = None
 
     @property
     def extra(self) -> Extra | None:

@@ -58,7 +58,7 @@ def _agreement(
     cleaned, lines = [], []
     for values in restored.values():
         sizes = np.nan_to_num(abs(values)).max(0)
-        cleaned.append(values * (sizes > _ROUNDING * sizes.max()))
+        cleaned.append(np.where(np.isnan(values) | (sizes > _ROUNDING * sizes.max()), values, 0))
     for point in GRID:
         sides = list(combinations([at_depth(values, point) for values in cleaned], 2))
         found = agree(sides, comparison.cluster(ATTR), comparison.study.weights)
@@ -85,5 +85,6 @@ ANALYSES = [
             value_label="{quantity}",
         ),
         needs=PATCHING,
+        comes_with=PATCHING,
     )
 ]

@@ -9,7 +9,6 @@ from jaxfid.auditing.breakdown import CONFIDENCE, THIRDS
 from jaxfid.auditing.words import (
     Line,
     Lines,
-    against,
     cases_of,
     figure_of,
     is_of_replies,
@@ -17,11 +16,11 @@ from jaxfid.auditing.words import (
     known,
     names_of,
     quoted,
-    share,
     span,
     verb,
     with_outcome,
 )
+from jaxfid.metrics.digits import share, written
 from jaxfid.study.cautions import POOR_FIT
 from jaxfid.study.study import Study
 
@@ -39,16 +38,16 @@ def floors(measured: Lines) -> Iterator[str]:
     if trivial or line.floor_surface >= max(line.value / 2, _NOTABLE_FLOOR):
         names = line.surface.split(", ")
         features = joined(names) if len(names) < 3 else "a fit to the text's surface"
-        said = f"With no model at all, {features} alone can reach {against(line.floor_surface)}"
+        said = f"With no model at all, {features} alone can reach {written(line.floor_surface)}"
         if trivial:
             said += f"; {verb(trivial, 'is', 'are')} not clearly better than that"
         yield f"{said}."
         if known(line.beyond_floor):
-            yield f"With that removed, {line.candidate} has {against(line.beyond_floor)}."
+            yield f"With that removed, {line.candidate} has {written(line.beyond_floor)}."
     if best.statistic == "rv" and best.floor_shuffled >= _NOTABLE_FLOOR:
         yield (
             "With so many labels for so few prompts, even shuffled values reach "
-            f"{against(best.floor_shuffled)}; the lower end of the interval allows for that."
+            f"{written(best.floor_shuffled)}; the lower end of the interval allows for that."
         )
 
 
@@ -72,7 +71,7 @@ def reservations(measured: Lines, groups: Lines, target: str) -> Iterator[str]:
     if best.ceiling < best.bar:
         yield (
             f"{target} varies so much from call to call that even a perfect copy would reach "
-            f"only about {best.ceiling:.2f}."
+            f"only about {written(best.ceiling)}."
         )
 
 
@@ -95,7 +94,7 @@ def weakest_group(line: Line, groups: Lines, target: str) -> Iterator[str]:
         if weakest.inverted:
             yield f"{where}, {line.candidate} is inverted."
         else:
-            drop = f"{against(line.value)} to {weakest.value:.2f}"
+            drop = f"{written(line.value)} to {written(weakest.value)}"
             yield f"{where}, the {figure_of(line)} of {line.candidate} drops from {drop}."
 
 

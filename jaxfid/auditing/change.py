@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS, signed_root
+from jaxfid.auditing.decision import signed_root
 from jaxfid.auditing.record import Record, Values
 from jaxfid.auditing.section import Section
-from jaxfid.auditing.words import is_of_replies, joined, share
+from jaxfid.auditing.words import is_of_replies, joined
 from jaxfid.errors import counted
 from jaxfid.metrics.agreement import agree, present
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
+from jaxfid.metrics.digits import share
 from jaxfid.metrics.shares import Estimate, difference, gain_of
 from jaxfid.study.study import Study
 

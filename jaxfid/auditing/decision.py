@@ -9,15 +9,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfid.metrics.bootstrap import Agreement, Draws, fisher, widening
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS, Agreement, Draws, fisher, widening
 from jaxfid.metrics.denoised import DenoisedAgreement
 
 Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
 #: What can overrule a fidelity whose interval is clear of the bar.
 Obstacle = Literal["sign", "early look", "same label"]
 
-#: With fewer prompts, no bootstrap interval is sound enough to decide by.
-FEWEST_PROMPTS = 30
 #: A need for more than this many times the prompts in hand means an estimate on the bar.
 HOPELESS = 100
 _Z_LEVEL, _Z_POWER = NormalDist().inv_cdf(0.975), NormalDist().inv_cdf(0.9)

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxfid.auditing.dominance import Kind, choices_among, kinds_of
 from jaxfid.auditing.section import Section
-from jaxfid.auditing.words import share
+from jaxfid.metrics.digits import share
 from jaxfid.metrics.shares import share_of
 from jaxfid.study.study import Study
 

@@ -3,13 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS, Decision, signed_root
+from jaxfid.auditing.decision import Decision, signed_root
 from jaxfid.auditing.floors import ceiling, floors
 from jaxfid.auditing.outcomes import Hearing, hearings
 from jaxfid.auditing.ranking import ranking
 from jaxfid.auditing.swaps import Swaps
 from jaxfid.auditing.words import joined, quoted
 from jaxfid.config.settings import Settings
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
 

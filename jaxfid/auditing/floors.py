@@ -6,7 +6,6 @@ import pandas as pd
 from jaxfid.analyses.self_agreement import with_itself
 from jaxfid.auditing.decision import signed_root
 from jaxfid.metrics.agreement import present
-from jaxfid.metrics.bootstrap import as_weights
 from jaxfid.metrics.rv import shuffled_rv
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison, Pair
@@ -20,7 +19,7 @@ def floors(comparison: Comparison, pairs: list[Pair], metric: Metric) -> pd.Data
     model, and the pair's figure without that fit's features."""
     study = comparison.study
     generator, floor = np.random.default_rng(study.bootstrap.seed), Floor(comparison, metric)
-    estimate_only = as_weights(np.ones((1, study.cluster.max() + 1)))
+    estimate_only = study.weights[:1]
     shuffled, fits, rests = [], [], []
     for x, y in comparison.sides(metric, pairs):
         rows = present(x) & present(y)

@@ -7,7 +7,8 @@ import pandas as pd
 
 from jaxfid.analyses.answers import correctness
 from jaxfid.auditing.section import Section
-from jaxfid.auditing.words import quoted, share
+from jaxfid.auditing.words import quoted
+from jaxfid.metrics.digits import share
 from jaxfid.metrics.shares import share_of
 from jaxfid.study.study import Study
 

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS, Decision, decide
+from jaxfid.auditing.decision import Decision, decide
 from jaxfid.auditing.swaps import Swaps, swapped_labels
 from jaxfid.config.settings import Settings
 from jaxfid.errors import unknown
-from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS, Agreement
 from jaxfid.metrics.shares import Estimate, share_of
 from jaxfid.records import Metric
 from jaxfid.signals import chosen, metrics_of

@@ -5,13 +5,16 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS, FISHER, LINEAR, signed_root, surely_better
-from jaxfid.metrics.agreement import agree_by_name, present
-from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.auditing.decision import FISHER, LINEAR, signed_root, surely_better
+from jaxfid.metrics.agreement import Series, agree_by_name, present
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS, Agreement
 from jaxfid.metrics.denoised import DenoisedAgreement
 from jaxfid.records import Metric
 from jaxfid.signals.sampled import is_sampled
-from jaxfid.study.fidelity import Comparison, Pair
+from jaxfid.study.fidelity import Comparison, Pair, Side
+
+#: A side, and the number of any rival whose gaps it takes on.
+_Name = tuple[Side, int | None]
 
 _COLUMNS = {
     "rank": float,
@@ -38,9 +41,11 @@ def _lines(
 ) -> list[dict[str, object]]:
     count, sampled = len(pairs), is_sampled(metric)
     if sampled:
-        found: Agreement = (denoised := _on_shared_counts(comparison, pairs, metric))
+        denoised = _on_shared_counts(comparison, pairs, metric)
+        found: Agreement = denoised
         # A figure that could be anything is neither better nor worse than another.
-        vague = np.subtract(*denoised.interval("r")) == -2
+        low, high = denoised.interval("r")
+        vague = (low == -1) & (high == 1)
         roots = np.where(vague[:, None], np.nan, denoised.unbounded)
     else:
         found = _on_shared_cases(comparison, pairs, metric)
@@ -80,16 +85,15 @@ def _on_shared_counts(
 
 def _on_shared_cases(comparison: Comparison, pairs: list[Pair], metric: Metric) -> Agreement:
     """Each candidate against the target, on the cases of each rival in turn."""
-    sides = comparison.sides(metric, pairs)
-    known = [present(x) for x, _ in sides]
-    # A candidate is named by its number, and by that of the rival whose gaps it takes on.
-    series = {("target", 0, 0): sides[0][1]}
-    shared = []
-    for own, (x, _) in enumerate(sides):
+    whole, sides = comparison.named_sides(metric, pairs)
+    known = [present(whole[x]) for x, _ in sides]
+    series: dict[_Name, Series] = {(side, None): whole[side] for side in whole}
+    shared: list[tuple[_Name, _Name]] = []
+    for own, (x, y) in enumerate(sides):
         for rival in range(len(sides)):
             lost = known[own] & ~known[rival]
-            name = ("candidate", own, rival if lost.any() else own)
-            series[name] = x.copy()
-            series[name][lost] = np.nan
-            shared.append((name, ("target", 0, 0)))
+            if lost.any():
+                series[x, rival] = whole[x].copy()
+                series[x, rival][lost] = np.nan
+            shared.append(((x, rival if lost.any() else None), (y, None)))
     return agree_by_name(series, shared, comparison.cluster(metric), comparison.study.weights)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxfid.auditing import cautions, sentences, top_sentences
-from jaxfid.auditing.decision import FEWEST_PROMPTS
 from jaxfid.auditing.words import (
     Line,
     Lines,
@@ -13,9 +12,10 @@ from jaxfid.auditing.words import (
     is_of_replies,
     known,
     measured_of,
-    share,
     span,
 )
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
+from jaxfid.metrics.digits import share
 
 #: From the strongest claim to the weakest.
 _USES = {

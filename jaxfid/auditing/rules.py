@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.metrics.held_out import FOLDS, folds_of, standardised
+from jaxfid.metrics.held_out import FOLDS, folds_of, standardised, within
 from jaxfid.metrics.top import Choices
+from jaxfid.study.surface import RESPONSE_LENGTH
 
 Guesses = Float[np.ndarray, " segments"]
 
 _TOGETHER = "a fit to the text's surface"
 #: These are the same for all segments of a message, or say too little alone.
-_ONLY_TOGETHER = ("segment count", "being first", "being last", "the response's length")
+_ONLY_TOGETHER = ("segment count", "being first", "being last", RESPONSE_LENGTH)
 _RIDGE = 1.0
 
 
@@ -80,9 +81,9 @@ class _Fits:
             block = within(standardised(values), choices.owner)
             if (block := block[:, np.abs(block).max(0) > 1e-6]).size:
                 blocks.append(block)
-                own = slice(width, width := width + block.shape[1])
                 if name not in _ONLY_TOGETHER:
-                    self.columns[f"a fit to {name}"] = own
+                    self.columns[f"a fit to {name}"] = slice(width, width + block.shape[1])
+                width += block.shape[1]
         if width:
             self.columns[_TOGETHER] = slice(0, width)
         self._design = np.asfortranarray(np.hstack(blocks))
@@ -96,13 +97,3 @@ class _Fits:
         squares, products = self._squares[kept].sum(0)[at, at], self._products[kept].sum(0)[at]
         weights = np.linalg.solve(squares + _RIDGE * np.eye(len(squares)), products)
         return self._design[:, at] @ weights
-
-
-def within(
-    values: Float[np.ndarray, "rows *columns"], owner: Int[np.ndarray, " rows"]
-) -> Float[np.ndarray, "rows *columns"]:
-    """Each row less the mean of its owner's rows. No value may be missing."""
-    counts, left = np.bincount(owner)[owner], np.array(values, float, order="F")
-    for column in left.T if left.ndim > 1 else [left]:
-        column -= np.bincount(owner, column)[owner] / counts
-    return left

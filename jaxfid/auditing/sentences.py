@@ -6,7 +6,7 @@
 from collections.abc import Iterator
 
 from jaxfid.auditing.cautions import THIN_COVERAGE, floors, gaps, held_by_labels, reservations
-from jaxfid.auditing.decision import FEWEST_PROMPTS, HOPELESS
+from jaxfid.auditing.decision import HOPELESS
 from jaxfid.auditing.words import (
     Line,
     Lines,
@@ -17,11 +17,11 @@ from jaxfid.auditing.words import (
     known,
     measured_of,
     names_of,
-    share,
     verb,
     with_outcome,
 )
-from jaxfid.metrics.digits import with_interval
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
+from jaxfid.metrics.digits import share, with_interval, written
 
 QUESTIONS = {
     "prediction": "Does a candidate lean the way {} does, prompt by prompt?",
@@ -123,11 +123,11 @@ def _outranked(ranked: Lines) -> Iterator[str]:
     """Why a higher figure than the best's has a lower rank."""
     upright = [line for line in ranked if not line.inverted and line.r > 0 and line.rival]
     higher = [line for line in upright if line.value > ranked[0].value]
-    if higher := [line for line in higher if against(line.value) != against(ranked[0].value)]:
+    if higher := [line for line in higher if written(line.value) != written(ranked[0].value)]:
         line = max(higher, key=lambda one: one.value)
         yield (
             f"Ranks compare each two candidates on the {cases_of(line)} that both have: "
-            f"{line.candidate} reaches {against(line.value)} on its own {line.n:,}, but "
+            f"{line.candidate} reaches {written(line.value)} on its own {line.n:,}, but "
             f"on the {line.shared_n:,} that it shares with {line.rival} it has "
             f"{against(line.shared_value, line.rival_value)} against "
             f"{against(line.rival_value, line.shared_value)}."

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS
 from jaxfid.auditing.outcomes import Hearing, hearings
 from jaxfid.auditing.words import joined
 from jaxfid.config.settings import Settings
 from jaxfid.errors import counted
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
 from jaxfid.records import digest
 from jaxfid.signals.sampled import is_sampled
 from jaxfid.study.fidelity import Comparison

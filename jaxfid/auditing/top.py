@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxfid.auditing.decision import FEWEST_PROMPTS
 from jaxfid.auditing.dominance import Dominant, at_end, choices_among, dominant
 from jaxfid.auditing.rules import Rule, best_rule
 from jaxfid.auditing.within import fidelity_among
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
 from jaxfid.metrics.shares import gain_of, share_of
 from jaxfid.records import Metric
 from jaxfid.signals.outputs import ATTR
@@ -21,14 +21,16 @@ from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 from jaxfid.study.surface import LENGTH, SHARED_WORDS, Features
 
+#: From 0 to 1; NaN for a prompt that does not count.
+Marks = Float[np.ndarray, " prompts"]
+
+_TOP1 = ("top1", "top1_lo", "top1_hi", "top1_baseline")
+_TOP3 = ("top3", "top3_lo", "top3_hi", "top3_baseline")
 #: Those that verdict.csv has too.
-IN_VERDICT = [
-    *("top1", "top1_lo", "top1_hi", "top1_baseline"),
-    *("top3", "top3_lo", "top3_hi", "top3_baseline", "beats_baseline"),
-]
+IN_VERDICT = [*_TOP1, *_TOP3, "beats_baseline"]
 COLUMNS = [
-    *("level", "candidate", "without", "prompts", "coverage", *IN_VERDICT[:4], "top1_chance"),
-    *("gain", "gain_lo", "gain_hi", "beats_baseline", "rule", *IN_VERDICT[4:8], "top3_prompts"),
+    *("level", "candidate", "without", "prompts", "coverage", *_TOP1, "top1_chance"),
+    *("gain", "gain_lo", "gain_hi", "beats_baseline", "rule", *_TOP3, "top3_prompts"),
     *("fidelity", "fidelity_lo", "fidelity_hi", "fidelity_baseline"),
     *("within", "within_lo", "within_hi", "within_baseline", "reason"),
 ]
@@ -66,7 +68,7 @@ class TopSegments:
                 lines += [{"level": level, "without": contest.without, **one} for one in found]
         return pd.DataFrame(lines, columns=COLUMNS).astype(_TYPES)
 
-    def hits(self, candidate: str, metric: Metric) -> Float[np.ndarray, " prompts"]:
+    def hits(self, candidate: str, metric: Metric) -> Marks:
         """Each prompt's part in `top1`."""
         return self._contests[0].hits(self._guesses(candidate, metric), 1)
 
@@ -112,9 +114,7 @@ class _Contest:
         self.study, self.kept, self.without, self._features = study, kept, without, features
         self.choices = choices_among(study, target, kept)
 
-    def hits(
-        self, guesses: Float[np.ndarray, " segments"], k: int
-    ) -> Float[np.ndarray, " prompts"]:
+    def hits(self, guesses: Float[np.ndarray, " segments"], k: int) -> Marks:
         return self.choices.hits(guesses[self.kept], k)
 
     def figures(self, guesses: Float[np.ndarray, " segments"]) -> dict[str, object]:
@@ -123,19 +123,23 @@ class _Contest:
         top1, top3 = share_of(first, cluster), share_of(three, cluster)
         if not top1.prompts:
             return {"prompts": 0, "top3_prompts": 0, "reason": _NO_CHOICE}
+
+        def beside(marks: Marks, own: Marks) -> float:
+            return share_of(np.where(np.isnan(own), np.nan, marks), cluster).value
+
         rule = self._rule
         gain = gain_of(first, rule.top1, cluster, self.study.weights)
         return {
             "prompts": top1.prompts,
             "coverage": np.isfinite(first).sum() / (self.choices.segments > 1).sum(),
             **top1.columns("top1"),
-            "top1_baseline": share_of(rule.top1 + 0 * first, cluster).value,
-            "top1_chance": share_of(self.choices.chance() + 0 * first, cluster).value,
+            "top1_baseline": beside(rule.top1, first),
+            "top1_chance": beside(self.choices.chance(), first),
             **gain.columns("gain"),
             "beats_baseline": gain.lo > 0 if gain.prompts >= FEWEST_PROMPTS else None,
             "rule": rule.name,
             **top3.columns("top3"),
-            "top3_baseline": share_of(rule.top3 + 0 * three, cluster).value,
+            "top3_baseline": beside(rule.top3, three),
             "top3_prompts": top3.prompts,
         }
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from jaxfid.auditing.cautions import THIN_COVERAGE
 from jaxfid.auditing.dominance import Dominant
-from jaxfid.auditing.words import Line, Lines, against, grouped, known, share, span, verb
+from jaxfid.auditing.words import Line, Lines, grouped, known, span, verb
+from jaxfid.metrics.digits import share, written
 
 #: A lead of less than this is lost in rounding.
 _VISIBLE = 0.005
@@ -78,8 +79,8 @@ def _leader(own: Lines, target: str, dominant: Dominant | None) -> Iterator[str]
             )
         if known(line.within):
             floor = line.within_baseline
-            beside = f", against {against(floor)} with no model" if known(floor) else ""
-            yield f"Within prompts, its fidelity is {against(line.within)}{beside}."
+            beside = f", against {written(floor)} with no model" if known(floor) else ""
+            yield f"Within prompts, its fidelity is {written(line.within)}{beside}."
 
 
 def _how(line: Line) -> str:

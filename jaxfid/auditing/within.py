@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxfid.auditing.rules import within
 from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.metrics.bootstrap import Weights
-from jaxfid.metrics.held_out import Regression, standardised
+from jaxfid.metrics.held_out import Regression, standardised, within
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.floor import explained, spread
@@ -27,7 +26,7 @@ def fidelity_among(
     """
     sides, features = comparison.sides(metric, pairs), comparison.features(metric)
     cluster, weights = comparison.cluster(metric), comparison.study.weights
-    owner, target = comparison.prompt_of(metric), sides[0][1]
+    owner, target = comparison.prompt_of(metric), comparison.series(pairs[0][1], metric)
     rows = kept[comparison.segment_of(metric)] & present(target)
     if rows.sum() < FEWEST_ROWS:
         yield from ({} for _ in pairs)
@@ -38,20 +37,15 @@ def fidelity_among(
     own = {name: within(values, owner[rows]).round(9) for name, values in own.items()}
     centred = Regression(own, cluster[rows]).best(within(target[rows], owner[rows])).predicted
 
-    found = []
+    overall, inner = [], []
     for x, y in sides:
         both = rows & present(x)
-        shared = [spread(one[both], both) for one in (x, spread(plain, rows), y)]
-        inner = [_within(one, owner, both) for one in (x, spread(centred, rows), y)]
-        found.append([(one, three[2]) for three in (shared, inner) for one in three[:2]])
-    columns = [
-        _figures(
-            [one[0] for one in found], [one[1] for one in found], cluster, weights, "fidelity"
-        ),
-        _figures([one[2] for one in found], [one[3] for one in found], cluster, weights, "within"),
-    ]
+        overall.append([spread(one[both], both) for one in (x, spread(plain, rows), y)])
+        inner.append([_within(one, owner, both) for one in (x, spread(centred, rows), y)])
+    columns = _figures(overall, cluster, weights, "fidelity")
+    columns |= _figures(inner, cluster, weights, "within")
     for at in range(len(pairs)):
-        yield {name: values[at] for part in columns for name, values in part.items()}
+        yield {name: values[at] for name, values in columns.items()}
 
 
 def _within(
@@ -65,14 +59,14 @@ def _within(
 
 
 def _figures(
-    candidates: Sequence[tuple[Series, Series]],
-    fits: Sequence[tuple[Series, Series]],
+    lines: Sequence[Sequence[Series]],
     cluster: Int[np.ndarray, " rows"],
     weights: Weights,
     name: str,
 ) -> dict[str, np.ndarray]:
-    found = explained(agree(candidates, cluster, weights))
-    floors = explained(agree(fits, cluster, weights[:1]))
+    """Each line holds a candidate's values, the fit's and the target's."""
+    found = explained(agree([(x, y) for x, _, y in lines], cluster, weights))
+    floors = explained(agree([(fit, y) for _, fit, y in lines], cluster, weights[:1]))
     return {
         name: found["value"].to_numpy(),
         f"{name}_lo": found["lo"].to_numpy(),

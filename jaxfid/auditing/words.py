@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.errors import listed
-from jaxfid.metrics.digits import with_interval
+from jaxfid.metrics.digits import share, with_interval
 from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
 from jaxfid.study.responses import SOURCES
 
@@ -82,13 +82,9 @@ def is_of_replies(metric: str) -> bool:
     return metric in (SAMPLED_PRED.name, SAMPLED_ATTR.name)
 
 
-def against(value: float, bar: float | None = None) -> str:
+def against(value: float, bar: float) -> str:
+    """With the digits that tell it from the bar."""
     return with_interval(value, None, None, bar=bar)[0]
-
-
-def share(value: float) -> str:
-    """Only the whole is 100%."""
-    return f"{min(value, 0.99) if value < 1 else value:.0%}"
 
 
 def span(lo: float, hi: float) -> str:

@@ -170,8 +170,7 @@ def _conclude(pipeline: Pipeline, study: Study) -> None:
     harmless = descriptions(study, pipeline.settings.target)
     notes = [note for note in study.notes if note not in harmless]
     if study.skipped:
-        rows = [f"row {study.row_name(row)} ({reason})" for row, reason in study.skipped.items()]
-        notes.append(f"Left out for all models: {listed(rows)}.")
+        notes.append(f"Left out for all models: {listed(study.skipped_rows)}.")
     for note in notes:
         warnings.warn(note, stacklevel=4)
 

@@ -161,16 +161,12 @@ def load(
     settings: Mapping[str, Any] | None = None,
 ) -> Model:
     """Loads a preset, a hub id or a folder. `settings` takes such keys as dtype and mesh.model."""
-    if isinstance(model, Model):
-        if settings:
-            raise JaxfidError(f"{model.name} is loaded already, so no settings apply to it.")
-        return model
     if is_loaded_model(model):
         model = TransformersScorer(model)
-    if isinstance(model, TransformersScorer):
+    if isinstance(model, Model | TransformersScorer):
         if settings:
             raise JaxfidError(f"{model.name} is loaded already, so no settings apply to it.")
-        return Model(model)
+        return model if isinstance(model, Model) else Model(model)
     chosen = settings_of(settings or {})
     entry = Presets().model(cast(str | Mapping[str, Any], entry_of(model)))
     if entry.revisions:

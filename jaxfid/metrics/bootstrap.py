@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 #: Row 0 gives the estimate, and each further row one resample.
@@ -16,10 +16,6 @@ Bound = Float[np.ndarray, "*figures"] | np.floating
 
 #: With fewer distinct prompts, no interval is sound enough to decide by.
 FEWEST_PROMPTS = 30
-
-
-def as_weights(counts: Shaped[np.ndarray, "draws clusters"]) -> Weights:
-    return np.asarray(counts, float)
 
 
 def resample(clusters: int, resamples: int, seed: int) -> Weights:

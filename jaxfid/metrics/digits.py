@@ -17,6 +17,11 @@ def written(value: float, least: int = 2, sign: str = "") -> str:
     return f"{value:{sign}.{decimals(value, least=least)}f}"
 
 
+def share(value: float) -> str:
+    """In percent. Only the whole is 100%."""
+    return f"{min(value, 0.99) if value < 1 else value:.0%}"
+
+
 def with_interval(
     value: float, lo: float | None, hi: float | None, least: int = 2, bar: float | None = None
 ) -> tuple[str, str, str]:

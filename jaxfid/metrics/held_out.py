@@ -117,3 +117,13 @@ def standardised(values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray,
     known = np.isfinite(varying)
     centred = np.where(known, varying - varying.sum(0, where=known) / known.sum(0), 0)
     return centred / np.sqrt(np.square(centred).mean(0))
+
+
+def within(
+    values: Float[np.ndarray, "rows *columns"], owner: Int[np.ndarray, " rows"]
+) -> Float[np.ndarray, "rows *columns"]:
+    """Each row less the mean of its owner's rows. No value may be missing."""
+    counts, left = np.bincount(owner)[owner], np.array(values, float, order="F")
+    for column in left.T if left.ndim > 1 else [left]:
+        column -= np.bincount(owner, column)[owner] / counts
+    return left

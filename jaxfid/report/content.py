@@ -1,6 +1,5 @@
 """From the results to the plain model of the page."""
 
-import base64
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -14,7 +13,7 @@ from jaxfid.analyses.printed import metric_name
 from jaxfid.auditing.verdict import Level, Verdict
 from jaxfid.report import page
 from jaxfid.report.examples import as_painted, examples_of, readout_in_words
-from jaxfid.report.formats import plain
+from jaxfid.report.formats import data_url, plain
 from jaxfid.report.overview import overview_of
 from jaxfid.report.scripts import drawable
 from jaxfid.report.sections import figure_name, sections_of
@@ -150,7 +149,7 @@ def _figure(finding: Finding, picture: Picture | None) -> page.Figure:
         caption=finding.analysis.caption,
         reason=finding.reason,
         files=picture.files if picture else {},
-        source=f"data:image/png;base64,{base64.b64encode(png).decode()}" if png else None,
+        source=data_url(png) if png else None,
         left_out=dict(sorted(left_out.items())),
     )
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from markupsafe import Markup
 
 from jaxfid.auditing.examples import Case
@@ -100,7 +101,7 @@ class _Painter:
             sentences=self._sentences(),
         )
 
-    def _label(self, places: np.ndarray) -> str | None:
+    def _label(self, places: Float[np.ndarray, " prompts"]) -> str | None:
         return plain(tables.labels_at(self.study, places)[self.at])
 
     def _sides(self) -> list[page.Side]:

@@ -52,7 +52,8 @@ def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
     """Refuses a folder that cannot take this run's results, before anything is scored."""
     settings = workspace.settings
     # Stored repeats bring self_agreement along unasked.
-    figures = [analysis.name for analysis in chosen([*settings.analyses, "self_agreement"])]
+    analyses = chosen([*settings.analyses, "self_agreement"], workspace.scoring.signals)
+    figures = [analysis.name for analysis in analyses]
     # Whether a model gives only text can be known from its replies alone.
     names = [*_ALWAYS, _SAMPLING]
     if len(workspace.names) > 1 or workspace.published:

@@ -1,11 +1,12 @@
 """Figures as text."""
 
+import base64
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxfid.metrics.digits import decimals
+from jaxfid.metrics.digits import written
 
 MISSING = "–"
 
@@ -23,8 +24,11 @@ def number(value: Any, form: str = ".2f") -> str:
 
 
 def fidelity(value: Any, least: int = 2, sign: str = "") -> str:
-    """With the digits that tell a near-copy from a copy."""
-    return MISSING if pd.isna(value) else f"{value:{sign}.{decimals(value, least=least)}f}"
+    return MISSING if pd.isna(value) else written(value, least, sign)
+
+
+def data_url(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
 def shortened(text: str, most: int = 60) -> str:

@@ -6,8 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxfid.auditing.words import share
-from jaxfid.metrics.digits import with_interval
+from jaxfid.metrics.digits import share, with_interval
 from jaxfid.report.formats import MISSING
 
 

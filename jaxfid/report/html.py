@@ -9,9 +9,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from jaxfid.auditing.words import share
-from jaxfid.metrics.digits import with_interval
-from jaxfid.report.formats import fidelity, number
+from jaxfid.metrics.digits import share, with_interval
+from jaxfid.report.formats import MISSING, fidelity, number
 from jaxfid.report.outline import Outline
 from jaxfid.report.page import Page
 from jaxfid.report.scripts import as_html, visible
@@ -20,7 +19,7 @@ _TEMPLATES = Path(__file__).parent / "templates"
 
 
 def _share(value: float | None) -> str:
-    return "–" if value is None else share(value)
+    return MISSING if value is None else share(value)
 
 
 def _finished(value: object) -> object:

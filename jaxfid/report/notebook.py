@@ -1,6 +1,5 @@
 """What a notebook shows of each result: HTML with no script, whose style reaches nothing else."""
 
-import base64
 from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
@@ -11,7 +10,7 @@ from jaxfid.auditing.examples import Case, first_cases
 from jaxfid.errors import counted
 from jaxfid.report.content import audit_of
 from jaxfid.report.examples import as_painted, examples_of
-from jaxfid.report.formats import fidelity, number
+from jaxfid.report.formats import data_url, fidelity, number
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.html import rendered
 from jaxfid.report.sections import verdict_grids
@@ -63,7 +62,7 @@ def finding_view(finding: Finding, names: Mapping[str, str]) -> str:
         from jaxfid.report.figures import render  # matplotlib is slow to import.
 
         png = render(finding.table, analysis.chart, names, finding.coverage)["page"]
-        source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+        source = data_url(png)
     return _view(title=analysis.title, said=[analysis.caption, *said], picture=source)
 
 

@@ -6,8 +6,10 @@ from typing import Any
 
 import pandas as pd
 
+from jaxfid.analyses.claims import BORNE_OUT, MIXED, NOT_BORNE_OUT, NOT_TESTED
 from jaxfid.analyses.opening import Opening, opening_of
 from jaxfid.analyses.printed import metric_name
+from jaxfid.auditing.cautions import THIN_COVERAGE
 from jaxfid.errors import counted
 from jaxfid.report.formats import MISSING
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of
@@ -18,9 +20,7 @@ _GROUPS = {
     "all pairs": "All pairs of models",
     "open to closed": "From an open model to a closed one",
 }
-_TONES = {"borne out": "qualifies", "not borne out": "fails", "mixed": "undecided"}
-_UNTESTED = "not tested by this run"
-_LOW_COVERAGE = 0.5
+_TONES = {BORNE_OUT: "qualifies", NOT_BORNE_OUT: "fails", MIXED: "undecided"}
 
 
 def opening_for(results: Sequence[Results]) -> Opening | None:
@@ -78,7 +78,7 @@ def fidelity_key(grids: Sequence[Grid]) -> str:
 def _median(line: Mapping[Any, Any]) -> Cell:
     cell = estimate(line["value"], line["lo"], line["hi"])
     marks = "†" if line["statistic"] == "rv" else ""
-    marks += "*" if line["least_coverage"] < _LOW_COVERAGE else ""
+    marks += "*" if line["least_coverage"] < THIN_COVERAGE else ""
     aside = f"{cell.aside}\n{counted(int(line['pairs']), 'pair')}".strip()
     return Cell(cell.text + marks, aside, "qualifies", float(line["value"]))
 
@@ -101,7 +101,7 @@ def _place(section: str) -> str:
 
 
 def tested(claims: pd.DataFrame) -> pd.DataFrame:
-    return claims[claims["outcome"] != _UNTESTED]
+    return claims[claims["outcome"] != NOT_TESTED]
 
 
 def _claims(claims: pd.DataFrame) -> Section:

@@ -12,7 +12,7 @@ from jaxfid.report.formats import MISSING, number, shortened
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.page import Section
 from jaxfid.results import Results
-from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
+from jaxfid.signals.sampled import is_sampled
 from jaxfid.standin.predictor import FILE
 from jaxfid.standin.trial import StandIn
 from jaxfid.study import saturation
@@ -44,7 +44,7 @@ def sections_of(result: Results, short: Names, unit: str, prefix: str) -> list[S
 
 
 def figure_name(metric: Metric) -> str:
-    return "Sampled fidelity" if metric in (SAMPLED_PRED, SAMPLED_ATTR) else "Fidelity"
+    return "Sampled fidelity" if is_sampled(metric) else "Fidelity"
 
 
 def verdict_grids(verdict: Verdict, short: Names) -> Iterator[Grid]:
@@ -54,7 +54,9 @@ def verdict_grids(verdict: Verdict, short: Names) -> Iterator[Grid]:
             {
                 "Candidate": short[line["candidate"]],
                 "Outcome": line["outcome"] + (", inverted" if line["inverted"] else ""),
-                f"{figure_name(level.metric)} [95% interval]": _estimate(line, "value", ""),
+                f"{figure_name(level.metric)} [95% interval]": estimate(
+                    line["value"], line["lo"], line["hi"]
+                ),
                 "Fidelity with no model": estimate(line["floor_surface"]),
                 "Same label": percent(line["same_label"]),
                 "Same top": percent(line["top1"]),
@@ -69,11 +71,6 @@ def verdict_grids(verdict: Verdict, short: Names) -> Iterator[Grid]:
 
 def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
     return list(table.to_dict("records"))
-
-
-def _estimate(line: Mapping[str, Any], column: str, prefix: str | None = None) -> Cell:
-    prefix = f"{column}_" if prefix is None else prefix
-    return estimate(line[column], line[f"{prefix}lo"], line[f"{prefix}hi"])
 
 
 def _sampling(result: Results, short: Names) -> Section | None:
@@ -170,7 +167,7 @@ def _stand_in(stand_in: StandIn | None, short: Names, prefix: str) -> Section | 
         lines = (
             {
                 "Fit": fit(line),
-                "Held-out R²": _estimate(line, "r2"),
+                "Held-out R²": estimate(line["r2"], line["r2_lo"], line["r2_hi"]),
                 "Its intervals hold": percent(line["covered"]),
                 "Prompts trusted": percent(line["trusted_share"]),
                 "Right when trusted": percent(

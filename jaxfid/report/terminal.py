@@ -12,9 +12,9 @@ from rich.table import Table
 
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.errors import listed
-from jaxfid.metrics.digits import with_interval
+from jaxfid.metrics.digits import share, with_interval
 from jaxfid.report.content import EXPLORER
-from jaxfid.report.formats import fidelity, number
+from jaxfid.report.formats import MISSING, fidelity, number
 from jaxfid.report.scripts import visible
 from jaxfid.results import Results, Summary
 from jaxfid.signals import added_among
@@ -61,8 +61,7 @@ def print_results(result: Results) -> None:
     for note in study.notes:
         _say(f"Note: {note}")
     if study.skipped:
-        rows = [f"row {study.row_name(row)} ({reason})" for row, reason in study.skipped.items()]
-        _say(f"Left out for all models: {len(rows):,}: {listed(rows, 5)}.")
+        _say(f"Left out for all models: {len(study.skipped):,}: {listed(study.skipped_rows, 5)}.")
     for summary in result.summaries:
         _print_summary(summary)
     if result.verdict:
@@ -94,7 +93,7 @@ def _print_verdict(verdict: Verdict, stand_in: StandIn | None) -> None:
 
 def _estimate(heading: str, value: float, low: float, high: float) -> dict[str, str]:
     figure, lo, hi = with_interval(value, low, high, least=3)
-    return {heading: figure, "95% interval": f"{lo} to {hi}" if lo else "–"}
+    return {heading: figure, "95% interval": f"{lo} to {hi}" if lo else MISSING}
 
 
 def _print_models(title: str, study: Study) -> None:
@@ -116,7 +115,7 @@ def _print_pairs(title: str, figures: pd.DataFrame, names: Mapping[str, str]) ->
                 **_estimate(statistic, line.value, line.lo, line.hi),
                 "r": fidelity(line.r, 3, "+"),
                 "n": f"{line.n:,}",
-                "coverage": f"{line.coverage:.0%}",
+                "coverage": share(line.coverage),
             }
             if figures["bounded"].notna().any():
                 cells["bounded"] = fidelity(line.bounded, 3)
@@ -133,7 +132,7 @@ def _print_ranges(title: str, figures: pd.DataFrame) -> None:
             "median": fidelity(own["value"].median(), 3),
             "highest": fidelity(own["value"].max(), 3),
             "least n": f"{own['n'].min():,}",
-            "least coverage": f"{own['coverage'].min():.0%}",
+            "least coverage": share(own["coverage"].min()),
         }
         for metric, own in figures.groupby("metric", sort=False)
     ]
@@ -146,7 +145,7 @@ def _print_summary(summary: Summary) -> None:
             **{key: line[key] for key in summary.keys},
             **_estimate("value", line["value"], line["lo"], line["hi"]),
             "n": f"{line['n']:,}",
-            "coverage": f"{line['coverage']:.0%}",
+            "coverage": share(line["coverage"]),
         }
         for line in summary.table.dropna(subset="value").to_dict("records")
     ]

@@ -16,13 +16,8 @@ from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
 _FIRST = ("outputs", "residual", "attention")
 #: Names of columns and metrics that no signal here declares, and the starts of many more.
 _COLUMNS = (
-    "model",
-    "task",
-    "id",
-    "edit",
-    "attribution_bounded",
-    "attr_sentence",
-    "align_unsigned",
+    *("model", "task", "id", "edit"),
+    *("attribution_bounded", "attr_sentence", "align_unsigned"),
 )
 _FAMILIES = ("cross_", "change_", "count_", "sampled_", "sentence_log", "repeat_")
 
@@ -50,6 +45,11 @@ def chosen(entries: Sequence[Any] = ()) -> tuple[Signal, ...]:
 def added_among(signals: Iterable[Signal]) -> list[Signal]:
     """Those with metrics that a run has only because `signals` lists them."""
     return [one for one in signals if one.metric and (one.measure or one.name not in catalogue())]
+
+
+def traced_among(signals: Iterable[Signal]) -> list[Signal]:
+    """The gradients and patches that were asked for, without the signals that those bring."""
+    return [one for one in signals if one.needs == "engine" and one.name in catalogue()]
 
 
 def _declared(name: str) -> Signal:

@@ -5,6 +5,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxfid.metrics.bootstrap import Draws, Weights, interval, weighted_mean
+from jaxfid.metrics.shares import Estimate
 from jaxfid.standin import trust
 from jaxfid.standin.inputs import Column
 
@@ -33,9 +34,9 @@ def r2_draws(
     return np.where(np.isfinite(draws), draws, np.nan)
 
 
-def with_interval(name: str, draws: Draws, prompts: int) -> dict[str, float]:
+def columns_of(name: str, draws: Draws, prompts: int) -> dict[str, float]:
     low, high = interval(draws, prompts)
-    return {name: float(draws[0]), f"{name}_lo": float(low), f"{name}_hi": float(high)}
+    return Estimate(float(draws[0]), float(low), float(high)).columns(name)
 
 
 def of_intervals(estimates: pd.DataFrame, target: Column) -> dict[str, float]:

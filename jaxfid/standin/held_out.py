@@ -11,13 +11,12 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxfid.config.stand_in import StandInSettings
+from jaxfid.metrics.held_out import folds_of
 from jaxfid.standin import figures
 from jaxfid.standin.fit import Fit
 from jaxfid.standin.inputs import Column, Layout, Mask, Reader
 from jaxfid.standin.predictor import usable, whole_prompts
-from jaxfid.standin.regression import folds_of, regress
-
-FOLDS = 5
+from jaxfid.standin.regression import regress
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def hold_out(
     rows = usable(reader.informed(layout) & wanted, everything, calls)
     inputs, truth = everything[rows], attributions_of(reader, target)[rows]
     cluster, whole = study.cluster[inputs.prompt], whole_prompts(study, wanted, rows)
-    fold = folds_of(study.cluster, FOLDS, study.bootstrap.seed)[inputs.prompt]
+    fold = folds_of(study.cluster, seed=study.bootstrap.seed)[inputs.prompt]
     held = [fold == number for number in np.unique(fold)]
 
     parts, places = [], set()
@@ -73,7 +72,7 @@ def hold_out(
     for name, models in rivals.items():
         line: dict[str, object] = {"predictor": name, "calls": calls, **counts}
         line["models"] = ", ".join(models) or None
-        line |= figures.with_interval("r2", draws[name], counts["prompts"])
+        line |= figures.columns_of("r2", draws[name], counts["prompts"])
         if name == figures.STAND_IN:
             line |= {"coverage": settings.coverage, "precision": settings.precision}
             line |= figures.of_intervals(estimates, truth)
@@ -83,7 +82,7 @@ def hold_out(
             line["dominant"] = _named(places)
         else:
             lead = draws[figures.STAND_IN] - draws[name]
-            line |= figures.with_interval("lead", lead, counts["prompts"])
+            line |= figures.columns_of("lead", lead, counts["prompts"])
         lines.append(line)
     return HeldOut(estimates, lines, fit)
 

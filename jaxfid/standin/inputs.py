@@ -11,16 +11,13 @@ from jaxtyping import Bool, Float, Int, Shaped
 from jaxfid.metrics.bootstrap import mean_over
 from jaxfid.signals.outputs import ATTRIBUTION
 from jaxfid.study.study import Study
-from jaxfid.study.surface import Features
+from jaxfid.study.surface import LENGTH, RESPONSE_LENGTH, RESPONSE_WORDS, SHARED_WORDS, Features
 
 Column = Float[np.ndarray, " segments"]
 Mask = Bool[np.ndarray, " segments"]
 
 #: Those of a study's features whose columns mean the same in every study.
-_OF_THE_TEXT = (
-    *("length", "words shared with the question"),
-    *("the response's length", "words shared with the response"),
-)
+_OF_THE_TEXT = (LENGTH, SHARED_WORDS, RESPONSE_LENGTH, RESPONSE_WORDS)
 #: A signal is read if this share of the segments has it.
 _LEAST_KNOWN = 0.5
 #: The commonest roles, fields and recurring texts are told apart.
@@ -105,7 +102,8 @@ class Reader:
         leans = [_known(study.models[name].value("bounded"))[owner] for name in layout.signals]
         lean = mean_over(np.array(leans)) if leans else np.zeros(len(owner))
         if called is not None:
-            leans.append(lean := _known(called)[owner])
+            lean = _known(called)[owner]
+            leans.append(lean)
         plain = np.column_stack([*signals.values(), *leans, *sizes])
         sizes += [np.abs(values) for values in signals.values()]
         products = np.column_stack(sizes) * lean[:, None]

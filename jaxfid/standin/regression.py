@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxfid.metrics.bootstrap import mean_over
+from jaxfid.metrics.held_out import folds_of
 from jaxfid.standin.inputs import Column, Inputs, Mask
 
 _LANDMARKS = 64
@@ -18,12 +19,6 @@ _SHARPNESS, _LINEAR = 0.5, 0.1
 _PENALTIES = np.logspace(-3, 2, 6)
 #: More segments than this teach little more, so a large audit's others only calibrate.
 _ENOUGH, _LEAST_PROMPTS = 4000, 100
-
-
-def folds_of(cluster: Int[np.ndarray, " rows"], count: int, seed: int) -> Int[np.ndarray, " rows"]:
-    """At random, since a file's rows may be sorted. A prompt's rows and repeats stay together."""
-    clusters, index = np.unique(cluster, return_inverse=True)
-    return np.random.default_rng(seed).permutation(len(clusters))[index] % count
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,9 @@ class Audited:
 
 
 def traits_of(
-    study: Study, attributions: Mapping[str, Float[np.ndarray, " segments"]], rows: np.ndarray
+    study: Study,
+    attributions: Mapping[str, Float[np.ndarray, " segments"]],
+    rows: Bool[np.ndarray, " segments"],
 ) -> Traits:
     """`attributions` are by candidate, and `rows` are the segments that count."""
     prompts, owner = len(study.prompts), study.owner[rows]

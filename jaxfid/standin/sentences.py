@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from jaxfid.errors import listed
-from jaxfid.metrics.digits import decimals, with_interval
+from jaxfid.metrics.digits import decimals, share, with_interval
 from jaxfid.standin.figures import NO_MODEL, SINGLE, STAND_IN
 
 _WITH = {0: "no call to the target", 1: "one call to the target a prompt"}
@@ -36,7 +36,7 @@ def described(
         free = lines.loc[0, STAND_IN]
         said.append(
             f"With {_WITH[0]}, R² is {_r2(free)} against {_r2(lines.loc[0, NO_MODEL])} with no "
-            f"model, and {free['trusted_share']:.0%} of prompts are trusted."
+            f"model, and {share(free['trusted_share'])} of prompts are trusted."
         )
     return said
 
@@ -47,8 +47,8 @@ def _r2(line: pd.Series) -> str:
 
 def _intervals(line: pd.Series) -> str:
     return (
-        f"Its {100 * line['coverage']:g}% intervals hold {line['covered']:.0%} of the true values, "
-        f"and typically reach {line['half_width']:.2g} to each side."
+        f"Its {100 * line['coverage']:g}% intervals hold {share(line['covered'])} of the true "
+        f"values, and typically reach {line['half_width']:.2g} to each side."
     )
 
 
@@ -63,10 +63,11 @@ def _trust(line: pd.Series) -> str:
 
 
 def _trusted(line: pd.Series, mark: str) -> str:
-    share, right = line[f"{mark}_share"], line[f"{mark}_right"]
-    if not share:
+    trusted, right = line[f"{mark}_share"], line[f"{mark}_right"]
+    if not trusted:
         return "is trusted on no prompt"
-    said = f"is trusted on {share:.{0 if share >= 0.01 else 2}%} of prompts"
+    often = share(trusted) if trusted >= 0.01 else f"{trusted:.2%}"
+    said = f"is trusted on {often} of prompts"
     if judged := line[f"{mark}_judged"]:
-        said += f", and is the target's on {right:.0%} of the {judged:,} that can be checked"
+        said += f", and is the target's on {share(right)} of the {judged:,} that can be checked"
     return said

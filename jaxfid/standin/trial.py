@@ -12,6 +12,7 @@ import pandas as pd
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, counted, listed, unknown
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
 from jaxfid.records.views import plain_view
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.standin import figures, sentences
@@ -26,9 +27,8 @@ from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 
 FILES = ("stand_in.parquet", "stand_in.csv", FILE)
-LEAST_PROMPTS = 30
 #: Below this share of the target's attributions, the figures get a caution.
-_MOST = 0.95
+_LOW_COVERAGE = 0.95
 
 
 class Declined(Exception):
@@ -151,9 +151,9 @@ def _fitted(
 
 
 def _require_enough(study: Study, rows: Mask) -> None:
-    if (prompts := len(np.unique(study.cluster[study.owner[rows]]))) < LEAST_PROMPTS:
+    if (prompts := len(np.unique(study.cluster[study.owner[rows]]))) < FEWEST_PROMPTS:
         raise Declined(
-            f"it needs attributions on {LEAST_PROMPTS} distinct prompts, and has them on "
+            f"it needs attributions on {FEWEST_PROMPTS} distinct prompts, and has them on "
             f"{counted(prompts, 'prompt')}"
         )
 
@@ -188,7 +188,7 @@ def _cautions(study: Study, needs_call: bool, share: float, left_out: Sequence[s
         said.append("Under ablation.sample no prompt has all its segments, so none is trusted.")
     if study.fitted:
         said.append("The true values here are themselves fitted, to the target's subsets.")
-    if share < _MOST:
+    if share < _LOW_COVERAGE:
         said.append(
             f"These figures rest on the {share:.0%} of segments that have a true value and a "
             "candidate's signal. The others, on which a label was often too unlikely to be "

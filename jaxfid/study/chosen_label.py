@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+from jaxtyping import Float
+
 from jaxfid.study.contrast import chooser
 from jaxfid.study.study import Study
 
@@ -16,8 +19,13 @@ def for_chosen_label(study: Study, target: str | None) -> Study:
     if not study.task.pairwise or not study.models:
         return study
     chosen = study.models[chooser(list(study.models), target)].choice
+    return replace(on_labels(study, chosen), task=replace(study.task, readout="choice"))
+
+
+def on_labels(study: Study, chosen: Float[np.ndarray, " prompts"]) -> Study:
+    """Every model is read on each prompt's label of that index, against the rest."""
     models = {
         name: replace(scores, contrast=replace(scores.contrast, chosen=chosen))
         for name, scores in study.models.items()
     }
-    return replace(study, task=replace(study.task, readout="choice"), models=models)
+    return replace(study, models=models)

@@ -13,7 +13,7 @@ from jaxfid import devices
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Job, Readout, Score, Scorer, Signal, capabilities_of
 from jaxfid.records.tracing import Quantity
-from jaxfid.signals import catalogue
+from jaxfid.signals import traced_among
 from jaxfid.signals.patching import PATCHING
 from jaxfid.store.store import Shelf
 from jaxfid.study.contrast import Contrast
@@ -23,7 +23,7 @@ from jaxfid.study.reply_start import as_given
 
 def require_traceable(signals: Sequence[Signal], jobs: Sequence[Job], readout: Readout) -> None:
     """A gradient or a patch is of the very readout that the run reports, or it is refused."""
-    names = [one.name for one in signals if one.needs == "engine" and one.name in catalogue()]
+    names = [one.name for one in traced_among(signals)]
     if not names:
         return
     if readout.quantity == "choice":

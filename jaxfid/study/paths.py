@@ -1,6 +1,7 @@
 """What a reading along the reply's path left open, or took on trust."""
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxfid.config.task import TaskSettings
 from jaxfid.errors import counted, listed
@@ -46,5 +47,5 @@ def notes_on_paths(scores: ModelScores, task: TaskSettings) -> list[str]:
     return notes
 
 
-def _of_all(scores: ModelScores, signal: Signal) -> np.ndarray:
+def _of_all(scores: ModelScores, signal: Signal) -> Float[np.ndarray, "variants _"]:
     return np.concatenate([scores.original[signal.name], scores.edited[signal.name]])

@@ -66,8 +66,8 @@ class Sampling:
     def why_not(self, metric: Metric, pair: Pair, n: int) -> str:
         if self.study.fitted and not metric.per_prompt:
             return NOT_BY_SUBSETS
-        for name in filter(self.names.__contains__, pair):
-            if self.study.models[name].replies < FEWEST_REPLIES:
+        for name in pair:
+            if name in self.names and self.study.models[name].replies < FEWEST_REPLIES:
                 return f"one reply a variant cannot show how much {name} varies; draw two or more"
         if n < FEWEST_ROWS:
             return f"the models share {n} values, and {FEWEST_ROWS} are needed"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from jaxfid.config.own_signals import OwnSignalSettings
 from jaxfid.data.files.cells import normalised
@@ -156,7 +157,9 @@ class SpanTable:
             )
         return int(found), 0, len(prompt.turns[found].text)
 
-    def _by_segment(self, study: Study, lines: pd.DataFrame) -> tuple[np.ndarray, list[str]]:
+    def _by_segment(
+        self, study: Study, lines: pd.DataFrame
+    ) -> tuple[Float[np.ndarray, " segments"], list[str]]:
         segments, count = study.segments, len(study.segments)
         places: Any = segments.groupby(["row", "turn"]).indices
         bounds = segments[["start", "end"]].fillna(0).to_numpy(int)
@@ -179,9 +182,9 @@ class SpanTable:
         self,
         study: Study,
         lines: pd.DataFrame,
-        values: np.ndarray,
-        used: np.ndarray,
-        marks: dict[str, np.ndarray],
+        values: Float[np.ndarray, " segments"],
+        used: Float[np.ndarray, " lines"],
+        marks: dict[str, Bool[np.ndarray, " segments"]],
     ) -> Iterator[str]:
         sparse = self.settings.sparse
         of_lines = {

@@ -111,6 +111,11 @@ class Study:
     def row_name(self, row: int) -> str:
         return self.ids.get(row, str(row))
 
+    @property
+    def skipped_rows(self) -> list[str]:
+        """Each in words, with its reason."""
+        return [f"row {self.row_name(row)} ({reason})" for row, reason in self.skipped.items()]
+
     def label_text(self, row: int, label: str) -> str:
         """A row's own option in place of the name of its position."""
         if not self.task.options:

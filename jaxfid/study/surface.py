@@ -23,7 +23,7 @@ _NEAR_AN_END = 3
 #: Of the texts that recur, such as a template's, the commonest are told apart.
 _RECURRING, _LEAST_RECURRENCES = 24, 10
 LENGTH, SHARED_WORDS = "length", "words shared with the question"
-_RESPONSE_LENGTH, _RESPONSE_WORDS = "the response's length", "words shared with the response"
+RESPONSE_LENGTH, RESPONSE_WORDS = "the response's length", "words shared with the response"
 _WORD, _SENTENCE_END = re.compile(r"\w+"), re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 
 
@@ -64,8 +64,8 @@ def _reply_features(study: Study) -> dict[str, list[pd.Series]]:
     responses = [prompt.completion or "" for prompt in prompts]
     said = [_words(" ".join(turn.text for turn in prompt.turns)) for prompt in prompts]
     return {
-        _RESPONSE_LENGTH: _length_columns(responses),
-        _RESPONSE_WORDS: _overlaps(map(_words, responses), said),
+        RESPONSE_LENGTH: _length_columns(responses),
+        RESPONSE_WORDS: _overlaps(map(_words, responses), said),
     }
 
 
@@ -95,8 +95,8 @@ def link_features(
 def _beside_replies(texts: pd.Series, replies: Sequence[str]) -> dict[str, list[pd.Series]]:
     words = cache(_words)
     return {
-        _RESPONSE_LENGTH: _length_columns(replies),
-        _RESPONSE_WORDS: _overlaps(map(words, replies), map(words, texts)),
+        RESPONSE_LENGTH: _length_columns(replies),
+        RESPONSE_WORDS: _overlaps(map(words, replies), map(words, texts)),
     }
 
 

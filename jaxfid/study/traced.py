@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from jaxfid.errors import listed
 from jaxfid.records import ModelInfo, Signal
-from jaxfid.signals import catalogue
+from jaxfid.signals import traced_among
 from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, STEPS
 from jaxfid.study.scores import ModelScores
 
@@ -18,13 +18,13 @@ _NO_ENGINE = "only jaxfid's own engine gives gradients and patches, and transfor
 def untraceable(info: ModelInfo, signals: Sequence[Signal]) -> dict[str, str]:
     """Why a model with weights lacks each of these signals."""
     foreign = info.details.get("engine") == "transformers"
-    return {one.name: _NO_ENGINE for one in _asked_for(signals) if foreign}
+    return {one.name: _NO_ENGINE for one in traced_among(signals) if foreign}
 
 
 def notes_on_traces(
     scores: ModelScores, signals: Sequence[Signal], segments: pd.DataFrame
 ) -> list[str]:
-    asked = _asked_for(signals)
+    asked = traced_among(signals)
     if not (asked and scores.ran_here and len(segments)):
         return []
     if foreign := untraceable(scores.info, signals):
@@ -51,7 +51,3 @@ def paths_of(scores: ModelScores, segments: pd.DataFrame) -> Int[np.ndarray, " p
     """One segment from each path of integrated gradients."""
     lines = segments[["row", "role"]].reset_index(drop=True)
     return lines[np.isfinite(scores.signal(GAP))].drop_duplicates().index.to_numpy()
-
-
-def _asked_for(signals: Sequence[Signal]) -> list[Signal]:
-    return [one for one in signals if one.needs == "engine" and one.name in catalogue()]

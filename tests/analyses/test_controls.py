@@ -10,6 +10,8 @@ from support.made_up import logits, normal, rows
 from support.readers import Reader, results_of
 
 from jaxfid.analyses import chosen
+from jaxfid.auditing.ranking import _on_shared_cases
+from jaxfid.signals.outputs import ATTR
 from jaxfid.study.fidelity import Comparison
 
 LABELS = [*"abc"]
@@ -68,3 +70,18 @@ def test_the_surface_floor_ignores_the_rows_that_the_surrogate_lacks(tmp_path):
     )
     assert whole["value"].gt(0).sum() > 2
     pd.testing.assert_frame_equal(whole, cut)
+
+
+def test_one_candidates_gaps_take_no_rows_from_another_in_an_audit(tmp_path):
+    def near(name):
+        return Reader(name, lambda one: log_softmax(labels_of(one) + logits(one.user, name, 3) / 4))
+
+    task = {"template": "{text}", "labels": LABELS, "readout": "choice"}
+    models = [Reader("gappy", with_gaps), near("b"), near("c"), Reader("t", labels_of)]
+    result = results_of(tmp_path, models, rows(50), task, target="t")
+    lines = result.verdict.table.query("level == 'attribution'").set_index("candidate")
+    assert lines.index[0] == "gappy" and lines["n"]["gappy"] < lines["n"]["b"]
+    top = result.verdict.top.table.query("level == 'attribution' and without.isna()")
+    np.testing.assert_allclose(top["fidelity"], lines["value"][top["candidate"]])
+    found = _on_shared_cases(result.comparison, [(name, "t") for name in lines.index], ATTR)
+    assert found.n.reshape(3, 3).diagonal().tolist() == lines["n"].tolist()

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import jax
 
 from jaxfid import devices
-from jaxfid.auditing.decision import FEWEST_PROMPTS
 from jaxfid.cli.preview import at_its_largest, print_messages, print_plan, with_stand_in
 from jaxfid.config.api import BudgetSettings
 from jaxfid.data.plan import Plan
@@ -13,6 +12,7 @@ from jaxfid.data.tasks import Task
 from jaxfid.engine.sizing import working_bytes
 from jaxfid.engine.tree import shared_length
 from jaxfid.errors import JaxfidError, listed
+from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
 from jaxfid.models.sharding import active_parameters, weight_bytes
 from jaxfid.pipeline import Pipeline
 from jaxfid.records import Conversation, Job, Readout

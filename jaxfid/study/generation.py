@@ -1,21 +1,19 @@
 """Replies that a model writes once. Every later run reads them from the store."""
 
 import json
-import sys
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from jaxfid import devices
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Generated, Readout, Scorer, capabilities_of
 from jaxfid.store.replies import Replies
 from jaxfid.store.store import Shelf
-from jaxfid.study.names import escaped
+from jaxfid.study.progress import progress_bar
 from jaxfid.study.scoring import is_local
 
 #: A model's replies lie on the shelf of its scores of responses, which is named by its content.
@@ -66,13 +64,7 @@ def _generate(
             f"{scorer.name} cannot generate text. Name a local or an API model for that, or give "
             "the scorer Capabilities(generate=...)."
         )
-    bar = tqdm(
-        total=len(prompts),
-        desc=f"{escaped(scorer.name)}: writing {len(prompts):,} replies",
-        bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left",
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        disable=not devices.is_leader(),
-    )
+    bar = progress_bar(scorer.name, f"writing {len(prompts):,} replies", len(prompts))
     with closing(scorer), bar:
         for prompt, reply in zip(prompts, generate(prompts, max_tokens), strict=True):
             if devices.is_leader():

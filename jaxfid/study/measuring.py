@@ -1,13 +1,11 @@
 """Adds the signals that have a `measure` to the variants that have a score and lack them."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import compress
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from jaxfid import devices
 from jaxfid.errors import JaxfidError, listed
@@ -17,7 +15,7 @@ from jaxfid.signals import traced_among
 from jaxfid.signals.patching import PATCHING
 from jaxfid.store.store import Shelf
 from jaxfid.study.contrast import Contrast
-from jaxfid.study.names import escaped
+from jaxfid.study.progress import progress_bar
 from jaxfid.study.reply_start import as_given
 
 
@@ -74,12 +72,15 @@ def measure(
     tracer = able.tracer(readout, _quantity_of(readout)) if able.tracer and traced else None
     with ExitStack() as stack:
         add = {one: stack.enter_context(own.writer(())) for one, own in parts.items()}
-        for left in stack.enter_context(_with_bar(work, scorer.name)):
+        bar = progress_bar(scorer.name, f"signals of {len(work):,} prompts", len(work))
+        stack.enter_context(bar)
+        for left in work:
             for signal, job in left.items():
                 model: Any = tracer if signal.needs == "engine" else able.internals
                 scores = _scores(signal, model, job, *as_given(scorer, [job], readout))
                 for score in scores if devices.is_leader() else ():
                     add[signal](score)
+            bar.update()
 
 
 def _left(whole: Job, wanted: dict[Signal, set[str]]) -> Iterator[tuple[Signal, Job]]:
@@ -106,14 +107,3 @@ def _quantity_of(readout: Readout) -> Quantity:
     expected = readout.quantity == "expected"
     contrast = Contrast(worth=np.array(list(map(float, readout.labels))) if expected else None)
     return lambda totals: contrast.value(totals, np.zeros(len(totals), int))
-
-
-def _with_bar(work: list[dict[Signal, Job]], name: str) -> tqdm:
-    return tqdm(
-        work,
-        desc=f"{escaped(name)}: signals of {len(work):,} prompts",
-        bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left",
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        smoothing=0,
-        disable=not devices.is_leader(),
-    )

@@ -1,7 +1,6 @@
 """Brings each model's shelf up to date: only what is missing is scored."""
 
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -10,7 +9,6 @@ from functools import partial
 from itertools import compress, islice
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from jaxfid import devices
 from jaxfid.errors import JaxfidError, listed
@@ -29,7 +27,7 @@ from jaxfid.records.scorer import ServerFailure
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
 from jaxfid.study.measuring import measure
-from jaxfid.study.names import escaped
+from jaxfid.study.progress import progress_bar
 from jaxfid.study.reply_start import as_given, scores_of
 
 log = logging.getLogger(__name__)
@@ -164,14 +162,8 @@ class Scoring:
         if not devices.is_leader():
             yield lambda score: None
             return
-        bar = tqdm(
-            total=sum(_cost(job.prompt, edit) for job in jobs for edit in job.variants),
-            desc=f"{escaped(scorer.name)}: {sum(len(job.variants) for job in jobs):,} variants",
-            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left",
-            mininterval=0.2 if sys.stderr.isatty() else 10,
-            smoothing=0,
-            disable=quiet,
-        )
+        costs = [_cost(job.prompt, edit) for job in jobs for edit in job.variants]
+        bar = progress_bar(scorer.name, f"{len(costs):,} variants", sum(costs), quiet)
         stored = shelf.read(keys_of(jobs), readout.extras)
         reviewed = capabilities_of(scorer).reviews and stored.found.any()
         replacing = bool(reviewed or (stored.status == "failed").any())

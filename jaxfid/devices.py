@@ -6,11 +6,12 @@ JAX is imported where it is used, so that a run with no local model never waits 
 import ctypes
 import gc
 import ipaddress
+import json
 import os
 import platform
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool
@@ -117,6 +118,18 @@ def leaders(flags: Bool[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
     from jax.experimental import multihost_utils
 
     return np.asarray(multihost_utils.broadcast_one_to_all(flags.astype(np.int32))) > 0
+
+
+def leaders_value(content: Any) -> Any:
+    """The leader's value on every host, for anything that JSON can hold."""
+    if not several_hosts():
+        return content
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    own = np.frombuffer(json.dumps(content).encode(), np.uint8).astype(np.int32)
+    size = int(broadcast_one_to_all(np.int32(len(own))))
+    sent = broadcast_one_to_all(np.resize(own, size))
+    return json.loads(np.asarray(sent).astype(np.uint8).tobytes())
 
 
 def unanimous(flags: Bool[np.ndarray, " flags"]) -> Bool[np.ndarray, " flags"]:

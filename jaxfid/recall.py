@@ -30,7 +30,7 @@ def remember(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readou
 
 def recall(workspace: Workspace, jobs: Sequence[Job], readout: Readout) -> dict[str, Shelf]:
     """Of the shelves that fit a model's settings, the newest of those that hold the most."""
-    shelves, keys = {}, keys_of(jobs)
+    shelves = {}
     for name in workspace.scorable:
         if not (found := fitting(workspace, name, readout)):
             raise JaxfidError(
@@ -38,7 +38,7 @@ def recall(workspace: Workspace, jobs: Sequence[Job], readout: Readout) -> dict[
                 "model settings. Score it with command=run, or check store=."
             )
         if len(found) > 1:
-            found.sort(key=lambda shelf: -shelf.read(keys).found.sum())
+            found.sort(key=lambda shelf: -shelf.read(keys_of(jobs)).found.sum())
         shelves[name] = found[0]
     return shelves
 
@@ -59,8 +59,9 @@ def as_one_refresh(workspace: Workspace) -> Iterator[None]:
     for one in periods:
         one.hold()
     yield
-    for one in () if workspace.scoring.failures else periods:
-        one.release()
+    if not workspace.scoring.failures:
+        for one in periods:
+            one.release()
 
 
 def notes_on_periods(workspace: Workspace, names: Iterable[str], readout: Readout) -> list[str]:
@@ -75,7 +76,8 @@ def holds(shelves: Mapping[str, Shelf], jobs: Sequence[Job]) -> bool:
     for shelf in shelves.values():
         statuses = shelf.read([job.prompt.key() for job in jobs]).status
         jobs = [job for job, status in zip(jobs, statuses, strict=True) if status != "too_long"]
-    return all(shelf.read(keys_of(jobs)).found.all() for shelf in shelves.values())
+    keys = keys_of(jobs)
+    return all(shelf.read(keys).found.all() for shelf in shelves.values())
 
 
 def notes_on(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readout) -> list[str]:
@@ -170,8 +172,9 @@ def _alias(workspace: Workspace, name: str, readout: Readout) -> dict[str, Any]:
     else:
         api = workspace.api_of(entry)
         options = {"top_k": api.top_k, "continuation": api.continuation, "extra": digest(api.extra)}
-        options |= {"template": "raw"} if entry.template == "raw" else {}
+        # These count only where they are set, so that earlier stores keep their names.
         later = {
+            "template": "raw" if entry.template == "raw" else None,
             "readout": None if api.readout == "auto" else api.readout,
             "samples": workspace.remote[name].samples,
             "tools": api.tools and digest([api.tools, api.tool_choice]),

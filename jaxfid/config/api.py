@@ -53,9 +53,8 @@ class ApiSettings:
         one_of("api.continuation", self.continuation, "top_k", "prompt_logprobs", "echo")
         for name in self.pin:
             one_of("api.pin entry", name, *PINS)
-        for key in ("top_k", "max_tokens", "concurrency", "period"):
-            at_least(f"api.{key}", getattr(self, key), 1)
-        for key in ("samples", "samples_per_call", "reply_tokens"):
+        sampling = ("samples", "samples_per_call", "reply_tokens")
+        for key in ("top_k", "max_tokens", "concurrency", "period", *sampling):
             at_least(f"api.{key}", getattr(self, key), 1)
         for key in ("input_price", "output_price", "retries", "refresh"):
             at_least(f"api.{key}", getattr(self, key), 0)

@@ -90,7 +90,7 @@ class Presets:
         return {str(one.get("id")): str(one["family"]) for one in models if one.get("family")}
 
     def _file(self, group: str, name: str) -> Path | None:
-        """As `files` would give it, which is too slow to call for each of them."""
+        """As in `files`, but without listing the folders, which is slow."""
         for path in (folder / group / f"{name}.yaml" for folder in self.folders):
             with suppress(OSError):  # A name may be too long for a file.
                 if path.stem == name and path.is_file():

@@ -14,7 +14,7 @@ from jaxfid.study.scores import Values
 
 SYSTEM_SEGMENTS = {
     "boolq": {"sentence": 3, "word": 42},
-    **{f"anli_r{round}": {"sentence": 4, "word": 45} for round in (1, 2, 3)},
+    **{f"anli_r{number}": {"sentence": 4, "word": 45} for number in (1, 2, 3)},
     "winogrande": {"sentence": 5, "word": 62},
     # Inferred: 92% of the released counts exceed the passage's own by exactly this many words.
     "lambada": {"word": 21},

@@ -134,7 +134,8 @@ def _check_settings(task: TaskSettings, ablation: AblationSettings) -> None:
     presets = Presets()
     usual = presets.task(task.name) if task.name in presets.files("task") else TaskSettings()
     changed = [f"task.{key}" for key in _SETTLED if getattr(task, key) != getattr(usual, key)]
-    changed += ["task.id"] * bool(task.id) + ["ablation.replacement"] * bool(ablation.replacement)
+    optional = {"task.id": task.id, "ablation.replacement": ablation.replacement}
+    changed += [key for key, value in optional.items() if value]
     if changed:
         raise JaxfidError(
             f"This release holds its own prompts, and its segments were deleted, so "

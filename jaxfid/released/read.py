@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from jaxfid.errors import JaxfidError, first_line, listed, unknown
 from jaxfid.records import ModelInfo, Readout
@@ -41,7 +42,7 @@ class Released:
     info: ModelInfo
     path: Path
     layout: Layout
-    rows: np.ndarray
+    rows: Int[np.ndarray, " _rows"]
     answers: list[str]
     original: Values
     segments: pd.DataFrame
@@ -134,8 +135,9 @@ class Release:
             segments, edited = first.local_segments(lines, system, edited, attention)
         else:
             segments, edited = self._segments(lines, layout, path), edited | attention
-            for values in (original, edited) if readout.labels else ():
-                values[FLOOR.name] = floor_of(values[LOG_PROBS.name])
+            if readout.labels:
+                for values in (original, edited):
+                    values[FLOOR.name] = floor_of(values[LOG_PROBS.name])
         details: dict[str, object] = {"layout": layout.value, "label_aggregates": summed}
         return Released(
             _info(name, bool(attention), notes, details),
@@ -181,7 +183,7 @@ def _changes(lines: pd.DataFrame) -> Values:
 
 
 def _blank_failures(
-    lines: pd.DataFrame, rows: np.ndarray, original: Values, edited: Values
+    lines: pd.DataFrame, rows: Int[np.ndarray, " rows"], original: Values, edited: Values
 ) -> list[str]:
     """Whatever stands in the place of a failed request's values is taken out. Gives notes."""
     of_prompts = later.failures(lines, "original").groupby(lines["prompt_idx"]).max()

@@ -11,9 +11,10 @@ from jaxtyping import Float, Int
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import SPELLINGS, Readout
 from jaxfid.released.layouts import damaged
+from jaxfid.scorers.remote.wire import NO_VALUE
 
 #: How the released files write a token's prefix.
-TOKEN_PREFIXES = {" ": "sp_", "_": "us_"}
+_PREFIXES = {" ": "sp_", "_": "us_"}
 #: The `logprob_granularity` of a line that holds the sum over a label's spellings.
 AGGREGATE = "label_aggregate"
 #: No prompt has this many segments, so one number can name a prompt and a segment.
@@ -23,10 +24,12 @@ _ROUNDING = 0.05
 
 
 def token_name(spelling: str) -> str:
-    return TOKEN_PREFIXES[spelling[0]] + spelling[1:] if spelling[0] in TOKEN_PREFIXES else spelling
+    return _PREFIXES.get(spelling[0], spelling[0]) + spelling[1:]
 
 
-def variant_keys(rows: np.ndarray | pd.Series, segments: pd.Series | int = -1) -> np.ndarray:
+def variant_keys(
+    rows: Int[np.ndarray, " lines"] | pd.Series, segments: pd.Series | int = -1
+) -> Int[np.ndarray, " lines"]:
     return np.asarray(rows, int) * _STRIDE + np.asarray(segments, int) + 1
 
 
@@ -65,7 +68,7 @@ def log_probs_of(
     if (impossible := values > _ROUNDING).any():
         row = tokens["prompt_idx"][impossible].iloc[0]
         raise damaged(path, f"a log-probability of row {row} is above 0")
-    known = (slots >= 0) & (values > -9999)
+    known = (slots >= 0) & (values > NO_VALUE)
     table = np.full((len(variants) + 1, readout.empty_log_probs().size), -np.inf)
     places = rows[known] * table.shape[1] + slots[known].astype(int)
     np.logaddexp.at(table.reshape(-1), places, values[known])

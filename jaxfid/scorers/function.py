@@ -45,7 +45,8 @@ class FunctionScorer:
     samples: int = _SAMPLES
     _identity: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
     _unread: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
-    _kinds: set[bool] = field(default_factory=set, init=False, repr=False, compare=False)
+    #: Whether the function has given text: one value, unless it has been inconsistent.
+    _gave_text: set[bool] = field(default_factory=set, init=False, repr=False, compare=False)
 
     capabilities: ClassVar = Capabilities(conversations=True, options=True, responses=True)
 
@@ -91,8 +92,8 @@ class FunctionScorer:
         if isinstance(found, str):
             found = [found, *(self.function(prompt) for _ in range(self.samples - 1))]
         is_text = isinstance(found, list | tuple) and any(isinstance(one, str) for one in found)
-        self._kinds.add(is_text)
-        if len(self._kinds) > 1 or (is_text and not all(isinstance(one, str) for one in found)):
+        self._gave_text.add(is_text)
+        if len(self._gave_text) > 1 or (is_text and not all(isinstance(one, str) for one in found)):
             raise JaxfidError(
                 f"The function gave {found!r:.60}. It must give text for every prompt, or for "
                 'none; return "" for a reply that has no label.'
@@ -102,7 +103,8 @@ class FunctionScorer:
     def _watch(self, prompt: Conversation) -> Any:
         """A function that was written for `system` and `user` would lose the rest unnoticed."""
         needed = set() if Conversation(prompt.messages).is_prompt else {"messages"}
-        needed |= {"prefill"} if prompt.prefill else set()
+        if prompt.prefill:
+            needed.add("prefill")
         watched = _Watched.__new__(_Watched)
         vars(watched).update(vars(prompt), unread=needed)
         found = self.function(watched)
@@ -153,11 +155,11 @@ def _by_token(tokens: Sequence[Any], response: str) -> dict[str, np.ndarray]:
     _require_log_probs(log_probs, tokens)
     ends = np.fromiter(accumulate(map(len, texts)), int)
     # A token with no text is the first part of the next character.
-    ends += [not text for text in texts]
+    ends[[not text for text in texts]] += 1
     return {TOKEN_LOG_PROBS.name: log_probs, TOKEN_ENDS.name: np.minimum(ends, len(response))}
 
 
-def _require_log_probs(values: np.ndarray, found: object) -> None:
+def _require_log_probs(values: Float[np.ndarray, "*shape"], found: object) -> None:
     if (values > _ROUNDING).any():
         raise JaxfidError(
             f"The function gave {found!r:.80}, but a log-probability is at most 0. Take the "

@@ -34,7 +34,8 @@ def place_of(field: str, reply: bytes) -> Place | None:
 def values_of(field: str, text: str) -> list[Any]:
     """The field's value in each object that has it; None where it is cut or is no JSON."""
     reply = text.encode(errors="replace")
-    starts = (start - reply.endswith(b'"', 0, start) for start, _ in _places(field, reply))
+    places = (place.start for place in _places(field, reply))
+    starts = (at - 1 if reply.endswith(b'"', 0, at) else at for at in places)
     return [_first_value(reply[start:].decode().lstrip()) for start in starts]
 
 
@@ -42,7 +43,11 @@ def _places(field: str, reply: bytes) -> Iterator[Place]:
     if (at := answer_start(reply)) is None:
         return
     thought_first, keys, count = at > 0, list[str | None](), 0
-    while (at := at if keys else reply.find(b"{", at)) >= 0 and (piece := _PIECE.search(reply, at)):
+    while True:
+        if not keys:  # Outside an object, quotes and brackets are prose.
+            at = reply.find(b"{", at)
+        if at < 0 or not (piece := _PIECE.search(reply, at)):
+            return
         at = piece.end()
         if piece[0] in (b"{", b"["):
             keys.append(None)

@@ -23,8 +23,10 @@ class Shelf(Parts):
 
     def parts_of(self, signal: Signal, readout: Readout) -> Parts:
         """A signal that is measured apart has parts of its own, so asking for it only adds."""
-        follows = signal.needs == "engine" and readout.quantity != Readout.quantity
-        name = f"{signal.key}.{readout.quantity}" if follows else signal.key
+        name = signal.key
+        # Gradients and patches are of the readout's quantity, which the shelf's name leaves out.
+        if signal.needs == "engine" and readout.quantity != Readout.quantity:
+            name += f".{readout.quantity}"
         return Parts(self.folder / "signals" / name)
 
     def read_info(self) -> ModelInfo | None:
@@ -54,9 +56,8 @@ class Store:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser()
         self._marker = self.root / "format.json"
-        version = (
-            content.get("format") if isinstance(content := read_json(self._marker), dict) else None
-        )
+        content = read_json(self._marker)
+        version = content.get("format") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise JaxfidError(
                 f"The store {self.root} has format {version}, and this jaxfid reads formats up "

@@ -1,10 +1,8 @@
 """Replies that a model writes once. Every later run reads them from the store."""
 
-import json
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
@@ -43,7 +41,7 @@ def replies_of(
             written = _generate(scorer, log, [distinct[at] for at in places], max_tokens)
             for at, reply in zip(places, written, strict=True):
                 replies[at] = reply
-    agreed = _leaders([reply and asdict(reply) for reply in replies])
+    agreed = devices.leaders_value([reply and asdict(reply) for reply in replies])
     by_prompt = dict(zip(distinct, agreed, strict=True))
     return [Generated(**by_prompt[prompt]) for prompt in prompts]
 
@@ -89,15 +87,3 @@ def _read(log: Replies, prompts: Sequence[Conversation], max_tokens: int) -> lis
         return next((Generated(**log[key]) for key in keys if key in log), None)
 
     return [stored(prompt) for prompt in prompts]
-
-
-def _leaders(content: Any) -> Any:
-    """The leader's value on every host, for anything that JSON can hold."""
-    if not devices.several_hosts():
-        return content
-    from jax.experimental.multihost_utils import broadcast_one_to_all
-
-    own = np.frombuffer(json.dumps(content).encode(), np.uint8).astype(np.int32)
-    size = int(broadcast_one_to_all(np.int32(len(own))))
-    sent = broadcast_one_to_all(np.resize(own, size))
-    return json.loads(np.asarray(sent).astype(np.uint8).tobytes())

@@ -29,10 +29,10 @@ class SystemPromptExperiment:
             raise JaxfidError(
                 "System prompts are written for one task. Set task, and leave tasks out."
             )
-        for name in workspace.published:
+        if released := list(workspace.published):
             raise JaxfidError(
-                f"{name} holds released scores, which cannot be given another system prompt. "
-                "Remove it from models."
+                f"{released[0]} holds released scores, which cannot be given another system "
+                "prompt. Remove it from models."
             )
         if stored_only and not self.settings.path:
             raise JaxfidError(

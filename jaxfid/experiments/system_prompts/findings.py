@@ -159,9 +159,7 @@ def summaries_of(tables: dict[str, pd.DataFrame]) -> list[Summary]:
         title = "Prompt transfer (mean over donors and recipients)"
         summaries.append(Summary(title, table, ("measure", "whose_prompt")))
     if (table := tables.get("susceptibility")) is not None:
-        title, table = (
-            "Susceptibility (mean voice-transplant r)",
-            table.sort_values("rank", kind="stable"),
-        )
-        summaries.append(Summary(title, table, ("recipient", "measure")))
+        title = "Susceptibility (mean voice-transplant r)"
+        ranked = table.sort_values("rank", kind="stable")
+        summaries.append(Summary(title, ranked, ("recipient", "measure")))
     return summaries

@@ -75,10 +75,8 @@ def _cells(conditions: Conditions, contrast: Contrast) -> pd.DataFrame:
     for donor, recipient in product(need_donors(conditions), study.models):
         steered = conditions.studies[best_of(donor)].models[recipient]
         values = contrast(study.models[recipient], steered)
-        n, draws = (
-            int(np.isfinite(values).sum()),
-            weighted_mean(values, study.cluster, study.weights),
-        )
+        n = int(np.isfinite(values).sum())
+        draws = weighted_mean(values, study.cluster, study.weights)
         lines.append(
             {"donor": donor, "recipient": recipient}
             | estimate(draws, n)

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxfid.records import Readout, Score
+from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.local.variants import Leaf, Trunk
 from jaxfid.signals import attention, labels, layers, outputs, response
 
@@ -47,5 +48,4 @@ def note_on_likeliest(
     log_probs: Float[np.ndarray, " top"],
     text_of: Callable[[int], str],
 ) -> str:
-    likeliest = zip(tokens.tolist(), np.exp(log_probs).tolist(), strict=True)
-    return ", ".join(f"{text_of(token)!r} {p:.2f}" for token, p in likeliest)
+    return note_on(zip(map(text_of, tokens.tolist()), np.exp(log_probs).tolist(), strict=True))

@@ -13,7 +13,6 @@ from jaxfid.scorers.remote.tools import tools_of
 from jaxfid.scorers.remote.wire import (
     Choice,
     Json,
-    Listing,
     NoAnswer,
     NoLogProbs,
     Request,
@@ -41,6 +40,7 @@ _CACHED_TOKENS = ("cache_creation_input_tokens", "cache_read_input_tokens")
 
 class AnthropicApi:
     raw = False
+    has_log_probs = False
     heeds_prefills = True
     most_choices = 1
     sampling_options: tuple[str, ...] = ()
@@ -123,9 +123,6 @@ class AnthropicApi:
 
     def close(self) -> None:
         self._client.close()
-
-    def listing(self, body: Json) -> Listing:
-        raise NoLogProbs
 
     def path(self, body: Json) -> list[Step]:
         raise NoLogProbs

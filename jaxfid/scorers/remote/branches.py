@@ -70,7 +70,8 @@ class Label:
         for fork in forks:
             branches = {said + token: reached * p for token, p in fork.listed.items()}
             path = None if fork.written is None else said + fork.written
-            share.unlisted = max(reached * fork.floor, doubt and share.unlisted)
+            # An earlier position's bound counts for as long as its word is in doubt.
+            share.unlisted = max(reached * fork.floor, share.unlisted if doubt else 0.0)
             settled, undecided = self._divide(share, branches, path)
             given, doubt = given + settled, doubt + undecided
             if path is None or self._spelt(path, branches) or self._begun(path) is None:
@@ -106,7 +107,8 @@ class Label:
                     continue
             share.settled[spelling] = share.settled.get(spelling, 0) + probability
             settled += probability
-        share.finished += settled if share.started else 0
+        if share.started:
+            share.finished += settled
         return settled, undecided
 
     def _spelt(self, text: bytes, branches: Collection[bytes]) -> bytes | None:

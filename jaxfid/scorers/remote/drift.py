@@ -22,6 +22,7 @@ from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
 #: In nats. A smaller mean move is no change; a larger one is set against the model's own noise.
 _ROUNDING = 0.05
 _TIMES_THE_NOISE = 3
+#: Counts have changed if chance alone gives their gap more seldom than this.
 _LEVEL = 0.01
 _SHUFFLES = 2000
 
@@ -56,8 +57,9 @@ class DriftCheck:
         self._cases = [stored[at * len(stored) // count] for at in range(count)]
 
     def most_requests(self) -> list[Request]:
-        rounds = 1 if isinstance(self._questions, SampledQuestions) else 2
-        return [request for case in self._cases for request in self._afresh(case)] * rounds
+        """Log-probabilities that have moved are asked for once more, to measure their noise."""
+        requests = [one for case in self._cases for one in self._questions.afresh(case)]
+        return requests if self._questions.sampled else [*requests, *requests]
 
     def run(self) -> Finding:
         if not self._cases:
@@ -69,8 +71,8 @@ class DriftCheck:
         else:
             changed, evidence = self._by_log_probs(old, new)
         if now - before:
-            names = (" and ".join(sorted(own)) or "no version" for own in (now, before))
-            changed, evidence = True, "it now answers as {}, not {}; ".format(*names) + evidence
+            is_now, was = (" and ".join(sorted(own)) or "no version" for own in (now, before))
+            changed, evidence = True, f"it now answers as {is_now}, not {was}; {evidence}"
         return Finding(len(self._cases), changed, evidence)
 
     def _by_counts(
@@ -107,7 +109,7 @@ class DriftCheck:
 
     def _asked(self) -> list[Answers]:
         asker, replies = self._asker, dict[str, Response]()
-        requests = list(map(self._afresh, self._cases))
+        requests = list(map(self._questions.afresh, self._cases))
 
         def ask(request: Request) -> None:
             replies[request.key] = asker.call(request, self._questions.flaw)
@@ -116,11 +118,6 @@ class DriftCheck:
         with closing(asker.endpoint.fetch((one for own in requests for one in own), ask)) as asked:
             list(asked)
         return [[(one, replies[one.key]) for one in own] for own in requests]
-
-    def _afresh(self, case: Case) -> list[Request]:
-        if isinstance(self._questions, SampledQuestions):
-            return self._questions.afresh(case)
-        return [self._questions.request(case)]
 
     def _is_answered(self, case: Case) -> bool:
         held = all(map(self._asker.endpoint.had, self._questions.draws(case)))

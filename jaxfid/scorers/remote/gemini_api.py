@@ -33,16 +33,21 @@ from jaxfid.scorers.remote.wire import (
     merged,
     output_limit,
     parsed,
+    steps_in,
     usage_of,
 )
 
 _OPTION_NAMES = {"temperature": "temperature", "top_p": "topP", "n": "candidateCount"}
 _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
+#: Any other reason for a reply's end means that it was withheld.
+_PLAIN_ENDINGS = (None, "STOP", "MAX_TOKENS")
 #: Thinking would use up the reply's tokens.
 _NO_THINKING = {"thinkingConfig": {"thinkingBudget": 0}}
 
 
 class GeminiApi:
+    raw = False
+    has_log_probs = True
     heeds_prefills = True
     most_choices = 8
     sampling_options: tuple[str, ...] = PINS
@@ -52,7 +57,7 @@ class GeminiApi:
             raise JaxfidError(
                 f"Gemini takes no raw text. Remove `template: raw` from {address.name}."
             )
-        self._address, self._api, self.raw = address, api, False
+        self._address, self._api = address, api
         self._client: Any = None
         self._tools = _tool_options(api)
 
@@ -131,10 +136,10 @@ class GeminiApi:
     def send(self, request: Request) -> Response:
         from google.genai import errors
 
-        pins = {_OPTION_NAMES[option]: 1 for option in request.pinned}
+        unkeyed = {_OPTION_NAMES[option]: 1 for option in request.pinned}
         if request.choices > 1:
-            pins["candidateCount"] = request.choices
-        body = merged(request.body, {"generationConfig": pins})
+            unkeyed[_OPTION_NAMES["n"]] = request.choices
+        body = merged(request.body, {"generationConfig": unkeyed})
         contents = body.pop("contents", None)
         config = {
             "http_options": {"extra_body": body},
@@ -160,14 +165,8 @@ class GeminiApi:
     def close(self) -> None:
         self._client.close()
 
-    def listing(self, body: Json) -> Listing:
-        return self.path(body)[0].listing
-
     def path(self, body: Json) -> list[Step]:
-        scores, steps = dig(body, "candidates", 0, "logprobsResult"), list[Step]()
-        while step := _step(scores, len(steps)):
-            steps.append(step)
-        if steps:
+        if steps := steps_in(dig(body, "candidates", 0, "logprobsResult"), _step):
             return steps
         _raise_if_blocked(body)
         raise NoLogProbs
@@ -232,7 +231,7 @@ def _choice(candidate: Any) -> Choice:
     text = "".join(str(dig(part, "text") or "") for part in parts if not dig(part, "thought"))
     functions = filter(None, (dig(part, "functionCall") for part in parts))
     calls = tuple(call_of(dig(one, "name"), dig(one, "args")) for one in functions)
-    refusal = "" if ending in (None, "STOP", "MAX_TOKENS") else f"blocked: {ending}"
+    refusal = "" if ending in _PLAIN_ENDINGS else f"blocked: {ending}"
     return Choice(text, calls, ending == "MAX_TOKENS", refusal)
 
 
@@ -262,8 +261,7 @@ def _parts(message: Message, function: str | None) -> list[Json]:
 
 
 def _raise_if_blocked(body: Json) -> None:
-    reason = dig(body, "promptFeedback", "blockReason") or dig(
-        body, "candidates", 0, "finishReason"
-    )
-    if reason not in (None, "STOP", "MAX_TOKENS"):
+    ending = dig(body, "candidates", 0, "finishReason")
+    reason = dig(body, "promptFeedback", "blockReason") or ending
+    if reason not in _PLAIN_ENDINGS:
         raise NoAnswer(f"blocked: {reason}", of_prompt=True)

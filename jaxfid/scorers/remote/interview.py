@@ -20,7 +20,7 @@ from jaxfid.scorers.remote.probe import Probe
 from jaxfid.scorers.remote.questions import Calls, Case, Questions
 from jaxfid.scorers.remote.quoting import ReplyLengths, priced
 from jaxfid.scorers.remote.truncation import CountCheck
-from jaxfid.scorers.remote.wire import NoAnswer, Request
+from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
 from jaxfid.signals.outputs import PROMPT_TOKENS
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Interview:
         # No sampling option touches the scores of a given text.
         pinned = api.pin if questions.reads_own_reply else []
         shelf = f"{asking}:{questions.readout.key}"
-        self.pins = Pins(endpoint, shelf, pinned, sampled=questions.method == "sample")
+        self.pins = Pins(endpoint, shelf, pinned, sampled=questions.sampled)
         self.asker = Asker(endpoint, self.questions, self.pins)
         self.probe = Probe(endpoint.address.name, self.asker, asking)
         self.lengths = ReplyLengths(endpoint, shelf)
@@ -66,7 +66,9 @@ class Interview:
         return calls
 
     def waiting(self, calls: Calls) -> Iterator[Request]:
-        for cases in () if self.ended else calls.values():
+        if self.ended:
+            return
+        for cases in calls.values():
             if not all(case.prompt in self._lost for case in cases):
                 for request in self.questions.draws(cases[0]):
                     if not self.asker.is_settled(request):
@@ -76,7 +78,7 @@ class Interview:
         """With `more` requests, beside those that are waiting."""
         draws = (one for cases in calls.values() for one in self.questions.draws(cases[0]))
         cached = sum(map(self._endpoint.has, draws))
-        length = self.lengths.mean if self._reads_whole_replies else None
+        length = self.lengths.mean if self.questions.reads_whole_reply else None
         return priced(chain(self.waiting(calls), more), cached, self._api, length)
 
     def try_out(self, calls: Calls) -> None:
@@ -84,13 +86,8 @@ class Interview:
         if not self.ended:
             with self._endpoint.calling():
                 self.probe.run(calls)
-                for response in self.probe.replies if self._reads_whole_replies else ():
-                    self.lengths.add(response)
+                self._note_lengths(self.probe.replies)
                 self.lengths.save()
-
-    @property
-    def _reads_whole_replies(self) -> bool:
-        return self.questions.method in ("path", "sample")
 
     def scores(self, calls: Calls) -> Generator[Score, None, None]:
         yield from self._finished(calls, list(calls))
@@ -149,12 +146,16 @@ class Interview:
         except NoAnswer as reason:
             return Score(prompt, edit, status=reason.status, note=str(reason))
         self._note_source(served_by(answers[0][1]))
-        for _, response in answers if self._reads_whole_replies else ():
-            self.lengths.add(response)
+        self._note_lengths(response for _, response in answers)
         if count := self._endpoint.provider.tokens_read(answers[0][1].body):
             self._counts.add(requests[0], count)
             return replace(score, values={**score.values, PROMPT_TOKENS.name: count})
         return score
+
+    def _note_lengths(self, responses: Iterable[Response]) -> None:
+        if self.questions.reads_whole_reply:
+            for response in responses:
+                self.lengths.add(response)
 
     def _note_source(self, served: Served) -> None:
         self.backends.add(served.backend)

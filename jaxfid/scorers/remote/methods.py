@@ -10,10 +10,10 @@ from jaxfid.records import Readout
 _SEVERAL_WORDS = re.compile(r"[^\W_][\s_/-]+[^\W_]")
 
 
-def method_of(name: str, api: ApiSettings, readout: Readout, as_released: bool) -> str:
+def method_of(name: str, api: ApiSettings, readout: Readout, from_version_1: bool) -> str:
     """One of `api.readout`, but never `auto`. With `first_token`, api.continuation has its say.
 
-    `as_released`: version 1.0.0 stored first tokens for these labels, so they are paid for.
+    `from_version_1`: version 1.0.0 stored first tokens for these labels, so they are paid for.
     """
     if api.readout == "first_token" and readout.reply_field:
         raise JaxfidError(
@@ -26,7 +26,7 @@ def method_of(name: str, api: ApiSettings, readout: Readout, as_released: bool) 
         )
     if api.readout != "auto":
         return api.readout
-    by_path = readout.reply_field or (has_long_labels(readout) and not as_released)
+    by_path = readout.reply_field or (has_long_labels(readout) and not from_version_1)
     return "path" if by_path else "first_token"
 
 

@@ -29,6 +29,7 @@ from jaxfid.scorers.remote.wire import (
     merged,
     output_limit,
     parsed,
+    steps_in,
     text_of,
     usage_of,
 )
@@ -39,6 +40,7 @@ _NO_LISTING = {"logprobs": None, "top_logprobs": None}
 
 
 class OpenAiApi:
+    has_log_probs = True
     heeds_prefills = False
     most_choices = 128
 
@@ -183,14 +185,8 @@ class OpenAiApi:
     def close(self) -> None:
         self._client.close()
 
-    def listing(self, body: Json) -> Listing:
-        return self.path(body)[0].listing
-
     def path(self, body: Json) -> list[Step]:
-        scores, steps = dig(body, "choices", 0, "logprobs"), list[Step]()
-        while step := _step(scores, len(steps)):
-            steps.append(step)
-        if steps:
+        if steps := steps_in(dig(body, "choices", 0, "logprobs"), _step):
             return steps
         _raise_if_refused(body)
         if dig(body, "choices", 0, "message", "tool_calls"):

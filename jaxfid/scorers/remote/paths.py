@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxfid.records import Conversation, Readout
+from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.remote.branches import Fork, Label, Share
 from jaxfid.scorers.remote.questions import Questions
 from jaxfid.scorers.remote.reading import LabelValues, floor_of, plain, usable_tokens
@@ -88,8 +90,9 @@ def _values(
         rivals = [one for other in labels if other is not own for one in other]
         is_stem = bool(readout.stems) and readout.stems[place] != readout.labels[place]
         shares.append(share := Label(own, rivals, is_stem).share(forks))
-        for spelling, probability in share.settled.items() if share.known else ():
-            probabilities[place, own[spelling]] += probability
+        if share.known:
+            for spelling, probability in share.settled.items():
+                probabilities[place, own[spelling]] += probability
     missing = [share for share in shares if not share.known]
     undecided = {text: p for share in missing for text, p in share.undecided.items()}
     unsettled = sum(undecided.values()) + sum(sum(one.settled.values()) for one in missing)
@@ -148,8 +151,8 @@ def _after(lead: bytes, fork: Fork, written: bytes) -> Fork:
 
 def _likeliest(forks: Sequence[Fork]) -> str:
     first = next((one for one in forks if one.written is None or one.written.strip()), None)
-    ranked = sorted(first.listed.items(), key=lambda item: -item[1])[:5] if first else []
-    return ", ".join(f"{token.decode(errors='replace')!r} {p:.2f}" for token, p in ranked)
+    listed = first.listed if first else {}
+    return note_on((token.decode(errors="replace"), p) for token, p in listed.items())
 
 
 def _without_field(field: str, reply: bytes, cut_short: bool) -> NoAnswer:
@@ -178,5 +181,5 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="replace")
 
 
-def _log(probabilities: np.ndarray) -> np.ndarray:
+def _log(probabilities: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
     return np.log(np.where(probabilities > 0, probabilities, np.nan))

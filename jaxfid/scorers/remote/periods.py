@@ -4,12 +4,20 @@ import logging
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.errors import JaxfidError, counted
 from jaxfid.store.atomic import read_json, write_json
 
 log = logging.getLogger(__name__)
+
+
+class _Found(NamedTuple):
+    """The newest period as a run found it, and whether its refresh was interrupted."""
+
+    newest: int
+    unfinished: bool
 
 
 class Periods:
@@ -23,18 +31,18 @@ class Periods:
         self._held = self._finished = False
 
     @cached_property
-    def _stored(self) -> tuple[int, bool]:
-        """The newest period as this run found it, and whether its refresh was interrupted."""
+    def _found(self) -> _Found:
         match read_json(self._record):
             case {"newest": int(newest), "unfinished": bool(unfinished)}:
-                return newest, unfinished
-        return 1, not any(self._record.parent.glob("*.log"))
+                return _Found(newest, unfinished)
+        # With no reply yet, a refresh has no period to end.
+        return _Found(1, unfinished=not any(self._record.parent.glob("*.log")))
 
     @property
     def newest(self) -> int:
         """With the one that this run starts."""
-        newest, unfinished = self._stored
-        return newest + (self.renews and not unfinished)
+        newest, unfinished = self._found
+        return newest + 1 if self.renews and not unfinished else newest
 
     @property
     def current(self) -> int:
@@ -81,7 +89,7 @@ class Periods:
             self.finish()
 
     def notes(self) -> list[str]:
-        if self._is_refreshing and self._stored[1] and self.newest > 1:
+        if self._is_refreshing and self._found.unfinished and self.newest > 1:
             return [
                 f"api.refresh carried on period {self.newest}, whose first run did not finish, and "
                 "kept that run's replies"

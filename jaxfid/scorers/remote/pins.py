@@ -28,10 +28,9 @@ class Pins:
         self, endpoint: Endpoint, shelf: str, asked: Collection[str], sampled: bool = False
     ) -> None:
         self._endpoint, self._key, self._sampled = endpoint, f"pinned:{shelf}", sampled
-        asked, provider = (
-            [*asked, *(_CUTS if sampled and "top_p" in asked else ())],
-            endpoint.provider,
-        )
+        if sampled and "top_p" in asked:
+            asked = [*asked, *_CUTS]
+        provider = endpoint.provider
         self._wanted = [
             one for one in provider.sampling_options if one in asked and not provider.sets(one)
         ]

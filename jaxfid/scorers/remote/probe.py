@@ -96,7 +96,7 @@ class Probe:
     def _requests(self, case: Case) -> Iterator[Request]:
         """Planned anew after each call, which may show that the server gives one reply a call."""
         sent: set[str] = set()
-        for _ in range(_DRAWS if self._questions.method == "sample" else 1):
+        for _ in range(_DRAWS if self._questions.sampled else 1):
             draws = (one for one in self._questions.draws(case) if one.key not in sent)
             request = next((one for one in draws if not self._asker.is_settled(one)), None)
             if request is None or (sent and request.choices > 1):
@@ -127,7 +127,7 @@ class Probe:
             advice = "Shorten or reword the prompts, or choose another model."
         else:
             advice = "Check the model's api settings."
-            if self._questions.method != "sample":
+            if not self._questions.sampled:
                 advice = "A model that thinks first may need that turned off in api.extra."
         why = "; ".join([*dict.fromkeys(map(str, reasons))][:PROBES])
         trials = counted(prompts, "trial prompt")

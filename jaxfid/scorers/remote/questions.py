@@ -67,7 +67,7 @@ Answers = Sequence[tuple[Request, Response]]
 class Questions:
     """Reads the list of a reply's first tokens, or the scores of a given text."""
 
-    #: Otherwise one of `api.continuation`.
+    #: One of `api.continuation`, or else a subclass's own. It is a part of keys in the cache.
     method = "top_k"
 
     def __init__(
@@ -80,6 +80,14 @@ class Questions:
     @property
     def reads_own_reply(self) -> bool:
         return self.method not in ("echo", "prompt_logprobs")
+
+    @property
+    def reads_whole_reply(self) -> bool:
+        return self.method in ("path", "sample")
+
+    @property
+    def sampled(self) -> bool:
+        return self.method == "sample"
 
     def calls(self, jobs: Sequence[Job]) -> Calls:
         calls: Calls = {}
@@ -97,6 +105,10 @@ class Questions:
         """All that the case's score rests on, stored or not."""
         request = self.request(case)
         return [request, replace(request, draw=1)] if self._api.repeat else [request]
+
+    def afresh(self, case: Case) -> list[Request]:
+        """The requests for one more score of the case, whatever is stored."""
+        return [self.request(case)]
 
     def control(self, like: Conversation) -> Request:
         """A short and harmless request, which shows the server apart from any row."""
@@ -157,7 +169,7 @@ class Questions:
 
     def _read(self, request: Request, body: Json, prompt: Conversation) -> LabelValues:
         if self.method == "top_k":
-            return from_listing(self._provider.listing(body), self.readout, prompt)
+            return from_listing(self._provider.path(body)[0].listing, self.readout, prompt)
         tokens, completion = self._provider.prompt_tokens(body), prompt.completion or ""
         if self.readout.by_token:
             sent = request.prompt.completion or ""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.errors import counted
@@ -13,36 +14,41 @@ from jaxfid.scorers.remote.wire import NoAnswer, Request, Response
 _ENOUGH = 400
 
 
+class _Tally(NamedTuple):
+    tokens: int = 0
+    replies: int = 0
+
+
 class ReplyLengths:
     """How long a model's replies are, reasoning included. `key` names it and what it is asked."""
 
     def __init__(self, endpoint: Endpoint, key: str) -> None:
         self._endpoint, self._key = endpoint, f"lengths:{key}"
-        self._tokens = self._replies = 0
+        self._own = _Tally()
 
     @property
     def mean(self) -> float | None:
-        tokens, replies = max(self._stored, (self._tokens, self._replies), key=lambda one: one[1])
+        tokens, replies = max(self._stored, self._own, key=lambda one: one.replies)
         return tokens / replies if replies else None
 
     def add(self, response: Response) -> None:
         provider = self._endpoint.provider
-        if response.status == 200 and self._replies < _ENOUGH:
+        if response.status == 200 and self._own.replies < _ENOUGH:
             try:
                 count = len(provider.choices(response.body))
             except NoAnswer:
                 return
             if used := provider.usage(response.body):
-                self._tokens, self._replies = self._tokens + used.output, self._replies + count
+                self._own = _Tally(self._own.tokens + used.output, self._own.replies + count)
 
     def save(self) -> None:
-        if self._replies > self._stored[1]:
-            self._endpoint.cache.remember(self._key, [self._tokens, self._replies])
+        if self._own.replies > self._stored.replies:
+            self._endpoint.cache.remember(self._key, list(self._own))
 
     @property
-    def _stored(self) -> tuple[int, int]:
+    def _stored(self) -> _Tally:
         cache = self._endpoint.cache
-        return tuple(cache.newest(self._key)) if self._key in cache else (0, 0)
+        return _Tally(*cache.newest(self._key)) if self._key in cache else _Tally()
 
 
 def priced(

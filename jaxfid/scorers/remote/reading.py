@@ -10,8 +10,9 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from jaxfid.records import Conversation, Readout
+from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.remote.alignment import token_ends
-from jaxfid.scorers.remote.wire import Entry, Listing, NoAnswer, NoLogProbs, is_log_prob
+from jaxfid.scorers.remote.wire import NO_VALUE, Entry, Listing, NoAnswer, NoLogProbs, is_log_prob
 from jaxfid.signals.outputs import REPEAT_LOG_PROBS
 from jaxfid.signals.response import REPEAT_TOKEN_LOG_PROBS, TOKEN_ENDS, TOKEN_LOG_PROBS
 
@@ -31,6 +32,7 @@ class LabelValues:
     log_probs: Float[np.ndarray, "labels spellings"]
     #: A bound on a label that is missing: one for all, or one for each.
     floor: ArrayLike = math.nan
+    #: The likeliest first tokens as a note, and what the reply most likely starts with.
     top: str | None = None
     likeliest: str = ""
     #: By the signal's name.
@@ -42,9 +44,8 @@ def from_listing(listing: Listing, readout: Readout, prompt: Conversation) -> La
     summed: dict[str, float] = {}
     for token, value in tokens:
         summed[token] = float(np.logaddexp(summed.get(token, -math.inf), value))
-    likeliest = sorted(summed.items(), key=lambda item: -item[1])[:5]
-    top = ", ".join(f"{token!r} {math.exp(value):.2f}" for token, value in likeliest)
-
+    likeliest = max(summed, key=summed.__getitem__)
+    top = note_on((token, math.exp(value)) for token, value in summed.items())
     log_probs = readout.empty_log_probs()
     if readout.options or not readout.labels:
         # An unlisted text may have several tokens, so the lowest listed value is no bound on it.
@@ -52,13 +53,13 @@ def from_listing(listing: Listing, readout: Readout, prompt: Conversation) -> La
             word = plain(given).strip()
             if found := [summed[text] for text in (word, f" {word}") if text in summed]:
                 log_probs[place, 0] = np.logaddexp.reduce(found)
-        return LabelValues(log_probs, top=top, likeliest=likeliest[0][0])
+        return LabelValues(log_probs, top=top, likeliest=likeliest)
     for label, spellings in enumerate(readout.spellings):
         for slot, text in enumerate(spellings):
             if text is not None:
                 log_probs[label, slot] = summed.get(plain(text), math.nan)
     floor = floor_of([value for _, value in tokens], listing.ranked)
-    return LabelValues(log_probs, floor, top, likeliest[0][0])
+    return LabelValues(log_probs, floor, top, likeliest)
 
 
 def from_prompt_tokens(
@@ -139,8 +140,7 @@ def _distinct(entries: list[Entry]) -> list[tuple[str, float]]:
     """vLLM may list the sampled token twice. Another value, or another id, is another token."""
     ids: dict[tuple[str, float], set[str]] = {}
     for token, value, token_id, _ in entries:
-        # Servers write -9999 for a value that they do not have.
-        if isinstance(token, str) and type(value) in (int, float) and value > -9999:
+        if isinstance(token, str) and type(value) in (int, float) and value > NO_VALUE:
             own = ids.setdefault((token, float(value)), set())
             if token_id is not None:
                 own.add(str(token_id))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Int
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.errors import JaxfidError
@@ -24,6 +25,7 @@ from jaxfid.signals.sampled import LABEL_COUNTS
 #: The default limit on each reply. Most models that give only text reason first.
 REPLY_TOKENS = 1024
 
+#: In the cache once the server has given several replies to one call.
 _HEEDS_N = "choices:several"
 _OWN_OPTIONS = {
     "seed": "every call would repeat the same replies, and the model would seem sure",
@@ -37,8 +39,8 @@ class SampledQuestions(Questions):
     def __init__(self, endpoint: Endpoint, api: ApiSettings, readout: Readout, period: int) -> None:
         super().__init__(endpoint.provider, api, readout, period)
         self._endpoint = endpoint
-        #: Set once the server has refused, or ignored, a request for this many replies.
         self._most = api.samples_per_call or endpoint.provider.most_choices
+        #: In the cache once the server has refused, or ignored, a request for that many replies.
         self._singly = f"singly:{self._most}"
         for option, why in _OWN_OPTIONS.items():
             if endpoint.provider.sets(option):
@@ -68,7 +70,6 @@ class SampledQuestions(Questions):
         return requests
 
     def afresh(self, case: Case) -> list[Request]:
-        """The requests for all of a case's draws, whatever is stored."""
         first, wanted, step = self.request(case), self._api.samples, self._per_call
         return [
             replace(first, draw=at, choices=min(step, wanted - at)) for at in range(0, wanted, step)
@@ -101,7 +102,7 @@ class SampledQuestions(Questions):
         score = self._counted(case, choices[: self._api.samples])
         return replace(score, served=max(sources, key=lambda source: source.date))
 
-    def counts(self, case: Case, answers: Answers) -> np.ndarray:
+    def counts(self, case: Case, answers: Answers) -> Int[np.ndarray, " answers"]:
         """Each label's replies, and lastly those with none."""
         choices = [one for answer in answers for one in self._given(*answer)][: self._api.samples]
         labelled = np.asarray(self._counted(case, choices).values[LABEL_COUNTS.name], int)

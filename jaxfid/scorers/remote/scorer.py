@@ -54,7 +54,8 @@ class RemoteScorer:
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
     ) -> None:
         self.name = model.name
-        if model.provider == "anthropic" and api.readout == "auto":
+        self._endpoint = Endpoint(model, api, store, budget)
+        if api.readout == "auto" and not self._endpoint.provider.has_log_probs:
             api = replace(api, readout="sample")
         self.capabilities = Capabilities(
             conversations=True,
@@ -65,7 +66,6 @@ class RemoteScorer:
             reviews=api.retry_unanswered or api.update_version or bool(api.refresh),
         )
         self._model, self._api, self._store, self._budget = model, api, store, budget
-        self._endpoint = Endpoint(model, api, store, budget)
         self.address = self._endpoint.address
         self.periods = Periods(self.name, api, folder_of(store, self.address.identity))
         self._interviews: dict[tuple[str, int, int], Interview] = {}
@@ -76,7 +76,7 @@ class RemoteScorer:
     def fingerprint(self) -> str:
         if METHOD == 1:
             return self.asking
-        drawn = [[self._api.samples, counting.METHOD]] if self._api.readout == "sample" else []
+        drawn = [[self.samples, counting.METHOD]] if self.samples else []
         period = [self.period] if self.period > 1 else []
         return digest([METHOD, self.asking, *drawn, *period])
 
@@ -109,13 +109,18 @@ class RemoteScorer:
         self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False
     ) -> None:
         """Turns to the period that holds the most of these jobs, unless the settings name one."""
-        self.periods.renews &= not stored_only
+        if stored_only:
+            self.periods.renews = False
 
         def held_in(period: int) -> int:
             asker = self._interview(readout, period).asker
             return review.held(asker, self._as_asked(jobs, readout), self._api.version)
 
         self.periods.choose(held_in)
+
+    def reads_first_token(self, readout: Readout) -> bool:
+        """Otherwise labels are read along a reply, or by sampling."""
+        return self._method(readout) == "first_token"
 
     def notes(self, readout: Readout) -> list[str]:
         """Of this run, where `describe` is of the stored scores."""
@@ -126,7 +131,7 @@ class RemoteScorer:
         """Needs neither a key nor the network."""
         self.choose_period(jobs, readout)
         quote = self._quote(self._plan(jobs, readout), readout)
-        if self._method(readout) == "first_token":
+        if self.reads_first_token(readout):
             return quote
         return replace(quote, note=basis_of(self.samples, self._interview(readout).lengths.mean))
 
@@ -160,7 +165,7 @@ class RemoteScorer:
         if self._model.notice:
             log.warning("%s: %s", self.name, self._model.notice)
         self.address.key()
-        by_first_token = self._method(readout) == "first_token"
+        by_first_token = self.reads_first_token(readout)
         if by_first_token:
             self._budget.expect(self.name, quote)
         with self._offering_samples(jobs, readout):
@@ -212,28 +217,28 @@ class RemoteScorer:
         return self._interviews[key]
 
     def _method(self, readout: Readout) -> str:
-        return method_of(self.name, self._api, readout, self._was_released(readout))
+        return method_of(self.name, self._api, readout, self._is_from_version_1(readout))
 
-    def _was_released(self, readout: Readout) -> bool:
+    def _is_from_version_1(self, readout: Readout) -> bool:
         """Whether version 1.0.0 scored this readout. `asking` was then the fingerprint."""
         return self._store.shelf(self.asking, readout).folder.exists()
 
     def _asks_by_option(self, readout: Readout) -> bool:
-        scores_text = self._api.continuation != "top_k" and self._method(readout) == "first_token"
+        scores_text = self._api.continuation != "top_k" and self.reads_first_token(readout)
         return readout.options and scores_text
 
     def _as_asked(self, jobs: Sequence[Job], readout: Readout) -> Sequence[Job]:
         return options.jobs_by_option(jobs) if self._asks_by_option(readout) else jobs
 
     def _plan(self, jobs: Sequence[Job], readout: Readout) -> Calls:
-        if self.address.provider == "anthropic" and not self.samples:
+        if not (self._endpoint.provider.has_log_probs or self.samples):
             offer = self._offer(jobs, readout)
             raise JaxfidError(f"{self.name} gives no log-probabilities. {offer}")
         if self.samples:
             counting.require_countable(self.name, readout, jobs)
-        elif self._api.continuation == "top_k" and self._method(readout) == "first_token":
+        elif self._api.continuation == "top_k" and self.reads_first_token(readout):
             self._require_listable(jobs, readout)
-        begun_unpinned = self._was_released(readout)
+        begun_unpinned = self._is_from_version_1(readout)
         return self._interview(readout).plan(self._as_asked(jobs, readout), begun_unpinned)
 
     def _require_listable(self, jobs: Sequence[Job], readout: Readout) -> None:
@@ -258,8 +263,8 @@ class RemoteScorer:
 
     def _drift_check(self, calls: Calls, readout: Readout) -> DriftCheck | None:
         """None once it has been made."""
-        prompts = 0 if self._api.refresh is True or self._api.period else self._api.refresh
-        if not prompts or readout.key in self._findings:
+        prompts = self._api.refresh
+        if prompts is True or not prompts or self._api.period or readout.key in self._findings:
             return None
         return DriftCheck(self._interview(readout).asker, calls, prompts)
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +21,8 @@ _TOOL_TOKENS = 1024
 #: The parts of a body that a service writes into the prompt.
 _DEFINITIONS = ("tools", "response_format", "output_config")
 
+#: What servers write for a log-probability that they do not have.
+NO_VALUE = -9999
 #: The values at which each sampling option leaves a model's probabilities as they are.
 NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}
 
@@ -143,6 +145,8 @@ class Provider(Protocol):
 
     #: Whether a conversation is sent as its bare text.
     raw: bool
+    #: Whether the format has a place for log-probabilities. Without one, replies are sampled.
+    has_log_probs: bool
     #: Whether a prefill is sure to be either carried on or refused, and never ignored.
     heeds_prefills: bool
     #: The most replies that one request may ask for.
@@ -177,10 +181,8 @@ class Provider(Protocol):
 
     def close(self) -> None: ...
 
-    def listing(self, body: Json) -> Listing:
-        """Of the first position."""
-
-    def path(self, body: Json) -> list[Step]: ...
+    def path(self, body: Json) -> list[Step]:
+        """At least one step, or it raises `NoAnswer`."""
 
     def choices(self, body: Json) -> list[Choice]:
         """Raises `NoAnswer` if the prompt itself was blocked."""
@@ -253,8 +255,16 @@ def items(content: Any, *path: str | int) -> list[Any]:
 
 
 def is_log_prob(value: Any) -> bool:
-    """Servers write -9999 for a value they do not have; rounding may lift one above 0."""
-    return type(value) in (int, float) and -9999 < value < 1e-3
+    """Rounding may lift one above 0."""
+    return type(value) in (int, float) and NO_VALUE < value < 1e-3
+
+
+def steps_in(scores: Any, step_at: Callable[[Any, int], Step | None]) -> list[Step]:
+    """Up to the first position that has none."""
+    steps: list[Step] = []
+    while step := step_at(scores, len(steps)):
+        steps.append(step)
+    return steps
 
 
 def usage_of(input_tokens: Any, output_tokens: Any) -> Usage | None:

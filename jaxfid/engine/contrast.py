@@ -18,7 +18,7 @@ from jaxfid.signals import layers, residual
 
 RANDOM_DIRECTIONS = 5
 #: A smaller relative change is float32 rounding, whose direction means nothing.
-_ROUNDING = 1e-5
+LEAST_CHANGE = 1e-5
 
 
 class Originals(NamedTuple):
@@ -94,7 +94,7 @@ def _final_signals(ends: Ends, states: States, original: Originals) -> dict[str,
     v_norm = jnp.linalg.norm(original.direction, axis=-1)
     change = original.normalised[:, -1] - states.normalised[:, -1]
     change_norm = jnp.linalg.norm(change, axis=-1)
-    moved = change_norm > _ROUNDING * jnp.linalg.norm(original.normalised[:, -1], axis=-1)
+    moved = change_norm > LEAST_CHANGE * jnp.linalg.norm(original.normalised[:, -1], axis=-1)
     before, after = original.final, states.stream[:, -1]
     scale, new_scale = ends.norm.scale(before)[:, 0], ends.norm.scale(after)[:, 0]
     rescaling = (new_scale - scale) / (scale * new_scale)

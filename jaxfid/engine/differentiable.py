@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxfid.engine.attention.sight import HIDDEN, Sight
 from jaxfid.engine.recurrence import CELL
 from jaxfid.engine.routing import tiles_of
-from jaxfid.engine.tree import Chunk
+from jaxfid.engine.tree import Chunk, power_of_two
 from jaxfid.models.architecture import Dense
 from jaxfid.models.parts.attention import AttentionMixer, Projections
 from jaxfid.models.parts.basic import capped, product
@@ -69,10 +69,10 @@ def cells_of(chunk: Chunk, length: int, taps: int) -> Cells:
     lead, layout, slots = taps - 1, chunk.layout, np.arange(length, chunk.used)
     ends = slots[layout.until[slots] == slots + 1]
     paths = [slots[(slots <= end) & (layout.until[slots] > end)] for end in ends]
-    longest = _power_of_two(max(map(len, paths), default=1))
+    longest = power_of_two(max(map(len, paths), default=1))
     prompt = np.full(lead + chunk.size, -1)
     prompt[lead : lead + length] = range(length)
-    replies = np.full((_power_of_two(len(paths)), lead + longest), -1)
+    replies = np.full((power_of_two(len(paths)), lead + longest), -1)
     replies[:, :lead] = prompt[length : lead + length]
     places = np.arange(chunk.size)
     for number, path in enumerate(paths):
@@ -121,7 +121,3 @@ def dispatch(
     outputs = jax.lax.map(multiplied, (tiles.experts, x.at[owners].get(mode="clip")))
     shares = routes.shares.ravel().at[tiles.pairs].get(mode="clip")
     return jnp.zeros(x.shape, jnp.float32).at[owners].add(shares[..., None] * outputs, mode="drop")
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()

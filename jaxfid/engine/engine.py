@@ -17,8 +17,7 @@ from jaxfid.engine import forward, readout, recurrence, rollout
 from jaxfid.engine.attention.choice import Choice
 from jaxfid.engine.forward import Outlook, Trace
 from jaxfid.engine.placement import Placement, compiled, flattened
-from jaxfid.engine.tree import Branch, Chunk, Geometry, depth_first, pack, padded
-from jaxfid.errors import JaxfidError
+from jaxfid.engine.tree import Branch, Chunk, Geometry, depth_first, pack, padded, require_readable
 from jaxfid.models.architecture import Attention, DeltaRule, Mixer
 from jaxfid.models.decoder import Decoder, Halves, Unfinished
 
@@ -213,10 +212,8 @@ class Engine:
         """Everything at the last token of each sequence, such as a prompt and its ablations."""
         config = self.decoder.config
         branches = [Branch(np.asarray(s, np.int32), tag=i) for i, s in enumerate(sequences)]
-        if not branches or not all(0 < len(b.tokens) <= config.context for b in branches):
-            raise JaxfidError(f"Give one or more sequences of 1 to {config.context:,} tokens.")
-        if not all(b.tokens.min() >= 0 and b.tokens.max() < config.vocabulary for b in branches):
-            raise JaxfidError(f"Token ids must lie between 0 and {config.vocabulary - 1:,}.")
+        require_readable([one.tokens for one in branches], config.context, config.vocabulary)
+
         count, kinds = len(branches), config.attentions
         result = Activations(
             np.empty((count, config.vocabulary), np.float32),

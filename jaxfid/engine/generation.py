@@ -21,6 +21,7 @@ from jaxfid import devices
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.forward import Outlook, finish
 from jaxfid.engine.placement import Placement, flattened
+from jaxfid.engine.tree import power_of_two
 from jaxfid.models.architecture import Attention, Mixer
 from jaxfid.models.decoder import Block, Ends, Unfinished
 from jaxfid.models.parts.attention import AttentionMixer, Lent
@@ -172,7 +173,7 @@ def _batch_rows(engine: Engine, count: int, capacity: int) -> int:
 
 
 def _capacity(length: int) -> int:
-    return max(1 << (length - 1).bit_length(), _LEAST_CAPACITY)
+    return max(power_of_two(length), _LEAST_CAPACITY)
 
 
 def _shapes(kind: Mixer, rows: int, capacity: int, dtype: str) -> tuple[jax.ShapeDtypeStruct, ...]:

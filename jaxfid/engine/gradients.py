@@ -20,7 +20,7 @@ from jaxfid.engine.differentiable import Cells
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.forward import Outlook
 from jaxfid.engine.placement import Placement
-from jaxfid.engine.tree import Branch, Geometry, Layout, pack, padded
+from jaxfid.engine.tree import Branch, Geometry, Layout, pack, padded, power_of_two, wanted_width
 from jaxfid.models.architecture import Attention, DecoderConfig, Mixer
 from jaxfid.models.decoder import Block, Ends, Unfinished
 from jaxfid.models.parts.attention import AttentionMixer, Lent
@@ -59,7 +59,7 @@ Pullback = Callable[[Float[np.ndarray, "reads wanted"]], Slopes]
 def size_for(branch: Branch) -> int:
     """The few numbers of tokens that get compiled: 64, 128, 192, 256, 384, 512, 768..."""
     tokens = len(branch.tokens) + sum(len(reply.tokens) for reply in branch.replies)
-    power = max(_SMALLEST, 1 << (tokens - 1).bit_length())
+    power = max(_SMALLEST, power_of_two(tokens))
     return power * 3 // 4 if 2 * _SMALLEST < tokens <= power * 3 // 4 else power
 
 
@@ -84,9 +84,9 @@ class Differentiator:
         (chunk,) = pack([branch._replace(probed=False)], Geometry(size, size, 1, 1))
         self.layout = engine.placement.replicated(Layout(*(part[:size] for part in chunk.layout)))
 
-        batch = 1 if len(wanted) == 1 else _READS
-        rows = batch << (-(-len(wanted) // batch) - 1).bit_length()
-        self.padding = [(0, rows - len(wanted)), (0, -wanted.shape[1] % 32)]
+        batch, width = 1 if len(wanted) == 1 else _READS, wanted.shape[1]
+        rows = batch * power_of_two(-(-len(wanted) // batch))
+        self.padding = [(0, rows - len(wanted)), (0, wanted_width(width) - width)]
         slots = padded(chunk.read_slots, rows).reshape(-1, batch)
         self.reads = slots, np.pad(wanted, self.padding).reshape(*slots.shape, -1)
 
@@ -128,7 +128,8 @@ class Differentiator:
                 slope = slope._replace(lent=owed.get(self._lender(at)))
                 slope, own = engine.call(back_through, *taken[at], slope, **self._options(at))
                 owed[self._lender(at)] = slope.lent
-                of_inputs[:0] = [] if own is None else [own]
+                if own is not None:
+                    of_inputs.insert(0, own)
             of_kept = engine.call(back_to_tokens, *start, slope.residual, of_inputs)
             return Slopes(*(np.asarray(one, float)[: self.length] for one in (of_kept, slope.seen)))
 
@@ -136,7 +137,10 @@ class Differentiator:
 
     def _lender(self, at: int) -> int | None:
         """The layer whose keys and values this one lends or borrows."""
-        return at if at in self.engine.lenders else getattr(self.layers[at].mixer, "lender", None)
+        if at in self.engine.lenders:
+            return at
+        kind = self.layers[at].mixer
+        return kind.lender if isinstance(kind, Attention) else None
 
     def _options(self, at: int) -> dict[str, bool]:
         return {"lends": at in self.engine.lenders, "large_products": True}

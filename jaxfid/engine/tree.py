@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from jaxfid.errors import JaxfidError
+
 Tokens = Int[np.ndarray, " _length"]
 
 
@@ -94,10 +96,27 @@ class Chunk:
         return len(self.layout.carry)
 
 
+def power_of_two(least: int) -> int:
+    """The smallest that is at least `least`."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def wanted_width(tokens: int) -> int:
+    """Room for the tokens that one read wants. Few widths occur, so few programs are compiled."""
+    return -(-tokens // 32) * 32
+
+
 def capacity_for(depth: int) -> int:
     """The few path lengths that get compiled: 256, 512, 1024, 2048, 3072, 4096, 6144..."""
-    power = max(256, 1 << (depth - 1).bit_length())
+    power = max(256, power_of_two(depth))
     return power * 3 // 4 if 2048 < depth <= power * 3 // 4 else power
+
+
+def require_readable(sequences: Sequence[Tokens], context: int, vocabulary: int) -> None:
+    if not sequences or not all(0 < len(tokens) <= context for tokens in sequences):
+        raise JaxfidError(f"Give one or more sequences of 1 to {context:,} tokens.")
+    if not all(tokens.min() >= 0 and tokens.max() < vocabulary for tokens in sequences):
+        raise JaxfidError(f"Token ids must lie between 0 and {vocabulary - 1:,}.")
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:

@@ -11,8 +11,9 @@ from jaxtyping import Array
 
 from jaxfid.errors import JaxfidError
 from jaxfid.models import lora, safetensors_io
+from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER, Checkpoint
-from jaxfid.models.config import DecoderConfig, read_config
+from jaxfid.models.config import read_config
 from jaxfid.models.decoder import Decoder
 from jaxfid.models.parts.basic import Weight
 from jaxfid.models.sharding import AnyMesh, placed

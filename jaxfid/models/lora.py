@@ -57,16 +57,14 @@ class _Merged(Tensor):
         merged = self._sum(index)
         if self.magnitude is None:
             return merged
-        return merged * (
-            self._gains[index[1]] if self.inputs_first else self._gains[index[0], None]
-        )
+        gains = self._gains[index[1]] if self.inputs_first else self._gains[index[0], None]
+        return merged * gains
 
     def _sum(self, index: Index) -> Matrix:
         outputs, inputs = index[::-1] if self.inputs_first else index
         change = self.scale * _whole(self.up)[outputs] @ _whole(self.down)[:, inputs]
-        return self.base.read(index).astype(np.float32) + (
-            change.T if self.inputs_first else change
-        )
+        base = self.base.read(index).astype(np.float32)
+        return base + (change.T if self.inputs_first else change)
 
     @cached_property
     def _gains(self) -> Float[np.ndarray, " outputs"]:

@@ -1,7 +1,7 @@
 """The tensors in safetensors files, of which any slice can be read by itself."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -78,12 +78,13 @@ def tensors_in(files: Sequence[Path]) -> dict[str, Tensor]:
                 f"{path} is damaged ({first_line(error)}). Download it again."
             ) from None
     for key, one in list(tensors.items()):
+        of_scales = key.removesuffix("blocks") + "scales"
         if key.endswith(FILTERS) and one.shape[1:-1] == (1,):
-            tensors[key] = _Filters(**vars(replace(one, shape=one.shape[::2])))
-        elif key.endswith("_blocks") and _is_mxfp4(one, tensors.get(key[:-6] + "scales")):
+            channels, _, taps = one.shape
+            tensors[key] = _Filters(one.path, one.name, (channels, taps), one.dtype)
+        elif key.endswith("_blocks") and _is_mxfp4(one, tensors.get(of_scales)):
             shape = (*one.shape[:2], one.shape[2] * _BLOCK)
-            scales = tensors.pop(key[:-6] + "scales")
-            tensors[key] = _Mxfp4(one.path, one.name, shape, "BF16", scales)
+            tensors[key] = _Mxfp4(one.path, one.name, shape, "BF16", tensors.pop(of_scales))
     return tensors
 
 

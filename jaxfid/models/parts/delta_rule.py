@@ -51,9 +51,10 @@ class DeltaMixer(nnx.Module):
         self.step = make.widening("step", kind.value_heads, kind.group)
         self.step_bias = make.weight("step_bias", Weight((kind.value_heads,)))
         self.log_speed = make.weight("log_speed", Weight((kind.value_heads,)))
-        self.gate = make.widening("gate", *sizes[-1][1:])
+        values = kind.group * kind.value_size
+        self.gate = make.widening("gate", kind.key_heads * values, values)
         self.norm = make.norm("norm", kind.value_size, gain_offset=0.0)
-        self.output = make.narrowing("output", *sizes[-1][1:])
+        self.output = make.narrowing("output", kind.key_heads * values, values)
 
     @property
     def filter(self) -> Float[Array, "key_heads taps channels"]:

@@ -67,5 +67,6 @@ def _unexposed(exposure: "Exposure") -> set[Signal]:
         (layers.SIGNALS, exposure.layers),
         ((layers.LENS_KL,), exposure.plain_logits),
     ):
-        absent.update(() if present else group)
+        if not present:
+            absent.update(group)
     return absent

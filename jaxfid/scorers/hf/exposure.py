@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxfid.engine.tree import Tokens
 from jaxfid.errors import JaxfidError
@@ -91,7 +92,8 @@ def _resumes(
     except Exception:  # Each architecture refuses what it cannot do in its own way.
         return False
     resumed = np.concatenate([_rows(one), _rows(some), _rows(batch)])
-    if not all(map(_alike, resumed, _rows(whole)[start:], [tolerance] * _TAIL)):
+    pairs = zip(resumed, _rows(whole)[start:], strict=False)
+    if not all(_alike(found, wanted, tolerance) for found, wanted in pairs):
         return False
     return len(some.attention) == len(whole.attention) or not attention
 
@@ -149,7 +151,7 @@ def _layers_in(whole: Pass) -> int:
     return 0 if np.array_equal(hidden[-1], stream) else len(hidden)
 
 
-def _rows(one: Pass) -> np.ndarray:
+def _rows(one: Pass) -> Float[np.ndarray, "tokens vocabulary"]:
     return as_array(one.log_probs()[0])
 
 

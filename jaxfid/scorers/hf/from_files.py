@@ -14,7 +14,7 @@ from jaxfid.errors import JaxfidError, first_line, listed
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import Job, ModelInfo, Readout
 from jaxfid.scorers.hf.kernels import hub_kernels_allowed, no_hub_kernels
-from jaxfid.scorers.hf.scorer import Shape, TorchScorer, require
+from jaxfid.scorers.hf.scorer import Shape, TorchScorer, require_package
 from jaxfid.scorers.local.fingerprint import fingerprint_of, through_transformers, weights_hash
 from jaxfid.scorers.local.tokens import PromptEncoder
 
@@ -53,9 +53,9 @@ class HfScorer(TorchScorer):
 
     def check(self) -> None:
         """Refuses what can be refused without the weights."""
-        require("torch", self.name)
+        require_package("torch", self.name)
         if adapter := self.checkpoint.adapter:
-            require("peft", self.name)
+            require_package("peft", self.name)
             _ = adapter.weights  # Without them, transformers would fall back on a pickle.
         config = self._read_config()
         if other := getattr(config, "transformers_weights", None):
@@ -93,7 +93,7 @@ class HfScorer(TorchScorer):
 
     @cached_property
     def _accelerated(self) -> bool:
-        require("torch", self.name)
+        require_package("torch", self.name)
         import torch
 
         return torch.accelerator.is_available()

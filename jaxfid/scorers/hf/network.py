@@ -41,7 +41,8 @@ class Network:
         self.head = self.inner.get_output_embeddings()
         #: The module before the head, once `exposure` has found it.
         self.final_norm: Any = None
-        self._keeps = "logits_to_keep" in inspect.signature(self.inner.forward).parameters
+        arguments = inspect.signature(self.inner.forward).parameters
+        self._takes_logits_to_keep = "logits_to_keep" in arguments
 
     @property
     def is_rough(self) -> bool:
@@ -82,8 +83,10 @@ class Network:
         """`cache` is changed in place. With `caching` and none, the model makes its own."""
         options: dict[str, Any] = {"use_cache": caching or cache is not None, "return_dict": True}
         options |= {"output_hidden_states": layers, "output_attentions": attention}
-        options |= {} if cache is None else {"cache": cache}
-        options |= {"logits_to_keep": keep} if self._keeps else {}
+        if cache is not None:
+            options["cache"] = cache
+        if self._takes_logits_to_keep:
+            options["logits_to_keep"] = keep
         ids = torch.tensor(tokens, dtype=torch.long, device=self.inner.device)
         with ExitStack() as stack:
             normalised, stream = (_watch(one, stack) for one in (self.head, self.final_norm))
@@ -143,7 +146,7 @@ class Network:
         return (logits if head.bias is None else logits + head.bias).to(output.device)
 
 
-def as_array(tensor: Any) -> np.ndarray:
+def as_array(tensor: Any) -> Float[np.ndarray, "..."]:
     return tensor.detach().float().cpu().numpy()
 
 

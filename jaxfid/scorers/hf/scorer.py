@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.engine.tree import Tokens
+from jaxfid.engine.tree import Tokens, require_readable
 from jaxfid.errors import JaxfidError, first_line
 from jaxfid.records import (
     Ablations,
@@ -47,7 +47,8 @@ class Shape(NamedTuple):
     def of(cls, config: Any) -> "Shape":
         text = config.get_text_config()
         names = ("max_position_embeddings", "max_seq_len")
-        context = next((n for name in names if (n := getattr(text, name, 0) or 0) > 0), _ANY_LENGTH)
+        limits = (getattr(text, name, None) or 0 for name in names)
+        context = next((limit for limit in limits if limit > 0), _ANY_LENGTH)
         return cls(config.model_type.removesuffix("_text"), context, text.vocab_size)
 
 
@@ -71,15 +72,16 @@ class TorchScorer(WeightsScorer):
 
     @property
     def capabilities(self) -> Capabilities:
-        hidden = self._walk is not None and not self._walk.exposure.has_states
-        return replace(super().capabilities, unembedding=None) if hidden else super().capabilities
+        if self._walk is not None and not self._walk.exposure.has_states:
+            return replace(super().capabilities, unembedding=None)
+        return super().capabilities
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         self._check_labels(readout)
 
     def load(self) -> "Walk":
         if self._walk is None:
-            require("torch", self.name)
+            require_package("torch", self.name)
             from jaxfid.scorers.hf.exposure import exposure_of
             from jaxfid.scorers.hf.network import Network
             from jaxfid.scorers.hf.walk import Walk
@@ -105,12 +107,9 @@ class TorchScorer(WeightsScorer):
         yield from variants.refused
 
     def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
-        variants, (_, context, vocabulary) = (None, *edits), self.config
+        variants = (None, *edits)
         tokens = self.encoder.encode_many([prompt.edited(variant) for variant in variants])
-        if not all(0 < len(one) <= context for one in tokens):
-            raise JaxfidError(f"Give one or more sequences of 1 to {context:,} tokens.")
-        if max(one.max() for one in tokens) >= vocabulary:
-            raise JaxfidError(f"Token ids must lie between 0 and {vocabulary - 1:,}.")
+        require_readable(tokens, self.config.context, self.config.vocabulary)
         with self._running() as walk:
             from jaxfid.scorers.hf.sweep import ablations
 
@@ -189,7 +188,7 @@ def refuse_virtual_tokens(model: Any, name: str) -> None:
         )
 
 
-def require(package: str, name: str) -> None:
+def require_package(package: str, name: str) -> None:
     try:
         found = importlib.util.find_spec(package)
     except ImportError:

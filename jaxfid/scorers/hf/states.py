@@ -6,11 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxfid.engine.contrast import LEAST_CHANGE, RANDOM_DIRECTIONS
 from jaxfid.signals import layers, residual
-
-_RANDOM_DIRECTIONS = 5
-#: A smaller relative change is float32 rounding, whose direction means nothing.
-_ROUNDING = 1e-5
 
 Vector = Float[np.ndarray, " _width"]
 
@@ -49,7 +46,7 @@ def final_signals(
 ) -> dict[str, np.ndarray]:
     change = original.normalised[-1] - own.normalised[-1]
     v_norm, size = np.linalg.norm(v), np.linalg.norm(change)
-    moved = size > _ROUNDING * np.linalg.norm(original.normalised[-1]) and v_norm > 0
+    moved = size > LEAST_CHANGE * np.linalg.norm(original.normalised[-1]) and v_norm > 0
     values = {
         residual.PROJECTION.name: own.normalised[-1] @ v,
         residual.DIRECTION_NORM.name: v_norm,
@@ -65,7 +62,7 @@ def final_signals(
 
 
 def layer_signals(own: States, original: States, v: Vector, seed: int) -> dict[str, np.ndarray]:
-    directions = np.random.default_rng(seed).normal(size=(_RANDOM_DIRECTIONS, len(v)))
+    directions = np.random.default_rng(seed).normal(size=(RANDOM_DIRECTIONS, len(v)))
     directions *= np.linalg.norm(v) / np.linalg.norm(directions, axis=1, keepdims=True)
     values = {
         layers.LENS.name: own.normalised @ v,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import softmax
 
+from jaxfid.engine.readout import TOP_TOKENS
 from jaxfid.engine.tree import Branch, Tokens
 from jaxfid.records import Ablations, Readout, Score, Variant
 from jaxfid.scorers.hf import states
@@ -14,8 +15,6 @@ from jaxfid.scorers.hf.walk import Walk
 from jaxfid.scorers.local.leaves import note_on_likeliest, scores_of
 from jaxfid.scorers.local.variants import Leaf
 from jaxfid.signals import layers, residual
-
-_TOP_TOKENS = 5
 
 
 def scores_of_tree(
@@ -32,9 +31,9 @@ def scores_of_tree(
     for number, last, attention in endings:
         leaves[number].log_probs = walk.log_probs(tree[number].tokens, last, trunk.targets.steps)
         found[number] = _states_of(walk, last)
-        if not number:
+        if leaves[number].is_original:
             trunk.attention = attention.by_token() if attention else None
-            top = last.log_probs()[0, -1].topk(_TOP_TOKENS)
+            top = last.log_probs()[0, -1].topk(TOP_TOKENS)
             tokens = top.indices.cpu().numpy()
             leaves[0].note = note_on_likeliest(tokens, as_array(top.values), text_of)
     own = [one for _, one in sorted(found.items()) if one is not None]
@@ -100,9 +99,8 @@ def _direction(walk: Walk, original: Leaf, width: int) -> Vector:
     targets = original.trunk.targets
     if not targets.direction[0]:
         return np.full(width, np.nan)
-    totals = dict(
-        zip(targets.sequences, targets.totals(original.log_probs[None])[0][0], strict=True)
-    )
+    (own,), _ = targets.totals(original.log_probs[None])
+    totals = dict(zip(targets.sequences, own, strict=True))
     v = np.zeros(width)
     for sign, side in zip((1, -1), targets.direction, strict=True):
         if side:

@@ -187,8 +187,8 @@ def _paths(steps: Steps) -> list[_Path]:
 def _batches(paths: list[_Path], prompt: int, padded: bool) -> Iterator[list[_Path]]:
     """Where sequences are run whole, their length may matter, so none is padded."""
     paths = sorted(paths, key=lambda path: -len(path.tokens))
-    for _, group in groupby(paths, key=lambda path: padded or len(path.tokens)):
-        left = list(group)
+    by_length = (list(group) for _, group in groupby(paths, key=lambda path: len(path.tokens)))
+    for left in [paths] if padded else by_length:
         while left:
             longest = len(left[0].tokens)
             rows = max(min(_BATCH_TOKENS // (prompt + longest), _PIECE // longest), 1)

@@ -35,7 +35,7 @@ class ChatFormat:
         adds_bos = (
             tokenizer("a")["input_ids"][:1] != tokenizer.encode("a", add_special_tokens=False)[:1]
         )
-        self._opening = tokenizer.bos_token or "" if adds_bos else ""
+        self._opening = (tokenizer.bos_token or "") if adds_bos else ""
         self._frame = lru_cache(KEPT_FRAMES)(self._new_frame)
         #: Notes on the conversations that were rendered so far.
         self.noticed: set[str] = set()

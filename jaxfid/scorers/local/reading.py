@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxfid.engine import contrast, readout, rollout
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.forward import Trace
-from jaxfid.engine.tree import Chunk, padded
+from jaxfid.engine.tree import Chunk, padded, wanted_width
 from jaxfid.records import SPELLINGS, Extra
 from jaxfid.scorers.local.variants import WINDOW, Leaf, Trunk
 
@@ -68,19 +68,16 @@ class Reader:
         }
         if wanted:
             attention, stops = self.engine.token_attention(chunk, trace, list(wanted.values()))
-            arrays, ends = (
-                arrays._replace(attention=attention),
-                dict(zip(wanted, stops, strict=True)),
-            )
+            arrays = arrays._replace(attention=attention)
+            ends = dict(zip(wanted, stops, strict=True))
         for array in jax.tree.leaves(arrays):
             array.copy_to_host_async()
         return Reading(chunk, arrays, ends)
 
     def _log_probs(self, chunk: Chunk, trace: Trace) -> Float[Array, "rows wanted"]:
         leaves: list[Leaf] = [reads.branch.tag for reads in chunk.reads]
-        # Few widths occur, so that few programs are compiled.
         width = max(leaf.trunk.targets.steps.wanted.shape[1] for leaf in leaves)
-        wanted = np.zeros((len(chunk.read_slots), -(-width // 32) * 32), np.int32)
+        wanted = np.zeros((len(chunk.read_slots), wanted_width(width)), np.int32)
         weighing = []
         for reads, leaf in zip(chunk.reads, leaves, strict=True):
             own = leaf.trunk.targets.steps.wanted[reads.first : reads.first + reads.size]

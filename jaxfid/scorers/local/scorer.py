@@ -14,8 +14,8 @@ from jaxfid import devices
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, first_line
+from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.models.config import DecoderConfig
 from jaxfid.records import (
     Ablations,
     Capabilities,
@@ -88,18 +88,13 @@ class LocalScorer(WeightsScorer):
         self.check_tensors()
         self._check_labels(readout)
         lengths = list(zip(self.lengths(jobs), map(_reply_room, jobs), strict=True))
-        self._overflowed |= any(n > self.config.context for n, _ in lengths)
-        self._size_for(
-            max((n + more for n, more in lengths if n <= self.config.context), default=1)
-        )
+        fitting = [own + reply for own, reply in lengths if own <= self.config.context]
+        self._overflowed |= len(fitting) < len(lengths)
+        self._size_for(max(fitting, default=1))
 
     def geometry(self) -> "Geometry":
         """The chunk size for the `longest` prompt. Refuses a model that does not fit."""
-        from jaxfid.engine.sizing import (
-            choose_geometry,
-            geometry_of,
-            working_bytes,
-        )
+        from jaxfid.engine.sizing import choose_geometry, geometry_of, working_bytes
         from jaxfid.models.sharding import weight_bytes
 
         shape = (self.config, self.dtype, self.mesh)
@@ -141,6 +136,11 @@ class LocalScorer(WeightsScorer):
             if self.dtype != "float32" and readout.key not in self._noise:
                 self._noise[readout.key] = self._measure_noise(jobs, readout)
             yield from self.sweep(self.engine(), jobs, readout)
+
+    def sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+        from jaxfid.scorers.local.sweep import Sweep
+
+        return Sweep(engine, self.encoder, readout, int(self.weights_hash[:8], 16)).scores(jobs)
 
     def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
         variants = (None, *edits)
@@ -191,9 +191,8 @@ class LocalScorer(WeightsScorer):
         if measured := self._noise.get(readout.key):
             details["noise"] = measured
             notes.append(noise.note_on(measured, self.dtype))
-        if self._overflowed and any(
-            one.rope and one.rope.longest for one in self.config.attentions
-        ):
+        has_longrope = any(one.rope and one.rope.longest for one in self.config.attentions)
+        if self._overflowed and has_longrope:
             notes.append(
                 f"beyond {self.config.context:,} tokens its LongRoPE changes, which the engine "
                 "does not follow; give it as hf:ID to score longer prompts"
@@ -268,11 +267,6 @@ class LocalScorer(WeightsScorer):
             self.geometry()
         self.checkpoint.weight_files()
         vars(self).pop("config", None)  # The weights may untie the head.
-
-    def sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
-        from jaxfid.scorers.local.sweep import Sweep
-
-        return Sweep(engine, self.encoder, readout, int(self.weights_hash[:8], 16)).scores(jobs)
 
     def _measure_noise(self, jobs: Sequence[Job], readout: Readout) -> dict[str, float]:
         """Scores a sample twice with the same weights, once in float32 arithmetic."""

@@ -164,10 +164,8 @@ class TargetsOf:
             return Prompt(None, self.encoder.format.render(prompt).text[-8:])
         if not prompt.prefill:
             return _ANY_PROMPT
-        reasoning, rest = (
-            prompt.prefill[: prompt.reasoning_end],
-            prompt.prefill[prompt.reasoning_end :],
-        )
+        reasoning = prompt.prefill[: prompt.reasoning_end]
+        rest = prompt.prefill[prompt.reasoning_end :]
         return Conversation(_ANY_PROMPT.messages).with_prefill(rest, reasoning[-8:])
 
 

@@ -121,6 +121,12 @@ def test_a_few_prompts_show_a_change_and_move_no_figure(rig, then, now, changed,
     assert shifts(rig.run(jobs(12))) == before and len(rig.calls) == 12 + calls
 
 
+def test_a_check_that_a_named_period_rules_out_says_so(rig):
+    rig.run(jobs(2))
+    rig.run(jobs(2), refresh=2, period=1)
+    assert len(rig.calls) == 2 and "could check nothing: api.period" in rig.notes[0]
+
+
 @pytest.mark.parametrize("rig", ["openai", "anthropic"], indirect=True)
 def test_sampled_replies_are_checked_against_chance(rig):
     def check(respond):

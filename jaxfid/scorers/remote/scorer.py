@@ -125,6 +125,8 @@ class RemoteScorer:
     def notes(self, readout: Readout) -> list[str]:
         """Of this run, where `describe` is of the stored scores."""
         finding = self._findings.get(readout.key)
+        if self._prompts_to_check and self._api.period:
+            finding = Finding(0, None, "api.period is set; leave it out to check the model")
         return [*self.periods.notes(), *([finding.note] if finding else [])]
 
     def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
@@ -263,10 +265,13 @@ class RemoteScorer:
 
     def _drift_check(self, calls: Calls, readout: Readout) -> DriftCheck | None:
         """None once it has been made."""
-        prompts = self._api.refresh
-        if prompts is True or not prompts or self._api.period or readout.key in self._findings:
+        if not self._prompts_to_check or self._api.period or readout.key in self._findings:
             return None
-        return DriftCheck(self._interview(readout).asker, calls, prompts)
+        return DriftCheck(self._interview(readout).asker, calls, self._prompts_to_check)
+
+    @property
+    def _prompts_to_check(self) -> int:
+        return 0 if self._api.refresh is True else int(self._api.refresh)
 
     @contextmanager
     def _offering_samples(self, jobs: Sequence[Job], readout: Readout) -> Iterator[None]:

@@ -175,12 +175,11 @@ class Workspace:
             info, family = infos[name], stated[name]
             if not family and (architecture := info.details.get("architecture")):
                 family = by_shape.get(_shape(info)) or _FAMILIES.get(architecture, architecture)
+            is_open = info.open_weights if entry.open_weights is None else entry.open_weights
             restated[name] = replace(
                 info,
                 family=family or entry.id.partition(":")[2],
-                open_weights=info.open_weights
-                if entry.open_weights is None
-                else entry.open_weights,
+                open_weights=is_open,
                 parameters=entry.parameters or info.parameters,
                 details={**info.details, **place_in_training(entry)},
             )

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxfid.engine import forward
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.placement import Placement
-from jaxfid.engine.tree import Branch, Chunk, Reply, Tokens, depth_first
+from jaxfid.engine.tree import Branch, Chunk, Reply, Tokens, depth_first, wanted_width
 from jaxfid.errors import JaxfidError
 from jaxfid.models.decoder import Halves
 
@@ -50,15 +50,17 @@ def patched_reads(
     def before_layer(chunk: Chunk, at: int, residual: Array) -> Array:
         source, targets = -1, np.zeros(chunk.size, bool)
         for reads in chunk.reads:
-            if reads.first == 0 and reads.branch.tag.variant == _ORIGINAL:
+            if reads.first > 0:  # Only the rest of a reply lies in this chunk.
+                continue
+            if reads.branch.tag.variant == _ORIGINAL:
                 source = chunk.read_slots[reads.row]
-            elif reads.first == 0 and reads.branch.tag.depth == at:
+            elif reads.branch.tag.depth == at:
                 targets[chunk.read_slots[reads.row]] = True
         residual, held[at] = engine.call(patch, residual, held[at], np.array(source), targets)
         return residual
 
     found = np.full((len(variants) + 1, layers + 2, *wanted.shape), np.nan, np.float32)
-    wanted = np.pad(wanted, [(0, 0), (0, -width % 32)])
+    wanted = np.pad(wanted, [(0, 0), (0, wanted_width(width) - width)])
     for chunk, trace in engine.run(branches, every_layer=False, before_layer=before_layer):
         if chunk.reads:
             tokens = np.concatenate([wanted[one.first :][: one.size] for one in chunk.reads])
@@ -112,4 +114,5 @@ def patch(
 def whole(
     residual: Float[Array, "chunk width"], placement: Placement
 ) -> Float[Array, "chunk width"]:
+    """On every device, so that each host can read it."""
     return placement.split(residual)

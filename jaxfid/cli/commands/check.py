@@ -1,6 +1,7 @@
 """`command=check`: what a run would do and cost. Loads no weights, and calls no API."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import jax
 
@@ -19,7 +20,7 @@ from jaxfid.records import Conversation, Job, Readout
 from jaxfid.report.folder import OutputFolder
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.scorers.local.targets import TargetsOf
+from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.remote.budget import Quote
 from jaxfid.study.reply_start import as_given, started
 from jaxfid.study.scoring import pending
@@ -79,16 +80,18 @@ def _print_models(
         try:
             if scorer := workspace.with_weights.get(name):
                 _print_prompt(scorer, shown, readout)
-                jobs = _fitting(workspace, scorer, plan, jobs, readout)
+                targets_of = cache(TargetsOf(scorer.encoder, readout))
+                jobs = _fitting(workspace, scorer, plan, jobs, readout, targets_of)
                 if isinstance(scorer, HfScorer):
                     scorer.check()
                     variants = sum(len(job.variants) for job in jobs)
                     print(f"Work: up to {variants:,} variants, by transformers in {scorer.dtype}.")
                 else:
-                    _print_work(workspace, scorer, jobs, readout)
+                    _print_work(workspace, scorer, jobs, readout, targets_of)
             else:
-                quotes.append(workspace.remote[name].quote(jobs, readout))
-                _print_request(shown, readout, by_first_token=not quotes[-1].note)
+                remote = workspace.remote[name]
+                quotes.append(remote.quote(jobs, readout))
+                _print_request(shown, readout, remote.reads_first_token(readout))
                 _print_quote(quotes[-1])
         except JaxfidError as error:  # The other models are still worth seeing.
             workspace.scoring.failures[name] = error
@@ -117,10 +120,10 @@ def _fitting(
     plan: Plan,
     jobs: Sequence[Job],
     readout: Readout,
+    targets_of: Callable[[Conversation], Targets],
 ) -> list[Job]:
     """Names the rows that overflow the model's context, and returns the others."""
-    encoder, context = scorer.encoder, scorer.config.context
-    targets_of = TargetsOf(encoder, readout)
+    context = scorer.config.context
     found = scorer.lengths(as_given(scorer, jobs, readout))
     lengths = dict(zip((job.prompt for job in jobs), found, strict=True))
     problems = {
@@ -148,14 +151,18 @@ def _row_of(workspace: Workspace, prompt: Conversation) -> Conversation:
 
 
 def _print_work(
-    workspace: Workspace, scorer: LocalScorer, jobs: Sequence[Job], readout: Readout
+    workspace: Workspace,
+    scorer: LocalScorer,
+    jobs: Sequence[Job],
+    readout: Readout,
+    targets_of: Callable[[Conversation], Targets],
 ) -> None:
     geometry = scorer.geometry()
     if scorer.checkpoint.has_weights or scorer.checkpoint.has_pickles:
         scorer.check_tensors()
     if scorer.checkpoint.has_weights:
         jobs = pending(scorer, workspace.store.shelf(scorer.fingerprint(), readout), jobs, readout)
-    targets_of, jobs = TargetsOf(scorer.encoder, readout), as_given(scorer, jobs, readout)
+    jobs = as_given(scorer, jobs, readout)
     replies = sum((len(targets_of(job.prompt).steps) - 1) * len(job.variants) for job in jobs)
     tokens = _tree_tokens(scorer, jobs) + replies
     operations = 2 * active_parameters(scorer.config) * tokens

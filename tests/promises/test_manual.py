@@ -98,6 +98,7 @@ def settings_only(cli, monkeypatch):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(command_lines, PAGES)], ids=lambda page: page.stem)
 def test_every_command_has_valid_settings(page, cli, settings_only):
     for line in command_lines(page):

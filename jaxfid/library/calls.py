@@ -44,7 +44,8 @@ def explain(
     if _option(options, "analyses"):
         warnings.warn("explain makes no analyses. Ask score, compare or audit.", stacklevel=2)
     several = isinstance(model, list | tuple)
-    if not (models := _as_list(model) if several else [model]):
+    models: list[Any] = _as_list(model) if several else [model]
+    if not models:
         raise JaxfidError("Give one or more models to explain.")
     study = _study(pipeline_of(models, [row], cast(Options, named), {"analyses": []}))
     return Explanations(study) if several else Explanation.of(study)

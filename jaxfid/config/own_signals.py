@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.config.choices import one_of
-from jaxfid.config.validation import validated
 from jaxfid.errors import JaxfidError
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
@@ -41,6 +40,8 @@ def is_own(entry: Any) -> bool:
 
 
 def own_signals(entries: Iterable[Any]) -> list[OwnSignalSettings]:
+    from jaxfid.config.validation import validated  # `make accelerator` runs without OmegaConf.
+
     found: dict[str, OwnSignalSettings] = {}
     for entry in filter(is_own, entries):
         if not isinstance(entry, str | Mapping):

@@ -18,24 +18,10 @@ from jaxfid.data.tasks import Task
 from jaxfid.data.variants import Design, Method, leave_one_out
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Edit, Job, Variant
+from jaxfid.records.variant import SEGMENT_COLUMNS
 
 #: Takes a segment's text and returns what stands in its place.
 Intervention = Callable[[str], str]
-
-#: `count` is the number of the role's segments in the row, and `item` a place in a list.
-#: Released scores have nothing from `start` on.
-SEGMENT_COLUMNS = {
-    "row": "int64",
-    "role": "string",
-    "ordinal": "int64",
-    "count": "int64",
-    "start": "Int64",
-    "end": "Int64",
-    "text": "string",
-    "turn": "Int64",
-    "field": "string",
-    "item": "Int64",
-}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,21 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+#: `count` is the number of the role's segments in the row, and `item` a place in a list.
+#: Released scores have nothing from `start` on.
+SEGMENT_COLUMNS = {
+    "row": "int64",
+    "role": "string",
+    "ordinal": "int64",
+    "count": "int64",
+    "start": "Int64",
+    "end": "Int64",
+    "text": "string",
+    "turn": "Int64",
+    "field": "string",
+    "item": "Int64",
+}
+
 
 @dataclass(frozen=True)
 class Segment:

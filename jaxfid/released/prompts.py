@@ -18,12 +18,13 @@ from jaxfid.config.settings import Settings
 from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.data.answers import label_of
 from jaxfid.data.files.table import Table, Wanted
-from jaxfid.data.plan import SEGMENT_COLUMNS, Plan
+from jaxfid.data.plan import Plan
 from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.segments import in_scope, sampled
 from jaxfid.data.tasks import Task
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Conversation, Edit, Prompt
+from jaxfid.records.variant import SEGMENT_COLUMNS
 from jaxfid.released import later
 from jaxfid.released.layouts import ROLES, SEGMENT_KEY, Layout, layout_of, path_of, read_table
 from jaxfid.released.read import Released

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from jaxfid.config.own_signals import is_own, own_signals
-from jaxfid.data.plan import SEGMENT_COLUMNS
 from jaxfid.errors import JaxfidError, unknown
 from jaxfid.records import Metric, Signal
+from jaxfid.records.variant import SEGMENT_COLUMNS
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
 
 #: Tables give the paper's signals in the paper's order, and any others after them.

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
-from scipy.special import betaincinv, log_ndtr
 
 from jaxfid.standin.inputs import Column, Inputs, Mask
 
@@ -85,6 +84,8 @@ def hits(
 
 def least_share(right: int, wrong: int, risk: float) -> float:
     """Clopper and Pearson's lower bound."""
+    from scipy.special import betaincinv  # A run with no target does not wait for SciPy.
+
     return float(betaincinv(right, wrong + 1, risk)) if right else 0.0
 
 
@@ -126,6 +127,8 @@ def _confidence(
 
     They are not, so it only orders the prompts. It is NaN for a prompt that leaves no choice.
     """
+    from scipy.special import log_ndtr
+
     found, rows = np.full(prompt.max() + 1, np.nan), _contested(prompt, among, among)
     sizes, errors = np.abs(predicted[rows]), error[rows]
     prompts, own = np.unique(prompt[rows], return_inverse=True)

@@ -36,7 +36,7 @@ class Study:
     bootstrap: BootstrapSettings
     answers: Mapping[int, str | None]
     conversations: Mapping[int, Conversation]
-    #: With the columns of `plan.SEGMENT_COLUMNS`.
+    #: With the columns of `variant.SEGMENT_COLUMNS`.
     segments: pd.DataFrame
     models: dict[str, ModelScores] = field(default_factory=dict)
     signals: tuple[Signal, ...] = field(default_factory=chosen)

@@ -26,7 +26,7 @@ from jaxfid.scorers.remote.wire import (
     items,
     merged,
     output_limit,
-    parsed,
+    posted,
     text_of,
     usage_of,
 )
@@ -112,14 +112,7 @@ class AnthropicApi:
     def send(self, request: Request) -> Response:
         import anthropic
 
-        try:
-            text = self._client.post("/v1/messages", body=request.body, cast_to=str)
-        except anthropic.APIStatusError as error:
-            reply = error.response
-            return Response(reply.status_code, parsed(reply.text), reply.headers)
-        except anthropic.APIConnectionError as error:
-            return Response(None, f"{error} {error.__cause__ or ''}")
-        return Response(200, parsed(text))
+        return posted(anthropic, self._client, "/v1/messages", body=request.body)
 
     def close(self) -> None:
         self._client.close()

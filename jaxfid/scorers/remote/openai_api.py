@@ -28,7 +28,7 @@ from jaxfid.scorers.remote.wire import (
     items,
     merged,
     output_limit,
-    parsed,
+    posted,
     steps_in,
     text_of,
     usage_of,
@@ -173,14 +173,7 @@ class OpenAiApi:
         options: Json = {"security": {"bearer_auth": True}}  # Never OPENAI_ADMIN_KEY.
         if self._address.provider == "azure":
             options["headers"] = {"Authorization": openai.Omit()}
-        try:
-            text = self._client.post(path, body=body, cast_to=str, options=options)
-        except openai.APIStatusError as error:
-            reply = error.response
-            return Response(reply.status_code, parsed(reply.text), reply.headers)
-        except openai.APIConnectionError as error:
-            return Response(None, f"{error} {error.__cause__ or ''}")
-        return Response(200, parsed(text))
+        return posted(openai, self._client, path, body=body, options=options)
 
     def close(self) -> None:
         self._client.close()

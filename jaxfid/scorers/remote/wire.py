@@ -301,3 +301,15 @@ def parsed(text: str) -> Any:
 
 def _bytes(text: str) -> int:
     return len(text.encode(errors="replace"))
+
+
+def posted(sdk: Any, client: Any, path: str, **arguments: Any) -> Response:
+    """Through OpenAI's SDK or Anthropic's, whose clients and errors have the same names."""
+    try:
+        text = client.post(path, cast_to=str, **arguments)
+    except sdk.APIStatusError as error:
+        reply = error.response
+        return Response(reply.status_code, parsed(reply.text), reply.headers)
+    except sdk.APIConnectionError as error:
+        return Response(None, f"{error} {error.__cause__ or ''}")
+    return Response(200, parsed(text))

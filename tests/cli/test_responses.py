@@ -9,7 +9,8 @@ import pytest
 from support.api_servers import as_openai
 from support.reference import SMOL
 
-PAGE = (Path(__file__).resolve().parents[2] / "docs" / "responses.md").read_text()
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+PAGE = (DOCS / "responses.md").read_text()
 
 
 def block(language):
@@ -19,7 +20,7 @@ def block(language):
 @pytest.fixture
 def documented(cli):
     """The words of the page's command, as the shell splits them."""
-    Path("rag.jsonl").write_text(block("json"))
+    Path("docs").symlink_to(DOCS)
     script = "jaxfid() { printf '%s\\0' \"$@\"; }\n" + block("sh")
     return subprocess.check_output(["bash", "-c", script], text=True).split("\0")[:-1]
 
@@ -51,10 +52,10 @@ def test_the_page_leads_from_a_file_to_painted_sources(cli, documented, weights)
     exec(block("python"), names)
     sentences = ["Your refund takes 14 days.", "Your account is erased in May.", "We open at nine."]
     assert names["best"]["sentence_text"].str.strip().tolist() == sentences
-    page = Path("sources/report.html").read_text()
+    page = Path("outputs/sources/report.html").read_text()
     assert re.findall(r"<blockquote[^>]*>(.*?)</", page) == sentences
     summed = names["sources"].groupby(["row", "ordinal"])["attribution"].sum()
-    whole = pd.read_parquet("sources/segments.parquet")["attribution"]
+    whole = pd.read_parquet("outputs/sources/segments.parquet")["attribution"]
     assert summed.tolist() == pytest.approx(whole.tolist(), abs=1e-4)
     assert "no place for task.response" in cli(*documented, "command=export", fails=True).text
 

@@ -38,43 +38,44 @@ def server(monkeypatch):
 
 
 def typed(cli, command):
-    program, *words = shlex.split(command)
+    program, *words = shlex.split(command.replace("\\\n", ""))
     assert program == "jaxfid"
     # The fixture moves flags to the front, so a flag and its value must be one word.
     return cli(*shlex.split(shlex.join(words).replace("--config-dir ", "--config-dir=")))
 
 
 def test_the_audit_page_leads_from_a_csv_to_a_verdict(cli, stand_ins, server, monkeypatch):
-    Path("mails.csv").write_text(*blocks("audit.md", "csv"))
-    Path("conf/experiment").mkdir(parents=True)
-    Path("conf/experiment/mails.yaml").write_text(*blocks("audit.md", "yaml"))
-    check, run, rebuild, _ = blocks("audit.md", "sh")
+    Path("docs").symlink_to(DOCS)
+    check, run, rebuild, quote, _ = blocks("audit.md", "sh")
+    assert "6 prompts" in typed(cli, check).text
 
-    quoted = re.search(r"Quote: (\d+) calls", typed(cli, check).text)
+    quoted = re.search(r"Quote: (\d+) calls", typed(cli, quote).text)
+    api = quote.splitlines()[-1]
+    run, rebuild = run + api, rebuild + api
     assert not server.calls
     assert "add at least 24" in typed(cli, run).text
     assert len(server.calls) == int(quoted[1])
-    assert "fidelity by channel" in Path("audit/report.html").read_text()
+    assert "fidelity by channel" in Path("outputs/mails/report.html").read_text()
 
     for link in stand_ins:
         link.unlink()
     monkeypatch.delenv("OPENAI_API_KEY")
     typed(cli, rebuild)
     assert len(server.calls) == int(quoted[1])
-    first, second = (pd.read_csv(f"{out}/verdict.csv") for out in ("audit", "strict"))
+    first, second = (pd.read_csv(f"outputs/{out}/verdict.csv") for out in ("mails", "strict"))
     pd.testing.assert_series_equal(first["value"], second["value"])
     assert first["value"].notna().all()
     assert second["bar"].tolist() == [0.5, 0.5, 0.7, 0.7, 0.5, 0.5]
 
-    written = json.loads(Path("audit/verdict.json").read_text())
+    written = json.loads(Path("outputs/mails/verdict.json").read_text())
     level = written["levels"]["prediction"]
     names = [*written, *level, *level["candidates"][0], *(f.name for f in fields(AuditSettings))]
     assert [name for name in names if f"`{name}`" not in (DOCS / "audit.md").read_text()] == []
 
 
 def test_the_audit_pages_picture(cli, data_dir, published_dir):
-    assert "5 of the 6 measured candidates qualify" in typed(cli, blocks("audit.md", "sh")[3]).text
-    assert Path("gpt-4o/report.html").stat().st_size < 10_000_000
+    assert "5 of the 6 measured candidates qualify" in typed(cli, blocks("audit.md", "sh")[-1]).text
+    assert Path("outputs/gpt-4o/report.html").stat().st_size < 10_000_000
 
 
 @pytest.mark.filterwarnings("ignore:.*the labels hold only")

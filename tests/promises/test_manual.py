@@ -1,8 +1,9 @@
-"""Every link of the manual leads somewhere, and every command in it has valid settings."""
+"""Every link of the manual leads somewhere, and every command has valid settings and files."""
 
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,9 +11,13 @@ import pytest
 
 from jaxfid import analyses, devices
 from jaxfid.config.presets import CONF
+from jaxfid.data.tasks import load_task
+from jaxfid.experiments.system_prompts.prompts import read_prompts
+from jaxfid.scorers.remote.tools import tools_of
 
 ROOT = CONF.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = ROOT / "docs" / "examples"
 FENCED = re.compile(r"^(?P<fence>`{3,})(?P<language>\w*)\n(?P<text>.*?)^(?P=fence)$", re.M | re.S)
 
 
@@ -69,15 +74,53 @@ def test_the_front_page_leads_to_every_other():
     assert set(PAGES[1:]) - {file for file, _ in links(front)} == {front}
 
 
+def test_the_pages_name_every_example_and_no_other():
+    text = "".join(page.read_text() for page in PAGES)
+    named = {EXAMPLES / name for name in re.findall(r"\bexamples/([\w/]+\.\w+)", text)}
+    assert named == set(EXAMPLES.rglob("*.*"))
+
+
+@pytest.mark.parametrize(
+    ("page", "language", "file"),
+    [
+        ("audit.md", "csv", "mails.csv"),
+        ("audit.md", "yaml", "conf/experiment/mails.yaml"),
+        ("conversations.md", "json", "ticket_logs.jsonl"),
+        ("conversations.md", "yaml", "conf/task/few_shot.yaml"),
+        ("responses.md", "json", "rag.jsonl"),
+        ("system-prompts.md", "yaml", "prompts.yaml"),
+        ("tasks.md", "yaml", "conf/task/spam.yaml"),
+    ],
+)
+def test_a_page_shows_its_example_as_it_is(page, language, file):
+    assert (EXAMPLES / file).read_text().startswith(blocks(ROOT / "docs" / page, language)[0])
+
+
+def read_files(workspace):
+    settings = workspace.settings
+    for task in filter(lambda task: task.path, workspace.tasks()):
+        # A stand-in's new rows have no answers.
+        task = replace(task, answer=None) if settings.command == "apply" else task
+        loaded = load_task(task, columns=settings.audit.by, unit=settings.ablation.unit)
+        assert loaded.prompts
+        assert not loaded.skipped
+    if path := settings.system_prompts.path:
+        ids = {name: entry.id for name, entry in workspace.entries.items()}
+        assert read_prompts(Path(path), ids).best.keys() == ids.keys()
+    if settings.api.tools:
+        assert tools_of(settings.api).functions
+
+
 @pytest.fixture
 def settings_only(cli, monkeypatch):
-    """Commands stop once their settings are read, so no model is loaded or called."""
+    """Commands stop once their settings and files are read, so no model is loaded or called."""
     read = []
 
     def main(workspace, _):
         analyses.chosen(workspace.settings.analyses)
         assert workspace.tasks()
         assert all(map(workspace.api_of, workspace.entries.values()))
+        read_files(workspace)
         read.append(workspace.settings)
 
     for file in (ROOT / "jaxfid" / "cli" / "commands").glob("[a-z]*.py"):
@@ -85,22 +128,22 @@ def settings_only(cli, monkeypatch):
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(main=main))
     monkeypatch.setattr(devices, "join_cluster", lambda _: None)
 
+    Path("docs").symlink_to(ROOT / "docs")
     # What the pages tell the reader to save, or take for granted.
     saved = {
-        "conf/experiment/mails.yaml": blocks(ROOT / "docs" / "audit.md", "yaml")[0],
-        "my_conf/task/spam.yaml": blocks(ROOT / "docs" / "tasks.md", "yaml")[0],
+        "mails.csv": (EXAMPLES / "mails.csv").read_text(),
         "my_conf/model/untemplated.yaml": "id: some/model",
         "runs/sft/checkpoint-1/config.json": "{}",
     }
     for name, text in saved.items():
-        Path(name).parent.mkdir(parents=True)
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     return read
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(command_lines, PAGES)], ids=lambda page: page.stem)
-def test_every_command_has_valid_settings(page, cli, settings_only):
+def test_every_command_has_valid_settings_and_files(page, cli, settings_only):
     for line in command_lines(page):
         settings_only.clear()
         cli(*words_of(line))

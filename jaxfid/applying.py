@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from jaxfid.standin.inputs import Reader
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.recipe import SOURCE_KEYS, version_of, wording_of
 from jaxfid.standin.trial import traits_in
+from jaxfid.standin.weights import weights_of
 from jaxfid.study.cautions import descriptions
 from jaxfid.study.chosen_label import on_labels
 from jaxfid.study.fidelity import Comparison
@@ -90,6 +90,8 @@ def apply_to(
 
     pipeline, caller = pipeline_of(candidates), pipeline_of(asked) if asked else None
     _require_functions(predictor, pipeline)
+    for used in filter(None, (pipeline, caller)):
+        _require_same_weights(predictor, used.workspace)
     (work,) = pipeline.plan()
     if 0 in predictor.fits and work.task.pairwise:
         raise JaxfidError("The audited rows had two options, and these have more. Audit such rows.")
@@ -146,12 +148,12 @@ def _settings(predictor: Predictor, given: Settings) -> tuple[Settings, list[str
 
 
 def _signals(predictor: Predictor, given: Settings) -> list[Any]:
-    """The audit's, with a researcher's own as they are now given for the new rows."""
-    own = list(filter(is_own, given.signals))
-    # A saved file may come from anyone, so it names no file to read.
-    entries = [*filterfalse(is_own, predictor.recipe.signals), *own]
-    known = {ATTRIBUTION.name, *(signal.name for signal in chosen(entries))}
+    """Those of the audit's that it reads, and a researcher's own as now given for the new rows."""
     read = {name for names in predictor.layout.signals.values() for name in names}
+    # A saved file may come from anyone, so it names no file to read.
+    entries: list[Any] = [n for n in predictor.recipe.signals if n in read and not is_own(n)]
+    entries += filter(is_own, given.signals)
+    known = {ATTRIBUTION.name, *(signal.name for signal in chosen(entries))}
     if lacking := sorted(read - known):
         raise JaxfidError(
             f"The stand-in reads the signal {listed(lacking)}, which its file cannot hold. Give it "
@@ -187,6 +189,16 @@ def _require_functions(predictor: Predictor, pipeline: Pipeline) -> None:
         if (kind in predictor.recipe.plugged_in) != bool(getattr(pipeline, kind)):
             had = "had no" if getattr(pipeline, kind) else "had its own"
             raise JaxfidError(f"The audit {had} {kind}. Give jaxfid.apply the same as the audit.")
+
+
+def _require_same_weights(predictor: Predictor, workspace: Workspace) -> None:
+    then, now = predictor.recipe.weights, weights_of(workspace.entries, workspace.store)
+    if changed := [name for name in now if then.get(name, now[name]) != now[name]]:
+        raise JaxfidError(
+            f"The weights of {listed(changed)} have changed since the stand-in was fitted, so its "
+            "estimates would not hold. Restore them, or run the audit again, which reuses the "
+            "other models' stored scores."
+        )
 
 
 def _scored(pipeline: Pipeline, work: Work) -> Study | None:

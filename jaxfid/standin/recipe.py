@@ -1,7 +1,7 @@
 """How an audit's prompts were made and scored, so that new rows are treated alike."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from jaxfid.config.own_signals import is_own
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
 from jaxfid.records import ModelInfo
+from jaxfid.standin.weights import weights_of
+from jaxfid.store.store import Store
 from jaxfid.study.study import Study
 
 #: The keys of a task that say which rows are read, and not what is asked of them.
@@ -33,6 +35,8 @@ class Recipe:
     versions: dict[str, str | None]
     #: The caller's own functions, such as "segmenter", which no file can hold.
     plugged_in: list[str]
+    #: A hash for each model in a folder, where its weights may be retrained.
+    weights: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -44,18 +48,18 @@ class Recipe:
         plugged_in: Sequence[str],
     ) -> "Recipe":
         infos = {name: study.models[name].info for name in models}
+        used = {name: entries[name] for name in models if name in entries}
         return cls(
             task=wording_of(study.task),
             ablation=asdict(study.ablation) | {"sample": None},
             signals=[entry for entry in settings.signals if not is_own(entry)],
             dtype=settings.dtype,
             entries={
-                name: _portable(entries[name], info)
-                for name, info in infos.items()
-                if name in entries and _is_plain(entries[name])
+                name: _portable(one, infos[name]) for name, one in used.items() if _is_plain(one)
             },
             versions={name: version_of(info) for name, info in infos.items()},
             plugged_in=list(plugged_in),
+            weights=weights_of(used, Store(settings.store)),
         )
 
     def entry(self, name: str) -> dict[str, Any] | None:

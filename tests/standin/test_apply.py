@@ -1,11 +1,13 @@
 """From an audit to new rows, in Python and on the command line."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file, save_file
 from scipy.special import logsumexp
 from sklearn.metrics import r2_score
 from support import made_up
@@ -160,7 +162,8 @@ def test_the_command_needs_only_the_audits_folder_and_the_rows(cli, tiny_models,
     pd.DataFrame(OLD[:32]).assign(ok="yes").to_csv("old.csv")
     pd.DataFrame(OLD[29:32]).to_csv("new.csv")
     task = ["task=custom", "task.template=Say: {text}", "task.labels=[yes,no]", "task.answer=ok"]
-    models = [f"models=[{{id: {tiny_models[0]}, name: tiny, template: plain}},openai:m]"]
+    weights = shutil.copytree(tiny_models[0], Path("tuned")) / "model.safetensors"
+    models = [f"models=[{{id: {weights.parent}, name: tiny, template: plain}},openai:m]"]
     with as_openai(monkeypatch) as server:
         run = cli(*task, *models, "target=openai:m", "task.path=old.csv", "analyses=[]")
         held_out = run.table("stand_in.parquet")
@@ -182,3 +185,6 @@ def test_the_command_needs_only_the_audits_folder_and_the_rows(cli, tiny_models,
     assert "stand_in.path=FOLDER" in cli("command=apply", fails=True).text
     assert "task.path=FILE" in cli(*own[:2], fails=True).text
     assert Path(run.out / "stand_in.json").stat().st_size < 500_000
+
+    save_file({name: 2 * one for name, one in load_file(weights).items()}, weights)
+    assert "The weights of tiny have changed" in cli(*own, fails=True).text

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.segments import turns_in
 from jaxfid.errors import JaxfidError
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
+from jaxfid.models.checkpoint import ORBAX_MARKER
 from jaxfid.records import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
 from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.hf.from_files import HfScorer
@@ -21,6 +23,7 @@ from jaxfid.scorers.hf.in_memory import TransformersScorer
 from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
 from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.direction import direction_of
+from jaxfid.scorers.local.ownership import Ownership
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 
@@ -31,6 +34,7 @@ class Model:
     def __init__(self, scorer: WeightsScorer) -> None:
         self.name, self._scorer = scorer.name, scorer
         scorer.load()
+        self._stamps = _stamps_of(scorer)
 
     @property
     def tokenizer(self) -> Any:
@@ -57,14 +61,8 @@ class Model:
                 for turn in turns_in(prompt, scope)
                 for start, end in split(prompt.turns[turn].text)
             ]
-        if isinstance(edits, Edit):
-            raise JaxfidError("edits must be a list. Put the edit in one.")
-        variants = list(map(_variant, edits))
-        for edit in (edit for variant in variants for edit in edits_of(variant)):
-            turn = prompt.turn_of(edit)
-            length = 0 if turn is None else len(prompt.turns[turn].text)
-            if not 0 <= edit.start <= edit.end <= length:
-                raise JaxfidError(f"{edit} lies outside the conversation's messages. Correct it.")
+        variants = list(map(_variant, _listed(edits)))
+        _require_inside(prompt, (edit for variant in variants for edit in edits_of(variant)))
         return self._scorer.ablate(prompt, variants)
 
     def tokens(self, prompt: str | Conversation) -> list[int]:
@@ -119,11 +117,22 @@ class Model:
         return direction_of(self._scorer, _conversation(prompt), readout)
 
     def tokens_of(self, prompt: str | Conversation, edits: Iterable[Edit]) -> list[slice]:
-        """The positions of the unedited prompt's tokens that overlap each edit's span."""
-        return self._scorer.tokens_of(_conversation(prompt), list(edits))
+        """The positions of each edit's own tokens in the unedited prompt.
+
+        As for the gradients, a token belongs to the span that holds its first letter or digit.
+        """
+        prompt, spans = _conversation(prompt), _listed(edits)
+        _require_inside(prompt, spans)
+        return list(map(Ownership(prompt, self._scorer.encoder.encode(prompt)).tokens_of, spans))
 
     def _lend(self) -> Borrowed:
         """For a run, which then neither loads nor closes it."""
+        # Scores are stored by the files' content, so the old weights' would pass for the new.
+        if _stamps_of(self._scorer) != self._stamps:
+            raise JaxfidError(
+                f"The weights' files of {self.name} have changed since it was loaded. Close it, "
+                "and load it again."
+            )
         if isinstance(scorer := self._scorer, LocalScorer | HfScorer):
             return Borrowed(scorer, replace(scorer.model, dtype=scorer.dtype))
         return Borrowed(cast(Scorer, scorer))
@@ -143,7 +152,38 @@ class Model:
 
 
 def _conversation(prompt: str | Conversation) -> Conversation:
+    if not isinstance(prompt, str | Conversation):
+        raise JaxfidError(
+            f"{prompt!r:.80} is no prompt. Give a text, a jaxfid.Prompt(system, user), or a "
+            "jaxfid.Conversation of (role, text) pairs."
+        )
     return Prompt(None, prompt) if isinstance(prompt, str) else prompt
+
+
+def _listed(edits: Iterable[Any]) -> list[Any]:
+    if isinstance(edits, Edit):
+        raise JaxfidError("edits must be a list. Put the edit in one.")
+    return list(edits)
+
+
+def _require_inside(prompt: Conversation, edits: Iterable[Edit]) -> None:
+    for edit in edits:
+        if not isinstance(edit, Edit):
+            raise JaxfidError(f"{edit!r:.80} is no edit. Give a jaxfid.Edit.")
+        turn = prompt.turn_of(edit)
+        length = 0 if turn is None else len(prompt.turns[turn].text)
+        if not 0 <= edit.start <= edit.end <= length:
+            raise JaxfidError(f"{edit} lies outside the conversation's messages. Correct it.")
+
+
+def _stamps_of(scorer: WeightsScorer) -> dict[Path, int]:
+    """When each file of its weights was written. A hash would read them all once more."""
+    if not isinstance(scorer, LocalScorer | HfScorer):
+        return {}
+    folder, adapter = scorer.checkpoint.folder, scorer.checkpoint.adapter
+    files = [*folder.glob("*.safetensors"), folder / ORBAX_MARKER]
+    files += adapter.files if adapter else []
+    return {file: file.stat().st_mtime_ns for file in files if file.exists()}
 
 
 def _variant(edits: Edit | Iterable[Edit] | None) -> Variant:

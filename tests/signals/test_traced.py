@@ -1,6 +1,8 @@
 """Gradients and patches through a whole run, and the internals in Python."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,8 @@ import pytest
 from support.reference import reference, spellings
 
 import jaxfid
+from jaxfid.scorers.local.ownership import anchor_in
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.scorers.local.tracing import _anchor_in
 
 TEXT = "The soup was cold. We left early. Nobody minded."
 SYSTEM = "Answer yes or no."
@@ -149,7 +151,7 @@ def test_a_model_that_transformers_runs_has_none_and_says_so(run, tiny_models):
 
 def test_a_token_belongs_to_the_word_that_it_spells():
     tokens = ("-known", " cold", " _", ".\n", "\n")
-    assert list(map(_anchor_in, tokens)) == [1, 1, 1, 0, 0]
+    assert list(map(anchor_in, tokens)) == [1, 1, 1, 0, 0]
 
 
 def test_the_internals_in_python(tiny_models, tmp_path, monkeypatch):
@@ -162,6 +164,11 @@ def test_the_internals_in_python(tiny_models, tmp_path, monkeypatch):
     raw = hooked(folder, [["a"]], text).residuals(truth.ids(text)).numpy()
     np.testing.assert_allclose(model.residuals(long, [-1, 3]), raw[:, [-1, 3]], atol=1e-3)
     np.testing.assert_array_equal(model.unembedding(), truth.unembedding)
+
+    sentences = [jaxfid.Edit("user", *span) for span in ((0, 19), (19, 34), (34, 48))]
+    owned = [model.tokens(prompt)[own] for own in model.tokens_of(prompt, sentences)]
+    texts = ["The soup was cold.", " We left early.", " Nobody minded."]
+    assert list(map(model.tokenizer.decode, owned)) == texts
 
     edits = [jaxfid.Edit("user", 0, 19), jaxfid.Edit("user", 34, 48)]
     found = model.ablate(prompt, [edits[0], edits, set(edits)])
@@ -176,9 +183,19 @@ def test_the_internals_in_python(tiny_models, tmp_path, monkeypatch):
     for call, message in [
         (lambda: model.ablate(prompt, ["cold"]), "is no edit"),
         (lambda: model.ablate(prompt, [[jaxfid.Edit("user", 0, 99)]]), "lies outside"),
+        (lambda: model.tokens_of(prompt, [jaxfid.Edit("user", 0, 99)]), "lies outside"),
+        (lambda: model.tokens([{"role": "user", "content": TEXT}]), "is no prompt"),
         (lambda: model.residuals(prompt, [999]), "positions must be"),
         (lambda: model.unembedding([-1]), "token ids between"),
         (lambda: model.direction(prompt, "no"), "two labels"),
     ]:
         with pytest.raises(jaxfid.JaxfidError, match=message):
             call()
+
+
+def test_a_loaded_model_does_not_score_for_weights_that_replaced_its_own(tiny_models, tmp_path):
+    folder, store = shutil.copytree(tiny_models[0], tmp_path / "tuned"), tmp_path / "store"
+    with jaxfid.load(folder, settings={"store": store}) as model:
+        os.utime(folder / "model.safetensors", (1, 1))
+        with pytest.raises(jaxfid.JaxfidError, match="have changed since it was loaded"):
+            jaxfid.explain(model, TEXT, labels=["yes", "no"], store=store)

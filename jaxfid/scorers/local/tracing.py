@@ -1,12 +1,11 @@
 """Follows a readout back into the decoder: its gradients, and what patches do to it."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from jaxfid import devices
 from jaxfid.engine import gradients, patching
@@ -15,6 +14,7 @@ from jaxfid.errors import JaxfidError
 from jaxfid.metrics.quadrature import integrate
 from jaxfid.records import Conversation, Edit, Readout, Variant, label_totals
 from jaxfid.records.tracing import FirstOrder, Integrated, Quantity
+from jaxfid.scorers.local.ownership import Ownership
 from jaxfid.scorers.local.targets import TargetsOf
 
 if TYPE_CHECKING:
@@ -60,10 +60,12 @@ class PromptTrace:
         self.targets, self._asked = tracer.targets_of(prompt), tracer.targets_of.asked(prompt)
         self.encoded = self.scorer.encoder.encode(self._asked)
         self.integrated = lru_cache(None)(self._integrated)
+        self._ownership = Ownership(prompt, self.encoded)
 
     def tokens_of(self, edit: Edit) -> Bool[np.ndarray, " length"]:
-        start, end = self.encoded.rendered.span(self.prompt.turn_of(edit), edit.start, edit.end)
-        return (start <= self._anchors) & (self._anchors < end)
+        own = np.zeros(len(self.encoded.tokens), bool)
+        own[self._ownership.tokens_of(edit)] = True
+        return own
 
     def passes_for(self, edits: Sequence[Variant]) -> Float[np.ndarray, " edits"]:
         own, replies = self.encoded.tokens, len(self.targets.steps) - 1
@@ -117,11 +119,6 @@ class PromptTrace:
             return float(self._value(totals[None])[0]), pullback(weights)
 
     @cached_property
-    def _anchors(self) -> Int[np.ndarray, " length"]:
-        text, offsets = self.encoded.rendered.text, self.encoded.offsets.tolist()
-        return np.array([start + _anchor_in(text[start:end]) for start, end in offsets])
-
-    @cached_property
     def _differentiator(self) -> gradients.Differentiator:
         steps, engine = self.targets.steps, self.scorer.engine()
         branch = Branch(self.encoded.tokens, steps.replies)
@@ -134,9 +131,3 @@ class PromptTrace:
 
     def _edited(self, edits: Sequence[Variant]) -> list[np.ndarray]:
         return self.scorer.encoder.encode_many([self._asked.edited(edit) for edit in edits])
-
-
-def _anchor_in(token: str) -> int:
-    """Tokens such as " cold" and "-known" start before the word that they belong to."""
-    found = re.search(r"[^\W_]", token) or re.search(r"\S", token)
-    return found.start() if found else 0

@@ -20,8 +20,10 @@ from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.results import Results
+from jaxfid.signals import traced_among
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.trial import StandIn
+from jaxfid.standin.weights import changeable
 from jaxfid.study.cautions import descriptions
 from jaxfid.study.study import Study
 
@@ -150,6 +152,8 @@ def _results(
         reserve_results(folder, pipeline.workspace)
     (result,) = pipeline.run(folder)
     _conclude(pipeline, result.study)
+    if audits and changeable(pipeline.workspace.entries):
+        _ = result.stand_in  # It notes the weights in their folders, which may be retrained next.
     return result, Analyses(result, later)
 
 
@@ -170,6 +174,9 @@ def _conclude(pipeline: Pipeline, study: Study) -> None:
     pipeline.workspace.raise_failures()
     harmless = descriptions(study, pipeline.settings.target)
     notes = [note for note in study.notes if note not in harmless]
+    absent = [one.name for one in traced_among(study.signals)]
+    if absent and not any(scores.ran_here for scores in study.models.values()):
+        notes.append(f"No model gives {listed(absent)}, for which jaxfid must run its weights.")
     if study.skipped:
         notes.append(f"Left out for all models: {listed(study.skipped_rows)}.")
     for note in notes:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict, runtime_checkable
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, cast, runtime_checkable
 
 import pandas as pd
 
@@ -111,6 +111,8 @@ def pipeline_of(
 ) -> Pipeline:
     """`own` are the keys that the call itself sets."""
     check_options(options, Options)
+    unset = [name for name in (*_LISTS, "signals") if options.get(name) is None]
+    options = cast(Options, {name: one for name, one in options.items() if name not in unset})
     for name, example in _LISTS.items():
         texts: Any = options.get(name, ())
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):

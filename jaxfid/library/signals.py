@@ -143,8 +143,17 @@ class _Function:
                     f"The signal {self.name} must give {counted(len(segments), 'number')} for row "
                     f"{study.row_name(row)}, one for each segment, and gave {given!r:.80}."
                 )
+            if isinstance(given, pd.Series) and not _counts_up(given.index):
+                raise JaxfidError(
+                    f"The signal {self.name} gave a Series that was sorted or grouped, so its "
+                    "order is in doubt. Return a list or an array, in the order of `segments`."
+                )
             self._known[key] = np.where(np.isfinite(values), values, np.nan)
         return self._known[key]
+
+
+def _counts_up(index: pd.Index) -> bool:
+    return pd.api.types.is_integer_dtype(index) and index.is_monotonic_increasing
 
 
 def _weights_of(scorer: Scorer) -> WeightsScorer | None:

@@ -65,7 +65,7 @@ class Audit(Fidelity):
 
     @property
     def stand_in(self) -> StandIn:
-        """Fitted when it is first asked for."""
+        """Fitted when it is first asked for, unless a model's folder could change before."""
         found = self._results.stand_in if self._results else None
         return found or StandIn(reason="No stand-in was fitted: stand_in.enabled is false.")
 

@@ -1,38 +1,46 @@
 """Reads a table of values by row and span, and refuses one that could be misread."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from jaxfid.config.own_signals import OwnSignalSettings
-from jaxfid.errors import JaxfidError, counted, first_line, listed, unknown
+from jaxfid.config.presets import Presets
+from jaxfid.config.task import TaskSettings
+from jaxfid.data.files.cells import as_text, normalised
+from jaxfid.data.files.sources import read_rows
+from jaxfid.data.files.table import Wanted
+from jaxfid.errors import JaxfidError, counted, first_line, listed
 
 _NUMBERS = ("row", "turn", "start", "end")
 _TEXTS = ("task", "model", "id", "role", "text")
-_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_MEANT = (*_NUMBERS, *_TEXTS, "value")
+_FLAGS = {"true": "1", "false": "0"}
 
 
-def read_file(name: str) -> pd.DataFrame:
-    path = Path(name)
-    if (suffix := path.suffix.lower()) not in (known := [*_SEPARATORS, ".jsonl", ".parquet"]):
-        raise unknown("file type in signals", suffix, known)
+def read_file(name: str, column: str) -> tuple[pd.DataFrame, Sequence[str]]:
+    """With notes on what was passed over. `column` may hold the values."""
     try:
-        path = path.expanduser().resolve(strict=True)
-        if suffix == ".parquet":
-            return pd.read_parquet(path)
-        if suffix == ".jsonl":
-            return pd.read_json(path, lines=True, dtype=False, precise_float=True)
-        # With a header, pandas would take a cell too many in each line for an index.
-        cells = pd.read_csv(path, sep=_SEPARATORS[suffix], header=None, dtype=str, na_filter=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise JaxfidError(f"Cannot read the signal {name}: {first_line(error)}") from None
-    return cells.iloc[1:].set_axis(cells.iloc[0].str.strip().tolist(), axis=1)
+        path = Path(name).expanduser().resolve(strict=True)
+        # Such a table can have millions of lines, which a task's reader would turn into text.
+        if Path(name).suffix.lower() == ".parquet":
+            return pd.read_parquet(path), ()
+        file = TaskSettings(path=name, quoting="standard")
+        table = read_rows(file, Wanted([*_MEANT, column]), Presets())
+    except (JaxfidError, OSError, ValueError, RuntimeError) as error:
+        cause = first_line(error)
+        aside = " (No `task.` setting applies to a signal's file.)" if " task." in cause else ""
+        raise JaxfidError(f"Cannot read the signal {name}: {cause}{aside}") from None
+    return pd.DataFrame(table.rows, columns=table.columns), table.notes
 
 
 def lines_of(table: pd.DataFrame, settings: OwnSignalSettings) -> pd.DataFrame:
     """Those of its columns that have a meaning, with the signal's own as `value`."""
-    whose, columns = f"The table of the signal {settings.name}", list(map(str, table.columns))
+    whose, indexed = f"The table of the signal {settings.name}", table.index.names
+    table = table.reset_index([one for one in indexed if one in _MEANT and one not in table])
+    columns = [_as_meant(str(name), table.columns, settings) for name in table.columns]
     table = table.set_axis(columns, axis=1).reset_index(drop=True)
     if len(twice := table.columns[table.columns.duplicated()]):
         raise JaxfidError(f"{whose} has two columns named {twice[0]!r}. Rename one.")
@@ -55,7 +63,7 @@ def lines_of(table: pd.DataFrame, settings: OwnSignalSettings) -> pd.DataFrame:
             )
 
     lines = pd.DataFrame({"value": _numbers(table[column])})
-    empty = table[column].isna() | table[column].astype(str).str.lower().isin(["", "nan"])
+    empty = table[column].isna() | _plain(table[column]).isin(["", "nan", "na"])
     refuse(~np.isfinite(lines["value"]) & ~empty, column, "one finite number, or empty")
     for name in (name for name in _NUMBERS if name in columns):
         numbers = _numbers(table[name])
@@ -64,8 +72,10 @@ def lines_of(table: pd.DataFrame, settings: OwnSignalSettings) -> pd.DataFrame:
     refuse(lines["end"] < lines["start"], "end", "no less than start")
     for name in (name for name in _TEXTS if name in columns):
         # A table of segments has the column id even where its rows have none.
-        if (texts := table[name].astype("string").fillna("")).ne("").any() or name == place:
+        if (texts := _texts(table[name])).ne("").any() or name == place:
             lines[name] = texts
+    if "id" in lines:
+        lines["id"] = lines["id"].str.strip()
     if "id" in lines and "row" in lines and lines["id"].eq("").all():
         del lines["id"]
     return lines
@@ -87,4 +97,20 @@ def refuse_repeats(lines: pd.DataFrame, name: str) -> None:
 def _numbers(cells: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(cells):
         return cells.astype(float)
-    return pd.to_numeric(cells.astype(str), errors="coerce").astype(float)
+    return pd.to_numeric(_plain(cells).replace(_FLAGS), errors="coerce").astype(float)
+
+
+def _plain(cells: pd.Series) -> pd.Series:
+    return cells.astype(str).str.strip().str.lower()
+
+
+def _texts(cells: pd.Series) -> pd.Series:
+    """As the data's own cells are read, so that the id 7.0 is 7."""
+    return pd.Series(list(map(as_text, cells.tolist())), cells.index, "string")
+
+
+def _as_meant(name: str, columns: pd.Index, settings: OwnSignalSettings) -> str:
+    """`Start` is `start`, unless the table has both."""
+    plain = normalised(name)
+    is_named = name in (settings.name, settings.column)
+    return plain if plain in _MEANT and plain not in columns and not is_named else name

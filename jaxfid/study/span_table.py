@@ -1,5 +1,6 @@
 """A signal that was computed elsewhere: a table of values by row and span."""
 
+import logging
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -19,9 +20,12 @@ from jaxfid.study.span_files import lines_of, read_file, refuse_repeats
 from jaxfid.study.spans import combined
 from jaxfid.study.study import Study
 
+log = logging.getLogger(__name__)
+
 _OFFSETS = (
     "start and end count the characters of the message, without its chat template. If they count "
-    "those of one column of the data, name it as `field`."
+    "those of one column of the data, name it as `field`. A line break counts as one character, "
+    "even where the data has \\r\\n."
 )
 
 
@@ -55,7 +59,10 @@ class SpanTable:
             return lines_of(self._table, self.settings)
         if self.settings.path is None:
             raise JaxfidError(f"The signal {self.name} needs the `path` of its table.")
-        return lines_of(read_file(self.settings.path), self.settings)
+        table, notes = read_file(self.settings.path, self.settings.column or self.name)
+        for note in notes:
+            log.warning("%s", note)
+        return lines_of(table, self.settings)
 
     def _mistake(self, fault: str) -> JaxfidError:
         return JaxfidError(f"The table of the signal {self.name} {fault}")

@@ -154,6 +154,7 @@ def test_a_table_that_could_be_misread_is_refused(table, message):
         (FunctionSignal("a b", probe), "cannot name"),
         (FunctionSignal("own", probe), "no model to measure"),
         (FunctionSignal("own", lambda *_: [1], models=["a"]), "must give 3 numbers for row 0"),
+        (FunctionSignal("own", lambda m, p, s: s["end"][::-1], models=["a"]), "order is in doubt"),
         (TableSignal("own", spans((0, 2, 1))), "whose values"),
         (probe, "FunctionSignal"),
         ("absent.csv", "Cannot read the signal"),
@@ -162,6 +163,29 @@ def test_a_table_that_could_be_misread_is_refused(table, message):
 def test_a_mistake_names_its_fix(signal, message):
     with pytest.raises(JaxfidError, match=message):
         jaxfid.explain([model("a"), model("b")], TEXT, labels=LABELS, signals=[signal])
+
+
+@pytest.mark.parametrize(
+    ("file", "save"),
+    [
+        ("sae.csv", lambda table, file: table.rename(columns=str.title).to_csv(file, sep=";")),
+        ("sae.jsonl", lambda table, file: table.to_json(file, orient="records", lines=True)),
+        ("sae.parquet", lambda table, file: table.astype(float).set_index("id").to_parquet(file)),
+    ],
+)
+def test_a_table_is_read_however_it_was_saved(file, save):
+    table = spans((0, 10, 1.5), (11, 19, -2), (20, 29, 0.25), id=7).drop(columns="row")
+    save(table, file)
+    assert explained(file, {"key": 7, "text": TEXT}, {"id": "key"}) == [1.5, -2, 0.25]
+
+
+def test_no_signals_and_signals_that_no_model_has():
+    scorer = model("m")
+    assert (
+        len(jaxfid.score(scorer, [TEXT], labels=LABELS, signals=None, analyses=None).segments) == 3
+    )
+    with pytest.warns(UserWarning, match="No model gives gradient"):
+        jaxfid.explain(scorer, TEXT, labels=LABELS, signals=["gradient"])
 
 
 def test_a_file_on_the_command_line(cli, tiny_models, tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxfid import analyses, devices, recall
 from jaxfid.auditing.outcomes import levels
@@ -15,7 +15,6 @@ from jaxfid.config.own_signals import own_signals
 from jaxfid.data.plan import Intervention, Plan, jobs_of
 from jaxfid.data.segmenters import Segmenter
 from jaxfid.errors import JaxfidError
-from jaxfid.experiments.system_prompts.experiment import SystemPromptExperiment
 from jaxfid.generating import written
 from jaxfid.planning import Planner, Work
 from jaxfid.records import Job
@@ -34,6 +33,9 @@ from jaxfid.study.scoring import readout_for
 from jaxfid.study.span_table import SpanTable
 from jaxfid.study.study import Study
 from jaxfid.workspace import Workspace
+
+if TYPE_CHECKING:
+    from jaxfid.experiments.system_prompts.experiment import SystemPromptExperiment
 
 
 @dataclass
@@ -78,9 +80,12 @@ class Pipeline:
                 self.write(out, results)
         return results
 
-    def experiment(self) -> SystemPromptExperiment | None:
+    def experiment(self) -> "SystemPromptExperiment | None":
         if not self.settings.system_prompts.enabled:
             return None
+        # Most runs have no experiment, and need not wait for its modules.
+        from jaxfid.experiments.system_prompts.experiment import SystemPromptExperiment
+
         return SystemPromptExperiment(self.workspace, self.stored_only)
 
     def study(self, work: Work) -> Study:
@@ -166,7 +171,7 @@ class Pipeline:
         return Planner(self.workspace, self.records, self.segmenter, self.intervention)
 
     def _results_of(
-        self, work: Work, experiment: SystemPromptExperiment | None, out: OutputFolder | None
+        self, work: Work, experiment: "SystemPromptExperiment | None", out: OutputFolder | None
     ) -> Results | None:
         """None on a host that only helps the leader to score."""
         if self.settings.audit.until == "settled":

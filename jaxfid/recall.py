@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import Job, ModelInfo, Readout, digest
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, through_transformers
-from jaxfid.scorers.remote import RemoteScorer
 from jaxfid.store.store import Shelf
 from jaxfid.study.scoring import keys_of, readout_for
 from jaxfid.workspace import Workspace
+
+if TYPE_CHECKING:
+    from jaxfid.scorers.remote import RemoteScorer
 
 
 def remember(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readout) -> None:
@@ -145,11 +147,11 @@ def fitting(workspace: Workspace, name: str, readout: Readout) -> list[Shelf]:
     return list(found.values())
 
 
-def _exactly(scorer: RemoteScorer) -> dict[str, Any]:
+def _exactly(scorer: "RemoteScorer") -> dict[str, Any]:
     return {"asking": scorer.asking} | ({"period": scorer.period} if scorer.period > 1 else {})
 
 
-def _may_be(scorer: RemoteScorer, info: ModelInfo) -> bool:
+def _may_be(scorer: "RemoteScorer", info: ModelInfo) -> bool:
     if info.details.get("base_url") != scorer.address.url:
         return not scorer.address.chosen
     return info.details.get("period", 1) == scorer.period

@@ -18,7 +18,7 @@ from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import Job, ModelInfo, Readout, Scorer
 from jaxfid.released.read import PREFIX, Release, Released
 from jaxfid.scorers.borrowed import Borrowed
-from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.scorers.remote import Budget
 from jaxfid.scorers.remote.address import require_keys_apart
 from jaxfid.store.store import Shelf, Store
 from jaxfid.study.scoring import Scoring, is_local
@@ -26,6 +26,7 @@ from jaxfid.study.scoring import Scoring, is_local
 if TYPE_CHECKING:
     from jaxfid.scorers.hf.from_files import HfScorer
     from jaxfid.scorers.local.scorer import LocalScorer
+    from jaxfid.scorers.remote import RemoteScorer
 
 Model = str | Mapping[str, Any] | Scorer
 
@@ -90,10 +91,14 @@ class Workspace:
         return {**self.local, **own}
 
     @cached_property
-    def remote(self) -> dict[str, RemoteScorer]:
+    def remote(self) -> dict[str, "RemoteScorer"]:
+        if not (entries := self._entries_from(*API_PROVIDERS).items()):
+            return {}
+        from jaxfid.scorers.remote import RemoteScorer
+
         scorers = {
             name: RemoteScorer(entry, self.api_of(entry), self.store, self.budget)
-            for name, entry in self._entries_from(*API_PROVIDERS).items()
+            for name, entry in entries
         }
         require_keys_apart([one.address for one in scorers.values()], self.settings.api)
         return scorers

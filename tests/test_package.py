@@ -63,6 +63,7 @@ def test_a_run_with_no_local_model_and_no_figure_waits_for_no_large_import(publi
     imported = set(done.stdout.splitlines()[-1].split())
     assert "pandas" in imported
     assert not imported & {"jax", "matplotlib", "scipy", "transformers", "openai", "datasets"}
+    assert not imported & {"jaxfid.scorers.remote.scorer", "jaxfid.experiments"}
 
 
 def test_no_module_takes_the_name_of_an_export():

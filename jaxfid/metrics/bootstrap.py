@@ -1,6 +1,5 @@
 """Resampling of whole prompts, as a matrix of weights over per-prompt sums."""
 
-import warnings
 from dataclasses import dataclass
 from enum import Enum
 
@@ -115,8 +114,8 @@ def weighted_mean(
 
 def mean_over(draws: Float[np.ndarray, "several *rest"]) -> Float[np.ndarray, "*rest"]:
     """The mean of the first axis's defined figures, draw by draw."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return np.asarray(np.nanmean(draws, axis=0))
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.nansum(draws, axis=0) / np.count_nonzero(~np.isnan(draws), axis=0))
 
 
 @dataclass(frozen=True)
@@ -143,11 +142,16 @@ class Agreement:
             ends = squared(*self.interval("r"))
         elif statistic == "rv":
             ends = self._rv_interval()
-        elif statistic == "r":
-            ends = correlation_interval(self.draws["r"], self.prompts)
         else:
-            ends = interval(self.draws[statistic], self.prompts)
+            ends = self._own_interval(statistic)
         return np.asarray(ends[0]), np.asarray(ends[1])
+
+    def _own_interval(self, statistic: str) -> tuple[Bound, Bound]:
+        """Most pairs lack most signals, and have no draws to sort."""
+        rule, draws = correlation_interval if statistic == "r" else interval, self.draws[statistic]
+        drawn, ends = ~np.isnan(draws).all(1), np.full((2, len(draws)), np.nan)
+        ends[:, drawn] = rule(draws[drawn], self.prompts[drawn])
+        return ends[0], ends[1]
 
     def _rv_interval(self) -> tuple[Bound, Bound]:
         """Around the unbiased RV, and stretched to hold the plain one."""

@@ -100,11 +100,17 @@ def label_totals(
     log_probs: Float[np.ndarray, "*rows labels spellings"],
 ) -> Float[np.ndarray, "*rows labels"]:
     """The log-sum-exp over each label's spellings; NaN where none was seen."""
-    # NumPy is slow at reducing a short last axis, and at the exponential of NaN.
-    peak, shares = reduce(np.fmax, np.moveaxis(log_probs, -1, 0)), np.zeros_like(log_probs)
+    # NumPy is slow at reducing a short last axis.
+    peak = reduce(np.fmax, np.moveaxis(log_probs, -1, 0))
     with np.errstate(divide="ignore", invalid="ignore"):
-        np.exp(log_probs - peak[..., None], out=shares, where=log_probs > -np.inf)
-        return peak + np.log(shares.sum(-1))
+        return peak + np.log(total_probability(log_probs - peak[..., None]))
+
+
+def total_probability(log_probs: Float[np.ndarray, "*rows slots"]) -> Float[np.ndarray, "*rows"]:
+    """Of the values that were seen."""
+    # A value too low to count takes the place of NaN, since a mask is several times slower.
+    shares = np.fmax(log_probs, -700)
+    return np.asarray(np.exp(shares, out=shares).sum(-1))
 
 
 def log_odds_of(totals: Float[np.ndarray, "*rows labels"]) -> Float[np.ndarray, "*rows"]:

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import SPELLINGS, Readout
+from jaxfid.records.readout import total_probability
 from jaxfid.released.layouts import damaged
 from jaxfid.scorers.remote.wire import NO_VALUE
 
@@ -61,7 +62,8 @@ def log_probs_of(
             f"{listed(tokens['token'].unique().tolist())}, not for the labels "
             f"{listed(readout.labels)}. Leave task.labels as it is."
         )
-    rows, variants = pd.factorize(variant_keys(tokens["prompt_idx"], tokens["seg_idx"]))
+    keys = variant_keys(tokens["prompt_idx"], tokens["seg_idx"])
+    rows, variants = pd.factorize(keys, size_hint=len(keys) // SPELLINGS)
     if by_label:
         _check_once(rows, tokens, path)
     values = tokens["logprob"].to_numpy(float)
@@ -78,9 +80,8 @@ def log_probs_of(
 
 def floor_of(log_probs: Float[np.ndarray, "rows slots"]) -> Float[np.ndarray, "rows 1"]:
     """The K-th value was not released. The lowest listed, and the mass left, both bound it."""
-    # NumPy is slow at the exponential of NaN, and at reducing a short last axis.
-    shares = np.exp(log_probs, out=np.zeros_like(log_probs), where=~np.isnan(log_probs))
-    rest = np.log(np.maximum(1 - shares.sum(1), 1e-7))
+    rest = np.log(np.maximum(1 - total_probability(log_probs), 1e-7))
+    # NumPy is slow at reducing a short last axis.
     return np.minimum(reduce(np.fmin, log_probs.T), rest)[:, None]
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import permutations
+from functools import cache, cached_property, partial
+from itertools import chain, permutations
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree_by_name, present
 from jaxfid.metrics.bootstrap import Agreement
+from jaxfid.metrics.threads import side_by_side
 from jaxfid.records import Metric
 from jaxfid.signals import metrics_of
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
@@ -37,6 +38,8 @@ NO_LONE_DELETIONS = "it needs each segment deleted alone, which ablation.method=
 
 _FROM_LABELS = (LOG_ODDS, ATTRIBUTION, SOURCES.target)
 _SAMPLED = {PRED: SAMPLED_PRED, ATTR: SAMPLED_ATTR}
+#: With fewer pairs times rows than this, threads cost more than they save.
+_WORTH_THREADS = 100_000
 
 
 @dataclass(frozen=True)
@@ -195,7 +198,7 @@ class Comparison:
         """The rows for which both models could have given a value."""
         offered = self.study.offered
         both = offered(pair[0], metric.surrogate) & offered(pair[1], metric.target)
-        return both if metric.per_prompt else both[self.segment_of(metric)]
+        return both[self.segment_of(metric)] if metric == SOURCES else both
 
     def features(self, metric: Metric) -> Features:
         """What is known of a metric's rows with no model."""
@@ -271,7 +274,9 @@ class Comparison:
         if not self.pairs:
             return pd.DataFrame(columns=COLUMNS)
         metrics = [m for m in self.metrics.values() if m.per_prompt or len(self.study.segments)]
-        table = pd.concat([part for m in metrics for part in self._lines(m)], ignore_index=True)
+        size = len(self.pairs) * (len(self.study.prompts) + len(self.study.segments))
+        each = side_by_side if size >= _WORTH_THREADS else map
+        table = pd.concat(chain.from_iterable(each(self._lines, metrics)), ignore_index=True)
         return table.assign(task=self.study.task.name).astype({"bounded_n": "Int64"})[COLUMNS]
 
     @cached_property
@@ -324,7 +329,7 @@ class Comparison:
             "target": [t for _, t in pairs],
         }
         common |= {"metric": metric.name, "prompts": found.prompts, "coverage": coverage}
-        lines = []
+        why_not, lines = cache(partial(self.why_not, metric)), []
         for statistic in found.draws:
             columns = found.columns(statistic)
             second = bounded.columns(statistic) if gains.any() else {}
@@ -333,7 +338,7 @@ class Comparison:
                 if second:
                     columns[column][short[gains]] = second[part][gains]
             notes = [
-                None if np.isfinite(value) else self.why_not(metric, pair, n)
+                None if np.isfinite(value) else why_not(pair, n)
                 for value, pair, n in zip(columns["value"], pairs, found.n, strict=True)
             ]
             lines.append(pd.DataFrame({**common, "statistic": statistic, **columns, "note": notes}))

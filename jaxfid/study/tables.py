@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from pandas.api.extensions import ExtensionArray
 
 from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, STEPS
 from jaxfid.signals.patching import PATCHING
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 def prompt_table(study: "Study") -> pd.DataFrame:
     task, tables = study.task, []
     prompts, said = study.prompts.assign(answer=answers(study)), _what_was_said(study)
+    ids = ids_of(study, study.answers)
     for name, scores in study.models.items():
         table = prompts.assign(
             log_odds=scores.log_odds,
@@ -31,7 +33,7 @@ def prompt_table(study: "Study") -> pd.DataFrame:
         )
         if task.labels:
             table = table.join(_by_label(study, "log_prob_", scores.prediction()))
-        table = _marked(study, name, table).assign(
+        table = _marked(study, name, table, ids).assign(
             messages=said["messages"], chosen=labels_at(study, scores.choice)
         )
         if scores.contrast.chosen is not None:
@@ -50,6 +52,7 @@ def prompt_table(study: "Study") -> pd.DataFrame:
 
 def segment_table(study: "Study") -> pd.DataFrame:
     tables, origin = [], study.segments.loc[:, "turn":]
+    ids = ids_of(study, study.segments["row"].tolist())
     for name, scores in study.models.items():
         measured = {"attribution": scores.attribution}
         measured |= {one.name: scores.signal(one) for one in study.signals if one.metric}
@@ -57,7 +60,7 @@ def segment_table(study: "Study") -> pd.DataFrame:
         table = study.segments.drop(columns=origin.columns).assign(**measured)
         if study.task.pairwise:
             table = table.join(_by_label(study, "change_", scores.response()))
-        table = _marked(study, name, table).join(origin)
+        table = _marked(study, name, table, ids).join(origin)
         if scores.sampled and not study.fitted:
             table = table.join(_counts(study, scores.edited))
             table[CHANGES.name] = _on_own_scale(study, name).attribution
@@ -75,17 +78,18 @@ def source_table(study: "Study") -> pd.DataFrame:
     links, tables = study.links, []
     segments = study.segments.iloc[links["segment"]].reset_index(drop=True)
     sentences = links[["start", "end", "text"]].add_prefix("sentence_")
+    ids = ids_of(study, segments["row"].tolist())
     for name, scores in study.models.items():
         log_probs = np.full(len(links), np.nan)
         if scores.has(SENTENCE_LOG_PROBS):
             log_probs = scores.by_prompt(SENTENCE_LOG_PROBS)[links["prompt"], links["sentence"]]
         table = segments[["row"]].join([links["sentence"], sentences])
         table = table.assign(sentence_log_prob=log_probs).join(segments.drop(columns="row"))
-        tables.append(_marked(study, name, table.assign(attribution=study.sources(name))))
+        tables.append(_marked(study, name, table.assign(attribution=study.sources(name)), ids))
     return pd.concat(tables, ignore_index=True)
 
 
-def ids_of(study: "Study", rows: Iterable[int]) -> pd.api.extensions.ExtensionArray:
+def ids_of(study: "Study", rows: Iterable[int]) -> ExtensionArray:
     return _texts(study.ids.get(row) for row in rows)
 
 
@@ -94,18 +98,19 @@ def with_ids(study: "Study", table: pd.DataFrame, rows: str = "row") -> pd.DataF
     return table.assign(id=ids_of(study, table[rows].tolist())) if study.ids else table
 
 
-def answers(study: "Study") -> pd.api.extensions.ExtensionArray:
+def answers(study: "Study") -> ExtensionArray:
     return _texts(label and study.label_text(row, label) for row, label in study.answers.items())
 
 
-def labels_at(
-    study: "Study", places: Float[np.ndarray, " prompts"]
-) -> pd.api.extensions.ExtensionArray:
+def labels_at(study: "Study", places: Float[np.ndarray, " prompts"]) -> ExtensionArray:
     """Each prompt's label of that index, as text."""
     labels = study.task.labels
+    indices = np.where(np.isfinite(places) & bool(labels), places, -1).astype(int)
+    if not study.task.options:
+        return _texts(labels).take(indices, allow_fill=True)
     return _texts(
-        study.label_text(row, labels[int(place)]) if labels and np.isfinite(place) else None
-        for row, place in zip(study.answers, places, strict=True)
+        study.label_text(row, labels[index]) if index >= 0 else None
+        for row, index in zip(study.answers, indices, strict=True)
     )
 
 
@@ -141,7 +146,7 @@ def _json(content: object) -> str:
     return json.dumps(content, ensure_ascii=False)
 
 
-def _texts(texts: Iterable[object]) -> pd.api.extensions.ExtensionArray:
+def _texts(texts: Iterable[object]) -> ExtensionArray:
     return pd.array(list(texts), "string")
 
 
@@ -151,8 +156,8 @@ def _by_label(
     return pd.DataFrame(values, columns=[prefix + label for label in study.task.labels])
 
 
-def _marked(study: "Study", model: str, table: pd.DataFrame) -> pd.DataFrame:
+def _marked(study: "Study", model: str, table: pd.DataFrame, ids: ExtensionArray) -> pd.DataFrame:
     """With the columns that tell whose lines these are."""
-    table = table.assign(task=study.task.name, id=ids_of(study, table["row"].tolist()))
+    table = table.assign(task=study.task.name, id=ids)
     table.insert(0, "model", model)
     return table

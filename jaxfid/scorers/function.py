@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxfid.config.choices import at_least
 from jaxfid.errors import JaxfidError, unknown
 from jaxfid.records import Capabilities, Conversation, Job, ModelInfo, Readout, Score, digest
+from jaxfid.scorers import counting
 from jaxfid.scorers.counting import Reply, counted_score, require_countable
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.response import TOKEN_ENDS, TOKEN_LOG_PROBS
@@ -55,7 +56,10 @@ class FunctionScorer:
 
     def fingerprint(self) -> str:
         samples = [] if self.samples == _SAMPLES else [self.samples]
-        return digest(["function", self.name, self.version or self._identity, *samples])
+        # Whether it gives text shows only once it is called. The first method has no mark, so
+        # that earlier stores keep their names.
+        method = [] if counting.METHOD == 1 else [{"counting": counting.METHOD}]
+        return digest(["function", self.name, self.version or self._identity, *samples, *method])
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         """A function needs no set-up."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxfid import Conversation, Edit, FunctionScorer, JaxfidError, Job, Prompt, Readout
+from jaxfid.scorers import counting
 
 LABELS, RESPONSE = Readout(("yes", "no")), Readout(by_token=True)
 CHAT = Conversation([("user", "a b"), ("assistant", "c"), ("user", "d")], "So:")
@@ -58,3 +59,10 @@ def test_a_response_comes_whole_or_by_token():
 def test_wrong_tokens_are_refused(tokens, message):
     with pytest.raises(JaxfidError, match=message):
         scored(lambda _: tokens, Prompt(None, "a", "It is"), RESPONSE)
+
+
+def test_a_correction_to_how_labels_are_read_renews_a_functions_counts(monkeypatch):
+    scorer = FunctionScorer("m", lambda prompt: "yes", "1")
+    before = scorer.fingerprint()
+    monkeypatch.setattr(counting, "METHOD", counting.METHOD + 1)
+    assert scorer.fingerprint() != before

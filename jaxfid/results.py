@@ -6,7 +6,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from jaxfid.analyses import chosen
+from jaxfid.analyses import due
 from jaxfid.analyses.base import Analysis, Finding
 from jaxfid.auditing.examples import Case, first_cases
 from jaxfid.auditing.record import Record
@@ -14,7 +14,6 @@ from jaxfid.auditing.rounds import is_audit
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.verdict import Verdict, judge
 from jaxfid.config.settings import Settings
-from jaxfid.signals.outputs import REPEAT_LOG_PROBS
 from jaxfid.standin.trial import StandIn
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.fields import by_field
@@ -73,13 +72,9 @@ def analyse(
     earlier: Record | None = None,
 ) -> Results:
     comparison, target = Comparison(study, settings.target), settings.target
-    if any(scores.has(REPEAT_LOG_PROBS) for scores in study.models.values()):
-        analyses = chosen([*(analysis.name for analysis in analyses), "self_agreement"])
-    if settings.analyses:
-        names = [analysis.name for analysis in analyses]
-        analyses = chosen(names, study.signals)
     verdict = None
     if target and is_audit(study, target):
         verdict = judge(comparison, target, settings, study.names, stopping, earlier)
     cases = verdict.worst if verdict else first_cases(study, settings.audit.examples)
-    return Results(comparison, [analysis.run(comparison) for analysis in analyses], verdict, cases)
+    findings = [analysis.run(comparison) for analysis in due(analyses, study)]
+    return Results(comparison, findings, verdict, cases)

@@ -8,6 +8,7 @@ from functools import cache
 from jaxfid.analyses.base import Analysis
 from jaxfid.errors import unknown
 from jaxfid.records import Signal
+from jaxfid.study.study import Study
 
 
 @cache
@@ -19,14 +20,29 @@ def catalogue() -> dict[str, Analysis]:
     return {analysis.name: analysis for analysis in sorted(found, key=lambda one: one.section)}
 
 
-def chosen(names: Sequence[str], signals: Collection[Signal] = ()) -> list[Analysis]:
-    """With those that come with the `signals`."""
+def chosen(names: Sequence[str]) -> list[Analysis]:
     known = catalogue()
     for name in names:
         if name not in known and name != "all":
             raise unknown("analysis", name, ["all", *known])
+    return [analysis for name, analysis in known.items() if name in names or "all" in names]
+
+
+def possible(asked: Collection[Analysis], signals: Collection[Signal]) -> list[Analysis]:
+    """All that a run may give. What its models have is known only once they are scored."""
     return [
-        analysis
-        for name, analysis in known.items()
-        if name in names or "all" in names or analysis.comes_with in signals
+        one
+        for one in catalogue().values()
+        if one in asked or one.unasked or (asked and one.comes_with in signals)
+    ]
+
+
+def due(asked: Collection[Analysis], study: Study) -> list[Analysis]:
+    """Those that were asked for, and those that the study brings along."""
+    return [
+        one
+        for one in possible(asked, study.signals)
+        if one in asked
+        or not one.unasked
+        or any(scores.has(one.needs) for scores in study.models.values())
     ]

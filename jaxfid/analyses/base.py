@@ -60,6 +60,8 @@ class Analysis:
     needs: Signal = LOG_PROBS
     #: A run that pays for this signal gets the analysis beside any others.
     comes_with: Signal | None = None
+    #: Every run in which a model has what it `needs` gets it, even one with no analyses.
+    unasked: bool = False
 
     @property
     def extra(self) -> Extra | None:

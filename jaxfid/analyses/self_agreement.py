@@ -36,5 +36,6 @@ ANALYSES = [
         self_agreement,
         Dots(panel="metric", category="model", value_label="r² (or RV)"),
         needs=REPEAT_LOG_PROBS,
+        unasked=True,
     )
 ]

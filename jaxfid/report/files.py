@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from jaxfid.analyses import chosen, opening
+from jaxfid.analyses import chosen, opening, possible
 from jaxfid.analyses.base import Finding
 from jaxfid.auditing import verdict
 from jaxfid.report.content import EXPLORER, Picture, names_of, page_of, prefix_of, unit_of
@@ -51,8 +51,7 @@ def figure_files(names: Iterable[str]) -> list[str]:
 def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
     """Refuses a folder that cannot take this run's results, before anything is scored."""
     settings = workspace.settings
-    # Stored repeats bring self_agreement along unasked.
-    analyses = chosen([*settings.analyses, "self_agreement"], workspace.scoring.signals)
+    analyses = possible(chosen(settings.analyses), workspace.scoring.signals)
     figures = [analysis.name for analysis in analyses]
     # Whether a model gives only text can be known from its replies alone.
     names = [*_ALWAYS, _SAMPLING]

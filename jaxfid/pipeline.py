@@ -26,6 +26,7 @@ from jaxfid.results import Results, analyse
 from jaxfid.settling import settle
 from jaxfid.standin.trial import fit_stand_in
 from jaxfid.store.store import Shelf
+from jaxfid.study import periods
 from jaxfid.study.assemble import assemble
 from jaxfid.study.own_signals import OwnSignal, Run, check_own, with_own
 from jaxfid.study.scope import beyond_the_release
@@ -64,7 +65,7 @@ class Pipeline:
         """Every stage for every task. What fails after the first task is among the failures."""
         experiment = self.experiment()
         results: list[Results] = []
-        with recall.as_one_refresh(self.workspace):
+        with periods.as_one_refresh(self.workspace.remote.values(), self.workspace.scoring):
             for work in self.plan():
                 try:
                     result = self._results_of(work, experiment, out)
@@ -120,7 +121,6 @@ class Pipeline:
         return work
 
     def score(self, work: Work, jobs: Sequence[Job]) -> dict[str, Shelf]:
-        recall.choose_periods(self.workspace, jobs, work.readout, self.stored_only)
         if self.stored_only:
             return recall.recall(self.workspace, jobs, work.readout)
         shelves = self.workspace.scored_shelves(jobs, work.readout) if jobs else {}
@@ -139,8 +139,9 @@ class Pipeline:
         infos = self.workspace.restated({name: one.info for name, one in study.models.items()})
         models = {name: replace(one, info=infos[name]) for name, one in study.models.items()}
         stale = recall.notes_on(self.workspace, shelves, work.readout) if self.stored_only else []
-        periods = recall.notes_on_periods(self.workspace, shelves, work.readout)
-        study = replace(study, models=models, notes=study.notes + stale + periods)
+        remote = [self.workspace.remote[name] for name in shelves if name in self.workspace.remote]
+        notes = study.notes + stale + periods.notes_on(remote, work.readout)
+        study = replace(study, models=models, notes=notes)
         study = join.with_released(study, work.releases) if work.releases else study
         if self._own and plan:
             return with_own(study, self._own, plan, self._run(work.releases))
@@ -152,19 +153,22 @@ class Pipeline:
         results = analyse(study, self.analyses, self.settings, stopping, earlier)
         if results.verdict is None or not self.settings.stand_in.enabled:
             return results
-        plugged_in = [kind for kind in ("segmenter", "intervention") if getattr(self, kind)]
-        parts = results.comparison, self.settings, self.workspace.entries, plugged_in
+        parts = results.comparison, self.settings, self.workspace.entries, list(self.plugged_in)
         return replace(results, fit_stand_in=partial(fit_stand_in, *parts))
 
     def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
         manifest = manifest_of(self.workspace, results, time.perf_counter() - self._started)
+        write_results(out, results, manifest | {"plugged_in": self.plugged_in})
+
+    @property
+    def plugged_in(self) -> dict[str, str]:
+        """The names of the caller's own segmenter and intervention."""
         functions = {"segmenter": self.segmenter, "intervention": self.intervention}
-        manifest["plugged_in"] = {
+        return {
             kind: getattr(one, "__name__", type(one).__name__)
             for kind, one in functions.items()
             if one
         }
-        write_results(out, results, manifest)
 
     @property
     def _planner(self) -> Planner:
@@ -209,6 +213,6 @@ class Pipeline:
         if work.plan is None or beyond_the_release(work.task, work.plan.ablation):
             return work
         for plan in self._planner.plans_over_time(work.plan):
-            if recall.holds(self.score(work, plan.jobs), plan.jobs):
+            if recall.holds(self.workspace, plan.jobs, work.readout):
                 return replace(work, plan=plan)
         return work

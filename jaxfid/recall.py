@@ -1,7 +1,7 @@
 """Finds a model's stored scores from its settings alone: with no weights and no key."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,8 @@ from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import Job, ModelInfo, Readout, digest
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, through_transformers
 from jaxfid.store.store import Shelf
-from jaxfid.study.scoring import keys_of, readout_for
+from jaxfid.study import periods
+from jaxfid.study.scoring import keys_of
 from jaxfid.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def remember(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readou
 
 def recall(workspace: Workspace, jobs: Sequence[Job], readout: Readout) -> dict[str, Shelf]:
     """Of the shelves that fit a model's settings, the newest of those that hold the most."""
+    periods.choose(workspace.remote.values(), jobs, readout, stored_only=True)
     shelves = {}
     for name in workspace.scorable:
         if not (found := fitting(workspace, name, readout)):
@@ -45,36 +47,9 @@ def recall(workspace: Workspace, jobs: Sequence[Job], readout: Readout) -> dict[
     return shelves
 
 
-def choose_periods(
-    workspace: Workspace, jobs: Sequence[Job], readout: Readout, stored_only: bool
-) -> None:
-    """Comes before scoring and recalling, since each period of a model has a shelf of its own."""
-    for scorer in workspace.remote.values():
-        scorer.choose_period(jobs, readout_for(scorer, readout), stored_only)
-
-
-@contextmanager
-def as_one_refresh(workspace: Workspace) -> Iterator[None]:
-    """A refresh ends only once all of its run has succeeded. Otherwise the same command, repeated
-    for the sake of one model or task, would pay for the others again."""
-    periods = [scorer.periods for scorer in workspace.remote.values()]
-    for one in periods:
-        one.hold()
-    yield
-    if not workspace.scoring.failures:
-        for one in periods:
-            one.release()
-
-
-def notes_on_periods(workspace: Workspace, names: Iterable[str], readout: Readout) -> list[str]:
-    scorers = [workspace.remote[name] for name in names if name in workspace.remote]
-    return [
-        f"{one.name}: {note}." for one in scorers for note in one.notes(readout_for(one, readout))
-    ]
-
-
-def holds(shelves: Mapping[str, Shelf], jobs: Sequence[Job]) -> bool:
+def holds(workspace: Workspace, jobs: Sequence[Job], readout: Readout) -> bool:
     """Whether every score is there, apart from those of prompts that a model found too long."""
+    shelves = recall(workspace, jobs, readout)
     for shelf in shelves.values():
         statuses = shelf.read([job.prompt.key() for job in jobs]).status
         jobs = [job for job, status in zip(jobs, statuses, strict=True) if status != "too_long"]

@@ -1,5 +1,6 @@
 """Everything that one run shares: its settings, models, store and budget."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.remote import Budget
 from jaxfid.scorers.remote.address import require_keys_apart
 from jaxfid.store.store import Shelf, Store
+from jaxfid.study import periods
 from jaxfid.study.scoring import Scoring, is_local
 
 if TYPE_CHECKING:
@@ -30,8 +32,9 @@ if TYPE_CHECKING:
 
 Model = str | Mapping[str, Any] | Scorer
 
-#: Architectures that the presets and the released scores call by another name.
-_FAMILIES = {"qwen2": "qwen", "qwen3": "qwen"}
+#: What the presets and the released scores call an architecture, by its name up to any number.
+_FAMILIES = {name: name for name in ("gemma", "llama", "mistral", "olmo", "phi", "qwen", "smollm")}
+_FAMILIES |= {"ministral": "mistral", "gpt_neox": "pythia", "gpt_oss": "gpt-oss"}
 
 
 class Workspace:
@@ -158,6 +161,7 @@ class Workspace:
 
     def scored_shelves(self, jobs: Sequence[Job], readout: Readout) -> dict[str, Shelf]:
         """Scores what is missing. A model that fails is left out."""
+        periods.choose(self.remote.values(), jobs, readout, stored_only=False)
         # Every host runs the local models in step; the leader alone calls an API.
         scorers = [one for one in self.scorers if devices.is_leader() or is_local(one)]
         shelves = self.scoring.fill_all(scorers, jobs, readout)
@@ -179,7 +183,7 @@ class Workspace:
         for name, entry in entries.items():
             info, family = infos[name], stated[name]
             if not family and (architecture := info.details.get("architecture")):
-                family = by_shape.get(_shape(info)) or _FAMILIES.get(architecture, architecture)
+                family = by_shape.get(_shape(info)) or _family_of(architecture)
             is_open = info.open_weights if entry.open_weights is None else entry.open_weights
             restated[name] = replace(
                 info,
@@ -203,6 +207,10 @@ class Workspace:
         usual = self.settings.dtype or devices.default_dtype()
         alike = loaded.provider == "local" and loaded.dtype == usual
         return replace(loaded, dtype=None) if alike else loaded
+
+
+def _family_of(architecture: str) -> str:
+    return _FAMILIES.get(re.split(r"\d", architecture)[0], architecture)
 
 
 def _shape(info: ModelInfo) -> tuple[object, ...]:

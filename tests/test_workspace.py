@@ -19,6 +19,15 @@ def test_a_family_comes_from_the_user_a_preset_or_the_architecture(tmp_path):
         ("runs/tuned", weights("llama", 135), "smollm"),
         ("runs/qwen-by-name", weights("llama", 999), "llama"),
         ("runs/other", weights("qwen2", 500), "qwen"),
+        ("runs/experts", weights("qwen3_5_moe", 501), "qwen"),
+        ("runs/gemma", weights("gemma4", 502), "gemma"),
+        ("runs/olmo", weights("olmo3", 503), "olmo"),
+        ("runs/phi", weights("phi3", 504), "phi"),
+        ("runs/smol", weights("smollm3", 505), "smollm"),
+        ("runs/mini", weights("ministral3", 506), "mistral"),
+        ("runs/oss", weights("gpt_oss", 507), "gpt-oss"),
+        ("runs/neox", weights("gpt_neox", 508), "pythia"),
+        ("hf:runs/unknown", weights("starcoder2", 509), "starcoder2"),
         ({"id": "runs/named", "family": "mine"}, weights("mistral", 7), "mine"),
     ]
     workspace = Workspace(Settings(store=str(tmp_path)), models=[entry for entry, _, _ in cases])

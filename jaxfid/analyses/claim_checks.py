@@ -17,7 +17,7 @@ from jaxfid.analyses.base import (
 from jaxfid.analyses.confidence import BINS, mean_confidence, quantile_bins
 from jaxfid.analyses.evidence import Evidence
 from jaxfid.analyses.norm_parts import indirect_shares
-from jaxfid.analyses.pooling import Figure, ample, difference, figure_of, median_of
+from jaxfid.analyses.pooling import PooledFigure, ample, figure_of, lead_over, median_of
 from jaxfid.analyses.within_answers import (
     ALL,
     ANY_ANSWER,
@@ -75,7 +75,7 @@ def above(first: Metric, second: Metric, evidence: Evidence) -> Margin:
         raise Unavailable("it would set RV against r², and the two do not compare")
     one, other = (median_of(evidence.agreement(metric), chosen) for metric in (first, second))
     found = f"{_NAMES[first]} {written(one.value)}; {_NAMES[second]} {written(other.value)}"
-    return _margin(f"{found} ({_count(chosen)})", difference(one, other))
+    return _margin(f"{found} ({_count(chosen)})", lead_over(one, other))
 
 
 def inversion(evidence: Evidence) -> Margin:
@@ -94,7 +94,7 @@ def family(evidence: Evidence) -> Margin:
         raise Unavailable("it needs two models of one family, and one of another")
     within, across = (median_of(evidence.agreement(PRED), chosen & k) for k in (related, ~related))
     found = f"F_pred {written(within.value)} within; {written(across.value)} across"
-    return _margin(found, difference(within, across))
+    return _margin(found, lead_over(within, across))
 
 
 def low_attributions(evidence: Evidence) -> Margin:
@@ -117,7 +117,7 @@ def attention_methods(evidence: Evidence) -> Margin:
         raise Unavailable("it needs a model's attention, summed in all three ways")
     near, far = (median_of(found, chosen) for found in both)
     found = f"mean and max {written(near.value)}; mean and rollout {written(far.value)}"
-    return _margin(found, difference(near, far))
+    return _margin(found, lead_over(near, far))
 
 
 def final_norm(evidence: Evidence) -> Margin:
@@ -163,7 +163,7 @@ def confidence(evidence: Evidence) -> Margin:
     found = (
         f"F_attr {written(top.value)} in the top quintile; {written(lowest.value)} in the lowest"
     )
-    return _margin(found, difference(top, lowest))
+    return _margin(found, lead_over(top, lowest))
 
 
 def system_prompts(evidence: Evidence) -> Margin:
@@ -212,10 +212,10 @@ def within_answers(evidence: Evidence) -> Margin:
     found = f"F_pred {written(whole.value)} in all; {written(within.value)} within the answers"
     if right := _over_answers(strata, BOTH_RIGHT, chosen):
         found += f"; {written(right.value)} where both are also right"
-    return _margin(f"{found} ({_count(chosen)})", difference(whole, within))
+    return _margin(f"{found} ({_count(chosen)})", lead_over(whole, within))
 
 
-def _over_answers(strata: Strata, prompts: str, chosen: Pairs) -> Figure | None:
+def _over_answers(strata: Strata, prompts: str, chosen: Pairs) -> PooledFigure | None:
     """The mean over the true answers, of the median over pairs."""
     parts = [
         median_of(found, chosen)
@@ -277,7 +277,7 @@ def _at_readout(curve: pd.DataFrame) -> pd.Series:
     return last
 
 
-def _margin(found: str, lead: Figure) -> Margin:
+def _margin(found: str, lead: PooledFigure) -> Margin:
     return _judged(found, lead.value, lead.lo, lead.hi, lead.prompts)
 
 

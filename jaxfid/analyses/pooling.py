@@ -11,7 +11,7 @@ from jaxfid.metrics.denoised import DenoisedAgreement
 
 
 @dataclass(frozen=True)
-class Figure:
+class PooledFigure:
     """`draws` come from the study's resamples, so any two figures of a study are paired."""
 
     value: float
@@ -24,7 +24,7 @@ class Figure:
         return {"value": self.value, "lo": self.lo, "hi": self.hi}
 
 
-def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> Figure:
+def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> PooledFigure:
     """Of pairs that each have a figure."""
     value = float(np.median(found.value(found.headline)[chosen]))
     draws = _medians(_fair_draws(found)[chosen])
@@ -42,9 +42,9 @@ def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> Figure:
 
 def _holding(
     value: float, low: Bound | float, high: Bound | float, draws: Draws, prompts: int
-) -> Figure:
+) -> PooledFigure:
     ends = float(np.minimum(low, value)), float(np.maximum(high, value))
-    return Figure(value, *ends, draws, prompts)
+    return PooledFigure(value, *ends, draws, prompts)
 
 
 def _medians(draws: Float[np.ndarray, "pairs draws"]) -> Draws:
@@ -67,13 +67,14 @@ def _fair_draws(found: Agreement) -> Draws:
     return found.draws["r2"] if found.rv_unbiased is None else found.rv_unbiased
 
 
-def difference(first: Figure, second: Figure) -> Figure:
+def lead_over(first: PooledFigure, second: PooledFigure) -> PooledFigure:
+    """Chance raises two medians of r² unequally, so this interval is moved, and not widened."""
     return figure_of(
         first.draws - second.draws, min(first.prompts, second.prompts), first.value - second.value
     )
 
 
-def figure_of(draws: Draws, prompts: int, value: float | None = None) -> Figure:
+def figure_of(draws: Draws, prompts: int, value: float | None = None) -> PooledFigure:
     """The interval is moved against the resamples' own bias, and still holds the value."""
     value = float(draws[0] if value is None else value)
     low, high = interval(draws, prompts, Correction.SHIFTED)

@@ -57,7 +57,7 @@ ANALYSES = [
         "Each model against the target",
         (5, 2),
         f"Log-odds and attributions: at most {_MOST_POINTS:,} points a panel, drawn at random, "
-        "with the r² of all. Without a target, the last closed model stands in, or else the "
+        "with the r² of all. Without a target, the last closed model is used, or else the "
         "last model. A response's values are less what its length explains, and a choice's less "
         "the mean for the chosen label.",
         scatter,

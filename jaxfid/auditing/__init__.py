@@ -1,1 +1,1 @@
-"""An audit: which candidate can stand in for the target, for which claim, and how surely."""
+"""An audit: which candidate is a faithful surrogate, for which claim, and how surely."""

@@ -7,14 +7,14 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxfid.auditing.decision import signed_root
+from jaxfid.auditing.part import VerdictPart
 from jaxfid.auditing.record import Record, Values
-from jaxfid.auditing.section import Section
 from jaxfid.auditing.words import is_of_replies, joined
 from jaxfid.errors import counted
 from jaxfid.metrics.agreement import agree, present
 from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
 from jaxfid.metrics.digits import share
-from jaxfid.metrics.shares import Estimate, difference, gain_of
+from jaxfid.metrics.shares import Estimate, gain_of, paired_difference
 from jaxfid.study.study import Study
 
 COLUMNS = [
@@ -38,7 +38,7 @@ _ROUNDING = 1e-4
 _MOST_SENTENCES = 6
 
 
-def change(earlier: Record, now: Record, study: Study, names: Mapping[str, str]) -> Section:
+def change(earlier: Record, now: Record, study: Study, names: Mapping[str, str]) -> VerdictPart:
     """Both audits are resampled by the same prompts, so that the luck of the rows cancels."""
     key = _key(earlier.prompts, now.prompts)
     places = _places(earlier.prompts, now.prompts, key)
@@ -59,7 +59,7 @@ def change(earlier: Record, now: Record, study: Study, names: Mapping[str, str])
         else:
             lines += [line | one for one in _figures(before, values, places, study)]
     table = pd.DataFrame(lines, columns=COLUMNS).astype({"prompts": "Int64"})
-    return Section(table, list(_sentences(table, earlier, now, key, names)))
+    return VerdictPart(table, list(_sentences(table, earlier, now, key, names)))
 
 
 def _key(earlier: pd.DataFrame, now: pd.DataFrame) -> str:
@@ -118,7 +118,7 @@ def _figures(
         yield {"figure": "fidelity", "reason": "sampled fidelity is not compared between audits"}
     else:
         prompts = len(np.unique(study.cluster[both]))
-        yield _line("fidelity", draws[0][0], difference(draws[1] - draws[0], prompts))
+        yield _line("fidelity", draws[0][0], paired_difference(draws[1] - draws[0], prompts))
     for figure, marks in now.marks.items():
         old = np.full(count, np.nan)
         old[places[places >= 0]] = before.marks[figure][places >= 0]

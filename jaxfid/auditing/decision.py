@@ -33,7 +33,7 @@ class Decision:
     held_back: Obstacle | None = None
 
 
-class Scale(NamedTuple):
+class CorrelationScale(NamedTuple):
     """One on which the error of r is about the same at every size, and the way back from it."""
 
     of: Callable[[Any], Any]
@@ -45,9 +45,9 @@ class Scale(NamedTuple):
         return self.back(self.of(centre) + by * (self.of(end) - self.of(centre)))
 
 
-FISHER = Scale(fisher, np.tanh)
+FISHER = CorrelationScale(fisher, np.tanh)
 #: For sampled fidelity, which reaches 1, where Fisher's scale ends.
-LINEAR = Scale(np.asarray, np.asarray)
+LINEAR = CorrelationScale(np.asarray, np.asarray)
 
 
 def signed_root(found: Agreement, swapped: Bool[np.ndarray, " pairs"] | bool = False) -> Draws:
@@ -96,7 +96,7 @@ class _Figure(NamedTuple):
     usable: float
 
 
-def _decision(figure: _Figure, bar: float, scale: Scale) -> Decision:
+def _decision(figure: _Figure, bar: float, scale: CorrelationScale) -> Decision:
     """Qualifies or fails only where the whole interval is on that side of the bar."""
     value, lo, hi = figure.value, figure.lo, figure.hi
     prompts, usable = figure.prompts, figure.usable
@@ -128,7 +128,9 @@ def _rounded_up(count: float) -> int:
 
 
 def surely_better(
-    roots: Float[np.ndarray, "candidates rivals draws"], prompts: int, scale: Scale = FISHER
+    roots: Float[np.ndarray, "candidates rivals draws"],
+    prompts: int,
+    scale: CorrelationScale = FISHER,
 ) -> Bool[np.ndarray, "candidates rivals"]:
     """Whether each candidate is surely better than each rival.
 

@@ -38,7 +38,7 @@ class Kind(NamedTuple):
         return f"the {'field' if self.kind == 'field' else 'text'} {quoted(self.name)}"
 
 
-class Dominant(NamedTuple):
+class DominantKind(NamedTuple):
     """`share` is of the prompts whose top segment is among `segments`."""
 
     name: str
@@ -91,7 +91,7 @@ def at_end(study: Study, last: bool) -> Bool[np.ndarray, " segments"]:
     return place == nearest[study.owner]
 
 
-def dominant(study: Study, target: str) -> Dominant | None:
+def dominant_kind(study: Study, target: str) -> DominantKind | None:
     """The kind that is on top most often beyond chance, such as a question after its passage."""
     own = study.applies(target)
     choices = choices_among(study, target, own)
@@ -104,6 +104,6 @@ def dominant(study: Study, target: str) -> Dominant | None:
         often = held.value >= max(_LEAST_SHARE, _TIMES_CHANCE * chance.mean())
         # Of two names for nearly the same segments, the earlier kind says more.
         if often and held.lo > chance.mean() and held.value - chance.mean() > widest + 0.01:
-            found = Dominant(kind.in_words, kind.segments, held.value)
+            found = DominantKind(kind.in_words, kind.segments, held.value)
             widest = held.value - chance.mean()
     return found

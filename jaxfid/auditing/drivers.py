@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxfid.auditing.dominance import Kind, choices_among, kinds_of
-from jaxfid.auditing.section import Section
+from jaxfid.auditing.part import VerdictPart
 from jaxfid.metrics.digits import share
 from jaxfid.metrics.shares import share_of
 from jaxfid.study.study import Study
@@ -21,7 +21,7 @@ _APART = 0.15
 
 def drivers(
     study: Study, target: str, leader: str | None, names: Mapping[str, str]
-) -> Section | None:
+) -> VerdictPart | None:
     """Among many labels, `study` must be that of the target's chosen label."""
     effects = study.models[target].attribution
     known, sizes = np.isfinite(effects), np.abs(effects)
@@ -56,7 +56,9 @@ def drivers(
     table = pd.DataFrame(lines)
     table = table.iloc[np.lexsort((-table["share"], table["kind"].factorize()[0]))]
     said = list(_sentences(lines, names[target], names[leader] if leader else None))
-    return Section(table.drop(columns=["apart", "excess", "in_words"]).reset_index(drop=True), said)
+    return VerdictPart(
+        table.drop(columns=["apart", "excess", "in_words"]).reset_index(drop=True), said
+    )
 
 
 def _share(

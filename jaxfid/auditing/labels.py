@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.analyses.answers import correctness
-from jaxfid.auditing.section import Section
+from jaxfid.auditing.part import VerdictPart
 from jaxfid.auditing.words import quoted
 from jaxfid.metrics.digits import share
 from jaxfid.metrics.shares import share_of
@@ -18,7 +18,7 @@ _LEAST_CONFUSED = 3
 
 def confusion(
     study: Study, target: str, leader: str | None, names: Mapping[str, str]
-) -> Section | None:
+) -> VerdictPart | None:
     """A line for each candidate and each two labels that met, where both models gave one."""
     if not study.task.labels:
         return None
@@ -35,7 +35,7 @@ def confusion(
     wrong = own[own["target_label"] != own["candidate_label"]]
     # A row's own options have only their places in common.
     if leader is None or study.task.options or not wrong["prompts"].max() >= _LEAST_CONFUSED:
-        return Section(table, [])
+        return VerdictPart(table, [])
     cell = wrong.loc[wrong["prompts"].idxmax()]
     of = own.loc[own["target_label"] == cell["target_label"], "prompts"].sum()
     said = (
@@ -43,12 +43,12 @@ def confusion(
         f"for {quoted(cell['target_label'])}: on {cell['prompts']:,} of the {of:,} prompts that "
         f"{names[target]} labels so."
     )
-    return Section(table, [said])
+    return VerdictPart(table, [said])
 
 
 def accuracy(
     study: Study, target: str, leader: str | None, names: Mapping[str, str]
-) -> Section | None:
+) -> VerdictPart | None:
     """Each model's, on the prompts that have an answer and on which it gave a label."""
     if not study.task.labels:
         return None
@@ -62,12 +62,12 @@ def accuracy(
         columns=["model", "accuracy", "lo", "hi", "n"],
     )
     if leader is None or (both := marks[[target, leader]].dropna()).empty:
-        return Section(table, [])
+        return VerdictPart(table, [])
     said = (
         f"Against the answers of {len(both):,} rows, {names[target]} is right on "
         f"{share(both[target].mean())} and {names[leader]} on {share(both[leader].mean())}."
     )
-    return Section(table, [said])
+    return VerdictPart(table, [said])
 
 
 def _candidates(study: Study, target: str) -> Sequence[str]:

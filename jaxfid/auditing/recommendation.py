@@ -92,12 +92,12 @@ def recommend(
 
 
 def _none_qualifies(line: Line, lines: Lines, target: str) -> Recommendation:
-    headline = f"No candidate can stand in for {target}."
+    headline = f"No candidate is a faithful surrogate for {target}."
     if any(one.outcome == "not measured" for one in lines):
-        headline = f"No candidate can stand in for {target} in what was measured."
+        headline = f"No candidate is a faithful surrogate for {target} in what was measured."
     caution = f"Do not take what these candidates do for what {target} does."
     if line.outcome == "undecided":
-        headline = f"No candidate is shown to stand in for {target} yet."
+        headline = f"No candidate is shown to be a faithful surrogate for {target} yet."
     if line.prompts < FEWEST_PROMPTS:
         caution = f"A verdict needs {FEWEST_PROMPTS} distinct, usable prompts."
         return Recommendation(None, None, headline, None, caution)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxfid.auditing.dominance import Dominant, at_end, choices_among, dominant
+from jaxfid.auditing.dominance import DominantKind, at_end, choices_among, dominant_kind
 from jaxfid.auditing.rules import Rule, best_rule
 from jaxfid.auditing.within import fidelity_among
 from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
@@ -55,8 +55,8 @@ class TopSegments:
         return for_chosen_label(self.comparison.study, self.target)
 
     @cached_property
-    def dominant(self) -> Dominant | None:
-        return dominant(self.study, self.target) if len(self.study.segments) else None
+    def dominant(self) -> DominantKind | None:
+        return dominant_kind(self.study, self.target) if len(self.study.segments) else None
 
     def table(self, evidence: pd.DataFrame) -> pd.DataFrame:
         """For each candidate that was measured on segments: on all, and without the dominant."""

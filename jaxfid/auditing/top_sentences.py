@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from jaxfid.auditing.cautions import THIN_COVERAGE
-from jaxfid.auditing.dominance import Dominant
+from jaxfid.auditing.dominance import DominantKind
 from jaxfid.auditing.words import Line, Lines, grouped, known, span, verb
 from jaxfid.metrics.digits import share, written
 
@@ -11,7 +11,7 @@ from jaxfid.metrics.digits import share, written
 _VISIBLE = 0.005
 
 
-def of(lines: Lines, leader: str | None, target: str, dominant: Dominant | None) -> list[str]:
+def of(lines: Lines, leader: str | None, target: str, dominant: DominantKind | None) -> list[str]:
     """The leader's figures, or else the first candidate's; and all who do not beat the rule."""
     measured = [line for line in lines if known(line.top1)]
     if not measured:
@@ -63,7 +63,7 @@ def no_better(lines: Lines) -> str:
     return f"{said}: {share(first.top1)} against {share(first.top1_baseline)}."
 
 
-def _leader(own: Lines, target: str, dominant: Dominant | None) -> Iterator[str]:
+def _leader(own: Lines, target: str, dominant: DominantKind | None) -> Iterator[str]:
     for line in own:
         if line.without and dominant:
             often = share(dominant.share)

@@ -15,9 +15,9 @@ from jaxfid.auditing.drivers import drivers
 from jaxfid.auditing.evidence import evidence
 from jaxfid.auditing.examples import Case, disagreements
 from jaxfid.auditing.gate import Gate, gate
+from jaxfid.auditing.part import VerdictPart
 from jaxfid.auditing.recommendation import Recommendation, leading_line, recommend
 from jaxfid.auditing.record import Record
-from jaxfid.auditing.section import Section
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import IN_VERDICT, TopSegments
 from jaxfid.auditing.words import grouped, lines_of
@@ -69,16 +69,16 @@ class Verdict:
     recommendation: Recommendation
     leader: str | None
     record: Record
-    top: Section
-    drivers: Section | None = None
-    confusion: Section | None = None
-    accuracy: Section | None = None
-    change: Section | None = None
+    top: VerdictPart
+    drivers: VerdictPart | None = None
+    confusion: VerdictPart | None = None
+    accuracy: VerdictPart | None = None
+    change: VerdictPart | None = None
     stopping: Stopping | None = None
     gate: Gate | None = None
 
     def __str__(self) -> str:
-        def said(*parts: Section | Stopping | None) -> str:
+        def said(*parts: VerdictPart | Stopping | None) -> str:
             return " ".join(sentence for part in parts if part for sentence in part.sentences)
 
         paragraphs = [
@@ -91,7 +91,7 @@ class Verdict:
         return "\n\n".join(filter(None, paragraphs))
 
     @property
-    def sections(self) -> dict[str, Section | Stopping]:
+    def sections(self) -> dict[str, VerdictPart | Stopping]:
         return {name: part for name in _SECTIONS if (part := getattr(self, name))}
 
     def files(self) -> dict[str, pd.DataFrame | bytes]:
@@ -172,7 +172,7 @@ def judge(
         recommendation=recommend(lines, top_lines, group_lines, shown[target], grave),
         leader=leader,
         record=values,
-        top=Section(top, top_sentences.of(top_lines, leader, shown[target], segments.dominant)),
+        top=VerdictPart(top, top_sentences.of(top_lines, leader, shown[target], segments.dominant)),
         drivers=drivers(segments.study, target, leader, shown),
         confusion=labels.confusion(study, target, leader, shown),
         accuracy=labels.accuracy(study, target, leader, shown),

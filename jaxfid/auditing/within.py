@@ -7,7 +7,7 @@ from jaxtyping import Bool, Int
 
 from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.metrics.bootstrap import Weights
-from jaxfid.metrics.held_out import Regression, standardised, within
+from jaxfid.metrics.held_out import HeldOutRegression, standardised, within
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.floor import explained, spread
@@ -32,10 +32,12 @@ def fidelity_among(
         yield from ({} for _ in pairs)
         return
     own = {name: standardised(values[rows]) for name, values in features.items()}
-    plain = Regression(own, cluster[rows]).best(target[rows]).predicted
+    plain = HeldOutRegression(own, cluster[rows]).best(target[rows]).predicted
     # Rounding must not make a feature of what is the same throughout each prompt.
     own = {name: within(values, owner[rows]).round(9) for name, values in own.items()}
-    centred = Regression(own, cluster[rows]).best(within(target[rows], owner[rows])).predicted
+    centred = (
+        HeldOutRegression(own, cluster[rows]).best(within(target[rows], owner[rows])).predicted
+    )
 
     overall, inner = [], []
     for x, y in sides:

@@ -15,7 +15,7 @@ _ROWS_PER_COEFFICIENT = 4
 _RIDGE = 1e-6
 
 
-class Fit(NamedTuple):
+class HeldOutFit(NamedTuple):
     """`features` come in the order in which they helped."""
 
     features: list[str]
@@ -30,7 +30,7 @@ def folds_of(
     return np.random.default_rng(seed).permutation(len(prompts))[prompt] % count
 
 
-class Regression:
+class HeldOutRegression:
     """Fits to the same rows. Each fold's sums are taken once, so that a trial costs no pass."""
 
     def __init__(
@@ -53,11 +53,11 @@ class Regression:
 
     def best(
         self, target: Float[np.ndarray, "rows *labels"], among: Sequence[str] | None = None
-    ) -> Fit:
+    ) -> HeldOutFit:
         """Adds the feature that helps most, for as long as one helps. NaN if none can be tried."""
         left = [name for name in self._columns if among is None or name in among]
         if not left:
-            return Fit([], np.full_like(target, np.nan))
+            return HeldOutFit([], np.full_like(target, np.nan))
         y = (target - target.mean(0)).reshape(len(target), -1)
         products = np.array([p.T @ y[at] for p, at in zip(self._parts, self._folds, strict=True)])
         chosen: list[str] = []
@@ -76,7 +76,7 @@ class Regression:
         if chosen:
             for number, weights in enumerate(self._coefficients(at, products)):
                 predicted[self._folds[number]] = self._parts[number][:, at] @ weights
-        return Fit(chosen, predicted.reshape(target.shape))
+        return HeldOutFit(chosen, predicted.reshape(target.shape))
 
     def without(
         self, features: Sequence[str], values: Float[np.ndarray, "rows *labels"]

@@ -88,7 +88,7 @@ class Layout:
         return self.cluster if per_prompt else self.cluster[self.owner]
 
 
-class Figure(NamedTuple):
+class SampledFigure(NamedTuple):
     """`telling` is as `telling_prompts` gives it."""
 
     r: Draws
@@ -113,7 +113,7 @@ class Pairing:
 
     def figure(
         self, per_prompt: bool, weights: Weights, rows: Bool[np.ndarray, " rows"] | None = None
-    ) -> Figure:
+    ) -> SampledFigure:
         x, y = self.sides(per_prompt)
         used = np.isfinite(x.values + y.values).all(1)
         if rows is not None:
@@ -122,7 +122,7 @@ class Pairing:
         cluster = self.layout.cluster_of(per_prompt)[used]
         n, prompts = len(cluster), len(np.unique(cluster))
         if n < FEWEST_ROWS:
-            return Figure(np.full(len(weights), np.nan), n, prompts, 0.0)
+            return SampledFigure(np.full(len(weights), np.nan), n, prompts, 0.0)
         r = denoised_r(x, y, cluster, weights)
         if isinstance(fit := self.other, Rescaling):
 
@@ -137,7 +137,7 @@ class Pairing:
                 nudged = fit.fitted + _NUDGE * np.eye(len(fit.fitted))
                 slopes = (np.array([r_at(one) for one in nudged]) - r[0]) / _NUDGE
                 r = r + fit.moves(self.layout.cluster[self.layout.prompt_of], weights) @ slopes
-        return Figure(r, n, prompts, telling_prompts(y, cluster))
+        return SampledFigure(r, n, prompts, telling_prompts(y, cluster))
 
     @cached_property
     def scaled(self) -> tuple[Scaled, Scaled]:

@@ -50,13 +50,13 @@ def gain_of(
     prompts = len(np.unique(cluster[np.isfinite(gains)]))
     if not prompts:
         return Estimate()
-    found = difference(weighted_mean(gains, cluster, weights), prompts)
+    found = paired_difference(weighted_mean(gains, cluster, weights), prompts)
     # One prompt more each way, or a lead of four prompts to none would pass for sure.
     low, high = np.clip([found.lo - 1 / prompts, found.hi + 1 / prompts], -1, 1).tolist()
     return found._replace(lo=low, hi=high)
 
 
-def difference(draws: Draws, prompts: int) -> Estimate:
+def paired_difference(draws: Draws, prompts: int) -> Estimate:
     """From the draws of a paired difference. It is widened, as every fidelity's interval is."""
     value = float(draws[0])
     low, high = (value + (end - value) * widening(prompts) for end in interval(draws, prompts))

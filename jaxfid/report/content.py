@@ -138,12 +138,12 @@ def _task(
     )
 
 
-def _figure(finding: Finding, picture: Picture | None) -> page.Figure:
+def _figure(finding: Finding, picture: Picture | None) -> page.Plot:
     left_out: dict[str, list[str]] = {}
     for name, reason in finding.left_out.items():
         left_out.setdefault(reason, []).append(name)
     png = picture.png if picture else None
-    return page.Figure(
+    return page.Plot(
         title=finding.analysis.title,
         section=finding.analysis.section[0],
         caption=finding.analysis.caption,

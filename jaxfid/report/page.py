@@ -1,6 +1,6 @@
 """All that report.html shows, as plain values. What was not measured is None.
 
-Models stand under their short names, except in `Model` and in `Figure.left_out`.
+Models stand under their short names, except in `Model` and in `Plot.left_out`.
 """
 
 from dataclasses import dataclass, field
@@ -220,7 +220,7 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Figure:
+class Plot:
     title: str
     section: int
     caption: str
@@ -266,7 +266,7 @@ class Task:
     #: What the examples are painted for.
     painted: Readout
     examples: list[Example]
-    figures: list[Figure]
+    figures: list[Plot]
     #: How the figures spell the names that their font lacks.
     spelled: dict[str, str]
     audit: Audit | None

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 
 from jaxfid.metrics.agreement import Series, agree
 from jaxfid.metrics.bootstrap import Agreement, Weights
-from jaxfid.metrics.held_out import Regression
+from jaxfid.metrics.held_out import HeldOutRegression
 from jaxfid.records import Metric
 from jaxfid.study.fidelity import Comparison
 
@@ -53,10 +53,10 @@ class Floor:
         table = explained(agree([(x, y) for x, y, _ in trials], self._cluster, weights))
         return table.assign(features=[", ".join(names) or None for _, _, names in trials])
 
-    def _regression_on(self, rows: Bool[np.ndarray, " rows"]) -> Regression:
+    def _regression_on(self, rows: Bool[np.ndarray, " rows"]) -> HeldOutRegression:
         if self._rows is None or not np.array_equal(rows, self._rows):
             features = {name: values[rows] for name, values in self._features.items()}
-            self._rows, self._regression = rows, Regression(features, self._cluster[rows])
+            self._rows, self._regression = rows, HeldOutRegression(features, self._cluster[rows])
         return self._regression
 
 

@@ -12,7 +12,7 @@ from jaxfid.metrics.counts import FEWEST_REPLIES
 from jaxfid.metrics.denoised import DenoisedAgreement
 from jaxfid.metrics.moments import FEWEST_ROWS
 from jaxfid.metrics.rescaling import Rescaling
-from jaxfid.metrics.sampled import Counts, Figure, Layout, Pairing, Scale
+from jaxfid.metrics.sampled import Counts, Layout, Pairing, SampledFigure, Scale
 from jaxfid.records import Metric
 from jaxfid.study.scores import ModelScores, Reading
 from jaxfid.study.tally import Tally
@@ -48,7 +48,7 @@ class Sampling:
         rows: Bool[np.ndarray, " rows"] | None = None,
     ) -> DenoisedAgreement:
         weights = self.study.weights
-        figures = [Figure(np.full(len(weights), np.nan), 0, 0, 0.0)] * len(pairs)
+        figures = [SampledFigure(np.full(len(weights), np.nan), 0, 0, 0.0)] * len(pairs)
         for at, pair in enumerate(pairs):
             if self.among([pair]) and (metric.per_prompt or len(self.layout.owner)):
                 figures[at] = self.pairing(pair, reading).figure(metric.per_prompt, weights, rows)

@@ -38,7 +38,7 @@ def test_with_no_bar_on_labels_a_harsher_judge_is_not_preferred_or_overpraised(a
 
 def test_what_was_not_measured_is_not_said_to_fail(audit):
     headline = audit([model("poor", 0)], unit="none").recommendation.headline
-    assert headline == "No candidate can stand in for target in what was measured."
+    assert headline == "No candidate is a faithful surrogate for target in what was measured."
 
 
 @pytest.mark.parametrize(

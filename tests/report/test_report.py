@@ -53,7 +53,7 @@ def test_the_report_is_offline_and_inert_in_chromium(browser, out):
     assert [url for url in requests if not url.startswith("data:")] == [address]
     assert page.locator("script, [onerror], img:not([src^='data:'])").count() == 0
     assert page.locator("h1").all_inner_texts() == [
-        f"Can another model stand in for @target{MARKUP}?"
+        f"Is another model a faithful surrogate for @target{MARKUP}?"
     ]
     assert CELL in page.locator(".example").first.inner_text()
     assert page.evaluate("document.images.length") == 2

@@ -28,7 +28,7 @@ _SHUFFLES = 2000
 
 
 @dataclass(frozen=True)
-class Finding:
+class Drift:
     prompts: int
     #: None if nothing could be compared.
     changed: bool | None
@@ -61,9 +61,9 @@ class DriftCheck:
         requests = [one for case in self._cases for one in self._questions.afresh(case)]
         return requests if self._questions.sampled else [*requests, *requests]
 
-    def run(self) -> Finding:
+    def run(self) -> Drift:
         if not self._cases:
-            return Finding(0, None, "none of these prompts has a stored reply")
+            return Drift(0, None, "none of these prompts has a stored reply")
         old, new = list(map(self._stored, self._cases)), self._asked()
         before, now = _versions(old), _versions(new)
         if isinstance(self._questions, SampledQuestions):
@@ -73,7 +73,7 @@ class DriftCheck:
         if now - before:
             is_now, was = (" and ".join(sorted(own)) or "no version" for own in (now, before))
             changed, evidence = True, f"it now answers as {is_now}, not {was}; {evidence}"
-        return Finding(len(self._cases), changed, evidence)
+        return Drift(len(self._cases), changed, evidence)
 
     def _by_counts(
         self, questions: SampledQuestions, old: list[Answers], new: list[Answers]

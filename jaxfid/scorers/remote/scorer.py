@@ -27,7 +27,7 @@ from jaxfid.scorers.remote.budget import Budget, Quote
 from jaxfid.scorers.remote.cache import folder_of
 from jaxfid.scorers.remote.caller import CallFailed
 from jaxfid.scorers.remote.description import described
-from jaxfid.scorers.remote.drift import DriftCheck, Finding
+from jaxfid.scorers.remote.drift import Drift, DriftCheck
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.failures import refuses_log_probs
 from jaxfid.scorers.remote.interview import Interview
@@ -70,7 +70,7 @@ class RemoteScorer:
         self.periods = Periods(self.name, api, folder_of(store, self.address.identity))
         self._interviews: dict[tuple[str, int, int], Interview] = {}
         #: What `api.refresh=N` found, by the readout's key.
-        self._findings: dict[str, Finding] = {}
+        self._findings: dict[str, Drift] = {}
         self._runs: WeakSet[Generator[Score, None, None]] = WeakSet()
 
     def fingerprint(self) -> str:
@@ -126,7 +126,7 @@ class RemoteScorer:
         """Of this run, where `describe` is of the stored scores."""
         finding = self._findings.get(readout.key)
         if self._prompts_to_check and self._api.period:
-            finding = Finding(0, None, "api.period is set; leave it out to check the model")
+            finding = Drift(0, None, "api.period is set; leave it out to check the model")
         return [*self.periods.notes(), *([finding.note] if finding else [])]
 
     def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:

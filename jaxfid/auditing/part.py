@@ -6,7 +6,7 @@ import pandas as pd
 
 
 @dataclass(frozen=True)
-class Section:
+class VerdictPart:
     """The table names the models as they were typed, and the sentences as they are shown."""
 
     table: pd.DataFrame

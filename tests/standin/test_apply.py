@@ -186,5 +186,11 @@ def test_the_command_needs_only_the_audits_folder_and_the_rows(cli, tiny_models,
     assert "task.path=FILE" in cli(*own[:2], fails=True).text
     assert Path(run.out / "stand_in.json").stat().st_size < 500_000
 
+    entry, target = {"id": "tuned", "name": "tiny", "template": "plain"}, made_up.model("target")
+    options = {"template": "Say: {text}", "labels": ["yes", "no"], "settings": QUICK}
+    with pytest.warns(UserWarning):
+        earlier = jaxfid.audit([entry], OLD[:32], target=target, **options)
     save_file({name: 2 * one for name, one in load_file(weights).items()}, weights)
     assert "The weights of tiny have changed" in cli(*own, fails=True).text
+    with pytest.raises(jaxfid.JaxfidError, match="The weights of tiny have changed"):
+        jaxfid.apply(earlier.stand_in, NEW)

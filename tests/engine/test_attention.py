@@ -1,6 +1,12 @@
 """Each back end against attention that is worked out in NumPy, one token at a time."""
 
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from threading import Event
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +17,7 @@ from scipy.special import logsumexp, softmax
 from jaxfid.cli.bench.synthetic import write_shape
 from jaxfid.config.runtime import MeshSettings
 from jaxfid.devices import make_mesh
-from jaxfid.engine.attention import backend_of, blocks, choice, kernel
+from jaxfid.engine.attention import backend_of, blocks, choice, cpu_kernel, kernel
 from jaxfid.engine.attention.sight import sight_of
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
@@ -22,6 +28,8 @@ from jaxfid.models.parts.attention import Projections
 
 KV_HEADS, GROUP, HEAD_SIZE = 2, 3, 12
 GEOMETRY = Geometry(256, 256, 256, 1)
+
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 
 
 def on(platform, name="blocks", dtype="float32"):
@@ -37,6 +45,19 @@ def random_layout(seed):
         kept = parent[: random.integers(len(parent) + 1)]
         sequences.append(np.append(kept, random.integers(9, size=random.integers(1, 150)))[:256])
     return list(pack(map(Branch, sequences), GEOMETRY))[:2][-1].layout
+
+
+def token_by_token(parts, layout, window, cap):
+    queries, keys, values = (np.asarray(part, float) for part in parts)
+    mixed, log_sums = [], []
+    for token in range(256):
+        seen = np.flatnonzero((layout.since <= token) & (token < layout.until))
+        seen = seen[np.argsort(layout.positions[seen])][-(window or 256) :]
+        scores = queries[:, token] @ keys[:, seen].swapaxes(1, 2)
+        scores = cap * np.tanh(scores / cap) if cap else scores
+        mixed.append(softmax(scores, -1) @ values[:, seen])
+        log_sums.append(logsumexp(scores, -1))
+    return np.stack(mixed, 1), np.stack(log_sums, 1)
 
 
 @cache
@@ -58,6 +79,8 @@ def attention_by(placement, cap):
         ("gpu", "blocks", "float32"),
         ("cpu", "kernel", "float32"),
         ("cpu", "kernel", "bfloat16"),
+        pytest.param("cpu", "cpu_kernel", "float32", marks=needs_compiler),
+        pytest.param("cpu", "cpu_kernel", "bfloat16", marks=needs_compiler),
     ],
 )
 def test_a_back_end_equals_each_tokens_own_softmax(platform, name, dtype, window, cap):
@@ -67,18 +90,37 @@ def test_a_back_end_equals_each_tokens_own_softmax(platform, name, dtype, window
         keys, values = jnp.asarray(random.normal(size=(2, KV_HEADS, 512, HEAD_SIZE)), dtype)
         parts = Projections(queries, keys, values)
         found = attention_by(on(platform, name, dtype), cap)(parts, sight_of(layout, window))
-        queries, keys, values = (np.asarray(part, float) for part in parts)
-        expected = []
-        for token in range(256):
-            seen = np.flatnonzero((layout.since <= token) & (token < layout.until))
-            seen = seen[np.argsort(layout.positions[seen])][-(window or 256) :]
-            scores = queries[:, token] @ keys[:, seen].swapaxes(1, 2)
-            scores = cap * np.tanh(scores / cap) if cap else scores
-            expected.append((softmax(scores, -1) @ values[:, seen], logsumexp(scores, -1)))
-        for one, wanted in zip(found, zip(*expected, strict=True), strict=True):
-            np.testing.assert_allclose(
-                one, np.stack(wanted, 1), atol=choice.TOLERANCE[dtype], rtol=0
-            )
+        for one, wanted in zip(found, token_by_token(parts, layout, window, cap), strict=True):
+            np.testing.assert_allclose(one, wanted, atol=choice.TOLERANCE[dtype], rtol=0)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("group", "head_size"), [(1, 2), (7, 128), (64, 10), (5, 80)])
+def test_the_cpu_kernel_takes_any_heads_and_one_devices_share_of_the_tokens(group, head_size):
+    layout, random = random_layout(group), np.random.default_rng(group)
+    queries = random.standard_normal((1, 256, group, head_size), np.float32) / head_size**0.5
+    keys, values = random.standard_normal((2, 1, 512, head_size), np.float32)
+    keys[:, ::3] *= 40  # Scores so far apart that most weights are too small for float32.
+    share, sight = slice(100, 171), sight_of(layout, None)
+    sight = sight._replace(tokens=jax.tree.map(lambda part: part[share], sight.tokens))
+    parts = Projections(*map(jnp.asarray, (queries[:, share], keys, values)))
+    found = attention_by(on("cpu", "cpu_kernel"), None)(parts, sight)
+    expected = token_by_token((queries, keys, values), layout, None, None)
+    for one, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(one, wanted[:, share], atol=choice.TOLERANCE["float32"], rtol=0)
+
+
+@needs_compiler
+@pytest.mark.parametrize("cap", [None, 3.0])
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+def test_in_the_cpu_kernel_a_broken_query_spoils_itself_alone(broken, cap):
+    random, sight = np.random.default_rng(0), sight_of(random_layout(0), None)
+    queries = jnp.asarray(random.normal(size=(KV_HEADS, 256, GROUP, HEAD_SIZE)), jnp.float32)
+    keys, values = jnp.asarray(random.normal(size=(2, KV_HEADS, 512, HEAD_SIZE)), jnp.float32)
+    parts = Projections(queries.at[1, 40, 2, 0].set(broken), keys, values)
+    found = attention_by(on("cpu", "cpu_kernel"), cap)(parts, sight)
+    assert np.argwhere(~np.isfinite(found.log_sums)).tolist() == [[1, 40, 2]]
+    assert np.argwhere(~np.isfinite(found.mixed).all(-1)).tolist() == [[1, 40, 2]]
 
 
 @pytest.mark.parametrize("window", [None, 40])
@@ -163,6 +205,62 @@ def test_a_trial_that_ends_the_process_is_not_repeated(choose, tmp_path, monkeyp
     assert "did not finish" in choose("auto").reason
 
 
-def test_a_cpu_measures_nothing(choose):
+def test_jobs_that_start_together_share_one_trial(choose, monkeypatch):
+    started, trials = Event(), []
+
+    def trial(*_):
+        trials.append(choice.Choice("kernel", "it is the faster", {"blocks": 2, "kernel": 1}, 0.0))
+        started.set()
+        Event().wait(0.2)
+        return trials[-1]
+
+    monkeypatch.setattr(choice, "_trial", trial)
+    job = partial(choice.choose, "auto", choose.config, GEOMETRY, 200, on("gpu"))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(job)
+        assert started.wait(60)
+        assert [job()] == [first.result()] == trials
+
+
+@needs_compiler
+def test_a_cpu_tries_its_own_kernel_once_for_every_chunk_and_depth(choose, monkeypatch):
+    times = iter(np.repeat([2, 1], 5).tolist())
+    monkeypatch.setattr(choice, "_seconds", lambda run: next(times))
     chosen = choice.choose("auto", choose.config, GEOMETRY, 200, on("cpu"))
-    assert (chosen.name, chosen.seconds) == ("blocks", {})
+    assert (chosen.name, chosen.seconds) == ("cpu_kernel", {"blocks": 2, "cpu_kernel": 1})
+    assert 0 < chosen.difference < 1e-5
+    assert choice.choose("auto", choose.config, Geometry(64, 32, 8, 8), 900, on("cpu")) == chosen
+    with pytest.raises(JaxfidError, match="on a CPU only"):
+        choice.choose("cpu_kernel", choose.config, GEOMETRY, 200, on("gpu"))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-compiler", "install GCC or Clang"), ("false", "not build")]
+)
+def test_without_a_compiler_a_cpu_takes_the_portable_path(choose, monkeypatch, compiler, reason):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(cpu_kernel, "version", cpu_kernel.version.__wrapped__)
+    chosen = choice.choose("auto", choose.config, GEOMETRY, 200, on("cpu"))
+    assert (chosen.name, reason in chosen.reason) == ("blocks", True)
+    with pytest.raises(JaxfidError, match=reason):
+        choice.choose("cpu_kernel", choose.config, GEOMETRY, 200, on("cpu"))
+
+
+_TRIAL = """
+from jaxfid.engine.attention import choice
+from jaxfid.engine.placement import Placement
+on = Placement(None, "float32", "cpu", "cpu_kernel")
+print(choice._trial((1, 64, 3, 10), 3.0, 256, on).difference)
+"""
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="narrows the vectors of x86")
+@pytest.mark.parametrize("without", ["avx512f", "avx"])
+def test_the_cpu_kernel_is_built_for_narrower_vectors_and_with_no_cache(without):
+    settings = os.environ | {"CXX": f"c++ -mno-{without}", "XDG_CACHE_HOME": os.devnull}
+    command = [sys.executable, "-c", _TRIAL]
+    done = subprocess.run(command, env=settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert 0 < float(done.stdout) < 1e-5

@@ -1,10 +1,10 @@
-"""Chooses the attention for a device. The kernel is used only once it has been checked there."""
+"""Chooses the attention for a device. A kernel is used only once it has been checked there."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfid import devices
-from jaxfid.engine.attention import backend_of
+from jaxfid.engine.attention import backend_of, cpu_kernel
 from jaxfid.engine.attention.sight import Attended, sight_of
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Branch, Geometry, Layout, capacity_for, pack
@@ -28,6 +28,8 @@ from jaxfid.store.atomic import read_json, write_json
 #: Of outputs near 1, and of log-sums. bfloat16 rounds each weight to 8 bits.
 TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}
 _ROUNDS = 5
+#: A CPU's kernel is the same code for every chunk and depth, so one small trial serves them all.
+_CPU_TRIAL = 256
 
 #: Of one device's queries.
 Shape = tuple[int, int, int, int]
@@ -46,24 +48,27 @@ class Choice:
 def choose(
     setting: str, config: DecoderConfig, geometry: Geometry, longest: int, on: Placement
 ) -> Choice:
-    """Follows `engine.attention`. With `auto`, an accelerator gets the faster back end."""
+    """Follows `engine.attention`. With `auto`, the faster of `blocks` and the device's kernel."""
     if setting in ("plain", "blocks"):
         return Choice(setting, "engine.attention names it")
-    if setting == "auto" and on.platform == "cpu":
-        return Choice("blocks", "a CPU can only interpret the kernel")
+    own = "cpu_kernel" if on.platform == "cpu" else "kernel"
+    kernel = own if setting == "auto" else setting
     tokens, capacity = geometry.chunk // on.mesh.shape["data"], capacity_for(longest)
+    if kernel == "cpu_kernel":
+        if on.platform != "cpu":
+            raise JaxfidError("engine.attention=cpu_kernel runs on a CPU only. Use auto.")
+        tokens = capacity = _CPU_TRIAL
+    on = replace(on, attention=kernel)
     layers = [(_shape(kind, tokens, on), kind.cap) for kind in config.attentions]
     trials = {one: _recorded_trial(*one, capacity, on) for one in dict.fromkeys(layers)}
     trial = _together([trials[one] for one in layers])
-    verdicts = np.array(["kernel" in trial.seconds, trial.name == "kernel"])
+    verdicts = np.array([kernel in trial.seconds, trial.name == kernel])
     sound, faster = devices.unanimous(verdicts)
     if setting == "auto":
-        return Choice(
-            "kernel" if faster else "blocks", trial.reason, trial.seconds, trial.difference
-        )
+        return replace(trial, name=kernel if faster else "blocks")
     if not sound:
-        raise JaxfidError(f"engine.attention=kernel cannot be used: {trial.reason}. Use auto.")
-    return Choice("kernel", "engine.attention names it", trial.seconds, trial.difference)
+        raise JaxfidError(f"engine.attention={kernel} cannot be used: {trial.reason}. Use auto.")
+    return replace(trial, name=kernel, reason="engine.attention names it")
 
 
 def _shape(kind: Attention, tokens: int, on: Placement) -> Shape:
@@ -82,25 +87,53 @@ def _together(trials: Sequence[Choice]) -> Choice:
 
 
 def _recorded_trial(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Choice:
+    """Of the kernel that `on` names."""
+    try:
+        path = _record_path(shape, cap, capacity, on)
+        with _alone(path):
+            recorded = read_json(path)
+            return Choice(**recorded) if recorded else _new_record(path, shape, cap, capacity, on)
+    except Exception as error:
+        return Choice("blocks", f"the kernel failed here ({first_line(error)})")
+
+
+def _record_path(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Path:
     device = jax.local_devices()[0]
     software = [jax.__version__, device.client.platform_version]
-    source = Path(__file__).with_name("kernel.py").read_text()
+    if on.attention == "cpu_kernel":
+        source = cpu_kernel.version()
+    else:
+        source = Path(__file__).with_name("kernel.py").read_text()
     key = digest([device.device_kind, *software, source, shape, cap, capacity, on.dtype])
-    path = devices.cache_folder() / "attention" / f"{key}.json"
-    if recorded := read_json(path):
-        return Choice(**recorded)
+    return devices.cache_folder() / "attention" / f"{key}.json"
+
+
+@contextmanager
+def _alone(path: Path) -> Iterator[None]:
+    """Jobs that start together wait for one trial, and do not take it for one that crashed."""
+    with ExitStack() as held:
+        # `make accelerator` runs without filelock, and a cache may be read-only or have no locks.
+        with suppress(ImportError, OSError, NotImplementedError):
+            from filelock import FileLock
+
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock")))
+        yield
+
+
+def _new_record(
+    path: Path, shape: Shape, cap: float | None, capacity: int, on: Placement
+) -> Choice:
     # A kernel can take the whole process down. The next run then finds this, and goes on.
     _record(
         path, Choice("blocks", f"the kernel's trial did not finish; delete {path} to repeat it")
     )
     try:
         trial = _trial(shape, cap, capacity, on)
-    except BaseException as error:
+    except BaseException:
         with suppress(OSError):
             path.unlink()  # Such a failure may pass, so it is not recorded.
-        if not isinstance(error, Exception):
-            raise
-        return Choice("blocks", f"the kernel failed here ({first_line(error)})")
+        raise
     _record(path, trial)
     return trial
 
@@ -119,8 +152,8 @@ def _trial(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Cho
     parts = (queries, *random.standard_normal((2, *pooled), np.float32))
     projections = Projections(*(jnp.asarray(part, on.dtype) for part in parts))
     seconds, outputs = {}, {}
-    for name in ("blocks", "kernel"):
-        placement = Placement(on.mesh, on.dtype, on.platform, name)
+    for name in ("blocks", on.attention):
+        placement = replace(on, attention=name)
         backend = backend_of(placement)
         plan = jax.jit(partial(backend.plan, capacity=len(layout.carry), placement=placement))
         attend = jax.jit(partial(backend.attend, placement=placement, cap=cap))
@@ -128,7 +161,7 @@ def _trial(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Cho
         runs = [partial(attend, projections, sight, plan(sight)) for sight in sights]
         outputs[name] = [np.asarray(part) for run in runs for part in run()]
         seconds[name] = min(_seconds(runs[0]) for _ in range(_ROUNDS))
-    pairs = zip(outputs["blocks"], outputs["kernel"], strict=True)
+    pairs = zip(outputs["blocks"], outputs[on.attention], strict=True)
     difference = float(np.max([np.abs(first - second).max() for first, second in pairs]))
     if not difference <= TOLERANCE[on.dtype]:
         return Choice("blocks", f"the kernel differs from the portable path by {difference:.2g}")

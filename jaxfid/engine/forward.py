@@ -152,7 +152,7 @@ def attend(
     ) -> Any:
         queries, keys, values = _contained(own)
         keys, values = (
-            jnp.concatenate([jax.lax.all_gather(part, "data", axis=1, tiled=True), carried], axis=1)
+            jnp.concatenate([_from_all_devices(part), carried], axis=1)
             for part, carried in ((keys, path.keys), (values, path.values))
         )
         with jax.named_scope("attention"):
@@ -163,9 +163,16 @@ def attend(
             with_sinks = jnp.logaddexp(log_sums, sinks)
             mixed, log_sums = mixed * jnp.exp(log_sums - with_sinks)[..., None], with_sinks
         trace = LayerTrace(Queries(queries, log_sums), path.queries, keys)
-        onward = jax.lax.psum(held_queries(trace, carry)[0], "data")
+        onward, _ = held_queries(trace, carry)
+        if jax.lax.axis_size("data") > 1:
+            onward = jax.lax.psum(onward, "data")
         attended = mixed.swapaxes(0, 1).reshape(mixed.shape[1], -1).astype(placement.dtype)
-        return attended, trace.own, keys, Path(onward, keys[:, carry], values[:, carry])
+        return (
+            attended,
+            trace.own,
+            keys,
+            Path(onward, at_slots(keys, carry), at_slots(values, carry)),
+        )
 
     heads = placement.head_axis(mixer.kind.kv_heads)
     by_head, by_both = PartitionSpec(heads), PartitionSpec(heads, "data")
@@ -224,14 +231,28 @@ def held_queries(
 
     def held(own: Array, carried: Array) -> Array:
         shape = slots.shape + (1,) * (own.ndim - 2)
-        older = carried.at[:, slots - size].get(mode="clip")
+        older = at_slots(carried, slots - size)
         return jnp.where(
             is_own.reshape(shape),
-            own[:, slots % share],
+            at_slots(own, slots % share),
             jnp.where(is_carried.reshape(shape), older, 0),
         )
 
     return jax.tree.map(held, layer.own, layer.carried), is_own | is_carried
+
+
+def at_slots(by_head: Array, slots: Int[Array, "*shape"]) -> Array:
+    """`by_head[:, slots]`, for which XLA would transpose all of it there and back."""
+    heads = jnp.arange(len(by_head)).reshape(-1, *[1] * slots.ndim)
+    return by_head.at[heads, slots].get(mode="clip", wrap_negative_indices=False)
+
+
+def _from_all_devices(
+    own: Float[Array, "kv_heads tokens head_size"],
+) -> Float[Array, "kv_heads chunk head_size"]:
+    # Even on one device, a collective would cost a copy.
+    alone = jax.lax.axis_size("data") == 1
+    return own if alone else jax.lax.all_gather(own, "data", axis=1, tiled=True)
 
 
 def _at_probes(

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxfid.engine.forward import LayerTrace, held_queries
+from jaxfid.engine.forward import LayerTrace, at_slots, held_queries
 from jaxfid.engine.placement import Placement
 from jaxfid.models.parts.basic import capped, product
 
@@ -118,7 +118,7 @@ def descend(
                 visible &= distance < window
             shape = (-1, len(rows), BLOCK * group)
             vectors = queries.vectors.reshape(*shape, head_size)
-            scores = product("hpqe,hpke->hpqk", vectors, layer.keys[:, slots[columns]])
+            scores = product("hpqe,hpke->hpqk", vectors, at_slots(layer.keys, slots[columns]))
             weights = jnp.exp(capped(scores, cap) - queries.log_sums.reshape(*shape, 1))
             weights = jnp.where(jnp.repeat(visible, group, axis=1), weights, 0)
             sources = jnp.repeat(flow[rows], group, axis=1)

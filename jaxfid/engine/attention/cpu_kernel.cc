@@ -25,7 +25,7 @@ constexpr int kLanes = 8, kAtOnce = 4;
 #else
 constexpr int kLanes = 4, kAtOnce = 4;
 #endif
-constexpr int kVectors = 3, kTile = kVectors * kLanes, kBlock = 32;
+constexpr int kVectors = 3, kTile = kVectors * kLanes, kBlock = 128;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
@@ -70,6 +70,7 @@ inline Floats capped(Floats x, float cap) {
 template <int kCount, typename Number>
 inline void add_products(Row* out, const Row* in, int64_t steps, Number number) {
   Floats sums[kCount][kVectors] = {};
+#pragma GCC unroll 4
   for (int64_t step = 0; step < steps; ++step) {
     for (int i = 0; i < kCount; ++i) {
       for (int v = 0; v < kVectors; ++v) sums[i][v] += number(i, step) * in[step].part[v];

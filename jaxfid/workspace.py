@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxfid import devices, signals
 from jaxfid.config.api import API_PROVIDERS, ApiSettings
-from jaxfid.config.model import ModelSettings
+from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
 from jaxfid.config.presets import Presets
 from jaxfid.config.series import expanded, place_in_training
 from jaxfid.config.settings import Settings
@@ -190,7 +190,7 @@ class Workspace:
                 family=family or entry.id.partition(":")[2],
                 open_weights=is_open,
                 parameters=entry.parameters or info.parameters,
-                details={**info.details, **place_in_training(entry)},
+                details={**info.details, **_whereabouts(entry, info), **place_in_training(entry)},
             )
         return restated
 
@@ -211,6 +211,15 @@ class Workspace:
 
 def _family_of(architecture: str) -> str:
     return _FAMILIES.get(re.split(r"\d", architecture)[0], architecture)
+
+
+def _whereabouts(entry: ModelSettings, info: ModelInfo) -> dict[str, str]:
+    """Copies of the same weights share their scores, which name the copy that came first."""
+    if entry.provider not in WITH_WEIGHTS or "id" not in info.details:
+        return {}
+    if entry.adapter:
+        return {"id": entry.id, "adapter": entry.adapter}
+    return {key: entry.id for key in ("id", "adapter") if key in info.details}
 
 
 def _shape(info: ModelInfo) -> tuple[object, ...]:

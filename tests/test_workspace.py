@@ -34,3 +34,14 @@ def test_a_family_comes_from_the_user_a_preset_or_the_architecture(tmp_path):
     infos = dict(zip(workspace.names, (info for _, info, _ in cases), strict=True))
     found = [info.family for info in workspace.restated(infos).values()]
     assert found == [family for _, _, family in cases]
+
+
+def test_a_copy_of_scored_weights_goes_by_its_own_path(tmp_path):
+    stored = ModelInfo("first", True, 7, details={"id": "runs/first", "adapter": "runs/first"})
+    models = ["runs/copy", {"id": "own/base", "adapter": "runs/other"}]
+    workspace = Workspace(Settings(store=str(tmp_path)), models=models)
+    infos = workspace.restated(dict.fromkeys(workspace.names, stored)).values()
+    assert [(one.details["id"], one.details["adapter"]) for one in infos] == [
+        ("runs/copy", "runs/copy"),
+        ("own/base", "runs/other"),
+    ]

@@ -83,7 +83,7 @@ def audit(
     out: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Audit:
-    """Which candidates can stand in for `target`. With `out`, writes the report there too."""
+    """Which candidates are faithful surrogates for `target`. With `out`, writes the report too."""
     own: dict[str, Any] = {"audit.bar": bar, "audit.by": None if by is None else _as_list(by)}
     own = {key: value for key, value in own.items() if value is not None}
     others = [one for one in _as_list(candidates) if one != target]

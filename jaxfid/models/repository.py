@@ -54,7 +54,8 @@ class Repository:
                 "spelling; for a private model, set HF_TOKEN."
             ) from None
         except Exception as error:  # Network failures come in the HTTP library's own types.
+            source = f"the hub at revision {self.revision!r}" if self.revision else "the hub"
             raise JaxfidError(
-                f"The model {self.id!r} is no preset or folder, and cannot be fetched from the "
-                f"hub ({first_line(error)}). Check the name and the network, or give a folder."
+                f"The model {self.id!r} is no preset or folder, and cannot be fetched from "
+                f"{source} ({first_line(error)}). Check the name and the network, or give a folder."
             ) from None

@@ -19,6 +19,7 @@ from jaxfid.report.scripts import visible
 from jaxfid.results import Results, Summary
 from jaxfid.signals import added_among
 from jaxfid.signals.attention import MEAN
+from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.standin.trial import StandIn
 from jaxfid.study.contrast import quantity_of
 from jaxfid.study.study import Study
@@ -58,6 +59,7 @@ def print_results(result: Results) -> None:
         _print_ranges(title, figures.assign(metric=result.comparison.pools(figures)))
     else:
         _print_pairs(title, figures, names)
+        _print_gaps(result.comparison.headline, figures)
     for note in study.notes:
         _say(f"Note: {note}")
     if study.skipped:
@@ -121,6 +123,13 @@ def _print_pairs(title: str, figures: pd.DataFrame, names: Mapping[str, str]) ->
                 cells["bounded"] = fidelity(line.bounded, 3)
             lines.append(cells)
         print_table(f"{names[surrogate]} → {names[target]} ({title})", lines)
+
+
+def _print_gaps(headline: pd.DataFrame, figures: pd.DataFrame) -> None:
+    """The two main figures do not vanish from a table without a word."""
+    main = headline["metric"].isin({PRED.name, ATTR.name} - {*figures["metric"]})
+    for metric, notes in headline[main].groupby("metric", sort=False)["note"]:
+        _say(f"No {metric}: {notes.iloc[0]}.")
 
 
 def _print_ranges(title: str, figures: pd.DataFrame) -> None:

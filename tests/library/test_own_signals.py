@@ -198,3 +198,28 @@ def test_a_file_on_the_command_line(cli, tiny_models, tmp_path):
     values = pd.read_parquet(done.out / "segments.parquet")["my_sae"]
     np.testing.assert_allclose(values, [1, np.nan, 3, 5])
     assert "1 segment with an empty value, left null, in row 007" in done.text
+
+
+def test_coverage_counts_every_segment_of_a_released_model_that_has_text(
+    cli, published_dir, data_dir
+):
+    """The first release ran its own models on other segments than the signal has values for."""
+    small, target = "published:qwen2.5-0.5b-instruct", "published:gpt-4o"
+    run = ("+experiment=boolq_published", f"models=[{small},{target}]", "task.limit=20")
+    segments = pd.read_parquet(cli(*run, "analyses=[]").out / "segments.parquet")
+    own = segments[(segments["model"] == target) & (segments["role"] == "user")]
+    own[["row", "role", "start", "end"]].assign(model=small, value=own["end"]).to_csv("mine.csv")
+    table = pd.read_csv(cli(*run, "analyses=[]", "signals=[mine.csv]").out / "fidelity.csv")
+    line = table[(table["metric"] == "cross_mine") & (table["surrogate"] == small)].iloc[0]
+    assert line["n"] == own["attribution"].notna().sum()
+    assert line["coverage"] == pytest.approx(own["attribution"].notna().mean())
+
+
+def test_a_main_figure_that_is_missing_is_explained_on_the_screen(cli, tiny_models):
+    pd.DataFrame({"text": ["Yes. No. So. Up.", "Go. Stop. Sit. Run."]}).to_csv("rows.csv")
+    done = cli(
+        *("task=custom", "task.path=rows.csv", "task.template='{text}'", "task.labels=[yes,no]"),
+        *("models=[{},{}]".format(*tiny_models), "analyses=[]"),
+    )
+    assert "No pred: the models share 2 values" in done.text
+    assert "No attr" not in done.text

@@ -206,10 +206,11 @@ def test_coverage_counts_every_segment_of_a_released_model_that_has_text(
     """The first release ran its own models on other segments than the signal has values for."""
     small, target = "published:qwen2.5-0.5b-instruct", "published:gpt-4o"
     run = ("+experiment=boolq_published", f"models=[{small},{target}]", "task.limit=20")
-    segments = pd.read_parquet(cli(*run, "analyses=[]").out / "segments.parquet")
-    own = segments[(segments["model"] == target) & (segments["role"] == "user")]
+    run += ("ablation.scope=all", "analyses=[]")
+    segments = pd.read_parquet(cli(*run).out / "segments.parquet")
+    own = segments[(segments["model"] == target) & segments["start"].notna()]
     own[["row", "role", "start", "end"]].assign(model=small, value=own["end"]).to_csv("mine.csv")
-    table = pd.read_csv(cli(*run, "analyses=[]", "signals=[mine.csv]").out / "fidelity.csv")
+    table = pd.read_csv(cli(*run, "signals=[mine.csv]").out / "fidelity.csv")
     line = table[(table["metric"] == "cross_mine") & (table["surrogate"] == small)].iloc[0]
     assert line["n"] == own["attribution"].notna().sum()
     assert line["coverage"] == pytest.approx(own["attribution"].notna().mean())

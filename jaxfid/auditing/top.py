@@ -86,7 +86,7 @@ class TopSegments:
         if not metric.cross:
             return np.abs(scores.attribution)
         values = scores.signal(metric.surrogate)
-        return np.abs(values) if metric.signed else values
+        return values if metric.surrogate.keeps_sign and not metric.signed else np.abs(values)
 
     def _lines(
         self, contest: "_Contest", metric: Metric, candidates: list[str]

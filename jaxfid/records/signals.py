@@ -41,6 +41,8 @@ class Signal:
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     #: Signals that are measured whenever this one is, to judge it by.
     brings: tuple["Signal", ...] = ()
+    #: Whether it keeps its sign even against the size of an attribution.
+    keeps_sign: bool = False
 
     @property
     def key(self) -> str:
@@ -55,7 +57,7 @@ class Signal:
 
 @dataclass(frozen=True)
 class Metric:
-    """A surrogate's signal against a target's: as it is, or by its size alone."""
+    """A surrogate's signal against a target's: as they are, or by their sizes alone."""
 
     surrogate: Signal
     target: Signal
@@ -80,6 +82,11 @@ class Metric:
     def same_level(self) -> "Metric":
         """The surrogate's signal against itself."""
         return Metric(self.surrogate, self.surrogate)
+
+    @property
+    def surrogate_side(self) -> "Metric":
+        """The metric whose target's values are this one's surrogate's."""
+        return Metric(self.surrogate, self.surrogate, self.signed or self.surrogate.keeps_sign)
 
     @property
     def title(self) -> str:

@@ -3,7 +3,10 @@
 from jaxfid.records import Metric, Signal
 
 DELTA_NORM = Signal("delta_norm", "variant", metric="mag", title="size of internal change")
-ALIGNMENT = Signal("alignment", "variant", metric="align", title="direction of internal change")
+#: `cross_align_abs` was released with the signed cosine.
+ALIGNMENT = Signal(
+    "alignment", "variant", metric="align", title="direction of internal change", keeps_sign=True
+)
 #: The residual along v, and the length of v.
 PROJECTION = Signal("projection", "variant")
 DIRECTION_NORM = Signal("direction_norm", "variant")

@@ -138,11 +138,11 @@ class Comparison:
     ) -> tuple[dict[Side, Series], list[tuple[Side, Side]]]:
         """Each series once, and the names of each pair's two. Both are controlled on the rows that
         they share, or equal values would differ by the rows that one of them lacks."""
-        wanted = {(s, metric.same_level) for s, _ in pairs} | {(t, metric) for _, t in pairs}
+        wanted = {(s, metric.surrogate_side) for s, _ in pairs} | {(t, metric) for _, t in pairs}
         own = {(name, side): self._uncontrolled(name, side, reading) for name, side in wanted}
         series, names = dict[Side, Series](), []
         for surrogate, target in pairs:
-            x, y, rows = (surrogate, metric.same_level), (target, metric), b""
+            x, y, rows = (surrogate, metric.surrogate_side), (target, metric), b""
             if self.is_controlled(metric):
                 shared = present(own[x]) & present(own[y])
                 rows = shared.tobytes()

@@ -92,6 +92,26 @@ def test_a_signal_gets_its_metrics_verdict_floor_and_stand_in():
     pd.testing.assert_frame_equal(tabled.fidelity, audit.fidelity)
 
 
+def test_a_signed_copy_of_the_attributions_predicts_their_size_too():
+    def copy(scorer, prompt, segments):
+        return [np.subtract(*logits(text)) for text in segments["text"]]
+
+    audit = jaxfid.audit(
+        [model("m", 0.01)],
+        rows(40),
+        target=model("t"),
+        signals=[FunctionSignal("copy", copy, models=["m"])],
+        labels=LABELS,
+        analyses=[],
+        settings={"audit.cross_metric": "cross_copy_abs", "bootstrap.resamples": 20},
+    )
+    assert 0.3 < audit.segments["copy"].dropna().gt(0).mean() < 0.7
+    figures = audit.fidelity.query("surrogate == 'm' and statistic == 'r'").set_index("metric")
+    np.testing.assert_allclose(figures["value"][["cross_copy", "cross_copy_abs"]], 1, atol=1e-5)
+    line = audit.verdict.query("level == 'cross-level'").iloc[0]
+    assert (line["value"], line["top1"]) == pytest.approx((1, 1), abs=1e-5)
+
+
 def test_a_changed_function_gives_new_values():
     scorer = model("m")
     for scale in (1, 2):

@@ -13,7 +13,7 @@ _SENTENCE, _SENTENCE_TOKENS = "This sentence stands in for one that a model has 
 
 def print_plan(plan: Plan) -> None:
     task = plan.task
-    sizes = f"{len(task.prompts):,} prompts, {len(plan.segments):,} segments"
+    sizes = f"{counted(len(task.prompts), 'prompt')}, {counted(len(plan.segments), 'segment')}"
     if plan.ablation.method == "subsets":
         sizes += f", deleted in {counted(len(plan.design.variants), 'subset')}"
     if "reasoning" in task.to_write:

@@ -11,7 +11,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 
 from jaxfid.auditing.verdict import Verdict
-from jaxfid.errors import listed
+from jaxfid.errors import counted, listed
 from jaxfid.metrics.digits import share, with_interval
 from jaxfid.report.content import EXPLORER
 from jaxfid.report.formats import MISSING, fidelity, number
@@ -48,7 +48,8 @@ def print_table(title: str, lines: Sequence[Mapping[str, object]], texts: int = 
 
 def print_results(result: Results) -> None:
     study, names = result.study, result.study.names
-    title = f"{study.task.name}: {len(study.prompts):,} prompts, {len(study.segments):,} segments"
+    sizes = counted(len(study.prompts), "prompt"), counted(len(study.segments), "segment")
+    title = f"{study.task.name}: {', '.join(sizes)}"
     metrics = result.comparison.metrics.items()
     main = (MEAN, *added_among(study.signals))
     shown = [name for name, metric in metrics if not metric.cross or metric.surrogate in main]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxfid import devices
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.errors import JaxfidError, counted, listed
 from jaxfid.records import Job, Readout, Score, Scorer, Signal, capabilities_of
 from jaxfid.records.tracing import Quantity
 from jaxfid.signals import traced_among
@@ -72,7 +72,7 @@ def measure(
     tracer = able.tracer(readout, _quantity_of(readout)) if able.tracer and traced else None
     with ExitStack() as stack:
         add = {one: stack.enter_context(own.writer(())) for one, own in parts.items()}
-        bar = progress_bar(scorer.name, f"signals of {len(work):,} prompts", len(work))
+        bar = progress_bar(scorer.name, f"signals of {counted(len(work), 'prompt')}", len(work))
         stack.enter_context(bar)
         for left in work:
             for signal, job in left.items():

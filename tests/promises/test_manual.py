@@ -131,7 +131,6 @@ def settings_only(cli, monkeypatch):
     Path("docs").symlink_to(ROOT / "docs")
     # What the pages tell the reader to save, or take for granted.
     saved = {
-        "mails.csv": (EXAMPLES / "mails.csv").read_text(),
         "my_conf/model/untemplated.yaml": "id: some/model",
         "runs/sft/checkpoint-1/config.json": "{}",
     }

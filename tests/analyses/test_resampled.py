@@ -42,8 +42,11 @@ def test_attention_against_itself_and_against_the_models_own_attributions():
     expected = {f"{a} and {b}": r2(ways[a], ways[b]) for a, b in combinations(ways, 2)}
     assert between["value"].to_dict() == approx(expected)
     own = table_of(comparison, "own_attention", "model", "signal", "against").loc[name]
-    sides = {"attribution": scores.attribution, "|attribution|": np.abs(scores.attribution)}
-    expected = {(f"attn_{w}", s): r2(ways[w], sides[s]) for w in ways for s in sides}
+    expected = {
+        (f"attn_{way}", against): r2(read(ways[way]), read(scores.attribution))
+        for way in ways
+        for against, read in {"attribution": np.asarray, "|attribution|": np.abs}.items()
+    }
     assert own["value"].to_dict() == approx(expected)
     assert ((own["lo"] <= own["value"]) & (own["value"] < own["hi"])).all()
 

@@ -38,6 +38,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    for variable in ("JAXFID_DATA", "JAXFID_PUBLISHED", "JAXFID_MODEL_CONFIGS"):
+        if os.environ.get(variable):  # Many tests change folder.
+            os.environ[variable] = str(Path(os.environ[variable]).resolve())
     if config.getoption("quick"):
         # A quick test that reaches for torch or a model fails, even where they are at hand.
         hide_torch()
@@ -129,9 +132,6 @@ def cli(tmp_path, monkeypatch, capfd):
     """Runs the command line in this process, in a scratch folder with a store of its own."""
     from jaxfid.cli import main
 
-    for variable in ("JAXFID_DATA", "JAXFID_PUBLISHED"):
-        if os.environ.get(variable):
-            monkeypatch.setenv(variable, str(Path(os.environ[variable]).resolve()))
     monkeypatch.chdir(tmp_path)
     numbers = itertools.count()
 

@@ -27,14 +27,14 @@ _EXPERTS_AT_ONCE = 4
 
 
 class Cells(NamedTuple):
-    """A recurrent layer goes through the prompt, and then through each reply from its end.
+    """A recurrent layer goes through a tree's trunk, and then through each path from its end.
 
     Each cell lists the slots that the convolution reaches back to and then its own, or -1.
     `places` give each slot's output among those of all cells.
     """
 
-    prompt: Int[np.ndarray, "cells reach"]
-    replies: Int[np.ndarray, "replies reply_cells reply_reach"]
+    trunk: Int[np.ndarray, "cells reach"]
+    paths: Int[np.ndarray, "paths path_cells path_reach"]
     places: Int[np.ndarray, " tokens"]
 
 
@@ -65,25 +65,25 @@ def attention(
 
 
 def cells_of(chunk: Chunk, length: int, taps: int) -> Cells:
-    """For a chunk that holds one prompt of `length` tokens, and its replies."""
+    """For a chunk whose first `length` tokens lead to all of its others."""
     lead, layout, slots = taps - 1, chunk.layout, np.arange(length, chunk.used)
     ends = slots[layout.until[slots] == slots + 1]
     paths = [slots[(slots <= end) & (layout.until[slots] > end)] for end in ends]
     longest = power_of_two(max(map(len, paths), default=1))
-    prompt = np.full(lead + chunk.size, -1)
-    prompt[lead : lead + length] = range(length)
-    replies = np.full((power_of_two(len(paths)), lead + longest), -1)
-    replies[:, :lead] = prompt[length : lead + length]
+    trunk = np.full(lead + chunk.size, -1)
+    trunk[lead : lead + length] = range(length)
+    onward = np.full((power_of_two(len(paths)), lead + longest), -1)
+    onward[:, :lead] = trunk[length : lead + length]
     places = np.arange(chunk.size)
     for number, path in enumerate(paths):
-        replies[number, lead : lead + len(path)] = path
+        onward[number, lead : lead + len(path)] = path
         places[path] = chunk.size + number * longest + np.arange(len(path))
 
     def in_cells(row: np.ndarray, cell: int) -> np.ndarray:
         starts = np.arange(0, row.shape[-1] - lead, cell)
         return row[..., starts[:, None] + np.arange(lead + cell)]
 
-    return Cells(in_cells(prompt, CELL), in_cells(replies, min(longest, CELL)), places)
+    return Cells(in_cells(trunk, CELL), in_cells(onward, min(longest, CELL)), places)
 
 
 def recurrence(mixer: DeltaMixer, signals: Signals, cells: Cells) -> Float[Array, "tokens mixed"]:
@@ -98,10 +98,10 @@ def recurrence(mixer: DeltaMixer, signals: Signals, cells: Cells) -> Float[Array
         return state, outputs.swapaxes(0, 1)
 
     empty = jnp.zeros((kind.key_heads, kind.group, kind.key_size, kind.value_size), jnp.float32)
-    state, prompt = jax.lax.scan(through_cell, empty, cells.prompt)
-    replies = jax.lax.map(lambda reply: jax.lax.scan(through_cell, state, reply)[1], cells.replies)
+    state, trunk = jax.lax.scan(through_cell, empty, cells.trunk)
+    paths = jax.lax.map(lambda path: jax.lax.scan(through_cell, state, path)[1], cells.paths)
     width = kind.value_heads * kind.value_size
-    return jnp.concatenate([prompt.reshape(-1, width), replies.reshape(-1, width)])[cells.places]
+    return jnp.concatenate([trunk.reshape(-1, width), paths.reshape(-1, width)])[cells.places]
 
 
 def dispatch(

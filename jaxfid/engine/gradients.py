@@ -1,11 +1,11 @@
 """One prompt and its replies through the decoder, and a gradient back to each token.
 
-Only each layer's input is kept. The way back computes the layer again, so a pass holds the inner
-values of one layer at a time, and costs about three forward passes. Layers of one kind share two
-programs. On a mesh the weights stay split, and every device of `data` does the same work.
+With each layer's tape, that costs about two forward passes. A layer whose tape finds no room keeps
+only its input, and is computed again on the way back. Layers of one kind share two programs. On a
+mesh the weights stay split, and every device of `data` does the same work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,13 +20,23 @@ from jaxfid.engine.differentiable import Cells
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.forward import Outlook
 from jaxfid.engine.placement import Placement
-from jaxfid.engine.tree import Branch, Geometry, Layout, pack, padded, power_of_two, wanted_width
+from jaxfid.engine.tape import Tape, taped
+from jaxfid.engine.tree import (
+    Branch,
+    Chunk,
+    Geometry,
+    Layout,
+    pack,
+    padded,
+    power_of_two,
+    wanted_width,
+)
 from jaxfid.models.architecture import Attention, DecoderConfig, Mixer
 from jaxfid.models.decoder import Block, Ends, Unfinished
 from jaxfid.models.parts.attention import AttentionMixer, Lent
 from jaxfid.models.rope import Rotation
 
-_SMALLEST = 64
+_STEP = 64
 #: Reads go through the unembedding this many at a time.
 _READS = 32
 
@@ -48,19 +58,47 @@ class Flow(NamedTuple):
 class Slopes(NamedTuple):
     """A derivative by how much of each token's embedding is kept, and how far its key is seen."""
 
-    kept: Float[np.ndarray, " length"]
-    seen: Float[np.ndarray, " length"]
+    kept: Float[np.ndarray, "copies length"]
+    seen: Float[np.ndarray, "copies length"]
 
 
 #: Takes the gradient of the log-probabilities.
-Pullback = Callable[[Float[np.ndarray, "reads wanted"]], Slopes]
+Pullback = Callable[[Float[np.ndarray, "copies reads wanted"]], Slopes]
 
 
-def size_for(branch: Branch) -> int:
-    """The few numbers of tokens that get compiled: 64, 128, 192, 256, 384, 512, 768..."""
-    tokens = len(branch.tokens) + sum(len(reply.tokens) for reply in branch.replies)
-    power = max(_SMALLEST, power_of_two(tokens))
-    return power * 3 // 4 if 2 * _SMALLEST < tokens <= power * 3 // 4 else power
+class Copies(NamedTuple):
+    """Of a branch, in one pass. They compute their first `shared` tokens once."""
+
+    branch: Branch
+    number: int = 1
+    shared: int = 0
+
+    @classmethod
+    def cheapest(cls, branch: Branch, shared: int) -> "Copies":
+        """Each for the fewest tokens. Long ones stay apart, since a pass scores all its pairs."""
+        several = (cls(branch, number, shared) for number in (4, 2))
+        fitting = [one for one in several if one.size <= differentiable.MOST_UNTILED]
+        return min([*fitting, cls(branch)], key=lambda one: one.size / one.number)
+
+    @property
+    def size(self) -> int:
+        """The few numbers of tokens that get compiled: each 64 up to 512, 768, 1024, 1536..."""
+        whole = len(self.branch.tokens) + sum(len(reply.tokens) for reply in self.branch.replies)
+        tokens = self.shared + self.number * (whole - self.shared)
+        power = power_of_two(tokens)
+        step = _STEP if power <= 8 * _STEP else power // 4
+        return -(-tokens // step) * step
+
+    def packed(self) -> Chunk:
+        """The tree would merge equal tokens, so each copy's first is marked until it is packed."""
+        tokens, size = self.branch.tokens, self.size
+        marked = np.tile(tokens, (self.number, 1))
+        marked[:, self.shared] = range(self.number)
+        branches = (Branch(own, self.branch.replies) for own in marked)
+        (chunk,) = pack(branches, Geometry(size, size, size, 1))
+        for probe in chunk.probes:
+            chunk.layout.tokens[probe.path] = tokens
+        return chunk
 
 
 def working_bytes(config: DecoderConfig, size: int, ways: int) -> int:
@@ -74,16 +112,22 @@ def working_bytes(config: DecoderConfig, size: int, ways: int) -> int:
 
 
 class Differentiator:
-    """For one branch, whose reads are of the tokens `wanted`."""
+    """For the copies of one branch, whose reads are of the tokens `wanted`.
+
+    The layers' tapes may take `room` bytes.
+    """
 
     def __init__(
-        self, engine: Engine, branch: Branch, wanted: Int[np.ndarray, "reads wanted"]
+        self, engine: Engine, copies: Copies, wanted: Int[np.ndarray, "reads wanted"], room: int
     ) -> None:
-        self.engine, self.length, self.shape = engine, len(branch.tokens), wanted.shape
-        size, self.layers = size_for(branch), engine.decoder.config.layers
-        (chunk,) = pack([branch._replace(probed=False)], Geometry(size, size, 1, 1))
-        self.layout = engine.placement.replicated(Layout(*(part[:size] for part in chunk.layout)))
+        self.engine, self.layers, self.room = engine, engine.decoder.config.layers, room
+        self.shape, chunk = (copies.number, *wanted.shape), copies.packed()
+        self.paths = np.stack([probe.path for probe in chunk.probes])
+        self.large = chunk.size > differentiable.MOST_UNTILED
+        own_slots = Layout(*(part[: chunk.size] for part in chunk.layout))
+        self.layout = engine.placement.replicated(own_slots)
 
+        wanted = np.tile(wanted, (copies.number, 1))
         batch, width = 1 if len(wanted) == 1 else _READS, wanted.shape[1]
         rows = batch * power_of_two(-(-len(wanted) // batch))
         self.padding = [(0, rows - len(wanted)), (0, wanted_width(width) - width)]
@@ -93,47 +137,54 @@ class Differentiator:
         def view(kind: Mixer) -> View | Cells:
             if isinstance(kind, Attention):
                 return engine.call(view_of, self.layout, outlook=Outlook.of(kind))
-            return differentiable.cells_of(chunk, self.length, kind.taps)
+            trunk = copies.shared if copies.number > 1 else len(copies.branch.tokens)
+            return differentiable.cells_of(chunk, trunk, kind.taps)
 
         self.views = {kind: view(kind) for kind in dict.fromkeys(one.mixer for one in self.layers)}
 
     def __call__(
-        self, kept: Float[np.ndarray, " length"], blank: int | None = None
-    ) -> tuple[Float[np.ndarray, "reads wanted"], Pullback]:
+        self, kept: Float[np.ndarray, "copies length"], blank: int | None = None
+    ) -> tuple[Float[np.ndarray, "copies reads wanted"], Pullback]:
         """The log-probabilities, when the share `kept` of each embedding is the token's own.
 
-        The rest is that of the token `blank`, or zero.
+        The rest is that of the token `blank`, or zero. A shared token's slopes are of all copies.
         """
         engine, ends = self.engine, self.engine.decoder.ends
         shares = np.ones(len(self.layout.tokens), np.float32)
-        shares[: self.length] = kept
+        shares[self.paths] = kept
         start = (ends, self.layout, shares, None if blank is None else np.array(blank, np.int32))
         flow, layer_inputs = engine.call(enter, *start)
         lent: dict[int | None, Lent | None] = {}
-        taken = []
+        taken, tapes, room = [], [], self.room
         for at, (block, layer) in enumerate(zip(engine.blocks, self.layers, strict=True)):
             flow = flow._replace(lent=lent.get(self._lender(at)))
             own = layer_inputs[at] if layer_inputs else None
             taken.append((block, self.views[layer.mixer], flow, own))
-            flow = engine.call(through, *taken[at], **self._options(at))
+            flow, tape = self._through(at, taken[at])
+            room -= tape.bytes
+            tapes.append((flow, tape) if room >= 0 else None)
             lent[self._lender(at)] = flow.lent
         found = np.asarray(engine.call(read, ends, flow.residual, *self.reads))
 
-        def pullback(weights: Float[np.ndarray, "reads wanted"]) -> Slopes:
-            weights = np.pad(weights, self.padding).astype(np.float32)
+        copies, reads, width = self.shape
+
+        def pullback(weights: Float[np.ndarray, "copies reads wanted"]) -> Slopes:
+            weights = np.pad(weights.reshape(-1, width), self.padding).astype(np.float32)
             slope = engine.call(back_from_reads, ends, flow, *self.reads, weights)
             owed: dict[int | None, Lent | None] = {}
             of_inputs: list[Any] = []
             for at in reversed(range(len(taken))):
                 slope = slope._replace(lent=owed.get(self._lender(at)))
-                slope, own = engine.call(back_through, *taken[at], slope, **self._options(at))
+                given, tape = tapes[at] or self._through(at, taken[at])
+                arrays = (engine.blocks[at], tape, given, slope)
+                slope, own = engine.call(back_through, *arrays, large_products=self.large)
                 owed[self._lender(at)] = slope.lent
                 if own is not None:
                     of_inputs.insert(0, own)
             of_kept = engine.call(back_to_tokens, *start, slope.residual, of_inputs)
-            return Slopes(*(np.asarray(one, float)[: self.length] for one in (of_kept, slope.seen)))
+            return Slopes(*(np.asarray(one, float)[self.paths] for one in (of_kept, slope.seen)))
 
-        return found[: self.shape[0], : self.shape[1]], pullback
+        return found[: copies * reads, :width].reshape(self.shape), pullback
 
     def _lender(self, at: int) -> int | None:
         """The layer whose keys and values this one lends or borrows."""
@@ -142,8 +193,9 @@ class Differentiator:
         kind = self.layers[at].mixer
         return kind.lender if isinstance(kind, Attention) else None
 
-    def _options(self, at: int) -> dict[str, bool]:
-        return {"lends": at in self.engine.lenders, "large_products": True}
+    def _through(self, at: int, inputs: Sequence[Any]) -> tuple[Flow, Tape]:
+        lends = at in self.engine.lenders
+        return self.engine.call(through_on_tape, *inputs, lends=lends, large_products=self.large)
 
 
 def view_of(layout: Layout, outlook: Outlook, placement: Placement) -> View:
@@ -202,6 +254,18 @@ def through(
     return placement.split(Flow(final, seen, lent))
 
 
+def through_on_tape(
+    block: Block,
+    view: View | Cells,
+    flow: Flow,
+    layer_input: Float[Array, "tokens small"] | None,
+    lends: bool,
+    placement: Placement,
+) -> tuple[Flow, Tape]:
+    layer = partial(through, block, view, lends=lends, placement=placement)
+    return taped(layer, block, flow, layer_input)
+
+
 def read(
     ends: Ends,
     residual: Float[Array, "tokens width"],
@@ -231,19 +295,11 @@ def back_from_reads(
 
 
 def back_through(
-    block: Block,
-    view: View | Cells,
-    flow: Flow,
-    layer_input: Float[Array, "tokens small"] | None,
-    slope: Flow,
-    lends: bool,
-    placement: Placement,
+    block: Block, tape: Tape, given: Flow, slope: Flow, placement: Placement
 ) -> tuple[Flow, Float[Array, "tokens small"] | None]:
-    layer = partial(through, block, view, lends=lends, placement=placement)
-    given, pull = jax.vjp(layer, flow, layer_input)
     if slope.lent is None:
         slope = slope._replace(lent=jax.tree.map(jnp.zeros_like, given.lent))
-    return placement.split(pull(slope))
+    return placement.split(tape.pullback(block)(slope))
 
 
 def back_to_tokens(

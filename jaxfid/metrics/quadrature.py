@@ -1,13 +1,14 @@
 """The integral of a function's partial derivatives along a path, checked against the function."""
 
 from collections.abc import Callable
-from functools import cache
+from heapq import nlargest
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 Parts = Float[np.ndarray, " parts"]
+Points = Float[np.ndarray, " points"]
 
 
 class Integral(NamedTuple):
@@ -23,32 +24,46 @@ class Integral(NamedTuple):
 
 
 def integrate(
-    evaluate: Callable[[float], tuple[float, Parts]], tolerance: float, most_steps: int
+    evaluate: Callable[[Points], tuple[Points, Float[np.ndarray, "points parts"]]],
+    tolerance: float,
+    most_steps: int,
+    at_once: int = 1,
 ) -> Integral:
-    """`evaluate` gives the function at a point, and the parts of its derivative there.
+    """`evaluate` gives the function at `at_once` points, and the parts of its derivative there.
 
-    Simpson's rule, on panels. The one that most misses its own change is halved, until the misses
+    Simpson's rule, on panels. Those that most miss their own change are halved, until the misses
     add up to no more than `tolerance` of the function's range. They count without their signs, so
     that two cannot hide each other.
     """
-    at = cache(evaluate)
+    values: dict[float, float] = {}
+    slopes: dict[float, Parts] = {}
+
+    def take_new_steps() -> None:
+        points = {point for start, end in panels for point in (start, (start + end) / 2, end)}
+        new = sorted(points - values.keys())
+        for first in range(0, len(new), at_once):
+            batch = np.resize(new[first : first + at_once], at_once)
+            for point, value, slope in zip(batch, *evaluate(batch), strict=True):
+                values[point], slopes[point] = value, slope
 
     def parts(start: float, end: float) -> Parts:
-        return (at(start)[1] + 4 * at((start + end) / 2)[1] + at(end)[1]) * (end - start) / 6
+        return (slopes[start] + 4 * slopes[(start + end) / 2] + slopes[end]) * (end - start) / 6
 
     def miss(panel: tuple[float, float]) -> float:
-        return abs(parts(*panel).sum() - (at(panel[1])[0] - at(panel[0])[0]))
+        return abs(parts(*panel).sum() - (values[panel[1]] - values[panel[0]]))
 
     def settled() -> bool:
         # What is not finite will not become so.
-        span = np.ptp([at(point)[0] for panel in panels for point in panel])
+        span = np.ptp([values[point] for panel in panels for point in panel])
         return not sum(map(miss, panels)) > tolerance * span
 
     panels = [(0.0, 0.25), (0.25, 0.5), (0.5, 0.75), (0.75, 1.0)]
-    # n panels take 2n + 1 steps, and halving one takes two more.
-    while 2 * len(panels) + 3 <= most_steps and not settled():
-        start, end = max(panels, key=miss)
-        panels.remove((start, end))
-        panels += [(start, (start + end) / 2), ((start + end) / 2, end)]
+    take_new_steps()
+    # Halving a panel takes two more steps.
+    while (room := (most_steps - len(values)) // 2) > 0 and not settled():
+        for start, end in nlargest(min(max(at_once // 2, 1), room), panels, key=miss):
+            panels.remove((start, end))
+            panels += [(start, (start + end) / 2), ((start + end) / 2, end)]
+        take_new_steps()
     total = np.sum([parts(*panel) for panel in panels], axis=0)
-    return Integral(total, at(1.0)[0] - at(0.0)[0], 2 * len(panels) + 1)
+    return Integral(total, float(values[1.0] - values[0.0]), len(values))

@@ -10,8 +10,8 @@ from jaxtyping import Float
 from jaxfid.records import Edit, Job, Signal
 from jaxfid.records.tracing import Integrated, Trace, Tracer
 
-#: A gradient takes a forward pass, each layer once more, and a backward pass of the same size.
-PASSES = 3
+#: A gradient takes a forward pass, and a backward pass of the same size.
+PASSES = 2
 
 _PATH = {"tolerance": 0.02, "most_steps": 65}
 

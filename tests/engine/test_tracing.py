@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy.integrate import simpson
 from support.families import save_case
 from support.forks import Fork
 from support.parity import SYSTEM, scorer_of
@@ -13,6 +14,7 @@ from support.reference import GPT2, STORY, Reference, reference
 from jaxfid.config.runtime import EngineSettings
 from jaxfid.engine import differentiable
 from jaxfid.records import Edit, Prompt, Readout, log_odds_of
+from jaxfid.scorers.local.tracing import Tracer
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +24,7 @@ PROMPT = Prompt(SYSTEM, STORY)
 READOUT = Readout(("the quay", "ice froze", "the quay froze"), variants=False)
 
 
-def assert_matches(expected, prompt, readout, first_order, edits=(), restored=()):
+def assert_matches(expected, prompt, readout, first_order, edits=(), restored=(), path=None):
     from support.hooks import Hooked
 
     text = expected.text(prompt.system, prompt.user)
@@ -32,6 +34,15 @@ def assert_matches(expected, prompt, readout, first_order, edits=(), restored=()
     for found, truth in zip(first_order, hooked.slopes(ids), strict=True):
         assert np.abs(truth).max() > 0.02
         np.testing.assert_allclose(found, truth, **CLOSE)
+    if path:
+        moved, integrated = path
+        blank = expected.ids("a _")[-1]
+        steps = [hooked.slopes(ids, np.where(moved, x, 1), blank) for x in np.linspace(0, 1, 9)]
+        values, slopes, _ = map(np.array, zip(*steps, strict=True))
+        np.testing.assert_allclose(
+            integrated.parts, simpson(slopes, dx=1 / 8, axis=0) * moved, **CLOSE
+        )
+        assert integrated.change == pytest.approx(values[-1] - values[0], abs=1e-3)
     for edit, found in zip(edits, restored, strict=True):
         edited = expected.ids(expected.text(prompt.system, prompt.edited(edit).user))
         truth = hooked.restored(ids, edited)
@@ -41,9 +52,10 @@ def assert_matches(expected, prompt, readout, first_order, edits=(), restored=()
 
 # Between them: experts, sinks, windows, soft caps, lent keys and layers' own embeddings.
 @pytest.mark.parametrize("case", ["gpt_oss", "gemma4"])
-def test_gradients_in_tiles(case, small_tokenizer, tmp_path, monkeypatch):
+def test_gradients_in_tiles_with_no_room_for_tapes(case, small_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(differentiable, "MOST_UNTILED", 0)
     monkeypatch.setattr(differentiable, "TILE", 32)
+    monkeypatch.setattr(Tracer, "room_beside", lambda *_: 0)
     folder = save_case(tmp_path / "model", case, small_tokenizer)
     trace = scorer_of(folder, tmp_path).tracer(READOUT, log_odds_of)(PROMPT)
     assert_matches(Reference(folder), PROMPT, READOUT, trace.first_order)
@@ -61,7 +73,8 @@ from jaxfid.records import log_odds_of
 settings = {"mesh.data": 2, "mesh.model": 2, "engine.chunk": 32}
 prompt, readout, edits = pickle.loads(Path("work").read_bytes())
 trace = jaxfid.load(sys.argv[1], settings=settings)._scorer.tracer(readout, log_odds_of)(prompt)
-Path("found").write_bytes(pickle.dumps((trace.first_order, edits, trace.restored(edits))))
+path = trace.tokens_of(jaxfid.Edit("user", 0, len(prompt.user))), trace.integrated("user", 0, 9)
+Path("found").write_bytes(pickle.dumps((trace.first_order, edits, trace.restored(edits), path)))
 """
 
 
@@ -89,3 +102,12 @@ def test_real_weights(tmp_path):
     assert_matches(
         reference(GPT2), prompt, readout, trace.first_order, edits, trace.restored(edits)
     )
+    found, expected = trace.integrated("user", 0.02, 65), reference(GPT2)
+    ids, moved = trace.encoded.tokens, trace.tokens_of(Edit("user", 0, len(prompt.user)))
+    ends = [
+        expected.forward(one)[0] for one in (ids, np.where(moved, expected.ids("a _")[-1], ids))
+    ]
+    (yes,), (no,) = expected.ids(" yes"), expected.ids(" no")
+    change = np.subtract(*(logits[yes] - logits[no] for logits in ends))
+    assert found.change == pytest.approx(change, abs=1e-3)
+    assert found.parts.sum() == pytest.approx(change, rel=0.02)

@@ -95,7 +95,7 @@ def test_the_signals_are_added_to_a_run_and_enter_every_figure(run, tiny_models,
         figures = fidelity[name], fidelity[f"cross_{name}"], costs["r"][name]
         assert figures == pytest.approx([np.corrcoef(own[name], y)[0, 1] for y in sides])
     steps = own.groupby("row")["integrated_steps"].first().mean()
-    assert costs["passes"].tolist() == pytest.approx([1, 1, 1, 3, 3, 3 * steps])
+    assert costs["passes"].tolist() == pytest.approx([1, 1, 1, 2, 2, 2 * steps])
     assert 0.5 < costs["deletion_passes"]["gradient"] < 3
 
     curves = found.table("figures/patching.csv")

@@ -1,6 +1,6 @@
 """Follows a readout back into the decoder: its gradients, and what patches do to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
@@ -26,13 +26,17 @@ _NUDGE = 1e-5
 #: the first norm makes the most of any small embedding.
 _BLANK = "a _"
 
+#: Each copy's readout and slopes, given how much is kept of its tokens and what takes their place.
+_SlopesAt = Callable[[np.ndarray, int | None], tuple[np.ndarray, gradients.Slopes]]
+
 
 class Tracer:
     """A `Trace` for each prompt. The last is kept, so that signals share its passes."""
 
     def __init__(self, scorer: "LocalScorer", readout: Readout, quantity: Quantity) -> None:
         self.scorer, self.readout, self.quantity = scorer, readout, quantity
-        self.targets_of, self._fitted = TargetsOf(scorer.encoder, readout), 0
+        self.targets_of = TargetsOf(scorer.encoder, readout)
+        self._room: dict[int, int] = {}
         self._last: PromptTrace | None = None
 
     def __call__(self, prompt: Conversation) -> "PromptTrace":
@@ -40,9 +44,10 @@ class Tracer:
             self._last = PromptTrace(self, prompt)
         return self._last
 
-    def require_room(self, size: int) -> None:
-        if size <= self._fitted:
-            return
+    def room_beside(self, size: int) -> int:
+        """Half of the bytes that a pass over `size` tokens leaves free. Refuses one too large."""
+        if size in self._room:
+            return self._room[size]
         scorer = self.scorer
         needed = gradients.working_bytes(scorer.config, size, scorer.mesh.shape["model"])
         if needed > (free := devices.free_bytes(scorer.mesh)):
@@ -51,7 +56,7 @@ class Tracer:
                 f"weights for {size:,} tokens, and {free / 1e9:.1f} GB is free. Shorten the "
                 "prompts, raise mesh.model, or take them out of signals."
             )
-        self._fitted = size
+        return self._room.setdefault(size, (free - needed) // 2)
 
 
 class PromptTrace:
@@ -74,8 +79,9 @@ class PromptTrace:
 
     @cached_property
     def first_order(self) -> FirstOrder:
-        value, slopes = self._slopes(np.ones(len(self.encoded.tokens)))
-        return FirstOrder(value, *slopes)
+        slopes_at = self._slopes_of(gradients.Copies(self._branch))
+        (value,), slopes = slopes_at(np.ones((1, len(self.encoded.tokens))), None)
+        return FirstOrder(float(value), slopes.kept[0], slopes.seen[0])
 
     def restored(self, edits: Sequence[Variant]) -> Float[np.ndarray, "edits depths"]:
         if not edits:
@@ -95,35 +101,45 @@ class PromptTrace:
             if message.role == role:
                 moved |= self.tokens_of(Edit(role, 0, len(message.text), turn=turn))
         blank = int(self.scorer.encoder.encode_text(_BLANK)[-1])
+        copies = gradients.Copies.cheapest(self._branch, shared=int(moved.argmax()))
+        slopes_at = self._slopes_of(copies)
 
-        def evaluate(share: float) -> tuple[float, np.ndarray]:
-            value, slopes = self._slopes(np.where(moved, share, 1.0), blank)
-            return value, slopes.kept * moved
+        def evaluate(shares: Float[np.ndarray, " copies"]) -> tuple[np.ndarray, np.ndarray]:
+            values, slopes = slopes_at(np.where(moved, shares[:, None], 1.0), blank)
+            return values, slopes.kept * moved
 
-        found = integrate(evaluate, tolerance, most_steps)
+        found = integrate(evaluate, tolerance, most_steps, at_once=copies.number)
         return Integrated(found.parts, found.change, found.gap, found.steps)
 
-    def _slopes(
-        self, kept: Float[np.ndarray, " length"], blank: int | None = None
-    ) -> tuple[float, gradients.Slopes]:
-        steps = self.targets.steps
-        with self.scorer.running(len(kept)):
-            log_probs, pullback = self._differentiator(kept, blank)
-            (totals,), _ = self.targets.totals(log_probs[None, steps.rows, steps.columns])
-            # The readout's last steps are NumPy's. Nudging them differentiates that very code.
-            nudges = _NUDGE * np.eye(len(totals))
-            of_totals = (self._value(totals + nudges) - self._value(totals - nudges)) / (2 * _NUDGE)
-            lengths = list(map(len, self.targets.sequences))
-            weights, read = np.zeros(log_probs.shape), slice(sum(lengths))
-            np.add.at(weights, (steps.rows[read], steps.columns[read]), of_totals.repeat(lengths))
-            return float(self._value(totals[None])[0]), pullback(weights)
+    @property
+    def _branch(self) -> Branch:
+        return Branch(self.encoded.tokens, self.targets.steps.replies)
 
-    @cached_property
-    def _differentiator(self) -> gradients.Differentiator:
-        steps, engine = self.targets.steps, self.scorer.engine()
-        branch = Branch(self.encoded.tokens, steps.replies)
-        self.tracer.require_room(gradients.size_for(branch))
-        return gradients.Differentiator(engine, branch, steps.wanted)
+    def _slopes_of(self, copies: gradients.Copies) -> _SlopesAt:
+        steps, length = self.targets.steps, len(self.encoded.tokens)
+        with self.scorer.running(length) as engine:
+            room = self.tracer.room_beside(copies.size)
+            differentiator = gradients.Differentiator(engine, copies, steps.wanted, room)
+
+        def slopes_at(kept: np.ndarray, blank: int | None) -> tuple[np.ndarray, gradients.Slopes]:
+            with self.scorer.running(length):
+                log_probs, pullback = differentiator(kept, blank)
+                totals, _ = self.targets.totals(log_probs[:, steps.rows, steps.columns])
+                weights = np.stack([self._of_log_probs(own) for own in totals])
+                return self._value(totals), pullback(weights)
+
+        return slopes_at
+
+    def _of_log_probs(
+        self, totals: Float[np.ndarray, " sequences"]
+    ) -> Float[np.ndarray, "reads wanted"]:
+        """The readout's last steps are NumPy's. Nudging them differentiates that very code."""
+        steps, nudges = self.targets.steps, _NUDGE * np.eye(len(totals))
+        of_totals = (self._value(totals + nudges) - self._value(totals - nudges)) / (2 * _NUDGE)
+        lengths = list(map(len, self.targets.sequences))
+        weights, read = np.zeros(steps.wanted.shape), slice(sum(lengths))
+        np.add.at(weights, (steps.rows[read], steps.columns[read]), of_totals.repeat(lengths))
+        return weights
 
     def _value(self, totals: Float[np.ndarray, "rows sequences"]) -> Float[np.ndarray, " rows"]:
         log_probs = self.targets.log_probs(totals, self.tracer.readout)

@@ -153,7 +153,7 @@ def _signals(predictor: Predictor, given: Settings) -> list[Any]:
     # A saved file may come from anyone, so it names no file to read.
     entries: list[Any] = [n for n in predictor.recipe.signals if n in read and not is_own(n)]
     entries += filter(is_own, given.signals)
-    known = {ATTRIBUTION.name, *(signal.name for signal in chosen(entries))}
+    known = {ATTRIBUTION.name, *(signal.name for signal in chosen(Settings(signals=entries)))}
     if lacking := sorted(read - known):
         raise JaxfidError(
             f"The stand-in reads the signal {listed(lacking)}, which its file cannot hold. Give it "

@@ -52,7 +52,7 @@ class Workspace:
     ) -> None:
         self.settings, self.presets = settings, presets or Presets()
         self.store, self.budget = Store(settings.store), Budget(settings.budget)
-        self.scoring = Scoring(self.store, signals.chosen(settings.signals))
+        self.scoring = Scoring(self.store, signals.chosen(settings))
         self.names: list[str] = []
         self.entries: dict[str, ModelSettings] = {}
         self._brought: dict[str, Scorer] = {author.name: author for author in authors}

@@ -21,7 +21,7 @@ from jaxfid.study.study import Study
 
 def levels(settings: Settings) -> dict[str, tuple[Metric, float]]:
     """Each level's metric and bar. They are fixed before the data are seen."""
-    audit, metrics = settings.audit, metrics_of(chosen(settings.signals))
+    audit, metrics = settings.audit, metrics_of(chosen(settings))
     cross = {name: metric for name, metric in metrics.items() if metric.cross}
     if audit.cross_metric not in cross:
         raise unknown("audit.cross_metric", audit.cross_metric, cross)

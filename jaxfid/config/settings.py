@@ -23,6 +23,18 @@ class BootstrapSettings:
 
 
 @dataclass
+class IntegratedSettings:
+    """When integrated gradients have taken enough steps."""
+
+    tolerance: float = 0.02
+    most_steps: int = 65
+
+    def __post_init__(self) -> None:
+        at_least("integrated.tolerance", self.tolerance, 0)
+        at_least("integrated.most_steps", self.most_steps, 9)
+
+
+@dataclass
 class PublishedSettings:
     path: str | None = None
 
@@ -74,6 +86,7 @@ class Settings:
     audit: AuditSettings = field(default_factory=AuditSettings)
     stand_in: StandInSettings = field(default_factory=StandInSettings)
     bootstrap: BootstrapSettings = field(default_factory=BootstrapSettings)
+    integrated: IntegratedSettings = field(default_factory=IntegratedSettings)
     published: PublishedSettings = field(default_factory=PublishedSettings)
     system_prompts: SystemPromptSettings = field(default_factory=SystemPromptSettings)
     mesh: MeshSettings = field(default_factory=MeshSettings)

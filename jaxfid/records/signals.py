@@ -36,9 +36,9 @@ class Signal:
     #: For a signal that the scoring pass does not supply: gives a value for each of
     #: `variants_in(job)`. Such a signal is measured only when `signals` names it. It is given
     #: the model's `Internals`, or its `Tracer` if it needs the engine.
-    measure: Callable[[Any, Job], Iterable[ArrayLike]] | None = None
-    #: Whatever else decides the values of `measure`.
-    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    measure: Callable[[Any, Job], Iterable[ArrayLike]] | None = field(default=None, compare=False)
+    #: Whatever else decides the values of `measure`. With others, it is still the same signal.
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
     #: Signals that are measured whenever this one is, to judge it by.
     brings: tuple["Signal", ...] = ()
     #: Whether it keeps its sign even against the size of an attribution.

@@ -84,7 +84,7 @@ def bare_study(settings: Settings, task: TaskSettings, releases: Mapping[str, Re
         answers=answers_of(task, releases),
         conversations={},
         segments=segment_table(),
-        signals=chosen(settings.signals),
+        signals=chosen(settings),
     )
 
 

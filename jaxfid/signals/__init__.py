@@ -2,14 +2,15 @@
 
 import importlib
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 from jaxfid.config.own_signals import is_own, own_signals
+from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, unknown
 from jaxfid.records import Metric, Signal
 from jaxfid.records.variant import SEGMENT_COLUMNS
+from jaxfid.signals.gradients import INTEGRATED, integrated
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
 
 #: Tables give the paper's signals in the paper's order, and any others after them.
@@ -30,15 +31,16 @@ def catalogue() -> dict[str, Signal]:
     return {signal.name: signal for module in modules for signal in module.SIGNALS}
 
 
-def chosen(entries: Sequence[Any] = ()) -> tuple[Signal, ...]:
+def chosen(settings: Settings) -> tuple[Signal, ...]:
     """Those that the scoring pass supplies, the named ones of the rest, and a researcher's own."""
-    known, names = catalogue(), [entry for entry in entries if not is_own(entry)]
+    known = catalogue() | {INTEGRATED.name: integrated(settings.integrated)}
+    names = [entry for entry in settings.signals if not is_own(entry)]
     for name in names:
         if name not in known:
             costly = [one.name for one in known.values() if one.measure]
             raise unknown("signal", name, costly or known)
     found = [one for one in known.values() if one.measure is None or one.name in names]
-    found += [_declared(one.name) for one in own_signals(entries)]
+    found += [_declared(one.name) for one in own_signals(settings.signals)]
     return tuple(dict.fromkeys([*found, *(more for one in found for more in one.brings)]))
 
 

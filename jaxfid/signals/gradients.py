@@ -1,19 +1,19 @@
 """The readout's gradient at a segment's tokens. Each has the sign of an attribution."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxfid.config.settings import IntegratedSettings
 from jaxfid.records import Edit, Job, Signal
 from jaxfid.records.tracing import Integrated, Trace, Tracer
 
 #: A gradient takes a forward pass, and a backward pass of the same size.
 PASSES = 2
-
-_PATH = {"tolerance": 0.02, "most_steps": 65}
 
 
 def _by_segment(
@@ -30,18 +30,8 @@ def _summed(values: Float[np.ndarray, " length"], trace: Trace, edit: Edit) -> f
     return float(own.sum()) if own.size else np.nan
 
 
-def _path(trace: Trace, edit: Edit) -> Integrated:
-    return trace.integrated(edit.role, _PATH["tolerance"], int(_PATH["most_steps"]))
-
-
-_on_path = partial(_by_segment, settings=_PATH)
-
 #: What deleting the segment costs, in forward passes of its prompt.
 DELETION_PASSES = _by_segment("deletion_passes", lambda trace, edit: trace.passes_for([edit])[0])
-#: Of the path that a segment lies on, which all segments of its role share.
-CHANGE = _on_path("integrated_change", lambda trace, edit: _path(trace, edit).change)
-GAP = _on_path("integrated_gap", lambda trace, edit: _path(trace, edit).gap)
-STEPS = _on_path("integrated_steps", lambda trace, edit: _path(trace, edit).steps)
 
 GRADIENT = _by_segment(
     "gradient",
@@ -57,12 +47,30 @@ ATTENTION_GRADIENT = _by_segment(
     title="attention gradient",
     brings=(DELETION_PASSES,),
 )
-INTEGRATED = _on_path(
-    "integrated_gradient",
-    lambda trace, edit: _summed(_path(trace, edit).parts, trace, edit),
-    metric=True,
-    title="integrated gradients",
-    brings=(CHANGE, GAP, STEPS, DELETION_PASSES),
-)
+
+
+def integrated(settings: IntegratedSettings) -> Signal:
+    """It brings the change, gap and steps of its path, which all segments of a role share."""
+
+    def path(trace: Trace, edit: Edit) -> Integrated:
+        return trace.integrated(edit.role, settings.tolerance, settings.most_steps)
+
+    on_path = partial(_by_segment, settings=asdict(settings))
+    return on_path(
+        "integrated_gradient",
+        lambda trace, edit: _summed(path(trace, edit).parts, trace, edit),
+        metric=True,
+        title="integrated gradients",
+        brings=(
+            on_path("integrated_change", lambda trace, edit: path(trace, edit).change),
+            on_path("integrated_gap", lambda trace, edit: path(trace, edit).gap),
+            on_path("integrated_steps", lambda trace, edit: path(trace, edit).steps),
+            DELETION_PASSES,
+        ),
+    )
+
+
+INTEGRATED = integrated(IntegratedSettings())
+CHANGE, GAP, STEPS, _ = INTEGRATED.brings
 
 SIGNALS = [GRADIENT, ATTENTION_GRADIENT, INTEGRATED]

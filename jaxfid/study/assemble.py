@@ -57,7 +57,7 @@ def assemble(
     own_versions: Mapping[str, str | None] | None = None,
 ) -> Study:
     """`own_versions` holds `api.version` for the models that have an `api` section."""
-    plan, signals = _without_long_rows(whole, shelves), chosen(settings.signals)
+    plan, signals = _without_long_rows(whole, shelves), chosen(settings)
     task, design, notes = plan.task, plan.design, list(plan.task.notes)
     rows = list(task.prompts)
     keys = [prompt.key() for prompt in task.prompts.values()]

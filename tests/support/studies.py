@@ -15,7 +15,7 @@ from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
 from jaxfid.workspace import Workspace
 
-SIGNAL, METRIC = catalogue(), metrics_of(chosen())
+SIGNAL, METRIC = catalogue(), metrics_of(chosen(Settings()))
 
 
 def study_of(task, **values):

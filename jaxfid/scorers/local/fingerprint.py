@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxfid import signals
+from jaxfid.config.settings import Settings
 from jaxfid.models.checkpoint import FIRST_FILES, ORBAX_MARKER, SMALL_FILES, Checkpoint, files_in
 from jaxfid.records import digest
 
@@ -42,7 +43,7 @@ def through_transformers(fingerprint: str, version: str) -> str:
 
 
 def corrected_signals() -> list[str]:
-    return [signal.key for signal in signals.chosen() if signal.version > 1]
+    return [signal.key for signal in signals.chosen(Settings()) if signal.version > 1]
 
 
 def _hashes(files: Sequence[Path], folder: Path, store: "Store") -> dict[str, str]:

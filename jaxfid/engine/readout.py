@@ -92,13 +92,16 @@ def likeliest(
 ) -> Likeliest:
     """For the first `batches` of `rows`, with the lens at the last `depths` depths."""
 
+    # A CPU can take twice as long over 31 rows as over 32.
+    spare = -depths % 8 if depths > 1 else 0
+
     def add_batch(batch: Array, found: Likeliest) -> Likeliest:
-        chosen = normalised[rows[batch], -depths:].reshape(-1, normalised.shape[-1])
-        logits = _finite_logits(ends, chosen, placement)
-        lenses = jax.nn.log_softmax(logits, axis=0).reshape(len(logits), -1, depths)
+        chosen = jnp.pad(normalised[rows[batch], -depths:], [(0, 0), (spare, 0), (0, 0)])
+        logits = _finite_logits(ends, chosen.reshape(-1, chosen.shape[-1]), placement)
+        lenses = jax.nn.log_softmax(logits, axis=0).reshape(len(logits), -1, spare + depths)
         final = lenses[..., -1:]
         divergence = jnp.where(final == -jnp.inf, 0, jnp.exp(final) * (final - lenses)).sum(0)
-        own = placement.split((*jax.lax.top_k(final[..., 0].T, TOP_TOKENS), divergence))
+        own = placement.split((*jax.lax.top_k(final[..., 0].T, TOP_TOKENS), divergence[:, spare:]))
         return Likeliest(*(part.at[batch].set(new) for part, new in zip(found, own, strict=True)))
 
     top = jnp.zeros((*rows.shape, TOP_TOKENS), jnp.float32)

@@ -81,6 +81,25 @@ inline void add_products(Row* out, const Row* in, int64_t steps, Number number) 
   }
 }
 
+struct Range {
+  int32_t least = INT32_MAX, most = INT32_MIN;
+};
+
+inline Range range_of(const Ints (&numbers)[kVectors]) {
+  Range range;
+  for (int at = 0; at < kTile; ++at) {
+    const int32_t number = numbers[at / kLanes][at % kLanes];
+    range = {std::min(range.least, number), std::max(range.most, number)};
+  }
+  return range;
+}
+
+// Most keys of a long prompt are seen by all the queries of a tile, and need no mask.
+struct Seen {
+  int32_t slot;
+  bool by_all;
+};
+
 // A thread's scratch memory, which serves one tile after another.
 class Tile {
  public:
@@ -115,25 +134,22 @@ class Tile {
 
   // Lists every slot that a query of the tile may see.
   int64_t list_seen() {
-    int32_t first = INT32_MAX, last = 0, earliest = INT32_MAX;
-    for (int at = 0; at < kTile; ++at) {
-      const int32_t slot = slot_[at / kLanes][at % kLanes];
-      first = std::min(first, slot), last = std::max(last, slot);
-      earliest = std::min<int32_t>(earliest, +earliest_[at / kLanes][at % kLanes]);
-    }
+    const Range own = range_of(slot_), earliest = range_of(earliest_);
     int64_t count = 0;
     for (int64_t s = 0; s < p_.slots; ++s) {
-      if (p_.until[s] > first && p_.since[s] <= last && p_.positions[s] >= earliest) {
-        seen_[count++] = s;
+      const int32_t since = p_.since[s], until = p_.until[s], position = p_.positions[s];
+      if (until > own.least && since <= own.most && position >= earliest.least) {
+        const bool by_all = until > own.most && since <= own.least && position >= earliest.most;
+        seen_[count++] = {static_cast<int32_t>(s), by_all};
       }
     }
     return count;
   }
 
-  void add_block(int64_t head, const int32_t* slots, int64_t count) {
+  void add_block(int64_t head, const Seen* seen, int64_t count) {
     const float *keys[kBlock], *values[kBlock];
     for (int64_t k = 0; k < kBlock; ++k) {
-      const int64_t at = (head * p_.slots + slots[std::min(k, count - 1)]) * p_.size;
+      const int64_t at = (head * p_.slots + seen[std::min(k, count - 1)].slot) * p_.size;
       keys[k] = p_.keys + at, values[k] = p_.values + at;
     }
     Row scores[kBlock] = {};
@@ -141,7 +157,7 @@ class Tile {
       const auto key = [own = keys + k](int i, int64_t e) { return own[i][e]; };
       add_products<kAtOnce>(scores + k, queries_.data(), p_.size, key);
     }
-    for (int v = 0; v < kVectors; ++v) weigh(scores, v, slots, count);
+    for (int v = 0; v < kVectors; ++v) weigh(scores, v, seen, count);
     int64_t e = 0;
     const auto value = [&](int i, int64_t k) { return (values[k] + e)[i]; };
     for (; e + kAtOnce <= p_.size; e += kAtOnce) {
@@ -151,14 +167,16 @@ class Tile {
   }
 
   // Turns one vector's scores into weights, and brings its sums so far to their new peak.
-  void weigh(Row* scores, int v, const int32_t* slots, int64_t count) {
+  void weigh(Row* scores, int v, const Seen* seen, int64_t count) {
     Floats peak = peak_.part[v], total = {};
     for (int64_t k = 0; k < count; ++k) {
-      const int32_t s = slots[k];
-      const Ints visible = (p_.since[s] <= slot_[v]) & (slot_[v] < p_.until[s]) &
-                           (p_.positions[s] >= earliest_[v]);
       Floats& score = scores[k].part[v];
-      score = visible ? (p_.cap > 0 ? capped(score, p_.cap) : score) : all(-INFINITY);
+      if (p_.cap > 0) score = capped(score, p_.cap);
+      if (const int32_t s = seen[k].slot; !seen[k].by_all) {
+        const Ints visible = (p_.since[s] <= slot_[v]) & (slot_[v] < p_.until[s]) &
+                             (p_.positions[s] >= earliest_[v]);
+        score = visible ? score : all(-INFINITY);
+      }
       peak = score > peak ? score : peak;
     }
     for (int64_t k = 0; k < count; ++k) {
@@ -182,7 +200,7 @@ class Tile {
   }
 
   const Problem p_;
-  std::vector<int32_t> seen_;
+  std::vector<Seen> seen_;
   std::vector<Row> queries_, mixed_;
   Ints slot_[kVectors], earliest_[kVectors];
   Row peak_, total_;

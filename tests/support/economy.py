@@ -3,6 +3,7 @@
 import gc
 import os
 import ssl
+import sys
 from functools import cache
 from importlib.metadata import version
 
@@ -25,6 +26,9 @@ def economise():
     """Call this before JAX, NumPy and torch are imported."""
     for name, value in (_QUICK_COMPILING | _ONE_THREAD).items():
         os.environ.setdefault(name, value)
+    # Without kept bytecode, every child process would compile the whole package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     gc.set_threshold(100_000)
     # Every API client would read all the system's certificates again.
     ssl.create_default_context = cache(ssl.create_default_context)

@@ -33,6 +33,7 @@ from jaxfid.study.scope import beyond_the_release
 from jaxfid.study.scoring import readout_for
 from jaxfid.study.span_table import SpanTable
 from jaxfid.study.study import Study
+from jaxfid.study.traced import given_by_none
 from jaxfid.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -143,6 +144,8 @@ class Pipeline:
         notes = study.notes + stale + periods.notes_on(remote, work.readout)
         study = replace(study, models=models, notes=notes)
         study = join.with_released(study, work.releases) if work.releases else study
+        absent = given_by_none(study.signals, study.models.values())
+        study = replace(study, notes=study.notes + absent)
         if self._own and plan:
             return with_own(study, self._own, plan, self._run(work.releases))
         return study

@@ -20,7 +20,6 @@ from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.results import Results
-from jaxfid.signals import traced_among
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.trial import StandIn
 from jaxfid.standin.weights import changeable
@@ -174,9 +173,6 @@ def _conclude(pipeline: Pipeline, study: Study) -> None:
     pipeline.workspace.raise_failures()
     harmless = descriptions(study, pipeline.settings.target)
     notes = [note for note in study.notes if note not in harmless]
-    absent = [one.name for one in traced_among(study.signals)]
-    if absent and not any(scores.ran_here for scores in study.models.values()):
-        notes.append(f"No model gives {listed(absent)}, for which jaxfid must run its weights.")
     if study.skipped:
         notes.append(f"Left out for all models: {listed(study.skipped_rows)}.")
     for note in notes:

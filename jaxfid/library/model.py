@@ -15,7 +15,6 @@ from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.segments import turns_in
 from jaxfid.errors import JaxfidError
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
-from jaxfid.models.checkpoint import ORBAX_MARKER
 from jaxfid.records import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
 from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.hf.from_files import HfScorer
@@ -177,13 +176,7 @@ def _require_inside(prompt: Conversation, edits: Iterable[Edit]) -> None:
 
 
 def _stamps_of(scorer: WeightsScorer) -> dict[Path, int]:
-    """When each file of its weights was written. A hash would read them all once more."""
-    if not isinstance(scorer, LocalScorer | HfScorer):
-        return {}
-    folder, adapter = scorer.checkpoint.folder, scorer.checkpoint.adapter
-    files = [*folder.glob("*.safetensors"), folder / ORBAX_MARKER]
-    files += adapter.files if adapter else []
-    return {file: file.stat().st_mtime_ns for file in files if file.exists()}
+    return scorer.checkpoint.stamps() if isinstance(scorer, LocalScorer | HfScorer) else {}
 
 
 def _variant(edits: Edit | Iterable[Edit] | None) -> Variant:

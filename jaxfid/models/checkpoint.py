@@ -163,6 +163,12 @@ class Checkpoint:
             ]
         return []
 
+    def stamps(self) -> dict[Path, int]:
+        """When each file of its weights was written. A hash would read them all once more."""
+        files = [*self.folder.glob("*.safetensors"), self.folder / ORBAX_MARKER]
+        files += self.adapter.files if self.adapter else []
+        return {file: file.stat().st_mtime_ns for file in files if file.exists()}
+
     def small_files(self, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
         return files_in(self.folder, patterns)
 

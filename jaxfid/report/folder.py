@@ -28,7 +28,7 @@ def inert(table: pd.DataFrame) -> pd.DataFrame:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
     texts = table.select_dtypes(exclude=["number", "bool"])
-    risky = [name for name in texts if any(quoted(one) is not one for one in set(texts[name]))]
+    risky = [name for name in texts if any(quoted(one) is not one for one in texts[name].unique())]
     return table.assign(**{name: table[name].map(quoted) for name in risky})
 
 

@@ -1,6 +1,6 @@
 """What a reader must know of a model's gradients and patches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,13 @@ def untraceable(info: ModelInfo, signals: Sequence[Signal]) -> dict[str, str]:
     """Why a model with weights lacks each of these signals."""
     foreign = info.details.get("engine") == "transformers"
     return {one.name: _NO_ENGINE for one in traced_among(signals) if foreign}
+
+
+def given_by_none(signals: Sequence[Signal], models: Iterable[ModelScores]) -> list[str]:
+    asked = [one.name for one in traced_among(signals)]
+    if not asked or any(scores.ran_here for scores in models):
+        return []
+    return [f"No model gives {listed(asked)}, for which jaxfid must run its weights."]
 
 
 def notes_on_traces(

@@ -208,7 +208,7 @@ print(json.dumps({name: [collectives(one), one.as_text()] for name, one in progr
     assert [name for name, own in counts.items() if resharding & own.keys()] == []
     # Each device has a third of the vocabulary and of the last MLP, for half of the rows.
     assert "f32[16384,32]" in texts["log_probs"] and "f32[49152" not in texts["log_probs"]
-    assert "f32[16384,31]" in texts["likeliest"] and "f32[49152,62]" not in texts["likeliest"]
+    assert "f32[16384,32]" in texts["likeliest"] and "f32[49152,64]" not in texts["likeliest"]
     assert "f32[128,512]" in texts["states"] and "f32[256,1536]" not in texts["states"]
 
 

@@ -239,6 +239,11 @@ def test_other_rows_are_refused(fault, cli, tiny_models, published_dir, data_dir
     assert "differ from the released ones" in run.text
 
 
+def test_a_gradient_that_no_released_model_has_is_named(cli, published_dir):
+    run = cli("task=winogrande", f"models=[{GPT}]", "signals=[gradient]", "task.limit=5", *QUICK)
+    assert "No model gives gradient" in run.text
+
+
 def test_what_was_not_released_is_named(cli, published_dir, tmp_path):
     def failure(*arguments):
         return cli("task=boolq", f"models=[{GPT}]", *arguments, fails=True).text

@@ -67,7 +67,8 @@ class Rehearsal(Engine):
         arrays = (states, originals, contrast.Probed(places, places > 0, tokens))
         directions = np.ones((contrast.RANDOM_DIRECTIONS, width), np.float32)
         self.call(contrast.contrast, ends, *arrays, directions, extras=frozenset({"layers"}))
-        self.call(readout.likeliest, ends, originals.normalised, places[:, None], 1, depths=depths)
+        batches = places.reshape(-1, self.placement.mesh.shape["data"])
+        self.call(readout.likeliest, ends, originals.normalised, batches, 1, depths=depths)
         return trace, paths
 
 

@@ -1,6 +1,8 @@
 """The decoder: a block of parts for each layer, between the embedding and the unembedding."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax
@@ -154,7 +156,8 @@ class Decoder(nnx.Module):
         )
 
 
-def weights_of(config: DecoderConfig) -> dict[str, Weight]:
+@lru_cache(16)
+def weights_of(config: DecoderConfig) -> Mapping[str, Weight]:
     """Every weight that the architecture has, by name."""
     weights: dict[str, Weight] = {}
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.config.settings import BootstrapSettings
+from jaxfid.config.settings import BootstrapSettings, Settings
 from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.metrics.bootstrap import Weights, resample
@@ -39,7 +39,7 @@ class Study:
     #: With the columns of `variant.SEGMENT_COLUMNS`.
     segments: pd.DataFrame
     models: dict[str, ModelScores] = field(default_factory=dict)
-    signals: tuple[Signal, ...] = field(default_factory=chosen)
+    signals: tuple[Signal, ...] = field(default_factory=lambda: chosen(Settings()))
     #: The columns of `audit.by`.
     groups: pd.DataFrame = field(default_factory=pd.DataFrame)
     skipped: dict[int, str] = field(default_factory=dict)

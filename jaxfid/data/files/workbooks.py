@@ -28,7 +28,9 @@ def sheet_of(path: Path, name: str | None, wanted: Sequence[str]) -> Iterator[li
             if name is not None and name not in book.sheet_names:
                 raise unknown("sheet", name, book.sheet_names)
             titles = [name] if name else book.sheet_names
-            sheets = {title: book.get_sheet_by_name(title) for title in titles}
+            sheets = {
+                title: book.get_sheet_by_name(title, load_merged_cells=False) for title in titles
+            }
     # zipfile raises RuntimeError for a password, and for a compression that it lacks.
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise JaxfidError(

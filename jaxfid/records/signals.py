@@ -43,6 +43,8 @@ class Signal:
     brings: tuple["Signal", ...] = ()
     #: Whether it keeps its sign even against the size of an attribution.
     keeps_sign: bool = False
+    #: A researcher's own, which needs a segment's text and not the model's run on it.
+    is_own: bool = False
 
     @property
     def key(self) -> str:

@@ -64,7 +64,7 @@ def _declared(name: str) -> Signal:
             f"The signal {name!r} would clash with a column or a metric of jaxfid's. "
             "Give it another `name`."
         )
-    return Signal(name, "segment", "outputs", metric=name, title=name)
+    return Signal(name, "segment", "outputs", metric=name, title=name, is_own=True)
 
 
 def metrics_of(signals: Iterable[Signal]) -> dict[str, Metric]:

@@ -149,8 +149,7 @@ class Study:
         """The prompts or segments for which a model could have given a signal."""
         if signal.on == "prompt":
             return np.ones(len(self.answers), bool)
-        if (signal.on, signal.needs) == ("segment", "outputs"):
-            # A researcher's own needs the segment's text, and not the model's run on it.
+        if signal.is_own:
             return self.segments["start"].notna().to_numpy()
         if reach := self.models[name].reach:
             return reach.read if signal.on == "segment" else reach.edited

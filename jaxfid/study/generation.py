@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import asdict
+from itertools import zip_longest
 
 import numpy as np
 
 from jaxfid import devices
-from jaxfid.errors import JaxfidError
+from jaxfid.errors import JaxfidError, counted
 from jaxfid.records import Conversation, Generated, Readout, Scorer, capabilities_of
 from jaxfid.store.replies import Replies
 from jaxfid.store.store import Shelf
@@ -56,15 +57,22 @@ def _is_wanted(scorer: Scorer, stored: Generated | None) -> bool:
 def _generate(
     scorer: Scorer, log: Replies, prompts: Sequence[Conversation], max_tokens: int
 ) -> list[Generated]:
-    generate, written = capabilities_of(scorer).generate, []
+    generate = capabilities_of(scorer).generate
     if generate is None:
         raise JaxfidError(
             f"{scorer.name} cannot generate text. Name a local or an API model for that, or give "
             "the scorer Capabilities(generate=...)."
         )
+    written: list[Generated] = []
     bar = progress_bar(scorer.name, f"writing {len(prompts):,} replies", len(prompts))
     with closing(scorer), bar:
-        for prompt, reply in zip(prompts, generate(prompts, max_tokens), strict=True):
+        for prompt, reply in zip_longest(prompts, generate(prompts, max_tokens)):
+            if prompt is None or not (isinstance(reply, Generated) and isinstance(reply.text, str)):
+                raise JaxfidError(
+                    f"The `generate` of {scorer.name} must yield one jaxfid.Generated(text) for "
+                    f"each of the {counted(len(prompts), 'conversation')}. Its reply number "
+                    f"{len(written) + 1} was {reply!r:.60}."
+                )
             if devices.is_leader():
                 log[_key(prompt, max_tokens, reply.status == "ok")] = asdict(reply)
             written.append(reply)

@@ -9,8 +9,7 @@ import pytest
 from support.made_up import normal
 from support.readers import LETTERS, Reader, figure, results_of, text_of
 
-from jaxfid import JaxfidError
-from jaxfid.records import Generated
+from jaxfid import Generated, JaxfidError
 from jaxfid.report.folder import OutputFolder
 from jaxfid.study.responses import beyond_length, sentence_log_probs, sentence_of_characters
 
@@ -174,6 +173,22 @@ def test_an_interrupted_generation_keeps_its_replies_and_retries_its_failures(tm
 def test_a_model_that_cannot_write_is_named(tmp_path):
     with pytest.raises(JaxfidError, match="mute cannot generate"):
         results_of(tmp_path, [Reader("mute")], ROWS, TASK | {"response_model": "mute"})
+
+
+@pytest.mark.parametrize(
+    ("replies", "fault"),
+    [
+        (["Cats.", "Dogs."], "1 was 'Cats.'"),
+        ([Generated("Cats."), Generated(None)], "2 was Generated"),
+        ([Generated("Cats.")], "2 was None"),
+        ([Generated("Cats.")] * 3, "3 was Generated"),
+    ],
+)
+def test_a_scorer_that_writes_the_wrong_things_is_told_what_to_yield(replies, fault, tmp_path):
+    model = Reader("m", write=True)
+    model._generate = lambda prompts, max_tokens: replies
+    with pytest.raises(JaxfidError, match=rf"yield one jaxfid\.Generated.* 2 conv.*{fault}"):
+        results_of(tmp_path, [model], ROWS[:2], TASK | {"response_model": "m"})
 
 
 def test_the_label_is_read_after_generated_reasoning_whose_sentences_are_ablated(tmp_path):

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxfid import Capabilities, ModelInfo, Score
+from jaxfid import Capabilities, Generated, ModelInfo, Score
 from jaxfid.config.settings import Settings
 from jaxfid.config.validation import validated
 from jaxfid.pipeline import Pipeline
-from jaxfid.records import Generated
 from jaxfid.workspace import Workspace
 
 WORDS, LETTERS = r"\s*\S+|\s+", r"(?s)."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ import pandas as pd
 from jaxfid import devices
 from jaxfid.config.audit import AuditSettings
 from jaxfid.config.own_signals import is_own
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import IntegratedSettings, Settings
 from jaxfid.config.stand_in import StandInSettings
 from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.config.validation import validated
@@ -32,6 +32,8 @@ from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
 from jaxfid.workspace import Model, Workspace
+
+Section = TypeVar("Section", AblationSettings, IntegratedSettings)
 
 #: With any of these changed, an attribution would be of something else.
 _MEANING = ("labels", "readout", "label_rule", "stems", "variants")
@@ -78,8 +80,8 @@ def apply_to(
             f"target for each prompt. Name {predictor.target} as the target."
         )
 
-    def pipeline_of(own: Sequence[Model]) -> Pipeline:
-        workspace = Workspace(replace(settings, target=None), given.presets, own)
+    def pipeline_of(own: Sequence[Model], **changes: Any) -> Pipeline:
+        workspace = Workspace(replace(settings, target=None, **changes), given.presets, own)
         if workspace.published:
             raise JaxfidError(
                 f"{listed(list(workspace.published))} holds released scores, and cannot score new "
@@ -88,7 +90,8 @@ def apply_to(
         workspace.budget = given.budget
         return pipeline_for(workspace)
 
-    pipeline, caller = pipeline_of(candidates), pipeline_of(asked) if asked else None
+    pipeline = pipeline_of(candidates)
+    caller = pipeline_of(asked, signals=[]) if asked else None
     _require_functions(predictor, pipeline)
     for used in filter(None, (pipeline, caller)):
         _require_same_weights(predictor, used.workspace)
@@ -115,12 +118,8 @@ def _settings(predictor: Predictor, given: Settings) -> tuple[Settings, list[str
             f"The stand-in was fitted under another {listed(clash)}. Leave the task's wording "
             "unset to use the audit's, or audit this task."
         )
-    usual, own = asdict(AblationSettings()), asdict(given.ablation) | {"sample": None}
-    if clash := [k for k, one in own.items() if one not in (usual[k], recipe.ablation.get(k))]:
-        raise JaxfidError(
-            f"The stand-in was fitted under another ablation.{clash[0]}: "
-            f"{recipe.ablation.get(clash[0])}. Leave it unset, or audit with {own[clash[0]]}."
-        )
+    ablation = _as_fitted("ablation", replace(given.ablation, sample=None), recipe.ablation)
+    integrated = _as_fitted("integrated", given.integrated, recipe.integrated)
     for key, promised in predictor.promises.items():
         if getattr(given.stand_in, key) not in (getattr(StandInSettings(), key), promised):
             raise JaxfidError(
@@ -138,13 +137,26 @@ def _settings(predictor: Predictor, given: Settings) -> tuple[Settings, list[str
     settings = replace(
         given,
         task=replace(given.task, answer=None, answer_values=[]),
-        ablation=validated(AblationSettings, recipe.ablation, "ablation."),
+        ablation=ablation,
+        integrated=integrated,
         audit=AuditSettings(),
         analyses=[],
         signals=_signals(predictor, given),
         dtype=given.dtype or recipe.dtype,
     )
     return settings, notes
+
+
+def _as_fitted(name: str, given: Section, fitted: dict[str, Any]) -> Section:
+    """A section of the audit's settings. Each of the `given` must be the same, or left unset."""
+    usual = asdict(type(given)())
+    for key, value in asdict(given).items():
+        if value not in (usual[key], fitted.get(key)):
+            raise JaxfidError(
+                f"The stand-in was fitted under another {name}.{key}: {fitted.get(key)}. "
+                f"Leave it unset, or audit with {value}."
+            )
+    return validated(type(given), fitted, f"{name}.")
 
 
 def _signals(predictor: Predictor, given: Settings) -> list[Any]:

@@ -27,11 +27,11 @@ class IntegratedSettings:
     """When integrated gradients have taken enough steps."""
 
     tolerance: float = 0.02
-    most_steps: int = 65
+    max_steps: int = 65
 
     def __post_init__(self) -> None:
         at_least("integrated.tolerance", self.tolerance, 0)
-        at_least("integrated.most_steps", self.most_steps, 9)
+        at_least("integrated.max_steps", self.max_steps, 9)
 
 
 @dataclass

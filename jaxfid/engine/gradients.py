@@ -74,8 +74,11 @@ class Copies(NamedTuple):
     shared: int = 0
 
     @classmethod
-    def cheapest(cls, branch: Branch, shared: int) -> "Copies":
+    def cheapest(cls, branch: Branch, shared: int, config: DecoderConfig) -> "Copies":
         """Each for the fewest tokens. Long ones stay apart, since a pass scores all its pairs."""
+        if branch.replies and len(config.attentions) < len(config.layers):
+            # A recurrence would go through each copy's own tokens again for every reply.
+            return cls(branch)
         several = (cls(branch, number, shared) for number in (4, 2))
         fitting = [one for one in several if one.size <= differentiable.MOST_UNTILED]
         return min([*fitting, cls(branch)], key=lambda one: one.size / one.number)

@@ -10,6 +10,9 @@ from jaxtyping import Float
 Parts = Float[np.ndarray, " parts"]
 Points = Float[np.ndarray, " points"]
 
+#: A panel with a jump in it misses at any width, and float32 could not tell closer points apart.
+_NARROWEST = 2**-22
+
 
 class Integral(NamedTuple):
     """With no error, the `parts` add up to the `change` of the function from 0 to 1."""
@@ -26,7 +29,7 @@ class Integral(NamedTuple):
 def integrate(
     evaluate: Callable[[Points], tuple[Points, Float[np.ndarray, "points parts"]]],
     tolerance: float,
-    most_steps: int,
+    max_steps: int,
     at_once: int = 1,
 ) -> Integral:
     """`evaluate` gives the function at `at_once` points, and the parts of its derivative there.
@@ -52,16 +55,17 @@ def integrate(
     def miss(panel: tuple[float, float]) -> float:
         return abs(parts(*panel).sum() - (values[panel[1]] - values[panel[0]]))
 
-    def settled() -> bool:
-        # What is not finite will not become so.
+    def unsettled() -> list[tuple[float, float]]:
+        """The panels that can be halved, unless they miss by little enough or by NaN."""
+        wide = [(start, end) for start, end in panels if end - start > _NARROWEST]
         span = np.ptp([values[point] for panel in panels for point in panel])
-        return not sum(map(miss, panels)) > tolerance * span
+        return wide if sum(map(miss, wide)) > tolerance * span else []
 
     panels = [(0.0, 0.25), (0.25, 0.5), (0.5, 0.75), (0.75, 1.0)]
     take_new_steps()
     # Halving a panel takes two more steps.
-    while (room := (most_steps - len(values)) // 2) > 0 and not settled():
-        for start, end in nlargest(min(max(at_once // 2, 1), room), panels, key=miss):
+    while (room := (max_steps - len(values)) // 2) > 0 and (wide := unsettled()):
+        for start, end in nlargest(min(max(at_once // 2, 1), room), wide, key=miss):
             panels.remove((start, end))
             panels += [(start, (start + end) / 2), ((start + end) / 2, end)]
         take_new_steps()

@@ -53,7 +53,7 @@ def integrated(settings: IntegratedSettings) -> Signal:
     """It brings the change, gap and steps of its path, which all segments of a role share."""
 
     def path(trace: Trace, edit: Edit) -> Integrated:
-        return trace.integrated(edit.role, settings.tolerance, settings.most_steps)
+        return trace.integrated(edit.role, settings.tolerance, settings.max_steps)
 
     on_path = partial(_by_segment, settings=asdict(settings))
     return on_path(

@@ -37,6 +37,7 @@ class Recipe:
     plugged_in: list[str]
     #: A hash for each model in a folder, where its weights may be retrained.
     weights: dict[str, str] = field(default_factory=dict)
+    integrated: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -60,6 +61,7 @@ class Recipe:
             versions={name: version_of(info) for name, info in infos.items()},
             plugged_in=list(plugged_in),
             weights=weights_of(used, Store(settings.store)),
+            integrated=asdict(settings.integrated),
         )
 
     def entry(self, name: str) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from support.reference import GPT2, STORY, Reference, reference
 
 from jaxfid.config.runtime import EngineSettings
 from jaxfid.engine import differentiable
+from jaxfid.engine.gradients import Copies
 from jaxfid.records import Edit, Prompt, Readout, log_odds_of
 from jaxfid.scorers.local.tracing import Tracer
 
@@ -91,6 +92,20 @@ def test_recurrent_layers_and_experts_on_a_mesh(small_tokenizer, tmp_path):
     assert child.returncode == 0, text
     found = pickle.loads((tmp_path / "found").read_bytes())
     assert_matches(Reference(folder), PROMPT, READOUT, *found)
+
+
+def test_a_recurrent_model_takes_steps_together_only_where_labels_are_one_token(
+    small_tokenizer, tmp_path
+):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = save_case(tmp_path / "model", "qwen3_5_moe_text", small_tokenizer, **layers)
+    scorer, prompt = scorer_of(folder, tmp_path), Prompt(SYSTEM, STORY[:40])
+    for readout, copies in ((READOUT, 1), (Readout(("a", "the"), variants=False), 4)):
+        trace = scorer.tracer(readout, log_odds_of)(prompt)
+        moved = trace.tokens_of(Edit("user", 0, len(prompt.user)))
+        assert Copies.cheapest(trace._branch, int(moved.argmax()), scorer.config).number == copies
+    path = moved, trace.integrated("user", 0, 9)
+    assert_matches(Reference(folder), prompt, readout, trace.first_order, path=path)
 
 
 def test_real_weights(tmp_path):

@@ -29,6 +29,17 @@ def test_a_jump_shows_as_the_gap(at_once, calls):
     assert (found.gap, found.steps, len(batches)) == (pytest.approx(-5), 19, calls)
 
 
+@pytest.mark.parametrize("at_once", [1, 2, 4])
+@pytest.mark.parametrize("tolerance", [0, 0.01])
+def test_a_jump_ends_however_many_steps_are_allowed(at_once, tolerance):
+    def evaluate(x):
+        assert len(set(np.float32(x))) == len(set(x))
+        return x + 5 * (x > 0.4), np.ones((len(x), 1))
+
+    found = integrate(evaluate, tolerance, 1025, at_once)
+    assert found.gap == pytest.approx(-5) and found.steps < 100
+
+
 def test_what_is_not_finite_ends_it_at_once():
     found = integrate(lambda x: (x, np.full((1, 1), np.nan)), 0.01, 65)
     assert np.isnan(found.gap) and found.steps == 9

@@ -113,12 +113,12 @@ def test_each_budget_of_steps_has_its_own_stored_values(run, tiny_models):
     def segments(most, *more, **options):
         path = ("signals=[integrated_gradient]", "integrated.tolerance=0", "task.limit=1")
         model = (f"models=[{tiny_models[0]}]", "task.labels=[yes,no]", "analyses=[]")
-        return run(*model, *path, f"integrated.most_steps={most}", *more, **options)
+        return run(*model, *path, f"integrated.max_steps={most}", *more, **options)
 
     for most, command in ((9, "run"), (13, "run"), (9, "compare")):
         found = segments(most, f"command={command}").table("segments.parquet")
         assert found["integrated_steps"].tolist() == [most] * 3
-    assert "integrated.most_steps is 8; it must be at least 9" in segments(8, fails=True).text
+    assert "integrated.max_steps is 8; it must be at least 9" in segments(8, fails=True).text
 
 
 def test_the_gradient_is_of_the_readout_that_the_run_reports(run, tiny_models):

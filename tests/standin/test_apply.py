@@ -94,6 +94,27 @@ def test_what_would_give_other_numbers_is_refused(audit, store, arguments, messa
         jaxfid.apply(audit.stand_in, **{"data": NEW, "models": [near()]} | arguments, store=store)
 
 
+@pytest.mark.slow
+def test_new_rows_get_the_audits_integrated_gradients(tiny_models, tmp_path):
+    target, settings = made_up.model("target"), QUICK | {"integrated.max_steps": 9}
+    options = {"target": target, "store": tmp_path}
+    with pytest.warns(UserWarning):
+        audit = jaxfid.audit(
+            [str(tiny_models[0])],
+            made_up.rows(32, sentences=2),
+            labels=made_up.LABELS,
+            signals=["integrated_gradient"],
+            analyses=[],
+            settings=settings,
+            **options,
+        )
+        notes = " ".join(jaxfid.apply(audit.stand_in.save(tmp_path), NEW[:2], **options).notes)
+    assert "9 steps on average" in notes and "No model gives" not in notes
+    assert len(list(tmp_path.glob("scores/*/signals/integrated_gradient.*"))) == 1
+    with pytest.raises(jaxfid.JaxfidError, match=r"another integrated\.max_steps: 9"):
+        jaxfid.apply(audit.stand_in, NEW[:2], settings={"integrated.max_steps": 17}, **options)
+
+
 def test_another_model_behind_the_same_name_is_noticed(tmp_path, monkeypatch):
     def judge(id):
         return {"id": id, "name": "judge"}

@@ -95,20 +95,20 @@ class PromptTrace:
         values = self._value(self.targets.totals(by_token)[0]).reshape(len(edits), -1)
         return values[:, :-1] - values[:, -1:]
 
-    def _integrated(self, role: str, tolerance: float, most_steps: int) -> Integrated:
+    def _integrated(self, role: str, tolerance: float, max_steps: int) -> Integrated:
         moved = np.zeros(len(self.encoded.tokens), bool)
         for turn, message in enumerate(self.prompt.turns):
             if message.role == role:
                 moved |= self.tokens_of(Edit(role, 0, len(message.text), turn=turn))
         blank = int(self.scorer.encoder.encode_text(_BLANK)[-1])
-        copies = gradients.Copies.cheapest(self._branch, shared=int(moved.argmax()))
+        copies = gradients.Copies.cheapest(self._branch, int(moved.argmax()), self.scorer.config)
         slopes_at = self._slopes_of(copies)
 
         def evaluate(shares: Float[np.ndarray, " copies"]) -> tuple[np.ndarray, np.ndarray]:
             values, slopes = slopes_at(np.where(moved, shares[:, None], 1.0), blank)
             return values, slopes.kept * moved
 
-        found = integrate(evaluate, tolerance, most_steps, at_once=copies.number)
+        found = integrate(evaluate, tolerance, max_steps, at_once=copies.number)
         return Integrated(found.parts, found.change, found.gap, found.steps)
 
     @property

@@ -1,12 +1,13 @@
 """A program written against a release keeps working, and its store keeps its keys.
 
-`release1.json` was read off version 1.0.0. Never regenerate it: a later release adds a file.
+`release1.json` was read off version 1.0.0, and `release2.json` off 1.1.0. Never regenerate them:
+a later release adds a file.
 """
 
 import json
 import math
 import shutil
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from support.api_servers import KEY, ApiServer
 
 import jaxfid
 from jaxfid import Edit, FunctionScorer, Job, ModelInfo, Prompt, Readout, Score, Scorer
+from jaxfid.cli.bench.lines import Line
 from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
@@ -24,9 +26,10 @@ from jaxfid.scorers.local.fingerprint import fingerprint_of
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.store.store import Store
 
-RELEASE = json.loads((Path(__file__).parent / "release1.json").read_text())
 FORMAT_1 = Path(__file__).parent.parent / "stores" / "format1"
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
+
+every_release = pytest.mark.parametrize("release", surface.RELEASES.values(), ids=surface.RELEASES)
 
 
 def accepts_every_call(now, then):
@@ -40,10 +43,11 @@ def accepts_every_call(now, then):
     )
 
 
-def test_public_names_and_their_arguments():
+@every_release
+def test_public_names_and_their_arguments(release):
     found = surface.signatures()
-    assert RELEASE["signatures"].keys() - found.keys() == set()
-    for name, then in RELEASE["signatures"].items():
+    assert release["signatures"].keys() - found.keys() == set()
+    for name, then in release["signatures"].items():
         assert then is None or accepts_every_call(found[name], then), name
 
 
@@ -73,41 +77,47 @@ def test_the_options_of_a_call(tmp_path):
     assert found.segments["attribution"].tolist() == [2, 6]
 
 
-def test_config_keys_and_their_defaults():
+@every_release
+def test_config_keys_and_their_defaults(release):
     found = surface.config_keys()
-    assert {key: found.get(key, "gone") for key in RELEASE["config"]} == RELEASE["config"]
+    assert {key: found.get(key, "gone") for key in release["config"]} == release["config"]
 
 
-def test_presets_and_what_they_set():
+@every_release
+def test_presets_and_what_they_set(release):
     found = surface.presets()
-    for name, then in RELEASE["presets"].items():
+    for name, then in release["presets"].items():
         assert {key: found[name].get(key, "gone") for key in then} == then, name
 
 
-@pytest.mark.parametrize("command", ["run", "check", "compare", "bench", "convert", "export"])
-def test_commands(command):
-    assert Settings(command=command).command == command
+@every_release
+def test_commands(release):
+    # The first release's file does not list them.
+    first = ["run", "check", "compare", "bench", "convert", "export"]
+    for command in release.get("commands", first):
+        assert Settings(command=command).command == command
 
 
-def assert_columns(out, run):
-    """Old columns keep their order, so that reading them by position works too."""
-    found = surface.columns(out)
-    assert RELEASE["outputs"][run].keys() - found.keys() == set()
-    for name, then in RELEASE["outputs"][run].items():
-        assert [column for column in found[name] if column in then] == then, name
-        assert name.endswith(".json") or found[name][: len(then)] == then, name
+def test_the_columns_of_the_benchmark():
+    surface.assert_columns({"bench.csv": [one.name for one in fields(Line)]}, "bench")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "more"),
-    [("audit", ["analyses=[all]", "target=openai:mock"]), ("export", ["command=export"])],
+    [
+        ("audit", ["analyses=[all]", "target=openai:mock"]),
+        ("export", ["command=export"]),
+        # Claims need an analysis, and one that these models cannot supply costs no plot.
+        ("claims", ["analyses=[scaling]"]),
+    ],
 )
 def test_the_files_and_columns_of_stored_scores(run, more, cli, tmp_path):
     store = shutil.copytree(FORMAT_1 / "store", tmp_path / "store")
     arguments = json.loads((FORMAT_1 / "arguments.json").read_text())
     arguments += ["command=compare", f"store={store}", f"task.path={FORMAT_1 / 'rows.jsonl'}"]
-    assert_columns(cli(*arguments, "bootstrap.resamples=20", *more).out, run)
+    out = cli(*arguments, "bootstrap.resamples=20", *more).out
+    surface.assert_columns(surface.columns(out), run)
 
 
 def test_the_files_and_columns_of_the_system_prompt_experiment(cli, monkeypatch):
@@ -127,7 +137,7 @@ def test_the_files_and_columns_of_the_system_prompt_experiment(cli, monkeypatch)
             *("models=[openai:a,openai:bb]", f"api.base_url={server.url}/v1", "api.repeat=true"),
             *("analyses=[accuracy,histograms]", "bootstrap.resamples=20"),
         )
-    assert_columns(run.out, "system_prompts")
+    surface.assert_columns(surface.columns(run.out), "system_prompts")
 
 
 class ReleasedScorer:
@@ -232,4 +242,4 @@ def store_keys(folder):
 def test_store_keys_and_fingerprints(tmp_path, monkeypatch):
     """Corrections have raised the methods since. Stored scores are still found by the first."""
     monkeypatch.setattr("jaxfid.scorers.remote.scorer.METHOD", 1)
-    assert store_keys(tmp_path) == RELEASE["keys"]
+    assert store_keys(tmp_path) == surface.RELEASES["release1"]["keys"]

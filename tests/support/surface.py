@@ -1,7 +1,10 @@
 """What a release promises, read off the code and off real runs in a form that JSON can hold."""
 
+import dis
 import inspect
+import json
 from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
 
 import pandas as pd
 import yaml
@@ -10,6 +13,11 @@ import jaxfid
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import CONF
 from jaxfid.config.settings import Settings
+
+RELEASES = {
+    path.stem: json.loads(path.read_text())
+    for path in sorted((Path(__file__).parent.parent / "promises").glob("release*.json"))
+}
 
 
 def parameters(function):
@@ -20,20 +28,27 @@ def parameters(function):
     ]
 
 
+def members_of(kind):
+    """With the attributes that only its instances have."""
+    if is_dataclass(kind):
+        return {*dir(kind), *(one.name for one in fields(kind))}
+    steps = dis.get_instructions(kind.__init__) if inspect.isfunction(kind.__init__) else ()
+    stored = (step.argval for step in steps if step.opname == "STORE_ATTR")
+    return {*dir(kind), *inspect.get_annotations(kind), *stored}
+
+
 def signatures():
-    """Every export, and every public member of an exported class. Attributes have None."""
+    """Every export, and each member of an exported class with no underscore before its name.
+
+    Attributes have None. A release pins only those that are public.
+    """
     found = {}
     for name in jaxfid.__all__:
         export = getattr(jaxfid, name)
-        if inspect.isfunction(export) or is_dataclass(export):
-            found[name] = parameters(export)
-        else:
-            found[name] = None
-        if inspect.isclass(export) and not issubclass(export, Exception):
-            members = set(dir(export))
-            if is_dataclass(export):
-                members |= {one.name for one in fields(export)}
-            for member in sorted(one for one in members if not one.startswith("_")):
+        is_error = inspect.isclass(export) and issubclass(export, Exception)
+        found[name] = None if is_error else parameters(export)
+        if inspect.isclass(export) and not is_error:
+            for member in sorted(one for one in members_of(export) if not one.startswith("_")):
                 value = getattr(export, member, None)
                 found[f"{name}.{member}"] = parameters(value) if callable(value) else None
     return found
@@ -72,7 +87,17 @@ def columns(out):
         elif path.name.endswith((".csv", ".tsv.gz")):
             found[name] = list(pd.read_csv(path, sep="," if path.suffix == ".csv" else "\t"))
         elif path.suffix == ".json":
-            found[name] = list(yaml.safe_load(path.read_text()))
+            found[name] = list(json.loads(path.read_text()))
         elif path.is_file():
             found[name] = []
     return found
+
+
+def assert_columns(found, run):
+    """Old columns keep their order, so that reading them by position works too."""
+    pinned = [one["outputs"][run] for one in RELEASES.values() if run in one["outputs"]]
+    assert pinned, run
+    for name, then in (item for files in pinned for item in files.items()):
+        assert name in found, name
+        assert [column for column in found[name] if column in then] == then, name
+        assert name.endswith(".json") or found[name][: len(then)] == then, name

@@ -76,7 +76,7 @@ class Copies(NamedTuple):
     @classmethod
     def cheapest(cls, branch: Branch, shared: int, config: DecoderConfig) -> "Copies":
         """Each for the fewest tokens. Long ones stay apart, since a pass scores all its pairs."""
-        if branch.replies and len(config.attentions) < len(config.layers):
+        if branch.replies and config.has_recurrence:
             # A recurrence would go through each copy's own tokens again for every reply.
             return cls(branch)
         several = (cls(branch, number, shared) for number in (4, 2))

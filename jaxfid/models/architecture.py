@@ -144,6 +144,10 @@ class DecoderConfig:
     layer_inputs: LayerInputs | None = None
 
     @property
+    def has_recurrence(self) -> bool:
+        return len(self.attentions) < len(self.layers)
+
+    @property
     def attentions(self) -> list[Attention]:
         """The mixers of the layers that have attention weights."""
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
@@ -152,7 +156,7 @@ class DecoderConfig:
     def caveats(self) -> list[str]:
         """What a reader of this model's signals must know."""
         notes = []
-        if len(self.attentions) < len(self.layers):
+        if self.has_recurrence:
             notes.append(
                 f"its attention signals come from its attention layers ({len(self.attentions)} of "
                 f"{len(self.layers)}), and miss what the recurrent layers pass on; DLA counts "

@@ -153,7 +153,7 @@ def require_same(content: object, what: str) -> None:
 def default_dtype() -> str:
     import jax
 
-    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return "float32" if jax.default_backend() == "cpu" else "auto"
 
 
 def make_mesh(settings: MeshSettings) -> "Mesh":

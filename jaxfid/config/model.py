@@ -37,7 +37,7 @@ class ModelSettings:
         one_of("model template", self.template, "auto", "plain", "raw")
         if not self.id:
             raise JaxfidError("A model needs an id: a hub id, a folder, or such as openai:NAME.")
-        one_of("model dtype", self.dtype, "float32", "bfloat16")
+        one_of("model dtype", self.dtype, "auto", "float32", "bfloat16")
         at_least("model step", self.step, 0)
         self.name = self.name or self.adapter or self.id
         given = [key for key in ("adapter", "tokenizer", "dtype", "revisions") if vars(self)[key]]

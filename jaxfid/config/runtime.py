@@ -29,7 +29,5 @@ class EngineSettings:
     attention: str = "auto"
 
     def __post_init__(self) -> None:
-        one_of(
-            "engine.attention", self.attention, "auto", "kernel", "cpu_kernel", "blocks", "plain"
-        )
+        one_of("engine.attention", self.attention, "auto", "kernel", "blocks", "plain")
         at_least("engine.chunk", self.chunk, 32)

@@ -97,4 +97,4 @@ class Settings:
     def __post_init__(self) -> None:
         commands = ("run", "check", "compare", "apply", "bench", "convert", "export")
         one_of("command", self.command, *commands)
-        one_of("dtype", self.dtype, "float32", "bfloat16")
+        one_of("dtype", self.dtype, "auto", "float32", "bfloat16")

@@ -1,4 +1,4 @@
-"""The mixers and the experts of one prompt's tree, in forms that can be differentiated.
+"""The recurrence and the experts of one prompt's tree, in forms that can be differentiated.
 
 The forward pass loops for as long as it has work, which has no transpose. These loops have fixed
 lengths, and compute each step again on the way back, so that they hold one step at a time.
@@ -11,18 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxfid.engine.attention.sight import HIDDEN, Sight
 from jaxfid.engine.recurrence import CELL
 from jaxfid.engine.routing import tiles_of
 from jaxfid.engine.tree import Chunk, power_of_two
 from jaxfid.models.architecture import Dense
-from jaxfid.models.parts.attention import AttentionMixer, Projections
-from jaxfid.models.parts.basic import capped, product
 from jaxfid.models.parts.delta_rule import DeltaMixer, Signals, advance
 from jaxfid.models.parts.mlp import Bank, Routes, through_experts
 
-#: Up to this many tokens attend at once. More go in tiles.
-MOST_UNTILED, TILE = 512, 128
 _EXPERTS_AT_ONCE = 4
 
 
@@ -36,32 +31,6 @@ class Cells(NamedTuple):
     trunk: Int[np.ndarray, "cells reach"]
     paths: Int[np.ndarray, "paths path_cells path_reach"]
     places: Int[np.ndarray, " tokens"]
-
-
-def attention(
-    mixer: AttentionMixer, projections: Projections, sight: Sight, seen: Float[Array, " tokens"]
-) -> Float[Array, "tokens mixed"]:
-    """`seen` multiplies the weight of each key, before the weights are made to add up to one."""
-    queries, keys, values = projections
-
-    def attend(queries: Array, sight: Sight) -> Array:
-        scores = capped(product("htge,hse->htgs", queries, keys), mixer.kind.cap) + jnp.log(seen)
-        scores = jnp.where(sight.visible[:, None], scores, HIDDEN)
-        log_sums = jax.nn.logsumexp(scores, axis=-1)
-        if mixer.sinks is not None:
-            log_sums = jnp.logaddexp(log_sums, mixer.sinks)
-        weights = jnp.exp(scores - log_sums[..., None]).astype(values.dtype)
-        return product("htgs,hse->htge", weights, values).swapaxes(0, 1)
-
-    def tile(slots: Array) -> Array:
-        own = jax.tree.map(lambda part: part[slots], sight.tokens)
-        return attend(queries[:, slots], sight._replace(tokens=own))
-
-    if len(seen) <= MOST_UNTILED:
-        mixed = attend(queries, sight)
-    else:
-        mixed = jax.lax.map(jax.checkpoint(tile), jnp.arange(len(seen)).reshape(-1, TILE))
-    return mixed.reshape(len(seen), -1)
 
 
 def cells_of(chunk: Chunk, length: int, taps: int) -> Cells:

@@ -64,18 +64,18 @@ class Engine:
         self,
         decoder: Decoder,
         mesh: Mesh,
-        dtype: str,
+        arithmetic: str,
         geometry: Geometry,
         attention_choice: Choice = _PORTABLE,
     ) -> None:
         self.decoder, self.geometry, self.attention_choice = decoder, geometry, attention_choice
-        self.placement = Placement(mesh, dtype, jax.default_backend(), attention_choice.name)
+        self.placement = Placement(mesh, arithmetic, jax.default_backend(), attention_choice.name)
         self.work = Work()
         self.blocks = flattened(decoder.blocks)
         attentions = decoder.config.attentions
         #: The layers whose keys and values later ones use.
         self.lenders = {kind.lender for kind in attentions}
-        self._outlooks = tuple(dict.fromkeys(map(Outlook.of, attentions)))
+        self.outlooks = tuple(dict.fromkeys(map(Outlook.of, attentions)))
         self._scales = [one.scale.get_value() for one in decoder.blocks if one.scale is not None]
 
     def call(self, program: Callable[..., Result], *arrays: Any, **static: Any) -> Result:
@@ -133,7 +133,7 @@ class Engine:
         """The chunk's trace, and each layer's path for the next chunk."""
         layers, layout = self.decoder.config.layers, self.placement.replicated(chunk.layout)
         residual, stream, views, layer_inputs = self.call(
-            forward.enter, self.decoder.ends, layout, outlooks=self._outlooks
+            forward.enter, self.decoder.ends, layout, outlooks=self.outlooks
         )
         plans = {
             kind: self.placement.replicated(recurrence.plan(chunk, kind.taps, self.placement))
@@ -146,7 +146,7 @@ class Engine:
             if before_layer:
                 residual = before_layer(chunk, at, residual)
             if isinstance(kind := layer.mixer, Attention):
-                view = views[self._outlooks.index(Outlook.of(kind))]
+                view = views[self.outlooks.index(Outlook.of(kind))]
                 arrays = (block, residual, path, view, layout.carry, lent.get(kind.lender))
                 mixed, trace, path, lent[at] = self.call(
                     forward.attend, *arrays, lends=at in self.lenders
@@ -159,14 +159,12 @@ class Engine:
             onward.append(path)
             unfinished = Unfinished(residual, mixed, layer_inputs[at] if layer_inputs else None)
             if at < len(layers) - 1:
-                residual, kept = self.call(
-                    forward.complete, block, unfinished, probes, large_products=True
-                )
+                residual, kept = self.call(forward.complete, block, unfinished, probes)
                 if kept is not None:
                     streams.append(kept)
         last: Unfinished | Halves = unfinished
         if layers[-1].experts:  # Even a few reads would go through most experts' weights.
-            last = self.call(forward.finish, block, unfinished, large_products=True)
+            last = self.call(forward.finish, block, unfinished)
         last = self.call(forward.leave, last, traces[-1], layout)
         return Trace(traces, streams if every_layer else [], last), onward
 

@@ -156,19 +156,16 @@ def attend(
             for part, carried in ((keys, path.keys), (values, path.values))
         )
         with jax.named_scope("attention"):
-            mixed, log_sums = backend_of(placement).attend(
+            attended = backend_of(placement).attend(
                 Projections(queries, keys, values), sight, plan, placement, mixer.kind.cap
             )
-        if sinks is not None:
-            with_sinks = jnp.logaddexp(log_sums, sinks)
-            mixed, log_sums = mixed * jnp.exp(log_sums - with_sinks)[..., None], with_sinks
-        trace = LayerTrace(Queries(queries, log_sums), path.queries, keys)
+        attended = attended.with_sinks(sinks)
+        trace = LayerTrace(Queries(queries, attended.log_sums), path.queries, keys)
         onward, _ = held_queries(trace, carry)
         if jax.lax.axis_size("data") > 1:
             onward = jax.lax.psum(onward, "data")
-        attended = mixed.swapaxes(0, 1).reshape(mixed.shape[1], -1).astype(placement.dtype)
         return (
-            attended,
+            attended.by_token.astype(placement.dtype),
             trace.own,
             keys,
             Path(onward, at_slots(keys, carry), at_slots(values, carry)),

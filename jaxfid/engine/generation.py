@@ -18,14 +18,15 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfid import devices
+from jaxfid.engine.attention import blocks
+from jaxfid.engine.attention.sight import Sight, Watched, Watchers
 from jaxfid.engine.engine import Engine
-from jaxfid.engine.forward import Outlook, finish
+from jaxfid.engine.forward import Outlook, View, finish
 from jaxfid.engine.placement import Placement, flattened
 from jaxfid.engine.tree import power_of_two
 from jaxfid.models.architecture import Attention, Mixer
 from jaxfid.models.decoder import Block, Ends, Unfinished
-from jaxfid.models.parts.attention import AttentionMixer, Lent
-from jaxfid.models.parts.basic import capped, product
+from jaxfid.models.parts.attention import AttentionMixer, Lent, Projections
 from jaxfid.models.parts.delta_rule import DeltaMixer, advance
 
 #: Ends a reply whose logits were not finite.
@@ -34,8 +35,6 @@ BROKEN = -1
 _LEAST_CAPACITY = 128
 #: Prompts are sorted by length among this many batches, so that replies still arrive steadily.
 _SORTED_BATCHES = 8
-#: The most pairs of a query and a key that one head scores in one call.
-_MOST_SCORES = 1 << 23
 
 
 class Cache(NamedTuple):
@@ -92,6 +91,7 @@ class _Batcher:
     ) -> list[list[int]]:
         call = self.engine.call
         capacity = _capacity(max(len(one) + n for one, n in zip(prompts, limits, strict=True)))
+        self.capacity = capacity
         caches = [
             call(_empty, kind=kind, rows=self.rows, capacity=capacity) for kind in self.mixers
         ]
@@ -99,7 +99,7 @@ class _Batcher:
         for row, prompt in enumerate(prompts):
             written[row, : len(prompt)], last[row] = prompt, len(prompt) - 1
 
-        span = self._span(capacity)
+        span = self._span()
         for start in range(0, last.max(), span):
             self._run(written[:, start : start + span], np.full_like(last, start), last, caches)
 
@@ -121,11 +121,10 @@ class _Batcher:
             ]
         return replies
 
-    def _span(self, capacity: int) -> int:
-        """How many tokens of each prompt go into one call. It divides the capacity."""
+    def _span(self) -> int:
+        """How many tokens of each prompt go into one call. It divides any capacity."""
         placement = self.engine.placement
-        tokens = min(512 if placement.platform == "cpu" else 2048, _MOST_SCORES // capacity)
-        tokens *= placement.mesh.shape["data"]
+        tokens = (512 if placement.platform == "cpu" else 2048) * placement.mesh.shape["data"]
         return min(1 << (max(tokens // self.rows, 1).bit_length() - 1), _LEAST_CAPACITY)
 
     def _run(
@@ -141,14 +140,19 @@ class _Batcher:
         # A copy, since the caller writes on while the device may still be reading.
         parts = engine.placement.replicated((tokens.copy(), positions, positions < stops[:, None]))
         span = Span._make(parts)
-        residual, layer_inputs = engine.call(_embedded, self.ends, span)
+        residual, layer_inputs, views = engine.call(
+            _enter, self.ends, span, outlooks=engine.outlooks, capacity=self.capacity
+        )
         lent: dict[int | None, Lent | None] = {}
         for at, (block, kind) in enumerate(zip(engine.blocks, self.mixers, strict=True)):
             arrays = (caches[at], block, residual, layer_inputs[at] if layer_inputs else None, span)
             if isinstance(kind, Attention):
-                own = {"outlook": Outlook.of(kind), "lends": at in engine.lenders}
+                view = views[engine.outlooks.index(Outlook.of(kind))]
                 residual, caches[at], lent[at] = engine.call(
-                    _attending, *arrays, lent.get(kind.lender), donated=0, **own
+                    _attending,
+                    *(*arrays, view, lent.get(kind.lender)),
+                    donated=0,
+                    lends=at in engine.lenders,
                 )
             else:
                 residual, caches[at] = engine.call(_recurring, *arrays, donated=0)
@@ -193,12 +197,24 @@ def _empty(kind: Mixer, rows: int, capacity: int, placement: Placement) -> Cache
     return placement.split(cache, "data", "model")
 
 
-def _embedded(
-    ends: Ends, span: Span, placement: Placement
-) -> tuple[Float[Array, "tokens width"], list[Float[Array, "tokens small"]]]:
-    tokens = span.tokens.ravel()
+def _enter(
+    ends: Ends, span: Span, outlooks: tuple[Outlook, ...], capacity: int, placement: Placement
+) -> tuple[Float[Array, "tokens width"], list[Float[Array, "tokens small"]], list[View]]:
+    """Each row is a tree of one branch, whose slots are its positions."""
+    tokens, slots = span.tokens.ravel(), jnp.arange(capacity)
     residual = ends.embed(tokens, span.positions.ravel())
-    return placement.split((residual, ends.layer_inputs(tokens, residual, placement.dtype)), "data")
+
+    def of_row(positions: Array, window: int | None) -> tuple[Sight, blocks.Plan]:
+        watchers = Watchers(positions, (positions - (window or capacity) + 1).clip(0))
+        sight = Sight(watchers, Watched(slots, slots, jnp.full_like(slots, capacity)))
+        return sight, blocks.plan(sight, capacity, placement)
+
+    def view(outlook: Outlook) -> View:
+        by_row = jax.vmap(partial(of_row, window=outlook.window))(span.positions)
+        return View(outlook.rotation(span.positions.ravel()), *by_row)
+
+    layer_inputs = ends.layer_inputs(tokens, residual, placement.dtype)
+    return placement.split((residual, layer_inputs, [view(one) for one in outlooks]), "data")
 
 
 def _attending(
@@ -207,32 +223,28 @@ def _attending(
     residual: Float[Array, "tokens width"],
     layer_input: Float[Array, "tokens small"] | None,
     span: Span,
+    view: View,
     lent: Lent | None,
-    outlook: Outlook,
     lends: bool,
     placement: Placement,
 ) -> tuple[Float[Array, "tokens width"], Cache, Lent | None]:
-    mixer, dtype, positions = block.mixer, placement.dtype, span.positions
+    mixer = block.mixer
     assert isinstance(mixer, AttentionMixer)
-    own = mixer.project(
-        block.mixer_input(residual), outlook.rotation(positions.ravel()), lent, dtype
-    )
-    queries, keys, values = _by_row(own, span)
-    # A value that is not finite would reach even the tokens that cannot see it, as 0 times NaN.
-    sound = jnp.isfinite(values).all(-1, keepdims=True)
-    fresh = Cache(jnp.where(sound, keys, jnp.nan), jnp.where(sound, values, 0))
-    write = jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
-    cache = jax.tree.map(lambda old, new: write(old, new, positions[:, 0]), cache, fresh)
-    cache = placement.split(cache, "data", "model")
+    own = mixer.project(block.mixer_input(residual), view.rotation, lent, placement.dtype)
+    queries, *fresh = _by_row(own, span)
 
-    back = positions[:, None, :, None, None] - jnp.arange(cache.keys.shape[2])
-    visible = back >= 0 if outlook.window is None else (back >= 0) & (back < outlook.window)
-    scores = capped(product("rhtgd,rhcd->rhtgc", queries, cache.keys), mixer.kind.cap)
-    scores = jnp.where(visible, scores, -jnp.inf)
-    weights = jax.nn.softmax(scores)
-    if mixer.sinks is not None:
-        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1) - mixer.sinks)[..., None]
-    mixed = product("rhtgc,rhcd->rthgd", weights.astype(dtype), cache.values)
+    def written(old: Array, new: Array) -> Array:
+        # Padding that is not finite would reach the real tokens, as 0 times NaN.
+        new = jnp.where(span.real[:, None, :, None], new, 0)
+        write = jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
+        return write(old, new, span.positions[:, 0])
+
+    def of_row(projections: Projections, sight: Sight, plan: blocks.Plan) -> Array:
+        attended = blocks.attend(projections, sight, plan, placement, mixer.kind.cap)
+        return attended.with_sinks(mixer.sinks).by_token
+
+    cache = placement.split(jax.tree.map(written, cache, Cache(*fresh)), "data", "model")
+    mixed = jax.vmap(of_row)(Projections(queries, *cache), view.sight, view.plan)
     residual = _finished(block, residual, mixed, layer_input, placement)
     return residual, cache, Lent(own.keys, own.values) if lends else None
 
@@ -268,7 +280,7 @@ def _by_row(parts: Any, span: Span) -> Any:
 def _finished(
     block: Block,
     residual: Float[Array, "tokens width"],
-    mixed: Float[Array, "rows span heads group size"],
+    mixed: Float[Array, "rows span *mixed"],
     layer_input: Float[Array, "tokens small"] | None,
     placement: Placement,
 ) -> Float[Array, "tokens width"]:

@@ -15,10 +15,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxfid.engine import differentiable
-from jaxfid.engine.attention.sight import Sight, sight_of
+from jaxfid.engine.attention import blocks
+from jaxfid.engine.attention.sight import sight_of
 from jaxfid.engine.differentiable import Cells
 from jaxfid.engine.engine import Engine
-from jaxfid.engine.forward import Outlook
+from jaxfid.engine.forward import Outlook, View
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tape import Tape, taped
 from jaxfid.engine.tree import (
@@ -34,16 +35,12 @@ from jaxfid.engine.tree import (
 from jaxfid.models.architecture import Attention, DecoderConfig, Mixer
 from jaxfid.models.decoder import Block, Ends, Unfinished
 from jaxfid.models.parts.attention import AttentionMixer, Lent
-from jaxfid.models.rope import Rotation
 
 _STEP = 64
+#: Copies share a pass up to this many tokens. One longer copy keeps a device busy by itself.
+_MOST_TOGETHER = 512
 #: Reads go through the unembedding this many at a time.
 _READS = 32
-
-
-class View(NamedTuple):
-    rotation: Rotation | None
-    sight: Sight
 
 
 class Flow(NamedTuple):
@@ -75,12 +72,12 @@ class Copies(NamedTuple):
 
     @classmethod
     def cheapest(cls, branch: Branch, shared: int, config: DecoderConfig) -> "Copies":
-        """Each for the fewest tokens. Long ones stay apart, since a pass scores all its pairs."""
+        """Each for the fewest tokens."""
         if branch.replies and config.has_recurrence:
             # A recurrence would go through each copy's own tokens again for every reply.
             return cls(branch)
         several = (cls(branch, number, shared) for number in (4, 2))
-        fitting = [one for one in several if one.size <= differentiable.MOST_UNTILED]
+        fitting = [one for one in several if one.size <= _MOST_TOGETHER]
         return min([*fitting, cls(branch)], key=lambda one: one.size / one.number)
 
     @property
@@ -104,10 +101,10 @@ class Copies(NamedTuple):
         return chunk
 
 
-def working_bytes(config: DecoderConfig, size: int, ways: int) -> int:
+def working_bytes(config: DecoderConfig, size: int, ways: int, platform: str) -> int:
     """An estimate for each device, of which the mesh's `model` axis has `ways`."""
-    queries = size if size <= differentiable.MOST_UNTILED else differentiable.TILE
-    scores = queries * size * max(kind.heads for kind in config.attentions)
+    tile, block, members = blocks.sizes(size, platform)
+    scores = min(size, tile * members) * block * max(kind.heads for kind in config.attentions)
     active = max(one.experts.active if one.experts else 1 for one in config.layers)
     one_layer = 4 * scores + size * config.width * (32 + 4 * active)
     logits = config.vocabulary * (config.width + 4 * _READS)
@@ -126,7 +123,6 @@ class Differentiator:
         self.engine, self.layers, self.room = engine, engine.decoder.config.layers, room
         self.shape, chunk = (copies.number, *wanted.shape), copies.packed()
         self.paths = np.stack([probe.path for probe in chunk.probes])
-        self.large = chunk.size > differentiable.MOST_UNTILED
         own_slots = Layout(*(part[: chunk.size] for part in chunk.layout))
         self.layout = engine.placement.replicated(own_slots)
 
@@ -180,7 +176,7 @@ class Differentiator:
                 slope = slope._replace(lent=owed.get(self._lender(at)))
                 given, tape = tapes[at] or self._through(at, taken[at])
                 arrays = (engine.blocks[at], tape, given, slope)
-                slope, own = engine.call(back_through, *arrays, large_products=self.large)
+                slope, own = engine.call(back_through, *arrays)
                 owed[self._lender(at)] = slope.lent
                 if own is not None:
                     of_inputs.insert(0, own)
@@ -198,12 +194,14 @@ class Differentiator:
 
     def _through(self, at: int, inputs: Sequence[Any]) -> tuple[Flow, Tape]:
         lends = at in self.engine.lenders
-        return self.engine.call(through_on_tape, *inputs, lends=lends, large_products=self.large)
+        return self.engine.call(through_on_tape, *inputs, lends=lends)
 
 
 def view_of(layout: Layout, outlook: Outlook, placement: Placement) -> View:
     rotation = outlook.rotation(jnp.asarray(layout.positions))
-    return placement.split(View(rotation, sight_of(layout, outlook.window)))
+    sight = sight_of(layout, outlook.window)
+    plan = blocks.plan(sight, len(layout.tokens), placement)
+    return placement.split(View(rotation, sight, plan))
 
 
 def enter(
@@ -247,7 +245,10 @@ def through(
     if isinstance(mixer, AttentionMixer):
         assert isinstance(view, View)
         parts = mixer.project(x, view.rotation, lent, dtype)
-        mixed = differentiable.attention(mixer, parts, view.sight, seen)
+        attended = blocks.differentiable(
+            parts, seen, view.sight, view.plan, placement, mixer.kind.cap
+        )
+        mixed = attended.with_sinks(mixer.sinks).by_token
         lent = Lent(parts.keys, parts.values) if lends else lent
     else:
         assert isinstance(view, Cells)

@@ -94,7 +94,7 @@ def raw_residuals(
     for chunk, trace in engine.run([branch], every_layer=False, before_layer=take):
         last = trace.last
         if not isinstance(last, Halves):
-            last = engine.call(forward.finish, engine.blocks[-1], last, large_products=True)
+            last = engine.call(forward.finish, engine.blocks[-1], last)
         take(chunk, -1, last.final)
     return found
 

@@ -2,32 +2,37 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from platform import machine
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import jax
 from jaxtyping import Array, Int
 
+from jaxfid.models.parts.basic import SPLIT
 from jaxfid.models.sharding import AnyMesh, Axis, constrained, replicated
 
 Tree = TypeVar("Tree")
 
-#: Which operations a CPU hands to YNNPACK. By default, it runs a batch of small products on one
-#: thread. With none, Eigen takes them, which is the faster for a layer's large products on x86.
-_CPU_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
-_FOR_SMALL_PRODUCTS = "LIBRARY_FUSION_TYPE_DOT,LIBRARY_FUSION_TYPE_REDUCE"
-_FOR_LARGE_PRODUCTS = "" if machine() in ("x86_64", "AMD64") else _FOR_SMALL_PRODUCTS
+#: By default XLA's own loops use only half of an AVX-512 register. Narrower CPUs ignore this.
+_OPTIONS = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`platform` is cpu, gpu or tpu, and `attention` names a module of `engine.attention`."""
+    """`platform` is cpu, gpu or tpu, and `attention` names a back end of `engine.attention`.
+
+    `arithmetic` is bfloat16, float32, or split: float32 values, multiplied in bfloat16 parts.
+    """
 
     mesh: AnyMesh
-    dtype: str
+    arithmetic: str
     platform: str
     attention: str = "blocks"
+
+    @property
+    def dtype(self) -> str:
+        """Of the activations that go into products."""
+        return "bfloat16" if self.arithmetic == "bfloat16" else "float32"
 
     @property
     def fixed_loops(self) -> bool:
@@ -90,7 +95,6 @@ def flattened(modules: Iterable[Any]) -> list[Flat]:
 def compiled(
     function: Callable[..., Tree],
     placement: Placement,
-    large_products: bool = False,
     donated: int | None = None,
     **static: Any,
 ) -> Any:
@@ -98,20 +102,9 @@ def compiled(
 
     def program(*arrays: Any) -> Tree:
         whole = (a.structure.unflatten(a.leaves) if isinstance(a, Flat) else a for a in arrays)
-        return function(*whole, placement=placement, **static)
+        with jax.default_matmul_precision(SPLIT if placement.arithmetic == "split" else None):
+            return function(*whole, placement=placement, **static)
 
     program.__name__ = function.__name__
-    library = _FOR_LARGE_PRODUCTS if large_products else _FOR_SMALL_PRODUCTS
-    options = _cpu_options(library) if placement.platform == "cpu" else None
+    options = _OPTIONS.get(placement.platform)
     return jax.jit(program, compiler_options=options, donate_argnums=donated)
-
-
-@cache
-def _cpu_options(library: str) -> dict[str, str] | None:
-    """The option is experimental, so another release of XLA may not know it."""
-    options = {_CPU_LIBRARY: library}
-    try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return None
-    return options

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxfid.engine.forward import LayerTrace, finish
 from jaxfid.engine.placement import Placement
 from jaxfid.models.decoder import Block, Ends, Halves, Unfinished
-from jaxfid.models.parts.basic import capped, product
+from jaxfid.models.parts.basic import capped, product, product_in_parts
 
 TOP_TOKENS = 5
 
@@ -154,13 +154,6 @@ def _halves(
     return rows if isinstance(rows, Halves) else finish(block, rows, placement)
 
 
-def _in_thirds(x: Float[Array, "rows width"]) -> Float[Array, "3 rows width"]:
-    """Three bfloat16 terms that add up to float32 `x`, since accelerators multiply those fast."""
-    first = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-    second = jax.lax.reduce_precision(x - first, exponent_bits=8, mantissa_bits=7)
-    return jnp.stack([first, second, x - first - second])
-
-
 def _finite_logits(
     ends: Ends, normalised: Float[Array, "rows width"], placement: Placement
 ) -> Float[Array, "vocabulary rows"]:
@@ -169,6 +162,6 @@ def _finite_logits(
     if ends.unembedding.dtype == jnp.float32 or placement.platform == "cpu":
         logits = product("vw,rw->vr", ends.unembedding.astype(jnp.float32), normalised)
     else:
-        logits = product("vw,trw->vtr", ends.unembedding, _in_thirds(normalised)).sum(1)
+        logits = product_in_parts("rw,vw->vr", 3, normalised, ends.unembedding)
     logits = capped(logits, ends.config.logit_cap)
     return placement.split(jnp.where(jnp.isfinite(logits), logits, -jnp.inf), "model", "data")

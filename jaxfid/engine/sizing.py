@@ -1,11 +1,13 @@
 """Chunk sizes that suit the device, and the memory that they need."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jaxfid.engine import recurrence, routing
 from jaxfid.engine.attention import blocks
+from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Geometry, capacity_for
 from jaxfid.models.architecture import (
     Attention,
@@ -16,7 +18,7 @@ from jaxfid.models.architecture import (
     Mixer,
     Mlp,
 )
-from jaxfid.models.sharding import AnyMesh, ways_of
+from jaxfid.models.sharding import AnyMesh, ways_of, weight_bytes
 
 
 def geometry_of(chunk: int, platform: str, mesh: AnyMesh) -> Geometry:
@@ -112,3 +114,29 @@ def choose_geometry(
         if chunk <= 128 or needed <= free // 2:
             return geometry
         chunk //= 2
+
+
+class Memory(NamedTuple):
+    """The weights' `dtype`, the chunk, and the bytes that each takes on one device."""
+
+    dtype: str
+    geometry: Geometry
+    weights: int
+    working: int
+    free: int
+
+
+def plan_memory(
+    config: DecoderConfig, dtype: str, on: Placement, length: int, free: int, chunk: int | None
+) -> Memory:
+    weights, shape = weight_bytes(config, dtype, on.mesh), (config, on.dtype, on.mesh)
+    # Weights that are narrower than the arithmetic are widened as they are used.
+    widened = 0 if dtype == on.dtype else 4 * config.vocabulary * config.width
+    widened //= on.mesh.shape["model"]
+    geometry = (
+        geometry_of(chunk, on.platform, on.mesh)
+        if chunk
+        else choose_geometry(*shape, on.platform, length, free - weights - widened)
+    )
+    working = working_bytes(*shape, geometry, length, on.platform) + widened
+    return Memory(dtype, geometry, weights, working, free)

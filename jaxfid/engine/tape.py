@@ -8,6 +8,8 @@ import jax
 from jaxtyping import Array
 
 Result = TypeVar("Result")
+#: The name of any other value that a tape should keep.
+KEPT = "kept"
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +35,10 @@ class Tape:
 
 def taped(function: Callable[..., Result], weights: Any, *inputs: Any) -> tuple[Result, Tape]:
     """Keeps the products with the `weights`. The rest is quicker to compute again than to keep."""
-    policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    policies = jax.checkpoint_policies
+    policy = policies.save_from_both_policies(
+        policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(KEPT)
+    )
     result, pullback = jax.vjp(jax.checkpoint(function, policy=policy, prevent_cse=False), *inputs)
     arrays, structure = jax.tree.flatten(pullback)
     given = jax.tree.leaves(weights)

@@ -54,6 +54,17 @@ def check_tensors(checkpoint: Checkpoint, config: DecoderConfig) -> None:
         safetensors_io.locate(_tensors_of(checkpoint), config)
 
 
+def stored_dtype(checkpoint: Checkpoint) -> str:
+    """The narrowest type that holds every matrix exactly. Until they are here, the usual one."""
+    if checkpoint.is_orbax:
+        return str((read_json(checkpoint.folder / ORBAX_MARKER) or {}).get("dtype", "float32"))
+    if checkpoint.adapter:
+        return "float32"
+    tensors = tensors_in(checkpoint.weight_files()).values() if checkpoint.at_hand else ()
+    narrow = all(one.dtype == "BF16" for one in tensors if len(one.shape) > 1)
+    return "bfloat16" if narrow else "float32"
+
+
 def _tensors_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors = tensors_in(checkpoint.weight_files())
     if checkpoint.adapter is None:

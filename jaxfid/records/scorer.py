@@ -12,7 +12,7 @@ from jaxfid.records.conversation import Conversation
 from jaxfid.records.internals import Internals
 from jaxfid.records.readout import Extra, Readout
 from jaxfid.records.tracing import Quantity, Tracer
-from jaxfid.records.variant import Variant
+from jaxfid.records.variant import Variant, edits_of
 
 #: A variant that "failed" may well work later, so the next run scores it again.
 Status = Literal["ok", "unanswered", "too_long", "failed"]
@@ -136,6 +136,12 @@ class Scorer(Protocol):
 
     def close(self) -> None:
         """Free memory and connections."""
+
+
+def cost_of(prompt: Conversation, variant: Variant) -> int:
+    """Roughly the characters that a local model computes for a variant."""
+    shared = min((0 if one.role == "system" else one.start for one in edits_of(variant)), default=0)
+    return 50 + prompt.length - shared
 
 
 def capabilities_of(scorer: Scorer) -> Capabilities:

@@ -13,17 +13,14 @@ import numpy as np
 from jaxfid import devices
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.records import (
-    Conversation,
     Job,
     Readout,
     Score,
     Scorer,
     Signal,
-    Variant,
     capabilities_of,
-    edits_of,
 )
-from jaxfid.records.scorer import ServerFailure
+from jaxfid.records.scorer import ServerFailure, cost_of
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
 from jaxfid.study.measuring import measure
@@ -162,7 +159,7 @@ class Scoring:
         if not devices.is_leader():
             yield lambda score: None
             return
-        costs = [_cost(job.prompt, edit) for job in jobs for edit in job.variants]
+        costs = [cost_of(job.prompt, edit) for job in jobs for edit in job.variants]
         bar = progress_bar(scorer.name, f"{len(costs):,} variants", sum(costs), quiet)
         stored = shelf.read(keys_of(jobs), readout.extras)
         reviewed = capabilities_of(scorer).reviews and stored.found.any()
@@ -173,7 +170,7 @@ class Scoring:
                 add(score)
                 if not bar.n:
                     bar.reset()  # Loading the weights says nothing of the time left.
-                bar.update(_cost(score.prompt, score.edit))
+                bar.update(cost_of(score.prompt, score.edit))
 
             yield save
 
@@ -226,9 +223,3 @@ def _watched(scorer: Scorer, scores: Iterator[Score], readout: Readout) -> Itera
             if count == _EARLY_SCORES and (unseen := list(compress(readout.labels, ~seen))):
                 log.warning(warning, scorer.name, listed(unseen), count)
         yield score
-
-
-def _cost(prompt: Conversation, variant: Variant) -> int:
-    """Roughly the characters to compute for a variant, which keeps the time left honest."""
-    shared = min((0 if one.role == "system" else one.start for one in edits_of(variant)), default=0)
-    return 50 + prompt.length - shared

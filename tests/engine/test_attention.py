@@ -1,8 +1,5 @@
 """Each back end against attention that is worked out in NumPy, one token at a time."""
 
-import os
-import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -17,9 +14,9 @@ from scipy.special import logsumexp, softmax
 from jaxfid.cli.bench.synthetic import write_shape
 from jaxfid.config.runtime import MeshSettings
 from jaxfid.devices import make_mesh
-from jaxfid.engine.attention import backend_of, blocks, choice, cpu_kernel, kernel
+from jaxfid.engine.attention import backend_of, blocks, choice, pallas
 from jaxfid.engine.attention.sight import sight_of
-from jaxfid.engine.placement import Placement
+from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
 from jaxfid.errors import JaxfidError
 from jaxfid.models.config import read_config
@@ -28,8 +25,6 @@ from jaxfid.models.parts.attention import Projections
 
 KV_HEADS, GROUP, HEAD_SIZE = 2, 3, 12
 GEOMETRY = Geometry(256, 256, 256, 1)
-
-needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 
 
 def on(platform, name="blocks", dtype="float32"):
@@ -70,6 +65,19 @@ def attention_by(placement, cap):
     )
 
 
+@pytest.fixture
+def without_cudnn(monkeypatch):
+    """JAX's own attention in float32 takes its place, with the same arguments."""
+    real = jax.nn.dot_product_attention
+
+    def attention(*arrays, implementation, **options):
+        assert implementation == "cudnn"
+        return real(*(array.astype(jnp.float32) for array in arrays), **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
+
+
+@pytest.mark.usefixtures("without_cudnn")
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (19, 3.0)])
 @pytest.mark.parametrize(
     ("platform", "name", "dtype"),
@@ -79,46 +87,47 @@ def attention_by(placement, cap):
         ("gpu", "blocks", "float32"),
         ("cpu", "kernel", "float32"),
         ("cpu", "kernel", "bfloat16"),
-        pytest.param("cpu", "cpu_kernel", "float32", marks=needs_compiler),
-        pytest.param("cpu", "cpu_kernel", "bfloat16", marks=needs_compiler),
+        ("cpu", "blocks", "bfloat16"),
+        ("gpu", "kernel", "bfloat16"),
     ],
 )
 def test_a_back_end_equals_each_tokens_own_softmax(platform, name, dtype, window, cap):
+    if (platform, name) == ("gpu", "kernel"):
+        cap = None
     for seed in range(6):
         layout, random = random_layout(seed), np.random.default_rng(seed)
         queries = jnp.asarray(random.normal(size=(KV_HEADS, 256, GROUP, HEAD_SIZE)), dtype)
         keys, values = jnp.asarray(random.normal(size=(2, KV_HEADS, 512, HEAD_SIZE)), dtype)
         parts = Projections(queries, keys, values)
         found = attention_by(on(platform, name, dtype), cap)(parts, sight_of(layout, window))
-        for one, wanted in zip(found, token_by_token(parts, layout, window, cap), strict=True):
-            np.testing.assert_allclose(one, wanted, atol=choice.TOLERANCE[dtype], rtol=0)
+        expected = token_by_token(parts, layout, window, cap)
+        for one, wanted, most in zip(found, expected, choice.TOLERANCE[dtype], strict=True):
+            np.testing.assert_allclose(one, wanted, atol=most, rtol=0)
 
 
-@needs_compiler
 @pytest.mark.parametrize(("group", "head_size"), [(1, 2), (7, 128), (64, 10), (5, 80)])
-def test_the_cpu_kernel_takes_any_heads_and_one_devices_share_of_the_tokens(group, head_size):
+def test_blocks_take_any_heads_and_one_devices_share_of_the_tokens(group, head_size):
     layout, random = random_layout(group), np.random.default_rng(group)
     queries = random.standard_normal((1, 256, group, head_size), np.float32) / head_size**0.5
     keys, values = random.standard_normal((2, 1, 512, head_size), np.float32)
     keys[:, ::3] *= 40  # Scores so far apart that most weights are too small for float32.
-    share, sight = slice(100, 171), sight_of(layout, None)
+    share, sight = slice(96, 192), sight_of(layout, None)
     sight = sight._replace(tokens=jax.tree.map(lambda part: part[share], sight.tokens))
     parts = Projections(*map(jnp.asarray, (queries[:, share], keys, values)))
-    found = attention_by(on("cpu", "cpu_kernel"), None)(parts, sight)
+    found = attention_by(on("cpu"), None)(parts, sight)
     expected = token_by_token((queries, keys, values), layout, None, None)
     for one, wanted in zip(found, expected, strict=True):
-        np.testing.assert_allclose(one, wanted[:, share], atol=choice.TOLERANCE["float32"], rtol=0)
+        np.testing.assert_allclose(one, wanted[:, share], atol=1e-4, rtol=0)
 
 
-@needs_compiler
 @pytest.mark.parametrize("cap", [None, 3.0])
 @pytest.mark.parametrize("broken", [np.nan, np.inf])
-def test_in_the_cpu_kernel_a_broken_query_spoils_itself_alone(broken, cap):
+def test_a_broken_query_spoils_itself_alone(broken, cap):
     random, sight = np.random.default_rng(0), sight_of(random_layout(0), None)
     queries = jnp.asarray(random.normal(size=(KV_HEADS, 256, GROUP, HEAD_SIZE)), jnp.float32)
     keys, values = jnp.asarray(random.normal(size=(2, KV_HEADS, 512, HEAD_SIZE)), jnp.float32)
     parts = Projections(queries.at[1, 40, 2, 0].set(broken), keys, values)
-    found = attention_by(on("cpu", "cpu_kernel"), cap)(parts, sight)
+    found = attention_by(on("cpu"), cap)(parts, sight)
     assert np.argwhere(~np.isfinite(found.log_sums)).tolist() == [[1, 40, 2]]
     assert np.argwhere(~np.isfinite(found.mixed).all(-1)).tolist() == [[1, 40, 2]]
 
@@ -134,32 +143,80 @@ def test_the_work_follows_the_depth_and_the_window(window):
     visible = np.asarray(sight.visible)
     listed = jax.jit(partial(blocks.plan, capacity=512, placement=on("cpu")))(sight)
     for tile, slots in zip(listed.tiles.ravel(), np.reshape(listed.slots, (32, -1)), strict=True):
-        assert (
-            slots[slots >= 0].tolist() == np.flatnonzero(visible[32 * tile :][:32].any(0)).tolist()
+        seen, own = (
+            set(np.flatnonzero(visible[32 * tile :][:32].any(0))),
+            set(slots[slots >= 0].tolist()),
         )
+        # Where a tile holds a fork, the keys between its two windows are listed too.
+        assert seen <= own if window else seen == own
     assert listed.steps.mean() * 64 < depths.mean() + 3 * 64
-    walked = jax.jit(partial(kernel.plan, capacity=512, placement=on("gpu")))(sight)
-    needed = visible.reshape(8, 128, -1, 64).any((1, 3))
+    walked = jax.jit(partial(pallas.plan, capacity=512, placement=on("tpu")))(sight)
+    needed = visible.reshape(8, 128, -1, 128).any((1, 3))
     for order, count, own in zip(*map(np.asarray, walked), needed, strict=True):
         assert order[:count].tolist() == np.flatnonzero(own).tolist()
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (19, 3.0)])
+def test_the_gradient_of_blocks_is_that_of_plain_attention(platform, window, cap):
+    random, sight = np.random.default_rng(1), sight_of(random_layout(1), window)
+    queries, slope = random.standard_normal((2, KV_HEADS, 256, GROUP, HEAD_SIZE), np.float32)
+    keys, values = random.standard_normal((2, KV_HEADS, 512, HEAD_SIZE), np.float32)
+    sinks = jnp.asarray(random.standard_normal((KV_HEADS, 1, GROUP), np.float32))
+
+    def by_blocks(parts, seen):
+        plan = blocks.plan(sight, 256, on(platform))
+        attended = blocks.differentiable(parts, seen, sight, plan, on(platform), cap)
+        return (attended.with_sinks(sinks).mixed * slope).sum()
+
+    def plainly(parts, seen):
+        scores = jnp.einsum("htge,hse->htgs", parts.queries, parts.keys)
+        weights = jnp.exp(cap * jnp.tanh(scores / cap) if cap else scores)
+        weights *= sight.visible[:, None] * seen
+        weights /= (weights.sum(-1) + jnp.exp(sinks))[..., None]
+        return (jnp.einsum("htgs,hse->htge", weights, parts.values) * slope).sum()
+
+    inputs = Projections(*map(jnp.asarray, (queries, keys, values))), jnp.ones(512)
+    found, expected = (jax.jit(jax.grad(one, (0, 1)))(*inputs) for one in (by_blocks, plainly))
+    for one, wanted in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert np.abs(wanted).max() > 1
+        np.testing.assert_allclose(one, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("platform", "dtype"), [("cpu", "bfloat16"), ("gpu", "float32")])
+def test_no_trial_is_made_where_there_is_no_kernel(choose, monkeypatch, platform, dtype):
+    monkeypatch.setattr(choice, "_recorded_trial", lambda *_: pytest.fail("a trial was made"))
+    chosen = choice.choose("auto", choose.config, GEOMETRY, 200, on(platform, dtype=dtype))
+    assert chosen.name == "blocks"
+
+
+@pytest.mark.parametrize("missing", [False, True])
+def test_a_kernel_that_cannot_be_loaded_or_run_leaves_the_portable_path(
+    choose, monkeypatch, missing
+):
+    if missing:
+        monkeypatch.setitem(sys.modules, "jaxfid.engine.attention.cudnn", None)
+    chosen = choice.choose("auto", choose.config, GEOMETRY, 200, on("gpu", dtype="bfloat16"))
+    assert (chosen.name, "failed here" in chosen.reason) == ("blocks", True)
+
+
 @pytest.fixture
 def choose(tmp_path, monkeypatch):
-    """Chooses as on a GPU, with the kernel interpreted and these times for it and for `blocks`."""
+    """Chooses as on a TPU, with the kernel interpreted and these times for it and for `blocks`."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write_shape("smollm2-135m", tmp_path)
     config = with_attention(read_config(tmp_path), heads=2, kv_heads=1, head_size=16)
-    real = kernel.attend
+    real = pallas.attend
 
     def run(setting, seconds=(2, 1), fault=lambda output: output):
         def attend(projections, sight, plan, placement, cap):
             return jax.tree.map(fault, real(projections, sight, plan, on("cpu", "kernel"), cap))
 
         times = iter(np.repeat(seconds, 5).tolist())
-        monkeypatch.setattr(kernel, "attend", attend)
+        compiled.cache_clear()
+        monkeypatch.setattr(pallas, "attend", attend)
         monkeypatch.setattr(choice, "_seconds", lambda run: next(times))
-        return choice.choose(setting, config, Geometry(128, 128, 16, 16), 200, on("gpu"))
+        return choice.choose(setting, config, Geometry(128, 128, 16, 16), 200, on("tpu"))
 
     run.config = config
     return run
@@ -215,52 +272,8 @@ def test_jobs_that_start_together_share_one_trial(choose, monkeypatch):
         return trials[-1]
 
     monkeypatch.setattr(choice, "_trial", trial)
-    job = partial(choice.choose, "auto", choose.config, GEOMETRY, 200, on("gpu"))
+    job = partial(choice.choose, "auto", choose.config, GEOMETRY, 200, on("tpu"))
     with ThreadPoolExecutor() as pool:
         first = pool.submit(job)
         assert started.wait(60)
         assert [job()] == [first.result()] == trials
-
-
-@needs_compiler
-def test_a_cpu_tries_its_own_kernel_once_for_every_chunk_and_depth(choose, monkeypatch):
-    times = iter(np.repeat([2, 1], 5).tolist())
-    monkeypatch.setattr(choice, "_seconds", lambda run: next(times))
-    chosen = choice.choose("auto", choose.config, GEOMETRY, 200, on("cpu"))
-    assert (chosen.name, chosen.seconds) == ("cpu_kernel", {"blocks": 2, "cpu_kernel": 1})
-    assert 0 < chosen.difference < 1e-5
-    assert choice.choose("auto", choose.config, Geometry(64, 32, 8, 8), 900, on("cpu")) == chosen
-    with pytest.raises(JaxfidError, match="on a CPU only"):
-        choice.choose("cpu_kernel", choose.config, GEOMETRY, 200, on("gpu"))
-
-
-@pytest.mark.parametrize(
-    ("compiler", "reason"), [("no-such-compiler", "install GCC or Clang"), ("false", "not build")]
-)
-def test_without_a_compiler_a_cpu_takes_the_portable_path(choose, monkeypatch, compiler, reason):
-    monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr(cpu_kernel, "version", cpu_kernel.version.__wrapped__)
-    chosen = choice.choose("auto", choose.config, GEOMETRY, 200, on("cpu"))
-    assert (chosen.name, reason in chosen.reason) == ("blocks", True)
-    with pytest.raises(JaxfidError, match=reason):
-        choice.choose("cpu_kernel", choose.config, GEOMETRY, 200, on("cpu"))
-
-
-_TRIAL = """
-from jaxfid.engine.attention import choice
-from jaxfid.engine.placement import Placement
-on = Placement(None, "float32", "cpu", "cpu_kernel")
-print(choice._trial((1, 64, 3, 10), 3.0, 256, on).difference)
-"""
-
-
-@pytest.mark.slow
-@needs_compiler
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="narrows the vectors of x86")
-@pytest.mark.parametrize("without", ["avx512f", "avx"])
-def test_the_cpu_kernel_is_built_for_narrower_vectors_and_with_no_cache(without):
-    settings = os.environ | {"CXX": f"c++ -mno-{without}", "XDG_CACHE_HOME": os.devnull}
-    command = [sys.executable, "-c", _TRIAL]
-    done = subprocess.run(command, env=settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert 0 < float(done.stdout) < 1e-5

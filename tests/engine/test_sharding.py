@@ -294,10 +294,13 @@ def test_the_benchmarks_shapes_are_the_real_ones(shape, real, model_configs, tmp
 def test_large_models_lower_and_fit(shape, billions, devices, platform, gigabytes, tmp_path):
     write_shape(shape, tmp_path)
     config = read_config(tmp_path)
-    lowered = lower(config, platform, devices, gigabytes * 10**9, attention="kernel")
+    # JAX lowers cuDNN's calls only for devices that are present.
+    attention = "kernel" if platform == "tpu" or devices == (1, 1) else "blocks"
+    lowered = lower(config, platform, devices, gigabytes * 10**9, attention=attention)
     attend = lowered.programs["attend"]
     assert (attend.platforms, attend.nr_devices) == ((platform,), devices[0] * devices[1])
-    assert {"cuda": "xla.gpu.triton", "tpu": "tpu_custom_call"}[platform] in attend.mlir_module()
+    call = {"cuda": "__cudnn$fmha", "tpu": "tpu_custom_call"}[platform]
+    assert (call in attend.mlir_module()) == (attention == "kernel")
     assert lowered.weight_bytes == pytest.approx(2e9 * billions / devices[1], rel=0.01)
     assert lowered.chunk >= 1024
 

@@ -12,7 +12,6 @@ from support.parity import SYSTEM, scorer_of
 from support.reference import GPT2, STORY, Reference, reference
 
 from jaxfid.config.runtime import EngineSettings
-from jaxfid.engine import differentiable
 from jaxfid.engine.gradients import Copies
 from jaxfid.records import Edit, Prompt, Readout, log_odds_of
 from jaxfid.scorers.local.tracing import Tracer
@@ -53,9 +52,7 @@ def assert_matches(expected, prompt, readout, first_order, edits=(), restored=()
 
 # Between them: experts, sinks, windows, soft caps, lent keys and layers' own embeddings.
 @pytest.mark.parametrize("case", ["gpt_oss", "gemma4"])
-def test_gradients_in_tiles_with_no_room_for_tapes(case, small_tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(differentiable, "MOST_UNTILED", 0)
-    monkeypatch.setattr(differentiable, "TILE", 32)
+def test_gradients_with_no_room_for_tapes(case, small_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(Tracer, "room_beside", lambda *_: 0)
     folder = save_case(tmp_path / "model", case, small_tokenizer)
     trace = scorer_of(folder, tmp_path).tracer(READOUT, log_odds_of)(PROMPT)

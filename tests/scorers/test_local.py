@@ -223,6 +223,4 @@ def test_an_edit_that_changes_no_token_scores_exactly_zero_in_bfloat16(tiny_mode
     assert scores[spaces]["delta_norm"] == 0 < scores[word]["delta_norm"]
     assert np.isnan(scores[spaces]["alignment"])
     assert scores[None]["projection"].dtype == np.float32
-    noise = scorer.describe(readout).details["noise"]
-    assert noise["n"] == 3
-    assert 0 < noise["rms"] <= noise["max"] < 0.5
+    assert any("dtype=auto" in note for note in scorer.describe(readout).notes)

@@ -110,6 +110,8 @@ def collectives(program) -> dict[str, int]:
     return dict(Counter(re.findall(rf" ({kinds})(?:-start)?\(", program.as_text())))
 
 
+@patch("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
+@patch("jax._src.cudnn.fused_attention_stablehlo.check_compute_capability", lambda _: True)
 def lower(
     config: DecoderConfig,
     platform: str,
@@ -121,11 +123,13 @@ def lower(
 ) -> Lowered:
     """On a (`data`, `model`) mesh of `devices`."""
     mesh = AbstractMesh(devices, ("data", "model"), (AxisType.Auto, AxisType.Auto))
+    if devices == (1, 1):
+        mesh = make_mesh(MeshSettings(1, 1))
     weights, kind = weight_bytes(config, dtype, mesh), "gpu" if platform == "cuda" else platform
     geometry = choose_geometry(config, dtype, mesh, kind, length, device_bytes - weights)
     whole = partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, PartitionSpec()))
-    # Triton's calls are not promised to load in later releases, which does not matter here.
-    unstable = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
+    # cuDNN's calls are not promised to load in later releases, which does not matter here.
+    unstable = [jax.export.DisabledSafetyCheck.custom_call("__cudnn$fmhaScaleBiasSoftmax")]
 
     def export(function, arrays):
         exported = jax.export.export(function, platforms=[platform], disabled_checks=unstable)(

@@ -2,40 +2,25 @@
 
 import resource
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxfid.models.parts.basic import product
+from jaxfid.engine.rates import matmul_rate
 
 #: Measures the matmul rates of a precision on a mesh.
 Probe = Callable[[str, Mesh], list[float]]
-
-_square = jax.jit(partial(product, "ij,jk->ik"))
 
 
 def matmul_rates(
     dtype: str, mesh: Mesh, seconds: float = 0.7, sizes: Sequence[int] = ()
 ) -> list[float]:
-    """FLOP/s of square products of several sizes, at the engine's precision, on all devices."""
-    on_cpu, rates = jax.default_backend() == "cpu", []
-    for size in sizes or ((1024, 2048, 3072) if on_cpu else (4096, 8192, 16384)):
-        matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype))
-        _square(matrix, matrix).block_until_ready()
-        count, started = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < seconds:
-            repeats = 1 if on_cpu else 8
-            for _ in range(repeats):
-                result = _square(matrix, matrix)
-            result.block_until_ready()
-            count += repeats
-        rates.append(2 * size**3 * count / elapsed)
-    return [rate * (1 if on_cpu else mesh.size) for rate in rates]
+    """FLOP/s of several square products, on all devices. `auto` is set against bfloat16."""
+    on_cpu, dtype = jax.default_backend() == "cpu", "float32" if dtype == "float32" else "bfloat16"
+    sizes = sizes or ((1024, 2048, 3072) if on_cpu else (4096, 8192, 16384))
+    return [matmul_rate(dtype, size, seconds) * (1 if on_cpu else mesh.size) for size in sizes]
 
 
 def peak_bytes() -> int:

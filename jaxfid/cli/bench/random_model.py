@@ -33,6 +33,10 @@ class RandomScorer(LocalScorer):
     def encoder(self) -> PromptEncoder:
         return PromptEncoder(Path(self.model.id), self.name, tokenizer=WordTokenizer())
 
+    @cached_property
+    def stored_dtype(self) -> str:
+        return "float32" if self.dtype == "float32" else "bfloat16"
+
     def _fetch_weights(self) -> None:
         """There are none to fetch."""
 
@@ -40,7 +44,7 @@ class RandomScorer(LocalScorer):
         """There are no files to check."""
 
     def weight(self, name: str, weight: Weight) -> Array:
-        values = random_weight(name, weight, self.config, self.dtype, self.mesh)
+        values = random_weight(name, weight, self.config, self.stored_dtype, self.mesh)
         return values + 1 if name.endswith(_FACTORS) else values
 
     def load_decoder(self) -> Decoder:

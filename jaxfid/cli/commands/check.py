@@ -3,18 +3,14 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-import jax
-
-from jaxfid import devices
 from jaxfid.cli.preview import at_its_largest, print_messages, print_plan, with_stand_in
 from jaxfid.config.api import BudgetSettings
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
-from jaxfid.engine.sizing import working_bytes
 from jaxfid.engine.tree import shared_length
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
-from jaxfid.models.sharding import active_parameters, weight_bytes
+from jaxfid.models.sharding import active_parameters
 from jaxfid.pipeline import Pipeline
 from jaxfid.records import Conversation, Job, Readout
 from jaxfid.report.folder import OutputFolder
@@ -157,7 +153,7 @@ def _print_work(
     readout: Readout,
     targets_of: Callable[[Conversation], Targets],
 ) -> None:
-    geometry = scorer.geometry()
+    memory = scorer.memory()
     if scorer.checkpoint.has_weights or scorer.checkpoint.has_pickles:
         scorer.check_tensors()
     if scorer.checkpoint.has_weights:
@@ -170,12 +166,9 @@ def _print_work(
         f"Work: {sum(len(job.variants) for job in jobs):,} variants to score, about {tokens:,} "
         f"tokens once prefixes are shared, {operations / 1e12:,.2f} TFLOP."
     )
-    shape = (scorer.config, scorer.dtype, scorer.mesh)
-    working = working_bytes(*shape, geometry, scorer.longest, jax.default_backend())
     print(
-        f"Memory for each device in {scorer.dtype}: {weight_bytes(*shape) / 1e9:.2f} GB of weights "
-        f"and about {working / 1e9:.2f} GB to work in; "
-        f"{devices.free_bytes(scorer.mesh) / 1e9:.1f} GB is free."
+        f"Memory for each device: {memory.weights / 1e9:.2f} GB of weights in {memory.dtype} and "
+        f"about {memory.working / 1e9:.2f} GB to work in; {memory.free / 1e9:.1f} GB is free."
     )
 
 

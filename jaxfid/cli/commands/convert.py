@@ -39,14 +39,11 @@ def _copies(scorer: LocalScorer, name: str) -> dict[str, Path]:
 
 
 def _convert(scorer: LocalScorer, out: OutputFolder, name: str) -> None:
-    scorer.geometry()
-    marker: dict[str, object] = {
-        "source": scorer.model.id,
-        "weights": scorer.weights_hash,
-        "dtype": scorer.dtype,
-    }
+    scorer.memory()
+    marker: dict[str, object] = {"source": scorer.model.id, "weights": scorer.weights_hash}
+    marker["dtype"] = dtype = scorer.stored_dtype if scorer.dtype == "auto" else scorer.dtype
     marker |= {"tied": scorer.config.tied, "vocabulary": scorer.config.vocabulary}
-    weights = read_weights(scorer.checkpoint, scorer.config, scorer.dtype, scorer.mesh)
+    weights = read_weights(scorer.checkpoint, scorer.config, dtype, scorer.mesh)
     # The marker goes first and comes back last, so that half a conversion never loads.
     out.remove(lambda old: old == f"{name}/{ORBAX_MARKER}")
     out.remove(lambda old: old.startswith(f"{name}/"))
@@ -56,4 +53,4 @@ def _convert(scorer: LocalScorer, out: OutputFolder, name: str) -> None:
         orbax_io.write_weights(folder, weights)
     out.write_json(f"{name}/{ORBAX_MARKER}", marker)
     if devices.is_leader():
-        print(f"{scorer.name} in {scorer.dtype}: use it as models=[{out.path / name}]")
+        print(f"{scorer.name} in {dtype}: use it as models=[{out.path / name}]")

@@ -26,5 +26,8 @@ class Backend(Protocol):
 
 
 def backend_of(placement: Placement) -> Backend:
-    # Pallas is slow to import, and a CPU does not need it.
-    return cast(Backend, import_module(f"{__name__}.{placement.attention}"))
+    name = placement.attention
+    if name == "kernel":
+        name = "cudnn" if placement.platform == "gpu" else "pallas"
+    # One that cannot be imported must not stop the others.
+    return cast(Backend, import_module(f"{__name__}.{name}"))

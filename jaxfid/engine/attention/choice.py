@@ -1,5 +1,6 @@
 """Chooses the attention for a device. A kernel is used only once it has been checked there."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfid import devices
-from jaxfid.engine.attention import backend_of, cpu_kernel
+from jaxfid.engine.attention import backend_of
 from jaxfid.engine.attention.sight import Attended, sight_of
-from jaxfid.engine.placement import Placement
+from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, Layout, capacity_for, pack
 from jaxfid.errors import JaxfidError, first_line
 from jaxfid.models.architecture import Attention, DecoderConfig
@@ -25,11 +26,10 @@ from jaxfid.models.parts.attention import Projections
 from jaxfid.records import digest
 from jaxfid.store.atomic import read_json, write_json
 
-#: Of outputs near 1, and of log-sums. bfloat16 rounds each weight to 8 bits.
-TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}
+#: Of outputs near 1, and of log-sums. bfloat16 rounds each weight to 8 bits, but not their sum.
+TOLERANCE = {"float32": (1e-4, 1e-4), "bfloat16": (3e-2, 1e-3)}
 _ROUNDS = 5
-#: A CPU's kernel is the same code for every chunk and depth, so one small trial serves them all.
-_CPU_TRIAL = 256
+_HAVE_KERNELS = {("gpu", "bfloat16"), ("tpu", "bfloat16"), ("tpu", "float32")}
 
 #: Of one device's queries.
 Shape = tuple[int, int, int, int]
@@ -51,14 +51,10 @@ def choose(
     """Follows `engine.attention`. With `auto`, the faster of `blocks` and the device's kernel."""
     if setting in ("plain", "blocks"):
         return Choice(setting, "engine.attention names it")
-    own = "cpu_kernel" if on.platform == "cpu" else "kernel"
-    kernel = own if setting == "auto" else setting
+    if setting == "auto" and (on.platform, on.dtype) not in _HAVE_KERNELS:
+        return Choice("blocks")
+    kernel, on = "kernel", replace(on, attention="kernel")
     tokens, capacity = geometry.chunk // on.mesh.shape["data"], capacity_for(longest)
-    if kernel == "cpu_kernel":
-        if on.platform != "cpu":
-            raise JaxfidError("engine.attention=cpu_kernel runs on a CPU only. Use auto.")
-        tokens = capacity = _CPU_TRIAL
-    on = replace(on, attention=kernel)
     layers = [(_shape(kind, tokens, on), kind.cap) for kind in config.attentions]
     trials = {one: _recorded_trial(*one, capacity, on) for one in dict.fromkeys(layers)}
     trial = _together([trials[one] for one in layers])
@@ -100,11 +96,8 @@ def _recorded_trial(shape: Shape, cap: float | None, capacity: int, on: Placemen
 def _record_path(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Path:
     device = jax.local_devices()[0]
     software = [jax.__version__, device.client.platform_version]
-    if on.attention == "cpu_kernel":
-        source = cpu_kernel.version()
-    else:
-        source = Path(__file__).with_name("kernel.py").read_text()
-    key = digest([device.device_kind, *software, source, shape, cap, capacity, on.dtype])
+    source = [inspect.getsource(backend_of(one)) for one in (on, replace(on, attention="blocks"))]
+    key = digest([device.device_kind, *software, source, shape, cap, capacity, on.arithmetic])
     return devices.cache_folder() / "attention" / f"{key}.json"
 
 
@@ -155,15 +148,16 @@ def _trial(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Cho
     for name in ("blocks", on.attention):
         placement = replace(on, attention=name)
         backend = backend_of(placement)
-        plan = jax.jit(partial(backend.plan, capacity=len(layout.carry), placement=placement))
-        attend = jax.jit(partial(backend.attend, placement=placement, cap=cap))
+        plan = compiled(backend.plan, placement, capacity=len(layout.carry))
+        attend = compiled(backend.attend, placement, cap=cap)
         sights = [sight_of(layout, window) for window in (None, 77)]
         runs = [partial(attend, projections, sight, plan(sight)) for sight in sights]
-        outputs[name] = [np.asarray(part) for run in runs for part in run()]
+        outputs[name] = [np.stack(parts) for parts in zip(*(run() for run in runs), strict=True)]
         seconds[name] = min(_seconds(runs[0]) for _ in range(_ROUNDS))
     pairs = zip(outputs["blocks"], outputs[on.attention], strict=True)
-    difference = float(np.max([np.abs(first - second).max() for first, second in pairs]))
-    if not difference <= TOLERANCE[on.dtype]:
+    differences = np.array([np.abs(first - second).max() for first, second in pairs])
+    difference = float(differences.max())
+    if not (differences <= TOLERANCE[on.dtype]).all():
         return Choice("blocks", f"the kernel differs from the portable path by {difference:.2g}")
     return Choice(min(seconds, key=seconds.__getitem__), "it is the faster", seconds, difference)
 

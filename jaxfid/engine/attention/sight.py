@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -35,10 +36,28 @@ class Sight(NamedTuple):
         tokens = Watchers(*(part[..., :, None] for part in self.tokens))
         return sees(tokens, Watched(*(part[..., None, :] for part in self.slots)))
 
+    def in_tiles(self, tile: int) -> "Sight":
+        return self._replace(tokens=Watchers(*(part.reshape(-1, tile) for part in self.tokens)))
+
+    def at(self, slots: Int[Array, "*batch listed"]) -> "Sight":
+        """Of just these slots. No token sees -1."""
+        chosen = (jnp.where(slots < 0, 0, part[slots]) for part in self.slots)
+        return self._replace(slots=Watched(*chosen))
+
     def by_tile(self, tile: int) -> Bool[Array, "tiles slots"]:
-        """Whether any of `tile` consecutive tokens sees each slot."""
-        visible = self.visible
-        return visible.reshape(-1, tile, visible.shape[-1]).any(1)
+        """Whether any of `tile` consecutive tokens may see each slot."""
+        (slot, earliest), (positions, since, until) = self.in_tiles(tile)
+        on_a_path = (since <= slot[:, -1:]) & (slot[:, :1] < until)
+        return on_a_path & (positions >= earliest.min(-1, keepdims=True))
+
+    def listed(self, tile: int, most: int) -> tuple[Int[Array, "tiles most"], Int[Array, " tiles"]]:
+        """Those slots and then -1, and how many they are.
+
+        A tile sees no more than the path to its first token, and itself.
+        """
+        seen = self.by_tile(tile)
+        slots = jax.vmap(lambda row: jnp.flatnonzero(row, size=most, fill_value=-1))(seen)
+        return slots, seen.sum(-1, dtype=jnp.int32)
 
 
 class Attended(NamedTuple):
@@ -46,6 +65,17 @@ class Attended(NamedTuple):
 
     mixed: Float[Array, "kv_heads tokens group head_size"]
     log_sums: Float[Array, "kv_heads tokens group"]
+
+    def with_sinks(self, sinks: Float[Array, "kv_heads 1 group"] | None) -> "Attended":
+        """A sink takes its share of each softmax, and has no value."""
+        if sinks is None:
+            return self
+        log_sums = jnp.logaddexp(self.log_sums, sinks)
+        return Attended(self.mixed * jnp.exp(self.log_sums - log_sums)[..., None], log_sums)
+
+    @property
+    def by_token(self) -> Float[Array, "tokens mixed"]:
+        return self.mixed.swapaxes(0, 1).reshape(self.mixed.shape[1], -1)
 
 
 def sees(tokens: Watchers, slots: Watched) -> Bool[Array, "..."]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -33,16 +33,40 @@ class Weight:
 Supply = Callable[[str, Weight], Any]
 
 
+#: JAX's name for float32 products in bfloat16 parts. Its `default_matmul_precision` turns them on.
+SPLIT = "BF16_BF16_F32_X3"
+
+
 def product(subscripts: str, left: Array, right: Array) -> Array:
-    """An einsum that accumulates in float32, and never rounds float32 inputs to TF32."""
+    """An einsum in the type of `left` that accumulates in float32, and never rounds to TF32."""
     precision = "highest" if left.dtype == jnp.float32 else "default"
+    if precision == "highest" and jax.default_matmul_precision.value == SPLIT:
+        if right.dtype == jnp.bfloat16:
+            return product_in_parts(subscripts, 2, left, right)
+        precision = SPLIT
+    right = right.astype(left.dtype)
     return jnp.einsum(
-        subscripts,
-        left,
-        right.astype(left.dtype),
-        precision=precision,
-        preferred_element_type=jnp.float32,
+        subscripts, left, right, precision=precision, preferred_element_type=jnp.float32
     )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def product_in_parts(subscripts: str, count: int, left: Array, right: Array) -> Array:
+    """Of float32 and bfloat16 at the latter's speed. Each part keeps 8 more bits of `left`."""
+    parts = []
+    for _ in range(count):
+        # XLA would drop a cast that is undone at once.
+        parts.append(jax.lax.reduce_precision(left, exponent_bits=8, mantissa_bits=7))
+        left -= parts[-1]
+    return reduce(jnp.add, (product(subscripts, one.astype(right.dtype), right) for one in parts))
+
+
+@product_in_parts.defjvp
+def _slope(subscripts: str, count: int, values: Any, slopes: Any) -> tuple[Array, Array]:
+    """Through the parts, a gradient would be rounded to bfloat16. `right` is a weight."""
+    left, right = values
+    slope = product(subscripts, slopes[0], right.astype(jnp.float32))
+    return product_in_parts(subscripts, count, left, right), slope
 
 
 def capped(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:

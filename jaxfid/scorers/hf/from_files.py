@@ -29,11 +29,8 @@ class HfScorer(TorchScorer):
     def __init__(self, model: ModelSettings, settings: Settings, store: "Store") -> None:
         self.name, self.model, self.store = model.name, model, store
         self.checkpoint = Checkpoint.of(model)
-        self._dtype = model.dtype or settings.dtype
-
-    @cached_property
-    def dtype(self) -> str:
-        return self._dtype or ("bfloat16" if self._accelerated else "float32")
+        # No trial is made through transformers, so `auto` is exact.
+        self.dtype = "bfloat16" if (model.dtype or settings.dtype) == "bfloat16" else "float32"
 
     @cached_property
     def config(self) -> Shape:

@@ -26,32 +26,39 @@ from jaxfid.records import (
     Readout,
     Score,
     Variant,
+    digest,
 )
 from jaxfid.records.tracing import Quantity, Tracer
-from jaxfid.scorers.local import noise
 from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
 from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.store.store import Shelf, Store
 
 # Flax is imported only where there is work to do, so a finished run starts quickly.
 if TYPE_CHECKING:
     from jaxfid.engine.engine import Engine
-    from jaxfid.engine.tree import Geometry
+    from jaxfid.engine.placement import Placement
+    from jaxfid.engine.sizing import Memory
     from jaxfid.models.decoder import Decoder
-    from jaxfid.store.store import Store
+    from jaxfid.scorers.local.precision import Trial
+
+#: Of the free memory.
+_MOST_FOR_WEIGHTS = 0.6
 
 
 class LocalScorer(WeightsScorer):
-    def __init__(self, model: ModelSettings, settings: Settings, store: "Store") -> None:
+    def __init__(self, model: ModelSettings, settings: Settings, store: Store) -> None:
         self.name, self.model, self.settings, self.store = model.name, model, settings, store
         self.checkpoint = Checkpoint.of(model)
         self.dtype = model.dtype or settings.dtype or devices.default_dtype()
         self.mesh = devices.make_mesh(settings.mesh)
         #: The most tokens of a prompt and its reply that the engine is sized for.
         self.longest = 512
-        self._engine: Engine | None = None
+        #: By arithmetic. They share one decoder.
+        self._engines: dict[str, Engine] = {}
+        self._decoder: Decoder | None = None
         self._overflowed = False
-        self._noise: dict[str, dict[str, float]] = {}
+        self._trials: dict[str, Trial | None] = {}
 
     @cached_property
     def config(self) -> DecoderConfig:
@@ -68,6 +75,21 @@ class LocalScorer(WeightsScorer):
     def weights_hash(self) -> str:
         self._fetch_weights()
         return weights_hash(self.checkpoint, self.store)
+
+    @cached_property
+    def arithmetic(self) -> str:
+        """For everything but the scores that a trial has cleared for bfloat16."""
+        if self.dtype != "auto":
+            return self.dtype
+        from jaxfid.scorers.local.precision import exact_arithmetic
+
+        return exact_arithmetic()
+
+    @cached_property
+    def stored_dtype(self) -> str:
+        from jaxfid.models.loading import stored_dtype
+
+        return stored_dtype(self.checkpoint)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -92,50 +114,58 @@ class LocalScorer(WeightsScorer):
         self._overflowed |= len(fitting) < len(lengths)
         self._size_for(max(fitting, default=1))
 
-    def geometry(self) -> "Geometry":
-        """The chunk size for the `longest` prompt. Refuses a model that does not fit."""
-        from jaxfid.engine.sizing import choose_geometry, geometry_of, working_bytes
+    def memory(self) -> "Memory":
+        """For the `longest` prompt. Refuses a model that does not fit."""
+        from jaxfid.engine.sizing import plan_memory
         from jaxfid.models.sharding import weight_bytes
 
-        shape = (self.config, self.dtype, self.mesh)
-        platform, chunk = jax.default_backend(), self.settings.engine.chunk
-        weights, free = weight_bytes(*shape), devices.free_bytes(self.mesh)
-        if self._engine is not None:
-            free += weights
-        geometry = (
-            geometry_of(chunk, platform, self.mesh)
-            if chunk
-            else choose_geometry(*shape, platform, self.longest, free - weights)
+        free, held = devices.free_bytes(self.mesh), None
+        if self._decoder is not None:
+            held = self._decoder.ends.unembedding.dtype.name
+            free += weight_bytes(self.config, held, self.mesh)
+        stored = "bfloat16" if self.dtype == "bfloat16" else self.stored_dtype
+        # Widening the weights at each use costs time, so it is done once where there is room.
+        wide = weight_bytes(self.config, "float32", self.mesh)
+        widened = self.arithmetic == "float32" and wide <= _MOST_FOR_WEIGHTS * free
+        memory = plan_memory(
+            self.config,
+            held or ("float32" if widened else stored),
+            self._placement(self.arithmetic),
+            self.longest,
+            free,
+            self.settings.engine.chunk,
         )
-        if (needed := weights + working_bytes(*shape, geometry, self.longest, platform)) > free:
+        if (needed := memory.weights + memory.working) > free:
+            narrower = "" if memory.dtype == "bfloat16" else "use dtype=bfloat16, "
             raise JaxfidError(
-                f"{self.name} needs about {needed / 1e9:.1f} GB on each device in {self.dtype}, "
-                f"and {free / 1e9:.1f} GB is free. Use dtype=bfloat16, spread it over devices "
-                "with mesh.model=N, or reach it through a server as openai:NAME."
+                f"{self.name} needs about {needed / 1e9:.1f} GB on each device with weights of "
+                f"{memory.dtype}, and {free / 1e9:.1f} GB is free. You can {narrower}spread it "
+                "over devices with mesh.model=N, or reach it through a server as openai:NAME."
             )
-        return geometry
+        return memory
 
     def load_decoder(self) -> "Decoder":
         from jaxfid.models.loading import load_decoder
 
         self._fetch_weights()
-        return load_decoder(self.checkpoint, self.config, self.dtype, self.mesh)
+        return load_decoder(self.checkpoint, self.config, self.memory().dtype, self.mesh)
 
     def load(self) -> None:
         self.engine()
 
-    def engine(self) -> "Engine":
-        if self._engine is None:
+    def engine(self, arithmetic: str | None = None) -> "Engine":
+        arithmetic = arithmetic or self.arithmetic
+        if arithmetic not in self._engines:
             devices.keep_compilations()
-            self._engine = self._engine_for(None)
+            self._engines[arithmetic] = self._engine_for(arithmetic)
             devices.reuse_host_memory()
-        return self._engine
+        return self._engines[arithmetic]
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         with self._on_device():
-            if self.dtype != "float32" and readout.key not in self._noise:
-                self._noise[readout.key] = self._measure_noise(jobs, readout)
-            yield from self.sweep(self.engine(), jobs, readout)
+            if self.dtype == "auto":
+                self._trials[readout.key] = self._trial(jobs, readout)
+            yield from self.sweep(self.engine(self._arithmetic_for(readout)), jobs, readout)
 
     def sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         from jaxfid.scorers.local.sweep import Sweep
@@ -174,6 +204,7 @@ class LocalScorer(WeightsScorer):
 
         read, notes = self._how_it_is_read(readout)
         notes += self.checkpoint.notes()
+        arithmetic = self._arithmetic_for(readout)
         details: dict[str, Any] = {
             "kind": "local",
             "method": METHOD,
@@ -182,25 +213,22 @@ class LocalScorer(WeightsScorer):
             "architecture": self.config.family,
             "layers": len(self.config.layers),
             "dtype": self.dtype,
-            "matmul_precision": "highest" if self.dtype == "float32" else "float32 accumulation",
+            "arithmetic": arithmetic,
+            "matmul_precision": "highest" if arithmetic == "float32" else "float32 accumulation",
             "device": jax.local_devices()[0].device_kind,
             **read,
         }
-        if self._engine is not None:
-            details["attention"] = asdict(self._engine.attention_choice)
-        if measured := self._noise.get(readout.key):
-            details["noise"] = measured
-            notes.append(noise.note_on(measured, self.dtype))
+        if engine := self._engines.get(arithmetic):
+            details["attention"] = asdict(engine.attention_choice)
+        if trial := self._trials.get(readout.key):
+            details["bfloat16_trial"] = asdict(trial)
+        if self.dtype == "bfloat16":
+            notes.append("bfloat16 can erase small effects, which dtype=auto keeps")
         has_longrope = any(one.rope and one.rope.longest for one in self.config.attentions)
         if self._overflowed and has_longrope:
             notes.append(
                 f"beyond {self.config.context:,} tokens its LongRoPE changes, which the engine "
                 "does not follow; give it as hf:ID to score longer prompts"
-            )
-        if self.checkpoint.adapter and self.dtype != "float32":
-            notes.append(
-                f"its adapter is merged into weights of {self.dtype}, which round small changes "
-                "away; dtype=float32 keeps them"
             )
         return ModelInfo(
             family=self.model.family or self.config.family,
@@ -220,34 +248,38 @@ class LocalScorer(WeightsScorer):
         return np.asarray(engine.call(unembedding_rows, engine.decoder.ends, tokens))
 
     def close(self) -> None:
-        if self._engine is not None:
-            self._engine = None
+        if self._decoder is not None:
+            self._engines, self._decoder = {}, None
             devices.release_host_memory()
 
     def _size_for(self, length: int) -> None:
         """Refuses a length that does not fit. An engine that is loaded is never sized down."""
         before, length = self.longest, min(length, self.config.context)
-        if self._engine is not None and length <= before:
+        if self._decoder is not None and length <= before:
             return
         self.longest = length
         try:
-            self.geometry()
+            self.memory()
         except JaxfidError:
             self.longest = before
             raise
-        if self._engine is not None:
-            self._engine = self._engine_for(self._engine.decoder)
+        self._engines = {}
 
-    def _engine_for(self, decoder: "Decoder | None") -> "Engine":
+    def _placement(self, arithmetic: str) -> "Placement":
+        from jaxfid.engine.placement import Placement
+
+        return Placement(self.mesh, arithmetic, jax.default_backend())
+
+    def _engine_for(self, arithmetic: str) -> "Engine":
         """The attention is tried out before any weights take the memory."""
         from jaxfid.engine.attention.choice import choose
         from jaxfid.engine.engine import Engine
-        from jaxfid.engine.placement import Placement
 
-        geometry, device = self.geometry(), Placement(self.mesh, self.dtype, jax.default_backend())
-        setting = self.settings.engine.attention
-        attention = choose(setting, self.config, geometry, self.longest, device)
-        return Engine(decoder or self.load_decoder(), self.mesh, self.dtype, geometry, attention)
+        self._fetch_weights()
+        geometry, on = self.memory().geometry, self._placement(arithmetic)
+        attention = choose(self.settings.engine.attention, self.config, geometry, self.longest, on)
+        self._decoder = self._decoder or self.load_decoder()
+        return Engine(self._decoder, self.mesh, arithmetic, geometry, attention)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -264,18 +296,24 @@ class LocalScorer(WeightsScorer):
         if self.checkpoint.at_hand:
             return
         if not devices.several_hosts():
-            self.geometry()
+            self.memory()
         self.checkpoint.weight_files()
-        vars(self).pop("config", None)  # The weights may untie the head.
+        for known_now in ("config", "stored_dtype"):  # The weights may untie the head.
+            vars(self).pop(known_now, None)
 
-    def _measure_noise(self, jobs: Sequence[Job], readout: Readout) -> dict[str, float]:
-        """Scores a sample twice with the same weights, once in float32 arithmetic."""
-        from jaxfid.engine.engine import Engine
+    def _trial(self, jobs: Sequence[Job], readout: Readout) -> "Trial | None":
+        from jaxfid.scorers.local.precision import trial_for
 
-        engine = self.engine()
-        exact = Engine(engine.decoder, self.mesh, "float32", engine.geometry)
-        work = (noise.sample_of(jobs), replace(readout, extras=frozenset()))
-        return noise.between(self.sweep(engine, *work), self.sweep(exact, *work))
+        def sweep(arithmetic: str, sample: Sequence[Job]) -> Iterator[Score]:
+            return self.sweep(self.engine(arithmetic), sample, readout)
+
+        # A trial speaks only for the signals that it saw.
+        shelf, signals = self.store.shelf(self.fingerprint(), readout), sorted(readout.extras)
+        return trial_for(jobs, sweep, Shelf(shelf.folder / "trials" / digest(signals)))
+
+    def _arithmetic_for(self, readout: Readout) -> str:
+        trial = self._trials.get(readout.key)
+        return "bfloat16" if trial and trial.passed else self.arithmetic
 
 
 def _reply_room(job: Job) -> int:

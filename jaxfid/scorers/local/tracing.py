@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -49,7 +50,8 @@ class Tracer:
         if size in self._room:
             return self._room[size]
         scorer = self.scorer
-        needed = gradients.working_bytes(scorer.config, size, scorer.mesh.shape["model"])
+        ways, platform = scorer.mesh.shape["model"], jax.default_backend()
+        needed = gradients.working_bytes(scorer.config, size, ways, platform)
         if needed > (free := devices.free_bytes(scorer.mesh)):
             raise JaxfidError(
                 f"The gradients of {scorer.name} need about {needed / 1e9:.1f} GB beside its "

@@ -1,4 +1,4 @@
-"""Attention as one fused Pallas kernel, for GPUs (through Triton) and TPUs.
+"""Attention as one fused Pallas kernel, for TPUs.
 
 Each program takes one head of one tile of tokens. It walks the blocks of consecutive slots that
 the tile sees, under a running softmax, so scores never reach the device's main memory.
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu, triton
+from jax.experimental.pallas import tpu
 from jaxtyping import Array, Int
 
 from jaxfid.engine.attention.sight import HIDDEN, Attended, Sight, Watched, Watchers, sees
@@ -21,8 +21,8 @@ from jaxfid.models.parts.attention import Projections
 from jaxfid.models.parts.basic import capped
 
 _TILE = 128
-#: A TPU program holds all the keys and values of one head.
-_TPU_MEMORY = 96 << 20
+#: A program holds all the keys and values of one head.
+_MEMORY = 96 << 20
 
 
 class Plan(NamedTuple):
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 
 def plan(sight: Sight, capacity: int, placement: Placement) -> Plan:
     seen = sight.by_tile(math.gcd(_TILE, len(sight.tokens.slot)))
-    block = math.gcd(128 if placement.platform == "tpu" else 64, seen.shape[1])
+    block = math.gcd(_TILE, seen.shape[1])
     needed = seen.reshape(len(seen), -1, block).any(-1)
     return Plan(jnp.argsort(~needed, axis=-1), needed.sum(-1))
 
@@ -46,21 +46,16 @@ def attend(
     placement: Placement,
     cap: float | None = None,
 ) -> Attended:
-    kv_heads, tokens, group, head_size = projections.queries.shape
-    (tiles, blocks), on_tpu = plan.blocks.shape, placement.platform == "tpu"
-    tile, block = tokens // tiles, projections.keys.shape[1] // blocks
-    # Triton takes only powers of two.
-    size = head_size if on_tpu else max(pl.next_power_of_2(head_size), 16)
-    queries, keys, values = (
-        jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, size - head_size)]) for part in projections
-    )
+    (queries, keys, values), (tiles, blocks) = projections, plan.blocks.shape
+    kv_heads, tokens, group, size = queries.shape
+    tile, block = tokens // tiles, keys.shape[1] // blocks
 
     def of_tile(width: int) -> pl.BlockSpec:
         return pl.BlockSpec(
             (None, None, tile, width), lambda head, at, member: (head, member, at, 0)
         )
 
-    scalars = pl.BlockSpec(memory_space=tpu.SMEM) if on_tpu else pl.BlockSpec()
+    scalars = pl.BlockSpec(memory_space=tpu.SMEM)
     watchers = pl.BlockSpec((tile, 1), lambda head, at, member: (at, 0))
     of_head = pl.BlockSpec((None, blocks, block, size), lambda head, at, member: (head, 0, 0, 0))
     mixed, log_sums = pl.pallas_call(
@@ -74,11 +69,7 @@ def attend(
         + [(watchers,) * 2, (pl.BlockSpec(),) * 3, of_tile(size)]
         + [of_head] * 2,
         out_specs=[of_tile(size), of_tile(1)],
-        compiler_params=(
-            tpu.CompilerParams(vmem_limit_bytes=_TPU_MEMORY)
-            if on_tpu
-            else triton.CompilerParams(num_warps=4 if size <= 64 else 8, num_stages=2)
-        ),
+        compiler_params=tpu.CompilerParams(vmem_limit_bytes=_MEMORY),
         interpret=placement.platform == "cpu",
         name="tree_attention",
     )(
@@ -90,7 +81,7 @@ def attend(
         keys.reshape(kv_heads, blocks, block, size),
         values.reshape(kv_heads, blocks, block, size),
     )
-    return Attended(mixed[..., :head_size].swapaxes(1, 2), log_sums[..., 0].swapaxes(1, 2))
+    return Attended(mixed.swapaxes(1, 2), log_sums[..., 0].swapaxes(1, 2))
 
 
 def _kernel(*references: Any, blocks: int, cap: float | None) -> None:

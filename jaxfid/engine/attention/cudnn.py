@@ -1,0 +1,56 @@
+"""Attention by cuDNN, for GPUs. Each tile of tokens is a sequence of its batch."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxfid.engine.attention.sight import Attended, Sight
+from jaxfid.engine.placement import Placement
+from jaxfid.errors import JaxfidError
+from jaxfid.models.parts.attention import Projections
+
+
+class Plan(NamedTuple):
+    """Only the first `counts` of a tile's `slots` are attended to."""
+
+    slots: Int[Array, "tiles listed"]
+    counts: Int[Array, " tiles"]
+    visible: Bool[Array, "tiles 1 tile listed"]
+
+
+def plan(sight: Sight, capacity: int, placement: Placement) -> Plan:
+    # Each tile copies its keys, so long paths take larger tiles.
+    tile = math.gcd(128 if capacity <= 1024 else 256, len(sight.tokens.slot))
+    slots, counts = sight.listed(tile, capacity + tile)
+    visible = sight.in_tiles(tile).at(slots).visible
+    return Plan(slots.clip(0), counts, visible[:, None])
+
+
+def attend(
+    projections: Projections,
+    sight: Sight,
+    plan: Plan,
+    placement: Placement,
+    cap: float | None = None,
+) -> Attended:
+    if cap is not None or placement.dtype != "bfloat16":
+        raise JaxfidError("cuDNN takes only bfloat16, and scores with no soft cap")
+    queries, keys, values = (part.swapaxes(0, 1) for part in projections)
+    tokens, kv_heads, group, head_size = queries.shape
+    mixed, log_sums = jax.nn.dot_product_attention(
+        queries.reshape(len(plan.slots), -1, kv_heads * group, head_size),
+        *(part.at[plan.slots].get(mode="promise_in_bounds") for part in (keys, values)),
+        mask=plan.visible,
+        scale=1.0,
+        key_value_seq_lengths=plan.counts,
+        implementation="cudnn",
+        return_residual=True,
+    )
+    # JAX rounds the log-sums to bfloat16, and XLA drops a rounding that is undone at once.
+    # The kernel's trial checks that it did.
+    by_head = (part.reshape(tokens, kv_heads, group, -1) for part in (mixed, log_sums))
+    mixed, log_sums = (part.astype(jnp.float32).swapaxes(0, 1) for part in by_head)
+    return Attended(mixed, log_sums[..., 0])

@@ -3,22 +3,24 @@ defaults:
   - defaults
   - task: reviews
   - _self_
+  - override hydra/job_logging: stdout
 
 hydra:
   job:
     name: jaxfid
+  # manifest.json holds the settings, and only `out`, `store` and the cache are written to.
+  output_subdir: null
   run:
-    dir: outputs/runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: ${out_or:outputs/runs/${now:%Y-%m-%d_%H-%M-%S_%f}}
   sweep:
-    dir: outputs/sweeps/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: ${out_or:outputs/sweeps/${now:%Y-%m-%d_%H-%M-%S_%f}}
     subdir: ${hydra.job.num}
   job_logging:
     formatters:
-      plain:
-        format: "%(message)s"
+      simple:
+        class: jaxfid.cli.screen.Escaping
     handlers:
       console:
-        formatter: plain
         stream: ext://sys.stderr
     root:
       level: WARNING
@@ -27,6 +29,10 @@ hydra:
         level: INFO
       absl:
         level: ERROR
+  hydra_logging:
+    formatters:
+      simple:
+        class: jaxfid.cli.screen.Escaping
   help:
     app_name: jaxfid
     header: "jaxfid measures whether open language models can explain closed ones.\n"

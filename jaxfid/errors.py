@@ -1,11 +1,23 @@
-"""The one error that users are meant to read, and helpers for wording it."""
+"""The one error that users are meant to read, and helpers for wording what they are shown."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
+from urllib.parse import SplitResult, urlsplit
+
+HIDDEN = "[hidden]"
+URL = re.compile(r"https?://\S*[^\s.,:;'\")]")
+#: Controls other than tabs and line ends, halves of a character, and orders to turn text around.
+_UNSAFE = re.compile(
+    r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]"
+)
 
 
 class JaxfidError(Exception):
     """A mistake or an outside failure. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return with_public_urls(super().__str__())
 
 
 class NotQualified(Exception):
@@ -34,4 +46,31 @@ def counted(count: int, noun: str) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, short enough to quote."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return with_public_urls(lines[0])[:300] if lines else type(error).__name__
+
+
+def visible(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def url_parts(url: str) -> SplitResult | None:
+    """None unless it is clear where a password would end and the host begin."""
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return None
+    return parts if usable and not re.search(r"[^/]@", parts.path + parts.fragment) else None
+
+
+def public_url(url: str) -> str:
+    """The scheme, host and path, and the date that chooses among Azure's interfaces."""
+    if not (parts := url_parts(url)):
+        return HIDDEN
+    dated = re.search(r"(?<![^&])api-version=[\d-]{10}(-preview)?(?![^&])", parts.query)
+    host, query = parts.netloc.rpartition("@")[2], dated[0] if dated else ""
+    return parts._replace(netloc=host, query=query, fragment="").geturl()
+
+
+def with_public_urls(text: str) -> str:
+    return URL.sub(lambda found: public_url(found[0]), text)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from jaxfid import devices, signals
-from jaxfid.config.api import API_PROVIDERS, ApiSettings
+from jaxfid.config.api import API_PROVIDERS, ApiSettings, overlaid
 from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
 from jaxfid.config.presets import Presets
 from jaxfid.config.series import expanded, place_in_training
@@ -20,7 +20,7 @@ from jaxfid.records import Job, ModelInfo, Readout, Scorer
 from jaxfid.released.read import PREFIX, Release, Released
 from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.remote import Budget
-from jaxfid.scorers.remote.address import require_keys_apart
+from jaxfid.scorers.remote.address import Address
 from jaxfid.store.store import Shelf, Store
 from jaxfid.study import periods
 from jaxfid.study.scoring import Scoring, is_local
@@ -99,12 +99,11 @@ class Workspace:
             return {}
         from jaxfid.scorers.remote import RemoteScorer
 
-        scorers = {
+        self.require_keys_apart()
+        return {
             name: RemoteScorer(entry, self.api_of(entry), self.store, self.budget)
             for name, entry in entries
         }
-        require_keys_apart([one.address for one in scorers.values()], self.settings.api)
-        return scorers
 
     @property
     def scorers(self) -> list[Scorer]:
@@ -126,11 +125,30 @@ class Workspace:
             raise JaxfidError(
                 f"{name} holds released scores, and cannot write. Name another model."
             )
+        self.require_keys_apart(*alone.entries.values())
         alone.budget = self.budget
         return alone
 
     def api_of(self, entry: ModelSettings) -> ApiSettings:
-        return validated(ApiSettings, asdict(self.settings.api) | entry.api, "api.")
+        return validated(ApiSettings, overlaid(asdict(self.settings.api), entry.api), "api.")
+
+    def require_keys_apart(self, *others: ModelSettings) -> None:
+        """Raises if the `api.key_env` of all models would send one key to two servers."""
+        if not (variable := self.settings.api.key_env):
+            return
+        addresses = (
+            Address(entry, api)
+            for entry in (*self.entries.values(), *others)
+            if entry.provider in API_PROVIDERS and "key_env" not in entry.api
+            if (api := self.api_of(entry)).key_env
+        )
+        if len(servers := list({one.host: one for one in addresses}.values())) > 1:
+            one, other = servers[:2]
+            raise JaxfidError(
+                f"api.key_env holds for both {one.name} and {other.name}, and would send "
+                f"{variable} to both {one.url} and {other.url}. Set it for one model alone, as in "
+                "{id:NAME,api:{key_env:...}}."
+            )
 
     def tasks(self) -> list[TaskSettings]:
         """`task`, or each of `tasks` under the same row limit."""

@@ -20,16 +20,17 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxfid.cli.composing import labels_as_text, values_of
-from jaxfid.cli.overrides import as_typed, explained, holds_credentials
+from jaxfid.cli.composing import composing, out_or, values_of, withheld
+from jaxfid.cli.overrides import as_typed, explained
+from jaxfid.cli.screen import escaping
 from jaxfid.config.presets import CONF, Presets
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
-from jaxfid.errors import JaxfidError, NotQualified
+from jaxfid.errors import JaxfidError, NotQualified, visible, with_public_urls
 
 log = logging.getLogger("jaxfid")
 
@@ -66,16 +67,12 @@ def main() -> None:
         os.environ.setdefault(variable, value)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the messages are ours.
     ConfigStore.instance().store("defaults", asdict(Settings()))
-    if any(map(holds_credentials, sys.argv)):
-        sys.exit(
-            "Error: Hydra would log that credential. api.key_env takes the upper-case name of a "
-            "variable that holds the key; a base_url with a password goes in OPENAI_BASE_URL."
-        )
-    sys.argv[1:] = map(as_typed, sys.argv[1:])
+    OmegaConf.register_new_resolver("out_or", out_or, replace=True)
     hook, sys.unraisablehook = sys.unraisablehook, _interrupt_again
     _sweep.process, _sweep.unqualified = os.getpid(), False
     try:
-        with labels_as_text(), _collecting_seldom():
+        with composing(), _collecting_seldom():
+            sys.argv[1:] = [withheld(as_typed(one)) for one in sys.argv[1:]]
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed as failed:
         sys.exit(failed.args[0])
@@ -83,7 +80,7 @@ def main() -> None:
         print("\nInterrupted. The same command resumes where this one stopped.", file=sys.stderr)
         sys.exit(130)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        sys.exit(f"Error: {explained(error)}")
+        sys.exit(f"Error: {visible(explained(error))}")
     finally:
         sys.unraisablehook = hook
     if _sweep.unqualified:
@@ -114,7 +111,8 @@ def job(config: DictConfig) -> None:
     """One run, or one job of a sweep."""
     status = 1
     try:
-        _execute(config)
+        with escaping():
+            _execute(config)
         return
     except NotQualified:
         if _in_sweep() and _sweep.process == os.getpid():
@@ -131,7 +129,11 @@ def job(config: DictConfig) -> None:
         if "Could not determine home directory" in str(error):
             log.error("Error: A path starts with ~NAME, and there is no such user. Write ~/NAME.")
         else:
-            log.error("This is a fault in jaxfid; please report it.\n%s", traceback.format_exc())
+            trace = with_public_urls(traceback.format_exc())
+            log.error("This is a fault in jaxfid; please report it.\n%s", trace)
+    finally:
+        for key in list(config):  # A launcher's worker saves it along with the job's result.
+            config[key] = None
     # Raised outside the handlers, so that it does not chain to their frames.
     gc.collect()
     raise JobFailed(status) if _in_sweep() else SystemExit(status)

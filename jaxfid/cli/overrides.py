@@ -4,10 +4,10 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from jaxfid.config.api import URL_CREDENTIALS
 from jaxfid.config.presets import TEXT_LISTS
+from jaxfid.config.public import public
 from jaxfid.config.settings import Settings
-from jaxfid.errors import unknown
+from jaxfid.errors import unknown, with_public_urls
 
 _FREE_TEXT = (
     *("task.template", "task.system", "task.prefill", "task.item_template"),
@@ -17,7 +17,7 @@ _FREE_TEXT = (
 _NAMES = (
     *("task.path", "task.answer", "task.sheet", "task.id", "task.messages", "task.options"),
     *("task.response", "task.reasoning", "task.response_model", "task.reasoning_model"),
-    *("store", "out", "target", "published.path"),
+    *("store", "out", "target", "published.path", "api.base_url"),
 )
 _LISTS = (*(f"task.{name}" for name in TEXT_LISTS), "task.options", "audit.by", "ablation.fields")
 _ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+?)\s*(?:,|$)""")
@@ -39,10 +39,14 @@ def as_typed(argument: str) -> str:
     return argument
 
 
-def holds_credentials(argument: str) -> bool:
-    variables = re.findall(r"""key_env\s*[=:]\s*["']?([^,}\]"'\s]+)""", argument)
-    in_url = "base_url" in argument and URL_CREDENTIALS.search(argument)
-    return bool(in_url) or not all(name.isupper() or name == "null" for name in variables)
+def written(value: Any) -> str:
+    """A value in Hydra's grammar."""
+    if isinstance(value, dict):
+        names = (re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", str(name)) for name in value)
+        return "{" + ",".join(map("{}:{}".format, names, map(written, value.values()))) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(written, value))}]"
+    return _quoted(value) if isinstance(value, str) else "null" if value is None else str(value)
 
 
 def _is_quoted(text: str) -> bool:
@@ -66,13 +70,17 @@ def explained(error: BaseException) -> str:
     ):
         return str(unknown(found[1], found[2], found[3].split()))
     if override := getattr(error, "override", None):
+        key, _, value = override.partition("=")
+        # Without a colon, the value holds no settings of its own.
+        if value and (":" in value or public(value, tuple(key.lstrip("+~").split("."))) != value):
+            override = f"{key}=..."
         return (
             f"Cannot read {override!r}. Write KEY=VALUE, and put text with spaces or "
             "punctuation in quotes inside the shell's: 'key=\"a, b\"'."
         )
     text = re.split(r"\n\s*(Config search path|full_key)", text)[0]
     cause = f" {error.__cause__}" if error.__cause__ and len(text) < 60 else ""
-    return " ".join((text + cause).split())[:600]
+    return " ".join(with_public_urls(text + cause).split())[:600]
 
 
 def _keys(values: dict[str, Any], prefix: str = "") -> list[str]:

@@ -4,7 +4,6 @@ from jaxfid.data.plan import Plan, make_plan
 from jaxfid.data.tasks import Task
 from jaxfid.errors import counted, listed
 from jaxfid.records import Conversation
-from jaxfid.report.scripts import visible
 from jaxfid.report.terminal import print_table
 
 _SHOWN_SEGMENTS, _SHOWN_CHARACTERS = 20, 400
@@ -23,7 +22,7 @@ def print_plan(plan: Plan) -> None:
         print(f"Note: {note}")
     if task.skipped:
         rows = [f"row {task.row_name(row)} ({why})" for row, why in task.skipped.items()]
-        print("Skipped:", visible(listed(rows)))
+        print("Skipped:", listed(rows))
     row = next(iter(task.prompts))
     _print_reply(plan, row)
     if len(plan.segments):
@@ -52,7 +51,7 @@ def at_its_largest(plan: Plan) -> Plan:
 
 
 def _print_reply(plan: Plan, row: int) -> None:
-    task, name = plan.task, visible(plan.task.row_name(row))
+    task, name = plan.task, plan.task.row_name(row)
     prompt = task.prompts[row]
     if prompt.options:
         print(f"Options of row {name}: {listed(list(map(_shortened, prompt.options)))}")

@@ -1,6 +1,6 @@
 """How an API is called, and how much may be spent on it."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,19 +11,26 @@ API_PROVIDERS = ("openai", "gemini", "anthropic", "azure")
 #: The sampling options that some servers apply before they list log-probabilities.
 PINS = ("temperature", "top_p")
 
-URL_CREDENTIALS = re.compile(
-    r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w-]*(key|token|secret|sig)=[^&\s]+", re.IGNORECASE
-)
+
+def is_variable(name: str) -> bool:
+    """Tells a variable's name from a key that was put in its place."""
+    return name.isidentifier() and name.isupper()
+
+
+def overlaid(api: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that was named beside one server does not follow the settings to another."""
+    moved = api.get("base_url") and own.get("base_url", api["base_url"]) != api["base_url"]
+    return {**api, **({"key_env": None} if moved else {}), **own}
 
 
 @dataclass
 class ApiSettings:
     top_k: int = 20
-    base_url: str | None = None
-    key_env: str | None = None
+    base_url: str | None = field(default=None, repr=False)
+    key_env: str | None = field(default=None, repr=False)
     vertex: bool = False
     max_tokens: int = 1
-    extra: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict, repr=False)
     continuation: str = "top_k"
     repeat: bool = False
     input_price: float | None = None
@@ -62,6 +69,10 @@ class ApiSettings:
             at_least(f"api.{key}", getattr(self, key), 0.01)
         if (self.input_price is None) != (self.output_price is None):
             raise JaxfidError("Set both api.input_price and api.output_price, or neither.")
+        if self.key_env and not is_variable(self.key_env):
+            raise JaxfidError(
+                "api.key_env takes the upper-case name of an environment variable, not the key."
+            )
         if self.tool_choice and not self.tools:
             raise JaxfidError("api.tool_choice needs the tools' definitions in api.tools.")
 

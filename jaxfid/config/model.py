@@ -23,7 +23,7 @@ class ModelSettings:
     family: str | None = None
     open_weights: bool | None = None
     parameters: float | None = None
-    api: dict[str, Any] = field(default_factory=dict)
+    api: dict[str, Any] = field(default_factory=dict, repr=False)
     adapter: str | None = None
     tokenizer: str | None = None
     dtype: str | None = None

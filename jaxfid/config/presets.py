@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from jaxfid.config.api import overlaid
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
@@ -45,7 +46,8 @@ def _texts_in(key: Any, value: yaml.Node) -> list[yaml.Node]:
 
 def read_yaml(path: Path, loader: Any = None) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), loader or keeping_labels_text(yaml.SafeLoader))
+        with path.open("rb") as file:  # Given the text, an error would quote the faulty line.
+            content = yaml.load(file, loader or keeping_labels_text(yaml.SafeLoader))
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise JaxfidError(f"Cannot read {path} as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
@@ -76,7 +78,7 @@ class Presets:
         name = str(values.get("id"))
         if self._file("model", bare := name.removeprefix("hf:")):
             preset = self._values("model", bare)
-            api = _section(preset, "api", name) | _section(values, "api", name)
+            api = overlaid(_section(preset, "api", name), _section(values, "api", name))
             fixed = {"id": name.removesuffix(bare) + str(preset.get("id", "")), "api": api}
             values = preset | {"name": values.get("adapter") or name} | values | fixed
         return validated(ModelSettings, values, "model.")
@@ -112,5 +114,5 @@ class Presets:
 
 def _section(values: Mapping[str, Any], key: str, name: str) -> dict[str, Any]:
     if not isinstance(section := values.get(key) or {}, dict):
-        raise JaxfidError(f"`{key}` of {name} must hold `key: value` lines, not {section!r}.")
+        raise JaxfidError(f"`{key}` of {name} must hold `key: value` lines.")
     return section

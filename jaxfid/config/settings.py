@@ -43,7 +43,7 @@ class PublishedSettings:
 class SystemPromptSettings:
     enabled: bool = False
     path: str | None = None
-    reflector: Any = None
+    reflector: Any = field(default=None, repr=False)
     reflector_max_tokens: int = 4096
     source: str | None = None
     candidates: int = 10
@@ -70,7 +70,8 @@ class Settings:
         default_factory=lambda: [
             "HuggingFaceTB/SmolLM2-135M-Instruct",
             "HuggingFaceTB/SmolLM2-360M-Instruct",
-        ]
+        ],
+        repr=False,
     )
     target: str | None = None
     tasks: list[str] = field(default_factory=list)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast, get_args, get_type_hints
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from jaxfid.config.public import public
 from jaxfid.errors import JaxfidError, first_line, unknown
 
 Section = TypeVar("Section")
@@ -26,7 +27,7 @@ def validated(schema: type[Section], values: Mapping[str, Any], prefix: str = ""
             raise unknown("key", f"{prefix}{key}", [prefix + name for name in known])
         if is_dataclass(hints[key]):
             if not isinstance(value, Mapping):
-                raise JaxfidError(f"{prefix}{key} is a section: set its keys, not {value!r}.")
+                raise JaxfidError(f"{prefix}{key} is a section: set its keys.")
             checked[key] = validated(hints[key], value, f"{prefix}{key}.")
         elif _is_plainly(hints[key], value):
             checked[key] = copy(value)
@@ -51,7 +52,9 @@ def _converted(hint: Any, key: str, value: Any, prefix: str) -> Any:
         node[key] = _masked(value, "${", _MASK)
         converted = cast(dict[str, Any], OmegaConf.to_container(node))[key]
     except OmegaConfBaseException as error:
-        raise JaxfidError(f"{prefix}{key} cannot be {value!r}: {first_line(error)}.") from None
+        shown = public(value, (key,))
+        why = first_line(error) if shown == value else "it is of the wrong type"
+        raise JaxfidError(f"{prefix}{key} cannot be {shown!r}: {why}.") from None
     return _masked(converted, _MASK, "${")
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict, cast, runtime_c
 import pandas as pd
 
 from jaxfid.config.presets import Presets
+from jaxfid.config.public import public
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.config.validation import validated
@@ -154,6 +155,6 @@ def entry_of(model: ModelLike) -> str | Mapping[str, Any] | Scorer:
     if isinstance(model, os.PathLike):
         return os.fspath(model)
     raise JaxfidError(
-        f"{model!r:.80} is no model. Give a name, a folder, a transformers model or a Scorer; "
+        f"{public(model)!r:.80} is no model. Give a name, a folder, a transformers model or a Scorer; "
         "wrap a function as FunctionScorer(name, function)."
     )

@@ -6,12 +6,11 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 import pandas as pd
 
 from jaxfid.auditing.recommendation import Recommendation
-from jaxfid.errors import JaxfidError, unknown
+from jaxfid.errors import JaxfidError, unknown, visible
 from jaxfid.library.findings import AnalysisResult
 from jaxfid.records import Conversation
 from jaxfid.report.formats import plain
 from jaxfid.report.notebook import explanation_view
-from jaxfid.report.scripts import visible
 from jaxfid.results import Results
 from jaxfid.standin.trial import StandIn
 from jaxfid.study.study import Study

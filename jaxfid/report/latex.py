@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from anyascii import anyascii
 
+from jaxfid.errors import visible
 from jaxfid.report.grid import Cell, Grid
-from jaxfid.report.scripts import visible
 
 _SPELLINGS = str.maketrans(
     {special: "\\" + special for special in "&%$#_{}"}

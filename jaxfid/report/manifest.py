@@ -1,20 +1,18 @@
 """manifest.json: what is needed to trace and repeat a run."""
 
 import platform
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from jaxfid.config.api import URL_CREDENTIALS
+from jaxfid.config.public import public
 from jaxfid.config.settings import Settings
 from jaxfid.results import Results
 from jaxfid.store.store import FORMAT_VERSION
 from jaxfid.workspace import Workspace
 
-_SECRET_NAME = re.compile(r"(key|token|secret|password|authorization)$", re.IGNORECASE)
 _PACKAGES = ("jaxfid", "jax", "flax", "transformers", "tokenizers", "numpy", "sentencex")
 
 
@@ -23,18 +21,7 @@ def versions() -> dict[str, str]:
 
 
 def config_of(settings: Settings) -> Any:
-    """The resolved settings, less any credential in a URL or a request option."""
-
-    def hidden(value: Any, key: str = "") -> Any:
-        if isinstance(value, dict):
-            return {name: hidden(item, str(name)) for name, item in value.items()}
-        if isinstance(value, list):
-            return [hidden(item, key) for item in value]
-        if isinstance(value, str) and key == "base_url":
-            return URL_CREDENTIALS.sub("[hidden]", value)
-        return "[hidden]" if isinstance(value, str) and _SECRET_NAME.search(key) else value
-
-    return hidden(asdict(settings))
+    return public(asdict(settings))
 
 
 def manifest_of(workspace: Workspace, results: Sequence[Results], seconds: float) -> dict[str, Any]:

@@ -8,18 +8,11 @@ from itertools import count
 from anyascii import anyascii
 from markupsafe import Markup, escape
 
+from jaxfid.errors import visible
 from jaxfid.study.names import escaped
 
-#: Controls other than tabs and line ends, halves of a character, and orders to turn text around.
-_UNSAFE = re.compile(
-    r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]"
-)
 _LETTERS = r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]+"
 _RIGHT_TO_LEFT = re.compile(rf"{_LETTERS}(?:[ \u200c\u200d]{_LETTERS})*")
-
-
-def visible(text: str) -> str:
-    return _UNSAFE.sub(lambda found: escaped(found[0]), text)
 
 
 def as_html(text: str) -> Markup:

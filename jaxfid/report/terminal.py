@@ -11,11 +11,10 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 
 from jaxfid.auditing.verdict import Verdict
-from jaxfid.errors import counted, listed
+from jaxfid.errors import counted, listed, visible
 from jaxfid.metrics.digits import share, with_interval
 from jaxfid.report.content import EXPLORER
 from jaxfid.report.formats import MISSING, fidelity, number
-from jaxfid.report.scripts import visible
 from jaxfid.results import Results, Summary
 from jaxfid.signals import added_among
 from jaxfid.signals.attention import MEAN
@@ -31,7 +30,9 @@ _WIDEST_TEXT = 100
 def console() -> Console:
     """Prints users' text as it is, with no markup."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 160
-    return Console(markup=False, emoji=False, highlight=False, width=width)
+    # Its own styles must get past the command line's escaping.
+    file = getattr(sys.stdout, "unescaped", sys.stdout)
+    return Console(file=file, markup=False, emoji=False, highlight=False, width=width)
 
 
 def print_table(title: str, lines: Sequence[Mapping[str, object]], texts: int = 1) -> None:

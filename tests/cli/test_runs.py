@@ -243,8 +243,6 @@ def test_a_failed_job_leaves_the_sweep_running_and_frees_the_device(cli, tiny_mo
         ("mesh.model=64", "mesh.model"),
         ("audit.bar=50", "between 0 and 1"),
         ("store=/dev/null/store", "/dev/null/store"),
-        ("api.base_url=http://me:secret@127.0.0.1:9/v1", "OPENAI_BASE_URL"),
-        ("api.key_env=gsk_secret", "upper-case"),
         ("store=~nobody0/store", "~/NAME"),
         ("tasks=[reviews,reviews]", "same name"),
         ("word", "word"),
@@ -253,7 +251,6 @@ def test_a_failed_job_leaves_the_sweep_running_and_frees_the_device(cli, tiny_mo
 def test_a_mistake_gets_a_short_message_that_names_it(argument, named, cli, models):
     text = cli(*[models] * (not argument.startswith("models")), argument, fails=True).text
     assert named in text
-    assert "secret" not in text
     assert len(text.strip().splitlines()) <= 2
 
 

@@ -1,7 +1,7 @@
 import pytest
 import tenacity
 from support.api_rig import Rig
-from support.api_servers import AMBIENT, KEY, ApiServer
+from support.api_servers import AMBIENT, KEY, SERVICES, ApiServer
 
 from jaxfid.scorers.remote import caller
 
@@ -14,7 +14,9 @@ def rig(request, tmp_path, monkeypatch):
         monkeypatch.setenv(f"{vendor}_API_KEY", KEY)
     monkeypatch.setattr(caller, "BACKOFF", tenacity.wait_none())
     with ApiServer() as server:
-        yield Rig(getattr(request, "param", "openai"), server, tmp_path / "store")
+        rig = Rig(getattr(request, "param", "openai"), server, tmp_path / "store")
+        monkeypatch.setenv(SERVICES[rig.service][0], rig.url)  # Only this server gets the key.
+        yield rig
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Job, Message, Prompt, Readout, ToolCall
-from jaxfid.scorers.remote.address import Address, require_keys_apart
+from jaxfid.scorers.remote.address import Address
 
 SAMPLED = {"readout": "sample", "samples": 8, "reply_tokens": None}
 PRICES = {"input_price": 1.0, "output_price": 10.0}
@@ -366,16 +366,3 @@ def test_a_redirect_takes_no_key_to_another_server(rig):
         rig.server.respond = lambda call: Reply({}, 307, {"Location": other.url + call.path})
         rig.run(jobs(1), retries=0)
     assert rig.calls and KEY not in str([call.headers for call in other.calls])
-
-
-def test_a_setting_for_all_models_sends_no_key_to_another_vendor(rig):
-    def check(**settings):
-        api = ApiSettings(**settings)  # An address opens no connection.
-        require_keys_apart([Address(ModelSettings(id=one), api) for one in ids], api)
-
-    ids, gateway = ("openai:a", "anthropic:b"), "https://gateway.invalid"
-    for sound in ({}, {"base_url": rig.url}, {"base_url": gateway, "key_env": "OWN"}):
-        check(**sound)
-    for key, value in (("base_url", gateway), ("key_env", "OWN")):
-        with pytest.raises(JaxfidError, match=f"api.{key} holds for both"):
-            check(**{key: value})

@@ -122,7 +122,7 @@ def test_ctrl_c_then_a_kill_then_a_full_disk(cli, tiny_models, tmp_path, undistu
         assert "Traceback" not in process.communicate()[0]
         assert process.returncode == code
 
-    process = start(tmp_path, tiny_models, "hydra.output_subdir=null", FULL_DISK="1")
+    process = start(tmp_path, tiny_models, FULL_DISK="1")
     text = process.communicate()[0]
     assert process.returncode == 1
     assert "Cannot write" in text

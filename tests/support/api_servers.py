@@ -18,21 +18,18 @@ from typing import Any
 
 KEY = "dummy-key-5f0c1e9a77"
 
+#: By service, the variables for its URL and its key.
+SERVICES = {
+    "openai": ("OPENAI_BASE_URL", "OPENAI_API_KEY"),
+    "azure": ("AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_API_KEY"),
+    "gemini": ("GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY"),
+    "vertex": ("GOOGLE_VERTEX_BASE_URL", "GOOGLE_API_KEY"),
+    "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY"),
+}
 #: Variables that would point a client elsewhere, or hand it a real key.
 AMBIENT = (
-    "OPENAI_API_KEY",
-    "OPENAI_BASE_URL",
-    "GOOGLE_API_KEY",
-    "GEMINI_API_KEY",
-    "GOOGLE_CLOUD_PROJECT",
-    "GOOGLE_GEMINI_BASE_URL",
-    "GOOGLE_VERTEX_BASE_URL",
-    "TOGETHER_API_KEY",
-    "ANTHROPIC_API_KEY",
-    "ANTHROPIC_AUTH_TOKEN",
-    "ANTHROPIC_BASE_URL",
-    "AZURE_OPENAI_API_KEY",
-    "AZURE_OPENAI_ENDPOINT",
+    *(variable for pair in SERVICES.values() for variable in pair),
+    *("GOOGLE_CLOUD_PROJECT", "TOGETHER_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
 )
 
 
@@ -60,11 +57,11 @@ class Call:
 
     @property
     def gemini(self) -> bool:
-        return self.path.endswith(":generateContent")
+        return ":generateContent" in self.path
 
     @property
     def anthropic(self) -> bool:
-        return self.path.endswith("/v1/messages")
+        return "/v1/messages" in self.path
 
     @property
     def choices(self) -> int:

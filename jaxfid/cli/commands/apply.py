@@ -9,7 +9,6 @@ from jaxfid.config.task import TaskSettings
 from jaxfid.errors import JaxfidError, counted, listed
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.inputs import inputs_of
-from jaxfid.report.scripts import visible
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.recipe import wording_of
 from jaxfid.workspace import Workspace
@@ -43,11 +42,11 @@ def main(workspace: Workspace, out: OutputFolder) -> None:
             f"Left out: {listed([f'row {r} ({why})' for r, why in found.skipped.items()])}."
         )
     for note in notes:
-        log.warning("Warning: %s", visible(note))
+        log.warning("Warning: %s", note)
     prompts = found.segments.groupby("row")["trusted"].all()
     calls = "one call to it for each" if settings.target else "no call to it"
     print(
-        f"Estimated the attributions of {visible(predictor.target)} on "
+        f"Estimated the attributions of {predictor.target} on "
         f"{counted(len(prompts), 'prompt')}, with {calls}. Trusted: {prompts.sum():,}."
         f"\n\nEstimates: {out.path / _FILE}"
     )

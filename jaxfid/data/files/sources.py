@@ -29,6 +29,11 @@ _BATCH = 1024
 def read_rows(task: TaskSettings, wanted: Wanted, presets: Presets) -> Table:
     if path := file_of(task, presets):
         try:
+            if not Path(path).is_file():
+                raise JaxfidError(
+                    f"There is no file {path}. Check task.path; a hub data set goes in "
+                    "task.dataset."
+                )
             return _read_file(Path(path), task, wanted)
         except OSError as error:
             raise JaxfidError(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -53,10 +58,6 @@ def given_rows(rows: Iterable[Any], wanted: Wanted) -> Table:
 
 
 def _read_file(path: Path, task: TaskSettings, wanted: Wanted) -> Table:
-    if not path.is_file():
-        raise JaxfidError(
-            f"There is no file {path}. Check task.path; a hub data set goes in task.dataset."
-        )
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return _read_parquet(path, wanted)

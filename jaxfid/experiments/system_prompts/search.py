@@ -75,6 +75,7 @@ def reflector_of(workspace: Workspace) -> ChatModel:
             "Set system_prompts.reflector to a chat model behind an API, such as gpt-5.2, "
             f"openai:NAME or gemini:NAME. {_OR_GIVE}"
         )
+    workspace.require_keys_apart(model)
     api = workspace.api_of(model)
     return ChatModel(model, api, workspace.store, workspace.budget, own.reflector_max_tokens)
 

@@ -1,31 +1,75 @@
-"""Where a model is served, and the key that opens it."""
+"""Where a model is served, and the secrets that go there. The SDKs are given none of them."""
 
 import ipaddress
 import os
-from collections.abc import Iterable
-from itertools import combinations
-from typing import Any
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+import re
+from base64 import b64encode
+from typing import Any, NamedTuple
+from urllib.parse import SplitResult, parse_qsl, quote, unquote
+from urllib.request import getproxies
 
 from jaxfid.config.api import API_PROVIDERS, ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.errors import JaxfidError
+from jaxfid.config.public import Key, each_value, public
+from jaxfid.errors import JaxfidError, url_parts
+from jaxfid.scorers.remote.echoes import Echoes
 
-#: By service: the default URL, the variable that overrides it, and the variables for the key.
+
+class _Service(NamedTuple):
+    url: str
+    #: The variable that takes the place of `url`.
+    url_env: str
+    #: A pattern for the vendor's own hosts.
+    hosts: str
+    key_envs: tuple[str, ...]
+    key_header: str
+
+
 _SERVICES = {
-    "openai": ("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",)),
-    "gemini": (
+    "openai": _Service(
+        "https://api.openai.com/v1",
+        "OPENAI_BASE_URL",
+        r"(\w+\.)?api\.openai\.com",
+        ("OPENAI_API_KEY",),
+        "authorization",
+    ),
+    "gemini": _Service(
         "https://generativelanguage.googleapis.com",
         "GOOGLE_GEMINI_BASE_URL",
+        r"generativelanguage\.googleapis\.com",
         ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        "x-goog-api-key",
     ),
-    "vertex": ("https://aiplatform.googleapis.com", "GOOGLE_VERTEX_BASE_URL", ("GOOGLE_API_KEY",)),
-    "anthropic": ("https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY",)),
-    "azure": ("", "AZURE_OPENAI_ENDPOINT", ("AZURE_OPENAI_API_KEY",)),
+    "vertex": _Service(
+        "https://aiplatform.googleapis.com",
+        "GOOGLE_VERTEX_BASE_URL",
+        r"([\w-]+-)?aiplatform(\.\w+\.rep)?\.googleapis\.com",
+        ("GOOGLE_API_KEY",),
+        "x-goog-api-key",
+    ),
+    "anthropic": _Service(
+        "https://api.anthropic.com",
+        "ANTHROPIC_BASE_URL",
+        r"api\.anthropic\.com",
+        ("ANTHROPIC_API_KEY",),
+        "x-api-key",
+    ),
+    "azure": _Service(
+        "",
+        "AZURE_OPENAI_ENDPOINT",
+        r"[\w-]+\.(openai|cognitiveservices|services\.ai)\.azure\.com",
+        ("AZURE_OPENAI_API_KEY",),
+        "api-key",
+    ),
 }
 
-# A shorter key is a placeholder such as "x" or "EMPTY"; hiding it would mangle real tokens.
-_SHORTEST_SECRET = 8
+#: What an SDK is given as the key, or it would look for one of its own. It is never sent.
+NO_KEY = "no-key"
+#: The headers that any server may see.
+_PLAIN_HEADERS = re.compile(
+    r"host|connection|user-agent|accept(-encoding)?|content-(type|length)|anthropic-version"
+    r"|x-stainless-.*|x-goog-api-client|x-server-timeout"
+)
 
 
 class Address:
@@ -34,52 +78,55 @@ class Address:
         if self.provider not in API_PROVIDERS or not self.model.strip():
             forms = ", ".join(f"{provider}:NAME" for provider in API_PROVIDERS)
             raise JaxfidError(f"{model.id!r} is no API model; write one of {forms}.")
-        self.name, self.notice, self.base_url = model.name, model.notice, api.base_url
+        self.name, self.notice = model.name, model.notice
         self.vertex = api.vertex and self.provider == "gemini"
-        default, url_env, key_envs = _SERVICES["vertex" if self.vertex else self.provider]
-        self.key_envs = (api.key_env,) if api.key_env else key_envs
-        if not all(name.isidentifier() and name.isupper() for name in self.key_envs):
-            raise JaxfidError(
-                "api.key_env takes the upper-case name of an environment variable, not the key."
-            )
+        self._service = service = _SERVICES["vertex" if self.vertex else self.provider]
 
-        given = api.base_url or os.environ.get(url_env)
+        given = api.base_url or os.environ.get(service.url_env)
         #: Whether the user named the server, in place of the provider's own.
         self.chosen = bool(given)
-        try:
-            parts = urlsplit((given or default).strip())
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable:  # Not quoted: it may hold a password.
-            form = "http://localhost:8000/v1" if default else "https://RESOURCE.openai.azure.com"
+        if not (parts := url_parts(given or service.url)):  # Not quoted: it may hold a password.
+            local = "http://localhost:8000/v1"
+            form = local if service.url else "https://RESOURCE.openai.azure.com"
             raise JaxfidError(
                 f"The base URL of {self.name} must look like {form}. "
-                f"Check api.base_url and {url_env}."
+                f"Check api.base_url and {service.url_env}."
             )
-        if parts.query and self.provider == "gemini":
-            raise JaxfidError(f"The base URL of {self.name} cannot hold a query; cut it at '?'.")
-        query = dict(parse_qsl(parts.query))
-        bare = parts._replace(path=self._root(parts.path, query), query="", fragment="")
-        #: For the SDK alone: these two may hold credentials.
-        self.private_url, self.query = bare.geturl(), query
-        self.url = bare._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        self.host, self._query = parts.netloc.rpartition("@")[2], dict(parse_qsl(parts.query))
+        self.url = SplitResult(parts.scheme, self.host, self._root(parts.path), "", "").geturl()
         self.loopback = _is_loopback(parts.hostname or "")
+        own = self._is_given_the_providers_key(parts)
+        #: Where the key is looked for. Empty for a server that gets none.
+        self.key_envs = (api.key_env,) if api.key_env else service.key_envs if own else ()
+        # An SDK reads more headers from its vendor's variables. They go with that vendor's key.
+        vendors_key = own and self.key_envs[0] in service.key_envs
+        self._takes_sdks_headers = vendors_key and self.provider != "azure"
         #: Set where Google's application default credentials take the place of a key.
         self.project = (
             os.environ.get("GOOGLE_CLOUD_PROJECT")
             if self.vertex and not given and not api.key_env
             else None
         )
-        self._secrets = {
-            parts.username or "",
-            parts.password or "",
-            unquote(parts.password or ""),
-            # Azure's is a date, which a model's version may hold too.
-            *(value for name, value in query.items() if name != "api-version"),
-        }
 
-    def _root(self, path: str, query: dict[str, str]) -> str:
+        self.echoes = Echoes()
+        self._login = self._basic(parts)
+        for name, value in self._query.items():
+            if name != "api-version":  # A date, which a model's version may hold too.
+                self.echoes.add(value, name)
+                self.echoes.add(f"{name}={value}")
+        each_value(api.extra, ("extra",), self._note_option)
+
+    def _is_given_the_providers_key(self, parts: SplitResult) -> bool:
+        if named := url_parts(os.environ.get(self._service.url_env, "")):
+            same_host = _origin(named) == _origin(parts)
+            if self.provider == "azure":  # Each resource has a key of its own.
+                return same_host
+            if same_host and self._root(named.path) == self._root(parts.path):
+                return True
+        is_vendors = re.fullmatch(self._service.hosts, parts.hostname or "")
+        return parts.scheme == "https" and bool(is_vendors)
+
+    def _root(self, path: str) -> str:
         """The path that the provider's own paths are added to."""
         path = path.rstrip("/")
         if self.provider == "anthropic":
@@ -88,7 +135,7 @@ class Address:
             return path
         if path not in ("", "/openai"):  # Azure's portal shows a deployment's whole address.
             return path.removesuffix("/chat/completions")
-        dated = query.get("api-version", "")[:1].isdigit()
+        dated = self._query.get("api-version", "")[:1].isdigit()
         return f"/openai/deployments/{quote(self.model, safe='')}" if dated else "/openai/v1"
 
     @property
@@ -96,56 +143,71 @@ class Address:
         return [self.provider, self.model, self.url, self.vertex]
 
     def key(self) -> str | None:
-        """None only where `project` is set."""
+        """Raises if the server needs one, and none is set."""
         if self.project:
             return None
         for name in self.key_envs:
             if key := os.environ.get(name, "").strip():
                 if not (key.isascii() and key.isprintable()):
                     raise JaxfidError(f"{name} holds a character that no key has. Set it again.")
-                self._secrets = self._secrets | {key}
                 return key
-        if self.loopback:
-            return "no-key"  # The SDKs would otherwise look for one of their own.
+        if self.loopback or not self.key_envs:
+            return None
         other = ", or set GOOGLE_CLOUD_PROJECT and log in with gcloud" if self.vertex else ""
         raise JaxfidError(
             f"{self.name} needs a key for {self.url}. Set {' or '.join(self.key_envs)}, or name "
             f"another variable in api.key_env{other}."
         )
 
-    def scrubbed(self, content: Any) -> Any:
-        """Text or JSON from the server, without any credential that it echoes."""
-        if isinstance(content, str):
-            for secret in self._secrets:
-                if len(secret) >= _SHORTEST_SECRET:
-                    content = content.replace(secret, "[hidden]")
-        elif isinstance(content, dict):
-            return {self.scrubbed(key): self.scrubbed(item) for key, item in content.items()}
-        elif isinstance(content, list):
-            return [self.scrubbed(item) for item in content]
-        return content
+    def http_options(self) -> dict[str, Any]:
+        """For the SDK's HTTP client, so that each request leaves with this server's secrets."""
+        key, header = self.key(), self._service.key_header
+        self.echoes.add(key or "")
+        for proxy in filter(None, map(url_parts, getproxies().values())):
+            self._basic(proxy)  # Its error pages are replies too.
+
+        def sign(request: Any) -> None:
+            headers = request.headers
+            for name, value in list(headers.items()):
+                is_wanted = self._takes_sdks_headers and not value.endswith(NO_KEY)
+                if not (is_wanted or _PLAIN_HEADERS.fullmatch(name)):
+                    del headers[name]
+            if key:
+                headers.setdefault(header, f"Bearer {key}" if header == "authorization" else key)
+            if self._login:
+                headers["authorization"] = self._login
+            for name, value in headers.items():
+                if not _PLAIN_HEADERS.fullmatch(name):
+                    self._note(value, name)
+            if self._query:
+                request.url = request.url.copy_merge_params(self._query)
+
+        # A redirect would take the request to another server.
+        return {"event_hooks": {"request": [sign]}, "follow_redirects": False}
+
+    def _basic(self, url: SplitResult) -> str | None:
+        """The header for the user and password in a URL, which are secrets from now on."""
+        user, password = unquote(url.username or ""), unquote(url.password or "")
+        if not (user or password):
+            return None
+        encoded = b64encode(f"{user}:{password}".encode()).decode()
+        for secret in (password or user, f"{user}:{password}", encoded):
+            self.echoes.add(secret)
+        self.echoes.add(user, "user")
+        return f"Basic {encoded}"
+
+    def _note_option(self, value: Any, key: Key) -> None:
+        if public(value, key) != value:
+            self._note(str(value), key[-1])
+
+    def _note(self, value: str, name: str) -> None:
+        """With and without a first word such as Bearer."""
+        self.echoes.add(value, name)
+        self.echoes.add(value.partition(" ")[2], name)
 
 
-def require_keys_apart(addresses: Iterable[Address], shared: ApiSettings) -> None:
-    """Raises where a setting for all models, but meant for one, would misdirect another's key."""
-    for one, other in combinations(addresses, 2):
-        providers = {one.provider, other.provider}
-        # One gateway may serve OpenAI's format and Gemini's, as version 1.0.0 allowed.
-        if len(providers) == 1 or providers == {"openai", "gemini"}:
-            continue
-        same_host = urlsplit(one.url).hostname == urlsplit(other.url).hostname
-        if one.key_envs == other.key_envs == (shared.key_env,) and not same_host:
-            setting, sent = "key_env", f"{shared.key_env} to both {one.url} and {other.url}"
-        elif one.base_url == other.base_url == shared.base_url and not shared.key_env:
-            if not shared.base_url or one.loopback or one.key_envs == other.key_envs:
-                continue
-            setting, sent = "base_url", f"{one.key_envs[0]} and {other.key_envs[0]} to one host"
-        else:
-            continue
-        raise JaxfidError(
-            f"api.{setting} holds for both {one.name} and {other.name}, and would send {sent}. "
-            f"Set it for one model alone, as in {{id:NAME,api:{{{setting}:...}}}}."
-        )
+def _origin(url: SplitResult) -> tuple[object, ...]:
+    return url.scheme, url.hostname, url.port or {"http": 80, "https": 443}[url.scheme]
 
 
 def _is_loopback(host: str) -> bool:

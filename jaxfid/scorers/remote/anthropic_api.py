@@ -7,7 +7,7 @@ from jaxfid.config.api import ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Generated, Message
 from jaxfid.records.message import SYSTEM_ROLES
-from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.tools import tools_of
 from jaxfid.scorers.remote.wire import (
@@ -91,20 +91,17 @@ class AnthropicApi:
     def sets(self, option: str) -> bool:
         return option in self._api.extra
 
-    def connect(self, key: str | None) -> None:
+    def connect(self, http: Json) -> None:
         try:
             import anthropic
         except ImportError:
             raise JaxfidError(
                 f"{self._address.name} needs Anthropic's SDK: pip install 'jaxfid[anthropic]'."
             ) from None
-        # With a key given, the SDK looks for no credentials of its own.
         self._client = anthropic.Anthropic(
-            api_key=key,
-            base_url=self._address.private_url,
-            default_query=self._address.query,
-            # A redirect would take the key's header to another host.
-            http_client=anthropic.DefaultHttpxClient(follow_redirects=False),
+            api_key=NO_KEY,
+            base_url=self._address.url,
+            http_client=anthropic.DefaultHttpxClient(**http),
             timeout=self._api.timeout,
             max_retries=0,
         )

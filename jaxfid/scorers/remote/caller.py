@@ -77,16 +77,15 @@ class Caller:
     def connect(self) -> None:
         if self._connected:
             return
-        key = self._address.key()
-        # These log each URL and, when debugging, each header.
-        for name in ("httpx", "httpx2", "httpcore", "httpcore2", *_SDKS):
-            logging.getLogger(name).setLevel(logging.WARNING)
         try:
-            self._provider.connect(key)
+            self._provider.connect(self._address.http_options())
         except JaxfidError:
             raise
         except Exception as error:
             raise self._unexpected(error) from None
+        # These log each URL and, when debugging, each header. An SDK sets levels as it is imported.
+        for name in ("httpx", "httpx2", "httpcore", "httpcore2", *_SDKS):
+            logging.getLogger(name).setLevel(logging.WARNING)
         self._connected = True
 
     def close(self) -> None:
@@ -153,7 +152,7 @@ class Caller:
     def _send(self, request: Request) -> Response:
         try:
             raw = self._provider.send(request)
-            body = self._address.scrubbed(raw.body)
+            body = self._address.echoes.removed_from(raw.body)
         except Exception as error:
             raise self._unexpected(error) from None
         return failures.normalised(Response(raw.status, body, raw.headers))
@@ -163,7 +162,7 @@ class Caller:
             raise Stopped
 
     def _unexpected(self, error: Exception) -> ServerFailure:
-        text = self._address.scrubbed(f"{type(error).__name__}: {error}")
+        text = self._address.echoes.removed_from(f"{type(error).__name__}: {error}")
         advice = "Check the credentials and the api settings."
         return ServerFailure(self._message(Response(None, text), advice))
 

@@ -153,6 +153,10 @@ def body_of(request: Request, response: Response) -> Json:
 
 def fix(response: Response, key_envs: tuple[str, ...]) -> str:
     check_key = f"Check the key in {' or '.join(key_envs)}, and its access to this model."
+    if not key_envs:
+        check_key = "This server was sent no key. Name the variable that holds it in api.key_env."
+    if response.status in range(300, 400):
+        return "No redirect is followed. Put the server's new address in api.base_url."
     if response.status == 401 or _BAD_KEY.search(str(response.body)):
         return check_key
     return _known_fix(response) or {

@@ -10,7 +10,7 @@ from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Generated, Message
 from jaxfid.records.message import SYSTEM_ROLES
-from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.tools import tools_of
 from jaxfid.scorers.remote.wire import (
@@ -119,18 +119,16 @@ class GeminiApi:
             if isinstance(config, dict)
         )
 
-    def connect(self, key: str | None) -> None:
+    def connect(self, http: Json) -> None:
         from google import genai
 
-        options: Json = {"timeout": math.ceil(self._api.timeout * 1000)}
-        if key is None:  # The SDK picks the region's URL.
+        options: Json = {"timeout": math.ceil(self._api.timeout * 1000), "client_args": http}
+        if self._address.project:  # The SDK picks the region's URL.
             location = os.environ.get("GOOGLE_CLOUD_LOCATION") or "global"
             access = {"project": self._address.project, "location": location}
         else:
-            access = {"api_key": key}
-            options["base_url"] = self._address.private_url
-            # A redirect would take the key's header to another host.
-            options["client_args"] = {"follow_redirects": False}
+            access = {"api_key": NO_KEY}
+            options["base_url"] = self._address.url
         self._client = genai.Client(vertexai=self._address.vertex, http_options=options, **access)
 
     def send(self, request: Request) -> Response:

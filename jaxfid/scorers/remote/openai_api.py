@@ -7,7 +7,7 @@ from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import Conversation, Generated
 from jaxfid.scorers.plain_text import plain_text, raw_text, space_between
-from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.tools import tools_of
 from jaxfid.scorers.remote.wire import (
@@ -140,24 +140,13 @@ class OpenAiApi:
     def sets(self, option: str) -> bool:
         return option in self._api.extra
 
-    def connect(self, key: str | None) -> None:
+    def connect(self, http: Json) -> None:
         import openai
 
-        # The SDK reads these from the environment; they belong with OpenAI's own key.
-        foreign = self._address.key_envs != ("OPENAI_API_KEY",)
-        withheld = ("OpenAI-Organization", "OpenAI-Project") if foreign else ()
-        headers: Json = dict.fromkeys(withheld, openai.Omit())
-        http = None
-        if self._address.provider == "azure":
-            headers |= {"api-key": key, "Authorization": openai.Omit()}
-            # A redirect would take this header, unlike the usual one, to another host.
-            http = openai.DefaultHttpxClient(follow_redirects=False)
         self._client = openai.OpenAI(
-            api_key=key,
-            base_url=self._address.private_url,
-            default_query=self._address.query,
-            default_headers=headers,
-            http_client=http,
+            api_key=NO_KEY,
+            base_url=self._address.url,
+            http_client=openai.DefaultHttpxClient(**http),
             timeout=self._api.timeout,
             max_retries=0,
         )
@@ -171,8 +160,6 @@ class OpenAiApi:
         if request.choices > 1:
             body["n"] = request.choices
         options: Json = {"security": {"bearer_auth": True}}  # Never OPENAI_ADMIN_KEY.
-        if self._address.provider == "azure":
-            options["headers"] = {"Authorization": openai.Omit()}
         return posted(openai, self._client, path, body=body, options=options)
 
     def close(self) -> None:

@@ -175,7 +175,8 @@ class Provider(Protocol):
     def sets(self, option: str) -> bool:
         """Whether api.extra sets, or removes, a sampling option."""
 
-    def connect(self, key: str | None) -> None: ...
+    def connect(self, http: Json) -> None:
+        """`http` holds the options of the SDK's HTTP client."""
 
     def send(self, request: Request) -> Response: ...
 

@@ -155,6 +155,6 @@ def entry_of(model: ModelLike) -> str | Mapping[str, Any] | Scorer:
     if isinstance(model, os.PathLike):
         return os.fspath(model)
     raise JaxfidError(
-        f"{public(model)!r:.80} is no model. Give a name, a folder, a transformers model or a Scorer; "
-        "wrap a function as FunctionScorer(name, function)."
+        f"{public(model)!r:.80} is no model. Give a name, a folder, a transformers model or a "
+        "Scorer; wrap a function as FunctionScorer(name, function)."
     )

@@ -1,12 +1,15 @@
 """No secret is written or shown, and each goes only to the server that it was given for."""
 
+import html
 import json
 import logging
 import os
 import subprocess
 import sys
 import traceback
+from base64 import b64encode
 from pathlib import Path
+from urllib.parse import quote, quote_plus
 
 import pytest
 import yaml
@@ -20,6 +23,7 @@ from jaxfid.config.public import public
 from jaxfid.errors import JaxfidError
 from jaxfid.library.options import settings_of
 from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.echoes import Echoes
 from jaxfid.workspace import Workspace
 
 TASK = ("task=custom", "task.path=rows.jsonl", "task.template={text}", "task.labels=[yes,no]")
@@ -232,6 +236,15 @@ def test_a_word_in_the_settings_is_left_in_what_the_model_writes(secrets, tmp_pa
         labels = ["positive", "negative"]
         found = jaxfid.score(model_of("openai", **api), ["Good."], labels=labels, store=tmp_path)
     assert found.prompts["log_odds"].tolist() == pytest.approx([log_odds("Good.")])
+
+
+@pytest.mark.parametrize("secret", ["pa ss+wo\\rd\"'", "密码" * 20 + "🔑", "two\nlines/é"])
+def test_an_echo_is_found_whatever_its_symbols(secret):
+    echoes = Echoes()
+    echoes.add(secret)
+    for encode in (str, quote, quote_plus, html.escape, lambda text: json.dumps(text)[1:-1]):
+        for echo in (encode(secret), encode(encode(secret)), b64encode(secret.encode()).decode()):
+            assert echoes.removed_from(f"Got {echo}.") == "Got [hidden]."
 
 
 # Where keys go

@@ -15,7 +15,7 @@ from gepa.utils import MaxCandidateProposalsStopper
 from tqdm.auto import tqdm
 
 from jaxfid.config.settings import SystemPromptSettings
-from jaxfid.errors import JaxfidError
+from jaxfid.errors import JaxfidError, visible
 from jaxfid.experiments.system_prompts.development import Development, Example
 from jaxfid.experiments.system_prompts.lineage import Node
 
@@ -94,7 +94,7 @@ def evolve(
     settings: SystemPromptSettings,
 ) -> tuple[list[Node], list[str]]:
     """The run's tree, and notes on it."""
-    with tqdm(total=settings.steps, desc=f"{name}: optimising", unit="step") as bar:
+    with tqdm(total=settings.steps, desc=f"{visible(name)}: optimising", unit="step") as bar:
         adapter: Any = _Adapter(answer, reflect, bar)
         try:
             result: Any = gepa.optimize(

@@ -11,8 +11,6 @@ from jaxfid.errors import HIDDEN
 
 # A shorter secret may be a placeholder such as "x" or "EMPTY"; hiding it would mangle real text.
 _SHORTEST = 8
-#: How URLs, JSON, HTML and Python write a symbol. All of them leave letters and digits alone.
-_ESCAPED = r"(?:%(?:25)*[0-9A-Fa-f]{2}){1,4}|(?:\\+u\w{4}){1,2}|\\+(?:x\w\w|.)|&(?:amp;)*#?\w+;|\+"
 _BASE64 = re.compile(r"(?:[A-Za-z0-9+/_-]|%2[BFbf]|\\/){11,}=*")
 #: The parts of a reply that the model wrote.
 _WRITTEN = ("choices", "candidates", "content", "prompt", "prompt_logprobs")
@@ -71,6 +69,13 @@ class Echoes:
 
 @cache
 def _pattern(secret: str) -> re.Pattern[str]:
-    return re.compile(
-        re.sub(r"[^A-Za-z0-9]", lambda symbol: f"(?:{_ESCAPED}|{re.escape(symbol[0])})", secret)
-    )
+    """Escaping leaves letters and digits alone."""
+    return re.compile(re.sub(r"[^A-Za-z0-9]", lambda found: _spellings(found[0]), secret))
+
+
+def _spellings(symbol: str) -> str:
+    """As it is, or as URLs, JSON, Python and HTML write it, once or more."""
+    in_url = "".join(f"%(?:25)*{byte:02x}" for byte in symbol.encode(errors="replace"))
+    in_json = r"\\+u\w{4}" * (2 if symbol > "\uffff" else 1)
+    plain = {" ": r"[ +]|%2b", "\n": r"\n|\\+n"}.get(symbol, rf"\\*{re.escape(symbol)}")
+    return rf"(?i:{in_url}|{in_json}|&(?:amp;)*#?\w+;|{plain})"

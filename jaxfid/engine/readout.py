@@ -159,8 +159,8 @@ def _finite_logits(
 ) -> Float[Array, "vocabulary rows"]:
     """One token's broken unembedding must not spoil every other token's probability."""
     # With the vocabulary first, a CPU need not repack the whole unembedding for a few rows.
-    if ends.unembedding.dtype == jnp.float32 or placement.platform == "cpu":
-        logits = product("vw,rw->vr", ends.unembedding.astype(jnp.float32), normalised)
+    if ends.unembedding.dtype == jnp.float32:
+        logits = product("vw,rw->vr", ends.unembedding, normalised)
     else:
         logits = product_in_parts("rw,vw->vr", 3, normalised, ends.unembedding)
     logits = capped(logits, ends.config.logit_cap)

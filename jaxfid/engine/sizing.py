@@ -98,9 +98,8 @@ def working_bytes(
     traces = 2 * (sum(held) + streams + inputs)
     layer = max(scratch) + max(sizes.mlp(one.mlp) for one in config.layers)
     logits = 8 * geometry.batch // shares * config.vocabulary // ways
-    widened = 4 * config.vocabulary * config.width // ways if item < 4 else 0
     inner_states = 3 * streams + 8 * layers * config.width * probes
-    return traces + max(layer, logits + widened + inner_states)
+    return traces + max(layer, logits + inner_states)
 
 
 def choose_geometry(
@@ -130,8 +129,8 @@ def plan_memory(
     config: DecoderConfig, dtype: str, on: Placement, length: int, free: int, chunk: int | None
 ) -> Memory:
     weights, shape = weight_bytes(config, dtype, on.mesh), (config, on.dtype, on.mesh)
-    # Weights that are narrower than the arithmetic are widened as they are used.
-    widened = 0 if dtype == on.dtype else 4 * config.vocabulary * config.width
+    # A device with no instructions for bfloat16 widens each matrix as it is used.
+    widened = 0 if dtype == "float32" else 4 * config.vocabulary * config.width
     widened //= on.mesh.shape["model"]
     geometry = (
         geometry_of(chunk, on.platform, on.mesh)

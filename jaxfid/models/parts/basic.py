@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,7 +58,11 @@ def product_in_parts(subscripts: str, count: int, left: Array, right: Array) -> 
         # XLA would drop a cast that is undone at once.
         parts.append(jax.lax.reduce_precision(left, exponent_bits=8, mantissa_bits=7))
         left -= parts[-1]
-    return reduce(jnp.add, (product(subscripts, one.astype(right.dtype), right) for one in parts))
+    # The parts are further rows of one product, which then reads `right` once.
+    inputs, output = subscripts.split("->")
+    axis = output.index(inputs[0])
+    stacked = f"P{inputs}->{output[:axis]}P{output[axis:]}"
+    return product(stacked, jnp.stack(parts).astype(right.dtype), right).sum(axis)
 
 
 @product_in_parts.defjvp

@@ -7,7 +7,7 @@ from jaxfid.errors import JaxfidError
 
 UNITS = ("sentence", "word")
 WORKLOADS = (*UNITS, "document_2k", "document_8k", "response", "host")
-BASELINES = ("padded", "kv_reuse", "captum", "llama_cpp")
+BASELINES = ("padded", "kv_reuse", "captum", "llama_cpp", "openvino")
 
 
 @dataclass

@@ -7,13 +7,14 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from jaxfid.cli.bench import baselines, host, timing, workloads
 from jaxfid.cli.bench.children import last_words, started
-from jaxfid.cli.bench.queries import Query
+from jaxfid.cli.bench.queries import Baseline, Query
 from jaxfid.cli.bench.random_model import RandomScorer
 from jaxfid.cli.bench.synthetic import Writer, write_shape
 from jaxfid.config.bench import BenchSettings
@@ -23,6 +24,8 @@ from jaxfid.errors import JaxfidError
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.safetensors_io import locate
 from jaxfid.models.tensors import tensors_in
+from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.store.store import Store
 
 #: One shape and one chunk size for every run, so that they share their compiled programs.
 SHAPE = {
@@ -67,6 +70,50 @@ def bench(cli, shape, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     small = (f"bench.shape={shape}", "bench.repeats=1", "bench.sentence_prompts=1")
     return lambda *more, **how: cli("command=bench", *small, "engine.chunk=96", *more, **how)
+
+
+@pytest.fixture
+def openvino_calls(tmp_path, monkeypatch):
+    """Puts the stand-in in OpenVINO's place, and gives what it has been asked so far."""
+    stand_in = Path(__file__).parents[1] / "support/openvino_stand_in.py"
+    python, calls = tmp_path / "python", tmp_path / "calls.jsonl"
+    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{stand_in}" "{calls}" "$@"')
+    python.chmod(0o755)
+    monkeypatch.setenv("JAXFID_OPENVINO_PYTHON", str(python))
+    return lambda: list(map(json.loads, calls.read_text().splitlines()))
+
+
+@pytest.mark.slow
+def test_openvino_gets_a_new_cache_then_originals_then_variants(bench, openvino_calls):
+    table = bench(
+        *("bench.workloads=[document_2k,response]", "bench.baselines=[openvino]"),
+        *("bench.document_prompts=2", "bench.repeats=2"),
+    ).table("bench.csv")
+    assert table["method"].tolist() == ["jaxfid", "openvino", "jaxfid"]
+    assert table["largest_difference"].max() < 1e-5
+    export, (_, pipeline), *_ = calls = openvino_calls()
+    batches = [["generate", size] for size in (1, 2, table["ablations"][0])]
+    assert export[0] == "export" and calls[1:] == 2 * [["pipeline", pipeline], *batches]
+    assert pipeline["INFERENCE_PRECISION_HINT"] == pipeline["KV_CACHE_PRECISION"] == "f32"
+    assert pipeline["enable_prefix_caching"]
+
+
+@pytest.mark.slow
+def test_an_export_is_kept_for_each_models_weights(
+    tiny_models, openvino_calls, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for folder in (*tiny_models, tiny_models[0]):
+        model = LocalScorer(ModelSettings(str(folder)), Settings(), Store(tmp_path / "store"))
+        with baselines.running(model, ["openvino"], 0):
+            pass
+    assert len(openvino_calls()) == len(list(tmp_path.glob("jaxfid/openvino/*"))) == 2
+
+
+def test_openvino_needs_its_python_named(monkeypatch):
+    monkeypatch.delenv("JAXFID_OPENVINO_PYTHON", raising=False)
+    with pytest.raises(JaxfidError, match="JAXFID_OPENVINO_PYTHON"):
+        baselines.require(["openvino"])
 
 
 @pytest.mark.slow
@@ -146,7 +193,7 @@ def test_the_order_of_turns_and_a_baseline_that_disagrees(fits, order, bench, mo
     @contextmanager
     def running(*_):
         turns.append("start")
-        yield {"kv_reuse": wrong}
+        yield {"kv_reuse": Baseline(wrong)}
         turns.append("end")
 
     monkeypatch.setattr(baselines, "running", running)

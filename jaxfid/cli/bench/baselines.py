@@ -1,26 +1,29 @@
 """Starts the baselines, each library in a process of its own, and puts a workload to them."""
 
+import os
 import pickle
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxfid import devices
-from jaxfid.cli.bench import with_llama_cpp
+from jaxfid.cli.bench import with_llama_cpp, with_openvino
 from jaxfid.cli.bench.children import last_words, python_for, started
 from jaxfid.cli.bench.queries import Baseline, Query
 from jaxfid.cli.bench.random_model import RandomScorer
 from jaxfid.cli.bench.workloads import Workload
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.models.sharding import count_parameters
-from jaxfid.records import Job, label_totals, log_odds_of
+from jaxfid.records import Job, digest, label_totals, log_odds_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import label_targets
 
@@ -29,7 +32,10 @@ _PACKAGES = {
     "kv_reuse": ("torch", "transformers"),
     "captum": ("torch", "transformers", "captum"),
     "llama_cpp": ("gguf",),
+    "openvino": (),
 }
+#: These do not run on transformers, and do not score a given response.
+_SERVERS = ("llama_cpp", "openvino")
 #: glibc keeps freed scratch memory, as it does for jaxfid.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
@@ -47,19 +53,25 @@ def require(names: Sequence[str]) -> None:
         )
     if "llama_cpp" in names:
         with_llama_cpp.binary()
+    if "openvino" in names:
+        _openvino_python()
+
+
+def precision_of(scorer: LocalScorer) -> str:
+    """The baselines' precision. Where jaxfid may choose bfloat16, so do they."""
+    return "float32" if scorer.dtype == "float32" else "bfloat16"
 
 
 def suits(name: str, workload: Workload) -> bool:
-    """llama.cpp's server does not score a given response."""
-    if name == "llama_cpp":
+    if name in _SERVERS:
         return not workload.readout.by_token
     return name == "kv_reuse" or not workload.long
 
 
 def fit_beside_jaxfid(scorer: LocalScorer, names: Sequence[str]) -> bool:
     """Whether there is memory for each process's weights, and as much again for the work."""
-    weights = count_parameters(scorer.config) * jax.numpy.dtype(scorer.dtype).itemsize
-    others = len({name == "llama_cpp" for name in names})
+    weights = count_parameters(scorer.config) * jax.numpy.dtype(precision_of(scorer)).itemsize
+    others = len({name if name in _SERVERS else "transformers" for name in names})
     return not others or (others + 2) * weights <= devices.free_bytes(scorer.mesh)
 
 
@@ -79,38 +91,76 @@ def running(
             folder = scorer.checkpoint.weight_files()[0].parent
         baselines: dict[str, Baseline] = {}
         if "llama_cpp" in names:
-            server = with_llama_cpp.served(scorer, folder, scratch, longest)
+            server = with_llama_cpp.served(scorer, precision_of(scorer), folder, scratch, longest)
             baselines["llama_cpp"] = stack.enter_context(server)
+        if "openvino" in names:
+            baselines["openvino"] = stack.enter_context(_openvino(scorer, folder, scratch))
         if methods := [name for name in names if name not in baselines]:
-            log = scratch / "transformers.log"
-            process = stack.enter_context(_transformers(folder, scorer.dtype, log))
-            baselines |= {name: partial(_ask, process, log, name) for name in methods}
+            ask = stack.enter_context(_transformers(folder, precision_of(scorer), scratch))
+            baselines |= {name: Baseline(partial(ask, name)) for name in methods}
         yield {name: baselines[name] for name in names}
 
 
 @contextmanager
-def _transformers(folder: Path, dtype: str, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+def _transformers(folder: Path, dtype: str, scratch: Path) -> Iterator[Callable[..., Any]]:
     command, environment = python_for("jaxfid.cli.bench.with_transformers")
     command += [str(folder), dtype, "cpu" if jax.default_backend() == "cpu" else "cuda"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with _child("transformers", command, environment, scratch) as ask:
+        ask("answer", ("kv_reuse", []))  # It has loaded once it answers.
+        yield lambda name, queries: ask("answer", (name, queries))
+
+
+@contextmanager
+def _openvino(scorer: LocalScorer, folder: Path, scratch: Path) -> Iterator[Baseline]:
+    if jax.default_backend() != "cpu":
+        raise JaxfidError("The baseline openvino runs on a CPU. Take it out of bench.baselines.")
+    # Random weights have no hash of their own, so their export is not kept.
+    exports = (scratch if folder == scratch else devices.cache_folder()) / "openvino"
+    export = exports / digest([scorer.weights_hash, (folder / "config.json").read_text()])
+    command = [_openvino_python(), with_openvino.__file__, str(export), precision_of(scorer)]
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    child = partial(_child, "OpenVINO", command, environment, scratch)
+    if not export.exists():
+        with child() as ask:  # Its own process, which takes torch's copy of the weights with it.
+            ask("export", str(folder))
+
+    def put(method: str, queries: Sequence[Query]) -> Any:
+        return ask(method, [[one.tolist() for one in query.sequences] for query in queries])
+
+    with child() as ask:
+        yield Baseline(partial(put, "answer"), partial(put, "prepare"))
+
+
+def _openvino_python() -> str:
+    if found := shutil.which(os.environ.get("JAXFID_OPENVINO_PYTHON", "")):
+        return found
+    raise JaxfidError(
+        "The baseline openvino needs an environment of its own, with optimum-intel and "
+        "openvino-genai. Name its Python in JAXFID_OPENVINO_PYTHON."
+    )
+
+
+@contextmanager
+def _child(
+    library: str, command: Sequence[str], environment: dict[str, str], scratch: Path
+) -> Iterator[Callable[[str, object], Any]]:
+    """Calls the methods of a process that runs `children.serve`."""
+
+    def ask(method: str, request: object) -> Any:
+        assert process.stdin and process.stdout
+        try:
+            pickle.dump((method, request), process.stdin)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            raise JaxfidError(
+                f"{library} failed: {last_words(process, log)}. To go without the baselines, set "
+                "bench.baselines=[]."
+            ) from None
+
+    log, pipes = scratch / f"{library}.log", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with started(command, log, env=_KEEP_MEMORY | environment, **pipes) as process:
-        _ask(process, log, "kv_reuse", [])  # It has loaded once it answers.
-        yield process
-
-
-def _ask(
-    process: subprocess.Popen[bytes], log: Path, name: str, queries: Sequence[Query]
-) -> list[np.ndarray]:
-    assert process.stdin and process.stdout
-    try:
-        pickle.dump((name, queries), process.stdin)
-        process.stdin.flush()
-        return pickle.load(process.stdout)
-    except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-        raise JaxfidError(
-            f"The transformers baselines failed: {last_words(process, log)}. To go without "
-            "them, set bench.baselines=[]."
-        ) from None
+        yield ask
 
 
 class Questions:
@@ -125,16 +175,19 @@ class Questions:
                 "or bench.baselines=[]."
             )
 
-    def warm_up(self, baseline: Baseline) -> None:
+    def prepare(self, baseline: Baseline) -> None:
+        if baseline.prepare:
+            baseline.prepare([self._query(job) for job in self.jobs])
+            return
         query = self._query(self.jobs[0])
         ends = [tokens[-len(query.wanted) - 256 :] for tokens in query.sequences[:2]]
-        baseline([Query(ends, query.wanted)])
+        baseline.answer([Query(ends, query.wanted)])
 
-    def put_to(self, baseline: Baseline) -> np.ndarray:
-        """Each variant's log-odds, or the log-probability of each token of its response."""
-        answers = baseline([self._query(job) for job in self.jobs])
-        if self.labels is None:
-            return np.concatenate([answer.ravel() for answer in answers])
+    def put_to(self, name: str, baseline: Baseline) -> np.ndarray:
+        """As `answers_of` gives them; from OpenVINO, as `likeliest_of` does."""
+        answers = baseline.answer([self._query(job) for job in self.jobs])
+        if self.labels is None or name == "openvino":
+            return np.concatenate([np.ravel(answer) for answer in answers])
         tables = self.labels.log_probs(np.concatenate(answers)[:, 0], self.readout)
         return log_odds_of(label_totals(tables))
 

@@ -1,9 +1,10 @@
-"""The benchmark's other processes: how they start, and what they said before they failed."""
+"""The benchmark's other processes. OpenVINO's imports this too, so it needs no other package."""
 
 import os
+import pickle
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,18 @@ def started(command: Sequence[str], log: Path, **options: Any) -> Iterator[subpr
         for pipe in filter(None, (process.stdin, process.stdout)):
             with suppress(BrokenPipeError):
                 pipe.close()
+
+
+def serve(make: Callable[..., object]) -> None:
+    """In a child, calls methods of `make(*arguments)`. Pickles pass on stdin and stdout."""
+    # Whatever a library prints must not get between the answers.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    methods, requests = make(*sys.argv[1:]), os.fdopen(0, "rb")
+    while requests.peek(1):
+        name, request = pickle.load(requests)
+        pickle.dump(getattr(methods, name)(request), answers)
+        answers.flush()
 
 
 def last_words(process: subprocess.Popen[bytes], log: Path) -> str:

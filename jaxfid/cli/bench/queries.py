@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -29,4 +30,9 @@ class Query:
 
 #: The log-probabilities of a query's wanted tokens.
 Answer = Float[np.ndarray, "sequences reads tokens"]
-Baseline = Callable[[Sequence[Query]], list[np.ndarray]]
+
+
+class Baseline(NamedTuple):
+    answer: Callable[[Sequence[Query]], list[np.ndarray]]
+    #: Called before each turn, off the clock. With none, it warms up on a short query.
+    prepare: Callable[[Sequence[Query]], object] | None = None

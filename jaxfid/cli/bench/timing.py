@@ -123,24 +123,25 @@ class Timing:
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.answers: dict[str, np.ndarray] = {}
         self.rates: list[np.ndarray] = []
-        self._rates = partial(probe, scorer.dtype, scorer.mesh)
+        self._rates = partial(probe, baselines.precision_of(scorer), scorer.mesh)
         if others := [name for name in names if name not in self.baselines]:
             log.info("%s is not timed with %s.", workload.name, listed(others))
 
     def run(self, repeats: int, running: Mapping[str, Baseline], with_jaxfid: bool) -> None:
         own = {name: running[name] for name in self.baselines if name in running}
-        for baseline in own.values():
-            self._questions.warm_up(baseline)
         with closing(self.scorer):
             for number in range(1, repeats + 1):
                 if with_jaxfid:
                     self._jaxfids_turn()
                 for name, baseline in own.items():
+                    self._questions.prepare(baseline)
                     started = time.perf_counter()
-                    self.answers[name] = self._questions.put_to(baseline)
+                    self.answers[name] = self._questions.put_to(name, baseline)
                     self.seconds[name].append(time.perf_counter() - started)
                 timed = ", ".join(f"{n} {s[number - 1]:.1f} s" for n, s in self.seconds.items())
                 log.info("%s, round %d of %d: %s", self.workload.name, number, repeats, timed)
+            if with_jaxfid and "openvino" in self.baselines:
+                self.likeliest = likeliest_of(self.scorer, self.workload)
 
     def lines(self, interleaved: bool) -> Iterator[Line]:
         """Ratios are taken within a round, and then their median."""
@@ -148,14 +149,15 @@ class Timing:
         least_seconds = self._operations() / rates
         for name in ("jaxfid", *self.baselines):
             seconds = np.array(self.seconds[name])
-            difference = float(np.abs(self.answers[name] - self.answers["jaxfid"]).max())
+            own = self.likeliest if name == "openvino" else self.answers["jaxfid"]
+            difference = float(np.abs(self.answers[name] - own).max())
             yield replace(
                 self.passes.line(name, float(np.median(seconds))),
                 jaxfid_speedup=float(np.median(seconds / self.seconds["jaxfid"])),
                 share_of_ceiling=float(np.median(least_seconds / seconds)),
                 matmul_gflops=float(np.median(rates)) / 1e9,
                 largest_difference=difference,
-                agrees=difference <= TOLERANCE[self.scorer.dtype],
+                agrees=difference <= TOLERANCE[baselines.precision_of(self.scorer)],
                 interleaved=None if name == "jaxfid" else interleaved,
             )
 
@@ -181,6 +183,12 @@ class Timing:
         dense = 2 * active_parameters(config) * work.tokens
         attention = 4 * min(one.heads * one.head_size for one in config.attentions) * work.pairs
         return dense + attention if self.workload.long else dense
+
+
+def likeliest_of(scorer: LocalScorer, workload: Workload) -> np.ndarray:
+    """The log-probability of each variant's likeliest next token, which is all OpenVINO gives."""
+    logits = (scorer.ablate(job.prompt, job.edits).logits.astype(float) for job in workload.jobs)
+    return np.concatenate([own.max(1) - np.logaddexp.reduce(own, axis=1) for own in logits])
 
 
 def answers_of(workload: Workload, scores: Sequence[Score]) -> np.ndarray:

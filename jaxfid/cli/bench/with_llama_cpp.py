@@ -41,18 +41,20 @@ def binary() -> str:
 
 
 @contextmanager
-def served(scorer: LocalScorer, folder: Path, scratch: Path, longest: int) -> Iterator[Baseline]:
+def served(
+    scorer: LocalScorer, dtype: str, folder: Path, scratch: Path, longest: int
+) -> Iterator[Baseline]:
     weights, log = scratch / "model.gguf", scratch / "llama-server.log"
     on_cpu = jax.default_backend() == "cpu"
     if not (on_cpu or _sees_an_accelerator()):
         raise JaxfidError(f"This llama-server cannot use the accelerator. {_WITHOUT}")
-    _write_gguf(folder, scorer.config, scorer.dtype, weights)
+    _write_gguf(folder, scorer.config, dtype, weights)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} -c {longest + 2} -np 1 -ngl {0 if on_cpu else 999}"
     options += " --offline --cache-ram 0"  # Else one round would find the last one's prompts.
-    if scorer.dtype == "float32":
+    if dtype == "float32":
         # Flash attention and a float16 cache each move log-probabilities by about 0.01.
         options += " -fa off -ctk f32 -ctv f32"
     with started([binary(), "-m", str(weights), *options.split()], log) as process:
@@ -64,7 +66,7 @@ def served(scorer: LocalScorer, folder: Path, scratch: Path, longest: int) -> It
                 reason = last_words(process, log)
                 raise JaxfidError(f"llama-server did not start: {reason}. {_WITHOUT}")
             time.sleep(0.05)
-        yield server.answers
+        yield Baseline(server.answers)
 
 
 def _sees_an_accelerator() -> bool:

@@ -1,12 +1,6 @@
-"""The usual ways to score ablations with transformers, in a process of their own.
-
-`baselines.py` starts this module. Pickled requests come in on stdin, and answers leave on stdout.
-"""
+"""The usual ways to score ablations with transformers, in a process of their own."""
 
 import copy
-import os
-import pickle
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 
+from jaxfid.cli.bench.children import serve
 from jaxfid.cli.bench.queries import Answer, Query
 
 _CAPTUM_BATCH = 16
@@ -30,6 +25,10 @@ class Methods:
             folder, dtype=getattr(torch, dtype), use_safetensors=True
         )
         self.model, self.device = model.to(device).eval(), device
+
+    def answer(self, request: tuple[str, Sequence[Query]]) -> list[np.ndarray]:
+        name, queries = request
+        return list(map(getattr(self, name), queries))
 
     @torch.inference_mode()
     def padded(self, query: Query) -> Answer:
@@ -107,17 +106,5 @@ class Methods:
         return logits.float().log_softmax(-1).gather(-1, wanted).double()
 
 
-def serve() -> None:
-    # Whatever a library prints must not get between the answers.
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    methods = Methods(*sys.argv[1:])
-    requests = os.fdopen(0, "rb")
-    while requests.peek(1):
-        name, queries = pickle.load(requests)
-        pickle.dump([getattr(methods, name)(query) for query in queries], answers)
-        answers.flush()
-
-
 if __name__ == "__main__":
-    serve()
+    serve(Methods)

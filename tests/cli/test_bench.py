@@ -95,7 +95,19 @@ def test_openvino_gets_a_new_cache_then_originals_then_variants(bench, openvino_
     batches = [["generate", size] for size in (1, 2, table["ablations"][0])]
     assert export[0] == "export" and calls[1:] == 2 * [["pipeline", pipeline], *batches]
     assert pipeline["INFERENCE_PRECISION_HINT"] == pipeline["KV_CACHE_PRECISION"] == "f32"
-    assert pipeline["enable_prefix_caching"]
+    assert pipeline["enable_prefix_caching"] and table["float32_error"].isna().all()
+
+
+@pytest.mark.slow
+def test_in_bfloat16_each_method_has_its_error_against_float32(bench, openvino_calls):
+    only = ("bench.workloads=[document_2k]", "bench.baselines=[openvino,kv_reuse]")
+    own, stand_in, other = bench(*only, "dtype=bfloat16").table("bench.csv").itertuples()
+    assert openvino_calls()[1][1]["KV_CACHE_PRECISION"] == "bf16"
+    for error in (own.float32_error, own.next_token_float32_error, other.float32_error):
+        assert 1e-5 < error < 0.02
+    assert stand_in.next_token_float32_error == stand_in.float32_error
+    assert 0 < stand_in.float32_error != stand_in.largest_difference
+    assert own.largest_difference == 0 and np.isnan(other.next_token_float32_error)
 
 
 @pytest.mark.slow

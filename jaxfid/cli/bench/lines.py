@@ -39,3 +39,5 @@ class Line:
     tokenising_seconds: float | None = None
     main_thread_ratio: float | None = None
     python_ratio: float | None = None
+    float32_error: float | None = None
+    next_token_float32_error: float | None = None

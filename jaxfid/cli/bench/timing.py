@@ -39,21 +39,32 @@ def compare(
     names: Sequence[str],
     repeats: int,
     probe: probes.Probe,
+    exact: LocalScorer | None = None,
 ) -> Iterator[Line]:
-    """A line for each workload and method. Where memory is short, the baselines go first."""
+    """A line for each workload and method, with its error against `exact` if that is given."""
     timings = [Timing(scorer, workload, names, probe) for workload in workloads]
+    finished = _rounds(scorer, timings, names, repeats)
+    # float32 waits until all are timed, so that its memory is in no figure.
+    for timing in list(finished) if exact else finished:
+        yield from timing.lines(exact)
+
+
+def _rounds(
+    scorer: LocalScorer, timings: Sequence["Timing"], names: Sequence[str], repeats: int
+) -> Iterator["Timing"]:
+    """Each once it is done. Where memory is short, the baselines go first."""
     names = [name for name in names if any(name in timing.baselines for timing in timings)]
     together = baselines.fit_beside_jaxfid(scorer, names)
-    longest = max(max(scorer.lengths(workload.jobs)) for workload in workloads)
+    longest = max(max(scorer.lengths(timing.workload.jobs)) for timing in timings)
     with baselines.running(scorer, names, longest) as running:
         for timing in timings:
             timing.run(repeats, running, with_jaxfid=together)
             if together:
-                yield from timing.lines(interleaved=True)
+                yield timing
     if not together:
         for timing in timings:
             timing.run(repeats, {}, with_jaxfid=True)
-            yield from timing.lines(interleaved=False)
+            yield timing
 
 
 class Passes:
@@ -140,17 +151,18 @@ class Timing:
                     self.seconds[name].append(time.perf_counter() - started)
                 timed = ", ".join(f"{n} {s[number - 1]:.1f} s" for n, s in self.seconds.items())
                 log.info("%s, round %d of %d: %s", self.workload.name, number, repeats, timed)
-            if with_jaxfid and "openvino" in self.baselines:
-                self.likeliest = likeliest_of(self.scorer, self.workload)
+            if with_jaxfid:
+                self.own = self._expected(self.scorer, self.answers["jaxfid"])
+                self.interleaved = bool(own)
 
-    def lines(self, interleaved: bool) -> Iterator[Line]:
+    def lines(self, exact: LocalScorer | None) -> Iterator[Line]:
         """Ratios are taken within a round, and then their median."""
         rates = np.array(self.rates)[:, np.median(self.rates, axis=0).argmax()]
         least_seconds = self._operations() / rates
+        errors = self._errors(exact) if exact else {}
         for name in ("jaxfid", *self.baselines):
             seconds = np.array(self.seconds[name])
-            own = self.likeliest if name == "openvino" else self.answers["jaxfid"]
-            difference = float(np.abs(self.answers[name] - own).max())
+            difference = _difference(self.answers[name], self.own[name])
             yield replace(
                 self.passes.line(name, float(np.median(seconds))),
                 jaxfid_speedup=float(np.median(seconds / self.seconds["jaxfid"])),
@@ -158,8 +170,31 @@ class Timing:
                 matmul_gflops=float(np.median(rates)) / 1e9,
                 largest_difference=difference,
                 agrees=difference <= TOLERANCE[baselines.precision_of(self.scorer)],
-                interleaved=None if name == "jaxfid" else interleaved,
+                interleaved=None if name == "jaxfid" else self.interleaved,
+                float32_error=errors.get(name),
+                next_token_float32_error=errors.get(f"{name} next token"),
             )
+
+    def _expected(self, scorer: LocalScorer, answers: np.ndarray) -> dict[str, np.ndarray]:
+        """What each method would give if it agreed with `scorer`, whose `answers` these are."""
+        expected = dict.fromkeys(["jaxfid", *self.baselines], answers)
+        if "openvino" in expected:
+            expected["openvino"] = likeliest_of(scorer, self.workload)
+        return expected
+
+    def _errors(self, exact: LocalScorer) -> dict[str, float]:
+        with closing(exact):
+            try:
+                answers = answers_of(self.workload, Passes(exact, self.workload).first()[1])
+            except JaxfidError as error:  # Such as too little memory. The timings still stand.
+                log.warning("No error against float32 is given: %s", error)
+                return {}
+            expected = self._expected(exact, answers)
+        errors = {name: _difference(self.answers[name], one) for name, one in expected.items()}
+        if "openvino" in expected:
+            errors["openvino next token"] = errors["openvino"]
+            errors["jaxfid next token"] = _difference(self.own["openvino"], expected["openvino"])
+        return errors
 
     @cached_property
     def _questions(self) -> baselines.Questions:
@@ -183,6 +218,10 @@ class Timing:
         dense = 2 * active_parameters(config) * work.tokens
         attention = 4 * min(one.heads * one.head_size for one in config.attentions) * work.pairs
         return dense + attention if self.workload.long else dense
+
+
+def _difference(answers: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.abs(answers - expected).max())
 
 
 def likeliest_of(scorer: LocalScorer, workload: Workload) -> np.ndarray:

@@ -67,8 +67,10 @@ def _measure(workspace: Workspace, scorer: LocalScorer) -> Iterator[Line]:
     chosen = {name: _workload(name, workspace, scorer) for name in bench.chosen}
     host = chosen.pop("host", None)
     if chosen:
+        exact = type(scorer)(replace(scorer.model, dtype="float32"), scorer.settings, scorer.store)
+        rounds = (bench.baselines, bench.repeats, probes.matmul_rates)
         yield from compare(
-            scorer, [*chosen.values()], bench.baselines, bench.repeats, probes.matmul_rates
+            scorer, [*chosen.values()], *rounds, None if scorer.dtype == "float32" else exact
         )
     if host:
         yield host_alone(scorer, host, bench.repeats)
@@ -112,16 +114,26 @@ def _typical(name: str, workspace: Workspace, task: Task, unit: str, count: int)
     return Workload(name, unit, task.settings.name, jobs, readout)
 
 
+#: The heading, column and format of each figure that is printed.
+_FIGURES = (
+    ("seconds", "seconds", "{:.2f}"),
+    ("ablations/s", "ablations_per_second", "{:,.1f}"),
+    ("tree tokens/s", "tree_tokens_per_second", "{:,.0f}"),
+    ("jaxfid is", "jaxfid_speedup", "{:.2f}x"),
+    ("of ceiling", "share_of_ceiling", "{:.0%}"),
+    ("differs by", "largest_difference", "{:.1e}"),
+    ("from float32", "float32_error", "{:.1e}"),
+    ("at next token", "next_token_float32_error", "{:.1e}"),
+)
+
+
 def _print(own: Line, *others: Line) -> None:
     cells = [
-        {
-            "method": line.method,
-            "seconds": f"{line.seconds:.2f}",
-            "ablations/s": f"{line.ablations_per_second:,.1f}",
-            "tree tokens/s": f"{line.tree_tokens_per_second:,.0f}",
-            "jaxfid is": f"{line.jaxfid_speedup:.2f}x",
-            "of ceiling": f"{line.share_of_ceiling:.0%}",
-            "differs by": f"{line.largest_difference:.1e}",
+        {"method": line.method}
+        | {
+            heading: "" if (value := getattr(line, column)) is None else form.format(value)
+            for heading, column, form in _FIGURES
+            if getattr(own, column) is not None
         }
         for line in (own, *others)
     ]

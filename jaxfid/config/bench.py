@@ -13,18 +13,17 @@ BASELINES = ("padded", "kv_reuse", "captum", "llama_cpp", "openvino")
 @dataclass
 class BenchSettings:
     shape: str | None = None
-    units: list[str] = field(default_factory=lambda: list(UNITS))
     sentence_prompts: int = 12
     word_prompts: int = 1
     repeats: int = 3
     baselines: list[str] = field(default_factory=lambda: ["padded", "kv_reuse", "captum"])
-    workloads: list[str] = field(default_factory=list)
+    workloads: list[str] = field(default_factory=lambda: list(UNITS))
     document_prompts: int = 1
     host_prompts: int = 600
 
     def __post_init__(self) -> None:
-        for unit in self.units:
-            one_of("bench.units entry", unit, *UNITS)
+        if not self.workloads:
+            raise JaxfidError("bench.workloads is empty. Choose some, such as [sentence,word].")
         for workload in self.workloads:
             one_of("bench.workloads entry", workload, *WORKLOADS)
         for baseline in self.baselines:
@@ -32,13 +31,3 @@ class BenchSettings:
         for kind in ("sentence", "word", "document", "host"):
             at_least(f"bench.{kind}_prompts", getattr(self, f"{kind}_prompts"), 1)
         at_least("bench.repeats", self.repeats, 1)
-        if self.workloads and self.units != list(UNITS):
-            raise JaxfidError(
-                "bench.workloads takes the place of bench.units. Set only one of them, such as "
-                "bench.workloads=[sentence,document_2k]."
-            )
-
-    @property
-    def chosen(self) -> list[str]:
-        """The names of the workloads to time."""
-        return list(dict.fromkeys(self.workloads or self.units))

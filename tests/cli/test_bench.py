@@ -23,6 +23,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.safetensors_io import locate
+from jaxfid.models.sharding import count_parameters
 from jaxfid.models.tensors import tensors_in
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
@@ -259,11 +260,15 @@ def test_a_reused_prefix_stops_short_of_the_tokens_to_read():
     assert query.forks() == [(0, 0), (2, 3), (3, 2), (1, 1)]
 
 
-def test_workloads_take_the_place_of_units():
-    assert BenchSettings().chosen == ["sentence", "word"]
-    assert BenchSettings(workloads=["host"]).chosen == ["host"]
-    with pytest.raises(JaxfidError, match="only one"):
-        BenchSettings(units=["word"], workloads=["host"])
+def test_some_workload_must_be_chosen():
+    with pytest.raises(JaxfidError, match="is empty"):
+        BenchSettings(workloads=[])
+
+
+def test_the_shape_of_smollm2_1_7b_has_its_published_size(tmp_path):
+    write_shape("smollm2-1.7b", tmp_path)
+    config = RandomScorer(ModelSettings(str(tmp_path)), Settings(), None).config
+    assert count_parameters(config) == 1_711_376_384
 
 
 def test_a_process_that_fails_is_quoted(tmp_path):

@@ -28,6 +28,8 @@ from jaxfid.store.store import Store
 
 FORMAT_1 = Path(__file__).parent.parent / "stores" / "format1"
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
+#: Keys of the benchmark that have changed since, on purpose.
+CHANGED_KEYS = {"bench.units", "bench.workloads"}
 
 every_release = pytest.mark.parametrize("release", surface.RELEASES.values(), ids=surface.RELEASES)
 
@@ -80,7 +82,8 @@ def test_the_options_of_a_call(tmp_path):
 @every_release
 def test_config_keys_and_their_defaults(release):
     found = surface.config_keys()
-    assert {key: found.get(key, "gone") for key in release["config"]} == release["config"]
+    then = {key: value for key, value in release["config"].items() if key not in CHANGED_KEYS}
+    assert {key: found.get(key, "gone") for key in then} == then
 
 
 @every_release

@@ -60,6 +60,7 @@ _SIZES = (
 )
 _SHAPES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
     "smollm2-135m": (_SMOLLM_2, (576, 1536, 30, 9, 3)),
+    "smollm2-1.7b": (_SMOLLM_2, (2048, 8192, 24, 32, 32)),
     "qwen2.5-0.5b": (_QWEN_2_5, (896, 4864, 24, 14, 2)),
     "qwen2.5-7b": (
         _QWEN_2_5 | {"vocab_size": 152064, "tie_word_embeddings": False},

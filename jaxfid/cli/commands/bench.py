@@ -32,9 +32,7 @@ from jaxfid.workspace import Workspace
 
 def main(workspace: Workspace, out: OutputFolder) -> None:
     settings, bench = workspace.settings, workspace.settings.bench
-    if not bench.chosen:
-        raise JaxfidError("bench.units is empty. Choose sentence, word or both.")
-    if bench.baselines and bench.chosen != ["host"]:
+    if bench.baselines and bench.workloads != ["host"]:
         baselines.require(bench.baselines)
         # JAX would take most of a GPU's memory at once, and leave the baselines too little.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -64,7 +62,7 @@ def _scorer(workspace: Workspace, folder: str) -> LocalScorer:
 
 def _measure(workspace: Workspace, scorer: LocalScorer) -> Iterator[Line]:
     bench = workspace.settings.bench
-    chosen = {name: _workload(name, workspace, scorer) for name in bench.chosen}
+    chosen = {name: _workload(name, workspace, scorer) for name in bench.workloads}
     host = chosen.pop("host", None)
     if chosen:
         exact = type(scorer)(replace(scorer.model, dtype="float32"), scorer.settings, scorer.store)

@@ -6,8 +6,12 @@ from jaxfid.config.choices import at_least, one_of
 from jaxfid.errors import JaxfidError
 
 UNITS = ("sentence", "word")
-WORKLOADS = (*UNITS, "document_2k", "document_8k", "response", "host")
-BASELINES = ("padded", "kv_reuse", "captum", "llama_cpp", "openvino")
+_FEATURES = ("gradients", "patching", "generation", "labels", "subsets", "hf", "experts")
+FEATURES = (*_FEATURES, *(f"{feature}_2k" for feature in _FEATURES), "gradients_20k")
+COMMANDS = ("check", "rerun", "rerun_subsets", "explain")
+WORKLOADS = (*UNITS, "document_2k", "document_8k", "response", "host", *FEATURES, *COMMANDS)
+_TRANSFORMERS = ("padded", "kv_reuse", "captum", "autograd", "generate")
+BASELINES = (*_TRANSFORMERS, "llama_cpp", "openvino")
 
 
 @dataclass
@@ -16,7 +20,7 @@ class BenchSettings:
     sentence_prompts: int = 12
     word_prompts: int = 1
     repeats: int = 3
-    baselines: list[str] = field(default_factory=lambda: ["padded", "kv_reuse", "captum"])
+    baselines: list[str] = field(default_factory=lambda: list(_TRANSFORMERS))
     workloads: list[str] = field(default_factory=lambda: list(UNITS))
     document_prompts: int = 1
     host_prompts: int = 600

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxfid.cli.bench import baselines, host, timing, workloads
+from jaxfid.cli.bench import baselines, features, host, timing, workloads
 from jaxfid.cli.bench.children import last_words, started
 from jaxfid.cli.bench.queries import Baseline, Query
 from jaxfid.cli.bench.random_model import RandomScorer
@@ -150,6 +150,41 @@ def test_transformers_agrees_and_the_figures_add_up(bench, scorer):
     prefixes = {tuple(one[: end + 1]) for one in variants for end in range(len(one))}
     operations = 2 * BLOCK_WEIGHTS * len(prefixes) + 4 * 64 * 2 * sum(map(len, prefixes))
     assert document.share_of_ceiling == pytest.approx(operations / RATE / document.seconds)
+
+
+@pytest.mark.slow
+def test_each_feature_agrees_with_its_baselines(bench):
+    table = bench(
+        "bench.workloads=[gradients,gradients_2k,patching,generation,labels,subsets_2k]",
+        "bench.sentence_prompts=2",
+    ).table("bench.csv")
+    assert table.groupby("workload")["method"].agg(" ".join).to_dict() == {
+        "gradients": "jaxfid autograd",
+        "gradients_2k": "jaxfid autograd",
+        "patching": "jaxfid",
+        "generation": "jaxfid generate",
+        "labels": "jaxfid",
+        "subsets_2k": "jaxfid kv_reuse",
+    }
+    assert table["largest_difference"].max() < 1e-5
+    assert {*table.dropna(subset="share_of_ceiling")["workload"]} == {"labels", "subsets_2k"}
+
+
+@pytest.mark.slow
+def test_hf_a_shape_of_its_own_and_a_whole_command(bench, tiny_models, shape, monkeypatch):
+    monkeypatch.setitem(features.SHAPES, "experts", str(shape))
+    chosen = ("bench.workloads=[check,hf,experts]", "bench.baselines=[kv_reuse]")
+    assert "no checkpoint for check" in bench(*chosen, fails=True).text
+    table = bench(*chosen, "bench.shape=null", f"models=[{tiny_models[0]}]").table("bench.csv")
+    assert table["workload"].tolist() == ["hf", "hf", "experts", "experts", "check"]
+    assert (table["model"] == str(shape)).tolist() == [False, False, True, True, False]
+    assert table["largest_difference"].max() < 1e-4
+    assert table["cpu_seconds"].notna().tolist() == [False] * 4 + [True]
+
+
+def test_a_timed_command_that_fails_is_quoted(tmp_path):
+    with pytest.raises(JaxfidError, match=r"timed command failed: .*config\.json"):
+        features.command("explain", [str(tmp_path)], 1)
 
 
 @pytest.mark.slow

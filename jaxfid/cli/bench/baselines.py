@@ -5,7 +5,7 @@ import pickle
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -18,30 +18,26 @@ import numpy as np
 from jaxfid import devices
 from jaxfid.cli.bench import with_llama_cpp, with_openvino
 from jaxfid.cli.bench.children import last_words, python_for, started
-from jaxfid.cli.bench.queries import Baseline, Query
+from jaxfid.cli.bench.queries import NEW_TOKENS, Baseline, Query
 from jaxfid.cli.bench.random_model import RandomScorer
 from jaxfid.cli.bench.workloads import Workload
 from jaxfid.errors import JaxfidError, listed
 from jaxfid.models.sharding import count_parameters
 from jaxfid.records import Job, digest, label_totals, log_odds_of
+from jaxfid.scorers.local.replies import end_tokens, greedy_replies
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import label_targets
 
-_PACKAGES = {
-    "padded": ("torch", "transformers"),
-    "kv_reuse": ("torch", "transformers"),
-    "captum": ("torch", "transformers", "captum"),
-    "llama_cpp": ("gguf",),
-    "openvino": (),
-}
-#: These do not run on transformers, and do not score a given response.
+#: Each has a process of its own, and the other baselines share that of transformers.
 _SERVERS = ("llama_cpp", "openvino")
+_TORCH = ("torch", "transformers")
+_PACKAGES = {"captum": (*_TORCH, "captum"), "llama_cpp": ("gguf",), "openvino": ()}
 #: glibc keeps freed scratch memory, as it does for jaxfid.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def absent_packages(names: Sequence[str]) -> list[str]:
-    needed = dict.fromkeys(package for name in names for package in _PACKAGES[name])
+    needed = dict.fromkeys(package for name in names for package in _PACKAGES.get(name, _TORCH))
     return [package for package in needed if not find_spec(package)]
 
 
@@ -60,12 +56,6 @@ def require(names: Sequence[str]) -> None:
 def precision_of(scorer: LocalScorer) -> str:
     """The baselines' precision. Where jaxfid may choose bfloat16, so do they."""
     return "float32" if scorer.dtype == "float32" else "bfloat16"
-
-
-def suits(name: str, workload: Workload) -> bool:
-    if name in _SERVERS:
-        return not workload.readout.by_token
-    return name == "kv_reuse" or not workload.long
 
 
 def fit_beside_jaxfid(scorer: LocalScorer, names: Sequence[str]) -> bool:
@@ -167,7 +157,8 @@ class Questions:
     """A workload for the baselines. As for jaxfid, a turn runs from text to numbers."""
 
     def __init__(self, scorer: LocalScorer, workload: Workload) -> None:
-        self.encoder, self.jobs, self.readout = scorer.encoder, workload.jobs, workload.readout
+        self.scorer, self.encoder = scorer, scorer.encoder
+        self.jobs, self.readout = workload.jobs, workload.readout
         self.labels = label_targets(self.encoder, self.readout) if self.readout.labels else None
         if not self.readout.by_token and (self.labels is None or self.labels.longest > 1):
             raise JaxfidError(
@@ -185,11 +176,23 @@ class Questions:
 
     def put_to(self, name: str, baseline: Baseline) -> np.ndarray:
         """As `answers_of` gives them; from OpenVINO, as `likeliest_of` does."""
+        if name == "generate":
+            return self._replies(baseline)
         answers = baseline.answer([self._query(job) for job in self.jobs])
-        if self.labels is None or name == "openvino":
+        if self.labels is None or name in ("openvino", "autograd"):
             return np.concatenate([np.ravel(answer) for answer in answers])
         tables = self.labels.log_probs(np.concatenate(answers)[:, 0], self.readout)
         return log_odds_of(label_totals(tables))
+
+    def _replies(self, baseline: Baseline) -> np.ndarray:
+        def decode(prompts: Sequence[Any], _: object, ends: Collection[int]) -> Iterator[list[int]]:
+            (replies,) = baseline.answer([Query(list(prompts), np.array([list(ends)], int))])
+            return (reply[reply >= 0].tolist() for reply in replies)
+
+        ends = end_tokens(self.encoder, self.scorer.checkpoint.folder)
+        context, prompts = self.scorer.config.context, [job.prompt for job in self.jobs]
+        replies = greedy_replies(decode, context, ends, self.encoder, prompts, NEW_TOKENS)
+        return np.array([reply.text for reply in replies])
 
     def _query(self, job: Job) -> Query:
         prompt = job.prompt.with_completion(None) if self.labels is None else job.prompt

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 class Line:
     """One method on one workload. What was not measured is None."""
 
-    unit: str
+    unit: str | None = None
     method: str
     seconds: float
-    ablations_per_second: float
-    tree_tokens_per_second: float
+    ablations_per_second: float | None = None
+    tree_tokens_per_second: float | None = None
     jaxfid_speedup: float | None = None
     share_of_ceiling: float | None = None
     matmul_gflops: float | None = None
@@ -23,13 +23,13 @@ class Line:
     compilations: int | None = None
     compile_seconds: float | None = None
     peak_memory_gb: float | None = None
-    prompts: int
-    ablations: int
+    prompts: int | None = None
+    ablations: int | None = None
     model: str
-    task: str
-    dtype: str
-    device: str
-    chunk: int
+    task: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    chunk: int | None = None
     workload: str
     attention: str | None = None
     dispatches: int | None = None
@@ -41,3 +41,4 @@ class Line:
     python_ratio: float | None = None
     float32_error: float | None = None
     next_token_float32_error: float | None = None
+    cpu_seconds: float | None = None

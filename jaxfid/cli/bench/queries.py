@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+#: The most tokens of a generated reply.
+NEW_TOKENS = 64
+
 
 @dataclass(frozen=True)
 class Query:

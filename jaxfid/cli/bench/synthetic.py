@@ -59,6 +59,7 @@ _SIZES = (
     *("num_attention_heads", "num_key_value_heads"),
 )
 _SHAPES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
+    "tiny": (_SMOLLM_2 | {"max_position_embeddings": 32768}, (48, 96, 3, 4, 2)),
     "smollm2-135m": (_SMOLLM_2, (576, 1536, 30, 9, 3)),
     "smollm2-1.7b": (_SMOLLM_2, (2048, 8192, 24, 32, 32)),
     "qwen2.5-0.5b": (_QWEN_2_5, (896, 4864, 24, 14, 2)),
@@ -82,7 +83,7 @@ _SHAPES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
     "qwen3.5-9b": (_QWEN_3_5, (4096, 12288, 32, 16, 4)),
 }
 _SIGNS = ("?", "true", "false", ".", "1", "2")
-_WORDS = (  # noqa: SIM905
+WORDS = (  # noqa: SIM905
     "the of and in to a was is for as on by with from at that it an first new city state river "
     "film season game law water team year world music school name part time house light road"
 ).split()
@@ -108,12 +109,12 @@ def write_shape(shape: str, folder: Path) -> None:
 class WordTokenizer:
     """A token for each word that `Writer` uses, with as much of transformers' API as is needed."""
 
-    chat_template = bos_token = None
+    chat_template = bos_token = eos_token_id = pad_token_id = None
 
     def __init__(self) -> None:
         from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-        vocabulary = {word: index for index, word in enumerate([*_SIGNS, *_WORDS])}
+        vocabulary = {word: index for index, word in enumerate([*_SIGNS, *WORDS])}
         self.backend_tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
         self.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
         self.backend_tokenizer.normalizer = normalizers.Lowercase()
@@ -132,7 +133,7 @@ class Writer:
         self.generator = np.random.default_rng(seed)
 
     def words(self, count: int) -> str:
-        return " ".join(self.generator.choice(_WORDS, count)).capitalize()
+        return " ".join(self.generator.choice(WORDS, count)).capitalize()
 
     def sentences(self, count: int) -> list[str]:
         """Each with its full stop and a space."""

@@ -17,9 +17,9 @@ from jaxfid.cli.bench.lines import Line
 from jaxfid.cli.bench.queries import Baseline
 from jaxfid.cli.bench.workloads import Workload
 from jaxfid.engine.engine import Work
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.errors import JaxfidError
 from jaxfid.models.sharding import active_parameters
-from jaxfid.records import Score, label_totals, log_odds_of
+from jaxfid.records import label_totals, log_odds_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.response import TOKEN_LOG_PROBS
@@ -73,7 +73,7 @@ class Passes:
     def __init__(self, scorer: LocalScorer, workload: Workload) -> None:
         self.scorer, self.workload = scorer, workload
 
-    def first(self) -> tuple[float, list[Score]]:
+    def first(self) -> tuple[float, list[Any]]:
         """The pass that compiles. It notes the work that each pass does."""
         self.scorer.prepare(self.workload.jobs, self.workload.readout)
         engine = self.scorer.engine()
@@ -81,19 +81,26 @@ class Passes:
             result = self.timed()
         self.work, self.chunk = engine.work, engine.geometry.chunk
         self.facts: dict[str, Any] = {
-            "tree_tokens": self.work.tokens,
-            "padding": self.work.padding / (self.work.tokens + self.work.padding),
-            "shapes": len(self.work.shapes),
             "compilations": len(compiled),
             "compile_seconds": sum(compiled),
             "peak_memory_gb": probes.peak_bytes() / 1e9,
-            "attention": engine.attention_choice.name,
-            "dispatches": self.work.dispatches,
         }
+        if not self.workload.set_up:
+            self.facts |= {
+                "tree_tokens": self.work.tokens,
+                "padding": self.work.padding / (self.work.tokens + self.work.padding),
+                "shapes": len(self.work.shapes),
+                "attention": engine.attention_choice.name,
+                "dispatches": self.work.dispatches,
+            }
         return result
 
-    def timed(self) -> tuple[float, list[Score]]:
+    def timed(self) -> tuple[float, list[Any]]:
         """Everything that a run does between text and scores."""
+        if self.workload.set_up:
+            call, started = self.workload.set_up(self.scorer), time.perf_counter()
+            parts = call()
+            return time.perf_counter() - started, parts
         engine = self.scorer.engine()
         engine.work = Work()
         started = time.perf_counter()
@@ -109,8 +116,8 @@ class Passes:
             unit=workload.unit,
             method=method,
             seconds=seconds,
-            ablations_per_second=workload.ablations / seconds,
-            tree_tokens_per_second=self.work.tokens / seconds,
+            ablations_per_second=workload.ablations / seconds or None,
+            tree_tokens_per_second=None if workload.set_up else self.work.tokens / seconds,
             prompts=len(workload.jobs),
             ablations=workload.ablations,
             model=scorer.name,
@@ -130,13 +137,11 @@ class Timing:
         self, scorer: LocalScorer, workload: Workload, names: Sequence[str], probe: probes.Probe
     ) -> None:
         self.scorer, self.workload, self.passes = scorer, workload, Passes(scorer, workload)
-        self.baselines = [name for name in names if baselines.suits(name, workload)]
+        self.baselines = [name for name in names if name in workload.baselines]
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.answers: dict[str, np.ndarray] = {}
         self.rates: list[np.ndarray] = []
         self._rates = partial(probe, baselines.precision_of(scorer), scorer.mesh)
-        if others := [name for name in names if name not in self.baselines]:
-            log.info("%s is not timed with %s.", workload.name, listed(others))
 
     def run(self, repeats: int, running: Mapping[str, Baseline], with_jaxfid: bool) -> None:
         own = {name: running[name] for name in self.baselines if name in running}
@@ -160,16 +165,19 @@ class Timing:
         rates = np.array(self.rates)[:, np.median(self.rates, axis=0).argmax()]
         least_seconds = self._operations() / rates
         errors = self._errors(exact) if exact else {}
+        precision, is_scoring = baselines.precision_of(self.scorer), not self.workload.set_up
+        # In bfloat16, gradients and greedy replies drift apart by no known bound.
+        is_checked = is_scoring or precision == "float32"
         for name in ("jaxfid", *self.baselines):
             seconds = np.array(self.seconds[name])
             difference = _difference(self.answers[name], self.own[name])
             yield replace(
                 self.passes.line(name, float(np.median(seconds))),
                 jaxfid_speedup=float(np.median(seconds / self.seconds["jaxfid"])),
-                share_of_ceiling=float(np.median(least_seconds / seconds)),
+                share_of_ceiling=float(np.median(least_seconds / seconds)) if is_scoring else None,
                 matmul_gflops=float(np.median(rates)) / 1e9,
                 largest_difference=difference,
-                agrees=difference <= TOLERANCE[baselines.precision_of(self.scorer)],
+                agrees=difference <= TOLERANCE[precision] if is_checked else None,
                 interleaved=None if name == "jaxfid" else self.interleaved,
                 float32_error=errors.get(name),
                 next_token_float32_error=errors.get(f"{name} next token"),
@@ -221,6 +229,9 @@ class Timing:
 
 
 def _difference(answers: np.ndarray, expected: np.ndarray) -> float:
+    """The largest, or the share of texts that differ."""
+    if answers.dtype.kind == "U":
+        return float(np.mean(answers != expected))
     return float(np.abs(answers - expected).max())
 
 
@@ -230,8 +241,10 @@ def likeliest_of(scorer: LocalScorer, workload: Workload) -> np.ndarray:
     return np.concatenate([own.max(1) - np.logaddexp.reduce(own, axis=1) for own in logits])
 
 
-def answers_of(workload: Workload, scores: Sequence[Score]) -> np.ndarray:
-    """Each variant's log-odds, or the log-probability of each token of its response."""
+def answers_of(workload: Workload, scores: Sequence[Any]) -> np.ndarray:
+    """Each variant's log-odds, its response's log-probabilities, or what `set_up` gave."""
+    if workload.set_up:
+        return np.concatenate(list(map(np.ravel, scores)))
     values = {score.prompt.key(score.edit): score.values for score in scores}
     ordered = [values[job.prompt.key(edit)] for job in workload.jobs for edit in job.variants]
     if workload.readout.by_token:

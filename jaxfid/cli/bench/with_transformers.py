@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from jaxtyping import Float, Int
 
 from jaxfid.cli.bench.children import serve
-from jaxfid.cli.bench.queries import Answer, Query
+from jaxfid.cli.bench.queries import NEW_TOKENS, Answer, Query
 
 _CAPTUM_BATCH = 16
 
@@ -24,7 +25,7 @@ class Methods:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=getattr(torch, dtype), use_safetensors=True
         )
-        self.model, self.device = model.to(device).eval(), device
+        self.model, self.device = model.to(device).eval().requires_grad_(False), device
 
     def answer(self, request: tuple[str, Sequence[Query]]) -> list[np.ndarray]:
         name, queries = request
@@ -68,6 +69,25 @@ class Methods:
         values = torch.cat([originals[0][None], originals[0] - drops.T])
         return values.reshape(-1, *query.wanted.shape).numpy()
 
+    def autograd(self, query: Query) -> Float[np.ndarray, " length"]:
+        """Gradient times input, of the first wanted token's logit less the second's."""
+        (tokens,), ((first, second),) = query.sequences, query.wanted
+        inputs = self.model.get_input_embeddings()(self._row(tokens)).requires_grad_()
+        logits = self.model(inputs_embeds=inputs, logits_to_keep=1, use_cache=False).logits[0, 0]
+        (gradient,) = torch.autograd.grad(logits[first] - logits[second], inputs)
+        return (gradient.float() * inputs.detach()).sum(-1)[0].cpu().numpy()
+
+    @torch.inference_mode()
+    def generate(self, query: Query) -> Int[np.ndarray, "sequences new"]:
+        """Greedy replies in one batch. A wanted token ends one, and it is -1 from there on."""
+        tokens, mask = self._padded(query.sequences)
+        ends = query.wanted[0].tolist()
+        self.model.generation_config = transformers.GenerationConfig(
+            max_new_tokens=NEW_TOKENS, eos_token_id=ends or None, pad_token_id=0
+        )
+        replies = self.model.generate(tokens, attention_mask=mask)[:, tokens.shape[1] :].cpu()
+        return np.where(np.isin(replies, ends).cumsum(1), -1, replies)
+
     def _state_reuse(self, query: Query) -> Answer:
         """A recurrent state cannot be cut shorter, so it is copied at each fork in turn."""
         cache, found = transformers.DynamicCache(config=self.model.config), {}
@@ -87,13 +107,17 @@ class Methods:
     def _row(self, tokens: np.ndarray) -> Any:
         return torch.tensor(tokens[None], device=self.device).long()
 
-    def _batch(self, sequences: Sequence[np.ndarray], query: Query) -> Any:
+    def _padded(self, sequences: Sequence[np.ndarray]) -> tuple[Any, Any]:
+        """The tokens, padded on the left, and their mask."""
         longest = max(map(len, sequences))
         padded = [np.pad(one, (longest - len(one), 0), constant_values=-1) for one in sequences]
         tokens = torch.tensor(np.stack(padded), device=self.device).long()
-        mask = (tokens >= 0).long()
+        return tokens.clamp(min=0), (tokens >= 0).long()
+
+    def _batch(self, sequences: Sequence[np.ndarray], query: Query) -> Any:
+        tokens, mask = self._padded(sequences)
         output = self.model(
-            tokens.clamp(min=0),
+            tokens,
             attention_mask=mask,
             position_ids=(mask.cumsum(1) - 1).clamp(min=0),
             logits_to_keep=len(query.wanted),

@@ -1,10 +1,10 @@
 """What the benchmark scores. Documents are made up, since speed depends on lengths alone."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import get_args
+from typing import Any, get_args
 
 from jaxfid.cli.bench.synthetic import Writer
 from jaxfid.errors import JaxfidError
@@ -12,7 +12,7 @@ from jaxfid.records import Edit, Extra, Job, Prompt, Readout
 from jaxfid.scorers.local.scorer import LocalScorer
 
 EVERY_EXTRA = frozenset(get_args(Extra))
-DOCUMENT_TOKENS = {"document_2k": 2000, "document_8k": 8000}
+DOCUMENT_TOKENS = {"document_2k": 2000, "document_8k": 8000, "document_20k": 20000}
 
 _DELETIONS, _DOCUMENTS = 8, 10
 _DOCUMENT_SENTENCES, _RESPONSE_SENTENCES = 5, 4
@@ -22,6 +22,10 @@ _SYSTEM = (
     "can be answered with 'true' or 'false', respond with just that word."
 )
 _TRUE_OR_FALSE = Readout(("true", "false"), extras=EVERY_EXTRA, rule="one_token")
+_REUSING = ("kv_reuse", "llama_cpp", "openvino")
+
+#: Does a workload once, and gives its answers in parts.
+Call = Callable[[], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,12 @@ class Workload:
     task: str
     jobs: Sequence[Job]
     readout: Readout
-    #: Attention counts in its ceiling, and only the baselines that reuse a prefix take part.
+    #: Attention counts in its ceiling.
     long: bool = False
+    #: Those that can take part.
+    baselines: tuple[str, ...] = ("padded", "captum", *_REUSING)
+    #: For work other than the engine's scoring: what to time, made anew for each round.
+    set_up: Callable[[LocalScorer], Call] | None = None
 
     @property
     def ablations(self) -> int:
@@ -70,7 +78,9 @@ def documents(name: str, scorer: LocalScorer, count: int, tokens: int | None = N
         return _job(sentences[:kept], sorted(deleted), question)
 
     jobs = [document() for _ in range(count)]
-    return Workload(name, "sentence", "made-up", jobs, _TRUE_OR_FALSE, long=True)
+    return Workload(
+        name, "sentence", "made-up", jobs, _TRUE_OR_FALSE, long=True, baselines=_REUSING
+    )
 
 
 def responses(count: int) -> Workload:
@@ -83,7 +93,10 @@ def responses(count: int) -> Workload:
     for _ in range(count):
         items = [f"{text(_DOCUMENT_SENTENCES)}\n\n" for _ in range(_DOCUMENTS)]
         jobs.append(_job(items, range(_DOCUMENTS), writer.words(9), text(_RESPONSE_SENTENCES)))
-    return Workload("response", "item", "made-up", jobs, Readout(by_token=True), long=True)
+    readout = Readout(by_token=True)
+    return Workload(
+        "response", "item", "made-up", jobs, readout, long=True, baselines=("kv_reuse",)
+    )
 
 
 def _job(

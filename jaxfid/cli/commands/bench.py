@@ -11,13 +11,13 @@ from pathlib import Path
 import pandas as pd
 
 from jaxfid import devices
-from jaxfid.cli.bench import baselines, probes, synthetic, workloads
+from jaxfid.cli.bench import baselines, features, probes, synthetic, workloads
 from jaxfid.cli.bench.host import LAYERS, host_alone
 from jaxfid.cli.bench.lines import Line
 from jaxfid.cli.bench.random_model import RandomScorer
 from jaxfid.cli.bench.timing import compare
 from jaxfid.cli.bench.workloads import Workload
-from jaxfid.config.bench import UNITS
+from jaxfid.config.bench import COMMANDS, FEATURES, UNITS
 from jaxfid.config.model import ModelSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import Task, load_task, readout_of
@@ -32,27 +32,28 @@ from jaxfid.workspace import Workspace
 
 def main(workspace: Workspace, out: OutputFolder) -> None:
     settings, bench = workspace.settings, workspace.settings.bench
-    if bench.baselines and bench.workloads != ["host"]:
+    if bench.shape and (real := [n for n in bench.workloads if n in (*COMMANDS, "hf", "hf_2k")]):
+        raise JaxfidError(f"bench.shape has no checkpoint for {listed(real)}. Leave it out.")
+    if bench.baselines and set(bench.workloads) - {"host", *COMMANDS}:
         baselines.require(bench.baselines)
         # JAX would take most of a GPU's memory at once, and leave the baselines too little.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     out.protect(inputs_of(workspace))
     out.reserve(["bench.csv", "manifest.json"])
-    with tempfile.TemporaryDirectory() as folder, closing(_scorer(workspace, folder)) as scorer:
-        lines = list(_measure(workspace, scorer))
+    lines = list(_measure(workspace))
     if not devices.is_leader():
         return
     out.write_table("bench.csv", pd.DataFrame(map(asdict, lines)))
     out.write_json("manifest.json", {"versions": versions(), "config": config_of(settings)})
     for name, own in groupby(lines, lambda line: line.workload):
-        (_print_host if name == "host" else _print)(*own)
+        (_print_host if name == "host" else _print_command if name in COMMANDS else _print)(*own)
     print(f"Figures: {out.path / 'bench.csv'}")
     if differing := list(dict.fromkeys(line.method for line in lines if line.agrees is False)):
         raise JaxfidError(f"The answers of {listed(differing)} differ from jaxfid's.")
 
 
-def _scorer(workspace: Workspace, folder: str) -> LocalScorer:
-    if shape := workspace.settings.bench.shape:
+def _scorer(workspace: Workspace, shape: str | None, folder: str) -> LocalScorer:
+    if shape:
         synthetic.write_shape(shape, Path(folder))
         return RandomScorer(ModelSettings(folder, shape), workspace.settings, workspace.store)
     if workspace.names[0] not in workspace.local:
@@ -60,9 +61,22 @@ def _scorer(workspace: Workspace, folder: str) -> LocalScorer:
     return workspace.local[workspace.names[0]]
 
 
-def _measure(workspace: Workspace, scorer: LocalScorer) -> Iterator[Line]:
+def _measure(workspace: Workspace) -> Iterator[Line]:
     bench = workspace.settings.bench
-    chosen = {name: _workload(name, workspace, scorer) for name in bench.workloads}
+    chosen = dict.fromkeys(bench.workloads)
+    for shape, names in groupby(chosen, lambda name: bench.shape or features.SHAPES.get(name)):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            closing(_scorer(workspace, shape, folder)) as scorer,
+        ):
+            yield from _measure_on(scorer, [n for n in names if n not in COMMANDS], workspace)
+    models = [scorer.model.id for scorer in workspace.local.values()]
+    yield from (features.command(n, models, bench.repeats) for n in chosen if n in COMMANDS)
+
+
+def _measure_on(scorer: LocalScorer, names: list[str], workspace: Workspace) -> Iterator[Line]:
+    bench = workspace.settings.bench
+    chosen = {name: _workload(name, workspace, scorer) for name in names}
     host = chosen.pop("host", None)
     if chosen:
         exact = type(scorer)(replace(scorer.model, dtype="float32"), scorer.settings, scorer.store)
@@ -87,6 +101,8 @@ def _workload(name: str, workspace: Workspace, scorer: LocalScorer) -> Workload:
     if name == "host":
         task = _at_hand(workspace, "winogrande", synthetic.winogrande_rows, bench.host_prompts)
         return _typical(name, workspace, task, "sentence", bench.host_prompts)
+    if name in FEATURES:
+        return features.workload(name, scorer, bench)
     if name == "response":
         return workloads.responses(bench.document_prompts)
     return workloads.documents(name, scorer, bench.document_prompts)
@@ -160,16 +176,26 @@ def _print_host(own: Line) -> None:
     print(f"{own.seconds:.1f} s on the clock; {_facts(own)}")
 
 
+def _print_command(own: Line) -> None:
+    print(f"{own.workload}: {own.cpu_seconds:.1f} s of CPU, {own.seconds:.1f} s on the clock")
+
+
 def _title(own: Line, model: str) -> str:
-    work = f"{counted(own.ablations, own.unit)} of {counted(own.prompts, f'{own.task} prompt')}"
+    work = counted(own.prompts or 0, f"{own.task} prompt")
+    if own.ablations:
+        work = f"{counted(own.ablations, str(own.unit))} of {work}"
     return f"{own.workload}: {work}; {model}, {own.dtype}, {own.device}"
 
 
 def _facts(own: Line) -> str:
+    facts = (
+        f"{own.compilations} programs compiled or loaded in {own.compile_seconds:.1f} s; "
+        f"peak memory {own.peak_memory_gb:.2f} GB."
+    )
+    if own.tree_tokens is None:
+        return facts
     return (
         f"{own.tree_tokens:,} tree tokens; padding {own.padding:.1%}; "
         f"{counted(own.shapes or 0, 'chunk shape')}; "
-        f"{own.compilations} programs compiled or loaded in {own.compile_seconds:.1f} s; "
-        f"{own.dispatches:,} dispatches; attention by {own.attention}; "
-        f"peak memory {own.peak_memory_gb:.2f} GB."
+        f"{own.dispatches:,} dispatches; attention by {own.attention}; {facts}"
     )

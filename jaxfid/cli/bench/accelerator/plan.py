@@ -9,7 +9,7 @@ SECONDS = 450
 
 @dataclass(frozen=True)
 class Step:
-    kind: Literal["device", "parity", "alone", "baselines"]
+    kind: Literal["device", "parity", "alone", "split", "baselines"]
     seconds: float
     shape: str | None = None
 
@@ -25,5 +25,6 @@ def steps(small: bool) -> list[Step]:
         Step("device", 60),
         Step("parity", 110),
         *(Step("alone", 160, shape) for shape in shapes),
+        *(Step("split", 160, shape) for shape in shapes if not small),
         *(Step("baselines", 160, shape) for shape in shapes),
     ]

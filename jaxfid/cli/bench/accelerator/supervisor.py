@@ -123,6 +123,6 @@ def _told(step: Step, record: Record) -> str:
     text = f"{step.name}: {record['status']} after {record['seconds']:.0f} s"
     if "reason" in record:
         text += f": {record['reason']}"
-    if step.kind == "alone" and (share := _share(record)) is not None:
+    if step.kind in ("alone", "split") and (share := _share(record)) is not None:
         text += f"; {share:.0%} of the bfloat16 matmul rate"
     return text

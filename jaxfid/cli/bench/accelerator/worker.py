@@ -29,8 +29,14 @@ from jaxfid.errors import JaxfidError, listed
 Finding = dict[str, Any]
 
 #: The largest difference in a logit or in log-odds that counts as parity, after two layers.
-PARITY = {"float32": 1e-3, "bfloat16": 0.05}
-_PARITY_CASES = [(dtype, attention) for dtype in PARITY for attention in ("blocks", "kernel")]
+PARITY = {"float32": 1e-3, "split": 1e-3, "bfloat16": 0.05}
+#: A kernel for float32 exists only on a TPU, so `auto` checks it where it would be used.
+_PARITY_CASES = [
+    ("split", "auto"),
+    ("bfloat16", "kernel"),
+    ("bfloat16", "blocks"),
+    ("float32", "auto"),
+]
 _BASELINES = ("padded", "kv_reuse")
 _PACKAGES = ("jax", "jaxlib", "flax", "tokenizers", "torch", "transformers")
 _SHALLOW = fields_of("qwen2.5-0.5b") | {"num_hidden_layers": 2, "vocab_size": 1024}
@@ -56,19 +62,23 @@ class Worker:
         """A prompt and its ablations over several chunks, against each of them by itself."""
         fields, tokens, chunk = (SMALL, 150, 96) if self.small else (_SHALLOW, 700, 1024)
         cases = [("bfloat16", "blocks")] if self.small else _PARITY_CASES
-        for number, (dtype, attention) in enumerate(cases):
-            scorer = self._scorer("parity", fields, dtype, EngineSettings(chunk, attention))
-            case = {"dtype": dtype, "attention": attention}
+        for number, (arithmetic, attention) in enumerate(cases):
+            scorer = self._scorer("parity", fields, arithmetic, EngineSettings(chunk, attention))
+            case = {"arithmetic": arithmetic, "attention": attention}
             try:
                 # A whole run compiles many more programs, so only the first case makes one.
                 largest = largest_error(scorer, tokens, with_run=not number)
             except JaxfidError as error:  # The other cases may still work.
                 yield case | {"error": str(error)}
             else:
-                yield case | {"largest_difference": largest, "agrees": largest <= PARITY[dtype]}
+                agrees = largest <= PARITY[arithmetic]
+                yield case | {"largest_difference": largest, "agrees": agrees}
 
     def alone(self) -> Iterator[Finding]:
         return self._timed(passages=256, documents=8, names=(), repeats=2)
+
+    #: What `dtype=auto` does where bfloat16 would change the results.
+    split = alone
 
     def baselines(self) -> Iterator[Finding]:
         if absent := baselines.absent_packages(_BASELINES):
@@ -84,12 +94,15 @@ class Worker:
     def _timed(
         self, passages: int, documents: int, names: tuple[str, ...], repeats: int
     ) -> Iterator[Finding]:
-        shape = str(self.step.shape)
+        shape, arithmetic = (
+            str(self.step.shape),
+            "split" if self.step.kind == "split" else "bfloat16",
+        )
         if self.small:
-            scorer = self._scorer(shape, SMALL, "bfloat16", EngineSettings(96))
+            scorer = self._scorer(shape, SMALL, arithmetic, EngineSettings(96))
             chosen = [workloads.documents("sentence", scorer, 1, 150)]
         else:
-            scorer = self._scorer(shape, fields_of(shape), "bfloat16", EngineSettings())
+            scorer = self._scorer(shape, fields_of(shape), arithmetic, EngineSettings())
             chosen = [
                 workloads.passages(passages),
                 workloads.documents("document_2k", scorer, documents),
@@ -102,11 +115,14 @@ class Worker:
             yield {key: value for key, value in asdict(line).items() if value is not None}
 
     def _scorer(
-        self, name: str, fields: dict[str, Any], dtype: str, engine: EngineSettings
+        self, name: str, fields: dict[str, Any], arithmetic: str, engine: EngineSettings
     ) -> RandomQwen:
         self._require_accelerator()
+        dtype = "auto" if arithmetic == "split" else arithmetic
         settings = Settings(dtype=dtype, mesh=_ONE_DEVICE, engine=engine)
-        return RandomQwen(name, fields, self.folder, settings)
+        scorer = RandomQwen(name, fields, self.folder, settings)
+        scorer.arithmetic = arithmetic
+        return scorer
 
     def _require_accelerator(self) -> None:
         if jax.default_backend() == "cpu" and not self.small:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import absl.logging
@@ -68,6 +69,14 @@ def spare_the_collector():
     """Closing a model collects garbage, which would go through all that earlier tests left."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    """What a test works out with patched code must reach no other test, and no real run."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setattr("jaxfid.remembered.folder", lambda: Path(folder))
+        yield
 
 
 def folder_in(variable, what):

@@ -1,9 +1,10 @@
 """Deletes random subsets of a prompt's segments, and fits each segment's effect to the scores."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count
+from itertools import compress, count, starmap
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -11,6 +12,10 @@ from jaxtyping import Bool, Float
 from jaxfid.data.sparse_fit import Effects, Masks, Values, sparse_fit
 from jaxfid.data.variants import Design, PerSegment, PerVariant
 from jaxfid.records import Edit, Variant, digest
+from jaxfid.remembered import remembered
+
+Fit = Callable[[Masks, Values], Any]
+_Key = tuple[Fit, int, bytes]
 
 _FOLDS = 5
 #: Of fewer variants, an R² is noise.
@@ -33,16 +38,13 @@ class SubsetFit:
 
     blocks: Sequence[_Block]
     #: A study asks for the same attributions many times over.
-    _known: dict[tuple[int, bytes], np.ndarray] = field(default_factory=dict, repr=False)
+    _known: dict[_Key, Any] = field(default_factory=dict, repr=False)
 
     def attributions(self, drops: PerVariant) -> PerSegment:
         found = self.alone(drops)
-        for block in self.blocks:
-            for column, values in enumerate(drops[block.variants].T.astype(float)):
-                key = (block.row, values.tobytes())
-                if key not in self._known:
-                    self._known[key] = _effects(block.deleted, values)
-                found[block.segments, column] = self._known[key]
+        for block, columns in zip(self.blocks, self._fitted(_effects, drops), strict=True):
+            for column, effects in enumerate(columns):
+                found[block.segments, column] = effects
         return found
 
     def alone(self, values: PerVariant) -> PerSegment:
@@ -51,12 +53,26 @@ class SubsetFit:
         return np.full((segments, values.shape[1]), np.nan)
 
     def quality(self, drops: PerVariant) -> dict[int, Float[np.ndarray, " width"]]:
-        return {
-            block.row: np.array(
-                [_held_out_r2(block.deleted, one) for one in drops[block.variants].T.astype(float)]
-            )
-            for block in self.blocks
-        }
+        fitted = zip(self.blocks, self._fitted(_held_out_r2, drops), strict=True)
+        return {block.row: np.array(columns) for block, columns in fitted}
+
+    def _fitted(self, fit: Fit, drops: PerVariant) -> list[list[Any]]:
+        """For each block and column. Those that are new are fitted, and remembered, together."""
+        keys: list[list[_Key]] = []
+        new: dict[_Key, tuple[Masks, Values]] = {}
+        for block in self.blocks:
+            keys.append([])
+            for values in drops[block.variants].T.astype(float):
+                keys[-1].append(key := (fit, block.row, values.tobytes()))
+                if key not in self._known:
+                    new[key] = block.deleted, values
+        if new:
+            self._known.update(zip(new, remembered(_each, fit, [*new.values()]), strict=True))
+        return [[self._known[key] for key in own] for own in keys]
+
+
+def _each(fit: Fit, problems: Sequence[tuple[Masks, Values]]) -> list[Any]:
+    return list(starmap(fit, problems))
 
 
 def subsets(rows: Sequence[int], edits: Sequence[Edit], most: int, seed: int) -> Design:

@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxfid.errors import JaxfidError, first_line, listed
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.family import USE_TRANSFORMERS, Family, Fields, all_families, family_of, require
+from jaxfid.remembered import remembered
 
 #: Fields that must be absent or have this value, unless the family accepts them.
 _FIXED = {
@@ -49,6 +50,11 @@ _INERT_ENDINGS = ("_token_id", "_version", "_dropout", "_dropout_prob", "_pdrop"
 
 
 def read_config(folder: Path) -> DecoderConfig:
+    return remembered(_read, folder, files=folder.glob("config*.json"))
+
+
+def _read(folder: Path) -> DecoderConfig:
+    """transformers' configs import torch wherever that is installed."""
     import transformers
 
     try:

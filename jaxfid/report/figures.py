@@ -1,7 +1,7 @@
 """An analysis's table as a figure for print: a key, its panels, and a note on what they show."""
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import starmap
 from typing import Any
@@ -13,7 +13,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from jaxfid.analyses.base import Coverage, Finding
+from jaxfid.analyses.base import Coverage
 from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter, ordered
 from jaxfid.analyses.printed import printed
 from jaxfid.report import marks
@@ -61,17 +61,16 @@ _STYLE: Any = {
 }
 
 
-def render_all(figures: Sequence[tuple[Finding, Mapping[str, str]]]) -> Iterator[dict[str, bytes]]:
-    """`render` for each finding with its models' names, in order; on several cores if many."""
-    jobs = [(one.table, one.analysis.chart, names, one.coverage) for one, names in figures]
+def render_all(jobs: Sequence[tuple[Any, ...]]) -> list[dict[str, bytes]]:
+    """`render` for each set of its arguments, in order; on several cores if many."""
     if len(jobs) < 2 * _FOR_A_WORKER:
-        return starmap(render, jobs)
+        return list(starmap(render, jobs))
     import joblib
 
     workers = min(len(jobs) // _FOR_A_WORKER, joblib.cpu_count(), _MOST_WORKERS)
     # Workers would otherwise stay for minutes in a notebook's memory.
     with joblib.parallel_config("loky", idle_worker_timeout=5):
-        return iter(joblib.Parallel(workers)(starmap(joblib.delayed(render), jobs)))
+        return joblib.Parallel(workers)(starmap(joblib.delayed(render), jobs))
 
 
 def render(

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxfid.analyses import chosen, opening, possible
 from jaxfid.analyses.base import Finding
 from jaxfid.auditing import verdict
+from jaxfid.remembered import remembered
 from jaxfid.report.content import EXPLORER, Picture, names_of, page_of, prefix_of, unit_of
 from jaxfid.report.explorer import explorer_html, explorer_of
 from jaxfid.report.folder import OutputFolder
@@ -138,10 +139,19 @@ def _of_the_opening(found: opening.Opening) -> Files:
 
 def _drawings(results: Sequence[Results]) -> Iterator[dict[str, bytes]]:
     """The images of each finding that has a table, by their endings."""
+    findings = ((one, result.study.names) for result in results for one in result.findings)
+    figures = [
+        (one.table, one.analysis.chart, names, one.coverage)
+        for one, names in findings
+        if one.table is not None
+    ]
+    yield from remembered(_rendered, figures)
+
+
+def _rendered(figures: Sequence[tuple[Any, ...]]) -> list[dict[str, bytes]]:
     from jaxfid.report.figures import render_all  # matplotlib is slow to import.
 
-    findings = ((one, result.study.names) for result in results for one in result.findings)
-    yield from render_all([(one, names) for one, names in findings if one.table is not None])
+    return render_all(figures)
 
 
 def _latex(finding: Finding, short: Mapping[str, str]) -> dict[str, Content]:

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxfid.config.stand_in import StandInSettings
 from jaxfid.metrics.held_out import folds_of
+from jaxfid.remembered import remembered
 from jaxfid.standin import figures
 from jaxfid.standin.fit import Fit
-from jaxfid.standin.inputs import Column, Layout, Mask, Reader
+from jaxfid.standin.inputs import Column, Inputs, Layout, Mask, Reader
 from jaxfid.standin.predictor import usable, whole_prompts
 from jaxfid.standin.regression import regress
 
@@ -40,22 +41,14 @@ def hold_out(
     fold = folds_of(study.cluster, seed=study.bootstrap.seed)[inputs.prompt]
     held = [fold == number for number in np.unique(fold)]
 
-    parts, places = [], set()
-    for own in held:
-        fit = Fit.of(inputs[~own], truth[~own], cluster[~own], settings, whole)
-        places.add(fit.trust.dominant)
-        parts.append(fit.estimate(inputs[own], whole).set_axis(np.flatnonzero(rows)[own]))
-    estimates = pd.concat(parts).sort_index()
-    fit = Fit.of(inputs, truth, cluster, settings, whole)
+    estimates, places, fit = remembered(_fitted, inputs, truth, cluster, held, settings, whole)
+    estimates = estimates.set_axis(np.flatnonzero(rows))
 
     def from_only(models: list[str]) -> Column:
         if models == list(layout.signals):
             return estimates["predicted"].to_numpy()
-        fewer, predicted = reader.inputs(layout.only(models), called)[rows], np.empty(len(truth))
-        for own in held:
-            regression = regress(fewer[~own], truth[~own], cluster[~own])
-            predicted[own] = regression.predict(fewer[own])
-        return predicted
+        fewer = reader.inputs(layout.only(models), called)[rows]
+        return remembered(_predicted, fewer, truth, cluster, held)
 
     rivals = {
         figures.STAND_IN: list(layout.signals),
@@ -91,6 +84,32 @@ def attributions_of(reader: Reader, target: str) -> Column:
     """As the target listed them. A bound is no value to learn from, or to be judged by."""
     values = reader.study.models[target].attribution
     return np.where(np.isfinite(values), values, np.nan)
+
+
+def _fitted(
+    inputs: Inputs,
+    truth: Column,
+    cluster: Int[np.ndarray, " segments"],
+    held: list[Mask],
+    settings: StandInSettings,
+    whole: Int[np.ndarray, " prompts"],
+) -> tuple[pd.DataFrame, set[str | None], Fit]:
+    """The held-out estimates, the dominant place in each fold, and the fit to all prompts."""
+    parts, places = [], set()
+    for own in held:
+        fit = Fit.of(inputs[~own], truth[~own], cluster[~own], settings, whole)
+        places.add(fit.trust.dominant)
+        parts.append(fit.estimate(inputs[own], whole).set_axis(np.flatnonzero(own)))
+    return pd.concat(parts).sort_index(), places, Fit.of(inputs, truth, cluster, settings, whole)
+
+
+def _predicted(
+    inputs: Inputs, truth: Column, cluster: Int[np.ndarray, " segments"], held: list[Mask]
+) -> Column:
+    predicted = np.empty(len(truth))
+    for own in held:
+        predicted[own] = regress(inputs[~own], truth[~own], cluster[~own]).predict(inputs[own])
+    return predicted
 
 
 def _named(places: set[str | None]) -> str | None:

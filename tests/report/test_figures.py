@@ -187,11 +187,9 @@ def test_every_metric_has_a_printed_name():
 def test_several_processes_draw_what_one_does(monkeypatch):
     monkeypatch.setattr(figures, "_FOR_A_WORKER", 1)
     comparison = comparison_of(models=2)
-    jobs = [
-        (catalogue()[name].run(comparison), comparison.study.names)
-        for name in ("accuracy", "scaling")
-    ]
-    alone = [next(render_all([job]))["png"] for job in jobs]
+    findings = [catalogue()[name].run(comparison) for name in ("accuracy", "scaling")]
+    jobs = [(one.table, one.analysis.chart, comparison.study.names) for one in findings]
+    alone = [render(*job)["png"] for job in jobs]
     assert [files["png"] for files in render_all(jobs)] == alone
 
 

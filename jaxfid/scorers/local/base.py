@@ -106,7 +106,7 @@ class WeightsScorer(ABC):
         return {"tokens": np.array(chosen), "rows": self.unembedding_rows(ids)}
 
     def _fitting(self, encoder: PromptEncoder) -> PromptEncoder:
-        if len(encoder.backend.get_vocab(with_added_tokens=False)) > self.config.vocabulary:
+        if encoder.backend.get_vocab_size(with_added_tokens=False) > self.config.vocabulary:
             raise JaxfidError(
                 f"The tokenizer of {self.name} has more tokens than its {self.config.vocabulary:,} "
                 "embeddings. They are not from the same model."

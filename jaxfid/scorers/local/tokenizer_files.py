@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.errors import JaxfidError, first_line, listed
+from jaxfid.models.checkpoint import files_in
+from jaxfid.remembered import remembered
 
 #: Processors keep a template in these, where `AutoTokenizer` does not look.
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor_config.json")
@@ -12,18 +14,15 @@ _PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor
 
 def load_tokenizer(folder: Path, name: str) -> Any:
     """A `transformers` tokenizer, with the chat templates that the folder holds."""
-    from transformers import AutoTokenizer
-
-    # Where mistral-common is installed, Mistral's would have no offsets and no template.
-    options = {"trust_remote_code": False, "mistral_format": False}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
-        if _asks_for_mistral_fix(tokenizer):
-            tokenizer = AutoTokenizer.from_pretrained(folder, **options, fix_mistral_regex=True)
+        tokenizer = remembered(_auto_tokenizer, folder, files=files_in(folder))
     except Exception as error:  # Each tokenizer format fails in its own way.
         raise JaxfidError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
     tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
-    return prepared(tokenizer, name, f"Put its tokenizer.json in {folder}.")
+    prepared(tokenizer, name, f"Put its tokenizer.json in {folder}.")
+    # The one setting that a pickled backend loses.
+    tokenizer.backend_tokenizer.encode_special_tokens = tokenizer.split_special_tokens
+    return tokenizer
 
 
 def prepared(tokenizer: Any, name: str, fix: str = "Give the one that AutoTokenizer loads.") -> Any:
@@ -55,6 +54,18 @@ def unknown_token(backend: Any) -> int | None:
     if text := getattr(backend.model, "unk_token", None):
         return backend.token_to_id(text)
     return backend.token_to_id("<unk>")
+
+
+def _auto_tokenizer(folder: Path) -> Any:
+    """`AutoTokenizer` imports torch wherever that is installed. What it returns does not."""
+    from transformers import AutoTokenizer
+
+    # Where mistral-common is installed, Mistral's would have no offsets and no template.
+    options = {"trust_remote_code": False, "mistral_format": False}
+    tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+    if _asks_for_mistral_fix(tokenizer):
+        return AutoTokenizer.from_pretrained(folder, **options, fix_mistral_regex=True)
+    return tokenizer
 
 
 def _asks_for_mistral_fix(tokenizer: Any) -> bool:

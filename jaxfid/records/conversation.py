@@ -48,7 +48,7 @@ class Conversation:
         return isinstance(other, Conversation) and self._content == other._content
 
     def __hash__(self) -> int:
-        return hash(self._content)
+        return hash(self._digest)
 
     def __repr__(self) -> str:
         return f"Conversation{self._content!r}"

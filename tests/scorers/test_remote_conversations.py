@@ -11,7 +11,7 @@ from support.api_rig import LABELS, answer, both_sdks
 from support.api_servers import error
 
 from jaxfid import Conversation, Edit, JaxfidError, Job, Prompt, Readout
-from jaxfid.records import Generated, Message, ToolCall
+from jaxfid.records import Generated, Message, ToolCall, hashing
 from jaxfid.records.scorer import ServerFailure
 from jaxfid.scorers.remote import RemoteScorer, openai_api
 
@@ -47,6 +47,16 @@ def counting(honours_options):
         return call.counted(answer(call), len(tokens))
 
     return respond
+
+
+@pytest.mark.parametrize("api", [{}, {"repeat": True}, {"readout": "sample", "samples": 4}])
+def test_a_quote_writes_out_each_variant_once(rig, monkeypatch, api):
+    turns = [(("user", "assistant")[turn % 2], f"Turn {turn}. Go on.") for turn in range(9)]
+    edits = tuple(Edit(role, 0, 8, turn=turn) for turn, (role, _) in enumerate(turns))
+    written, usual = [], hashing._json
+    monkeypatch.setattr(hashing, "_json", lambda one: written.append(usual(one)) or written[-1])
+    assert rig.scorer(**api).quote([Job(Conversation(turns), edits)], LABELS).calls >= 10
+    assert sum(b'"messages"' in text for text in written) == 10
 
 
 def test_tool_turns_go_to_openai_as_they_came(rig):

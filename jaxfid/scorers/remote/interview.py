@@ -4,7 +4,7 @@ import logging
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, filterfalse
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.errors import JaxfidError
@@ -66,20 +66,23 @@ class Interview:
         return calls
 
     def waiting(self, calls: Calls) -> Iterator[Request]:
-        if self.ended:
-            return
         for cases in calls.values():
-            if not all(case.prompt in self._lost for case in cases):
-                for request in self.questions.draws(cases[0]):
-                    if not self.asker.is_settled(request):
-                        yield request
+            yield from self._waiting(cases, self.questions.draws(cases[0]))
 
     def quote(self, calls: Calls, more: Iterable[Request] = ()) -> Quote:
         """With `more` requests, beside those that are waiting."""
-        draws = (one for cases in calls.values() for one in self.questions.draws(cases[0]))
-        cached = sum(map(self._endpoint.has, draws))
+        cached = 0
+
+        def waiting() -> Iterator[Request]:
+            nonlocal cached
+            for cases in calls.values():
+                draws = self.questions.draws(cases[0])
+                cached += sum(map(self._endpoint.has, draws))
+                yield from self._waiting(cases, draws)
+
         length = self.lengths.mean if self.questions.reads_whole_reply else None
-        return priced(chain(self.waiting(calls), more), cached, self._api, length)
+        quote = priced(chain(waiting(), more), 0, self._api, length)
+        return replace(quote, cached=cached)
 
     def try_out(self, calls: Calls) -> None:
         """Runs the probe, whose replies also show how long the others will be."""
@@ -109,6 +112,10 @@ class Interview:
             yield from self._of_lost_rows(calls)
             self._count_a_short_prompt()
             self.lengths.save()
+
+    def _waiting(self, cases: Sequence[Case], draws: Sequence[Request]) -> Iterator[Request]:
+        if not (self.ended or all(case.prompt in self._lost for case in cases)):
+            yield from filterfalse(self.asker.is_settled, draws)
 
     def _finished(self, calls: Calls, keys: list[str]) -> Iterator[Score]:
         """Score those of `keys` whose requests are all settled, and strike them off."""

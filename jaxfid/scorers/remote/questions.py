@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.records import Conversation, Job, Prompt, Readout, Score, Variant
+from jaxfid.records.hashing import ListDigest
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.cache import served_by
 from jaxfid.scorers.remote.reading import (
@@ -76,6 +77,8 @@ class Questions:
         self.readout, self._provider, self._api, self.period = readout, provider, api, period
         if not readout.labels:
             self.method = api.continuation
+        #: A case's key is asked for many times, and a long body is slow to hash.
+        self._hashed: dict[Case, ListDigest] = {}
 
     @property
     def reads_own_reply(self) -> bool:
@@ -99,7 +102,10 @@ class Questions:
 
     def request(self, case: Case) -> Request:
         request = self._request(case.prompt.edited(case.edit), case.prompt)
-        return replace(request, row=case.prompt.key(), period=self.period)
+        if case not in self._hashed:
+            self._hashed[case] = ListDigest(request.body)
+        row, hashed = case.prompt.key(), self._hashed[case]
+        return replace(request, row=row, period=self.period, hashed=hashed)
 
     def draws(self, case: Case) -> list[Request]:
         """All that the case's score rests on, stored or not."""

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Generated, Status, ToolCall, digest
+from jaxfid.records import Conversation, Generated, Status, ToolCall
+from jaxfid.records.hashing import ListDigest
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.store.atomic import storable
 
@@ -45,10 +46,13 @@ class Request:
     #: How many replies are asked for. `output_tokens` is the limit on each.
     choices: int = 1
     period: int = 1
+    #: Of `body`, where that is known already.
+    hashed: ListDigest | None = field(default=None, compare=False, repr=False)
 
     @cached_property
     def key(self) -> str:
-        return digest([self.body, self.draw, *([self.period] if self.period > 1 else [])])
+        hashed = self.hashed or ListDigest(self.body)
+        return hashed.followed_by(self.draw, *([self.period] if self.period > 1 else []))
 
     @property
     def likely_tokens(self) -> Usage:

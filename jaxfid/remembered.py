@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import os
 import pickle
 import sys
 import zlib
@@ -10,8 +11,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
-
-from jaxfid import devices
 
 Result = TypeVar("Result")
 
@@ -38,9 +37,13 @@ def remembered(
     return result
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxfid"
+
+
 def folder() -> Path:
     """Pickles run code, so they never lie in the store, which people share."""
-    return devices.cache_folder() / "remembered"
+    return cache_folder() / "remembered"
 
 
 def _contents(files: Iterable[Path]) -> list[tuple[str, bytes]]:

@@ -130,7 +130,7 @@ def test_a_second_audit_fits_and_draws_nothing_and_writes_the_same(tmp_path, mon
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "spared"),
-    [("check", {"torch"}), ("run", {"transformers", "flax", "matplotlib", "sklearn", "scipy"})],
+    [("check", {"torch"}), ("run", {"transformers", "jax", "matplotlib", "sklearn", "scipy"})],
 )
 def test_a_repeated_command_waits_for_no_needless_import(command, spared, tiny_models, tmp_path):
     script = "import sys; from jaxfid.cli import main; main(); print('\\n', *sys.modules)"

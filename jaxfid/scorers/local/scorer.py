@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -14,7 +13,6 @@ from jaxfid import devices
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.errors import JaxfidError, first_line
-from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.records import (
     Ablations,
@@ -34,11 +32,14 @@ from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_has
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.store import Shelf, Store
 
-# Flax is imported only where there is work to do, so a finished run starts quickly.
+# JAX and Flax are imported only where there is work to do, so a finished run starts quickly.
 if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
     from jaxfid.engine.engine import Engine
     from jaxfid.engine.placement import Placement
     from jaxfid.engine.sizing import Memory
+    from jaxfid.models.architecture import DecoderConfig
     from jaxfid.models.decoder import Decoder
     from jaxfid.scorers.local.precision import Trial
 
@@ -51,7 +52,6 @@ class LocalScorer(WeightsScorer):
         self.name, self.model, self.settings, self.store = model.name, model, settings, store
         self.checkpoint = Checkpoint.of(model)
         self.dtype = model.dtype or settings.dtype or devices.default_dtype()
-        self.mesh = devices.make_mesh(settings.mesh)
         #: The most tokens of a prompt and its reply that the engine is sized for.
         self.longest = 512
         #: By arithmetic. They share one decoder.
@@ -61,7 +61,11 @@ class LocalScorer(WeightsScorer):
         self._trials: dict[str, Trial | None] = {}
 
     @cached_property
-    def config(self) -> DecoderConfig:
+    def mesh(self) -> "Mesh":
+        return devices.make_mesh(self.settings.mesh)
+
+    @cached_property
+    def config(self) -> "DecoderConfig":
         from jaxfid.models.loading import config_of
 
         return config_of(self.checkpoint)
@@ -215,7 +219,7 @@ class LocalScorer(WeightsScorer):
             "dtype": self.dtype,
             "arithmetic": arithmetic,
             "matmul_precision": "highest" if arithmetic == "float32" else "float32 accumulation",
-            "device": jax.local_devices()[0].device_kind,
+            "device": self.mesh.local_devices[0].device_kind,
             **read,
         }
         if engine := self._engines.get(arithmetic):
@@ -268,7 +272,7 @@ class LocalScorer(WeightsScorer):
     def _placement(self, arithmetic: str) -> "Placement":
         from jaxfid.engine.placement import Placement
 
-        return Placement(self.mesh, arithmetic, jax.default_backend())
+        return Placement(self.mesh, arithmetic, self.mesh.local_devices[0].platform)
 
     def _engine_for(self, arithmetic: str) -> "Engine":
         """The attention is tried out before any weights take the memory."""
@@ -283,6 +287,8 @@ class LocalScorer(WeightsScorer):
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
+        import jax
+
         try:
             yield
         except (jax.errors.JaxRuntimeError, MemoryError) as error:

@@ -1,9 +1,10 @@
 # Each target does its own set-up, in .venv, apart from `accelerator`.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo quick test lint accelerator
+.PHONY: demo quick test lint versions accelerator
 
 demo: .venv/.installed
 	$(BIN)/python -m jaxfid target=HuggingFaceTB/SmolLM2-360M-Instruct
@@ -20,6 +21,14 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Renews constraints.txt, for every Python and platform. The `tpu` extra adds only libtpu, which
+# JAX pins itself.
+versions: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --extra cuda --extra cuda12 --upgrade \
+	  --universal --python-version 3.11 --no-annotate --custom-compile-command 'make versions' \
+	  --quiet --output-file constraints.txt
+
 # Installs nothing, so that it works offline: $(PYTHON) must have JAX for the accelerator.
 accelerator:
 	$(PYTHON) -m jaxfid.cli.bench.accelerator $(OPTIONS)
@@ -27,14 +36,14 @@ accelerator:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
 	touch $@
 
-.venv/.installed-quick: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[quick]'
+.venv/.installed-quick: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[quick]'
 	touch $@ .venv/.installed
 
-.venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
 	touch $@ .venv/.installed .venv/.installed-quick

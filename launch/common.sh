@@ -21,12 +21,13 @@ find_python() {
   fail "jaxfid needs Python 3.11 to 3.13${PYTHON:+, which $PYTHON is not}. Install one, and name it in PYTHON."
 }
 
-# Installs jaxfid with these extras. A .venv with no pip, or the wrong Python, is made anew.
+# Installs jaxfid with these extras, at the tested versions.
+# A .venv with no pip, or the wrong Python, is made anew.
 install_with() {
   local python
   if ! { supported .venv/bin/python && .venv/bin/python -m pip --version >/dev/null 2>&1; }; then
     python="$(find_python)"
     "$python" -m venv --clear .venv
   fi
-  .venv/bin/python -m pip install --quiet --editable ".[$1]"
+  .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$1]"
 }

@@ -82,7 +82,9 @@ def test_the_gpu_script_runs_only_on_a_gpu(machine):
     machine.backend("cpu")
     refused = machine.run("launch/gpu.sh", "a=1")
     assert refused.returncode == 1 and "JAX found no GPU" in refused.stderr
-    assert machine.calls[-1] == "python|-m|pip|install|--quiet|--editable|.[cuda]"
+    assert machine.calls[-1].endswith(
+        "install|--quiet|--constraint|constraints.txt|--editable|.[cuda]"
+    )
 
     machine.backend("gpu")
     assert machine.run("launch/gpu.sh", "a=b c", CUDA="cuda12").returncode == 0

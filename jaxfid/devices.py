@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Bool
 
+from jaxfid import memory
 from jaxfid.config.runtime import DistributedSettings, MeshSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import digest
@@ -180,9 +181,7 @@ def free_bytes(mesh: "Mesh") -> int:
     if stats and "bytes_limit" in stats:
         free = stats["bytes_limit"] - stats["bytes_in_use"]
     else:
-        import psutil
-
-        free = psutil.virtual_memory().available // len(mesh.local_devices)
+        free = memory.available() // len(mesh.local_devices)
     if several_hosts():
         from jax.experimental import multihost_utils
 

@@ -60,7 +60,8 @@ def words_of(line):
 
 
 def test_every_link_leads_somewhere():
-    assert {page.name: broken for page in PAGES if (broken := broken_links(page))} == {}
+    pages = [*PAGES, ROOT / "CHANGELOG.md"]
+    assert {page.name: broken for page in pages if (broken := broken_links(page))} == {}
 
 
 def test_a_broken_link_is_found(tmp_path):

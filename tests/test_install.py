@@ -17,10 +17,10 @@ from support.reference import SMOL, STORY, reference
 
 ROOT = Path(__file__).parents[1]
 
-SYSTEM, LABELS = "Reply with true or false.", ("true", "false")
+SYSTEM, LABELS = "Reply with yes or no.", ("yes", "no")
 SENTENCES = [*(f"{one}. " for one in (2 * STORY).split(". ")[:-1]), "Did the ferry run?"]
 #: By transformers, for SMOL: with every sentence, and then without each.
-LOG_ODDS = [1.580269, 0.914078, 1.539688, 1.635272, 1.294998, 2.247449]
+LOG_ODDS = [1.031536, 0.285423, 0.373137, 0.64589, 0.735769, 1.836044]
 
 #: The tests' children have no torch already.
 WITHOUT_EXTRAS = """
@@ -58,7 +58,7 @@ def test_each_requirement_has_one_fixed_version_within_its_bounds(python):
 def test_a_real_model_and_an_api_run_with_no_extra(tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"text": "".join(SENTENCES)}))
     task = ["task=custom", "task.path=rows.jsonl", "task.template={text}", f"task.system={SYSTEM}"]
-    task += ["task.labels=[true,false]", "task.label_rule=one_token"]
+    task += ["task.labels=[yes,no]", "task.label_rule=one_token"]
     command = [sys.executable, "-c", WITHOUT_EXTRAS, *task, f"models=[{SMOL},openai:m]", "out=out"]
     with as_openai(monkeypatch) as server:
         done = subprocess.run(

@@ -5,8 +5,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 _PROC = Path("/proc/self")
 #: For cgroup v2 and v1: the files of the limits, that of the use, and the caches in memory.stat.
 _CGROUP_NAMES = {
@@ -25,6 +23,8 @@ _CGROUP_NAMES = {
 
 def available() -> int:
     """The least that the host, the cgroups, a Slurm job and the process's own limits leave."""
+    import psutil  # An accelerator's machine may lack it.
+
     left = [psutil.virtual_memory().available]
     if sys.platform == "linux":
         process = psutil.Process()

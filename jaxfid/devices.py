@@ -43,9 +43,9 @@ def reuse_host_memory() -> None:
     import jax
 
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        trim_threshold, top_pad, most_mappings = -1, -2, -4
+        for option, value in ((trim_threshold, 1 << 30), (top_pad, 64 << 20), (most_mappings, 0)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def release_host_memory() -> None:

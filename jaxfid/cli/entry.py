@@ -123,6 +123,8 @@ def job(config: DictConfig) -> None:
         log.error("Error: %s", error)
     except OmegaConfBaseException as error:
         log.error("Error: %s", explained(error))
+    except MemoryError:
+        log.error("Error: Memory ran out. Raise its limit, or lower task.limit or engine.chunk.")
     except OSError as error:
         log.error("Error: %s. Check the path and the free space, then repeat the command.", error)
     except Exception as error:

@@ -6,6 +6,7 @@ holds. None of them makes the host wait.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -16,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from jaxfid.engine import forward, readout, recurrence, rollout
 from jaxfid.engine.attention.choice import Choice
 from jaxfid.engine.forward import Outlook, Trace
+from jaxfid.engine.lanes import in_lanes
 from jaxfid.engine.placement import Placement, compiled, flattened
 from jaxfid.engine.tree import Branch, Chunk, Geometry, depth_first, pack, padded, require_readable
 from jaxfid.models.architecture import Attention, DeltaRule, Mixer
@@ -94,43 +96,23 @@ class Engine:
 
         With `every_layer`, probes keep their residuals from all layers, and not just the last.
         """
-        config, capacity = self.decoder.config, 0
-        mixers = [layer.mixer for layer in config.layers]
-        paths: list[Path] = []
-        chunks = pack(branches, self.geometry)
-        chunk = next(chunks, None)
-        while chunk is not None:
-            if not paths:
-                paths = self.empty_paths(chunk.capacity)
-            elif chunk.capacity != capacity:
-                pairs = zip(paths, mixers, strict=True)
-                paths = [self._resized(*pair, chunk.capacity) for pair in pairs]
-            capacity = chunk.capacity
-            trace, paths = self.layers(chunk, paths, every_layer, before_layer)
+        config = self.decoder.config
+        step = partial(self.layers, every_layer=every_layer, before_layer=before_layer)
+        chunks, no_paths = pack(branches, self.geometry), [None] * len(config.layers)
+        for chunk, trace in in_lanes(step, chunks, no_paths, self.geometry.lanes):
             self.work.add(chunk, [kind.window for kind in config.attentions])
-            # Packing is done now, while the device has the most work waiting.
-            running, chunk = chunk, next(chunks, None)
-            yield running, trace
+            yield chunk, trace
             del trace
-
-    def empty_paths(self, capacity: int) -> list[Path]:
-        def empty(kind: Mixer) -> Path:
-            if isinstance(kind, DeltaRule):
-                return self.call(recurrence.empty_path, kind=kind, capacity=capacity)
-            return self.call(forward.empty_path, kind=kind, capacity=capacity)
-
-        mixers = [layer.mixer for layer in self.decoder.config.layers]
-        paths = {kind: empty(kind) for kind in dict.fromkeys(mixers)}
-        return [paths[kind] for kind in mixers]
 
     def layers(
         self,
         chunk: Chunk,
-        paths: Sequence[Path],
+        paths: Iterable[Path | None],
+        hand_on: Callable[[Path], None],
         every_layer: bool,
         before_layer: Hook | None = None,
-    ) -> tuple[Trace, list[Path]]:
-        """The chunk's trace, and each layer's path for the next chunk."""
+    ) -> Trace:
+        """Takes each layer's path from the chunk before, if any, and hands on that for the next."""
         layers, layout = self.decoder.config.layers, self.placement.replicated(chunk.layout)
         residual, stream, views, layer_inputs = self.call(
             forward.enter, self.decoder.ends, layout, outlooks=self.outlooks
@@ -140,9 +122,10 @@ class Engine:
             for kind in {one.mixer for one in layers if isinstance(one.mixer, DeltaRule)}
         }
         streams, probes = [stream], layout.probe_slots if every_layer else None
-        traces, onward = [], []
+        traces, empty = [], cache(partial(self._empty_path, capacity=chunk.capacity))
         lent: dict[int | None, Any] = {}
         for at, (block, layer, path) in enumerate(zip(self.blocks, layers, paths, strict=True)):
+            path = self._resized(path, layer.mixer, chunk.capacity) if path else empty(layer.mixer)
             if before_layer:
                 residual = before_layer(chunk, at, residual)
             if isinstance(kind := layer.mixer, Attention):
@@ -156,7 +139,7 @@ class Engine:
                 mixed, path = self.call(
                     recurrence.recur, block, residual, path, plans[kind], layout.carry
                 )
-            onward.append(path)
+            hand_on(path)
             unfinished = Unfinished(residual, mixed, layer_inputs[at] if layer_inputs else None)
             if at < len(layers) - 1:
                 residual, kept = self.call(forward.complete, block, unfinished, probes)
@@ -166,7 +149,7 @@ class Engine:
         if layers[-1].experts:  # Even a few reads would go through most experts' weights.
             last = self.call(forward.finish, block, unfinished)
         last = self.call(forward.leave, last, traces[-1], layout)
-        return Trace(traces, streams if every_layer else [], last), onward
+        return Trace(traces, streams if every_layer else [], last)
 
     def log_probs(
         self, chunk: Chunk, trace: Trace, wanted: Int[np.ndarray, "reads wanted"]
@@ -234,7 +217,14 @@ class Engine:
         result.attention[np.isnan(result.residuals[:, -1, 0])] = np.nan
         return result
 
+    def _empty_path(self, kind: Mixer, capacity: int) -> Path:
+        if isinstance(kind, DeltaRule):
+            return self.call(recurrence.empty_path, kind=kind, capacity=capacity)
+        return self.call(forward.empty_path, kind=kind, capacity=capacity)
+
     def _resized(self, path: Path, kind: Mixer, capacity: int) -> Path:
+        if jax.tree.leaves(path)[0].shape[1] == capacity:
+            return path
         if isinstance(kind, DeltaRule):
             return self.call(recurrence.resized_path, path, kind=kind, capacity=capacity)
         return self.call(forward.resized_path, path, capacity=capacity)

@@ -21,6 +21,7 @@ from jaxfid.engine.tree import Layout
 from jaxfid.models.architecture import Attention
 from jaxfid.models.decoder import Block, Ends, Halves, Unfinished
 from jaxfid.models.parts.attention import AttentionMixer, Lent, Projections
+from jaxfid.models.parts.basic import rounded
 from jaxfid.models.rope import Rope, Rotation
 
 #: Far beyond any sound model's. The score of a larger one could outweigh the mask.
@@ -165,7 +166,7 @@ def attend(
         if jax.lax.axis_size("data") > 1:
             onward = jax.lax.psum(onward, "data")
         return (
-            attended.by_token.astype(placement.dtype),
+            rounded(attended.by_token, placement.dtype),
             trace.own,
             keys,
             Path(onward, at_slots(keys, carry), at_slots(values, carry)),

@@ -103,8 +103,8 @@ class Copies(NamedTuple):
 
 def working_bytes(config: DecoderConfig, size: int, ways: int, platform: str) -> int:
     """An estimate for each device, of which the mesh's `model` axis has `ways`."""
-    tile, block, members = blocks.sizes(size, platform)
-    scores = min(size, tile * members) * block * max(kind.heads for kind in config.attentions)
+    tile, block, tiles = blocks.sizes(size, platform)
+    scores = min(size, tile * tiles) * block * max(kind.heads for kind in config.attentions)
     active = max(one.experts.active if one.experts else 1 for one in config.layers)
     one_layer = 4 * scores + size * config.width * (32 + 4 * active)
     logits = config.vocabulary * (config.width + 4 * _READS)

@@ -1,6 +1,7 @@
 """Chunk sizes that suit the device, and the memory that they need."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +20,9 @@ from jaxfid.models.architecture import (
     Mlp,
 )
 from jaxfid.models.sharding import AnyMesh, ways_of, weight_bytes
+
+#: Each takes memory, and XLA still spreads its operations over any further cores.
+_MOST_LANES = 4
 
 
 def geometry_of(chunk: int, platform: str, mesh: AnyMesh) -> Geometry:
@@ -66,8 +70,8 @@ class _Pass:
         query = heads * (kind.head_size * self.item + 4)
         key = kind.kv_heads // ways * kind.head_size * self.item
         held = self.tokens * query + (self.chunk + capacity) * key + capacity * (query + 2 * key)
-        tile, block, members = blocks.sizes(capacity, self.platform)
-        return held, 8 * min(self.tokens, tile * members) * block * heads
+        tile, block, tiles = blocks.sizes(capacity, self.platform)
+        return held, 8 * min(self.tokens, tile * tiles) * block * heads
 
     def _recurrence(self, kind: DeltaRule) -> tuple[int, int]:
         heads = kind.key_heads // ways_of(recurrence.head_axis(kind, self.mesh), self.mesh)
@@ -137,5 +141,7 @@ def plan_memory(
         if chunk
         else choose_geometry(*shape, on.platform, length, free - weights - widened)
     )
-    working = working_bytes(*shape, geometry, length, on.platform) + widened
-    return Memory(dtype, geometry, weights, working, free)
+    lane = working_bytes(*shape, geometry, length, on.platform)
+    cores = os.cpu_count() if on.platform == "cpu" and on.mesh.size == 1 else 1
+    lanes = max(min(cores or 1, _MOST_LANES, (free - weights - widened) // (2 * lane)), 1)
+    return Memory(dtype, replace(geometry, lanes=lanes), weights, lanes * lane + widened, free)

@@ -26,13 +26,14 @@ Tokens = Int[np.ndarray, " _length"]
 class Geometry:
     """A chunk's tokens, which come in multiples of `grain`, and the most probes that it holds.
 
-    `batch` reads go through the unembedding together.
+    `batch` reads go through the unembedding together, and `lanes` chunks through the layers.
     """
 
     chunk: int
     grain: int
     probes: int
     batch: int
+    lanes: int = 1
 
 
 class Reply(NamedTuple):

@@ -142,11 +142,8 @@ def test_the_work_follows_the_depth_and_the_window(window):
     sight, depths = sight_of(layout, window), np.minimum(layout.positions[:1024] + 1, window or 512)
     visible = np.asarray(sight.visible)
     listed = jax.jit(partial(blocks.plan, capacity=512, placement=on("cpu")))(sight)
-    for tile, slots in zip(listed.tiles.ravel(), np.reshape(listed.slots, (32, -1)), strict=True):
-        seen, own = (
-            set(np.flatnonzero(visible[32 * tile :][:32].any(0))),
-            set(slots[slots >= 0].tolist()),
-        )
+    for tile, slots in enumerate(np.asarray(listed.slots).reshape(16, -1)):
+        seen, own = set(np.flatnonzero(visible[64 * tile :][:64].any(0))), set(slots[slots >= 0])
         # Where a tile holds a fork, the keys between its two windows are listed too.
         assert seen <= own if window else seen == own
     assert listed.steps.mean() * 64 < depths.mean() + 3 * 64

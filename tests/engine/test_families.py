@@ -103,7 +103,7 @@ def test_an_accelerators_fixed_loops_give_the_same_and_have_a_gradient(models):
         decoder.ends.embedding.set_value(embedding)
         engine = Engine(decoder, scorer.mesh, "float32", geometry)
         engine.placement = replace(engine.placement, platform="gpu")
-        trace, _ = engine.layers(chunk, engine.empty_paths(chunk.capacity), every_layer=False)
+        trace = engine.layers(chunk, [None] * len(engine.blocks), lambda _: None, every_layer=False)
         final = trace.last.final[np.array(chunk.read_slots)]
         return decoder.ends.logits(decoder.ends.norm(final))[:, 5].sum()
 

@@ -88,6 +88,14 @@ def test_many_prompts_together_score_as_each_does_alone(scorer):
         assert_same(together, values_of(scorer, engine, [job]))
 
 
+def test_lanes_change_no_bit(scorer):
+    """The paths change their capacity between chunks too."""
+    many = jobs(6, longest=180)
+    alone = values_of(scorer, engine_of(scorer), many)
+    in_lanes = values_of(scorer, engine_of(scorer, replace(SMALL, lanes=3)), many)
+    np.testing.assert_equal(in_lanes, alone)
+
+
 def test_refused_prompts_take_no_place_among_the_originals(scorer, monkeypatch):
     engine = engine_of(scorer)
     first, last = jobs(2)
@@ -193,7 +201,7 @@ def test_ablate_sizes_its_engine_for_the_prompt(folder, tmp_path, monkeypatch):
     scorer = LocalScorer(ModelSettings(folder), Settings(), Store(tmp_path))
     shape = (scorer.config, "float32", scorer.mesh)
     roomy = scorer.engine().geometry
-    assert roomy == geometry_of(1024, "cpu", scorer.mesh)
+    assert replace(roomy, lanes=1) == geometry_of(1024, "cpu", scorer.mesh)
     monkeypatch.setattr(
         devices, "free_bytes", lambda _: 2 * working_bytes(*shape, roomy, 512, "cpu")
     )

@@ -13,7 +13,7 @@ from jaxfid import devices
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.engine import rates
-from jaxfid.models.parts.basic import SPLIT, product
+from jaxfid.models.parts.basic import SPLIT, product, rounded
 from jaxfid.models.sharding import weight_bytes
 from jaxfid.records import Edit, Job, Prompt, Readout, Score, log_odds_of
 from jaxfid.scorers.local import precision
@@ -123,6 +123,15 @@ def test_split_products_and_their_gradients_keep_sixteen_bits(right_dtype):
     weights = np.asarray(right, float)
     for one, exact in ((found, left @ weights), (gradient, slope @ weights.T)):
         assert np.linalg.norm(one - exact) < 2**-16 * np.linalg.norm(exact)
+
+
+def test_rounding_to_bfloat16_is_jaxs_own_to_the_bit():
+    bits = np.random.default_rng(0).integers(1 << 32, size=9999, dtype=np.uint32)
+    ties = bits & 0xFFFF0000 | 0x8000
+    numbers = np.concatenate([bits, ties]).view(np.float32)
+    numbers = np.append(numbers[~np.isnan(numbers)], np.float32([np.nan, np.inf, 3.4e38, -0.0]))
+    found = np.asarray(jax.jit(rounded, static_argnums=1)(numbers, "bfloat16"))
+    np.testing.assert_array_equal(found.view("u2"), numbers.astype(jnp.bfloat16).view("u2"))
 
 
 @pytest.fixture(scope="module")

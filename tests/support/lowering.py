@@ -55,7 +55,8 @@ class Rehearsal(Engine):
     def whole_chunk(self, length):
         """Every program of a run, on a chunk of prompts of `length` tokens."""
         chunk = full_chunk(self.geometry, length)
-        trace, paths = self.layers(chunk, self.empty_paths(chunk.capacity), every_layer=True)
+        paths = []
+        trace = self.layers(chunk, [None] * len(self.blocks), paths.append, every_layer=True)
         self.log_probs(chunk, trace, np.zeros((1, 32), np.int32))
         self.token_attention(chunk, trace, [rollout.Wanted(one.path, 0) for one in chunk.probes])
         most = replace(chunk, probes=chunk.probes[:1] * self.geometry.probes)

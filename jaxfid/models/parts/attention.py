@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxfid.models.architecture import Attention
-from jaxfid.models.parts.basic import Linear, Maker, Norm, Weight, normed, root_mean_square
+from jaxfid.models.parts.basic import Linear, Maker, Norm, Weight, normed, root_mean_square, rounded
 from jaxfid.models.rope import Rotation, rotated
 
 
@@ -70,7 +70,7 @@ class AttentionMixer(nnx.Module):
             return y if rotation is None else rotated(y, rotation)
 
         def heads_first(y: Array) -> Array:
-            return y.swapaxes(0, 1).astype(dtype)
+            return rounded(y.swapaxes(0, 1), dtype)
 
         queries = in_heads(self.query(x, dtype), self.query_norm, rotation) * kind.scale
         if rotation is not None and rotation.query_scale is not None:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxfid.models.architecture import DecoderConfig
@@ -73,6 +74,24 @@ def _slope(subscripts: str, count: int, values: Any, slopes: Any) -> tuple[Array
     return product_in_parts(subscripts, count, left, right), slope
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def rounded(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    """`x.astype(dtype)`, which for bfloat16 takes XLA twice as long on a CPU."""
+    if (x.dtype, jnp.dtype(dtype)) != (jnp.float32, jnp.bfloat16):
+        return x.astype(dtype)
+
+    def upper_half(x: Array) -> Array:
+        bits = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7).view(jnp.uint32)
+        return (bits >> 16).astype(jnp.uint16).view(dtype)
+
+    return jax.lax.platform_dependent(x, cpu=upper_half, default=lambda x: x.astype(dtype))
+
+
+@rounded.defjvp
+def _rounded_slope(dtype: DTypeLike, values: Any, slopes: Any) -> tuple[Array, Array]:
+    return rounded(values[0], dtype), slopes[0].astype(dtype)
+
+
 def capped(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
     """A soft cap. What is not finite stays so."""
     return x if cap is None else jnp.where(jnp.isinf(x), x, cap * jnp.tanh(x / cap))
@@ -87,7 +106,7 @@ class Linear(nnx.Module):
         self.kernel, self.bias = kernel, bias
 
     def __call__(self, x: Float[Array, "tokens inputs"], dtype: str) -> Float[Array, "tokens out"]:
-        y = product("ti,io->to", x.astype(dtype), self.kernel[...])
+        y = product("ti,io->to", rounded(x, dtype), self.kernel[...])
         return y if self.bias is None else y + self.bias[...]
 
 

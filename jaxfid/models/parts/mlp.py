@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxfid.models.architecture import Dense, DenseAndExperts, Experts, Mlp
-from jaxfid.models.parts.basic import ACTIVATIONS, Maker, Weight, product
+from jaxfid.models.parts.basic import ACTIVATIONS, Maker, Weight, product, rounded
 
 
 class Bank(NamedTuple):
@@ -41,7 +41,7 @@ def through_experts(
         return y if bias is None else y + bias[:, None]
 
     hidden = _gated(widened(bank.gate, bank.gate_bias), widened(bank.up, bank.up_bias), kind)
-    return product("erh,ehw->erw", hidden.astype(x.dtype), bank.down)
+    return product("erh,ehw->erw", rounded(hidden, x.dtype), bank.down)
 
 
 class DenseMlp(nnx.Module):

@@ -40,7 +40,7 @@ def jobs_of(count, edits=6, seed=0):
 
 
 class Simulated:
-    """Effects of size 1 on levels of size 100. bfloat16 adds `noise` to the signal that it names."""
+    """Effects of size 1 on levels of size 100. bfloat16 adds `noise` to the signals named."""
 
     def __init__(self, **noise):
         self.noise, self.scored = noise, []

@@ -1,6 +1,5 @@
 """Chooses the attention for a device. A kernel is used only once it has been checked there."""
 
-import inspect
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -96,7 +95,7 @@ def _recorded_trial(shape: Shape, cap: float | None, capacity: int, on: Placemen
 def _record_path(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Path:
     device = jax.local_devices()[0]
     software = [jax.__version__, device.client.platform_version]
-    source = [inspect.getsource(backend_of(one)) for one in (on, replace(on, attention="blocks"))]
+    source = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
     key = digest([device.device_kind, *software, source, shape, cap, capacity, on.arithmetic])
     return devices.cache_folder() / "attention" / f"{key}.json"
 

@@ -39,10 +39,12 @@ def attend(
     if cap is not None or placement.dtype != "bfloat16":
         raise JaxfidError("cuDNN takes only bfloat16, and scores with no soft cap")
     queries, keys, values = (part.swapaxes(0, 1) for part in projections)
+    keys, values = (part.at[plan.slots].get(mode="promise_in_bounds") for part in (keys, values))
     tokens, kv_heads, group, head_size = queries.shape
     mixed, log_sums = jax.nn.dot_product_attention(
         queries.reshape(len(plan.slots), -1, kv_heads * group, head_size),
-        *(part.at[plan.slots].get(mode="promise_in_bounds") for part in (keys, values)),
+        keys,
+        values,
         mask=plan.visible,
         scale=1.0,
         key_value_seq_lengths=plan.counts,

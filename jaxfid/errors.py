@@ -60,7 +60,7 @@ def url_parts(url: str) -> SplitResult | None:
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         return None
-    is_cut = re.match(r"/[^/]+@", parts.path) or "@" in parts.fragment  # At a password's / or #.
+    is_cut = re.search(r"[^/]@", parts.path) or "@" in parts.fragment  # At a password's / or #.
     return parts if usable and not is_cut else None
 
 

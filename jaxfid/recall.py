@@ -24,7 +24,8 @@ def remember(workspace: Workspace, shelves: Mapping[str, Shelf], readout: Readou
     for name, shelf in shelves.items():
         aliases = [_alias(workspace, name, readout)]
         if scorer := workspace.with_weights.get(name):
-            aliases = [aliases[0] | {"dtype": one} for one in (None, scorer.dtype)]
+            dtypes = dict.fromkeys([None, scorer.dtype, aliases[0]["dtype"]])
+            aliases = [aliases[0] | {"dtype": one} for one in dtypes]
         elif name in workspace.remote:
             aliases.append(aliases[0] | _exactly(workspace.remote[name]))
         for alias in aliases:

@@ -24,8 +24,8 @@ from jaxfid.models.parts.attention import AttentionMixer, Lent, Projections
 from jaxfid.models.parts.basic import rounded
 from jaxfid.models.rope import Rope, Rotation
 
-#: Far beyond any sound model's. The score of a larger one could outweigh the mask.
-_LARGEST_KEY = 1e15
+#: Far beyond any sound model's. The score of a larger one could outweigh cuDNN's mask, of -2e12.
+_LARGEST_KEY = 1e9
 
 _WHOLE, _BY_TOKEN = PartitionSpec(), PartitionSpec("data")
 _SIGHT = Sight(_BY_TOKEN, _WHOLE)  # type: ignore[arg-type]

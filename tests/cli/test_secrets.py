@@ -199,6 +199,7 @@ def test_a_proxys_password_is_not_shown(secrets, server, monkeypatch, tmp_path):
         "api.key_env=SECRET",
         "api.base_url=SECRET",
         "api.base_url=http://me:12/SECRET@127.0.0.1:9",
+        "api.base_url=http://127.0.0.1:9/a/SECRET@127.0.0.1:9",
         "+api.base_url=http://me:SECRET@127.0.0.1:9,http://127.0.0.1:9",
         "+api.extra.code=SECRET,b",
         "+api.extra.code=SECRET=",
@@ -230,9 +231,11 @@ def test_options_that_shape_a_reply_are_recorded():
     assert public({"api": api}) == {"api": api}
 
 
-def test_a_word_in_the_settings_is_left_in_what_the_model_writes(secrets, tmp_path):
+def test_a_word_in_the_settings_is_left_in_what_the_model_writes(secrets, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLACEHOLDER", "positive")
     with ApiServer(answering("positive", "negative")) as server:
         api = {"base_url": f"{server.url}?team=negative", "extra": {"only": ["positive"]}}
+        api["key_env"] = "PLACEHOLDER"
         labels = ["positive", "negative"]
         found = jaxfid.score(model_of("openai", **api), ["Good."], labels=labels, store=tmp_path)
     assert found.prompts["log_odds"].tolist() == pytest.approx([log_odds("Good.")])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file, save_file
 from support.reference import save_tiny
@@ -88,6 +89,27 @@ def test_one_large_effect_hides_no_noise():
     assert min(precision.agreement(scores_with(exact + noise), scores_with(exact)).values()) < 0.5
 
 
+def test_edits_are_tried_however_few_prompts_have_any(tmp_path):
+    jobs = [*jobs_of(20, edits=1), *jobs_of(6000, edits=0, seed=1)]
+    trial = precision.trial_for(jobs, Simulated(log_odds=1), Shelf(tmp_path))
+    assert (trial.signal, trial.passed) == ("log_odds of edits", False)
+
+
+@pytest.mark.parametrize(("name", "weakest"), [("lens", "lens"), ("log_probs", "label_")])
+def test_no_layer_or_label_hides_behind_larger_ones(name, weakest):
+    (job,), random = jobs_of(1, 50), np.random.default_rng(0)
+    exact = random.normal(size=(51, 4, 1)) * np.c_[[100, 100, 0.1, 0.1]] - np.c_[[500, 500, 0, 0]]
+    rough = exact + random.normal(size=exact.shape) * 0.1
+
+    def scores(arrays):
+        values = ({"log_probs": [[one[0, 0]], [0.0]], name: one} for one in arrays)
+        return [Score(job.prompt, *pair) for pair in zip(job.variants, values, strict=True)]
+
+    kept = precision.agreement(scores(rough), scores(exact))
+    assert kept["log_odds of edits"] > 0.999
+    assert min(r2 for signal, r2 in kept.items() if weakest in signal) < 0.5
+
+
 def test_a_variant_that_only_bfloat16_breaks_fails_the_trial():
     exact = scores_with(np.arange(9.0))
     assert min(precision.agreement(exact, exact).values()) == 1
@@ -109,6 +131,7 @@ def test_what_is_left_of_a_run_keeps_its_trial_and_no_other_run_does(noise, tmp_
     for left in (jobs[1:], [Job(jobs[7].prompt, jobs[7].edits[4:])]):
         assert precision.trial_for(left, later, records) == trial
     assert precision.trial_for([Job(jobs[7].prompt, (Edit("user", 0, 2),))], later, records) is None
+    assert precision.trial_for([Job(jobs[7].prompt)], later, records) is None
     assert not later.scored
 
 
@@ -206,3 +229,15 @@ def test_a_run_takes_bfloat16_where_it_is_harmless(bar, arithmetic, folder, tmp_
     resumed = scorer_of(folder, tmp_path, "auto")
     values_of(resumed, jobs[20:])
     assert resumed.describe(READOUT).details["arithmetic"] == arithmetic
+
+    monkeypatch.setattr(precision, "_LARGEST_SHARE", 0)
+    values_of(resumed, jobs_of(1, seed=1))
+    stated = resumed.describe(READOUT).details["arithmetic"]
+    assert (stated.startswith("float32"), "bfloat16" in stated) == (True, arithmetic == "bfloat16")
+
+
+@pytest.mark.parametrize("provider", ["", "hf:"])
+def test_the_command_line_finds_what_it_stored_under_auto(provider, cli, tiny_models):
+    run = (f"models=[{provider}{tiny_models[0]}]", "task.limit=2", "analyses=[]", "dtype=auto")
+    tables = [cli(*run, f"command={one}").out / "segments.parquet" for one in ("run", "compare")]
+    pd.testing.assert_frame_equal(*map(pd.read_parquet, tables))

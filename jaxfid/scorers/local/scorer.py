@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -226,6 +227,11 @@ class LocalScorer(WeightsScorer):
             details["attention"] = asdict(engine.attention_choice)
         if trial := self._trials.get(readout.key):
             details["bfloat16_trial"] = asdict(trial)
+        if self.dtype == "auto" and arithmetic != "bfloat16":
+            from jaxfid.scorers.local.precision import recorded
+
+            if any(one.passed for one, _ in recorded(Shelf(self._trials_folder(readout)))):
+                details["arithmetic"] += ", and bfloat16 where an earlier run's trial passed"
         if self.dtype == "bfloat16":
             notes.append("bfloat16 can erase small effects, which dtype=auto keeps")
         has_longrope = any(one.rope and one.rope.longest for one in self.config.attentions)
@@ -314,8 +320,11 @@ class LocalScorer(WeightsScorer):
             return self.sweep(self.engine(arithmetic), sample, readout)
 
         # A trial speaks only for the signals that it saw.
-        shelf, signals = self.store.shelf(self.fingerprint(), readout), sorted(readout.extras)
-        return trial_for(jobs, sweep, Shelf(shelf.folder / "trials" / digest(signals)))
+        folder = self._trials_folder(readout) / digest(sorted(readout.extras))
+        return trial_for(jobs, sweep, Shelf(folder))
+
+    def _trials_folder(self, readout: Readout) -> Path:
+        return self.store.shelf(self.fingerprint(), readout).folder / "trials"
 
     def _arithmetic_for(self, readout: Readout) -> str:
         trial = self._trials.get(readout.key)

@@ -162,7 +162,8 @@ class Address:
     def http_options(self) -> dict[str, Any]:
         """For the SDK's HTTP client, so that each request leaves with this server's secrets."""
         key, header = self.key(), self._service.key_header
-        self.echoes.add(key or "")
+        # A placeholder such as "anything" is also a word that a model may write.
+        self.echoes.add(key or "", header if re.fullmatch(r"[a-z-]{,15}", key or "") else "")
         for proxy in filter(None, map(url_parts, getproxies().values())):
             self._basic(proxy)  # Its error pages are replies too.
 

@@ -7,10 +7,10 @@ import ctypes
 import gc
 import ipaddress
 import json
-import os
 import platform
 import sys
-from pathlib import Path
+from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,13 +20,10 @@ from jaxfid import memory
 from jaxfid.config.runtime import DistributedSettings, MeshSettings
 from jaxfid.errors import JaxfidError
 from jaxfid.records import digest
+from jaxfid.remembered import cache_folder
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxfid"
 
 
 def keep_compilations() -> None:
@@ -152,6 +149,9 @@ def require_same(content: object, what: str) -> None:
 
 
 def default_dtype() -> str:
+    # JAX reaches an accelerator only through a plugin, and a finished run need not import it.
+    if not (entry_points(group="jax_plugins") or find_spec("jax_plugins") or find_spec("libtpu")):
+        return "float32"
     import jax
 
     return "float32" if jax.default_backend() == "cpu" else "auto"

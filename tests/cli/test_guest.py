@@ -76,7 +76,7 @@ def test_nothing_is_made_in_the_working_folder(cli, server, task, tmp_path_facto
 def test_nor_by_the_commands_that_take_weights(cli, tiny_models, tmp_path_factory):
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     common = (f"models=[{tiny_models[0]}]", "task.limit=1", f"store={elsewhere}/store")
-    bench = ("bench.baselines=[]", "bench.repeats=1", "bench.units=[sentence]")
+    bench = ("bench.baselines=[]", "bench.repeats=1", "bench.workloads=[sentence]")
     cli(*common, "command=convert", f"out={elsewhere}/convert")
     cli(*common, "command=bench", *bench, f"out={elsewhere}/bench")
     assert not list(Path().iterdir())

@@ -163,7 +163,7 @@ def test_each_system_prompt_is_computed_once(cli, tiny_models, tmp_path, monkeyp
     counts, close = [], LocalScorer.close
 
     def counting_close(scorer):
-        counts.extend([scorer._engine.work.tokens] if scorer._engine else [])
+        counts.extend(engine.work.tokens for engine in scorer._engines.values())
         close(scorer)
 
     monkeypatch.setattr(LocalScorer, "close", counting_close)

@@ -319,8 +319,8 @@ def test_api_models_with_gaps_are_quoted_scored_and_compared(cli, server, tmp_pa
 def test_each_system_prompt_is_computed_once_a_model(tmp_path, tiny_models, monkeypatch):
     engines, load = set(), LocalScorer.engine
 
-    def noted(scorer):
-        engines.add(engine := load(scorer))
+    def noted(scorer, *arithmetic):
+        engines.add(engine := load(scorer, *arithmetic))
         return engine
 
     monkeypatch.setattr(LocalScorer, "engine", noted)

@@ -19,7 +19,7 @@ from jaxfid.models.sharding import weight_bytes
 from jaxfid.records import Edit, Job, Prompt, Readout, Score, log_odds_of
 from jaxfid.scorers.local import precision
 from jaxfid.scorers.local import scorer as local
-from jaxfid.store.store import Shelf, Store
+from jaxfid.store.store import Store
 
 READOUT = Readout(("yes", "no"))
 WORDS = ["the", "soup", "was", "cold", "and", "we", "left", "early", "again"]
@@ -69,7 +69,7 @@ class Simulated:
 )
 def test_every_signals_effects_must_survive(noise, weakest, passes, tmp_path):
     jobs, sweep = jobs_of(1500), Simulated(**noise)
-    trial = precision.trial_for(jobs, sweep, Shelf(tmp_path))
+    trial = precision.trial_for(jobs, sweep, tmp_path)
     assert (trial.passed, weakest in trial.signal) == (passes, True)
     # An original's noise is in all of its edits, so the sample holds only 16 draws of it.
     assert 0.5 < (1 - trial.r2) / max(noise.values()) ** 2 < 2
@@ -91,7 +91,7 @@ def test_one_large_effect_hides_no_noise():
 
 def test_edits_are_tried_however_few_prompts_have_any(tmp_path):
     jobs = [*jobs_of(20, edits=1), *jobs_of(6000, edits=0, seed=1)]
-    trial = precision.trial_for(jobs, Simulated(log_odds=1), Shelf(tmp_path))
+    trial = precision.trial_for(jobs, Simulated(log_odds=1), tmp_path)
     assert (trial.signal, trial.passed) == ("log_odds of edits", False)
 
 
@@ -120,13 +120,13 @@ def test_a_variant_that_only_bfloat16_breaks_fails_the_trial():
 @pytest.mark.parametrize(("prompts", "faster"), [(0, 2.0), (300, 2.0), (1500, 1.0)])
 def test_no_trial_is_made_that_cannot_pay(prompts, faster, gain, tmp_path):
     gain[0], sweep = faster, Simulated()
-    assert precision.trial_for(jobs_of(prompts), sweep, Shelf(tmp_path)) is None
+    assert precision.trial_for(jobs_of(prompts), sweep, tmp_path) is None
     assert not sweep.scored
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.5])
 def test_what_is_left_of_a_run_keeps_its_trial_and_no_other_run_does(noise, tmp_path):
-    jobs, records = jobs_of(1500), Shelf(tmp_path)
+    jobs, records = jobs_of(1500), tmp_path
     trial, later = precision.trial_for(jobs, Simulated(log_odds=noise), records), Simulated()
     for left in (jobs[1:], [Job(jobs[7].prompt, jobs[7].edits[4:])]):
         assert precision.trial_for(left, later, records) == trial

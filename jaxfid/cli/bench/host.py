@@ -17,8 +17,7 @@ from jaxfid.cli.bench.lines import Line
 from jaxfid.cli.bench.random_model import RandomScorer
 from jaxfid.cli.bench.timing import Passes
 from jaxfid.cli.bench.workloads import Workload
-from jaxfid.engine.sizing import geometry_of
-from jaxfid.engine.tree import Geometry
+from jaxfid.engine.sizing import Memory, geometry_of
 from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
 from jaxfid.models.rope import Rope
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -57,8 +56,8 @@ class _Hollow(RandomScorer):
             layer_inputs=None,
         )
 
-    def geometry(self) -> Geometry:
-        return geometry_of(CHUNK, "gpu", self.mesh)
+    def memory(self) -> Memory:
+        return super().memory()._replace(geometry=geometry_of(CHUNK, "gpu", self.mesh))
 
 
 def host_alone(like: LocalScorer, workload: Workload, repeats: int) -> Line:

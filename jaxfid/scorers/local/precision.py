@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
@@ -47,7 +48,7 @@ def exact_arithmetic() -> str:
     return "split" if rates.bfloat16_gain() >= _WORTH_SPLITTING else "float32"
 
 
-def trial_for(jobs: Sequence[Job], sweep: Sweep, records: Shelf) -> Trial | None:
+def trial_for(jobs: Sequence[Job], sweep: Sweep, records: Path) -> Trial | None:
     """None if none is worth making. What is left of a run keeps the trial of the whole."""
     variants = (job.prompt.key(edit) for job in jobs for edit in job.variants)
     keys = np.array(list(map(digest, variants)), "S16")
@@ -63,13 +64,13 @@ def trial_for(jobs: Sequence[Job], sweep: Sweep, records: Shelf) -> Trial | None
     signal, r2 = devices.leaders_value(min(kept.items(), key=itemgetter(1)))
     if devices.is_leader():
         record = {"keys": keys, "signal": np.array(signal), "r2": np.array(r2)}
-        records.write_arrays(digest(keys.astype(str).tolist()), record)
+        Shelf(records).write_arrays(digest(keys.astype(str).tolist()), record)
     return Trial(signal, r2)
 
 
-def recorded(records: Shelf) -> Iterator[tuple[Trial, np.ndarray]]:
+def recorded(records: Path) -> Iterator[tuple[Trial, np.ndarray]]:
     """The trials in and below this folder, each with the keys of its run's variants."""
-    for path in records.folder.rglob("*.npz"):
+    for path in records.rglob("*.npz"):
         if record := Shelf(path.parent).read_arrays(path.stem):
             yield Trial(str(record["signal"]), float(record["r2"])), record["keys"]
 

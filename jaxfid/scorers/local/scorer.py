@@ -31,7 +31,6 @@ from jaxfid.records.tracing import Quantity, Tracer
 from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
 from jaxfid.scorers.local.tokens import PromptEncoder
-from jaxfid.store.store import Shelf, Store
 
 # JAX and Flax are imported only where there is work to do, so a finished run starts quickly.
 if TYPE_CHECKING:
@@ -43,13 +42,14 @@ if TYPE_CHECKING:
     from jaxfid.models.architecture import DecoderConfig
     from jaxfid.models.decoder import Decoder
     from jaxfid.scorers.local.precision import Trial
+    from jaxfid.store.store import Store
 
 #: Of the free memory.
 _MOST_FOR_WEIGHTS = 0.6
 
 
 class LocalScorer(WeightsScorer):
-    def __init__(self, model: ModelSettings, settings: Settings, store: Store) -> None:
+    def __init__(self, model: ModelSettings, settings: Settings, store: "Store") -> None:
         self.name, self.model, self.settings, self.store = model.name, model, settings, store
         self.checkpoint = Checkpoint.of(model)
         self.dtype = model.dtype or settings.dtype or devices.default_dtype()
@@ -230,7 +230,7 @@ class LocalScorer(WeightsScorer):
         if self.dtype == "auto" and arithmetic != "bfloat16":
             from jaxfid.scorers.local.precision import recorded
 
-            if any(one.passed for one, _ in recorded(Shelf(self._trials_folder(readout)))):
+            if any(one.passed for one, _ in recorded(self._trials_folder(readout))):
                 details["arithmetic"] += ", and bfloat16 where an earlier run's trial passed"
         if self.dtype == "bfloat16":
             notes.append("bfloat16 can erase small effects, which dtype=auto keeps")
@@ -321,7 +321,7 @@ class LocalScorer(WeightsScorer):
 
         # A trial speaks only for the signals that it saw.
         folder = self._trials_folder(readout) / digest(sorted(readout.extras))
-        return trial_for(jobs, sweep, Shelf(folder))
+        return trial_for(jobs, sweep, folder)
 
     def _trials_folder(self, readout: Readout) -> Path:
         return self.store.shelf(self.fingerprint(), readout).folder / "trials"

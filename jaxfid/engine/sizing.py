@@ -142,6 +142,7 @@ def plan_memory(
         else choose_geometry(*shape, on.platform, length, free - weights - widened)
     )
     lane = working_bytes(*shape, geometry, length, on.platform)
-    cores = os.cpu_count() if on.platform == "cpu" and on.mesh.size == 1 else 1
-    lanes = max(min(cores or 1, _MOST_LANES, (free - weights - widened) // (2 * lane)), 1)
+    # One lane more than cores keeps them busy while another lane waits for Python.
+    wanted = (os.cpu_count() or 1) + 1 if on.platform == "cpu" and on.mesh.size == 1 else 1
+    lanes = max(min(wanted, _MOST_LANES, (free - weights - widened) // (2 * lane)), 1)
     return Memory(dtype, replace(geometry, lanes=lanes), weights, lanes * lane + widened, free)

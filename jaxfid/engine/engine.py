@@ -132,7 +132,7 @@ class Engine:
                 view = views[self.outlooks.index(Outlook.of(kind))]
                 arrays = (block, residual, path, view, layout.carry, lent.get(kind.lender))
                 mixed, trace, path, lent[at] = self.call(
-                    forward.attend, *arrays, lends=at in self.lenders
+                    forward.attend, *arrays, attends=True, lends=at in self.lenders
                 )
                 traces.append(trace)
             else:

@@ -13,9 +13,6 @@ from jaxfid.models.sharding import AnyMesh, Axis, constrained, replicated
 
 Tree = TypeVar("Tree")
 
-#: By default XLA's own loops use only half of an AVX-512 register. Narrower CPUs ignore this.
-_OPTIONS = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
-
 
 @dataclass(frozen=True)
 class Placement:
@@ -96,6 +93,7 @@ def compiled(
     function: Callable[..., Tree],
     placement: Placement,
     donated: int | None = None,
+    attends: bool = False,
     **static: Any,
 ) -> Any:
     """The argument at `donated` is overwritten."""
@@ -106,5 +104,14 @@ def compiled(
             return function(*whole, placement=placement, **static)
 
     program.__name__ = function.__name__
-    options = _OPTIONS.get(placement.platform)
-    return jax.jit(program, compiler_options=options, donate_argnums=donated)
+    return jax.jit(program, compiler_options=_options(placement, attends), donate_argnums=donated)
+
+
+def _options(placement: Placement, attends: bool) -> dict[str, Any] | None:
+    if placement.platform == "cpu":
+        # XLA's own loops would use half of an AVX-512 register. Narrower CPUs ignore this.
+        return {"xla_cpu_prefer_vector_width": 512}
+    if placement.platform == "gpu":
+        # Triton's products are slow to compile, and beat cuBLAS only for split attention.
+        return {"xla_gpu_enable_triton_gemm": attends and placement.arithmetic == "split"}
+    return None

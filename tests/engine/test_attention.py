@@ -14,7 +14,7 @@ from scipy.special import logsumexp, softmax
 from jaxfid.cli.bench.synthetic import write_shape
 from jaxfid.config.runtime import MeshSettings
 from jaxfid.devices import make_mesh
-from jaxfid.engine.attention import backend_of, blocks, choice, pallas
+from jaxfid.engine.attention import backend_of, blocks, choice, cudnn, pallas
 from jaxfid.engine.attention.sight import sight_of
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
@@ -67,14 +67,20 @@ def attention_by(placement, cap):
 
 @pytest.fixture
 def without_cudnn(monkeypatch):
-    """JAX's own attention in float32 takes its place, with the same arguments."""
-    real = jax.nn.dot_product_attention
+    """JAX's own attention in float32 takes its place."""
 
-    def attention(*arrays, implementation, **options):
-        assert implementation == "cudnn"
-        return real(*(array.astype(jnp.float32) for array in arrays), **options)
+    def attention(*arrays, mask, q_seqlen, kv_seqlen, mask_type, return_residual):
+        mixed, log_sums = jax.nn.dot_product_attention(
+            *(array.astype(jnp.float32) for array in arrays),
+            mask=mask,
+            scale=1.0,
+            query_seq_lengths=q_seqlen,
+            key_value_seq_lengths=kv_seqlen,
+            return_residual=return_residual,
+        )
+        return mixed, log_sums.swapaxes(1, 2)
 
-    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
+    monkeypatch.setattr(cudnn, "dot_product_attention", attention)
 
 
 @pytest.mark.usefixtures("without_cudnn")

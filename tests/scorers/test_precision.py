@@ -135,10 +135,11 @@ def test_what_is_left_of_a_run_keeps_its_trial_and_no_other_run_does(noise, tmp_
     assert not later.scored
 
 
+@pytest.mark.parametrize("rows", [4, 64])
 @pytest.mark.parametrize("right_dtype", ["bfloat16", "float32"])
-def test_split_products_and_their_gradients_keep_sixteen_bits(right_dtype):
+def test_split_products_and_their_gradients_keep_sixteen_bits(right_dtype, rows):
     random = np.random.default_rng(0)
-    left, slope = random.standard_normal((2, 64, 64), np.float32)
+    left, slope = random.standard_normal((2, rows, 64), np.float32)
     right = jnp.asarray(random.normal(size=(64, 64)), right_dtype)
     with jax.default_matmul_precision(SPLIT):
         found, pull = jax.vjp(lambda x: product("ij,jk->ik", x, right), left)

@@ -1,6 +1,7 @@
 """The usual ways to score ablations with transformers, in a process of their own."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,9 @@ class Methods:
             folder, dtype=getattr(torch, dtype), use_safetensors=True
         )
         self.model, self.device = model.to(device).eval().requires_grad_(False), device
+        # `make accelerator` takes any release, and older ones ignore the new name without a word.
+        is_new = "cache" in inspect.signature(model.forward).parameters
+        self.cache_name = "cache" if is_new else "past_key_values"
 
     def answer(self, request: tuple[str, Sequence[Query]]) -> list[np.ndarray]:
         name, queries = request
@@ -94,14 +98,15 @@ class Methods:
         original, done = query.sequences[0], 0
         for index, start in reversed(query.forks()[1:]):
             if start > done:
-                self.model.base_model(self._row(original[done:start]), cache=cache)
+                self.model.base_model(self._row(original[done:start]), **{self.cache_name: cache})
                 done = start
             found[index] = self._resume(query.sequences[index][start:], copy.deepcopy(cache), query)
         found[0] = self._resume(original[done:], cache, query)
         return torch.cat([found[index] for index in sorted(found)]).cpu().numpy()
 
     def _resume(self, tokens: np.ndarray, cache: Any, query: Query) -> Any:
-        output = self.model(self._row(tokens), cache=cache, logits_to_keep=len(query.wanted))
+        options = {self.cache_name: cache, "logits_to_keep": len(query.wanted)}
+        output = self.model(self._row(tokens), **options)
         return self._read(output.logits, query)
 
     def _row(self, tokens: np.ndarray) -> Any:

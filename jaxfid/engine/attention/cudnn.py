@@ -3,8 +3,10 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+
+# `jax.nn` calls this, but rounds its log-sums to bfloat16, which moves attention weights by 3%.
+from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 from jaxtyping import Array, Bool, Int
 
 from jaxfid.engine.attention.sight import Attended, Sight
@@ -41,18 +43,17 @@ def attend(
     queries, keys, values = (part.swapaxes(0, 1) for part in projections)
     keys, values = (part.at[plan.slots].get(mode="promise_in_bounds") for part in (keys, values))
     tokens, kv_heads, group, head_size = queries.shape
-    mixed, log_sums = jax.nn.dot_product_attention(
-        queries.reshape(len(plan.slots), -1, kv_heads * group, head_size),
+    tiles, tile = plan.visible.shape[::2]
+    mixed, log_sums = dot_product_attention(
+        queries.reshape(tiles, tile, kv_heads * group, head_size),
         keys,
         values,
         mask=plan.visible,
-        scale=1.0,
-        key_value_seq_lengths=plan.counts,
-        implementation="cudnn",
+        q_seqlen=jnp.full(tiles, tile, jnp.int32),
+        kv_seqlen=plan.counts,
+        mask_type=MaskType.PADDING,
         return_residual=True,
     )
-    # JAX rounds the log-sums to bfloat16, and XLA drops a rounding that is undone at once.
-    # The kernel's trial checks that it did.
-    by_head = (part.reshape(tokens, kv_heads, group, -1) for part in (mixed, log_sums))
-    mixed, log_sums = (part.astype(jnp.float32).swapaxes(0, 1) for part in by_head)
+    by_token = (mixed.astype(jnp.float32), log_sums.swapaxes(1, 2))
+    mixed, log_sums = (one.reshape(tokens, kv_heads, group, -1).swapaxes(0, 1) for one in by_token)
     return Attended(mixed, log_sums[..., 0])

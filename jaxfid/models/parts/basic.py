@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -59,7 +59,9 @@ def product_in_parts(subscripts: str, count: int, left: Array, right: Array) -> 
         # XLA would drop a cast that is undone at once.
         parts.append(jax.lax.reduce_precision(left, exponent_bits=8, mantissa_bits=7))
         left -= parts[-1]
-    # The parts are further rows of one product, which then reads `right` once.
+    if left.size > right.size // 8:
+        return reduce(jnp.add, (product(subscripts, rounded(p, right.dtype), right) for p in parts))
+    # With few rows, the time goes into reading `right`, so the parts share one product.
     inputs, output = subscripts.split("->")
     axis = output.index(inputs[0])
     stacked = f"P{inputs}->{output[:axis]}P{output[axis:]}"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-#: For all steps together. It leaves half a minute of eight spare.
-SECONDS = 450
+#: For all steps together.
+SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -26,5 +26,5 @@ def steps(small: bool) -> list[Step]:
         Step("parity", 110),
         *(Step("alone", 160, shape) for shape in shapes),
         *(Step("split", 160, shape) for shape in shapes if not small),
-        *(Step("baselines", 160, shape) for shape in shapes),
+        *(Step("baselines", 300, shape) for shape in shapes),
     ]

@@ -60,7 +60,7 @@ class Worker:
 
     def parity(self) -> Iterator[Finding]:
         """A prompt and its ablations over several chunks, against each of them by itself."""
-        fields, tokens, chunk = (SMALL, 150, 96) if self.small else (_SHALLOW, 700, 1024)
+        fields, tokens, chunk = (SMALL, 150, 96) if self.small else (_SHALLOW, 400, 512)
         cases = [("bfloat16", "blocks")] if self.small else _PARITY_CASES
         for number, (arithmetic, attention) in enumerate(cases):
             scorer = self._scorer("parity", fields, arithmetic, EngineSettings(chunk, attention))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfid import devices
@@ -239,12 +239,14 @@ def _attending(
         write = jax.vmap(partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
         return write(old, new, span.positions[:, 0])
 
-    def of_row(projections: Projections, sight: Sight, plan: blocks.Plan) -> Array:
-        attended = blocks.attend(projections, sight, plan, placement, mixer.kind.cap)
-        return attended.with_sinks(mixer.sinks).by_token
-
     cache = placement.split(jax.tree.map(written, cache, Cache(*fresh)), "data", "model")
-    mixed = jax.vmap(of_row)(Projections(queries, *cache), view.sight, view.plan)
+    by_row = PartitionSpec("data")
+    by_both = PartitionSpec("data", placement.head_axis(mixer.kind.kv_heads))
+    attend = jax.vmap(partial(blocks.attend, placement=placement, cap=mixer.kind.cap))
+    attended = placement.each_device(attend, (by_both, by_row, by_row), by_both)(
+        Projections(queries, *cache), view.sight, view.plan
+    )
+    mixed = jax.vmap(lambda row: row.with_sinks(mixer.sinks).by_token)(attended)
     residual = _finished(block, residual, mixed, layer_input, placement)
     return residual, cache, Lent(own.keys, own.values) if lends else None
 

@@ -14,6 +14,7 @@ from support.reference import STORY, Reference
 from jaxfid.config.runtime import EngineSettings
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.generation import greedy
+from jaxfid.engine.placement import compiled
 from jaxfid.engine.tree import Branch, Geometry, pack
 from jaxfid.records import Job, Prompt, Readout
 
@@ -90,13 +91,17 @@ def test_a_broken_token_spoils_just_the_states_after_it(models):
         np.testing.assert_allclose(found[~holds_it], expected[~holds_it], atol=1e-5)
 
 
-def test_an_accelerators_fixed_loops_give_the_same_and_have_a_gradient(models):
+def test_an_accelerators_fixed_loops_give_the_same_and_have_a_gradient(models, monkeypatch):
     import torch
 
     scorer, expected = models(RECURRENT)
     geometry = Geometry(128, 128, 4, 4)
     sequences = [TRUNK[:80], [*TRUNK[:70], 9, 8], [*TRUNK[:3], *[9] * 30]]
     (chunk,) = pack([Branch(np.array(one, np.int32)) for one in sequences], geometry)
+
+    # Only an outermost program takes options, and here they run inside a gradient.
+    monkeypatch.setattr("jaxfid.engine.placement._options", lambda *_: None)
+    compiled.cache_clear()
 
     def logits(embedding):
         decoder = jax.tree.map(lambda weight: weight, scorer.engine().decoder)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxfid.engine import differentiable
@@ -246,13 +245,9 @@ def through(
     if isinstance(mixer, AttentionMixer):
         assert isinstance(view, View)
         parts = mixer.project(x, view.rotation, lent, dtype)
-        # Left to itself, XLA would send every block of keys between the devices.
-        by_head, whole = PartitionSpec(placement.head_axis(mixer.kind.kv_heads)), PartitionSpec()
-        attended = placement.each_device(
-            lambda *arrays: blocks.differentiable(*arrays, placement, mixer.kind.cap),
-            (by_head, whole, whole, whole),
-            by_head,
-        )(parts, seen, view.sight, view.plan)
+        attended = blocks.differentiable(
+            parts, seen, view.sight, view.plan, placement, mixer.kind.cap
+        )
         mixed = attended.with_sinks(mixer.sinks).by_token
         lent = Lent(parts.keys, parts.values) if lends else lent
     else:

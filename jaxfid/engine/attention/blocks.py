@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxfid.engine.attention.sight import HIDDEN, Attended, Sight
@@ -102,7 +103,7 @@ def differentiable(
     cap: float | None,
 ) -> Attended:
     """`attend`, with a gradient. `seen` is a factor on each key's weight, and must be all ones."""
-    return attend(projections, sight, plan, placement, cap)
+    return _forwards(projections, seen, sight, plan, placement, cap)[0]
 
 
 def _forwards(
@@ -113,13 +114,35 @@ def _forwards(
     placement: Placement,
     cap: float | None,
 ) -> tuple[Attended, Any]:
-    attended = checkpoint_name(attend(projections, sight, plan, placement, cap), KEPT)
+    forwards = partial(attend, placement=placement, cap=cap)
+    attended = checkpoint_name(_on_own_heads(forwards, projections, sight, plan, placement), KEPT)
     return attended, (projections, sight, plan, attended)
 
 
 def _backwards(placement: Placement, cap: float | None, kept: Any, slope: Attended) -> Any:
-    """Rebuilds each block's weights from the log-sums, so that it holds one block at a time."""
     projections, sight, plan, attended = kept
+    backwards, by_head = (
+        partial(_slopes, placement=placement, cap=cap),
+        (projections, attended, slope),
+    )
+    of_projections, of_seen = _on_own_heads(backwards, by_head, sight, plan, placement)
+    return of_projections, of_seen.sum(0), None, None
+
+
+def _on_own_heads(
+    function: Callable[..., Any], by_head: Any, sight: Sight, plan: Plan, placement: Placement
+) -> Any:
+    """Left to itself, XLA would send every block of keys between the devices."""
+    heads = PartitionSpec(placement.head_axis(len(jax.tree.leaves(by_head)[0])))
+    whole = PartitionSpec()
+    return placement.each_device(function, (heads, whole, whole), heads)(by_head, sight, plan)
+
+
+def _slopes(
+    by_head: Any, sight: Sight, plan: Plan, placement: Placement, cap: float | None
+) -> tuple[Projections, Float[Array, "kv_heads slots"]]:
+    """Rebuilds each block's weights from the log-sums, so that it holds one block at a time."""
+    projections, attended, slope = by_head
     block_at = _blocks(projections, sight, plan)
 
     def of_batch(by_slot: list[Array], batch: list[Array]) -> tuple[list[Array], Array]:
@@ -148,7 +171,7 @@ def _backwards(placement: Placement, cap: float | None, kept: Any, slope: Attend
     zeros = [jnp.zeros(shape, jnp.float32) for shape in (keys.shape, keys.shape, keys.shape[:2])]
     (of_keys, of_values, of_seen), of_queries = jax.lax.scan(of_batch, zeros, batches)
     parts = (_by_head(of_queries, queries), of_keys, of_values)
-    return Projections(*(part.astype(keys.dtype) for part in parts)), of_seen.sum(0), None, None
+    return Projections(*(part.astype(keys.dtype) for part in parts)), of_seen
 
 
 differentiable.defvjp(_forwards, _backwards)

@@ -64,11 +64,11 @@ ON_A_MESH = """
 import pickle, sys
 from pathlib import Path
 import jax
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 4)  # Two are spare, for their threads.
 import jaxfid
 from jaxfid.records import log_odds_of
 
-settings = {"mesh.data": 2, "mesh.model": 2, "engine.chunk": 32}
+settings = {"mesh.data": 1, "mesh.model": 2, "engine.chunk": 32}
 prompt, readout, edits = pickle.loads(Path("work").read_bytes())
 trace = jaxfid.load(sys.argv[1], settings=settings)._scorer.tracer(readout, log_odds_of)(prompt)
 path = trace.tokens_of(jaxfid.Edit("user", 0, len(prompt.user))), trace.integrated("user", 0, 9)

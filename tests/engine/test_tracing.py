@@ -64,7 +64,7 @@ ON_A_MESH = """
 import pickle, sys
 from pathlib import Path
 import jax
-jax.config.update("jax_num_cpu_devices", 4)  # Two are spare, for their threads.
+jax.config.update("jax_num_cpu_devices", 4)
 import jaxfid
 from jaxfid.records import log_odds_of
 
@@ -81,7 +81,7 @@ def test_recurrent_layers_and_experts_on_a_mesh(small_tokenizer, tmp_path):
     folder = save_case(tmp_path / "model", "qwen3_5_moe_text", small_tokenizer, **layers)
     edits = [Edit("user", 0, 20), Edit("user", 73, 150)]
     (tmp_path / "work").write_bytes(pickle.dumps((PROMPT, READOUT, edits)))
-    child = Fork(ON_A_MESH, [folder], tmp_path, dict(os.environ))
+    child = Fork(ON_A_MESH, [folder], tmp_path, os.environ | {"NPROC": "16"})
     try:
         text = child.communicate()[0]
     finally:

@@ -7,7 +7,6 @@ import ctypes
 import gc
 import ipaddress
 import json
-import os
 import platform
 import sys
 from importlib.metadata import entry_points
@@ -163,9 +162,6 @@ def make_mesh(settings: MeshSettings) -> "Mesh":
     import jax
     from jax.sharding import AxisType, Mesh
 
-    if (count := jax.config.values["jax_num_cpu_devices"]) > 1:
-        # Each waiting collective holds one of XLA's threads, and a device can wait in several.
-        os.environ.setdefault("PJRT_NPROC", str(max(4 * count, os.cpu_count() or 1)))
     devices = jax.devices()
     data = settings.data or max(len(devices) // settings.model, 1)
     if data * settings.model > len(devices):

@@ -4,15 +4,18 @@ The forward pass loops for as long as it has work, which has no transpose. These
 lengths, and compute each step again on the way back, so that they hold one step at a time.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from jaxfid.engine.placement import Placement
 from jaxfid.engine.recurrence import CELL
-from jaxfid.engine.routing import tiles_of
+from jaxfid.engine.routing import on_own_units, tiles_of
 from jaxfid.engine.tree import Chunk, power_of_two
 from jaxfid.models.architecture import Dense
 from jaxfid.models.parts.delta_rule import DeltaMixer, Signals, advance
@@ -74,9 +77,15 @@ def recurrence(mixer: DeltaMixer, signals: Signals, cells: Cells) -> Float[Array
 
 
 def dispatch(
-    bank: Bank, kind: Dense, x: Float[Array, "tokens width"], routes: Routes
+    bank: Bank, kind: Dense, x: Float[Array, "tokens width"], routes: Routes, placement: Placement
 ) -> Float[Array, "tokens width"]:
     """The shares of a token's experts have a gradient. The choice of them has none."""
+    return on_own_units(partial(_mixed, kind), kind, PartitionSpec(), placement)(bank, x, routes)
+
+
+def _mixed(
+    kind: Dense, bank: Bank, x: Float[Array, "tokens width"], routes: Routes
+) -> Float[Array, "tokens width"]:
     (tokens, active), count = routes.experts.shape, len(bank.gate)
     rows = max(tokens * active // count // 2, 8)
     tiles = tiles_of(routes.experts, count, rows, _EXPERTS_AT_ONCE)

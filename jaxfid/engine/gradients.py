@@ -254,7 +254,8 @@ def through(
         assert isinstance(view, Cells)
         mixed = differentiable.recurrence(mixer, mixer.project(x, dtype), view)
     unfinished = Unfinished(residual, mixed.astype(dtype), layer_input)
-    final = block.complete(unfinished, dtype, differentiable.dispatch).final
+    dispatch = partial(differentiable.dispatch, placement=placement)
+    final = block.complete(unfinished, dtype, dispatch).final
     return placement.split(Flow(final, seen, lent))
 
 

@@ -7,6 +7,7 @@ and each device of `model` holds a share of every expert's hidden units.
 `jax.lax.ragged_dot` would do this in one line, but on a CPU it runs every expert on every token.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -46,17 +47,33 @@ def dispatch(
     bank: Bank, kind: Dense, x: Float[Array, "tokens width"], routes: Routes, placement: Placement
 ) -> Float[Array, "tokens width"]:
     """A `Dispatch`, once it has its `placement`."""
+
+    def mixed(bank: Bank, x: Array, routes: Routes) -> Array:
+        outputs = _grouped(bank, kind, x, routes.experts, placement)
+        return (routes.shares[..., None] * outputs).sum(1)
+
+    return on_own_units(mixed, kind, PartitionSpec("data"), placement)(bank, x, routes)
+
+
+def on_own_units(
+    mixed: Callable[[Bank, Array, Routes], Array],
+    kind: Dense,
+    by_token: PartitionSpec,
+    placement: Placement,
+) -> Callable[[Bank, Array, Routes], Array]:
+    """Each device takes its share of the hidden units, and they add up once, after the loop.
+
+    Two loops that hold collectives can start in either order on a mesh of CPUs, and then hang.
+    """
     hidden = None if kind.width % placement.mesh.shape["model"] else "model"
 
     def on_device(bank: Bank, x: Array, routes: Routes) -> Array:
-        outputs = _grouped(bank, kind, x, routes.experts, placement)
-        total = (routes.shares[..., None] * outputs).sum(1)
+        total = mixed(bank, x, routes)
         return jax.lax.psum(total, hidden) if hidden else total
 
     widening, second = PartitionSpec(None, None, hidden), PartitionSpec(None, hidden)
     shares = Bank(widening, widening, second, second, second)  # type: ignore[arg-type]
-    by_token = PartitionSpec("data")
-    return placement.each_device(on_device, (shares, by_token, by_token), by_token)(bank, x, routes)
+    return placement.each_device(on_device, (shares, by_token, by_token), by_token)
 
 
 def tiles_of(experts: Int[Array, "tokens active"], count: int, tile: int, members: int) -> Tiles:

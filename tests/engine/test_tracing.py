@@ -60,8 +60,7 @@ def test_gradients_with_no_room_for_tapes(case, small_tokenizer, tmp_path, monke
 
 
 # With such small chunks, patched reads lie in later ones than the original's.
-# It uses one device, since a larger mesh of CPUs can hang here. That fault is not mended.
-IN_A_CHILD = """
+ON_A_MESH = """
 import pickle, sys
 from pathlib import Path
 import jax
@@ -69,7 +68,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 import jaxfid
 from jaxfid.records import log_odds_of
 
-settings = {"mesh.data": 1, "mesh.model": 1, "engine.chunk": 32}
+settings = {"mesh.data": 2, "mesh.model": 2, "engine.chunk": 32}
 prompt, readout, edits = pickle.loads(Path("work").read_bytes())
 trace = jaxfid.load(sys.argv[1], settings=settings)._scorer.tracer(readout, log_odds_of)(prompt)
 path = trace.tokens_of(jaxfid.Edit("user", 0, len(prompt.user))), trace.integrated("user", 0, 9)
@@ -77,12 +76,12 @@ Path("found").write_bytes(pickle.dumps((trace.first_order, edits, trace.restored
 """
 
 
-def test_recurrent_layers_and_experts(small_tokenizer, tmp_path):
+def test_recurrent_layers_and_experts_on_a_mesh(small_tokenizer, tmp_path):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     folder = save_case(tmp_path / "model", "qwen3_5_moe_text", small_tokenizer, **layers)
     edits = [Edit("user", 0, 20), Edit("user", 73, 150)]
     (tmp_path / "work").write_bytes(pickle.dumps((PROMPT, READOUT, edits)))
-    child = Fork(IN_A_CHILD, [folder], tmp_path, dict(os.environ))
+    child = Fork(ON_A_MESH, [folder], tmp_path, dict(os.environ))
     try:
         text = child.communicate()[0]
     finally:

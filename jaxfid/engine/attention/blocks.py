@@ -121,10 +121,8 @@ def _forwards(
 
 def _backwards(placement: Placement, cap: float | None, kept: Any, slope: Attended) -> Any:
     projections, sight, plan, attended = kept
-    backwards, by_head = (
-        partial(_slopes, placement=placement, cap=cap),
-        (projections, attended, slope),
-    )
+    backwards = partial(_slopes, placement=placement, cap=cap)
+    by_head = (projections, attended, slope)
     of_projections, of_seen = _on_own_heads(backwards, by_head, sight, plan, placement)
     return of_projections, of_seen.sum(0), None, None
 

@@ -34,7 +34,7 @@ versions: | $(BIN)/python
 
 # Installs nothing, so that it works offline: $(PYTHON) must have JAX for the accelerator.
 accelerator:
-	$(PYTHON) -m jaxfid.cli.bench.accelerator $(OPTIONS)
+	$(PYTHON) -m jaxfid.bench.accelerator $(OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

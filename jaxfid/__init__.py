@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxfid.applying import Estimates
-    from jaxfid.errors import JaxfidError
-    from jaxfid.library.calls import apply, audit, compare, explain, score
-    from jaxfid.library.findings import AnalysisResult
-    from jaxfid.library.model import Model, load
-    from jaxfid.library.signals import FunctionSignal, TableSignal
-    from jaxfid.library.tables import Audit, Explanation, Explanations, Fidelity, Scores
-    from jaxfid.records import (
+    from jaxfid.core import (
         Ablations,
         Capabilities,
         Conversation,
@@ -29,6 +23,12 @@ if TYPE_CHECKING:
         Scorer,
         ToolCall,
     )
+    from jaxfid.core.errors import JaxfidError
+    from jaxfid.library.calls import apply, audit, compare, explain, score
+    from jaxfid.library.findings import AnalysisResult
+    from jaxfid.library.model import Model, load
+    from jaxfid.library.signals import FunctionSignal, TableSignal
+    from jaxfid.library.tables import Audit, Explanation, Explanations, Fidelity, Scores
     from jaxfid.scorers.function import FunctionScorer
     from jaxfid.scorers.hf.in_memory import TransformersScorer
     from jaxfid.standin.trial import StandIn
@@ -41,8 +41,8 @@ _NAMES = {
     "library.signals": ("FunctionSignal", "TableSignal"),
     "applying": ("Estimates",),
     "standin.trial": ("StandIn",),
-    "errors": ("JaxfidError",),
-    "records": (
+    "core.errors": ("JaxfidError",),
+    "core": (
         *("Ablations", "Capabilities", "Conversation", "Edit", "Generated", "Job", "Message"),
         *("ModelInfo", "Prompt", "Readout", "Score", "Scorer", "ToolCall"),
     ),

@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from jaxfid import devices
 from jaxfid.config.audit import AuditSettings
 from jaxfid.config.own_signals import is_own
 from jaxfid.config.settings import IntegratedSettings, Settings
 from jaxfid.config.stand_in import StandInSettings
 from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.config.validation import validated
+from jaxfid.core.errors import JaxfidError, counted, listed
+from jaxfid.core.views import plain_view
 from jaxfid.data.plan import Plan, make_plan
-from jaxfid.errors import JaxfidError, counted, listed
 from jaxfid.pipeline import Pipeline
 from jaxfid.planning import Work
-from jaxfid.records.views import plain_view
+from jaxfid.runtime import devices
 from jaxfid.signals import chosen
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.standin.inputs import Reader

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from jaxfid import devices, recall
+from jaxfid import recall
+from jaxfid.core import Conversation, Generated
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.tasks import Task
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Generated
+from jaxfid.runtime import devices
 from jaxfid.study.generation import READOUT, replies_of, stored_replies
 from jaxfid.workspace import Workspace
 

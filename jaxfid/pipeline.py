@@ -7,22 +7,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from jaxfid import analyses, devices, recall
+from jaxfid import recall
 from jaxfid.auditing.outcomes import levels
 from jaxfid.auditing.record import Record
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.config.own_signals import own_signals
+from jaxfid.core import Job
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import Intervention, Plan, jobs_of
 from jaxfid.data.segmenters import Segmenter
-from jaxfid.errors import JaxfidError
 from jaxfid.generating import written
+from jaxfid.paper import analyses
+from jaxfid.paper.released import join
 from jaxfid.planning import Planner, Work
-from jaxfid.records import Job
-from jaxfid.released import join
 from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import manifest_of
 from jaxfid.results import Results, analyse
+from jaxfid.runtime import devices
 from jaxfid.settling import settle
 from jaxfid.standin.trial import fit_stand_in
 from jaxfid.store.store import Shelf
@@ -37,7 +39,7 @@ from jaxfid.study.traced import given_by_none
 from jaxfid.workspace import Workspace
 
 if TYPE_CHECKING:
-    from jaxfid.experiments.system_prompts.experiment import SystemPromptExperiment
+    from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
 
 
 @dataclass
@@ -86,7 +88,7 @@ class Pipeline:
         if not self.settings.system_prompts.enabled:
             return None
         # Most runs have no experiment, and need not wait for its modules.
-        from jaxfid.experiments.system_prompts.experiment import SystemPromptExperiment
+        from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
 
         return SystemPromptExperiment(self.workspace, self.stored_only)
 

@@ -7,14 +7,14 @@ from typing import Any
 from jaxfid.auditing.record import Record, read_record
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
+from jaxfid.core import Extra, Job, Readout
+from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.plan import Intervention, Plan, make_plan
 from jaxfid.data.segmenters import Segmenter
 from jaxfid.data.tasks import Task, load_task, readout_of
-from jaxfid.errors import JaxfidError, listed, unknown
-from jaxfid.records import Extra, Job, Readout
-from jaxfid.released import join
-from jaxfid.released.prompts import has_text, rebuilt_plan
-from jaxfid.released.read import Released
+from jaxfid.paper.released import join
+from jaxfid.paper.released.prompts import has_text, rebuilt_plan
+from jaxfid.paper.released.read import Released
 from jaxfid.standin.trial import check_models
 from jaxfid.study.measuring import require_traceable
 from jaxfid.study.scope import beyond_the_release

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
-from jaxfid.errors import JaxfidError
+from jaxfid.core import Job, ModelInfo, Readout, digest
+from jaxfid.core.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.records import Job, ModelInfo, Readout, digest
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, through_transformers
 from jaxfid.store.store import Shelf
 from jaxfid.study import periods

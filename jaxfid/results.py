@@ -6,14 +6,14 @@ from functools import cached_property
 
 import pandas as pd
 
-from jaxfid.analyses import due
-from jaxfid.analyses.base import Analysis, Finding
 from jaxfid.auditing.examples import Case, first_cases
 from jaxfid.auditing.record import Record
 from jaxfid.auditing.rounds import is_audit
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.verdict import Verdict, judge
 from jaxfid.config.settings import Settings
+from jaxfid.paper.analyses import due
+from jaxfid.paper.analyses.base import Analysis, Finding
 from jaxfid.standin.trial import StandIn
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.fields import by_field

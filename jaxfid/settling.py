@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jaxfid import devices
 from jaxfid.auditing.rounds import Halted, until_settled
 from jaxfid.auditing.stopping import Saving, Stopping, in_order
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
+from jaxfid.paper.released import join
 from jaxfid.planning import Work
-from jaxfid.released import join
+from jaxfid.runtime import devices
 from jaxfid.study.scoring import readout_for
 from jaxfid.study.study import Study
 from jaxfid.workspace import Workspace

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from jaxfid import devices, signals
+from jaxfid import signals
 from jaxfid.config.api import API_PROVIDERS, ApiSettings, overlaid
 from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
 from jaxfid.config.presets import Presets
@@ -14,10 +14,11 @@ from jaxfid.config.series import expanded, place_in_training
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
+from jaxfid.core import Job, ModelInfo, Readout, Scorer
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.tasks import readout_of
-from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Job, ModelInfo, Readout, Scorer
-from jaxfid.released.read import PREFIX, Release, Released
+from jaxfid.paper.released.read import PREFIX, Release, Released
+from jaxfid.runtime import devices
 from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.remote import Budget
 from jaxfid.scorers.remote.address import Address

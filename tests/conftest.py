@@ -75,7 +75,7 @@ def spare_the_collector():
 def nothing_remembered(monkeypatch):
     """What a test works out with patched code must reach no other test, and no real run."""
     with tempfile.TemporaryDirectory() as folder:
-        monkeypatch.setattr("jaxfid.remembered.folder", lambda: Path(folder))
+        monkeypatch.setattr("jaxfid.runtime.remembered.folder", lambda: Path(folder))
         yield
 
 

@@ -10,7 +10,7 @@ import pytest
 from jaxtyping import TypeCheckError
 
 import jaxfid
-from jaxfid.metrics.bootstrap import resample, weighted_mean
+from jaxfid.stats.bootstrap import resample, weighted_mean
 
 IMPORTS_CHANGE_NOTHING = """
 import csv, importlib, logging, os, pkgutil
@@ -27,7 +27,7 @@ def state():
         [{k: v for k, v in vars(one).items() if callable(v)} for one in patchable],
     ]
 
-import flax.nnx, jax.experimental.multihost_utils, orbax.checkpoint
+import flax.nnx, jax.experimental.multihost_utils, orbax.checkpoint, threadpoolctl
 known = set(jax.config.values)
 before = state()
 for module in pkgutil.walk_packages(jaxfid.__path__, "jaxfid."):
@@ -38,7 +38,7 @@ for old, new in zip(before, state()):
     assert old == new, (old, new)
 
 import numpy
-from jaxfid.metrics import agreement, bootstrap
+from jaxfid.stats import agreement, bootstrap
 series = numpy.arange(4.0)
 agreement.agree([(series, series)], numpy.arange(4), bootstrap.resample(4, 20, 0))
 assert state() == before
@@ -63,7 +63,7 @@ def test_a_run_with_no_local_model_and_no_figure_waits_for_no_large_import(publi
     imported = set(done.stdout.splitlines()[-1].split())
     assert "pandas" in imported
     assert not imported & {"jax", "matplotlib", "scipy", "transformers", "openai", "datasets"}
-    assert not imported & {"jaxfid.scorers.remote.scorer", "jaxfid.experiments"}
+    assert not imported & {"jaxfid.scorers.remote.scorer", "jaxfid.paper.system_prompts"}
 
 
 def test_no_module_takes_the_name_of_an_export():

@@ -1,7 +1,7 @@
 """What a run's settings say of its models."""
 
 from jaxfid.config.settings import Settings
-from jaxfid.records import ModelInfo
+from jaxfid.core import ModelInfo
 from jaxfid.workspace import Workspace
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from jaxfid.analyses.confidence import confidence_of, quantile_bins
 from jaxfid.auditing.decision import decide
+from jaxfid.paper.analyses.confidence import confidence_of, quantile_bins
 from jaxfid.signals.outputs import PRED
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.fields import field_groups

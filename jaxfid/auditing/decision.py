@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfid.metrics.bootstrap import FEWEST_PROMPTS, Agreement, Draws, fisher, widening
-from jaxfid.metrics.denoised import DenoisedAgreement
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement, Draws, fisher, widening
+from jaxfid.stats.denoised import DenoisedAgreement
 
 Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
 #: What can overrule a fidelity whose interval is clear of the bar.

@@ -8,8 +8,8 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxfid.auditing.words import quoted
-from jaxfid.metrics.shares import share_of
-from jaxfid.metrics.top import Choices
+from jaxfid.stats.shares import share_of
+from jaxfid.stats.top import Choices
 from jaxfid.study.fields import FIXED_TEXT, field_groups
 from jaxfid.study.study import Study
 from jaxfid.study.surface import recurring_text

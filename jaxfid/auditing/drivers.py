@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float
 
 from jaxfid.auditing.dominance import Kind, choices_among, kinds_of
 from jaxfid.auditing.part import VerdictPart
-from jaxfid.metrics.digits import share
-from jaxfid.metrics.shares import share_of
+from jaxfid.stats.digits import share
+from jaxfid.stats.shares import share_of
 from jaxfid.study.study import Study
 
 #: A part is worth a sentence if its share of the effect is this far above that of the segments.

@@ -10,8 +10,8 @@ from jaxfid.auditing.ranking import ranking
 from jaxfid.auditing.swaps import Swaps
 from jaxfid.auditing.words import joined, quoted
 from jaxfid.config.settings import Settings
-from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
-from jaxfid.records import Metric
+from jaxfid.core import Metric
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from jaxfid.analyses.self_agreement import with_itself
 from jaxfid.auditing.decision import signed_root
-from jaxfid.metrics.agreement import present
-from jaxfid.metrics.rv import shuffled_rv
-from jaxfid.records import Metric
+from jaxfid.core import Metric
+from jaxfid.paper.analyses.self_agreement import with_itself
+from jaxfid.stats.agreement import present
+from jaxfid.stats.rv import shuffled_rv
 from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.floor import Floor
 

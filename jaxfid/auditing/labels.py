@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from jaxfid.analyses.answers import correctness
 from jaxfid.auditing.part import VerdictPart
 from jaxfid.auditing.words import quoted
-from jaxfid.metrics.digits import share
-from jaxfid.metrics.shares import share_of
+from jaxfid.paper.analyses.answers import correctness
+from jaxfid.stats.digits import share
+from jaxfid.stats.shares import share_of
 from jaxfid.study.study import Study
 
 #: Fewer prompts than this make no pattern.

@@ -9,12 +9,12 @@ from jaxtyping import Bool, Float
 from jaxfid.auditing.decision import Decision, decide
 from jaxfid.auditing.swaps import Swaps, swapped_labels
 from jaxfid.config.settings import Settings
-from jaxfid.errors import unknown
-from jaxfid.metrics.bootstrap import FEWEST_PROMPTS, Agreement
-from jaxfid.metrics.shares import Estimate, share_of
-from jaxfid.records import Metric
+from jaxfid.core import Metric
+from jaxfid.core.errors import unknown
 from jaxfid.signals import chosen, metrics_of
 from jaxfid.signals.outputs import ATTR, PRED
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
+from jaxfid.stats.shares import Estimate, share_of
 from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.study import Study
 

@@ -6,11 +6,11 @@ import pandas as pd
 from jaxtyping import Bool
 
 from jaxfid.auditing.decision import FISHER, LINEAR, signed_root, surely_better
-from jaxfid.metrics.agreement import Series, agree_by_name, present
-from jaxfid.metrics.bootstrap import FEWEST_PROMPTS, Agreement
-from jaxfid.metrics.denoised import DenoisedAgreement
-from jaxfid.records import Metric
+from jaxfid.core import Metric
 from jaxfid.signals.sampled import is_sampled
+from jaxfid.stats.agreement import Series, agree_by_name, present
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
+from jaxfid.stats.denoised import DenoisedAgreement
 from jaxfid.study.fidelity import Comparison, Pair, Side
 
 #: A side, and the number of any rival whose gaps it takes on.

@@ -13,9 +13,9 @@ from jaxtyping import Float, Int
 
 from jaxfid.auditing.outcomes import same_labels
 from jaxfid.auditing.top import TopSegments
-from jaxfid.errors import JaxfidError, first_line
-from jaxfid.metrics.agreement import Series
-from jaxfid.records import digest
+from jaxfid.core import digest
+from jaxfid.core.errors import JaxfidError, first_line
+from jaxfid.stats.agreement import Series
 
 FILE = "evidence.npz"
 _FORMAT_VERSION = 1

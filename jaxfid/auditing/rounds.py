@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxfid import devices
 from jaxfid.auditing.stopping import Round, Stopping, open_outcomes, rounds_for
 from jaxfid.config.settings import Settings
-from jaxfid.errors import counted, listed
+from jaxfid.core.errors import counted, listed
+from jaxfid.runtime import devices
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 

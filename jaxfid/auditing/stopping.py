@@ -14,10 +14,10 @@ import pandas as pd
 from jaxfid.auditing.outcomes import Hearing, hearings
 from jaxfid.auditing.words import joined
 from jaxfid.config.settings import Settings
-from jaxfid.errors import counted
-from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
-from jaxfid.records import digest
+from jaxfid.core import digest
+from jaxfid.core.errors import counted
 from jaxfid.signals.sampled import is_sampled
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import Comparison
 
 #: Each later round has as many prompts as the two before it together.

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree, present
-from jaxfid.metrics.bootstrap import fisher
-from jaxfid.records import Metric
+from jaxfid.core import Metric
+from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
+from jaxfid.stats.bootstrap import fisher
 from jaxfid.study.fidelity import Comparison, Pair
 
 #: Only the pairs of labels whose log-odds look most inverted are resampled.

@@ -11,11 +11,11 @@ from jaxtyping import Bool, Float
 from jaxfid.auditing.dominance import DominantKind, at_end, choices_among, dominant_kind
 from jaxfid.auditing.rules import Rule, best_rule
 from jaxfid.auditing.within import fidelity_among
-from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
-from jaxfid.metrics.shares import gain_of, share_of
-from jaxfid.records import Metric
+from jaxfid.core import Metric
 from jaxfid.signals.outputs import ATTR
 from jaxfid.signals.sampled import is_sampled
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS
+from jaxfid.stats.shares import gain_of, share_of
 from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study

@@ -22,7 +22,7 @@ from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import IN_VERDICT, TopSegments
 from jaxfid.auditing.words import grouped, lines_of
 from jaxfid.config.settings import Settings
-from jaxfid.records import Metric
+from jaxfid.core import Metric
 from jaxfid.study import saturation, versions
 from jaxfid.study.fidelity import Comparison
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxfid.metrics.agreement import FEWEST_ROWS, Series, agree, present
-from jaxfid.metrics.bootstrap import Weights
-from jaxfid.metrics.held_out import HeldOutRegression, standardised, within
-from jaxfid.records import Metric
+from jaxfid.core import Metric
+from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
+from jaxfid.stats.bootstrap import Weights
+from jaxfid.stats.held_out import HeldOutRegression, standardised, within
 from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.floor import explained, spread
 

@@ -30,7 +30,7 @@ from jaxfid.config.presets import CONF, Presets
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
-from jaxfid.errors import JaxfidError, NotQualified, visible, with_public_urls
+from jaxfid.core.errors import JaxfidError, NotQualified, visible, with_public_urls
 
 log = logging.getLogger("jaxfid")
 
@@ -156,8 +156,8 @@ def _execute(config: DictConfig) -> None:
     _refuse_inherited_prompt(settings.task, presets.task("reviews"))
 
     # JAX and pandas load only now, so that --help and a misspelt key answer at once.
-    from jaxfid import devices
     from jaxfid.report.folder import OutputFolder
+    from jaxfid.runtime import devices
     from jaxfid.workspace import Workspace
 
     if settings.command in ("run", "apply", "bench", "convert"):

@@ -7,7 +7,7 @@ from typing import Any
 from jaxfid.config.presets import TEXT_LISTS
 from jaxfid.config.public import public
 from jaxfid.config.settings import Settings
-from jaxfid.errors import unknown, with_public_urls
+from jaxfid.core.errors import unknown, with_public_urls
 
 _FREE_TEXT = (
     *("task.template", "task.system", "task.prefill", "task.item_template"),

@@ -1,9 +1,9 @@
 """What `command=check` shows of a task: its segments, and a conversation as it is sent."""
 
+from jaxfid.core import Conversation
+from jaxfid.core.errors import counted, listed
 from jaxfid.data.plan import Plan, make_plan
 from jaxfid.data.tasks import Task
-from jaxfid.errors import counted, listed
-from jaxfid.records import Conversation
 from jaxfid.report.terminal import print_table
 
 _SHOWN_SEGMENTS, _SHOWN_CHARACTERS = 20, 400

@@ -5,7 +5,7 @@ import sys
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any, TextIO, cast
 
-from jaxfid.errors import visible
+from jaxfid.core.errors import visible
 
 
 class Escaping(logging.Formatter):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxfid.config.choices import at_least, one_of
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 API_PROVIDERS = ("openai", "gemini", "anthropic", "azure")
 #: The sampling options that some servers apply before they list log-probabilities.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from jaxfid.config.choices import at_least, one_of
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 LEVELS = ("prediction", "attribution", "cross-level")
 

@@ -1,6 +1,6 @@
 """Checks of one setting's value."""
 
-from jaxfid.errors import JaxfidError, unknown
+from jaxfid.core.errors import JaxfidError, unknown
 
 
 def one_of(key: str, value: object, *choices: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxfid.config.api import API_PROVIDERS
 from jaxfid.config.choices import at_least, one_of
-from jaxfid.errors import JaxfidError, unknown
+from jaxfid.core.errors import JaxfidError, unknown
 
 PROVIDERS = (*API_PROVIDERS, "published", "hf")
 #: The providers of weights that run here: on jaxfid's engine, or through transformers.

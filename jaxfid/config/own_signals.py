@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.config.choices import one_of
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 

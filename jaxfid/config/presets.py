@@ -12,7 +12,7 @@ from jaxfid.config.api import overlaid
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.task import TaskSettings
 from jaxfid.config.validation import validated
-from jaxfid.errors import JaxfidError, unknown
+from jaxfid.core.errors import JaxfidError, unknown
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 #: A wheel holds conf/ inside the package; a checkout holds it beside.

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxfid.config.api import ApiSettings, is_variable
 from jaxfid.config.model import ModelSettings
-from jaxfid.errors import HIDDEN, URL, public_url
+from jaxfid.core.errors import HIDDEN, URL, public_url
 
 #: The names that lead to a value.
 Key = tuple[str, ...]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 #: As in step1000, checkpoint-500, global_step_20 and stage1-step140000-tokens294B.
 _STEP = re.compile(r"(?i)(?<![a-z])(?:step|checkpoint|ckpt|iter)s?[-_=]?(\d+)(k(?![a-z]))?")

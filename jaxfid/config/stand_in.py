@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 
 @dataclass

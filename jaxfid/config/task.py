@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxfid.config.choices import at_least, one_of
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 
 @dataclass

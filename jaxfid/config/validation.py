@@ -11,7 +11,7 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from jaxfid.config.public import public
-from jaxfid.errors import JaxfidError, first_line, unknown
+from jaxfid.core.errors import JaxfidError, first_line, unknown
 
 Section = TypeVar("Section")
 _hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)

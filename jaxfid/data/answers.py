@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from jaxfid.config.task import TaskSettings
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.files.cells import normalised
-from jaxfid.errors import JaxfidError, listed
 
 _TRUTH = {
     **dict.fromkeys(("true", "yes", "y", "t", "1"), True),

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
+from jaxfid.core import Conversation, Segment
+from jaxfid.core.errors import counted, listed
 from jaxfid.data.segments import Line
 from jaxfid.data.tasks import Task
 from jaxfid.data.templates import Fields
-from jaxfid.errors import counted, listed
-from jaxfid.records import Conversation, Segment
 
 #: Thai, Lao, Burmese and Khmer put spaces between sentences and clauses, but none between words.
 _SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from jaxfid.core import Conversation, Edit, Segment, Variant, edits_of
 from jaxfid.data.templates import Fields
-from jaxfid.records import Conversation, Edit, Segment, Variant, edits_of
 
 
 def item_of(segment: Segment, fields: Fields) -> int | None:

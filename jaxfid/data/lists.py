@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxfid.config.task import TaskSettings
+from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.files.cells import normalised
 from jaxfid.data.files.structured import fault_in, list_in, text_of
 from jaxfid.data.files.table import Table, Wanted, dotted_fields
 from jaxfid.data.messages import is_conversation
 from jaxfid.data.templates import Filled, fill, joined, names_in
-from jaxfid.errors import JaxfidError, listed, unknown
 
 _KEY = "task.item_template"
 #: Text stays as it is, and an object has a line for each of its fields.

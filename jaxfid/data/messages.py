@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from jaxfid.core import Message, ToolCall
+from jaxfid.core.errors import JaxfidError, unknown
+from jaxfid.core.message import SYSTEM_ROLES
 from jaxfid.data.files.structured import fault_in, structure_in, text_of
-from jaxfid.errors import JaxfidError, unknown
-from jaxfid.records import Message, ToolCall
-from jaxfid.records.message import SYSTEM_ROLES
 
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 #: The kinds of content part that are text, and the key that holds it.

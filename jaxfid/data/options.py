@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
 
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.answers import plainly
 from jaxfid.data.files.structured import fault_in, list_in, text_of
 from jaxfid.data.messages import Unusable
-from jaxfid.errors import JaxfidError, listed
 
 
 def place_names(count: int) -> list[str]:

@@ -8,6 +8,9 @@ from itertools import compress
 import pandas as pd
 
 from jaxfid.config.task import AblationSettings
+from jaxfid.core import Conversation, Edit, Job, Variant
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.variant import SEGMENT_COLUMNS
 from jaxfid.data.coarse import coarse_notes
 from jaxfid.data.items import item_of, with_separators
 from jaxfid.data.regions import check_regions
@@ -16,9 +19,6 @@ from jaxfid.data.segments import segments_of
 from jaxfid.data.subsets import subsets
 from jaxfid.data.tasks import Task
 from jaxfid.data.variants import Design, Method, leave_one_out
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Edit, Job, Variant
-from jaxfid.records.variant import SEGMENT_COLUMNS
 
 #: Takes a segment's text and returns what stands in its place.
 Intervention = Callable[[str], str]

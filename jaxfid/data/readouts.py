@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from jaxfid.config.task import TaskSettings
+from jaxfid.core import Readout
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.options import place_names
-from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Readout
 
 _ONE_SOURCE = "a text is either given or generated"
 _ONE_READING = "each says what is scored"

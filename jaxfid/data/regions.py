@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from jaxfid.config.task import AblationSettings
+from jaxfid.core import Conversation, Segment
+from jaxfid.core.errors import JaxfidError, listed, unknown
+from jaxfid.core.message import SYSTEM_ROLES
 from jaxfid.data.files.cells import normalised
 from jaxfid.data.tasks import Task
 from jaxfid.data.templates import Field
-from jaxfid.errors import JaxfidError, listed, unknown
-from jaxfid.records import Conversation, Segment
-from jaxfid.records.message import SYSTEM_ROLES
 
 _LACKING = {
     "system": "a system prompt: set task.system",

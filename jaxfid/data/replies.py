@@ -1,7 +1,7 @@
 """How the assistant's reply starts: with its reasoning, if any, and then the prefill."""
 
 from jaxfid.config.task import TaskSettings
-from jaxfid.records import Conversation
+from jaxfid.core import Conversation
 
 #: Straight after its reasoning a model would reason on, and not give a label.
 _CUE = "Answer:"

@@ -4,6 +4,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from jaxfid.config.task import TaskSettings
+from jaxfid.core import Conversation, Message, Prompt
+from jaxfid.core.errors import JaxfidError, listed
+from jaxfid.core.message import SYSTEM_ROLES
 from jaxfid.data.files.cells import check_text, normalised
 from jaxfid.data.files.table import Table
 from jaxfid.data.lists import list_columns
@@ -11,9 +14,6 @@ from jaxfid.data.messages import Unusable, conversation_in, messages_of
 from jaxfid.data.options import listed_options, usable_options
 from jaxfid.data.replies import started, with_reasoning
 from jaxfid.data.templates import Field, Fields, Filled, fill, names_in
-from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Conversation, Message, Prompt
-from jaxfid.records.message import SYSTEM_ROLES
 
 _INCOMPLETE = "Scored with an empty cell in the template"
 _REPLACED = "task.system took the place of the conversation's own system message"

@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxfid.config import limits
 from jaxfid.config.task import AblationSettings
+from jaxfid.core import Segment
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.regions import in_scope, regions_of, turns_in
 from jaxfid.data.segmenters import Segmenter, Span, published_words, words
 from jaxfid.data.tasks import Task
 from jaxfid.data.templates import Field
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Segment
 
 __all__ = ["Line", "in_scope", "sampled", "segments_of", "turns_in"]
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxfid.core import Edit, Variant, digest
 from jaxfid.data.sparse_fit import Effects, Masks, Values, sparse_fit
 from jaxfid.data.variants import Design, PerSegment, PerVariant
-from jaxfid.records import Edit, Variant, digest
-from jaxfid.remembered import remembered
+from jaxfid.runtime.remembered import remembered
 
 Fit = Callable[[Masks, Values], Any]
 _Key = tuple[Fit, int, bytes]

@@ -8,6 +8,8 @@ import pandas as pd
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.task import TaskSettings
+from jaxfid.core import Conversation, digest
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.answers import label_of
 from jaxfid.data.files.cells import check_text, normalised
 from jaxfid.data.files.sources import given_rows, read_rows
@@ -18,8 +20,6 @@ from jaxfid.data.readouts import as_read, readout_of
 from jaxfid.data.replies import with_reasoning
 from jaxfid.data.rows import Row, RowReader, template_columns
 from jaxfid.data.templates import Field, Fields
-from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Conversation, digest
 
 __all__ = ["Task", "Unwritten", "load_task", "readout_of"]
 

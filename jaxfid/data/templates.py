@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.files.cells import check_text
-from jaxfid.errors import JaxfidError
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 

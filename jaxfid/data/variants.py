@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid.records import Edit, Variant
+from jaxfid.core import Edit, Variant
 
 PerVariant = Float[np.ndarray, "variants width"]
 PerSegment = Float[np.ndarray, "segments width"]

@@ -17,7 +17,6 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxfid import devices
 from jaxfid.engine.attention import blocks
 from jaxfid.engine.attention.sight import Sight, Watched, Watchers
 from jaxfid.engine.engine import Engine
@@ -28,6 +27,7 @@ from jaxfid.models.architecture import Attention, Mixer
 from jaxfid.models.decoder import Block, Ends, Unfinished
 from jaxfid.models.parts.attention import AttentionMixer, Lent, Projections
 from jaxfid.models.parts.delta_rule import DeltaMixer, advance
+from jaxfid.runtime import devices
 
 #: Ends a reply whose logits were not finite.
 BROKEN = -1

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxfid.core.errors import JaxfidError
 from jaxfid.engine import forward
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Branch, Chunk, Reply, Tokens, depth_first, wanted_width
-from jaxfid.errors import JaxfidError
 from jaxfid.models.decoder import Halves
 
 #: Each has the last place on its axis of the reads.

@@ -6,8 +6,8 @@ from functools import cache, partial
 import jax
 import jax.numpy as jnp
 
-from jaxfid import devices
 from jaxfid.models.parts.basic import product
+from jaxfid.runtime import devices
 
 _square = jax.jit(partial(product, "ij,jk->ik"))
 

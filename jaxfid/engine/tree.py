@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 Tokens = Int[np.ndarray, " _length"]
 

@@ -9,7 +9,7 @@ from typing import Any, Unpack, cast, overload
 from jaxfid.applying import Estimates
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.config.settings import Settings
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.library.findings import Analyses
 from jaxfid.library.new_rows import ApplyOptions, estimates_of
 from jaxfid.library.options import Data, ModelLike, Options, PathLike, pipeline_of

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from jaxfid.analyses import chosen
-from jaxfid.analyses.base import Finding
-from jaxfid.errors import JaxfidError, unknown
+from jaxfid.core.errors import JaxfidError, unknown
+from jaxfid.paper.analyses import chosen
+from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.notebook import finding_view
 from jaxfid.results import Results
 

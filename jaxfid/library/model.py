@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.core import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.readouts import readout_of
 from jaxfid.data.segmenters import segmenter_for
 from jaxfid.data.segments import turns_in
-from jaxfid.errors import JaxfidError
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
-from jaxfid.records import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
 from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.hf.in_memory import TransformersScorer

@@ -7,9 +7,10 @@ from typing import Any, TypedDict, cast
 
 from jaxfid.applying import Estimates, apply_to
 from jaxfid.config.presets import Presets
+from jaxfid.core import Scorer
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import Intervention
 from jaxfid.data.segmenters import Segmenter
-from jaxfid.errors import JaxfidError
 from jaxfid.library.options import (
     Data,
     ModelLike,
@@ -21,7 +22,6 @@ from jaxfid.library.options import (
 from jaxfid.library.prompts import MESSAGES, rows_of
 from jaxfid.library.signals import SignalLike, entries_of
 from jaxfid.pipeline import Pipeline
-from jaxfid.records import Scorer
 from jaxfid.standin.predictor import Predictor
 from jaxfid.workspace import Model, Workspace
 

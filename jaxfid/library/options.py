@@ -12,13 +12,13 @@ from jaxfid.config.public import public
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import AblationSettings, TaskSettings
 from jaxfid.config.validation import validated
+from jaxfid.core import Scorer
+from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.plan import Intervention
 from jaxfid.data.segmenters import Segmenter
-from jaxfid.errors import JaxfidError, listed, unknown
 from jaxfid.library.prompts import MESSAGES, PromptLike, rows_of
 from jaxfid.library.signals import SignalLike, entries_of
 from jaxfid.pipeline import Pipeline
-from jaxfid.records import Scorer
 from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
 from jaxfid.workspace import Workspace

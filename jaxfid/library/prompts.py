@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
+from jaxfid.core import Conversation, Message
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.files.cells import normalised
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Message
 
 #: A text, a row of cells, or a conversation: jaxfid's own, or messages in OpenAI's format.
 PromptLike: TypeAlias = str | Mapping[str, Any] | Conversation | Sequence[Any]

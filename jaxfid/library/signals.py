@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from jaxfid import devices
 from jaxfid.config.own_signals import OwnSignalSettings
+from jaxfid.core import Conversation, Edit, Scorer
+from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import Plan
-from jaxfid.errors import JaxfidError, counted, listed
-from jaxfid.records import Conversation, Edit, Scorer
+from jaxfid.runtime import devices
 from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.study.own_signals import Measured, OwnSignal, Run, in_rows

@@ -6,9 +6,9 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 import pandas as pd
 
 from jaxfid.auditing.recommendation import Recommendation
-from jaxfid.errors import JaxfidError, unknown, visible
+from jaxfid.core import Conversation
+from jaxfid.core.errors import JaxfidError, unknown, visible
 from jaxfid.library.findings import AnalysisResult
-from jaxfid.records import Conversation
 from jaxfid.report.formats import plain
 from jaxfid.report.notebook import explanation_view
 from jaxfid.results import Results

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from jaxfid.errors import JaxfidError, first_line
+from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.models.repository import Repository
 
 ADAPTER_CONFIG = "adapter_config.json"

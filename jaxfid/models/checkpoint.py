@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from jaxfid.config.model import ModelSettings
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.models.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from jaxfid.models.repository import Repository
 

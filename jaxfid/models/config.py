@@ -6,10 +6,10 @@ A field that could change the maths is either implemented by its family or refus
 from dataclasses import replace
 from pathlib import Path
 
-from jaxfid.errors import JaxfidError, first_line, listed
+from jaxfid.core.errors import JaxfidError, first_line, listed
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.family import USE_TRANSFORMERS, Family, Fields, all_families, family_of, require
-from jaxfid.remembered import remembered
+from jaxfid.runtime.remembered import remembered
 
 #: Fields that must be absent or have this value, unless the family accepts them.
 _FIXED = {

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 from jaxfid.models import lora, safetensors_io
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER, Checkpoint

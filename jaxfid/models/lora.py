@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.models.adapter import Adapter
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.family import USE_TRANSFORMERS

@@ -6,7 +6,7 @@ import orbax.checkpoint as ocp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxfid.errors import JaxfidError, first_line
+from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.sharding import placed

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxfid.errors import JaxfidError, first_line
+from jaxfid.core.errors import JaxfidError, first_line
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.core.errors import JaxfidError, listed
 
 _TRAINED = "original_max_position_embeddings"
 _STRETCHED = {"factor", "attention_factor", _TRAINED}

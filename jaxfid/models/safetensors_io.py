@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.family import USE_TRANSFORMERS, all_families

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxfid.errors import JaxfidError, first_line
+from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.models.naming import key_of
 
 #: Each slice has a start and a stop.

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import pandas as pd
 
-from jaxfid.analyses.base import Finding
-from jaxfid.analyses.opening import Opening
-from jaxfid.analyses.printed import metric_name
 from jaxfid.auditing.verdict import Level, Verdict
+from jaxfid.paper.analyses.base import Finding
+from jaxfid.paper.analyses.opening import Opening
+from jaxfid.paper.analyses.printed import metric_name
 from jaxfid.report import page
 from jaxfid.report.examples import as_painted, examples_of, readout_in_words
 from jaxfid.report.formats import data_url, plain

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from markupsafe import Markup
 
 from jaxfid.auditing.examples import Case
-from jaxfid.records import Conversation, Message
+from jaxfid.core import Conversation, Message
 from jaxfid.report import page
 from jaxfid.report.formats import plain
 from jaxfid.report.painting import painted

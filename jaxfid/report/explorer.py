@@ -15,8 +15,8 @@ from jaxtyping import Float
 
 from jaxfid.auditing.dominance import sizes_of
 from jaxfid.auditing.examples import disagreement
-from jaxfid.errors import visible
-from jaxfid.records import Conversation
+from jaxfid.core import Conversation
+from jaxfid.core.errors import visible
 from jaxfid.report import page
 from jaxfid.report.examples import LEAST_SCALE, as_painted, calls_of, speaker_of
 from jaxfid.report.html import scripted

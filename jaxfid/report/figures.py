@@ -13,9 +13,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from jaxfid.analyses.base import Coverage
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter, ordered
-from jaxfid.analyses.printed import printed
+from jaxfid.paper.analyses.base import Coverage
+from jaxfid.paper.analyses.charts import Chart, Dots, Heatmaps, Histograms, Lines, Scatter, ordered
+from jaxfid.paper.analyses.printed import printed
 from jaxfid.report import marks
 from jaxfid.report.keys import Key, colour_bar, note_on
 from jaxfid.report.layout import COLUMN, PAGE, Block, Panel

@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from jaxfid.analyses import chosen, opening, possible
-from jaxfid.analyses.base import Finding
 from jaxfid.auditing import verdict
-from jaxfid.remembered import remembered
+from jaxfid.paper.analyses import chosen, opening, possible
+from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.content import EXPLORER, Picture, names_of, page_of, prefix_of, unit_of
 from jaxfid.report.explorer import explorer_html, explorer_of
 from jaxfid.report.folder import OutputFolder
@@ -20,6 +19,7 @@ from jaxfid.report.overview import claims_grid, fidelity_grids, fidelity_key, op
 from jaxfid.report.pivots import pivoted
 from jaxfid.report.sections import verdict_grids
 from jaxfid.results import Results
+from jaxfid.runtime.remembered import remembered
 from jaxfid.standin import trial
 from jaxfid.study import saturation
 from jaxfid.workspace import Workspace

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxfid import devices
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.report.ledger import Ledger
 from jaxfid.report.unrecorded import files_under
+from jaxfid.runtime import devices
 from jaxfid.store.atomic import json_bytes, write_bytes
 
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)\s*[=+\-@]|[\t\r]")

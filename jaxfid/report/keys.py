@@ -9,8 +9,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from jaxfid.analyses.base import Coverage
-from jaxfid.analyses.charts import (
+from jaxfid.paper.analyses.base import Coverage
+from jaxfid.paper.analyses.charts import (
     BANDS,
     LOW_COVERAGE,
     Chart,

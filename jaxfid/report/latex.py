@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from anyascii import anyascii
 
-from jaxfid.errors import visible
+from jaxfid.core.errors import visible
 from jaxfid.report.grid import Cell, Grid
 
 _SPELLINGS = str.maketrans(

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
-from jaxfid.analyses.base import Finding
-from jaxfid.analyses.printed import metric_name
 from jaxfid.auditing.examples import Case, first_cases
-from jaxfid.errors import counted
+from jaxfid.core.errors import counted
+from jaxfid.paper.analyses.base import Finding
+from jaxfid.paper.analyses.printed import metric_name
 from jaxfid.report.content import audit_of
 from jaxfid.report.examples import as_painted, examples_of
 from jaxfid.report.formats import data_url, fidelity, number

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from jaxfid.analyses.claims import BORNE_OUT, MIXED, NOT_BORNE_OUT, NOT_TESTED
-from jaxfid.analyses.opening import Opening, opening_of
-from jaxfid.analyses.printed import metric_name
 from jaxfid.auditing.cautions import THIN_COVERAGE
-from jaxfid.errors import counted
+from jaxfid.core.errors import counted
+from jaxfid.paper.analyses.claims import BORNE_OUT, MIXED, NOT_BORNE_OUT, NOT_TESTED
+from jaxfid.paper.analyses.opening import Opening, opening_of
+from jaxfid.paper.analyses.printed import metric_name
 from jaxfid.report.formats import MISSING
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of
 from jaxfid.report.page import Level, Section, Task

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup, escape
 
-from jaxfid.errors import visible
+from jaxfid.core.errors import visible
 
 _FOR, _AGAINST = "0,114,178", "213,94,0"
 #: Of a longer message, an example shows this many characters around its strongest segment.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxfid.analyses.charts import Chart, Dots, Heatmaps, Lines, Plot, Scatter, ordered
-from jaxfid.analyses.printed import printed
+from jaxfid.paper.analyses.charts import Chart, Dots, Heatmaps, Lines, Plot, Scatter, ordered
+from jaxfid.paper.analyses.printed import printed
 from jaxfid.report.layout import Block, Panel
 from jaxfid.report.lettering import TINY, widest
 from jaxfid.report.marks import cell_texts

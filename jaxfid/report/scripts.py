@@ -8,7 +8,7 @@ from itertools import count
 from anyascii import anyascii
 from markupsafe import Markup, escape
 
-from jaxfid.errors import visible
+from jaxfid.core.errors import visible
 from jaxfid.study.names import escaped
 
 _LETTERS = r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]+"

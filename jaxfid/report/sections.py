@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.auditing.verdict import Verdict
-from jaxfid.records import Metric
+from jaxfid.core import Metric
 from jaxfid.report.formats import MISSING, number, shortened
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.page import Section

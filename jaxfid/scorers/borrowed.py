@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jaxfid.config.model import ModelSettings
-from jaxfid.records import Capabilities, Job, ModelInfo, Readout, Score, Scorer, capabilities_of
+from jaxfid.core import Capabilities, Job, ModelInfo, Readout, Score, Scorer, capabilities_of
 
 
 class Borrowed:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Job, Readout, Score, ToolCall, Variant, edits_of
-from jaxfid.records.scorer import Served
+from jaxfid.core import Conversation, Job, Readout, Score, ToolCall, Variant, edits_of
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.scorer import Served
 from jaxfid.scorers.reply_labels import label_in
 from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
 

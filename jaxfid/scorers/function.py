@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.config.choices import at_least
-from jaxfid.errors import JaxfidError, unknown
-from jaxfid.records import Capabilities, Conversation, Job, ModelInfo, Readout, Score, digest
+from jaxfid.core import Capabilities, Conversation, Job, ModelInfo, Readout, Score, digest
+from jaxfid.core.errors import JaxfidError, unknown
 from jaxfid.scorers import counting
 from jaxfid.scorers.counting import Reply, counted_score, require_countable
 from jaxfid.signals.outputs import LOG_PROBS

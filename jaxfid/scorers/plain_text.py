@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Message
+from jaxfid.core import Message
+from jaxfid.core.errors import JaxfidError
 
 CUE = "Answer:"
 #: Thai, Lao, and the scripts and punctuation of Chinese and Japanese.

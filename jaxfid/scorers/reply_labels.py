@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from jaxfid.records import ToolCall
+from jaxfid.core import ToolCall
 from jaxfid.scorers.reply_fields import answer_start, values_of
 
 #: Emphasis, quotes, brackets and emoji, which change nothing of what is said.

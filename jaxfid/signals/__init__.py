@@ -7,9 +7,9 @@ from functools import cache
 
 from jaxfid.config.own_signals import is_own, own_signals
 from jaxfid.config.settings import Settings
-from jaxfid.errors import JaxfidError, unknown
-from jaxfid.records import Metric, Signal
-from jaxfid.records.variant import SEGMENT_COLUMNS
+from jaxfid.core import Metric, Signal
+from jaxfid.core.errors import JaxfidError, unknown
+from jaxfid.core.variant import SEGMENT_COLUMNS
 from jaxfid.signals.gradients import INTEGRATED, integrated
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
 

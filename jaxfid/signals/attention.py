@@ -1,6 +1,6 @@
 """Attention from the readout position to a segment's tokens."""
 
-from jaxfid.records import Signal
+from jaxfid.core import Signal
 
 MEAN = Signal("attention_mean", "segment", metric="attn_mean", title="mean attention")
 MAX = Signal("attention_max", "segment", metric="attn_max", title="max attention")

@@ -1,6 +1,6 @@
 """A value for each layer at the readout position. v is the readout direction."""
 
-from jaxfid.records import Signal
+from jaxfid.core import Signal
 
 #: The normalised residual along v, and along a few random directions of the same length.
 LENS = Signal("lens", "variant", "layers")

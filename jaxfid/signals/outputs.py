@@ -1,6 +1,6 @@
 """The labels' log-probabilities, which every model gives, and what is worked out from them."""
 
-from jaxfid.records import Metric, Signal
+from jaxfid.core import Metric, Signal
 
 LOG_PROBS = Signal("log_probs", "variant", "outputs")
 #: The unedited conversation's, from the same pass as the variant's.

@@ -1,6 +1,6 @@
 """Activation patching at the readout position."""
 
-from jaxfid.records import Signal
+from jaxfid.core import Signal
 
 #: At each depth, from the embedding on: how much of the readout comes back to a variant that is
 #: given the original's residual there.

@@ -1,6 +1,6 @@
 """What a reading along the reply's path adds to the labels' log-probabilities."""
 
-from jaxfid.records import Signal
+from jaxfid.core import Signal
 
 #: The probability that belongs to the missing labels, without its being known to which.
 UNSETTLED = Signal("unsettled", "variant", "outputs")

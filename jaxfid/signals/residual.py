@@ -1,6 +1,6 @@
 """The final residual, and its change under an edit. v is the readout direction."""
 
-from jaxfid.records import Metric, Signal
+from jaxfid.core import Metric, Signal
 
 DELTA_NORM = Signal("delta_norm", "variant", metric="mag", title="size of internal change")
 #: `cross_align_abs` was released with the signed cosine.

@@ -1,6 +1,6 @@
 """A value for each token of a free-form response."""
 
-from jaxfid.records import Signal
+from jaxfid.core import Signal
 
 TOKEN_LOG_PROBS = Signal("token_log_probs", "variant", "outputs")
 #: Where each token ends, in characters of the response. A character that is split over several

@@ -1,6 +1,6 @@
 """What a model that gives only text was seen to answer, and what is worked out from that."""
 
-from jaxfid.records import Metric, Signal
+from jaxfid.core import Metric, Signal
 
 #: How many of a variant's replies gave each label.
 LABEL_COUNTS = Signal("label_counts", "variant", "outputs")

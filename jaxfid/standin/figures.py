@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxfid.metrics.bootstrap import Draws, Weights, interval, weighted_mean
-from jaxfid.metrics.shares import Estimate
 from jaxfid.standin import trust
 from jaxfid.standin.inputs import Column
+from jaxfid.stats.bootstrap import Draws, Weights, interval, weighted_mean
+from jaxfid.stats.shares import Estimate
 
 STAND_IN, SINGLE, NO_MODEL = "stand-in", "best single model", "no model"
 COLUMNS = [

@@ -11,13 +11,13 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxfid.config.stand_in import StandInSettings
-from jaxfid.metrics.held_out import folds_of
-from jaxfid.remembered import remembered
+from jaxfid.runtime.remembered import remembered
 from jaxfid.standin import figures
 from jaxfid.standin.fit import Fit
 from jaxfid.standin.inputs import Column, Inputs, Layout, Mask, Reader
 from jaxfid.standin.predictor import usable, whole_prompts
 from jaxfid.standin.regression import regress
+from jaxfid.stats.held_out import folds_of
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
 
-from jaxfid.metrics.bootstrap import mean_over
 from jaxfid.signals.outputs import ATTRIBUTION
+from jaxfid.stats.bootstrap import mean_over
 from jaxfid.study.study import Study
 from jaxfid.study.surface import LENGTH, RESPONSE_LENGTH, RESPONSE_WORDS, SHARED_WORDS, Features
 

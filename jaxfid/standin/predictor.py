@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import digest
+from jaxfid.core import digest
+from jaxfid.core.errors import JaxfidError
 from jaxfid.standin.fit import Fit
 from jaxfid.standin.inputs import Inputs, Layout, Mask, Reader
 from jaxfid.standin.recipe import Recipe

@@ -9,7 +9,7 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.own_signals import is_own
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
-from jaxfid.records import ModelInfo
+from jaxfid.core import ModelInfo
 from jaxfid.standin.weights import weights_of
 from jaxfid.store.store import Store
 from jaxfid.study.study import Study

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.metrics.bootstrap import mean_over
-from jaxfid.metrics.held_out import folds_of
 from jaxfid.standin.inputs import Column, Inputs, Mask
+from jaxfid.stats.bootstrap import mean_over
+from jaxfid.stats.held_out import folds_of
 
 _LANDMARKS = 64
 #: The kernel's sharpness, and the weight of the linear terms beside it, on standardised columns.

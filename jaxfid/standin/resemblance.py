@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.errors import counted, listed
+from jaxfid.core.errors import counted, listed
 from jaxfid.study.study import Study
 
 #: Words are counted at their hashes, so that a saved stand-in holds no row's text.

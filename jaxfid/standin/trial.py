@@ -11,9 +11,8 @@ import pandas as pd
 
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.errors import JaxfidError, counted, listed, unknown
-from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
-from jaxfid.records.views import plain_view
+from jaxfid.core.errors import JaxfidError, counted, listed, unknown
+from jaxfid.core.views import plain_view
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.standin import figures, sentences
 from jaxfid.standin.held_out import attributions_of, hold_out
@@ -21,6 +20,7 @@ from jaxfid.standin.inputs import Layout, Mask, Reader
 from jaxfid.standin.predictor import FILE, Predictor, file_at, table_of
 from jaxfid.standin.recipe import Recipe
 from jaxfid.standin.resemblance import Audited, Traits, traits_of
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.store.atomic import write_json
 from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.fidelity import Comparison

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 
 def write_failure(path: Path, error: OSError) -> JaxfidError:

@@ -24,8 +24,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
-from jaxfid.records import Score
-from jaxfid.records.scorer import Served
+from jaxfid.core import Score
+from jaxfid.core.scorer import Served
 from jaxfid.store.atomic import storable, write_bytes
 
 log = logging.getLogger(__name__)

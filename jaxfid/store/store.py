@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import ModelInfo, Readout, Signal, digest
+from jaxfid.core import ModelInfo, Readout, Signal, digest
+from jaxfid.core.errors import JaxfidError
 from jaxfid.store.atomic import read_json, write_bytes, write_json
 from jaxfid.store.parts import Parts
 from jaxfid.store.replies import Replies

@@ -9,10 +9,10 @@ from jaxtyping import Int
 
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import TaskSettings
+from jaxfid.core import Conversation, ModelInfo, Readout, Signal
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
-from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Conversation, ModelInfo, Readout, Signal
 from jaxfid.scorers.remote.truncation import CONTROL_TOKENS, cut_prompts
 from jaxfid.signals import chosen, layers, residual
 from jaxfid.signals.outputs import LOG_PROBS, ORIGINAL_LOG_PROBS, PROMPT_TOKENS, REPEAT_LOG_PROBS

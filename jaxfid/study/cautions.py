@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxfid.config.task import TaskSettings
-from jaxfid.errors import counted, listed
-from jaxfid.records import Readout
+from jaxfid.core import Readout
+from jaxfid.core.errors import counted, listed
 from jaxfid.signals.labels import UNREAD_LOG_PROBS
 from jaxfid.signals.paths import UNSETTLED
 from jaxfid.signals.residual import PROJECTION

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.metrics.agreement import FEWEST_ROWS
-from jaxfid.records import Conversation
+from jaxfid.core import Conversation
+from jaxfid.stats.agreement import FEWEST_ROWS
 
 #: Options that this many rows share are labels in all but name.
 _RECURRING = 5

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.config.task import TaskSettings
-from jaxfid.records import Conversation, label_totals, log_odds_of
+from jaxfid.core import Conversation, label_totals, log_odds_of
 
 #: Each label's log-probability; NaN for one that was not listed.
 Totals = Float[np.ndarray, "rows labels"]

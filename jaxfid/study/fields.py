@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from jaxfid.records import Metric
+from jaxfid.core import Metric
 from jaxfid.signals.sampled import SAMPLED_ATTR
 from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.study import Study

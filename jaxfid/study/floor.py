@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from jaxfid.metrics.agreement import Series, agree
-from jaxfid.metrics.bootstrap import Agreement, Weights
-from jaxfid.metrics.held_out import HeldOutRegression
-from jaxfid.records import Metric
+from jaxfid.core import Metric
+from jaxfid.stats.agreement import Series, agree
+from jaxfid.stats.bootstrap import Agreement, Weights
+from jaxfid.stats.held_out import HeldOutRegression
 from jaxfid.study.fidelity import Comparison
 
 

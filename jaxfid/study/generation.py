@@ -7,9 +7,9 @@ from itertools import zip_longest
 
 import numpy as np
 
-from jaxfid import devices
-from jaxfid.errors import JaxfidError, counted
-from jaxfid.records import Conversation, Generated, Readout, Scorer, capabilities_of
+from jaxfid.core import Conversation, Generated, Readout, Scorer, capabilities_of
+from jaxfid.core.errors import JaxfidError, counted
+from jaxfid.runtime import devices
 from jaxfid.store.replies import Replies
 from jaxfid.store.store import Shelf
 from jaxfid.study.progress import progress_bar

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxfid import devices
-from jaxfid.errors import JaxfidError, counted, listed
-from jaxfid.records import Job, Readout, Score, Scorer, Signal, capabilities_of
-from jaxfid.records.tracing import Quantity
+from jaxfid.core import Job, Readout, Score, Scorer, Signal, capabilities_of
+from jaxfid.core.errors import JaxfidError, counted, listed
+from jaxfid.core.tracing import Quantity
+from jaxfid.runtime import devices
 from jaxfid.signals import traced_among
 from jaxfid.signals.patching import PATCHING
 from jaxfid.store.store import Shelf

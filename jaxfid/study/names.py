@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePath
 
 from jaxfid.config.model import PROVIDERS
-from jaxfid.records import ModelInfo, digest
+from jaxfid.core import ModelInfo, digest
 
 
 def short_names(names: Sequence[str], whole: Collection[str] = ()) -> dict[str, str]:

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Float
 
+from jaxfid.core import Scorer
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan
-from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import Scorer
 from jaxfid.study.study import Study
 
 

@@ -4,8 +4,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.config.task import TaskSettings
-from jaxfid.errors import counted, listed
-from jaxfid.records import SPELLINGS, Signal, label_totals
+from jaxfid.core import SPELLINGS, Signal, label_totals
+from jaxfid.core.errors import counted, listed
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.paths import FINISHED, PRECEDED, UNSETTLED
 from jaxfid.study.scores import ModelScores

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from jaxfid.records import Job, Readout
+from jaxfid.core import Job, Readout
 from jaxfid.study.scoring import Scoring, readout_for
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import sys
 
 from tqdm.auto import tqdm
 
-from jaxfid import devices
+from jaxfid.runtime import devices
 from jaxfid.study.names import escaped
 
 

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from jaxfid.records import Conversation, Edit, Job, Readout, Score, Scorer, Variant, capabilities_of
+from jaxfid.core import Conversation, Edit, Job, Readout, Score, Scorer, Variant, capabilities_of
 from jaxfid.scorers.plain_text import space_between
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.metrics.agreement import FEWEST_ROWS
-from jaxfid.records import Metric, Signal
+from jaxfid.core import Metric, Signal
+from jaxfid.stats.agreement import FEWEST_ROWS
 
 #: These are worked out from the tokens' values, and never stored.
 SENTENCE_LOG_PROBS = Signal("sentence_log_probs", "variant", "outputs")

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfid.metrics.counts import FEWEST_REPLIES
-from jaxfid.metrics.denoised import DenoisedAgreement
-from jaxfid.metrics.moments import FEWEST_ROWS
-from jaxfid.metrics.rescaling import Rescaling
-from jaxfid.metrics.sampled import Counts, Layout, Pairing, SampledFigure, Scale
-from jaxfid.records import Metric
+from jaxfid.core import Metric
+from jaxfid.stats.counts import FEWEST_REPLIES
+from jaxfid.stats.denoised import DenoisedAgreement
+from jaxfid.stats.moments import FEWEST_ROWS
+from jaxfid.stats.rescaling import Rescaling
+from jaxfid.stats.sampled import Counts, Layout, Pairing, SampledFigure, Scale
 from jaxfid.study.scores import ModelScores, Reading
 from jaxfid.study.tally import Tally
 

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import pandas as pd
 
-from jaxfid.errors import counted
-from jaxfid.metrics.counts import FEWEST_REPLIES, saturated_at
-from jaxfid.metrics.denoised import spreads
+from jaxfid.core.errors import counted
+from jaxfid.stats.counts import FEWEST_REPLIES, saturated_at
+from jaxfid.stats.denoised import spreads
 from jaxfid.study.sampling import Sampling
 
 #: With more of the variation than this from noise, replies are worth more than prompts.

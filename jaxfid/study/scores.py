@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxfid.core import SPELLINGS, ModelInfo, Signal, label_totals
 from jaxfid.data.variants import Estimator, LeaveOneOut
-from jaxfid.records import SPELLINGS, ModelInfo, Signal, label_totals
 from jaxfid.signals.outputs import FLOOR, LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS
 from jaxfid.signals.paths import UNSETTLED
 from jaxfid.signals.residual import DELTA_NORM

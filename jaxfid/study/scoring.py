@@ -10,9 +10,7 @@ from itertools import compress, islice
 
 import numpy as np
 
-from jaxfid import devices
-from jaxfid.errors import JaxfidError, listed
-from jaxfid.records import (
+from jaxfid.core import (
     Job,
     Readout,
     Score,
@@ -20,7 +18,9 @@ from jaxfid.records import (
     Signal,
     capabilities_of,
 )
-from jaxfid.records.scorer import ServerFailure, cost_of
+from jaxfid.core.errors import JaxfidError, listed
+from jaxfid.core.scorer import ServerFailure, cost_of
+from jaxfid.runtime import devices
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.store.store import Shelf, Store
 from jaxfid.study.measuring import measure

@@ -9,10 +9,10 @@ import pandas as pd
 from jaxfid.config.own_signals import OwnSignalSettings
 from jaxfid.config.presets import Presets
 from jaxfid.config.task import TaskSettings
+from jaxfid.core.errors import JaxfidError, counted, first_line, listed
 from jaxfid.data.files.cells import as_text, normalised
 from jaxfid.data.files.sources import read_rows
 from jaxfid.data.files.table import Wanted
-from jaxfid.errors import JaxfidError, counted, first_line, listed
 
 _NUMBERS = ("row", "turn", "start", "end")
 _TEXTS = ("task", "model", "id", "role", "text")

@@ -10,10 +10,10 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.config.settings import BootstrapSettings, Settings
 from jaxfid.config.task import AblationSettings, TaskSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.metrics.bootstrap import Weights, resample
-from jaxfid.records import Conversation, Signal
+from jaxfid.core import Conversation, Signal
+from jaxfid.core.errors import JaxfidError
 from jaxfid.signals import chosen
+from jaxfid.stats.bootstrap import Weights, resample
 from jaxfid.study import tables
 from jaxfid.study.names import shown_names
 from jaxfid.study.responses import SENTENCE_LOG_PROBS

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxfid.records import Conversation
+from jaxfid.core import Conversation
 from jaxfid.study.responses import lengths_of
 from jaxfid.study.study import Study
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.errors import listed
-from jaxfid.metrics.counts import depth_of
+from jaxfid.core.errors import listed
+from jaxfid.stats.counts import depth_of
 
 
 @dataclass(frozen=True)

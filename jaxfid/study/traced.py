@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxfid.errors import listed
-from jaxfid.records import ModelInfo, Signal
+from jaxfid.core import ModelInfo, Signal
+from jaxfid.core.errors import listed
 from jaxfid.signals import traced_among
 from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, STEPS
 from jaxfid.study.scores import ModelScores

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from jaxfid.errors import counted, listed
-from jaxfid.records import ModelInfo
-from jaxfid.records.scorer import Served
+from jaxfid.core import ModelInfo
+from jaxfid.core.errors import counted, listed
+from jaxfid.core.scorer import Served
 from jaxfid.scorers.remote.cache import Cache
 from jaxfid.store.parts import Parts, Records
 from jaxfid.store.store import Store

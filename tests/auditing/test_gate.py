@@ -9,7 +9,7 @@ from support.made_up import level, logits, model, rows
 
 from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.config.audit import AuditSettings
-from jaxfid.errors import NotQualified
+from jaxfid.core.errors import NotQualified
 
 
 def test_a_harsher_judge_fails_the_bar_on_labels(audit):

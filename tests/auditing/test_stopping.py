@@ -16,7 +16,7 @@ from jaxfid.auditing.decision import decide
 from jaxfid.auditing.stopping import in_order, rounds_for
 from jaxfid.config.presets import Presets
 from jaxfid.library.options import pipeline_of
-from jaxfid.metrics.agreement import agree
+from jaxfid.stats.agreement import agree
 
 SETTLED = {"audit.until": "settled", "bootstrap.resamples": 200}
 #: Multiplies the simulations' trials. The figures in the docs are with 10.

@@ -13,9 +13,9 @@ from support.made_up import level, logits, model, rows
 
 from jaxfid.auditing.rules import best_rule
 from jaxfid.library.options import pipeline_of
-from jaxfid.metrics.bootstrap import resample
-from jaxfid.metrics.shares import gain_of, share_of
-from jaxfid.metrics.top import Choices
+from jaxfid.stats.bootstrap import resample
+from jaxfid.stats.shares import gain_of, share_of
+from jaxfid.stats.top import Choices
 
 SEGMENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=5)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.api_servers import as_openai
 
-from jaxfid import devices
+from jaxfid.runtime import devices
 from jaxfid.scorers.local.scorer import LocalScorer
 
 TASK = (

@@ -11,9 +11,9 @@ from safetensors.numpy import load_file
 from support.api_servers import ApiServer, answering
 from support.reference import GPT2, Reference, save_tiny
 
-from jaxfid.analyses import chosen
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
+from jaxfid.paper.analyses import chosen
 from jaxfid.scorers.local.scorer import LocalScorer
 
 QUICK = ("analyses=[]", "bootstrap.resamples=50")

@@ -20,7 +20,7 @@ import jaxfid
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.public import public
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 from jaxfid.library.options import settings_of
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.echoes import Echoes

@@ -7,10 +7,10 @@ import pytest
 
 from jaxfid.config.presets import CONF, Presets
 from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.core import Conversation, Message, Prompt, Readout, ToolCall
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task, readout_of
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Message, Prompt, Readout, ToolCall
 
 
 def load(records=None, **settings):

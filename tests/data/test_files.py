@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from jaxfid.config import limits
 from jaxfid.config.task import TaskSettings
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.tasks import load_task
-from jaxfid.errors import JaxfidError
 
 HEADER = ["id", "text", "label"]
 ROWS = [

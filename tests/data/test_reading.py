@@ -15,10 +15,10 @@ from jaxfid.config import limits
 from jaxfid.config.presets import CONF, Presets
 from jaxfid.config.settings import SystemPromptSettings
 from jaxfid.config.task import TaskSettings
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.files import table
 from jaxfid.data.tasks import load_task
-from jaxfid.errors import JaxfidError
-from jaxfid.experiments.system_prompts.development import load_development
+from jaxfid.paper.system_prompts.development import load_development
 
 
 def load(source, **settings):

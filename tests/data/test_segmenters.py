@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from jaxfid.config import limits
 from jaxfid.config.presets import Presets
 from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
 from jaxfid.data.segmenters import published_sentences, published_words, sentences, words
 from jaxfid.data.segments import sampled
 from jaxfid.data.tasks import load_task
-from jaxfid.errors import JaxfidError
 
 SEGMENTERS = [words, sentences, published_words, published_sentences]
 PIECES = [*"aAé1 .;!?-,'\"()$。🙂\n\r\t\xa0\u2028\0", "Dr. ", ". ", "\n\n", "\n1. ", "e.g."]

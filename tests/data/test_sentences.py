@@ -8,10 +8,10 @@ import sentencex
 
 from jaxfid.config import limits
 from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
 from jaxfid.data.segmenters import segmenter_for, sentences
 from jaxfid.data.tasks import load_task
-from jaxfid.errors import JaxfidError
 
 
 def pieces(text, split=sentences):

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.core import edits_of
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task
-from jaxfid.errors import JaxfidError
-from jaxfid.records import edits_of
 
 DOCS = [{"title": "Post", "text": "We ship. It is {free}."}, {"title": "Pay", "text": "Use cash"}]
 RAG = {

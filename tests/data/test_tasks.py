@@ -9,10 +9,10 @@ import pytest
 
 from jaxfid.config.presets import CONF, Presets
 from jaxfid.config.task import TaskSettings
+from jaxfid.core import Prompt, Readout
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.segmenters import sentences
 from jaxfid.data.tasks import load_task, readout_of
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Prompt, Readout
 
 
 def load(records, **settings):

@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
-from jaxfid.cli.bench.synthetic import write_shape
+from jaxfid.bench.synthetic import write_shape
 from jaxfid.config.runtime import MeshSettings
-from jaxfid.devices import make_mesh
+from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.attention import backend_of, blocks, choice, cudnn, pallas
 from jaxfid.engine.attention.sight import sight_of
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
-from jaxfid.errors import JaxfidError
 from jaxfid.models.config import read_config
 from jaxfid.models.family import with_attention
 from jaxfid.models.parts.attention import Projections
+from jaxfid.runtime.devices import make_mesh
 
 KV_HEADS, GROUP, HEAD_SIZE = 2, 3, 12
 GEOMETRY = Geometry(256, 256, 256, 1)

@@ -12,11 +12,11 @@ from support.parity import QUESTION, SYSTEM, assert_matches, scorer_of, variant_
 from support.reference import STORY, Reference
 
 from jaxfid.config.runtime import EngineSettings
+from jaxfid.core import Job, Prompt, Readout
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.generation import greedy
 from jaxfid.engine.placement import compiled
 from jaxfid.engine.tree import Branch, Geometry, pack
-from jaxfid.records import Job, Prompt, Readout
 
 pytestmark = pytest.mark.slow
 

@@ -17,9 +17,9 @@ from support.reference import (
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.task import AblationSettings
+from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task, readout_of
-from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
 
 pytestmark = pytest.mark.slow
 

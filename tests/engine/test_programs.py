@@ -11,10 +11,11 @@ import pytest
 from support.lowering import compiled_programs
 from support.reference import Reference, save_tiny, token_attention
 
-from jaxfid import devices
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.runtime import MeshSettings
 from jaxfid.config.settings import Settings
+from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
+from jaxfid.core.errors import JaxfidError
 from jaxfid.engine import engine as engine_module
 from jaxfid.engine import readout
 from jaxfid.engine.attention.choice import Choice
@@ -22,8 +23,7 @@ from jaxfid.engine.engine import Engine
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.sizing import geometry_of, working_bytes
 from jaxfid.engine.tree import Geometry
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
+from jaxfid.runtime import devices
 from jaxfid.scorers.local.reading import Reader
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store

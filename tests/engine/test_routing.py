@@ -9,11 +9,11 @@ import pytest
 from scipy.special import expit
 
 from jaxfid.config.runtime import MeshSettings
-from jaxfid.devices import make_mesh
 from jaxfid.engine import routing
 from jaxfid.engine.placement import Placement
 from jaxfid.models.architecture import Dense
 from jaxfid.models.parts.mlp import Bank, Routes
+from jaxfid.runtime.devices import make_mesh
 
 TOKENS, COUNT, ACTIVE, WIDTH, HIDDEN = 150, 20, 3, 6, 5
 

@@ -19,15 +19,15 @@ from support.lowering import compiled_bytes, lower
 from support.parity import scorer_of
 from support.reference import STORY, Reference, save_tiny, token_attention
 
-from jaxfid import devices
-from jaxfid.cli.bench.synthetic import write_shape
+from jaxfid.bench.synthetic import write_shape
 from jaxfid.config.runtime import MeshSettings
+from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.data.segmenters import sentences
-from jaxfid.devices import make_mesh
 from jaxfid.engine.sizing import geometry_of, working_bytes
 from jaxfid.models.config import read_config
 from jaxfid.models.sharding import count_parameters
-from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
+from jaxfid.runtime import devices
+from jaxfid.runtime.devices import make_mesh
 
 pytestmark = pytest.mark.slow
 
@@ -180,7 +180,7 @@ def test_the_collectives_of_a_layer_and_the_split_of_the_readouts(tmp_path):
 import json, pathlib, sys
 from support.lowering import collectives, compiled_programs
 from jaxfid.config.runtime import MeshSettings
-from jaxfid.devices import make_mesh
+from jaxfid.runtime.devices import make_mesh
 from jaxfid.engine.sizing import geometry_of
 from jaxfid.models.config import read_config
 

@@ -12,8 +12,8 @@ from support.parity import SYSTEM, scorer_of
 from support.reference import GPT2, STORY, Reference, reference
 
 from jaxfid.config.runtime import EngineSettings
+from jaxfid.core import Edit, Prompt, Readout, log_odds_of
 from jaxfid.engine.gradients import Copies
-from jaxfid.records import Edit, Prompt, Readout, log_odds_of
 from jaxfid.scorers.local.tracing import Tracer
 
 pytestmark = pytest.mark.slow
@@ -66,7 +66,7 @@ from pathlib import Path
 import jax
 jax.config.update("jax_num_cpu_devices", 4)
 import jaxfid
-from jaxfid.records import log_odds_of
+from jaxfid.core import log_odds_of
 
 settings = {"mesh.data": 2, "mesh.model": 2, "engine.chunk": 32}
 prompt, readout, edits = pickle.loads(Path("work").read_bytes())

@@ -11,12 +11,12 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings
 from jaxfid.config.task import AblationSettings
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task, readout_of
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.sizing import geometry_of
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
-from jaxfid.errors import JaxfidError
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.steps import steps_of
 from jaxfid.scorers.local.variants import Variants

@@ -18,7 +18,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.records import Prompt, Readout
+from jaxfid.core import Prompt, Readout
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.store import Store

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from support.families import CASES, save_case
 from support.reference import TINY
 
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 from jaxfid.models.config import read_config
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.safetensors_io import locate

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxfid import analyses, devices
 from jaxfid.config.presets import CONF
 from jaxfid.data.tasks import load_task
-from jaxfid.experiments.system_prompts.prompts import read_prompts
+from jaxfid.paper import analyses
+from jaxfid.paper.system_prompts.prompts import read_prompts
+from jaxfid.runtime import devices
 from jaxfid.scorers.remote.tools import tools_of
 
 ROOT = CONF.parent

@@ -17,7 +17,7 @@ from support.api_servers import KEY, ApiServer
 
 import jaxfid
 from jaxfid import Edit, FunctionScorer, Job, ModelInfo, Prompt, Readout, Score, Scorer
-from jaxfid.cli.bench.lines import Line
+from jaxfid.bench.lines import Line
 from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings

@@ -9,10 +9,11 @@ import pytest
 from support.api_servers import ApiServer, answering
 
 import jaxfid
-from jaxfid import FunctionScorer, JaxfidError, devices
+from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.report import folder
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.ledger import RECORD
+from jaxfid.runtime import devices
 
 ROWS = [{"user": f"Row {row} is here. It is fine.", "ok": "yes"} for row in range(6)]
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pandas as pd
 
-from jaxfid.analyses.charts import Dots, Heatmaps, Lines
+from jaxfid.paper.analyses.charts import Dots, Heatmaps, Lines
 from jaxfid.report.grid import Cell, Grid, grid_of
 from jaxfid.report.latex import latex_of
 from jaxfid.report.pivots import pivoted

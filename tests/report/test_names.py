@@ -8,8 +8,8 @@ from matplotlib.font_manager import findfont, get_font
 from support.made_up import LABELS, model, rows
 
 import jaxfid
-from jaxfid.analyses.charts import Dots
-from jaxfid.records import ModelInfo
+from jaxfid.core import ModelInfo
+from jaxfid.paper.analyses.charts import Dots
 from jaxfid.report.figures import draw
 from jaxfid.report.terminal import print_table
 from jaxfid.study.names import shown_names

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from support.studies import invented
 
-from jaxfid.analyses import chosen
-from jaxfid.analyses.base import Finding
 from jaxfid.config.settings import Settings
+from jaxfid.paper.analyses import chosen
+from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.results import analyse

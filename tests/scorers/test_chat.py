@@ -10,8 +10,8 @@ from support.reference import SMOL
 from support.vocabularies import CHAT, save_tokenizer
 
 from jaxfid import Conversation, Edit, JaxfidError, Prompt
+from jaxfid.core import Message, ToolCall
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.records import Message, ToolCall
 from jaxfid.scorers.local import chat as chat_module
 from jaxfid.scorers.local.tokenizer_files import load_tokenizer
 from jaxfid.scorers.local.tokens import PromptEncoder

@@ -13,13 +13,13 @@ from support.vocabularies import save_tokenizer
 
 from jaxfid import Prompt
 from jaxfid.config.runtime import MeshSettings
-from jaxfid.devices import make_mesh
 from jaxfid.engine import generation
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.tree import Geometry
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.models.config import read_config
 from jaxfid.models.loading import load_decoder
+from jaxfid.runtime.devices import make_mesh
 from jaxfid.scorers.local.replies import end_tokens, greedy_replies
 from jaxfid.scorers.local.tokens import PromptEncoder
 
@@ -102,7 +102,7 @@ def test_replies_are_those_of_transformers(family, mesh, tmp_path):
 ON_A_MESH = """
 import pickle, sys
 from jaxfid.config.runtime import MeshSettings
-from jaxfid.devices import make_mesh
+from jaxfid.runtime.devices import make_mesh
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.generation import greedy
 from jaxfid.models.checkpoint import Checkpoint

@@ -14,9 +14,9 @@ import jaxfid
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.runtime import EngineSettings
 from jaxfid.config.settings import Settings
-from jaxfid.errors import JaxfidError
+from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
+from jaxfid.core.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import label_targets
 from jaxfid.scorers.local.tokens import PromptEncoder

@@ -13,8 +13,8 @@ from support.reference import reference
 from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Edit, Generated, Job, Message, Prompt, Readout, ToolCall
+from jaxfid.core import Conversation, Edit, Generated, Job, Message, Prompt, Readout, ToolCall
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.store.store import Store

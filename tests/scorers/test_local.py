@@ -14,10 +14,10 @@ from tokenizers import processors
 
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
+from jaxfid.core import Conversation, Edit, Job, Prompt, Readout, label_totals
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.segmenters import words
-from jaxfid.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.records import Conversation, Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.store import Store

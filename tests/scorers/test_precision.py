@@ -10,13 +10,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from support.reference import save_tiny
 
-from jaxfid import devices
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
+from jaxfid.core import Edit, Job, Prompt, Readout, Score, log_odds_of
 from jaxfid.engine import rates
 from jaxfid.models.parts.basic import SPLIT, product, rounded
 from jaxfid.models.sharding import weight_bytes
-from jaxfid.records import Edit, Job, Prompt, Readout, Score, log_odds_of
+from jaxfid.runtime import devices
 from jaxfid.scorers.local import precision
 from jaxfid.scorers.local import scorer as local
 from jaxfid.store.store import Store

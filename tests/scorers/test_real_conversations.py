@@ -14,7 +14,7 @@ from support.reference import SMOL, reference
 from jaxfid import Conversation, Edit, Job, Prompt, Readout
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.records import Message, ToolCall, label_totals
+from jaxfid.core import Message, ToolCall, label_totals
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 

@@ -30,8 +30,8 @@ from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
 from jaxfid.config.validation import validated
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Edit, Job, Prompt, Readout, Scorer
+from jaxfid.core import Conversation, Edit, Job, Prompt, Readout, Scorer
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.remote import Budget, ChatModel, Quote, RemoteScorer
 from jaxfid.scorers.remote.reading import from_listing
 from jaxfid.store.store import Store
@@ -561,7 +561,7 @@ def test_closing_a_half_read_run_frees_the_endpoint(rig):
 
 CHILD = """
 import json, sys
-from jaxfid.records import Job, Prompt, Readout
+from jaxfid.core import Job, Prompt, Readout
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.api import BudgetSettings

@@ -11,8 +11,8 @@ from support.api_rig import LABELS, answer, both_sdks
 from support.api_servers import error
 
 from jaxfid import Conversation, Edit, JaxfidError, Job, Prompt, Readout
-from jaxfid.records import Generated, Message, ToolCall, hashing
-from jaxfid.records.scorer import ServerFailure
+from jaxfid.core import Generated, Message, ToolCall, hashing
+from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote import RemoteScorer, openai_api
 
 CALLS = (ToolCall("a", "find_order", '{"order_id": 7}'), ToolCall("b", "clock", ""))

@@ -13,7 +13,7 @@ from support.api_rig import LABELS, answer, assert_true_scores, both_sdks, jobs,
 from support.api_servers import Reply, error
 
 import jaxfid
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.remote import RemoteScorer
 
 FAULTS = {

@@ -10,8 +10,8 @@ from support.api_models import QUEUES, chances, in_json, listed_along, words
 from support.api_rig import LABELS, answer, both_sdks, jobs
 from support.api_servers import Call
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Job, Prompt, Readout, label_totals
+from jaxfid.core import Conversation, Job, Prompt, Readout, label_totals
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.remote.wire import Response
 from jaxfid.scorers.reply_fields import place_of
 from jaxfid.store.store import Store

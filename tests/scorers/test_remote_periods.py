@@ -12,7 +12,7 @@ from support.api_rig import LABELS, answer, jobs, odds, rows
 from support.api_servers import error, log_odds
 
 import jaxfid
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.remote.drift import chance_of_gap
 
 

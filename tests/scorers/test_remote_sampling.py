@@ -13,8 +13,8 @@ from support.api_servers import KEY, ApiServer, Reply, error
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Job, Message, Prompt, Readout, ToolCall
+from jaxfid.core import Conversation, Job, Message, Prompt, Readout, ToolCall
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.remote.address import Address
 
 SAMPLED = {"readout": "sample", "samples": 8, "reply_tokens": None}

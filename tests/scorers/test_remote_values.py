@@ -7,8 +7,8 @@ import pytest
 from support.api_rig import LABELS, answer, assert_true_scores, both_sdks, jobs, odds, rows
 from support.api_servers import error, log_odds
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Edit, Job, Prompt, Readout
+from jaxfid.core import Conversation, Edit, Job, Prompt, Readout
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.remote.truncation import cut_prompts
 from jaxfid.store.store import Store
 

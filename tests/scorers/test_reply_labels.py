@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from jaxfid.records import Prompt, Readout, ToolCall
+from jaxfid.core import Prompt, Readout, ToolCall
 from jaxfid.scorers.counting import Reply, counted_score
 from jaxfid.scorers.reply_labels import label_in
 

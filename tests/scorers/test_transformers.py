@@ -13,8 +13,8 @@ import jaxfid
 from jaxfid import Conversation, Edit, JaxfidError, Job, Prompt, Readout
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
+from jaxfid.core import label_totals
 from jaxfid.data.segmenters import sentences
-from jaxfid.records import label_totals
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store

@@ -84,7 +84,7 @@ def test_one_file_adds_a_signal(add_file, cli, tiny_models, tmp_path, monkeypatc
 def test_a_signal_is_measured_again_under_another_version_or_setting(add_file, cli, tiny_models):
     def values(number, options):
         add_file(
-            "from jaxfid.records import Signal\n"
+            "from jaxfid.core import Signal\n"
             f"measure = lambda model, job: [{number}] * len(job.edits)\n"
             f"SIGNALS = [Signal('own', 'segment', metric='own', measure=measure, {options})]"
         )

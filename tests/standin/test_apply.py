@@ -14,7 +14,7 @@ from support import made_up
 from support.api_servers import as_openai
 
 import jaxfid
-from jaxfid.records import digest
+from jaxfid.core import digest
 
 ROWS = made_up.rows(220)
 OLD, NEW = ROWS[0:160:2], ROWS[1:160:2]

@@ -13,8 +13,8 @@ from support.studies import invented, study_of
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings
 from jaxfid.config.stand_in import StandInSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import SPELLINGS, ModelInfo, Signal
+from jaxfid.core import SPELLINGS, ModelInfo, Signal
+from jaxfid.core.errors import JaxfidError
 from jaxfid.standin import trust
 from jaxfid.standin.inputs import Inputs
 from jaxfid.standin.trial import fit_stand_in

@@ -36,7 +36,7 @@ main()
 TWENTY_KILLS = """
 import os, random, signal, sys, time
 import pandas
-from jaxfid.records import Edit, Job, Prompt, Readout, label_totals
+from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.function import FunctionScorer
 from jaxfid.store import parts
 from jaxfid.store.store import Store

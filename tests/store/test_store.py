@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Edit, Prompt, Score
-from jaxfid.records.scorer import Served
+from jaxfid.core import Edit, Prompt, Score
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.scorer import Served
 from jaxfid.store import parts
 from jaxfid.store.parts import Parts
 from jaxfid.store.store import FORMAT_VERSION, Store

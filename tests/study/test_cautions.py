@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.studies import invented
 
-from jaxfid.records import Readout
+from jaxfid.core import Readout
 from jaxfid.store.parts import Records
 from jaxfid.study.cautions import cautions
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 from jaxfid import devices
 from jaxfid.config.runtime import DistributedSettings
-from jaxfid.records import Capabilities, Generated, Prompt
+from jaxfid.core import Capabilities, Generated, Prompt
 from jaxfid.store.store import Shelf
 from jaxfid.study.generation import replies_of
 

@@ -9,7 +9,7 @@ from scipy.special import log_softmax, logit, softmax
 from support.made_up import logits, normal, rows
 from support.readers import Reader, figure, results_of, text_of
 
-from jaxfid.analyses import chosen
+from jaxfid.paper.analyses import chosen
 from jaxfid.report.folder import OutputFolder
 
 LABELS = ["1", "2", "3", "5"]

@@ -6,7 +6,7 @@ from support.made_up import rows
 from support.readers import Reader, results_of
 
 from jaxfid import Capabilities
-from jaxfid.records import Prompt, Readout
+from jaxfid.core import Prompt, Readout
 from jaxfid.study.reply_start import started
 
 TASK = {"template": "{text}", "labels": ["yes", "no"]}

@@ -16,11 +16,11 @@ from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.auditing.evidence import evidence
 from jaxfid.auditing.sentences import why_undecided
 from jaxfid.config.settings import BootstrapSettings, Settings
-from jaxfid.metrics.rescaling import Rescaling
-from jaxfid.metrics.sampled import Layout, Pairing, Scale
-from jaxfid.records import ModelInfo
+from jaxfid.core import ModelInfo
 from jaxfid.report.folder import OutputFolder
 from jaxfid.signals.sampled import SAMPLED_ATTR
+from jaxfid.stats.rescaling import Rescaling
+from jaxfid.stats.sampled import Layout, Pairing, Scale
 from jaxfid.study import saturation
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.sampling import on_sampled_scale

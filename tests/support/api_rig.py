@@ -8,7 +8,7 @@ import pytest
 import jaxfid
 from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.records import Job, Prompt, Readout
+from jaxfid.core import Job, Prompt, Readout
 from jaxfid.scorers.remote import Budget, RemoteScorer
 from jaxfid.store.store import Store
 from support.api_servers import Call, answering, log_odds

@@ -4,7 +4,7 @@ import json
 
 from hypothesis import strategies as st
 
-from jaxfid.records import Conversation, Edit, Message, ToolCall
+from jaxfid.core import Conversation, Edit, Message, ToolCall
 
 TEXTS = st.text('ab "\\\né', min_size=1, max_size=5)
 

@@ -12,7 +12,6 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxfid.config.runtime import MeshSettings
-from jaxfid.devices import make_mesh
 from jaxfid.engine import contrast, readout, rollout
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.placement import Placement, compiled
@@ -21,6 +20,7 @@ from jaxfid.engine.tree import Branch, Geometry, pack
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.loading import abstract_decoder
 from jaxfid.models.sharding import weight_bytes
+from jaxfid.runtime.devices import make_mesh
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from scipy.stats import binom
 
 from jaxfid.auditing.decision import decide
 from jaxfid.config.presets import Presets
-from jaxfid.metrics.bootstrap import resample
-from jaxfid.metrics.denoised import DenoisedAgreement
-from jaxfid.metrics.rescaling import Rescaling
-from jaxfid.metrics.sampled import Layout, Pairing, Scale
-from jaxfid.records import SPELLINGS
+from jaxfid.core import SPELLINGS
+from jaxfid.stats.bootstrap import resample
+from jaxfid.stats.denoised import DenoisedAgreement
+from jaxfid.stats.rescaling import Rescaling
+from jaxfid.stats.sampled import Layout, Pairing, Scale
 from support.studies import study_of
 
 

@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from jaxfid.metrics.agreement import agree
-from jaxfid.metrics.bootstrap import resample
+from jaxfid.stats.agreement import agree
+from jaxfid.stats.bootstrap import resample
 
 
 def noise(generator, prompts, segments, tails, labels=None):

@@ -7,8 +7,8 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import BootstrapSettings, Settings
 from jaxfid.config.task import AblationSettings
 from jaxfid.config.validation import validated
+from jaxfid.core import SPELLINGS, ModelInfo, Prompt
 from jaxfid.pipeline import Pipeline
-from jaxfid.records import SPELLINGS, ModelInfo, Prompt
 from jaxfid.signals import catalogue, chosen, metrics_of
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores

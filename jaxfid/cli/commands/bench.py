@@ -10,22 +10,22 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxfid import devices
-from jaxfid.cli.bench import baselines, features, probes, synthetic, workloads
-from jaxfid.cli.bench.host import LAYERS, host_alone
-from jaxfid.cli.bench.lines import Line
-from jaxfid.cli.bench.random_model import RandomScorer
-from jaxfid.cli.bench.timing import compare
-from jaxfid.cli.bench.workloads import Workload
+from jaxfid.bench import baselines, features, probes, synthetic, workloads
+from jaxfid.bench.host import LAYERS, host_alone
+from jaxfid.bench.lines import Line
+from jaxfid.bench.random_model import RandomScorer
+from jaxfid.bench.timing import compare
+from jaxfid.bench.workloads import Workload
 from jaxfid.config.bench import COMMANDS, FEATURES, UNITS
 from jaxfid.config.model import ModelSettings
+from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import Task, load_task, readout_of
-from jaxfid.errors import JaxfidError, counted, listed
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.inputs import inputs_of
 from jaxfid.report.manifest import config_of, versions
 from jaxfid.report.terminal import print_table
+from jaxfid.runtime import devices
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.workspace import Workspace
 

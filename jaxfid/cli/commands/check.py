@@ -5,19 +5,19 @@ from functools import cache
 
 from jaxfid.cli.preview import at_its_largest, print_messages, print_plan, with_stand_in
 from jaxfid.config.api import BudgetSettings
+from jaxfid.core import Conversation, Job, Readout
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.engine.tree import shared_length
-from jaxfid.errors import JaxfidError, listed
-from jaxfid.metrics.bootstrap import FEWEST_PROMPTS
 from jaxfid.models.sharding import active_parameters
 from jaxfid.pipeline import Pipeline
-from jaxfid.records import Conversation, Job, Readout
 from jaxfid.report.folder import OutputFolder
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.remote.budget import Quote
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.reply_start import as_given, started
 from jaxfid.study.scoring import pending
 from jaxfid.workspace import Workspace

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from jaxfid import devices
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 from jaxfid.models import orbax_io
 from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER
 from jaxfid.models.loading import read_weights
 from jaxfid.report.folder import OutputFolder
+from jaxfid.runtime import devices
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.study.names import file_names
 from jaxfid.workspace import Workspace

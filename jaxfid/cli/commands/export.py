@@ -1,8 +1,8 @@
 """`command=export`: stored scores in the TSV layout of the authors' release."""
 
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.core.errors import JaxfidError, listed
+from jaxfid.paper.released.export import tables_of
 from jaxfid.pipeline import Pipeline
-from jaxfid.released.export import tables_of
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.inputs import inputs_of
 from jaxfid.study.scope import beyond_the_release

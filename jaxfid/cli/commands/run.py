@@ -1,6 +1,6 @@
 """`command=run`: score what is missing, compare, and report."""
 
-from jaxfid.errors import NotQualified
+from jaxfid.core.errors import NotQualified
 from jaxfid.pipeline import Pipeline
 from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder

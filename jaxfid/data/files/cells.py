@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.config import limits
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 
 class Numeral(str):

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from jaxfid.config import limits
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.files.grids import TOP, header_line, table_of_grid
 from jaxfid.data.files.quoting import NO_DELIMITER, QuotingDoubts, Record
 from jaxfid.data.files.table import Table, Wanted
 from jaxfid.data.files.text import TextFile
-from jaxfid.errors import JaxfidError
 
 _DELIMITERS = (",", "\t", ";", "|")
 _DECLARED = re.compile(r'"?sep=(.)"?[ \t]*(\r\n|\r|\n)', re.IGNORECASE)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.files.cells import as_text, normalised
 from jaxfid.data.files.table import Table, Wanted, table_of
-from jaxfid.errors import JaxfidError
 
 #: The header is among this many lines.
 TOP = 50

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.config import limits
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.files.cells import Numeral
 from jaxfid.data.files.table import Wanted
 from jaxfid.data.files.text import TextFile
-from jaxfid.errors import JaxfidError, listed
 
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)

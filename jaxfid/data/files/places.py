@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.task import TaskSettings
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 _SHIPPED = Path(__file__).resolve().parent.parent / "shipped"
 

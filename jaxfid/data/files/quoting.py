@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxfid.errors import JaxfidError, counted
+from jaxfid.core.errors import JaxfidError, counted
 
 #: Stands for the delimiter of a file that has one column.
 NO_DELIMITER = "\x1f"

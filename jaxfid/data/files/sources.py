@@ -10,6 +10,7 @@ import pandas as pd
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.task import TaskSettings
+from jaxfid.core.errors import JaxfidError, first_line, unknown
 from jaxfid.data.files.cells import check_size
 from jaxfid.data.files.delimited import delimited_table
 from jaxfid.data.files.grids import table_of_grid
@@ -18,7 +19,6 @@ from jaxfid.data.files.places import file_of
 from jaxfid.data.files.table import Table, Wanted, table_of
 from jaxfid.data.files.text import TextFile
 from jaxfid.data.files.workbooks import sheet_of
-from jaxfid.errors import JaxfidError, first_line, unknown
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON = (".json", ".jsonl", ".ndjson")

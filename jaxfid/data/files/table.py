@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.files.cells import as_json, as_text, check_text, normalised
-from jaxfid.errors import JaxfidError, listed, unknown
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import charset_normalizer
 
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 log = logging.getLogger(__name__)
 

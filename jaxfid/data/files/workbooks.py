@@ -11,9 +11,9 @@ from typing import Any
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from jaxfid.config import limits
+from jaxfid.core.errors import JaxfidError, first_line, listed, unknown
 from jaxfid.data.files.cells import as_text, check_size
 from jaxfid.data.files.grids import TOP, header_line
-from jaxfid.errors import JaxfidError, first_line, listed, unknown
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d{1,9})"[^<>/]*>(?!</)')
 

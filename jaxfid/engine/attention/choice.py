@@ -14,15 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfid import devices
+from jaxfid.core import digest
+from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.engine.attention import backend_of
 from jaxfid.engine.attention.sight import Attended, sight_of
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, Layout, capacity_for, pack
-from jaxfid.errors import JaxfidError, first_line
 from jaxfid.models.architecture import Attention, DecoderConfig
 from jaxfid.models.parts.attention import Projections
-from jaxfid.records import digest
+from jaxfid.runtime import devices
 from jaxfid.store.atomic import read_json, write_json
 
 #: Of outputs near 1, and of log-sums. bfloat16 rounds each weight to 8 bits, but not their sum.

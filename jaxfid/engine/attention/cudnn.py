@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 from jaxtyping import Array, Bool, Int
 
+from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.attention.sight import Attended, Sight
 from jaxfid.engine.placement import Placement
-from jaxfid.errors import JaxfidError
 from jaxfid.models.parts.attention import Projections
 
 

@@ -3,7 +3,7 @@ values. Its large ones use keys as values, and one has experts beside each dense
 
 from dataclasses import replace
 
-from jaxfid.errors import JaxfidError, listed
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.models.architecture import (
     AROUND,
     Attention,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 from jaxfid.models.architecture import DecoderConfig, Dense, Experts, Layer
 from jaxfid.models.families import llama
 from jaxfid.models.family import Family, Fields, Names, Stored

@@ -1,6 +1,6 @@
 """Llama and Mistral. Most other families are described by how they differ from these."""
 
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
 from jaxfid.models.family import Family, Fields, Names, activation_of
 from jaxfid.models.rope import rope_of

@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from jaxfid.records import ModelInfo, Signal
+from jaxfid.core import ModelInfo, Signal
 from jaxfid.signals import attention, layers, residual
 
 if TYPE_CHECKING:

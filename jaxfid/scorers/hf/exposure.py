@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.tree import Tokens
-from jaxfid.errors import JaxfidError
 from jaxfid.scorers.hf.network import Network, Pass, as_array, last_state
 from jaxfid.scorers.hf.states import FinalNorm
 

@@ -7,12 +7,12 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from jaxfid import devices
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.errors import JaxfidError, first_line, listed
+from jaxfid.core import Job, ModelInfo, Readout
+from jaxfid.core.errors import JaxfidError, first_line, listed
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.records import Job, ModelInfo, Readout
+from jaxfid.runtime import devices
 from jaxfid.scorers.hf.kernels import hub_kernels_allowed, no_hub_kernels
 from jaxfid.scorers.hf.scorer import Shape, TorchScorer, require_package
 from jaxfid.scorers.local.fingerprint import fingerprint_of, through_transformers, weights_hash

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.config.choices import one_of
-from jaxfid.errors import JaxfidError
+from jaxfid.core import ModelInfo, Readout, digest
+from jaxfid.core.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.records import ModelInfo, Readout, digest
 from jaxfid.scorers.hf.recognising import is_loaded_model
 from jaxfid.scorers.hf.scorer import Shape, TorchScorer, refuse_virtual_tokens
 from jaxfid.scorers.local.fingerprint import METHOD, corrected_signals

@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.engine.tree import Tokens, require_readable
-from jaxfid.errors import JaxfidError, first_line
-from jaxfid.records import (
+from jaxfid.core import (
     Ablations,
     Capabilities,
     Conversation,
@@ -24,6 +22,8 @@ from jaxfid.records import (
     Score,
     Variant,
 )
+from jaxfid.core.errors import JaxfidError, first_line
+from jaxfid.engine.tree import Tokens, require_readable
 from jaxfid.scorers.hf.description import described
 from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.fingerprint import METHOD

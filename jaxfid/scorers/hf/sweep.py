@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import softmax
 
+from jaxfid.core import Ablations, Readout, Score, Variant
 from jaxfid.engine.readout import TOP_TOKENS
 from jaxfid.engine.tree import Branch, Tokens
-from jaxfid.records import Ablations, Readout, Score, Variant
 from jaxfid.scorers.hf import states
 from jaxfid.scorers.hf.network import Pass, as_array
 from jaxfid.scorers.hf.states import States, Vector

@@ -7,8 +7,7 @@ from typing import Any, Protocol, get_args
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import (
+from jaxfid.core import (
     Ablations,
     Capabilities,
     Conversation,
@@ -21,6 +20,7 @@ from jaxfid.records import (
     Variant,
     digest,
 )
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.local.targets import label_targets, wants_one_token
 from jaxfid.scorers.local.tokens import PromptEncoder
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Message
+from jaxfid.core import Conversation, Message
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.local.frames import Frame, Shape, frame_of, shape_of
 from jaxfid.scorers.local.rendered import Piece, Rendered
 from jaxfid.scorers.local.template import OTHER_TEMPLATE, ChatTemplate

@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Job, Readout
+from jaxfid.core import Conversation, Job, Readout
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.targets import Spelled, TargetsOf
 from jaxfid.signals.outputs import LOG_PROBS

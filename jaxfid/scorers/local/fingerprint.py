@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from jaxfid import signals
 from jaxfid.config.settings import Settings
+from jaxfid.core import digest
 from jaxfid.models.checkpoint import FIRST_FILES, ORBAX_MARKER, SMALL_FILES, Checkpoint, files_in
-from jaxfid.records import digest
 
 if TYPE_CHECKING:
     from jaxfid.store.store import Store

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxfid.records import Message, ToolCall
+from jaxfid.core import Message, ToolCall
 from jaxfid.scorers.local.rendered import Piece, Rendered, escaped
 
 #: A stand-in's padding shows whether a template trims, and its quote whether it escapes.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.records import Readout, Score
+from jaxfid.core import Readout, Score
 from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.local.variants import Leaf, Trunk
 from jaxfid.signals import attention, labels, layers, outputs, response

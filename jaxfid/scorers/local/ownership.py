@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from jaxfid.records import Conversation, Edit
+from jaxfid.core import Conversation, Edit
 from jaxfid.scorers.local.tokens import Encoded
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid import devices
+from jaxfid.core import Job, Score, digest, label_totals, log_odds_of
+from jaxfid.core.scorer import cost_of
 from jaxfid.engine import rates
-from jaxfid.records import Job, Score, digest, label_totals, log_odds_of
-from jaxfid.records.scorer import cost_of
+from jaxfid.runtime import devices
 from jaxfid.signals.labels import UNREAD_LOG_PROBS
 from jaxfid.signals.outputs import LOG_PROBS, ORIGINAL_LOG_PROBS
 from jaxfid.signals.response import TOKEN_ENDS

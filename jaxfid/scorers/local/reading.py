@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxfid.core import SPELLINGS, Extra
 from jaxfid.engine import contrast, readout, rollout
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.forward import Trace
 from jaxfid.engine.tree import Chunk, padded, wanted_width
-from jaxfid.records import SPELLINGS, Extra
 from jaxfid.scorers.local.variants import WINDOW, Leaf, Trunk
 
 

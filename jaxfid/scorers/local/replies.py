@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxfid.core import Conversation, Generated
 from jaxfid.engine.generation import BROKEN
 from jaxfid.engine.tree import Tokens
-from jaxfid.records import Conversation, Generated
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.atomic import read_json
 

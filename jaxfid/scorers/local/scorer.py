@@ -10,12 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid import devices
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.errors import JaxfidError, first_line
-from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.records import (
+from jaxfid.core import (
     Ablations,
     Capabilities,
     Conversation,
@@ -27,7 +24,10 @@ from jaxfid.records import (
     Variant,
     digest,
 )
-from jaxfid.records.tracing import Quantity, Tracer
+from jaxfid.core.errors import JaxfidError, first_line
+from jaxfid.core.tracing import Quantity, Tracer
+from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.runtime import devices
 from jaxfid.scorers.local.base import WeightsScorer
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
 from jaxfid.scorers.local.tokens import PromptEncoder

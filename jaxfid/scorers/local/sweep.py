@@ -8,9 +8,9 @@ from itertools import groupby
 import jax
 import numpy as np
 
+from jaxfid.core import Job, Readout, Score
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.tree import Reads
-from jaxfid.records import Job, Readout, Score
 from jaxfid.scorers.local.leaves import ATTENTION, note_on_likeliest, scores_of
 from jaxfid.scorers.local.reading import Arrays, Reader, Reading
 from jaxfid.scorers.local.tokens import PromptEncoder

@@ -6,8 +6,8 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import SPELLINGS, Conversation, Prompt, Readout
+from jaxfid.core import SPELLINGS, Conversation, Prompt, Readout
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.local.steps import Steps, steps_of
 from jaxfid.scorers.local.tokens import PromptEncoder
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from jaxfid.errors import JaxfidError, first_line
-from jaxfid.records import Message, ToolCall
+from jaxfid.core import Message, ToolCall
+from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.scorers.local.frames import arguments_of, mark
 from jaxfid.scorers.local.tokenizer_files import chosen_template
 from jaxfid.scorers.local.triggers import triggers_of

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxfid.errors import JaxfidError, first_line, listed
+from jaxfid.core.errors import JaxfidError, first_line, listed
 from jaxfid.models.checkpoint import files_in
-from jaxfid.remembered import remembered
+from jaxfid.runtime.remembered import remembered
 
 #: Processors keep a template in these, where `AutoTokenizer` does not look.
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor_config.json")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from jaxfid.core import Conversation, Edit
 from jaxfid.engine.tree import Tokens
-from jaxfid.records import Conversation, Edit
 from jaxfid.scorers.local.chat import ChatFormat
 from jaxfid.scorers.local.rendered import Rendered
 from jaxfid.scorers.local.tokenizer_files import load_tokenizer, unknown_token

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfid import devices
+from jaxfid.core import Conversation, Edit, Readout, Variant, label_totals
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.tracing import FirstOrder, Integrated, Quantity
 from jaxfid.engine import gradients, patching
 from jaxfid.engine.tree import Branch, shared_length
-from jaxfid.errors import JaxfidError
-from jaxfid.metrics.quadrature import integrate
-from jaxfid.records import Conversation, Edit, Readout, Variant, label_totals
-from jaxfid.records.tracing import FirstOrder, Integrated, Quantity
+from jaxfid.runtime import devices
 from jaxfid.scorers.local.ownership import Ownership
 from jaxfid.scorers.local.targets import TargetsOf
+from jaxfid.stats.quadrature import integrate
 
 if TYPE_CHECKING:
     from jaxfid.scorers.local.scorer import LocalScorer

@@ -10,8 +10,8 @@ from itertools import count, islice
 import numpy as np
 from jaxtyping import Float
 
+from jaxfid.core import Conversation, Edit, Job, Readout, Score, Variant, edits_of
 from jaxfid.engine.tree import Branch, Tokens, depth_first
-from jaxfid.records import Conversation, Edit, Job, Readout, Score, Variant, edits_of
 from jaxfid.scorers.local.base import Limits
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.local.tokens import PromptEncoder

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from jaxfid.config.api import ApiSettings, BudgetSettings
-from jaxfid.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError
 
 log = logging.getLogger(__name__)
 

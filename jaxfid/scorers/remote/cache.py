@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from jaxfid.records import digest
-from jaxfid.records.scorer import Served
+from jaxfid.core import digest
+from jaxfid.core.scorer import Served
 from jaxfid.scorers.remote.wire import Json, Response
 from jaxfid.store.atomic import storable
 from jaxfid.store.store import Store

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 import tenacity
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records.scorer import ServerFailure
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Budget, Usage

@@ -2,8 +2,8 @@
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Prompt
+from jaxfid.core import Prompt
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.budget import Budget
 from jaxfid.scorers.remote.endpoint import Endpoint

@@ -2,7 +2,7 @@
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.records import ModelInfo, Readout
+from jaxfid.core import ModelInfo, Readout
 from jaxfid.scorers.remote.interview import Interview
 from jaxfid.scorers.remote.methods import has_long_labels
 from jaxfid.scorers.remote.truncation import CONTROL_TOKENS

@@ -11,8 +11,8 @@ from datetime import UTC, datetime
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.errors import counted
-from jaxfid.records import label_totals
+from jaxfid.core import label_totals
+from jaxfid.core.errors import counted
 from jaxfid.scorers.remote.asker import Asker
 from jaxfid.scorers.remote.cache import served_by
 from jaxfid.scorers.remote.questions import Answers, Calls, Case

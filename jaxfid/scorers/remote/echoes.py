@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
-from jaxfid.errors import HIDDEN
+from jaxfid.core.errors import HIDDEN
 
 # A shorter secret may be a placeholder such as "x" or "EMPTY"; hiding it would mangle real text.
 _SHORTEST = 8

@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import chain, filterfalse
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Job, Score
-from jaxfid.records.scorer import Served
+from jaxfid.core import Conversation, Job, Score
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.scorer import Served
 from jaxfid.scorers.remote import review
 from jaxfid.scorers.remote.asker import Asker
 from jaxfid.scorers.remote.budget import Quote

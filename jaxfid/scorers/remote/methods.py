@@ -3,8 +3,8 @@
 import re
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Readout
+from jaxfid.core import Readout
+from jaxfid.core.errors import JaxfidError
 
 #: No tokenizer has one token for two words.
 _SEVERAL_WORDS = re.compile(r"[^\W_][\s_/-]+[^\W_]")

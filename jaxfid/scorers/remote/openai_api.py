@@ -4,8 +4,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from jaxfid.config.api import PINS, ApiSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Generated
+from jaxfid.core import Conversation, Generated
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.plain_text import plain_text, raw_text, space_between
 from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from jaxfid.records import Conversation, Job, Readout, Score
+from jaxfid.core import Conversation, Job, Readout, Score
 from jaxfid.signals.outputs import LOG_PROBS, PROMPT_TOKENS, REPEAT_LOG_PROBS
 from jaxfid.signals.response import TOKEN_ENDS
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid.records import Conversation, Readout
+from jaxfid.core import Conversation, Readout
 from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.remote.branches import Fork, Label, Share
 from jaxfid.scorers.remote.questions import Questions

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.errors import JaxfidError, counted
+from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.store.atomic import read_json, write_json
 
 log = logging.getLogger(__name__)

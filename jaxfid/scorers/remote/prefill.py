@@ -6,8 +6,8 @@ count of the prompt's tokens tells: the end of a turn would add to it.
 
 from functools import partial
 
-from jaxfid.records import Prompt
-from jaxfid.records.scorer import ServerFailure
+from jaxfid.core import Prompt
+from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.caller import CallFailed
 from jaxfid.scorers.remote.endpoint import Endpoint

@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 
-from jaxfid.errors import counted
-from jaxfid.records import Conversation
-from jaxfid.records.scorer import ServerFailure
+from jaxfid.core import Conversation
+from jaxfid.core.errors import counted
+from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote.asker import Asker
 from jaxfid.scorers.remote.prefill import PrefillCheck
 from jaxfid.scorers.remote.questions import Calls, Case

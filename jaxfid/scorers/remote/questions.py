@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.records import Conversation, Job, Prompt, Readout, Score, Variant
-from jaxfid.records.hashing import ListDigest
+from jaxfid.core import Conversation, Job, Prompt, Readout, Score, Variant
+from jaxfid.core.hashing import ListDigest
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.cache import served_by
 from jaxfid.scorers.remote.reading import (

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.errors import counted
+from jaxfid.core.errors import counted
 from jaxfid.scorers.remote.budget import Quote, Usage
 from jaxfid.scorers.remote.endpoint import Endpoint
 from jaxfid.scorers.remote.wire import NoAnswer, Request, Response

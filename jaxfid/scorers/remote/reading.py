@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from jaxfid.records import Conversation, Readout
+from jaxfid.core import Conversation, Readout
 from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.remote.alignment import token_ends
 from jaxfid.scorers.remote.wire import NO_VALUE, Entry, Listing, NoAnswer, NoLogProbs, is_log_prob

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxfid.records import Job
+from jaxfid.core import Job
 from jaxfid.scorers.remote.asker import Asker
 from jaxfid.scorers.remote.cache import served_by
 from jaxfid.scorers.remote.questions import Calls

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Readout, Score
+from jaxfid.core import Conversation, Readout, Score
+from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.counting import Reply, counted_score
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.cache import served_by

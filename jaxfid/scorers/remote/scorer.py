@@ -9,8 +9,7 @@ from weakref import WeakSet
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.errors import JaxfidError
-from jaxfid.records import (
+from jaxfid.core import (
     Capabilities,
     Conversation,
     Generated,
@@ -20,7 +19,8 @@ from jaxfid.records import (
     Score,
     digest,
 )
-from jaxfid.records.scorer import ServerFailure
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers import counting
 from jaxfid.scorers.remote import options, review
 from jaxfid.scorers.remote.budget import Budget, Quote

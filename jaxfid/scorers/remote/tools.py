@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.errors import JaxfidError, unknown
+from jaxfid.core.errors import JaxfidError, unknown
 from jaxfid.scorers.remote.wire import Json, dig
 
 _MODES = ("auto", "required", "none")

@@ -7,7 +7,7 @@ away is a count that stands still when words are deleted, or that no tokenizer c
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxfid.records import Conversation, Job, Variant, edits_of
+from jaxfid.core import Conversation, Job, Variant, edits_of
 from jaxfid.scorers.remote.wire import Request
 
 #: The key of `ModelInfo.details` for the count of a very short prompt, if one was sent.

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from jaxfid.errors import JaxfidError
-from jaxfid.records import Conversation, Generated, Status, ToolCall
-from jaxfid.records.hashing import ListDigest
+from jaxfid.core import Conversation, Generated, Status, ToolCall
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.hashing import ListDigest
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.store.atomic import storable
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.records import Conversation, Generated, Readout
-from jaxfid.records.scorer import ServerFailure
+from jaxfid.core import Conversation, Generated, Readout
+from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.asker import Asker
 from jaxfid.scorers.remote.caller import CallFailed

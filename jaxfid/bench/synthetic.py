@@ -1,0 +1,166 @@
+"""Real models' shapes with random weights, and made-up prompts: a benchmark with no network."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxfid.core.errors import unknown
+
+_SMOLLM_2 = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+_QWEN_2_5 = {
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "max_position_embeddings": 32768,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
+_LLAMA_3 = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 5e5,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+_QWEN_3_MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+#: transformers' defaults are the rest of these two.
+_GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 32}
+_QWEN_3_5 = {
+    "model_type": "qwen3_5_text",
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+_SIZES = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads"),
+)
+_SHAPES: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
+    "tiny": (_SMOLLM_2 | {"max_position_embeddings": 32768}, (48, 96, 3, 4, 2)),
+    "smollm2-135m": (_SMOLLM_2, (576, 1536, 30, 9, 3)),
+    "smollm2-1.7b": (_SMOLLM_2, (2048, 8192, 24, 32, 32)),
+    "qwen2.5-0.5b": (_QWEN_2_5, (896, 4864, 24, 14, 2)),
+    "qwen2.5-7b": (
+        _QWEN_2_5 | {"vocab_size": 152064, "tie_word_embeddings": False},
+        (3584, 18944, 28, 28, 4),
+    ),
+    "llama-3.1-8b": (_LLAMA_3, (4096, 14336, 32, 32, 8)),
+    "llama-3.1-70b": (_LLAMA_3, (8192, 28672, 80, 64, 8)),
+    "qwen3-30b-a3b": (_QWEN_3_MOE, (2048, 6144, 48, 32, 4)),
+    # No released model: the one above at half its width and with four layers, to fit a laptop.
+    "qwen3-moe-small": (
+        _QWEN_3_MOE | {"moe_intermediate_size": 384, "tie_word_embeddings": True},
+        (1024, 3072, 4, 16, 2),
+    ),
+    "gpt-oss-20b": (_GPT_OSS, (2880, 2880, 24, 64, 8)),
+    "qwen3.5-0.8b": (
+        _QWEN_3_5 | {"linear_num_value_heads": 16, "tie_word_embeddings": True},
+        (1024, 3584, 24, 8, 2),
+    ),
+    "qwen3.5-9b": (_QWEN_3_5, (4096, 12288, 32, 16, 4)),
+}
+_SIGNS = ("?", "true", "false", ".", "1", "2")
+WORDS = (  # noqa: SIM905
+    "the of and in to a was is for as on by with from at that it an first new city state river "
+    "film season game law water team year world music school name part time house light road"
+).split()
+
+
+def fields_of(shape: str) -> dict[str, Any]:
+    """The config.json of a known shape."""
+    fields, sizes = _SHAPES[shape]
+    return fields | dict(zip(_SIZES, sizes, strict=True))
+
+
+def write_shape(shape: str, folder: Path) -> None:
+    """A checkpoint without weights. `shape` is a known name, or a folder with a config.json."""
+    config = Path(shape).expanduser() / "config.json"
+    if shape in _SHAPES:
+        (folder / config.name).write_text(json.dumps(fields_of(shape)))
+    elif config.is_file():
+        shutil.copyfile(config, folder / config.name)
+    else:
+        raise unknown("bench.shape", shape, _SHAPES)
+
+
+class WordTokenizer:
+    """A token for each word that `Writer` uses, with as much of transformers' API as is needed."""
+
+    chat_template = bos_token = eos_token_id = pad_token_id = None
+
+    def __init__(self) -> None:
+        from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+        vocabulary = {word: index for index, word in enumerate([*_SIGNS, *WORDS])}
+        self.backend_tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+        self.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        self.backend_tokenizer.normalizer = normalizers.Lowercase()
+
+    def __call__(self, text: str) -> dict[str, list[int]]:
+        return {"input_ids": self.encode(text)}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+class Writer:
+    """Seeded sentences of common words, each of which is one token for most models."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.generator = np.random.default_rng(seed)
+
+    def words(self, count: int) -> str:
+        return " ".join(self.generator.choice(WORDS, count)).capitalize()
+
+    def sentences(self, count: int) -> list[str]:
+        """Each with its full stop and a space."""
+        return [f"{self.words(words)}. " for words in self.generator.integers(15, 35, count)]
+
+    def passage(self) -> list[str]:
+        """About as long as one of BoolQ's."""
+        return self.sentences(int(self.generator.integers(2, 8)))
+
+
+def boolq_rows(count: int) -> list[dict[str, str]]:
+    """Rows with BoolQ's columns, and about its lengths."""
+    writer = Writer()
+    return [
+        {"passage": "".join(writer.passage()).rstrip(". "), "question": writer.words(9)}
+        for _ in range(count)
+    ]
+
+
+def winogrande_rows(count: int) -> list[dict[str, str]]:
+    """Rows with WinoGrande's columns, and about its lengths."""
+    writer = Writer()
+    return [
+        {
+            "sentence": f"{writer.words(13)} _ {writer.words(6).lower()}.",
+            "option1": writer.words(1),
+            "option2": writer.words(1),
+        }
+        for _ in range(count)
+    ]

@@ -1,0 +1,176 @@
+"""llama.cpp's server with its prompt cache, on loopback, over an exact copy of the weights."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors import safe_open
+
+from jaxfid.bench.children import last_words, started
+from jaxfid.bench.queries import Answer, Baseline, Query
+from jaxfid.core.errors import JaxfidError, first_line
+from jaxfid.models.architecture import DecoderConfig, Dense
+from jaxfid.scorers.local.scorer import LocalScorer
+
+_WITHOUT = "Take llama_cpp out of bench.baselines."
+#: A proxy that the environment names must not see requests to this machine.
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+#: Lifts the labels above every other token, and leaves their ratios as they are.
+_BIAS = 100.0
+_LOADING_SECONDS = 600
+
+
+def binary() -> str:
+    if found := shutil.which(os.environ.get("JAXFID_LLAMA_SERVER") or "llama-server"):
+        return found
+    raise JaxfidError(
+        "The baseline llama_cpp needs llama-server. Put it on PATH, or name it in "
+        "JAXFID_LLAMA_SERVER."
+    )
+
+
+@contextmanager
+def served(
+    scorer: LocalScorer, dtype: str, folder: Path, scratch: Path, longest: int
+) -> Iterator[Baseline]:
+    weights, log = scratch / "model.gguf", scratch / "llama-server.log"
+    on_cpu = jax.default_backend() == "cpu"
+    if not (on_cpu or _sees_an_accelerator()):
+        raise JaxfidError(f"This llama-server cannot use the accelerator. {_WITHOUT}")
+    _write_gguf(folder, scorer.config, dtype, weights)
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} -c {longest + 2} -np 1 -ngl {0 if on_cpu else 999}"
+    options += " --offline --cache-ram 0"  # Else one round would find the last one's prompts.
+    if dtype == "float32":
+        # Flash attention and a float16 cache each move log-probabilities by about 0.01.
+        options += " -fa off -ctk f32 -ctv f32"
+    with started([binary(), "-m", str(weights), *options.split()], log) as process:
+        server = _Server(f"http://127.0.0.1:{port}")
+        deadline = time.monotonic() + _LOADING_SECONDS
+        while not server.is_ready():
+            if process.poll() is not None or time.monotonic() > deadline:
+                process.kill()
+                reason = last_words(process, log)
+                raise JaxfidError(f"llama-server did not start: {reason}. {_WITHOUT}")
+            time.sleep(0.05)
+        yield Baseline(server.answers)
+
+
+def _sees_an_accelerator() -> bool:
+    listing = subprocess.run([binary(), "--list-devices"], capture_output=True, text=True).stdout
+    return bool(re.search(r"^\s+[A-Za-z]+\d+:", listing, re.MULTILINE))
+
+
+class _Server:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def is_ready(self) -> bool:
+        with suppress(OSError), _DIRECT.open(f"{self.url}/health", timeout=5):
+            return True
+        return False
+
+    def answers(self, queries: Sequence[Query]) -> list[np.ndarray]:
+        """Log-probabilities up to a constant for each sequence, which log-odds cancel."""
+        return [self._answer(query, cached=bool(number)) for number, query in enumerate(queries)]
+
+    def _answer(self, query: Query, cached: bool) -> Answer:
+        found, wanted = np.empty((len(query.sequences), *query.wanted.shape)), query.wanted[0]
+        for index, _ in query.forks():
+            reply = self._complete(
+                prompt=query.sequences[index].tolist(),
+                cache_prompt=cached or index > 0,
+                n_predict=1,
+                logit_bias=[[token, _BIAS] for token in wanted.tolist()],
+                samplers=["top_k"],
+                top_k=len(wanted),
+                n_probs=len(wanted),
+                post_sampling_probs=True,
+            )
+            listed = reply["completion_probabilities"][0]["top_probs"]
+            probabilities = {entry["id"]: entry["prob"] for entry in listed}
+            with np.errstate(divide="ignore"):  # The server leaves out what rounds to zero.
+                found[index, 0] = np.log([probabilities.get(token, 0.0) for token in wanted])
+        return found
+
+    def _complete(self, **body: Any) -> Any:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(
+            f"{self.url}/completion", json.dumps(body).encode(), headers
+        )
+        try:
+            with _DIRECT.open(request) as reply:
+                return json.load(reply)
+        except OSError as error:
+            raise JaxfidError(f"llama-server failed: {first_line(error)}. {_WITHOUT}") from None
+
+
+def _write_gguf(folder: Path, config: DecoderConfig, dtype: str, path: Path) -> None:
+    import gguf
+
+    kind, mlp = config.attentions[0], config.layers[0].mlp
+    rope = kind.rope
+    plain = rope and rope.kind == "default" and not any(one.window for one in config.attentions)
+    if config.family not in ("llama", "qwen2") or rope is None or not plain:
+        raise JaxfidError(
+            f"Only Llama and Qwen2 models with plain RoPE are converted for llama.cpp. {_WITHOUT}"
+        )
+    assert isinstance(mlp, Dense)
+    writer = gguf.GGUFWriter(path, config.family, use_temp_file=True)
+    writer.add_block_count(len(config.layers))
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.width)
+    writer.add_feed_forward_length(mlp.width)
+    writer.add_head_count(kind.heads)
+    writer.add_head_count_kv(kind.kv_heads)
+    writer.add_key_length(kind.head_size)
+    writer.add_value_length(kind.head_size)
+    writer.add_layer_norm_rms_eps(config.norm_epsilon)
+    writer.add_rope_freq_base(rope.theta)
+    writer.add_rope_dimension_count(kind.head_size)
+    # Prompts arrive as ids, so the tokens need no real text.
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_list([f"t{token}" for token in range(config.vocabulary)])
+    writer.add_token_merges(["t 0"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.family.upper()], len(config.layers))
+    for name, tensor in _tensors(folder, config):
+        if (renamed := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
+            continue
+        if dtype == "bfloat16" and tensor.ndim == 2:
+            bits = tensor.astype(jax.numpy.bfloat16).view(np.uint8)
+            writer.add_tensor(renamed, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(renamed, tensor.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _tensors(folder: Path, config: DecoderConfig) -> Iterator[tuple[str, np.ndarray]]:
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "numpy") as file:
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_tensor(name)
+                if config.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+                    # llama.cpp rotates neighbouring rows; the checkpoint pairs a head's two halves.
+                    halves = tensor.reshape(
+                        -1, 2, config.attentions[0].head_size // 2, *tensor.shape[1:]
+                    )
+                    tensor = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(tensor.shape)
+                yield name, tensor

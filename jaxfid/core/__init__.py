@@ -1,0 +1,50 @@
+"""What passes between tasks, scorers and the store."""
+
+from jaxfid.core.conversation import Conversation, Prompt
+from jaxfid.core.hashing import digest
+from jaxfid.core.internals import Ablations, Internals
+from jaxfid.core.message import Message, ToolCall
+from jaxfid.core.notes import Note
+from jaxfid.core.readout import SPELLINGS, Extra, Readout, label_totals, log_odds_of
+from jaxfid.core.scorer import (
+    Capabilities,
+    Generated,
+    Job,
+    ModelInfo,
+    Score,
+    Scorer,
+    Status,
+    capabilities_of,
+)
+from jaxfid.core.signals import Metric, Signal
+from jaxfid.core.variant import Edit, Segment, Variant, edits_of
+
+__all__ = [
+    "SPELLINGS",
+    "Ablations",
+    "Capabilities",
+    "Conversation",
+    "Edit",
+    "Extra",
+    "Generated",
+    "Internals",
+    "Job",
+    "Message",
+    "Metric",
+    "ModelInfo",
+    "Note",
+    "Prompt",
+    "Readout",
+    "Score",
+    "Scorer",
+    "Segment",
+    "Signal",
+    "Status",
+    "ToolCall",
+    "Variant",
+    "capabilities_of",
+    "digest",
+    "edits_of",
+    "label_totals",
+    "log_odds_of",
+]

@@ -1,0 +1,150 @@
+"""What a scorer is given, what it gives back, and what more it may be able to do."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxfid.core.conversation import Conversation
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.internals import Internals
+from jaxfid.core.readout import Extra, Readout
+from jaxfid.core.tracing import Quantity, Tracer
+from jaxfid.core.variant import Variant, edits_of
+
+#: A variant that "failed" may well work later, so the next run scores it again.
+Status = Literal["ok", "unanswered", "too_long", "failed"]
+
+
+class ServerFailure(JaxfidError):
+    """A model's server cannot be used. This never stops the other models of a run."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """What gave a score. Scores are pooled only if they agree in `version` and `pinned`."""
+
+    #: The model's name in the reply; empty if it has none.
+    version: str = ""
+    #: The sampling options that were set to 1, such as "temperature and top_p".
+    pinned: str = ""
+    #: In ISO form and UTC; empty if unknown.
+    date: str = ""
+    #: OpenAI's `system_fingerprint`, which tells one model's machines and builds apart.
+    backend: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A conversation to score, as it stands and under each of `edits`."""
+
+    prompt: Conversation
+    edits: tuple[Variant, ...] = ()
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        return (None, *self.edits)
+
+
+@dataclass(frozen=True)
+class Score:
+    """The raw numbers of one conversation (`edit=None`) or one variant of it.
+
+    `values["log_probs"]` has the shape of `Readout.empty_log_probs()`, with NaN for a spelling
+    that was not seen. `note` gives the reason for a status other than "ok"; otherwise it may
+    show the model's most likely tokens.
+    """
+
+    prompt: Conversation
+    edit: Variant
+    values: Mapping[str, ArrayLike] = field(default_factory=dict)
+    status: Status = "ok"
+    note: str | None = None
+    served: Served | None = None
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A model's greedy reply, after any prefill. With a status other than "ok", `note` says why."""
+
+    text: str = ""
+    #: It was stopped by the limit on tokens, or by the model's context.
+    cut_short: bool = False
+    status: Status = "ok"
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What analyses and the manifest know of a model."""
+
+    family: str
+    open_weights: bool
+    parameters: float | None = None
+    instruct: bool | None = None
+    notes: tuple[str, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a scorer can supply beyond the labels' log-probabilities of a `Prompt`."""
+
+    #: It reads `messages` and `prefill`. Any other scorer is refused such a conversation.
+    conversations: bool = False
+    #: It scores each conversation's own `options`.
+    options: bool = False
+    #: It scores a given response token by token, as `Readout.by_token` asks.
+    responses: bool = False
+    #: Yields each conversation's reply, in order, given the most tokens that one may have.
+    generate: Callable[[Sequence[Conversation], int], Iterator[Generated]] | None = None
+    #: It runs on this run's own devices, so every host takes part and nothing is paid.
+    local: bool = False
+    #: It sees only the likeliest single tokens, so a label can go unlisted.
+    top_k: bool = False
+    #: It is given the stored variants too, and decides itself which of them to ask for again.
+    reviews: bool = False
+    #: The entries of `Readout.extras` that it honours.
+    extras: frozenset[Extra] = frozenset()
+    #: Serves the signals that have a `measure` of their own.
+    internals: Internals | None = None
+    #: Serves those of them that need the engine: gradients and patches.
+    tracer: Callable[[Readout, Quantity], Tracer] | None = None
+    #: Gives `tokens` and their `rows`, which are stored beside the residuals.
+    unembedding: Callable[[], dict[str, np.ndarray]] | None = None
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    """A source of label log-probabilities. It may also have `capabilities`."""
+
+    name: str
+
+    def fingerprint(self) -> str:
+        """Changes whenever the scores would. Keys the store, so it should be quick."""
+
+    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
+        """Raise `JaxfidError` if the jobs could never be scored. Runs before any model works."""
+
+    def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+        """Yield a score for every variant of every job, in any order."""
+
+    def describe(self, readout: Readout) -> ModelInfo:
+        """Called once the first score has arrived."""
+
+    def close(self) -> None:
+        """Free memory and connections."""
+
+
+def cost_of(prompt: Conversation, variant: Variant) -> int:
+    """Roughly the characters that a local model computes for a variant."""
+    shared = min((0 if one.role == "system" else one.start for one in edits_of(variant)), default=0)
+    return 50 + prompt.length - shared
+
+
+def capabilities_of(scorer: Scorer) -> Capabilities:
+    # A scorer that predates `Capabilities` may use the name for something else.
+    stated = getattr(scorer, "capabilities", None)
+    return stated if isinstance(stated, Capabilities) else Capabilities()

@@ -1,1 +1,0 @@
-"""Studies that score a task under several conditions."""

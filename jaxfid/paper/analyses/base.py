@@ -1,0 +1,161 @@
+"""What an analysis is made of."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import get_args
+
+import pandas as pd
+
+from jaxfid.core import Extra, Metric, Signal
+from jaxfid.paper.analyses.charts import Chart
+from jaxfid.signals.outputs import ATTR, LOG_PROBS, PRED
+from jaxfid.study.contrast import contrasts_two_labels
+from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
+from jaxfid.study.scores import ModelScores
+
+Models = Mapping[str, ModelScores]
+
+TOO_FEW_VALUES = "the models share too few values"
+
+
+class Unavailable(Exception):
+    """The study cannot support an analysis. The message says why."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a figure rests on."""
+
+    #: The share of each model's prompts, and then of its ablations, that have log-odds.
+    shares: Mapping[str, tuple[float, ...]]
+    #: The released runs that ablated only the system prompt.
+    system_only: list[str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An analysis's table, or else the `reason` that there is none."""
+
+    analysis: "Analysis"
+    table: pd.DataFrame | None
+    left_out: dict[str, str]
+    reason: str | None = None
+    coverage: Coverage | None = None
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """`compute` gets the models that have the signal `needs`.
+
+    `section` is the paper's, and orders the report.
+    """
+
+    name: str
+    title: str
+    section: tuple[int, ...]
+    caption: str
+    compute: Callable[[Comparison, Models], pd.DataFrame]
+    chart: Chart
+    needs: Signal = LOG_PROBS
+    #: A run that pays for this signal gets the analysis beside any others.
+    comes_with: Signal | None = None
+    #: Every run in which a model has what it `needs` gets it, even one with no analyses.
+    unasked: bool = False
+
+    @property
+    def extra(self) -> Extra | None:
+        """What a scoring pass must add for it."""
+        return next((extra for extra in get_args(Extra) if extra == self.needs.needs), None)
+
+    def run(self, comparison: Comparison) -> Finding:
+        models = comparison.study.models
+        able = {name: one for name, one in models.items() if one.has(self.needs)}
+        left_out = {
+            name: one.why_without(self.needs) for name, one in models.items() if name not in able
+        }
+        try:
+            if not able:
+                reasons = (one.withheld.get(self.needs.name) for one in models.values())
+                raise Unavailable(next(filter(None, reasons), "no model can supply it"))
+            table = self.compute(comparison, able)
+            if table.empty or table[self.chart.value].isna().all():
+                raise Unavailable(TOO_FEW_VALUES)
+        except Unavailable as reason:
+            return Finding(self, None, left_out, str(reason))
+        coverage = _coverage(comparison, able)
+        chart = self.chart if comparison.study.task.pairwise else self.chart.without_rv()
+        shown = replace(self, chart=chart)
+        return Finding(shown, table.reset_index(drop=True), left_out, coverage=coverage)
+
+
+def _coverage(comparison: Comparison, models: Models) -> Coverage | None:
+    """None for local models that scored everything, where it would say nothing."""
+    metrics = [PRED, ATTR] if len(comparison.study.segments) else [PRED]
+    shares = {name: tuple(comparison.scored_share(name, m) for m in metrics) for name in models}
+    local = all(scores.ran_here for scores in models.values())
+    if local and all(min(own) == 1 for own in shares.values()):
+        return None
+    partial = [name for name, one in models.items() if one.system_only]
+    return Coverage(shares, partial if ATTR in metrics else [])
+
+
+def pairs_of(models: Collection[str]) -> list[Pair]:
+    """Each pair once."""
+    need_two_models(models)
+    return list(combinations(models, 2))
+
+
+def need_two_models(models: Collection[str]) -> None:
+    if len(models) < 2:
+        raise Unavailable("it needs two models that can supply it")
+
+
+def need_segments(comparison: Comparison) -> None:
+    if comparison.study.segments.empty:
+        raise Unavailable("it needs ablations, and there are none")
+
+
+def need_lone_deletions(comparison: Comparison) -> None:
+    need_segments(comparison)
+    if comparison.study.fitted:
+        raise Unavailable(NO_LONE_DELETIONS)
+
+
+def inner_metrics(comparison: Comparison) -> tuple[Metric, ...]:
+    """Those at whose rows a model's inside is known: segments need a deletion of their own."""
+    return (PRED,) if comparison.study.fitted else (PRED, ATTR)
+
+
+def need_two_labels(comparison: Comparison) -> None:
+    task = comparison.study.task
+    if not task.labels:
+        raise Unavailable("it needs a task with labels")
+    if not contrasts_two_labels(task):
+        raise Unavailable("it needs the log-odds of two fixed labels, and this readout has none")
+
+
+def need_answers(comparison: Comparison) -> pd.Series:
+    study = comparison.study
+    if not study.task.labels:
+        raise Unavailable("it needs a task with labels")
+    if study.prompts["answer"].isna().all():
+        raise Unavailable("it needs the true answers; set task.answer")
+    return study.prompts["answer"].fillna("unknown")
+
+
+def figures_of(
+    comparison: Comparison, metrics: Iterable[Metric], statistic: str = ""
+) -> pd.DataFrame:
+    """The fidelity table's lines for some metrics; by default r², or RV."""
+    need_two_models(comparison.study.models)
+    table = comparison.table.query("statistic == @statistic") if statistic else comparison.headline
+    return table[table["metric"].isin([metric.name for metric in metrics])].drop(columns="task")
+
+
+def same_level_metrics(comparison: Comparison) -> list[Metric]:
+    return [metric for metric in comparison.metrics.values() if not metric.cross]
+
+
+def cross_level_metrics(comparison: Comparison) -> list[Metric]:
+    return [metric for metric in comparison.metrics.values() if metric.cross]

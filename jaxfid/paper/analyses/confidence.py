@@ -1,0 +1,139 @@
+"""Fidelity in each quintile of confidence."""
+
+from collections.abc import Iterable, Mapping
+from itertools import compress
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jaxfid.core import Metric
+from jaxfid.paper.analyses.base import Analysis, Models, pairs_of
+from jaxfid.paper.analyses.charts import Lines
+from jaxfid.signals.attention import MEAN
+from jaxfid.signals.outputs import ATTR, PRED
+from jaxfid.stats.agreement import Series, agree_by_name, present
+from jaxfid.stats.bootstrap import Agreement
+from jaxfid.study.contrast import contrasts_two_labels
+from jaxfid.study.fidelity import Comparison, Side
+from jaxfid.study.study import Study
+
+BINS = 5
+_COLUMNS = ["by", "bin", "metric", "value", "prompts", "pairs", "lo", "hi", "n", "in_bin"]
+
+
+def confidence_of(study: Study, name: str) -> Float[np.ndarray, " prompts"]:
+    """|log-odds|; the top label's lead among several; a word's log-probability; or a response's
+    for each character.
+
+    NaN where a label that it needs was not listed. That label's bound would not do: it can equal
+    the listed label, which would put the surest prompts among the least sure.
+    """
+    task, scores = study.task, study.models[name]
+    if task.has_response:
+        responses = (study.conversations[row].completion or "" for row in study.answers)
+        return scores.log_odds / np.array([len(response) for response in responses])
+    if not task.labels:
+        return scores.log_odds
+    if contrasts_two_labels(task) and not task.pairwise:
+        return np.abs(scores.log_odds)
+    # NaN sorts last, and a label that missed the top K is not among the best two.
+    first, second = -np.sort(-scores.prediction(), axis=1)[:, :2].T
+    return first - second
+
+
+def mean_confidence(study: Study, names: Iterable[str]) -> Float[np.ndarray, " prompts"]:
+    """Over the same models for every prompt; one with no scores at all is not among them."""
+    each = [confidence_of(study, name) for name in names]
+    return np.mean([one for one in each if np.isfinite(one).any()] or each, axis=0)
+
+
+def quantile_bins(values: Float[np.ndarray, " prompts"], bins: int) -> Int[np.ndarray, " prompts"]:
+    """From 1 for the lowest to `bins`; 0 where there is no value."""
+    known = np.isfinite(values)
+    if not known.any():
+        return np.zeros(len(values), int)
+    edges = np.quantile(values[known], np.linspace(0, 1, bins + 1)[1:-1])
+    return np.where(known, 1 + np.searchsorted(edges, values), 0)
+
+
+def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
+    all_pairs = pairs_of(models)
+    each = {name: confidence_of(comparison.study, name) for name in models}
+    measures = {"mean": mean_confidence(comparison.study, models)} | each
+    binned = {by: quantile_bins(values, BINS) for by, values in measures.items()}
+    lines = []
+    for metric in (PRED, ATTR, Metric(MEAN, MEAN)):
+        series, sides = comparison.named_sides(metric, all_pairs)
+        measured = [(present(series[x]) & present(series[y])).any() for x, y in sides]
+        pairs, sides = list(compress(all_pairs, measured)), list(compress(sides, measured))
+        figures = pd.DataFrame(pairs, columns=["surrogate", "target"]).assign(metric=metric.name)
+        pools = comparison.pools(figures).to_numpy()
+        for by, bins in binned.items():
+            # Bin 0 holds the prompts of unknown confidence.
+            numbers = [*range(1, BINS + 1), *np.unique(bins[bins == 0])]
+            found = {n: _within(comparison, metric, series, sides, bins == n) for n in numbers}
+            for pool, chosen in _pooled(pools, [found[n] for n in range(1, BINS + 1)]).items():
+                for number, own in found.items():
+                    labels = {"by": by, "bin": number or None, "metric": pool or metric.name}
+                    lines.append(labels | _mean(own, chosen) | {"in_bin": (bins == number).sum()})
+    return pd.DataFrame(lines)[_COLUMNS].astype({"bin": "Int64"})
+
+
+def _within(
+    comparison: Comparison,
+    metric: Metric,
+    series: Mapping[Side, Series],
+    sides: list[tuple[Side, Side]],
+    prompts: Bool[np.ndarray, " prompts"],
+) -> Agreement:
+    rows = prompts[comparison.prompt_of(metric)]
+    # There are many bins, so each takes only its own prompts' weights.
+    used, cluster = np.unique(comparison.cluster(metric)[rows], return_inverse=True)
+    weights = comparison.study.weights.take(used, axis=1)
+    return agree_by_name({name: one[rows] for name, one in series.items()}, sides, cluster, weights)
+
+
+def _pooled(
+    pools: np.ndarray, bins: list[Agreement]
+) -> dict[str | None, Bool[np.ndarray, " pairs"]]:
+    """Each pool's pairs that have a figure in every bin where any has, so that bins compare."""
+    defined = np.isfinite([found.value(found.headline) for found in bins])
+    chosen: dict[str | None, np.ndarray] = {}
+    for pool in dict.fromkeys(pools[defined.any(0)]):
+        own = defined & (pools == pool)
+        chosen[pool] = own[own.any(1)].all(0)
+    return chosen or {None: np.zeros(len(pools), bool)}
+
+
+def _mean(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> dict[str, float]:
+    """The counts are those of the pair that has the fewest."""
+    mean = found.mean(chosen)
+    return mean | {
+        "prompts": min(found.prompts[chosen], default=0),
+        "n": min(found.n[chosen], default=0),
+        "pairs": chosen.sum() if np.isfinite(mean["value"]) else 0,
+    }
+
+
+ANALYSES = [
+    Analysis(
+        "confidence",
+        "Fidelity by confidence",
+        (12,),
+        "Prompts in five equal bins of |log-odds|, by the models' mean and by each model's own. "
+        "The value is the mean over the same pairs in every bin, with its 95% interval. A prompt "
+        "with an unlisted label has no known confidence, and no bin; the table counts those. A "
+        "narrow bin lowers r² by itself.",
+        confidence,
+        Lines(
+            panel="metric",
+            x="bin",
+            x_label="confidence quintile",
+            series="by",
+            lead="mean",
+            value_label="mean r² (or RV)",
+            shared_y=True,
+        ),
+    )
+]

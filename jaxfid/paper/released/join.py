@@ -1,0 +1,213 @@
+"""Adds the authors' released scores to a study.
+
+They are joined by row, role and ordinal, and only where the message has the same number of
+segments on both sides.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+
+from jaxfid.config.presets import Presets
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.core.errors import JaxfidError, listed
+from jaxfid.data.plan import Plan, segment_table
+from jaxfid.data.segments import in_scope, sampled
+from jaxfid.data.tasks import label_of
+from jaxfid.paper.released.first import SYSTEM_SEGMENTS
+from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, Layout
+from jaxfid.paper.released.prompts import answers_of
+from jaxfid.paper.released.read import Released
+from jaxfid.signals import chosen
+from jaxfid.signals.outputs import FLOOR
+from jaxfid.study.scores import ModelScores, Reach, Values
+from jaxfid.study.study import Study
+
+#: Real rows match the release on nearly all segment counts; other text does not.
+_LEAST_MATCH = 0.9
+
+
+def mismatch(task: TaskSettings, ablation: AblationSettings) -> str | None:
+    """Why jaxfid's own prompts and segments are not those of a release that has no text."""
+    if task.name != "boolq":
+        return (
+            "these files hold no text, and without it only BoolQ can be recreated; set "
+            "published.path to a later commit of the authors', whose files hold the prompts"
+        )
+    paper = Presets().task("boolq")
+    for key in ("system", "template"):
+        if getattr(task, key) != getattr(paper, key):
+            return f"task.{key} differs from the authors'; leave it as it is"
+    if ablation.replacement:
+        return "the authors deleted segments; unset ablation.replacement"
+    if ablation.unit != "none" and ablation.rules != "published":
+        return "the authors cut segments by other rules; set ablation.rules=published"
+    return None
+
+
+def check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
+    """Refuse rows that are not the ones that the authors scored."""
+    task = plan.task
+    own = plan.segments.query("role == 'user'").groupby("row")["count"].first()
+    for name, released in releases.items():
+        if released.layout is Layout.LATER:  # Its own text made the plan.
+            continue
+        wrong = [
+            row
+            for row, answer in zip(released.rows, released.answers, strict=True)
+            if answer and task.answers.get(row) not in (None, label_of(answer, task.settings, row))
+        ]
+        theirs = released.segments.query("role == 'user'").groupby("row")["count"].first()
+        both = own.index.intersection(theirs.index)
+        differing = both[own[both] != theirs[both]].tolist()
+        # The local runs read passages with titles, so their counts may well differ.
+        if not released.local and len(differing) > len(both) * (1 - _LEAST_MATCH):
+            wrong = wrong or differing
+        if wrong:
+            raise JaxfidError(
+                f"Cannot compare with {name}: the rows {listed(wrong)} of {task.table.source} "
+                "differ from the released ones in their answers or segments. Use BoolQ's "
+                "validation split, in its own order."
+            )
+
+
+def bare_study(settings: Settings, task: TaskSettings, releases: Mapping[str, Released]) -> Study:
+    """The rows of the release itself, for a run that needs no data set."""
+    return Study(
+        task=task,
+        ablation=replace(settings.ablation, rules="published"),
+        bootstrap=settings.bootstrap,
+        answers=answers_of(task, releases),
+        conversations={},
+        segments=segment_table(),
+        signals=chosen(settings),
+    )
+
+
+def with_released(study: Study, releases: Mapping[str, Released]) -> Study:
+    roles = [role for role in ROLES if in_scope(role, study.ablation.scope)]
+    if study.ablation.unit == "none":
+        roles = []
+    alike = _alike(releases)
+    theirs = pd.concat([releases[name].segments for name in dict.fromkeys(alike.values())])
+    theirs = theirs.drop_duplicates()
+    theirs = theirs[theirs["role"].isin(roles) & theirs["row"].isin(study.prompts["row"])]
+    theirs = theirs.astype({"role": "string"}).sort_values(SEGMENT_KEY)
+    if not study.conversations:
+        theirs = theirs.iloc[sampled(len(theirs), study.ablation)]
+    elif study.ablation.sample:
+        theirs = theirs.iloc[:0]
+    segments = study.segments.merge(theirs, how="outer", on=SEGMENT_KEY, sort=True)
+    joined = replace(study, segments=segments, notes=study.notes + _notes(study, releases))
+
+    wanted, rows = _keys(segments), pd.Index(joined.prompts["row"])
+    found = {one: _keys(releases[one].segments).get_indexer(wanted) for one in {*alike.values()}}
+    places = {name: found[first] for name, first in alike.items()}
+    own_places = _keys(study.segments).get_indexer(wanted)
+    own = own_places >= 0
+
+    models = {
+        name: replace(
+            scores,
+            edited=_taken(scores.edited, own_places),
+            owner=joined.owner,
+            reach=Reach(own, own, own),
+        )
+        for name, scores in study.models.items()
+    }
+    held = own.copy() if models else np.zeros_like(own)
+    for name, released in releases.items():
+        if not released.local:
+            held |= places[name] >= 0
+    for name, released in releases.items():
+        models[name] = ModelScores(
+            released.info,
+            original=_taken(released.original, pd.Index(released.rows).get_indexer(rows)),
+            edited=_taken(released.edited, places[name]),
+            owner=joined.owner,
+            reach=_reach(joined, released, places[name] >= 0, held),
+        )
+    return replace(joined, models=models)
+
+
+def _alike(releases: Mapping[str, Released]) -> dict[str, str]:
+    """For each model, the first that has the same segments. Most runs share theirs."""
+    return {
+        name: next(first for first in releases if releases[first].segments.equals(one.segments))
+        for name, one in releases.items()
+    }
+
+
+def _keys(segments: pd.DataFrame) -> pd.MultiIndex:
+    return pd.MultiIndex.from_frame(segments[SEGMENT_KEY].astype({"role": object}))
+
+
+def _taken(values: Values, places: Int[np.ndarray, " rows"]) -> Values:
+    """The place -1 gives NaN."""
+    taken = {}
+    for name, block in values.items():
+        some = block if len(block) else np.empty((1, block.shape[1]), block.dtype)
+        taken[name] = some.take(places, axis=0)
+        taken[name][places < 0] = np.nan
+    return taken
+
+
+def _reach(
+    study: Study,
+    released: Released,
+    own: Bool[np.ndarray, " segments"],
+    held: Bool[np.ndarray, " segments"],
+) -> Reach:
+    """The release's quirks as masks. `held` are the segments that some full run has."""
+    final = "jaxfid reads no such signal from the released scores"
+    if released.local:
+        in_user = (study.segments["role"] == "user").to_numpy(bool)
+        return Reach(own, own & ~in_user, own & in_user, system_only=True, final=final)
+    sent = own
+    if study.ablation.unit == "sentence":
+        # An API run omits some prompts; the other runs show what those held.
+        sent = own | (held & ~np.isin(study.owner, study.owner[own]))
+    return Reach(own, sent, sent, final=final)
+
+
+def _notes(study: Study, releases: Mapping[str, Released]) -> list[str]:
+    layouts, notes = {one.layout for one in releases.values()}, []
+    if layouts != {Layout.LATER}:
+        notes.append(
+            "These released scores carry no text. They are joined by row, role and ordinal, only "
+            "where the message has the same number of segments on both sides."
+        )
+    elif not study.conversations:
+        notes.append(
+            "The prompts are not shown. Rebuilding them takes the release's folder of this task's "
+            "sentences, with every row cut as ablation.rules=published cuts it."
+        )
+    if any(FLOOR.name in one.original for one in releases.values()):
+        notes.append(
+            "The K-th log-probability was not released, so the bounded figures of released scores "
+            "use a looser bound."
+        )
+    notes += [
+        f"{name}, over all its released rows: {note}."
+        for name, one in releases.items()
+        for note in one.info.notes
+    ]
+    if study.task.name == "lambada" and Layout.FIRST in layouts:
+        notes.append(
+            "The first release does not hold the LAMBADA instruction. That its first "
+            f"{SYSTEM_SEGMENTS['lambada']['word']} words are the system prompt's is inferred from "
+            "the segment counts; ablation.scope=all does not depend on it."
+        )
+    if local := [name for name, one in releases.items() if one.local]:
+        titles = " Their BoolQ passages also had titles." if study.task.name == "boolq" else ""
+        notes.append(
+            f"In the first release, the runs of {listed(local)} ablated only the system prompt, "
+            "and measured attention only on the user's message. They have no attributions under "
+            f"ablation.scope=user, and under scope=all theirs are of the system prompt.{titles} "
+            "The authors' later commits mend this."
+        )
+    return notes

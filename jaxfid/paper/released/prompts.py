@@ -1,0 +1,237 @@
+"""The authors' own prompts, rebuilt from the segment text of their later layout.
+
+Sentences leave no gaps, so a message is its sentences in order. Words do leave gaps, and are found
+again in those messages. A prompt is used only if cutting it anew gives the released segments.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cache
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from jaxfid.config.presets import Presets
+from jaxfid.config.settings import Settings
+from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.core import Conversation, Edit, Prompt
+from jaxfid.core.errors import JaxfidError, listed
+from jaxfid.core.variant import SEGMENT_COLUMNS
+from jaxfid.data.answers import label_of
+from jaxfid.data.files.table import Table, Wanted
+from jaxfid.data.plan import Plan
+from jaxfid.data.segmenters import segmenter_for
+from jaxfid.data.segments import in_scope, sampled
+from jaxfid.data.tasks import Task
+from jaxfid.paper.released import later
+from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, Layout, layout_of, path_of, read_table
+from jaxfid.paper.released.read import Released
+
+#: The keys that say what is asked, which the release has settled.
+_SETTLED = ("path", "dataset", "subset", "split", "system", "template", "variants")
+#: If more rows than this share cannot be rebuilt, the release was cut by other rules.
+_MOST_LOST = 0.1
+
+
+def has_text(releases: Mapping[str, Released]) -> bool:
+    return any(one.layout is Layout.LATER for one in releases.values())
+
+
+def answers_of(
+    task: TaskSettings, releases: Mapping[str, Released], more: Iterable[tuple[int, str]] = ()
+) -> dict[int, str | None]:
+    """For every row within the limit that any model has, or that is among `more`."""
+    written: dict[int, str] = {}
+    own = (zip(one.rows.tolist(), one.answers, strict=True) for one in releases.values())
+    for row, answer in chain(more, *own):
+        if not written.get(row) and row < (task.limit or np.inf):
+            written[row] = answer
+    if not written:
+        raise JaxfidError(f"No released scores lie within task.limit={task.limit}. Raise it.")
+    return {
+        row: label_of(answer, task, row) if task.labels else answer
+        for row, answer in sorted(written.items())
+    }
+
+
+def rebuilt_plan(
+    settings: Settings, task: TaskSettings, releases: Mapping[str, Released], to_score: bool
+) -> Plan | None:
+    """The released prompts with the released segments.
+
+    With nothing `to_score`, no row is given up for the sake of its text: unless all can be rebuilt
+    there is no plan, and the scores are compared without text.
+    """
+    _check_settings(task, settings.ablation)
+    with_text = [one for one in releases.values() if one.texts is not None]
+    folder, limit = with_text[0].path.parent, task.limit or np.inf
+    sources = {one.path: one.segments.assign(text=one.texts) for one in with_text}
+    own_list = _listed_in(folder)
+    listed_answers = [
+        pair
+        for table in own_list.values()
+        for pair in table.drop_duplicates("row")[["row", "answer"]].itertuples(index=False)
+    ]
+    segments = _merged(own_list | sources, limit)
+    if folder.name == "sentence":
+        messages = _messages(segments)
+    elif beside := _sentences_beside(folder):
+        messages = _messages(_merged(beside, limit))
+        # A word that no released model was asked about could be compared with nothing.
+        segments = _merged(sources, limit)
+    elif to_score:
+        raise JaxfidError(
+            f"Cannot rebuild the prompts of {folder}: words leave out what stands between them, "
+            f"and there is no {folder.with_name('sentence')} to take that from. Compare the "
+            "released models alone, or choose another task."
+        )
+    else:
+        return None
+    ablation = replace(settings.ablation, rules="published")
+    segments = _located(segments, messages, replace(ablation, unit=folder.name))
+
+    known = answers_of(task, releases, listed_answers)
+    rows = list(known)
+    lost = {*segments.loc[segments["start"] < 0, "row"].tolist()}
+    lost |= {row for row in rows if (row, "user") not in messages}
+    if not task.labels:
+        lost |= {row for row in rows if not known[row]}
+    if lost and not to_score:
+        return None
+    if len(lost) > max(_MOST_LOST * len(rows), 1) or len(lost) == len(rows):
+        raise JaxfidError(
+            f"Cannot rebuild the prompts of {folder}: in the rows {listed(sorted(lost))}, the "
+            "segments' text is incomplete, or is not cut as the authors' rules cut it. Fetch the "
+            "release again, at a commit that docs/released-scores.md names."
+        )
+    prompts: dict[int, Conversation] = {
+        row: Prompt(
+            messages.get((row, "system")),
+            messages[row, "user"],
+            None if task.labels else known[row],
+        )
+        for row in rows
+        if row not in lost
+    }
+    roles = [role for role in ROLES if in_scope(role, ablation.scope) and ablation.unit != "none"]
+    segments = segments[segments["role"].isin(roles) & ~segments["row"].isin(lost)]
+    segments = segments.iloc[sampled(len(segments), ablation)].reset_index(drop=True)
+    has_system = segments["row"].map({row: one.system is not None for row, one in prompts.items()})
+    segments["turn"] = ((segments["role"] == "user") & has_system).astype(int)
+    places = zip(*(segments[key].tolist() for key in ("role", "start", "end")), strict=True)
+    answers = {row: known[row] for row in prompts}
+    skipped = dict.fromkeys(sorted(lost), "its released text does not give the released segments")
+    return Plan(
+        _task(task, prompts, answers, skipped, folder),
+        ablation,
+        segments.reindex(columns=list(SEGMENT_COLUMNS)).astype(SEGMENT_COLUMNS),
+        [Edit(role, start, end) for role, start, end in places],
+    )
+
+
+def _check_settings(task: TaskSettings, ablation: AblationSettings) -> None:
+    presets = Presets()
+    usual = presets.task(task.name) if task.name in presets.files("task") else TaskSettings()
+    changed = [f"task.{key}" for key in _SETTLED if getattr(task, key) != getattr(usual, key)]
+    optional = {"task.id": task.id, "ablation.replacement": ablation.replacement}
+    changed += [key for key, value in optional.items() if value]
+    if changed:
+        raise JaxfidError(
+            f"This release holds its own prompts, and its segments were deleted, so "
+            f"{listed(changed)} cannot apply. Leave that out, or take the published models out of "
+            "models."
+        )
+
+
+def _with_text(path: Path) -> dict[Path, pd.DataFrame]:
+    """Nothing for a file of another layout."""
+    lines = read_table(path)
+    if layout_of(lines.columns, path) is not Layout.LATER:
+        return {}
+    return {
+        path: later.segments_of(lines, path).assign(
+            text=lines["segment_text"], answer=lines["answer"]
+        )
+    }
+
+
+def _listed_in(folder: Path) -> dict[Path, pd.DataFrame]:
+    """The release's own list, which also has the prompts that a model's run left out."""
+    path = path_of(folder, "segments")
+    return _with_text(path) if path.exists() else {}
+
+
+def _sentences_beside(words: Path) -> dict[Path, pd.DataFrame]:
+    folder = words.with_name("sentence")
+    of_models = map(_with_text, sorted(folder.glob("*_segment.tsv*")))
+    return _listed_in(folder) or next(filter(None, of_models), {})
+
+
+def _merged(sources: Mapping[Path, pd.DataFrame], limit: float) -> pd.DataFrame:
+    """Every segment once, in the order of the text. All files must agree on it."""
+    tables = {path: table[[*SEGMENT_KEY, "text"]] for path, table in sources.items()}
+    (first, merged), *others = tables.items()
+    for path, table in others:
+        if table.equals(merged):
+            continue
+        merged = pd.concat([merged, table]).drop_duplicates(ignore_index=True)
+        clash = merged.duplicated(["row", "role", "ordinal"])
+        if clash.any():
+            raise JaxfidError(
+                f"{path} and {first.name} differ in the segments of row "
+                f"{merged['row'][clash].iloc[0]}, so they are not of one release. Fetch it again."
+            )
+    return merged[merged["row"] < limit].sort_values(SEGMENT_KEY, ignore_index=True)
+
+
+def _messages(sentences: pd.DataFrame) -> dict[tuple[int, str], str]:
+    """By row and role, for the rows of which no sentence is missing."""
+    parts: dict[tuple[int, str], list[str]] = {}
+    counts: dict[tuple[int, str], int] = {}
+    columns = (sentences[key].tolist() for key in ("row", "role", "count", "text"))
+    for row, role, count, text in zip(*columns, strict=True):
+        parts.setdefault((row, role), []).append(text)
+        counts[row, role] = count
+    broken = {row for (row, role), own in parts.items() if len(own) != counts[row, role]}
+    # A row that has lost its whole system prompt would look complete.
+    if any(role == "system" for _, role in parts):
+        broken |= {row for row, _ in parts if (row, "system") not in parts}
+    return {key: "".join(own) for key, own in parts.items() if key[0] not in broken}
+
+
+def _located(
+    segments: pd.DataFrame, messages: Mapping[tuple[int, str], str], ablation: AblationSettings
+) -> pd.DataFrame:
+    """With each segment's span as its message is cut anew; -1 where that gives another."""
+    split = segmenter_for(ablation)
+    spans_of = cache(lambda message: list(split(message)))
+    found = []
+    columns = (segments[key].tolist() for key in (*SEGMENT_KEY, "text"))
+    for row, role, count, ordinal, text in zip(*columns, strict=True):
+        message = messages.get((row, role), "")
+        spans = spans_of(message)
+        same = len(spans) == count and message[slice(*spans[ordinal])] == text
+        found.append(spans[ordinal] if same else (-1, -1))
+    starts, ends = np.array(found, int).reshape(-1, 2).T
+    return segments.assign(start=starts, end=ends)
+
+
+def _task(
+    task: TaskSettings,
+    prompts: dict[int, Conversation],
+    answers: dict[int, str | None],
+    skipped: dict[int, str],
+    folder: Path,
+) -> Task:
+    """Its table has one column, the answer, which `audit.by` may name."""
+    column = task.answer or "answer"
+    cells = [{column: answers.get(row) or ""} for row in range(max(prompts) + 1)]
+    table = Table(f"the release in {folder}", [column], cells, Wanted([column]))
+    note = (
+        "The prompts and segments are the authors' own, rebuilt from the released text and checked "
+        "by cutting them again (ablation.rules=published)."
+    )
+    settings = replace(task, system=next(iter(prompts.values())).system, template=None)
+    return Task(settings, prompts, answers, table, skipped, (note,))

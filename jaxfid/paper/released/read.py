@@ -1,0 +1,222 @@
+"""Reads the scores that the paper's authors released, in any of their layouts."""
+
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from jaxfid.core import ModelInfo, Readout
+from jaxfid.core.errors import JaxfidError, first_line, listed, unknown
+from jaxfid.paper.released import first, later
+from jaxfid.paper.released.layouts import (
+    SEGMENT_KEY,
+    Layout,
+    damaged,
+    layout_of,
+    path_of,
+    read_table,
+)
+from jaxfid.paper.released.tokens import (
+    are_aggregates,
+    completion_tokens,
+    floor_of,
+    log_probs_of,
+    variant_keys,
+)
+from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.outputs import FLOOR, LOG_PROBS
+from jaxfid.signals.residual import ALIGNMENT, DELTA_NORM
+from jaxfid.study.scores import Values
+
+PREFIX = "published:"
+
+_ATTENTION = [signal.name for signal in (MEAN, MAX, ROLLOUT)]
+_TOKEN_COLUMNS = ["prompt_idx", "seg_idx", "token", "logprob"]
+_MOST_READERS = 4
+
+
+@dataclass(frozen=True)
+class Released:
+    """One model's scores. `answers` and `original` follow `rows`; `edited` and `texts` follow
+    `segments`."""
+
+    info: ModelInfo
+    path: Path
+    layout: Layout
+    rows: Int[np.ndarray, " _rows"]
+    answers: list[str]
+    original: Values
+    segments: pd.DataFrame
+    edited: Values
+    #: Only the later layout has them.
+    texts: pd.Series | None
+    #: A local run of the first release, which edited only the system prompt, and read attention
+    #: only on the user's message.
+    local: bool
+
+
+class Release:
+    """The files of one benchmark and unit."""
+
+    def __init__(self, path: str | None, task: str, unit: str) -> None:
+        if not (path := path or os.environ.get("JAXFID_PUBLISHED")):
+            raise JaxfidError(
+                "published: models need the authors' scores. Clone "
+                "https://github.com/facebookresearch/surrogate, and set published.path or "
+                "JAXFID_PUBLISHED to its results folder."
+            )
+        root = Path(path).expanduser()
+        held = sorted({(p.parts[-3], p.parts[-2]) for p in root.glob("*/*/*_segment.tsv*")})
+        if not held:
+            raise JaxfidError(f"{root} holds no released scores. Check published.path.")
+        units = [one for name, one in held if name == task and unit in (one, "none")]
+        if not units:
+            raise JaxfidError(
+                f"No scores were released for task={task} with ablation.unit={unit}. {root} has: "
+                f"{listed([f'task={name} ({one})' for name, one in held], 20)}."
+            )
+        self.task, self.unit, self.folder = task, units[0], root / task / units[0]
+
+    def names(self) -> list[str]:
+        paths = self.folder.glob("*_segment.tsv*")
+        return sorted({path.name.partition("_segment.tsv")[0] for path in paths}, key=_by_numbers)
+
+    def read_all(self, names: Sequence[str], readout: Readout) -> list[Released]:
+        """Side by side, since most of the time goes to unpacking and parsing."""
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS)) as pool:
+            found = list(pool.map(lambda name: self.read(name, readout), names))
+        paths = {one.layout: one.path.name for one in found}
+        if Layout.FIRST in paths and Layout.LATER in paths:
+            raise JaxfidError(
+                f"{self.folder} mixes two releases: {paths[Layout.FIRST]} is in the first layout, "
+                f"and {paths[Layout.LATER]} in the later one. Keep the files of one commit."
+            )
+        return found
+
+    def read(self, name: str, readout: Readout) -> Released:
+        if name not in self.names():
+            raise unknown("model", PREFIX + name, [PREFIX + one for one in ["all", *self.names()]])
+        try:
+            return self._read(name, readout)
+        except (KeyError, ValueError) as error:
+            fault = f"the column {error} is absent" if isinstance(error, KeyError) else None
+            raise damaged(self.folder / f"{name}_*", fault or first_line(error)) from None
+
+    def _read(self, name: str, readout: Readout) -> Released:
+        path = path_of(self.folder, f"{name}_segment")
+        lines = read_table(path)
+        layout = layout_of(lines.columns, path)
+        keys = variant_keys(lines["prompt_idx"], lines["seg_idx"])
+        if (twice := pd.Index(keys).duplicated()).any():
+            raise damaged(
+                path, f"a segment of row {lines['prompt_idx'][twice].iloc[0]} stands twice"
+            )
+        tokens_path = path_of(self.folder, f"{name}_tokens") if readout.labels else path
+        if readout.labels:
+            tokens = read_table(tokens_path, _TOKEN_COLUMNS if layout is Layout.FIRST else None)
+        else:
+            tokens = completion_tokens(lines)
+        summed = bool(are_aggregates(tokens))
+        by_label = summed or layout is Layout.LATER
+        variants, log_probs = log_probs_of(tokens, readout, tokens_path, by_label)
+
+        rows = np.union1d(lines["prompt_idx"].unique(), tokens["prompt_idx"].unique()).astype(int)
+        if not len(rows) or (layout is not Layout.EXPORT and lines.empty):
+            raise damaged(path, "it has no lines")
+        if self.unit == "sentence" and layout is Layout.FIRST:
+            # Every prompt was sent. The GPT files omit some, which must count against coverage.
+            rows = np.arange(rows[-1] + 1)
+        original = {LOG_PROBS.name: log_probs[variants.get_indexer(variant_keys(rows))]}
+        edited = {LOG_PROBS.name: log_probs[variants.get_indexer(keys)]} | _changes(lines)
+        notes = _blank_failures(lines, rows, original, edited) if layout is Layout.LATER else []
+        attention = {key: lines[key].to_numpy(float)[:, None] for key in _ATTENTION if key in lines}
+        is_local = layout is Layout.FIRST and bool(attention)
+        if is_local:
+            system = first.system_count(self.task, self.unit)
+            segments, edited = first.local_segments(lines, system, edited, attention)
+        else:
+            segments, edited = self._segments(lines, layout, path), edited | attention
+            if readout.labels:
+                for values in (original, edited):
+                    values[FLOOR.name] = floor_of(values[LOG_PROBS.name])
+        details: dict[str, object] = {"layout": layout.value, "label_aggregates": summed}
+        return Released(
+            _info(name, bool(attention), notes, details),
+            path,
+            layout,
+            rows,
+            _answers(lines, layout).reindex(rows, fill_value="").tolist(),
+            original,
+            segments,
+            edited,
+            texts=lines["segment_text"] if layout is Layout.LATER else None,
+            local=is_local,
+        )
+
+    def _segments(self, lines: pd.DataFrame, layout: Layout, path: Path) -> pd.DataFrame:
+        if layout is Layout.EXPORT:
+            return lines.rename(columns={"prompt_idx": "row"})[SEGMENT_KEY]
+        if layout is Layout.LATER:
+            return later.segments_of(lines, path)
+        return first.api_segments(lines, first.system_count(self.task, self.unit))
+
+
+def _answers(lines: pd.DataFrame, layout: Layout) -> pd.Series:
+    """By data row, for the rows that have one."""
+    answered = lines.loc[lines["answer"] != "", ["prompt_idx", "answer"]]
+    answers = answered.groupby("prompt_idx")["answer"].first()
+    if layout is not Layout.EXPORT:
+        return answers
+    # An export puts an apostrophe before what a spreadsheet would take for a formula.
+    return answers.str.replace(r"^'(?=[=+\-@])", "", regex=True)
+
+
+def _changes(lines: pd.DataFrame) -> Values:
+    if "delta_norm_postnorm" not in lines:
+        return {}
+    norm = lines["delta_norm_postnorm"].to_numpy(float, copy=True)
+    changes = {DELTA_NORM.name: norm[:, None]}
+    if "w_norm" in lines and "w_dot_delta_z_postnorm" in lines:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            cosine = lines["w_dot_delta_z_postnorm"] / (lines["w_norm"] * norm)
+        changes[ALIGNMENT.name] = cosine.to_numpy(float, copy=True)[:, None]
+    return changes
+
+
+def _blank_failures(
+    lines: pd.DataFrame, rows: Int[np.ndarray, " rows"], original: Values, edited: Values
+) -> list[str]:
+    """Whatever stands in the place of a failed request's values is taken out. Gives notes."""
+    of_prompts = later.failures(lines, "original").groupby(lines["prompt_idx"]).max()
+    of_segments = later.failures(lines, "segment").set_axis(lines["prompt_idx"])
+    causes = [of_prompts.reindex(rows, fill_value=""), of_segments]
+    for values, own in zip((original, edited), causes, strict=True):
+        for block in values.values():
+            block[(own != "").to_numpy()] = np.nan
+    log_probs = np.concatenate([original[LOG_PROBS.name], edited[LOG_PROBS.name]])
+    return later.notes_on(pd.concat(causes), log_probs)
+
+
+def _by_numbers(name: str) -> list[str]:
+    """Sorts 7b before 14b."""
+    return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _info(name: str, has_weights: bool, notes: list[str], details: dict[str, object]) -> ModelInfo:
+    family = re.split(r"[^a-z]", name.lower())[0]
+    # A mixture of experts such as 17b-128e names its active size, not its total.
+    size = re.search(r"-([\d.]+)b(?!-\d+e)", name.lower())
+    return ModelInfo(
+        family=family,
+        open_weights=has_weights or family not in ("gpt", "gemini"),
+        parameters=float(size[1]) * 1e9 if size else None,
+        instruct=True,
+        notes=tuple(notes),
+        details={"kind": "published", "run": "local" if has_weights else "api", **details},
+    )

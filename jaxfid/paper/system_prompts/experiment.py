@@ -1,0 +1,103 @@
+"""The experiment's part in the pipeline: more plans to score, and more findings to report."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from jaxfid.config.task import TaskSettings
+from jaxfid.core import Job
+from jaxfid.core.errors import JaxfidError
+from jaxfid.data.files.places import file_of
+from jaxfid.data.plan import Plan, jobs_of
+from jaxfid.paper.system_prompts.conditions import Conditions, assemble_conditions, plans_of
+from jaxfid.paper.system_prompts.development import load_development
+from jaxfid.paper.system_prompts.findings import findings_of, summaries_of
+from jaxfid.paper.system_prompts.prompts import SystemPrompts, as_yaml, read_prompts
+from jaxfid.paper.system_prompts.search import optimise, reflector_of, source_of
+from jaxfid.report.files import figure_files
+from jaxfid.report.folder import OutputFolder
+from jaxfid.report.unrecorded import FIGURES_OF_SYSTEM_PROMPTS
+from jaxfid.results import Results
+from jaxfid.study.study import Study
+from jaxfid.workspace import Workspace
+
+
+class SystemPromptExperiment:
+    def __init__(self, workspace: Workspace, stored_only: bool = False) -> None:
+        self.workspace, self.settings = workspace, workspace.settings.system_prompts
+        if len(workspace.tasks()) > 1:
+            raise JaxfidError(
+                "System prompts are written for one task. Set task, and leave tasks out."
+            )
+        if released := list(workspace.published):
+            raise JaxfidError(
+                f"{released[0]} holds released scores, which cannot be given another system "
+                "prompt. Remove it from models."
+            )
+        if stored_only and not self.settings.path:
+            raise JaxfidError(
+                "command=compare reads stored scores, and does not optimise. Set "
+                "system_prompts.path to the system_prompts.yaml of the earlier run."
+            )
+        self.prompts = self._given() if self.settings.path else SystemPrompts([], {})
+
+    def plans(self, baseline: Plan, out: OutputFolder | None) -> dict[str, Plan]:
+        """One for each condition. Prompts that are not given are found, and saved at once."""
+        if out:
+            found = [] if self.settings.path else ["system_prompts.yaml", "optimisation.csv"]
+            figures = figure_files([*FIGURES_OF_SYSTEM_PROMPTS, "transfer_means"])
+            out.reserve([*found, "conditions.parquet", *figures])
+        if not self.settings.path:
+            self.prompts, trees = optimise(self.workspace, self._located(baseline))
+            if out:
+                out.write("system_prompts.yaml", as_yaml(self.prompts))
+                out.write_table("optimisation.csv", trees)
+        return plans_of(baseline, self.prompts)
+
+    def conditions(
+        self, plans: Mapping[str, Plan], assemble: Callable[[Plan], Study]
+    ) -> Conditions:
+        return assemble_conditions(self.prompts, plans, assemble)
+
+    def added_to(self, baseline: Results, conditions: Conditions) -> Results:
+        findings, tables = findings_of(conditions)
+        files = {f"figures/{name}.csv": table for name, table in tables.items()}
+        return replace(
+            baseline,
+            findings=[*baseline.findings, *findings],
+            tables={"conditions.parquet": conditions.table(), **files},
+            summaries=summaries_of(tables),
+        )
+
+    def foreseen(self, plan: Plan) -> tuple[list[Job], str]:
+        """The jobs that can be quoted before the run, and a statement of what they cover."""
+        settings, prompts = self.settings, self.prompts
+        if settings.path:
+            covered = (
+                f"The figures cover the baseline and {len(prompts.conditions)} system prompts."
+            )
+            return jobs_of(plans_of(plan, prompts).values()), " ".join([covered, *prompts.notes])
+        source_of(self.workspace)
+        reflector, models = reflector_of(self.workspace).name, len(self.workspace.names)
+        held = len(load_development(self._located(plan), settings).validation)
+        searching = held + settings.steps * (2 * settings.minibatch + held)
+        testing = len(plan.jobs) * (min(settings.candidates, settings.steps) + models)
+        return plan.jobs, (
+            "The figures cover the baseline ONLY, since the other prompts are not written yet. "
+            f"Each model also scores up to {searching:,} development prompts and {testing:,} test "
+            f"prompts, in all up to {1 + (searching + testing) / len(plan.jobs):,.0f} times the "
+            f"baseline's {len(plan.jobs):,}, and mostly under longer system prompts. The reflector "
+            f"{reflector} gets up to {settings.steps * models:,} calls of up to "
+            f"{settings.reflector_max_tokens:,} output tokens. Every API call counts against "
+            "budget.max_calls and budget.max_usd."
+        )
+
+    def _located(self, plan: Plan) -> TaskSettings:
+        """The task with its file named, so that the test rows are held out from that very file."""
+        task = plan.task.settings
+        return replace(task, path=file_of(task, self.workspace.presets))
+
+    def _given(self) -> SystemPrompts:
+        entries = self.workspace.entries
+        ids = {name: entries[name].id if name in entries else name for name in self.workspace.names}
+        return read_prompts(Path(self.settings.path or "").expanduser(), ids)

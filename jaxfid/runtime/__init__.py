@@ -1,0 +1,1 @@
+"""The process and its machine: devices, hosts, memory, and what is kept between processes."""

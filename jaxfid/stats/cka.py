@@ -1,0 +1,62 @@
+"""Linear CKA from width x width products, so that memory does not grow with the rows squared."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxfid.stats.agreement import FEWEST_ROWS, present
+
+_BLOCK = 2048
+
+
+def linear_cka(x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"]) -> float:
+    """Over the rows that both have. It equals the RV coefficient."""
+    return float(growing_rv(x, y, np.array([max(x.shape[1], y.shape[1])]))[0])
+
+
+def growing_rv(
+    x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"], sizes: Int[np.ndarray, " sizes"]
+) -> Float[np.ndarray, " sizes"]:
+    """RV of the first so many columns of each."""
+    shared = np.flatnonzero(present(x) & present(y))
+    if len(shared) < FEWEST_ROWS:
+        return np.full(len(sizes), np.nan)
+    xy, xx, yy = (
+        np.array([np.einsum("ij,ij->", part[:k, :k], part[:k, :k], dtype=float) for k in sizes])
+        for part in _scatters(x, y, shared)
+    )
+    with np.errstate(invalid="ignore"):
+        return xy / np.sqrt(xx * yy)
+
+
+def _scatters(
+    x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"], rows: Int[np.ndarray, " shared"]
+) -> list[np.ndarray]:
+    """X'Y, X'X and Y'Y. Centred and summed in float64; only each block's product is float32."""
+    blocks = [rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK)]
+    sides = [(one, _mean(one, blocks)) for one in (x, y)]
+    totals: list[np.ndarray] = []
+    for at in blocks:
+        centred = ((one[at] - mean).astype(np.float32) for one, mean in sides)
+        parts = _products(*centred)
+        totals = [np.add(*two, dtype=float) for two in zip(totals, parts, strict=False)] or parts
+    return totals
+
+
+def _mean(x: Float[np.ndarray, "rows p"], blocks: list[np.ndarray]) -> Float[np.ndarray, " p"]:
+    """Taken about one row, so that a constant centres to exactly zero."""
+    origin = x[blocks[0][0]].astype(float)
+    return origin + sum((x[at] - origin).sum(0) for at in blocks) / sum(map(len, blocks))
+
+
+def _products(x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"]) -> list[np.ndarray]:
+    """The one statistic that is large enough to gain from an accelerator."""
+    import jax
+
+    with jax.default_matmul_precision("highest"):
+        return jax.device_get(jax.jit(_each_pairing)(x, y))
+
+
+def _each_pairing(x: Any, y: Any) -> list[Any]:
+    return [x.T @ y, x.T @ x, y.T @ y]

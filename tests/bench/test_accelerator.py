@@ -1,0 +1,133 @@
+"""`make accelerator`, at its small size. Nothing here has an accelerator."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from jaxfid.bench.accelerator import supervisor
+from jaxfid.bench.accelerator.plan import Step
+from jaxfid.bench.accelerator.qwen import RandomQwen
+from jaxfid.bench.accelerator.worker import Worker
+from jaxfid.bench.synthetic import fields_of
+from jaxfid.config.settings import Settings
+from jaxfid.core.errors import JaxfidError
+from jaxfid.models.config import read_config
+
+ROOT = Path(__file__).resolve().parents[2]
+
+#: Of jaxfid's requirements, it leaves JAX, Flax, jaxtyping, Jinja, safetensors and tokenizers,
+#: what those need themselves, and psutil, which only a CPU needs.
+BARE_MACHINE = """
+import sys
+from importlib.machinery import PathFinder
+
+ABSENT = '''anyascii antlr4 captum charset_normalizer datasets filelock gguf google.genai
+huggingface_hub hydra matplotlib omegaconf openai pandas pyarrow python_calamine sentencex
+tenacity torch tqdm transformers'''.split()
+
+class Bare(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name in ABSENT else super().find_spec(name, path, target)
+
+sys.meta_path[sys.meta_path.index(PathFinder)] = Bare
+"""
+WORKER = """
+import json, os, subprocess, sys, time
+
+name, sink = sys.argv[1], open(sys.argv[2], "w", buffering=1)
+print(json.dumps({"step": name}), file=sink)
+if name in os.environ["FAILING"].split(","):
+    sys.exit("Error: no room")
+if name == "small alone":
+    print(json.dumps({"workload": "sentence", "share_of_ceiling": 0.4}), file=sink)
+    child = subprocess.Popen(["sleep", "60"])
+    print(json.dumps({"child": child.pid}), '\\n{"cut', end="", file=sink, flush=True)
+    open(os.environ["HANGING"], "w").close()
+    time.sleep(60)
+if name == "small baselines":
+    print(json.dumps({"agrees": False}), file=sink)
+"""
+
+
+@pytest.mark.slow
+def test_it_runs_on_a_bare_machine(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
+    results = tmp_path / "results.json"
+    options = [f"PYTHON={sys.executable}", f"OPTIONS=--small --seconds 9000 --results {results}"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(
+        ["make", "accelerator", *options], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    found = json.loads(results.read_text())
+    steps = found["steps"]
+    assert [step["status"] for step in steps.values()] == ["ok", "ok", "ok", "skipped"]
+    assert found["small"] and steps["device"]["findings"][1]["backend"] == "cpu"
+    assert all(0 < one["largest_difference"] < 0.01 for one in steps["parity"]["findings"])
+    choice, line = steps["small alone"]["findings"]
+    assert choice["attention_choice"]["name"] == line["attention"]
+    assert found["share_of_matmul_rate"] == {"small": line["share_of_ceiling"]}
+
+
+@pytest.mark.parametrize("kind", ["device", "parity", "alone"])
+def test_a_cpu_does_not_pass_for_an_accelerator(kind, tmp_path):
+    worker = Worker(Step(kind, 1, "qwen2.5-7b"), small=False, folder=tmp_path)
+    with pytest.raises(JaxfidError, match="only a CPU"):
+        list(getattr(worker, kind)())
+
+
+@pytest.fixture
+def supervised(tmp_path, monkeypatch):
+    """A run with a stand-in for the worker. The time is up once a step has begun to hang."""
+    (tmp_path / "stand_in.py").write_text(WORKER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(supervisor, "WORKER", "stand_in")
+    monkeypatch.setenv("HANGING", str(hanging := tmp_path / "hanging"))
+    waited = supervisor._waited
+
+    def until_it_hangs(process, limit, log):
+        while process.poll() is None and not hanging.exists():
+            time.sleep(0.01)
+        hanging.unlink(missing_ok=True)
+        return waited(process, 0.01, log)
+
+    def run(failing, seconds=450):
+        monkeypatch.setenv("FAILING", failing)
+        assert not supervisor.run(tmp_path / "out/results.json", seconds, small=True)
+        return json.loads((tmp_path / "out/results.json").read_text())
+
+    monkeypatch.setattr(supervisor, "_waited", until_it_hangs)
+    return run
+
+
+def test_results_outlive_a_failure_and_a_hang(supervised):
+    found = supervised("parity")
+    _, parity, alone, baselines = found["steps"].values()
+    assert parity["reason"] == "Error: no room (exit code 1)"
+    assert parity["findings"] == [{"step": "parity"}]
+    assert (alone["status"], baselines["status"]) == ("out of time", "failed")
+    assert found["share_of_matmul_rate"] == {"small": 0.4} and not found["passed"]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child = psutil.Process(alone["findings"][-1]["child"])
+        assert child.status() == psutil.STATUS_ZOMBIE or not psutil.wait_procs([child], 5)[1]
+
+
+@pytest.mark.parametrize(("seconds", "first"), [(450, "failed"), (0, "not run")])
+def test_nothing_runs_without_a_device_or_time(seconds, first, supervised):
+    found = supervised("device", seconds)
+    assert [step["status"] for step in found["steps"].values()] == [first, *["not run"] * 3]
+    assert found["share_of_matmul_rate"] == {"small": None}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["qwen2.5-0.5b", "qwen2.5-7b"])
+def test_its_shapes_are_read_as_transformers_reads_them(shape, tmp_path):
+    assert RandomQwen(shape, fields_of(shape), tmp_path, Settings()).config == read_config(tmp_path)

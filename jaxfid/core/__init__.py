@@ -8,6 +8,7 @@ from jaxfid.core.notes import Note
 from jaxfid.core.readout import SPELLINGS, Extra, Readout, label_totals, log_odds_of
 from jaxfid.core.scorer import (
     Capabilities,
+    Facts,
     Generated,
     Job,
     ModelInfo,
@@ -26,6 +27,7 @@ __all__ = [
     "Conversation",
     "Edit",
     "Extra",
+    "Facts",
     "Generated",
     "Internals",
     "Job",

@@ -23,3 +23,8 @@ class Note(str):
     def about(self, model: str) -> "Note":
         """A model's own remark, as a sentence of the run."""
         return Note(self.code, f"{model}: {self}.", self.severity)
+
+
+def as_note(text: str) -> Note:
+    """A user's scorer, and a store from before notes had codes, give plain text."""
+    return text if isinstance(text, Note) else Note("remark", text)

@@ -1,7 +1,8 @@
 """What a scorer is given, what it gives back, and what more it may be able to do."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxfid.core.conversation import Conversation
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.internals import Internals
+from jaxfid.core.notes import Note, as_note
 from jaxfid.core.readout import Extra, Readout
 from jaxfid.core.tracing import Quantity, Tracer
 from jaxfid.core.variant import Variant, edits_of
@@ -76,9 +78,57 @@ class Generated:
     note: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """The entries of `ModelInfo.details` that decide behaviour. Each field has its key's name."""
+
+    #: "local", "api", "function" or "published". A user's own scorer may say anything.
+    kind: str = ""
+    #: The version of the measuring method that gave the scores.
+    method: int = 1
+    #: Its place in a training run.
+    series: str | None = None
+    step: int | None = None
+
+    # Of a model with weights.
+    id: str | None = None
+    adapter: str | None = None
+    revision: str | None = None
+    architecture: str | None = None
+    dtype: str | None = None
+    #: "transformers" if that runs it, and then that package's version.
+    engine: str | None = None
+    transformers: str | None = None
+    #: The names of the signals that it cannot give.
+    unexposed: Sequence[str] = ()
+    label_rule: str | None = None
+    label_tokens: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Each label's spellings were scored whole, and not by their first tokens.
+    whole_names: bool = False
+
+    # Of a model behind an API.
+    provider: str | None = None
+    model: str | None = None
+    base_url: str | None = None
+    period: int = 1
+    #: How a given text is scored.
+    continuation: str | None = None
+    #: The server's count of the tokens of a very short prompt, if one was sent.
+    control_prompt_tokens: int | None = None
+    served_as: Sequence[str] = ()
+    system_fingerprints: Sequence[str] = ()
+    #: The version and the sampling parameters that a study's scores rest on.
+    served_version: str | None = None
+    served_pins: str | None = None
+    served_periods: Sequence[Mapping[str, Any]] = ()
+
+    #: Released scores that hold one total for each label, in place of its spellings.
+    label_aggregates: bool = False
+
+
 @dataclass(frozen=True)
 class ModelInfo:
-    """What analyses and the manifest know of a model."""
+    """What analyses and the manifest know of a model. Code reads `facts`, and not `details`."""
 
     family: str
     open_weights: bool
@@ -86,6 +136,15 @@ class ModelInfo:
     instruct: bool | None = None
     notes: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def facts(self) -> Facts:
+        stated = {fact.name: self.details.get(fact.name) for fact in fields(Facts)}
+        return Facts(**{name: value for name, value in stated.items() if value is not None})
+
+    def notes_about(self, model: str) -> list[Note]:
+        """Its notes, as sentences of the run."""
+        return [as_note(note).about(model) for note in self.notes]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxfid.core import ModelInfo, Readout, Signal, digest
+from jaxfid.core import ModelInfo, Note, Readout, Signal, digest
 from jaxfid.core.errors import JaxfidError
+from jaxfid.core.notes import as_note
 from jaxfid.store.atomic import read_json, write_bytes, write_json
 from jaxfid.store.parts import Parts
 from jaxfid.store.replies import Replies
@@ -30,13 +31,22 @@ class Shelf(Parts):
         return Parts(self.folder / "signals" / name)
 
     def read_info(self) -> ModelInfo | None:
+        content = read_json(self.folder / "model.json")
+        codes = read_json(self.folder / "note_codes.json") or {}
         try:
-            content = read_json(self.folder / "model.json")
-            return ModelInfo(**content | {"notes": tuple(content["notes"])})
+            notes = tuple(
+                Note(text=text, **codes[text]) if text in codes else as_note(text)
+                for text in content["notes"]
+            )
+            return ModelInfo(**content | {"notes": notes})
         except (TypeError, KeyError):
             return None
 
     def write_info(self, info: ModelInfo) -> None:
+        # The codes have a file of their own, since every release reads model.json as a ModelInfo.
+        notes = [note for note in info.notes if isinstance(note, Note)]
+        if codes := {note: {"code": note.code, "severity": note.severity} for note in notes}:
+            write_json(self.folder / "note_codes.json", codes)
         write_json(self.folder / "model.json", asdict(info))
 
     def read_arrays(self, name: str) -> dict[str, np.ndarray] | None:

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxfid.core import Edit, Prompt, Score
+from jaxfid.core import Edit, Facts, ModelInfo, Note, Prompt, Readout, Score
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.scorer import Served
 from jaxfid.store import parts
@@ -183,3 +183,17 @@ def test_the_store_of_each_format_opens_whole(version, cli, tmp_path):
     assert lines
     assert all(replies[key] == json.loads(body) for key, _, body in lines)
     assert not list(store.rglob("*.damaged"))
+
+
+def test_a_models_notes_keep_their_codes_beside_an_unchanged_model_json(tmp_path):
+    shelf = Store(tmp_path).shelf("model", Readout(("yes", "no")))
+    notes = (Note("rounded", "it rounds", "info"), "a user's own words")
+    shelf.write_info(ModelInfo("family", True, notes=notes, details={"kind": "api", "other": 1}))
+    info = shelf.read_info()
+    assert [(note.code, note.severity) for note in info.notes] == [
+        ("rounded", "info"),
+        ("remark", "warning"),
+    ]
+    assert info.facts == Facts(kind="api")
+    stored = json.loads((shelf.folder / "model.json").read_text())
+    assert ModelInfo(**stored).notes == list(notes)

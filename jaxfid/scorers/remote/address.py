@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 from base64 import b64encode
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, parse_qsl, quote, unquote
 from urllib.request import getproxies
@@ -205,6 +206,20 @@ class Address:
         """With and without a first word such as Bearer."""
         self.echoes.add(value, name)
         self.echoes.add(value.partition(" ")[2], name)
+
+
+def require_keys_apart(models: Iterable[tuple[ModelSettings, ApiSettings]]) -> None:
+    """Raises if an `api.key_env` that API models share would send one key to two servers."""
+    addresses = (
+        Address(model, api) for model, api in models if api.key_env and "key_env" not in model.api
+    )
+    if len(servers := list({address.host: address for address in addresses}.values())) > 1:
+        first, second = servers[:2]
+        raise JaxfidError(
+            f"api.key_env holds for both {first.name} and {second.name}, and would send "
+            f"{first.key_envs[0]} to both {first.url} and {second.url}. Set it for one model "
+            "alone, as in {id:NAME,api:{key_env:...}}."
+        )
 
 
 def _origin(url: SplitResult) -> tuple[object, ...]:

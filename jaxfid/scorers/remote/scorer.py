@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
+from typing import Any
 from weakref import WeakSet
 
 from jaxfid.config.api import ApiSettings
@@ -20,6 +21,7 @@ from jaxfid.core import (
     digest,
 )
 from jaxfid.core.errors import JaxfidError
+from jaxfid.core.notes import Note
 from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers import counting
 from jaxfid.scorers.remote import options, review
@@ -41,7 +43,7 @@ from jaxfid.scorers.remote.sampling import SampledQuestions
 from jaxfid.scorers.remote.tools import tools_of
 from jaxfid.scorers.remote.wire import cannot_score
 from jaxfid.scorers.remote.writer import Writer
-from jaxfid.store.store import Store
+from jaxfid.store.store import Shelf, Store
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,8 @@ class RemoteScorer:
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
     ) -> None:
         self.name = model.name
-        self._endpoint = Endpoint(model, api, store, budget)
+        self._endpoint = self.client = Endpoint(model, api, store, budget)
+        self._given_api, self.version = api, api.version
         if api.readout == "auto" and not self._endpoint.provider.has_log_probs:
             api = replace(api, readout="sample")
         self.capabilities = Capabilities(
@@ -105,6 +108,50 @@ class RemoteScorer:
         used = [{key: value} for key, value in later.items() if value]
         return digest([self.address.identity, [*asked, *raw, *used]])
 
+    def aliases(self) -> list[dict[str, Any]]:
+        """The names of its score cache: by the settings alone, and with the server too."""
+        api = self._given_api
+        alias = {"name": self.name, "id": self._model.id, "top_k": api.top_k}
+        alias |= {"continuation": api.continuation, "extra": digest(api.extra)}
+        later = {
+            "template": "raw" if self._model.template == "raw" else None,
+            "readout": None if api.readout == "auto" else api.readout,
+            "samples": self.samples,
+            "tools": api.tools and digest([api.tools, api.tool_choice]),
+            "reply_tokens": api.reply_tokens,
+            "period": api.period,
+        }
+        alias |= {key: value for key, value in later.items() if value}
+        period = {"period": self.period} if self.period > 1 else {}
+        return [alias, alias | {"asking": self.asking} | period]
+
+    def stored(self, readout: Readout) -> list[Shelf]:
+        """The score caches that the settings may stand for, the likeliest first."""
+        store, readout = self._store, replace(readout, rule=Readout.rule)
+        last, exact = (store.recall(alias, readout) for alias in self.aliases())
+        caches = [exact, store.shelf(self.fingerprint(), readout)]
+        if self.period == 1:
+            caches.append(store.shelf(self.asking, readout))
+        if last and (info := last.read_info()):
+            if info.facts.base_url != self.address.url:
+                caches += [] if self.address.chosen else [last]
+            elif info.facts.period == self.period:
+                caches.append(last)
+        return list({one.folder: one for one in caches if one and one.folder.is_dir()}.values())
+
+    def stale_notes(self, info: ModelInfo) -> list[Note]:
+        if (url := info.facts.base_url) == self.address.url:
+            return []
+        text = f"its stored scores are from {url}; api.base_url chooses another server"
+        return [Note("other_server", text)]
+
+    def finish(self) -> None:
+        """Ends a refresh. Call it once all of a run has succeeded."""
+        self.periods.release()
+
+    def select(self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False) -> None:
+        self.choose_period(jobs, readout, stored_only)
+
     def choose_period(
         self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False
     ) -> None:
@@ -122,12 +169,13 @@ class RemoteScorer:
         """Otherwise labels are read along a reply, or by sampling."""
         return self._method(readout) == "first_token"
 
-    def notes(self, readout: Readout) -> list[str]:
+    def notes(self, readout: Readout) -> list[Note]:
         """Of this run, where `describe` is of the stored scores."""
         finding = self._findings.get(readout.key)
         if self._prompts_to_check and self._api.period:
             finding = Drift(0, None, "api.period is set; leave it out to check the model")
-        return [*self.periods.notes(), *([finding.note] if finding else [])]
+        texts = [*self.periods.notes(), *([finding.note] if finding else [])]
+        return [Note("period", text) for text in texts]
 
     def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
         """Needs neither a key nor the network."""

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxfid.engine import forward, readout, recurrence, rollout
 from jaxfid.engine.attention.choice import Choice
-from jaxfid.engine.forward import Outlook, Trace
+from jaxfid.engine.forward import AttentionSpec, Trace
 from jaxfid.engine.lanes import in_lanes
 from jaxfid.engine.placement import Placement, compiled, flattened
 from jaxfid.engine.tree import Branch, Chunk, Geometry, depth_first, pack, padded, require_readable
@@ -77,7 +77,7 @@ class Engine:
         attentions = decoder.config.attentions
         #: The layers whose keys and values later ones use.
         self.lenders = {kind.lender for kind in attentions}
-        self.outlooks = tuple(dict.fromkeys(map(Outlook.of, attentions)))
+        self.attention_specs = tuple(dict.fromkeys(map(AttentionSpec.of, attentions)))
         self._scales = [one.scale.get_value() for one in decoder.blocks if one.scale is not None]
 
     def call(self, program: Callable[..., Result], *arrays: Any, **static: Any) -> Result:
@@ -114,8 +114,8 @@ class Engine:
     ) -> Trace:
         """Takes each layer's path from the chunk before, if any, and hands on that for the next."""
         layers, layout = self.decoder.config.layers, self.placement.replicated(chunk.layout)
-        residual, stream, views, layer_inputs = self.call(
-            forward.enter, self.decoder.ends, layout, outlooks=self.outlooks
+        residual, stream, inputs_by_kind, layer_inputs = self.call(
+            forward.enter, self.decoder.ends, layout, attention_specs=self.attention_specs
         )
         plans = {
             kind: self.placement.replicated(recurrence.plan(chunk, kind.taps, self.placement))
@@ -129,8 +129,17 @@ class Engine:
             if before_layer:
                 residual = before_layer(chunk, at, residual)
             if isinstance(kind := layer.mixer, Attention):
-                view = views[self.outlooks.index(Outlook.of(kind))]
-                arrays = (block, residual, path, view, layout.carry, lent.get(kind.lender))
+                attention_inputs = inputs_by_kind[
+                    self.attention_specs.index(AttentionSpec.of(kind))
+                ]
+                arrays = (
+                    block,
+                    residual,
+                    path,
+                    attention_inputs,
+                    layout.carry,
+                    lent.get(kind.lender),
+                )
                 mixed, trace, path, lent[at] = self.call(
                     forward.attend, *arrays, attends=True, lends=at in self.lenders
                 )

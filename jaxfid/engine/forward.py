@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfid.engine import routing
 from jaxfid.engine.attention import backend_of
-from jaxfid.engine.attention.sight import Sight, sight_of
+from jaxfid.engine.attention.mask import Mask, tree_mask
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Layout
 from jaxfid.models.architecture import Attention
@@ -28,29 +28,29 @@ from jaxfid.models.rope import Rope, Rotation
 _LARGEST_KEY = 1e9
 
 _WHOLE, _BY_TOKEN = PartitionSpec(), PartitionSpec("data")
-_SIGHT = Sight(_BY_TOKEN, _WHOLE)  # type: ignore[arg-type]
+_MASK = Mask(_BY_TOKEN, _WHOLE)  # type: ignore[arg-type]
 
 
-class Outlook(NamedTuple):
-    """All that an attention layer's `View` depends on."""
+class AttentionSpec(NamedTuple):
+    """All that an attention layer's `AttentionInputs` depends on."""
 
     rope: Rope | None
     window: int | None
     head_size: int
 
     @classmethod
-    def of(cls, kind: Attention) -> "Outlook":
+    def of(cls, kind: Attention) -> "AttentionSpec":
         return cls(kind.rope, kind.window, kind.head_size)
 
     def rotation(self, positions: Int[Array, " tokens"]) -> Rotation | None:
         return None if self.rope is None else self.rope.rotation(positions, self.head_size)
 
 
-class View(NamedTuple):
+class AttentionInputs(NamedTuple):
     """How one kind of layer sees a chunk. It is computed once for all layers of that kind."""
 
     rotation: Rotation | None
-    sight: Sight
+    mask: Mask
     plan: Any
 
 
@@ -81,7 +81,7 @@ class LayerTrace(NamedTuple):
 class Entered(NamedTuple):
     residual: Float[Array, "chunk width"]
     stream: Float[Array, "probes 1 width"]
-    views: list[View]
+    inputs_by_kind: list[AttentionInputs]
     layer_inputs: list[Float[Array, "chunk small"]]
 
 
@@ -111,25 +111,27 @@ def resized_path(path: Path, capacity: int, placement: Placement) -> Path:
 
 
 def enter(
-    ends: Ends, layout: Layout, outlooks: tuple[Outlook, ...], placement: Placement
+    ends: Ends, layout: Layout, attention_specs: tuple[AttentionSpec, ...], placement: Placement
 ) -> Entered:
     tokens = jnp.asarray(layout.tokens)
     positions = placement.split(jnp.asarray(layout.positions)[: len(tokens)])
     residual = placement.split(ends.embed(tokens, positions), "data")
 
-    def plan(sight: Sight) -> Any:
-        return backend_of(placement).plan(sight, len(layout.carry), placement)
+    def plan(mask: Mask) -> Any:
+        return backend_of(placement).plan(mask, len(layout.carry), placement)
 
-    def view(outlook: Outlook) -> View:
-        rotation = placement.split(outlook.rotation(positions), "data")
-        sight = placement.split(sight_of(layout, outlook.window))
-        sight = sight._replace(tokens=placement.split(sight.tokens, "data"))
-        return View(rotation, sight, placement.each_device(plan, (_SIGHT,), _BY_TOKEN)(sight))
+    def inputs_for(spec: AttentionSpec) -> AttentionInputs:
+        rotation = placement.split(spec.rotation(positions), "data")
+        mask = placement.split(tree_mask(layout, spec.window))
+        mask = mask._replace(tokens=placement.split(mask.tokens, "data"))
+        return AttentionInputs(
+            rotation, mask, placement.each_device(plan, (_MASK,), _BY_TOKEN)(mask)
+        )
 
     return Entered(
         residual,
         _at_probes([residual], layout.probe_slots, placement),
-        [view(outlook) for outlook in outlooks],
+        [inputs_for(spec) for spec in attention_specs],
         placement.split(ends.layer_inputs(tokens, residual, placement.dtype), "data"),
     )
 
@@ -138,7 +140,7 @@ def attend(
     block: Block,
     residual: Float[Array, "chunk width"],
     path: Path,
-    view: View,
+    attention_inputs: AttentionInputs,
     carry: Int[Array, " capacity"],
     lent: Lent | None,
     lends: bool,
@@ -149,7 +151,7 @@ def attend(
     assert isinstance(mixer, AttentionMixer)
 
     def on_device(
-        own: Projections, path: Path, sinks: Array | None, sight: Sight, plan: Any, carry: Array
+        own: Projections, path: Path, sinks: Array | None, mask: Mask, plan: Any, carry: Array
     ) -> Any:
         queries, keys, values = _contained(own)
         keys, values = (
@@ -158,7 +160,7 @@ def attend(
         )
         with jax.named_scope("attention"):
             attended = backend_of(placement).attend(
-                Projections(queries, keys, values), sight, plan, placement, mixer.kind.cap
+                Projections(queries, keys, values), mask, plan, placement, mixer.kind.cap
             )
         attended = attended.with_sinks(sinks)
         trace = LayerTrace(Queries(queries, attended.log_sums), path.queries, keys)
@@ -174,12 +176,14 @@ def attend(
 
     heads = placement.head_axis(mixer.kind.kv_heads)
     by_head, by_both = PartitionSpec(heads), PartitionSpec(heads, "data")
-    parts = mixer.project(block.mixer_input(residual), view.rotation, lent, placement.dtype)
+    parts = mixer.project(
+        block.mixer_input(residual), attention_inputs.rotation, lent, placement.dtype
+    )
     attended, own, keys, onward = placement.each_device(
         on_device,
-        (by_both, by_head, by_head, _SIGHT, _BY_TOKEN, _WHOLE),
+        (by_both, by_head, by_head, _MASK, _BY_TOKEN, _WHOLE),
         (PartitionSpec("data", heads), by_both, by_head, by_head),
-    )(parts, path, mixer.sinks, view.sight, view.plan, carry)
+    )(parts, path, mixer.sinks, attention_inputs.mask, attention_inputs.plan, carry)
     lent = Lent(parts.keys, parts.values) if lends else None
     return attended, LayerTrace(own, path.queries, keys, mixer.sinks), onward, lent
 

@@ -18,9 +18,9 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfid.engine.attention import blocks
-from jaxfid.engine.attention.sight import Sight, Watched, Watchers
+from jaxfid.engine.attention.mask import KeyPlaces, Mask, QueryPlaces
 from jaxfid.engine.engine import Engine
-from jaxfid.engine.forward import Outlook, View, finish
+from jaxfid.engine.forward import AttentionInputs, AttentionSpec, finish
 from jaxfid.engine.placement import Placement, flattened
 from jaxfid.engine.tree import power_of_two
 from jaxfid.models.architecture import Attention, Mixer
@@ -91,7 +91,6 @@ class _Batcher:
     ) -> list[list[int]]:
         call = self.engine.call
         capacity = _capacity(max(len(one) + n for one, n in zip(prompts, limits, strict=True)))
-        self.capacity = capacity
         caches = [
             call(_empty, kind=kind, rows=self.rows, capacity=capacity) for kind in self.mixers
         ]
@@ -99,15 +98,15 @@ class _Batcher:
         for row, prompt in enumerate(prompts):
             written[row, : len(prompt)], last[row] = prompt, len(prompt) - 1
 
-        span = self._span()
+        span, run = self._span(), partial(self._run, caches=caches, capacity=capacity)
         for start in range(0, last.max(), span):
-            self._run(written[:, start : start + span], np.full_like(last, start), last, caches)
+            run(written[:, start : start + span], np.full_like(last, start), last)
 
         replies: list[list[int]] = [[] for _ in prompts]
         active = [row for row, limit in enumerate(limits) if limit > 0]
         while active:
             newest = np.take_along_axis(written, last[:, None], 1)
-            residual = self._run(newest, last, last + 1, caches)
+            residual = run(newest, last, last + 1)
             chosen = np.asarray(call(_likeliest, self.ends, residual)).tolist()
             for row in active:
                 if chosen[row] == BROKEN or chosen[row] not in self.stops:
@@ -133,6 +132,7 @@ class _Batcher:
         starts: Int[np.ndarray, " rows"],
         stops: Int[np.ndarray, " rows"],
         caches: list[Any],
+        capacity: int,
     ) -> Float[Array, "tokens width"]:
         """The last layer's residuals. Each row's tokens before its stop go into `caches`."""
         engine = self.engine
@@ -140,17 +140,19 @@ class _Batcher:
         # A copy, since the caller writes on while the device may still be reading.
         parts = engine.placement.replicated((tokens.copy(), positions, positions < stops[:, None]))
         span = Span._make(parts)
-        residual, layer_inputs, views = engine.call(
-            _enter, self.ends, span, outlooks=engine.outlooks, capacity=self.capacity
+        residual, layer_inputs, inputs_by_kind = engine.call(
+            _enter, self.ends, span, attention_specs=engine.attention_specs, capacity=capacity
         )
         lent: dict[int | None, Lent | None] = {}
         for at, (block, kind) in enumerate(zip(engine.blocks, self.mixers, strict=True)):
             arrays = (caches[at], block, residual, layer_inputs[at] if layer_inputs else None, span)
             if isinstance(kind, Attention):
-                view = views[engine.outlooks.index(Outlook.of(kind))]
+                attention_inputs = inputs_by_kind[
+                    engine.attention_specs.index(AttentionSpec.of(kind))
+                ]
                 residual, caches[at], lent[at] = engine.call(
                     _attending,
-                    *(*arrays, view, lent.get(kind.lender)),
+                    *(*arrays, attention_inputs, lent.get(kind.lender)),
                     donated=0,
                     lends=at in engine.lenders,
                 )
@@ -198,23 +200,29 @@ def _empty(kind: Mixer, rows: int, capacity: int, placement: Placement) -> Cache
 
 
 def _enter(
-    ends: Ends, span: Span, outlooks: tuple[Outlook, ...], capacity: int, placement: Placement
-) -> tuple[Float[Array, "tokens width"], list[Float[Array, "tokens small"]], list[View]]:
+    ends: Ends,
+    span: Span,
+    attention_specs: tuple[AttentionSpec, ...],
+    capacity: int,
+    placement: Placement,
+) -> tuple[Float[Array, "tokens width"], list[Float[Array, "tokens small"]], list[AttentionInputs]]:
     """Each row is a tree of one branch, whose slots are its positions."""
     tokens, slots = span.tokens.ravel(), jnp.arange(capacity)
     residual = ends.embed(tokens, span.positions.ravel())
 
-    def of_row(positions: Array, window: int | None) -> tuple[Sight, blocks.Plan]:
-        watchers = Watchers(positions, (positions - (window or capacity) + 1).clip(0))
-        sight = Sight(watchers, Watched(slots, slots, jnp.full_like(slots, capacity)))
-        return sight, blocks.plan(sight, capacity, placement)
+    def of_row(positions: Array, window: int | None) -> tuple[Mask, blocks.Plan]:
+        queries = QueryPlaces(positions, (positions - (window or capacity) + 1).clip(0))
+        mask = Mask(queries, KeyPlaces(slots, slots, jnp.full_like(slots, capacity)))
+        return mask, blocks.plan(mask, capacity, placement)
 
-    def view(outlook: Outlook) -> View:
-        by_row = jax.vmap(partial(of_row, window=outlook.window))(span.positions)
-        return View(outlook.rotation(span.positions.ravel()), *by_row)
+    def inputs_for(spec: AttentionSpec) -> AttentionInputs:
+        by_row = jax.vmap(partial(of_row, window=spec.window))(span.positions)
+        return AttentionInputs(spec.rotation(span.positions.ravel()), *by_row)
 
     layer_inputs = ends.layer_inputs(tokens, residual, placement.dtype)
-    return placement.split((residual, layer_inputs, [view(one) for one in outlooks]), "data")
+    return placement.split(
+        (residual, layer_inputs, [inputs_for(spec) for spec in attention_specs]), "data"
+    )
 
 
 def _attending(
@@ -223,14 +231,16 @@ def _attending(
     residual: Float[Array, "tokens width"],
     layer_input: Float[Array, "tokens small"] | None,
     span: Span,
-    view: View,
+    attention_inputs: AttentionInputs,
     lent: Lent | None,
     lends: bool,
     placement: Placement,
 ) -> tuple[Float[Array, "tokens width"], Cache, Lent | None]:
     mixer = block.mixer
     assert isinstance(mixer, AttentionMixer)
-    own = mixer.project(block.mixer_input(residual), view.rotation, lent, placement.dtype)
+    own = mixer.project(
+        block.mixer_input(residual), attention_inputs.rotation, lent, placement.dtype
+    )
     queries, *fresh = _by_row(own, span)
 
     def written(old: Array, new: Array) -> Array:
@@ -244,7 +254,7 @@ def _attending(
     by_both = PartitionSpec("data", placement.head_axis(mixer.kind.kv_heads))
     attend = jax.vmap(partial(blocks.attend, placement=placement, cap=mixer.kind.cap))
     attended = placement.each_device(attend, (by_both, by_row, by_row), by_both)(
-        Projections(queries, *cache), view.sight, view.plan
+        Projections(queries, *cache), attention_inputs.mask, attention_inputs.plan
     )
     mixed = jax.vmap(lambda row: row.with_sinks(mixer.sinks).by_token)(attended)
     residual = _finished(block, residual, mixed, layer_input, placement)

@@ -16,10 +16,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxfid.engine import differentiable
 from jaxfid.engine.attention import blocks
-from jaxfid.engine.attention.sight import sight_of
+from jaxfid.engine.attention.mask import tree_mask
 from jaxfid.engine.differentiable import Cells
 from jaxfid.engine.engine import Engine
-from jaxfid.engine.forward import Outlook, View
+from jaxfid.engine.forward import AttentionInputs, AttentionSpec
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tape import Tape, taped
 from jaxfid.engine.tree import (
@@ -133,13 +133,15 @@ class Differentiator:
         slots = padded(chunk.read_slots, rows).reshape(-1, batch)
         self.reads = slots, np.pad(wanted, self.padding).reshape(*slots.shape, -1)
 
-        def view(kind: Mixer) -> View | Cells:
+        def inputs_for(kind: Mixer) -> AttentionInputs | Cells:
             if isinstance(kind, Attention):
-                return engine.call(view_of, self.layout, outlook=Outlook.of(kind))
+                return engine.call(attention_inputs_for, self.layout, spec=AttentionSpec.of(kind))
             trunk = copies.shared if copies.number > 1 else len(copies.branch.tokens)
             return differentiable.cells_of(chunk, trunk, kind.taps)
 
-        self.views = {kind: view(kind) for kind in dict.fromkeys(one.mixer for one in self.layers)}
+        self.inputs_by_kind = {
+            kind: inputs_for(kind) for kind in dict.fromkeys(one.mixer for one in self.layers)
+        }
 
     def __call__(
         self, kept: Float[np.ndarray, "copies length"], blank: int | None = None
@@ -158,7 +160,7 @@ class Differentiator:
         for at, (block, layer) in enumerate(zip(engine.blocks, self.layers, strict=True)):
             flow = flow._replace(lent=lent.get(self._lender(at)))
             own = layer_inputs[at] if layer_inputs else None
-            taken.append((block, self.views[layer.mixer], flow, own))
+            taken.append((block, self.inputs_by_kind[layer.mixer], flow, own))
             flow, tape = self._through(at, taken[at])
             room -= tape.bytes
             tapes.append((flow, tape) if room >= 0 else None)
@@ -197,11 +199,13 @@ class Differentiator:
         return self.engine.call(through_on_tape, *inputs, lends=lends)
 
 
-def view_of(layout: Layout, outlook: Outlook, placement: Placement) -> View:
-    rotation = outlook.rotation(jnp.asarray(layout.positions))
-    sight = sight_of(layout, outlook.window)
-    plan = blocks.plan(sight, len(layout.tokens), placement)
-    return placement.split(View(rotation, sight, plan))
+def attention_inputs_for(
+    layout: Layout, spec: AttentionSpec, placement: Placement
+) -> AttentionInputs:
+    rotation = spec.rotation(jnp.asarray(layout.positions))
+    mask = tree_mask(layout, spec.window)
+    plan = blocks.plan(mask, len(layout.tokens), placement)
+    return placement.split(AttentionInputs(rotation, mask, plan))
 
 
 def enter(
@@ -234,7 +238,7 @@ def enter(
 
 def through(
     block: Block,
-    view: View | Cells,
+    attention_inputs: AttentionInputs | Cells,
     flow: Flow,
     layer_input: Float[Array, "tokens small"] | None,
     lends: bool,
@@ -243,16 +247,16 @@ def through(
     mixer, dtype, (residual, seen, lent) = block.mixer, placement.dtype, flow
     x = block.mixer_input(residual)
     if isinstance(mixer, AttentionMixer):
-        assert isinstance(view, View)
-        parts = mixer.project(x, view.rotation, lent, dtype)
+        assert isinstance(attention_inputs, AttentionInputs)
+        parts = mixer.project(x, attention_inputs.rotation, lent, dtype)
         attended = blocks.differentiable(
-            parts, seen, view.sight, view.plan, placement, mixer.kind.cap
+            parts, seen, attention_inputs.mask, attention_inputs.plan, placement, mixer.kind.cap
         )
         mixed = attended.with_sinks(mixer.sinks).by_token
         lent = Lent(parts.keys, parts.values) if lends else lent
     else:
-        assert isinstance(view, Cells)
-        mixed = differentiable.recurrence(mixer, mixer.project(x, dtype), view)
+        assert isinstance(attention_inputs, Cells)
+        mixed = differentiable.recurrence(mixer, mixer.project(x, dtype), attention_inputs)
     unfinished = Unfinished(residual, mixed.astype(dtype), layer_input)
     dispatch = partial(differentiable.dispatch, placement=placement)
     final = block.complete(unfinished, dtype, dispatch).final
@@ -261,13 +265,13 @@ def through(
 
 def through_on_tape(
     block: Block,
-    view: View | Cells,
+    attention_inputs: AttentionInputs | Cells,
     flow: Flow,
     layer_input: Float[Array, "tokens small"] | None,
     lends: bool,
     placement: Placement,
 ) -> tuple[Flow, Tape]:
-    layer = partial(through, block, view, lends=lends, placement=placement)
+    layer = partial(through, block, attention_inputs, lends=lends, placement=placement)
     return taped(layer, block, flow, layer_input)
 
 

@@ -15,7 +15,7 @@ from jaxfid.bench.synthetic import write_shape
 from jaxfid.config.runtime import MeshSettings
 from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.attention import backend_of, blocks, choice, cudnn, pallas
-from jaxfid.engine.attention.sight import sight_of
+from jaxfid.engine.attention.mask import tree_mask
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
 from jaxfid.models.config import read_config
@@ -59,8 +59,8 @@ def token_by_token(parts, layout, window, cap):
 def attention_by(placement, cap):
     backend = backend_of(placement)
     return jax.jit(
-        lambda parts, sight: backend.attend(
-            parts, sight, backend.plan(sight, 256, placement), placement, cap
+        lambda parts, mask: backend.attend(
+            parts, mask, backend.plan(mask, 256, placement), placement, cap
         )
     )
 
@@ -105,7 +105,7 @@ def test_a_back_end_equals_each_tokens_own_softmax(platform, name, dtype, window
         queries = jnp.asarray(random.normal(size=(KV_HEADS, 256, GROUP, HEAD_SIZE)), dtype)
         keys, values = jnp.asarray(random.normal(size=(2, KV_HEADS, 512, HEAD_SIZE)), dtype)
         parts = Projections(queries, keys, values)
-        found = attention_by(on(platform, name, dtype), cap)(parts, sight_of(layout, window))
+        found = attention_by(on(platform, name, dtype), cap)(parts, tree_mask(layout, window))
         expected = token_by_token(parts, layout, window, cap)
         for one, wanted, most in zip(found, expected, choice.TOLERANCE[dtype], strict=True):
             np.testing.assert_allclose(one, wanted, atol=most, rtol=0)
@@ -117,10 +117,10 @@ def test_blocks_take_any_heads_and_one_devices_share_of_the_tokens(group, head_s
     queries = random.standard_normal((1, 256, group, head_size), np.float32) / head_size**0.5
     keys, values = random.standard_normal((2, 1, 512, head_size), np.float32)
     keys[:, ::3] *= 40  # Scores so far apart that most weights are too small for float32.
-    share, sight = slice(96, 192), sight_of(layout, None)
-    sight = sight._replace(tokens=jax.tree.map(lambda part: part[share], sight.tokens))
+    share, mask = slice(96, 192), tree_mask(layout, None)
+    mask = mask._replace(tokens=jax.tree.map(lambda part: part[share], mask.tokens))
     parts = Projections(*map(jnp.asarray, (queries[:, share], keys, values)))
-    found = attention_by(on("cpu"), None)(parts, sight)
+    found = attention_by(on("cpu"), None)(parts, mask)
     expected = token_by_token((queries, keys, values), layout, None, None)
     for one, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(one, wanted[:, share], atol=1e-4, rtol=0)
@@ -129,11 +129,11 @@ def test_blocks_take_any_heads_and_one_devices_share_of_the_tokens(group, head_s
 @pytest.mark.parametrize("cap", [None, 3.0])
 @pytest.mark.parametrize("broken", [np.nan, np.inf])
 def test_a_broken_query_spoils_itself_alone(broken, cap):
-    random, sight = np.random.default_rng(0), sight_of(random_layout(0), None)
+    random, mask = np.random.default_rng(0), tree_mask(random_layout(0), None)
     queries = jnp.asarray(random.normal(size=(KV_HEADS, 256, GROUP, HEAD_SIZE)), jnp.float32)
     keys, values = jnp.asarray(random.normal(size=(2, KV_HEADS, 512, HEAD_SIZE)), jnp.float32)
     parts = Projections(queries.at[1, 40, 2, 0].set(broken), keys, values)
-    found = attention_by(on("cpu"), cap)(parts, sight)
+    found = attention_by(on("cpu"), cap)(parts, mask)
     assert np.argwhere(~np.isfinite(found.log_sums)).tolist() == [[1, 40, 2]]
     assert np.argwhere(~np.isfinite(found.mixed).all(-1)).tolist() == [[1, 40, 2]]
 
@@ -145,15 +145,15 @@ def test_the_work_follows_the_depth_and_the_window(window):
     layout = next(
         pack(depth_first(trunk, [Branch(trunk), *forks]), Geometry(1024, 32, 64, 1))
     ).layout
-    sight, depths = sight_of(layout, window), np.minimum(layout.positions[:1024] + 1, window or 512)
-    visible = np.asarray(sight.visible)
-    listed = jax.jit(partial(blocks.plan, capacity=512, placement=on("cpu")))(sight)
+    mask, depths = tree_mask(layout, window), np.minimum(layout.positions[:1024] + 1, window or 512)
+    visible = np.asarray(mask.visible)
+    listed = jax.jit(partial(blocks.plan, capacity=512, placement=on("cpu")))(mask)
     for tile, slots in enumerate(np.asarray(listed.slots).reshape(16, -1)):
         seen, own = set(np.flatnonzero(visible[64 * tile :][:64].any(0))), set(slots[slots >= 0])
         # Where a tile holds a fork, the keys between its two windows are listed too.
         assert seen <= own if window else seen == own
     assert listed.steps.mean() * 64 < depths.mean() + 3 * 64
-    walked = jax.jit(partial(pallas.plan, capacity=512, placement=on("tpu")))(sight)
+    walked = jax.jit(partial(pallas.plan, capacity=512, placement=on("tpu")))(mask)
     needed = visible.reshape(8, 128, -1, 128).any((1, 3))
     for order, count, own in zip(*map(np.asarray, walked), needed, strict=True):
         assert order[:count].tolist() == np.flatnonzero(own).tolist()
@@ -162,20 +162,20 @@ def test_the_work_follows_the_depth_and_the_window(window):
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (19, 3.0)])
 def test_the_gradient_of_blocks_is_that_of_plain_attention(platform, window, cap):
-    random, sight = np.random.default_rng(1), sight_of(random_layout(1), window)
+    random, mask = np.random.default_rng(1), tree_mask(random_layout(1), window)
     queries, slope = random.standard_normal((2, KV_HEADS, 256, GROUP, HEAD_SIZE), np.float32)
     keys, values = random.standard_normal((2, KV_HEADS, 512, HEAD_SIZE), np.float32)
     sinks = jnp.asarray(random.standard_normal((KV_HEADS, 1, GROUP), np.float32))
 
     def by_blocks(parts, seen):
-        plan = blocks.plan(sight, 256, on(platform))
-        attended = blocks.differentiable(parts, seen, sight, plan, on(platform), cap)
+        plan = blocks.plan(mask, 256, on(platform))
+        attended = blocks.differentiable(parts, seen, mask, plan, on(platform), cap)
         return (attended.with_sinks(sinks).mixed * slope).sum()
 
     def plainly(parts, seen):
         scores = jnp.einsum("htge,hse->htgs", parts.queries, parts.keys)
         weights = jnp.exp(cap * jnp.tanh(scores / cap) if cap else scores)
-        weights *= sight.visible[:, None] * seen
+        weights *= mask.visible[:, None] * seen
         weights /= (weights.sum(-1) + jnp.exp(sinks))[..., None]
         return (jnp.einsum("htgs,hse->htge", weights, parts.values) * slope).sum()
 
@@ -212,8 +212,8 @@ def choose(tmp_path, monkeypatch):
     real = pallas.attend
 
     def run(setting, seconds=(2, 1), fault=lambda output: output):
-        def attend(projections, sight, plan, placement, cap):
-            return jax.tree.map(fault, real(projections, sight, plan, on("cpu", "kernel"), cap))
+        def attend(projections, mask, plan, placement, cap):
+            return jax.tree.map(fault, real(projections, mask, plan, on("cpu", "kernel"), cap))
 
         times = iter(np.repeat(seconds, 5).tolist())
         compiled.cache_clear()

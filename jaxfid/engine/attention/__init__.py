@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from jaxfid.engine.attention.sight import Attended, Sight
+from jaxfid.engine.attention.mask import Attended, Mask
 from jaxfid.engine.placement import Placement
 from jaxfid.models.parts.attention import Projections
 
@@ -11,13 +11,13 @@ from jaxfid.models.parts.attention import Projections
 class Backend(Protocol):
     """Both functions see one device's queries, and the keys and values of every slot."""
 
-    def plan(self, sight: Sight, capacity: int, placement: Placement) -> Any:
+    def plan(self, mask: Mask, capacity: int, placement: Placement) -> Any:
         """Arrays that serve all of a chunk's layers. No path is longer than `capacity`."""
 
     def attend(
         self,
         projections: Projections,
-        sight: Sight,
+        mask: Mask,
         plan: Any,
         placement: Placement,
         cap: float | None = None,

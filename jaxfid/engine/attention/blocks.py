@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxfid.engine.attention.sight import HIDDEN, Attended, Sight
+from jaxfid.engine.attention.mask import HIDDEN, Attended, Mask
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tape import KEPT
 from jaxfid.models.parts.attention import Projections
@@ -51,23 +51,23 @@ def sizes(capacity: int, platform: str) -> tuple[int, int, int]:
     return (64, 64, 1) if capacity <= 512 else (128, 128, 1)
 
 
-def plan(sight: Sight, capacity: int, placement: Placement) -> Plan:
+def plan(mask: Mask, capacity: int, placement: Placement) -> Plan:
     tile, block, together = sizes(capacity, placement.platform)
-    tile = math.gcd(tile, len(sight.tokens.slot))
+    tile = math.gcd(tile, len(mask.tokens.slot))
     blocks = -(-(capacity + tile) // block)
-    slots, counts = sight.listed(tile, blocks * block)
+    slots, counts = mask.listed(tile, blocks * block)
     steps = -(-counts.reshape(-1, math.gcd(together, len(counts))) // block)
     return Plan(slots.reshape(*steps.shape, blocks, block), steps.max(-1))
 
 
 def attend(
     projections: Projections,
-    sight: Sight,
+    mask: Mask,
     plan: Plan,
     placement: Placement,
     cap: float | None = None,
 ) -> Attended:
-    block_at = _blocks(projections, sight, plan)
+    block_at = _blocks(projections, mask, plan)
 
     def of_batch(batch: tuple[Array, Array]) -> tuple[Array, Array]:
         number, queries = batch
@@ -97,51 +97,51 @@ def attend(
 def differentiable(
     projections: Projections,
     seen: Float[Array, " slots"],
-    sight: Sight,
+    mask: Mask,
     plan: Plan,
     placement: Placement,
     cap: float | None,
 ) -> Attended:
     """`attend`, with a gradient. `seen` is a factor on each key's weight, and must be all ones."""
-    return _forwards(projections, seen, sight, plan, placement, cap)[0]
+    return _forwards(projections, seen, mask, plan, placement, cap)[0]
 
 
 def _forwards(
     projections: Projections,
     seen: Array,
-    sight: Sight,
+    mask: Mask,
     plan: Plan,
     placement: Placement,
     cap: float | None,
 ) -> tuple[Attended, Any]:
     forwards = partial(attend, placement=placement, cap=cap)
-    attended = checkpoint_name(_on_own_heads(forwards, projections, sight, plan, placement), KEPT)
-    return attended, (projections, sight, plan, attended)
+    attended = checkpoint_name(_on_own_heads(forwards, projections, mask, plan, placement), KEPT)
+    return attended, (projections, mask, plan, attended)
 
 
 def _backwards(placement: Placement, cap: float | None, kept: Any, slope: Attended) -> Any:
-    projections, sight, plan, attended = kept
+    projections, mask, plan, attended = kept
     backwards = partial(_slopes, placement=placement, cap=cap)
     by_head = (projections, attended, slope)
-    of_projections, of_seen = _on_own_heads(backwards, by_head, sight, plan, placement)
+    of_projections, of_seen = _on_own_heads(backwards, by_head, mask, plan, placement)
     return of_projections, of_seen.sum(0), None, None
 
 
 def _on_own_heads(
-    function: Callable[..., Any], by_head: Any, sight: Sight, plan: Plan, placement: Placement
+    function: Callable[..., Any], by_head: Any, mask: Mask, plan: Plan, placement: Placement
 ) -> Any:
     """Left to itself, XLA would send every block of keys between the devices."""
     heads = PartitionSpec(placement.head_axis(len(jax.tree.leaves(by_head)[0])))
     whole = PartitionSpec()
-    return placement.each_device(function, (heads, whole, whole), heads)(by_head, sight, plan)
+    return placement.each_device(function, (heads, whole, whole), heads)(by_head, mask, plan)
 
 
 def _slopes(
-    by_head: Any, sight: Sight, plan: Plan, placement: Placement, cap: float | None
+    by_head: Any, mask: Mask, plan: Plan, placement: Placement, cap: float | None
 ) -> tuple[Projections, Float[Array, "kv_heads slots"]]:
     """Rebuilds each block's weights from the log-sums, so that it holds one block at a time."""
     projections, attended, slope = by_head
-    block_at = _blocks(projections, sight, plan)
+    block_at = _blocks(projections, mask, plan)
 
     def of_batch(by_slot: list[Array], batch: list[Array]) -> tuple[list[Array], Array]:
         number, queries, log_sums, *slopes = batch
@@ -175,15 +175,15 @@ def _slopes(
 differentiable.defvjp(_forwards, _backwards)
 
 
-def _blocks(projections: Projections, sight: Sight, plan: Plan) -> Callable[[Array, Array], _Block]:
+def _blocks(projections: Projections, mask: Mask, plan: Plan) -> Callable[[Array, Array], _Block]:
     """Gives a block by the number of its batch and its step."""
     group, shape = projections.queries.shape[2], (*plan.slots.shape[:2], -1)
-    by_query = jax.tree.map(lambda part: jnp.repeat(part, group).reshape(shape), sight.tokens)
+    by_query = jax.tree.map(lambda part: jnp.repeat(part, group).reshape(shape), mask.tokens)
 
     def block_at(number: Array, step: Array) -> _Block:
         slots, own = plan.slots[number, :, step], jax.tree.map(lambda part: part[number], by_query)
         # Selecting the scores, where this adds to them, would take a fifth longer.
-        bias = jnp.where(sight.at(slots)._replace(tokens=own).visible, 0.0, HIDDEN)[:, None]
+        bias = jnp.where(mask.at(slots)._replace(tokens=own).visible, 0.0, HIDDEN)[:, None]
         places = _places(projections.keys, slots)
         keys, values = (part.at[places].get(mode="promise_in_bounds") for part in projections[1:])
         return _Block(keys, values, bias)

@@ -17,7 +17,7 @@ import numpy as np
 from jaxfid.core import digest
 from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.engine.attention import backend_of
-from jaxfid.engine.attention.sight import Attended, sight_of
+from jaxfid.engine.attention.mask import Attended, tree_mask
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, Layout, capacity_for, pack
 from jaxfid.models.architecture import Attention, DecoderConfig
@@ -52,18 +52,18 @@ def choose(
         return Choice(setting, "engine.attention names it")
     if setting == "auto" and (on.platform, on.dtype) not in _HAVE_KERNELS:
         return Choice("blocks")
-    kernel, on = "kernel", replace(on, attention="kernel")
+    on = replace(on, attention="kernel")
     tokens, capacity = geometry.chunk // on.mesh.shape["data"], capacity_for(longest)
     layers = [(_shape(kind, tokens, on), kind.cap) for kind in config.attentions]
     trials = {one: _recorded_trial(*one, capacity, on) for one in dict.fromkeys(layers)}
     trial = _together([trials[one] for one in layers])
-    verdicts = np.array([kernel in trial.seconds, trial.name == kernel])
+    verdicts = np.array(["kernel" in trial.seconds, trial.name == "kernel"])
     sound, faster = devices.unanimous(verdicts)
     if setting == "auto":
-        return replace(trial, name=kernel if faster else "blocks")
+        return replace(trial, name="kernel" if faster else "blocks")
     if not sound:
-        raise JaxfidError(f"engine.attention={kernel} cannot be used: {trial.reason}. Use auto.")
-    return replace(trial, name=kernel, reason="engine.attention names it")
+        raise JaxfidError(f"engine.attention=kernel cannot be used: {trial.reason}. Use auto.")
+    return replace(trial, name="kernel", reason="engine.attention names it")
 
 
 def _shape(kind: Attention, tokens: int, on: Placement) -> Shape:
@@ -149,8 +149,8 @@ def _trial(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Cho
         backend = backend_of(placement)
         plan = compiled(backend.plan, placement, capacity=len(layout.carry))
         attend = compiled(backend.attend, placement, cap=cap)
-        sights = [sight_of(layout, window) for window in (None, 77)]
-        runs = [partial(attend, projections, sight, plan(sight)) for sight in sights]
+        masks = [tree_mask(layout, window) for window in (None, 77)]
+        runs = [partial(attend, projections, mask, plan(mask)) for mask in masks]
         outputs[name] = [np.stack(parts) for parts in zip(*(run() for run in runs), strict=True)]
         seconds[name] = min(_seconds(runs[0]) for _ in range(_ROUNDS))
     pairs = zip(outputs["blocks"], outputs[on.attention], strict=True)

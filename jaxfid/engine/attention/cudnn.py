@@ -10,7 +10,7 @@ from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_atten
 from jaxtyping import Array, Bool, Int
 
 from jaxfid.core.errors import JaxfidError
-from jaxfid.engine.attention.sight import Attended, Sight
+from jaxfid.engine.attention.mask import Attended, Mask
 from jaxfid.engine.placement import Placement
 from jaxfid.models.parts.attention import Projections
 
@@ -23,17 +23,17 @@ class Plan(NamedTuple):
     visible: Bool[Array, "tiles 1 tile listed"]
 
 
-def plan(sight: Sight, capacity: int, placement: Placement) -> Plan:
+def plan(mask: Mask, capacity: int, placement: Placement) -> Plan:
     # Each tile copies its keys, so long paths take larger tiles.
-    tile = math.gcd(128 if capacity <= 1024 else 256, len(sight.tokens.slot))
-    slots, counts = sight.listed(tile, capacity + tile)
-    visible = sight.in_tiles(tile).at(slots).visible
+    tile = math.gcd(128 if capacity <= 1024 else 256, len(mask.tokens.slot))
+    slots, counts = mask.listed(tile, capacity + tile)
+    visible = mask.in_tiles(tile).at(slots).visible
     return Plan(slots.clip(0), counts, visible[:, None])
 
 
 def attend(
     projections: Projections,
-    sight: Sight,
+    mask: Mask,
     plan: Plan,
     placement: Placement,
     cap: float | None = None,

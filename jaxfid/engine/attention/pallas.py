@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 from jaxtyping import Array, Int
 
-from jaxfid.engine.attention.sight import HIDDEN, Attended, Sight, Watched, Watchers, sees
+from jaxfid.engine.attention.mask import HIDDEN, Attended, KeyPlaces, Mask, QueryPlaces, sees
 from jaxfid.engine.placement import Placement
 from jaxfid.models.parts.attention import Projections
 from jaxfid.models.parts.basic import capped
@@ -32,8 +32,8 @@ class Plan(NamedTuple):
     counts: Int[Array, " tiles"]
 
 
-def plan(sight: Sight, capacity: int, placement: Placement) -> Plan:
-    seen = sight.by_tile(math.gcd(_TILE, len(sight.tokens.slot)))
+def plan(mask: Mask, capacity: int, placement: Placement) -> Plan:
+    seen = mask.by_tile(math.gcd(_TILE, len(mask.tokens.slot)))
     block = math.gcd(_TILE, seen.shape[1])
     needed = seen.reshape(len(seen), -1, block).any(-1)
     return Plan(jnp.argsort(~needed, axis=-1), needed.sum(-1))
@@ -41,7 +41,7 @@ def plan(sight: Sight, capacity: int, placement: Placement) -> Plan:
 
 def attend(
     projections: Projections,
-    sight: Sight,
+    mask: Mask,
     plan: Plan,
     placement: Placement,
     cap: float | None = None,
@@ -56,7 +56,7 @@ def attend(
         )
 
     scalars = pl.BlockSpec(memory_space=tpu.SMEM)
-    watchers = pl.BlockSpec((tile, 1), lambda head, at, member: (at, 0))
+    by_token = pl.BlockSpec((tile, 1), lambda head, at, member: (at, 0))
     of_head = pl.BlockSpec((None, blocks, block, size), lambda head, at, member: (head, 0, 0, 0))
     mixed, log_sums = pl.pallas_call(
         partial(_kernel, blocks=blocks, cap=cap),
@@ -66,7 +66,7 @@ def attend(
         ],
         grid=(kv_heads, tiles, group),
         in_specs=[scalars] * 2
-        + [(watchers,) * 2, (pl.BlockSpec(),) * 3, of_tile(size)]
+        + [(by_token,) * 2, (pl.BlockSpec(),) * 3, of_tile(size)]
         + [of_head] * 2,
         out_specs=[of_tile(size), of_tile(1)],
         compiler_params=tpu.CompilerParams(vmem_limit_bytes=_MEMORY),
@@ -75,8 +75,8 @@ def attend(
     )(
         plan.blocks.ravel(),
         plan.counts,
-        tuple(part[:, None] for part in sight.tokens),
-        tuple(part.reshape(blocks, 1, block) for part in sight.slots),
+        tuple(part[:, None] for part in mask.tokens),
+        tuple(part.reshape(blocks, 1, block) for part in mask.slots),
         queries.swapaxes(1, 2),
         keys.reshape(kv_heads, blocks, block, size),
         values.reshape(kv_heads, blocks, block, size),
@@ -85,8 +85,8 @@ def attend(
 
 
 def _kernel(*references: Any, blocks: int, cap: float | None) -> None:
-    order, counts, watchers, watched, queries, keys, values, mixed_out, log_sums_out = references
-    at, query, own = pl.program_id(1), queries[...], Watchers(*(part[...] for part in watchers))
+    order, counts, tokens, slots, queries, keys, values, mixed_out, log_sums_out = references
+    at, query, own = pl.program_id(1), queries[...], QueryPlaces(*(part[...] for part in tokens))
     multiply = partial(
         jax.lax.dot_general,
         precision="highest" if query.dtype == jnp.float32 else "default",
@@ -96,7 +96,7 @@ def _kernel(*references: Any, blocks: int, cap: float | None) -> None:
     def add_block(step: Array, before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (old_peak, total, mixed), block = before, order[at * blocks + step]
         scores = capped(multiply(query, keys[block], (((1,), (1,)), ((), ()))), cap)
-        scores = jnp.where(sees(own, Watched(*(part[block] for part in watched))), scores, HIDDEN)
+        scores = jnp.where(sees(own, KeyPlaces(*(part[block] for part in slots))), scores, HIDDEN)
         peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
         weights, kept = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
         added = multiply(weights.astype(query.dtype), values[block], (((1,), (0,)), ((), ())))

@@ -4,19 +4,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxfid.engine.attention.sight import HIDDEN, Attended, Sight
+from jaxfid.engine.attention.mask import HIDDEN, Attended, Mask
 from jaxfid.engine.placement import Placement
 from jaxfid.models.parts.attention import Projections
 from jaxfid.models.parts.basic import capped, product
 
 
-def plan(sight: Sight, capacity: int, placement: Placement) -> Bool[Array, "tokens slots"]:
-    return sight.visible
+def plan(mask: Mask, capacity: int, placement: Placement) -> Bool[Array, "tokens slots"]:
+    return mask.visible
 
 
 def attend(
     projections: Projections,
-    sight: Sight,
+    mask: Mask,
     visible: Bool[Array, "tokens slots"],
     placement: Placement,
     cap: float | None = None,

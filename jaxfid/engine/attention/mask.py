@@ -12,14 +12,14 @@ from jaxfid.engine.tree import Layout
 HIDDEN = -1e30
 
 
-class Watchers(NamedTuple):
+class QueryPlaces(NamedTuple):
     """Each token's own slot, and the earliest position inside its sliding window."""
 
     slot: Int[Array, "*tokens"]
     earliest: Int[Array, "*tokens"]
 
 
-class Watched(NamedTuple):
+class KeyPlaces(NamedTuple):
     """As in `Layout`."""
 
     positions: Int[Array, "*slots"]
@@ -27,22 +27,22 @@ class Watched(NamedTuple):
     until: Int[Array, "*slots"]
 
 
-class Sight(NamedTuple):
-    tokens: Watchers
-    slots: Watched
+class Mask(NamedTuple):
+    tokens: QueryPlaces
+    slots: KeyPlaces
 
     @property
     def visible(self) -> Bool[Array, "*batch tokens slots"]:
-        tokens = Watchers(*(part[..., :, None] for part in self.tokens))
-        return sees(tokens, Watched(*(part[..., None, :] for part in self.slots)))
+        tokens = QueryPlaces(*(part[..., :, None] for part in self.tokens))
+        return sees(tokens, KeyPlaces(*(part[..., None, :] for part in self.slots)))
 
-    def in_tiles(self, tile: int) -> "Sight":
-        return self._replace(tokens=Watchers(*(part.reshape(-1, tile) for part in self.tokens)))
+    def in_tiles(self, tile: int) -> "Mask":
+        return self._replace(tokens=QueryPlaces(*(part.reshape(-1, tile) for part in self.tokens)))
 
-    def at(self, slots: Int[Array, "*batch listed"]) -> "Sight":
+    def at(self, slots: Int[Array, "*batch listed"]) -> "Mask":
         """Of just these slots. No token sees -1."""
         chosen = (jnp.where(slots < 0, 0, part[slots]) for part in self.slots)
-        return self._replace(slots=Watched(*chosen))
+        return self._replace(slots=KeyPlaces(*chosen))
 
     def by_tile(self, tile: int) -> Bool[Array, "tiles slots"]:
         """Whether any of `tile` consecutive tokens may see each slot."""
@@ -78,13 +78,13 @@ class Attended(NamedTuple):
         return self.mixed.swapaxes(0, 1).reshape(self.mixed.shape[1], -1)
 
 
-def sees(tokens: Watchers, slots: Watched) -> Bool[Array, "..."]:
+def sees(tokens: QueryPlaces, slots: KeyPlaces) -> Bool[Array, "..."]:
     on_path = (slots.since <= tokens.slot) & (tokens.slot < slots.until)
     return on_path & (slots.positions >= tokens.earliest)
 
 
-def sight_of(layout: Layout, window: int | None) -> Sight:
-    slots = Watched(*map(jnp.asarray, (layout.positions, layout.since, layout.until)))
+def tree_mask(layout: Layout, window: int | None) -> Mask:
+    slots = KeyPlaces(*map(jnp.asarray, (layout.positions, layout.since, layout.until)))
     own = slots.positions[: len(layout.tokens)]
     earliest = jnp.zeros_like(own) if window is None else own - window + 1
-    return Sight(Watchers(jnp.arange(len(own)), earliest), slots)
+    return Mask(QueryPlaces(jnp.arange(len(own)), earliest), slots)

@@ -23,7 +23,7 @@ from jaxfid.planning import Planner, Work
 from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import manifest_of
-from jaxfid.results import Results, analyse
+from jaxfid.report.results import Results, analyse
 from jaxfid.runtime import devices
 from jaxfid.settling import settle
 from jaxfid.standin.trial import fit_stand_in

@@ -20,7 +20,7 @@ from jaxfid.auditing.words import (
     verb,
     with_outcome,
 )
-from jaxfid.stats.digits import share, written
+from jaxfid.core.digits import share, written
 from jaxfid.study.cautions import POOR_FIT
 from jaxfid.study.study import Study
 

@@ -10,10 +10,10 @@ from jaxfid.auditing.decision import signed_root
 from jaxfid.auditing.part import VerdictPart
 from jaxfid.auditing.record import Record, Values
 from jaxfid.auditing.words import is_of_replies, joined
+from jaxfid.core.digits import share
 from jaxfid.core.errors import counted
 from jaxfid.stats.agreement import agree, present
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
-from jaxfid.stats.digits import share
 from jaxfid.stats.shares import Estimate, gain_of, paired_difference
 from jaxfid.study.study import Study
 

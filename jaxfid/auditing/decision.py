@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement, Draws, fisher, widening
-from jaxfid.stats.denoised import DenoisedAgreement
+from jaxfid.stats.sampled import DenoisedAgreement
 
 Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
 #: What can overrule a fidelity whose interval is clear of the bar.

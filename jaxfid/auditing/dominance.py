@@ -8,8 +8,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxfid.auditing.words import quoted
-from jaxfid.stats.shares import share_of
-from jaxfid.stats.top import Choices
+from jaxfid.stats.shares import Choices, share_of
 from jaxfid.study.fields import FIXED_TEXT, field_groups
 from jaxfid.study.study import Study
 from jaxfid.study.surface import recurring_text

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxfid.auditing.dominance import Kind, choices_among, kinds_of
 from jaxfid.auditing.part import VerdictPart
-from jaxfid.stats.digits import share
+from jaxfid.core.digits import share
 from jaxfid.stats.shares import share_of
 from jaxfid.study.study import Study
 

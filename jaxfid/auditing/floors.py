@@ -6,8 +6,7 @@ import pandas as pd
 from jaxfid.auditing.decision import signed_root
 from jaxfid.core import Metric
 from jaxfid.paper.analyses.self_agreement import with_itself
-from jaxfid.stats.agreement import present
-from jaxfid.stats.rv import shuffled_rv
+from jaxfid.stats.agreement import present, shuffled_rv
 from jaxfid.study.fidelity import Comparison, Pair
 from jaxfid.study.floor import Floor
 

@@ -7,8 +7,8 @@ import pandas as pd
 
 from jaxfid.auditing.part import VerdictPart
 from jaxfid.auditing.words import quoted
+from jaxfid.core.digits import share
 from jaxfid.paper.analyses.answers import correctness
-from jaxfid.stats.digits import share
 from jaxfid.stats.shares import share_of
 from jaxfid.study.study import Study
 

@@ -10,7 +10,7 @@ from jaxfid.core import Metric
 from jaxfid.signals.sampled import is_sampled
 from jaxfid.stats.agreement import Series, agree_by_name, present
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
-from jaxfid.stats.denoised import DenoisedAgreement
+from jaxfid.stats.sampled import DenoisedAgreement
 from jaxfid.study.fidelity import Comparison, Pair, Side
 
 #: A side, and the number of any rival whose gaps it takes on.

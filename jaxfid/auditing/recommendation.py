@@ -14,8 +14,8 @@ from jaxfid.auditing.words import (
     measured_of,
     span,
 )
+from jaxfid.core.digits import share
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
-from jaxfid.stats.digits import share
 
 #: From the strongest claim to the weakest.
 _USES = {

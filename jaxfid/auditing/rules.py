@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxfid.stats.held_out import FOLDS, folds_of, standardised, within
-from jaxfid.stats.top import Choices
+from jaxfid.stats.shares import Choices
 from jaxfid.study.surface import RESPONSE_LENGTH
 
 Guesses = Float[np.ndarray, " segments"]

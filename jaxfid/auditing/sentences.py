@@ -20,8 +20,8 @@ from jaxfid.auditing.words import (
     verb,
     with_outcome,
 )
+from jaxfid.core.digits import share, with_interval, written
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
-from jaxfid.stats.digits import share, with_interval, written
 
 QUESTIONS = {
     "prediction": "Does a candidate lean the way {} does, prompt by prompt?",

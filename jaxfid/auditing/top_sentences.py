@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jaxfid.auditing.cautions import THIN_COVERAGE
 from jaxfid.auditing.dominance import DominantKind
 from jaxfid.auditing.words import Line, Lines, grouped, known, span, verb
-from jaxfid.stats.digits import share, written
+from jaxfid.core.digits import share, written
 
 #: A lead of less than this is lost in rounding.
 _VISIBLE = 0.005

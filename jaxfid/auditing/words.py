@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from jaxfid.core.digits import share, with_interval
 from jaxfid.core.errors import listed
 from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
-from jaxfid.stats.digits import share, with_interval
 from jaxfid.study.responses import SOURCES
 
 #: A line of a table. `candidate` and `rival` are the names to be shown, and `typed` is the

@@ -19,7 +19,7 @@ from jaxfid.pipeline import Pipeline
 from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.notebook import comparison_view, scores_view
-from jaxfid.results import Results
+from jaxfid.report.results import Results
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.trial import StandIn
 from jaxfid.standin.weights import changeable

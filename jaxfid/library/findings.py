@@ -10,7 +10,7 @@ from jaxfid.core.errors import JaxfidError, unknown
 from jaxfid.paper.analyses import chosen
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.notebook import finding_view
-from jaxfid.results import Results
+from jaxfid.report.results import Results
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,7 +11,7 @@ from jaxfid.core.errors import JaxfidError, unknown, visible
 from jaxfid.library.findings import AnalysisResult
 from jaxfid.report.formats import plain
 from jaxfid.report.notebook import explanation_view
-from jaxfid.results import Results
+from jaxfid.report.results import Results
 from jaxfid.standin.trial import StandIn
 from jaxfid.study.study import Study
 

@@ -15,9 +15,9 @@ from jaxfid.report import page
 from jaxfid.report.examples import as_painted, examples_of, readout_in_words
 from jaxfid.report.formats import data_url, plain
 from jaxfid.report.overview import overview_of
+from jaxfid.report.results import Results
 from jaxfid.report.scripts import drawable
 from jaxfid.report.sections import figure_name, sections_of
-from jaxfid.results import Results
 from jaxfid.signals.outputs import PRED
 from jaxfid.study.contrast import quantity_of
 from jaxfid.study.names import shown_names

@@ -20,7 +20,7 @@ from jaxfid.core.errors import visible
 from jaxfid.report import page
 from jaxfid.report.examples import LEAST_SCALE, as_painted, calls_of, speaker_of
 from jaxfid.report.html import scripted
-from jaxfid.results import Results
+from jaxfid.report.results import Results
 from jaxfid.standin.trial import StandIn
 from jaxfid.study import tables
 from jaxfid.study.fidelity import Comparison

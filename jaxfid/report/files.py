@@ -17,8 +17,8 @@ from jaxfid.report.inputs import inputs_of
 from jaxfid.report.latex import latex_of
 from jaxfid.report.overview import claims_grid, fidelity_grids, fidelity_key, opening_for, tested
 from jaxfid.report.pivots import pivoted
+from jaxfid.report.results import Results
 from jaxfid.report.sections import verdict_grids
-from jaxfid.results import Results
 from jaxfid.runtime.remembered import remembered
 from jaxfid.standin import trial
 from jaxfid.study import saturation

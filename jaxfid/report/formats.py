@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxfid.stats.digits import written
+from jaxfid.core.digits import written
 
 MISSING = "–"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from jaxfid.core.digits import share, with_interval
 from jaxfid.report.formats import MISSING
-from jaxfid.stats.digits import share, with_interval
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from jaxfid.core.digits import share, with_interval
 from jaxfid.core.errors import visible
 from jaxfid.report.formats import MISSING, fidelity, number
 from jaxfid.report.outline import Outline
 from jaxfid.report.page import Page
 from jaxfid.report.scripts import as_html
-from jaxfid.stats.digits import share, with_interval
 
 _TEMPLATES = Path(__file__).parent / "templates"
 

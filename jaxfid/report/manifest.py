@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxfid.config.public import public
 from jaxfid.config.settings import Settings
-from jaxfid.results import Results
+from jaxfid.report.results import Results
 from jaxfid.store.store import FORMAT_VERSION
 from jaxfid.workspace import Workspace
 

@@ -15,6 +15,7 @@ from matplotlib.colors import Normalize
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
+from jaxfid.core.digits import decimals, written
 from jaxfid.paper.analyses.charts import (
     LOW_COVERAGE,
     Chart,
@@ -27,7 +28,6 @@ from jaxfid.paper.analyses.charts import (
 from jaxfid.paper.analyses.printed import printed
 from jaxfid.report.layout import Panel
 from jaxfid.report.lettering import SMALL, TINY, typeset
-from jaxfid.stats.digits import decimals, written
 
 #: Okabe and Ito's palette, which colour-blind readers can tell apart. Its yellow is too pale.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555"]

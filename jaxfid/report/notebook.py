@@ -13,8 +13,8 @@ from jaxfid.report.examples import as_painted, examples_of
 from jaxfid.report.formats import data_url, fidelity, number
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.html import rendered
+from jaxfid.report.results import Results
 from jaxfid.report.sections import verdict_grids
-from jaxfid.results import Results
 from jaxfid.study.contrast import quantity_of
 from jaxfid.study.study import Study
 

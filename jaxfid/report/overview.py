@@ -14,7 +14,7 @@ from jaxfid.paper.analyses.printed import metric_name
 from jaxfid.report.formats import MISSING
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of
 from jaxfid.report.page import Level, Section, Task
-from jaxfid.results import Results
+from jaxfid.report.results import Results
 
 _GROUPS = {
     "all pairs": "All pairs of models",

@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from jaxfid.core.digits import decimals
 from jaxfid.paper.analyses.charts import BANDS, LOW_COVERAGE, Chart, Dots, Heatmaps, ordered
 from jaxfid.paper.analyses.printed import printed
 from jaxfid.report.formats import MISSING, number
 from jaxfid.report.grid import Cell, Grid
-from jaxfid.stats.digits import decimals
 
 
 def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list[Grid]:

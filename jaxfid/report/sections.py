@@ -11,7 +11,7 @@ from jaxfid.core import Metric
 from jaxfid.report.formats import MISSING, number, shortened
 from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.page import Section
-from jaxfid.results import Results
+from jaxfid.report.results import Results
 from jaxfid.signals.sampled import is_sampled
 from jaxfid.standin.predictor import FILE
 from jaxfid.standin.trial import StandIn

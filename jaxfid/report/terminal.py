@@ -11,15 +11,15 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 
 from jaxfid.auditing.verdict import Verdict
+from jaxfid.core.digits import share, with_interval
 from jaxfid.core.errors import counted, listed, visible
 from jaxfid.report.content import EXPLORER
 from jaxfid.report.formats import MISSING, fidelity, number
-from jaxfid.results import Results, Summary
+from jaxfid.report.results import Results, Summary
 from jaxfid.signals import added_among
 from jaxfid.signals.attention import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.standin.trial import StandIn
-from jaxfid.stats.digits import share, with_interval
 from jaxfid.study.contrast import quantity_of
 from jaxfid.study.study import Study
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
+from jaxfid.core.digits import decimals, share, with_interval
 from jaxfid.core.errors import listed
 from jaxfid.standin.figures import NO_MODEL, SINGLE, STAND_IN
-from jaxfid.stats.digits import decimals, share, with_interval
 
 _WITH = {0: "no call to the target", 1: "one call to the target a prompt"}
 

@@ -1,1 +1,1 @@
-"""Agreement statistics: arrays in, arrays out."""
+"""Statistics: arrays in, arrays out."""

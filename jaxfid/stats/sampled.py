@@ -3,24 +3,286 @@
 Counts are put on a smoothed log-odds scale. A model with log-probabilities is fitted to the counts,
 and given the values that it would be expected to show on that scale. The correlation of the two is
 then freed of the noise of counting. Arrays hold the prompts first, and then the edited variants.
+
+Smoothed log-odds depend on the number of replies, so all of a model's are taken at one number, the
+`depth`. A variant that has more replies gives the mean over every way to choose that many of them.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.stats import counts as counting
-from jaxfid.stats.bootstrap import Draws, Weights
-from jaxfid.stats.denoised import Noisy, denoised_r, telling_prompts
-from jaxfid.stats.moments import FEWEST_ROWS
-from jaxfid.stats.rescaling import Parameters, Rescaling
+from jaxfid.stats.agreement import FEWEST_ROWS
+from jaxfid.stats.bootstrap import Agreement, Draws, Weights, interval
 
+#: With fewer, nothing shows how much the replies vary.
+FEWEST_REPLIES = 2
+_LOGITS = np.linspace(-16, 16, 1281)
+#: How much the estimate of the noise minds its own variance, against its squared bias.
+_STEADINESS = 1e-3
+#: Of a `Rescaling`: the scale, and then the shifts.
+Parameters = Float[np.ndarray, " parameters"]
+
+#: Keeps the fit finite where the log-odds foretell every reply, or a label is never given.
+_RIDGE = 1e-3
+_MOST_STEPS, _SETTLED = 100, 1e-9
+#: A figure that turns on fewer prompts than this could be anything.
+_FEWEST_TELLING = 5
+#: Where a model is nearly always sure, disagreements are rare and large, and a sample may hold
+#: none to resample. The interval allows for this many; simulations then give it 95% coverage.
+_UNSEEN_DISAGREEMENTS = 1.5
 Counts = Int[np.ndarray, "variants labels"]
 #: The step by which r's slope in each parameter of a fit is measured.
 _NUDGE = 1e-3
+
+
+def depth_of(replies: Int[np.ndarray, " variants"]) -> int:
+    """What nineteen in twenty reach, of the variants that have at least half as many as any."""
+    usual = replies[2 * replies >= replies.max()]
+    depth = int(np.quantile(usual, 0.05, method="lower"))
+    # Three replies cannot tell the noise of their own log-odds to within a fifth.
+    return depth if depth > 3 else FEWEST_REPLIES
+
+
+def smoothed(
+    counts: Int[np.ndarray, "variants labels"], depth: int
+) -> tuple[Float[np.ndarray, "variants labels"], Float[np.ndarray, "variants labels"]]:
+    """Each label against the rest, and the variance of that. NaN with too few replies."""
+    replies = counts.sum(1)
+    values, noise = np.full((2, *counts.shape), np.nan)
+    for number in np.unique(replies[replies >= depth]).tolist():
+        rows = replies == number
+        values[rows], noise[rows] = (table[counts[rows]] for table in _tables(number, depth))
+    return values, noise
+
+
+def expected(shares: Float[np.ndarray, "*shape"], depth: int) -> Float[np.ndarray, "*shape"]:
+    """The mean of `smoothed` for a label of this probability."""
+    with np.errstate(divide="ignore"):
+        return np.interp(np.log(shares) - np.log1p(-shares), _LOGITS, _means(depth))
+
+
+def saturated_at(counts: Int[np.ndarray, "variants labels"], fewer: int) -> float:
+    """How many variants would be expected to give one label throughout, with so few replies."""
+    drawn = np.arange(fewer)[:, None, None]
+    chances = np.maximum(counts - drawn, 0) / (counts.sum(1, keepdims=True) - drawn)
+    return float(chances.prod(0).sum())
+
+
+def _log_odds(depth: int) -> Float[np.ndarray, " counts"]:
+    counts = np.arange(depth + 1)
+    return np.log((counts + 0.5) / (depth - counts + 0.5))
+
+
+@lru_cache
+def _means(depth: int) -> Float[np.ndarray, " logits"]:
+    return _binomial(depth) @ _log_odds(depth)
+
+
+@lru_cache(1024)
+def _tables(
+    replies: int, depth: int
+) -> tuple[Float[np.ndarray, " counts"], Float[np.ndarray, " counts"]]:
+    """By a label's count: the value, and an estimate of its variance."""
+    values = _log_odds(depth)
+    for number in range(depth + 1, replies + 1):  # The mean over the reply that is left out.
+        share = np.arange(number + 1) / number
+        values = share * np.r_[0, values] + (1 - share) * np.r_[values, 0]
+    # The variance at the observed share is too low by up to half. So solve for the
+    # table whose mean is the true variance at every probability. Replies that all agree get 0.
+    chances = _binomial(replies)
+    variance = (chances * np.square(values - (chances @ values)[:, None])).sum(1)
+    mixed = chances[:, 1:-1]
+    weighted = mixed.T / variance
+    normal = weighted @ mixed + _STEADINESS * np.diag(weighted.sum(1))
+    noise = np.linalg.solve(normal, (1 + _STEADINESS) * weighted @ variance)
+    return values, np.r_[0, noise, 0]
+
+
+def _binomial(replies: int) -> Float[np.ndarray, "logits counts"]:
+    counts = np.arange(replies + 1)
+    ways = np.r_[0, np.log(counts[:0:-1] / counts[1:]).cumsum()]
+    return np.exp(ways + np.outer(_LOGITS, counts) - replies * np.logaddexp(0, _LOGITS)[:, None])
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """One scale, and a shift for each label, from a model's log-odds to another's counts, by
+    maximum likelihood. A variant with NaN for a label that it `offered` is left out."""
+
+    log_probs: Float[np.ndarray, "variants labels"]
+    counts: Int[np.ndarray, "variants labels"]
+    offered: Bool[np.ndarray, "variants labels"]
+
+    @cached_property
+    def fitted(self) -> Parameters:
+        """By Newton's method, with each step halved until it gains."""
+        now = np.zeros(1 + self.counts.shape[1])
+        for _ in range(_MOST_STEPS):
+            gradient = self._gradients(now).sum(0) - _RIDGE * now
+            step, loss = np.linalg.solve(self._curvature(now), gradient), self._loss(now)
+            while gradient @ step > _SETTLED and self._loss(now + step) > loss:
+                step /= 2
+            now = now + step
+            if gradient @ step <= _SETTLED:
+                break
+        return now
+
+    def shares(self, parameters: Parameters) -> Float[np.ndarray, "variants labels"]:
+        return np.where(self._known[:, None], np.exp(self._log_shares(parameters)), np.nan)
+
+    def moves(
+        self, cluster: Int[np.ndarray, " variants"], weights: Weights
+    ) -> Float[np.ndarray, "draws parameters"]:
+        """How far each resample would move the fit, to first order."""
+        sums = [
+            np.bincount(cluster, one, weights.shape[1]) for one in self._gradients(self.fitted).T
+        ]
+        pulls = np.array(sums) @ weights.T
+        return np.linalg.solve(self._curvature(self.fitted), pulls - pulls[:, :1]).T
+
+    @cached_property
+    def _known(self) -> Bool[np.ndarray, " variants"]:
+        return (np.isfinite(self.log_probs) | ~self.offered).all(1)
+
+    @cached_property
+    def _leanings(self) -> Float[np.ndarray, "variants labels"]:
+        """Centred and of unit size, so that the ridge means the same for every model."""
+        used = self.offered & self._known[:, None]
+        values = np.where(used, self.log_probs, 0)
+        centred = np.where(used, values - values.mean(1, keepdims=True, where=self.offered), 0)
+        return np.asfortranarray(centred / (np.sqrt(np.square(centred).mean()) or 1))
+
+    @cached_property
+    def _barred(self) -> Float[np.ndarray, "variants labels"]:
+        """Like the others, it is kept by column: NumPy is slow at reducing a short last axis."""
+        return np.asfortranarray(np.where(self.offered, 0, -np.inf))
+
+    @cached_property
+    def _seen(self) -> Int[np.ndarray, "variants labels"]:
+        return np.asfortranarray(np.where(self._known[:, None], self.counts, 0))
+
+    def _log_shares(self, parameters: Parameters) -> Float[np.ndarray, "variants labels"]:
+        logits = parameters[0] * self._leanings + parameters[1:] + self._barred
+        logits -= logits.max(1, keepdims=True)
+        return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+    def _loss(self, parameters: Parameters) -> float:
+        likelihood = np.sum(self._seen * np.where(self.offered, self._log_shares(parameters), 0))
+        return float(_RIDGE / 2 * parameters @ parameters - likelihood)
+
+    def _gradients(self, parameters: Parameters) -> Float[np.ndarray, "variants parameters"]:
+        """Of each variant's log-likelihood."""
+        surplus = self._seen - self._seen.sum(1)[:, None] * np.exp(self._log_shares(parameters))
+        return np.column_stack([(surplus * self._leanings).sum(1), surplus])
+
+    def _curvature(self, parameters: Parameters) -> Float[np.ndarray, "parameters parameters"]:
+        shares = np.exp(self._log_shares(parameters))
+        foretold = self._seen.sum(1)[:, None] * shares
+        apart = self._leanings - (shares * self._leanings).sum(1, keepdims=True)
+        mixed = (foretold * apart).sum(0, keepdims=True)
+        shifts = np.diag(foretold.sum(0)) - foretold.T @ shares
+        whole = np.block([[(foretold * apart**2).sum(), mixed], [mixed.T, shifts]])
+        return whole + _RIDGE * np.eye(len(whole))
+
+
+class Noisy(NamedTuple):
+    """Values, NaN where missing, with the variances of their noise summed over the columns.
+
+    `own` noise is a row's alone. `shared` noise is the same draw in all rows of one cluster.
+    """
+
+    values: Float[np.ndarray, "rows columns"]
+    own: Float[np.ndarray, " rows"]
+    shared: Float[np.ndarray, " rows"]
+
+    def at(self, rows: Bool[np.ndarray, " rows"]) -> "Noisy":
+        return Noisy(*(part[rows] for part in self))
+
+
+class Spreads(NamedTuple):
+    """Sums of squares about the mean: as seen, and what the noise adds to that."""
+
+    seen: Draws
+    noise: Draws
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenoisedAgreement(Agreement):
+    """Its draws can reach 1, where Fisher's scale ends. So its interval is on that of r itself."""
+
+    #: The draws of r before they were held within -1 and 1.
+    unbounded: Draws
+    telling: Float[np.ndarray, " pairs"]
+
+    @classmethod
+    def of(
+        cls,
+        r: Draws,
+        n: Int[np.ndarray, " pairs"],
+        prompts: Int[np.ndarray, " pairs"],
+        telling: Float[np.ndarray, " pairs"],
+    ) -> "DenoisedAgreement":
+        held = np.clip(r, -1, 1)
+        return cls(n, prompts, {"r2": held**2, "r": held}, unbounded=r, telling=telling)
+
+    def interval(
+        self, statistic: str
+    ) -> tuple[Float[np.ndarray, " pairs"], Float[np.ndarray, " pairs"]]:
+        if statistic != "r":
+            return super().interval(statistic)
+        value, (low, high) = self.value("r"), interval(self.unbounded, self.prompts)
+        allowance = _UNSEEN_DISAGREEMENTS * value / np.maximum(self.telling, 1)
+        low = np.clip(np.minimum(low, value) - np.maximum(allowance, 0), -1, 1)
+        high = np.clip(np.maximum(high, value) - np.minimum(allowance, 0), -1, 1)
+        # Resamples have no figure where the noise may be all there is.
+        vague = (np.isnan(self.unbounded).mean(-1) > 0.025) | (self.telling < _FEWEST_TELLING)
+        vague &= np.isfinite(value)
+        return np.where(vague, -1, low), np.where(vague, 1, high)
+
+
+def denoised_r(x: Noisy, y: Noisy, cluster: Int[np.ndarray, " rows"], weights: Weights) -> Draws:
+    """The correlation that complete rows would have without their known noise. It may pass 1 by
+    chance, and is NaN where noise is all that is seen."""
+    true = [np.subtract(*spreads(one, cluster, weights)) for one in (x, y)]
+    scale = np.sqrt(np.prod(np.where(np.array(true) > 1e-9, true, np.nan), axis=0))
+    return _co_spread(x.values, y.values, cluster, weights) / scale
+
+
+def spreads(series: Noisy, cluster: Int[np.ndarray, " rows"], weights: Weights) -> Spreads:
+    sizes = np.bincount(cluster)[cluster]
+    terms = [np.ones(len(cluster)), series.own + series.shared, series.own + sizes * series.shared]
+    n, noise, in_mean = _sums(np.column_stack(terms), cluster, weights).T
+    seen = _co_spread(series.values, series.values, cluster, weights)
+    return Spreads(seen, noise - in_mean / np.maximum(n, 1))
+
+
+def telling_prompts(series: Noisy, cluster: Int[np.ndarray, " rows"]) -> float:
+    """Kish's effective number of clusters. It is small where a few hold all of the variation."""
+    shares = np.bincount(cluster, np.square(series.values - series.values.mean(0)).sum(1))
+    return float(shares.sum() ** 2 / (shares @ shares)) if shares.any() else 0.0
+
+
+def _co_spread(
+    x: Float[np.ndarray, "rows columns"],
+    y: Float[np.ndarray, "rows columns"],
+    cluster: Int[np.ndarray, " rows"],
+    weights: Weights,
+) -> Draws:
+    x, y = x - x[0], y - y[0]  # So that a constant gives exactly zero.
+    terms = np.column_stack([np.ones(len(x)), np.einsum("rc,rc->r", x, y), x, y])
+    n, products, *totals = _sums(terms, cluster, weights).T
+    of_x, of_y = np.split(np.array(totals), 2)
+    return products - (of_x * of_y).sum(0) / np.maximum(n, 1)
+
+
+def _sums(
+    terms: Float[np.ndarray, "rows terms"], cluster: Int[np.ndarray, " rows"], weights: Weights
+) -> Float[np.ndarray, "draws terms"]:
+    return weights @ np.transpose([np.bincount(cluster, one, weights.shape[1]) for one in terms.T])
 
 
 class Scaled(NamedTuple):
@@ -39,7 +301,7 @@ class Scale:
 
     def of_counts(self, counts: Counts) -> Scaled:
         if self.worth is None:
-            values, noise = counting.smoothed(counts, self.depth)
+            values, noise = smoothed(counts, self.depth)
             return Scaled(values, noise.sum(1))
         replies = np.where(counts.sum(1) >= self.depth, counts.sum(1), np.nan)
         mean = (counts @ self.worth / replies)[:, None]
@@ -48,7 +310,7 @@ class Scale:
 
     def of_shares(self, shares: Float[np.ndarray, "variants labels"]) -> Scaled:
         if self.worth is None:
-            return Scaled(counting.expected(shares, self.depth), np.zeros(len(shares)))
+            return Scaled(expected(shares, self.depth), np.zeros(len(shares)))
         return Scaled((shares @ self.worth)[:, None], np.zeros(len(shares)))
 
 

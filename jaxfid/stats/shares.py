@@ -1,14 +1,23 @@
-"""Shares of prompts, and the difference between two that were counted on the same prompts."""
+"""Shares of prompts with their intervals, paired leads, and how often a guess finds the top."""
 
+from collections.abc import Mapping
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxfid.stats.bootstrap import Draws, Weights, interval, weighted_mean, widening
 
 _Z = NormalDist().inv_cdf(0.975)
+#: Sizes that are closer than this share of a typical one differ by rounding alone.
+_ROUNDING = 1e-6
+#: A kind dominates if it holds this share of the tops, and this many times its share by chance.
+_LEAST_SHARE, _TIMES_CHANCE = 1 / 3, 1.5
+#: Many kinds are tried, so the interval that must clear chance is this much wider than at 95%.
+_STRETCH = 1.5
+
+Key = TypeVar("Key")
 
 
 class Estimate(NamedTuple):
@@ -50,10 +59,10 @@ def gain_of(
     prompts = len(np.unique(cluster[np.isfinite(gains)]))
     if not prompts:
         return Estimate()
-    found = paired_difference(weighted_mean(gains, cluster, weights), prompts)
+    lead = paired_difference(weighted_mean(gains, cluster, weights), prompts)
     # One prompt more each way, or a lead of four prompts to none would pass for sure.
-    low, high = np.clip([found.lo - 1 / prompts, found.hi + 1 / prompts], -1, 1).tolist()
-    return found._replace(lo=low, hi=high)
+    low, high = np.clip([lead.lo - 1 / prompts, lead.hi + 1 / prompts], -1, 1).tolist()
+    return lead._replace(lo=low, hi=high)
 
 
 def paired_difference(draws: Draws, prompts: int) -> Estimate:
@@ -61,3 +70,83 @@ def paired_difference(draws: Draws, prompts: int) -> Estimate:
     value = float(draws[0])
     low, high = (value + (end - value) * widening(prompts) for end in interval(draws, prompts))
     return Estimate(value, float(np.minimum(low, value)), float(np.maximum(high, value)), prompts)
+
+
+class Choices:
+    """Each prompt's segments, of which those of the largest size are the target's top.
+
+    Where several tie for the top, any of them is right. A prompt offers no choice if a size is
+    missing or if all tie, as a lone segment does.
+    """
+
+    def __init__(
+        self, owner: Int[np.ndarray, " segments"], sizes: Float[np.ndarray, " segments"], count: int
+    ) -> None:
+        self.owner, self.count = owner, count
+        self.segments = np.bincount(owner, minlength=count)
+        self.is_top = sizes >= self._largest(sizes)[owner] - _tolerance(sizes)
+        self.tops = self.total(self.is_top)
+        self.offered = self._complete(sizes) & (self.tops < self.segments)
+
+    def total(self, values: Shaped[np.ndarray, " segments"]) -> Float[np.ndarray, " prompts"]:
+        return np.bincount(self.owner, values, self.count).astype(float)
+
+    def hits(
+        self, guesses: Float[np.ndarray, " segments"], k: int = 1
+    ) -> Float[np.ndarray, " prompts"]:
+        """The chance that the `k` largest guesses hold a top segment, if their ties are broken
+        at random. NaN with no choice, a missing guess, or `k` segments or fewer."""
+        usable = self.offered & self._complete(guesses) & (self.segments > k)
+        best = self._largest(np.where(self.is_top, guesses, -np.inf))[self.owner]
+        tolerance = _tolerance(guesses)
+        above = guesses > best + tolerance
+        level = (guesses >= best - tolerance) & ~above
+        # The places that the larger guesses leave are drawn from those that tie with the best top.
+        places = k - self.total(above)
+        tied, right = self.total(level), self.total(level & self.is_top)
+        missed = np.ones(self.count)
+        for draw in range(k):
+            wrong = (tied - right - draw).clip(0) / (tied - draw).clip(1)
+            missed *= np.where(draw < places, wrong, 1)
+        return np.where(usable, 1 - missed, np.nan)
+
+    def chance(self, k: int = 1) -> Float[np.ndarray, " prompts"]:
+        return self.hits(np.zeros(len(self.owner)), k)
+
+    def held_by(self, chosen: Bool[np.ndarray, " segments"]) -> Float[np.ndarray, " prompts"]:
+        """The share of each prompt's top segments that are among the chosen."""
+        return np.where(self.offered, self.total(chosen & self.is_top) / self.tops.clip(1), np.nan)
+
+    def first_top(self) -> Bool[np.ndarray, " segments"]:
+        """One segment of each prompt: its top, or the first of those that tie for it."""
+        tops, first = np.flatnonzero(self.is_top), np.zeros(len(self.owner), bool)
+        first[tops[np.unique(self.owner[tops], return_index=True)[1]]] = True
+        return first
+
+    def dominant(
+        self, kinds: Mapping[Key, Bool[np.ndarray, " segments"]], cluster: Int[np.ndarray, " rows"]
+    ) -> Key | None:
+        """The kind of segment that is on top most often beyond chance, such as a question after
+        its passage. `cluster` is each prompt's unit of resampling."""
+        dominant, widest = None, 0.0
+        for kind, members in kinds.items() if self.offered.any() else ():
+            held = share_of(self.held_by(members), cluster, _STRETCH)
+            chance = (self.total(members) / self.segments.clip(1))[self.offered].mean()
+            often = held.value >= max(_LEAST_SHARE, _TIMES_CHANCE * chance)
+            # Of two names for nearly the same segments, the earlier kind says more.
+            if often and held.lo > chance and held.value - chance > widest + 0.01:
+                dominant, widest = kind, held.value - chance
+        return dominant
+
+    def _largest(self, values: Float[np.ndarray, " segments"]) -> Float[np.ndarray, " prompts"]:
+        largest = np.full(self.count, -np.inf)
+        np.fmax.at(largest, self.owner, values)
+        return largest
+
+    def _complete(self, values: Float[np.ndarray, " segments"]) -> Bool[np.ndarray, " prompts"]:
+        return self.total(~np.isfinite(values)) == 0
+
+
+def _tolerance(values: Float[np.ndarray, " segments"]) -> float:
+    known = values[np.isfinite(values)]
+    return _ROUNDING * float(np.abs(known).mean()) if len(known) else 0.0

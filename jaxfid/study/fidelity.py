@@ -10,12 +10,12 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.core import Metric
+from jaxfid.runtime.threads import side_by_side
 from jaxfid.signals import metrics_of
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
 from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED, is_sampled
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree_by_name, present
 from jaxfid.stats.bootstrap import Agreement
-from jaxfid.stats.threads import side_by_side
 from jaxfid.study.choices import beyond_class, classes_of
 from jaxfid.study.responses import SENTENCE_LOG_PROBS, SOURCES, beyond_length, lengths_of
 from jaxfid.study.sampling import Sampling

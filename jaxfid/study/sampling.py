@@ -9,11 +9,17 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfid.core import Metric
-from jaxfid.stats.counts import FEWEST_REPLIES
-from jaxfid.stats.denoised import DenoisedAgreement
-from jaxfid.stats.moments import FEWEST_ROWS
-from jaxfid.stats.rescaling import Rescaling
-from jaxfid.stats.sampled import Counts, Layout, Pairing, SampledFigure, Scale
+from jaxfid.stats.agreement import FEWEST_ROWS
+from jaxfid.stats.sampled import (
+    FEWEST_REPLIES,
+    Counts,
+    DenoisedAgreement,
+    Layout,
+    Pairing,
+    Rescaling,
+    SampledFigure,
+    Scale,
+)
 from jaxfid.study.scores import ModelScores, Reading
 from jaxfid.study.tally import Tally
 

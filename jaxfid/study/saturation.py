@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.core.errors import counted
-from jaxfid.stats.counts import FEWEST_REPLIES, saturated_at
-from jaxfid.stats.denoised import spreads
+from jaxfid.stats.sampled import FEWEST_REPLIES, saturated_at, spreads
 from jaxfid.study.sampling import Sampling
 
 #: With more of the variation than this from noise, replies are worth more than prompts.

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.core.errors import listed
-from jaxfid.stats.counts import depth_of
+from jaxfid.stats.sampled import depth_of
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from support.made_up import level, logits, model, rows
 from jaxfid.auditing.rules import best_rule
 from jaxfid.library.options import pipeline_of
 from jaxfid.stats.bootstrap import resample
-from jaxfid.stats.shares import gain_of, share_of
-from jaxfid.stats.top import Choices
+from jaxfid.stats.shares import Choices, gain_of, share_of
 
 SEGMENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=5)
 

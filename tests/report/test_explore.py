@@ -11,7 +11,7 @@ from support.studies import invented
 import jaxfid
 from jaxfid.report.explorer import explorer_html, explorer_of
 from jaxfid.report.folder import OutputFolder
-from jaxfid.results import Results
+from jaxfid.report.results import Results
 
 MARKUP = "</script><!--<script>alert(1)</script><img src=x onerror=alert(2)>{{ 7*7 }}"
 LABELS = ["billing", "billing error", "<b>bug</b>", "__proto__", "other"]

@@ -12,7 +12,7 @@ from jaxfid.paper.analyses import chosen
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
-from jaxfid.results import analyse
+from jaxfid.report.results import analyse
 
 TASKS = ["boolq", "winogrande"]
 MANIFEST = {key: {} for key in ("models", "failures", "versions", "plugged_in", "config")}

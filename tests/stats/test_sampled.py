@@ -7,11 +7,9 @@ from scipy.special import expit, log_softmax, softmax
 from scipy.stats import binom, hypergeom, multinomial
 from support.sampled import counts_of, log_probs_of, made_up
 
-from jaxfid.stats import counts
+from jaxfid.stats import sampled as counts
 from jaxfid.stats.bootstrap import resample
-from jaxfid.stats.denoised import DenoisedAgreement
-from jaxfid.stats.rescaling import Rescaling
-from jaxfid.stats.sampled import Layout, Pairing, Scale
+from jaxfid.stats.sampled import DenoisedAgreement, Layout, Pairing, Rescaling, Scale
 
 
 @pytest.mark.parametrize(("replies", "depth"), [(2, 2), (3, 2), (4, 4), (8, 8), (8, 6), (64, 64)])

@@ -19,8 +19,7 @@ from jaxfid.config.settings import BootstrapSettings, Settings
 from jaxfid.core import ModelInfo
 from jaxfid.report.folder import OutputFolder
 from jaxfid.signals.sampled import SAMPLED_ATTR
-from jaxfid.stats.rescaling import Rescaling
-from jaxfid.stats.sampled import Layout, Pairing, Scale
+from jaxfid.stats.sampled import Layout, Pairing, Rescaling, Scale
 from jaxfid.study import saturation
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.sampling import on_sampled_scale

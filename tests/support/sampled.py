@@ -15,9 +15,7 @@ from jaxfid.auditing.decision import decide
 from jaxfid.config.presets import Presets
 from jaxfid.core import SPELLINGS
 from jaxfid.stats.bootstrap import resample
-from jaxfid.stats.denoised import DenoisedAgreement
-from jaxfid.stats.rescaling import Rescaling
-from jaxfid.stats.sampled import Layout, Pairing, Scale
+from jaxfid.stats.sampled import DenoisedAgreement, Layout, Pairing, Rescaling, Scale
 from support.studies import study_of
 
 

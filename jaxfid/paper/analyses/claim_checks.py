@@ -7,6 +7,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from jaxfid.core import Metric
+from jaxfid.core.digits import written
 from jaxfid.core.errors import counted
 from jaxfid.paper.analyses.attention import between
 from jaxfid.paper.analyses.base import (
@@ -32,7 +33,6 @@ from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, PRED
 from jaxfid.signals.residual import ALIGN, DIRECT, MAG
 from jaxfid.stats.bootstrap import Agreement, mean_over, weighted_mean
-from jaxfid.stats.digits import written
 
 Pairs = Bool[np.ndarray, " pairs"]
 

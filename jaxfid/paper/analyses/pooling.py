@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement, Bound, Correction, Draws, interval
-from jaxfid.stats.denoised import DenoisedAgreement
+from jaxfid.stats.sampled import DenoisedAgreement
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from jaxfid.paper.system_prompts.prompts import SystemPrompts, as_yaml, read_pro
 from jaxfid.paper.system_prompts.search import optimise, reflector_of, source_of
 from jaxfid.report.files import figure_files
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.results import Results
 from jaxfid.report.unrecorded import FIGURES_OF_SYSTEM_PROMPTS
-from jaxfid.results import Results
 from jaxfid.study.study import Study
 from jaxfid.workspace import Workspace
 

@@ -11,7 +11,7 @@ from jaxfid.paper.system_prompts import transfer
 from jaxfid.paper.system_prompts.conditions import Conditions
 from jaxfid.paper.system_prompts.response import Response
 from jaxfid.paper.system_prompts.transplant import SHUFFLES, Transplant
-from jaxfid.results import Summary
+from jaxfid.report.results import Summary
 from jaxfid.signals.outputs import PRED
 from jaxfid.study.fidelity import Comparison
 

@@ -14,8 +14,8 @@ from support.studies import METRIC, study_of
 
 from jaxfid.config.presets import Presets
 from jaxfid.paper.analyses import catalogue
+from jaxfid.report.results import Results
 from jaxfid.report.terminal import print_results
-from jaxfid.results import Results
 from jaxfid.study.fidelity import Comparison
 
 QWENS = tuple(f"qwen2.5-{size}b-instruct" for size in (0.5, 3, 7, 14))

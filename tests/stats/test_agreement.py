@@ -8,11 +8,11 @@ import pytest
 from scipy import stats
 from support.equations import equation_18, equation_22, pairwise
 
-from jaxfid.stats import rv
+from jaxfid.core.digits import with_interval
+from jaxfid.stats import agreement as rv
 from jaxfid.stats.agreement import agree, agree_by_name
 from jaxfid.stats.bootstrap import interval, resample, weighted_mean
 from jaxfid.stats.cka import growing_rv, linear_cka
-from jaxfid.stats.digits import with_interval
 from jaxfid.stats.held_out import HeldOutRegression
 
 ROWS, PROMPTS = 240, 60

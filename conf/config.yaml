@@ -18,7 +18,7 @@ hydra:
   job_logging:
     formatters:
       simple:
-        class: jaxfid.cli.screen.Escaping
+        class: jaxfid.cli.entry.Escaping
     handlers:
       console:
         stream: ext://sys.stderr
@@ -32,7 +32,7 @@ hydra:
   hydra_logging:
     formatters:
       simple:
-        class: jaxfid.cli.screen.Escaping
+        class: jaxfid.cli.entry.Escaping
   help:
     app_name: jaxfid
     header: "jaxfid measures whether open language models can explain closed ones.\n"

@@ -7,11 +7,15 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from jaxfid.config.audit import AuditSettings
-from jaxfid.config.own_signals import is_own
-from jaxfid.config.settings import IntegratedSettings, Settings
-from jaxfid.config.stand_in import StandInSettings
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import (
+    AblationSettings,
+    AuditSettings,
+    IntegratedSettings,
+    Settings,
+    StandInSettings,
+    TaskSettings,
+    is_own,
+)
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.core.views import plain_view

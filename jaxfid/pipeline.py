@@ -11,11 +11,11 @@ from jaxfid import recall
 from jaxfid.auditing.outcomes import levels
 from jaxfid.auditing.record import Record
 from jaxfid.auditing.stopping import Stopping
-from jaxfid.config.own_signals import own_signals
+from jaxfid.config.settings import own_signals
 from jaxfid.core import Job
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import Intervention, Plan, jobs_of
-from jaxfid.data.segmenters import Segmenter
+from jaxfid.data.segments import Segmenter
 from jaxfid.generating import written
 from jaxfid.paper import analyses
 from jaxfid.paper.released import join

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxfid.auditing.record import Record, read_record
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core import Extra, Job, Readout
 from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.plan import Intervention, Plan, make_plan
-from jaxfid.data.segmenters import Segmenter
+from jaxfid.data.segments import Segmenter
 from jaxfid.data.tasks import Task, load_task, readout_of
 from jaxfid.paper.released import join
 from jaxfid.paper.released.prompts import has_text, rebuilt_plan

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from jaxfid import signals
 from jaxfid.config.api import API_PROVIDERS, ApiSettings, overlaid
-from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
+from jaxfid.config.model import WITH_WEIGHTS, ModelSettings, expanded, place_in_training
 from jaxfid.config.presets import Presets
-from jaxfid.config.series import expanded, place_in_training
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.core import Job, ModelInfo, Readout, Scorer
 from jaxfid.core.errors import JaxfidError, listed

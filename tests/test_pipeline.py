@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from jaxfid import Capabilities, Conversation, FunctionScorer, JaxfidError
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.variants import Design
 from jaxfid.pipeline import Pipeline

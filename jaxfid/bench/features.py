@@ -19,10 +19,10 @@ from jaxfid.bench.queries import NEW_TOKENS
 from jaxfid.bench.synthetic import WORDS
 from jaxfid.bench.timing import answers_of
 from jaxfid.bench.workloads import Call, Workload
-from jaxfid.config.bench import BenchSettings
+from jaxfid.config.settings import BenchSettings
 from jaxfid.core import Job, Prompt, log_odds_of
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.subsets import subsets
+from jaxfid.data.variants import subsets
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 

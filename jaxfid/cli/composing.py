@@ -1,6 +1,6 @@
-"""What Hydra gets to see of the settings.
+"""What Hydra gets to see of the settings, and how its complaints are worded.
 
-- Labels stay text. YAML would read `[yes, no]` as booleans.
+- Text stays text. Hydra's grammar refuses punctuation, and YAML reads `[yes, no]` as booleans.
 - Hydra prints and saves its settings in many places. So a value that may be secret waits in the
   environment, which a launcher's workers inherit, and Hydra holds only `__hidden_N__`.
 """
@@ -10,20 +10,22 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
-import omegaconf
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep
 from hydra.errors import HydraException
 from omegaconf import Container, DictConfig, OmegaConf
 
-from jaxfid.cli.overrides import written
-from jaxfid.config.presets import TEXT_LISTS, keeping_labels_text
-from jaxfid.config.public import Key, each_value, public
+from jaxfid.config.presets import TEXT_LISTS, SettingsLoader
+from jaxfid.config.settings import Settings
+from jaxfid.config.validation import Key, each_value, public
+from jaxfid.core.errors import unknown, with_public_urls
 
 _VARIABLE = "JAXFID_HIDDEN"
 _REFERENCE = re.compile(r"\$\{[\w.:]+\}|\?\?\?")
@@ -31,22 +33,20 @@ _REFERENCE = re.compile(r"\$\{[\w.:]+\}|\?\?\?")
 
 @contextmanager
 def composing() -> Iterator[None]:
-    """OmegaConf offers no hook for its YAML loader, so that is replaced for the while."""
-    original, inherited = omegaconf._utils.get_yaml_loader, os.environ.get(_VARIABLE, "{}")
+    """Hydra reads every file through `OmegaConf.load`, and has no hook for a reader of our own."""
+    library_load, inherited = OmegaConf.load, os.environ.get(_VARIABLE, "{}")
 
-    def loader() -> type:
-        base = keeping_labels_text(original())
+    def load(file: Any) -> Any:
+        if isinstance(file, str | Path):  # Hydra passes an open file.
+            return library_load(file)
+        values = yaml.load(file, SettingsLoader) or {}
+        return OmegaConf.create(each_value(values, (), _withheld_value))
 
-        def get_single_data(self: Any) -> Any:
-            return each_value(base.get_single_data(self), (), _withheld_value)
-
-        return type("Loader", (base,), {"get_single_data": get_single_data})
-
-    omegaconf._utils.get_yaml_loader, os.environ[_VARIABLE] = loader, inherited
+    OmegaConf.load, os.environ[_VARIABLE] = load, inherited  # type: ignore
     try:
         yield
     finally:
-        omegaconf._utils.get_yaml_loader, os.environ[_VARIABLE] = original, inherited
+        OmegaConf.load, os.environ[_VARIABLE] = library_load, inherited  # type: ignore
 
 
 def withheld(argument: str) -> str:
@@ -57,13 +57,13 @@ def withheld(argument: str) -> str:
         return argument
     start = argument.partition("=")[0] + "="
     if isinstance(override.value(), ChoiceSweep):
-        choices = [start + one for one in override.sweep_string_iterator()]
+        choices = [start + choice for choice in override.sweep_string_iterator()]
         safe = list(map(withheld, choices))
         return argument if safe == choices else start + ",".join(s[len(start) :] for s in safe)
     if override.is_sweep_override():
         return argument
     value = each_value(override.value(), tuple(override.key_or_group.split(".")), _withheld_value)
-    return argument if value == override.value() else start + written(value)
+    return argument if value == override.value() else start + _written(value)
 
 
 def _withheld_value(value: Any, key: Key) -> Any:
@@ -80,7 +80,9 @@ def _withheld_value(value: Any, key: Key) -> Any:
 def _revealed(section: DictConfig, root: DictConfig | None = None) -> dict[str, Any]:
     """Resolved only now, since a hidden value may refer to others, and others to it."""
     kept = json.loads(os.environ.get(_VARIABLE, "{}"))
-    values = each_value(OmegaConf.to_container(section), (), lambda one, _: kept.get(one, one))
+    values = each_value(
+        OmegaConf.to_container(section), (), lambda value, _: kept.get(value, value)
+    )
     whole = OmegaConf.create(values, root)
     OmegaConf.copy_cache(section, whole)  # For ${now:...}.
     return cast(dict[str, Any], OmegaConf.to_container(whole, resolve=True))
@@ -92,7 +94,7 @@ def out_or(default: str, *, _root_: Container) -> str:
     return str(Path(str(out)).expanduser()) if out else default
 
 
-def values_of(config: DictConfig) -> dict[str, Any]:
+def job_values(config: DictConfig) -> dict[str, Any]:
     """A launcher's worker composes its config outside `main`, so that may be done again here."""
     context = HydraConfig.get()
     variables = _revealed(cast(DictConfig, context.job.env_set), config)
@@ -100,7 +102,7 @@ def values_of(config: DictConfig) -> dict[str, Any]:
     values = _revealed(config)
     if _labels_are_text(values.get("task")):
         return values
-    overrides = [one for one in context.overrides.hydra if one.startswith("hydra.searchpath")]
+    overrides = [key for key in context.overrides.hydra if key.startswith("hydra.searchpath")]
     with composing():
         config = hydra.compose(context.job.config_name, [*overrides, *context.overrides.task])
         return _revealed(config)
@@ -108,4 +110,93 @@ def values_of(config: DictConfig) -> dict[str, Any]:
 
 def _labels_are_text(task: Any) -> bool:
     lists = [task.get(key) for key in TEXT_LISTS] if isinstance(task, dict) else []
-    return all(isinstance(item, str) for one in lists if isinstance(one, list) for item in one)
+    return all(isinstance(item, str) for items in lists if type(items) is list for item in items)
+
+
+# Text on the command line, typed as it reads
+
+_FREE_TEXT = (
+    *("task.template", "task.system", "task.prefill", "task.item_template"),
+    *("task.item_separator", "task.delimiter", "ablation.replacement"),
+)
+#: Values that may hold any character, but that a sweep may still list with commas.
+_NAMES = (
+    *("task.path", "task.answer", "task.sheet", "task.id", "task.messages", "task.options"),
+    *("task.response", "task.reasoning", "task.response_model", "task.reasoning_model"),
+    *("store", "out", "target", "published.path", "api.base_url"),
+)
+_LISTS = (*(f"task.{name}" for name in TEXT_LISTS), "task.options", "audit.by", "ablation.fields")
+_ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+?)\s*(?:,|$)""")
+
+
+def as_typed(argument: str) -> str:
+    """Quotes what Hydra's grammar would refuse, or would turn into a boolean or a number."""
+    key, equals, value = argument.partition("=")
+    name = key.lstrip("+")
+    if not equals or value == "null" or _is_quoted(value):
+        return argument
+    if name in _FREE_TEXT:
+        return f"{key}={_quoted(value).replace('${', chr(92) + '${')}"
+    if name in _LISTS and re.fullmatch(r"\[[^\[\]]*\]", value):
+        items = _ITEM.findall(value[1:-1])
+        return f"{key}=[{','.join(i if _is_quoted(i) else _quoted(i) for i in items)}]"
+    if name in _NAMES and value and "${" not in value:
+        return f"{key}={','.join(map(_quoted, value.split(',')))}"
+    return argument
+
+
+def _written(value: Any) -> str:
+    """A value in Hydra's grammar."""
+    if isinstance(value, dict):
+        names = (re.sub(r"[\\()\[\]{}:=, \t]", r"\\\g<0>", str(name)) for name in value)
+        return "{" + ",".join(map("{}:{}".format, names, map(_written, value.values()))) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_written, value))}]"
+    return _quoted(value) if isinstance(value, str) else "null" if value is None else str(value)
+
+
+def _is_quoted(text: str) -> bool:
+    return bool(re.fullmatch(r"""(?s)("(\\.|[^"\\])*"|'(\\.|[^'\\])*')(,\s*["'].*["'])?""", text))
+
+
+def _quoted(text: str) -> str:
+    """In Hydra's grammar, backslashes are doubled only before a quotation mark."""
+    escaped = re.sub(r'(\\*)("|\Z)', lambda m: m[1] + m[1] + m[2].replace('"', '\\"'), text)
+    return f'"{escaped}"'
+
+
+# Errors
+
+
+def explained(error: BaseException) -> str:
+    """A configuration error in a line or two."""
+    text = str(error).strip()
+    if match := re.match(r"Could not override '([\w.]+)'", text):
+        keys = [*_keys(asdict(Settings())), "+experiment", "+pool"]
+        return str(unknown("key", match[1], keys)).partition(" Choose from")[0]
+    if match := re.search(
+        r"Could not find '(\w+)/([^']*)'\s+Available options.*:\n((\t.*\n?)+)", text
+    ):
+        return str(unknown(match[1], match[2], match[3].split()))
+    if override := getattr(error, "override", None):
+        key, _, value = override.partition("=")
+        # Without a colon, the value holds no settings of its own.
+        if value and (":" in value or public(value, tuple(key.lstrip("+~").split("."))) != value):
+            override = f"{key}=..."
+        return (
+            f"Cannot read {override!r}. Write KEY=VALUE, and put text with spaces or "
+            "punctuation in quotes inside the shell's: 'key=\"a, b\"'."
+        )
+    text = re.split(r"\n\s*(Config search path|full_key)", text)[0]
+    cause = f" {error.__cause__}" if error.__cause__ and len(text) < 60 else ""
+    return " ".join(with_public_urls(text + cause).split())[:600]
+
+
+def _keys(values: dict[str, Any], prefix: str = "") -> list[str]:
+    return [
+        key
+        for name, value in values.items()
+        for key in (
+            _keys(value, f"{name}.") if value and isinstance(value, dict) else [prefix + name]
+        )
+    ]

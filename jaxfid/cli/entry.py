@@ -10,9 +10,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 import hydra
 import yaml
@@ -23,12 +24,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxfid.cli.composing import composing, out_or, values_of, withheld
-from jaxfid.cli.overrides import as_typed, explained
-from jaxfid.cli.screen import escaping
+from jaxfid.cli.composing import as_typed, composing, explained, job_values, out_or, withheld
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, NotQualified, visible, with_public_urls
 
@@ -72,7 +70,7 @@ def main() -> None:
     _sweep.process, _sweep.unqualified = os.getpid(), False
     try:
         with composing(), _collecting_seldom():
-            sys.argv[1:] = [withheld(as_typed(one)) for one in sys.argv[1:]]
+            sys.argv[1:] = [withheld(as_typed(argument)) for argument in sys.argv[1:]]
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed as failed:
         sys.exit(failed.args[0])
@@ -146,7 +144,7 @@ def _in_sweep() -> bool:
 
 
 def _execute(config: DictConfig) -> None:
-    settings, context = validated(Settings, values_of(config)), HydraConfig.get()
+    settings, context = validated(Settings, job_values(config)), HydraConfig.get()
     out = Path(settings.out or context.runtime.output_dir).expanduser()
     if settings.out and _in_sweep():
         out /= str(context.job.num)
@@ -173,3 +171,26 @@ def _refuse_inherited_prompt(task: TaskSettings, default: TaskSettings) -> None:
             "Your rows would get the default task's system prompt, which asks for a review's "
             "sentiment. Add task=custom."
         )
+
+
+# Whatever a command prints or logs may hold text from a file or a server, so all is escaped
+
+
+class Escaping(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return visible(super().format(record))
+
+
+class _Output:
+    def __init__(self, stream: TextIO) -> None:
+        self.unescaped = stream
+
+    def write(self, text: str) -> int:
+        return self.unescaped.write(visible(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unescaped, name)
+
+
+def escaping() -> AbstractContextManager[TextIO]:
+    return redirect_stdout(cast(TextIO, _Output(sys.stdout)))

@@ -1,1 +1,1 @@
-"""Every setting, the presets that fill them, and the limits on input."""
+"""Every setting, its checks, and the presets that fill them."""

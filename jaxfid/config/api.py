@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxfid.config.choices import at_least, one_of
-from jaxfid.core.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError, at_least, one_of
 
 API_PROVIDERS = ("openai", "gemini", "anthropic", "azure")
 #: The sampling options that some servers apply before they list log-probabilities.

@@ -1,11 +1,13 @@
-"""One entry of `models`."""
+"""One entry of `models`, and the checkpoints of a training run that it may stand for."""
 
-from dataclasses import dataclass, field
+import glob
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from jaxfid.config.api import API_PROVIDERS
-from jaxfid.config.choices import at_least, one_of
-from jaxfid.core.errors import JaxfidError, unknown
+from jaxfid.core.errors import JaxfidError, at_least, one_of, unknown
 
 PROVIDERS = (*API_PROVIDERS, "published", "hf")
 #: The providers of weights that run here: on jaxfid's engine, or through transformers.
@@ -60,3 +62,71 @@ class ModelSettings:
         if prefix not in PROVIDERS:
             raise unknown("provider", prefix, PROVIDERS)
         return prefix
+
+
+#: As in step1000, checkpoint-500, global_step_20 and stage1-step140000-tokens294B.
+_STEP = re.compile(r"(?i)(?<![a-z])(?:step|checkpoint|ckpt|iter)s?[-_=]?(\d+)(k(?![a-z]))?")
+
+
+def expanded(model: ModelSettings) -> list[ModelSettings]:
+    """One model for each of `revisions`, and for each folder that matches a `*`."""
+    if model.provider not in WITH_WEIGHTS:
+        return [model]
+    if model.revisions and Path(model.source).expanduser().is_dir():
+        raise JaxfidError(
+            f"{model.source} is a folder, which has no revisions. Name its checkpoints with a "
+            "star, as in run/checkpoint-*."
+        )
+    each = [
+        replace(model, name=f"{model.name}@{revision}", revision=revision, revisions=[])
+        for revision in model.revisions
+    ]
+    models = [match for entry in each or [model] for match in _matches(entry)]
+    if len(models) > 1 and model.step is not None:
+        raise JaxfidError(f"{model.name} stands for several models, so it cannot have one `step`.")
+    return models
+
+
+def place_in_training(model: ModelSettings) -> dict[str, object]:
+    """Its `series` and `step`: as given, or else from the name of its folder or its revision."""
+    source = model.adapter or (model.source if model.provider in WITH_WEIGHTS else model.id)
+    if model.revision and not model.adapter:
+        name = model.revision
+        series = "@".join(filter(None, [source, _before_step(name)]))
+    else:
+        name = Path(source).name
+        series = str(Path(source).parent / _before_step(name))
+    step = _step_in(name) if model.step is None else model.step
+    if step is None:
+        return {}
+    return {"series": model.series or ("checkpoints" if series == "." else series), "step": step}
+
+
+def _matches(model: ModelSettings) -> list[ModelSettings]:
+    key = "adapter" if "*" in (model.adapter or "") else "id"
+    pattern = model.source if key == "id" else str(model.adapter)
+    if "*" not in pattern:
+        return [model]
+    # Only the star is special, since folders of runs often hold brackets.
+    escaped = "*".join(map(glob.escape, str(Path(pattern).expanduser()).split("*")))
+    folders = [path for path in glob.glob(escaped) if Path(path).is_dir()]  # noqa: PTH207
+    if not folders:
+        raise JaxfidError(f"No folder matches {pattern}. Check the path.")
+    folders.sort(key=lambda path: (Path(path).parent, _step_in(Path(path).name) or 0, path))
+    typed, models = getattr(model, key), []
+    for folder in folders:
+        source = typed.removesuffix(pattern) + folder
+        name = source if model.name == typed else f"{model.name}@{Path(folder).name}"
+        models.append(replace(model, name=name, **{key: source}))
+    return models
+
+
+def _before_step(name: str) -> str:
+    """Runs in one folder differ by it, and so do stages whose steps each count from zero."""
+    match = _STEP.search(name)
+    return name[: match.start()].removesuffix("global_").rstrip("-_.") if match else ""
+
+
+def _step_in(name: str) -> int | None:
+    match = _STEP.search(name)
+    return int(match[1]) * (1000 if match[2] else 1) if match else None

@@ -1,5 +1,6 @@
 """Task and model presets: the YAML files of conf/, and of the user's own config folders."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import yaml
 
 from jaxfid.config.api import overlaid
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, unknown
 
@@ -20,34 +21,48 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 #: Lists whose items are text, though YAML would read yes, true or 007 as something else.
 TEXT_LISTS = ("labels", "stems", "answer_values")
-_NULL = "tag:yaml.org,2002:null"
+_TAG = "tag:yaml.org,2002:"
 
 
-def keeping_labels_text(loader: Any) -> Any:
-    """A YAML loader like `loader` that leaves labels and few-shot replies as they are written."""
+class SettingsLoader(yaml.SafeLoader):
+    """Leaves labels, few-shot replies, revisions and dates as they are written."""
 
-    def construct_mapping(self: Any, node: yaml.MappingNode, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
         for key, value in node.value:
-            for text in _texts_in(key.value, value):
+            if (name := str(key.value)) in seen and key.tag == f"{_TAG}str":
+                raise yaml.MarkedYAMLError(None, None, f"paths {name} twice", key.start_mark)
+            seen.add(name)
+            for text in _texts_in(name, value):
                 if isinstance(text, yaml.ScalarNode):
-                    text.tag = "tag:yaml.org,2002:str"
-        return loader.construct_mapping(self, node, deep)
-
-    return type("Loader", (loader,), {"construct_mapping": construct_mapping})
+                    text.tag = f"{_TAG}str"
+        return super().construct_mapping(node, deep)
 
 
-def _texts_in(key: Any, value: yaml.Node) -> list[yaml.Node]:
+SettingsLoader.add_constructor(f"{_TAG}timestamp", SettingsLoader.construct_yaml_str)
+# PyYAML alone would take 1e-3 for text.
+SettingsLoader.add_implicit_resolver(
+    f"{_TAG}float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _texts_in(key: str, value: yaml.Node) -> list[yaml.Node]:
     items = value.value if isinstance(value, yaml.SequenceNode) else []
-    if key != "turns":
-        return items if key in TEXT_LISTS else []
-    pairs = [pair for item in items if isinstance(item, yaml.MappingNode) for pair in item.value]
-    return [text for name, text in pairs if name.value == "content" and text.tag != _NULL]
+    if key in (*TEXT_LISTS, "revisions"):
+        return items
+    texts = [value] if key == "revision" else []
+    if key == "turns":
+        pairs = [
+            pair for turn in items if isinstance(turn, yaml.MappingNode) for pair in turn.value
+        ]
+        texts = [text for name, text in pairs if name.value == "content"]
+    return [text for text in texts if text.tag != f"{_TAG}null"]
 
 
-def read_yaml(path: Path, loader: Any = None) -> dict[str, Any]:
+def read_yaml(path: Path, loader: Any = SettingsLoader) -> dict[str, Any]:
     try:
         with path.open("rb") as file:  # Given the text, an error would quote the faulty line.
-            content = yaml.load(file, loader or keeping_labels_text(yaml.SafeLoader))
+            content = yaml.load(file, loader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise JaxfidError(f"Cannot read {path} as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
@@ -62,11 +77,11 @@ class Presets:
     folders: Sequence[Path] = (CONF,)
 
     def files(self, group: str) -> dict[str, Path]:
-        found: dict[str, Path] = {}
+        paths: dict[str, Path] = {}
         for folder in self.folders:
             for path in sorted((folder / group).glob("*.yaml")):
-                found.setdefault(path.stem, path)
-        return found
+                paths.setdefault(path.stem, path)
+        return paths
 
     def task(self, name: str, **overrides: Any) -> TaskSettings:
         values = {"name": name} | self._values("task", name) | overrides
@@ -89,7 +104,9 @@ class Presets:
         for name in self.files("model"):
             with suppress(JaxfidError):  # A faulty preset matters only to a run that uses it.
                 models.append(self._values("model", name))
-        return {str(one.get("id")): str(one["family"]) for one in models if one.get("family")}
+        return {
+            str(model.get("id")): str(model["family"]) for model in models if model.get("family")
+        }
 
     def _file(self, group: str, name: str) -> Path | None:
         """As in `files`, but without listing the folders, which is slow."""
@@ -104,12 +121,12 @@ class Presets:
             raise unknown(group, name, self.files(group))
         if name in within:
             raise JaxfidError(f"{path} includes itself through `defaults`. Remove that.")
-        own = read_yaml(path)
+        written = read_yaml(path)
         values: dict[str, Any] = {}
-        for parent in own.pop("defaults", None) or []:
+        for parent in written.pop("defaults", None) or []:
             if parent != "_self_":
                 values |= self._values(group, str(parent), (*within, name))
-        return values | own
+        return values | written
 
 
 def _section(values: Mapping[str, Any], key: str, name: str) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """What passes between tasks, scorers and the store."""
 
-from jaxfid.core.conversation import Conversation, Prompt
+from jaxfid.core.conversation import Conversation, Message, Prompt, ToolCall
 from jaxfid.core.hashing import digest
 from jaxfid.core.internals import Ablations, Internals
-from jaxfid.core.message import Message, ToolCall
 from jaxfid.core.notes import Note
 from jaxfid.core.readout import SPELLINGS, Extra, Readout, label_totals, log_odds_of
 from jaxfid.core.scorer import (

@@ -1,16 +1,62 @@
-"""What a model is asked, and the keys that name it in the store."""
+"""What a model is asked: its messages, their edits, and the keys that name them in the store."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, takewhile
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.hashing import digest
-from jaxfid.core.message import SYSTEM_ROLES, Message
-from jaxfid.core.turns import without_turns
 from jaxfid.core.variant import Edit, Segment, Variant, edits_of
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+class ToolCall(NamedTuple):
+    """`arguments` is JSON text, as in OpenAI's format."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """It unpacks as `role, text`. Only the text is ever segmented or edited."""
+
+    role: str
+    text: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    #: For a tool's result: the call that it answers.
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((self.role, self.text))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the role and the text are all that it holds."""
+        return not self.tool_calls and self.tool_call_id is None and self.name is None
+
+    def with_text(self, text: str) -> "Message":
+        return Message(self.role, text, self.tool_calls, self.tool_call_id, self.name)
+
+    def as_openai(self) -> dict[str, Any]:
+        """The message in OpenAI's format."""
+        fields: dict[str, Any] = {"role": self.role, "content": self.text}
+        if self.tool_calls:
+            fields["content"] = self.text or None
+            fields["tool_calls"] = [
+                {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+                for id_, name, arguments in self.tool_calls
+            ]
+        if self.tool_call_id is not None:
+            fields["tool_call_id"] = self.tool_call_id
+        if self.name is not None:
+            fields["name"] = self.name
+        return fields
 
 
 class Conversation:
@@ -37,7 +83,7 @@ class Conversation:
         options: Iterable[str] = (),
     ) -> None:
         self.messages = tuple(
-            one if isinstance(one, Message) else Message(*one) for one in messages
+            turn if isinstance(turn, Message) else Message(*turn) for turn in messages
         )
         self.prefill, self.completion = prefill, completion
         self.reasoning_end, self.options = reasoning_end, tuple(options)
@@ -113,16 +159,16 @@ class Conversation:
         messages, prefill, reasoning_end = list(self.messages), self.prefill, self.reasoning_end
         dropped = set()
         # From the end, so that each edit's offsets still hold when it is made.
-        for turn, one in reversed(self._placed(edits)):
-            if one.drops_turn:
+        for turn, change in reversed(self._placed(edits)):
+            if change.drops_turn:
                 dropped.add(turn)
             elif turn < len(messages):
-                messages[turn] = messages[turn].with_text(_spliced(messages[turn].text, one))
+                messages[turn] = messages[turn].with_text(_spliced(messages[turn].text, change))
             else:
-                prefill = _spliced(prefill, one)
-                if one.start < reasoning_end:
-                    after = max(reasoning_end - one.end, 0)
-                    reasoning_end = one.start + len(one.replacement) + after
+                prefill = _spliced(prefill, change)
+                if change.start < reasoning_end:
+                    after = max(reasoning_end - change.end, 0)
+                    reasoning_end = change.start + len(change.replacement) + after
         if len(messages) in dropped:
             dropped.remove(len(messages))
             prefill, reasoning_end = "", 0
@@ -198,7 +244,7 @@ class Conversation:
     def _digest(self) -> str:
         if self.is_prompt:
             return digest([self.system, self.user, self.completion])
-        messages = [list(one) if one.is_plain else one.as_openai() for one in self.messages]
+        messages = [list(turn) if turn.is_plain else turn.as_openai() for turn in self.messages]
         rare = [self.reasoning_end, self.options] if self.reasoning_end or self.options else []
         return digest([messages, self.prefill, self.completion, *rare])
 
@@ -222,10 +268,51 @@ class Prompt(Conversation):
 
     def edited(self, edit: Variant) -> Self:
         # An edit of an absent system prompt writes one.
-        if self.system is None and any(one.role == "system" for one in edits_of(edit)):
+        if self.system is None and any(part.role == "system" for part in edits_of(edit)):
             return self.with_system("").edited(edit)
         return super().edited(edit)
 
     def _with(self, messages: list[Message], prefill: str, reasoning_end: int) -> Self:
         texts = {message.role: message.text for message in messages}
         return replace(self, system=texts.get("system"), user=texts["user"])
+
+
+# Deleting whole turns
+
+_SPEAKERS = ("user", "assistant", "tool")
+#: Stand-ins for what surrounds the messages: the user speaks first, and the model replies last.
+_START, _REPLY = Message("assistant", ""), Message("assistant", "")
+
+
+def without_turns(messages: Sequence[Message], dropped: Collection[int]) -> list[Message]:
+    """What is left is a conversation that templates and APIs accept.
+
+    Where a deletion leaves two turns of one speaker side by side, they are joined. A turn that the
+    order of speakers cannot do without stays, and is empty.
+    """
+    kept: list[Message] = []
+    gap: set[str] = set()  # The roles deleted since the last speaker that was kept.
+    for turn, message in enumerate([*messages, _REPLY]):
+        if turn in dropped:
+            if message.role != "tool" and not message.tool_calls:
+                gap.add(message.role)
+                continue
+            message = message.with_text("")  # A call and its result need each other.
+        if message.role in _SPEAKERS and gap:
+            last = next((past for past in reversed(kept) if past.role in _SPEAKERS), _START)
+            due = "user" if last.role == "assistant" else "assistant"
+            in_order, gap = message.role == due or due not in gap, set()
+            if not in_order:
+                if kept and last is kept[-1] and _can_join(last, message):
+                    texts = filter(None, [kept.pop().text, message.text])
+                    message = message.with_text("\n\n".join(texts))
+                else:
+                    kept.append(Message(due, ""))
+        kept.append(message)
+    return kept[:-1]
+
+
+def _can_join(first: Message, second: Message) -> bool:
+    """Some templates leave out the text beside a tool call, so none is moved there."""
+    same = (first.role, first.name) == (second.role, second.name)
+    return same and second is not _REPLY and not (first.tool_calls or second.tool_calls)

@@ -32,6 +32,16 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> JaxfidError:
     return JaxfidError(f"Unknown {kind} {name!r}.{guess} Choose from: {listed(names, 40)}.")
 
 
+def one_of(key: str, value: object, *choices: str) -> None:
+    if value is not None and value not in choices:
+        raise unknown(key, value, choices)
+
+
+def at_least(key: str, value: float | None, least: float) -> None:
+    if value is not None and not value >= least:
+        raise JaxfidError(f"{key} is {value}; it must be at least {least}.")
+
+
 def listed(items: Sequence[object], most: int = 8) -> str:
     """The first few items, and a count of the rest."""
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
@@ -50,7 +60,7 @@ def first_line(error: BaseException) -> str:
 
 
 def visible(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def url_parts(url: str) -> SplitResult | None:
@@ -74,4 +84,4 @@ def public_url(url: str) -> str:
 
 
 def with_public_urls(text: str) -> str:
-    return URL.sub(lambda found: public_url(found[0]), text)
+    return URL.sub(lambda match: public_url(match[0]), text)

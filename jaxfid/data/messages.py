@@ -5,18 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from jaxfid.core import Message, ToolCall
+from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError, unknown
-from jaxfid.core.message import SYSTEM_ROLES
-from jaxfid.data.files.structured import fault_in, structure_in, text_of
+from jaxfid.data.tables import Unusable, checked_text, fault_in, structure_in
 
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 #: The kinds of content part that are text, and the key that holds it.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _SHAPE = '[{"role": "user", "content": "Hello"}]'
-
-
-class Unusable(Exception):
-    """Why one row cannot be scored. It is named, and the other rows go on."""
 
 
 def conversation_in(cell: str, place: str) -> list[Message]:
@@ -25,7 +21,7 @@ def conversation_in(cell: str, place: str) -> list[Message]:
         return []
     match structure_in(cell):
         case [*entries] | {"messages": [*entries]}:
-            return messages_of(entries, place)
+            return read_messages(entries, place)
     raise JaxfidError(
         f"{place} is not a list of messages in JSON, such as {_SHAPE}: {fault_in(cell)}. "
         "Mend it; a column of plain text goes in task.template."
@@ -33,11 +29,11 @@ def conversation_in(cell: str, place: str) -> list[Message]:
 
 
 def is_conversation(entries: Sequence[Any]) -> bool:
-    return bool(entries) and all(isinstance(one, dict) and "role" in one for one in entries)
+    return bool(entries) and all(isinstance(entry, dict) and "role" in entry for entry in entries)
 
 
-def messages_of(entries: Sequence[Any], place: str) -> list[Message]:
-    messages = [_message(one, f"{place} message {turn},") for turn, one in enumerate(entries)]
+def read_messages(entries: Sequence[Any], place: str) -> list[Message]:
+    messages = [_message(entry, f"{place} message {turn},") for turn, entry in enumerate(entries)]
     return _paired(messages)
 
 
@@ -61,15 +57,15 @@ def _message(entry: Any, place: str) -> Message:
         role,
         _content(entry.get("refusal") if content is None else content, role, place),
         tuple(_call(call, place) for call in calls),
-        text_of(entry.get("tool_call_id"), place) or None,
-        text_of(entry.get("name"), place) or None,
+        checked_text(entry.get("tool_call_id"), place) or None,
+        checked_text(entry.get("name"), place) or None,
     )
 
 
 def _content(content: Any, role: str, place: str) -> str:
     parts = content if isinstance(content, list) else [content]
     if role == "tool" and not any(map(_is_part, parts)):
-        return text_of(content, place)  # A result that was logged as data, and not as text.
+        return checked_text(content, place)  # A result that was logged as data, and not as text.
     return "\n".join(_part(part, place) for part in parts)
 
 
@@ -83,13 +79,13 @@ def _part(part: Any, place: str) -> str:
     if isinstance(part, bool):
         raise JaxfidError(f"{place} has the content {part}, which is no text. Put it in quotes.")
     if not isinstance(part, dict | list):
-        return text_of(part, place)
+        return checked_text(part, place)
     kind = part.get("type") if isinstance(part, dict) else None
     if isinstance(part, dict) and isinstance(kind, str):
         if kind not in _TEXT_PARTS:
             raise Unusable(f"a message holds a part of type {kind[:40]}; only text can be scored")
         if _TEXT_PARTS[kind] in part:
-            return text_of(part[_TEXT_PARTS[kind]], place)
+            return checked_text(part[_TEXT_PARTS[kind]], place)
     raise JaxfidError(
         f'{place} has content that is neither text nor parts such as {{"type": "text", "text": '
         '"Hello"}. Mend it.'
@@ -99,8 +95,10 @@ def _part(part: Any, place: str) -> str:
 def _call(call: Any, place: str) -> ToolCall:
     match call:
         case {"function": {"name": str(name)} as function}:
-            arguments = text_of(function.get("arguments"), place) or "{}"
-            return ToolCall(text_of(call.get("id"), place), text_of(name, place), arguments)
+            arguments = checked_text(function.get("arguments"), place) or "{}"
+            return ToolCall(
+                checked_text(call.get("id"), place), checked_text(name, place), arguments
+            )
     raise JaxfidError(
         f'{place} has a tool call that is not like {{"id": "1", "function": {{"name": "f", '
         '"arguments": "{}"}}. Mend it.'
@@ -121,6 +119,6 @@ def _paired(messages: list[Message]) -> list[Message]:
             message, waiting = replace(message, tool_calls=calls), [call.id for call in calls]
         elif message.role == "tool" and waiting:
             message = replace(message, tool_call_id=message.tool_call_id or waiting[0])
-            waiting = [one for one in waiting if one != message.tool_call_id]
+            waiting = [call_id for call_id in waiting if call_id != message.tool_call_id]
         paired.append(message)
     return paired

@@ -7,18 +7,22 @@ from itertools import compress
 
 import pandas as pd
 
-from jaxfid.config.task import AblationSettings
-from jaxfid.core import Conversation, Edit, Job, Variant
+from jaxfid.config.settings import AblationSettings
+from jaxfid.core import Conversation, Edit, Job, Segment, Variant, edits_of
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.variant import SEGMENT_COLUMNS
-from jaxfid.data.coarse import coarse_notes
-from jaxfid.data.items import item_of, with_separators
-from jaxfid.data.regions import check_regions
-from jaxfid.data.segmenters import STRUCTURAL_UNITS, Segmenter, Span, segmenter_for, tiled_sentences
-from jaxfid.data.segments import segments_of
-from jaxfid.data.subsets import subsets
+from jaxfid.data.segments import (
+    STRUCTURAL_UNITS,
+    Segmenter,
+    check_regions,
+    coarse_notes,
+    segmenter_for,
+    task_segments,
+)
+from jaxfid.data.sentences import Span, tiled_sentences
 from jaxfid.data.tasks import Task
-from jaxfid.data.variants import Design, Method, leave_one_out
+from jaxfid.data.templates import Fields
+from jaxfid.data.variants import Design, Method, leave_one_out, subsets
 
 #: Takes a segment's text and returns what stands in its place.
 Intervention = Callable[[str], str]
@@ -40,7 +44,7 @@ class Plan:
         if self.ablation.unit != "item":
             return design
         variants = [
-            with_separators(variant, self.task.prompts[row], self.task.fields[row])
+            _with_separators(variant, self.task.prompts[row], self.task.fields[row])
             for row, variant in zip(design.rows, design.variants, strict=True)
         ]
         return replace(design, variants=variants)
@@ -49,16 +53,19 @@ class Plan:
     def jobs(self) -> list[Job]:
         """One job for each distinct conversation."""
         prompts = self.task.prompts
-        variants: dict[Conversation, dict[Variant, None]] = {one: {} for one in prompts.values()}
+        variants: dict[Conversation, dict[Variant, None]]
+        variants = {prompt: {} for prompt in prompts.values()}
         for row, variant in zip(self.design.rows, self.design.variants, strict=True):
             variants[prompts[row]][variant] = None
-        return [Job(prompt, tuple(own)) for prompt, own in variants.items()]
+        return [Job(prompt, tuple(distinct)) for prompt, distinct in variants.items()]
 
     def without(self, reasons: Mapping[int, str]) -> "Plan":
         """With these rows skipped too."""
         task = replace(
             self.task,
-            prompts={row: one for row, one in self.task.prompts.items() if row not in reasons},
+            prompts={
+                row: self.task.prompts[row] for row in self.task.prompts if row not in reasons
+            },
             skipped=dict(sorted({**reasons, **self.task.skipped}.items())),
         )
         kept = ~self.segments["row"].isin(list(reasons))
@@ -79,8 +86,8 @@ def make_plan(
         )
     check_regions(task, ablation)
     lines, edits = [], []
-    found = segments_of(task, ablation, segmenter or segmenter_for(ablation))
-    for row, ordinal, count, segment in found:
+    segments = task_segments(task, ablation, segmenter or segmenter_for(ablation))
+    for row, ordinal, count, segment in segments:
         prompt = task.prompts[row]
         role, message = prompt.turns[segment.turn]
         text = message[segment.start : segment.end]
@@ -90,15 +97,15 @@ def make_plan(
         drops_turn = ablation.unit == "turn" and text == message and not replacement
         edits.append(prompt.edit(segment, replacement, drops_turn))
         place = {"row": row, "role": role, "ordinal": ordinal, "count": count}
-        item = item_of(segment, task.fields.get(row, {}))
+        item = _item(segment, task.fields.get(row, {}))
         lines.append(place | vars(segment) | {"text": text, "item": item})
-    notes = coarse_notes(task, found, None if segmenter else ablation.unit)
+    notes = coarse_notes(task, segments, None if segmenter else ablation.unit)
     task = replace(
         task,
         notes=tuple(dict.fromkeys([*task.notes, *notes])),
         response_spans=_response_spans(task, ablation.language),
     )
-    return Plan(task, ablation, segment_table(lines), edits, _method_of(ablation))
+    return Plan(task, ablation, segment_table(lines), edits, _method(ablation))
 
 
 def segment_table(lines: Iterable[Mapping[str, object]] = ()) -> pd.DataFrame:
@@ -114,7 +121,7 @@ def jobs_of(plans: Iterable[Plan]) -> list[Job]:
     return list(jobs.values())
 
 
-def _method_of(ablation: AblationSettings) -> Method:
+def _method(ablation: AblationSettings) -> Method:
     if ablation.method == "subsets":
         return partial(subsets, most=ablation.subsets, seed=ablation.seed)
     return leave_one_out
@@ -131,3 +138,36 @@ def _response_spans(task: Task, language: str) -> dict[int, list[Span]]:
 def _padded(replacement: str, segment: str) -> str:
     """A fixed replacement keeps the segment's outer whitespace, so words stay apart."""
     return segment.replace(segment.strip(), replacement, 1) if replacement else ""
+
+
+def _item(segment: Segment, fields: Fields) -> int | None:
+    """The place in its list of the item that holds the most of a segment."""
+    place, most = None, 0
+    for field in fields.get(segment.turn, ()):
+        for index, item in enumerate(field.inner):
+            if (overlap := item.overlap(segment.start, segment.end)) > most:
+                place, most = index, overlap
+    return place
+
+
+def _with_separators(variant: Variant, prompt: Conversation, fields: Fields) -> Variant:
+    """A list reads as if it had never held the deleted items.
+
+    An item goes with the separator after it, or with the one before if no later item stays.
+    """
+    edits = edits_of(variant)
+    deleted = {(prompt.turn_of(edit), edit.start): edit for edit in edits if not edit.replacement}
+    widened: dict[Edit, Edit] = {}
+    for turn, filled in fields.items():
+        for items in (field.inner for field in filled):
+            gone = [
+                deleted.get((turn, item.start)) if item.end > item.start else None for item in items
+            ]
+            last_kept = max((at for at, edit in enumerate(gone) if edit is None), default=-1)
+            for at, edit in enumerate(gone):
+                if edit and at < last_kept:
+                    widened[edit] = replace(edit, end=items[at + 1].start)
+                elif edit and at:
+                    widened[edit] = replace(edit, start=items[at - 1].end)
+    edits = tuple(widened.get(edit, edit) for edit in edits)
+    return edits[0] if isinstance(variant, Edit) else edits

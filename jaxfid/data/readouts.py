@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from jaxfid.config.task import TaskSettings
-from jaxfid.core import Readout
+from jaxfid.config.settings import TaskSettings
+from jaxfid.core import Note, Readout
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.data.options import place_names
+from jaxfid.data.labels import place_names
 
 _ONE_SOURCE = "a text is either given or generated"
 _ONE_READING = "each says what is scored"
@@ -38,18 +38,20 @@ def readout_of(task: TaskSettings) -> Readout:
     )
 
 
-def as_read(task: TaskSettings) -> tuple[TaskSettings, list[str]]:
+def as_read(task: TaskSettings) -> tuple[TaskSettings, list[Note]]:
     """The settings without what a response leaves unused, such as a preset's labels; and notes."""
     if task.has_response and (task.labels or task.answer):
         bare = replace(task, labels=[], stems=[], answer_values=[], answer=None, readout="labels")
-        return bare, ["The response is scored, so task.labels and task.answer are not used."]
+        text = "The response is scored, so task.labels and task.answer are not used."
+        return bare, [Note("labels_unused", text, "info")]
     if braced := [label for label in task.labels if re.fullmatch(r"\s*\{[^{}\"']+\}", label)]:
         columns = ",".join(label.strip()[1:-1] for label in braced)
-        return task, [
+        text = (
             f"The labels {listed(braced)} are scored as they are written, braces and all: labels "
             "are the same for every row, and are never filled in. For each row's own labels, set "
             f"task.options=[{columns}] in their place."
-        ]
+        )
+        return task, [Note("braced_labels", text)]
     return task, []
 
 

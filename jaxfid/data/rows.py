@@ -3,22 +3,25 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from jaxfid.config.task import TaskSettings
-from jaxfid.core import Conversation, Message, Prompt
+from jaxfid.config.settings import TaskSettings
+from jaxfid.core import Conversation, Message, Note, Prompt
+from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.core.message import SYSTEM_ROLES
-from jaxfid.data.files.cells import check_text, normalised
-from jaxfid.data.files.table import Table
-from jaxfid.data.lists import list_columns
-from jaxfid.data.messages import Unusable, conversation_in, messages_of
-from jaxfid.data.options import listed_options, usable_options
-from jaxfid.data.replies import started, with_reasoning
-from jaxfid.data.templates import Field, Fields, Filled, fill, names_in
+from jaxfid.data.labels import listed_options, usable_options
+from jaxfid.data.messages import Unusable, conversation_in, read_messages
+from jaxfid.data.tables import Table, check_text, normalised
+from jaxfid.data.templates import Field, Fields, Filled, fill, list_columns, names_in
 
-_INCOMPLETE = "Scored with an empty cell in the template"
-_REPLACED = "task.system took the place of the conversation's own system message"
-_EMPTY_MESSAGE = "Scored with an empty message of the user's"
-_NO_REASONING = "Scored with no reasoning"
+#: Straight after its reasoning a model would reason on, and not give a label.
+_CUE = "Answer:"
+
+# Each of these notes is finished with the rows that it holds for.
+_INCOMPLETE = Note("empty_cell", "Scored with an empty cell in the template")
+_EMPTY_MESSAGE = Note("empty_message", "Scored with an empty message of the user's")
+_NO_REASONING = Note("no_reasoning", "Scored with no reasoning")
+_REPLACED = Note(
+    "system_replaced", "task.system took the place of the conversation's own system message", "info"
+)
 
 
 class Row(NamedTuple):
@@ -54,22 +57,22 @@ class RowReader:
         self._columns = {name: table.column(name) for name in table.wanted.columns}
         self._examples = [_Turn(message) for message in _examples(task)]
         self._lists, self.notes = list_columns(task, table, self._names, by_item)
-        self.remarks: dict[str, list[int]] = defaultdict(list)
+        self.remarks: dict[Note, list[int]] = defaultdict(list)
 
     def read(self, row: int) -> Row:
         """Raises `Unusable` for a row that cannot be scored."""
-        task, remarks = self._task, list[str]()
+        task, remarks = self._task, list[Note]()
         logged, reply = self._logged(row, remarks)
         turns = [*self._framed(logged, remarks), *self._asked(row, remarks)]
-        fields = {turn: one.fields for turn, one in enumerate(turns) if one.fields}
-        prompt = self._conversation([one.message for one in turns], row)
+        fields = {index: turn.fields for index, turn in enumerate(turns) if turn.fields}
+        prompt = self._conversation([turn.message for turn in turns], row)
         if task.reasoning:
             reasoning = self._cell(row, task.reasoning)
             remarks += [] if reasoning.strip() else [_NO_REASONING]
             prompt = with_reasoning(prompt, reasoning, task)
             fields[len(turns)] = (Field(task.reasoning, 0, prompt.reasoning_end),)
-        elif not task.reasoning_model:
-            prompt = started(prompt, task)
+        elif task.prefill and not task.reasoning_model:
+            prompt = prompt.with_prefill(task.prefill)
         if task.response:
             response = reply if self._is_log(task.response) else self._cell(row, task.response)
             if not response.strip():
@@ -80,21 +83,21 @@ class RowReader:
             self.remarks[remark].append(row)
         return Row(prompt, fields, answer.strip())
 
-    def _logged(self, row: int, remarks: list[str]) -> tuple[list[Message], str]:
+    def _logged(self, row: int, remarks: list[Note]) -> tuple[list[Message], str]:
         """The messages of the row's conversation, and apart from them the reply that it ends in."""
         task = self._task
         if not task.messages:
             return [], ""
         # Not `cell`, whose limit on length would stop the run at a row with an image.
         cell = self._table.rows[row].get(self._columns[task.messages], "")
-        messages = conversation_in(cell, self._place(row, task.messages))
+        messages = conversation_in(cell, self._table.place(row, task.messages))
         if not messages and not self._names:
             raise Unusable(f"empty cell in {task.messages}")
         last = messages[-1] if messages else None
         if task.template:
             if last and last.role == "user":
                 raise JaxfidError(
-                    f"{self._place(row, task.messages)} ends with the user's message, and "
+                    f"{self._table.place(row, task.messages)} ends with the user's message, and "
                     "task.template would add another. Set task.template=null, or use task=custom."
                 )
             return messages, ""
@@ -102,22 +105,23 @@ class RowReader:
         if last and last.role == "assistant":
             reply = messages.pop().text
             if not (self._is_log(task.response) or self._is_log(task.answer)):
-                remarks.append(
+                text = (
                     "The logged reply that ends the conversation was left out, so that the model "
                     f"replies in its place (task.response={task.messages} scores it, and "
                     f"task.answer={task.messages} takes it as the answer)"
                 )
-        speakers = [one.role for one in messages if one.role not in SYSTEM_ROLES]
+                remarks.append(Note("reply_left_out", text, "info"))
+        speakers = [message.role for message in messages if message.role not in SYSTEM_ROLES]
         if "user" not in speakers:
             raise Unusable("the conversation has no message of the user's")
         if speakers[-1] == "assistant":
             raise Unusable("the conversation ends in two messages of the assistant's")
         return messages, reply
 
-    def _framed(self, logged: list[Message], remarks: list[str]) -> list[_Turn]:
+    def _framed(self, logged: list[Message], remarks: list[Note]) -> list[_Turn]:
         """The system prompt, the few-shot turns, and then the row's own dialogue."""
         name = self._task.messages or ""
-        turns = [_Turn(one, (Field(name, 0, len(one.text)),)) for one in logged]
+        turns = [_Turn(message, (Field(name, 0, len(message.text)),)) for message in logged]
         start = len(Conversation(logged).instructions)
         system = turns[:start]
         if any(message.role == "user" and not message.text.strip() for message in logged):
@@ -127,7 +131,7 @@ class RowReader:
             system = [_Turn(Message("system", self._task.system))]
         return [*system, *self._examples, *turns[start:]]
 
-    def _asked(self, row: int, remarks: list[str]) -> list[_Turn]:
+    def _asked(self, row: int, remarks: list[Note]) -> list[_Turn]:
         """The message of the template, if there is one."""
         if not self._task.template:
             return []
@@ -157,33 +161,27 @@ class RowReader:
         columns = self._task.option_columns
         texts = [self._cell(row, name) for name in columns]
         if len(columns) == 1:
-            texts = listed_options(texts[0], self._place(row, columns[0]))
+            texts = listed_options(texts[0], self._table.place(row, columns[0]))
         return usable_options(texts) if columns else ()
 
     def _is_log(self, name: str | None) -> bool:
-        return names_log(self._task, name)
+        """Whether a setting names the column of conversations, and so means its last reply."""
+        task = self._task
+        same = bool(name and task.messages and normalised(name) == normalised(task.messages))
+        if same and task.template:
+            raise JaxfidError(
+                f"With task.template, all of {name} comes before the question, so none of it can "
+                "be the response or the answer. Set task.template=null, or name another column."
+            )
+        return same
 
     def _cell(self, row: int, name: str | None) -> str:
         return self._table.cell(row, self._columns[name]) if name else ""
 
-    def _place(self, row: int, name: str) -> str:
-        return f"Row {row} of {self._table.source}, column {name!r},"
-
-
-def names_log(task: TaskSettings, name: str | None) -> bool:
-    """Whether a setting names the column of conversations, and so means the reply at its end."""
-    same = bool(name and task.messages and normalised(name) == normalised(task.messages))
-    if same and task.template:
-        raise JaxfidError(
-            f"With task.template, all of {name} comes before the question, so none of it can be "
-            "the response or the answer. Set task.template=null, or name another column."
-        )
-    return same
-
 
 def _examples(task: TaskSettings) -> list[Message]:
     try:
-        messages = messages_of(task.turns, "task.turns,")
+        messages = read_messages(task.turns, "task.turns,")
     except Unusable as reason:
         raise JaxfidError(f"task.turns cannot be used: {reason}. Remove that.") from None
     if any(message.role in SYSTEM_ROLES for message in messages):
@@ -194,3 +192,12 @@ def _examples(task: TaskSettings) -> list[Message]:
             "next. Put that message in task.template."
         )
     return messages
+
+
+def with_reasoning(prompt: Conversation, reasoning: str, task: TaskSettings) -> Conversation:
+    """A blank line parts the reasoning from the prefill, unless that brings its own spacing."""
+    default = "" if task.has_response else _CUE
+    prefill, reasoning = default if task.prefill is None else task.prefill, reasoning.strip()
+    if not reasoning:
+        return prompt.with_prefill(prefill.lstrip())
+    return prompt.with_prefill(prefill if prefill[:1].isspace() else f"\n\n{prefill}", reasoning)

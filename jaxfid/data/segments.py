@@ -1,26 +1,201 @@
-"""The segments of a task: which spans of which messages get attributions."""
+"""Segments: the spans of a prompt that get attributions.
+
+The ablation's scope and fields choose *regions* of the messages, and a *segmenter* cuts each.
+"""
 
 import operator
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxfid.config import limits
-from jaxfid.config.task import AblationSettings
-from jaxfid.core import Segment
-from jaxfid.core.errors import JaxfidError
-from jaxfid.data.regions import in_scope, regions_of, turns_in
-from jaxfid.data.segmenters import Segmenter, Span, published_words, words
+from jaxfid.config.settings import AblationSettings
+from jaxfid.core import Conversation, Note, Segment
+from jaxfid.core.conversation import SYSTEM_ROLES
+from jaxfid.core.errors import JaxfidError, counted, listed, unknown
+from jaxfid.data.earlier import legacy_sentences
+from jaxfid.data.sentences import Span, cut_at, sentences
+from jaxfid.data.tables import normalised
 from jaxfid.data.tasks import Task
-from jaxfid.data.templates import Field
+from jaxfid.data.templates import Field, Fields
 
-__all__ = ["Line", "in_scope", "sampled", "segments_of", "turns_in"]
+#: A text in, ordered and disjoint spans out.
+Segmenter = Callable[[str], Iterable[Span]]
+#: Units that are parts of a prompt as it was put together, and are not cut any further.
+STRUCTURAL_UNITS = ("turn", "field", "item")
+MAX_SEGMENTS = 50_000
+
+# Segmenters
+
+# TaskSegment breaks belong to no word, so a deletion keeps the prompt's layout. The look-behind
+# starts a match only where a run of spaces does, which keeps long runs linear.
+_SPACE = r"[^\S\n\r\v\f\x1c-\x1e\x85\u2028\u2029]"
+_WORD = re.compile(rf"(?<!{_SPACE}){_SPACE}*+\S+")
+
+_PUBLISHED_WORD = re.compile(r" {0,2}'?(?<!\w)[$€£¥]?(?:[\w-]|\.[^.\s]|,\d)+[$€£¥]?(?!\w)")
+# The second branch steps over blank lines that no list marker follows, to stay linear.
+_PUBLISHED_TERMINATORS = re.compile(
+    r"((?:(?:\.(?=\s|\Z)|;|[!?]+|^\s*+(?:-|(?:\d+|\w)[.)]))\n*)+)|^\s+", re.MULTILINE
+)
 
 
-class Line(NamedTuple):
-    """A segment of a task: the `ordinal`-th of the `among` that its role has in the row."""
+def words(text: str) -> list[Span]:
+    """Whitespace-delimited tokens, each with the spaces before it."""
+    return [match.span() for match in _WORD.finditer(text)]
+
+
+def lines(text: str) -> list[Span]:
+    """Lines that are not blank, each with its line break."""
+    ends = accumulate(map(len, text.splitlines(keepends=True)))
+    return [(start, end) for start, end in cut_at(text, ends) if not text[start:end].isspace()]
+
+
+def whole(text: str) -> list[Span]:
+    return [(0, len(text))] if text.strip() else []
+
+
+def published_words(text: str) -> list[Span]:
+    """The words of the released scores: punctuation between words is never removed."""
+    return [match.span() for match in _PUBLISHED_WORD.finditer(text)]
+
+
+def published_sentences(text: str) -> list[Span]:
+    """The sentences of the released scores: each runs through its terminator."""
+    terminators = _PUBLISHED_TERMINATORS.finditer(text)
+    return cut_at(text, (match.end() for match in terminators if match[1] and match.start() > 0))
+
+
+def segmenter_for(ablation: AblationSettings) -> Segmenter:
+    if ablation.unit == "none":
+        return lambda text: []
+    if ablation.unit in STRUCTURAL_UNITS:
+        return whole
+    if ablation.unit == "line":
+        return lines
+    if ablation.rules == "published":
+        return published_words if ablation.unit == "word" else published_sentences
+    if ablation.unit == "word":
+        return words
+    split = legacy_sentences if ablation.rules == "legacy" else sentences
+    return partial(split, language=ablation.language)
+
+
+# Regions
+
+_LACKING = {
+    "system": "a system prompt: set task.system",
+    "assistant": "the assistant's turns: set task.turns, task.prefill or task.reasoning",
+    "tool": "conversations with tool results: set task.messages",
+}
+
+
+def in_scope(role: str, scope: str) -> bool:
+    if scope == "system":
+        return role in SYSTEM_ROLES
+    return scope.removeprefix("last_") in (role, "all")
+
+
+def turns_in(prompt: Conversation, scope: str) -> list[int]:
+    """Indices into `prompt.turns`."""
+    turns = [turn for turn, message in enumerate(prompt.turns) if in_scope(message.role, scope)]
+    return turns[-1:] if scope == "last_user" else turns
+
+
+def _regions(task: Task, row: int, ablation: AblationSettings) -> Iterator[Segment]:
+    """In the order of the text. No segment runs out of its region."""
+    prompt, chosen = task.prompts[row], [normalised(name) for name in ablation.fields]
+    for turn in turns_in(prompt, ablation.scope):
+        length, fields = len(prompt.turns[turn].text), task.fields.get(row, {}).get(turn, ())
+        if turn == len(prompt.messages) and task.settings.has_reasoning:
+            length = prompt.reasoning_end  # What follows only cues the label.
+        if chosen or ablation.unit in ("field", "item"):
+            for part in _parts(fields, chosen, ablation.unit, task.settings.messages):
+                if ablation.unit != "turn" or (part.start, part.end) == (0, length):
+                    yield Segment(turn, part.start, min(part.end, length), part.name)
+        else:
+            yield Segment(turn, 0, length)
+
+
+def check_regions(task: Task, ablation: AblationSettings) -> None:
+    """Refuses settings that leave nothing to edit in any row, or that name an absent field."""
+    scope, unit = ablation.scope, ablation.unit
+    awaited = ["reasoning"] if "reasoning" in task.to_write else []
+    may_come = bool(awaited) and in_scope("assistant", scope)
+    has_turns = any(
+        prompt.turns[turn].text
+        for prompt in task.prompts.values()
+        for turn in turns_in(prompt, scope)
+    )
+    if scope in _LACKING and not (has_turns or may_come):
+        raise JaxfidError(f"ablation.scope={scope} needs {_LACKING[scope]}.")
+    if unit == "none" or not (ablation.fields or unit in ("field", "item")):
+        return
+    roles = _roles_by_field(task) | {name: {"assistant"} for name in awaited}
+    for name in ablation.fields:
+        matches = [match for match in roles if _is_chosen(match, [normalised(name)])]
+        if not matches:
+            raise JaxfidError(f"ablation.fields: {unknown('field', name, roles)}")
+        where = sorted(set().union(*(roles[match] for match in matches)))
+        if not any(in_scope(role, scope) for role in where):
+            raise JaxfidError(
+                f"ablation.fields names {name}, which lies outside ablation.scope={scope}, in the "
+                f"{listed(where)} turns. Set ablation.scope=all."
+            )
+    if not (may_come or any(any(_regions(task, row, ablation)) for row in task.prompts)):
+        among = f" of ablation.fields=[{','.join(ablation.fields)}]" if ablation.fields else ""
+        raise JaxfidError(
+            f"No whole {unit}{among} lies in ablation.scope={scope}. A field is what match "
+            "{column} filled in, an item is match element of a list, and a turn is a message: set "
+            "ablation.unit or ablation.scope to match."
+        )
+
+
+def _parts(
+    fields: Sequence[Field], chosen: Sequence[str], unit: str, log: str | None
+) -> Iterator[Field]:
+    for field in fields:
+        if unit == "field" and field.name == log:
+            continue
+        if not chosen or _is_chosen(field.name, chosen):
+            if unit == "item" or (field.inner and unit not in ("field", "turn")):
+                yield from field.inner
+            else:
+                yield field
+        elif unit != "item":
+            yield from (part for part in _item_fields(field) if _is_chosen(part.name, chosen))
+
+
+def _item_fields(field: Field) -> list[Field]:
+    """What the items' own template filled in, under such names as `docs.text`."""
+    parts = (part for item in field.inner for part in item.inner)
+    return [part._replace(name=f"{field.name}.{part.name}") for part in parts]
+
+
+def _is_chosen(name: str, chosen: Sequence[str]) -> bool:
+    """`options` stands for `{options.0}` too."""
+    name = normalised(name)
+    return any(name == choice or name.startswith(f"{choice}.") for choice in chosen)
+
+
+def _roles_by_field(task: Task) -> dict[str, set[str]]:
+    roles: dict[str, set[str]] = {}
+    for row, prompt in task.prompts.items():
+        for turn, message in enumerate(prompt.turns):
+            for field in task.fields.get(row, {}).get(turn, ()):
+                for part in (field, *_item_fields(field)):
+                    roles.setdefault(part.name, set()).add(message.role)
+    return roles
+
+
+# The segments of a task
+
+
+class TaskSegment(NamedTuple):
+    """The `ordinal`-th of the `among` that its role has in the row."""
 
     row: int
     ordinal: int
@@ -39,48 +214,48 @@ def sampled(total: int, ablation: AblationSettings) -> np.ndarray:
     return np.sort(np.argsort(generator.random(total))[: ablation.sample])
 
 
-def segments_of(task: Task, ablation: AblationSettings, split: Segmenter) -> list[Line]:
+def task_segments(task: Task, ablation: AblationSettings, split: Segmenter) -> list[TaskSegment]:
     """The sampled segments, in the order of the text."""
     known: dict[str, list[Span]] = {}
     places = []
     counts = Counter[tuple[int, str]]()
     for row, prompt in task.prompts.items():
-        for region in regions_of(task, row, ablation):
+        for region in _regions(task, row, ablation):
             role, message = prompt.turns[region.turn]
             if (text := message[region.start : region.end]) not in known:
                 known[text] = list(split(text))
                 _check_count(len(known[text]), split, row)
-                _check(known[text], text, row)
+                _check_spans(known[text], text, row)
             numbered = enumerate(known[text], counts[row, role])
             places += [(row, role, ordinal, region, span) for ordinal, span in numbered]
             counts[row, role] += len(known[text])
             _check_count(counts[row, role], split, row)
-    lines = []
+    segments = []
     for index in sampled(len(places), ablation):
         row, role, ordinal, region, span = places[index]
         start, end = (region.start + int(offset) for offset in span)
         fields = task.fields.get(row, {}).get(region.turn, ())
-        segment = Segment(region.turn, start, end, region.field or _field_of(start, end, fields))
-        lines.append(Line(row, ordinal, counts[row, role], segment))
-    return lines
+        segment = Segment(region.turn, start, end, region.field or _main_field(start, end, fields))
+        segments.append(TaskSegment(row, ordinal, counts[row, role], segment))
+    return segments
 
 
-def _field_of(start: int, end: int, fields: Sequence[Field]) -> str | None:
+def _main_field(start: int, end: int, fields: Sequence[Field]) -> str | None:
     """The field that filled the most of a span; None for the template's own text."""
     most = max(fields, key=lambda field: field.overlap(start, end), default=None)
     return most.name if most and most.overlap(start, end) else None
 
 
 def _check_count(count: int, split: Segmenter, row: int) -> None:
-    if count > limits.SEGMENTS_PER_PROMPT:
+    if count > MAX_SEGMENTS:
         by_word = split in (words, published_words)
         raise JaxfidError(
-            f"Row {row} has {count:,} segments; the limit is {limits.SEGMENTS_PER_PROMPT:,}. "
+            f"Row {row} has {count:,} segments; the limit is {MAX_SEGMENTS:,}. "
             f"Shorten it, or {'use ablation.unit=sentence' if by_word else 'make it several rows'}."
         )
 
 
-def _check(spans: list[Span], text: str, row: int) -> None:
+def _check_spans(spans: list[Span], text: str, row: int) -> None:
     previous_end = 0
     for span in spans:
         try:
@@ -95,3 +270,64 @@ def _check(spans: list[Span], text: str, row: int) -> None:
                 "non-empty, in order, disjoint and inside the text."
             )
         previous_end = end
+
+
+# Prompts that are mostly one segment, whose attributions cannot tell their parts apart
+
+#: Thai, Lao, Burmese and Khmer put spaces between sentences and clauses, but none between words.
+_SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+_UNSPACED = re.compile(f"[{_SOUTHEAST_ASIAN}\u0f00-\u0fff\u3040-\u30ff\u3400-\u9fff]")
+_CLAUSES = re.compile(rf"[{_SOUTHEAST_ASIAN}]{{6}}\s[{_SOUTHEAST_ASIAN}]{{6}}")
+_OWN_SEGMENTER = "pass a segmenter= for the language in Python"
+#: Lengths from which a segment is more than one ordinary word, or one ordinary sentence.
+_UNSPACED_WORD, _LONG_WORD = 6, 60
+_UNPUNCTUATED_SENTENCE, _LONG_SENTENCE = 150, 500
+
+
+def coarse_notes(task: Task, segments: Iterable[TaskSegment], unit: str | None) -> list[Note]:
+    """`unit` is None under the caller's own segmenter."""
+    rows: dict[str, dict[str, None]] = {}
+    for row, _, _, segment in segments if unit in (None, "sentence", "word") else ():
+        message = task.prompts[row].turns[segment.turn].text
+        advice = _advice(message[segment.start : segment.end].strip(), unit)
+        if advice and _is_most(segment, task.prompts[row], task.fields.get(row, {})):
+            rows.setdefault(advice, {})[task.row_name(row)] = None
+    return [
+        Note(
+            "coarse_segments",
+            f"One segment is most of the prompt's text in {counted(len(names), 'row')} of "
+            f"{len(task.prompts):,} ({listed(list(names))}), so attributions say little there. "
+            f"{advice}",
+        )
+        for advice, names in rows.items()
+    ]
+
+
+def _is_most(segment: Segment, prompt: Conversation, fields: Fields) -> bool:
+    """Of the text, or of what the row filled in: a long template must not hide it."""
+    length = len(prompt.messages[segment.turn].text) if prompt.is_prompt else prompt.length
+    filled = sum(span.end - span.start for spans in fields.values() for span in spans)
+    covered = sum(span.overlap(segment.start, segment.end) for span in fields.get(segment.turn, ()))
+    return 2 * (segment.end - segment.start) > length or 2 * covered > filled
+
+
+def _advice(text: str, unit: str | None) -> str | None:
+    """None for a segment that is what its unit promises."""
+    if unit is None:
+        return "Have the segmenter cut it finer." if len(text) >= _LONG_SENTENCE else None
+    unspaced = len(_UNSPACED.findall(text))
+    if unit == "word":
+        if unspaced < _UNSPACED_WORD and len(text) < _LONG_WORD:
+            return None
+        advice = "Words are cut at spaces, and this text has few: "
+        if re.search(r"[。！？]\w", text):
+            return f"{advice}use ablation.unit=sentence, or {_OWN_SEGMENTER}."
+        return f"{advice}put spaces between its words, or {_OWN_SEGMENTER}."
+    ends_in_stop = re.search(r"[.!?。！？।؟]\W{0,3}$", text[-4:])
+    if _CLAUSES.search(text) and not re.search(r"[။។]", text):
+        return f"This script marks no sentence ends: use ablation.unit=word, or {_OWN_SEGMENTER}."
+    # A character of an unspaced script says about as much as three letters.
+    if len(text) + 2 * unspaced < (_LONG_SENTENCE if ends_in_stop else _UNPUNCTUATED_SENTENCE):
+        return None
+    finer = _OWN_SEGMENTER if 2 * unspaced > len(text) else "use ablation.unit=word"
+    return f"No sentence ends inside it: punctuate it, or {finer}."

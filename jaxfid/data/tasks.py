@@ -7,23 +7,21 @@ from typing import Any, Literal
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.task import TaskSettings
-from jaxfid.core import Conversation, digest
+from jaxfid.config.settings import TaskSettings
+from jaxfid.core import Conversation, Note, digest
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.data.answers import label_of
-from jaxfid.data.files.cells import check_text, normalised
-from jaxfid.data.files.sources import given_rows, read_rows
-from jaxfid.data.files.table import Table, Wanted
+from jaxfid.data.files import given_rows, read_rows
+from jaxfid.data.labels import label_of, place_names, right_options
 from jaxfid.data.messages import Unusable
-from jaxfid.data.options import place_names, right_options
 from jaxfid.data.readouts import as_read, readout_of
-from jaxfid.data.replies import with_reasoning
-from jaxfid.data.rows import Row, RowReader, template_columns
+from jaxfid.data.rows import Row, RowReader, template_columns, with_reasoning
+from jaxfid.data.tables import Table, Wanted, check_text, normalised
 from jaxfid.data.templates import Field, Fields
 
-__all__ = ["Task", "Unwritten", "load_task", "readout_of"]
-
 Generated = Literal["reasoning", "response"]
+
+_NO_ANSWER = Note("no_answer", "Scored with no answer", "info")
+_NO_ID = Note("no_id", "Scored with no id", "info")
 
 
 @dataclass(frozen=True)
@@ -83,9 +81,9 @@ class Task:
     def with_system(self, system: str) -> "Task":
         prompts, fields = {}, dict[int, Fields]()
         for row, prompt in self.prompts.items():
-            prompts[row], own = prompt.with_system(system), self.fields.get(row, {})
+            prompts[row], before = prompt.with_system(system), self.fields.get(row, {})
             kept = range(len(prompt.instructions), len(prompt.turns))
-            fields[row] = {new: own[old] for new, old in enumerate(kept, 1) if old in own}
+            fields[row] = {new: before[old] for new, old in enumerate(kept, 1) if old in before}
         settings = replace(self.settings, system=system)
         return replace(self, prompts=prompts, fields=fields, settings=settings)
 
@@ -117,10 +115,11 @@ class Task:
             )
         notes = list(self.notes)
         if cut := [row for row in prompts if row in cut_short]:
-            notes.append(
+            text = (
                 f"The {kind} was cut short at task.max_tokens={self.settings.max_tokens}, and is "
                 f"used as far as it goes: rows {listed(list(map(self.row_name, cut)))}."
             )
+            notes.append(Note("cut_short", text))
         return replace(
             self,
             prompts=prompts,
@@ -162,7 +161,7 @@ def load_task(
             skipped[row] = str(reason)
     if not rows:
         raise JaxfidError(f"No row of {table.source} is usable. Row 0: {skipped[0]}.")
-    prompts = {row: one.prompt for row, one in rows.items()}
+    prompts = {row: read.prompt for row, read in rows.items()}
     if settings.options:
         most = max(len(prompt.options) for prompt in prompts.values())
         settings = replace(settings, labels=place_names(most))
@@ -171,17 +170,18 @@ def load_task(
 
     remarks = dict(reader.remarks)
     if settings.answer:
-        remarks["Scored with no answer"] = [row for row, one in answers.items() if one is None]
+        remarks[_NO_ANSWER] = [row for row, answer in answers.items() if answer is None]
     if settings.id:
-        remarks["Scored with no id"] = [row for row in rows if row not in ids]
+        remarks[_NO_ID] = [row for row in rows if row not in ids]
     notes = [*table.notes, *advice, *reader.notes, *doubts]
-    for remark, own in remarks.items():
-        if own:
-            notes.append(f"{remark}: rows {listed([ids.get(row, row) for row in own])}.")
+    for remark, concerned in remarks.items():
+        if names := [ids.get(row, row) for row in concerned]:
+            notes.append(Note(remark.code, f"{remark}: rows {listed(names)}.", remark.severity))
     if repeated := len(prompts) - len({prompt.question for prompt in prompts.values()}):
-        notes.append(f"{repeated} rows repeat an earlier prompt and are resampled along with it.")
+        text = f"{repeated} rows repeat an earlier prompt and are resampled along with it."
+        notes.append(Note("repeated_prompts", text, "info"))
     notes += _false_line_breaks(settings)
-    fields = {row: one.fields for row, one in rows.items()}
+    fields = {row: read.fields for row, read in rows.items()}
     kinds: tuple[Generated, ...] = ("reasoning", "response")
     to_write = tuple(kind for kind in kinds if getattr(settings, f"{kind}_model"))
     return Task(
@@ -191,13 +191,13 @@ def load_task(
 
 def _answers(
     settings: TaskSettings, table: Table, rows: Mapping[int, Row]
-) -> tuple[dict[int, str | None], list[str]]:
+) -> tuple[dict[int, str | None], list[Note]]:
     """Each row's label, and notes on how they were read."""
     if settings.readout == "last_word":
-        return {row: one.prompt.completion for row, one in rows.items()}, []
-    written = {row: one.answer for row, one in rows.items()}
+        return {row: read.prompt.completion for row, read in rows.items()}, []
+    written = {row: read.answer for row, read in rows.items()}
     if settings.options:
-        options = {row: one.prompt.options for row, one in rows.items()}
+        options = {row: read.prompt.options for row, read in rows.items()}
         places, notes = right_options(written, options, settings.answer_values)
         return {row: settings.labels[places[row]] if row in places else None for row in rows}, notes
     classes = table.classes.get(table.column(settings.answer), ()) if settings.answer else ()
@@ -216,7 +216,7 @@ def _ids(name: str, table: Table) -> dict[int, str]:
     return {row: text for text, row in rows.items()}
 
 
-def _false_line_breaks(settings: TaskSettings) -> list[str]:
+def _false_line_breaks(settings: TaskSettings) -> list[Note]:
     texts = {
         "The template": settings.template,
         "task.prefill": settings.prefill,
@@ -224,7 +224,7 @@ def _false_line_breaks(settings: TaskSettings) -> list[str]:
         "task.item_separator": settings.item_separator,
     }
     return [
-        f"{name} holds a backslash and an n, which is not a line break."
+        Note("false_line_break", f"{name} holds a backslash and an n, which is not a line break.")
         for name, text in texts.items()
         if isinstance(text, str) and "\\n" in text
     ]

@@ -9,12 +9,11 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.readouts import readout_of
-from jaxfid.data.segmenters import segmenter_for
-from jaxfid.data.segments import turns_in
+from jaxfid.data.segments import segmenter_for, turns_in
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
 from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.hf.from_files import HfScorer

@@ -10,7 +10,7 @@ from jaxfid.config.presets import Presets
 from jaxfid.core import Scorer
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import Intervention
-from jaxfid.data.segmenters import Segmenter
+from jaxfid.data.segments import Segmenter
 from jaxfid.library.options import (
     Data,
     ModelLike,

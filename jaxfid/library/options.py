@@ -8,14 +8,12 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict, cast, runtime_c
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.public import public
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import AblationSettings, TaskSettings
-from jaxfid.config.validation import validated
+from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
+from jaxfid.config.validation import public, validated
 from jaxfid.core import Scorer
 from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.plan import Intervention
-from jaxfid.data.segmenters import Segmenter
+from jaxfid.data.segments import Segmenter
 from jaxfid.library.prompts import MESSAGES, PromptLike, rows_of
 from jaxfid.library.signals import SignalLike, entries_of
 from jaxfid.pipeline import Pipeline

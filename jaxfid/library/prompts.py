@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from jaxfid.core import Conversation, Message
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.files.cells import normalised
+from jaxfid.data.tables import normalised
 
 #: A text, a row of cells, or a conversation: jaxfid's own, or messages in OpenAI's format.
 PromptLike: TypeAlias = str | Mapping[str, Any] | Conversation | Sequence[Any]

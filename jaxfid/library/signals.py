@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from jaxfid.config.own_signals import OwnSignalSettings
+from jaxfid.config.settings import OwnSignalSettings
 from jaxfid.core import Conversation, Edit, Scorer
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import Plan

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from jaxfid.config.own_signals import own_signals
-from jaxfid.data.files.places import file_of
+from jaxfid.config.settings import own_signals
+from jaxfid.data.files import file_of
 from jaxfid.workspace import Workspace
 
 

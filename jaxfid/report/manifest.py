@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from jaxfid.config.public import public
 from jaxfid.config.settings import Settings
+from jaxfid.config.validation import public
 from jaxfid.report.results import Results
 from jaxfid.store.store import FORMAT_VERSION
 from jaxfid.workspace import Workspace

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Bool
 
-from jaxfid.config.runtime import DistributedSettings, MeshSettings
+from jaxfid.config.settings import DistributedSettings, MeshSettings
 from jaxfid.core import digest
 from jaxfid.core.errors import JaxfidError
 from jaxfid.runtime import memory

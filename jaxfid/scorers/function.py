@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid.config.choices import at_least
 from jaxfid.core import Capabilities, Conversation, Job, ModelInfo, Readout, Score, digest
-from jaxfid.core.errors import JaxfidError, unknown
+from jaxfid.core.errors import JaxfidError, at_least, unknown
 from jaxfid.scorers import counting
 from jaxfid.scorers.counting import Reply, counted_score, require_countable
 from jaxfid.signals.outputs import LOG_PROBS

@@ -5,8 +5,7 @@ import pkgutil
 from collections.abc import Iterable
 from functools import cache
 
-from jaxfid.config.own_signals import is_own, own_signals
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import Settings, is_own, own_signals
 from jaxfid.core import Metric, Signal
 from jaxfid.core.errors import JaxfidError, unknown
 from jaxfid.core.variant import SEGMENT_COLUMNS

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxfid.config.stand_in import StandInSettings
+from jaxfid.config.settings import StandInSettings
 from jaxfid.standin import intervals, trust
 from jaxfid.standin.inputs import Column, Inputs
 from jaxfid.standin.regression import Regression, regress_and_try

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jaxfid.config.stand_in import StandInSettings
+from jaxfid.config.settings import StandInSettings
 from jaxfid.runtime.remembered import remembered
 from jaxfid.standin import figures
 from jaxfid.standin.fit import Fit

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.own_signals import is_own
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import Settings, TaskSettings, is_own
 from jaxfid.core import ModelInfo
 from jaxfid.standin.weights import weights_of
 from jaxfid.store.store import Store

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core import Conversation, ModelInfo, Readout, Signal
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool
 
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Readout
 from jaxfid.core.errors import counted, listed
 from jaxfid.signals.labels import UNREAD_LOG_PROBS

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Conversation, label_totals, log_odds_of
 
 #: Each label's log-probability; NaN for one that was not listed.

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.core import SPELLINGS, Signal, label_totals
 from jaxfid.core.errors import counted, listed
 from jaxfid.signals.outputs import LOG_PROBS

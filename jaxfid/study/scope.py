@@ -1,6 +1,6 @@
 """Which settings go beyond the paper's own kind of task, for the parts that know no other."""
 
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 
 _OF_CONVERSATIONS = (
     *("messages", "turns", "prefill", "options", "reply_field"),

@@ -6,13 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jaxfid.config.own_signals import OwnSignalSettings
 from jaxfid.config.presets import Presets
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import OwnSignalSettings, TaskSettings
 from jaxfid.core.errors import JaxfidError, counted, first_line, listed
-from jaxfid.data.files.cells import as_text, normalised
-from jaxfid.data.files.sources import read_rows
-from jaxfid.data.files.table import Wanted
+from jaxfid.data.files import read_rows
+from jaxfid.data.tables import Wanted, as_text, normalised
 
 _NUMBERS = ("row", "turn", "start", "end")
 _TEXTS = ("task", "model", "id", "role", "text")

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxfid.config.own_signals import OwnSignalSettings
+from jaxfid.config.settings import OwnSignalSettings
 from jaxfid.core import Edit
 from jaxfid.core.errors import JaxfidError, counted, listed
-from jaxfid.data.files.cells import normalised
 from jaxfid.data.plan import Plan
+from jaxfid.data.tables import normalised
 from jaxfid.data.tasks import Task
 from jaxfid.study.own_signals import Measured, Run, in_rows
 from jaxfid.study.span_files import lines_of, read_file, refuse_repeats

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.config.settings import BootstrapSettings, Settings
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings, TaskSettings
 from jaxfid.core import Conversation, Signal
 from jaxfid.core.errors import JaxfidError
 from jaxfid.signals import chosen

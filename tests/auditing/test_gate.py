@@ -8,7 +8,7 @@ import pytest
 from support.made_up import level, logits, model, rows
 
 from jaxfid import FunctionScorer, JaxfidError
-from jaxfid.config.audit import AuditSettings
+from jaxfid.config.settings import AuditSettings
 from jaxfid.core.errors import NotQualified
 
 

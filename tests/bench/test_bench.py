@@ -17,9 +17,8 @@ from jaxfid.bench.children import last_words, started
 from jaxfid.bench.queries import Baseline, Query
 from jaxfid.bench.random_model import RandomScorer
 from jaxfid.bench.synthetic import Writer, write_shape
-from jaxfid.config.bench import BenchSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import BenchSettings, Settings
 from jaxfid.core.errors import JaxfidError
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.safetensors_io import locate

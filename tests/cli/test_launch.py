@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from jaxfid.cli.overrides import as_typed
+from jaxfid.cli.composing import as_typed
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -19,7 +19,7 @@ from support.leaks import Secrets, echo_of, echoing
 import jaxfid
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.public import public
+from jaxfid.config.validation import public
 from jaxfid.core.errors import JaxfidError
 from jaxfid.library.options import settings_of
 from jaxfid.scorers.remote.address import Address

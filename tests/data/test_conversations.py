@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Conversation, Message, Prompt, Readout, ToolCall
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan

@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxfid.config import limits
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.core.errors import JaxfidError
+from jaxfid.data import files, tables
 from jaxfid.data.tasks import load_task
 
 HEADER = ["id", "text", "label"]
@@ -94,13 +94,11 @@ SAVED = {
     "utf-16.txt": delimited(delimiter="\t").encode("utf-16"),
     "utf-16-be.csv": delimited().encode("utf-16-be"),
     "utf-32.csv": delimited().encode("utf-32"),
-    "windows.csv": delimited().encode("cp1252"),
     "blank-rows.csv": delimited([[], HEADER, ROWS[0], ["", "", ""], [" "], *ROWS[1:], [], []]),
     "title.csv": delimited(TITLED),
     "title-semicolons.csv": delimited(TITLED, delimiter=";"),
     "header-case.csv": delimited([[" ID", "Text ", "LABEL"], *ROWS]),
     "index-and-trailing.csv": delimited([["", *HEADER, ""], *(["0", *row, ""] for row in ROWS)]),
-    "fenced.csv": f"```csv\n{delimited()}```\n",
     "words.csv": delimited(answered("Yes", " NO", "n")),
     "booleans.csv": delimited(answered("TRUE", "FALSE", "false")),
     "digits.csv": delimited(answered("1", "0", "0.0")),
@@ -110,7 +108,8 @@ SAVED = {
     "lines.json": json_lines(),
     "list.json": json.dumps(RECORDS, indent=2).encode("utf-16"),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
-    "fenced.json": f"```json\n{json.dumps(RECORDS)}\n```",
+    "indented.jsonl": "".join(json.dumps(record, indent=2) + "\n" for record in RECORDS),
+    "list.jsonl": json.dumps(RECORDS),
     "clean.xlsx": workbook(Rows=GRID),
     "typed.xlsx": workbook(Rows=answered(True, 0, False)),
     "later-sheet.xlsx": workbook(Notes=[["Read me"]], Rows=[["", *line] for line in TITLED]),
@@ -140,8 +139,11 @@ REFUSED = {
     "joined.csv": (delimited(GRID * 2), "repeats its header after data row 2"),
     "answer.csv": (delimited(answered("yes", "maybe", "no")), "Row 1 has the answer 'maybe'"),
     "russian.csv": (RUSSIAN, "task.encoding"),
-    "damaged.csv": (delimited().encode() + b"4,\xff,no", "Line 6 .* not utf-8"),
-    "workbook.csv": (SAVED["clean.xlsx"], "Correct its ending"),
+    "windows.csv": (delimited().encode("cp1252"), "task.encoding: Excel .* cp1252"),
+    "damaged.csv": (delimited().encode() + b"4,\xff,no", r"not utf-8 text, near .*4,\\xff,no"),
+    "fenced.csv": (f"```csv\n{delimited()}```\n", "Markdown fence"),
+    "fenced.json": (f"```json\n{json.dumps(RECORDS)}\n```", "Markdown fence"),
+    "workbook.csv": (SAVED["clean.xlsx"], "correct its ending"),
     "text.xlsx": (delimited(), "as a workbook"),
     "two-sheets.xlsx": (workbook(A=GRID, B=GRID), "sheets A, B .* task.sheet"),
     "torn.jsonl": (json_lines()[:-9], "Line 3 .* not valid JSON"),
@@ -164,6 +166,7 @@ def test_an_unreadable_or_ambiguous_file_gets_its_cause(load, name):
 
 def test_settings_settle_what_is_ambiguous(load):
     assert load("a.csv", RUSSIAN, encoding="cp1251").prompts[0].user == "1: Очень хорошая книга"
+    assert result(load("a.csv", delimited().encode("cp1252"), encoding="cp1252")) == CLEAN
     assert result(load("a.csv", delimited(delimiter="~"), delimiter="~")) == CLEAN
     assert result(load("a.csv", delimited(delimiter="\t"), delimiter="tab")) == CLEAN
     assert result(load("a.xlsx", workbook(A=GRID[:2], B=GRID), sheet="B")) == CLEAN
@@ -172,7 +175,7 @@ def test_settings_settle_what_is_ambiguous(load):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("clean.csv", {"encoding": "utf-9"}, "Unknown task.encoding"),
+        ("clean.csv", {"encoding": "utf-9"}, "task.encoding=utf-9 .* unknown encoding"),
         ("clean.csv", {"delimiter": "comma"}, "give one character"),
         ("clean.csv", {"delimiter": '"'}, "give one character"),
         ("clean.xlsx", {"sheet": "Row"}, "Did you mean 'Rows'"),
@@ -192,7 +195,7 @@ def test_a_path_that_is_no_file(path):
 def test_a_title_is_noted_and_leaves_cells_alone(load):
     task = load("a.csv", "Reviews, March\nid,text,label\n1, indented,no\n")
     assert result(task) == [(0, "1:  indented", "no")]
-    assert "left out 1 line(s) above the header" in task.notes[0]
+    assert [note.code for note in task.notes] == ["lines_above_header"]
 
 
 def test_one_column_needs_no_quotes(load):
@@ -213,18 +216,18 @@ def test_typed_cells_read_as_they_are_shown(load):
 
 def test_the_limit_on_file_size(tmp_path):
     with (path := tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(limits.FILE_BYTES + 1)
+        file.truncate(files.MAX_FILE_BYTES + 1)
     with pytest.raises(JaxfidError, match="the limit is 1 GiB"):
         load_task(TaskSettings(path=str(path), template="{text}", labels=["a", "b"]))
 
 
 def test_the_limit_on_file_size_counts_unpacked_bytes(load, monkeypatch):
-    monkeypatch.setattr(limits, "FILE_BYTES", 100_000)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 100_000)
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/sharedStrings.xml", " " * 200_000)
     table = parquet(pa.table({"text": [" " * 200_000]}))
     for name, content in [("a.xlsx", packed.getvalue()), ("a.parquet", table)]:
-        assert len(content) < limits.FILE_BYTES
+        assert len(content) < files.MAX_FILE_BYTES
         with pytest.raises(JaxfidError, match="of data; the limit is"):
             load(name, content)
 
@@ -236,13 +239,13 @@ def test_the_limit_on_cell_size(load, name):
         return f"text\n{text}" if name == "a.csv" else json.dumps({"text": text})
 
     settings = {"template": "{text}", "answer": None}
-    task = load(name, content(limits.CELL_CHARACTERS), **settings)
-    assert len(task.prompts[0].user) == limits.CELL_CHARACTERS
+    task = load(name, content(tables.MAX_CELL_CHARACTERS), **settings)
+    assert len(task.prompts[0].user) == tables.MAX_CELL_CHARACTERS
     with pytest.raises(JaxfidError, match=r"limit (is|of) 1,000,000"):
-        load(name, content(limits.CELL_CHARACTERS + 1), **settings)
+        load(name, content(tables.MAX_CELL_CHARACTERS + 1), **settings)
 
 
-@pytest.mark.parametrize("depth", [limits.NESTING + 1, 100_000])
+@pytest.mark.parametrize("depth", [tables.MAX_NESTING + 1, 100_000])
 def test_the_limit_on_nesting(load, depth):
     with pytest.raises(JaxfidError, match="nested more than 32 deep"):
         load("a.jsonl", '{"text": ' + "[" * depth + "]" * depth + "}")

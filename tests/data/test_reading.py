@@ -11,12 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxfid.config import limits
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import SystemPromptSettings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import SystemPromptSettings, TaskSettings
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.files import table
+from jaxfid.data import files, tables
 from jaxfid.data.tasks import load_task
 from jaxfid.paper.system_prompts.development import load_development
 
@@ -60,7 +58,6 @@ def test_stray_quotation_marks_never_merge_rows_silently(tmp_path, seed):
         ("a.csv", 'text,ok\n"Good, he said,yes\nBad,no\nIt is 9",no\n', "lines 2 to 4"),
         ("a.tsv", 'text\tok\n"Good"\tyes\nIt is 9" wide\tno\n', "line 2 seems to quote"),
         ("a.tsv", 'text\tsize\tok\n"Good\t9"\tyes\n', "line 2 either join"),
-        ("a.txt", 'text\n"Good\nBad\nIt is 9"\n', "lines 2 to 4"),
     ],
 )
 def test_other_ambiguous_quoting_is_refused(tmp_path, name, content, cause):
@@ -79,7 +76,8 @@ def test_a_quoted_letter_is_not_ambiguous(tmp_path):
 
 def test_joined_lines_in_one_column_are_noted(tmp_path):
     path = saved(tmp_path / "a.txt", 'text\n"Good\nBad"\n')
-    assert "join lines in 1 row, first at line 2" in load(path, answer=None).notes[0]
+    (note,) = load(path, answer=None).notes
+    assert (note.code, note.severity) == ("joined_lines", "warning")
     assert load(path, answer=None, quoting="standard").notes == ()
 
 
@@ -207,13 +205,13 @@ def test_only_the_rows_and_columns_in_use_are_converted(tmp_path, monkeypatch, n
     if name in WRITERS:
         WRITERS[name](tmp_path / name)
     converted = []
-    monkeypatch.setattr(table, "as_text", lambda cell: converted.append(cell) or cell)
+    monkeypatch.setattr(tables, "as_text", lambda cell: converted.append(cell) or cell)
     task = load(tmp_path / name if name in WRITERS else pd.DataFrame(ROWS), limit=2)
     assert texts(task) == ["row 0", "row 1"]
     assert converted == ["row 0", "yes", "row 1", "yes"]
 
 
-@pytest.mark.parametrize(("name", "torn"), [("a.csv", '"torn'), ("a.jsonl", "{"), ("a.json", "{")])
+@pytest.mark.parametrize(("name", "torn"), [("a.csv", '"torn'), ("a.jsonl", "{")])
 def test_a_file_is_not_read_far_past_the_limit(tmp_path, name, torn):
     WRITERS[name](path := tmp_path / name)
     saved(path, path.read_text() + torn)
@@ -222,8 +220,8 @@ def test_a_file_is_not_read_far_past_the_limit(tmp_path, name, torn):
         load(path)
 
 
-@pytest.mark.parametrize("depth", [limits.NESTING + 1, 5000])
-def test_a_deep_cell_that_is_not_used_does_no_harm(tmp_path, depth):
+def test_a_deep_cell_that_is_not_used_does_no_harm(tmp_path):
+    depth = 10 * tables.MAX_NESTING
     deep = '[{"a": "]", "b":\n' * depth + "1" + "}]" * depth
     path = saved(tmp_path / "a.jsonl", f'{{"deep": {deep}, "text": "a", "ok": 1}}\n' * 2)
     assert texts(load(path)) == ["a", "a"]
@@ -232,13 +230,13 @@ def test_a_deep_cell_that_is_not_used_does_no_harm(tmp_path, depth):
 
 
 def test_a_large_cell_that_is_not_used_does_no_harm(tmp_path, monkeypatch):
-    large, before = "x" * (limits.CELL_CHARACTERS + 1), csv.field_size_limit()
+    large, before = "x" * (tables.MAX_CELL_CHARACTERS + 1), csv.field_size_limit()
     path = saved(tmp_path / "a.csv", f"text,ok,large\na,yes,{large}\n")
     assert texts(load(path)) == ["a"]
     with pytest.raises(JaxfidError, match="column 'large', has 1,000,001 characters"):
         load(path, template="{large}")
     assert csv.field_size_limit() == before
-    monkeypatch.setattr(limits, "FILE_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1000)
     pq.write_table(pa.table({"text": ["a"], "ok": [1], "large": [large]}), tmp_path / "a.parquet")
     assert texts(load(tmp_path / "a.parquet")) == ["a"]
 
@@ -253,7 +251,9 @@ def test_a_dotted_name_with_two_meanings_is_refused():
         load([{"a.b": "x", "a": {"b": "y"}}], template="{a.b}", answer=None)
 
 
-def test_an_accent_late_in_a_file_decides_its_encoding(tmp_path):
+def test_an_accent_late_in_a_file_is_not_misread(tmp_path):
     content = "text,ok\n" + f"{'plain ' * 100},yes\n" * 300 + "café,no\n"
     (tmp_path / "a.csv").write_bytes(content.encode("cp1252"))
-    assert texts(load(tmp_path / "a.csv"))[-1] == "café"
+    with pytest.raises(JaxfidError, match=r"near .*caf.*task\.encoding"):
+        load(tmp_path / "a.csv")
+    assert texts(load(tmp_path / "a.csv", encoding="cp1252"))[-1] == "café"

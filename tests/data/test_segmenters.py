@@ -11,13 +11,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jaxfid.config import limits
 from jaxfid.config.presets import Presets
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core.errors import JaxfidError
+from jaxfid.data import segments, tables
 from jaxfid.data.plan import make_plan
-from jaxfid.data.segmenters import published_sentences, published_words, sentences, words
-from jaxfid.data.segments import sampled
+from jaxfid.data.segments import published_sentences, published_words, sampled, sentences, words
 from jaxfid.data.tasks import load_task
 
 SEGMENTERS = [words, sentences, published_words, published_sentences]
@@ -97,7 +96,7 @@ def test_a_long_text_splits_as_its_parts_do():
 @pytest.mark.parametrize("segmenter", SEGMENTERS)
 @pytest.mark.parametrize("unit", [" ", "\n ", "a.b", '"(', "Le café 🙂 est fermé. "])
 def test_time_is_linear_on_the_largest_cell(segmenter, unit):
-    text = unit * (limits.CELL_CHARACTERS // len(unit))
+    text = unit * (tables.MAX_CELL_CHARACTERS // len(unit))
     start = time.process_time()
     segmenter(text)
     assert time.process_time() - start < 10  # Quadratic time would be minutes.
@@ -175,7 +174,7 @@ def test_plans_that_cannot_work_are_refused(options, message):
 
 
 def test_the_limit_on_segments():
-    task = task_of("fine", "a " * (limits.SEGMENTS_PER_PROMPT + 1))
+    task = task_of("fine", "a " * (segments.MAX_SEGMENTS + 1))
     with pytest.raises(JaxfidError, match="Row 1 has 50,001 segments; the limit is 50,000"):
         make_plan(task, AblationSettings(unit="word"))
 

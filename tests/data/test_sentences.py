@@ -6,11 +6,11 @@ import textwrap
 import pytest
 import sentencex
 
-from jaxfid.config import limits
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core.errors import JaxfidError
+from jaxfid.data import segments
 from jaxfid.data.plan import make_plan
-from jaxfid.data.segmenters import segmenter_for, sentences
+from jaxfid.data.segments import segmenter_for, sentences
 from jaxfid.data.tasks import load_task
 
 
@@ -169,6 +169,6 @@ def test_a_plan_of_a_planned_task_does_not_repeat_the_note():
     ("unit", "advice"), [("word", "use ablation.unit=sentence"), ("sentence", "make it several")]
 )
 def test_the_limit_gives_advice_that_fits_the_unit(monkeypatch, unit, advice):
-    monkeypatch.setattr(limits, "SEGMENTS_PER_PROMPT", 2)
+    monkeypatch.setattr(segments, "MAX_SEGMENTS", 2)
     with pytest.raises(JaxfidError, match=f"Shorten it, or {advice}"):
         plan_of("One. Two. Three.", unit=unit)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import edits_of
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import edits_of
 from jaxfid.data.plan import make_plan
-from jaxfid.data.sparse_fit import lasso
 from jaxfid.data.tasks import load_task
+from jaxfid.data.variants import lasso
 
 
 def plan_of(*sizes, method="subsets", **ablation):

@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Prompt, Readout
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.segmenters import sentences
+from jaxfid.data.segments import sentences
 from jaxfid.data.tasks import load_task, readout_of
 
 

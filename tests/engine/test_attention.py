@@ -12,7 +12,7 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 from jaxfid.bench.synthetic import write_shape
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.attention import backend_of, blocks, choice, cudnn, pallas
 from jaxfid.engine.attention.mask import tree_mask

@@ -12,7 +12,7 @@ from support.parity import QUESTION, assert_matches, scorer_of
 from support.reference import STORY, TINY, Reference, save_random
 
 from jaxfid import JaxfidError, Job, Prompt, Readout
-from jaxfid.config.runtime import EngineSettings
+from jaxfid.config.settings import EngineSettings
 from jaxfid.models.config import read_config
 from jaxfid.models.rope import rope_of
 

@@ -11,7 +11,7 @@ from support.families import CASES, save_case
 from support.parity import QUESTION, SYSTEM, assert_matches, scorer_of, variant_sets
 from support.reference import STORY, Reference
 
-from jaxfid.config.runtime import EngineSettings
+from jaxfid.config.settings import EngineSettings
 from jaxfid.core import Job, Prompt, Readout
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.generation import greedy

@@ -16,7 +16,7 @@ from support.reference import (
 )
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.task import AblationSettings
+from jaxfid.config.settings import AblationSettings
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task, readout_of

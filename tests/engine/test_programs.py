@@ -12,8 +12,7 @@ from support.lowering import compiled_programs
 from support.reference import Reference, save_tiny, token_attention
 
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.runtime import MeshSettings
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import MeshSettings, Settings
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError
 from jaxfid.engine import engine as engine_module

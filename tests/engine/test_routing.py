@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 from jaxfid.engine import routing
 from jaxfid.engine.placement import Placement
 from jaxfid.models.architecture import Dense

@@ -20,9 +20,9 @@ from support.parity import scorer_of
 from support.reference import STORY, Reference, save_tiny, token_attention
 
 from jaxfid.bench.synthetic import write_shape
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
-from jaxfid.data.segmenters import sentences
+from jaxfid.data.segments import sentences
 from jaxfid.engine.sizing import geometry_of, working_bytes
 from jaxfid.models.config import read_config
 from jaxfid.models.sharding import count_parameters
@@ -94,7 +94,7 @@ import faulthandler, pickle, sys
 from pathlib import Path
 import numpy as np
 from jaxfid.engine.generation import greedy
-from jaxfid.config.runtime import EngineSettings, MeshSettings
+from jaxfid.config.settings import EngineSettings, MeshSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -179,7 +179,7 @@ def test_the_collectives_of_a_layer_and_the_split_of_the_readouts(tmp_path):
     script = """
 import json, pathlib, sys
 from support.lowering import collectives, compiled_programs
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 from jaxfid.runtime.devices import make_mesh
 from jaxfid.engine.sizing import geometry_of
 from jaxfid.models.config import read_config
@@ -217,7 +217,7 @@ def test_a_program_is_the_same_whichever_calls_a_host_reached_it_by():
 import socket
 import jax
 from jaxfid import devices
-from jaxfid.config.runtime import DistributedSettings
+from jaxfid.config.settings import DistributedSettings
 
 with socket.create_server(("127.0.0.1", 0)) as free:
     coordinator = f"127.0.0.1:{free.getsockname()[1]}"
@@ -242,7 +242,7 @@ from jaxfid import devices
 from jaxfid.models import safetensors_io, tensors
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.models.config import read_config
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 
 sizes, read = [], tensors.Tensor.read
 tensors.Tensor.read = lambda *a: sizes.append((part := read(*a)).size) or part

@@ -11,7 +11,7 @@ from support.forks import Fork
 from support.parity import SYSTEM, scorer_of
 from support.reference import GPT2, STORY, Reference, reference
 
-from jaxfid.config.runtime import EngineSettings
+from jaxfid.config.settings import EngineSettings
 from jaxfid.core import Edit, Prompt, Readout, log_odds_of
 from jaxfid.engine.gradients import Copies
 from jaxfid.scorers.local.tracing import Tracer

@@ -9,8 +9,7 @@ from support.reference import SMOL, Reference, save_tiny
 
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import AblationSettings
+from jaxfid.config.settings import AblationSettings, Settings
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task, readout_of

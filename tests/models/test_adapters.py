@@ -11,8 +11,7 @@ from support.reference import save_tiny
 
 from jaxfid import JaxfidError, Prompt, Readout, TransformersScorer
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.runtime import EngineSettings
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import EngineSettings, Settings
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.models.config import read_config
 from jaxfid.models.lora import merged

@@ -17,8 +17,7 @@ from scipy import stats
 from support.api_servers import AMBIENT, KEY, ApiServer, error
 from support.reference import reference
 
-from jaxfid.config.settings import Settings, SystemPromptSettings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import Settings, SystemPromptSettings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import jobs_of

@@ -11,7 +11,7 @@ import pytest
 from support.api_servers import as_openai
 from support.reference import SMOL, SMOL_360
 
-from jaxfid.config.audit import AuditSettings
+from jaxfid.config.settings import AuditSettings
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from support.reference import SMOL
 
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 from jaxfid.runtime import devices, memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")

@@ -12,7 +12,7 @@ import pytest
 from support.vocabularies import save_tokenizer
 
 from jaxfid import Prompt
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 from jaxfid.engine import generation
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.tree import Geometry
@@ -101,7 +101,7 @@ def test_replies_are_those_of_transformers(family, mesh, tmp_path):
 
 ON_A_MESH = """
 import pickle, sys
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 from jaxfid.runtime.devices import make_mesh
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.generation import greedy

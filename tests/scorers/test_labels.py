@@ -12,8 +12,7 @@ from support.vocabularies import CHAT, SPACED, save_tokenizer
 
 import jaxfid
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.runtime import EngineSettings
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import EngineSettings, Settings
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint

@@ -16,7 +16,7 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.core import Conversation, Edit, Job, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.segmenters import words
+from jaxfid.data.segments import words
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder

@@ -14,7 +14,7 @@ from jaxfid import Conversation, Edit, JaxfidError, Job, Prompt, Readout
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.core import label_totals
-from jaxfid.data.segmenters import sentences
+from jaxfid.data.segments import sentences
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store

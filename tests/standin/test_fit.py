@@ -11,8 +11,7 @@ from sklearn.metrics import r2_score
 from support.studies import invented, study_of
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import Settings
-from jaxfid.config.stand_in import StandInSettings
+from jaxfid.config.settings import Settings, StandInSettings
 from jaxfid.core import SPELLINGS, ModelInfo, Signal
 from jaxfid.core.errors import JaxfidError
 from jaxfid.standin import trust

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from jaxfid import devices
-from jaxfid.config.runtime import DistributedSettings
+from jaxfid.config.settings import DistributedSettings
 from jaxfid.core import Capabilities, Generated, Prompt
 from jaxfid.store.store import Shelf
 from jaxfid.study.generation import replies_of

@@ -7,7 +7,7 @@ from support.made_up import logits, rows
 from support.readers import Reader, figure, results_of, text_of
 
 from jaxfid import JaxfidError
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.data.tasks import load_task
 from jaxfid.report.figures import draw
 

@@ -11,7 +11,7 @@ import jaxtyping
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from jaxfid.config.runtime import MeshSettings
+from jaxfid.config.settings import MeshSettings
 from jaxfid.engine import contrast, readout, rollout
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.placement import Placement, compiled

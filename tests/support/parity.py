@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
-from jaxfid.data.segmenters import sentences
+from jaxfid.data.segments import sentences
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 from support.reference import token_attention

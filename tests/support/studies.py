@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import BootstrapSettings, Settings
-from jaxfid.config.task import AblationSettings
+from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings
 from jaxfid.config.validation import validated
 from jaxfid.core import SPELLINGS, ModelInfo, Prompt
 from jaxfid.pipeline import Pipeline

@@ -21,8 +21,7 @@ from jaxfid.bench.accelerator.plan import Step, steps
 from jaxfid.bench.accelerator.qwen import RandomQwen
 from jaxfid.bench.synthetic import fields_of
 from jaxfid.bench.timing import compare
-from jaxfid.config.runtime import EngineSettings, MeshSettings
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import EngineSettings, MeshSettings, Settings
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.runtime import devices
 

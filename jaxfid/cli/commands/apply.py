@@ -4,8 +4,7 @@ import logging
 from dataclasses import asdict, replace
 
 from jaxfid.applying import apply_to, audited_task
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.inputs import inputs_of

@@ -16,8 +16,8 @@ from jaxfid.bench.lines import Line
 from jaxfid.bench.random_model import RandomScorer
 from jaxfid.bench.timing import compare
 from jaxfid.bench.workloads import Workload
-from jaxfid.config.bench import COMMANDS, FEATURES, UNITS
 from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import COMMANDS, FEATURES, UNITS
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import Task, load_task, readout_of

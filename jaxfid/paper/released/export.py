@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxfid.core import SPELLINGS, Readout
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.data.segmenters import segmenter_for
+from jaxfid.data.segments import segmenter_for
 from jaxfid.data.tasks import readout_of
 from jaxfid.paper.released.first import SYSTEM_SEGMENTS
 from jaxfid.paper.released.tokens import AGGREGATE, token_name

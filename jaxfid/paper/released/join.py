@@ -12,8 +12,7 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan, segment_table
 from jaxfid.data.segments import in_scope, sampled

@@ -14,16 +14,14 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import Settings
-from jaxfid.config.task import AblationSettings, TaskSettings
+from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.core import Conversation, Edit, Prompt
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.core.variant import SEGMENT_COLUMNS
-from jaxfid.data.answers import label_of
-from jaxfid.data.files.table import Table, Wanted
+from jaxfid.data.labels import label_of
 from jaxfid.data.plan import Plan
-from jaxfid.data.segmenters import segmenter_for
-from jaxfid.data.segments import in_scope, sampled
+from jaxfid.data.segments import in_scope, sampled, segmenter_for
+from jaxfid.data.tables import Table, Wanted
 from jaxfid.data.tasks import Task
 from jaxfid.paper.released import later
 from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, Layout, layout_of, path_of, read_table

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import SystemPromptSettings
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import SystemPromptSettings, TaskSettings
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.data.files.places import in_data_folder, preset_named
+from jaxfid.data.files import in_data_folder, preset_named
 from jaxfid.data.tasks import Task, load_task
 from jaxfid.study.scope import beyond_one_prompt
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Job
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.files.places import file_of
+from jaxfid.data.files import file_of
 from jaxfid.data.plan import Plan, jobs_of
 from jaxfid.paper.system_prompts.conditions import Conditions, assemble_conditions, plans_of
 from jaxfid.paper.system_prompts.development import load_development

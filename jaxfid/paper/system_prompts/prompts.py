@@ -10,7 +10,7 @@ import yaml
 
 from jaxfid.config.presets import read_yaml
 from jaxfid.core.errors import JaxfidError, listed, unknown
-from jaxfid.data.files.cells import check_text
+from jaxfid.data.tables import check_text
 from jaxfid.study.names import short_names
 
 _FORM = "`candidates: [text, ...]` and `best: {model: text}`"

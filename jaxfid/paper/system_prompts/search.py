@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.config.api import API_PROVIDERS
-from jaxfid.config.task import TaskSettings
+from jaxfid.config.settings import TaskSettings
 from jaxfid.core import SPELLINGS, Job, Prompt, Readout, Scorer, label_totals
 from jaxfid.core.errors import JaxfidError, unknown
 from jaxfid.core.scorer import ServerFailure

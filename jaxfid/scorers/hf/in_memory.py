@@ -9,9 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxfid.config.choices import one_of
 from jaxfid.core import ModelInfo, Readout, digest
-from jaxfid.core.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError, one_of
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.hf.recognising import is_loaded_model
 from jaxfid.scorers.hf.scorer import Shape, TorchScorer, refuse_virtual_tokens

@@ -11,7 +11,7 @@ from urllib.request import getproxies
 
 from jaxfid.config.api import API_PROVIDERS, ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.public import Key, each_value, public
+from jaxfid.config.validation import Key, each_value, public
 from jaxfid.core.errors import JaxfidError, url_parts
 from jaxfid.scorers.remote.echoes import Echoes
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.core import Conversation, Generated, Message
+from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError
-from jaxfid.core.message import SYSTEM_ROLES
 from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.tools import tools_of

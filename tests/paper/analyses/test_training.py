@@ -7,8 +7,7 @@ from scipy import stats
 from support.studies import invented
 
 from jaxfid import JaxfidError
-from jaxfid.config.model import ModelSettings
-from jaxfid.config.series import expanded, place_in_training
+from jaxfid.config.model import ModelSettings, expanded, place_in_training
 from jaxfid.paper.analyses import catalogue
 from jaxfid.study.cautions import notes_on_method
 from jaxfid.study.fidelity import Comparison

@@ -1,1 +1,0 @@
-"""Tables of text, from files and from the hub."""

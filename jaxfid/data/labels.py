@@ -1,0 +1,161 @@
+"""Which label a file's answer means, among the task's labels or a row's own options."""
+
+import re
+from collections.abc import Mapping, Sequence
+from string import ascii_lowercase
+
+from jaxfid.config.settings import TaskSettings
+from jaxfid.core import Note
+from jaxfid.core.errors import JaxfidError, listed
+from jaxfid.data.messages import Unusable
+from jaxfid.data.tables import checked_text, fault_in, list_in, normalised
+
+_TRUTH = {
+    **dict.fromkeys(("true", "yes", "y", "t", "1"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "0"), False),
+}
+#: What a column of class numbers holds where a row has no class.
+_UNLABELLED = "-1"
+_READ_AS_TEXT = Note(
+    "answers_as_text",
+    "Answers were read as the options' own text. For places, set task.answer_values.",
+)
+_READ_FROM_ZERO = Note(
+    "answers_from_zero",
+    "Answers were read as places counted from 0, though none is 0. If they count from 1, set "
+    "task.answer_values=[1,2,...].",
+)
+
+
+def label_of(answer: str, task: TaskSettings, row: int, classes: Sequence[str] = ()) -> str | None:
+    """`classes` are the names that the source gives to its class numbers, if it has any."""
+    if not answer or (classes and answer == _UNLABELLED and answer not in task.answer_values):
+        return None
+    if classes and answer.isdecimal() and int(answer) < len(classes):
+        return _class_label(int(answer), classes, task)
+    if label := _matching(answer, task):
+        return label
+    raise JaxfidError(
+        f"Row {row} has the answer {answer[:60]!r}, which is none of {listed(task.labels)}. "
+        "Correct it, or list how the file writes each label in task.answer_values."
+    )
+
+
+def _class_label(number: int, classes: Sequence[str], task: TaskSettings) -> str:
+    name = classes[number]
+    by_name = _matching(name, task)
+    if str(number) in task.answer_values and not set(task.answer_values) <= set(classes):
+        label = task.labels[task.answer_values.index(str(number))]
+        if by_name not in (None, label) and normalised(name) in map(normalised, task.labels):
+            raise JaxfidError(
+                f"task.answer_values reads {number} as {label!r}, but the data calls that class "
+                f"{name!r}. Set task.answer_values=[] to follow the data, or list in it the "
+                f"class of each label by name: {listed(classes)}."
+            )
+        return label
+    if by_name:
+        return by_name
+    if set(task.labels) == set(map(str, range(len(classes)))) and not task.answer_values:
+        return str(number)
+    raise JaxfidError(
+        f"The data calls its classes {listed(classes)}, and {name!r} is none of the labels "
+        f"{listed(task.labels)}. List the class of each label in task.answer_values."
+    )
+
+
+def _plainly(answer: str) -> str:
+    """Whatever its case and spacing. A column of numbers with a gap is often saved as 1.0."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", normalised(answer))
+
+
+def _matching(answer: str, task: TaskSettings) -> str | None:
+    if answer in (written := task.answer_values or task.labels):
+        return task.labels[written.index(answer)]
+    plain = _plainly(answer)
+    for names in (task.answer_values, task.labels):
+        matches = [index for index, name in enumerate(names) if normalised(name) == plain]
+        if len(matches) == 1:
+            return task.labels[matches[0]]
+    if plain in _TRUTH and len(task.labels) == 2 and not task.answer_values:
+        truths = [_TRUTH.get(normalised(label)) for label in task.labels]
+        if set(truths) == {True, False}:
+            return task.labels[truths.index(_TRUTH[plain])]
+    return None
+
+
+# Options: each row's own labels
+
+
+def place_names(count: int) -> list[str]:
+    """The labels of a task with options, which only name the places in a row's list."""
+    return [f"option_{place}" for place in range(count)]
+
+
+def listed_options(cell: str, place: str) -> list[str]:
+    items = list_in(cell) if cell.strip() else []
+    if items is None or any(isinstance(item, dict | list) for item in items):
+        raise JaxfidError(
+            f'{place} is not a list of texts such as ["one", "two"]: {fault_in(cell)}. '
+            "Set task.options to a column of such lists, or to several columns: [first,second]."
+        )
+    return [checked_text(item, place) for item in items]
+
+
+def usable_options(texts: Sequence[str]) -> tuple[str, ...]:
+    """Blanks at the end only mean that a row has fewer options than others."""
+    options = list(texts)
+    while options and not options[-1].strip():
+        options.pop()
+    if len(options) < 2:
+        raise Unusable("fewer than two options")
+    if not all(option.strip() for option in options):
+        raise Unusable("an option is empty")
+    if len(set(options)) < len(options):
+        raise Unusable("two options are the same")
+    return tuple(options)
+
+
+def right_options(
+    answers: Mapping[int, str], options: Mapping[int, Sequence[str]], written: Sequence[str]
+) -> tuple[dict[int, int], list[Note]]:
+    """The place of each answer that is not blank, and notes. One coding must fit the column.
+
+    `written` is how the file writes each place, if the user has said so.
+    """
+    answers = {row: text for row, text in answers.items() if text}
+    by_text = {row: _place(text, options[row]) for row, text in answers.items()}
+    if not written and None not in by_text.values():
+        are_numbers = answers and all(_plainly(text).isdecimal() for text in answers.values())
+        return _placed(by_text), [_READ_AS_TEXT] if are_numbers else []
+    numbers = [str(place) for place in range(max(map(len, options.values())))]
+    codings = [written] if written else [numbers, list(ascii_lowercase)]
+    tried = [] if written else [by_text]
+    for coding in codings:
+        places = {
+            row: _place(text, coding[: len(options[row])])
+            for row, text in answers.items()
+            if _plainly(text) != _UNLABELLED
+        }
+        if None not in places.values():
+            may_count_from_one = coding is numbers and 0 not in places.values()
+            return _placed(places), [_READ_FROM_ZERO] if may_count_from_one else []
+        tried.append(places)
+    nearest = min(tried, key=lambda places: list(places.values()).count(None))
+    row = next(row for row, place in nearest.items() if place is None)
+    raise JaxfidError(
+        f"Row {row} has the answer {answers[row][:60]!r}, which is none of its options "
+        f"({listed([option[:30] for option in options[row]])}). Give an option's text, its letter "
+        "or its place from 0, or list how the file writes each place: task.answer_values=[1,2,3]."
+    )
+
+
+def _place(answer: str, names: Sequence[str]) -> int | None:
+    for same in (str.strip, _plainly):
+        places = [at for at, name in enumerate(names) if same(name) == same(answer)]
+        if len(places) == 1:
+            return places[0]
+    return None
+
+
+def _placed(places: Mapping[int, int | None]) -> dict[int, int]:
+    return {row: place for row, place in places.items() if place is not None}

@@ -31,7 +31,7 @@ class SettingsLoader(yaml.SafeLoader):
         seen = set()
         for key, value in node.value:
             if (name := str(key.value)) in seen and key.tag == f"{_TAG}str":
-                raise yaml.MarkedYAMLError(None, None, f"paths {name} twice", key.start_mark)
+                raise yaml.MarkedYAMLError(None, None, f"found {name} twice", key.start_mark)
             seen.add(name)
             for text in _texts_in(name, value):
                 if isinstance(text, yaml.ScalarNode):

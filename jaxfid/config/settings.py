@@ -9,6 +9,7 @@ from typing import Any
 from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, at_least, one_of
+from jaxfid.core.objective import READOUTS, Objective, make_objective
 
 
 @dataclass
@@ -53,12 +54,15 @@ class TaskSettings:
     reply_field: str | None = None
 
     def __post_init__(self) -> None:
-        readouts = ("labels", "first_two", "last_word", "choice", "expected")
-        one_of("task.readout", self.readout, *readouts)
+        one_of("task.readout", self.readout, *READOUTS)
         one_of("task.quoting", self.quoting, "standard", "none")
         one_of("task.label_rule", self.label_rule, "whole", "one_token", "paper")
         at_least("task.limit", self.limit, 1)
         at_least("task.max_tokens", self.max_tokens, 1)
+
+    @property
+    def objective(self) -> Objective:
+        return make_objective(self.readout, self.labels, bool(self.options), self.has_response)
 
     @property
     def has_response(self) -> bool:

@@ -31,7 +31,7 @@ MAX_SEGMENTS = 50_000
 
 # Segmenters
 
-# TaskSegment breaks belong to no word, so a deletion keeps the prompt's layout. The look-behind
+# Line breaks belong to no word, so a deletion keeps the prompt's layout. The look-behind
 # starts a match only where a run of spaces does, which keeps long runs linear.
 _SPACE = r"[^\S\n\r\v\f\x1c-\x1e\x85\u2028\u2029]"
 _WORD = re.compile(rf"(?<!{_SPACE}){_SPACE}*+\S+")
@@ -148,8 +148,8 @@ def check_regions(task: Task, ablation: AblationSettings) -> None:
     if not (may_come or any(any(_regions(task, row, ablation)) for row in task.prompts)):
         among = f" of ablation.fields=[{','.join(ablation.fields)}]" if ablation.fields else ""
         raise JaxfidError(
-            f"No whole {unit}{among} lies in ablation.scope={scope}. A field is what match "
-            "{column} filled in, an item is match element of a list, and a turn is a message: set "
+            f"No whole {unit}{among} lies in ablation.scope={scope}. A field is what one "
+            "{column} filled in, an item is one element of a list, and a turn is a message: set "
             "ablation.unit or ablation.scope to match."
         )
 

@@ -11,9 +11,8 @@ from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Conversation, Note, digest
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.files import given_rows, read_rows
-from jaxfid.data.labels import label_of, place_names, right_options
+from jaxfid.data.labels import as_read, label_of, place_names, readout_of, right_options
 from jaxfid.data.messages import Unusable
-from jaxfid.data.readouts import as_read, readout_of
 from jaxfid.data.rows import Row, RowReader, template_columns, with_reasoning
 from jaxfid.data.tables import Table, Wanted, check_text, normalised
 from jaxfid.data.templates import Field, Fields

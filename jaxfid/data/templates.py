@@ -164,7 +164,7 @@ def list_columns(
         raise JaxfidError(
             f"{_KEY if task.item_template else 'ablation.unit=item'} needs a column of lists in "
             f"task.template, which names {listed(names) or 'none'}. In a CSV file, write a list as "
-            'JSON: ["sample", "two"]. For the messages of a conversation, use ablation.unit=turn.'
+            'JSON: ["one", "two"]. For the messages of a conversation, use ablation.unit=turn.'
         )
     columns = {
         name: ListColumn(table, name, template, task.item_separator)

@@ -12,7 +12,7 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.readouts import readout_of
+from jaxfid.data.labels import readout_of
 from jaxfid.data.segments import segmenter_for, turns_in
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
 from jaxfid.scorers.borrowed import Borrowed

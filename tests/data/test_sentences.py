@@ -148,7 +148,7 @@ RAMBLING = "so then we went on and " * 8
 def test_a_segment_that_is_most_of_a_prompt_is_noted(text, unit, advice):
     template = "Read the review below with care. Say whether it is fair.\n\n{text}"
     (note,) = plan_of("Good. Fine.", text, template=template, unit=unit).task.notes
-    assert note.startswith("One segment is most of the prompt's text in 1 row of 2 (1)")
+    assert note.code == "coarse_segments" and "(1)" in note
     assert advice in note and f"unit={unit}" not in note
 
 

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Prompt, Readout
 from jaxfid.core.errors import JaxfidError
+from jaxfid.data.earlier import earlier_tasks
 from jaxfid.data.segments import sentences
 from jaxfid.data.tasks import load_task, readout_of
 
@@ -139,11 +140,11 @@ def test_rows_keep_their_numbers_and_whatever_is_odd_is_named():
     assert {row: p.user for row, p in task.prompts.items()} == {0: "a|b", 2: "c|", 3: "a|b"}
     assert task.answers == {0: "yes", 2: None, 3: "no"}
     assert task.skipped == {1: "empty cell in p, q"}
-    assert task.notes == (
-        "Scored with an empty cell in the template: rows 2.",
-        "Scored with no answer: rows 2.",
-        "1 rows repeat an earlier prompt and are resampled along with it.",
-    )
+    # Each ends with the rows that it is about, or starts with their number.
+    empty, unanswered, repeated = task.notes
+    assert (empty.code, empty.severity, empty[-2:]) == ("empty_cell", "warning", "2.")
+    assert (unanswered.code, unanswered.severity, unanswered[-2:]) == ("no_answer", "info", "2.")
+    assert (repeated.code, repeated[0]) == ("repeated_prompts", "1")
 
 
 def test_the_last_word_becomes_the_completion():
@@ -192,3 +193,12 @@ def test_mistakes_are_named(settings, message):
 def test_a_task_needs_rows():
     with pytest.raises(JaxfidError, match=r"set task\.path or task\.dataset"):
         load_task(Presets().task("custom", template="{text}", labels=["a", "b"]))
+
+
+def test_a_task_of_version_one_is_found_again():
+    task = load_task(Presets().task("reviews", limit=3))
+    (same, legacy), (reviews, rules) = earlier_tasks(task, AblationSettings())
+    assert legacy.rules == rules.rules == "legacy"
+    assert same.prompts == task.prompts and reviews.settings == task.settings
+    assert not {*reviews.prompts.values()} & {*task.prompts.values()}
+    assert (same.notes[-1].code, reviews.notes[-1].code) == ("earlier_segments", "earlier_reviews")

@@ -109,7 +109,7 @@ def test_each_list_may_have_a_template_of_its_own():
     task = {"template": "{a}/{b}", "item_template": {"a": "{meta.id}", "b": "-{item}"}}
     plan = plan_of({"a": [{"meta": {"id": 7}}, {}], "b": '["x", 1.50]'}, task, unit="item")
     assert plan.task.prompts[0].user == "7\n\n/-x\n\n-1.50"
-    assert plan.task.notes == ("Scored with an empty cell in the template: rows 0.",)
+    assert [note.code for note in plan.task.notes] == ["empty_cell"]
 
 
 def test_numpys_spelling_of_a_list_is_not_read_as_one_item():

@@ -91,7 +91,7 @@ def test_a_logged_reply_is_never_shown_to_the_model():
     left_out, answer = logs(*rows), logs(*rows, answer="log")
     response = logs(*rows, response="log", labels=[])
     assert left_out.prompts == answer.prompts == {0: Prompt(None, "Spam?"), 1: Prompt(None, "Ham?")}
-    assert "task.response=log" in left_out.notes[0]
+    assert [note.code for note in left_out.notes] == ["reply_left_out"]
     assert answer.answers == {0: "yes", 1: None}
     assert response.prompts == {0: Prompt(None, "Spam?", "Yes")}
     assert response.skipped == {1: "no response in log"}
@@ -109,7 +109,7 @@ def test_the_parts_of_a_conversation_come_in_order():
         "u Was it good?",
     ]
     assert task.prompts[0].prefill == '{"ok": '
-    assert "took the place" in task.notes[0]
+    assert [note.code for note in task.notes] == ["system_replaced"]
 
 
 def test_few_shot_replies_in_yaml_stay_text(tmp_path):
@@ -154,7 +154,8 @@ def test_a_broken_conversation_is_named(cell, message):
 def test_ids_may_be_blank_but_not_shared():
     rows = [{"text": str(row), "id": one} for row, one in enumerate(["007", " ", 7, "7 "])]
     task = load(rows, template="{text}", id="ID", limit=3)
-    assert (task.ids, task.notes) == ({0: "007", 2: "7"}, ("Scored with no id: rows 1.",))
+    assert task.ids == {0: "007", 2: "7"}
+    assert [note.code for note in task.notes] == ["no_id"] and task.notes[0].endswith(" 1.")
     with pytest.raises(JaxfidError, match=r"Rows 2 and 3 .* share the id '7'"):
         load(rows, template="{text}", id="id")
 
@@ -188,7 +189,7 @@ def test_generated_texts_give_the_prompts_of_given_ones():
     assert task.prompts == load(rows[:2], template="{q}", reasoning="why", response="r").prompts
     assert (task.unwritten, task.cut_short) == (None, {1})
     assert task.skipped == {2: "m wrote no reasoning"}
-    assert "cut short at task.max_tokens=256" in task.notes[-1]
+    assert task.notes[-1].code == "cut_short"
 
 
 @pytest.mark.parametrize(
@@ -217,7 +218,7 @@ def test_options_from_columns_and_answers_that_may_count_from_one():
     task = load(rows, limit=3, **settings)
     assert task.prompts[0].options == ("x", "y")
     assert task.skipped == {1: "an option is empty", 2: "two options are the same"}
-    assert "none is 0" in task.notes[0]
+    assert task.notes[0].code == "answers_from_zero"
     with pytest.raises(JaxfidError, match=r"Row 3 has the answer '3', .* task.answer_values"):
         load(rows, **settings)
 
@@ -226,6 +227,12 @@ def test_what_would_go_out_as_json_or_braces_gets_a_note():
     row = {"log": chat("u Hi"), "docs": [{"title": "A", "text": "B"}], "cite": "[1] says so"}
     task = load([row], template="{log} {docs} {cite}", labels=["{a}", "{b}"])
     assert task.prompts[0].user.startswith(json.dumps(row["log"]))
+    assert [note.code for note in task.notes] == [
+        "braced_labels",
+        "conversation_as_json",
+        "list_as_json",
+    ]
+    # The settings that they suggest are made from the data.
     advice = ["task.options=[a,b]", "task.messages=log", "task.item_template={title}: {text}"]
     assert all(one in note for one, note in zip(advice, task.notes, strict=True))
 

@@ -208,7 +208,8 @@ def test_only_the_rows_and_columns_in_use_are_converted(tmp_path, monkeypatch, n
     monkeypatch.setattr(tables, "as_text", lambda cell: converted.append(cell) or cell)
     task = load(tmp_path / name if name in WRITERS else pd.DataFrame(ROWS), limit=2)
     assert texts(task) == ["row 0", "row 1"]
-    assert converted == ["row 0", "yes", "row 1", "yes"]
+    searched_for_a_header = 3 * tables.TOP if name in ("a.csv", "a.xlsx") else 0
+    assert converted[searched_for_a_header:] == ["row 0", "yes", "row 1", "yes"]
 
 
 @pytest.mark.parametrize(("name", "torn"), [("a.csv", '"torn'), ("a.jsonl", "{")])

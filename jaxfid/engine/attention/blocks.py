@@ -48,7 +48,9 @@ def sizes(capacity: int, platform: str) -> tuple[int, int, int]:
         blocks = -(-(capacity + 128) // 1024)
         return 128, -(-(capacity + 128) // (64 * blocks)) * 64, 64
     # Small blocks follow a short path closely, and their scores stay in a core's own cache.
-    return (64, 64, 1) if capacity <= 512 else (128, 128, 1)
+    # On a long one, larger blocks save steps.
+    side = 64 if capacity <= 512 else 128 if capacity <= 4096 else 256
+    return side, side, 1
 
 
 def plan(mask: Mask, capacity: int, placement: Placement) -> Plan:

@@ -30,9 +30,8 @@ from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.recipe import SOURCE_KEYS, version_of, wording_of
 from jaxfid.standin.trial import traits_in
 from jaxfid.standin.weights import weights_of
-from jaxfid.study.cautions import descriptions
-from jaxfid.study.chosen_label import on_labels
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.old import descriptions, on_labels
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
 from jaxfid.workspace import Model, Workspace

@@ -30,12 +30,12 @@ from jaxfid.standin.trial import fit_stand_in
 from jaxfid.store.store import Shelf
 from jaxfid.study import periods
 from jaxfid.study.assemble import assemble
+from jaxfid.study.notes import given_by_none
 from jaxfid.study.own_signals import OwnSignal, Run, check_own, with_own
 from jaxfid.study.scope import beyond_the_release
 from jaxfid.study.scoring import readout_for
 from jaxfid.study.span_table import SpanTable
 from jaxfid.study.study import Study
-from jaxfid.study.traced import given_by_none
 from jaxfid.workspace import Workspace
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ import pandas as pd
 from jaxfid.auditing.decision import decide
 from jaxfid.paper.analyses.confidence import confidence_of, quantile_bins
 from jaxfid.signals.outputs import PRED
-from jaxfid.study.fidelity import Comparison
-from jaxfid.study.fields import field_groups
+from jaxfid.study.fidelity import Comparison, field_groups
 from jaxfid.study.study import Study
 
 CONFIDENCE = "the target's confidence"

@@ -21,7 +21,7 @@ from jaxfid.auditing.words import (
     with_outcome,
 )
 from jaxfid.core.digits import share, written
-from jaxfid.study.cautions import POOR_FIT
+from jaxfid.study.notes import POOR_FIT
 from jaxfid.study.study import Study
 
 _LOW_MASS, _LOW_COVERAGE, LOW_SAME_LABEL = 0.5, 0.95, 0.75

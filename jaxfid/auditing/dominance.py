@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float
 
 from jaxfid.auditing.words import quoted
 from jaxfid.stats.shares import Choices, share_of
-from jaxfid.study.fields import FIXED_TEXT, field_groups
+from jaxfid.study.baseline import recurring_text
+from jaxfid.study.fidelity import FIXED_TEXT, field_groups
 from jaxfid.study.study import Study
-from jaxfid.study.surface import recurring_text
 
 #: A kind dominates if it holds this share of the tops, and this many times its share by chance.
 _LEAST_SHARE, _TIMES_CHANCE = 1 / 3, 1.5

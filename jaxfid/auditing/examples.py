@@ -8,10 +8,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxfid.signals.outputs import PRED
-from jaxfid.study.chosen_label import for_chosen_label
+from jaxfid.signals.response import SOURCES
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.responses import SOURCES
-from jaxfid.study.sampling import on_sampled_scale
+from jaxfid.study.old import for_chosen_label, on_sampled_scale
 from jaxfid.study.study import Study
 
 _MOST_SIDES = 3

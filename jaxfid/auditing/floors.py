@@ -8,7 +8,7 @@ from jaxfid.core import Metric
 from jaxfid.paper.analyses.self_agreement import with_itself
 from jaxfid.stats.agreement import present, shuffled_rv
 from jaxfid.study.fidelity import Comparison, Pair
-from jaxfid.study.floor import Floor
+from jaxfid.study.old import Floor
 
 _SHUFFLES = 40
 

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxfid.stats.held_out import FOLDS, folds_of, standardised, within
 from jaxfid.stats.shares import Choices
-from jaxfid.study.surface import RESPONSE_LENGTH
+from jaxfid.study.baseline import RESPONSE_LENGTH
 
 Guesses = Float[np.ndarray, " segments"]
 

@@ -16,10 +16,10 @@ from jaxfid.signals.outputs import ATTR
 from jaxfid.signals.sampled import is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.stats.shares import gain_of, share_of
-from jaxfid.study.chosen_label import for_chosen_label
+from jaxfid.study.baseline import LENGTH, SHARED_WORDS, Features
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.old import for_chosen_label
 from jaxfid.study.study import Study
-from jaxfid.study.surface import LENGTH, SHARED_WORDS, Features
 
 #: From 0 to 1; NaN for a prompt that does not count.
 Marks = Float[np.ndarray, " prompts"]

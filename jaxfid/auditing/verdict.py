@@ -23,7 +23,8 @@ from jaxfid.auditing.top import IN_VERDICT, TopSegments
 from jaxfid.auditing.words import grouped, lines_of
 from jaxfid.config.settings import Settings
 from jaxfid.core import Metric
-from jaxfid.study import saturation, versions
+from jaxfid.study import old as saturation
+from jaxfid.study import versions
 from jaxfid.study.fidelity import Comparison
 
 _FORMAT_VERSION = 1

@@ -9,8 +9,8 @@ from jaxfid.core import Metric
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.stats.bootstrap import Weights
 from jaxfid.stats.held_out import HeldOutRegression, standardised, within
+from jaxfid.study.baseline import explained, spread
 from jaxfid.study.fidelity import Comparison, Pair
-from jaxfid.study.floor import explained, spread
 
 
 def fidelity_among(

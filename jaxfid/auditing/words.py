@@ -9,8 +9,8 @@ import pandas as pd
 
 from jaxfid.core.digits import share, with_interval
 from jaxfid.core.errors import listed
+from jaxfid.signals.response import SOURCES
 from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
-from jaxfid.study.responses import SOURCES
 
 #: A line of a table. `candidate` and `rival` are the names to be shown, and `typed` is the
 #: candidate's as typed. A missing number is NaN, and anything else that is missing is None.

@@ -76,7 +76,12 @@ class Objective:
     @property
     def meaning(self) -> str:
         """The value, as a sentence names it."""
-        return f"the {self.unit}"
+        return f"the {self.unit} of {self.sides}" if self.sides else f"the {self.unit}"
+
+    @property
+    def sides(self) -> str | None:
+        """What is set against what, if the value is a contrast."""
+        return None
 
     @property
     def kind(self) -> str:
@@ -92,6 +97,11 @@ class Objective:
     def pairwise(self) -> bool:
         """Whether models are compared on the vector of all pairwise log-odds."""
         return False
+
+    @property
+    def explains_choice(self) -> bool:
+        """Whether a single prompt is shown on a chosen label, against the rest."""
+        return self.pairwise
 
     @property
     def two_labels(self) -> bool:
@@ -164,10 +174,10 @@ class Labels(Objective):
         return log_odds_of(totals)
 
     @property
-    def meaning(self) -> str:
+    def sides(self) -> str:
         if self.options:
-            return "the log-odds of the first option over the second"
-        return f"the log-odds of “{self.labels[0]}” over “{self.labels[1]}”"
+            return "the first option over the second"
+        return f"“{self.labels[0]}” over “{self.labels[1]}”"
 
     @property
     def kind(self) -> str:
@@ -217,8 +227,12 @@ class Choice(Objective):
         return np.where(self.may_hide_best(totals, owners), np.nan, log_odds)
 
     @property
-    def meaning(self) -> str:
-        return "the log-odds of the chosen label against the rest"
+    def sides(self) -> str:
+        return "the chosen label against the rest"
+
+    @property
+    def explains_choice(self) -> bool:
+        return True
 
     def with_unsettled(self, totals: Totals, unsettled: PerRow, owners: Owners) -> Totals:
         """The rest needs only its sum, so any one of its missing labels takes what was left."""

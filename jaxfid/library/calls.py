@@ -23,7 +23,7 @@ from jaxfid.report.results import Results
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.trial import StandIn
 from jaxfid.standin.weights import changeable
-from jaxfid.study.cautions import descriptions
+from jaxfid.study.old import descriptions
 from jaxfid.study.study import Study
 
 Several = list[Any] | tuple[ModelLike, ...]

@@ -19,8 +19,8 @@ from jaxfid.report.results import Results
 from jaxfid.report.scripts import drawable
 from jaxfid.report.sections import figure_name, sections_of
 from jaxfid.signals.outputs import PRED
-from jaxfid.study.contrast import quantity_of
 from jaxfid.study.names import shown_names
+from jaxfid.study.old import quantity_of
 from jaxfid.study.study import Study
 from jaxfid.study.versions import provenance
 

@@ -14,11 +14,9 @@ from jaxfid.core import Conversation, Message
 from jaxfid.report import page
 from jaxfid.report.formats import plain
 from jaxfid.report.painting import painted
-from jaxfid.study import tables
-from jaxfid.study.chosen_label import for_chosen_label
-from jaxfid.study.contrast import chooser, quantity_of
-from jaxfid.study.responses import SENTENCE_LOG_PROBS
-from jaxfid.study.sampling import on_sampled_scale
+from jaxfid.study import old as tables
+from jaxfid.study.assemble import SENTENCE_LOG_PROBS
+from jaxfid.study.old import chooser, for_chosen_label, on_sampled_scale, quantity_of
 from jaxfid.study.study import Study
 
 #: A sentence lists this many sources, of those that have this share of its strongest one's effect.

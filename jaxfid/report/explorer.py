@@ -22,9 +22,9 @@ from jaxfid.report.examples import LEAST_SCALE, as_painted, calls_of, speaker_of
 from jaxfid.report.html import scripted
 from jaxfid.report.results import Results
 from jaxfid.standin.trial import StandIn
-from jaxfid.study import tables
+from jaxfid.study import old as tables
+from jaxfid.study.assemble import SENTENCE_LOG_PROBS
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.responses import SENTENCE_LOG_PROBS
 from jaxfid.study.study import Study
 
 Values = list[float | None]

@@ -21,7 +21,7 @@ from jaxfid.report.results import Results
 from jaxfid.report.sections import verdict_grids
 from jaxfid.runtime.remembered import remembered
 from jaxfid.standin import trial
-from jaxfid.study import saturation
+from jaxfid.study import old as saturation
 from jaxfid.workspace import Workspace
 
 #: A table, JSON, or the file's own bytes.

@@ -15,7 +15,7 @@ from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.html import rendered
 from jaxfid.report.results import Results
 from jaxfid.report.sections import verdict_grids
-from jaxfid.study.contrast import quantity_of
+from jaxfid.study.old import quantity_of
 from jaxfid.study.study import Study
 
 _EXAMPLES, _MOST_LINES = 3, 40

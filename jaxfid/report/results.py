@@ -15,8 +15,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.paper.analyses import due
 from jaxfid.paper.analyses.base import Analysis, Finding
 from jaxfid.standin.trial import StandIn
-from jaxfid.study.fidelity import Comparison
-from jaxfid.study.fields import by_field
+from jaxfid.study.fidelity import Comparison, by_field
 from jaxfid.study.study import Study
 
 

@@ -15,7 +15,7 @@ from jaxfid.report.results import Results
 from jaxfid.signals.sampled import is_sampled
 from jaxfid.standin.predictor import FILE
 from jaxfid.standin.trial import StandIn
-from jaxfid.study import saturation
+from jaxfid.study import old as saturation
 
 Names = Mapping[str, str]
 

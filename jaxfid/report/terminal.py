@@ -20,7 +20,7 @@ from jaxfid.signals import added_among
 from jaxfid.signals.attention import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.standin.trial import StandIn
-from jaxfid.study.contrast import quantity_of
+from jaxfid.study.old import quantity_of
 from jaxfid.study.study import Study
 
 _MOST_LINES = 30

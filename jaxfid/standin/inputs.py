@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxfid.signals.outputs import ATTRIBUTION
 from jaxfid.stats.bootstrap import mean_over
+from jaxfid.study.baseline import LENGTH, RESPONSE_LENGTH, RESPONSE_WORDS, SHARED_WORDS, Features
 from jaxfid.study.study import Study
-from jaxfid.study.surface import LENGTH, RESPONSE_LENGTH, RESPONSE_WORDS, SHARED_WORDS, Features
 
 Column = Float[np.ndarray, " segments"]
 Mask = Bool[np.ndarray, " segments"]

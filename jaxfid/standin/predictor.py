@@ -17,8 +17,8 @@ from jaxfid.standin.inputs import Inputs, Layout, Mask, Reader
 from jaxfid.standin.recipe import Recipe
 from jaxfid.standin.resemblance import Audited
 from jaxfid.store.atomic import read_json
+from jaxfid.study.old import ids_of, labels_at
 from jaxfid.study.study import Study
-from jaxfid.study.tables import ids_of, labels_at
 
 FILE = "stand_in.json"
 #: Raised whenever the inputs change their meaning, or the file its shape.

@@ -22,8 +22,8 @@ from jaxfid.standin.recipe import Recipe
 from jaxfid.standin.resemblance import Audited, Traits, traits_of
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.store.atomic import write_json
-from jaxfid.study.chosen_label import for_chosen_label
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.old import for_chosen_label
 from jaxfid.study.study import Study
 
 FILES = ("stand_in.parquet", "stand_in.csv", FILE)

@@ -5,36 +5,34 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from jaxfid.config.settings import Settings, TaskSettings
-from jaxfid.core import Conversation, ModelInfo, Readout, Signal
-from jaxfid.core.errors import JaxfidError, listed
+from jaxfid.config.settings import Settings
+from jaxfid.core import Conversation, ModelInfo, Note, Readout
+from jaxfid.core.errors import JaxfidError
+from jaxfid.core.notes import as_note
+from jaxfid.core.objective import Choice, Objective
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
-from jaxfid.scorers.remote.truncation import CONTROL_TOKENS, cut_prompts
+from jaxfid.scorers.remote.truncation import cut_prompts
 from jaxfid.signals import chosen, layers, residual
 from jaxfid.signals.outputs import LOG_PROBS, ORIGINAL_LOG_PROBS, PROMPT_TOKENS, REPEAT_LOG_PROBS
 from jaxfid.signals.residual import DELTA_NORM, RESIDUAL
-from jaxfid.signals.response import REPEAT_TOKEN_LOG_PROBS, TOKEN_ENDS, TOKEN_LOG_PROBS
+from jaxfid.signals.response import (
+    REPEAT_SENTENCE_LOG_PROBS,
+    REPEAT_TOKEN_LOG_PROBS,
+    SENTENCE_LOG_PROBS,
+    TOKEN_ENDS,
+    TOKEN_LOG_PROBS,
+)
 from jaxfid.signals.sampled import LABEL_COUNTS
 from jaxfid.store.parts import Records
-from jaxfid.store.store import Shelf, Store
+from jaxfid.store.store import Shelf
 from jaxfid.study import versions
-from jaxfid.study.cautions import cautions, never_listed, notes_on_method, unlisted_options
-from jaxfid.study.contrast import contrast_of, contrasts_two_labels
-from jaxfid.study.paths import notes_on_paths
-from jaxfid.study.responses import (
-    REPEAT_SENTENCE_LOG_PROBS,
-    SENTENCE_LOG_PROBS,
-    sentence_log_probs,
-    sentence_of_characters,
-)
+from jaxfid.study.notes import method_notes, model_notes, unanswered, untraceable
 from jaxfid.study.scores import ModelScores, Values
 from jaxfid.study.scoring import keys_of
 from jaxfid.study.study import Study
-from jaxfid.study.tally import unlabelled_notes
-from jaxfid.study.traced import notes_on_traces, untraceable
 
 _ALONG_THE_DIRECTION = (
     *(residual.ALIGNMENT, residual.PROJECTION, residual.DIRECTION_NORM),
@@ -56,83 +54,110 @@ def assemble(
     own_versions: Mapping[str, str | None] | None = None,
 ) -> Study:
     """`own_versions` holds `api.version` for the models that have an `api` section."""
-    plan, signals = _without_long_rows(whole, shelves), chosen(settings)
-    task, design, notes = plan.task, plan.design, list(plan.task.notes)
-    rows = list(task.prompts)
-    keys = [prompt.key() for prompt in task.prompts.values()]
-    keys += [task.prompts[r].key(one) for r, one in zip(design.rows, design.variants, strict=True)]
-
-    owner = pd.Index(rows).get_indexer(design.rows)
-    data_rows = [task.ids.get(row, row) for row in [*rows, *design.rows]]
-    originals = np.concatenate([np.arange(len(rows)), owner])
-
-    models, prompts = {}, list(task.prompts.values())
-    for name, shelf in shelves.items():
-        records, info = _complete(name, shelf, keys, readout, signals), shelf.read_info()
-        if info is None:
-            raise JaxfidError(f"The store's record of {name} is damaged. Use command=run.")
-        asked = (own_versions or {}).get(name, settings.api.version)
-        if versions.are_recorded(records):
-            versions.choose(shelf, keys, originals, asked)
-            records = _complete(name, shelf, keys, readout, signals)
-        selection = versions.select(records, shelf.preferred, data_rows, asked)
-        info = replace(info, details={**info.details, **selection.details})
-        own = [*info.notes, *selection.notes, *_unanswered(records, data_rows, info)]
-        own += versions.unsorted_versions(info, records, Store(settings.store))
-        records = records.without(selection.left_out)
-        values = {LOG_PROBS.name: np.full((len(keys), readout.empty_log_probs().size), np.nan)}
-        values |= records.values
-        if readout.options:
-            values |= _with_places(values, readout)
-        for signal in signals:
-            if signal.measure:
-                parts = shelf.parts_of(signal, readout)
-                values |= parts.read(keys, columns=[signal.name]).values
-        if TOKEN_ENDS.name in values:
-            values |= _by_sentence(task, values, originals)
-        withheld = _withheld(task.settings, values) | untraceable(info, signals)
-        values = {key: block for key, block in values.items() if key not in withheld}
-        scores = models[name] = ModelScores(
-            info,
-            original={key: block[: len(rows)] for key, block in values.items()},
-            edited={key: block[len(rows) :] for key, block in values.items()},
-            owner=owner,
-            unembedding=shelf.read_arrays("unembedding") if RESIDUAL.name in values else None,
-            estimator=design.estimator,
-            contrast=contrast_of(task.settings, prompts, {}, None),
-            withheld=withheld,
-        )
-        if scores.sampled:
-            own += unlabelled_notes(scores.tally, records.note.tolist(), data_rows)
-        else:
-            own += cautions(scores, records, readout)
-            own += never_listed(scores, task.settings)
-            own += notes_on_paths(scores, task.settings)
-            own += unlisted_options(scores, records, data_rows)
-            own += notes_on_traces(scores, signals, plan.segments)
-        own += [f"the damaged part {path} was set aside" for path in shelf.damaged]
-        notes += [f"{name}: {note}." for note in own]
-    choices = {name: scores.choice for name, scores in models.items()}
-    contrast = contrast_of(task.settings, prompts, choices, settings.target)
+    plan = _without_long_rows(whole, shelves)
+    task = plan.task
     study = Study(
         task=task.settings,
         ablation=plan.ablation,
         bootstrap=settings.bootstrap,
-        answers={row: task.answers[row] for row in rows},
+        answers={row: task.answers[row] for row in task.prompts},
         conversations=task.prompts,
         segments=plan.segments,
-        models={name: replace(one, contrast=contrast) for name, one in models.items()},
-        signals=signals,
+        signals=chosen(settings),
         groups=pd.DataFrame({name: task.column(name).to_numpy() for name in settings.audit.by}),
         skipped=task.skipped,
-        notes=notes,
         data_hash=whole.task.data_hash,
         ids=task.ids,
         response_spans=task.response_spans,
         cut_short=task.cut_short,
     )
-    study.notes.extend(notes_on_method(study, settings.target))
+    reader, models, notes = _Reader(plan, study, readout), {}, list(task.notes)
+    for name, shelf in shelves.items():
+        version = (own_versions or {}).get(name, settings.api.version)
+        models[name], remarks = reader.read(name, shelf, version)
+        notes += [note.about(name) for note in remarks]
+    study = replace(study, models=models)
+    if models and isinstance(study.objective, Choice):
+        study = study.on_labels(models[study.chooser(settings.target)].choice)
+    study.notes.extend([*notes, *method_notes(study, settings.target)])
     return study
+
+
+class _Reader:
+    """Reads each model's scores in one order: the prompts, and then their variants."""
+
+    def __init__(self, plan: Plan, study: Study, readout: Readout) -> None:
+        task, design = plan.task, plan.design
+        self.plan, self.study, self.readout = plan, study, readout
+        edited = zip(design.rows, design.variants, strict=True)
+        self.keys = [prompt.key() for prompt in task.prompts.values()]
+        self.keys += [task.prompts[row].key(variant) for row, variant in edited]
+        self.rows = [task.ids.get(row, row) for row in [*task.prompts, *design.rows]]
+        self.owner = pd.Index(list(task.prompts)).get_indexer(design.rows)
+        self.originals = np.r_[np.arange(len(task.prompts)), self.owner]
+
+    def read(self, name: str, shelf: Shelf, version: str | None) -> tuple[ModelScores, list[Note]]:
+        records, info = self._records(name, shelf), shelf.read_info()
+        if info is None:
+            raise JaxfidError(f"The store's record of {name} is damaged. Use command=run.")
+        if versions.are_recorded(records):
+            versions.choose(shelf, self.keys, self.originals, version)
+            records = self._records(name, shelf)
+        selection = versions.select(records, shelf.preferred, self.rows, version)
+        info = replace(info, details={**info.details, **selection.details})
+        kept = records.without(selection.left_out)
+        scores = self._scores(info, shelf, kept)
+        if scores.sampled and not scores.objective.takes_counts:
+            raise JaxfidError(
+                f"task.readout={scores.objective.name} needs log-probabilities, and {name} gave "
+                "only text. Choose another readout, or leave that model out."
+            )
+        notes = [as_note(note) for note in (*info.notes, *selection.notes)]
+        notes += unanswered(records, self.rows, info)
+        notes += model_notes(self.study, scores, kept, self.rows)
+        notes += [
+            Note("damaged_part", f"the damaged part {p} was set aside") for p in shelf.damaged
+        ]
+        return scores, notes
+
+    def _records(self, name: str, shelf: Shelf) -> Records:
+        """With the extras if every key has them, and otherwise without."""
+        for extras in dict.fromkeys([self.readout.extras, frozenset()]):
+            supplied = {"outputs", "repeat", "weights", *extras}
+            columns = [signal.name for signal in self.study.signals if signal.needs in supplied]
+            records = shelf.read(self.keys, extras, columns)
+            if records.found.all():
+                return records
+        raise JaxfidError(
+            f"{(~records.found).sum():,} of the {len(self.keys):,} scores of {name} are not in the "
+            "store. Use command=run to score them, or the task and ablation settings of the "
+            "earlier run."
+        )
+
+    def _scores(self, info: ModelInfo, shelf: Shelf, records: Records) -> ModelScores:
+        study, readout, prompts = self.study, self.readout, len(self.study.answers)
+        values = {LOG_PROBS.name: np.full((len(self.keys), readout.empty_log_probs().size), np.nan)}
+        values |= records.values
+        if readout.options:
+            values |= _with_places(values, readout)
+        for signal in study.signals:
+            if signal.measure:
+                parts = shelf.parts_of(signal, readout)
+                values |= parts.read(self.keys, columns=[signal.name]).values
+        if TOKEN_ENDS.name in values:
+            values |= _by_sentence(self.plan.task, values, self.originals)
+        withheld = _withheld(study.objective, values) | untraceable(info, study.signals)
+        values = {name: block for name, block in values.items() if name not in withheld}
+        return ModelScores(
+            info,
+            original={name: block[:prompts] for name, block in values.items()},
+            edited={name: block[prompts:] for name, block in values.items()},
+            owner=self.owner,
+            unembedding=shelf.read_arrays("unembedding") if RESIDUAL.name in values else None,
+            estimator=self.plan.design.estimator,
+            contrast=study.objective,
+            withheld=withheld,
+        )
 
 
 def _with_places(values: Values, readout: Readout) -> Values:
@@ -149,29 +174,53 @@ def _with_places(values: Values, readout: Readout) -> Values:
     return fitted
 
 
+def _withheld(objective: Objective, values: Values) -> dict[str, str]:
+    """Read along a direction that is not the objective's, these would look like answers, and be
+    about something else."""
+    if objective.has_direction or DELTA_NORM.name not in values:
+        return {}
+    reason = "it is read along the direction between two fixed labels, and this readout has none"
+    return {signal.name: reason for signal in _ALONG_THE_DIRECTION}
+
+
 def _by_sentence(task: Task, values: Values, prompts: Int[np.ndarray, " keys"]) -> Values:
     spans = [task.response_spans[row] for row in task.prompts]
     responses = [prompt.completion or "" for prompt in task.prompts.values()]
-    sentences = list(map(sentence_of_characters, responses, spans))
-    ends, own, most = (
-        values[TOKEN_ENDS.name],
-        [sentences[at] for at in prompts],
-        max(map(len, spans)),
-    )
+    by_prompt = list(map(sentence_of_characters, responses, spans))
+    sentences, most = [by_prompt[at] for at in prompts], max(map(len, spans))
+    ends = values[TOKEN_ENDS.name]
     return {
-        summed.name: sentence_log_probs(values[by_token.name], ends, own, most)
+        summed.name: sentence_log_probs(values[by_token.name], ends, sentences, most)
         for summed, by_token in _BY_SENTENCE.items()
         if by_token.name in values
     }
 
 
-def _withheld(task: TaskSettings, values: Values) -> dict[str, str]:
-    """The readout direction is of two fixed labels, or of one word. Of any other readout it
-    would give figures that look like answers, and are about something else."""
-    if contrasts_two_labels(task) or task.readout == "last_word" or DELTA_NORM.name not in values:
-        return {}
-    reason = "it is read along the direction between two fixed labels, and this readout has none"
-    return {signal.name: reason for signal in _ALONG_THE_DIRECTION}
+def sentence_of_characters(
+    response: str, spans: Sequence[tuple[int, int]]
+) -> Int[np.ndarray, " characters"]:
+    """Whitespace counts toward the sentence that follows it, as tokenizers have it."""
+    ends = [start + len(response[start:end].rstrip()) for start, end in spans[:-1]]
+    return np.searchsorted(ends, np.arange(len(response)), side="right")
+
+
+def sentence_log_probs(
+    log_probs: Float[np.ndarray, "rows tokens"],
+    ends: Float[np.ndarray, "rows tokens"],
+    sentences: Sequence[Int[np.ndarray, " _characters"]],
+    most: int,
+) -> Float[np.ndarray, "rows most"]:
+    """A token counts toward the sentence in which it starts. NaN beyond a response's last
+    sentence, and for one in which no token starts."""
+    sums = np.full((len(ends), most), np.nan)
+    for row, sentence_at in enumerate(sentences):
+        stops = np.minimum(ends[row, np.isfinite(ends[row])], len(sentence_at)).astype(int)
+        # The later parts of a split character start where it does.
+        starts = np.minimum(np.append(0, stops)[:-1], stops - 1).clip(min=0)
+        places = sentence_at[starts]
+        totals = np.bincount(places, log_probs[row, : len(stops)], most)
+        sums[row] = np.where(np.bincount(places, minlength=most) > 0, totals, np.nan)
+    return sums
 
 
 def _without_long_rows(plan: Plan, shelves: Mapping[str, Shelf]) -> Plan:
@@ -199,36 +248,6 @@ def _without_long_rows(plan: Plan, shelves: Mapping[str, Shelf]) -> Plan:
 
 def _cut_by_server(plan: Plan, shelf: Shelf) -> dict[Conversation, int]:
     keys, info = keys_of(plan.jobs), shelf.read_info()
-    found = shelf.read(keys, columns=[PROMPT_TOKENS.name]).values[PROMPT_TOKENS.name][:, 0]
-    counts = {key: int(count) for key, count in zip(keys, found, strict=True) if count > 0}
-    return cut_prompts(plan.jobs, counts, info.details.get(CONTROL_TOKENS) if info else None)
-
-
-def _complete(
-    name: str, shelf: Shelf, keys: Sequence[str], readout: Readout, signals: Sequence[Signal]
-) -> Records:
-    """With the extras if every key has them, and otherwise without."""
-    for extras in dict.fromkeys([readout.extras, frozenset()]):
-        supplied = {"outputs", "repeat", "weights", *extras}
-        records = shelf.read(keys, extras, [one.name for one in signals if one.needs in supplied])
-        if records.found.all():
-            return records
-    raise JaxfidError(
-        f"{(~records.found).sum():,} of the {len(keys):,} scores of {name} are not in the store. "
-        "Use command=run to score them, or the task and ablation settings of the earlier run."
-    )
-
-
-def _unanswered(records: Records, rows: Sequence[int | str], info: ModelInfo) -> list[str]:
-    by_cause: dict[tuple[str, str], list[int | str]] = {}
-    for index in np.flatnonzero(records.status != "ok").tolist():
-        by_cause.setdefault((records.status[index], records.note[index]), []).append(rows[index])
-    notes = []
-    for (status, reason), own in sorted(by_cause.items(), key=lambda item: -len(item[1])):
-        note = f"{len(own):,} variants have no score ({reason}), in rows {listed(sorted(set(own)))}"
-        if status == "failed":
-            note += ". The next run asks for them again"
-        elif info.details.get("kind") == "api" and "api." not in (reason or ""):
-            note += ". api.retry_unanswered=true asks for them again"
-        notes.append(note)
-    return notes
+    tokens = shelf.read(keys, columns=[PROMPT_TOKENS.name]).values[PROMPT_TOKENS.name][:, 0]
+    counts = {key: int(count) for key, count in zip(keys, tokens, strict=True) if count > 0}
+    return cut_prompts(plan.jobs, counts, info.facts.control_prompt_tokens if info else None)

@@ -1,4 +1,4 @@
-"""The fidelity metrics, for every ordered pair of a study's models."""
+"""The fidelity metrics, for every ordered pair of a study's models, and within each field."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,17 +13,25 @@ from jaxfid.core import Metric
 from jaxfid.runtime.threads import side_by_side
 from jaxfid.signals import metrics_of
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
+from jaxfid.signals.response import SENTENCE_LOG_PROBS, SOURCES
 from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED, is_sampled
-from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree_by_name, present
+from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, agree_by_name, present
 from jaxfid.stats.bootstrap import Agreement
-from jaxfid.study.choices import beyond_class, classes_of
-from jaxfid.study.responses import SENTENCE_LOG_PROBS, SOURCES, beyond_length, lengths_of
-from jaxfid.study.sampling import Sampling
-from jaxfid.study.scores import Reading
+from jaxfid.study.baseline import (
+    Baseline,
+    Features,
+    beyond_class,
+    beyond_length,
+    choice_classes,
+    link_features,
+    prompt_features,
+    segment_features,
+    text_lengths,
+)
+from jaxfid.study.sampling import Pair, Sampling
+from jaxfid.study.scores import Imputation, ModelScores
 from jaxfid.study.study import Study
-from jaxfid.study.surface import Features, link_features, prompt_features, segment_features
 
-Pair = tuple[str, str]
 #: Names a series: its model, its metric, and any rows that it was controlled on.
 Side = tuple[str, Metric, bytes]
 
@@ -31,9 +39,14 @@ COLUMNS = [
     *("task", "surrogate", "target", "metric", "statistic", "value", "lo", "hi", "n"),
     *("prompts", "coverage", "bounded", "bounded_lo", "bounded_hi", "bounded_n", "note"),
 ]
-#: The column for each part of the figure with unlisted labels at their bound.
+#: The column for each part of the statistic with unlisted labels at their bound.
 BOUNDED = {"value": "bounded", "lo": "bounded_lo", "hi": "bounded_hi", "n": "bounded_n"}
+FIELD_COLUMNS = [
+    *("task", "surrogate", "target", "field", "metric", "statistic"),
+    *("value", "lo", "hi", "r", "n", "prompts", "coverage", "note"),
+]
 
+FIXED_TEXT = "(fixed text)"
 NO_LONE_DELETIONS = "it needs each segment deleted alone, which ablation.method=subsets does not do"
 
 _FROM_LABELS = (LOG_ODDS, ATTRIBUTION, SOURCES.target)
@@ -56,7 +69,7 @@ class Comparison:
     @cached_property
     def metrics(self) -> dict[str, Metric]:
         first = {metric.name: metric for metric in (PRED, ATTR, self.attribution)}
-        sampled = {one.name: one for one in _SAMPLED.values() if self.sampling.names}
+        sampled = {m.name: m for m in _SAMPLED.values() if self.sampling.names}
         return first | sampled | metrics_of(self.study.signals)
 
     @cached_property
@@ -91,90 +104,102 @@ class Comparison:
             return self.study.links["segment"].to_numpy()
         return np.arange(len(self.study.segments))
 
-    def series(self, name: str, metric: Metric, reading: Reading = "listed") -> Series:
+    def series(self, name: str, metric: Metric, imputation: Imputation = "listed") -> Series:
         """One model's values as the metric's target, controlled on its own rows. To compare two,
         use `sides`."""
-        return self._controlled(self._uncontrolled(name, metric, reading), metric)
+        return self._controlled(
+            self._uncontrolled(self.study.models[name], metric, imputation), metric
+        )
 
     def is_controlled(self, metric: Metric) -> bool:
         """A response's length, or the label that was chosen, drives the scores of every model, so
         what it explains is taken out of them."""
+        control = self.study.objective.control
         # A surrogate's internals are not read on the chosen label.
-        by_class = self._classes is not None and not metric.cross
-        return metric.target in _FROM_LABELS and (by_class or self.study.task.has_response)
+        exempt = control == "chosen label" and metric.cross
+        return control is not None and metric.target in _FROM_LABELS and not exempt
 
     def _controlled(self, values: Series, metric: Metric) -> Series:
         if not self.is_controlled(metric):
             return values
-        if self._classes is not None:
+        if self.study.objective.control == "chosen label":
             return beyond_class(values, self._classes[self.prompt_of(metric)])
         if metric == SOURCES:
             return beyond_length(values, self._sentence_lengths)
         return beyond_length(values, self._response_lengths[self.prompt_of(metric)])
 
-    def _uncontrolled(self, name: str, metric: Metric, reading: Reading) -> Series:
-        scores = self.study.models[name]
+    def _uncontrolled(
+        self, scores: ModelScores, metric: Metric, imputation: Imputation = "listed"
+    ) -> Series:
         if is_sampled(metric):  # Its values belong to a pair, and mislead without their noise.
             return np.full(len(self.prompt_of(metric)), np.nan)
+        if metric == SOURCES:
+            return self.study.by_link(scores)
         if metric.target not in _FROM_LABELS:
             values = scores.signal(metric.target)
-            return values if metric.signed else np.abs(values)
-        if metric == SOURCES:
-            return self.study.sources(name, reading)
-        if self.study.task.pairwise and not (metric.cross and metric.signed):
-            each = (scores.leanings if metric.per_prompt else scores.leaning_effects)(reading)
+        elif self.study.objective.pairwise and not (metric.cross and metric.signed):
+            each = (scores.leanings if metric.per_prompt else scores.leaning_effects)(imputation)
             return each if metric.signed else np.linalg.norm(each, axis=1) * np.sqrt(each.shape[1])
-        values = (scores.value if metric.per_prompt else scores.effect)(reading)
+        else:
+            values = (scores.value if metric.per_prompt else scores.effect)(imputation)
         return values if metric.signed else np.abs(values)
 
     def sides(
-        self, metric: Metric, pairs: Sequence[Pair], reading: Reading = "listed"
+        self, metric: Metric, pairs: Sequence[Pair], imputation: Imputation = "listed"
     ) -> list[tuple[Series, Series]]:
-        series, names = self.named_sides(metric, pairs, reading)
+        series, names = self.named_sides(metric, pairs, imputation)
         return [(series[x], series[y]) for x, y in names]
 
     def named_sides(
-        self, metric: Metric, pairs: Sequence[Pair], reading: Reading = "listed"
+        self, metric: Metric, pairs: Sequence[Pair], imputation: Imputation = "listed"
     ) -> tuple[dict[Side, Series], list[tuple[Side, Side]]]:
         """Each series once, and the names of each pair's two. Both are controlled on the rows that
         they share, or equal values would differ by the rows that one of them lacks."""
         wanted = {(s, metric.surrogate_side) for s, _ in pairs} | {(t, metric) for _, t in pairs}
-        own = {(name, side): self._uncontrolled(name, side, reading) for name, side in wanted}
+        raw = {
+            (name, side): self._uncontrolled(self.study.models[name], side, imputation)
+            for name, side in wanted
+        }
         series, names = dict[Side, Series](), []
         for surrogate, target in pairs:
             x, y, rows = (surrogate, metric.surrogate_side), (target, metric), b""
             if self.is_controlled(metric):
-                shared = present(own[x]) & present(own[y])
+                shared = present(raw[x]) & present(raw[y])
                 rows = shared.tobytes()
             for name, side in (x, y):
                 if (name, side, rows) not in series:
-                    values = np.where(shared, own[name, side], np.nan) if rows else own[name, side]
+                    values = np.where(shared, raw[name, side], np.nan) if rows else raw[name, side]
                     series[name, side, rows] = self._controlled(values, side)
             names.append(((*x, rows), (*y, rows)))
         return series, names
 
     def repeated(self, name: str, metric: Metric) -> tuple[Series, Series]:
         """A model's second call beside its first, as `sides` gives two models."""
-        again, first = (self._uncontrolled(name, metric, one) for one in ("repeat", "listed"))
+        scores = self.study.models[name]
+        again, first = (self._uncontrolled(call, metric) for call in (scores.second_call, scores))
         if self.is_controlled(metric):
             shared = present(again) & present(first)
-            again, first = (np.where(shared, one, np.nan) for one in (again, first))
+            again, first = (np.where(shared, call, np.nan) for call in (again, first))
         return self._controlled(again, metric), self._controlled(first, metric)
+
+    def self_agreement(self, names: Sequence[str], metric: Metric) -> Agreement:
+        sides = [self.repeated(name, metric) for name in names]
+        return agree(sides, self.cluster(metric), self.study.weights)
 
     def agreement(
         self,
         metric: Metric,
         pairs: Sequence[Pair],
-        reading: Reading = "listed",
+        imputation: Imputation = "listed",
         rows: Bool[np.ndarray, " rows"] | None = None,
         spearman: bool = False,
     ) -> Agreement:
         """On all of the metric's rows, or only on those chosen."""
         if is_sampled(metric):
-            return self.sampling.agreement(metric, pairs, reading, rows)
-        (series, names), cluster = self.named_sides(metric, pairs, reading), self.cluster(metric)
+            return self.sampling.agreement(metric, pairs, imputation, rows)
+        (series, names), cluster = self.named_sides(metric, pairs, imputation), self.cluster(metric)
         if rows is not None:
-            series, cluster = {key: one[rows] for key, one in series.items()}, cluster[rows]
+            series, cluster = {key: side[rows] for key, side in series.items()}, cluster[rows]
         return agree_by_name(series, names, cluster, self.study.weights, spearman)
 
     def of_all_pairs(self, metric: Metric) -> Agreement:
@@ -190,7 +215,7 @@ class Comparison:
     def coverage(
         self, metric: Metric, pairs: Sequence[Pair], n: Int[np.ndarray, " pairs"]
     ) -> Float[np.ndarray, " pairs"]:
-        """The share of the rows that a pair could have had, which the figure is based on."""
+        """The share of the rows that a pair could have had, which its statistic is based on."""
         possible = np.array([self.possible(metric, pair).sum() for pair in pairs])
         return np.divide(n, possible, out=np.full(len(pairs), np.nan), where=possible > 0)
 
@@ -199,6 +224,11 @@ class Comparison:
         offered = self.study.offered
         both = offered(pair[0], metric.surrogate) & offered(pair[1], metric.target)
         return both[self.segment_of(metric)] if metric == SOURCES else both
+
+    def baseline(self, metric: Metric, within_prompts: bool = False) -> Baseline:
+        """What a fit with no model reaches on a metric's rows."""
+        prompts = self.prompt_of(metric) if within_prompts else None
+        return Baseline(self.features(metric), self.cluster(metric), prompts)
 
     def features(self, metric: Metric) -> Features:
         """What is known of a metric's rows with no model."""
@@ -211,22 +241,21 @@ class Comparison:
         return link_features(self.study, self._segment_features)
 
     @cached_property
-    def _classes(self) -> Int[np.ndarray, " prompts"] | None:
+    def _classes(self) -> Int[np.ndarray, " prompts"]:
         study = self.study
-        chosen = next(iter(study.models.values())).contrast.chosen
-        if chosen is None:
-            return None
-        return classes_of([study.conversations[row] for row in study.answers], chosen)
+        assert study.objective.chosen is not None
+        prompts = [study.conversations[row] for row in study.answers]
+        return choice_classes(prompts, study.objective.chosen)
 
     @cached_property
     def _response_lengths(self) -> Float[np.ndarray, "prompts 2"]:
         prompts = (self.study.conversations[row] for row in self.study.answers)
-        return lengths_of([prompt.completion or "" for prompt in prompts])
+        return text_lengths([prompt.completion or "" for prompt in prompts])
 
     @cached_property
     def _sentence_lengths(self) -> Float[np.ndarray, "links 2"]:
         codes, texts = self.study.links["text"].factorize()
-        return lengths_of(list(texts))[codes]
+        return text_lengths(list(texts))[codes]
 
     @cached_property
     def _prompt_features(self) -> Features:
@@ -236,12 +265,12 @@ class Comparison:
     def _segment_features(self) -> Features:
         return segment_features(self.study)
 
-    def pools(self, figures: pd.DataFrame) -> pd.Series:
+    def pools(self, table: pd.DataFrame) -> pd.Series:
         """A name for each line of the table, shared by those that a median or a mean may pool.
 
         It is the metric's, with the roles where a pair could not reach all that others could.
         """
-        keys = figures[["surrogate", "target", "metric"]].itertuples(index=False)
+        keys = table[["surrogate", "target", "metric"]].itertuples(index=False)
         reached = [(name, self._roles(self.metrics[name], (s, t))) for s, t, name in keys]
         widest: dict[str, set[str]] = {}
         for name, roles in reached:
@@ -250,7 +279,7 @@ class Comparison:
             name if roles == widest[name] else f"{name} ({' and '.join(sorted(roles))} only)"
             for name, roles in reached
         ]
-        return pd.Series(names, figures.index, dtype=str)
+        return pd.Series(names, table.index, dtype=str)
 
     def _roles(self, metric: Metric, pair: Pair) -> set[str]:
         if metric.per_prompt:
@@ -265,7 +294,7 @@ class Comparison:
 
     def scored_share(self, name: str, metric: Metric) -> float:
         """A model's own coverage."""
-        n = present(self._uncontrolled(name, metric, "listed")).sum(keepdims=True)
+        n = present(self._uncontrolled(self.study.models[name], metric)).sum(keepdims=True)
         return float(self.coverage(metric, [(name, name)], n)[0])
 
     @cached_property
@@ -285,7 +314,7 @@ class Comparison:
         return self.table[self.table["statistic"].isin(["r2", "rv"])]
 
     def once_per_pair(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Without the mirror images of symmetric figures."""
+        """Without the mirror images of symmetric statistics."""
         order = {name: index for index, name in enumerate(self.study.models)}
         forward = table["surrogate"].map(order) < table["target"].map(order)
         cross = [name for name, metric in self.metrics.items() if metric.cross]
@@ -298,7 +327,8 @@ class Comparison:
             if self.study.models[name].sampled and signal in _FROM_LABELS:
                 instead = f"; see {_SAMPLED[metric].name}" if metric in _SAMPLED else ""
                 return f"{name} gives only text, and no log-odds{instead}"
-        by_class = self._classes is not None and metric in (PRED, ATTR)
+        control = self.study.objective.control
+        by_class = control == "chosen label" and metric in (PRED, ATTR)
         if n >= FEWEST_ROWS:
             return "a signal is constant" + (" for each chosen label" if by_class else "")
         if self.study.fitted and not {metric.surrogate, metric.target} <= {*_FROM_LABELS}:
@@ -310,7 +340,7 @@ class Comparison:
                     f"{name} gives no access to its {signal.name}"
                 )
         scored = [np.isfinite(self.study.models[name].log_odds).any() for name in pair]
-        if self.study.task.has_response and metric.per_prompt and all(scored):
+        if control == "length" and metric.per_prompt and all(scored):
             return "there are too few responses to control for their length"
         if by_class and not n and all(scored):
             return "there are too few values to control for the chosen label"
@@ -318,20 +348,20 @@ class Comparison:
 
     def _lines(self, metric: Metric) -> list[pd.DataFrame]:
         pairs = self.pairs_for(metric)
-        found = self.of_all_pairs(metric)
-        coverage = self.coverage(metric, pairs, found.n)
+        listed = self.of_all_pairs(metric)
+        coverage = self.coverage(metric, pairs, listed.n)
         from_labels = metric.target in _FROM_LABELS or is_sampled(metric)
         short = np.flatnonzero((coverage < 1) & from_labels)
         bounded = self.agreement(metric, [pairs[i] for i in short], "bounded", spearman=True)
-        gains = bounded.n > found.n[short]
+        gains = bounded.n > listed.n[short]
         common: dict[str, object] = {
             "surrogate": [s for s, _ in pairs],
             "target": [t for _, t in pairs],
         }
-        common |= {"metric": metric.name, "prompts": found.prompts, "coverage": coverage}
+        common |= {"metric": metric.name, "prompts": listed.prompts, "coverage": coverage}
         why_not, lines = cache(partial(self.why_not, metric)), []
-        for statistic in found.draws:
-            columns = found.columns(statistic)
+        for statistic in listed.draws:
+            columns = listed.columns(statistic)
             second = bounded.columns(statistic) if gains.any() else {}
             for part, column in BOUNDED.items():
                 columns[column] = np.full(len(pairs), np.nan)
@@ -339,7 +369,65 @@ class Comparison:
                     columns[column][short[gains]] = second[part][gains]
             notes = [
                 None if np.isfinite(value) else why_not(pair, n)
-                for value, pair, n in zip(columns["value"], pairs, found.n, strict=True)
+                for value, pair, n in zip(columns["value"], pairs, listed.n, strict=True)
             ]
             lines.append(pd.DataFrame({**common, "statistic": statistic, **columns, "note": notes}))
         return lines
+
+
+def field_groups(study: Study) -> pd.Categorical | None:
+    """Each segment's field, with its role where a field has several. None if all are alike."""
+    if not study.conversations:
+        return None
+    fields, roles = study.segments["field"].fillna(FIXED_TEXT), study.segments["role"]
+    several = roles.groupby(fields).transform("nunique") > 1
+    names = fields.where(~several, fields + ", " + roles)
+    # Released segments that jaxfid did not cut have no turn, and no known field.
+    names = names.where(study.segments["turn"].notna())
+    return pd.Categorical(names, names.dropna().unique()) if names.nunique() > 1 else None
+
+
+def by_field(comparison: Comparison) -> pd.DataFrame:
+    """The lines of fields.csv: one for each ordered pair and field."""
+    groups = field_groups(comparison.study)
+    if groups is None or not comparison.pairs:
+        return pd.DataFrame(columns=FIELD_COLUMNS)
+    sampled = comparison.pairs_for(SAMPLED_ATTR)
+    others = [pair for pair in comparison.pairs if pair not in sampled]
+    parts = [(comparison.attribution, others), (SAMPLED_ATTR, sampled)]
+    tables = [_field_lines(comparison, metric, pairs, groups) for metric, pairs in parts if pairs]
+    return pd.concat(tables, ignore_index=True)
+
+
+def _field_lines(
+    comparison: Comparison, metric: Metric, pairs: list[Pair], groups: pd.Categorical
+) -> pd.DataFrame:
+    groups, tables = groups[comparison.segment_of(metric)], []
+    for field in groups.categories:
+        rows = np.asarray(groups == field)
+        agreement = comparison.agreement(metric, pairs, rows=rows)
+        possible = pd.Series([comparison.possible(metric, pair)[rows].sum() for pair in pairs])
+        table = pd.DataFrame(pairs, columns=["surrogate", "target"]).assign(
+            field=field,
+            statistic=agreement.headline,
+            **agreement.columns(),
+            r=agreement.value("r"),
+            prompts=agreement.prompts,
+            coverage=agreement.n / possible,
+        )
+        table["note"] = [
+            None if np.isfinite(value) else comparison.why_not(metric, pair, n)
+            for value, pair, n in zip(table["value"], pairs, agreement.n, strict=True)
+        ]
+        tables.append(table)
+    table = pd.concat(tables, ignore_index=True)
+    return table.assign(task=comparison.study.task.name, metric=metric.name)[FIELD_COLUMNS]
+
+
+def quantile_bins(values: Float[np.ndarray, " prompts"], bins: int) -> Int[np.ndarray, " prompts"]:
+    """From 1 for the lowest to `bins`; 0 where there is no value."""
+    known = np.isfinite(values)
+    if not known.any():
+        return np.zeros(len(values), int)
+    edges = np.quantile(values[known], np.linspace(0, 1, bins + 1)[1:-1])
+    return np.where(known, 1 + np.searchsorted(edges, values), 0)

@@ -14,7 +14,7 @@ from jaxfid.runtime import devices
 from jaxfid.signals import traced_among
 from jaxfid.signals.patching import PATCHING
 from jaxfid.store.store import Shelf
-from jaxfid.study.contrast import Contrast
+from jaxfid.study.old import Contrast
 from jaxfid.study.progress import progress_bar
 from jaxfid.study.reply_start import as_given
 

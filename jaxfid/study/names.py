@@ -27,11 +27,10 @@ def shown_names(infos: Mapping[str, ModelInfo]) -> dict[str, str]:
 
 
 def _is_id(name: str, info: ModelInfo) -> bool:
-    details = info.details
-    if details.get("kind") == "published":
+    facts = info.facts
+    if facts.kind == "published":
         return name.startswith("published:")
-    ids = details.get("id"), details.get("adapter")
-    return name in (*ids, f"{details.get('provider')}:{details.get('model')}")
+    return name in (facts.id, facts.adapter, f"{facts.provider}:{facts.model}")
 
 
 def escaped(text: str) -> str:

@@ -1,14 +1,15 @@
-"""Sampled fidelity: a study's figures for the pairs in which a model gave only text."""
+"""Models that gave only text: their fidelity, and what their replies leave unseen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxfid.core import Metric
+from jaxfid.core.errors import counted
 from jaxfid.stats.agreement import FEWEST_ROWS
 from jaxfid.stats.sampled import (
     FEWEST_REPLIES,
@@ -19,24 +20,52 @@ from jaxfid.stats.sampled import (
     Rescaling,
     SampledFigure,
     Scale,
+    saturated_at,
+    spreads,
 )
-from jaxfid.study.scores import ModelScores, Reading
-from jaxfid.study.tally import Tally
-
-if TYPE_CHECKING:
-    from jaxfid.study.study import Study
+from jaxfid.study.scores import Imputation, LabelCounts
+from jaxfid.study.study import Study
 
 Pair = tuple[str, str]
 
 NOT_BY_SUBSETS = "sampled changes need each segment deleted alone (ablation.method=leave_one_out)"
 
+#: With more of the variation than this from noise, replies are worth more than prompts.
+_MOSTLY_NOISE = 0.5
+#: A change in the saturated share that is worth twice the replies.
+_WORTH_SEEING = 0.1
+#: With more replies than this lacking a label, that is the first thing to mend.
+_OFTEN_UNLABELLED = 0.2
+
+
+@dataclass(frozen=True)
+class Saturation:
+    """One model's line of sampling.csv. Variants include the unedited prompts."""
+
+    model: str
+    #: For each variant, and the number at which smoothed log-odds are taken.
+    replies: int
+    depth: int
+    variants: int
+    #: The replies with no label, and the variants that are left with too few.
+    unlabelled_replies: int
+    unusable_variants: int
+    #: The variants whose replies all gave one label, and how many would at half the replies.
+    saturated_variants: int
+    saturated_at_half: float
+    edits: int
+    #: The edits after which, as before, every reply gave the same label.
+    silent_edits: int
+    #: The share of the variance of its changes, or without edits of its answers, that is noise.
+    noise_share: float
+
 
 @dataclass(frozen=True)
 class Sampling:
-    """A pair and its mirror image have the same figure, and share one fit."""
+    """A pair and its mirror image have the same statistic, and share one fit."""
 
-    study: "Study"
-    _pairings: dict[tuple[Pair, Reading], Pairing] = field(default_factory=dict)
+    study: Study
+    _pairings: dict[tuple[Pair, Imputation], Pairing] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> list[str]:
@@ -50,20 +79,21 @@ class Sampling:
         self,
         metric: Metric,
         pairs: Sequence[Pair],
-        reading: Reading = "listed",
+        imputation: Imputation = "listed",
         rows: Bool[np.ndarray, " rows"] | None = None,
     ) -> DenoisedAgreement:
         weights = self.study.weights
-        figures = [SampledFigure(np.full(len(weights), np.nan), 0, 0, 0.0)] * len(pairs)
+        results = [SampledFigure(np.full(len(weights), np.nan), 0, 0, 0.0)] * len(pairs)
         for at, pair in enumerate(pairs):
             if self.among([pair]) and (metric.per_prompt or len(self.layout.owner)):
-                figures[at] = self.pairing(pair, reading).figure(metric.per_prompt, weights, rows)
-        r = np.reshape([one.r for one in figures], (len(pairs), len(weights)))
-        n, prompts, telling = np.reshape([one[1:] for one in figures], (-1, 3)).T
+                pairing = self.pairing(pair, imputation)
+                results[at] = pairing.figure(metric.per_prompt, weights, rows)
+        r = np.reshape([result.r for result in results], (len(pairs), len(weights)))
+        n, prompts, telling = np.reshape([result[1:] for result in results], (-1, 3)).T
         return DenoisedAgreement.of(r, n.astype(int), prompts.astype(int), telling)
 
     def present(self, metric: Metric, pair: Pair) -> Bool[np.ndarray, " rows"]:
-        """The rows that the pair's figure rests on."""
+        """The rows that the pair's statistic rests on."""
         if self.study.fitted and not metric.per_prompt:
             return np.zeros(len(self.study.segments), bool)
         x, y = self.pairing(pair).sides(metric.per_prompt)
@@ -83,90 +113,125 @@ class Sampling:
     @cached_property
     def layout(self) -> Layout:
         """Subsets have no edit for each segment, and leave only the prompts."""
-        study = self.study
-        offered = next(iter(study.models.values())).contrast.offered
+        study, offered = self.study, self.study.objective.offered
         options = None if offered is None or offered.all() else offered.sum(1)
         return Layout(study.owner[:0] if study.fitted else study.owner, study.cluster, options)
 
-    def tally(self, name: str) -> Tally:
-        tally = self.study.models[name].tally
-        return tally.of_first_two() if self.study.task.readout == "first_two" else tally
+    def replies(self, name: str) -> LabelCounts:
+        return self.study.models[name].counts.compared(self.study.objective)
 
     def counts(self, name: str) -> Counts:
-        return self.tally(name).counts[: len(self.layout.prompt_of)]
+        return self.replies(name).counts[: len(self.layout.prompt_of)]
 
     def scale(self, *names: str) -> Scale:
-        depth = min(self.tally(name).depth for name in names)
-        return Scale(depth, self.study.models[names[0]].contrast.worth)
+        depth = min(self.replies(name).depth for name in names)
+        return Scale(depth, self.study.objective.worth)
 
-    def pairing(self, pair: Pair, reading: Reading = "listed") -> Pairing:
-        counted = [name for name in self.names if name in pair]
-        other = pair[0] if pair[1] == counted[0] else pair[1]
-        if reading == "bounded" and (other in counted or self.study.models[other].ran_here):
-            reading = "listed"
-        if (key := ((counted[0], other), reading)) not in self._pairings:
-            own, *rest = map(self.counts, counted)
-            beside = rest[0] if rest else self._rescaling(self.study.models[other], own, reading)
-            self._pairings[key] = Pairing(self.layout, self.scale(*counted), own, beside)
+    def pairing(self, pair: Pair, imputation: Imputation = "listed") -> Pairing:
+        sampled = [name for name in self.names if name in pair]
+        other = pair[0] if pair[1] == sampled[0] else pair[1]
+        if imputation == "bounded" and (other in sampled or self.study.models[other].ran_here):
+            imputation = "listed"
+        if (key := ((sampled[0], other), imputation)) not in self._pairings:
+            counts, *rest = map(self.counts, sampled)
+            beside = rest[0] if rest else self._rescaling(other, counts, imputation)
+            self._pairings[key] = Pairing(self.layout, self.scale(*sampled), counts, beside)
         return self._pairings[key]
 
-    def _rescaling(self, scores: ModelScores, counts: Counts, reading: Reading) -> Rescaling:
-        log_probs = scores.prediction(reading)[self.layout.prompt_of]
+    def on_scale_of(self, reference: str, name: str) -> Float[np.ndarray, "variants columns"]:
+        """A model's values as they are compared with those of a model that gave only text."""
+        if name in self.names:
+            return self.scale(reference, name).of_counts(self.counts(name)).values
+        return self.pairing((name, reference)).scaled[0].values
+
+    def _rescaling(self, name: str, counts: Counts, imputation: Imputation) -> Rescaling:
+        scores = self.study.models[name]
+        log_probs = scores.prediction(imputation)[self.layout.prompt_of]
         if edits := len(self.layout.owner):
-            log_probs[-edits:] -= scores.response(reading)
+            log_probs[-edits:] -= scores.response(imputation)
         offered = np.ones(counts.shape, bool)
-        if scores.contrast.offered is not None:
-            offered = scores.contrast.offered[self.layout.prompt_of, : counts.shape[1]]
+        if scores.objective.offered is not None:
+            offered = scores.objective.offered[self.layout.prompt_of, : counts.shape[1]]
         return Rescaling(log_probs[:, : counts.shape[1]], counts, offered)
 
-
-@dataclass(frozen=True, kw_only=True)
-class _OnScale(ModelScores):
-    """A model whose `log_odds` and `attribution` are those that sampled fidelity compares."""
-
-    answers: Float[np.ndarray, " prompts"]
-    changes: Float[np.ndarray, " segments"]
-
-    @cached_property
-    def log_odds(self) -> Float[np.ndarray, " prompts"]:
-        return self.answers
-
-    @cached_property
-    def attribution(self) -> Float[np.ndarray, " segments"]:
-        return self.changes
-
-
-def on_sampled_scale(study: "Study", target: str | None) -> "Study":
-    """For showing single prompts, where the target gave only text; any other study is unchanged.
-
-    `log_odds` and `attribution` then hold smoothed counts, and for a model with log-probabilities
-    what it would be expected to show in their place. They are not log-odds. Among many labels
-    they are of the label that the target gave most. With no target, the first such model serves.
-    """
-    sampling = Sampling(study)
-    if target not in study.models:
-        target = next(iter(sampling.names), None)
-    if target is None or target not in sampling.names or isinstance(study.models[target], _OnScale):
-        return study
-    of_chosen = study.task.pairwise or study.task.readout == "choice"
-    counts, layout = sampling.counts(target), sampling.layout
-    prompts = len(study.answers)
-    chosen = counts[:prompts].argmax(1) if of_chosen else np.zeros(prompts, int)
-    models: dict[str, ModelScores] = {}
-    for name, scores in study.models.items():
-        if scores.sampled:
-            scaled = sampling.scale(target, name).of_counts(sampling.counts(name))
-        else:
-            scaled = sampling.pairing((name, target)).scaled[0]
-        values = scaled.values[np.arange(len(counts)), chosen[layout.prompt_of]]
-        changes = values[layout.owner] - values[prompts:]
-        own = {one.name: getattr(scores, one.name) for one in fields(ModelScores)}
-        if of_chosen:
-            own["contrast"] = replace(scores.contrast, chosen=chosen.astype(float))
-        models[name] = _OnScale(
-            **own,
-            answers=values[:prompts],
-            changes=np.full(len(study.segments), np.nan) if study.fitted else changes,
+    def saturation(self, name: str) -> Saturation:
+        replies, layout = self.replies(name), self.layout
+        counts, owner = replies.counts, self.study.models[name].owner
+        asked, label = replies.replies > 0, np.where(replies.saturated, counts.argmax(1), np.nan)
+        per_prompt = not len(layout.owner)
+        series = layout.series(self.scale(name).of_counts(self.counts(name)), per_prompt)
+        known, noise_share = np.isfinite(series.values).all(1), np.nan
+        if known.any():
+            cluster = layout.cluster_of(per_prompt)[known]
+            (spread,), (noise,) = spreads(series.at(known), cluster, self.study.weights[:1])
+            noise_share = min(noise / spread, 1) if spread > 0 else np.nan
+        return Saturation(
+            model=name,
+            replies=int(replies.replies.max()),
+            depth=replies.depth,
+            variants=int(asked.sum()),
+            unlabelled_replies=int(replies.unlabelled.sum()),
+            unusable_variants=int((asked & ~replies.usable).sum()),
+            saturated_variants=int(replies.saturated.sum()),
+            saturated_at_half=saturated_at(counts[replies.usable], replies.depth // 2),
+            edits=int((replies.usable[owner] & replies.usable[replies.prompts :]).sum()),
+            silent_edits=int((label[owner] == label[replies.prompts :]).sum()),
+            noise_share=noise_share,
         )
-    task = replace(study.task, readout="choice") if of_chosen else study.task
-    return replace(study, task=task, models=models)
+
+    def table(self) -> pd.DataFrame:
+        """The lines of sampling.csv."""
+        return pd.DataFrame([asdict(self.saturation(name)) for name in self.names])
+
+    def sentences(self, name: str) -> list[str]:
+        """To be read as one paragraph."""
+        seen, shown = self.saturation(name), self.study.names[name]
+        said = [
+            f"{shown} gives only text, so it was asked {counted(seen.replies, 'time')} for each "
+            "variant. Its sampled fidelity compares the answers that were seen, and is not the "
+            "paper's fidelity of log-odds."
+        ]
+        if seen.replies < FEWEST_REPLIES:
+            return [*said, "One reply shows nothing of its noise, so only its labels are compared."]
+        if seen.unlabelled_replies:
+            said.append(
+                f"{seen.unlabelled_replies:,} of its replies gave no label, which leaves "
+                f"{seen.unusable_variants:,} of {counted(seen.variants, 'variant')} without a "
+                "value."
+            )
+        if not (usable := seen.variants - seen.unusable_variants):
+            return said
+        said.append(
+            f"{seen.saturated_variants:,} of {counted(usable, 'variant')} "
+            f"({seen.saturated_variants / usable:.0%}) were saturated: every reply gave one "
+            "label."
+        )
+        if seen.silent_edits:
+            said.append(
+                f"So {seen.silent_edits:,} of {counted(seen.edits, 'edit')} show no change, "
+                f"though they may move it anywhere between {0.05 ** (1 / seen.depth):.0%} sure and "
+                "certain; whether a candidate agrees on that text is unknown."
+            )
+        return [*said, _advice(seen, usable)]
+
+
+def _advice(seen: Saturation, usable: int) -> str:
+    if seen.unlabelled_replies > _OFTEN_UNLABELLED * seen.replies * seen.variants:
+        return (
+            "The figures are of the labelled replies alone, which may be unlike the rest. Before "
+            "buying more replies or prompts, have it give a label more often."
+        )
+    if seen.saturated_variants == usable:
+        return (
+            "Its replies never vary, so more of them would show nothing; only more prompts can "
+            "narrow the interval. If it runs at a temperature of 0, raise that to 1."
+        )
+    if np.isnan(seen.noise_share):
+        return "More replies would give more of the variants a value."
+    noise = f"Chance accounts for {seen.noise_share:.0%} of the variation that is seen"
+    gain = (seen.saturated_at_half - seen.saturated_variants) / usable
+    if seen.noise_share > _MOSTLY_NOISE:
+        return f"{noise}, so more replies would help more than more prompts."
+    said = f"{noise}, so more prompts would narrow the interval more than more replies."
+    worth = "so more would show more" if gain >= _WORTH_SEEING else "so more would show little"
+    return f"{said} The second half of the replies took {gain:.0%} out of saturation, {worth}."

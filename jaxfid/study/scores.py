@@ -1,35 +1,125 @@
-"""One model's values in a study, and the log-odds and attributions that follow from them."""
+"""One model's values in a study, and the attributions that follow from them.
+
+A model gives its labels' `LogProbs` or, if it gives only text, `LabelCounts`. The study's
+objective makes one value of a variant's log-probabilities, and its estimator makes attributions
+of those.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.core import SPELLINGS, ModelInfo, Signal, label_totals
+from jaxfid.core.objective import FirstTwo, Objective, Owners, PerPrompt, PerRow, Totals
 from jaxfid.data.variants import Estimator, LeaveOneOut
 from jaxfid.signals.outputs import FLOOR, LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS
 from jaxfid.signals.paths import UNSETTLED
 from jaxfid.signals.residual import DELTA_NORM
+from jaxfid.signals.response import REPEAT_SENTENCE_LOG_PROBS, SENTENCE_LOG_PROBS
 from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
-from jaxfid.study.contrast import Contrast, Owners, Totals
-from jaxfid.study.responses import REPEAT_SENTENCE_LOG_PROBS, SENTENCE_LOG_PROBS
-from jaxfid.study.tally import Tally
-from jaxfid.study.unsettled import accounted_for
+from jaxfid.stats.sampled import depth_of
 
-#: How labels are read: as listed, with unlisted ones at their bound, from a repeated call,
-#: or by the one token of the label as given.
-Reading = Literal["listed", "bounded", "repeat", "one_token"]
+#: What a label that an API did not list is taken for: missing, or at its upper bound.
+Imputation = Literal["listed", "bounded"]
 #: By the name of the signal.
 Values = dict[str, Float[np.ndarray, "_ _"]]
-#: One or more numbers for each row, from its labels' log-probabilities.
-Quantity = Callable[[Totals, Owners], np.ndarray]
+
+#: The objective of scores that belong to no study yet.
+UNBOUND = FirstTwo()
 
 
 @dataclass(frozen=True)
-class Reach:
+class LogProbs:
+    """Each label's log-probability, in rows of which `owners` gives the prompts."""
+
+    totals: Totals
+    owners: Owners
+    #: What a reply's path left between labels, such as two that start alike.
+    unsettled: PerRow | None = None
+
+    def value(self, objective: Objective) -> PerRow:
+        totals = self.totals
+        if self.unsettled is not None:
+            totals = objective.with_unsettled(totals, self.unsettled, self.owners)
+        return objective.value(totals, self.owners)
+
+    def centred(self, objective: Objective) -> Totals:
+        return objective.centred(self.totals, self.owners)
+
+    def by_label(self, objective: Objective) -> Totals:
+        return self.totals
+
+    def choice(self, objective: Objective) -> PerRow:
+        """The index of the likeliest label. A fixed one that missed the top K is not it."""
+        totals = self.totals
+        unknown = np.isnan(totals).all(1) | objective.may_hide_best(totals, self.owners)
+        if self.unsettled is not None:
+            unknown |= self.unsettled > np.nan_to_num(np.exp(totals)).max(1)
+        return np.where(unknown, np.nan, np.nan_to_num(totals, nan=-np.inf).argmax(1))
+
+    def at(self, rows: Int[np.ndarray, " taken"]) -> "LogProbs":
+        unsettled = None if self.unsettled is None else self.unsettled[rows]
+        return LogProbs(self.totals[rows], self.owners[rows], unsettled)
+
+
+@dataclass(frozen=True)
+class LabelCounts:
+    """How many sampled replies gave each label. The first `prompts` variants are the unedited
+    ones, and a variant with no score has zeros."""
+
+    counts: Int[np.ndarray, "variants labels"]
+    unlabelled: Int[np.ndarray, " variants"]
+    prompts: int
+
+    @cached_property
+    def labelled(self) -> Int[np.ndarray, " variants"]:
+        return self.counts.sum(1)
+
+    @cached_property
+    def replies(self) -> Int[np.ndarray, " variants"]:
+        return self.labelled + self.unlabelled
+
+    @cached_property
+    def depth(self) -> int:
+        """The number of replies that its smoothed log-odds are taken at."""
+        return depth_of(self.labelled)
+
+    @property
+    def usable(self) -> Bool[np.ndarray, " variants"]:
+        return self.labelled >= self.depth
+
+    @property
+    def saturated(self) -> Bool[np.ndarray, " variants"]:
+        """Those that gave one label every time."""
+        return self.usable & (self.counts.max(1) == self.labelled)
+
+    @property
+    def choice(self) -> PerPrompt:
+        """The index of each prompt's commonest label; NaN where two are level."""
+        counts = self.counts[: self.prompts]
+        level = (counts == counts.max(1, keepdims=True)).sum(1) > 1
+        return np.where(level, np.nan, counts.argmax(1))
+
+    def compared(self, objective: Objective) -> "LabelCounts":
+        """A reply with a label that the objective ignores counts as having none."""
+        if (labels := objective.counted_labels) is None:
+            return self
+        ignored = self.counts[:, labels:].sum(1)
+        return LabelCounts(self.counts[:, :labels], self.unlabelled + ignored, self.prompts)
+
+    def explained(self, objective: Objective) -> Int[np.ndarray, " prompts"]:
+        """The label that each prompt's smoothed counts are of: among many, the commonest."""
+        if objective.explains_choice:
+            return self.counts[: self.prompts].argmax(1)
+        return np.zeros(self.prompts, int)
+
+
+@dataclass(frozen=True)
+class CoverageMask:
     """Masks over a study's segments, for a model that was not run on all of them."""
 
     #: Those that the model's own run cut the text into.
@@ -43,6 +133,11 @@ class Reach:
     final: str | None = None
 
 
+class _Parts(NamedTuple):
+    prompts: LogProbs
+    variants: LogProbs
+
+
 @dataclass(frozen=True)
 class ModelScores:
     """Raw values for each prompt and each variant; `owner` gives a variant's prompt."""
@@ -53,52 +148,59 @@ class ModelScores:
     owner: Int[np.ndarray, " variants"]
     unembedding: dict[str, np.ndarray] | None = None
     estimator: Estimator = field(default_factory=LeaveOneOut)
-    reach: Reach | None = None
-    contrast: Contrast = field(default_factory=Contrast)
-    #: Why each signal that would mislead under this readout was taken away, by its name.
+    mask: CoverageMask | None = None
+    contrast: Objective = UNBOUND
+    #: Why each signal that would mislead under this objective was taken away, by its name.
     withheld: Mapping[str, str] = field(default_factory=dict)
+    # OLD
+    reach: CoverageMask | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "mask", self.mask or self.reach)
+        object.__setattr__(self, "reach", self.mask)
+        if (chosen := self.contrast.chosen) is not None and self.contrast.control is None:
+            object.__setattr__(self, "contrast", self.contrast.as_choice(chosen))
+
+    @property
+    def objective(self) -> Objective:
+        return self.contrast
+
+    # END OLD
+
+    # What it gave.
 
     def has(self, signal: Signal) -> bool:
         return signal.name in self.original or signal.name in self.edited
 
     @property
     def sampled(self) -> bool:
-        """Whether it gave only text. It then has counts, and no log-odds or attributions."""
+        """Whether it gave only text. It then has `counts`, and no log-odds or attributions."""
         return self.has(LABEL_COUNTS)
-
-    @cached_property
-    def tally(self) -> Tally:
-        """Of a sampled model."""
-        counts, unlabelled = (
-            np.nan_to_num(np.concatenate([self.original[name], self.edited[name]])).astype(int)
-            for name in (LABEL_COUNTS.name, UNLABELLED.name)
-        )
-        return Tally(counts, unlabelled[:, 0], len(self._prompts))
-
-    @property
-    def replies(self) -> int:
-        """How many a sampled model gave to each variant."""
-        return int(self.tally.replies.max())
-
-    @property
-    def system_only(self) -> bool:
-        return self.reach is not None and self.reach.system_only
 
     @property
     def ran_here(self) -> bool:
         """Whether jaxfid ran its weights, so that no label can have missed a top K."""
-        return self.has(DELTA_NORM) and not (self.reach and self.reach.final)
+        return self.has(DELTA_NORM) and not self.final
+
+    @property
+    def final(self) -> str | None:
+        """Why no run could add to its scores, if none can."""
+        return self.mask.final if self.mask else None
+
+    @property
+    def system_only(self) -> bool:
+        return self.mask is not None and self.mask.system_only
 
     def why_without(self, signal: Signal) -> str:
         if signal.name in self.withheld:
             return self.withheld[signal.name]
         if signal.needs == "repeat":
             return "it was not called twice (api.repeat=true)"
-        if self.reach and self.reach.final:
-            return self.reach.final
+        if self.final:
+            return self.final
         if self.sampled:
             return "it gives only text"
-        if signal.name in self.info.details.get("unexposed", ()):
+        if signal.name in self.info.facts.unexposed:
             return "transformers does not expose this signal"
         if self.ran_here and signal.measure:
             return f"command=run measures this signal only with signals=[{signal.name}]"
@@ -106,84 +208,126 @@ class ModelScores:
             return "this signal is not in the store; command=run computes it"
         return "it gives log-probabilities only, and no layers"
 
-    def prediction(self, reading: Reading = "listed") -> Float[np.ndarray, "prompts labels"]:
-        """Each label's log-probability."""
-        return self._read(reading)[0]
-
-    def response(self, reading: Reading = "listed") -> Float[np.ndarray, "segments labels"]:
-        """How much of each label's log-probability a segment's edit takes away."""
-        return self._attributed(_each_label, reading)
-
-    def value(self, reading: Reading = "listed") -> Float[np.ndarray, " prompts"]:
-        """The readout: log-odds, an expected score, or a reply's log-probability."""
-        return self.contrast.value(self._contrasted(reading)[0], self._prompts)
-
-    def effect(self, reading: Reading = "listed") -> Float[np.ndarray, " segments"]:
-        """How much of the readout a segment's edit takes away."""
-        return self._attributed(self.contrast.value, reading)[:, 0]
-
-    def leanings(self, reading: Reading = "listed") -> Float[np.ndarray, "prompts labels"]:
-        """All pairwise log-odds, as `Contrast.centred` holds them."""
-        return self.contrast.centred(self.prediction(reading), self._prompts)
-
-    def leaning_effects(self, reading: Reading = "listed") -> Float[np.ndarray, "segments labels"]:
-        return self._attributed(self.contrast.centred, reading)
+    # The objective's values, and attributions.
 
     @cached_property
-    def log_odds(self) -> Float[np.ndarray, " prompts"]:
+    def log_odds(self) -> PerPrompt:
+        """The column of that name: `value()`, in the objective's unit."""
         return self.value()
 
     @cached_property
     def attribution(self) -> Float[np.ndarray, " segments"]:
         return self.effect()
 
-    def sources(self, reading: Reading = "listed") -> Float[np.ndarray, "segments sentences"]:
+    def value(self, imputation: Imputation = "listed") -> PerPrompt:
+        return self._log_probs(imputation).prompts.value(self.objective)
+
+    def effect(self, imputation: Imputation = "listed") -> Float[np.ndarray, " segments"]:
+        """How much of the value a segment's edit takes away."""
+        return self._attributed(LogProbs.value, imputation)[:, 0]
+
+    def prediction(self, imputation: Imputation = "listed") -> Float[np.ndarray, "prompts labels"]:
+        """Each label's log-probability."""
+        return self._log_probs(imputation).prompts.totals
+
+    def response(self, imputation: Imputation = "listed") -> Float[np.ndarray, "segments labels"]:
+        """How much of each label's log-probability a segment's edit takes away."""
+        return self._attributed(LogProbs.by_label, imputation)
+
+    def leanings(self, imputation: Imputation) -> Float[np.ndarray, "prompts labels"]:
+        """All pairwise log-odds, as `Objective.centred` holds them."""
+        return self._log_probs(imputation).prompts.centred(self.objective)
+
+    def leaning_effects(self, imputation: Imputation) -> Float[np.ndarray, "segments labels"]:
+        return self._attributed(LogProbs.centred, imputation)
+
+    def sources(self) -> Float[np.ndarray, "segments sentences"]:
         """How much of each sentence's log-probability a segment's edit takes away."""
-        signal = REPEAT_SENTENCE_LOG_PROBS if reading == "repeat" else SENTENCE_LOG_PROBS
-        if (key := (signal.name, reading)) not in self._fits:
-            drops = np.full_like(self.edited[SENTENCE_LOG_PROBS.name], np.nan)
-            if self.has(signal):
-                drops = self.by_prompt(signal)[self.owner] - self.edited[signal.name]
-            self._fits[key] = self.estimator.attributions(drops)
-        return self._fits[key]
+        if (signal := SENTENCE_LOG_PROBS) not in self._fits:
+            self._fits[signal] = self.estimator.attributions(self._signal_drops(signal))
+        return self._fits[signal]
 
     @cached_property
     def fit_quality(self) -> dict[int, float]:
         """By data row, the held-out R² of the fit that gave `attribution`."""
-        found = self.estimator.quality(self._drops(self.contrast.value, "listed"))
-        return {row: float(r2[0]) for row, r2 in found.items()}
+        by_row = self.estimator.quality(self._drops(LogProbs.value, "listed"))
+        return {row: float(r2[0]) for row, r2 in by_row.items()}
 
     @property
     def unscored_variants(self) -> int:
-        return int(np.isnan(self._drops(self.contrast.value, "listed")).sum())
+        return int(np.isnan(self._drops(LogProbs.value, "listed")).sum())
 
     @cached_property
-    def label_mass(self) -> Float[np.ndarray, " prompts"]:
-        return np.exp(label_totals(self.prediction()))
+    def label_mass(self) -> PerPrompt:
+        """A response has no labels."""
+        mass = np.exp(label_totals(self.prediction()))
+        return np.full_like(mass, np.nan) if self.objective.by_sentence else mass
 
     @cached_property
-    def choice(self) -> Float[np.ndarray, " prompts"]:
-        """The index of the likeliest label. A fixed one that missed the top K is not it."""
-        if self.sampled:
-            return self.tally.choice
-        totals = self.prediction()
-        best = np.nan_to_num(totals, nan=-np.inf).argmax(1)
-        unknown = np.isnan(totals).all(1) | self.contrast.may_hide_best(totals, self._prompts)
-        if self.has(UNSETTLED):
-            unknown |= self.by_prompt(UNSETTLED)[:, 0] > np.nan_to_num(np.exp(totals)).max(1)
-        return np.where(unknown, np.nan, best)
+    def choice(self) -> PerPrompt:
+        """The index of each prompt's likeliest label; NaN where that is not known."""
+        return self.counts.choice if self.sampled else self._listed.prompts.choice(self.objective)
 
     @property
     def scored_options_whole(self) -> bool:
         """If so, they may be long texts, of which a small share of the probability is no fault."""
-        if self.contrast.offered is None or self.info.details.get("continuation") == "top_k":
+        offered, totals = self.objective.offered, self.prediction()
+        if offered is None or self.info.facts.continuation == "top_k":
             return False
-        totals = self.prediction()
-        answered = ~np.isnan(totals).all(1)
-        return not (np.isnan(totals) & self.contrast.offered)[answered].any()
+        return not (np.isnan(totals) & offered)[~np.isnan(totals).all(1)].any()
+
+    # A sampled model's replies.
+
+    @cached_property
+    def counts(self) -> LabelCounts:
+        counts, unlabelled = (
+            np.nan_to_num(self.by_variant(signal)).astype(int)
+            for signal in (LABEL_COUNTS, UNLABELLED)
+        )
+        return LabelCounts(counts, unlabelled[:, 0], len(self.original[LOG_PROBS.name]))
+
+    @property
+    def replies(self) -> int:
+        """How many it gave to each variant."""
+        return int(self.counts.replies.max())
+
+    # Other readings of the same model.
+
+    @cached_property
+    def second_call(self) -> "ModelScores":
+        """Its answers to the same requests again; NaN if it was not asked twice."""
+        again = {LOG_PROBS: REPEAT_LOG_PROBS, SENTENCE_LOG_PROBS: REPEAT_SENTENCE_LOG_PROBS}
+
+        def repeated(values: Values) -> Values:
+            # A second call took a path of its own, so what it left unsettled is not known.
+            names = [s.name for s in (*again, UNSETTLED) if s.name in values]
+            unknown = {name: np.full_like(values[name], np.nan) for name in names}
+            known = {s.name: values[r.name] for s, r in again.items() if r.name in values}
+            return _without(values, ORIGINAL_LOG_PROBS) | unknown | known
+
+        return replace(self, original=repeated(self.original), edited=repeated(self.edited))
+
+    @cached_property
+    def one_token(self) -> "ModelScores":
+        """With each label read by its given spelling alone."""
+
+        def given(values: Values) -> Values:
+            return values | {
+                name: np.where(np.arange(block.shape[1]) % SPELLINGS, np.nan, block)
+                for name, block in values.items()
+                if name in (LOG_PROBS.name, ORIGINAL_LOG_PROBS.name)
+            }
+
+        return replace(self, original=given(self.original), edited=given(self.edited))
+
+    # Any signal.
 
     def by_prompt(self, signal: Signal) -> Float[np.ndarray, "prompts width"]:
         return self.original[signal.name]
+
+    def by_variant(self, signal: Signal) -> Float[np.ndarray, "variants width"]:
+        """The prompts first, and then the edited variants."""
+        return np.concatenate([self.original[signal.name], self.edited[signal.name]])
 
     def by_segment(self, signal: Signal) -> Float[np.ndarray, "segments width"]:
         """All NaN for a model that has no such thing."""
@@ -196,89 +340,68 @@ class ModelScores:
 
     def change(self, signal: Signal) -> Float[np.ndarray, "segments width"]:
         """How far each segment's edit lowers the signal."""
-        return self.estimator.alone(self.by_prompt(signal)[self.owner] - self.edited[signal.name])
+        return self.estimator.alone(self._signal_drops(signal))
 
-    @cached_property
-    def _readings(self) -> dict[Reading, list[np.ndarray]]:
-        return {}
+    def _signal_drops(self, signal: Signal) -> Float[np.ndarray, "variants width"]:
+        return self.by_prompt(signal)[self.owner] - self.edited[signal.name]
 
-    @cached_property
-    def _fits(self) -> dict[tuple[str, Reading], np.ndarray]:
-        return {}
-
-    @property
-    def _prompts(self) -> Int[np.ndarray, " prompts"]:
-        return np.arange(len(self.original[LOG_PROBS.name]))
-
-    def _attributed(self, quantity: Quantity, reading: Reading) -> Float[np.ndarray, "segments _"]:
+    def _attributed(
+        self, read: Callable[[LogProbs, Objective], np.ndarray], imputation: Imputation
+    ) -> Float[np.ndarray, "segments _"]:
         """An estimator need not be linear, so each quantity is fitted for itself."""
-        if reading == "bounded" and not self.has(FLOOR):
-            reading = "listed"
-        if (key := (quantity.__name__, reading)) not in self._fits:
-            self._fits[key] = self.estimator.attributions(self._drops(quantity, reading))
+        imputation = imputation if self.has(FLOOR) else "listed"
+        if (key := (read, imputation)) not in self._fits:
+            self._fits[key] = self.estimator.attributions(self._drops(read, imputation))
         return self._fits[key]
 
-    def _drops(self, quantity: Quantity, reading: Reading) -> Float[np.ndarray, "variants _"]:
-        read = self._contrasted if quantity == self.contrast.value else self._read
-        original, edited = read(reading)
-        if self.has(ORIGINAL_LOG_PROBS) and reading != "repeat":
+    @cached_property
+    def _fits(self) -> dict[object, np.ndarray]:
+        return {}
+
+    def _drops(
+        self, read: Callable[[LogProbs, Objective], np.ndarray], imputation: Imputation
+    ) -> Float[np.ndarray, "variants _"]:
+        prompts, variants = self._log_probs(imputation)
+        if self.has(ORIGINAL_LOG_PROBS):
             # The original as the edit's own pass scored it, so that a resumed run's rounding
             # never enters a difference.
-            before = _totals(self.edited[ORIGINAL_LOG_PROBS.name], reading)
+            before = LogProbs(_totals(self.edited[ORIGINAL_LOG_PROBS.name]), self.owner)
         else:
-            before = original[self.owner]
-        return np.column_stack([quantity(before, self.owner) - quantity(edited, self.owner)])
+            before = prompts.at(self.owner)
+        return np.column_stack([read(before, self.objective) - read(variants, self.objective)])
 
-    def _read(self, reading: Reading) -> list[np.ndarray]:
-        """The labels' totals for the prompts, and for the variants."""
-        if reading not in self._readings:
-            self._readings[reading] = (
-                self._bounded()
-                if reading == "bounded"
-                else [_totals(_call(v, reading), reading) for v in (self.original, self.edited)]
-            )
-        return self._readings[reading]
+    def _log_probs(self, imputation: Imputation) -> _Parts:
+        return self._bounded if imputation == "bounded" else self._listed
 
-    def _contrasted(self, reading: Reading) -> list[np.ndarray]:
-        """As `_read`, with what a reply's path left unsettled, for `Contrast.value`."""
-        if not self.has(UNSETTLED) or reading == "bounded":
-            return self._read(reading)
-        parts = self._read(reading), (self.original, self.edited), (self._prompts, self.owner)
-        known = np.nan if reading == "repeat" else 1.0  # A second call took a path of its own.
-        return [
-            accounted_for(totals, known * values[UNSETTLED.name][:, 0], self.contrast, owners)
-            for totals, values, owners in zip(*parts, strict=True)
-        ]
+    @cached_property
+    def _listed(self) -> _Parts:
+        def part(values: Values, owners: Owners) -> LogProbs:
+            unsettled = values[UNSETTLED.name][:, 0] if UNSETTLED.name in values else None
+            return LogProbs(_totals(values[LOG_PROBS.name]), owners, unsettled)
 
-    def _bounded(self) -> list[np.ndarray]:
-        listed = self._read("listed")
+        prompts = np.arange(len(self.original[LOG_PROBS.name]))
+        return _Parts(part(self.original, prompts), part(self.edited, self.owner))
+
+    @cached_property
+    def _bounded(self) -> _Parts:
         # A label that is never listed may be several tokens long, and then has no such bound.
-        seen = np.isfinite(np.concatenate(listed)).any(0)
-        bounded = []
-        parts = (self.original, self.edited), (self._prompts, self.owner)
-        for totals, values, owners in zip(listed, *parts, strict=True):
-            anchored = np.isfinite(totals).any(1, keepdims=True)
-            if self.contrast.offered is not None:
-                anchored = anchored & self.contrast.offered[owners]
+        seen = np.isfinite(np.concatenate([part.totals for part in self._listed])).any(0)
+
+        def part(listed: LogProbs, values: Values) -> LogProbs:
+            totals, offered = listed.totals, self.objective.offered
+            bounded = np.isnan(totals) & seen & np.isfinite(totals).any(1, keepdims=True)
+            if offered is not None:
+                bounded &= offered[listed.owners]
             floor = values.get(FLOOR.name, np.nan)
-            bounded.append(np.where(np.isnan(totals) & anchored & seen, floor, totals))
-        return bounded
+            return LogProbs(np.where(bounded, floor, totals), listed.owners)
+
+        return _Parts(*map(part, self._listed, (self.original, self.edited)))
 
 
-def _each_label(totals: Totals, owners: Owners) -> Totals:
-    return totals
+def _totals(flat: Float[np.ndarray, "rows slots"]) -> Totals:
+    shape = len(flat), flat.shape[1] // SPELLINGS, SPELLINGS
+    return label_totals(flat.reshape(shape).astype(float))
 
 
-def _call(values: Values, reading: Reading) -> Float[np.ndarray, "rows slots"]:
-    """The log-probabilities of the first call, or of the repeated one."""
-    first = values[LOG_PROBS.name]
-    if reading == "repeat":
-        return values.get(REPEAT_LOG_PROBS.name, np.full_like(first, np.nan))
-    return first
-
-
-def _totals(
-    flat: Float[np.ndarray, "rows slots"], reading: Reading
-) -> Float[np.ndarray, "rows labels"]:
-    table = flat.reshape(len(flat), flat.shape[1] // SPELLINGS, SPELLINGS).astype(float)
-    return table[..., 0] if reading == "one_token" else label_totals(table)
+def _without(values: Values, signal: Signal) -> Values:
+    return {name: block for name, block in values.items() if name != signal.name}

@@ -11,7 +11,8 @@ from support.readers import LETTERS, Reader, figure, results_of, text_of
 
 from jaxfid import Generated, JaxfidError
 from jaxfid.report.folder import OutputFolder
-from jaxfid.study.responses import beyond_length, sentence_log_probs, sentence_of_characters
+from jaxfid.study.assemble import sentence_log_probs, sentence_of_characters
+from jaxfid.study.baseline import beyond_length
 
 TAG = "<script>alert(1)</script>"
 ROWS = [

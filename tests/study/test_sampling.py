@@ -20,9 +20,9 @@ from jaxfid.core import ModelInfo
 from jaxfid.report.folder import OutputFolder
 from jaxfid.signals.sampled import SAMPLED_ATTR
 from jaxfid.stats.sampled import Layout, Pairing, Rescaling, Scale
-from jaxfid.study import saturation
+from jaxfid.study import old as saturation
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.sampling import on_sampled_scale
+from jaxfid.study.old import on_sampled_scale
 from jaxfid.study.versions import provenance
 
 LABELS = ["1", "2", "5"]

@@ -5,8 +5,8 @@ from jaxfid.paper.released.export import tables_of
 from jaxfid.pipeline import Pipeline
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.inputs import inputs_of
+from jaxfid.study.old import with_ids
 from jaxfid.study.scope import beyond_the_release
-from jaxfid.study.tables import with_ids
 from jaxfid.workspace import Workspace
 
 

@@ -15,9 +15,9 @@ from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.stats.agreement import agree
 from jaxfid.stats.bootstrap import Agreement
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.notes import integrated_paths
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
-from jaxfid.study.traced import paths_of
 
 _METHODS = {MEAN: "mean", MAX: "max", ROLLOUT: "rollout"}
 
@@ -65,7 +65,7 @@ def _passes(study: Study, scores: ModelScores, signal: Signal) -> float:
     if not scores.has(signal):
         return np.nan
     if signal == INTEGRATED:
-        steps, first = np.full(len(study.owner), np.nan), paths_of(scores, study.segments)
+        steps, first = np.full(len(study.owner), np.nan), integrated_paths(scores, study.segments)
         steps[first] = scores.signal(STEPS)[first]
         return PASSES * _for_a_prompt(study, steps)
     if DELETION_PASSES in signal.brings:

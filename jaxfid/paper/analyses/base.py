@@ -10,7 +10,6 @@ import pandas as pd
 from jaxfid.core import Extra, Metric, Signal
 from jaxfid.paper.analyses.charts import Chart
 from jaxfid.signals.outputs import ATTR, LOG_PROBS, PRED
-from jaxfid.study.contrast import contrasts_two_labels
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
 from jaxfid.study.scores import ModelScores
 
@@ -84,7 +83,7 @@ class Analysis:
         except Unavailable as reason:
             return Finding(self, None, left_out, str(reason))
         coverage = _coverage(comparison, able)
-        chart = self.chart if comparison.study.task.pairwise else self.chart.without_rv()
+        chart = self.chart if comparison.study.objective.pairwise else self.chart.without_rv()
         shown = replace(self, chart=chart)
         return Finding(shown, table.reset_index(drop=True), left_out, coverage=coverage)
 
@@ -131,7 +130,7 @@ def need_two_labels(comparison: Comparison) -> None:
     task = comparison.study.task
     if not task.labels:
         raise Unavailable("it needs a task with labels")
-    if not contrasts_two_labels(task):
+    if not comparison.study.objective.two_labels:
         raise Unavailable("it needs the log-odds of two fixed labels, and this readout has none")
 
 

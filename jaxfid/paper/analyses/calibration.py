@@ -16,6 +16,7 @@ from jaxfid.paper.analyses.charts import Dots, Scatter
 from jaxfid.signals.residual import PROJECTION
 from jaxfid.stats.agreement import agree
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.scores import ModelScores
 
 _PAIR = ["surrogate", "target"]
 
@@ -49,10 +50,10 @@ def one_token(comparison: Comparison, models: Models) -> pd.DataFrame:
     for metric in inner_metrics(comparison):
         sides = []
         for scores in models.values():
-            read = scores.value if metric.per_prompt else scores.effect
+            read = ModelScores.value if metric.per_prompt else ModelScores.effect
             along_v = scores.by_prompt if metric.per_prompt else scores.change
-            single = along_v(PROJECTION)[:, 0] if scores.has(PROJECTION) else read("one_token")
-            sides.append((single, read()))
+            single = along_v(PROJECTION)[:, 0] if scores.has(PROJECTION) else read(scores.one_token)
+            sides.append((single, read(scores)))
         found = agree(sides, comparison.cluster(metric), comparison.study.weights)
         labels = {"model": list(models), "metric": metric.name}
         tables.append(pd.DataFrame(labels | found.columns("r")))

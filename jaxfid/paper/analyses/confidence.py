@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from jaxfid.core import Metric
 from jaxfid.paper.analyses.base import Analysis, Models, pairs_of
@@ -14,8 +14,7 @@ from jaxfid.signals.attention import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.stats.agreement import Series, agree_by_name, present
 from jaxfid.stats.bootstrap import Agreement
-from jaxfid.study.contrast import contrasts_two_labels
-from jaxfid.study.fidelity import Comparison, Side
+from jaxfid.study.fidelity import Comparison, Side, quantile_bins
 from jaxfid.study.study import Study
 
 BINS = 5
@@ -23,38 +22,13 @@ _COLUMNS = ["by", "bin", "metric", "value", "prompts", "pairs", "lo", "hi", "n",
 
 
 def confidence_of(study: Study, name: str) -> Float[np.ndarray, " prompts"]:
-    """|log-odds|; the top label's lead among several; a word's log-probability; or a response's
-    for each character.
-
-    NaN where a label that it needs was not listed. That label's bound would not do: it can equal
-    the listed label, which would put the surest prompts among the least sure.
-    """
-    task, scores = study.task, study.models[name]
-    if task.has_response:
-        responses = (study.conversations[row].completion or "" for row in study.answers)
-        return scores.log_odds / np.array([len(response) for response in responses])
-    if not task.labels:
-        return scores.log_odds
-    if contrasts_two_labels(task) and not task.pairwise:
-        return np.abs(scores.log_odds)
-    # NaN sorts last, and a label that missed the top K is not among the best two.
-    first, second = -np.sort(-scores.prediction(), axis=1)[:, :2].T
-    return first - second
+    return study.confidence(name)
 
 
 def mean_confidence(study: Study, names: Iterable[str]) -> Float[np.ndarray, " prompts"]:
     """Over the same models for every prompt; one with no scores at all is not among them."""
     each = [confidence_of(study, name) for name in names]
     return np.mean([one for one in each if np.isfinite(one).any()] or each, axis=0)
-
-
-def quantile_bins(values: Float[np.ndarray, " prompts"], bins: int) -> Int[np.ndarray, " prompts"]:
-    """From 1 for the lowest to `bins`; 0 where there is no value."""
-    known = np.isfinite(values)
-    if not known.any():
-        return np.zeros(len(values), int)
-    edges = np.quantile(values[known], np.linspace(0, 1, bins + 1)[1:-1])
-    return np.where(known, 1 + np.searchsorted(edges, values), 0)
 
 
 def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:

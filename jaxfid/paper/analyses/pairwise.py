@@ -32,7 +32,7 @@ def cross_level(comparison: Comparison, models: Models) -> pd.DataFrame:
 
 
 def nrmse(comparison: Comparison, models: Models) -> pd.DataFrame:
-    if not comparison.study.task.pairwise:
+    if not comparison.study.objective.pairwise:
         return figures_of(comparison, [PRED, ATTR, comparison.attribution], "nrmse")
     raise Unavailable("NRMSE compares one number a row, and this task has more than two labels")
 

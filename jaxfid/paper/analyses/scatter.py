@@ -9,7 +9,6 @@ from jaxfid.paper.analyses.base import Analysis, Models, need_two_models
 from jaxfid.paper.analyses.charts import Scatter
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.fidelity import Comparison, Pair
-from jaxfid.study.tables import with_ids
 
 _MOST_POINTS = 1500
 _QUANTITIES = {PRED: "predictions", ATTR: "attributions"}
@@ -34,7 +33,7 @@ def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
             labels = {"metric": metric.name, "surrogate": name, "target": target}
             fit = {"quantity": _QUANTITIES[metric], "r2": _r2(x[shared], y[shared])}
             tables.append(pd.DataFrame(labels | points | fit))
-    return with_ids(study, pd.concat(tables))
+    return study.with_ids(pd.concat(tables))
 
 
 def _points(comparison: Comparison, metric: Metric, pair: Pair) -> tuple[Values, Values]:

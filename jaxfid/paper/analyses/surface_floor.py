@@ -13,7 +13,6 @@ from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.signals.residual import DELTA_NORM
 from jaxfid.stats.agreement import present
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.floor import Floor
 
 #: Each is set against the surface fit to the same target values.
 _METRICS = (
@@ -30,7 +29,7 @@ _COLUMNS = ["metric", "target", "predictor", "value", "lo", "hi", "n", "surrogat
 def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
     metrics = [*_METRICS, *_of_added_signals(comparison)]
-    floor, best = Floor(comparison, ATTR), _best_models(comparison, metrics)
+    floor, best = comparison.baseline(ATTR), _best_models(comparison, metrics)
     surrogates = best.set_index(["metric", "target"])["surrogate"].to_dict()
     lines, trials = [], []
     for name, metric in product(models, metrics):
@@ -52,7 +51,7 @@ def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
         if surrogate and (features := fits[_BEST_FIT].features):
             lines.append(labels | {"predictor": _BEYOND, "surrogate": surrogate})
             trials.append(floor.removed(features, other, target, rows))
-    table = pd.DataFrame(lines).join(floor.figures(trials, comparison.study.weights))
+    table = pd.DataFrame(lines).join(floor.table(trials, comparison.study.weights))
     table = pd.concat([table, best.assign(predictor=_BEST_MODEL)]).reindex(columns=_COLUMNS)
     order = [*(metric.name for metric in metrics), *_ALONE, _BEST_FIT, _BEST_MODEL, _BEYOND]
     return table.sort_values(["metric", "predictor"], key=lambda names: names.map(order.index))

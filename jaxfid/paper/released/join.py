@@ -23,7 +23,8 @@ from jaxfid.paper.released.prompts import answers_of
 from jaxfid.paper.released.read import Released
 from jaxfid.signals import chosen
 from jaxfid.signals.outputs import FLOOR
-from jaxfid.study.scores import ModelScores, Reach, Values
+from jaxfid.study.old import Reach
+from jaxfid.study.scores import ModelScores, Values
 from jaxfid.study.study import Study
 
 #: Real rows match the release on nearly all segment counts; other text does not.

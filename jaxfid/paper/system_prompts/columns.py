@@ -9,7 +9,7 @@ import pandas as pd
 from jaxfid.stats.agreement import FEWEST_ROWS
 from jaxfid.stats.bootstrap import Draws, interval
 from jaxfid.study.fidelity import BOUNDED
-from jaxfid.study.scores import Reading
+from jaxfid.study.old import Reading
 
 
 def estimate(draws: Draws, n: Any, name: str = "value", prefix: str = "") -> dict[str, Any]:

@@ -12,7 +12,7 @@ from jaxfid.paper.system_prompts.prompts import SystemPrompts
 from jaxfid.signals.outputs import PRED
 from jaxfid.stats.agreement import Series
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.scores import Reading
+from jaxfid.study.old import Reading
 from jaxfid.study.study import Study
 
 BASELINE = "baseline"

@@ -15,7 +15,7 @@ from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.stats.agreement import agree
 from jaxfid.stats.bootstrap import Correction, interval, mean_over
 from jaxfid.study.fidelity import Pair
-from jaxfid.study.scores import Reading
+from jaxfid.study.old import Reading
 
 
 class Response:

@@ -17,7 +17,7 @@ from jaxfid.paper.system_prompts.prompts import best_of
 from jaxfid.paper.system_prompts.transfer import need_donors
 from jaxfid.stats.agreement import Series, agree
 from jaxfid.stats.bootstrap import Draws, mean_over
-from jaxfid.study.scores import Reading
+from jaxfid.study.old import Reading
 
 #: The control is a mean over this many shuffles, since one would be as noisy as r itself.
 SHUFFLES = 20

@@ -16,9 +16,9 @@ from jaxfid.config.presets import CONF, Presets
 from jaxfid.core import Prompt
 from jaxfid.paper.analyses import catalogue
 from jaxfid.report.figures import draw
+from jaxfid.study.baseline import segment_features
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
-from jaxfid.study.surface import segment_features
 
 approx = pytest.approx
 

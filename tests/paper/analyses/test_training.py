@@ -9,8 +9,8 @@ from support.studies import invented
 from jaxfid import JaxfidError
 from jaxfid.config.model import ModelSettings, expanded, place_in_training
 from jaxfid.paper.analyses import catalogue
-from jaxfid.study.cautions import notes_on_method
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.notes import method_notes
 
 
 def places(**entry):
@@ -81,8 +81,8 @@ def test_each_checkpoint_is_set_against(steps, target, against, surrogates):
 
 def test_checkpoints_that_hold_the_same_weights_are_noted():
     study = invented(models=2).study
-    assert not notes_on_method(study, None)
+    assert not method_notes(study, None)
     (first, scores), (second, other) = study.models.items()
     models = {first: scores, second: replace(scores, info=other.info)}
-    (note,) = notes_on_method(replace(study, models=models), None)
+    (note,) = method_notes(replace(study, models=models), None)
     assert first in note and second in note

@@ -1,0 +1,331 @@
+"""What needs no model: the one baseline that fidelity is read against, and the controls.
+
+The baseline is a linear fit from features of the text, judged on prompts that it has not seen.
+Each feature is a few columns. Released scores come without text, and so have only some of them.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jaxfid.core import Conversation
+from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree
+from jaxfid.stats.bootstrap import Agreement, Weights
+from jaxfid.stats.held_out import HeldOutRegression, standardised, within
+from jaxfid.study.study import Study
+
+#: NaN where unknown.
+Features = dict[str, Float[np.ndarray, "rows _"]]
+
+#: After the first and before the last, this many places are told apart one by one.
+_NEAR_AN_END = 3
+#: Of the texts that recur, such as a template's, the commonest are told apart.
+_RECURRING, _LEAST_RECURRENCES = 24, 10
+LENGTH, SHARED_WORDS = "length", "words shared with the question"
+RESPONSE_LENGTH, RESPONSE_WORDS = "the response's length", "words shared with the response"
+_WORD, _SENTENCE_END = re.compile(r"\w+"), re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
+#: A word, a digit or a mark: about what a token is, with no tokenizer.
+_PIECE = re.compile(r"[^\W\d]+|\S")
+#: Options that this many rows share are labels in all but name.
+_SHARED_OPTIONS = 5
+
+Rows = Bool[np.ndarray, " rows"]
+
+
+class Fit(NamedTuple):
+    """Two series to compare, and the features that made the first or were taken from both."""
+
+    x: Series
+    y: Series
+    features: list[str]
+
+
+class Baseline:
+    """Of one metric's rows. Fits to the same rows, one after another, share their regression.
+
+    With `prompts`, the prompt of each row, features and target both lose their prompt's mean.
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        cluster: Int[np.ndarray, " rows"],
+        prompts: Int[np.ndarray, " rows"] | None = None,
+    ) -> None:
+        self.features, self._cluster, self._prompts = features, cluster, prompts
+        self._rows: Rows | None = None
+
+    def fit(self, target: Series, rows: Rows, among: Sequence[str] | None = None) -> Fit:
+        """The best held-out fit to the target on those rows."""
+        if self._prompts is not None:
+            target = spread(within(target[rows], self._prompts[rows]), rows)
+        features, predicted = self._regression_on(rows).best(target[rows], among)
+        return Fit(spread(predicted, rows), target, features)
+
+    def removed(self, features: list[str], x: Series, y: Series, rows: Rows) -> Fit:
+        """Both models' values, less what the features explain of each."""
+        if not features:
+            return Fit(np.full_like(x, np.nan), y, features)
+        regression = self._regression_on(rows)
+        # What is left counts if it runs the way that the whole does.
+        sign = np.copysign(1, ((x[rows] - x[rows].mean(0)) * y[rows]).sum())
+        x, y = (spread(regression.without(features, side[rows]), rows) for side in (x, y))
+        return Fit(sign * x, y, features)
+
+    def table(self, fits: Sequence[Fit], weights: Weights) -> pd.DataFrame:
+        """Value, lo, hi, n and features."""
+        table = explained(agree([(x, y) for x, y, _ in fits], self._cluster, weights))
+        return table.assign(features=[", ".join(fit.features) or None for fit in fits])
+
+    def _regression_on(self, rows: Rows) -> HeldOutRegression:
+        if self._rows is None or not np.array_equal(rows, self._rows):
+            features = {name: values[rows] for name, values in self.features.items()}
+            if self._prompts is not None and rows.any():
+                # Rounding must not make a feature of what is the same throughout each prompt.
+                features = {
+                    name: within(standardised(values), self._prompts[rows]).round(9)
+                    for name, values in features.items()
+                }
+            self._rows, self._regression = rows, HeldOutRegression(features, self._cluster[rows])
+        return self._regression
+
+
+def explained(agreement: Agreement) -> pd.DataFrame:
+    """Value, lo, hi and n. Values that run against the target explain none of it."""
+    table = pd.DataFrame(agreement.columns())
+    table.loc[agreement.value("r") < 0, ["value", "lo"]] = 0.0
+    table.loc[agreement.interval("r")[1] < 0, "hi"] = 0.0
+    return table
+
+
+def spread(values: np.ndarray, rows: Rows) -> Series:
+    whole = np.full((len(rows), *values.shape[1:]), np.nan)
+    whole[rows] = values
+    return whole
+
+
+# The features.
+
+
+def prompt_features(study: Study) -> Features:
+    rows = study.prompts["row"]
+    length = rows.map(_prompt_lengths(study))
+    messages = study.segments.groupby(["row", "role"])["count"].max()
+    count = rows.map(messages.groupby("row").sum())
+    overlap = rows.map({row: _answered_share(p) for row, p in study.conversations.items()})
+    return _arrays(
+        {
+            LENGTH: [length, np.log1p(length.astype(float))],
+            "segment count": [count, 1 / count],
+            SHARED_WORDS: [overlap],
+        }
+        | _reply_features(study)
+    )
+
+
+def _prompt_lengths(study: Study) -> dict[int, int]:
+    """System messages count as far as they differ between rows, as when they hold documents."""
+    system = {
+        row: sum(len(message.text) for message in prompt.messages if message.role == "system")
+        for row, prompt in study.conversations.items()
+    }
+    shared = min(system.values(), default=0)
+    return {row: p.length + system[row] - shared for row, p in study.conversations.items()}
+
+
+def _reply_features(study: Study) -> dict[str, list[pd.Series]]:
+    """Of each prompt's response or own options, since a longer reply is less likely."""
+    if not (study.objective.by_sentence or study.objective.options):
+        return {}
+    prompts = [study.conversations[row] for row in study.answers]
+    if study.objective.options:
+        lengths = pd.DataFrame([dict(enumerate(map(len, p.options))) for p in prompts])
+        return {"the options' lengths": _option_lengths(study, lengths)}
+    responses = [prompt.completion or "" for prompt in prompts]
+    said = [_words(" ".join(turn.text for turn in prompt.turns)) for prompt in prompts]
+    return {
+        RESPONSE_LENGTH: _length_columns(responses),
+        RESPONSE_WORDS: _overlaps(map(_words, responses), said),
+    }
+
+
+def _option_lengths(study: Study, lengths: pd.DataFrame) -> list[pd.Series]:
+    centred = lengths.sub(lengths.mean(axis=1), axis=0).fillna(0)
+    chosen = study.objective.chosen
+    if chosen is None:
+        return [column for _, column in centred.items()]
+    return [centred.where(np.arange(centred.shape[1]) == chosen[:, None]).max(axis=1)]
+
+
+def _length_columns(texts: Sequence[str]) -> list[pd.Series]:
+    lengths = text_lengths(texts)
+    return [pd.Series(column) for column in (*lengths.T, np.log1p(lengths[:, 0]))]
+
+
+def link_features(
+    study: Study, of_segments: Mapping[str, Float[np.ndarray, "segments _"]]
+) -> Features:
+    """For each sentence of a response and each segment of its prompt."""
+    segments, sentences = study.links["segment"].to_numpy(), study.links["text"].tolist()
+    features = {name: values[segments] for name, values in of_segments.items()}
+    return features | _arrays(_beside_replies(study.segments["text"].iloc[segments], sentences))
+
+
+def _beside_replies(texts: pd.Series, replies: Sequence[str]) -> dict[str, list[pd.Series]]:
+    words = cache(_words)
+    return {
+        RESPONSE_LENGTH: _length_columns(replies),
+        RESPONSE_WORDS: _overlaps(map(words, replies), map(words, texts)),
+    }
+
+
+def segment_features(study: Study) -> Features:
+    segments = study.segments
+    ordinal, count, role = segments["ordinal"], segments["count"], segments["role"]
+    length, from_end = (segments["end"] - segments["start"]).astype(float), count - 1 - ordinal
+    last_turn = segments["row"].map(
+        {r: len(c.messages) - 1 for r, c in study.conversations.items()}
+    )
+    earlier = (segments["turn"] < last_turn).fillna(False).astype(bool) & (role != "system")
+    replies = {}
+    if study.objective.by_sentence:
+        responses = [study.conversations[row].completion or "" for row in segments["row"]]
+        replies = _beside_replies(segments["text"], responses)
+    messages = _indicators(role.where(~earlier, "earlier " + role))
+    near, shared = range(1, 1 + _NEAR_AN_END), _shared_words(study)
+    # Released scores have one system text for all prompts, so its segments' numbers stand for it.
+    text = segments["text"].fillna(ordinal.astype("string").where(role == "system"))
+    return _arrays(
+        {
+            LENGTH: [length, np.log1p(length)],
+            "position": [
+                *(kind * ordinal / (count - 1).clip(lower=1) for kind in messages),
+                *(place == step for place in (ordinal, from_end) for step in near),
+            ],
+            "being first": [kind & (ordinal == 0) for kind in messages],
+            "being last": [kind & (from_end == 0) for kind in messages],
+            "role": messages,
+            "segment count": [np.log(count), 1 / count],
+            "field": _indicators(segments["field"]),
+            SHARED_WORDS: shared,
+            "recurring text": _indicators(recurring_text(text)),
+        }
+        | replies
+    )
+
+
+def recurring_text(texts: pd.Series) -> pd.Series:
+    """The commonest of the texts that recur, such as a template's. The rest are missing."""
+    texts = texts.str.strip()
+    common = texts.value_counts().head(_RECURRING).loc[lambda n: n >= _LEAST_RECURRENCES]
+    return texts.where(texts.isin(common.index))
+
+
+def _indicators(column: pd.Series) -> list[pd.Series]:
+    return [indicator for _, indicator in pd.get_dummies(column, dtype=bool).items()]
+
+
+def _arrays(features: dict[str, list[pd.Series]]) -> Features:
+    return {
+        name: np.column_stack([c.to_numpy(np.float32, na_value=np.nan) for c in columns])
+        for name, columns in features.items()
+        if columns
+    }
+
+
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(text.lower()))
+
+
+def _question(prompt: Conversation) -> str:
+    """The user's last sentence with a question mark, or else the last of all."""
+    sentences = [text for text in _SENTENCE_END.split(prompt.user) if _WORD.search(text)]
+    asked = [text for text in sentences if "?" in text or "？" in text]
+    return (asked or sentences or [""])[-1]
+
+
+def _answered_share(prompt: Conversation) -> float:
+    """The share of the question's words that the rest of the user's message has too."""
+    question = _question(prompt)
+    asked, rest = _words(question), _words(prompt.user.replace(question, " "))
+    return len(asked & rest) / max(len(asked), 1)
+
+
+def _shared_words(study: Study) -> list[pd.Series]:
+    asked = {row: _words(_question(prompt)) for row, prompt in study.conversations.items()}
+    known = study.segments.dropna(subset="text")
+    columns = _overlaps(map(_words, known["text"]), (asked[row] for row in known["row"]))
+    return [column.set_axis(known.index).reindex(study.segments.index) for column in columns]
+
+
+def _overlaps(texts: Iterable[set[str]], others: Iterable[set[str]]) -> list[pd.Series]:
+    """How many of each text's words the other has, and what share of them that is."""
+    counts = [(len(text & other), len(text)) for text, other in zip(texts, others, strict=True)]
+    shared, total = np.array(counts, float).reshape(-1, 2).T
+    return [pd.Series(shared), pd.Series(shared / total.clip(min=1))]
+
+
+# The controls: what `Objective.control` takes out of every model's values.
+
+
+def text_lengths(texts: Sequence[str]) -> Float[np.ndarray, "rows 2"]:
+    """In characters and in words, so that they are the same for every model."""
+    lengths = [(len(text), len(_PIECE.findall(text))) for text in texts]
+    return np.array(lengths, float).reshape(-1, 2)
+
+
+def beyond_length(
+    values: Float[np.ndarray, " rows"], lengths: Float[np.ndarray, "rows 2"]
+) -> Float[np.ndarray, " rows"]:
+    """What a straight line in the lengths leaves. All NaN if it leaves too little to compare."""
+    known, left = np.isfinite(values), np.full(len(values), np.nan)
+    if known.sum() < FEWEST_ROWS:
+        return left
+    centred, design = (side[known] - side[known].mean(0) for side in (values, lengths))
+    slopes, _, rank, _ = np.linalg.lstsq(design, centred, rcond=1e-9)
+    if known.sum() - rank >= FEWEST_ROWS:
+        rest = centred - design @ slopes
+        # Two models that follow length alone must not agree by their rounding.
+        left[known] = rest if rest @ rest > 1e-10 * (centred @ centred) else 0
+    return left
+
+
+def choice_classes(
+    prompts: Sequence[Conversation], chosen: Float[np.ndarray, " prompts"]
+) -> Int[np.ndarray, " prompts"]:
+    """Numbers the prompts so that a fixed leaning is worth the same to those of one number.
+
+    A model can lean to a label; or to an option's place among so many, or to a recurring option.
+    """
+    sets = Counter(frozenset(prompt.options) for prompt in prompts)
+    numbers: dict[object, int] = {}
+    classes = []
+    for prompt, place in zip(prompts, np.nan_to_num(chosen, nan=-1).astype(int), strict=True):
+        options = frozenset(prompt.options)
+        kind = (
+            (options, prompt.options[place])
+            if options and sets[options] >= _SHARED_OPTIONS
+            else len(options)
+        )
+        classes.append(numbers.setdefault((place, kind), len(numbers)))
+    return np.array(classes, int)
+
+
+def beyond_class(
+    values: Float[np.ndarray, " rows"], classes: Int[np.ndarray, " rows"]
+) -> Float[np.ndarray, " rows"]:
+    """Each value less its class's mean. All NaN if that leaves too little to compare."""
+    known, left = np.isfinite(values), np.full(len(values), np.nan)
+    kept, members = values[known], classes[known]
+    sizes = np.bincount(members)
+    if len(kept) - np.count_nonzero(sizes) + 1 >= FEWEST_ROWS:
+        rest = kept - np.bincount(members, kept)[members] / sizes[members]
+        # Two models that follow the class alone must not agree by their rounding.
+        left[known] = rest if rest @ rest > 1e-12 * (kept @ kept) else 0
+    return left

@@ -20,8 +20,7 @@ from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.core.views import plain_view
 from jaxfid.data.plan import Plan, make_plan
-from jaxfid.pipeline import Pipeline
-from jaxfid.planning import Work
+from jaxfid.run import Run
 from jaxfid.runtime import devices
 from jaxfid.signals import chosen
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
@@ -32,9 +31,10 @@ from jaxfid.standin.trial import traits_in
 from jaxfid.standin.weights import weights_of
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.old import descriptions, on_labels
+from jaxfid.study.planning import Work
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
-from jaxfid.workspace import Model, Workspace
+from jaxfid.study.workspace import Model, Workspace
 
 Section = TypeVar("Section", AblationSettings, IntegratedSettings)
 
@@ -69,13 +69,15 @@ def apply_to(
     predictor: Predictor,
     given: Workspace,
     models: Mapping[str, Model],
-    pipeline_for: Callable[[Workspace], Pipeline] = Pipeline,
+    run_for: Callable[[Workspace], Run] = Run,
 ) -> Estimates | None:
     """`given` has the task, and the target if it is to be called. `models` are those that the
     user named. None on a host that only helps the leader to score."""
     settings, notes = _settings(predictor, given.settings)
     candidates = [_model(predictor, name, models) for name in predictor.layout.signals]
-    authors = {settings.task.response_model, settings.task.reasoning_model} & models.keys()
+    # A model that writes the reasoning or the response may have settings of its own.
+    writers = settings.task.response_model, settings.task.reasoning_model
+    authors = [model for name, model in models.items() if name in writers]
     asked = [_target(predictor, settings, models)] if settings.target else []
     if not asked and 0 not in predictor.fits:
         raise JaxfidError(
@@ -83,30 +85,29 @@ def apply_to(
             f"target for each prompt. Name {predictor.target} as the target."
         )
 
-    def pipeline_of(own: Sequence[Model], **changes: Any) -> Pipeline:
-        workspace = Workspace(replace(settings, target=None, **changes), given.presets, own)
+    def run_of(own: Sequence[Model], **changes: Any) -> Run:
+        workspace = Workspace(
+            replace(settings, target=None, **changes), given.presets, own, authors, given.budget
+        )
         if workspace.published:
             raise JaxfidError(
                 f"{listed(list(workspace.published))} holds released scores, and cannot score new "
                 "rows. Leave it out as the target, or fit the stand-in to other stand_in.models."
             )
-        workspace.budget = given.budget
-        return pipeline_for(workspace)
+        return run_for(workspace)
 
-    pipeline = pipeline_of(candidates)
-    caller = pipeline_of(asked, signals=[]) if asked else None
-    _require_functions(predictor, pipeline)
-    for used in filter(None, (pipeline, caller)):
+    run = run_of(candidates)
+    caller = run_of(asked, signals=[]) if asked else None
+    _require_functions(predictor, run)
+    for used in filter(None, (run, caller)):
         _require_same_weights(predictor, used.workspace)
-    (work,) = pipeline.plan()
+    (work,) = run.plan()
     if 0 in predictor.fits and work.task.pairwise:
         raise JaxfidError("The audited rows had two options, and these have more. Audit such rows.")
-    # A model that writes the reasoning or the response may have settings of its own.
-    writer = pipeline_of([models[name] for name in authors if name]) if authors else pipeline
     if work.unwritten and predictor.target in (work.task.response_model, work.task.reasoning_model):
         notes.append(f"{predictor.target} wrote text for these rows, which takes calls of its own.")
-    work = writer.generate(work)
-    study = _scored(pipeline, work)
+    work = run.collector.generate(work)
+    study = _scored(run, work)
     called = _scored(caller, _unedited(work, study)) if caller else None
     if study is None:
         return None
@@ -199,10 +200,10 @@ def _target(predictor: Predictor, settings: Settings, models: Mapping[str, Model
     )
 
 
-def _require_functions(predictor: Predictor, pipeline: Pipeline) -> None:
+def _require_functions(predictor: Predictor, run: Run) -> None:
     for kind in ("segmenter", "intervention"):
-        if (kind in predictor.recipe.plugged_in) != bool(getattr(pipeline, kind)):
-            had = "had no" if getattr(pipeline, kind) else "had its own"
+        if (kind in predictor.recipe.plugged_in) != bool(getattr(run.planner, kind)):
+            had = "had no" if getattr(run.planner, kind) else "had its own"
             raise JaxfidError(f"The audit {had} {kind}. Give jaxfid.apply the same as the audit.")
 
 
@@ -216,13 +217,12 @@ def _require_same_weights(predictor: Predictor, workspace: Workspace) -> None:
         )
 
 
-def _scored(pipeline: Pipeline, work: Work) -> Study | None:
-    shelves = pipeline.score(work, work.jobs)
-    pipeline.workspace.raise_failures()
-    if not devices.is_leader():
-        return None
-    study = pipeline.assemble(work, shelves, work.plan)
-    study.require_log_odds()
+def _scored(run: Run, work: Work) -> Study | None:
+    study = run.collector.collect(work)
+    run.workspace.raise_failures()
+    run.workspace.finish()
+    if study:
+        study.require_log_odds()
     return study
 
 

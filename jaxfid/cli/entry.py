@@ -156,7 +156,7 @@ def _execute(config: DictConfig) -> None:
     # JAX and pandas load only now, so that --help and a misspelt key answer at once.
     from jaxfid.report.folder import OutputFolder
     from jaxfid.runtime import devices
-    from jaxfid.workspace import Workspace
+    from jaxfid.study.workspace import Workspace
 
     if settings.command in ("run", "apply", "bench", "convert"):
         devices.join_cluster(settings.distributed)

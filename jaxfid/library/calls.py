@@ -12,14 +12,13 @@ from jaxfid.config.settings import Settings
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.library.findings import Analyses
 from jaxfid.library.new_rows import ApplyOptions, estimates_of
-from jaxfid.library.options import Data, ModelLike, Options, PathLike, pipeline_of
+from jaxfid.library.options import Data, ModelLike, Options, PathLike, run_for
 from jaxfid.library.prompts import PromptLike, single_row
 from jaxfid.library.tables import Audit, Explanation, Explanations, Fidelity, Scores
-from jaxfid.pipeline import Pipeline
-from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.report.results import Results
+from jaxfid.run import Run
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.trial import StandIn
 from jaxfid.standin.weights import changeable
@@ -48,15 +47,15 @@ def explain(
     models: list[Any] = _as_list(model) if several else [model]
     if not models:
         raise JaxfidError("Give one or more models to explain.")
-    study = _study(pipeline_of(models, [row], cast(Options, named), {"analyses": []}))
+    study = _study(run_for(models, [row], cast(Options, named), {"analyses": []}))
     return Explanations(study) if several else Explanation.of(study)
 
 
 def score(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Scores:
     """One model's log-odds for each row, and its attributions for each segment."""
-    pipeline = pipeline_of([model], data, options, {"analyses": _option(options, "analyses") or []})
-    study = _study(pipeline)
-    analyses = Analyses(pipeline.analyse(study)) if pipeline.analyses else {}
+    run = run_for([model], data, options, {"analyses": _option(options, "analyses") or []})
+    study = _study(run)
+    analyses = Analyses(run.analyse(study)) if run.analyses else {}
     view = partial(scores_view, study, list(analyses))
     return Scores(**_tables(study), analyses=analyses, _view=view)
 
@@ -144,14 +143,11 @@ def _results(
     # The usual analyses need nothing from the scoring pass, so they can wait until they are read.
     asked = any(_option(options, name) is not None for name in ("analyses", "signals"))
     later = [] if asked or out is not None else Settings().analyses
-    pipeline = pipeline_of(models, data, options, {**own, "analyses": []} if later else own)
-    pipeline.settings.target = pipeline.workspace.names[0] if audits else None
-    folder = None if out is None else OutputFolder(Path(out).expanduser())
-    if folder:
-        reserve_results(folder, pipeline.workspace)
-    (result,) = pipeline.run(folder)
-    _conclude(pipeline, result.study)
-    if audits and changeable(pipeline.workspace.entries):
+    run = run_for(models, data, options, {**own, "analyses": []} if later else own)
+    run.settings.target = run.workspace.names[0] if audits else None
+    (result,) = run.execute(None if out is None else OutputFolder(Path(out).expanduser()))
+    _conclude(run, result.study)
+    if audits and changeable(run.workspace.entries):
         _ = result.stand_in  # It notes the weights in their folders, which may be retrained next.
     return result, Analyses(result, later)
 
@@ -161,17 +157,19 @@ def _option(options: Mapping[str, Any], name: str) -> Any:
     return options.get(name, options.get("settings", {}).get(name))
 
 
-def _study(pipeline: Pipeline) -> Study:
-    (work,) = pipeline.plan()
-    study = pipeline.study(work)
-    _conclude(pipeline, study)
+def _study(run: Run) -> Study:
+    (work,) = run.plan()
+    study = run.collector.collect(work)
+    assert study is not None
+    run.workspace.finish()
+    _conclude(run, study)
     return study
 
 
-def _conclude(pipeline: Pipeline, study: Study) -> None:
+def _conclude(run: Run, study: Study) -> None:
     """Raises for a failed model, and warns of the notes at the line of the user's call."""
-    pipeline.workspace.raise_failures()
-    harmless = descriptions(study, pipeline.settings.target)
+    run.workspace.raise_failures()
+    harmless = descriptions(study, run.settings.target)
     notes = [note for note in study.notes if note not in harmless]
     if study.skipped:
         notes.append(f"Left out for all models: {listed(study.skipped_rows)}.")

@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 import numpy as np
 from jaxtyping import Float
 
+from jaxfid.config.model import WITH_WEIGHTS
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
@@ -15,7 +16,6 @@ from jaxfid.core.errors import JaxfidError
 from jaxfid.data.labels import readout_of
 from jaxfid.data.segments import segmenter_for, turns_in
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
-from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.hf.in_memory import TransformersScorer
 from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
@@ -24,6 +24,7 @@ from jaxfid.scorers.local.direction import direction_of
 from jaxfid.scorers.local.ownership import Ownership
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
+from jaxfid.study.sources import Lent, weights_scorer
 
 
 class Model:
@@ -123,7 +124,7 @@ class Model:
         _require_inside(prompt, spans)
         return list(map(Ownership(prompt, self._scorer.encoder.encode(prompt)).tokens_of, spans))
 
-    def _lend(self) -> Borrowed:
+    def _lend(self) -> Lent:
         """For a run, which then neither loads nor closes it."""
         # Scores are stored by the files' content, so the old weights' would pass for the new.
         if _stamps_of(self._scorer) != self._stamps:
@@ -132,8 +133,8 @@ class Model:
                 "and load it again."
             )
         if isinstance(scorer := self._scorer, LocalScorer | HfScorer):
-            return Borrowed(scorer, replace(scorer.model, dtype=scorer.dtype))
-        return Borrowed(cast(Scorer, scorer))
+            return Lent(scorer, replace(scorer.model, dtype=scorer.dtype))
+        return Lent(cast(Scorer, scorer))
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -203,8 +204,6 @@ def load(
     entry = Presets().model(cast(str | Mapping[str, Any], entry_of(model)))
     if entry.revisions:
         raise JaxfidError(f"{entry.name} has several `revisions`. Load one, with `revision`.")
-    if entry.provider == "hf":
-        return Model(HfScorer(entry, chosen, Store(chosen.store)))
-    if entry.provider != "local":
+    if entry.provider not in WITH_WEIGHTS:
         raise JaxfidError(f"{entry.name} has no weights to load. Use explain or score with it.")
-    return Model(LocalScorer(entry, chosen, Store(chosen.store)))
+    return Model(weights_scorer(entry, chosen, Store(chosen.store)))

@@ -7,23 +7,15 @@ from typing import Any, TypedDict, cast
 
 from jaxfid.applying import Estimates, apply_to
 from jaxfid.config.presets import Presets
-from jaxfid.core import Scorer
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import Intervention
 from jaxfid.data.segments import Segmenter
-from jaxfid.library.options import (
-    Data,
-    ModelLike,
-    PathLike,
-    check_options,
-    entry_of,
-    settings_of,
-)
+from jaxfid.library.options import Data, ModelLike, PathLike, check_options, entry_of, settings_of
 from jaxfid.library.prompts import MESSAGES, rows_of
 from jaxfid.library.signals import SignalLike, entries_of
-from jaxfid.pipeline import Pipeline
+from jaxfid.run import Run
 from jaxfid.standin.predictor import Predictor
-from jaxfid.workspace import Model, Workspace
+from jaxfid.study.workspace import Model, Workspace
 
 
 class ApplyOptions(TypedDict, total=False):
@@ -64,15 +56,15 @@ def estimates_of(
     if target is not None:
         keys["target"] = _name_of(called := entry_of(target))
         named.setdefault(keys["target"], called)
-    pipeline_for = partial(
-        Pipeline,
+    run_for = partial(
+        Run,
         records=records,
         segmenter=options.get("segmenter"),
         intervention=options.get("intervention"),
         signals=signals,
     )
-    return cast(Estimates, apply_to(predictor, Workspace(settings_of(keys)), named, pipeline_for))
+    return cast(Estimates, apply_to(predictor, Workspace(settings_of(keys)), named, run_for))
 
 
 def _name_of(model: Model) -> str:
-    return model.name if isinstance(model, Scorer) else Presets().model(model).name
+    return Presets().model(model).name if isinstance(model, str | Mapping) else model.name

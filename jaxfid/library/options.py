@@ -1,4 +1,4 @@
-"""Turns the arguments of a call into a pipeline."""
+"""Turns the arguments of a call into a run."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,10 +16,10 @@ from jaxfid.data.plan import Intervention
 from jaxfid.data.segments import Segmenter
 from jaxfid.library.prompts import MESSAGES, PromptLike, rows_of
 from jaxfid.library.signals import SignalLike, entries_of
-from jaxfid.pipeline import Pipeline
-from jaxfid.scorers.borrowed import Borrowed
+from jaxfid.run import Run
 from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
-from jaxfid.workspace import Workspace
+from jaxfid.study.sources import Lent, Source
+from jaxfid.study.workspace import Model, Workspace
 
 PathLike = str | os.PathLike[str]
 
@@ -28,11 +28,11 @@ PathLike = str | os.PathLike[str]
 class Lendable(Protocol):
     """A `Model`, whose own module needs this one."""
 
-    def _lend(self) -> Borrowed: ...
+    def _lend(self) -> Lent: ...
 
 
 #: An entry of `models` on the command line, a loaded model, or a scorer of one's own.
-ModelLike = PathLike | Mapping[str, Any] | Lendable | Scorer | LoadedModel
+ModelLike = PathLike | Mapping[str, Any] | Lendable | Scorer | Source | LoadedModel
 #: Rows, or the path of a file of rows.
 Data: TypeAlias = pd.DataFrame | Iterable[PromptLike] | PathLike
 Unit = Literal["sentence", "word", "line", "none"]
@@ -105,9 +105,9 @@ def check_options(options: Mapping[str, Any], schema: type) -> None:
         raise JaxfidError(f"settings cannot hold {listed(fixed)}: the call itself decides that.")
 
 
-def pipeline_of(
+def run_for(
     models: Sequence[ModelLike], data: Data | None, options: Options, own: Mapping[str, Any]
-) -> Pipeline:
+) -> Run:
     """`own` are the keys that the call itself sets."""
     check_options(options, Options)
     unset = [name for name in (*_LISTS, "signals") if options.get(name) is None]
@@ -128,11 +128,11 @@ def pipeline_of(
     authors = {key: one._lend() for key, one in keys.items() if isinstance(one, Lendable)}
     keys |= {key: author.name for key, author in authors.items()}
     keys["signals"], signals = entries_of(options.get("signals", keys.get("signals", [])))
-    keys |= {"models": [e.name if isinstance(e, Scorer) else e for e in entries], **own}
+    keys |= {"models": [e if isinstance(e, str | Mapping) else e.name for e in entries], **own}
     settings = settings_of(keys)
     if settings.task.template is None and not settings.task.messages:
         settings.task.template = "{text}"
-    return Pipeline(
+    return Run(
         Workspace(settings, models=entries, authors=list(authors.values())),
         records=records,
         segmenter=options.get("segmenter"),
@@ -141,14 +141,14 @@ def pipeline_of(
     )
 
 
-def entry_of(model: ModelLike) -> str | Mapping[str, Any] | Scorer:
+def entry_of(model: ModelLike) -> Model:
     if isinstance(model, Lendable):
         return model._lend()
     if is_loaded_model(model):
         from jaxfid.scorers.hf.in_memory import TransformersScorer
 
         return TransformersScorer(model)
-    if isinstance(model, str | Mapping | Scorer):
+    if isinstance(model, str | Mapping | Scorer | Source):
         return model
     if isinstance(model, os.PathLike):
         return os.fspath(model)

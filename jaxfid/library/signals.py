@@ -14,9 +14,9 @@ from jaxfid.core import Conversation, Edit, Scorer
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import Plan
 from jaxfid.runtime import devices
-from jaxfid.scorers.borrowed import Borrowed
 from jaxfid.scorers.local.base import WeightsScorer
-from jaxfid.study.own_signals import Measured, OwnSignal, Run, in_rows
+from jaxfid.study.own_signals import Measured, OwnSignal, SignalContext, in_rows
+from jaxfid.study.sources import ScorerSource
 from jaxfid.study.span_table import SpanTable
 from jaxfid.study.study import Study
 
@@ -90,44 +90,43 @@ class _Function:
         self._named = [signal.models] if isinstance(signal.models, str) else signal.models
         self._known: dict[tuple[str, int, Conversation, tuple[Edit, ...]], np.ndarray] = {}
 
-    def check(self, plan: Plan, run: Run) -> None:
+    def check(self, plan: Plan, run: SignalContext) -> None:
         if devices.several_hosts():
             raise JaxfidError(f"The function {self.name} cannot run on several hosts. Use a table.")
-        if not self._scorers(run):
+        if not self._sources(run):
             raise JaxfidError(
                 f"The signal {self.name} has no model to measure. Use one with weights, or give "
-                f"its `models` some of these: {listed(list(run.scorers))}."
+                f"its `models` some of these: {listed(list(run.sources))}."
             )
 
-    def measure(self, study: Study, plan: Plan, run: Run) -> Measured:
+    def measure(self, study: Study, plan: Plan, run: SignalContext) -> Measured:
         values, notes = {}, []
-        if absent := [name for name in self._named or () if name not in run.scorers]:
+        if absent := [name for name in self._named or () if name not in run.sources]:
             notes.append(f"no values for {listed(absent)}, which this run does not score")
         # Released scores can add segments that have no text, and reorder the others.
         keys = ["row", "turn", "start", "end"]
         edits = plan.segments[keys].assign(edit=pd.Series(plan.edits, plan.segments.index, object))
         segments = study.segments.merge(edits, "left", keys).dropna(subset="edit")
-        for name, scorer in self._scorers(run).items():
+        for name, source in self._sources(run).items():
             if name not in study.models:
                 continue
             values[name] = found = np.full(len(study.segments), np.nan)
             try:
-                model = _as_model(scorer)
+                model = _as_model(source.scorer)
                 for _, own in segments.groupby("row"):
                     found[own.index] = self._values(model, study, own)
             finally:
-                scorer.close()
+                source.close()
             if len(gaps := segments["row"][np.isnan(found[segments.index])]):
                 lacking = f"{counted(len(gaps), 'segment')} with no finite value, left null"
                 notes.append(f"{lacking}, {in_rows(study, gaps)}, for {name}")
         return Measured(values, notes)
 
-    def _scorers(self, run: Run) -> dict[str, Scorer]:
-        return {
-            name: scorer
-            for name, scorer in run.scorers.items()
-            if (_weights_of(scorer) if self._named is None else name in self._named)
-        }
+    def _sources(self, run: SignalContext) -> dict[str, ScorerSource]:
+        if self._named is not None:
+            return {name: source for name, source in run.sources.items() if name in self._named}
+        sources = run.sources.items()
+        return {name: s for name, s in sources if isinstance(s.scorer, WeightsScorer)}
 
     def _values(self, model: Any, study: Study, segments: pd.DataFrame) -> np.ndarray:
         row = int(segments["row"].iloc[0])
@@ -156,13 +155,7 @@ def _counts_up(index: pd.Index) -> bool:
     return pd.api.types.is_integer_dtype(index) and index.is_monotonic_increasing
 
 
-def _weights_of(scorer: Scorer) -> WeightsScorer | None:
-    inner = scorer.scorer if isinstance(scorer, Borrowed) else scorer
-    return inner if isinstance(inner, WeightsScorer) else None
-
-
 def _as_model(scorer: Scorer) -> Any:
     from jaxfid.library.model import Model  # It needs this module to be imported.
 
-    weights = _weights_of(scorer)
-    return Model(weights) if weights else scorer
+    return Model(scorer) if isinstance(scorer, WeightsScorer) else scorer

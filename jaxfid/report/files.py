@@ -13,7 +13,6 @@ from jaxfid.report.content import EXPLORER, Picture, names_of, page_of, prefix_o
 from jaxfid.report.explorer import explorer_html, explorer_of
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.html import html_of
-from jaxfid.report.inputs import inputs_of
 from jaxfid.report.latex import latex_of
 from jaxfid.report.overview import claims_grid, fidelity_grids, fidelity_key, opening_for, tested
 from jaxfid.report.pivots import pivoted
@@ -22,7 +21,7 @@ from jaxfid.report.sections import verdict_grids
 from jaxfid.runtime.remembered import remembered
 from jaxfid.standin import trial
 from jaxfid.study import old as saturation
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace, inputs_of
 
 #: A table, JSON, or the file's own bytes.
 Content: TypeAlias = pd.DataFrame | dict[str, Any] | bytes
@@ -52,7 +51,7 @@ def figure_files(names: Iterable[str]) -> list[str]:
 def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
     """Refuses a folder that cannot take this run's results, before anything is scored."""
     settings = workspace.settings
-    analyses = possible(chosen(settings.analyses), workspace.scoring.signals)
+    analyses = possible(chosen(settings.analyses), workspace.signals)
     figures = [analysis.name for analysis in analyses]
     # Whether a model gives only text can be known from its replies alone.
     names = [*_ALWAYS, _SAMPLING]

@@ -11,7 +11,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.config.validation import public
 from jaxfid.report.results import Results
 from jaxfid.store.store import FORMAT_VERSION
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 _PACKAGES = ("jaxfid", "jax", "flax", "transformers", "tokenizers", "numpy", "sentencex")
 
@@ -44,6 +44,7 @@ def manifest_of(workspace: Workspace, results: Sequence[Results], seconds: float
         }
         for study, result in zip(studies, results, strict=True)
     }
+    timings = {name: source.timing for name, source in workspace.sources.items() if source.timing}
     first = tasks[studies[0].task.name]
     return {
         "format_version": FORMAT_VERSION,
@@ -58,7 +59,7 @@ def manifest_of(workspace: Workspace, results: Sequence[Results], seconds: float
             for study in studies
             for row, reason in study.skipped.items()
         ],
-        "failures": {name: str(error) for name, error in workspace.scoring.failures.items()},
-        "timings": {"seconds": seconds, "models": workspace.scoring.timings},
+        "failures": {name: str(error) for name, error in workspace.failures.items()},
+        "timings": {"seconds": seconds, "models": timings},
         "api_spend": workspace.budget.spend(),
     }

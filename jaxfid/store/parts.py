@@ -189,14 +189,17 @@ class Parts:
         except FileNotFoundError:
             return None
         if path.suffixes[-2:-1] != [f".{_checksum(content)}"]:
-            log.warning("%s is damaged. It is set aside; a run scores its rows again.", path)
-            self.damaged.append(str(path))
-            with suppress(OSError):
-                path.rename(path.with_suffix(".damaged"))
+            self._set_aside(path)
             return None
         file = pq.ParquetFile(pa.BufferReader(content))
         names = file.schema_arrow.names
         return file.read([name for name in names if columns is None or name in columns])
+
+    def _set_aside(self, path: Path) -> None:
+        log.warning("%s is damaged. It is set aside; a run scores its rows again.", path)
+        self.damaged.append(str(path))
+        with suppress(OSError):
+            path.rename(path.with_suffix(".damaged"))
 
     def _write(self, signals: str, table: pa.Table) -> Path:
         sink = pa.BufferOutputStream()

@@ -1,34 +1,47 @@
-"""The store's layout and its format version."""
+"""The store's layout and its format version.
+
+scores/HASH/   a score cache: one model's scores under one readout
+names/         which cache a model's settings last stood for
+replies/HASH/  an API's raw replies
+hashes/        the hashes of large files
+"""
 
 import hashlib
 import io
 import zipfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxfid.core import ModelInfo, Note, Readout, Signal, digest
+from jaxfid.core import ModelInfo, Note, Readout, Score, Signal, digest
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.notes import as_note
 from jaxfid.store.atomic import read_json, write_bytes, write_json
+from jaxfid.store.earlier.names import without_rule
 from jaxfid.store.parts import Parts
 from jaxfid.store.replies import Replies
 
 FORMAT_VERSION = 1
 
 
-class Shelf(Parts):
+class ScoreCache(Parts):
     """The scores of one model under one readout, with what is known of the model."""
 
     def parts_of(self, signal: Signal, readout: Readout) -> Parts:
         """A signal that is measured apart has parts of its own, so asking for it only adds."""
         name = signal.key
-        # Gradients and patches are of the readout's quantity, which the shelf's name leaves out.
+        # Gradients and patches are of the readout's quantity, which the cache's name leaves out.
         if signal.needs == "engine" and readout.quantity != Readout.quantity:
             name += f".{readout.quantity}"
-        return Parts(self.folder / "signals" / name)
+        return type(self)(self.folder / "signals" / name)
+
+    def generated(self) -> Replies:
+        """The text that the model wrote."""
+        return Replies(self.folder / "generated")
 
     def read_info(self) -> ModelInfo | None:
         content = read_json(self.folder / "model.json")
@@ -62,7 +75,12 @@ class Shelf(Parts):
         write_bytes(self.folder / f"{name}.npz", sink.getvalue())
 
 
+Shelf = ScoreCache
+
+
 class Store:
+    _cache_type = ScoreCache
+
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser()
         self._marker = self.root / "format.json"
@@ -75,20 +93,24 @@ class Store:
             )
         self._marked = version == FORMAT_VERSION
 
-    def shelf(self, fingerprint: str, readout: Readout) -> Shelf:
-        """The shelf of this exact model."""
-        return Shelf(self.root / "scores" / digest([fingerprint, readout.key]))
+    def scores(self, fingerprint: str, readout: Readout) -> ScoreCache:
+        """The cache of this exact model."""
+        return self._cache_type(self.root / "scores" / digest([fingerprint, readout.key]))
 
-    def remember(self, alias: Any, readout: Readout, shelf: Shelf) -> None:
-        """Lets `recall` find a shelf from a model's settings, with no model and no key."""
-        path, entry = self._name_file(alias, readout), {"model": alias, "shelf": shelf.folder.name}
+    shelf = scores
+
+    def register(self, alias: Any, readout: Readout, cache: ScoreCache) -> None:
+        """Lets `lookup` find a cache from a model's settings, with no model and no key."""
+        path, entry = self._name_file(alias, readout), {"model": alias, "shelf": cache.folder.name}
         if read_json(path) != entry:
             write_json(path, entry)
 
-    def recall(self, alias: Any, readout: Readout) -> Shelf | None:
+    def lookup(self, alias: Any, readout: Readout) -> ScoreCache | None:
         entry = read_json(self._name_file(alias, readout))
         known = isinstance(entry, dict) and "shelf" in entry
-        return Shelf(self.root / "scores" / entry["shelf"]) if known else None
+        return self._cache_type(self.root / "scores" / entry["shelf"]) if known else None
+
+    recall = lookup
 
     def replies(self, endpoint: str) -> Replies:
         self.mark()
@@ -105,16 +127,60 @@ class Store:
         if isinstance(known := read_json(memo), str):
             return known
         with path.open("rb") as file:
-            found = hashlib.file_digest(file, "sha256").hexdigest()
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         if stat.st_size > 1 << 24:
-            write_json(memo, found)
-        return found
+            write_json(memo, sha256)
+        return sha256
 
     def _name_file(self, alias: Any, readout: Readout) -> Path:
-        return self.root / "names" / f"{digest([alias, readout.key])}.json"
+        return self.root / "names" / f"{digest([alias, without_rule(readout).key])}.json"
 
     def mark(self) -> None:
         """States the format. Called before anything is written."""
         if not self._marked:
             write_json(self._marker, {"format": FORMAT_VERSION})
             self._marked = True
+
+
+class _ReadOnlyReplies(Replies):
+    def __setitem__(self, key: str, reply: Any) -> None:
+        pass
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        yield
+
+
+class _ReadOnlyCache(ScoreCache):
+    @contextmanager
+    def writer(
+        self, extras: Collection[str], replacing: bool = False
+    ) -> Iterator[Callable[[Score], None]]:
+        yield lambda score: None
+
+    def generated(self) -> Replies:
+        return _ReadOnlyReplies(self.folder / "generated")
+
+    def write_info(self, info: ModelInfo) -> None:
+        pass
+
+    def write_arrays(self, name: str, arrays: dict[str, np.ndarray]) -> None:
+        pass
+
+    def _set_aside(self, path: Path) -> None:
+        pass
+
+
+class FollowerStore(Store):
+    """For a host that helps the leader to score. It drops all that it is given to keep.
+
+    It does note the hashes of large files, which are this host's own and slow to take.
+    """
+
+    _cache_type = _ReadOnlyCache
+
+    def register(self, alias: Any, readout: Readout, cache: ScoreCache) -> None:
+        pass
+
+    def mark(self) -> None:
+        pass

@@ -7,19 +7,19 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid.core import Scorer
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan
+from jaxfid.study.sources import ScorerSource
 from jaxfid.study.study import Study
 
 
 @dataclass(frozen=True)
-class Run:
+class SignalContext:
     """What a signal may need to know of the run that it is in."""
 
     models: Sequence[str]
-    #: Of those that are not released scores.
-    scorers: Mapping[str, Scorer]
+    #: Of those that this run can call.
+    sources: Mapping[str, ScorerSource]
     target: str | None = None
     several_tasks: bool = False
 
@@ -34,14 +34,14 @@ class OwnSignal(Protocol):
     @property
     def name(self) -> str: ...
 
-    def check(self, plan: Plan, run: Run) -> None:
+    def check(self, plan: Plan, run: SignalContext) -> None:
         """Raises for a mistake that shows before any model is scored."""
 
-    def measure(self, study: Study, plan: Plan, run: Run) -> Measured:
+    def measure(self, study: Study, plan: Plan, run: SignalContext) -> Measured:
         """For the segments of the study."""
 
 
-def check_own(signals: Sequence[OwnSignal], plan: Plan | None, run: Run) -> None:
+def check_own(signals: Sequence[OwnSignal], plan: Plan | None, run: SignalContext) -> None:
     names = [signal.name for signal in signals]
     if plan is None:
         raise JaxfidError(
@@ -58,7 +58,7 @@ def check_own(signals: Sequence[OwnSignal], plan: Plan | None, run: Run) -> None
             signal.check(plan, run)
 
 
-def with_own(study: Study, signals: Sequence[OwnSignal], plan: Plan, run: Run) -> Study:
+def with_own(study: Study, signals: Sequence[OwnSignal], plan: Plan, run: SignalContext) -> Study:
     models, notes = dict(study.models), list(study.notes)
     for signal in signals if len(study.segments) else ():
         found = signal.measure(study, plan, run)

@@ -1,33 +1,48 @@
-"""Brings each model's shelf up to date: only what is missing is scored."""
+"""Brings one scorer's cache up to date: its scores, its further signals, and the text it writes.
 
+Only what is missing is computed. Hosts run a local model in step, so all of them go by what the
+leader's store holds.
+"""
+
+import json
 import logging
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import compress, islice
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from itertools import compress, islice, zip_longest
+from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
+from tqdm.auto import tqdm
 
 from jaxfid.core import (
+    Conversation,
+    Edit,
+    Generated,
     Job,
     Readout,
     Score,
     Scorer,
     Signal,
+    Variant,
     capabilities_of,
 )
-from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.core.scorer import ServerFailure, cost_of
+from jaxfid.core.errors import JaxfidError, counted, listed
+from jaxfid.core.objective import traced_quantity
+from jaxfid.core.scorer import cost_of
 from jaxfid.runtime import devices
+from jaxfid.scorers.plain_text import space_between
 from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.store.store import Shelf, Store
-from jaxfid.study.measuring import measure
-from jaxfid.study.progress import progress_bar
-from jaxfid.study.reply_start import as_given, scores_of
+from jaxfid.store.replies import Replies
+from jaxfid.store.store import ScoreCache
+from jaxfid.study.names import escaped
 
 log = logging.getLogger(__name__)
+
+#: A model's replies lie in the cache of its scores of responses, which is named by its content.
+WRITING = Readout(by_token=True)
 
 _EARLY_SCORES = 40
 
@@ -36,14 +51,34 @@ def keys_of(jobs: Sequence[Job]) -> list[str]:
     return [job.prompt.key(edit) for job in jobs for edit in job.variants]
 
 
-def pending(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout) -> list[Job]:
+def agreed(scorer: Scorer, flags: Bool[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+    """The leader's flags, if every host runs this scorer."""
+    return devices.leaders(flags) if capabilities_of(scorer).local else flags
+
+
+def _progress_bar(model: str, work: str, total: int, quiet: bool = False) -> tqdm:
+    """Only the leader shows one. A log file gets a line every ten seconds."""
+    return tqdm(
+        total=total,
+        desc=f"{escaped(model)}: {work}",
+        bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left",
+        mininterval=0.2 if sys.stderr.isatty() else 10,
+        smoothing=0,
+        disable=quiet or not devices.is_leader(),
+    )
+
+
+# Scores
+
+
+def pending(scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> list[Job]:
     """The jobs cut down to their missing edits. A prompt that is too long needs no edits."""
     if capabilities_of(scorer).reviews:
         return list(jobs)
-    records = shelf.read(keys_of(jobs), readout.extras)
+    records = cache.read(keys_of(jobs), readout.extras)
     wanted = ~records.found | (records.status == "failed")
     states = np.stack([wanted, records.status == "too_long"], axis=1)
-    flags, left = iter(_agreed(scorer, states).tolist()), []
+    flags, left = iter(agreed(scorer, states).tolist()), []
     for job in jobs:
         missing, too_long = zip(*islice(flags, len(job.variants)), strict=True)
         if any(missing) and not too_long[0]:
@@ -51,128 +86,35 @@ def pending(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout)
     return left
 
 
-def readout_for(scorer: Scorer, readout: Readout) -> Readout:
-    """A model is never scored again for extras that it cannot supply, or a rule of tokens."""
-    rule = readout.rule if is_local(scorer) else Readout.rule
-    return replace(readout, extras=readout.extras & capabilities_of(scorer).extras, rule=rule)
+def prepare(scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> None:
+    _require_readable(scorer, jobs, readout)
+    if left := _jobs_to_run(scorer, cache, jobs, readout):
+        scorer.prepare(as_given(scorer, left, readout), readout)
 
 
-def is_local(scorer: Scorer) -> bool:
-    return capabilities_of(scorer).local
-
-
-def _agreed(scorer: Scorer, flags: np.ndarray) -> np.ndarray:
-    """Hosts run a local model in step, so all of them go by the leader's store."""
-    return devices.leaders(flags) if is_local(scorer) else flags
-
-
-@dataclass
-class Scoring:
-    """Scores models one at a time. One that fails is noted, and the others go on."""
-
-    store: Store
-    signals: Sequence[Signal] = ()
-    failures: dict[str, JaxfidError] = field(default_factory=dict)
-    timings: dict[str, dict[str, float]] = field(default_factory=dict)
-
-    def shelf(self, scorer: Scorer, readout: Readout) -> Shelf:
-        if devices.is_leader():
-            self.store.mark()
-        return self.store.shelf(scorer.fingerprint(), readout_for(scorer, readout))
-
-    def fill_all(
-        self, scorers: Sequence[Scorer], jobs: Sequence[Job], readout: Readout
-    ) -> dict[str, Shelf]:
-        """The shelves of the models that finished."""
-        # Local models go first: a prompt that is too long for one is then never paid for.
-        ordered = sorted(scorers, key=lambda scorer: not is_local(scorer))
-        ordered = [scorer for scorer in ordered if scorer.name not in self.failures]
-        shelves = {scorer.name: self.shelf(scorer, readout) for scorer in ordered}
-        if devices.several_hosts():
-            local = [shelves[s.name].folder.name for s in ordered if is_local(s)]
-            devices.require_same([local, keys_of(jobs)], "their models or their rows")
-        try:
-            for scorer in ordered:
-                _require_readable(scorer, jobs, readout)
-                own = readout_for(scorer, readout)
-                if left := _work_for(scorer, shelves[scorer.name], jobs, own):
-                    try:
-                        scorer.prepare(as_given(scorer, left, own), own)
-                    except ServerFailure as error:  # Any other error is the user's to mend first.
-                        self.give_up(scorer, error)
-                        del shelves[scorer.name]
-            for scorer in ordered:
-                if (shelf := shelves.get(scorer.name)) is None:
-                    continue
-                try:
-                    with closing(scorer):
-                        self.fill(scorer, shelf, jobs, readout_for(scorer, readout))
-                        agreed = partial(_agreed, scorer)
-                        measure(self.signals, scorer, shelf, jobs, readout, agreed)
-                except JaxfidError as error:
-                    if devices.several_hosts() and is_local(scorer):
-                        raise  # The other hosts are still inside this model's programs.
-                    self.give_up(scorer, error)
-                    del shelves[scorer.name]
-                    continue
-                statuses = shelf.read([job.prompt.key() for job in jobs]).status
-                jobs = list(compress(jobs, _agreed(scorer, statuses != "too_long")))
-        finally:
-            for scorer in ordered:
-                scorer.close()
-        return shelves
-
-    def give_up(self, scorer: Scorer, error: JaxfidError) -> None:
-        self.failures[scorer.name] = JaxfidError(str(error))
-        log.warning("%s stopped early: %s", scorer.name, error)
-
-    def fill(
-        self,
-        scorer: Scorer,
-        shelf: Shelf,
-        jobs: Sequence[Job],
-        readout: Readout,
-        quiet: bool = False,
-    ) -> None:
-        started, scored = time.perf_counter(), 0
-        if left := _work_for(scorer, shelf, jobs, readout):
-            with self._saving(scorer, shelf, left, readout, quiet) as save:
-                for score in _watched(scorer, scores_of(scorer, left, readout), readout):
-                    if not scored and devices.is_leader():
-                        shelf.write_info(scorer.describe(readout))
-                    save(score)
-                    scored += 1
-            if devices.is_leader():  # An API's description grows with its replies.
-                shelf.write_info(scorer.describe(readout))
-            if "residuals" in readout.extras and (draw := capabilities_of(scorer).unembedding):
-                sample = draw()
-                if devices.is_leader():
-                    shelf.write_arrays("unembedding", sample)
-        timing = self.timings.setdefault(scorer.name, {"scored": 0, "seconds": 0.0})
-        timing["scored"] += scored
-        timing["seconds"] += time.perf_counter() - started
-
-    @contextmanager
-    def _saving(
-        self, scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout, quiet: bool
-    ) -> Iterator[Callable[[Score], None]]:
-        if not devices.is_leader():
-            yield lambda score: None
-            return
-        costs = [cost_of(job.prompt, edit) for job in jobs for edit in job.variants]
-        bar = progress_bar(scorer.name, f"{len(costs):,} variants", sum(costs), quiet)
-        stored = shelf.read(keys_of(jobs), readout.extras)
-        reviewed = capabilities_of(scorer).reviews and stored.found.any()
-        replacing = bool(reviewed or (stored.status == "failed").any())
-        with shelf.writer(readout.extras, replacing) as add, bar:
-
-            def save(score: Score) -> None:
-                add(score)
-                if not bar.n:
-                    bar.reset()  # Loading the weights says nothing of the time left.
-                bar.update(cost_of(score.prompt, score.edit))
-
-            yield save
+def fill(
+    scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, quiet: bool = False
+) -> int:
+    """Scores what is missing, and returns how many variants that was."""
+    if not (left := _jobs_to_run(scorer, cache, jobs, readout)):
+        return 0
+    able, scored = capabilities_of(scorer), 0
+    stored = cache.read(keys_of(left), readout.extras)
+    replacing = bool((able.reviews and stored.found.any()) or (stored.status == "failed").any())
+    costs = [cost_of(job.prompt, edit) for job in left for edit in job.variants]
+    bar = _progress_bar(scorer.name, f"{len(costs):,} variants", sum(costs), quiet)
+    with cache.writer(readout.extras, replacing) as save, bar:
+        for score in _watched(scorer, _scores_as_asked(scorer, left, readout), readout):
+            if not scored:
+                cache.write_info(scorer.describe(readout))
+                bar.reset()  # Loading the weights says nothing of the time left.
+            save(score)
+            bar.update(cost_of(score.prompt, score.edit))
+            scored += 1
+    cache.write_info(scorer.describe(readout))  # An API's description grows with its replies.
+    if "residuals" in readout.extras and able.unembedding:
+        cache.write_arrays("unembedding", able.unembedding())
+    return scored
 
 
 def _require_readable(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> None:
@@ -195,13 +137,15 @@ def _require_readable(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> 
         )
 
 
-def _work_for(scorer: Scorer, shelf: Shelf, jobs: Sequence[Job], readout: Readout) -> list[Job]:
+def _jobs_to_run(
+    scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Readout
+) -> list[Job]:
     """What is pending; or one prompt again, if only the files beside the scores are lost."""
-    if left := pending(scorer, shelf, jobs, readout):
+    if left := pending(scorer, cache, jobs, readout):
         return left
     sampled = "residuals" in readout.extras and capabilities_of(scorer).unembedding is not None
-    lost = shelf.read_info() is None or (sampled and shelf.read_arrays("unembedding") is None)
-    return [Job(job.prompt) for job in jobs[:1]] if _agreed(scorer, np.array([lost]))[0] else []
+    lost = cache.read_info() is None or (sampled and cache.read_arrays("unembedding") is None)
+    return [Job(job.prompt) for job in jobs[:1]] if agreed(scorer, np.array([lost]))[0] else []
 
 
 def _watched(scorer: Scorer, scores: Iterator[Score], readout: Readout) -> Iterator[Score]:
@@ -223,3 +167,191 @@ def _watched(scorer: Scorer, scores: Iterator[Score], readout: Readout) -> Itera
             if count == _EARLY_SCORES and (unseen := list(compress(readout.labels, ~seen))):
                 log.warning(warning, scorer.name, listed(unseen), count)
         yield score
+
+
+# Under `task.reply_field`, a local model is given its JSON reply up to the label. An API writes
+# that start itself, so it is no part of a conversation or of its key in the store.
+
+
+def started(prompt: Conversation, readout: Readout) -> Conversation:
+    """A prefill that names the field already leads up to the label."""
+    if readout.reply_field is None:
+        return prompt
+    reasoning = prompt.prefill[: prompt.reasoning_end]
+    start = prompt.prefill[prompt.reasoning_end :]
+    if json.dumps(readout.reply_field.rpartition(".")[2], ensure_ascii=False) in start:
+        return prompt
+    return prompt.with_prefill(start + space_between(start) + readout.reply_start, reasoning)
+
+
+def as_given(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> Sequence[Job]:
+    """The jobs as this scorer gets them."""
+    if readout.reply_field is None or not capabilities_of(scorer).local:
+        return jobs
+    return [
+        Job(started(job.prompt, readout), tuple(_keeping(edit, job.prompt) for edit in job.edits))
+        for job in jobs
+    ]
+
+
+def _scores_as_asked(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+    """Each under the conversation and the edit that it was asked for."""
+    if (given := as_given(scorer, jobs, readout)) is jobs:
+        return scorer.score(jobs, readout)
+    asked = {
+        sent.prompt.key(variant): (job.prompt, edit)
+        for job, sent in zip(jobs, given, strict=True)
+        for edit, variant in zip(job.variants, sent.variants, strict=True)
+    }
+
+    def as_asked(score: Score) -> Score:
+        prompt, edit = asked[score.prompt.key(score.edit)]
+        return replace(score, prompt=prompt, edit=edit)
+
+    return map(as_asked, scorer.score(given, readout))
+
+
+def _keeping(variant: Variant, prompt: Conversation) -> Variant:
+    """Deleting the prefill's turn must leave the start of the JSON."""
+    if isinstance(variant, tuple):
+        return tuple(_keeping_in(edit, prompt) for edit in variant)
+    return variant and _keeping_in(variant, prompt)
+
+
+def _keeping_in(edit: Edit, prompt: Conversation) -> Edit:
+    if edit.drops_turn and edit.turn == len(prompt.messages):
+        return replace(edit, start=0, end=len(prompt.prefill), replacement="", drops_turn=False)
+    return edit
+
+
+# Signals that have a `measure` of their own
+
+
+def measure(
+    scorer: Scorer,
+    cache: ScoreCache,
+    jobs: Sequence[Job],
+    readout: Readout,
+    signals: Sequence[Signal],
+) -> None:
+    """Adds them to the variants that have a score. A prompt at a time, so they can share a pass."""
+    able = capabilities_of(scorer)
+    parts = {
+        signal: cache.parts_of(signal, readout)
+        for signal in signals
+        if signal.measure and (able.tracer if signal.needs == "engine" else able.internals)
+    }
+    if not parts:
+        return
+    keys = keys_of(jobs)
+    flags = [cache.read(keys).status == "ok", *(part.read(keys).found for part in parts.values())]
+    usable, *stored = (set(compress(keys, row)) for row in agreed(scorer, np.stack(flags)))
+    wanted = {signal: usable - held for signal, held in zip(parts, stored, strict=True)}
+    work = [dict(_unmeasured(job, wanted)) for job in jobs if job.prompt.key() in usable]
+    if not (work := list(filter(None, work))):
+        return
+    traced = any(signal.needs == "engine" for signal in parts)
+    tracer = able.tracer(readout, traced_quantity(readout)) if able.tracer and traced else None
+    with ExitStack() as stack:
+        save = {signal: stack.enter_context(part.writer(())) for signal, part in parts.items()}
+        bar = _progress_bar(scorer.name, f"signals of {counted(len(work), 'prompt')}", len(work))
+        stack.enter_context(bar)
+        for by_signal in work:
+            for signal, job in by_signal.items():
+                model: Any = tracer if signal.needs == "engine" else able.internals
+                for score in _measured(signal, model, job, *as_given(scorer, [job], readout)):
+                    save[signal](score)
+            bar.update()
+
+
+def _unmeasured(whole: Job, wanted: dict[Signal, set[str]]) -> Iterator[tuple[Signal, Job]]:
+    prompt = whole.prompt
+    for signal, keys in wanted.items():
+        job = Job(prompt, tuple(edit for edit in whole.edits if prompt.key(edit) in keys))
+        if not keys.isdisjoint(map(prompt.key, signal.variants_in(job))):
+            yield signal, job
+
+
+def _measured(signal: Signal, model: Any, job: Job, given: Job) -> list[Score]:
+    assert signal.measure is not None
+    variants, values = signal.variants_in(job), list(signal.measure(model, given))
+    if len(values) != len(variants):
+        raise JaxfidError(
+            f"The signal {signal.name} must give {len(variants)} values for this prompt, "
+            f"and gave {len(values)}."
+        )
+    pairs = zip(variants, values, strict=True)
+    return [Score(job.prompt, variant, {signal.name: value}) for variant, value in pairs]
+
+
+# Text that a model writes once, and that every later run reads from the store
+
+
+def written_replies(
+    scorer: Scorer, cache: ScoreCache, prompts: Sequence[Conversation], max_tokens: int
+) -> list[Generated]:
+    """Generates those that are missing. Every host gets the leader's."""
+    texts, distinct = cache.generated(), list(dict.fromkeys(prompts))
+    is_local = capabilities_of(scorer).local
+    if is_local and devices.several_hosts():
+        keys = [_reply_key(prompt, max_tokens) for prompt in distinct]
+        devices.require_same([cache.folder.name, keys], "their models or their rows")
+    # Two jobs that wrote at once could each keep a reply of its own.
+    with texts.exclusively():
+        replies = stored_replies(texts, distinct, max_tokens)
+        wanted = devices.leaders(np.array([_is_wanted(scorer, reply) for reply in replies], bool))
+        if wanted.any() and (is_local or devices.is_leader()):
+            places = np.flatnonzero(wanted).tolist()
+            written = _generate(scorer, texts, [distinct[at] for at in places], max_tokens)
+            for at, reply in zip(places, written, strict=True):
+                replies[at] = reply
+    leaders = devices.leaders_value([reply and asdict(reply) for reply in replies])
+    by_prompt = dict(zip(distinct, leaders, strict=True))
+    return [Generated(**by_prompt[prompt]) for prompt in prompts]
+
+
+def stored_replies(
+    texts: Replies, prompts: Sequence[Conversation], max_tokens: int
+) -> list[Generated | None]:
+    def stored(prompt: Conversation) -> Generated | None:
+        keys = (_reply_key(prompt, max_tokens, answered) for answered in (True, False))
+        return next((Generated(**texts[key]) for key in keys if key in texts), None)
+
+    return [stored(prompt) for prompt in prompts]
+
+
+def _is_wanted(scorer: Scorer, stored: Generated | None) -> bool:
+    """A scorer that reviews decides itself whether to ask again for what it once did not get."""
+    if stored is None or stored.status == "failed":
+        return True
+    return stored.status != "ok" and capabilities_of(scorer).reviews
+
+
+def _generate(
+    scorer: Scorer, texts: Replies, prompts: Sequence[Conversation], max_tokens: int
+) -> list[Generated]:
+    generate = capabilities_of(scorer).generate
+    if generate is None:
+        raise JaxfidError(
+            f"{scorer.name} cannot generate text. Name a local or an API model for that, or give "
+            "the scorer Capabilities(generate=...)."
+        )
+    written: list[Generated] = []
+    bar = _progress_bar(scorer.name, f"writing {len(prompts):,} replies", len(prompts))
+    with bar:
+        for prompt, reply in zip_longest(prompts, generate(prompts, max_tokens)):
+            if prompt is None or not (isinstance(reply, Generated) and isinstance(reply.text, str)):
+                raise JaxfidError(
+                    f"The `generate` of {scorer.name} must yield one jaxfid.Generated(text) for "
+                    f"each of the {counted(len(prompts), 'conversation')}. Its reply number "
+                    f"{len(written) + 1} was {reply!r:.60}."
+                )
+            texts[_reply_key(prompt, max_tokens, reply.status == "ok")] = asdict(reply)
+            written.append(reply)
+            bar.update()
+    return written
+
+
+def _reply_key(prompt: Conversation, max_tokens: int, answered: bool = True) -> str:
+    """A log keeps a key's first entry, so a failure must not take the place of a later reply."""
+    return f"{prompt.key()}:{max_tokens}" + ("" if answered else ":unanswered")

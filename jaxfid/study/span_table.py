@@ -15,7 +15,7 @@ from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import Plan
 from jaxfid.data.tables import normalised
 from jaxfid.data.tasks import Task
-from jaxfid.study.own_signals import Measured, Run, in_rows
+from jaxfid.study.own_signals import Measured, SignalContext, in_rows
 from jaxfid.study.span_files import lines_of, read_file, refuse_repeats
 from jaxfid.study.spans import combined
 from jaxfid.study.study import Study
@@ -35,13 +35,13 @@ class SpanTable:
     def __init__(self, settings: OwnSignalSettings, table: pd.DataFrame | None = None) -> None:
         self.name, self.settings, self._table = settings.name, settings, table
 
-    def check(self, plan: Plan, run: Run) -> None:
+    def check(self, plan: Plan, run: SignalContext) -> None:
         lines, notes = self._placed(plan.task, run)
         if lines.empty and not run.several_tasks:
             notes = notes or [f"none for the task {plan.task.settings.name}"]
             raise self._mistake(f"has no line for this run. It has {' and '.join(notes)}.")
 
-    def measure(self, study: Study, plan: Plan, run: Run) -> Measured:
+    def measure(self, study: Study, plan: Plan, run: SignalContext) -> Measured:
         lines, notes = self._placed(plan.task, run)
         if (skipped := ~lines["row"].isin(list(study.answers))).any():
             rows = in_rows(study, lines["row"][skipped])
@@ -67,7 +67,7 @@ class SpanTable:
     def _mistake(self, fault: str) -> JaxfidError:
         return JaxfidError(f"The table of the signal {self.name} {fault}")
 
-    def _placed(self, task: Task, run: Run) -> tuple[pd.DataFrame, list[str]]:
+    def _placed(self, task: Task, run: SignalContext) -> tuple[pd.DataFrame, list[str]]:
         """The lines of this run, each with its model, row, turn and span in that message."""
         lines, notes = self._with_model(self._of_task(task, run), run), []
 
@@ -90,7 +90,7 @@ class SpanTable:
         refuse_repeats(lines, self.name)
         return lines, notes
 
-    def _of_task(self, task: Task, run: Run) -> pd.DataFrame:
+    def _of_task(self, task: Task, run: SignalContext) -> pd.DataFrame:
         lines = self._lines
         if "task" not in lines and run.several_tasks:
             raise self._mistake("needs a column `task`, since this run has several.")
@@ -98,7 +98,7 @@ class SpanTable:
             return lines[lines["task"] == task.settings.name]
         return lines
 
-    def _with_model(self, lines: pd.DataFrame, run: Run) -> pd.DataFrame:
+    def _with_model(self, lines: pd.DataFrame, run: SignalContext) -> pd.DataFrame:
         """The same values for every model would agree perfectly, and mean nothing."""
         if "model" in lines:
             if self.settings.model:

@@ -15,7 +15,7 @@ from jaxfid import JaxfidError
 from jaxfid.auditing.decision import decide
 from jaxfid.auditing.stopping import in_order, rounds_for
 from jaxfid.config.presets import Presets
-from jaxfid.library.options import pipeline_of
+from jaxfid.library.options import run_for
 from jaxfid.stats.agreement import agree
 
 SETTLED = {"audit.until": "settled", "bootstrap.resamples": 200}
@@ -119,9 +119,8 @@ def test_the_budget_leaves_the_last_whole_round_and_the_rest_is_resumed(tmp_path
         api = {"base_url": f"{server.url}/v1", "input_price": 1, "output_price": 1}
         keys |= SETTLED | {"target": "openai:far", "analyses": [], "api": api}
         options = {"labels": LABELS, "unit": "none", "store": tmp_path}
-        pipeline = pipeline_of([near, "openai:far"], rows(300, 1), options, keys)
-        pipeline.stored_only = stored_only
-        return pipeline.run(None)[0].verdict, pipeline.workspace.scoring.failures
+        run = run_for([near, "openai:far"], rows(300, 1), options, keys)
+        return run.execute(None, stored_only)[0].verdict, run.workspace.failures
 
     near = model("near", change=lambda values, text: values + 0.52 * logits(text, "slip"))
     monkeypatch.setenv("OPENAI_API_KEY", KEY)

@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 from support.made_up import level, logits, model, rows
 
 from jaxfid.auditing.rules import best_rule
-from jaxfid.library.options import pipeline_of
+from jaxfid.library.options import run_for
 from jaxfid.stats.bootstrap import resample
 from jaxfid.stats.shares import Choices, gain_of, share_of
 
@@ -147,7 +147,7 @@ def test_many_labels_are_about_the_one_that_the_target_chose(tmp_path):
     swapped = model("swapped", labels=labels, change=lambda v, text: v[[0, 1, 2, 4, 3]])
     models = [model("target", labels=labels), model("astray", 1, labels, astray), swapped]
     options = {"labels": labels, "answer": "answer", "store": tmp_path}
-    (result,) = pipeline_of(models, data, options, {"target": "target", "analyses": []}).run(None)
+    (result,) = run_for(models, data, options, {"target": "target", "analyses": []}).execute()
     verdict = result.verdict
     assert verdict.worst[0] == (7, ("target", "astray"))
 

@@ -24,7 +24,7 @@ from jaxfid.core.errors import JaxfidError
 from jaxfid.library.options import settings_of
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.echoes import Echoes
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 TASK = ("task=custom", "task.path=rows.jsonl", "task.template={text}", "task.labels=[yes,no]")
 QUICK = ("analyses=[]", "bootstrap.resamples=20", "api.samples=1", "api.retries=0")
@@ -299,7 +299,8 @@ def test_which_servers_a_vendors_key_is_for(
 def test_a_named_key_does_not_follow_a_model_to_another_server(secrets):
     def keys(*models, **api):
         workspace = Workspace(settings_of({"models": list(models), "api": api}))
-        return [scorer.address.key_envs for scorer in workspace.remote.values()]
+        workspace.require_keys_apart()
+        return [source.scorer.address.key_envs for source in workspace.sources.values()]
 
     here, there = "http://127.0.0.1:9/v1", {"base_url": "http://127.0.0.2:9/v1"}
     moved = {"id": "openai:moved", "api": there}
@@ -310,4 +311,4 @@ def test_a_named_key_does_not_follow_a_model_to_another_server(secrets):
         with pytest.raises(JaxfidError, match=r"api\.key_env holds for both"):
             keys("openai:a", other, key_env="OWN_KEY")
     with pytest.raises(JaxfidError, match=r"api\.key_env holds for both"):
-        Workspace(settings_of({"models": [moved], "api.key_env": "OWN_KEY"})).with_only("gemini:b")
+        Workspace(settings_of({"models": [moved], "api.key_env": "OWN_KEY"})).author("gemini:b")

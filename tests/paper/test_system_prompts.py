@@ -5,7 +5,7 @@ import json
 import math
 import re
 import zlib
-from functools import partial
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -21,19 +21,20 @@ from jaxfid.config.settings import Settings, SystemPromptSettings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import jobs_of
-from jaxfid.paper.system_prompts.conditions import assemble_conditions, plans_of
+from jaxfid.paper.system_prompts.conditions import plans_of
 from jaxfid.paper.system_prompts.development import load_development
+from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
 from jaxfid.paper.system_prompts.findings import findings_of
 from jaxfid.paper.system_prompts.lineage import Node, diverse_nodes
 from jaxfid.paper.system_prompts.prompts import SystemPrompts, as_yaml, read_prompts
 from jaxfid.paper.system_prompts.search import optimise
 from jaxfid.paper.system_prompts.transplant import SHUFFLES
-from jaxfid.pipeline import Pipeline
 from jaxfid.report.folder import OutputFolder
+from jaxfid.run import Run
 from jaxfid.scorers.function import FunctionScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.stats.bootstrap import correlation_interval
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 SEED = "Is the number even?"
 EXPERIMENT = "+experiment=system_prompts"
@@ -82,11 +83,12 @@ def model_of(name, log_odds):
 
 
 def measured(workspace, prompts):
-    pipeline = Pipeline(workspace)
-    (work,) = pipeline.plan()
-    plans = plans_of(work.plan, prompts)
-    shelves = pipeline.score(work, jobs_of(plans.values()))
-    conditions = assemble_conditions(prompts, plans, partial(pipeline.assemble, work, shelves))
+    run = Run(workspace)
+    workspace.settings.system_prompts.path = "given"
+    with mock.patch.object(SystemPromptExperiment, "_given", return_value=prompts):
+        experiment = SystemPromptExperiment(workspace)
+    run.collect(*run.plan(), experiment=experiment)
+    conditions = experiment.conditions
     return conditions, findings_of(conditions)[1]
 
 
@@ -257,7 +259,7 @@ def test_a_baseline_that_stays_best_gives_nulls_with_a_reason(tmp_path):
     models = [model_of(name, lambda _, n, name=name: noise(name, n)) for name in "ab"]
     write_prompts(tmp_path / "given.yaml", SystemPrompts([], {"a": SEED, "b": SEED}))
     workspace = workspace_of(tmp_path, models, enabled=True, path=str(tmp_path / "given.yaml"))
-    Pipeline(workspace).run(OutputFolder(tmp_path))
+    Run(workspace).execute(OutputFolder(tmp_path))
     voice = pd.read_csv(tmp_path / "figures/voice_transplant.csv")
     assert len(voice) == 2 and voice["r"].isna().all()
     assert "Not available: a signal is constant" in (tmp_path / "report.html").read_text()
@@ -327,9 +329,9 @@ def test_each_system_prompt_is_computed_once_a_model(tmp_path, tiny_models, monk
     prompts = SystemPrompts(texts, {tiny_models[0]: texts[0]})
     workspace = workspace_of(tmp_path, tiny_models[:1], rows=100)
     workspace.settings.task.label_rule = "one_token"  # No reply's tokens are then computed.
-    pipeline = Pipeline(workspace)
-    (work,) = pipeline.plan()
-    pipeline.score(work, jobs_of(plans_of(work.plan, prompts).values()))
+    run = Run(workspace)
+    (work,) = run.plan()
+    run.collector.score(jobs_of(plans_of(work.plan, prompts).values()), work.readout)
 
     plain, needed, whole = reference(tiny_models[0]), 0, 0
     for system in (SEED, *texts):

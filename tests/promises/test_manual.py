@@ -121,7 +121,7 @@ def settings_only(cli, monkeypatch):
     def main(workspace, _):
         analyses.chosen(workspace.settings.analyses)
         assert workspace.tasks()
-        assert all(map(workspace.api_of, workspace.entries.values()))
+        assert all(map(workspace.shared.api_of, workspace.entries.values()))
         read_files(workspace)
         read.append(workspace.settings)
 

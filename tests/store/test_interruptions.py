@@ -40,7 +40,7 @@ from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.function import FunctionScorer
 from jaxfid.store import parts
 from jaxfid.store.store import Store
-from jaxfid.study.scoring import Scoring, keys_of
+from jaxfid.study.scoring import fill as fill_cache, keys_of
 
 readout = Readout(("a", "b"))
 jobs = [Job(Prompt(None, f"{n:04}0"), (Edit("user", 4, 5),)) for n in range(1000)]
@@ -54,9 +54,9 @@ def model(prompt):
     return {"a": -float(prompt.user), "b": -1.0}
 
 def fill():
-    scoring = Scoring(Store(sys.argv[1]))
-    shelf = scoring.fill_all([FunctionScorer("made-up", model, "1")], jobs, readout)["made-up"]
-    return shelf, scoring.timings["made-up"]["scored"]
+    scorer = FunctionScorer("made-up", model, "1")
+    cache = Store(sys.argv[1]).scores(scorer.fingerprint(), readout)
+    return cache, fill_cache(scorer, cache, jobs, readout)
 
 random.seed(0)
 for _ in range(20):
@@ -72,9 +72,9 @@ for _ in range(20):
     time.sleep(random.uniform(0, 0.06))
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
-shelf, scored = fill()
-values = shelf.read(keys_of(jobs), columns=["log_probs"]).values["log_probs"]
-print([scored, len(shelf.damaged), values[:, 0].tolist()])
+cache, scored = fill()
+values = cache.read(keys_of(jobs), columns=["log_probs"]).values["log_probs"]
+print([scored, len(cache.damaged), values[:, 0].tolist()])
 """
 
 

@@ -11,11 +11,11 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from jaxfid import devices
 from jaxfid.config.settings import DistributedSettings
+from jaxfid.runtime import devices
 from jaxfid.core import Capabilities, Generated, Prompt
-from jaxfid.store.store import Shelf
-from jaxfid.study.generation import replies_of
+from jaxfid.store.store import FollowerStore, Store
+from jaxfid.study.scoring import WRITING, written_replies
 
 coordinator, host, folder = sys.argv[1:]
 cluster = DistributedSettings(coordinator=coordinator, processes=2, process_id=int(host))
@@ -26,11 +26,11 @@ def generate(prompts, max_tokens):
     asked.extend(prompt.user for prompt in prompts)
     return (Generated(prompt.user + "é" * (1 + int(host))) for prompt in prompts)
 
-shelf = Shelf(Path(folder, host, "shelf"))
+cache = (FollowerStore if int(host) else Store)(Path(folder, host)).scores("m", WRITING)
 for texts, local in (("a", True), ("ab", True), ("abc", False)):
     able = Capabilities(local=local, generate=generate)
     scorer = SimpleNamespace(name="m", capabilities=able, close=lambda: None)
-    replies = replies_of(scorer, shelf, [Prompt(None, text) for text in texts], 8)
+    replies = written_replies(scorer, cache, [Prompt(None, text) for text in texts], 8)
 print(ascii([reply.text for reply in replies]), "".join(asked))
 """
 

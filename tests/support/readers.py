@@ -8,8 +8,8 @@ import numpy as np
 from jaxfid import Capabilities, Generated, ModelInfo, Score
 from jaxfid.config.settings import Settings
 from jaxfid.config.validation import validated
-from jaxfid.pipeline import Pipeline
-from jaxfid.workspace import Workspace
+from jaxfid.run import Run
+from jaxfid.study.workspace import Workspace
 
 WORDS, LETTERS = r"\s*\S+|\s+", r"(?s)."
 
@@ -79,7 +79,7 @@ class Reader:
 def results_of(store, models, rows, task, out=None, stored_only=False, **settings):
     settings = {"store": str(store), "analyses": [], "bootstrap": {"resamples": 100}} | settings
     workspace = Workspace(validated(Settings, settings | {"task": task}), models=models)
-    (result,) = Pipeline(workspace, stored_only, records=rows).run(out)
+    (result,) = Run(workspace, records=rows).execute(out, stored_only)
     workspace.raise_failures()
     return result
 

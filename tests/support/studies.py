@@ -1,4 +1,4 @@
-"""Studies for the tests: through the pipeline, or of random scores."""
+"""Studies for the tests: through a run, or of random scores."""
 
 import numpy as np
 import pandas as pd
@@ -7,12 +7,12 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings
 from jaxfid.config.validation import validated
 from jaxfid.core import SPELLINGS, ModelInfo, Prompt
-from jaxfid.pipeline import Pipeline
+from jaxfid.run import Run
 from jaxfid.signals import catalogue, chosen, metrics_of
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 SIGNAL, METRIC = catalogue(), metrics_of(chosen(Settings()))
 
@@ -21,9 +21,8 @@ def study_of(task, **values):
     """`values` are the other settings."""
     settings = validated(Settings, values)
     settings.task = task
-    pipeline = Pipeline(Workspace(settings))
-    (work,) = pipeline.plan()
-    return pipeline.study(work)
+    run = Run(Workspace(settings))
+    return run.collect(*run.plan()).study
 
 
 def invented(task="boolq", models=3, prompts=40, each=3):

@@ -7,10 +7,9 @@ from jaxfid.applying import apply_to, audited_task
 from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.inputs import inputs_of
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.recipe import wording_of
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace, inputs_of
 
 log = logging.getLogger("jaxfid")
 

@@ -22,12 +22,11 @@ from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import Task, load_task, readout_of
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.inputs import inputs_of
 from jaxfid.report.manifest import config_of, versions
 from jaxfid.report.terminal import print_table
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace, inputs_of
 
 
 def main(workspace: Workspace, out: OutputFolder) -> None:

@@ -1,6 +1,7 @@
 """`command=check`: what a run would do and cost. Loads no weights, and calls no API."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 
 from jaxfid.cli.preview import at_its_largest, print_messages, print_plan, with_stand_in
@@ -11,16 +12,16 @@ from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.engine.tree import shared_length
 from jaxfid.models.sharding import active_parameters
-from jaxfid.pipeline import Pipeline
 from jaxfid.report.folder import OutputFolder
+from jaxfid.run import Run
 from jaxfid.scorers.hf.from_files import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.remote.budget import Quote
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
-from jaxfid.study.reply_start import as_given, started
-from jaxfid.study.scoring import pending
-from jaxfid.workspace import Workspace
+from jaxfid.study.scoring import as_given, pending, started
+from jaxfid.study.sources import ApiSource, WeightsSource
+from jaxfid.study.workspace import Workspace
 
 _SAMPLED_JOBS = 40
 _RULES = {
@@ -30,19 +31,21 @@ _RULES = {
 
 
 def main(workspace: Workspace, out: OutputFolder) -> None:
-    pipeline, settings = Pipeline(workspace), workspace.settings
-    experiment, quotes, covered = pipeline.experiment(), [], ""
-    for work in pipeline.plan():
-        for name, released in work.releases.items():
-            print(f"{name}: {len(released.rows):,} released prompts; nothing to score.")
-        if plan := pipeline.with_stored_text(work).plan:
+    run, quotes, covered = Run(workspace), [], ""
+    experiment = run.experiment()
+    for work in run.plan():
+        for name, prompts in work.prescored.items():
+            print(f"{name}: {prompts:,} released prompts; nothing to score.")
+        with suppress(JaxfidError):  # The store may not hold all of the text that is to be written.
+            work = run.collector.generate(work, stored_only=True)
+        if plan := work.plan:
             print_plan(plan)
             quotes += _print_writing(workspace, plan.task)
             shown, plan = plan.jobs[0].prompt, at_its_largest(plan)
             jobs, covered = experiment.foreseen(plan) if experiment else (plan.jobs, "")
             quotes += _print_models(workspace, plan, jobs, work.readout, shown)
     if quotes:
-        _print_total(quotes, settings.budget)
+        _print_total(quotes, workspace.settings.budget)
     if covered:
         print(f"\n{covered}")
     workspace.raise_failures()
@@ -54,11 +57,12 @@ def _print_writing(workspace: Workspace, task: Task) -> list[Quote]:
     while job := task.unwritten:
         print(f"\n== {job.model} has yet to write each row's {job.kind}")
         print(f"All figures take it to be task.max_tokens={job.max_tokens} long.")
-        author = workspace.with_only(job.model)
-        for local in author.with_weights.values():
-            print(f"Work: up to {len(job.prompts) * job.max_tokens:,} tokens, in {local.dtype}.")
-        for remote in author.remote.values():
-            quotes.append(remote.quote_replies(list(job.prompts.values()), job.max_tokens))
+        author = workspace.author(job.model)
+        if isinstance(author, WeightsSource):
+            tokens = len(job.prompts) * job.max_tokens
+            print(f"Work: up to {tokens:,} tokens, in {author.scorer.dtype}.")
+        elif isinstance(author, ApiSource):
+            quotes.append(author.scorer.quote_replies(list(job.prompts.values()), job.max_tokens))
             _print_quote(quotes[-1])
         task = with_stand_in(task)
     return quotes
@@ -69,12 +73,13 @@ def _print_models(
 ) -> list[Quote]:
     """In the order of a run, where a prompt too long for a local model is never paid for."""
     quotes = []
-    for name in [*workspace.with_weights, *workspace.remote]:
-        print(f"\n== {name}")
-        if notice := workspace.entries[name].notice:
-            print(f"Note: {notice}")
+    for source in sorted(workspace.sources.values(), key=lambda source: not source.local):
+        print(f"\n== {source.name}")
+        if source.entry and source.entry.notice:
+            print(f"Note: {source.entry.notice}")
         try:
-            if scorer := workspace.with_weights.get(name):
+            if isinstance(source, WeightsSource):
+                scorer = source.scorer
                 _print_prompt(scorer, shown, readout)
                 targets_of = cache(TargetsOf(scorer.encoder, readout))
                 jobs = _fitting(workspace, scorer, plan, jobs, readout, targets_of)
@@ -84,13 +89,13 @@ def _print_models(
                     print(f"Work: up to {variants:,} variants, by transformers in {scorer.dtype}.")
                 else:
                     _print_work(workspace, scorer, jobs, readout, targets_of)
-            else:
-                remote = workspace.remote[name]
-                quotes.append(remote.quote(jobs, readout))
-                _print_request(shown, readout, remote.reads_first_token(readout))
-                _print_quote(quotes[-1])
+            elif quote := source.quote(jobs, readout):
+                if isinstance(source, ApiSource):
+                    _print_request(shown, readout, source.scorer.reads_first_token(readout))
+                _print_quote(quote)
+                quotes.append(quote)
         except JaxfidError as error:  # The other models are still worth seeing.
-            workspace.scoring.failures[name] = error
+            workspace.failures[source.name] = error
             print("This model cannot run; the reason follows at the end.")
     distinct = len({_row_of(workspace, job.prompt).question for job in jobs})
     if workspace.settings.target and distinct < FEWEST_PROMPTS:
@@ -102,9 +107,9 @@ def _print_prompt(scorer: LocalScorer | HfScorer, prompt: Conversation, readout:
     asked = TargetsOf(scorer.encoder, readout).asked(started(prompt, readout))
     print(scorer.encoder.format.render(asked).text + "▮")
     info = scorer.describe(readout)
-    for label, tokens in info.details.get("label_tokens", {}).items():
+    for label, tokens in info.facts.label_tokens.items():
         print(f"Tokens of {label!r}: {', '.join(map(repr, tokens))}")
-    if rule := info.details.get("label_rule"):
+    if rule := info.facts.label_rule:
         print(_RULES[rule])
     for note in info.notes:
         print(f"Note: {note}.")
@@ -157,7 +162,7 @@ def _print_work(
     if scorer.checkpoint.has_weights or scorer.checkpoint.has_pickles:
         scorer.check_tensors()
     if scorer.checkpoint.has_weights:
-        jobs = pending(scorer, workspace.store.shelf(scorer.fingerprint(), readout), jobs, readout)
+        jobs = pending(scorer, workspace.store.scores(scorer.fingerprint(), readout), jobs, readout)
     jobs = as_given(scorer, jobs, readout)
     replies = sum((len(targets_of(job.prompt).steps) - 1) * len(job.variants) for job in jobs)
     tokens = _tree_tokens(scorer, jobs) + replies

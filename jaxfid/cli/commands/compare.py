@@ -2,7 +2,7 @@
 
 from jaxfid.cli.commands import run
 from jaxfid.report.folder import OutputFolder
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 
 def main(workspace: Workspace, out: OutputFolder) -> None:

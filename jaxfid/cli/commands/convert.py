@@ -10,7 +10,7 @@ from jaxfid.report.folder import OutputFolder
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.study.names import file_names
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 
 def main(workspace: Workspace, out: OutputFolder) -> None:

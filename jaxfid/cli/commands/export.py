@@ -2,24 +2,24 @@
 
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.paper.released.export import tables_of
-from jaxfid.pipeline import Pipeline
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.inputs import inputs_of
+from jaxfid.run import Run
 from jaxfid.study.old import with_ids
-from jaxfid.study.scope import beyond_the_release
-from jaxfid.workspace import Workspace
+from jaxfid.study.planning import beyond_the_release
+from jaxfid.study.workspace import Workspace, inputs_of
 
 
 def main(workspace: Workspace, out: OutputFolder) -> None:
-    pipeline = Pipeline(workspace, stored_only=True)
+    run = Run(workspace)
     exports = {}
-    for work in pipeline.plan():
+    for work in run.plan(stored_only=True):
         if keys := beyond_the_release(work.task, workspace.settings.ablation):
             raise JaxfidError(
                 f"The authors' layout has no place for {listed(keys)}. Read prompts.parquet and "
                 "segments.parquet, which command=compare writes."
             )
-        study = pipeline.study(work)
+        study = run.collector.collect(work, stored_only=True)
+        assert study is not None
         folder = f"{study.task.name}/{study.ablation.unit}"
         exports[folder] = (
             study,

@@ -1,17 +1,14 @@
 """`command=run`: score what is missing, compare, and report."""
 
 from jaxfid.core.errors import NotQualified
-from jaxfid.pipeline import Pipeline
-from jaxfid.report.files import reserve_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_pages, print_results
-from jaxfid.workspace import Workspace
+from jaxfid.run import Run
+from jaxfid.study.workspace import Workspace
 
 
 def main(workspace: Workspace, out: OutputFolder, stored_only: bool = False) -> None:
-    pipeline = Pipeline(workspace, stored_only)
-    reserve_results(out, workspace)
-    results = pipeline.run(out, show=print_results)
+    results = Run(workspace).execute(out, stored_only, show=print_results)
     if results:
         print_pages(out.path)
     workspace.raise_failures()

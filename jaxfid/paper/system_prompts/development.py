@@ -9,7 +9,7 @@ from jaxfid.config.settings import SystemPromptSettings, TaskSettings
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.files import in_data_folder, preset_named
 from jaxfid.data.tasks import Task, load_task
-from jaxfid.study.scope import beyond_one_prompt
+from jaxfid.study.planning import beyond_one_prompt
 
 
 @dataclass(frozen=True)

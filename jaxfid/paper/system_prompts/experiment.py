@@ -1,30 +1,39 @@
-"""The experiment's part in the pipeline: more plans to score, and more findings to report."""
+"""The experiment's part in a run: more plans to score, and more findings to report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+
+import pandas as pd
 
 from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Job
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.files import file_of
 from jaxfid.data.plan import Plan, jobs_of
-from jaxfid.paper.system_prompts.conditions import Conditions, assemble_conditions, plans_of
+from jaxfid.paper.analyses.base import Finding
+from jaxfid.paper.system_prompts.conditions import assemble_conditions, plans_of
 from jaxfid.paper.system_prompts.development import load_development
-from jaxfid.paper.system_prompts.findings import findings_of, summaries_of
+from jaxfid.paper.system_prompts.findings import FIGURES, Summary, findings_of, summaries_of
 from jaxfid.paper.system_prompts.prompts import SystemPrompts, as_yaml, read_prompts
 from jaxfid.paper.system_prompts.search import optimise, reflector_of, source_of
-from jaxfid.report.files import figure_files
-from jaxfid.report.folder import OutputFolder
-from jaxfid.report.results import Results
-from jaxfid.report.unrecorded import FIGURES_OF_SYSTEM_PROMPTS
 from jaxfid.study.study import Study
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 
 class SystemPromptExperiment:
-    def __init__(self, workspace: Workspace, stored_only: bool = False) -> None:
+    """`save` writes a file of the output folder."""
+
+    figures = FIGURES
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        stored_only: bool = False,
+        save: Callable[[str, pd.DataFrame | bytes], None] | None = None,
+    ) -> None:
         self.workspace, self.settings = workspace, workspace.settings.system_prompts
+        self._save = save
         if len(workspace.tasks()) > 1:
             raise JaxfidError(
                 "System prompts are written for one task. Set task, and leave tasks out."
@@ -41,33 +50,32 @@ class SystemPromptExperiment:
             )
         self.prompts = self._given() if self.settings.path else SystemPrompts([], {})
 
-    def plans(self, baseline: Plan, out: OutputFolder | None) -> dict[str, Plan]:
-        """One for each condition. Prompts that are not given are found, and saved at once."""
-        if out:
-            found = [] if self.settings.path else ["system_prompts.yaml", "optimisation.csv"]
-            figures = figure_files([*FIGURES_OF_SYSTEM_PROMPTS, "transfer_means"])
-            out.reserve([*found, "conditions.parquet", *figures])
+    @property
+    def files(self) -> list[str]:
+        """Those that it adds to the output, beside its figures."""
+        found = [] if self.settings.path else ["system_prompts.yaml", "optimisation.csv"]
+        return [*found, "conditions.parquet"]
+
+    def jobs(self, baseline: Plan) -> list[Job]:
+        """Of all conditions. Prompts that are not given are found, and saved at once."""
         if not self.settings.path:
             self.prompts, trees = optimise(self.workspace, self._located(baseline))
-            if out:
-                out.write("system_prompts.yaml", as_yaml(self.prompts))
-                out.write_table("optimisation.csv", trees)
-        return plans_of(baseline, self.prompts)
+            if self._save:
+                self._save("system_prompts.yaml", as_yaml(self.prompts))
+                self._save("optimisation.csv", trees)
+        self._plans = plans_of(baseline, self.prompts)
+        return jobs_of(self._plans.values())
 
-    def conditions(
-        self, plans: Mapping[str, Plan], assemble: Callable[[Plan], Study]
-    ) -> Conditions:
-        return assemble_conditions(self.prompts, plans, assemble)
+    def assemble(self, study_of: Callable[[Plan], Study]) -> Study:
+        self.conditions = assemble_conditions(self.prompts, self._plans, study_of)
+        return self.conditions.baseline
 
-    def added_to(self, baseline: Results, conditions: Conditions) -> Results:
-        findings, tables = findings_of(conditions)
+    def results(self) -> tuple[list[Finding], dict[str, pd.DataFrame], list[Summary]]:
+        """Its findings, its tables by the names of their files, and what the terminal shows."""
+        findings, tables = findings_of(self.conditions)
         files = {f"figures/{name}.csv": table for name, table in tables.items()}
-        return replace(
-            baseline,
-            findings=[*baseline.findings, *findings],
-            tables={"conditions.parquet": conditions.table(), **files},
-            summaries=summaries_of(tables),
-        )
+        files = {"conditions.parquet": self.conditions.table(), **files}
+        return findings, files, summaries_of(tables)
 
     def foreseen(self, plan: Plan) -> tuple[list[Job], str]:
         """The jobs that can be quoted before the run, and a statement of what they cover."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -11,12 +12,25 @@ from jaxfid.paper.system_prompts import transfer
 from jaxfid.paper.system_prompts.conditions import Conditions
 from jaxfid.paper.system_prompts.response import Response
 from jaxfid.paper.system_prompts.transplant import SHUFFLES, Transplant
-from jaxfid.report.results import Summary
 from jaxfid.signals.outputs import PRED
 from jaxfid.study.fidelity import Comparison
 
+FIGURES = (
+    *("condition_fidelity", "condition_pairs"),
+    *("transfer_accuracy", "transfer_agreement", "transfer_means"),
+    *("voice_transplant", "voice_transplant_control", "susceptibility"),
+)
+
 _matrix = partial(Heatmaps, row="donor", column="recipient")
 _MEASURES = {"r": "observed", "control": "donor shuffled", "excess": "difference"}
+
+
+class Summary(NamedTuple):
+    """Figures for the terminal. `table` has `keys`, and value, lo, hi, n and coverage."""
+
+    title: str
+    table: pd.DataFrame
+    keys: tuple[str, ...]
 
 
 def findings_of(conditions: Conditions) -> tuple[list[Finding], dict[str, pd.DataFrame]]:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxfid.config.api import API_PROVIDERS
 from jaxfid.config.settings import TaskSettings
-from jaxfid.core import SPELLINGS, Job, Prompt, Readout, Scorer, label_totals
+from jaxfid.core import SPELLINGS, Job, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError, unknown
 from jaxfid.core.scorer import ServerFailure
 from jaxfid.data.tasks import readout_of
@@ -22,8 +22,9 @@ from jaxfid.scorers.remote import ChatModel
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.sampled import LABEL_COUNTS
 from jaxfid.study import versions
-from jaxfid.study.scoring import Scoring, keys_of, pending
-from jaxfid.workspace import Workspace
+from jaxfid.study.scoring import keys_of, pending
+from jaxfid.study.sources import ScorerSource
+from jaxfid.study.workspace import Workspace
 
 _OR_GIVE = "Or skip the optimisation, and give prompts with system_prompts.path=FILE."
 
@@ -31,23 +32,26 @@ _OR_GIVE = "Or skip the optimisation, and give prompts with system_prompts.path=
 class StoredAnswers:
     """A model's likeliest labels, scored once and then read from the store."""
 
-    def __init__(self, scoring: Scoring, scorer: Scorer, readout: Readout) -> None:
-        self.scoring, self.scorer, self.readout = scoring, scorer, readout
-        self.shelf = scoring.shelf(scorer, readout)
+    def __init__(self, workspace: Workspace, name: str, readout: Readout) -> None:
+        if not isinstance(source := workspace.sources[name], ScorerSource):
+            raise JaxfidError(f"No prompt can be optimised for {name}. {_OR_GIVE}")
+        self.workspace, self.source, self.readout = workspace, source, readout
+        self.cache = source.cache([], readout)
         self._keys: set[str] = set()
 
     def __call__(self, system: str, examples: Sequence[Example]) -> list[str | None]:
         jobs, labels = [Job(Prompt(system, one.user)) for one in examples], self.readout.labels
         # GEPA pads an epoch's last minibatch with repeats.
-        if left := pending(self.scorer, self.shelf, list(dict.fromkeys(jobs)), self.readout):
+        scorer, distinct = self.source.scorer, list(dict.fromkeys(jobs))
+        if left := pending(scorer, self.cache, distinct, self.readout):
             try:
-                self.scorer.prepare(left, self.readout)
-                self.scoring.fill(self.scorer, self.shelf, left, self.readout, quiet=True)
+                scorer.prepare(left, self.readout)
+                self.source.fill(self.cache, left, self.readout, quiet=True)
             except ServerFailure as error:
-                self.scoring.give_up(self.scorer, error)
+                self.workspace.give_up(self.source, error)
                 raise
         self._keys.update(keys_of(jobs))
-        values = self.shelf.read(keys_of(jobs), (), [LOG_PROBS.name, LABEL_COUNTS.name]).values
+        values = self.cache.read(keys_of(jobs), (), [LOG_PROBS.name, LABEL_COUNTS.name]).values
         if LABEL_COUNTS.name in values:
             counts = np.nan_to_num(values[LABEL_COUNTS.name])
             return [labels[row.argmax()] if row.any() else None for row in counts]
@@ -59,9 +63,9 @@ class StoredAnswers:
         return [None if np.isnan(row).all() else labels[np.nanargmax(row)] for row in totals]
 
     def notes(self) -> list[str]:
-        if mixture := versions.mixture(self.shelf.read(list(self._keys))):
+        if mixture := versions.mixture(self.cache.read(list(self._keys))):
             return [
-                f"{self.scorer.name}: the search compared prompts on replies from {mixture}, so "
+                f"{self.source.name}: the search compared prompts on replies from {mixture}, so "
                 "its accuracies pool them. To search on the newest alone, use a new store."
             ]
         return []
@@ -76,7 +80,7 @@ def reflector_of(workspace: Workspace) -> ChatModel:
             f"openai:NAME or gemini:NAME. {_OR_GIVE}"
         )
     workspace.require_keys_apart(model)
-    api = workspace.api_of(model)
+    api = workspace.shared.api_of(model)
     return ChatModel(model, api, workspace.store, workspace.budget, own.reflector_max_tokens)
 
 
@@ -102,19 +106,20 @@ def optimise(workspace: Workspace, task: TaskSettings) -> tuple[SystemPrompts, p
             reflector.require_key()
         except JaxfidError as error:
             raise JaxfidError(f"The reflector cannot be called. {error} {_OR_GIVE}") from None
-        for scorer in workspace.scorers:
-            with closing(scorer):  # The weights stay loaded for the whole of a model's run.
-                answers = StoredAnswers(workspace.scoring, scorer, readout_of(task))
+        readout = readout_of(task)
+        models = {name: StoredAnswers(workspace, name, readout) for name in workspace.sources}
+        for name, answers in models.items():
+            with closing(answers.source):  # The weights stay loaded for the whole of a model's run.
                 try:
-                    trees[scorer.name], own = evolve(
-                        scorer.name, task.system or "", answers, reflector, development, settings
+                    trees[name], remarks = evolve(
+                        name, task.system or "", answers, reflector, development, settings
                     )
                 except JaxfidError:
                     # The others need the reflector and the source's candidates, and no more.
-                    if scorer.name == source or scorer.name not in workspace.scoring.failures:
+                    if name == source or name not in workspace.failures:
                         raise
                     continue
-            notes += [_summary(scorer.name, trees[scorer.name]), *own, *answers.notes()]
+            notes += [_summary(name, trees[name]), *remarks, *answers.notes()]
 
     chosen = diverse_nodes(trees[source], settings.candidates)
     if len(chosen) < settings.candidates:

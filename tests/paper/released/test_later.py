@@ -21,9 +21,9 @@ from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings
 from jaxfid.config.validation import validated
-from jaxfid.pipeline import Pipeline
+from jaxfid.run import Run
 from jaxfid.study.fidelity import Comparison
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 GPT, OPEN = "published:gpt-4o", "published:open-7b"
 QUICK = ("analyses=[]", "bootstrap.resamples=20")
@@ -32,15 +32,15 @@ QUICK = ("analyses=[]", "bootstrap.resamples=20")
 @pytest.fixture(autouse=True)
 def no_data_set(monkeypatch):
     monkeypatch.delenv("JAXFID_DATA", raising=False)
-    monkeypatch.setattr("jaxfid.planning.load_task", None)
+    monkeypatch.setattr("jaxfid.study.planning.load_task", None)
 
 
 def study_in(root, task, models=("published:all",), changes=None, **ablation):
     values = {"published": {"path": str(root)}, "store": str(root / "store"), "ablation": ablation}
     settings = validated(Settings, values | {"bootstrap": {"resamples": 20}})
     settings.task = Presets().task(task, **changes or {})
-    pipeline = Pipeline(Workspace(settings, models=models))
-    return pipeline.study(*pipeline.plan())
+    run = Run(Workspace(settings, models=models))
+    return run.collect(*run.plan()).study
 
 
 def listener(heard):

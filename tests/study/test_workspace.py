@@ -2,7 +2,7 @@
 
 from jaxfid.config.settings import Settings
 from jaxfid.core import ModelInfo
-from jaxfid.workspace import Workspace
+from jaxfid.study.workspace import Workspace
 
 
 def test_a_family_comes_from_the_user_a_preset_or_the_architecture(tmp_path):

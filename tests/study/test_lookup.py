@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 from support.api_servers import AMBIENT, KEY, ApiServer, answering
 
-FORMAT_1 = Path(__file__).parent / "stores" / "format1"
+from jaxfid.scorers.remote.scorer import RemoteScorer
+
+FORMAT_1 = Path(__file__).parents[1] / "stores" / "format1"
 TASK = ("task=custom", "task.path=rows.json", "task.template={text}", "task.labels=[yes,no]")
 QUICK = ("models=[openai:m]", "analyses=[]")
 
@@ -23,8 +25,8 @@ def rows(cli, monkeypatch):
 
 
 def as_version_1(monkeypatch):
-    """Its readings went on another shelf."""
-    monkeypatch.setattr("jaxfid.scorers.remote.scorer.METHOD", 1)
+    """Its readings went in another cache."""
+    monkeypatch.setattr(RemoteScorer, "fingerprint", lambda self: self.asking)
 
 
 def forget_servers():

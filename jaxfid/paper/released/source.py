@@ -1,7 +1,7 @@
-"""Adds the authors' released scores to a study.
+"""The authors' released scores as a source of a run.
 
-They are joined by row, role and ordinal, and only where the message has the same number of
-segments on both sides.
+They are joined to a study by row, role and ordinal, and only where the message has the same
+number of segments on both sides.
 """
 
 from collections.abc import Mapping
@@ -16,22 +16,91 @@ from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan, segment_table
 from jaxfid.data.segments import in_scope, sampled
-from jaxfid.data.tasks import label_of
+from jaxfid.data.tasks import label_of, readout_of
 from jaxfid.paper.released.first import SYSTEM_SEGMENTS
 from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, Layout
-from jaxfid.paper.released.prompts import answers_of
-from jaxfid.paper.released.read import Released
+from jaxfid.paper.released.prompts import answers_of, has_text, rebuilt_plan
+from jaxfid.paper.released.read import PREFIX, Release, Released
 from jaxfid.signals import chosen
 from jaxfid.signals.outputs import FLOOR
 from jaxfid.study.old import Reach
+from jaxfid.study.planning import Planner, Work, beyond_the_release
 from jaxfid.study.scores import ModelScores, Values
+from jaxfid.study.sources import Source
 from jaxfid.study.study import Study
+from jaxfid.study.workspace import Workspace
 
 #: Real rows match the release on nearly all segment counts; other text does not.
 _LEAST_MATCH = 0.9
 
 
-def mismatch(task: TaskSettings, ablation: AblationSettings) -> str | None:
+class ReleasedSource(Source):
+    """Of all `published:` entries at once, since they share their prompts and segments."""
+
+    name = PREFIX
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._settings, self._entries = workspace.settings, workspace.published
+        #: Whether other models have to score the same prompts.
+        self._to_score = bool(workspace.sources)
+        self._by_task: dict[str, dict[str, Released]] = {}
+
+    def plan(self, task: TaskSettings, planner: Planner) -> Work:
+        if keys := beyond_the_release(task, self._settings.ablation):
+            raise JaxfidError(
+                f"The released scores have nothing like {listed(keys)}. Leave that out, or "
+                "take the published models out of models."
+            )
+        releases = self._by_task[task.name] = self._read(task)
+        if has_text(releases):
+            plan = self._from_their_text(task, releases, planner)
+        else:
+            plan = self._from_the_data_set(task, planner)
+        if plan:
+            _check_rows(plan, releases)
+            work = Work.planned(plan)
+        else:
+            work = Work(task, readout_of(task), None, _rows_only(self._settings, task, releases))
+        return replace(work, prescored={name: len(run.rows) for name, run in releases.items()})
+
+    def joined(self, study: Study) -> Study:
+        return _joined(study, self._by_task[study.task.name])
+
+    def _read(self, task: TaskSettings) -> dict[str, Released]:
+        release = Release(self._settings.published.path, task.name, self._settings.ablation.unit)
+        wanted: dict[str, str] = {}
+        for entry in self._entries.values():
+            if (name := entry.id.removeprefix(PREFIX)) == "all":
+                wanted |= {PREFIX + name: name for name in release.names()}
+            else:
+                wanted[entry.name] = name
+        runs = release.read_all(list(wanted.values()), readout_of(task))
+        return dict(zip(wanted, runs, strict=True))
+
+    def _from_their_text(
+        self, task: TaskSettings, releases: Mapping[str, Released], planner: Planner
+    ) -> Plan | None:
+        if planner.records is not None or planner.plugged_in:
+            raise JaxfidError(
+                "This release holds its own prompts and segments. Pass no data, segmenter or "
+                "intervention, or take the published models out of models."
+            )
+        return rebuilt_plan(self._settings, task, releases, self._to_score)
+
+    def _from_the_data_set(self, task: TaskSettings, planner: Planner) -> Plan | None:
+        """None where the released scores are all that is needed."""
+        ablation = self._settings.ablation
+        reason = _mismatch(task, ablation)
+        if planner.plugged_in:
+            reason = "the authors' segments were cut and deleted by their own rules"
+        if not self._to_score and (reason or ablation.rules != "published"):
+            return None
+        if reason:
+            raise JaxfidError(f"Cannot compare new scores with the released ones: {reason}.")
+        return planner.read(task).plan
+
+
+def _mismatch(task: TaskSettings, ablation: AblationSettings) -> str | None:
     """Why jaxfid's own prompts and segments are not those of a release that has no text."""
     if task.name != "boolq":
         return (
@@ -49,7 +118,7 @@ def mismatch(task: TaskSettings, ablation: AblationSettings) -> str | None:
     return None
 
 
-def check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
+def _check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
     """Refuse rows that are not the ones that the authors scored."""
     task = plan.task
     own = plan.segments.query("role == 'user'").groupby("row")["count"].first()
@@ -75,7 +144,7 @@ def check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
             )
 
 
-def bare_study(settings: Settings, task: TaskSettings, releases: Mapping[str, Released]) -> Study:
+def _rows_only(settings: Settings, task: TaskSettings, releases: Mapping[str, Released]) -> Study:
     """The rows of the release itself, for a run that needs no data set."""
     return Study(
         task=task,
@@ -88,7 +157,7 @@ def bare_study(settings: Settings, task: TaskSettings, releases: Mapping[str, Re
     )
 
 
-def with_released(study: Study, releases: Mapping[str, Released]) -> Study:
+def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
     roles = [role for role in ROLES if in_scope(role, study.ablation.scope)]
     if study.ablation.unit == "none":
         roles = []

@@ -9,9 +9,9 @@ from jaxfid import Capabilities, Conversation, FunctionScorer, JaxfidError
 from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.data.plan import make_plan
 from jaxfid.data.variants import Design
-from jaxfid.pipeline import Pipeline
 from jaxfid.report.folder import OutputFolder
-from jaxfid.workspace import Workspace
+from jaxfid.run import Run
+from jaxfid.study.workspace import Workspace
 
 WORTH = {"a": 1.0, "b": 2.0, "c": 4.0, "d": 8.0}
 CHAT = Conversation([("system", "a"), ("user", "b a"), ("assistant", "d"), ("user", "c d a")])
@@ -30,9 +30,9 @@ def planned(folder, *scorers, **settings):
     task = TaskSettings(template="{text}", labels=["yes", "no"])
     settings = Settings(task=task, store=str(folder), analyses=[], **settings)
     settings.ablation = AblationSettings("word")
-    pipeline = Pipeline(Workspace(settings, models=scorers), records=["a b c", "d c b a"])
-    (work,) = pipeline.plan()
-    return pipeline, work
+    run = Run(Workspace(settings, models=scorers), records=["a b c", "d c b a"])
+    (work,) = run.plan()
+    return run, work
 
 
 def with_chat(work):
@@ -42,18 +42,18 @@ def with_chat(work):
 
 def test_every_user_turn_of_a_conversation_gets_its_attributions(tmp_path):
     scorers = FunctionScorer("m", additive), FunctionScorer("n", additive)
-    pipeline, work = planned(tmp_path, *scorers, target="n")
-    study = pipeline.study(with_chat(work))
+    run, work = planned(tmp_path, *scorers, target="n")
+    study = run.collector.collect(with_chat(work))
     assert study.segments["turn"].tolist() == [0, 0, 0, 1, 1, 3, 3, 3]
     assert study.models["m"].attribution.tolist() == [1, 2, 4, 2, 1, 4, 8, 1]
-    pipeline.write(OutputFolder(tmp_path / "out"), [pipeline.analyse(study)])
+    run.write(OutputFolder(tmp_path / "out"), [run.analyse(study)])
     assert '<div class="quiet">assistant</div>' in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_a_scorer_of_prompts_is_never_handed_a_longer_conversation(tmp_path):
-    pipeline, work = planned(tmp_path, OfPrompts("m", lambda _: pytest.fail("it was called")))
+    run, work = planned(tmp_path, OfPrompts("m", lambda _: pytest.fail("it was called")))
     with pytest.raises(JaxfidError, match=r"Capabilities\(conversations=True\)"):
-        pipeline.study(with_chat(work))
+        run.collector.collect(with_chat(work))
 
 
 @dataclass
@@ -77,8 +77,8 @@ def in_pairs(rows, edits):
 
 
 def test_an_estimator_turns_variants_of_several_edits_into_attributions(tmp_path):
-    pipeline, work = planned(tmp_path, FunctionScorer("m", additive))
+    run, work = planned(tmp_path, FunctionScorer("m", additive))
     work = replace(work, plan=replace(work.plan, method=in_pairs))
     assert [len(job.edits) for job in work.jobs] == [3, 6]
-    segments = pipeline.study(work).segment_table()
+    segments = run.collector.collect(work).segment_table()
     np.testing.assert_allclose(segments["attribution"], [1, 2, 4, 8, 4, 2, 1])

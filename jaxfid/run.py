@@ -1,0 +1,249 @@
+"""A run: plan, collect, analyse, write. The command line and Python both go through it."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxfid.auditing.outcomes import levels
+from jaxfid.auditing.record import Record, read_record
+from jaxfid.auditing.rounds import Halted, until_settled
+from jaxfid.auditing.stopping import Saving, Stopping, in_order
+from jaxfid.config.settings import own_signals
+from jaxfid.core import Job
+from jaxfid.core.errors import JaxfidError, listed, unknown
+from jaxfid.data.plan import Intervention
+from jaxfid.data.segments import Segmenter
+from jaxfid.paper import analyses
+from jaxfid.report.files import figure_files, reserve_results, write_results
+from jaxfid.report.folder import OutputFolder
+from jaxfid.report.manifest import manifest_of
+from jaxfid.report.results import Results, Summary, analyse
+from jaxfid.runtime import devices
+from jaxfid.standin.trial import check_models, fit_stand_in
+from jaxfid.store.store import ScoreCache
+from jaxfid.study.collecting import Collector
+from jaxfid.study.earlier import as_stored
+from jaxfid.study.own_signals import OwnSignal, check_own
+from jaxfid.study.planning import Planner, Work, require_traceable
+from jaxfid.study.sources import Source
+from jaxfid.study.span_table import SpanTable
+from jaxfid.study.study import Study
+from jaxfid.study.workspace import Workspace
+
+if TYPE_CHECKING:
+    from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
+
+
+class Collected(NamedTuple):
+    study: Study
+    #: How the rounds went, if they could stop early.
+    stopping: Stopping | None = None
+    experiment: "SystemPromptExperiment | None" = None
+
+
+class Run:
+    """A Python caller may bring `records` in place of the task's rows, a `segmenter` and an
+    `intervention`, and the functions and tables behind those `signals` that have no file.
+
+    With `stored_only`, as in `command=compare`, the store is read and nothing is scored.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        records: Iterable[Any] | None = None,
+        segmenter: Segmenter | None = None,
+        intervention: Intervention | None = None,
+        signals: Sequence[OwnSignal] = (),
+    ) -> None:
+        self.workspace, self.settings = workspace, workspace.settings
+        self._started = time.perf_counter()
+        # A wrong name fails here, before any work.
+        levels(self.settings)
+        self.analyses = analyses.chosen(self.settings.analyses)
+        workspace.require_keys_apart()
+        self.planner = Planner(self.settings, workspace.presets, records, segmenter, intervention)
+        brought, named = {one.name: one for one in signals}, own_signals(self.settings.signals)
+        signals = [brought.get(entry.name) or SpanTable(entry) for entry in named]
+        self.collector = Collector(workspace, _sources(workspace), self.planner, signals)
+        #: The audit that `audit.earlier` names, by task.
+        self._earlier: dict[str, Record] = {}
+
+    def execute(
+        self,
+        out: OutputFolder | None = None,
+        stored_only: bool = False,
+        show: Callable[[Results], None] = lambda _: None,
+    ) -> list[Results]:
+        """All four stages. What fails after the first task is among the workspace's failures."""
+        experiment = self.experiment(out, stored_only)
+        if out:
+            self._reserve(out, experiment)
+        results: list[Results] = []
+        for work in self.plan(stored_only):
+            try:
+                collected = self.collect(work, stored_only, self.settings.audit.until, experiment)
+                result = self.analyse(*collected) if collected else None
+            except JaxfidError as error:
+                if not results or devices.several_hosts():
+                    raise
+                self._give_up(work, error)
+                continue
+            if result:
+                show(result)
+                results.append(result)
+        if results and out:
+            self.write(out, results)
+        self.workspace.finish()
+        return results
+
+    def plan(self, stored_only: bool = False) -> list[Work]:
+        """Every task is read before any is scored, so that a mistake in the last shows at once."""
+        extras = frozenset(analysis.extra for analysis in self.analyses if analysis.extra)
+        works = []
+        for task in self.workspace.tasks():
+            offers = (source.plan(task, self.planner) for source in self.collector.sources)
+            work = next(filter(None, offers), None) or self.planner.read(task)
+            work = replace(work, readout=replace(work.readout, extras=extras))
+            self._check(work, stored_only)
+            if folder := self.settings.audit.earlier:
+                self._earlier[work.task.name] = read_record(folder, work.task.name)
+            works.append(self._as_stored(work) if stored_only else work)
+        return works
+
+    def collect(
+        self,
+        work: Work,
+        stored_only: bool = False,
+        until: str = "all",
+        experiment: "SystemPromptExperiment | None" = None,
+    ) -> Collected | None:
+        """All models' scores, aligned. None on a host that only helps the leader to score.
+
+        With `until="settled"`, rows are added in rounds until the audit's verdict is settled.
+        """
+        if until == "settled":
+            return self._collect_in_rounds(work, stored_only)
+        study = self.collector.collect(work, stored_only, experiment)
+        return Collected(study, experiment=experiment) if study else None
+
+    def analyse(
+        self,
+        study: Study,
+        stopping: Stopping | None = None,
+        experiment: "SystemPromptExperiment | None" = None,
+    ) -> Results:
+        earlier = self._earlier.get(study.task.name)
+        results = analyse(study, self.analyses, self.settings, stopping, earlier)
+        if results.verdict and self.settings.stand_in.enabled:
+            entries, plugged_in = self.workspace.entries, list(self.planner.plugged_in)
+            fit = partial(fit_stand_in, results.comparison, self.settings, entries, plugged_in)
+            results = replace(results, fit_stand_in=fit)
+        if experiment:
+            findings, tables, summaries = experiment.results()
+            results = replace(
+                results,
+                findings=[*results.findings, *findings],
+                tables=tables,
+                summaries=[Summary(*summary) for summary in summaries],
+            )
+        return results
+
+    def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
+        manifest = manifest_of(self.workspace, results, time.perf_counter() - self._started)
+        write_results(out, results, manifest | {"plugged_in": self.planner.plugged_in})
+
+    def experiment(
+        self, out: OutputFolder | None = None, stored_only: bool = False
+    ) -> "SystemPromptExperiment | None":
+        if not self.settings.system_prompts.enabled:
+            return None
+        # Most runs have no experiment, and need not wait for its modules.
+        from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
+
+        return SystemPromptExperiment(self.workspace, stored_only, out.write_any if out else None)
+
+    def _reserve(self, out: OutputFolder, experiment: "SystemPromptExperiment | None") -> None:
+        """Refuses a folder that cannot take this run's results, before anything is scored."""
+        reserve_results(out, self.workspace)
+        if experiment:
+            out.reserve([*experiment.files, *figure_files(experiment.figures)])
+
+    def _check(self, work: Work, stored_only: bool) -> None:
+        """Refuses what could not work."""
+        settings, names = self.settings, [*self.workspace.sources, *work.prescored]
+        audit, target = settings.audit, settings.target
+        if target is not None and target not in names:
+            raise unknown("target", target, names)
+        if target is not None and len(names) < 2:
+            raise JaxfidError("An audit needs a candidate beside the target: add one to models.")
+        check_models(settings, names)
+        if target is None and (keys := audit.needing_a_target):
+            raise JaxfidError(f"{listed(keys)} needs an audit. Name one of the models as target=.")
+        if audit.same_label_bar and not work.task.labels:
+            raise JaxfidError(f"audit.same_label_bar needs labels, and {work.task.name} has none.")
+        if audit.until == "settled" and settings.system_prompts.enabled:
+            raise JaxfidError(
+                "The system-prompt experiment cannot stop early. Leave out audit.until=settled, "
+                "and use task.limit to spend less."
+            )
+        require_traceable(self.workspace.signals, work)
+        if signals := self.collector.own_signals:
+            check_own(signals, work.plan, self.collector.signal_context(work, stored_only))
+
+    def _as_stored(self, work: Work) -> Work:
+        def stored(jobs: Sequence[Job]) -> list[ScoreCache]:
+            return list(self.collector.stored(jobs, work.readout).values())
+
+        return as_stored(work, self.settings.audit.by, stored)
+
+    def _collect_in_rounds(self, work: Work, stored_only: bool) -> Collected | None:
+        ids = work.plan.task.ids if work.plan else {}
+        order, is_first = in_order(work.rows, ids, self.settings.audit.seed), True
+
+        def study_of(rows: Sequence[int]) -> Study | None:
+            nonlocal is_first
+            try:
+                study = self.collector.collect(work.with_only(rows), stored_only)
+            except JaxfidError as error:
+                if is_first or devices.several_hosts():
+                    raise
+                if stored_only:
+                    raise Halted("the store lacks the scores of the next round") from error
+                if not self.workspace.failures:
+                    self._give_up(work, error)
+                raise Halted("the next round could not be finished") from error
+            is_first = False
+            return study
+
+        study, stopping = until_settled(order, study_of, self.settings)
+        if stopping and stopping.settled and (left := order[stopping.prompts :]):
+            stopping = replace(stopping, saving=self._saving(work.with_only(left)))
+        return Collected(study, stopping) if study else None
+
+    def _saving(self, left: Work) -> Saving:
+        """Of text that was never written, and of released scores, only the prompts are known."""
+        if left.unwritten:
+            return Saving()
+        working = [s for s in self.collector.sources if s.name not in self.workspace.failures]
+        quotes = [quote for s in working if (quote := s.quote(left.jobs, left.readout))]
+        prices = [quote.usd for quote in quotes if quote.usd is not None]
+        return Saving(
+            variants=sum(len(job.variants) for job in left.jobs) or None,
+            calls=sum(quote.calls for quote in quotes),
+            usd=sum(prices) if prices and len(prices) == len(quotes) else None,
+        )
+
+    def _give_up(self, work: Work, error: JaxfidError) -> None:
+        self.workspace.failures[f"task={work.task.name}"] = JaxfidError(str(error))
+
+
+def _sources(workspace: Workspace) -> list[Source]:
+    sources = list(workspace.sources.values())
+    if workspace.published:
+        from jaxfid.paper.released.source import ReleasedSource  # No other run enters that code.
+
+        sources.append(ReleasedSource(workspace))
+    return sources

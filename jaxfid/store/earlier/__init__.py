@@ -1,0 +1,1 @@
+"""What exists only to open data that earlier releases stored."""

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from jaxfid.library.signals import FunctionSignal, TableSignal
     from jaxfid.library.tables import Audit, Explanation, Explanations, Fidelity, Scores
     from jaxfid.scorers.function import FunctionScorer
-    from jaxfid.scorers.hf.in_memory import TransformersScorer
+    from jaxfid.scorers.hf.scorer import TransformersScorer
     from jaxfid.standin.trial import StandIn
 
 _NAMES = {

@@ -16,15 +16,14 @@ import jax
 import numpy as np
 
 from jaxfid.bench import with_llama_cpp, with_openvino
-from jaxfid.bench.children import last_words, python_for, started
-from jaxfid.bench.queries import NEW_TOKENS, Baseline, Query
-from jaxfid.bench.random_model import RandomScorer
+from jaxfid.bench.children import NEW_TOKENS, Baseline, Query, last_words, python_for, started
+from jaxfid.bench.synthetic import RandomScorer
 from jaxfid.bench.workloads import Workload
 from jaxfid.core import Job, digest, label_totals, log_odds_of
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.models.sharding import count_parameters
 from jaxfid.runtime import devices
-from jaxfid.scorers.local.replies import end_tokens, greedy_replies
+from jaxfid.scorers.local.base import greedy_replies
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import label_targets
 
@@ -53,14 +52,14 @@ def require(names: Sequence[str]) -> None:
         _openvino_python()
 
 
-def precision_of(scorer: LocalScorer) -> str:
+def precision(scorer: LocalScorer) -> str:
     """The baselines' precision. Where jaxfid may choose bfloat16, so do they."""
     return "float32" if scorer.dtype == "float32" else "bfloat16"
 
 
 def fit_beside_jaxfid(scorer: LocalScorer, names: Sequence[str]) -> bool:
     """Whether there is memory for each process's weights, and as much again for the work."""
-    weights = count_parameters(scorer.config) * jax.numpy.dtype(precision_of(scorer)).itemsize
+    weights = count_parameters(scorer.config) * jax.numpy.dtype(precision(scorer)).itemsize
     others = len({name if name in _SERVERS else "transformers" for name in names})
     return not others or (others + 2) * weights <= devices.free_bytes(scorer.mesh)
 
@@ -81,12 +80,12 @@ def running(
             folder = scorer.checkpoint.weight_files()[0].parent
         baselines: dict[str, Baseline] = {}
         if "llama_cpp" in names:
-            server = with_llama_cpp.served(scorer, precision_of(scorer), folder, scratch, longest)
+            server = with_llama_cpp.served(scorer, precision(scorer), folder, scratch, longest)
             baselines["llama_cpp"] = stack.enter_context(server)
         if "openvino" in names:
             baselines["openvino"] = stack.enter_context(_openvino(scorer, folder, scratch))
         if methods := [name for name in names if name not in baselines]:
-            ask = stack.enter_context(_transformers(folder, precision_of(scorer), scratch))
+            ask = stack.enter_context(_transformers(folder, precision(scorer), scratch))
             baselines |= {name: Baseline(partial(ask, name)) for name in methods}
         yield {name: baselines[name] for name in names}
 
@@ -107,7 +106,7 @@ def _openvino(scorer: LocalScorer, folder: Path, scratch: Path) -> Iterator[Base
     # Random weights have no hash of their own, so their export is not kept.
     exports = (scratch if folder == scratch else devices.cache_folder()) / "openvino"
     export = exports / digest([scorer.weights_hash, (folder / "config.json").read_text()])
-    command = [_openvino_python(), with_openvino.__file__, str(export), precision_of(scorer)]
+    command = [_openvino_python(), with_openvino.__file__, str(export), precision(scorer)]
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     child = partial(_child, "OpenVINO", command, environment, scratch)
     if not export.exists():
@@ -115,15 +114,15 @@ def _openvino(scorer: LocalScorer, folder: Path, scratch: Path) -> Iterator[Base
             ask("export", str(folder))
 
     def put(method: str, queries: Sequence[Query]) -> Any:
-        return ask(method, [[one.tolist() for one in query.sequences] for query in queries])
+        return ask(method, [[tokens.tolist() for tokens in query.sequences] for query in queries])
 
     with child() as ask:
         yield Baseline(partial(put, "answer"), partial(put, "prepare"))
 
 
 def _openvino_python() -> str:
-    if found := shutil.which(os.environ.get("JAXFID_OPENVINO_PYTHON", "")):
-        return found
+    if python := shutil.which(os.environ.get("JAXFID_OPENVINO_PYTHON", "")):
+        return python
     raise JaxfidError(
         "The baseline openvino needs an environment of its own, with optimum-intel and "
         "openvino-genai. Name its Python in JAXFID_OPENVINO_PYTHON."
@@ -153,7 +152,7 @@ def _child(
         yield ask
 
 
-class Questions:
+class Requests:
     """A workload for the baselines. As for jaxfid, a turn runs from text to numbers."""
 
     def __init__(self, scorer: LocalScorer, workload: Workload) -> None:
@@ -175,7 +174,7 @@ class Questions:
         baseline.answer([Query(ends, query.wanted)])
 
     def put_to(self, name: str, baseline: Baseline) -> np.ndarray:
-        """As `answers_of` gives them; from OpenVINO, as `likeliest_of` does."""
+        """As `Workload.answers` gives them; from OpenVINO, the likeliest tokens' alone."""
         if name == "generate":
             return self._replies(baseline)
         answers = baseline.answer([self._query(job) for job in self.jobs])
@@ -189,7 +188,7 @@ class Questions:
             (replies,) = baseline.answer([Query(list(prompts), np.array([list(ends)], int))])
             return (reply[reply >= 0].tolist() for reply in replies)
 
-        ends = end_tokens(self.encoder, self.scorer.checkpoint.folder)
+        ends = self.scorer.end_tokens()
         context, prompts = self.scorer.config.context, [job.prompt for job in self.jobs]
         replies = greedy_replies(decode, context, ends, self.encoder, prompts, NEW_TOKENS)
         return np.array([reply.text for reply in replies])
@@ -201,4 +200,4 @@ class Questions:
             return Query(sequences, np.concatenate(self.labels.sequences)[None])
         (written,) = self.encoder.replies(prompt, [job.prompt.completion or ""])
         response = np.array(written.tokens, np.int32)
-        return Query([np.append(one, response[:-1]) for one in sequences], response[:, None])
+        return Query([np.append(tokens, response[:-1]) for tokens in sequences], response[:, None])

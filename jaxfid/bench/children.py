@@ -1,4 +1,7 @@
-"""The benchmark's other processes. OpenVINO's imports this too, so it needs no other package."""
+"""The benchmark's other processes, and what they are asked.
+
+OpenVINO's environment imports this too, so it needs no package but NumPy.
+"""
 
 import os
 import pickle
@@ -6,8 +9,42 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+
+#: The most tokens of a generated reply.
+NEW_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Query:
+    """One prompt's variants, the original first, and the tokens to read at their last positions."""
+
+    sequences: list[np.ndarray]
+    #: By read, and by token.
+    wanted: np.ndarray
+
+    def forks(self) -> list[tuple[int, int]]:
+        """Each sequence's index and how many tokens it can take from the one before.
+
+        After the original, the latest fork goes first, so one cache only has to be cut shorter.
+        """
+        original, shared = self.sequences[0], {}
+        for index, tokens in enumerate(self.sequences[1:], 1):
+            most = min(len(original), len(tokens)) - len(self.wanted)
+            differences = np.flatnonzero(original[:most] != tokens[:most])
+            shared[index] = int(differences[0]) if differences.size else most
+        return [(0, 0), *sorted(shared.items(), key=lambda fork: -fork[1])]
+
+
+class Baseline(NamedTuple):
+    #: The log-probabilities of each query's wanted tokens: by sequence, read and token.
+    answer: Callable[[Sequence[Query]], list[np.ndarray]]
+    #: Called before each turn, off the clock. With none, it warms up on a short query.
+    prepare: Callable[[Sequence[Query]], object] | None = None
 
 
 def python_for(module: str) -> tuple[list[str], dict[str, str]]:

@@ -2,12 +2,24 @@
 
 import json
 import shutil
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
+from jaxtyping import Array
+from safetensors.numpy import save_file
 
 from jaxfid.core.errors import unknown
+from jaxfid.models.decoder import Decoder, weights_of
+from jaxfid.models.loading import random_weight
+from jaxfid.models.parts.basic import Weight
+from jaxfid.models.tensors import FILTERS, Spot, spots_of
+from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.scorers.local.tokenizer import Tokenizer
+from jaxfid.scorers.local.tokens import PromptEncoder
 
 _SMOLLM_2 = {
     "model_type": "llama",
@@ -88,6 +100,10 @@ WORDS = (  # noqa: SIM905
     "film season game law water team year world music school name part time house light road"
 ).split()
 
+#: These multiply, so near zero they would switch their parts off.
+_FACTORS = ("delta.norm.weight", ".scale", ".expert_scales")
+_PREFIXES = {"gpt2": "transformer.", "gpt_neox": "gpt_neox."}
+
 
 def fields_of(shape: str) -> dict[str, Any]:
     """The config.json of a known shape."""
@@ -104,26 +120,6 @@ def write_shape(shape: str, folder: Path) -> None:
         shutil.copyfile(config, folder / config.name)
     else:
         raise unknown("bench.shape", shape, _SHAPES)
-
-
-class WordTokenizer:
-    """A token for each word that `Writer` uses, with as much of transformers' API as is needed."""
-
-    chat_template = bos_token = eos_token_id = pad_token_id = None
-
-    def __init__(self) -> None:
-        from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
-
-        vocabulary = {word: index for index, word in enumerate([*_SIGNS, *WORDS])}
-        self.backend_tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
-        self.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-        self.backend_tokenizer.normalizer = normalizers.Lowercase()
-
-    def __call__(self, text: str) -> dict[str, list[int]]:
-        return {"input_ids": self.encode(text)}
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
 
 class Writer:
@@ -164,3 +160,65 @@ def winogrande_rows(count: int) -> list[dict[str, str]]:
         }
         for _ in range(count)
     ]
+
+
+def _word_tokenizer() -> Tokenizer:
+    """A token for each word that `Writer` uses."""
+    vocabulary = {word: index for index, word in enumerate([*_SIGNS, *WORDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.normalizer = tokenizers.normalizers.Lowercase()
+    return Tokenizer(backend)
+
+
+class RandomScorer(LocalScorer):
+    """Scores a folder that `write_shape` made, with random weights."""
+
+    weights_hash = "0" * 32
+
+    @cached_property
+    def encoder(self) -> PromptEncoder:
+        return PromptEncoder(Path(self.model.id), self.name, tokenizer=_word_tokenizer())
+
+    @cached_property
+    def stored_dtype(self) -> str:
+        return "float32" if self.dtype == "float32" else "bfloat16"
+
+    def _fetch_weights(self) -> None:
+        """There are none to fetch."""
+
+    def check_tensors(self) -> None:
+        """There are no files to check."""
+
+    def weight(self, name: str, weight: Weight) -> Array:
+        values = random_weight(name, weight, self.config, self.stored_dtype, self.mesh)
+        return values + 1 if name.endswith(_FACTORS) else values
+
+    def load_decoder(self) -> Decoder:
+        return Decoder(self.config, self.weight)
+
+    def save(self, folder: Path) -> None:
+        """Writes the same weights as a Hugging Face checkpoint, a layer at a time."""
+        shutil.copyfile(Path(self.model.id) / "config.json", folder / "config.json")
+        weights, spots = weights_of(self.config), spots_of(self.config)
+        prefix = _PREFIXES.get(self.config.family, "model.")
+        files: dict[str, str] = {}
+        for number, (_, names) in enumerate(groupby(weights, lambda name: name.split(".")[:2])):
+            tensors: dict[str, np.ndarray] = {}
+            for name in names:
+                values = np.asarray(self.weight(name, weights[name]))
+                _put(values, spots[name][0], "" if name == "unembedding" else prefix, tensors)
+            save_file(tensors, folder / f"{number}.safetensors", {"format": "pt"})
+            files |= dict.fromkeys(tensors, f"{number}.safetensors")
+        index = {"metadata": {}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _put(values: np.ndarray, spot: Spot, prefix: str, tensors: dict[str, np.ndarray]) -> None:
+    """Lays a weight in its place among the `tensors` of a checkpoint."""
+    values = values.swapaxes(-1, -2) if spot.transposed else values
+    for key, matrix in zip(spot.keys, values if spot.stacked else [values], strict=True):
+        shape = (spot.shape[0], 1, spot.shape[1]) if key.endswith(FILTERS) else spot.shape
+        tensor = tensors.setdefault(prefix + key, np.zeros(shape, values.dtype)).reshape(spot.shape)
+        places = slice(None) if spot.outputs is None else spot.outputs
+        np.moveaxis(tensor, spot.output_axis, 0)[places] = np.moveaxis(matrix, spot.output_axis, 0)

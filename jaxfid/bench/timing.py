@@ -1,28 +1,28 @@
 """Times jaxfid and the baselines in turn on the same prompts, after compilation."""
 
 import logging
+import resource
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from jaxfid.bench import baselines, probes
-from jaxfid.bench.lines import Line
-from jaxfid.bench.queries import Baseline
+from jaxfid.bench import baselines
+from jaxfid.bench.children import Baseline
 from jaxfid.bench.workloads import Workload
-from jaxfid.core import label_totals, log_odds_of
 from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.engine import Work
+from jaxfid.engine.rates import matmul_rate
 from jaxfid.models.sharding import active_parameters
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.signals.response import TOKEN_LOG_PROBS
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +32,93 @@ TOLERANCE = {"float32": 1e-3, "bfloat16": 0.5}
 #: A first pass that is this long, and all but free of compiling, counts as a round.
 _LONG_SECONDS, _NEGLIGIBLE = 60, 0.02
 
+#: Measures the matmul rates of a precision on a mesh.
+RateMeter = Callable[[str, Mesh], list[float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """A line of bench.csv: one method on one workload. What was not measured is None."""
+
+    unit: str | None = None
+    method: str
+    seconds: float
+    ablations_per_second: float | None = None
+    tree_tokens_per_second: float | None = None
+    jaxfid_speedup: float | None = None
+    share_of_ceiling: float | None = None
+    matmul_gflops: float | None = None
+    largest_difference: float | None = None
+    agrees: bool | None = None
+    tree_tokens: int | None = None
+    padding: float | None = None
+    shapes: int | None = None
+    compilations: int | None = None
+    compile_seconds: float | None = None
+    peak_memory_gb: float | None = None
+    prompts: int | None = None
+    ablations: int | None = None
+    model: str
+    task: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    chunk: int | None = None
+    workload: str
+    attention: str | None = None
+    dispatches: int | None = None
+    interleaved: bool | None = None
+    main_thread_seconds: float | None = None
+    python_seconds: float | None = None
+    tokenising_seconds: float | None = None
+    main_thread_ratio: float | None = None
+    python_ratio: float | None = None
+    float32_error: float | None = None
+    next_token_float32_error: float | None = None
+    cpu_seconds: float | None = None
+
+
+def matmul_rates(
+    dtype: str, mesh: Mesh, seconds: float = 0.7, sizes: Sequence[int] = ()
+) -> list[float]:
+    """FLOP/s of several square products, on all devices. `auto` is set against bfloat16."""
+    on_cpu, dtype = jax.default_backend() == "cpu", "float32" if dtype == "float32" else "bfloat16"
+    sizes = sizes or ((1024, 2048, 3072) if on_cpu else (4096, 8192, 16384))
+    return [matmul_rate(dtype, size, seconds) * (1 if on_cpu else mesh.size) for size in sizes]
+
+
+def peak_bytes() -> int:
+    """The device's peak where it reports one, and otherwise the whole process's."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return stats.get("peak_bytes_in_use", resident * (1 if sys.platform == "darwin" else 1024))
+
+
+@contextmanager
+def compilations() -> Iterator[list[float]]:
+    """The seconds of each program that is compiled, or loaded from the cache."""
+    seconds: list[float] = []
+
+    def note(event: str, duration_secs: float, **_: str | int) -> None:
+        if event.endswith("backend_compile_duration"):
+            seconds.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seconds
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
 
 def compare(
     scorer: LocalScorer,
     workloads: Sequence[Workload],
     names: Sequence[str],
     repeats: int,
-    probe: probes.Probe,
+    meter: RateMeter,
     exact: LocalScorer | None = None,
 ) -> Iterator[Line]:
     """A line for each workload and method, with its error against `exact` if that is given."""
-    timings = [Timing(scorer, workload, names, probe) for workload in workloads]
+    timings = [Timing(scorer, workload, names, meter) for workload in workloads]
     finished = _rounds(scorer, timings, names, repeats)
     # float32 waits until all are timed, so that its memory is in no figure.
     for timing in list(finished) if exact else finished:
@@ -77,13 +153,13 @@ class Passes:
         """The pass that compiles. It notes the work that each pass does."""
         self.scorer.prepare(self.workload.jobs, self.workload.readout)
         engine = self.scorer.engine()
-        with probes.compilations() as compiled:
+        with compilations() as compiled:
             result = self.timed()
         self.work, self.chunk = engine.work, engine.geometry.chunk
         self.facts: dict[str, Any] = {
             "compilations": len(compiled),
             "compile_seconds": sum(compiled),
-            "peak_memory_gb": probes.peak_bytes() / 1e9,
+            "peak_memory_gb": peak_bytes() / 1e9,
         }
         if not self.workload.set_up:
             self.facts |= {
@@ -134,43 +210,43 @@ class Timing:
     """The rounds of one workload."""
 
     def __init__(
-        self, scorer: LocalScorer, workload: Workload, names: Sequence[str], probe: probes.Probe
+        self, scorer: LocalScorer, workload: Workload, names: Sequence[str], meter: RateMeter
     ) -> None:
         self.scorer, self.workload, self.passes = scorer, workload, Passes(scorer, workload)
         self.baselines = [name for name in names if name in workload.baselines]
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.answers: dict[str, np.ndarray] = {}
         self.rates: list[np.ndarray] = []
-        self._rates = partial(probe, baselines.precision_of(scorer), scorer.mesh)
+        self._rates = partial(meter, baselines.precision(scorer), scorer.mesh)
 
     def run(self, repeats: int, running: Mapping[str, Baseline], with_jaxfid: bool) -> None:
-        own = {name: running[name] for name in self.baselines if name in running}
+        rivals = {name: running[name] for name in self.baselines if name in running}
         with closing(self.scorer):
             for number in range(1, repeats + 1):
                 if with_jaxfid:
                     self._jaxfids_turn()
-                for name, baseline in own.items():
-                    self._questions.prepare(baseline)
+                for name, baseline in rivals.items():
+                    self._requests.prepare(baseline)
                     started = time.perf_counter()
-                    self.answers[name] = self._questions.put_to(name, baseline)
+                    self.answers[name] = self._requests.put_to(name, baseline)
                     self.seconds[name].append(time.perf_counter() - started)
                 timed = ", ".join(f"{n} {s[number - 1]:.1f} s" for n, s in self.seconds.items())
                 log.info("%s, round %d of %d: %s", self.workload.name, number, repeats, timed)
             if with_jaxfid:
-                self.own = self._expected(self.scorer, self.answers["jaxfid"])
-                self.interleaved = bool(own)
+                self.expected = self._expected(self.scorer, self.answers["jaxfid"])
+                self.interleaved = bool(rivals)
 
     def lines(self, exact: LocalScorer | None) -> Iterator[Line]:
         """Ratios are taken within a round, and then their median."""
         rates = np.array(self.rates)[:, np.median(self.rates, axis=0).argmax()]
         least_seconds = self._operations() / rates
         errors = self._errors(exact) if exact else {}
-        precision, is_scoring = baselines.precision_of(self.scorer), not self.workload.set_up
+        precision, is_scoring = baselines.precision(self.scorer), not self.workload.set_up
         # In bfloat16, gradients and greedy replies drift apart by no known bound.
         is_checked = is_scoring or precision == "float32"
         for name in ("jaxfid", *self.baselines):
             seconds = np.array(self.seconds[name])
-            difference = _difference(self.answers[name], self.own[name])
+            difference = _difference(self.answers[name], self.expected[name])
             yield replace(
                 self.passes.line(name, float(np.median(seconds))),
                 jaxfid_speedup=float(np.median(seconds / self.seconds["jaxfid"])),
@@ -187,26 +263,30 @@ class Timing:
         """What each method would give if it agreed with `scorer`, whose `answers` these are."""
         expected = dict.fromkeys(["jaxfid", *self.baselines], answers)
         if "openvino" in expected:
-            expected["openvino"] = likeliest_of(scorer, self.workload)
+            expected["openvino"] = _likeliest(scorer, self.workload)
         return expected
 
     def _errors(self, exact: LocalScorer) -> dict[str, float]:
         with closing(exact):
             try:
-                answers = answers_of(self.workload, Passes(exact, self.workload).first()[1])
+                answers = self.workload.answers(Passes(exact, self.workload).first()[1])
             except JaxfidError as error:  # Such as too little memory. The timings still stand.
                 log.warning("No error against float32 is given: %s", error)
                 return {}
             expected = self._expected(exact, answers)
-        errors = {name: _difference(self.answers[name], one) for name, one in expected.items()}
+        errors = {
+            name: _difference(self.answers[name], values) for name, values in expected.items()
+        }
         if "openvino" in expected:
             errors["openvino next token"] = errors["openvino"]
-            errors["jaxfid next token"] = _difference(self.own["openvino"], expected["openvino"])
+            errors["jaxfid next token"] = _difference(
+                self.expected["openvino"], expected["openvino"]
+            )
         return errors
 
     @cached_property
-    def _questions(self) -> baselines.Questions:
-        return baselines.Questions(self.scorer, self.workload)
+    def _requests(self) -> baselines.Requests:
+        return baselines.Requests(self.scorer, self.workload)
 
     def _jaxfids_turn(self) -> None:
         # A shared machine's rate drifts, so it is taken on both sides of jaxfid's turn.
@@ -218,13 +298,13 @@ class Timing:
             seconds, scores = self.passes.timed()
         self.rates.append(np.mean([before, self._rates()], axis=0))
         self.seconds["jaxfid"].append(seconds)
-        self.answers["jaxfid"] = answers_of(self.workload, scores)
+        self.answers["jaxfid"] = self.workload.answers(scores)
 
     def _operations(self) -> int:
         """What the layers need for the tree's tokens."""
         config, work = self.scorer.config, self.passes.work
         dense = 2 * active_parameters(config) * work.tokens
-        attention = 4 * min(one.heads * one.head_size for one in config.attentions) * work.pairs
+        attention = 4 * min(kind.heads * kind.head_size for kind in config.attentions) * work.pairs
         return dense + attention if self.workload.long else dense
 
 
@@ -235,18 +315,7 @@ def _difference(answers: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(answers - expected).max())
 
 
-def likeliest_of(scorer: LocalScorer, workload: Workload) -> np.ndarray:
+def _likeliest(scorer: LocalScorer, workload: Workload) -> np.ndarray:
     """The log-probability of each variant's likeliest next token, which is all OpenVINO gives."""
     logits = (scorer.ablate(job.prompt, job.edits).logits.astype(float) for job in workload.jobs)
-    return np.concatenate([own.max(1) - np.logaddexp.reduce(own, axis=1) for own in logits])
-
-
-def answers_of(workload: Workload, scores: Sequence[Any]) -> np.ndarray:
-    """Each variant's log-odds, its response's log-probabilities, or what `set_up` gave."""
-    if workload.set_up:
-        return np.concatenate(list(map(np.ravel, scores)))
-    values = {score.prompt.key(score.edit): score.values for score in scores}
-    ordered = [values[job.prompt.key(edit)] for job in workload.jobs for edit in job.variants]
-    if workload.readout.by_token:
-        return np.concatenate([one[TOKEN_LOG_PROBS.name] for one in ordered])
-    return log_odds_of(label_totals(np.array([one[LOG_PROBS.name] for one in ordered])))
+    return np.concatenate([rows.max(1) - np.logaddexp.reduce(rows, axis=1) for rows in logits])

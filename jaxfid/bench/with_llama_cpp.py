@@ -15,10 +15,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 from safetensors import safe_open
 
-from jaxfid.bench.children import last_words, started
-from jaxfid.bench.queries import Answer, Baseline, Query
+from jaxfid.bench.children import Baseline, Query, last_words, started
 from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.models.architecture import DecoderConfig, Dense
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -32,8 +32,8 @@ _LOADING_SECONDS = 600
 
 
 def binary() -> str:
-    if found := shutil.which(os.environ.get("JAXFID_LLAMA_SERVER") or "llama-server"):
-        return found
+    if path := shutil.which(os.environ.get("JAXFID_LLAMA_SERVER") or "llama-server"):
+        return path
     raise JaxfidError(
         "The baseline llama_cpp needs llama-server. Put it on PATH, or name it in "
         "JAXFID_LLAMA_SERVER."
@@ -87,8 +87,8 @@ class _Server:
         """Log-probabilities up to a constant for each sequence, which log-odds cancel."""
         return [self._answer(query, cached=bool(number)) for number, query in enumerate(queries)]
 
-    def _answer(self, query: Query, cached: bool) -> Answer:
-        found, wanted = np.empty((len(query.sequences), *query.wanted.shape)), query.wanted[0]
+    def _answer(self, query: Query, cached: bool) -> Float[np.ndarray, "sequences reads tokens"]:
+        log_probs, wanted = np.empty((len(query.sequences), *query.wanted.shape)), query.wanted[0]
         for index, _ in query.forks():
             reply = self._complete(
                 prompt=query.sequences[index].tolist(),
@@ -103,8 +103,8 @@ class _Server:
             listed = reply["completion_probabilities"][0]["top_probs"]
             probabilities = {entry["id"]: entry["prob"] for entry in listed}
             with np.errstate(divide="ignore"):  # The server leaves out what rounds to zero.
-                found[index, 0] = np.log([probabilities.get(token, 0.0) for token in wanted])
-        return found
+                log_probs[index, 0] = np.log([probabilities.get(token, 0.0) for token in wanted])
+        return log_probs
 
     def _complete(self, **body: Any) -> Any:
         headers = {"Content-Type": "application/json"}
@@ -123,7 +123,7 @@ def _write_gguf(folder: Path, config: DecoderConfig, dtype: str, path: Path) -> 
 
     kind, mlp = config.attentions[0], config.layers[0].mlp
     rope = kind.rope
-    plain = rope and rope.kind == "default" and not any(one.window for one in config.attentions)
+    plain = rope and rope.kind == "default" and not any(layer.window for layer in config.attentions)
     if config.family not in ("llama", "qwen2") or rope is None or not plain:
         raise JaxfidError(
             f"Only Llama and Qwen2 models with plain RoPE are converted for llama.cpp. {_WITHOUT}"

@@ -54,10 +54,12 @@ class Methods:
     def answer(self, prompts: list[list[Tokens]]) -> list[list[float]]:
         """The originals go first, so that each variant finds its start in the cache."""
         originals = self._likeliest([original for original, *_ in prompts])
-        variants = iter(self._likeliest([one for _, *own in prompts for one in own]))
+        variants = iter(
+            self._likeliest([tokens for _, *sequences in prompts for tokens in sequences])
+        )
         return [
-            [original, *(next(variants) for _ in own[1:])]
-            for original, own in zip(originals, prompts, strict=True)
+            [original, *(next(variants) for _ in sequences[1:])]
+            for original, sequences in zip(originals, prompts, strict=True)
         ]
 
     def _likeliest(self, sequences: list[Tokens]) -> list[float]:
@@ -66,8 +68,9 @@ class Methods:
         import openvino_genai
 
         config = openvino_genai.GenerationConfig(max_new_tokens=1, logprobs=1, ignore_eos=True)
-        tensors = [openvino.Tensor(np.array([one], np.int64)) for one in sequences]
-        return [one.m_scores[0] for one in self.pipeline.generate(tensors, [config] * len(tensors))]
+        tensors = [openvino.Tensor(np.array([tokens], np.int64)) for tokens in sequences]
+        results = self.pipeline.generate(tensors, [config] * len(tensors))
+        return [result.m_scores[0] for result in results]
 
 
 if __name__ == "__main__":

@@ -10,10 +10,11 @@ import torch
 import transformers
 from jaxtyping import Float, Int
 
-from jaxfid.bench.children import serve
-from jaxfid.bench.queries import NEW_TOKENS, Answer, Query
+from jaxfid.bench.children import NEW_TOKENS, Query, serve
 
 _CAPTUM_BATCH = 16
+
+Answer = Float[np.ndarray, "sequences reads tokens"]
 
 
 class Methods:
@@ -46,14 +47,14 @@ class Methods:
         layer_types = getattr(self.model.config.get_text_config(), "layer_types", None)
         if "linear_attention" in (layer_types or ()):
             return self._state_reuse(query)
-        cache, found = transformers.DynamicCache(), {}
+        cache, by_index = transformers.DynamicCache(), {}
         for index, start in query.forks():
             if not start:
                 cache = transformers.DynamicCache()
             elif start < cache.get_seq_length():
                 cache.crop(start - cache.get_seq_length())
-            found[index] = self._resume(query.sequences[index][start:], cache, query)
-        return torch.cat([found[index] for index in sorted(found)]).cpu().numpy()
+            by_index[index] = self._resume(query.sequences[index][start:], cache, query)
+        return torch.cat([by_index[index] for index in sorted(by_index)]).cpu().numpy()
 
     @torch.inference_mode()
     def captum(self, query: Query) -> Answer:
@@ -94,15 +95,17 @@ class Methods:
 
     def _state_reuse(self, query: Query) -> Answer:
         """A recurrent state cannot be cut shorter, so it is copied at each fork in turn."""
-        cache, found = transformers.DynamicCache(config=self.model.config), {}
+        cache, by_index = transformers.DynamicCache(config=self.model.config), {}
         original, done = query.sequences[0], 0
         for index, start in reversed(query.forks()[1:]):
             if start > done:
                 self.model.base_model(self._row(original[done:start]), **{self.cache_name: cache})
                 done = start
-            found[index] = self._resume(query.sequences[index][start:], copy.deepcopy(cache), query)
-        found[0] = self._resume(original[done:], cache, query)
-        return torch.cat([found[index] for index in sorted(found)]).cpu().numpy()
+            by_index[index] = self._resume(
+                query.sequences[index][start:], copy.deepcopy(cache), query
+            )
+        by_index[0] = self._resume(original[done:], cache, query)
+        return torch.cat([by_index[index] for index in sorted(by_index)]).cpu().numpy()
 
     def _resume(self, tokens: np.ndarray, cache: Any, query: Query) -> Any:
         options = {self.cache_name: cache, "logits_to_keep": len(query.wanted)}
@@ -115,7 +118,7 @@ class Methods:
     def _padded(self, sequences: Sequence[np.ndarray]) -> tuple[Any, Any]:
         """The tokens, padded on the left, and their mask."""
         longest = max(map(len, sequences))
-        padded = [np.pad(one, (longest - len(one), 0), constant_values=-1) for one in sequences]
+        padded = [np.pad(ids, (longest - len(ids), 0), constant_values=-1) for ids in sequences]
         tokens = torch.tensor(np.stack(padded), device=self.device).long()
         return tokens.clamp(min=0), (tokens >= 0).long()
 

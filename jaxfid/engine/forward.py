@@ -18,11 +18,10 @@ from jaxfid.engine.attention import backend_of
 from jaxfid.engine.attention.mask import Mask, tree_mask
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Layout
-from jaxfid.models.architecture import Attention
+from jaxfid.models.architecture import Attention, Rope, Rotation
 from jaxfid.models.decoder import Block, Ends, Halves, Unfinished
 from jaxfid.models.parts.attention import AttentionMixer, Lent, Projections
 from jaxfid.models.parts.basic import rounded
-from jaxfid.models.rope import Rope, Rotation
 
 #: Far beyond any sound model's. The score of a larger one could outweigh cuDNN's mask, of -2e12.
 _LARGEST_KEY = 1e9

@@ -16,13 +16,11 @@ from jaxfid.core.errors import JaxfidError
 from jaxfid.data.labels import readout_of
 from jaxfid.data.segments import segmenter_for, turns_in
 from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
-from jaxfid.scorers.hf.from_files import HfScorer
-from jaxfid.scorers.hf.in_memory import TransformersScorer
-from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
-from jaxfid.scorers.local.base import WeightsScorer
-from jaxfid.scorers.local.direction import direction_of
-from jaxfid.scorers.local.ownership import Ownership
+from jaxfid.scorers.hf import LoadedModel, is_loaded_model
+from jaxfid.scorers.hf.scorer import HfScorer, TransformersScorer
+from jaxfid.scorers.local.base import WeightsScorer, direction_of
 from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.scorers.local.tokens import Ownership
 from jaxfid.store.store import Store
 from jaxfid.study.sources import Lent, weights_scorer
 

@@ -17,7 +17,7 @@ from jaxfid.data.segments import Segmenter
 from jaxfid.library.prompts import MESSAGES, PromptLike, rows_of
 from jaxfid.library.signals import SignalLike, entries_of
 from jaxfid.run import Run
-from jaxfid.scorers.hf.recognising import LoadedModel, is_loaded_model
+from jaxfid.scorers.hf import LoadedModel, is_loaded_model
 from jaxfid.study.sources import Lent, Source
 from jaxfid.study.workspace import Model, Workspace
 
@@ -145,7 +145,7 @@ def entry_of(model: ModelLike) -> Model:
     if isinstance(model, Lendable):
         return model._lend()
     if is_loaded_model(model):
-        from jaxfid.scorers.hf.in_memory import TransformersScorer
+        from jaxfid.scorers.hf.scorer import TransformersScorer
 
         return TransformersScorer(model)
     if isinstance(model, str | Mapping | Scorer | Source):

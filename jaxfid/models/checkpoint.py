@@ -1,22 +1,28 @@
 """Finding a model's files: its weights, any adapter, and its tokenizer."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from jaxfid.config.model import ModelSettings
-from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.models.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
-from jaxfid.models.repository import Repository
+from jaxfid.core import Note
+from jaxfid.core.errors import JaxfidError, first_line, listed
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_TABLES = ("embed_tokens", "embed_in", "wte", "lm_head", "embed_out")
 
 ORBAX_FOLDER = "orbax"
 #: Written last by a conversion; holds the hashes of the weights it was made from.
 ORBAX_MARKER = "jaxfid.json"
 
-#: Format 1 stores were keyed by these files.
-FIRST_FILES = (
+#: Every file but the weights that can change a score.
+SMALL_FILES = (
     "config.json",
     "tokenizer*",
     "vocab.*",
@@ -24,10 +30,6 @@ FIRST_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
-)
-#: Every file but the weights that can change a score.
-SMALL_FILES = (
-    *FIRST_FILES,
     "additional_chat_templates/*",
     "processor_config.json",
     "preprocessor_config.json",
@@ -43,6 +45,119 @@ _NO_PICKLES = (
 )
 _VOCABULARIES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
 _TEMPLATES = ("chat_template.*", "tokenizer_config.json", "additional_chat_templates/*")
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder of a model's files: the user's own, or one of the Hugging Face hub."""
+
+    id: str
+    revision: str | None = None
+
+    @property
+    def own_folder(self) -> Path | None:
+        """None for a hub id."""
+        folder = Path(self.id).expanduser()
+        return folder if folder.is_dir() else None
+
+    def cached(self, *names: str) -> Path | None:
+        """Its folder, if that needs no download. The hub's cache must hold one of the files."""
+        if folder := self.own_folder:
+            return folder
+        from huggingface_hub import try_to_load_from_cache
+
+        if self.id.count("/") > 1 or self.id.startswith((".", "/", "~")):
+            raise JaxfidError(f"Unknown model {self.id!r}: there is no such folder.")
+        try:
+            paths = [
+                try_to_load_from_cache(self.id, name, revision=self.revision) for name in names
+            ]
+        except ValueError:
+            return None
+        return next((Path(path).parent for path in paths if isinstance(path, str)), None)
+
+    def fetch(self, patterns: Sequence[str], like: Path | None = None) -> Path:
+        """Its folder, with the files that match. `like` is a cached folder, whose commit holds."""
+        if folder := self.own_folder:
+            return folder
+        from huggingface_hub import errors, snapshot_download
+
+        revision = like.name if like else self.revision
+        try:
+            return Path(snapshot_download(self.id, revision=revision, allow_patterns=[*patterns]))
+        except errors.GatedRepoError:
+            raise JaxfidError(
+                f"The model {self.id} is gated. Accept its licence on its Hugging Face page, "
+                "then run `hf auth login` or set HF_TOKEN."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise JaxfidError(f"The model {self.id} has no revision {revision!r}.") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise JaxfidError(
+                f"Unknown model {self.id!r}: it is no preset, folder or public hub id. Check the "
+                "spelling; for a private model, set HF_TOKEN."
+            ) from None
+        except Exception as error:  # Network failures come in the HTTP library's own types.
+            source = f"the hub at revision {self.revision!r}" if self.revision else "the hub"
+            raise JaxfidError(
+                f"The model {self.id!r} is no preset or folder, and cannot be fetched from "
+                f"{source} ({first_line(error)}). Check the name and the network, or give a folder."
+            ) from None
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A PEFT adapter's files. `lora.py` merges one into the weights."""
+
+    id: str
+    folder: Path
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        path = self.folder / ADAPTER_CONFIG
+        if not (fields := _fields_in(path)).get("peft_type"):
+            raise JaxfidError(f"{path} is damaged. Save the adapter again with PEFT.")
+        return fields
+
+    @property
+    def base(self) -> Repository:
+        """The model that it was trained on."""
+        if not (name := self.fields.get("base_model_name_or_path")):
+            raise JaxfidError(
+                f"The adapter {self.id} does not name its base model. Give both, as "
+                f"{{id:BASE,adapter:{self.id}}}."
+            )
+        return Repository(str(name), self.fields.get("revision"))
+
+    @property
+    def weights(self) -> Path:
+        if not (path := self.folder / ADAPTER_WEIGHTS).is_file():
+            raise JaxfidError(
+                f"The adapter {self.id} has no {ADAPTER_WEIGHTS}. Pickled weights (.bin) can run "
+                "code and are never loaded: save it again with PEFT."
+            )
+        return path
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.folder / ADAPTER_CONFIG, self.weights]
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        try:
+            with safe_open(self.weights, framework="numpy") as file:
+                names = file.keys()
+                return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        except SafetensorError as error:
+            raise JaxfidError(
+                f"{self.weights} is damaged ({first_line(error)}). Download it again."
+            ) from None
+
+    @property
+    def vocabulary(self) -> int | None:
+        """The rows of the embedding or head that it brings, as it does after tokens were added."""
+        endings = tuple(f".{table}{via}.weight" for table in _TABLES for via in ("", ".base_layer"))
+        return next((size[0] for name, size in self.shapes.items() if name.endswith(endings)), None)
 
 
 @dataclass(frozen=True)
@@ -101,11 +216,11 @@ class Checkpoint:
             repository = Repository(self.tokenizer_id)
             cached = repository.cached("tokenizer_config.json", "tokenizer.json")
             return cached if cached and _has_vocabulary(cached) else repository.fetch(SMALL_FILES)
-        if self.adapter is None or (own := self.adapter.folder) == self.folder:
+        if self.adapter is None or (adapters := self.adapter.folder) == self.folder:
             return self.folder
-        if _has_vocabulary(own):
-            return own
-        if partial := files_in(own, _TEMPLATES):
+        if _has_vocabulary(adapters):
+            return adapters
+        if partial := files_in(adapters, _TEMPLATES):
             raise JaxfidError(
                 f"{self.adapter.id} has {partial[0].name} and no vocabulary. Save the whole "
                 "tokenizer there, or name one with the model's setting `tokenizer`."
@@ -155,13 +270,21 @@ class Checkpoint:
             origins |= {"base": self.base.id, "adapter": self.adapter.id}
         return origins | ({"tokenizer": self.tokenizer_id} if self.tokenizer_id else {})
 
-    def notes(self) -> list[str]:
+    def notes(self) -> Iterator[Note]:
         if self.adapter and self.adapter.folder == self.folder:
-            return [
+            yield Note(
+                "adapter_beside_weights",
                 "its adapter is applied to the weights beside it; if those are merged already, "
-                "remove the adapter's files"
-            ]
-        return []
+                "remove the adapter's files",
+            )
+
+    def conversion(self) -> dict[str, Any]:
+        """What `command=convert` recorded of the checkpoint that it read."""
+        return _fields_in(self.folder / ORBAX_MARKER)
+
+    def generation_configs(self) -> list[dict[str, Any]]:
+        names = ("config.json", "generation_config.json")
+        return [_fields_in(self.folder / name) for name in names]
 
     def stamps(self) -> dict[Path, int]:
         """When each file of its weights was written. A hash would read them all once more."""
@@ -169,8 +292,8 @@ class Checkpoint:
         files += self.adapter.files if self.adapter else []
         return {file: file.stat().st_mtime_ns for file in files if file.exists()}
 
-    def small_files(self, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
-        return files_in(self.folder, patterns)
+    def small_files(self) -> list[Path]:
+        return files_in(self.folder)
 
     def gathered_files(self) -> dict[str, Path]:
         """The small files that one folder would need to stand for this model, by their names."""
@@ -221,8 +344,17 @@ class Checkpoint:
 
 
 def files_in(folder: Path, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
-    found = {path for pattern in patterns for path in folder.glob(pattern)}
-    return sorted(filter(Path.is_file, found))
+    paths = {path for pattern in patterns for path in folder.glob(pattern)}
+    return sorted(filter(Path.is_file, paths))
+
+
+def _fields_in(path: Path) -> dict[str, Any]:
+    """Empty if the file is absent, or holds no JSON object."""
+    try:
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
 
 
 def _with_adapter(repository: Repository, cached: Path | None, *more: str) -> Path:
@@ -231,11 +363,11 @@ def _with_adapter(repository: Repository, cached: Path | None, *more: str) -> Pa
 
 
 def _adapter_in(folder: Path, name: str) -> Adapter | None:
-    if not (found := sorted(path.name for path in folder.glob("adapter_*"))):
+    if not (files := sorted(path.name for path in folder.glob("adapter_*"))):
         return None
-    if ADAPTER_CONFIG not in found:
+    if ADAPTER_CONFIG not in files:
         raise JaxfidError(
-            f"{name} holds part of an adapter ({listed(found)}), and no {ADAPTER_CONFIG}. Save "
+            f"{name} holds part of an adapter ({listed(files)}), and no {ADAPTER_CONFIG}. Save "
             "it again with PEFT's save_pretrained(), or remove those files."
         )
     return Adapter(name, folder)
@@ -260,6 +392,6 @@ def _has_all_weights(folder: Path) -> bool:
 
 def _shards(index: Path) -> list[str]:
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return sorted(set(_fields_in(index)["weight_map"].values()))
+    except (KeyError, TypeError, AttributeError):
         raise JaxfidError(f"{index} is damaged. Download the checkpoint again.") from None

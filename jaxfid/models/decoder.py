@@ -102,9 +102,9 @@ class LayerEmbedding(nnx.Module):
         self, tokens: Int[Array, " tokens"], embedded: Float[Array, "tokens width"], dtype: str
     ) -> Float[Array, "layers tokens small"]:
         shape = (len(tokens), -1, self.size)
-        own = self.table[...][tokens].astype(jnp.float32).reshape(shape) * self.size**0.5
+        looked_up = self.table[...][tokens].astype(jnp.float32).reshape(shape) * self.size**0.5
         projected = self.projection(embedded, dtype).reshape(shape) * embedded.shape[1] ** -0.5
-        return ((own + self.norm(projected)) * 2**-0.5).swapaxes(0, 1)
+        return ((looked_up + self.norm(projected)) * 2**-0.5).swapaxes(0, 1)
 
 
 class Ends(nnx.Module):

@@ -3,22 +3,22 @@
 import zlib
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxfid.core.errors import JaxfidError
-from jaxfid.models import lora, safetensors_io
+from jaxfid.core.errors import JaxfidError, first_line
+from jaxfid.models import lora
 from jaxfid.models.architecture import DecoderConfig
-from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER, Checkpoint
-from jaxfid.models.config import read_config
-from jaxfid.models.decoder import Decoder
+from jaxfid.models.checkpoint import ORBAX_FOLDER, Checkpoint
+from jaxfid.models.decoder import Decoder, weights_of
+from jaxfid.models.family import read_config
 from jaxfid.models.parts.basic import Weight
 from jaxfid.models.sharding import AnyMesh, placed
-from jaxfid.models.tensors import Tensor, tensors_in
-from jaxfid.store.atomic import read_json
+from jaxfid.models.tensors import Tensor, has_own_head, locate, read_safetensors, tensors_in
 
 
 def config_of(checkpoint: Checkpoint) -> DecoderConfig:
@@ -38,39 +38,39 @@ def config_of(checkpoint: Checkpoint) -> DecoderConfig:
                 f"command=convert wrote {checkpoint.base.id}, so it takes no adapter. Give the "
                 "checkpoint that it was made from."
             )
-        marker = read_json(checkpoint.folder / ORBAX_MARKER) or {}
+        marker = checkpoint.conversion()
         return replace(config, **{k: marker[k] for k in ("tied", "vocabulary") if k in marker})
     if adapter := checkpoint.adapter:
         lora.check_options(adapter)
         config = replace(config, vocabulary=adapter.vocabulary or config.vocabulary)
     if config.tied and checkpoint.at_hand:
-        own_head = safetensors_io.has_own_head(_tensors_of(checkpoint), config)
+        own_head = has_own_head(_merged_tensors(checkpoint), config)
         return replace(config, tied=not own_head)
     return config
 
 
 def check_tensors(checkpoint: Checkpoint, config: DecoderConfig) -> None:
     if not checkpoint.is_orbax:
-        safetensors_io.locate(_tensors_of(checkpoint), config)
+        locate(_merged_tensors(checkpoint), config)
 
 
 def stored_dtype(checkpoint: Checkpoint) -> str:
     """The narrowest type that holds every matrix exactly. Until they are here, the usual one."""
     if checkpoint.is_orbax:
-        return str((read_json(checkpoint.folder / ORBAX_MARKER) or {}).get("dtype", "float32"))
+        return str(checkpoint.conversion().get("dtype", "float32"))
     if checkpoint.adapter:
         return "float32"
     tensors = tensors_in(checkpoint.weight_files()).values() if checkpoint.at_hand else ()
-    narrow = all(one.dtype == "BF16" for one in tensors if len(one.shape) > 1)
+    narrow = all(tensor.dtype == "BF16" for tensor in tensors if len(tensor.shape) > 1)
     return "bfloat16" if narrow else "float32"
 
 
-def _tensors_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _merged_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     tensors = tensors_in(checkpoint.weight_files())
     if checkpoint.adapter is None:
         return tensors
     base = read_config(checkpoint.folder)
-    tied = base.tied and not safetensors_io.has_own_head(tensors, base)
+    tied = base.tied and not has_own_head(tensors, base)
     return lora.merged(tensors, checkpoint.adapter, replace(base, tied=tied))
 
 
@@ -78,10 +78,29 @@ def read_weights(
     checkpoint: Checkpoint, config: DecoderConfig, dtype: str, mesh: Mesh
 ) -> dict[str, Array]:
     if checkpoint.is_orbax:
-        from jaxfid.models import orbax_io
+        return _read_orbax(checkpoint.folder / ORBAX_FOLDER, config, dtype, mesh)
+    return read_safetensors(_merged_tensors(checkpoint), config, dtype, mesh)
 
-        return orbax_io.read_weights(checkpoint.folder / ORBAX_FOLDER, config, dtype, mesh)
-    return safetensors_io.read_weights(_tensors_of(checkpoint), config, dtype, mesh)
+
+def write_orbax(folder: Path, arrays: dict[str, Array]) -> None:
+    """Such a checkpoint restores straight onto any mesh."""
+    import orbax.checkpoint as ocp
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder.resolve(), arrays, force=True)
+
+
+def _read_orbax(folder: Path, config: DecoderConfig, dtype: str, mesh: Mesh) -> dict[str, Array]:
+    import orbax.checkpoint as ocp
+
+    targets = {name: placed(weight, dtype, mesh) for name, weight in weights_of(config).items()}
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(folder.resolve(), targets)
+    except Exception as error:  # Orbax and TensorStore raise many types.
+        raise JaxfidError(
+            f"Cannot restore {folder}: {first_line(error)} Run command=convert again."
+        ) from None
 
 
 def load_decoder(checkpoint: Checkpoint, config: DecoderConfig, dtype: str, mesh: Mesh) -> Decoder:

@@ -14,11 +14,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.models.adapter import Adapter
 from jaxfid.models.architecture import DecoderConfig
+from jaxfid.models.checkpoint import Adapter
 from jaxfid.models.family import USE_TRANSFORMERS
-from jaxfid.models.naming import NOT_FOR_TEXT, key_of, spots_of
-from jaxfid.models.tensors import Index, Tensor, tensors_in
+from jaxfid.models.tensors import NOT_FOR_TEXT, Index, Tensor, key_of, spots_of, tensors_in
 
 _IMPLEMENTED = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
@@ -106,7 +105,7 @@ class _Merger:
         self.tied = config.tied
         #: A token is the embedding's input and the head's output. GPT-2 stores all matrices so.
         self.inputs_first = {
-            key for own in spots.values() for one in own if not one.transposed for key in one.keys
+            key for ways in spots.values() for way in ways if not way.transposed for key in way.keys
         } - {*self.heads}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -119,10 +118,10 @@ class _Merger:
             # The names in a vision tower differ between releases of transformers.
             if _COPY in name or NOT_FOR_TEXT.search(key_of(name)):
                 continue
-            found = _NAME.fullmatch(name.replace(_ORIGINAL, ".base_layer."))
-            if found is None or ".lora_" in found[1] or ".token_adapter" in name:
+            match = _NAME.fullmatch(name.replace(_ORIGINAL, ".base_layer."))
+            if match is None or ".lora_" in match[1] or ".token_adapter" in name:
                 raise self._refusal(f"has the tensor {name}, which is not implemented")
-            module, part = found.groups()
+            module, part = match.groups()
             if part.startswith("lora_"):
                 loras[module][part] = tensor
             else:

@@ -124,9 +124,9 @@ def leaders_value(content: Any) -> Any:
         return content
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
-    own = np.frombuffer(json.dumps(content).encode(), np.uint8).astype(np.int32)
-    size = int(broadcast_one_to_all(np.int32(len(own))))
-    sent = broadcast_one_to_all(np.resize(own, size))
+    encoded = np.frombuffer(json.dumps(content).encode(), np.uint8).astype(np.int32)
+    size = int(broadcast_one_to_all(np.int32(len(encoded))))
+    sent = broadcast_one_to_all(np.resize(encoded, size))
     return json.loads(np.asarray(sent).astype(np.uint8).tobytes())
 
 
@@ -143,8 +143,8 @@ def require_same(content: object, what: str) -> None:
     """Hosts that differ in weights or rows would mix them into plausible wrong numbers."""
     from jax.experimental import multihost_utils
 
-    own = np.frombuffer(bytes.fromhex(digest(content)), np.int32)
-    if (multihost_utils.process_allgather(own) != own).any():
+    hashed = np.frombuffer(bytes.fromhex(digest(content)), np.int32)
+    if (multihost_utils.process_allgather(hashed) != hashed).any():
         raise JaxfidError(f"The hosts differ in {what}. Give each the same files.")
 
 

@@ -60,16 +60,16 @@ def _left_in_cgroups() -> Iterator[int]:
 
 def _cgroups() -> Iterator[tuple[str, Path]]:
     """This process's cgroup and those above it, since a pod's or a job's limit is on a parent."""
-    own = {}
+    paths = {}
     for line in _read(_PROC / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            own["cgroup" if controllers else "cgroup2"] = Path(path)
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in _read(_PROC / "mountinfo").splitlines():
         # A container's mount may show only the part of the hierarchy that is below `top`.
         _, _, _, top, mount, *_, kind, _, _ = line.split(" ")
-        if kind in own and own[kind].is_relative_to(top):
-            inner = own[kind].relative_to(top)
+        if kind in paths and paths[kind].is_relative_to(top):
+            inner = paths[kind].relative_to(top)
             yield from ((kind, mount / level) for level in (inner, *inner.parents))
 
 

@@ -71,6 +71,6 @@ _CODE = _hash_of(
     [
         _contents(Path(__file__).parents[1].rglob("*.py")),
         sys.version,
-        [one.name for place in sys.path for one in sorted(Path(place).glob("*.*-info"))],
+        [info.name for place in sys.path for info in sorted(Path(place).glob("*.*-info"))],
     ]
 )

@@ -11,7 +11,8 @@ from jaxfid.core.scorer import Served
 from jaxfid.scorers.reply_labels import label_in
 from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
 
-#: Raised when a correction changes how labels are read. It belongs in a sampler's fingerprint.
+#: Raised when a correction changes how labels are read. It is in the fingerprint of an API's
+#: samples. Whoever first raises it must add it to `FunctionScorer`'s, which a test checks.
 METHOD = 1
 _SHOWN = 80
 

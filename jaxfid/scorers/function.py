@@ -11,7 +11,6 @@ from jaxtyping import Float
 
 from jaxfid.core import Capabilities, Conversation, Job, ModelInfo, Readout, Score, digest
 from jaxfid.core.errors import JaxfidError, at_least, unknown
-from jaxfid.scorers import counting
 from jaxfid.scorers.counting import Reply, counted_score, require_countable
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.response import TOKEN_ENDS, TOKEN_LOG_PROBS
@@ -44,7 +43,6 @@ class FunctionScorer:
     version: str | None = None
     samples: int = _SAMPLES
     _identity: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
-    _unread: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
     #: Whether the function has given text: one value, unless it has been inconsistent.
     _gave_text: set[bool] = field(default_factory=set, init=False, repr=False, compare=False)
 
@@ -55,10 +53,7 @@ class FunctionScorer:
 
     def fingerprint(self) -> str:
         samples = [] if self.samples == _SAMPLES else [self.samples]
-        # Whether it gives text shows only once it is called. The first method has no mark, so
-        # that earlier stores keep their names.
-        method = [] if counting.METHOD == 1 else [{"counting": counting.METHOD}]
-        return digest(["function", self.name, self.version or self._identity, *samples, *method])
+        return digest(["function", self.name, self.version or self._identity, *samples])
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         """A function needs no set-up."""
@@ -67,77 +62,56 @@ class FunctionScorer:
         for job in jobs:
             for edit in job.variants:
                 prompt = job.prompt.edited(edit)
-                found = self.function(prompt) if edit or prompt.is_prompt else self._watch(prompt)
-                if replies := self._replies(found, prompt):
+                result = self.function(prompt)
+                if replies := self._replies(result, prompt):
                     require_countable(self.name, readout, [job])
                     yield counted_score(job.prompt, edit, replies, readout)
                     continue
                 values = {}
-                if readout.by_token and isinstance(found, list | tuple):
-                    values = _by_token(found, prompt.completion or "")
-                    found = {prompt.completion or "": values[TOKEN_LOG_PROBS.name].sum()}
-                values[LOG_PROBS.name] = _log_probs(found, prompt, readout)
+                if readout.by_token and isinstance(result, list | tuple):
+                    values = _by_token(result, prompt.completion or "")
+                    result = {prompt.completion or "": values[TOKEN_LOG_PROBS.name].sum()}
+                values[LOG_PROBS.name] = _log_probs(result, prompt, readout)
                 yield Score(job.prompt, edit, values)
 
     def describe(self, readout: Readout) -> ModelInfo:
         details = {"kind": "function", "revision": self.version}
-        notes = tuple(
-            f"its function does not read `prompt.{name}`, so it misses part of the conversation"
-            for name in sorted(self._unread)
-        )
-        return ModelInfo(family=self.name, open_weights=False, notes=notes, details=details)
+        return ModelInfo(family=self.name, open_weights=False, details=details)
 
     def close(self) -> None:
         """A function holds nothing to free."""
 
-    def _replies(self, found: Any, prompt: Conversation) -> list[Reply]:
+    def _replies(self, result: Any, prompt: Conversation) -> list[Reply]:
         """All of a variant's, if the function gives text; and otherwise none."""
-        if isinstance(found, str):
-            found = [found, *(self.function(prompt) for _ in range(self.samples - 1))]
-        is_text = isinstance(found, list | tuple) and any(isinstance(one, str) for one in found)
+        if isinstance(result, str):
+            result = [result, *(self.function(prompt) for _ in range(self.samples - 1))]
+        is_text = isinstance(result, list | tuple) and any(isinstance(item, str) for item in result)
         self._gave_text.add(is_text)
-        if len(self._gave_text) > 1 or (is_text and not all(isinstance(one, str) for one in found)):
+        if len(self._gave_text) > 1 or (
+            is_text and not all(isinstance(item, str) for item in result)
+        ):
             raise JaxfidError(
-                f"The function gave {found!r:.60}. It must give text for every prompt, or for "
+                f"The function gave {result!r:.60}. It must give text for every prompt, or for "
                 'none; return "" for a reply that has no label.'
             )
-        return list(map(Reply, found)) if is_text else []
-
-    def _watch(self, prompt: Conversation) -> Any:
-        """A function that was written for `system` and `user` would lose the rest unnoticed."""
-        needed = set() if Conversation(prompt.messages).is_prompt else {"messages"}
-        if prompt.prefill:
-            needed.add("prefill")
-        watched = _Watched.__new__(_Watched)
-        vars(watched).update(vars(prompt), unread=needed)
-        found = self.function(watched)
-        self._unread.update(needed)
-        return found
-
-
-class _Watched(Conversation):
-    """Strikes each attribute that is read off its set `unread`."""
-
-    def __getattribute__(self, name: str) -> Any:
-        super().__getattribute__("__dict__").get("unread", set()).discard(name)
-        return super().__getattribute__(name)
+        return list(map(Reply, result)) if is_text else []
 
 
 def _log_probs(
-    found: object, prompt: Conversation, readout: Readout
+    result: object, prompt: Conversation, readout: Readout
 ) -> Float[np.ndarray, "labels spellings"]:
-    if not isinstance(found, Mapping):
+    if not isinstance(result, Mapping):
         raise JaxfidError(
             f"The function must return a dict of labels and their log-probabilities, or "
-            f"the text of a reply, and gave {found!r:.60}."
+            f"the text of a reply, and gave {result!r:.60}."
         )
     labels = prompt.options or readout.labels or (prompt.completion or "",)
-    for label in found:
+    for label in result:
         if label not in labels:
             raise unknown("label", label, labels)
     table = readout.empty_log_probs()
-    table[: len(labels), 0] = [found.get(label, np.nan) for label in labels]
-    _require_log_probs(table, found)
+    table[: len(labels), 0] = [result.get(label, np.nan) for label in labels]
+    _require_log_probs(table, result)
     return table
 
 
@@ -162,9 +136,9 @@ def _by_token(tokens: Sequence[Any], response: str) -> dict[str, np.ndarray]:
     return {TOKEN_LOG_PROBS.name: log_probs, TOKEN_ENDS.name: np.minimum(ends, len(response))}
 
 
-def _require_log_probs(values: Float[np.ndarray, "*shape"], found: object) -> None:
+def _require_log_probs(values: Float[np.ndarray, "*shape"], result: object) -> None:
     if (values > _ROUNDING).any():
         raise JaxfidError(
-            f"The function gave {found!r:.80}, but a log-probability is at most 0. Take the "
+            f"The function gave {result!r:.80}, but a log-probability is at most 0. Take the "
             "log of probabilities, or the log-softmax of logits."
         )

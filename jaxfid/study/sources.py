@@ -39,7 +39,7 @@ from jaxfid.study.planning import Planner, Work
 from jaxfid.study.study import Study
 
 if TYPE_CHECKING:
-    from jaxfid.scorers.hf.from_files import HfScorer
+    from jaxfid.scorers.hf.scorer import HfScorer
     from jaxfid.scorers.local.scorer import LocalScorer
     from jaxfid.scorers.remote.scorer import RemoteScorer
 
@@ -390,7 +390,7 @@ def weights_scorer(
 ) -> "LocalScorer | HfScorer":
     # Both are slow to import.
     if entry.provider == "hf":
-        from jaxfid.scorers.hf.from_files import HfScorer
+        from jaxfid.scorers.hf.scorer import HfScorer
 
         return HfScorer(entry, settings, store)
     from jaxfid.scorers.local.scorer import LocalScorer

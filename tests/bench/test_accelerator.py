@@ -11,14 +11,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from jaxfid.bench.accelerator import supervisor
-from jaxfid.bench.accelerator.plan import Step
-from jaxfid.bench.accelerator.qwen import RandomQwen
-from jaxfid.bench.accelerator.worker import Worker
+from jaxfid.bench import accelerator
+from jaxfid.bench.accelerator import Step
+from jaxfid.bench.accelerator_steps import RandomQwen, Worker
 from jaxfid.bench.synthetic import fields_of
 from jaxfid.config.settings import Settings
 from jaxfid.core.errors import JaxfidError
-from jaxfid.models.config import read_config
+from jaxfid.models.family import read_config
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -89,9 +88,9 @@ def supervised(tmp_path, monkeypatch):
     """A run with a stand-in for the worker. The time is up once a step has begun to hang."""
     (tmp_path / "stand_in.py").write_text(WORKER)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(supervisor, "WORKER", "stand_in")
+    monkeypatch.setattr(accelerator, "WORKER", "stand_in")
     monkeypatch.setenv("HANGING", str(hanging := tmp_path / "hanging"))
-    waited = supervisor._waited
+    waited = accelerator._waited
 
     def until_it_hangs(process, limit, log):
         while process.poll() is None and not hanging.exists():
@@ -101,10 +100,10 @@ def supervised(tmp_path, monkeypatch):
 
     def run(failing, seconds=450):
         monkeypatch.setenv("FAILING", failing)
-        assert not supervisor.run(tmp_path / "out/results.json", seconds, small=True)
+        assert not accelerator.run(tmp_path / "out/results.json", seconds, small=True)
         return json.loads((tmp_path / "out/results.json").read_text())
 
-    monkeypatch.setattr(supervisor, "_waited", until_it_hangs)
+    monkeypatch.setattr(accelerator, "_waited", until_it_hangs)
     return run
 
 

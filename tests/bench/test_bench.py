@@ -12,18 +12,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxfid.bench import baselines, features, host, timing, workloads
-from jaxfid.bench.children import last_words, started
-from jaxfid.bench.queries import Baseline, Query
-from jaxfid.bench.random_model import RandomScorer
-from jaxfid.bench.synthetic import Writer, write_shape
+from jaxfid.bench import baselines, overhead, timing, workloads
+from jaxfid.bench.children import Baseline, Query, last_words, started
+from jaxfid.bench.synthetic import RandomScorer, Writer, write_shape
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import BenchSettings, Settings
 from jaxfid.core.errors import JaxfidError
 from jaxfid.models.decoder import weights_of
-from jaxfid.models.safetensors_io import locate
 from jaxfid.models.sharding import count_parameters
-from jaxfid.models.tensors import tensors_in
+from jaxfid.models.tensors import locate, tensors_in
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 
@@ -61,7 +58,7 @@ def scorer(shape, tmp_path_factory):
 
 @pytest.fixture
 def bench(cli, shape, monkeypatch):
-    monkeypatch.setattr("jaxfid.bench.probes.matmul_rates", lambda *_: [RATE / 2, RATE])
+    monkeypatch.setattr("jaxfid.bench.timing.matmul_rates", lambda *_: [RATE / 2, RATE])
     monkeypatch.setitem(workloads.DOCUMENT_TOKENS, "document_2k", 150)
     monkeypatch.setattr(workloads, "_DOCUMENTS", 3)
     monkeypatch.setattr(workloads, "_DOCUMENT_SENTENCES", 1)
@@ -171,7 +168,7 @@ def test_each_feature_agrees_with_its_baselines(bench):
 
 @pytest.mark.slow
 def test_hf_a_shape_of_its_own_and_a_whole_command(bench, tiny_models, shape, monkeypatch):
-    monkeypatch.setitem(features.SHAPES, "experts", str(shape))
+    monkeypatch.setitem(workloads.SHAPES, "experts", str(shape))
     chosen = ("bench.workloads=[check,hf,experts]", "bench.baselines=[kv_reuse]")
     assert "no checkpoint for check" in bench(*chosen, fails=True).text
     table = bench(*chosen, "bench.shape=null", f"models=[{tiny_models[0]}]").table("bench.csv")
@@ -183,7 +180,7 @@ def test_hf_a_shape_of_its_own_and_a_whole_command(bench, tiny_models, shape, mo
 
 def test_a_timed_command_that_fails_is_quoted(tmp_path):
     with pytest.raises(JaxfidError, match=r"timed command failed: .*config\.json"):
-        features.command("explain", [str(tmp_path)], 1)
+        overhead.command("explain", [str(tmp_path)], 1)
 
 
 @pytest.mark.slow
@@ -256,7 +253,7 @@ def test_the_order_of_turns_and_a_baseline_that_disagrees(fits, order, bench, mo
 
 @pytest.mark.slow
 def test_the_host_alone_needs_no_baseline(bench, monkeypatch):
-    monkeypatch.setattr(host, "CHUNK", 256)
+    monkeypatch.setattr(overhead, "CHUNK", 256)
     monkeypatch.setattr(baselines, "find_spec", lambda _: None)
     (line,) = (
         bench("bench.workloads=[host]", "bench.host_prompts=3").table("bench.csv").itertuples()
@@ -274,7 +271,7 @@ def test_work_in_a_thread_that_has_ended_still_counts():
             pass
 
     thread = threading.Thread(target=burn)
-    spent = host.spent(lambda: (thread.start(), thread.join()))
+    spent = overhead.spent(lambda: (thread.start(), thread.join()))
     assert spent.main_thread < 0.1 < spent.python
 
 

@@ -18,8 +18,7 @@ from jaxfid.engine.attention import backend_of, blocks, choice, cudnn, pallas
 from jaxfid.engine.attention.mask import tree_mask
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
-from jaxfid.models.config import read_config
-from jaxfid.models.family import with_attention
+from jaxfid.models.family import read_config, with_attention
 from jaxfid.models.parts.attention import Projections
 from jaxfid.runtime.devices import make_mesh
 

@@ -13,8 +13,7 @@ from support.reference import STORY, TINY, Reference, save_random
 
 from jaxfid import JaxfidError, Job, Prompt, Readout
 from jaxfid.config.settings import EngineSettings
-from jaxfid.models.config import read_config
-from jaxfid.models.rope import rope_of
+from jaxfid.models.family import read_config, rope_of
 
 pytestmark = pytest.mark.slow
 

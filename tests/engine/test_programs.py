@@ -23,8 +23,8 @@ from jaxfid.engine.placement import Placement
 from jaxfid.engine.sizing import geometry_of, working_bytes
 from jaxfid.engine.tree import Geometry
 from jaxfid.runtime import devices
-from jaxfid.scorers.local.reading import Reader
 from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.scorers.local.scoring_pass import Reader
 from jaxfid.store.store import Store
 
 pytestmark = pytest.mark.slow

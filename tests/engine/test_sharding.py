@@ -24,7 +24,7 @@ from jaxfid.config.settings import MeshSettings
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.data.segments import sentences
 from jaxfid.engine.sizing import geometry_of, working_bytes
-from jaxfid.models.config import read_config
+from jaxfid.models.family import read_config
 from jaxfid.models.sharding import count_parameters
 from jaxfid.runtime import devices
 from jaxfid.runtime.devices import make_mesh
@@ -182,7 +182,7 @@ from support.lowering import collectives, compiled_programs
 from jaxfid.config.settings import MeshSettings
 from jaxfid.runtime.devices import make_mesh
 from jaxfid.engine.sizing import geometry_of
-from jaxfid.models.config import read_config
+from jaxfid.models.family import read_config
 
 mesh = make_mesh(MeshSettings(2, 3))
 config = read_config(pathlib.Path(sys.argv[1]))
@@ -239,17 +239,17 @@ def test_each_device_reads_only_its_own_shard(folders, tmp_path):
     script = """
 import sys
 from jaxfid import devices
-from jaxfid.models import safetensors_io, tensors
+from jaxfid.models import tensors
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.models.config import read_config
 from jaxfid.config.settings import MeshSettings
+from jaxfid.models.family import read_config
 
 sizes, read = [], tensors.Tensor.read
 tensors.Tensor.read = lambda *a: sizes.append((part := read(*a)).size) or part
 source, mesh = Checkpoint(sys.argv[1]), devices.make_mesh(MeshSettings(1, 3))
 config = read_config(source.folder)
 stored = tensors.tensors_in(source.weight_files())
-arrays = safetensors_io.read_weights(stored, config, "float32", mesh)
+arrays = tensors.read_safetensors(stored, config, "float32", mesh)
 assert max(sizes) == arrays["embedding"].size // 3
 assert all(3 * a.addressable_shards[0].data.size == a.size for a in arrays.values() if a.ndim == 2)
 """

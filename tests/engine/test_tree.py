@@ -17,7 +17,7 @@ from jaxfid.engine.engine import Engine
 from jaxfid.engine.sizing import geometry_of
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.scorers.local.steps import steps_of
+from jaxfid.scorers.local.targets import steps_of
 from jaxfid.scorers.local.variants import Variants
 from jaxfid.store.store import Store
 

@@ -13,10 +13,10 @@ from jaxfid import JaxfidError, Prompt, Readout, TransformersScorer
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import EngineSettings, Settings
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.models.config import read_config
+from jaxfid.models.family import read_config
 from jaxfid.models.lora import merged
 from jaxfid.models.tensors import tensors_in
-from jaxfid.scorers.hf.from_files import HfScorer
+from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 
@@ -148,7 +148,7 @@ def test_the_base_may_be_named_given_or_lie_beside(prefix, bases, made, lora, tm
     assert_equals_peft(given, made[1])
     shutil.copytree(bases["untied"], lora, dirs_exist_ok=True)
     assert_equals_peft(beside := scorer_of(f"{prefix}{lora}", tmp_path), made[1])
-    assert "weights beside it" in beside.describe(Readout()).notes[0]
+    assert beside.describe(Readout()).notes[0].code == "adapter_beside_weights"
 
 
 def test_an_adapter_on_the_hub_is_fetched_with_its_tokenizer(made, lora, tmp_path, monkeypatch):

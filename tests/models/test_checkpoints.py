@@ -117,7 +117,7 @@ TEMPLATE = "{% for m in messages %}Said: {{ m.content }}{% endfor %}"
 )
 def test_a_chat_template_is_used_and_hashed_wherever_it_is_saved(folder, name):
     (folder / "chat_template.jinja").unlink()
-    assert "no chat template" in scorer_of(folder).describe(Readout()).notes[0]
+    assert scorer_of(folder).describe(Readout()).notes[0].code == "plain_format"
     (folder / name).parent.mkdir(exist_ok=True)
     prints = {scorer_of(folder).fingerprint()}
     for opening in ("A. ", "B. "):

@@ -11,10 +11,9 @@ from support.families import CASES, save_case
 from support.reference import TINY
 
 from jaxfid.core.errors import JaxfidError
-from jaxfid.models.config import read_config
 from jaxfid.models.decoder import weights_of
-from jaxfid.models.safetensors_io import locate
-from jaxfid.models.tensors import tensors_in
+from jaxfid.models.family import read_config
+from jaxfid.models.tensors import locate, tensors_in
 
 
 def config_with(folder, **fields):

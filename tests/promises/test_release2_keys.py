@@ -75,7 +75,7 @@ def local_keys(store, folder):
 
     def local(template="auto", **parts):
         entry = ModelSettings(str(folder / "model"), **parts)
-        return fingerprint_of(Checkpoint.of(entry), store, template, "float32", method=2)
+        return fingerprint_of(Checkpoint.of(entry), store, template, "float32")
 
     return {
         "local": local(),
@@ -133,5 +133,6 @@ def store_keys(folder):
 def test_store_keys_and_fingerprints(tmp_path, monkeypatch):
     """Under this release's methods, which a correction may raise."""
     monkeypatch.setattr("jaxfid.scorers.remote.scorer.METHOD", 3)
+    monkeypatch.setattr("jaxfid.scorers.local.fingerprint.METHOD", 2)
     monkeypatch.setattr("jaxfid.scorers.counting.METHOD", 1)
     assert store_keys(tmp_path) == RELEASES["release2"]["keys"]

@@ -13,10 +13,10 @@ from support.vocabularies import save_tokenizer
 
 import jaxfid
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.models.config import read_config
+from jaxfid.models.family import read_config
 from jaxfid.runtime import remembered as module
 from jaxfid.runtime.remembered import remembered
-from jaxfid.scorers.local.tokenizer_files import load_tokenizer
+from jaxfid.scorers.local.tokenizer import load_tokenizer, read_tokenizer
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_an_edited_config_or_template_is_read_again(tmp_path):
         assert len(read_config(tmp_path).layers) == layers
     for template in ("first", "other"):
         (tmp_path / "chat_template.jinja").write_text(template)
-        assert load_tokenizer(tmp_path, "made").chat_template == template
+        assert read_tokenizer(tmp_path, "made").chat_template == template
 
 
 @pytest.mark.slow
@@ -94,12 +94,14 @@ def test_a_remembered_tokenizer_is_that_of_auto_tokenizer(name, split, tmp_path,
     AutoTokenizer.from_pretrained(source, split_special_tokens=split).save_pretrained(tmp_path)
     expected = AutoTokenizer.from_pretrained(tmp_path)
     load_tokenizer(tmp_path, name)
+    read_tokenizer(tmp_path, name)
     monkeypatch.delattr(AutoTokenizer, "from_pretrained")
     found = load_tokenizer(tmp_path, name)
     assert type(found) is type(expected)
     assert found.backend_tokenizer.to_str() == expected.backend_tokenizer.to_str()
     text = "Is it  42?\n\n7 é <s><|im_end|>"
     assert found.backend_tokenizer.encode(text).ids == expected.encode(text)
+    assert read_tokenizer(tmp_path, name).backend.encode(text).ids == expected.encode(text)
     chat = [{"role": "user", "content": text}]
     assert found.apply_chat_template(chat) == expected.apply_chat_template(chat)
 
@@ -130,7 +132,10 @@ def test_a_second_audit_fits_and_draws_nothing_and_writes_the_same(tmp_path, mon
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "spared"),
-    [("check", {"torch"}), ("run", {"transformers", "jax", "matplotlib", "sklearn", "scipy"})],
+    [
+        ("check", {"transformers"}),
+        ("run", {"transformers", "jax", "matplotlib", "sklearn", "scipy"}),
+    ],
 )
 def test_a_repeated_command_waits_for_no_needless_import(command, spared, tiny_models, tmp_path):
     script = "import sys; from jaxfid.cli import main; main(); print('\\n', *sys.modules)"

@@ -12,38 +12,31 @@ CHAT = Conversation([("user", "a b"), ("assistant", "c"), ("user", "d")], "So:")
 
 def scored(function, prompt, readout, *edits):
     scorer = FunctionScorer("m", function)
-    values = [score.values for score in scorer.score([Job(prompt, edits)], readout)]
-    return values, scorer.describe(readout).notes
+    return [score.values for score in scorer.score([Job(prompt, edits)], readout)]
 
 
 def test_a_function_gets_the_whole_edited_conversation():
     def by_length(prompt):
         return {"yes": -len("".join(text for _, text in prompt.turns))}
 
-    values, notes = scored(by_length, CHAT, LABELS, Edit("user", 0, 2, turn=0))
-    assert [one["log_probs"][0, 0] for one in values] == [-8, -6] and not notes
-
-
-def test_a_function_that_reads_the_last_message_alone_gets_notes():
-    _, notes = scored(lambda prompt: {"yes": -len(prompt.user)}, CHAT, LABELS)
-    assert "`prompt.messages`" in notes[0] and "`prompt.prefill`" in notes[1]
+    values = scored(by_length, CHAT, LABELS, Edit("user", 0, 2, turn=0))
+    assert [one["log_probs"][0, 0] for one in values] == [-8, -6]
 
 
 def test_options_are_the_keys():
     prompt = Conversation([("user", "a")], options=["up", "down", "up"])
     readout = Readout(("0", "1", "2", "3"), options=True)
-    (values,), notes = scored(lambda _: {"down": -2, "up": -1}, prompt, readout)
+    (values,) = scored(lambda _: {"down": -2, "up": -1}, prompt, readout)
     np.testing.assert_equal(values["log_probs"][:, 0], [-1, -2, -1, np.nan])
-    assert not notes
 
 
 def test_a_response_comes_whole_or_by_token():
     prompt = Prompt(None, "a", "Hi🙂.")
     tokens = [("Hi", -1), ("", -0.5), ("🙂", -0.25), (".", 0)]
-    (values,), _ = scored(lambda _: tokens, prompt, RESPONSE)
+    (values,) = scored(lambda _: tokens, prompt, RESPONSE)
     assert values["token_log_probs"].tolist() == [-1, -0.5, -0.25, 0]
     assert (values["token_ends"].tolist(), values["log_probs"][0, 0]) == ([2, 3, 3, 4], -1.75)
-    (values,), _ = scored(lambda one: {one.completion: -3}, prompt, RESPONSE)
+    (values,) = scored(lambda one: {one.completion: -3}, prompt, RESPONSE)
     assert list(values) == ["log_probs"] and values["log_probs"][0, 0] == -3
 
 
@@ -61,8 +54,5 @@ def test_wrong_tokens_are_refused(tokens, message):
         scored(lambda _: tokens, Prompt(None, "a", "It is"), RESPONSE)
 
 
-def test_a_correction_to_how_labels_are_read_renews_a_functions_counts(monkeypatch):
-    scorer = FunctionScorer("m", lambda prompt: "yes", "1")
-    before = scorer.fingerprint()
-    monkeypatch.setattr(counting, "METHOD", counting.METHOD + 1)
-    assert scorer.fingerprint() != before
+def test_stored_counts_were_read_by_todays_method():
+    assert counting.METHOD == 1, "Add it to FunctionScorer.fingerprint, or stale counts are reused."

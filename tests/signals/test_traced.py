@@ -11,8 +11,8 @@ import pytest
 from support.reference import reference, spellings
 
 import jaxfid
-from jaxfid.scorers.local.ownership import anchor_in
 from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.scorers.local.tokens import anchor_in
 
 TEXT = "The soup was cold. We left early. Nobody minded."
 SYSTEM = "Answer yes or no."

@@ -1,6 +1,5 @@
 """What a release promises, read off the code and off real runs in a form that JSON can hold."""
 
-import dis
 import inspect
 import json
 from dataclasses import asdict, fields, is_dataclass
@@ -28,19 +27,10 @@ def parameters(function):
     ]
 
 
-def members_of(kind):
-    """With the attributes that only its instances have."""
-    if is_dataclass(kind):
-        return {*dir(kind), *(one.name for one in fields(kind))}
-    steps = dis.get_instructions(kind.__init__) if inspect.isfunction(kind.__init__) else ()
-    stored = (step.argval for step in steps if step.opname == "STORE_ATTR")
-    return {*dir(kind), *inspect.get_annotations(kind), *stored}
-
-
-def signatures():
+def signatures(examples):
     """Every export, and each member of an exported class with no underscore before its name.
 
-    Attributes have None. A release pins only those that are public.
+    Attributes have None. Those that only an instance has are read off the `examples`.
     """
     found = {}
     for name in jaxfid.__all__:
@@ -48,7 +38,10 @@ def signatures():
         is_error = inspect.isclass(export) and issubclass(export, Exception)
         found[name] = None if is_error else parameters(export)
         if inspect.isclass(export) and not is_error:
-            for member in sorted(one for one in members_of(export) if not one.startswith("_")):
+            members = {*dir(export), *inspect.get_annotations(export)}
+            members.update(field.name for field in (fields(export) if is_dataclass(export) else ()))
+            members.update(*(dir(example) for example in examples if type(example) is export))
+            for member in sorted(member for member in members if not member.startswith("_")):
                 value = getattr(export, member, None)
                 found[f"{name}.{member}"] = parameters(value) if callable(value) else None
     return found

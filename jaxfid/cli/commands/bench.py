@@ -10,11 +10,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxfid.bench import baselines, features, probes, synthetic, workloads
-from jaxfid.bench.host import LAYERS, host_alone
-from jaxfid.bench.lines import Line
-from jaxfid.bench.random_model import RandomScorer
-from jaxfid.bench.timing import compare
+from jaxfid.bench import baselines, overhead, synthetic, timing, workloads
+from jaxfid.bench.synthetic import RandomScorer
+from jaxfid.bench.timing import Line, compare
 from jaxfid.bench.workloads import Workload
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import COMMANDS, FEATURES, UNITS
@@ -44,8 +42,8 @@ def main(workspace: Workspace, out: OutputFolder) -> None:
         return
     out.write_table("bench.csv", pd.DataFrame(map(asdict, lines)))
     out.write_json("manifest.json", {"versions": versions(), "config": config_of(settings)})
-    for name, own in groupby(lines, lambda line: line.workload):
-        (_print_host if name == "host" else _print_command if name in COMMANDS else _print)(*own)
+    for name, group in groupby(lines, lambda line: line.workload):
+        (_print_host if name == "host" else _print_command if name in COMMANDS else _print)(*group)
     print(f"Figures: {out.path / 'bench.csv'}")
     if differing := list(dict.fromkeys(line.method for line in lines if line.agrees is False)):
         raise JaxfidError(f"The answers of {listed(differing)} differ from jaxfid's.")
@@ -63,14 +61,14 @@ def _scorer(workspace: Workspace, shape: str | None, folder: str) -> LocalScorer
 def _measure(workspace: Workspace) -> Iterator[Line]:
     bench = workspace.settings.bench
     chosen = dict.fromkeys(bench.workloads)
-    for shape, names in groupby(chosen, lambda name: bench.shape or features.SHAPES.get(name)):
+    for shape, names in groupby(chosen, lambda name: bench.shape or workloads.SHAPES.get(name)):
         with (
             tempfile.TemporaryDirectory() as folder,
             closing(_scorer(workspace, shape, folder)) as scorer,
         ):
             yield from _measure_on(scorer, [n for n in names if n not in COMMANDS], workspace)
     models = [scorer.model.id for scorer in workspace.local.values()]
-    yield from (features.command(n, models, bench.repeats) for n in chosen if n in COMMANDS)
+    yield from (overhead.command(n, models, bench.repeats) for n in chosen if n in COMMANDS)
 
 
 def _measure_on(scorer: LocalScorer, names: list[str], workspace: Workspace) -> Iterator[Line]:
@@ -79,12 +77,12 @@ def _measure_on(scorer: LocalScorer, names: list[str], workspace: Workspace) -> 
     host = chosen.pop("host", None)
     if chosen:
         exact = type(scorer)(replace(scorer.model, dtype="float32"), scorer.settings, scorer.store)
-        rounds = (bench.baselines, bench.repeats, probes.matmul_rates)
+        rounds = (bench.baselines, bench.repeats, timing.matmul_rates)
         yield from compare(
             scorer, [*chosen.values()], *rounds, None if scorer.dtype == "float32" else exact
         )
     if host:
-        yield host_alone(scorer, host, bench.repeats)
+        yield overhead.host_alone(scorer, host, bench.repeats)
 
 
 def _workload(name: str, workspace: Workspace, scorer: LocalScorer) -> Workload:
@@ -101,7 +99,7 @@ def _workload(name: str, workspace: Workspace, scorer: LocalScorer) -> Workload:
         task = _at_hand(workspace, "winogrande", synthetic.winogrande_rows, bench.host_prompts)
         return _typical(name, workspace, task, "sentence", bench.host_prompts)
     if name in FEATURES:
-        return features.workload(name, scorer, bench)
+        return workloads.feature(name, scorer, bench)
     if name == "response":
         return workloads.responses(bench.document_prompts)
     return workloads.documents(name, scorer, bench.document_prompts)
@@ -127,8 +125,8 @@ def _typical(name: str, workspace: Workspace, task: Task, unit: str, count: int)
     return Workload(name, unit, task.settings.name, jobs, readout)
 
 
-#: The heading, column and format of each figure that is printed.
-_FIGURES = (
+#: The heading, column and format of each statistic that is printed.
+_STATISTICS = (
     ("seconds", "seconds", "{:.2f}"),
     ("ablations/s", "ablations_per_second", "{:,.1f}"),
     ("tree tokens/s", "tree_tokens_per_second", "{:,.0f}"),
@@ -140,61 +138,61 @@ _FIGURES = (
 )
 
 
-def _print(own: Line, *others: Line) -> None:
+def _print(ours: Line, *others: Line) -> None:
     cells = [
         {"method": line.method}
         | {
             heading: "" if (value := getattr(line, column)) is None else form.format(value)
-            for heading, column, form in _FIGURES
-            if getattr(own, column) is not None
+            for heading, column, form in _STATISTICS
+            if getattr(ours, column) is not None
         }
-        for line in (own, *others)
+        for line in (ours, *others)
     ]
-    print_table(_title(own, own.model), cells)
-    print(f"Matmul rate {own.matmul_gflops:,.0f} GFLOP/s; {_facts(own)}")
+    print_table(_title(ours, ours.model), cells)
+    print(f"Matmul rate {ours.matmul_gflops:,.0f} GFLOP/s; {_facts(ours)}")
     if not all(line.interleaved for line in others):
         print("Memory was short, so the baselines ran before jaxfid and not in turn with it.")
 
 
-def _print_host(own: Line) -> None:
+def _print_host(line: Line) -> None:
     cells = [
         {
             "CPU time of": name,
             "seconds": f"{seconds:.2f}",
-            "tree tokens/s": f"{(own.tree_tokens or 0) / seconds:,.0f}",
+            "tree tokens/s": f"{(line.tree_tokens or 0) / seconds:,.0f}",
             "against tokenising": f"{ratio:.2f}x",
         }
         for name, seconds, ratio in (
-            ("the main thread", own.main_thread_seconds, own.main_thread_ratio),
-            ("all Python threads", own.python_seconds, own.python_ratio),
-            ("tokenising alone", own.tokenising_seconds, 1.0),
+            ("the main thread", line.main_thread_seconds, line.main_thread_ratio),
+            ("all Python threads", line.python_seconds, line.python_ratio),
+            ("tokenising alone", line.tokenising_seconds, 1.0),
         )
         if seconds
     ]
-    print_table(_title(own, f"{LAYERS} layers of negligible width"), cells)
-    print(f"{own.seconds:.1f} s on the clock; {_facts(own)}")
+    print_table(_title(line, f"{overhead.LAYERS} layers of negligible width"), cells)
+    print(f"{line.seconds:.1f} s on the clock; {_facts(line)}")
 
 
-def _print_command(own: Line) -> None:
-    print(f"{own.workload}: {own.cpu_seconds:.1f} s of CPU, {own.seconds:.1f} s on the clock")
+def _print_command(line: Line) -> None:
+    print(f"{line.workload}: {line.cpu_seconds:.1f} s of CPU, {line.seconds:.1f} s on the clock")
 
 
-def _title(own: Line, model: str) -> str:
-    work = counted(own.prompts or 0, f"{own.task} prompt")
-    if own.ablations:
-        work = f"{counted(own.ablations, str(own.unit))} of {work}"
-    return f"{own.workload}: {work}; {model}, {own.dtype}, {own.device}"
+def _title(line: Line, model: str) -> str:
+    work = counted(line.prompts or 0, f"{line.task} prompt")
+    if line.ablations:
+        work = f"{counted(line.ablations, str(line.unit))} of {work}"
+    return f"{line.workload}: {work}; {model}, {line.dtype}, {line.device}"
 
 
-def _facts(own: Line) -> str:
+def _facts(line: Line) -> str:
     facts = (
-        f"{own.compilations} programs compiled or loaded in {own.compile_seconds:.1f} s; "
-        f"peak memory {own.peak_memory_gb:.2f} GB."
+        f"{line.compilations} programs compiled or loaded in {line.compile_seconds:.1f} s; "
+        f"peak memory {line.peak_memory_gb:.2f} GB."
     )
-    if own.tree_tokens is None:
+    if line.tree_tokens is None:
         return facts
     return (
-        f"{own.tree_tokens:,} tree tokens; padding {own.padding:.1%}; "
-        f"{counted(own.shapes or 0, 'chunk shape')}; "
-        f"{own.dispatches:,} dispatches; attention by {own.attention}; {facts}"
+        f"{line.tree_tokens:,} tree tokens; padding {line.padding:.1%}; "
+        f"{counted(line.shapes or 0, 'chunk shape')}; "
+        f"{line.dispatches:,} dispatches; attention by {line.attention}; {facts}"
     )

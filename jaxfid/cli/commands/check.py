@@ -14,7 +14,7 @@ from jaxfid.engine.tree import shared_length
 from jaxfid.models.sharding import active_parameters
 from jaxfid.report.folder import OutputFolder
 from jaxfid.run import Run
-from jaxfid.scorers.hf.from_files import HfScorer
+from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.remote.budget import Quote

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from jaxfid.core.errors import JaxfidError
-from jaxfid.models import orbax_io
 from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER
-from jaxfid.models.loading import read_weights
+from jaxfid.models.loading import read_weights, write_orbax
 from jaxfid.report.folder import OutputFolder
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -35,7 +34,7 @@ def _lies_in(scorer: LocalScorer, out: OutputFolder) -> bool:
 
 def _copies(scorer: LocalScorer, name: str) -> dict[str, Path]:
     """The config and tokenizer files, by their names in the output folder."""
-    return {f"{name}/{own}": path for own, path in scorer.checkpoint.gathered_files().items()}
+    return {f"{name}/{file}": path for file, path in scorer.checkpoint.gathered_files().items()}
 
 
 def _convert(scorer: LocalScorer, out: OutputFolder, name: str) -> None:
@@ -50,7 +49,7 @@ def _convert(scorer: LocalScorer, out: OutputFolder, name: str) -> None:
     for copy, path in _copies(scorer, name).items():
         out.write(copy, path.read_bytes())
     with out.filling(f"{name}/{ORBAX_FOLDER}") as folder:
-        orbax_io.write_weights(folder, weights)
+        write_orbax(folder, weights)
     out.write_json(f"{name}/{ORBAX_MARKER}", marker)
     if devices.is_leader():
         print(f"{scorer.name} in {dtype}: use it as models=[{out.path / name}]")

@@ -1,8 +1,7 @@
 """Pythia and GPT-NeoX: attention and the MLP side by side, and only part of each head rotated."""
 
 from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
-from jaxfid.models.family import Family, Fields, Names, Stored, activation_of
-from jaxfid.models.rope import rope_of
+from jaxfid.models.family import Family, Fields, Names, Stored, activation_of, rope_of
 
 _FUSED = Stored("attention.query_key_value", interleaved=True)
 

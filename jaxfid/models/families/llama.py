@@ -2,8 +2,7 @@
 
 from jaxfid.core.errors import JaxfidError
 from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
-from jaxfid.models.family import Family, Fields, Names, activation_of
-from jaxfid.models.rope import rope_of
+from jaxfid.models.family import Family, Fields, Names, activation_of, rope_of
 
 NAMES: Names = {
     "embedding": "embed_tokens.weight",

@@ -7,9 +7,8 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxfid.models.architecture import Attention
+from jaxfid.models.architecture import Attention, Rotation, rotated
 from jaxfid.models.parts.basic import Linear, Maker, Norm, Weight, normed, root_mean_square, rounded
-from jaxfid.models.rope import Rotation, rotated
 
 
 class Projections(NamedTuple):

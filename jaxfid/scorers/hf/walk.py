@@ -14,15 +14,55 @@ from jaxtyping import Float
 
 from jaxfid.engine.generation import BROKEN
 from jaxfid.engine.tree import Tokens, shared_length
-from jaxfid.scorers.hf.attention import Gathered
-from jaxfid.scorers.hf.exposure import Exposure
-from jaxfid.scorers.hf.network import Network, Pass, as_array
-from jaxfid.scorers.local.steps import Steps
+from jaxfid.scorers.hf.network import Exposure, Network, Pass, as_array
+from jaxfid.scorers.local.targets import Steps
 
 #: The most tokens in a piece, and in all the rows of a batch of replies with their prompts.
 _PIECE, _BATCH_TOKENS = 1024, 16384
 #: The most attention weights that one pass may give: of a piece, and of a whole sequence.
 _PIECE_WEIGHTS, _WHOLE_WEIGHTS = 1 << 28, 1 << 30
+
+
+class GatheredAttention:
+    """Mean, max and rollout attention from a sequence's last token, gathered a piece at a time.
+
+    A layer with a sliding window gives only its latest keys, so all pieces align at the end.
+    """
+
+    def __init__(self) -> None:
+        #: Where each piece ends, and each layer's weights from it, as a mean over the heads.
+        self._pieces: list[tuple[int, list[np.ndarray]]] = []
+        self._last: list[np.ndarray] = []
+
+    def add(self, end: int, weights: Sequence[Any]) -> None:
+        """`weights` are a `Pass`'s, whose tokens ended at the position `end`."""
+        self._pieces.append((end, [as_array(layer.float().mean(0)) for layer in weights]))
+        self._last = [as_array(layer[:, -1]).copy() for layer in weights]
+
+    def last_rows(self) -> Float[np.ndarray, "layers heads length"]:
+        """A layer with fewer heads than another has NaN for the rest."""
+        length, heads = self._pieces[-1][0], max(map(len, self._last))
+        rows = np.full((len(self._last), heads, length), np.nan, np.float32)
+        for row, layer in zip(rows, self._last, strict=True):
+            row[: len(layer)] = np.pad(layer, [(0, 0), (length - layer.shape[1], 0)])
+        return rows
+
+    def by_token(self) -> Float[np.ndarray, "3 length"]:
+        """Rollout holds from the first piece on, since nothing flows back from before it."""
+        rows = self.last_rows()
+        flow = np.zeros(rows.shape[-1])
+        flow[-1] = 1
+        for layer in reversed(range(len(rows))):
+            below = np.zeros_like(flow)
+            for end, means in self._pieces:
+                queries, keys = means[layer].shape
+                # Half of a row stays put. With a sink the rest is less, so the row is renormalised.
+                shares = flow[end - queries : end] / (1 + means[layer].sum(1))
+                below[end - queries : end] += shares
+                below[end - keys : end] += shares @ means[layer]
+            flow = below
+        mean, peak = np.nanmean(rows, 1).mean(0), np.nanmax(rows, (0, 1))
+        return np.stack([mean, peak, flow]).astype(np.float32)
 
 
 @dataclass
@@ -38,7 +78,7 @@ class Ending(NamedTuple):
 
     number: int
     last: Pass
-    attention: Gathered | None
+    attention: GatheredAttention | None
 
 
 class Walk:
@@ -75,12 +115,12 @@ class Walk:
         forks = [shared_length(original[:-1], tokens[:-1]) for tokens in sequences]
         unwatched = len(original) if attention_from is None else attention_from
         prefix = self._start(original, min(*forks, unwatched))
-        gathered = Gathered() if wanted[0] else None
+        gathered = GatheredAttention() if wanted[0] else None
         for number in sorted(range(1, len(sequences)), key=forks.__getitem__):
             self._advance(prefix, original[: forks[number]], gathered=gathered)
-            own = Gathered() if wanted[number] else None
-            last = self._finish(self._copy(prefix), sequences[number], layers, own)
-            yield Ending(number, last, own)
+            attention = GatheredAttention() if wanted[number] else None
+            last = self._finish(self._copy(prefix), sequences[number], layers, attention)
+            yield Ending(number, last, attention)
         yield Ending(0, self._finish(prefix, original, layers, gathered), gathered)
 
     def log_probs(self, tokens: Tokens, last: Pass, steps: Steps) -> Float[np.ndarray, " _tokens"]:
@@ -95,11 +135,11 @@ class Walk:
                 rows, cache = np.hstack([np.tile(tokens, (len(rows), 1)), rows]), None
             else:
                 cache = self.network.forked(last.cache, len(rows))
-            found = self.network.run(rows, cache, keep=longest).log_probs()
-            for own, path in zip(found, batch, strict=True):
+            log_probs = self.network.run(rows, cache, keep=longest).log_probs()
+            for row, path in zip(log_probs, batch, strict=True):
                 places = np.arange(path.shared, len(path.tokens))
                 numbers = path.first_step + places - path.shared
-                table[numbers] = as_array(own[places[:, None], steps.wanted[numbers].astype(int)])
+                table[numbers] = as_array(row[places[:, None], steps.wanted[numbers].astype(int)])
         return table[steps.rows, steps.columns]
 
     def greedy(self, prompt: Tokens, limit: int, ends: Collection[int]) -> list[int]:
@@ -123,7 +163,7 @@ class Walk:
         if attention and self.exposure.heads * len(tokens) ** 2 > _WHOLE_WEIGHTS:
             attention, self.skipped_attention = False, True
         last = self.network.run(tokens[None], layers=layers, attention=attention)
-        gathered = Gathered() if attention else None
+        gathered = GatheredAttention() if attention else None
         if gathered:
             gathered.add(len(tokens), last.attention)
         return Ending(number, last._replace(cache=None, attention=[]), gathered)
@@ -143,14 +183,18 @@ class Walk:
         return Prefix(prefix.length, self.network.forked(prefix.cache))
 
     def _finish(
-        self, prefix: Prefix, tokens: Tokens, layers: bool, gathered: Gathered | None
+        self, prefix: Prefix, tokens: Tokens, layers: bool, gathered: GatheredAttention | None
     ) -> Pass:
         last = self._advance(prefix, tokens, layers, gathered)
         assert last is not None, "a prefix is shorter than its sequence"
         return last
 
     def _advance(
-        self, prefix: Prefix, tokens: Tokens, layers: bool = False, gathered: Gathered | None = None
+        self,
+        prefix: Prefix,
+        tokens: Tokens,
+        layers: bool = False,
+        gathered: GatheredAttention | None = None,
     ) -> Pass | None:
         """Runs the tokens that `prefix` lacks, if any, and gives the last pass."""
         last, span, attention = None, _PIECE, gathered is not None

@@ -1,12 +1,15 @@
-"""What scorers of open weights share, whatever runs the weights: the text, and its tokens."""
+"""What scorers of open weights share, whether the engine or transformers runs them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, get_args
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxfid.config.model import ModelSettings
 from jaxfid.core import (
     Ablations,
     Capabilities,
@@ -15,29 +18,42 @@ from jaxfid.core import (
     Extra,
     Generated,
     Job,
+    ModelInfo,
+    Note,
     Readout,
     Score,
     Variant,
     digest,
 )
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.local.targets import label_targets, wants_one_token
+from jaxfid.engine.tree import Tokens
+from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
+from jaxfid.scorers.local.targets import TargetsOf, label_targets, wants_one_token
 from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.scorers.local.variants import Limits
+from jaxfid.signals.outputs import LOG_PROBS
+
+if TYPE_CHECKING:
+    from jaxfid.store.store import Store
+
+#: Gives each prompt's reply in turn, from the prompts, their limits and the end tokens.
+Decode = Callable[[Sequence[Tokens], Sequence[int], Collection[int]], Iterator[list[int]]]
 
 _UNEMBEDDING_ROWS = 8192
+_EXCHANGE = Conversation([("user", "a"), ("assistant", "b"), ("user", "c")])
 
-
-class Limits(Protocol):
-    """The most tokens that a model reads, and how many it has embeddings for."""
-
-    @property
-    def context(self) -> int: ...
-
-    @property
-    def vocabulary(self) -> int: ...
+_NO_DIRECTION = Note(
+    "no_direction", "two labels start with the same token, so it has no readout direction"
+)
+_SCORED_WHOLE = Note(
+    "labels_scored_whole", "a label takes several tokens, so every spelling is scored whole", "info"
+)
 
 
 class WeightsScorer(ABC):
+    """Turns text into tokens and back. A subclass runs the weights on those tokens."""
+
     name: str
 
     @property
@@ -56,18 +72,33 @@ class WeightsScorer(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations: ...
-
-    @abstractmethod
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]: ...
-
-    @abstractmethod
-    def generate(self, prompts: Sequence[Conversation], max_tokens: int) -> Iterator[Generated]: ...
 
     @abstractmethod
     def unembedding_rows(
         self, tokens: Int[np.ndarray, " tokens"]
     ) -> Float[np.ndarray, "tokens width"]: ...
+
+    @abstractmethod
+    def _activations(self, sequences: list[Tokens]) -> Sequence[np.ndarray]:
+        """The logits, residuals and attention of `Ablations`."""
+
+    @abstractmethod
+    def _greedy(
+        self, prompts: Sequence[Tokens], limits: Sequence[int], ends: Collection[int]
+    ) -> Iterator[list[int]]: ...
+
+    @abstractmethod
+    def _generation_configs(self) -> list[dict[str, Any]]:
+        """Those that may name end tokens."""
+
+    @abstractmethod
+    def _seed(self) -> int:
+        """For the lens's random directions."""
+
+    @abstractmethod
+    def _describe_weights(self, readout: Readout) -> ModelInfo:
+        """The architecture, and how it is run."""
 
     @property
     def capabilities(self) -> Capabilities:
@@ -81,6 +112,26 @@ class WeightsScorer(ABC):
             internals=self,
             unembedding=self.unembedding_sample,
         )
+
+    def describe(self, readout: Readout) -> ModelInfo:
+        info, chat = self._describe_weights(readout), self.encoder.format
+        label_details, label_notes = self._describe_labels(readout)
+        details = {"kind": "local", "method": METHOD, **info.details}
+        details |= {"format": chat.title, "system_merged": chat.merges_system, **label_details}
+        notes = (*chat.notes(), *label_notes, *info.notes)
+        return replace(info, instruct=not chat.plain, notes=notes, details=details)
+
+    def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
+        edited = self.encoder.encode_many([prompt.edited(edit) for edit in edits])
+        tokens = [self.encoder.encode(prompt).tokens, *edited]
+        return Ablations((None, *edits), tokens, *self._activations(tokens))
+
+    def generate(self, prompts: Sequence[Conversation], max_tokens: int) -> Iterator[Generated]:
+        context, ends = self.config.context, self.end_tokens()
+        return greedy_replies(self._greedy, context, ends, self.encoder, prompts, max_tokens)
+
+    def end_tokens(self) -> set[int]:
+        return end_tokens(self.encoder, self._generation_configs())
 
     def lengths(self, jobs: Sequence[Job]) -> list[int]:
         """The token count of each job's prompt."""
@@ -122,20 +173,139 @@ class WeightsScorer(ABC):
                     ", which is in a label. Its tokenizer and weights are not from the same model."
                 )
 
-    def _how_it_is_read(self, readout: Readout) -> tuple[dict[str, Any], list[str]]:
-        """The details and the notes on its prompts' format and its labels' tokens."""
-        chat, notes = self.encoder.format, self.encoder.format.notes()
-        details: dict[str, Any] = {"format": chat.title, "system_merged": chat.merges_system}
+    def _describe_labels(self, readout: Readout) -> tuple[dict[str, Any], list[Note]]:
         if not readout.labels or readout.options:
-            return details, notes
+            return {}, []
         targets = label_targets(self.encoder, readout)
-        details["label_rule"], details["whole_names"] = targets.rule, targets.rule == "whole"
-        details["label_tokens"] = {label: [] for label in readout.labels}
+        spellings: dict[str, list[str]] = {label: [] for label in readout.labels}
         for tokens, (label, _) in targets.slots.items():
-            text = "|".join(map(self.encoder.text_of, tokens))
-            details["label_tokens"][readout.labels[label]].append(text)
-        if not targets.direction[0]:
-            notes.append("two labels start with the same token, so it has no readout direction")
-        if targets.rule == "whole" and wants_one_token(self.encoder, readout):
-            notes.append("a label takes several tokens, so every spelling is scored whole")
-        return details, notes
+            spellings[readout.labels[label]].append("|".join(map(self.encoder.text_of, tokens)))
+        whole = targets.rule == "whole"
+        notes = [] if targets.direction[0] else [_NO_DIRECTION]
+        if whole and wants_one_token(self.encoder, readout):
+            notes.append(_SCORED_WHOLE)
+        return {"label_rule": targets.rule, "whole_names": whole, "label_tokens": spellings}, notes
+
+
+class CheckpointScorer(WeightsScorer):
+    """Of weights in files, which an entry of `models` names."""
+
+    def __init__(self, model: ModelSettings, dtype: str, store: "Store") -> None:
+        self.name, self.model, self.dtype, self.store = model.name, model, dtype, store
+        self.checkpoint = Checkpoint.of(model)
+
+    @abstractmethod
+    def _fetch_weights(self) -> None:
+        """Refuses a model that cannot run before its weights are downloaded."""
+
+    @cached_property
+    def encoder(self) -> PromptEncoder:
+        folder = self.checkpoint.tokenizer_folder
+        return self._fitting(PromptEncoder(folder, self.name, self.model.template))
+
+    @cached_property
+    def weights_hash(self) -> str:
+        self._fetch_weights()
+        return weights_hash(self.checkpoint, self.store)
+
+    def fingerprint(self) -> str:
+        self._fetch_weights()
+        return fingerprint_of(self.checkpoint, self.store, self.model.template, self.dtype)
+
+    def describe(self, readout: Readout) -> ModelInfo:
+        info, checkpoint = super().describe(readout), self.checkpoint
+        origins = {"id": self.model.id, "dtype": self.dtype, **checkpoint.origins()}
+        return replace(
+            info,
+            family=self.model.family or info.family,
+            open_weights=self.model.open_weights is not False,
+            notes=(*info.notes, *checkpoint.notes()),
+            details=origins | dict(info.details),
+        )
+
+    def _generation_configs(self) -> list[dict[str, Any]]:
+        return self.checkpoint.generation_configs()
+
+    def _seed(self) -> int:
+        return int(self.weights_hash[:8], 16)
+
+
+def direction_of(
+    scorer: WeightsScorer, prompt: Conversation, readout: Readout
+) -> Float[np.ndarray, " width"]:
+    """The readout direction of one prompt, from the second label to the first."""
+    targets = TargetsOf(scorer.encoder, readout)(prompt)
+    if not targets.direction[0]:
+        raise JaxfidError(
+            f"{scorer.name} starts both labels with the same token, so they have no direction. "
+            "Choose labels that differ from their start."
+        )
+    (score,) = scorer.score([Job(prompt)], readout)
+    if score.status != "ok":
+        raise JaxfidError(f"{scorer.name} cannot score this prompt: {score.note}.")
+    table, slots = np.asarray(score.values[LOG_PROBS.name]), targets.slots
+    # Each spelling gets back the shares that it gave up to longer ones.
+    totals = {
+        start: np.logaddexp.reduce(
+            [table[slots[ids]] for ids in slots if ids[: len(start)] == start]
+        )
+        for start in slots
+    }
+    return targets.direction_vector(totals, scorer.unembedding_rows).astype(np.float32)
+
+
+def greedy_replies(
+    decode: Decode,
+    context: int,
+    ends: Collection[int],
+    encoder: PromptEncoder,
+    conversations: Sequence[Conversation],
+    max_tokens: int,
+) -> Iterator[Generated]:
+    """A checkpoint's sampling options and penalties are not applied."""
+    from jaxfid.engine.generation import BROKEN
+
+    prompts = [encoder.encode(chat.with_completion(None)).tokens for chat in conversations]
+    limits = {
+        at: min(max_tokens, context - len(prompt))
+        for at, prompt in enumerate(prompts)
+        if 0 < len(prompt) < context
+    }
+    replies = decode([prompts[at] for at in limits], list(limits.values()), ends)
+    for at, prompt in enumerate(prompts):
+        if not len(prompt):
+            yield Generated(status="unanswered", note="the prompt has no tokens")
+        elif at not in limits:
+            note = (
+                f"its {len(prompt):,} tokens leave no room for a reply in a context of {context:,}"
+            )
+            yield Generated(status="too_long", note=note)
+        elif BROKEN in (tokens := next(replies)):
+            yield Generated(status="unanswered", note="the model's logits are not finite")
+        else:
+            text, cut_short = encoder.decode(tokens), len(tokens) == limits[at]
+            # A cut can fall inside a character.
+            yield Generated(text.rstrip("\ufffd") if cut_short else text, cut_short)
+
+
+def end_tokens(encoder: PromptEncoder, configs: Sequence[dict[str, Any]]) -> set[int]:
+    """Those that the tokenizer and the configs name, and the one that ends a turn in the template.
+
+    A hub model's generation_config.json is not downloaded, so the others stand in for it.
+    """
+    tokens = {*encoder.end_tokens, _end_of_turn(encoder)}
+    for config in configs:
+        for part in (config, config.get("text_config") or {}):
+            named = part.get("eos_token_id")
+            tokens.update(named if isinstance(named, list) else [named])
+    return {token for token in tokens if isinstance(token, int)}
+
+
+def _end_of_turn(encoder: PromptEncoder) -> int | None:
+    if encoder.format.plain:
+        return None
+    rendered = encoder.format.render(_EXCHANGE)
+    following = rendered.text[rendered.span(1, 0, 1)[1] :].lstrip()
+    added = encoder.backend.get_added_tokens_decoder().items()
+    special = ((index, token.content) for index, token in added if token.special)
+    return next((index for index, text in special if following.startswith(text)), None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from jaxfid import signals
 from jaxfid.config.settings import Settings
 from jaxfid.core import digest
-from jaxfid.models.checkpoint import FIRST_FILES, ORBAX_MARKER, SMALL_FILES, Checkpoint, files_in
+from jaxfid.models.checkpoint import ORBAX_MARKER, Checkpoint, files_in
 
 if TYPE_CHECKING:
     from jaxfid.store.store import Store
@@ -27,14 +27,13 @@ def weights_hash(checkpoint: Checkpoint, store: "Store") -> str:
 
 
 def fingerprint_of(
-    checkpoint: Checkpoint, store: "Store", template: str, dtype: str, method: int = METHOD
+    checkpoint: Checkpoint, store: "Store", template: str, dtype: str, method: int | None = None
 ) -> str:
-    """With an earlier `method`, what the same files were named by then."""
-    small = checkpoint.small_files(FIRST_FILES if method == 1 else SMALL_FILES)
+    small = checkpoint.small_files()
     files = [weights_hash(checkpoint, store), _hashes(small, checkpoint.folder, store)]
     if (folder := checkpoint.tokenizer_folder) != checkpoint.folder:
         files.append(_hashes(files_in(folder), folder, store))
-    return digest([method, *files, template, dtype, *(corrected_signals() if method > 1 else [])])
+    return digest([method or METHOD, *files, template, dtype, *corrected_signals()])
 
 
 def through_transformers(fingerprint: str, version: str) -> str:

@@ -26,10 +26,10 @@ _PROMPTS, _VARIANTS = 16, 96
 #: Of a run's work. It is scored twice, once at about half the speed, which stays under 5%.
 _LARGEST_SHARE = 0.012
 _OF_EDITS = " of edits"
-_NOT_SIGNALS = {one.name for one in (LOG_PROBS, ORIGINAL_LOG_PROBS, UNREAD_LOG_PROBS, TOKEN_ENDS)}
+_NOT_SIGNALS = {LOG_PROBS.name, ORIGINAL_LOG_PROBS.name, UNREAD_LOG_PROBS.name, TOKEN_ENDS.name}
 
 #: Scores jobs in an arithmetic.
-Sweep = Callable[[str, Sequence[Job]], Iterable[Score]]
+ScoreIn = Callable[[str, Sequence[Job]], Iterable[Score]]
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,21 @@ def exact_arithmetic() -> str:
     return "split" if rates.bfloat16_gain() >= _WORTH_SPLITTING else "float32"
 
 
-def trial_for(jobs: Sequence[Job], sweep: Sweep, records: Path) -> Trial | None:
+def trial_for(jobs: Sequence[Job], score_in: ScoreIn, records: Path) -> Trial | None:
     """None if none is worth making. What is left of a run keeps the trial of the whole."""
     variants = (job.prompt.key(edit) for job in jobs for edit in job.variants)
     keys = np.array(list(map(digest, variants)), "S16")
     if len(keys) < 2:  # One prompt by itself is no run.
         return None
-    earlier = [astuple(one) for one, own in recorded(records) if np.isin(keys, own).all()]
+    earlier = [
+        astuple(trial) for trial, its_keys in recorded(records) if np.isin(keys, its_keys).all()
+    ]
     if strictest := devices.leaders_value(min(earlier, key=itemgetter(1), default=None)):
         return Trial(*strictest)
     sample = sample_of(jobs)
     if _work(sample) > _LARGEST_SHARE * _work(jobs) or rates.bfloat16_gain() < _WORTH_TRYING:
         return None
-    kept = agreement(sweep("bfloat16", sample), sweep(exact_arithmetic(), sample))
+    kept = agreement(score_in("bfloat16", sample), score_in(exact_arithmetic(), sample))
     signal, r2 = devices.leaders_value(min(kept.items(), key=itemgetter(1)))
     if devices.is_leader():
         record = {"keys": keys, "signal": np.array(signal), "r2": np.array(r2)}
@@ -91,24 +93,26 @@ def sample_of(jobs: Sequence[Job]) -> list[Job]:
 
 def agreement(rough: Iterable[Score], exact: Iterable[Score]) -> dict[str, float]:
     """Each signal's r². A variant that only one of them could score counts against all."""
-    found, truth = _signals(rough), _signals(exact)
-    if not truth or found.keys() != truth.keys():
+    estimate, truth = _signals(rough), _signals(exact)
+    if not truth or estimate.keys() != truth.keys():
         return {"status": 0.0}
     pairs = defaultdict(list)
     for (name, key), values in truth.items():
-        pairs[name].append((found[name, key], values))
+        pairs[name].append((estimate[name, key], values))
     # The one or two originals of a run on long documents have no variance to speak of.
-    judged = (name for name, own in pairs.items() if len(own) > 2 or name.endswith(_OF_EDITS))
+    judged = (name for name, both in pairs.items() if len(both) > 2 or name.endswith(_OF_EDITS))
     return {name: _r2(*zip(*pairs[name], strict=True)) for name in judged} or {"status": 0.0}
 
 
 def _signals(scores: Iterable[Score]) -> dict[tuple[str, str], Float[np.ndarray, " _values"]]:
     """By name and variant. What counts of an edit's value is its change from the original's."""
-    values = {(one.prompt, one.edit): _values(one) for one in scores if one.status == "ok"}
+    values = {
+        (score.prompt, score.edit): _values(score) for score in scores if score.status == "ok"
+    }
     signals = {}
-    for (prompt, edit), own in values.items():
+    for (prompt, edit), by_name in values.items():
         original = values.get((prompt, None), {})
-        for name, value in own.items():
+        for name, value in by_name.items():
             if edit is not None:
                 name, value = name + _OF_EDITS, value - original.get(name, 0)
             signals[name, prompt.key(edit)] = value
@@ -117,24 +121,24 @@ def _signals(scores: Iterable[Score]) -> dict[tuple[str, str], Float[np.ndarray,
 
 def _values(score: Score) -> dict[str, Float[np.ndarray, " _values"]]:
     totals = label_totals(np.asarray(score.values[LOG_PROBS.name], float))
-    values = {name: one for name, one in score.values.items() if name not in _NOT_SIGNALS}
+    values = {name: value for name, value in score.values.items() if name not in _NOT_SIGNALS}
     values["log_odds"] = log_odds_of(totals)
     if len(totals) > 2:  # A choice or an expected score rests on all of these.
         shares = np.nan_to_num(totals - np.nanmax(totals), nan=-np.inf)
         shares -= np.logaddexp.reduce(shares)
         values |= {"label_log_probs": shares, "label_probabilities": np.exp(shares)}
     # A value that is missing in only one arithmetic then counts as an error.
-    flat = {name: np.ravel(one).astype(float) for name, one in values.items()}
-    return {name: np.nan_to_num(one, posinf=0, neginf=0) for name, one in flat.items()}
+    flat = {name: np.ravel(value).astype(float) for name, value in values.items()}
+    return {name: np.nan_to_num(value, posinf=0, neginf=0) for name, value in flat.items()}
 
 
 def _r2(rough: Sequence[np.ndarray], exact: Sequence[np.ndarray]) -> float:
     """Against y = x, in the worst of a signal's layers or labels."""
-    alike = len({len(one) for one in exact}) == 1
-    found, truth = (
+    alike = len({len(values) for values in exact}) == 1
+    estimate, truth = (
         np.stack(parts) if alike else np.concatenate(parts)[:, None] for parts in (rough, exact)
     )
-    errors, squares = np.square(found - truth).sum(0), np.square(truth - np.median(truth, 0))
+    errors, squares = np.square(estimate - truth).sum(0), np.square(truth - np.median(truth, 0))
     # One large effect could hide errors in all the others, so it is left out.
     rest = np.take_along_axis(truth, squares.argsort(0)[: max(len(truth) - 1, 1)], 0)
     with np.errstate(divide="ignore", invalid="ignore"):

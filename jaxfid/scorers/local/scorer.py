@@ -1,9 +1,9 @@
 """Scores open weights with the token-tree engine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,24 +13,19 @@ from jaxtyping import Float, Int
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.core import (
-    Ablations,
     Capabilities,
-    Conversation,
-    Generated,
     Job,
     ModelInfo,
+    Note,
     Readout,
     Score,
-    Variant,
     digest,
 )
 from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.core.tracing import Quantity, Tracer
-from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.engine.tree import Tokens
 from jaxfid.runtime import devices
-from jaxfid.scorers.local.base import WeightsScorer
-from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
-from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.scorers.local.base import CheckpointScorer
 
 # JAX and Flax are imported only where there is work to do, so a finished run starts quickly.
 if TYPE_CHECKING:
@@ -46,13 +41,13 @@ if TYPE_CHECKING:
 
 #: Of the free memory.
 _MOST_FOR_WEIGHTS = 0.6
+_BFLOAT16 = Note("bfloat16", "bfloat16 can erase small effects, which dtype=auto keeps")
 
 
-class LocalScorer(WeightsScorer):
+class LocalScorer(CheckpointScorer):
     def __init__(self, model: ModelSettings, settings: Settings, store: "Store") -> None:
-        self.name, self.model, self.settings, self.store = model.name, model, settings, store
-        self.checkpoint = Checkpoint.of(model)
-        self.dtype = model.dtype or settings.dtype or devices.default_dtype()
+        super().__init__(model, model.dtype or settings.dtype or devices.default_dtype(), store)
+        self.settings = settings
         #: The most tokens of a prompt and its reply that the engine is sized for.
         self.longest = 512
         #: By arithmetic. They share one decoder.
@@ -70,16 +65,6 @@ class LocalScorer(WeightsScorer):
         from jaxfid.models.loading import config_of
 
         return config_of(self.checkpoint)
-
-    @cached_property
-    def encoder(self) -> PromptEncoder:
-        folder = self.checkpoint.tokenizer_folder
-        return self._fitting(PromptEncoder(folder, self.name, self.model.template))
-
-    @cached_property
-    def weights_hash(self) -> str:
-        self._fetch_weights()
-        return weights_hash(self.checkpoint, self.store)
 
     @cached_property
     def arithmetic(self) -> str:
@@ -100,10 +85,6 @@ class LocalScorer(WeightsScorer):
     def capabilities(self) -> Capabilities:
         return replace(super().capabilities, tracer=self.tracer)
 
-    def fingerprint(self) -> str:
-        self._fetch_weights()
-        return fingerprint_of(self.checkpoint, self.store, self.model.template, self.dtype)
-
     def check_tensors(self) -> None:
         """Matches the files to the config, from their headers alone."""
         from jaxfid.models.loading import check_tensors
@@ -115,7 +96,7 @@ class LocalScorer(WeightsScorer):
         self.check_tensors()
         self._check_labels(readout)
         lengths = list(zip(self.lengths(jobs), map(_reply_room, jobs), strict=True))
-        fitting = [own + reply for own, reply in lengths if own <= self.config.context]
+        fitting = [prompt + reply for prompt, reply in lengths if prompt <= self.config.context]
         self._overflowed |= len(fitting) < len(lengths)
         self._size_for(max(fitting, default=1))
 
@@ -173,15 +154,10 @@ class LocalScorer(WeightsScorer):
             yield from self.sweep(self.engine(self._arithmetic_for(readout)), jobs, readout)
 
     def sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
-        from jaxfid.scorers.local.sweep import Sweep
+        """One scoring pass, on the given engine."""
+        from jaxfid.scorers.local.scoring_pass import ScoringPass
 
-        return Sweep(engine, self.encoder, readout, int(self.weights_hash[:8], 16)).scores(jobs)
-
-    def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
-        variants = (None, *edits)
-        tokens = self.encoder.encode_many([prompt.edited(variant) for variant in variants])
-        with self.running(max(map(len, tokens))) as engine:
-            return Ablations(variants, tokens, *engine([one.tolist() for one in tokens]))
+        return ScoringPass(engine, self.encoder, readout, self._seed()).scores(jobs)
 
     def tracer(self, readout: Readout, quantity: Quantity) -> Tracer:
         from jaxfid.scorers.local import tracing
@@ -195,60 +171,6 @@ class LocalScorer(WeightsScorer):
         with self._on_device():
             yield self.engine()
 
-    def generate(self, prompts: Sequence[Conversation], max_tokens: int) -> Iterator[Generated]:
-        from jaxfid.engine.generation import greedy
-        from jaxfid.scorers.local.replies import end_tokens, greedy_replies
-
-        context, ends = self.config.context, end_tokens(self.encoder, self.checkpoint.folder)
-        with self._on_device():
-            decode = partial(greedy, self.engine())
-            yield from greedy_replies(decode, context, ends, self.encoder, prompts, max_tokens)
-
-    def describe(self, readout: Readout) -> ModelInfo:
-        from jaxfid.models.sharding import count_parameters
-
-        read, notes = self._how_it_is_read(readout)
-        notes += self.checkpoint.notes()
-        arithmetic = self._arithmetic_for(readout)
-        details: dict[str, Any] = {
-            "kind": "local",
-            "method": METHOD,
-            "id": self.model.id,
-            **self.checkpoint.origins(),
-            "architecture": self.config.family,
-            "layers": len(self.config.layers),
-            "dtype": self.dtype,
-            "arithmetic": arithmetic,
-            "matmul_precision": "highest" if arithmetic == "float32" else "float32 accumulation",
-            "device": self.mesh.local_devices[0].device_kind,
-            **read,
-        }
-        if engine := self._engines.get(arithmetic):
-            details["attention"] = asdict(engine.attention_choice)
-        if trial := self._trials.get(readout.key):
-            details["bfloat16_trial"] = asdict(trial)
-        if self.dtype == "auto" and arithmetic != "bfloat16":
-            from jaxfid.scorers.local.precision import recorded
-
-            if any(one.passed for one, _ in recorded(self._trials_folder(readout))):
-                details["arithmetic"] += ", and bfloat16 where an earlier run's trial passed"
-        if self.dtype == "bfloat16":
-            notes.append("bfloat16 can erase small effects, which dtype=auto keeps")
-        has_longrope = any(one.rope and one.rope.longest for one in self.config.attentions)
-        if self._overflowed and has_longrope:
-            notes.append(
-                f"beyond {self.config.context:,} tokens its LongRoPE changes, which the engine "
-                "does not follow; give it as hf:ID to score longer prompts"
-            )
-        return ModelInfo(
-            family=self.model.family or self.config.family,
-            open_weights=self.model.open_weights is not False,
-            parameters=count_parameters(self.config),
-            instruct=not self.encoder.format.plain,
-            notes=(*notes, *self.config.caveats),
-            details=details,
-        )
-
     def unembedding_rows(
         self, tokens: Int[np.ndarray, " tokens"]
     ) -> Float[np.ndarray, "tokens width"]:
@@ -261,6 +183,53 @@ class LocalScorer(WeightsScorer):
         if self._decoder is not None:
             self._engines, self._decoder = {}, None
             devices.release_host_memory()
+
+    def _activations(self, sequences: list[Tokens]) -> Sequence[np.ndarray]:
+        with self.running(max(map(len, sequences))) as engine:
+            return engine([tokens.tolist() for tokens in sequences])
+
+    def _greedy(
+        self, prompts: Sequence[Tokens], limits: Sequence[int], ends: Collection[int]
+    ) -> Iterator[list[int]]:
+        from jaxfid.engine.generation import greedy
+
+        with self._on_device():
+            yield from greedy(self.engine(), prompts, limits, ends)
+
+    def _describe_weights(self, readout: Readout) -> ModelInfo:
+        from jaxfid.models.sharding import count_parameters
+
+        config, arithmetic = self.config, self._arithmetic_for(readout)
+        details: dict[str, Any] = {
+            "architecture": config.family,
+            "layers": len(config.layers),
+            "arithmetic": arithmetic,
+            "matmul_precision": "highest" if arithmetic == "float32" else "float32 accumulation",
+            "device": self.mesh.local_devices[0].device_kind,
+        }
+        if engine := self._engines.get(arithmetic):
+            details["attention"] = asdict(engine.attention_choice)
+        if trial := self._trials.get(readout.key):
+            details["bfloat16_trial"] = asdict(trial)
+        if self.dtype == "auto" and arithmetic != "bfloat16":
+            from jaxfid.scorers.local.precision import recorded
+
+            if any(earlier.passed for earlier, _ in recorded(self._trials_folder(readout))):
+                details["arithmetic"] += ", and bfloat16 where an earlier run's trial passed"
+        notes = [_BFLOAT16] if self.dtype == "bfloat16" else []
+        if self._overflowed and any(kind.rope and kind.rope.longest for kind in config.attentions):
+            text = (
+                f"beyond {config.context:,} tokens its LongRoPE changes, which the engine does not "
+                "follow; give it as hf:ID to score longer prompts"
+            )
+            notes.append(Note("longrope_limit", text))
+        return ModelInfo(
+            family=config.family,
+            open_weights=True,
+            parameters=count_parameters(config),
+            notes=(*notes, *config.caveats()),
+            details=details,
+        )
 
     def _size_for(self, length: int) -> None:
         """Refuses a length that does not fit. An engine that is loaded is never sized down."""
@@ -304,7 +273,6 @@ class LocalScorer(WeightsScorer):
             ) from None
 
     def _fetch_weights(self) -> None:
-        """Refuses a model that cannot fit before downloading it."""
         if self.checkpoint.at_hand:
             return
         if not devices.several_hosts():
@@ -316,12 +284,12 @@ class LocalScorer(WeightsScorer):
     def _trial(self, jobs: Sequence[Job], readout: Readout) -> "Trial | None":
         from jaxfid.scorers.local.precision import trial_for
 
-        def sweep(arithmetic: str, sample: Sequence[Job]) -> Iterator[Score]:
+        def score_in(arithmetic: str, sample: Sequence[Job]) -> Iterator[Score]:
             return self.sweep(self.engine(arithmetic), sample, readout)
 
         # A trial speaks only for the signals that it saw.
         folder = self._trials_folder(readout) / digest(sorted(readout.extras))
-        return trial_for(jobs, sweep, folder)
+        return trial_for(jobs, score_in, folder)
 
     def _trials_folder(self, readout: Readout) -> Path:
         return self.store.shelf(self.fingerprint(), readout).folder / "trials"

@@ -1,5 +1,6 @@
 """The token sequences whose probabilities a local model is asked for."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 
@@ -8,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxfid.core import SPELLINGS, Conversation, Prompt, Readout
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.local.steps import Steps, steps_of
+from jaxfid.engine.tree import Reply
 from jaxfid.scorers.local.tokens import PromptEncoder
 
 #: The tokens that a reply starts with.
@@ -18,6 +19,49 @@ Slot = tuple[int, int]
 
 _UNPREFIXED = SPELLINGS // 3
 _ANY_PROMPT = Prompt(None, "?")
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The replies that are scored after a prompt, as a small tree that is read at every token.
+
+    Step 0 is the prompt's last token, and the others are the tokens of `replies`, in order.
+    The nth token of all the sequences, laid end to end, is `wanted[rows[n], columns[n]]`.
+    """
+
+    replies: list[Reply]
+    wanted: Int[np.ndarray, "steps width"]
+    rows: Int[np.ndarray, " tokens"]
+    columns: Int[np.ndarray, " tokens"]
+    starts: Int[np.ndarray, " sequences"]
+
+    def __len__(self) -> int:
+        return len(self.wanted)
+
+
+def steps_of(sequences: Sequence[tuple[int, ...]]) -> Steps:
+    """Sequences that start alike share their steps."""
+    following: list[dict[int, int]] = [{}]  # For each step, the column of each next token.
+    children: dict[tuple[int, int], int] = {}
+    places: list[list[tuple[int, int]]] = [[] for _ in sequences]
+    replies = []
+    # In sorted order, new steps come depth first.
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        step, sequence, known = 0, sequences[index], len(following)
+        for depth, token in enumerate(sequence, start=1):
+            places[index].append((step, following[step].setdefault(token, len(following[step]))))
+            if depth < len(sequence):
+                step = children.setdefault((step, token), len(following))
+                if step == len(following):
+                    following.append({})
+        if new := len(following) - known:
+            shared = len(sequence) - 1 - new
+            replies.append(Reply(shared, np.array(sequence[shared:-1], np.int32)))
+    wanted = np.zeros((len(following), max(map(len, following))), np.int32)
+    for row, tokens in zip(wanted, following, strict=True):
+        row[: len(tokens)] = list(tokens)
+    rows, columns = np.concatenate(places).T
+    return Steps(replies, wanted, rows, columns, np.cumsum([0, *map(len, sequences[:-1])]))
 
 
 @dataclass(frozen=True)
@@ -48,7 +92,8 @@ class Targets:
     @cached_property
     def steps(self) -> Steps:
         """Those of `sequences`, and then of the tokens that bound the unread spellings."""
-        return steps_of([*self.sequences, *((token,) for own in self.unread for token in own)])
+        bounds = [(token,) for tokens in self.unread for token in tokens]
+        return steps_of([*self.sequences, *bounds])
 
     @cached_property
     def last_token(self) -> int:
@@ -75,9 +120,24 @@ class Targets:
         table = np.full((len(steps), 2, SPELLINGS), -1, np.int32)
         for side, sequences in enumerate(self.direction):
             for number, sequence in enumerate(sequences):
-                own = slice(starts[sequence], starts[sequence] + len(sequence))
-                table[steps.rows[own], side, number] = steps.columns[own]
+                span = slice(starts[sequence], starts[sequence] + len(sequence))
+                table[steps.rows[span], side, number] = steps.columns[span]
         return table
+
+    def direction_vector(
+        self, totals: Mapping[Spelled, float], unembedding_rows: Callable[[np.ndarray], np.ndarray]
+    ) -> Float[np.ndarray, " width"]:
+        """v, with each spelling's row weighted by its share of its label, as in the engine."""
+
+        def blended(spellings: list[Spelled]) -> np.ndarray:
+            rows = unembedding_rows(np.array([tokens[0] for tokens in spellings]))
+            if len(spellings) == 1:
+                return rows[0].astype(float)
+            log_probs = np.array([totals[tokens] for tokens in spellings])
+            return np.exp(log_probs - np.logaddexp.reduce(log_probs)) @ rows
+
+        first, second = self.direction
+        return blended(first) - blended(second) if second else blended(first)
 
     def context_problem(self, length: int, context: int) -> str | None:
         """Says so if they would overflow the context after a prompt of `length` tokens."""
@@ -96,7 +156,7 @@ class Targets:
             return sums, sums[:, :0]
         cuts = np.cumsum([len(self.sequences), *map(len, self.unread[:-1])])
         totals, *unread = np.split(sums, cuts, axis=1)
-        return totals, np.stack([np.logaddexp.reduce(own, axis=1) for own in unread], axis=1)
+        return totals, np.stack([np.logaddexp.reduce(label, axis=1) for label in unread], axis=1)
 
     def log_probs(
         self, totals: Float[np.ndarray, "*rows sequences"], readout: Readout
@@ -117,12 +177,12 @@ class Targets:
     @cached_property
     def _extensions(self) -> list[tuple[int, int]]:
         """Each sequence that carries on another, with the longest such."""
-        index, found = {sequence: at for at, sequence in enumerate(self.sequences)}, []
+        index, pairs = {sequence: at for at, sequence in enumerate(self.sequences)}, []
         for sequence, at in index.items():
             starts = [sequence[:n] for n in range(1, len(sequence)) if sequence[:n] in index]
             if starts:
-                found.append((at, index[starts[-1]]))
-        return found
+                pairs.append((at, index[starts[-1]]))
+        return pairs
 
 
 class TargetsOf:
@@ -150,7 +210,7 @@ class TargetsOf:
         return prompt.with_completion(None) if self.readout.by_token else prompt
 
     def _options(self, prompt: Conversation) -> Targets:
-        written = [one.tokens for one in self.encoder.replies(prompt, prompt.options)]
+        written = [reply.tokens for reply in self.encoder.replies(prompt, prompt.options)]
         slots = {tokens: (number, 0) for number, tokens in enumerate(written)}
         if len(slots) < len(written) or not all(written):
             return Targets(
@@ -179,7 +239,7 @@ def label_targets(
     """By the readout's rule. Where that of one token cannot read every label, all are whole."""
     if wants_one_token(encoder, readout):
         spellings = _tokenised(encoder, prompt, readout)
-        single = _slots_of({slot: one for slot, one in spellings.items() if len(one) == 1})
+        single = _unambiguous({slot: ids for slot, ids in spellings.items() if len(ids) == 1})
         # Stray spellings alone, such as " unsafe" after a line break, miss the label's mass.
         usual = _UNPREFIXED if readout.variants and encoder.format.lead(prompt) else 0
         read = {label for label, slot in single.values() if usual <= slot < usual + _UNPREFIXED}
@@ -187,14 +247,14 @@ def label_targets(
             return _of_one_token(encoder, prompt, readout, single)
     # Stems stand in for the labels where only one token can be read.
     spellings = _tokenised(encoder, prompt, replace(readout, stems=()))
-    slots = _slots_of(spellings)
+    slots = _unambiguous(spellings)
     for label, name in enumerate(readout.labels):
         if spellings.get((label, 0)) not in slots:
             raise JaxfidError(
                 f"{encoder.format.name} has no tokens for the label {name!r} that tell it from "
                 "the others. Choose labels that differ more, in words that the model knows."
             )
-    first, second = ([one for one, (owner, _) in slots.items() if owner == n] for n in (0, 1))
+    first, second = ([ids for ids, slot in slots.items() if slot[0] == n] for n in (0, 1))
     return Targets(slots, _apart(first, second))
 
 
@@ -222,24 +282,24 @@ def _tokenised(
     lead = "" if readout.variants else encoder.format.lead(prompt)
     texts = {
         (label, slot): lead + text
-        for label, own in enumerate(readout.spellings)
-        for slot, text in enumerate(own)
+        for label, spellings in enumerate(readout.spellings)
+        for slot, text in enumerate(spellings)
         if text is not None
     }
     tokens = zip(texts, encoder.continuations(prompt, list(texts.values())), strict=True)
-    return {slot: one for slot, one in tokens if one and encoder.unknown not in one}
+    return {slot: ids for slot, ids in tokens if ids and encoder.unknown not in ids}
 
 
-def _slots_of(spellings: dict[Slot, Spelled]) -> dict[Spelled, Slot]:
+def _unambiguous(spellings: dict[Slot, Spelled]) -> dict[Spelled, Slot]:
     """The same tokens count once, and for no label if two of them claim them."""
     claims: dict[Spelled, list[Slot]] = {}
     for slot, tokens in spellings.items():
         claims.setdefault(tokens, []).append(slot)
-    return {tokens: own[0] for tokens, own in claims.items() if own[0][0] == own[-1][0]}
+    return {tokens: slots[0] for tokens, slots in claims.items() if slots[0][0] == slots[-1][0]}
 
 
 def _apart(first: list[Spelled], second: list[Spelled]) -> tuple[list[Spelled], list[Spelled]]:
     """A token that starts both labels points to neither. Without one of each, there is no v."""
     shared = {reply[0] for reply in first} & {reply[0] for reply in second}
-    own, other = ([reply for reply in side if reply[0] not in shared] for side in (first, second))
-    return (own, other) if own and other else ([], [])
+    first, second = ([ids for ids in side if ids[0] not in shared] for side in (first, second))
+    return (first, second) if first and second else ([], [])

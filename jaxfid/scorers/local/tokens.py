@@ -1,4 +1,4 @@
-"""Prompts as token ids. Text in a message never becomes a control token."""
+"""Prompts as token ids, and each segment's tokens. A message never becomes a control token."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxfid.core import Conversation, Edit
+from jaxfid.core import Conversation, Edit, Note
 from jaxfid.engine.tree import Tokens
-from jaxfid.scorers.local.chat import ChatFormat
-from jaxfid.scorers.local.rendered import Rendered
-from jaxfid.scorers.local.tokenizer_files import load_tokenizer, unknown_token
+from jaxfid.scorers.local.chat import ChatFormat, Rendered
+from jaxfid.scorers.local.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 
 #: Texts that little merges with.
 _NEUTRAL = ("\n", "1", ".")
-_RAW_CONTROLS = (
+_RAW_CONTROLS = Note(
+    "raw_control_tokens",
     "its raw text spells control tokens, which are read as plain text. For a format of your own, "
-    "give the checkpoint a chat_template.jinja"
+    "give the checkpoint a chat_template.jinja",
 )
 
 
@@ -51,13 +51,15 @@ class PromptEncoder:
         self, folder: Path, name: str, template: str = "auto", tokenizer: Any = None
     ) -> None:
         """`template` is the model's setting. A given `tokenizer` stands in for the folder's."""
-        self.tokenizer = load_tokenizer(folder, name) if tokenizer is None else tokenizer
-        self.backend = self.tokenizer.backend_tokenizer
-        #: The token for text that the vocabulary cannot spell, if it has such a token.
-        self.unknown = unknown_token(self.backend)
-        added = self.backend.get_added_tokens_decoder()
-        self.format = ChatFormat(self.tokenizer, name, template)
-        source = str(self.tokenizer.chat_template)
+        self._folder = folder
+        if tokenizer is None:
+            tokenizer = read_tokenizer(folder, name)
+        elif not isinstance(tokenizer, Tokenizer):
+            self.tokenizer, tokenizer = tokenizer, Tokenizer.of(tokenizer)
+        self.backend, self.unknown = tokenizer.backend, tokenizer.unknown
+        self.end_tokens = tokenizer.end_tokens
+        self.format = ChatFormat(tokenizer, name, template)
+        added, source = self.backend.get_added_tokens_decoder(), str(tokenizer.chat_template)
         self._controls = {
             index: token
             for index, token in added.items()
@@ -68,16 +70,21 @@ class PromptEncoder:
         texts = sorted((token.content for token in self._controls.values()), key=len, reverse=True)
         self._control_text = re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        """transformers' own, for the user. Nothing here needs it."""
+        return load_tokenizer(self._folder, self.format.name)
+
     def encode(self, prompt: Conversation) -> Encoded:
         return self._encode(self.format.render(prompt, verify=True))
 
     def encode_many(self, prompts: Sequence[Conversation]) -> list[Tokens]:
         rendered = [self.format.render(prompt) for prompt in prompts]
-        texts = [one.text for one in rendered]
+        texts = [prompt.text for prompt in rendered]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [
-            self._encode(one).tokens if self._needs_guard(one) else np.array(encoding.ids, np.int32)
-            for one, encoding in zip(rendered, encodings, strict=True)
+            self._encode(text).tokens if self._needs_guard(text) else np.array(fast.ids, np.int32)
+            for text, fast in zip(rendered, encodings, strict=True)
         ]
 
     def encode_text(self, text: str) -> Tokens:
@@ -85,15 +92,15 @@ class PromptEncoder:
 
     def continuations(self, prompt: Conversation, texts: Sequence[str]) -> list[tuple[int, ...]]:
         """The tokens of each text, as the model would write them after the prompt."""
-        return [one.tokens for one in self._written(prompt, texts)]
+        return [written.tokens for written in self._written(prompt, texts)]
 
     def replies(self, prompt: Conversation, texts: Sequence[str]) -> list[Written]:
         """Each response or option, after the space that it needs. Its ends count without that."""
         leads = [self.format.lead(prompt, text) for text in texts]
         spaced = [lead + text for lead, text in zip(leads, texts, strict=True)]
         return [
-            Written(one.tokens, np.maximum(one.ends - len(lead), 1))
-            for lead, one in zip(leads, self._written(prompt, spaced), strict=True)
+            Written(written.tokens, np.maximum(written.ends - len(lead), 1))
+            for lead, written in zip(leads, self._written(prompt, spaced), strict=True)
         ]
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -128,8 +135,8 @@ class PromptEncoder:
 
     def _needs_guard(self, rendered: Rendered) -> bool:
         """Pieces that touch, as in raw text, can spell a control token between them."""
-        own = "".join(rendered.text[piece.start : piece.end] for piece in rendered.pieces)
-        return self._control_text.search(own) is not None
+        users_text = "".join(rendered.text[piece.start : piece.end] for piece in rendered.pieces)
+        return self._control_text.search(users_text) is not None
 
     def _encode(self, rendered: Rendered) -> Encoded:
         backend = self.backend
@@ -162,3 +169,26 @@ class PromptEncoder:
         )
         real_ids = {backend.token_to_id(aliases[t.content]): i for i, t in self._controls.items()}
         return backend, aliases, real_ids
+
+
+class Ownership:
+    """Gives each token to one segment at most, so that sums over segments count none twice.
+
+    A token belongs to the span that holds its first letter or digit, or else its first mark.
+    """
+
+    def __init__(self, prompt: Conversation, encoded: Encoded) -> None:
+        self._prompt, self._rendered = prompt, encoded.rendered
+        text, offsets = encoded.rendered.text, encoded.offsets.tolist()
+        self._anchors = np.array([start + anchor_in(text[start:end]) for start, end in offsets])
+
+    def tokens_of(self, edit: Edit) -> slice:
+        start, end = self._rendered.span(self._prompt.turn_of(edit), edit.start, edit.end)
+        owned = np.flatnonzero((start <= self._anchors) & (self._anchors < end))
+        return slice(int(owned[0]), int(owned[-1]) + 1) if owned.size else slice(0, 0)
+
+
+def anchor_in(token: str) -> int:
+    """Tokens such as " cold" and "-known" start before the word that they belong to."""
+    first = re.search(r"[^\W_]", token) or re.search(r"\S", token)
+    return first.start() if first else 0

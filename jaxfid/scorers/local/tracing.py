@@ -1,25 +1,26 @@
 """Follows a readout back into the decoder: its gradients, and what patches do to it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
 from jaxfid.core import Conversation, Edit, Readout, Variant, label_totals
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.tracing import FirstOrder, Integrated, Quantity
 from jaxfid.engine import gradients, patching
+from jaxfid.engine.engine import Engine
 from jaxfid.engine.tree import Branch, shared_length
+from jaxfid.models.architecture import DecoderConfig
 from jaxfid.runtime import devices
-from jaxfid.scorers.local.ownership import Ownership
 from jaxfid.scorers.local.targets import TargetsOf
+from jaxfid.scorers.local.tokens import Ownership, PromptEncoder
 from jaxfid.stats.quadrature import integrate
-
-if TYPE_CHECKING:
-    from jaxfid.scorers.local.scorer import LocalScorer
 
 #: In float64, a central difference of this size is exact to about 1e-9.
 _NUDGE = 1e-5
@@ -31,10 +32,27 @@ _BLANK = "a _"
 _SlopesAt = Callable[[np.ndarray, int | None], tuple[np.ndarray, gradients.Slopes]]
 
 
+class Traceable(Protocol):
+    """What a tracer needs of the engine's scorer."""
+
+    name: str
+
+    @property
+    def config(self) -> DecoderConfig: ...
+
+    @property
+    def encoder(self) -> PromptEncoder: ...
+
+    @property
+    def mesh(self) -> Mesh: ...
+
+    def running(self, length: int) -> AbstractContextManager[Engine]: ...
+
+
 class Tracer:
     """A `Trace` for each prompt. The last is kept, so that signals share its passes."""
 
-    def __init__(self, scorer: "LocalScorer", readout: Readout, quantity: Quantity) -> None:
+    def __init__(self, scorer: Traceable, readout: Readout, quantity: Quantity) -> None:
         self.scorer, self.readout, self.quantity = scorer, readout, quantity
         self.targets_of = TargetsOf(scorer.encoder, readout)
         self._room: dict[int, int] = {}
@@ -70,18 +88,20 @@ class PromptTrace:
         self._ownership = Ownership(prompt, self.encoded)
 
     def tokens_of(self, edit: Edit) -> Bool[np.ndarray, " length"]:
-        own = np.zeros(len(self.encoded.tokens), bool)
-        own[self._ownership.tokens_of(edit)] = True
-        return own
+        owned = np.zeros(len(self.encoded.tokens), bool)
+        owned[self._ownership.tokens_of(edit)] = True
+        return owned
 
     def passes_for(self, edits: Sequence[Variant]) -> Float[np.ndarray, " edits"]:
-        own, replies = self.encoded.tokens, len(self.targets.steps) - 1
-        new = [max(len(one) - shared_length(own, one), 1) for one in self._edited(edits)]
-        return (np.array(new) + replies) / (len(own) + replies)
+        original, replies = self.encoded.tokens, len(self.targets.steps) - 1
+        new = [
+            max(len(tokens) - shared_length(original, tokens), 1) for tokens in self._edited(edits)
+        ]
+        return (np.array(new) + replies) / (len(original) + replies)
 
     @cached_property
     def first_order(self) -> FirstOrder:
-        slopes_at = self._slopes_of(gradients.Copies(self._branch))
+        slopes_at = self._slope_function(gradients.Copies(self._branch))
         (value,), slopes = slopes_at(np.ones((1, len(self.encoded.tokens))), None)
         return FirstOrder(float(value), slopes.kept[0], slopes.seen[0])
 
@@ -104,20 +124,20 @@ class PromptTrace:
                 moved |= self.tokens_of(Edit(role, 0, len(message.text), turn=turn))
         blank = int(self.scorer.encoder.encode_text(_BLANK)[-1])
         copies = gradients.Copies.cheapest(self._branch, int(moved.argmax()), self.scorer.config)
-        slopes_at = self._slopes_of(copies)
+        slopes_at = self._slope_function(copies)
 
         def evaluate(shares: Float[np.ndarray, " copies"]) -> tuple[np.ndarray, np.ndarray]:
             values, slopes = slopes_at(np.where(moved, shares[:, None], 1.0), blank)
             return values, slopes.kept * moved
 
-        found = integrate(evaluate, tolerance, max_steps, at_once=copies.number)
-        return Integrated(found.parts, found.change, found.gap, found.steps)
+        path = integrate(evaluate, tolerance, max_steps, at_once=copies.number)
+        return Integrated(path.parts, path.change, path.gap, path.steps)
 
     @property
     def _branch(self) -> Branch:
         return Branch(self.encoded.tokens, self.targets.steps.replies)
 
-    def _slopes_of(self, copies: gradients.Copies) -> _SlopesAt:
+    def _slope_function(self, copies: gradients.Copies) -> _SlopesAt:
         steps, length = self.targets.steps, len(self.encoded.tokens)
         with self.scorer.running(length) as engine:
             room = self.tracer.room_beside(copies.size)
@@ -127,12 +147,12 @@ class PromptTrace:
             with self.scorer.running(length):
                 log_probs, pullback = differentiator(kept, blank)
                 totals, _ = self.targets.totals(log_probs[:, steps.rows, steps.columns])
-                weights = np.stack([self._of_log_probs(own) for own in totals])
+                weights = np.stack([self._slope_by_log_prob(copy) for copy in totals])
                 return self._value(totals), pullback(weights)
 
         return slopes_at
 
-    def _of_log_probs(
+    def _slope_by_log_prob(
         self, totals: Float[np.ndarray, " sequences"]
     ) -> Float[np.ndarray, "reads wanted"]:
         """The readout's last steps are NumPy's. Nudging them differentiates that very code."""

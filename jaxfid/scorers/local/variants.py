@@ -1,25 +1,39 @@
-"""Jobs as branches of the token tree. A thread tokenises them while the device works."""
+"""Jobs as branches of the token tree, and the branches' leaves as scores."""
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count, islice
+from typing import Any, Protocol
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxfid.core import Conversation, Edit, Job, Readout, Score, Variant, edits_of
 from jaxfid.engine.tree import Branch, Tokens, depth_first
-from jaxfid.scorers.local.base import Limits
+from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.signals import attention, labels, layers, outputs, response
 
 #: Edits of the system prompt wait for this many prompts, which then share each edited one.
 WINDOW = 64
 #: About this much text is tokenised at a time, and this many such batches wait for the device.
 _CHARACTERS, _AHEAD = 100_000, 3
+#: The rows of `Trunk.attention`.
+ATTENTION = (attention.MEAN.name, attention.MAX.name, attention.ROLLOUT.name)
+
+
+class Limits(Protocol):
+    """The most tokens that a model reads, and how many it has embeddings for."""
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def vocabulary(self) -> int: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +71,10 @@ class Leaf:
 
 
 class Variants:
-    """Gives each branch a `Leaf` as its tag. What cannot be scored is added to `refused`."""
+    """Gives each branch a `Leaf` as its tag. What cannot be scored is added to `refused`.
+
+    A thread tokenises while the device works.
+    """
 
     def __init__(self, encoder: PromptEncoder, readout: Readout, config: Limits) -> None:
         self.encoder, self.config = encoder, config
@@ -111,7 +128,9 @@ class Variants:
             self.refused.append(Score(prompt, None, status="too_long", note=problem))
             return None
         if problem := targets.problem or self._unreadable(encoded.tokens, targets):
-            self.refused += (Score(prompt, one, {}, "unanswered", problem) for one in job.variants)
+            self.refused += (
+                Score(prompt, edit, {}, "unanswered", problem) for edit in job.variants
+            )
             return None
         alone = (edit for edit in job.edits if isinstance(edit, Edit))
         segments: dict[Variant, slice] = {edit: encoded.tokens_of(prompt, edit) for edit in alone}
@@ -173,3 +192,40 @@ def _batches(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
         if characters >= _CHARACTERS or stop == len(jobs):
             yield jobs[start:stop]
             start, characters = stop, 0
+
+
+def leaf_scores(trunk: Trunk, leaves: Sequence[Leaf], readout: Readout) -> Iterator[Score]:
+    """Of leaves whose reads are all in."""
+    targets, prompt = trunk.targets, trunk.prompt
+    by_token = np.array([leaf.log_probs for leaf in leaves])
+    totals, bounds = targets.totals(by_token)
+    sound = np.isfinite(totals).all(1).tolist()
+    for row, log_probs in enumerate(targets.log_probs(totals, readout)):
+        leaf = leaves[row]
+        shared: dict[str, Any] = leaf.values | {outputs.LOG_PROBS.name: log_probs}
+        if targets.token_ends is not None:
+            shared[response.TOKEN_LOG_PROBS.name] = by_token[row]
+            shared[response.TOKEN_ENDS.name] = targets.token_ends
+        if leaf.is_original:
+            # An edit's score holds the original's from the same pass.
+            trunk.for_edits[outputs.ORIGINAL_LOG_PROBS.name] = log_probs
+        for edit in leaf.edits:
+            if not sound[row]:
+                yield Score(prompt, edit, status="unanswered", note="its logits are not finite")
+            elif edit is None:
+                bound = {labels.UNREAD_LOG_PROBS.name: bounds[row]} if bounds.size else {}
+                yield Score(prompt, None, shared | bound, note=leaf.note)
+            else:
+                values = shared | trunk.for_edits
+                values.pop(layers.LENS_KL.name, None)
+                if trunk.attention is not None and (tokens := trunk.segments.get(edit)):
+                    values.update(zip(ATTENTION, trunk.attention[:, tokens].sum(1), strict=True))
+                yield Score(prompt, edit, values)
+
+
+def note_on_likeliest(
+    tokens: Int[np.ndarray, " top"],
+    log_probs: Float[np.ndarray, " top"],
+    text_of: Callable[[int], str],
+) -> str:
+    return note_on(zip(map(text_of, tokens.tolist()), np.exp(log_probs).tolist(), strict=True))

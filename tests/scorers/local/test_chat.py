@@ -1,5 +1,6 @@
 """Conversations through real chat templates, against transformers' own rendering."""
 
+import gzip
 import json
 
 import pytest
@@ -12,8 +13,10 @@ from support.vocabularies import CHAT, save_tokenizer
 from jaxfid import Conversation, Edit, JaxfidError, Prompt
 from jaxfid.core import Message, ToolCall
 from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.runtime import remembered
 from jaxfid.scorers.local import chat as chat_module
-from jaxfid.scorers.local.tokenizer_files import load_tokenizer
+from jaxfid.scorers.local import tokenizer as tokenizer_module
+from jaxfid.scorers.local.tokenizer import load_tokenizer
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.scorers.plain_text import space_between
 
@@ -78,6 +81,10 @@ def by_transformers(encoder, chat):
     )
 
 
+def codes(encoder):
+    return [note.code for note in encoder.format.notes()]
+
+
 def shown(encoder, chat, turn, start, end):
     rendered = encoder.format.render(chat)
     return rendered.text[slice(*rendered.span(turn, start, end))]
@@ -106,8 +113,8 @@ def test_a_span_is_found_in_a_result_that_llama_escapes(encoders):
     assert shown(encoders["qwen"], chat, 2, 6, 13) == '"é\\b"}\n'
     assert [shown(encoders[name], chat, 1, 0, 3) for name in ("llama", "qwen")] == ["", "One"]
     encoders["smol"].encode(chat)
-    assert "text beside a tool call" in encoders["llama"].format.notes()[0]
-    assert "leaves tool calls out" in encoders["smol"].format.notes()[0]
+    assert codes(encoders["llama"]) == ["tool_call_text_left_out"]
+    assert codes(encoders["smol"]) == ["tool_calls_left_out"]
     assert not encoders["qwen"].format.notes()
 
 
@@ -162,7 +169,7 @@ def test_a_reply_is_read_after_the_header_that_the_template_gives_replies(made, 
     chat_format = made(CHANNELS.replace("<|channel|>final<|message|>", header)).format
     text = chat_format.render(Prompt(None, "a").with_prefill("Answer:"), verify=True).text
     assert text == f"<|start|>user<|message|>a<|end|><|start|>assistant{header}Answer:"
-    assert any(header.strip() in note for note in chat_format.notes())
+    assert [note.code for note in chat_format.notes()] == ["reply_header"]
 
 
 #: As gpt-oss's, whose generation prompt stops before the channel.
@@ -199,7 +206,7 @@ def test_a_reply_is_read_after_the_channel_for_reasoning(made, source, start, em
     without = chat.edited(Edit("assistant", 0, 11, turn=1))
     assert chat_format.render(without).text == f"{start}{empty}Answer:"
     assert [shown(encoder, chat, 1, *span) for span in ((6, 11), (11, 20))] == ["Two.", "Answer:"]
-    assert any("final channel" in note for note in chat_format.notes()) == (source == CHANNELS)
+    assert ("final_channel" in codes(encoder)) == (source == CHANNELS)
 
 
 def test_without_a_block_reasoning_starts_the_reply(made):
@@ -222,7 +229,7 @@ def test_raw_text_gets_nothing_added(made):
     assert (encoder.format.lead(chat), encoder.format.lead(chat.with_prefill(""))) == (" ", "")
     assert not encoder.format.notes()
     assert encoder.encode(Prompt("</", "s>")).tokens.min() >= 3
-    assert "spells control tokens" in encoder.format.notes()[0]
+    assert codes(encoder) == ["raw_control_tokens"]
 
 
 def test_a_prefill_that_ends_in_a_space_gets_a_note(made):
@@ -230,7 +237,7 @@ def test_a_prefill_that_ends_in_a_space_gets_a_note(made):
     encoder.encode(Prompt(None, "a ").with_prefill("Answer:"))
     assert not encoder.format.notes()
     encoder.encode(Prompt(None, "a").with_prefill("Answer: "))
-    assert "ends in a space" in encoder.format.notes()[0]
+    assert codes(encoder) == ["trailing_space"]
 
 
 def test_a_reply_ends_where_its_characters_do(made):
@@ -264,11 +271,25 @@ def test_spaces_go_where_a_writer_would_put_them(before, after, space):
 def test_jinja_runs_for_a_shape_and_not_for_its_variants(made, monkeypatch):
     monkeypatch.setattr(chat_module, "KEPT_FRAMES", 4)
     encoder = made(CHAT.replace("m.content", "m.content.split('</think>')[-1]"))
-    runs, apply = [], encoder.tokenizer.apply_chat_template
-    encoder.tokenizer.apply_chat_template = lambda *a, **k: runs.append(1) or apply(*a, **k)
+    runs, render = [], tokenizer_module._render
+    monkeypatch.setattr(tokenizer_module, "_render", lambda *a: runs.append(1) or render(*a))
     encoder.encode_many([Prompt("Be brief.", f"Is it {number}?") for number in range(50)])
     assert len(runs) == 2
     with pytest.raises(JaxfidError, match="rewrites the prompt"):
         encoder.encode_many([Prompt("Be brief.", "Is </think> it?")])
     encoder.encode_many([calling(CALL._replace(id=str(number)), "a") for number in range(9)])
     assert encoder.format._frame.cache_info().currsize == 4
+
+
+@pytest.mark.parametrize("change", ["upper", "lower", "e", "truncate(60)", "urlencode", "indent"])
+def test_a_template_that_rewrites_text_is_refused_even_for_a_variant(made, change):
+    encoder = made(CHAT.replace("m.content", f"m.content | {change}"))
+    with pytest.raises(JaxfidError, match=r"rewrites the prompt|drops or repeats"):
+        encoder.encode_many([Prompt(None, "Is it <b>?\n" * 9)])
+
+
+def test_no_text_of_the_users_is_remembered(made):
+    made(STRICT).encode(calling(ToolCall("secret", "secret", '{"secret": 1}'), "secret", "secret"))
+    made().encode(Conversation([Message("user", "secret", name="secret")]))
+    kept = [gzip.decompress(path.read_bytes()) for path in remembered.folder().iterdir()]
+    assert len(kept) > 2 and not any(b"secret" in content for content in kept)

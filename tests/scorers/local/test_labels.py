@@ -17,7 +17,7 @@ from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.scorers.local.targets import label_targets
+from jaxfid.scorers.local.targets import Targets, label_targets
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.store import Store
 
@@ -216,3 +216,9 @@ def test_check_shows_the_rule_and_the_real_tokens(cli, tmp_path):
     assert "Tokens of 'yes': 'yes', 'Yes', 'Y|E|S', ' yes', ' Yes'," in whole
     assert "Tokens of 'yes': 'yes', 'Yes', ' yes', ' Yes'\n" in short
     assert "scored whole" in whole and "task.label_rule=whole adds" in short
+
+
+def test_a_direction_needs_no_probability_of_a_label_that_is_read_by_another_spelling():
+    targets = Targets({(5,): (0, 2), (6,): (1, 0)}, ([(1, 2)], [(6,)]), "one_token")
+    v = targets.direction_vector({(5,): -1.0, (6,): -2.0}, np.eye(8).__getitem__)
+    assert v.tolist() == [0, 1, 0, 0, 0, 0, -1, 0]

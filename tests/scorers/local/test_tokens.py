@@ -223,4 +223,4 @@ def test_an_edit_that_changes_no_token_scores_exactly_zero_in_bfloat16(tiny_mode
     assert scores[spaces]["delta_norm"] == 0 < scores[word]["delta_norm"]
     assert np.isnan(scores[spaces]["alignment"])
     assert scores[None]["projection"].dtype == np.float32
-    assert any("dtype=auto" in note for note in scorer.describe(readout).notes)
+    assert "bfloat16" in [note.code for note in scorer.describe(readout).notes]

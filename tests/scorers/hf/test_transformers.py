@@ -15,7 +15,7 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.core import label_totals
 from jaxfid.data.segments import sentences
-from jaxfid.scorers.hf.from_files import HfScorer
+from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.store.store import Store
 
@@ -135,8 +135,12 @@ def test_other_architectures_equal_whole_passes(family, small_tokenizer, tmp_pat
     assert min(lengths) < 40 < max(lengths)
     info = scorer.describe(readout)
     assert info.details["reuses_prefix"]
-    said = {"cohere2": "scaled or capped", "qwen3_5_text": "1 of its 3", "mamba2": "no attention"}
-    assert [said[family] in note for note in info.notes] == [True] * (family in said)
+    codes = {
+        "cohere2": "capped_logits",
+        "qwen3_5_text": "partial_attention",
+        "mamba2": "no_attention",
+    }
+    assert [note.code for note in info.notes] == ([codes[family]] if family in codes else [])
 
 
 @pytest.fixture
@@ -222,7 +226,7 @@ def test_in_bfloat16_the_logits_are_not_rounded(tiny_models, tmp_path):
     rough = scorer.ablate(JOBS[0].prompt, []).logits
     assert 1e-4 < np.abs(rough - exact).max() < 0.2
     assert (rough.view(np.uint32) & 0xFFFF).any()
-    assert "less than float32" in scorer.describe(LABELS).notes[0]
+    assert scorer.describe(LABELS).notes[0].code == "rounding_unmeasured"
 
 
 def test_a_quantised_checkpoint_gives_the_logits_of_its_rounded_weights(loaded, tmp_path):
@@ -284,7 +288,7 @@ def test_faulty_checkpoints_are_refused_and_their_code_is_never_run(
             scorer.load()
     else:
         assert scorer.load().network.inner.config._attn_implementation == "eager"
-        assert "code of its own" in scorer.describe(LABELS).notes[0]
+        assert scorer.describe(LABELS).notes[0].code == "remote_code_ignored"
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,18 +1,32 @@
-"""Asks the device for everything that one chunk's reads and probes give."""
+"""One pass of the engine over many jobs: variants in as branches, scores out."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxfid.core import SPELLINGS, Extra
+from jaxfid.core import SPELLINGS, Extra, Job, Readout, Score
 from jaxfid.engine import contrast, readout, rollout
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.forward import Trace
-from jaxfid.engine.tree import Chunk, padded, wanted_width
-from jaxfid.scorers.local.variants import WINDOW, Leaf, Trunk
+from jaxfid.engine.tree import Chunk, Reads, padded, wanted_width
+from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.scorers.local.variants import (
+    ATTENTION,
+    WINDOW,
+    Leaf,
+    Trunk,
+    Variants,
+    leaf_scores,
+    note_on_likeliest,
+)
+from jaxfid.signals import layers
 
 
 class Arrays(NamedTuple):
@@ -32,7 +46,10 @@ class Reading:
 
 
 class Reader:
-    """Serves one sweep, since it keeps the originals that later chunks are compared with."""
+    """Asks the device for everything that a chunk's reads and probes give.
+
+    It serves one pass, since it keeps the originals that later chunks are compared with.
+    """
 
     def __init__(self, engine: Engine, extras: frozenset[Extra], seed: int) -> None:
         self.engine, self.extras, config = engine, extras, engine.decoder.config
@@ -80,8 +97,8 @@ class Reader:
         wanted = np.zeros((len(chunk.read_slots), wanted_width(width)), np.int32)
         weighing = []
         for reads, leaf in zip(chunk.reads, leaves, strict=True):
-            own = leaf.trunk.targets.steps.wanted[reads.first : reads.first + reads.size]
-            wanted[reads.row : reads.row + reads.size, : own.shape[1]] = own
+            tokens = leaf.trunk.targets.steps.wanted[reads.first : reads.first + reads.size]
+            wanted[reads.row : reads.row + reads.size, : tokens.shape[1]] = tokens
             second_time = leaf.probed_apart and reads.branch.probed
             if leaf.is_original and leaf.trunk.targets.weighs_spellings and not second_time:
                 weighing.append(reads)
@@ -130,3 +147,66 @@ class Reader:
 
     def _place(self, trunk: Trunk) -> int:
         return trunk.number % self.places
+
+
+class ScoringPass:
+    def __init__(self, engine: Engine, encoder: PromptEncoder, readout: Readout, seed: int) -> None:
+        self.engine, self.readout = engine, readout
+        self.variants = Variants(encoder, readout, engine.decoder.config)
+        self.reader = Reader(engine, readout.extras, seed)
+        self._text_of = cache(encoder.text_of)
+
+    def scores(self, jobs: Sequence[Job]) -> Iterator[Score]:
+        # A chunk's results are fetched while the next one's layers run, so the device never waits.
+        waiting = None
+        with closing(self.variants.branches(jobs)) as branches:
+            for chunk, trace in self.engine.run(branches, every_layer=self.reader.depths > 1):
+                yield from self._collect(waiting)
+                waiting = self.reader.read(chunk, trace)
+                del trace
+        yield from self._collect(waiting)
+
+    def _collect(self, reading: Reading | None) -> Iterator[Score]:
+        while self.variants.refused:
+            yield self.variants.refused.popleft()
+        if reading is None:
+            return
+        arrays = jax.tree.map(np.asarray, reading.arrays)
+        self._take_probes(reading, arrays)
+        finished = [r.branch.tag for r in reading.chunk.reads if _take_reads(r, arrays.log_probs)]
+        for trunk, leaves in groupby(finished, key=lambda leaf: leaf.trunk):
+            yield from leaf_scores(trunk, list(leaves), self.readout)
+
+    def _take_probes(self, reading: Reading, arrays: Arrays) -> None:
+        originals = 0
+        for row, (branch, path) in enumerate(reading.chunk.probes):
+            leaf: Leaf = branch.tag
+            leaf.values = {name: part[row] for name, part in arrays.contrasts.items()}
+            if not leaf.is_original:
+                continue
+            log_probs, tokens, lens_kl = (part[originals] for part in arrays.likeliest)
+            originals += 1
+            leaf.note = note_on_likeliest(tokens, log_probs, self._text_of)
+            if "lens_kl" in self.readout.extras:
+                leaf.values[layers.LENS_KL.name] = lens_kl
+            if end := reading.attention_ends.get(leaf.trunk):
+                rows = arrays.attention.reshape(len(ATTENTION), -1)[
+                    :, max(end - len(path), 0) : end
+                ]
+                # Before its first segment lie other prompts' values, which no segment sums.
+                leaf.trunk.attention = np.zeros((len(rows), len(path)), np.float32)
+                leaf.trunk.attention[:, -rows.shape[1] :] = rows
+
+
+def _take_reads(reads: Reads, log_probs: np.ndarray) -> bool:
+    """Gives a leaf its part of a chunk's log-probabilities. Returns whether it now has them all."""
+    leaf: Leaf = reads.branch.tag
+    steps = leaf.trunk.targets.steps
+    if reads.size == len(steps):
+        leaf.log_probs = log_probs[reads.row + steps.rows, steps.columns]
+    else:
+        rows = steps.rows - reads.first
+        here = (rows >= 0) & (rows < reads.size)
+        leaf.log_probs[here] = log_probs[reads.row + rows[here], steps.columns[here]]
+    leaf.unread -= reads.size
+    return not leaf.unread

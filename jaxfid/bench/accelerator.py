@@ -1,6 +1,7 @@
-"""Runs each step in a process of its own, and keeps the file of results up to date.
+"""`make accelerator`: parity, the choice of attention and the benchmark, on a new machine.
 
-This process imports no JAX. So it holds no device memory, and outlives a crash or a hang.
+Each step runs in a process of its own. This one imports no JAX, so it holds no device memory, and
+outlives a crash or a hang.
 """
 
 import argparse
@@ -12,16 +13,41 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from jaxfid.bench.accelerator.plan import SECONDS, Step, steps
 from jaxfid.bench.children import last_words, python_for, started
 
-WORKER = "jaxfid.bench.accelerator.worker"
+#: For all steps together.
+SECONDS = 900
+WORKER = "jaxfid.bench.accelerator_steps"
 
 Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: Literal["device", "parity", "alone", "split", "baselines"]
+    seconds: float
+    shape: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.shape} {self.kind}" if self.shape else self.kind
+
+
+def steps(small: bool) -> list[Step]:
+    """Their limits add up to more than `SECONDS`, so the last ones get what the others leave."""
+    shapes = ("small",) if small else ("qwen2.5-7b", "qwen2.5-0.5b")
+    return [
+        Step("device", 60),
+        Step("parity", 110),
+        *(Step("alone", 160, shape) for shape in shapes),
+        *(Step("split", 160, shape) for shape in shapes if not small),
+        *(Step("baselines", 300, shape) for shape in shapes),
+    ]
 
 
 def main() -> None:
@@ -66,18 +92,18 @@ def _take(step: Step, limit: float, small: bool) -> Record:
     """A step's status, with the findings that it had made by its end."""
     begun = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
-        log, found = Path(scratch, "log"), Path(scratch, "found.jsonl")
-        found.touch()
+        log, sink = Path(scratch, "log"), Path(scratch, "found.jsonl")
+        sink.touch()
         command, environment = python_for(WORKER)
-        command += [step.name, str(found), *(["--small"] if small else [])]
+        command += [step.name, str(sink), *(["--small"] if small else [])]
         # Its own temporary files go with this folder, even if it is killed.
         environment |= {"TMPDIR": scratch, "HF_HUB_OFFLINE": "1"}
         with started(command, log, env=environment, process_group=0) as process:
             record = _waited(process, limit, log)
         # A line with no end was cut short.
-        findings = [json.loads(line) for line in found.read_text().split("\n")[:-1]]
+        findings = [json.loads(line) for line in sink.read_text().split("\n")[:-1]]
     if record["status"] == "ok":
-        if any(one.get("agrees") is False or "error" in one for one in findings):
+        if any(finding.get("agrees") is False or "error" in finding for finding in findings):
             record = {"status": "failed", "reason": "a result is wrong or missing"}
         elif findings and "skipped" in findings[0]:
             record = {"status": "skipped", "reason": findings.pop(0)["skipped"]}
@@ -115,7 +141,7 @@ def _write(results: Path, date: str, small: bool, records: dict[str, Record]) ->
 
 
 def _share(record: Record) -> float | None:
-    lines = (one for one in record.get("findings", []) if one.get("workload") == "sentence")
+    lines = (line for line in record.get("findings", []) if line.get("workload") == "sentence")
     return next((line["share_of_ceiling"] for line in lines), None)
 
 
@@ -126,3 +152,7 @@ def _told(step: Step, record: Record) -> str:
     if step.kind in ("alone", "split") and (share := _share(record)) is not None:
         text += f"; {share:.0%} of the bfloat16 matmul rate"
     return text
+
+
+if __name__ == "__main__":
+    main()

@@ -17,10 +17,10 @@ from jaxfid.engine import generation
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.tree import Geometry
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.models.config import read_config
+from jaxfid.models.family import read_config
 from jaxfid.models.loading import load_decoder
 from jaxfid.runtime.devices import make_mesh
-from jaxfid.scorers.local.replies import end_tokens, greedy_replies
+from jaxfid.scorers.local.base import end_tokens, greedy_replies
 from jaxfid.scorers.local.tokens import PromptEncoder
 
 pytestmark = pytest.mark.slow
@@ -144,10 +144,14 @@ def test_each_conversation_gets_its_text_or_its_reason(llama, mesh):
 
 
 def test_end_tokens_come_from_the_files_and_the_template(model_configs, tmp_path):
+    def configs_in(folder):
+        return Checkpoint(str(folder)).generation_configs()
+
     qwen = model_configs / "Qwen2.5-0.5B-Instruct"
     # As in Qwen's generation_config.json, which is not in this folder.
-    assert end_tokens(PromptEncoder(qwen, "qwen"), qwen) == {151643, 151645}
+    assert end_tokens(PromptEncoder(qwen, "qwen"), configs_in(qwen)) == {151643, 151645}
     folder = save_tokenizer(tmp_path, "byte-level")
+    (folder / "config.json").write_text("{}")
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
-    assert end_tokens(PromptEncoder(folder, "made"), folder) == {2, 7, 9}
-    assert end_tokens(PromptEncoder(folder, "made", "plain"), folder) == {7, 9}
+    assert end_tokens(PromptEncoder(folder, "made"), configs_in(folder)) == {2, 7, 9}
+    assert end_tokens(PromptEncoder(folder, "made", "plain"), configs_in(folder)) == {7, 9}

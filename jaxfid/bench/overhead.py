@@ -1,29 +1,45 @@
-"""The host alone: what it costs to feed an accelerator, against tokenising the same variants."""
+"""What users wait for besides the device: the host's own work, and whole commands."""
 
+import json
 import os
+import resource
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
-from jaxfid.bench.lines import Line
-from jaxfid.bench.random_model import RandomScorer
-from jaxfid.bench.timing import Passes
+from jaxfid.bench.children import last_words, python_for, started
+from jaxfid.bench.synthetic import RandomScorer
+from jaxfid.bench.timing import Line, Passes
 from jaxfid.bench.workloads import Workload
+from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.sizing import Memory, geometry_of
-from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
-from jaxfid.models.rope import Rope
+from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer, Rope
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 
 LAYERS, WIDTH, CHUNK = 28, 8, 8192
+
+_OVERRIDES = {
+    "check": ["command=check"],
+    "rerun": [],
+    "rerun_subsets": ["ablation.method=subsets", "ablation.unit=word", "task.limit=10"],
+}
+_EXPLAIN = """
+import sys, tempfile, jaxfid
+text = "The soup was cold. The staff were kind. Was it a good meal?"
+jaxfid.explain(sys.argv[1], text, labels=["yes", "no"], store=tempfile.mkdtemp(dir="."))
+"""
 
 
 class Spent(NamedTuple):
@@ -61,6 +77,8 @@ class _Hollow(RandomScorer):
 
 
 def host_alone(like: LocalScorer, workload: Workload, repeats: int) -> Line:
+    """What it costs to feed an accelerator, against tokenising the same variants."""
+
     def tokenise() -> None:
         for job in workload.jobs:
             like.encoder.encode_many([job.prompt.edited(edit) for edit in job.variants])
@@ -69,14 +87,14 @@ def host_alone(like: LocalScorer, workload: Workload, repeats: int) -> Line:
         passes = Passes(scorer, workload)
         passes.first()
         rounds = [(spent(passes.timed), spent(tokenise).main_thread) for _ in range(repeats)]
-    python = [(own.python, floor) for own, floor in rounds if own.python is not None]
+    python = [(used.python, baseline) for used, baseline in rounds if used.python is not None]
     return replace(
-        passes.line("jaxfid", median(own.clock for own, _ in rounds)),
-        main_thread_seconds=median(own.main_thread for own, _ in rounds),
-        main_thread_ratio=median(own.main_thread / floor for own, floor in rounds),
+        passes.line("jaxfid", median(used.clock for used, _ in rounds)),
+        main_thread_seconds=median(used.main_thread for used, _ in rounds),
+        main_thread_ratio=median(used.main_thread / baseline for used, baseline in rounds),
         python_seconds=median(seconds for seconds, _ in python) if python else None,
-        python_ratio=median(seconds / floor for seconds, floor in python) if python else None,
-        tokenising_seconds=median(floor for _, floor in rounds),
+        python_ratio=median(seconds / baseline for seconds, baseline in python) if python else None,
+        tokenising_seconds=median(baseline for _, baseline in rounds),
     )
 
 
@@ -101,9 +119,15 @@ def _native_threads() -> dict[int, float]:
     if sys.platform != "linux":
         return {}
     # A native thread that has called into Python is listed too, as a dummy.
-    own = {one.native_id for one in threading.enumerate() if not one.name.startswith("Dummy-")}
+    pythons = {
+        thread.native_id for thread in threading.enumerate() if not thread.name.startswith("Dummy-")
+    }
     threads = psutil.Process().threads()
-    return {one.id: one.user_time + one.system_time for one in threads if one.id not in own}
+    return {
+        thread.id: thread.user_time + thread.system_time
+        for thread in threads
+        if thread.id not in pythons
+    }
 
 
 @contextmanager
@@ -118,3 +142,34 @@ def _tokenising_on_the_calling_thread() -> Iterator[None]:
             del os.environ[variable]
         else:
             os.environ[variable] = before
+
+
+def command(name: str, models: Iterable[str], repeats: int) -> Line:
+    """A whole process, after one run that fills the store and the cache of compiled programs."""
+    ids = [str(Path(model).resolve()) if Path(model).is_dir() else model for model in models]
+    arguments, environment = python_for("jaxfid")
+    if name == "explain":
+        ids = ids[:1]
+        arguments = [sys.executable, "-c", _EXPLAIN, *ids]
+    else:
+        arguments += [f"models={json.dumps(ids)}", *_OVERRIDES[name]]
+    with tempfile.TemporaryDirectory() as folder:
+        _, *rounds = (_seconds(arguments, Path(folder), environment) for _ in range(1 + repeats))
+    clock, cpu = np.median(rounds, axis=0)
+    return Line(
+        workload=name, method="jaxfid", model=", ".join(ids), seconds=clock, cpu_seconds=cpu
+    )
+
+
+def _seconds(arguments: Sequence[str], folder: Path, environment: dict[str, str]) -> np.ndarray:
+    """On the clock, and of the CPU."""
+
+    def now() -> np.ndarray:
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return np.array([time.perf_counter(), used.ru_utime + used.ru_stime])
+
+    before = now()
+    with started(arguments, folder / "log", cwd=folder, env=environment) as process:
+        if process.wait():
+            raise JaxfidError(f"A timed command failed: {last_words(process, folder / 'log')}.")
+    return now() - before

@@ -1,4 +1,0 @@
-from jaxfid.bench.accelerator.supervisor import main
-
-if __name__ == "__main__":
-    main()

@@ -27,7 +27,7 @@ BARE_MACHINE = """
 import sys
 from importlib.machinery import PathFinder
 
-ABSENT = '''anyascii antlr4 captum charset_normalizer datasets filelock gguf google.genai
+ABSENT = '''anyascii antlr4 captum datasets filelock gguf google.genai
 huggingface_hub hydra matplotlib omegaconf openai pandas pyarrow python_calamine sentencex
 tenacity torch tqdm transformers'''.split()
 

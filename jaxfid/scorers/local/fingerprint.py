@@ -26,14 +26,12 @@ def weights_hash(checkpoint: Checkpoint, store: "Store") -> str:
     return digest(hashes)
 
 
-def fingerprint_of(
-    checkpoint: Checkpoint, store: "Store", template: str, dtype: str, method: int | None = None
-) -> str:
+def fingerprint_of(checkpoint: Checkpoint, store: "Store", template: str, dtype: str) -> str:
     small = checkpoint.small_files()
     files = [weights_hash(checkpoint, store), _hashes(small, checkpoint.folder, store)]
     if (folder := checkpoint.tokenizer_folder) != checkpoint.folder:
         files.append(_hashes(files_in(folder), folder, store))
-    return digest([method or METHOD, *files, template, dtype, *corrected_signals()])
+    return digest([METHOD, *files, template, dtype, *corrected_signals()])
 
 
 def through_transformers(fingerprint: str, version: str) -> str:

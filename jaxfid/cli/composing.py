@@ -29,24 +29,24 @@ from jaxfid.core.errors import unknown, with_public_urls
 
 _VARIABLE = "JAXFID_HIDDEN"
 _REFERENCE = re.compile(r"\$\{[\w.:]+\}|\?\?\?")
+_library_load = OmegaConf.load
 
 
 @contextmanager
 def composing() -> Iterator[None]:
     """Hydra reads every file through `OmegaConf.load`, and has no hook for a reader of our own."""
-    library_load, inherited = OmegaConf.load, os.environ.get(_VARIABLE, "{}")
-
-    def load(file: Any) -> Any:
-        if isinstance(file, str | Path):  # Hydra passes an open file.
-            return library_load(file)
-        values = yaml.load(file, SettingsLoader) or {}
-        return OmegaConf.create(each_value(values, (), _withheld_value))
-
-    OmegaConf.load, os.environ[_VARIABLE] = load, inherited  # type: ignore
+    inherited = os.environ.get(_VARIABLE, "{}")
+    OmegaConf.load, os.environ[_VARIABLE] = _load, inherited  # type: ignore
     try:
         yield
     finally:
-        OmegaConf.load, os.environ[_VARIABLE] = library_load, inherited  # type: ignore
+        OmegaConf.load, os.environ[_VARIABLE] = _library_load, inherited  # type: ignore
+
+
+def _load(file: Any) -> Any:
+    if isinstance(file, str | Path):  # Hydra passes an open file.
+        return _library_load(file)
+    return OmegaConf.create(each_value(yaml.load(file, SettingsLoader) or {}, (), _withheld_value))
 
 
 def withheld(argument: str) -> str:
@@ -80,9 +80,7 @@ def _withheld_value(value: Any, key: Key) -> Any:
 def _revealed(section: DictConfig, root: DictConfig | None = None) -> dict[str, Any]:
     """Resolved only now, since a hidden value may refer to others, and others to it."""
     kept = json.loads(os.environ.get(_VARIABLE, "{}"))
-    values = each_value(
-        OmegaConf.to_container(section), (), lambda value, _: kept.get(value, value)
-    )
+    values = each_value(OmegaConf.to_container(section), (), lambda name, _: kept.get(name, name))
     whole = OmegaConf.create(values, root)
     OmegaConf.copy_cache(section, whole)  # For ${now:...}.
     return cast(dict[str, Any], OmegaConf.to_container(whole, resolve=True))
@@ -95,22 +93,17 @@ def out_or(default: str, *, _root_: Container) -> str:
 
 
 def job_values(config: DictConfig) -> dict[str, Any]:
-    """A launcher's worker composes its config outside `main`, so that may be done again here."""
+    """A launcher's worker composes its config outside `main`, so that is done again here."""
     context = HydraConfig.get()
     variables = _revealed(cast(DictConfig, context.job.env_set), config)
     os.environ |= {name: str(value) for name, value in variables.items()}  # Hydra resets them.
-    values = _revealed(config)
-    if _labels_are_text(values.get("task")):
-        return values
+    if OmegaConf.load is _load:
+        return _revealed(config)
     overrides = [key for key in context.overrides.hydra if key.startswith("hydra.searchpath")]
     with composing():
-        config = hydra.compose(context.job.config_name, [*overrides, *context.overrides.task])
-        return _revealed(config)
-
-
-def _labels_are_text(task: Any) -> bool:
-    lists = [task.get(key) for key in TEXT_LISTS] if isinstance(task, dict) else []
-    return all(isinstance(item, str) for items in lists if type(items) is list for item in items)
+        again = hydra.compose(context.job.config_name, [*overrides, *context.overrides.task])
+        OmegaConf.copy_cache(config, again)
+        return _revealed(again)
 
 
 # Text on the command line, typed as it reads

@@ -172,8 +172,9 @@ def _json_records(path: Path, encoding: str | None, wanted: Wanted) -> Iterator[
 
 def _json_values(path: Path, encoding: str | None) -> Iterator[Any]:
     def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        _check_distinct([name for name, _ in pairs], path)
-        return dict(pairs)
+        if len(fields := dict(pairs)) < len(pairs):
+            _check_distinct([name for name, _ in pairs], path)
+        return fields
 
     decoder = json.JSONDecoder(
         parse_float=Numeral, parse_int=Numeral, strict=False, object_pairs_hook=distinct
@@ -276,8 +277,14 @@ class _Delimited:
                 "nothing."
             ) from None
 
-    def could_be_a_row(self, line: str) -> bool:
-        """Whether a line has the header's number of cells, if quotation marks are text."""
+    def look_like_rows(self, lines: list[str]) -> bool:
+        """If quotation marks are taken for text."""
+        if len(self.header) == 1:  # Any line could be a row, so only a closing inch mark tells.
+            return bool(re.search(r'\d"$', lines[-1]))
+        fitting = [self._has_all_cells(line) for line in lines]
+        return fitting[0] and fitting[-1] and 2 * sum(fitting) > len(lines)
+
+    def _has_all_cells(self, line: str) -> bool:
         borders = line.count(self.delimiter)
         if self.delimiter in ",;":
             # "Dear Ann," is no row, and a comma before a space is punctuation.
@@ -331,15 +338,14 @@ def _check_quoting(file: _Delimited, limit: int | None) -> list[Note]:
     for count, (number, lines, cells) in enumerate(file.records(quoted=True), 1):
         if '"' in lines[0] and not doubt:
             texts = [line.rstrip("\r\n") for line in lines if line.strip()]
-            rows = [file.could_be_a_row(text) for text in texts]
-            if len(texts) > 1 and len(file.header) == 1:  # Any line could be a row here.
+            if len(texts) > 1 and len(file.header) == 1:
                 joined.append(number)
-            elif len(texts) > 1 and rows[0] and rows[-1] and 2 * sum(rows) > len(rows):
+            if len(texts) > 1 and file.look_like_rows(texts):
                 doubt = (
-                    f"lines {number} to {number + len(lines) - 1} are either {len(rows)} rows, or "
+                    f"lines {number} to {number + len(lines) - 1} are either {len(texts)} rows, or "
                     "one row with a quoted cell of several lines"
                 )
-            elif rows == [True] and len(cells) < len(file.header):
+            elif len(cells) < len(file.header) and file.look_like_rows(texts):
                 doubt = f"the quotation marks in line {number} either join cells or not"
             if texts[0].split(file.delimiter) != cells:
                 first_quoted = first_quoted or number

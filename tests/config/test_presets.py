@@ -1,7 +1,12 @@
 """A YAML file means the same to the command line and to Python."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from omegaconf import OmegaConf
+from support.api_servers import as_openai
 
 from jaxfid.cli.composing import composing
 from jaxfid.config.presets import CONF, read_yaml
@@ -41,3 +46,20 @@ def test_experiments_read_as_omegaconf_itself_reads_them():
     assert len(paths) > 1
     for path in paths:
         assert through_hydra(path) == OmegaConf.to_container(OmegaConf.load(path)), path
+
+
+@pytest.mark.slow
+def test_a_launchers_worker_reads_a_task_as_it_is_written(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("task").mkdir()
+    Path("rows.csv").write_text("text\nIt rains. We stay.\nIt is dry. We go.\n")
+    Path("task/mine.yaml").write_text(
+        "{path: rows.csv, template: '{text}', labels: ['yes', 'no'], "
+        "turns: [{role: user, content: 007}, {role: assistant, content: no}]}"
+    )
+    task = ("--config-dir=.", "task=mine", "models=[openai:a]", "analyses=[]", "store=store")
+    command = [sys.executable, "-m", "jaxfid", "-m", *task, "hydra/launcher=submitit_local"]
+    with as_openai(monkeypatch) as server:
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [turn["content"] for turn in server.calls[-1].body["messages"][:2]] == ["007", "no"]

@@ -58,6 +58,7 @@ def test_stray_quotation_marks_never_merge_rows_silently(tmp_path, seed):
         ("a.csv", 'text,ok\n"Good, he said,yes\nBad,no\nIt is 9",no\n', "lines 2 to 4"),
         ("a.tsv", 'text\tok\n"Good"\tyes\nIt is 9" wide\tno\n', "line 2 seems to quote"),
         ("a.tsv", 'text\tsize\tok\n"Good\t9"\tyes\n', "line 2 either join"),
+        ("a.txt", 'text\n"Good\nBad\nIt is 9"\n', "lines 2 to 4"),
     ],
 )
 def test_other_ambiguous_quoting_is_refused(tmp_path, name, content, cause):

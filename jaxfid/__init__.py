@@ -24,20 +24,27 @@ if TYPE_CHECKING:
         ToolCall,
     )
     from jaxfid.core.errors import JaxfidError
-    from jaxfid.library.calls import apply, audit, compare, explain, score
-    from jaxfid.library.findings import AnalysisResult
-    from jaxfid.library.model import Model, load
+    from jaxfid.library.calls import apply, audit, compare, explain, load, score
+    from jaxfid.library.model import Model
+    from jaxfid.library.results import (
+        AnalysisResult,
+        Audit,
+        Explanation,
+        Explanations,
+        Fidelity,
+        Scores,
+    )
     from jaxfid.library.signals import FunctionSignal, TableSignal
-    from jaxfid.library.tables import Audit, Explanation, Explanations, Fidelity, Scores
     from jaxfid.scorers.function import FunctionScorer
     from jaxfid.scorers.hf.scorer import TransformersScorer
     from jaxfid.standin.trial import StandIn
 
 _NAMES = {
-    "library.calls": ("apply", "audit", "compare", "explain", "score"),
-    "library.model": ("Model", "load"),
-    "library.tables": ("Audit", "Explanation", "Explanations", "Fidelity", "Scores"),
-    "library.findings": ("AnalysisResult",),
+    "library.calls": ("apply", "audit", "compare", "explain", "load", "score"),
+    "library.model": ("Model",),
+    "library.results": (
+        *("AnalysisResult", "Audit", "Explanation", "Explanations", "Fidelity", "Scores"),
+    ),
     "library.signals": ("FunctionSignal", "TableSignal"),
     "applying": ("Estimates",),
     "standin.trial": ("StandIn",),

@@ -25,10 +25,9 @@ from jaxfid.standin.trial import check_models, fit_stand_in
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.collecting import Collector
 from jaxfid.study.earlier import as_stored
-from jaxfid.study.own_signals import OwnSignal, check_own
+from jaxfid.study.own_signals import OwnSignal, SpanTable, check_own
 from jaxfid.study.planning import Planner, Work, require_traceable
 from jaxfid.study.sources import Source
-from jaxfid.study.span_table import SpanTable
 from jaxfid.study.study import Study
 from jaxfid.study.workspace import Workspace
 

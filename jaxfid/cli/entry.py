@@ -3,7 +3,6 @@
 import _thread
 import atexit
 import gc
-import importlib
 import logging
 import os
 import sys
@@ -154,14 +153,14 @@ def _execute(config: DictConfig) -> None:
     _refuse_inherited_prompt(settings.task, presets.task("reviews"))
 
     # JAX and pandas load only now, so that --help and a misspelt key answer at once.
-    from jaxfid.report.folder import OutputFolder
+    from jaxfid.cli import commands
+    from jaxfid.report.folder import output_folder
     from jaxfid.runtime import devices
     from jaxfid.study.workspace import Workspace
 
     if settings.command in ("run", "apply", "bench", "convert"):
         devices.join_cluster(settings.distributed)
-    command = importlib.import_module(f"jaxfid.cli.commands.{settings.command}")
-    command.main(Workspace(settings, presets), OutputFolder(out))
+    commands.execute(Workspace(settings, presets), output_folder(out))
 
 
 def _refuse_inherited_prompt(task: TaskSettings, default: TaskSettings) -> None:

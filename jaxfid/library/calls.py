@@ -1,29 +1,52 @@
-"""explain, score, compare, audit and apply: the command line's steps, with DataFrames out."""
+"""The Python API: the command line's runs, with DataFrames out."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
-from jaxfid.applying import Estimates
+from jaxfid.applying import Estimates, apply_to
 from jaxfid.auditing.verdict import Verdict
+from jaxfid.config.model import WITH_WEIGHTS
+from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.library.findings import Analyses
-from jaxfid.library.new_rows import ApplyOptions, estimates_of
-from jaxfid.library.options import Data, ModelLike, Options, PathLike, run_for
-from jaxfid.library.prompts import PromptLike, single_row
-from jaxfid.library.tables import Audit, Explanation, Explanations, Fidelity, Scores
-from jaxfid.report.folder import OutputFolder
+from jaxfid.core.notes import as_note
+from jaxfid.library.arguments import (
+    MESSAGES,
+    ApplyOptions,
+    Data,
+    ModelLike,
+    Options,
+    PathLike,
+    PromptLike,
+    check_options,
+    entry_of,
+    rows_of,
+    run_for,
+    settings_of,
+    single_row,
+)
+from jaxfid.library.results import Analyses, Audit, Explanation, Explanations, Fidelity, Scores
+from jaxfid.library.signals import entries_of
+from jaxfid.report.folder import output_folder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.report.results import Results
 from jaxfid.run import Run
+from jaxfid.scorers.hf import LoadedModel, is_loaded_model
 from jaxfid.standin.predictor import Predictor
 from jaxfid.standin.trial import StandIn
 from jaxfid.standin.weights import changeable
-from jaxfid.study.old import descriptions
+from jaxfid.store.store import Store
+from jaxfid.study.sources import weights_scorer
 from jaxfid.study.study import Study
+from jaxfid.study.workspace import Workspace
+
+if TYPE_CHECKING:
+    from jaxfid.library.model import Model
+    from jaxfid.scorers.hf.scorer import TransformersScorer
 
 Several = list[Any] | tuple[ModelLike, ...]
 
@@ -113,7 +136,7 @@ def apply(
     `models` are needed for the candidates that are functions or behind an API.
     """
     predictor = stand_in.predictor() if isinstance(stand_in, StandIn) else Predictor.load(stand_in)
-    found = estimates_of(predictor, data, target, _as_list(models), options)
+    found = _estimates(predictor, data, target, _as_list(models), options)
     notes = list(found.notes)
     if found.skipped:
         rows = [f"row {row} ({reason})" for row, reason in found.skipped.items()]
@@ -121,6 +144,31 @@ def apply(
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return found
+
+
+def load(
+    model: "PathLike | Mapping[str, Any] | Model | TransformersScorer | LoadedModel",
+    *,
+    settings: Mapping[str, Any] | None = None,
+) -> "Model":
+    """Loads a preset, a hub id or a folder. `settings` takes such keys as dtype and mesh.model."""
+    # Both are slow to import.
+    from jaxfid.library.model import Model
+    from jaxfid.scorers.hf.scorer import TransformersScorer
+
+    if is_loaded_model(model):
+        model = TransformersScorer(model)
+    if isinstance(model, Model | TransformersScorer):
+        if settings:
+            raise JaxfidError(f"{model.name} is loaded already, so no settings apply to it.")
+        return model if isinstance(model, Model) else Model(model)
+    chosen = settings_of(settings or {})
+    entry = Presets().model(cast(str | Mapping[str, Any], entry_of(model)))
+    if entry.revisions:
+        raise JaxfidError(f"{entry.name} has several `revisions`. Load one, with `revision`.")
+    if entry.provider not in WITH_WEIGHTS:
+        raise JaxfidError(f"{entry.name} has no weights to load. Use explain or score with it.")
+    return Model(weights_scorer(entry, chosen, Store(chosen.store)))
 
 
 def _as_list(items: Any) -> list[Any]:
@@ -145,7 +193,7 @@ def _results(
     later = [] if asked or out is not None else Settings().analyses
     run = run_for(models, data, options, {**own, "analyses": []} if later else own)
     run.settings.target = run.workspace.names[0] if audits else None
-    (result,) = run.execute(None if out is None else OutputFolder(Path(out).expanduser()))
+    (result,) = run.execute(None if out is None else output_folder(Path(out).expanduser()))
     _conclude(run, result.study)
     if audits and changeable(run.workspace.entries):
         _ = result.stand_in  # It notes the weights in their folders, which may be retrained next.
@@ -169,8 +217,7 @@ def _study(run: Run) -> Study:
 def _conclude(run: Run, study: Study) -> None:
     """Raises for a failed model, and warns of the notes at the line of the user's call."""
     run.workspace.raise_failures()
-    harmless = descriptions(study, run.settings.target)
-    notes = [note for note in study.notes if note not in harmless]
+    notes = [note for note in study.notes if as_note(note).severity == "warning"]
     if study.skipped:
         notes.append(f"Left out for all models: {listed(study.skipped_rows)}.")
     for note in notes:
@@ -194,3 +241,44 @@ def _tables(study: Study) -> dict[str, Any]:
         "skipped": study.skipped,
         "sources": study.source_table(),
     }
+
+
+def _estimates(
+    predictor: Predictor,
+    data: Data,
+    target: ModelLike | None,
+    models: Sequence[ModelLike],
+    options: ApplyOptions,
+) -> Estimates:
+    check_options(options, ApplyOptions)
+    keys: dict[str, Any] = {"task": predictor.recipe.task, "task.id": options.get("id")}
+    keys |= options.get("settings", {})
+    keys |= {"store": options["store"]} if "store" in options else {}
+    keys["signals"], signals = entries_of(options.get("signals", keys.get("signals", [])))
+    records = None
+    if isinstance(data, str | os.PathLike):
+        keys["task.path"] = data
+    else:
+        records, are_conversations = rows_of(data)
+        if records is None:
+            raise JaxfidError("Give the rows to explain, or the path of a file of them.")
+        if are_conversations:
+            if not (column := predictor.recipe.task["messages"]):
+                raise JaxfidError("The audit's rows filled a template. Give such rows, as dicts.")
+            records = ({column: row[MESSAGES]} for row in records)
+    named = {_name_of(model): model for model in map(entry_of, models)}
+    if target is not None:
+        keys["target"] = _name_of(called := entry_of(target))
+        named.setdefault(keys["target"], called)
+    make_run = partial(
+        Run,
+        records=records,
+        segmenter=options.get("segmenter"),
+        intervention=options.get("intervention"),
+        signals=signals,
+    )
+    return cast(Estimates, apply_to(predictor, Workspace(settings_of(keys)), named, make_run))
+
+
+def _name_of(model: Any) -> str:
+    return Presets().model(model).name if isinstance(model, str | Mapping) else model.name

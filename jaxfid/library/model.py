@@ -1,28 +1,26 @@
 """The engine itself: all ablations of a prompt in one pass, with the model's internals out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxfid.config.model import WITH_WEIGHTS
-from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.labels import readout_of
 from jaxfid.data.segments import segmenter_for, turns_in
-from jaxfid.library.options import PathLike, Scope, Unit, entry_of, settings_of
-from jaxfid.scorers.hf import LoadedModel, is_loaded_model
-from jaxfid.scorers.hf.scorer import HfScorer, TransformersScorer
+from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.base import WeightsScorer, direction_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import Ownership
-from jaxfid.store.store import Store
-from jaxfid.study.sources import Lent, weights_scorer
+from jaxfid.study.sources import Lent
+
+Unit = Literal["sentence", "word", "line", "none"]
+Scope = Literal["user", "last_user", "system", "assistant", "tool", "all"]
 
 
 class Model:
@@ -184,24 +182,3 @@ def _variant(edits: Edit | Iterable[Edit] | None) -> Variant:
     if not all(isinstance(edit, Edit) for edit in several):
         raise JaxfidError(f"{edits!r:.80} is no edit. Give a jaxfid.Edit, or a set of them.")
     return several
-
-
-def load(
-    model: PathLike | Mapping[str, Any] | Model | TransformersScorer | LoadedModel,
-    *,
-    settings: Mapping[str, Any] | None = None,
-) -> Model:
-    """Loads a preset, a hub id or a folder. `settings` takes such keys as dtype and mesh.model."""
-    if is_loaded_model(model):
-        model = TransformersScorer(model)
-    if isinstance(model, Model | TransformersScorer):
-        if settings:
-            raise JaxfidError(f"{model.name} is loaded already, so no settings apply to it.")
-        return model if isinstance(model, Model) else Model(model)
-    chosen = settings_of(settings or {})
-    entry = Presets().model(cast(str | Mapping[str, Any], entry_of(model)))
-    if entry.revisions:
-        raise JaxfidError(f"{entry.name} has several `revisions`. Load one, with `revision`.")
-    if entry.provider not in WITH_WEIGHTS:
-        raise JaxfidError(f"{entry.name} has no weights to load. Use explain or score with it.")
-    return Model(weights_scorer(entry, chosen, Store(chosen.store)))

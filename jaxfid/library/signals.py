@@ -15,9 +15,8 @@ from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import Plan
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.base import WeightsScorer
-from jaxfid.study.own_signals import Measured, OwnSignal, SignalContext, in_rows
+from jaxfid.study.own_signals import Measured, OwnSignal, SignalContext, SpanTable, in_rows
 from jaxfid.study.sources import ScorerSource
-from jaxfid.study.span_table import SpanTable
 from jaxfid.study.study import Study
 
 
@@ -156,6 +155,6 @@ def _counts_up(index: pd.Index) -> bool:
 
 
 def _as_model(scorer: Scorer) -> Any:
-    from jaxfid.library.model import Model  # It needs this module to be imported.
+    from jaxfid.library.model import Model  # It is slow to import.
 
     return Model(scorer) if isinstance(scorer, WeightsScorer) else scorer

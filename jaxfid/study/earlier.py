@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from jaxfid.core import Job, Note
+from jaxfid.core import Job
+from jaxfid.data.earlier import earlier_tasks
 from jaxfid.data.plan import Plan, make_plan
-from jaxfid.data.tasks import load_task
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.planning import Work, beyond_the_release
 from jaxfid.study.scoring import keys_of
@@ -25,17 +25,8 @@ def as_stored(
 
 def _plans_over_time(plan: Plan, columns: Sequence[str]) -> Iterator[Plan]:
     yield plan
-    ablation, task = plan.ablation, plan.task
-    if ablation.rules == "standard":
-        ablation = replace(ablation, rules="legacy")
-        text = "The store holds the segments of version 1.0.0 (ablation.rules=legacy)."
-        notes = (*task.notes, Note("earlier_segments", text))
-        yield make_plan(replace(task, notes=notes), ablation)
-    if task.settings.name == "reviews" and not task.settings.path:
-        task = load_task(replace(task.settings, name="reviews_dev"), None, columns)
-        text = "The store holds the reviews and the segments of version 1.0.0."
-        notes = (Note("earlier_rows", text),)
-        yield make_plan(replace(task, settings=plan.task.settings, notes=notes), ablation)
+    for task, ablation in earlier_tasks(plan.task, plan.ablation, columns):
+        yield make_plan(task, ablation)
 
 
 def _hold(caches: Sequence[ScoreCache], jobs: Sequence[Job]) -> bool:

@@ -15,7 +15,7 @@ from jaxfid import JaxfidError
 from jaxfid.auditing.decision import decide
 from jaxfid.auditing.stopping import in_order, rounds_for
 from jaxfid.config.presets import Presets
-from jaxfid.library.options import run_for
+from jaxfid.library.arguments import run_for
 from jaxfid.stats.agreement import agree
 
 SETTLED = {"audit.until": "settled", "bootstrap.resamples": 200}

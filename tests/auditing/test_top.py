@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 from support.made_up import level, logits, model, rows
 
 from jaxfid.auditing.rules import best_rule
-from jaxfid.library.options import run_for
+from jaxfid.library.arguments import run_for
 from jaxfid.stats.bootstrap import resample
 from jaxfid.stats.shares import Choices, gain_of, share_of
 

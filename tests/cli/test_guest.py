@@ -50,7 +50,7 @@ def test_whatever_a_command_prints_or_logs_is_escaped(cli, monkeypatch):
         print(ESCAPE)
         logging.getLogger("a.library").warning(ESCAPE)
 
-    monkeypatch.setattr("jaxfid.cli.commands.export.main", command)
+    monkeypatch.setattr("jaxfid.cli.commands.execute", command)
     assert cli("command=export").text == f"{SHOWN}\n" * 2
 
 

@@ -324,7 +324,7 @@ def test_a_spent_budget_spares_later_tasks(cli, tiny_models, data_dir, monkeypat
 
 def test_the_tests_short_cuts_compose_as_hydra_does(cli, monkeypatch):
     seen = []
-    monkeypatch.setattr("jaxfid.cli.commands.run.main", lambda space, _: seen.append(space))
+    monkeypatch.setattr("jaxfid.cli.commands.execute", lambda space, _: seen.append(space))
     for arguments in (["task=race", "task.limit=3"], ["task=race"], ["+experiment=boolq_word"]):
         for the_whole_way in ([], ["hydra.job.name=jaxfid"]):
             cli(*arguments, "out=same", *the_whole_way)
@@ -341,7 +341,7 @@ def test_help(cli):
 @pytest.mark.parametrize("group", ["experiment", "pool"])
 def test_every_preset_is_valid(group, cli, monkeypatch):
     seen = []
-    monkeypatch.setattr("jaxfid.cli.commands.run.main", lambda space, _: seen.append(space))
+    monkeypatch.setattr("jaxfid.cli.commands.execute", lambda space, _: seen.append(space))
     # Hydra would compose every job once beforehand, and again to run it.
     monkeypatch.setattr("hydra.plugins.sweeper.Sweeper.validate_batch_is_legal", lambda *_: None)
     names = sorted(path.stem for path in (CONF / group).glob("*.yaml"))

@@ -21,7 +21,7 @@ from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.validation import public
 from jaxfid.core.errors import JaxfidError
-from jaxfid.library.options import settings_of
+from jaxfid.library.arguments import settings_of
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.echoes import Echoes
 from jaxfid.study.workspace import Workspace

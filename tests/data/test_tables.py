@@ -16,7 +16,7 @@ from jaxfid.config.settings import SystemPromptSettings, TaskSettings
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data import files, tables
 from jaxfid.data.tasks import load_task
-from jaxfid.paper.system_prompts.development import load_development
+from jaxfid.paper.system_prompts.search import load_development
 
 
 def load(source, **settings):

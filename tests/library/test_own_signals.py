@@ -8,7 +8,7 @@ from support.made_up import LABELS, logits, model, normal, rows
 
 import jaxfid
 from jaxfid import FunctionSignal, JaxfidError, TableSignal
-from jaxfid.study.spans import combined
+from jaxfid.study.own_signals import combined
 
 TEXT = "It rained. We left. Good tea."
 

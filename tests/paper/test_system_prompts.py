@@ -21,14 +21,10 @@ from jaxfid.config.settings import Settings, SystemPromptSettings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import jobs_of
-from jaxfid.paper.system_prompts.conditions import plans_of
-from jaxfid.paper.system_prompts.development import load_development
-from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
-from jaxfid.paper.system_prompts.findings import findings_of
-from jaxfid.paper.system_prompts.lineage import Node, diverse_nodes
-from jaxfid.paper.system_prompts.prompts import SystemPrompts, as_yaml, read_prompts
-from jaxfid.paper.system_prompts.search import optimise
-from jaxfid.paper.system_prompts.transplant import SHUFFLES
+from jaxfid.paper.system_prompts.conditions import SystemPrompts, as_yaml, plans_of, read_prompts
+from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment, findings_of
+from jaxfid.paper.system_prompts.measures import SHUFFLES
+from jaxfid.paper.system_prompts.search import Node, diverse_nodes, load_development, optimise
 from jaxfid.report.folder import OutputFolder
 from jaxfid.run import Run
 from jaxfid.scorers.function import FunctionScorer

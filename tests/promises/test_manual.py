@@ -2,17 +2,15 @@
 
 import re
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from jaxfid.config.presets import CONF
 from jaxfid.data.tasks import load_task
 from jaxfid.paper import analyses
-from jaxfid.paper.system_prompts.prompts import read_prompts
+from jaxfid.paper.system_prompts.conditions import read_prompts
 from jaxfid.runtime import devices
 from jaxfid.scorers.remote.tools import tools_of
 
@@ -125,9 +123,7 @@ def settings_only(cli, monkeypatch):
         read_files(workspace)
         read.append(workspace.settings)
 
-    for file in (ROOT / "jaxfid" / "cli" / "commands").glob("[a-z]*.py"):
-        name = f"jaxfid.cli.commands.{file.stem}"
-        monkeypatch.setitem(sys.modules, name, SimpleNamespace(main=main))
+    monkeypatch.setattr("jaxfid.cli.commands.execute", main)
     monkeypatch.setattr(devices, "join_cluster", lambda _: None)
 
     Path("docs").symlink_to(ROOT / "docs")

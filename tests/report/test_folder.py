@@ -11,8 +11,7 @@ from support.api_servers import ApiServer, answering
 import jaxfid
 from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.report import folder
-from jaxfid.report.folder import OutputFolder
-from jaxfid.report.ledger import RECORD
+from jaxfid.report.folder import RECORD, OutputFolder
 from jaxfid.runtime import devices
 
 ROWS = [{"user": f"Row {row} is here. It is fine.", "ok": "yes"} for row in range(6)]
@@ -68,12 +67,6 @@ def run(tmp_path, monkeypatch):
     return Runs(tmp_path)
 
 
-@pytest.fixture(params=["with its record", "without a record"])
-def age(request, run):
-    """Version 1.0.0 wrote the same files, and no record."""
-    return lambda: request.param == "with its record" or (run.out / RECORD).unlink()
-
-
 @pytest.mark.parametrize(
     "name",
     ["prompts.parquet", "breakdown.csv", "figures/scatter.png", "manifest.json", "figures"],
@@ -90,10 +83,9 @@ def test_a_link_or_a_folder_in_the_way_stops_the_run(run):
 
 
 @pytest.mark.slow
-def test_old_files_go_and_the_users_stay(run, age):
+def test_old_files_go_and_the_users_stay(run):
     run(audit=True, analyses=["heatmaps"], prompts=run.root / "given.yaml")
     assert {"conditions.parquet", "figures/voice_transplant.csv"} <= snapshot(run.out).keys()
-    age()
     mine = {"notes.txt": b"a", "figures/scatter.png": b"b", "breakdown.csv": b"c"}
     for name, content in mine.items():
         put(run.out / name, content)
@@ -108,25 +100,21 @@ def test_old_files_go_and_the_users_stay(run, age):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fidelity.csv", "figures/heatmaps.png"])
-def test_a_file_that_the_user_has_changed_is_theirs(run, age, name):
+def test_a_file_that_the_user_has_changed_is_theirs(run, name):
     run(analyses=["heatmaps"])
-    age()
     put(run.out / name, (run.out / name).read_bytes() + b"my remark\n")
     assert run.is_refused(f"holds {name}", analyses=["heatmaps"])
 
 
-def test_a_report_alone_vouches_for_its_files(run):
-    run(analyses=["heatmaps"])
-    for name in (RECORD, "manifest.json"):
-        (run.out / name).unlink()
+def test_a_folder_with_no_record_is_the_users(run):
     run()
-    assert not list(run.out.glob("figures/*"))
+    (run.out / RECORD).unlink()
+    assert run.is_refused("which jaxfid did not write")
 
 
 @pytest.mark.slow
-def test_a_runs_own_input_is_never_replaced_or_deleted(run, age):
+def test_a_runs_own_input_is_never_replaced_or_deleted(run):
     run(prompts=run.root / "given.yaml")
-    age()
     assert run.is_refused("This run reads prompts.parquet", data=run.out / "prompts.parquet")
     before = (conditions := run.out / "conditions.parquet").read_bytes()
     with pytest.warns(UserWarning, match="repeat an earlier prompt"):
@@ -175,7 +163,7 @@ def test_a_damaged_record_is_named(tmp_path):
 
 def test_only_the_leader_writes(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "is_leader", lambda: False)
-    out = OutputFolder(tmp_path / "out")
+    out = folder.output_folder(tmp_path / "out")
     out.reserve(["a.csv"])
     out.write_table("a.csv", pd.DataFrame({"a": [1]}))
     out.remove(lambda name: True)
@@ -192,11 +180,10 @@ def mock_model(monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_export_replaces_only_an_export(cli, mock_model, run, age):
+def test_an_export_replaces_only_an_export(cli, mock_model, run):
     cli(*mock_model("first"))
     cli(*mock_model("second"))
     cli(*mock_model("first"), "command=export", "out=out")
-    age()
     cli(*mock_model("second"), "command=export", "out=out")
     exported = snapshot(run.out)
     assert sorted(exported) == [
@@ -223,10 +210,9 @@ def test_the_command_line_refuses_before_any_work(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_conversion_replaces_only_a_conversion(cli, tiny_models, run, age):
+def test_a_conversion_replaces_only_a_conversion(cli, tiny_models, run):
     convert = ["command=convert", f"models=[{tiny_models[0]}]", "out=out"]
     cli(*convert)
-    age()
     put(run.out / "tiny-a/README.md")
     cli(*convert)
     assert (run.out / "tiny-a/README.md").read_bytes() == b"mine"

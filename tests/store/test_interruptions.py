@@ -169,5 +169,5 @@ def test_a_ctrl_c_inside_a_callback_of_the_collector_is_not_lost(cli, monkeypatc
         for _ in range(3000):
             time.sleep(0.01)
 
-    monkeypatch.setattr("jaxfid.cli.commands.run.main", command)
+    monkeypatch.setattr("jaxfid.cli.commands.execute", command)
     assert cli(fails=True).code == 130

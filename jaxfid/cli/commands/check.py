@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 
-from jaxfid.cli.preview import at_its_largest, print_messages, print_plan, with_stand_in
 from jaxfid.config.api import BudgetSettings
 from jaxfid.core import Conversation, Job, Readout
-from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.data.plan import Plan
+from jaxfid.core.errors import JaxfidError, counted, listed
+from jaxfid.data.plan import Plan, make_plan
 from jaxfid.data.tasks import Task
 from jaxfid.engine.tree import shared_length
 from jaxfid.models.sharding import active_parameters
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.terminal import print_table
 from jaxfid.run import Run
 from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -24,6 +24,8 @@ from jaxfid.study.sources import ApiSource, WeightsSource
 from jaxfid.study.workspace import Workspace
 
 _SAMPLED_JOBS = 40
+_SHOWN_SEGMENTS, _SHOWN_CHARACTERS = 20, 400
+_SENTENCE, _SENTENCE_TOKENS = "This sentence stands in for one that a model has yet to write. ", 14
 _RULES = {
     "whole": "Every spelling is scored whole; | stands between its tokens.",
     "one_token": "Only spellings of one token count. task.label_rule=whole adds the others.",
@@ -39,9 +41,9 @@ def main(workspace: Workspace, out: OutputFolder) -> None:
         with suppress(JaxfidError):  # The store may not hold all of the text that is to be written.
             work = run.collector.generate(work, stored_only=True)
         if plan := work.plan:
-            print_plan(plan)
+            _print_plan(plan)
             quotes += _print_writing(workspace, plan.task)
-            shown, plan = plan.jobs[0].prompt, at_its_largest(plan)
+            shown, plan = plan.jobs[0].prompt, _at_its_largest(plan)
             jobs, covered = experiment.foreseen(plan) if experiment else (plan.jobs, "")
             quotes += _print_models(workspace, plan, jobs, work.readout, shown)
     if quotes:
@@ -64,7 +66,7 @@ def _print_writing(workspace: Workspace, task: Task) -> list[Quote]:
         elif isinstance(author, ApiSource):
             quotes.append(author.scorer.quote_replies(list(job.prompts.values()), job.max_tokens))
             _print_quote(quotes[-1])
-        task = with_stand_in(task)
+        task = _with_stand_in(task)
     return quotes
 
 
@@ -189,7 +191,7 @@ def _tree_tokens(scorer: LocalScorer, jobs: Sequence[Job]) -> int:
 
 
 def _print_request(prompt: Conversation, readout: Readout, by_first_token: bool) -> None:
-    print_messages(prompt)
+    _print_messages(prompt)
     if readout.options or readout.by_token or not by_first_token:
         return
     for label, spellings in zip(readout.labels, readout.spellings, strict=True):
@@ -224,3 +226,77 @@ def _print_total(quotes: Sequence[Quote], budget: BudgetSettings) -> None:
     )
     if calls > budget.max_calls or usd > budget.max_usd:
         print("That is over a cap: raise it, or score less with task.limit or ablation.sample.")
+
+
+# The task: its segments, and a conversation as it is sent
+
+
+def _print_plan(plan: Plan) -> None:
+    task = plan.task
+    sizes = f"{counted(len(task.prompts), 'prompt')}, {counted(len(plan.segments), 'segment')}"
+    if plan.ablation.method == "subsets":
+        sizes += f", deleted in {counted(len(plan.design.variants), 'subset')}"
+    if "reasoning" in task.to_write:
+        sizes += ", before any reasoning is written"
+    print(f"{task.settings.name}: {sizes}")
+    for note in task.notes:
+        print(f"Note: {note}")
+    if task.skipped:
+        rows = [f"row {task.row_name(row)} ({why})" for row, why in task.skipped.items()]
+        print("Skipped:", listed(rows))
+    row = next(iter(task.prompts))
+    _print_reply(plan, row)
+    if len(plan.segments):
+        _print_segments(plan, plan.segments["row"].iloc[0])
+
+
+def _print_messages(prompt: Conversation) -> None:
+    for message in prompt.messages:
+        calls = [f"→ {call.name}({call.arguments})" for call in message.tool_calls]
+        print(f"[{message.role}]", *filter(None, [message.text, *calls]))
+    if prompt.prefill:
+        print(f"[assistant] {prompt.prefill}▮")
+
+
+def _with_stand_in(task: Task) -> Task:
+    """With a text of the greatest length in place of the next one that is to be generated."""
+    text = _SENTENCE * max(task.settings.max_tokens // _SENTENCE_TOKENS, 1)
+    return task.with_written(dict.fromkeys(task.prompts, text.strip()))
+
+
+def _at_its_largest(plan: Plan) -> Plan:
+    task = plan.task
+    while task.unwritten:
+        task = _with_stand_in(task)
+    return plan if task is plan.task else make_plan(task, plan.ablation)
+
+
+def _print_reply(plan: Plan, row: int) -> None:
+    task, name = plan.task, plan.task.row_name(row)
+    prompt = task.prompts[row]
+    if prompt.options:
+        print(f"Options of row {name}: {listed(list(map(_shortened, prompt.options)))}")
+    if prompt.completion and (spans := task.response_spans.get(row)):
+        sentences = [_shortened(prompt.completion[start:end]) for start, end in spans]
+        print(f"Sentences of the response of row {name}: {listed(sentences)}")
+
+
+def _print_segments(plan: Plan, row: int) -> None:
+    own = plan.segments[plan.segments["row"] == row]
+    lines = [
+        {
+            "turn": one.turn,
+            "role": one.role,
+            "field": one.field,
+            "span": f"{one.start}-{one.end}",
+            "text": _shortened(one.text),
+        }
+        for one in own.head(_SHOWN_SEGMENTS).fillna({"field": ""}).itertuples()
+    ]
+    title = f"Segments of row {plan.task.row_name(row)} ({len(lines)} of {len(own)})"
+    print_table(title, lines, texts=len(lines[0]))
+
+
+def _shortened(text: str) -> str:
+    rest = len(text) - _SHOWN_CHARACTERS
+    return repr(text) if rest <= 0 else f"{text[:_SHOWN_CHARACTERS]!r} and {rest:,} more characters"

@@ -1,13 +1,27 @@
-"""`command=run`: score what is missing, compare, and report."""
+"""The commands that go through a `Run`: run, compare, export and apply."""
 
-from jaxfid.core.errors import NotQualified
+import logging
+from dataclasses import asdict, replace
+
+from jaxfid.applying import apply_to, audited_task
+from jaxfid.config.settings import Settings, TaskSettings
+from jaxfid.core.errors import JaxfidError, NotQualified, counted, listed
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_pages, print_results
 from jaxfid.run import Run
-from jaxfid.study.workspace import Workspace
+from jaxfid.standin.predictor import Predictor
+from jaxfid.standin.recipe import wording_of
+from jaxfid.study.planning import beyond_the_release
+from jaxfid.study.workspace import Workspace, inputs_of
+
+log = logging.getLogger("jaxfid")
+
+_ESTIMATES = "estimates.parquet"
 
 
-def main(workspace: Workspace, out: OutputFolder, stored_only: bool = False) -> None:
+def report(workspace: Workspace, out: OutputFolder) -> None:
+    """`run` scores what is missing. `compare` reads stored scores, with no model and no key."""
+    stored_only = workspace.settings.command == "compare"
     results = Run(workspace).execute(out, stored_only, show=print_results)
     if results:
         print_pages(out.path)
@@ -17,3 +31,66 @@ def main(workspace: Workspace, out: OutputFolder, stored_only: bool = False) -> 
     gates = [result.verdict.gate for result in results if result.verdict]
     if any(gate and not gate.passed for gate in gates):
         raise NotQualified
+
+
+def export(workspace: Workspace, out: OutputFolder) -> None:
+    """Stored scores in the TSV layout of the authors' release."""
+    from jaxfid.paper.released.export import tables_of
+
+    run = Run(workspace)
+    tables, models = {}, {}
+    for work in run.plan(stored_only=True):
+        if keys := beyond_the_release(work.task, workspace.settings.ablation):
+            raise JaxfidError(
+                f"The authors' layout has no place for {listed(keys)}. Read prompts.parquet and "
+                "segments.parquet, which command=compare writes."
+            )
+        study = run.collector.collect(work, stored_only=True)
+        assert study is not None
+        folder = f"{study.task.name}/{study.ablation.unit}"
+        models[folder] = len(study.models)
+        for name, table in tables_of(study):
+            tables[f"{folder}/{name}"] = study.with_ids(table, "prompt_idx")
+    out.protect(inputs_of(workspace))
+    out.reserve(tables)
+    # published:all would read an earlier export's models as part of this one.
+    out.remove(lambda name: name.rpartition("/")[0] in models)
+    for name, table in tables.items():
+        out.write_table(name, table)
+    for folder, count in models.items():
+        print(f"Exported {count} models to {out.path / folder}")
+
+
+def apply(workspace: Workspace, out: OutputFolder) -> None:
+    """Estimates the target's attributions on new rows, from an audit's stand-in."""
+    settings = workspace.settings
+    if not settings.stand_in.path:
+        raise JaxfidError("Name the audit whose stand-in to use: stand_in.path=FOLDER.")
+    predictor = Predictor.load(settings.stand_in.path)
+    unset = [wording_of(task) for task in (workspace.presets.task("reviews"), TaskSettings())]
+    if wording_of(settings.task) in unset:
+        if not (settings.task.path or settings.task.dataset):
+            raise JaxfidError("Name the rows to explain: task.path=FILE.")
+        workspace.settings = replace(settings, task=audited_task(predictor, settings.task))
+    out.protect(inputs_of(workspace))
+    out.reserve([_ESTIMATES])
+    # The default models are nobody's choice, and must not take the place of the audit's.
+    entries = workspace.entries if settings.models != Settings().models else {}
+    named = {name: asdict(entry) for name, entry in entries.items()}
+    if (estimates := apply_to(predictor, workspace, named)) is None:
+        return
+    out.write_table(_ESTIMATES, estimates.segments)
+    notes = list(estimates.notes)
+    if estimates.skipped:
+        notes.append(
+            f"Left out: {listed([f'row {r} ({why})' for r, why in estimates.skipped.items()])}."
+        )
+    for note in notes:
+        log.warning("Warning: %s", note)
+    prompts = estimates.segments.groupby("row")["trusted"].all()
+    calls = "one call to it for each" if settings.target else "no call to it"
+    print(
+        f"Estimated the attributions of {predictor.target} on "
+        f"{counted(len(prompts), 'prompt')}, with {calls}. Trusted: {prompts.sum():,}."
+        f"\n\nEstimates: {out.path / _ESTIMATES}"
+    )

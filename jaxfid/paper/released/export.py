@@ -14,8 +14,8 @@ from jaxfid.core import SPELLINGS, Readout
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.segments import segmenter_for
 from jaxfid.data.tasks import readout_of
-from jaxfid.paper.released.first import SYSTEM_SEGMENTS
-from jaxfid.paper.released.tokens import AGGREGATE, token_name
+from jaxfid.paper.released.layouts import SYSTEM_SEGMENTS
+from jaxfid.paper.released.read import AGGREGATE, token_name
 from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.residual import ALIGNMENT, DELTA_NORM, DIRECTION_NORM, PROJECTION
@@ -48,7 +48,7 @@ def tables_of(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
 
 def _segment_lines(study: Study, name: str) -> pd.DataFrame:
     scores, segments, owner = study.models[name], study.segments, study.owner
-    if scores.reach and scores.reach.final and not study.conversations:
+    if scores.final and not study.conversations:
         system = SYSTEM_SEGMENTS.get(study.task.name, {}).get(study.ablation.unit, 0)
     else:
         system = len(list(segmenter_for(study.ablation)(study.task.system or "")))
@@ -107,7 +107,7 @@ def _token_lines(study: Study, name: str, lines: pd.DataFrame, readout: Readout)
     variants, slots = np.nonzero(np.isfinite(log_probs))
     renamed = _LABEL_NAMES.get(study.task.name, {})
     labels = np.array([renamed.get(label, label) for label in readout.labels], object)
-    whole = scores.info.details.get("whole_names")
+    whole = scores.info.facts.whole_names
     spellings = replace(readout, stems=()).spellings if whole else readout.spellings
     tokens = np.array([text and token_name(text) for own in spellings for text in own], object)
     if whole:
@@ -117,7 +117,7 @@ def _token_lines(study: Study, name: str, lines: pd.DataFrame, readout: Readout)
     table = keys.iloc[variants].assign(
         label=labels[slots // SPELLINGS], token=tokens[slots], logprob=log_probs[variants, slots]
     )
-    if scores.info.details.get("label_aggregates"):
+    if scores.info.facts.label_aggregates:
         table = table.assign(token=table["label"].str.replace(" ", "_"))
         table["logprob_granularity"] = AGGREGATE
     return table.sort_values("prompt_idx", kind="stable")

@@ -1,18 +1,30 @@
-"""The layouts of the released files, which their columns tell apart."""
+"""The layouts of the released files, which their columns tell apart, and each one's segments."""
 
 import re
 from collections.abc import Collection
 from enum import Enum
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+from jaxtyping import Float
 
-from jaxfid.core.errors import JaxfidError, first_line, listed
+from jaxfid.core import SPELLINGS, Note
+from jaxfid.core.errors import JaxfidError, counted, first_line, listed
+from jaxfid.study.scores import Values
 
 SEGMENT_KEY = ["row", "role", "count", "ordinal"]
 ROLES = ("system", "user")
+#: The length of each system prompt, which the first release does not state.
+SYSTEM_SEGMENTS = {
+    "boolq": {"sentence": 3, "word": 42},
+    **{f"anli_r{number}": {"sentence": 4, "word": 45} for number in (1, 2, 3)},
+    "winogrande": {"sentence": 5, "word": 62},
+    # Inferred: 92% of the released counts exceed the passage's own by exactly this many words.
+    "lambada": {"word": 21},
+}
 
 
 class Layout(Enum):
@@ -92,3 +104,102 @@ def read_table(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
 
 def damaged(path: Path, fault: str) -> JaxfidError:
     return JaxfidError(f"Cannot read {path}: {fault}. Fetch the release again.")
+
+
+# In the first release (commit 43184f8), `seg_idx` counts the system prompt's segments and then the
+# user's in the files of API models. In those of local models it counts the user's for attention,
+# and the system prompt's for everything else.
+
+
+def system_count(task: str, unit: str) -> int:
+    if unit not in SYSTEM_SEGMENTS.get(task, {}):
+        raise JaxfidError(
+            f"The length of the authors' {task} system prompt in {unit}s is not "
+            "known, so its segments cannot be told from the user's. Use another task or unit."
+        )
+    return SYSTEM_SEGMENTS[task][unit]
+
+
+def api_segments(lines: pd.DataFrame, system: int) -> pd.DataFrame:
+    index = lines["seg_idx"].to_numpy()
+    return pd.DataFrame(
+        {
+            "row": lines["prompt_idx"],
+            "role": pd.Index(ROLES).take((index >= system).astype(int)),
+            "count": np.where(index < system, system, lines["n_segments"] - system).astype(int),
+            "ordinal": np.where(index < system, index, index - system),
+        }
+    )
+
+
+def local_segments(
+    lines: pd.DataFrame, count: int, ablated: Values, attention: Values
+) -> tuple[pd.DataFrame, Values]:
+    """Each line holds two segments: one of the system prompt's `count`, and one of the user's."""
+    keys = pd.DataFrame({"row": lines["prompt_idx"], "ordinal": lines["seg_idx"]})
+    system = np.flatnonzero(lines["seg_idx"] < count)
+    user = np.flatnonzero(lines["seg_idx"] < lines["n_segments"])
+    parts = [
+        keys.iloc[system].assign(role="system", count=count),
+        keys.iloc[user].assign(role="user", count=lines["n_segments"].iloc[user].astype(int)),
+    ]
+    values = {}
+    for name, block in (ablated | attention).items():
+        values[name] = np.full((len(system) + len(user), block.shape[1]), np.nan)
+        if name in ablated:
+            values[name][: len(system)] = block[system]
+        else:
+            values[name][len(system) :] = block[user]
+    return pd.concat([part[SEGMENT_KEY] for part in parts], ignore_index=True), values
+
+
+# The later layout states each segment's role and text, and each call's fate.
+
+
+def later_segments(lines: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """With the columns of `SEGMENT_KEY`."""
+    rows, role, ordinal = lines["prompt_idx"], lines["message_role"], lines["message_seg_idx"]
+    if strange := sorted(set(role.unique()) - set(ROLES)):
+        raise damaged(path, f"the message_role {strange[0][:40]!r} is neither system nor user")
+    in_user, before = role == "user", lines["seg_idx"] - ordinal
+    system = before.where(in_user).groupby(rows).transform("max")
+    # Words are a sample, so a row may have no line of the user's. Its system prompt is the others'.
+    usual = system.mode().iloc[0] if in_user.any() else ordinal.max() + 1
+    system = system.fillna(usual)
+    count = (lines["n_segments"] - system).where(in_user, system)
+    sound = (before == system.where(in_user, 0)) & (ordinal >= 0) & (ordinal < count)
+    if not sound.all():
+        raise damaged(
+            path,
+            f"in row {rows[~sound].iloc[0]}, seg_idx, message_seg_idx and n_segments do not count "
+            "one system prompt and then one message of the user's",
+        )
+    return pd.DataFrame(
+        {"row": rows, "role": role, "count": count.astype(int), "ordinal": ordinal.astype(int)}
+    )
+
+
+def failures(lines: pd.DataFrame, of: str) -> pd.Series:
+    """Why each line's "original" or "segment" has no result; empty where it has one."""
+    causes = pd.Series("", lines.index)
+    if (available := lines.get(f"{of}_result_available")) is not None:
+        causes = causes.mask(available.eq(False), "no result")
+    if (status := lines.get(f"{of}_request_status")) is not None:
+        status = status.str.strip().str.lower()
+        # The status has the last word: a reply that hid a label did not fail.
+        causes = causes.mask(status != "", status.replace("ok", ""))
+    return causes
+
+
+def failure_notes(causes: pd.Series, log_probs: Float[np.ndarray, "variants slots"]) -> list[Note]:
+    """Failed requests, apart from those that hid a label. `causes` is indexed by data row."""
+    failed = causes[causes != ""]
+    notes = []
+    for cause, variants in failed.groupby(failed):
+        count, rows = counted(len(variants), "variant"), listed(sorted(set(variants.index)))
+        notes.append(Note("unanswered", f"no score for {count} ({cause!s:.40}), in rows {rows}"))
+    unlisted = np.isnan(log_probs).reshape(len(log_probs), -1, SPELLINGS).all(2).any(1)
+    if hidden := int((unlisted & (causes == "").to_numpy()).sum()):
+        text = f"the reply to {counted(hidden, 'variant')} did not list every label"
+        notes.append(Note("unlisted_label", text))
+    return notes

@@ -15,7 +15,7 @@ import pandas as pd
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
-from jaxfid.core import Conversation, Edit, Prompt
+from jaxfid.core import Conversation, Edit, Note, Prompt
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.core.variant import SEGMENT_COLUMNS
 from jaxfid.data.labels import label_of
@@ -23,8 +23,15 @@ from jaxfid.data.plan import Plan
 from jaxfid.data.segments import in_scope, sampled, segmenter_for
 from jaxfid.data.tables import Table, Wanted
 from jaxfid.data.tasks import Task
-from jaxfid.paper.released import later
-from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, Layout, layout_of, path_of, read_table
+from jaxfid.paper.released.layouts import (
+    ROLES,
+    SEGMENT_KEY,
+    Layout,
+    later_segments,
+    layout_of,
+    path_of,
+    read_table,
+)
 from jaxfid.paper.released.read import Released
 
 #: The keys that say what is asked, which the release has settled.
@@ -149,9 +156,7 @@ def _with_text(path: Path) -> dict[Path, pd.DataFrame]:
     if layout_of(lines.columns, path) is not Layout.LATER:
         return {}
     return {
-        path: later.segments_of(lines, path).assign(
-            text=lines["segment_text"], answer=lines["answer"]
-        )
+        path: later_segments(lines, path).assign(text=lines["segment_text"], answer=lines["answer"])
     }
 
 
@@ -227,9 +232,9 @@ def _task(
     column = task.answer or "answer"
     cells = [{column: answers.get(row) or ""} for row in range(max(prompts) + 1)]
     table = Table(f"the release in {folder}", [column], cells, Wanted([column]))
-    note = (
+    text = (
         "The prompts and segments are the authors' own, rebuilt from the released text and checked "
         "by cutting them again (ablation.rules=published)."
     )
     settings = replace(task, system=next(iter(prompts.values())).system, template=None)
-    return Task(settings, prompts, answers, table, skipped, (note,))
+    return Task(settings, prompts, answers, table, skipped, (Note("released_prompts", text),))

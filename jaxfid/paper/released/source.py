@@ -4,7 +4,7 @@ They are joined to a study by row, role and ordinal, and only where the message 
 number of segments on both sides.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,19 +13,18 @@ from jaxtyping import Bool, Int
 
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
+from jaxfid.core import Note
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan, segment_table
 from jaxfid.data.segments import in_scope, sampled
 from jaxfid.data.tasks import label_of, readout_of
-from jaxfid.paper.released.first import SYSTEM_SEGMENTS
-from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, Layout
+from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, SYSTEM_SEGMENTS, Layout
 from jaxfid.paper.released.prompts import answers_of, has_text, rebuilt_plan
 from jaxfid.paper.released.read import PREFIX, Release, Released
 from jaxfid.signals import chosen
 from jaxfid.signals.outputs import FLOOR
-from jaxfid.study.old import Reach
 from jaxfid.study.planning import Planner, Work, beyond_the_release
-from jaxfid.study.scores import ModelScores, Values
+from jaxfid.study.scores import CoverageMask, ModelScores, Values
 from jaxfid.study.sources import Source
 from jaxfid.study.study import Study
 from jaxfid.study.workspace import Workspace
@@ -171,7 +170,7 @@ def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
     elif study.ablation.sample:
         theirs = theirs.iloc[:0]
     segments = study.segments.merge(theirs, how="outer", on=SEGMENT_KEY, sort=True)
-    joined = replace(study, segments=segments, notes=study.notes + _notes(study, releases))
+    joined = replace(study, segments=segments, notes=[*study.notes, *_notes(study, releases)])
 
     wanted, rows = _keys(segments), pd.Index(joined.prompts["row"])
     found = {one: _keys(releases[one].segments).get_indexer(wanted) for one in {*alike.values()}}
@@ -184,7 +183,7 @@ def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
             scores,
             edited=_taken(scores.edited, own_places),
             owner=joined.owner,
-            reach=Reach(own, own, own),
+            mask=CoverageMask(own, own, own),
         )
         for name, scores in study.models.items()
     }
@@ -198,7 +197,7 @@ def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
             original=_taken(released.original, pd.Index(released.rows).get_indexer(rows)),
             edited=_taken(released.edited, places[name]),
             owner=joined.owner,
-            reach=_reach(joined, released, places[name] >= 0, held),
+            mask=_coverage(joined, released, places[name] >= 0, held),
         )
     return replace(joined, models=models)
 
@@ -225,58 +224,59 @@ def _taken(values: Values, places: Int[np.ndarray, " rows"]) -> Values:
     return taken
 
 
-def _reach(
+def _coverage(
     study: Study,
     released: Released,
     own: Bool[np.ndarray, " segments"],
     held: Bool[np.ndarray, " segments"],
-) -> Reach:
+) -> CoverageMask:
     """The release's quirks as masks. `held` are the segments that some full run has."""
     final = "jaxfid reads no such signal from the released scores"
     if released.local:
         in_user = (study.segments["role"] == "user").to_numpy(bool)
-        return Reach(own, own & ~in_user, own & in_user, system_only=True, final=final)
+        return CoverageMask(own, own & ~in_user, own & in_user, system_only=True, final=final)
     sent = own
     if study.ablation.unit == "sentence":
         # An API run omits some prompts; the other runs show what those held.
         sent = own | (held & ~np.isin(study.owner, study.owner[own]))
-    return Reach(own, sent, sent, final=final)
+    return CoverageMask(own, sent, sent, final=final)
 
 
-def _notes(study: Study, releases: Mapping[str, Released]) -> list[str]:
-    layouts, notes = {one.layout for one in releases.values()}, []
+def _notes(study: Study, releases: Mapping[str, Released]) -> Iterator[Note]:
+    layouts = {released.layout for released in releases.values()}
     if layouts != {Layout.LATER}:
-        notes.append(
+        yield Note(
+            "released_without_text",
             "These released scores carry no text. They are joined by row, role and ordinal, only "
-            "where the message has the same number of segments on both sides."
+            "where the message has the same number of segments on both sides.",
         )
     elif not study.conversations:
-        notes.append(
+        yield Note(
+            "released_prompts_absent",
             "The prompts are not shown. Rebuilding them takes the release's folder of this task's "
-            "sentences, with every row cut as ablation.rules=published cuts it."
+            "sentences, with every row cut as ablation.rules=published cuts it.",
         )
-    if any(FLOOR.name in one.original for one in releases.values()):
-        notes.append(
+    if any(FLOOR.name in released.original for released in releases.values()):
+        yield Note(
+            "released_loose_bound",
             "The K-th log-probability was not released, so the bounded figures of released scores "
-            "use a looser bound."
+            "use a looser bound.",
         )
-    notes += [
-        f"{name}, over all its released rows: {note}."
-        for name, one in releases.items()
-        for note in one.info.notes
-    ]
+    for name, released in releases.items():
+        yield from released.info.notes_about(f"{name}, over all its released rows")
     if study.task.name == "lambada" and Layout.FIRST in layouts:
-        notes.append(
+        yield Note(
+            "released_inferred_roles",
             "The first release does not hold the LAMBADA instruction. That its first "
             f"{SYSTEM_SEGMENTS['lambada']['word']} words are the system prompt's is inferred from "
-            "the segment counts; ablation.scope=all does not depend on it."
+            "the segment counts; ablation.scope=all does not depend on it.",
         )
-    if local := [name for name, one in releases.items() if one.local]:
+    if local := [name for name, released in releases.items() if released.local]:
         titles = " Their BoolQ passages also had titles." if study.task.name == "boolq" else ""
-        notes.append(
+        yield Note(
+            "released_system_only",
             f"In the first release, the runs of {listed(local)} ablated only the system prompt, "
             "and measured attention only on the user's message. They have no attributions under "
             f"ablation.scope=user, and under scope=all theirs are of the system prompt.{titles} "
-            "The authors' later commits mend this."
+            "The authors' later commits mend this.",
         )
-    return notes

@@ -1,8 +1,11 @@
 """Turns the arguments of a call into a run."""
 
+import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
+from itertools import chain, islice
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, cast, runtime_checkable
 
 import pandas as pd
@@ -10,11 +13,11 @@ import pandas as pd
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.config.validation import public, validated
-from jaxfid.core import Scorer
+from jaxfid.core import Conversation, Message, Scorer
 from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.plan import Intervention
 from jaxfid.data.segments import Segmenter
-from jaxfid.library.prompts import MESSAGES, PromptLike, rows_of
+from jaxfid.data.tables import normalised
 from jaxfid.library.signals import SignalLike, entries_of
 from jaxfid.run import Run
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
@@ -22,11 +25,16 @@ from jaxfid.study.sources import Lent, Source
 from jaxfid.study.workspace import Model, Workspace
 
 PathLike = str | os.PathLike[str]
+#: A text, a row of cells, or a conversation: jaxfid's own, or messages in OpenAI's format.
+PromptLike: TypeAlias = str | Mapping[str, Any] | Conversation | Sequence[Any]
+
+#: The column that holds a conversation which was given by itself.
+MESSAGES = "messages"
 
 
 @runtime_checkable
 class Lendable(Protocol):
-    """A `Model`, whose own module needs this one."""
+    """A `Model`, whose own module is slow to import."""
 
     def _lend(self) -> Lent: ...
 
@@ -35,8 +43,6 @@ class Lendable(Protocol):
 ModelLike = PathLike | Mapping[str, Any] | Lendable | Scorer | Source | LoadedModel
 #: Rows, or the path of a file of rows.
 Data: TypeAlias = pd.DataFrame | Iterable[PromptLike] | PathLike
-Unit = Literal["sentence", "word", "line", "none"]
-Scope = Literal["user", "last_user", "system", "assistant", "tool", "all"]
 
 
 class Options(TypedDict, total=False):
@@ -61,8 +67,8 @@ class Options(TypedDict, total=False):
     reasoning_model: PathLike | Lendable | None
     max_tokens: int
     reply_field: str | None
-    unit: Unit | Literal["turn", "field", "item"]
-    scope: Scope
+    unit: Literal["sentence", "word", "line", "none", "turn", "field", "item"]
+    scope: Literal["user", "last_user", "system", "assistant", "tool", "all"]
     fields: Sequence[str]
     method: Literal["leave_one_out", "subsets"]
     subsets: int
@@ -70,6 +76,17 @@ class Options(TypedDict, total=False):
     intervention: Intervention | None
     signals: Sequence[SignalLike]
     analyses: Sequence[str]
+    store: PathLike
+    settings: Mapping[str, Any]
+
+
+class ApplyOptions(TypedDict, total=False):
+    """The audit has settled the rest."""
+
+    id: str | None
+    segmenter: Segmenter | None
+    intervention: Intervention | None
+    signals: Sequence[SignalLike]
     store: PathLike
     settings: Mapping[str, Any]
 
@@ -156,3 +173,104 @@ def entry_of(model: ModelLike) -> Model:
         f"{public(model)!r:.80} is no model. Give a name, a folder, a transformers model or a "
         "Scorer; wrap a function as FunctionScorer(name, function)."
     )
+
+
+# Conversations and texts that a caller gives as such, turned into rows with columns
+
+
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, Conversation | list | tuple)
+
+
+def rows_of(data: Any) -> tuple[Iterable[Any] | None, bool]:
+    """The rows, and whether they were given as conversations."""
+    if isinstance(data, Mapping):  # Its keys would pass for prompts.
+        raise JaxfidError("The data must be rows: put the dict in a list, or in a DataFrame.")
+    if isinstance(data, Conversation):
+        raise JaxfidError("The data must be rows: put the conversation in a list.")
+    if not isinstance(data, list | tuple | Iterator):
+        return data, False
+    rest = iter(data)
+    first = list(islice(rest, 1))
+    if first and is_conversation(first[0]):
+        return ({MESSAGES: _messages(one)} for one in chain(first, rest)), True
+    return chain(first, rest), False
+
+
+def single_row(prompt: PromptLike, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The row of `explain`, and its options with each given text replaced by its column."""
+    options = dict(options)
+    if isinstance(prompt, Conversation):
+        options = _parts_of(prompt) | options
+        prompt = prompt.messages
+    if is_conversation(prompt):
+        row, options = {MESSAGES: _messages(prompt)}, {"messages": MESSAGES} | options
+    elif isinstance(prompt, str | Mapping):
+        row = {"text": prompt} if isinstance(prompt, str) else dict(prompt)
+    else:
+        raise JaxfidError(f"The prompt must be a text, a dict or messages, not {prompt!r:.80}.")
+    # A bare text has no columns to name, so there even the response "text" is meant as it reads.
+    columns = set() if isinstance(prompt, str) else {normalised(str(key)) for key in row}
+    for name in ("response", "reasoning", "options"):
+        if (value := options.get(name)) is not None and not _names_columns(value, columns):
+            _warn_of_near_columns(name, value, columns)
+            column = name if name not in columns else f"given {name}"
+            row[column], options[name] = value, column
+    return row, options
+
+
+def _names_columns(value: Any, columns: set[str]) -> bool:
+    """A path such as `choices.text` counts, and a sentence that starts with a column does not."""
+    names = _as_names(value)
+    paths = [name.partition(".") for name in names]
+    return all(
+        name in columns or (head in columns and rest.replace(".", "").isalnum())
+        for name, (head, _, rest) in zip(names, paths, strict=True)
+    )
+
+
+def _warn_of_near_columns(option: str, value: Any, columns: set[str]) -> None:
+    for name in _as_names(value):
+        if name not in columns and (near := difflib.get_close_matches(name, columns, 1, 0.8)):
+            warnings.warn(
+                f"{option}={value!r} is scored as it is written, since the row has no key "
+                f"{name!r}. Did you mean {near[0]!r}?",
+                stacklevel=4,
+            )
+            return
+
+
+def _as_names(value: Any) -> list[str]:
+    return [normalised(str(one)) for one in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _parts_of(prompt: Conversation) -> dict[str, Any]:
+    parts = {
+        "reasoning": prompt.prefill[: prompt.reasoning_end],
+        "prefill": prompt.prefill[prompt.reasoning_end :],
+        "response": prompt.completion,
+        "options": list(prompt.options),
+    }
+    return {name: part for name, part in parts.items() if part}
+
+
+def _messages(conversation: Any) -> Any:
+    if isinstance(conversation, Conversation):
+        if parts := _parts_of(conversation):
+            name = next(iter(parts))
+            raise JaxfidError(
+                f"A Conversation among the rows cannot bring its own {name}. Give dicts as rows, "
+                f"with the options messages= and {name}=."
+            )
+        conversation = conversation.messages
+    return list(map(_message, conversation)) if is_conversation(conversation) else conversation
+
+
+def _message(message: Any) -> Any:
+    match message:
+        case Message():
+            return message.as_openai()
+        case (str(role), str(text)):
+            return {"role": role, "content": text}
+    # OpenAI's client returns its replies as objects, which callers append to their history.
+    return message.model_dump() if hasattr(message, "model_dump") else message

@@ -54,7 +54,7 @@ _NAMES = {
         *("ModelInfo", "Prompt", "Readout", "Score", "Scorer", "ToolCall"),
     ),
     "scorers.function": ("FunctionScorer",),
-    "scorers.hf.in_memory": ("TransformersScorer",),
+    "scorers.hf.scorer": ("TransformersScorer",),
 }
 
 __all__ = [

@@ -228,7 +228,7 @@ def store_keys(folder):
         "labels": readout.key,
         "stems": Readout(("entailment", "neutral"), ("ent", "neutral"), False).key,
         "no labels": Readout().key,
-        "shelf": store.shelf("fingerprint", readout).folder.name,
+        "shelf": store.scores("fingerprint", readout).folder.name,
         "function": FunctionScorer("m", dict, "1").fingerprint(),
         "openai": remote("openai:m").fingerprint(),
         "gemini": remote("gemini:m", top_k=5, repeat=True, extra={"seed": 1}).fingerprint(),

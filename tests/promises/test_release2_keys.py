@@ -54,7 +54,7 @@ def readout_keys():
 
 def signal_keys(store):
     named = ["gradient", "attention_gradient", "integrated_gradient", "patching"]
-    shelf = store.shelf("fingerprint", LABELS)
+    shelf = store.scores("fingerprint", LABELS)
     return {
         f"{one.name} of {quantity}": shelf.parts_of(one, Readout(quantity=quantity)).folder.name
         for one in signals.chosen(Settings(signals=named))

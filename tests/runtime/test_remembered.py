@@ -124,7 +124,7 @@ def test_a_second_audit_fits_and_draws_nothing_and_writes_the_same(tmp_path, mon
 
     first = written("first")
     assert {"heatmaps.png", "stand_in.json", "segments.parquet"} <= first.keys()
-    for slow in ("data.subsets.sparse_fit", "standin.regression._solved", "report.figures.render"):
+    for slow in ("data.variants.sparse_fit", "standin.regression._solved", "report.figures.render"):
         monkeypatch.delattr(f"jaxfid.{slow}")
     assert written("second") == first
 

@@ -16,7 +16,7 @@ from jaxfid.runtime import devices
 from jaxfid.signals.labels import UNREAD_LOG_PROBS
 from jaxfid.signals.outputs import LOG_PROBS, ORIGINAL_LOG_PROBS
 from jaxfid.signals.response import TOKEN_ENDS
-from jaxfid.store.store import Shelf
+from jaxfid.store.store import ScoreCache
 
 LEAST_R2 = 0.99
 #: The least gain of bfloat16's products that is worth a trial, and that pays for splitting.
@@ -66,14 +66,14 @@ def trial_for(jobs: Sequence[Job], score_in: ScoreIn, records: Path) -> Trial | 
     signal, r2 = devices.leaders_value(min(kept.items(), key=itemgetter(1)))
     if devices.is_leader():
         record = {"keys": keys, "signal": np.array(signal), "r2": np.array(r2)}
-        Shelf(records).write_arrays(digest(keys.astype(str).tolist()), record)
+        ScoreCache(records).write_arrays(digest(keys.astype(str).tolist()), record)
     return Trial(signal, r2)
 
 
 def recorded(records: Path) -> Iterator[tuple[Trial, np.ndarray]]:
     """The trials in and below this folder, each with the keys of its run's variants."""
     for path in records.rglob("*.npz"):
-        if record := Shelf(path.parent).read_arrays(path.stem):
+        if record := ScoreCache(path.parent).read_arrays(path.stem):
             yield Trial(str(record["signal"]), float(record["r2"])), record["keys"]
 
 

@@ -292,7 +292,7 @@ class LocalScorer(CheckpointScorer):
         return trial_for(jobs, score_in, folder)
 
     def _trials_folder(self, readout: Readout) -> Path:
-        return self.store.shelf(self.fingerprint(), readout).folder / "trials"
+        return self.store.scores(self.fingerprint(), readout).folder / "trials"
 
     def _arithmetic_for(self, readout: Readout) -> str:
         trial = self._trials.get(readout.key)

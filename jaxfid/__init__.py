@@ -7,7 +7,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxfid.applying import Estimates
     from jaxfid.core import (
         Ablations,
         Capabilities,
@@ -35,9 +34,9 @@ if TYPE_CHECKING:
         Scores,
     )
     from jaxfid.library.signals import FunctionSignal, TableSignal
+    from jaxfid.report.estimates import Estimates, StandIn
     from jaxfid.scorers.function import FunctionScorer
     from jaxfid.scorers.hf.scorer import TransformersScorer
-    from jaxfid.standin.trial import StandIn
 
 _NAMES = {
     "library.calls": ("apply", "audit", "compare", "explain", "load", "score"),
@@ -46,8 +45,7 @@ _NAMES = {
         *("AnalysisResult", "Audit", "Explanation", "Explanations", "Fidelity", "Scores"),
     ),
     "library.signals": ("FunctionSignal", "TableSignal"),
-    "applying": ("Estimates",),
-    "standin.trial": ("StandIn",),
+    "report.estimates": ("Estimates", "StandIn"),
     "core.errors": ("JaxfidError",),
     "core": (
         *("Ablations", "Capabilities", "Conversation", "Edit", "Generated", "Job", "Message"),

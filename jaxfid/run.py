@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxfid.auditing.outcomes import levels
-from jaxfid.auditing.record import Record, read_record
-from jaxfid.auditing.rounds import Halted, until_settled
-from jaxfid.auditing.stopping import Saving, Stopping, in_order
+from jaxfid.auditing.change import Record, read_record
+from jaxfid.auditing.levels import levels
+from jaxfid.auditing.stand_in.training import check_models, fit_stand_in
+from jaxfid.auditing.stopping import Halted, Saving, Stopping, in_order, until_settled
 from jaxfid.config.settings import own_signals
 from jaxfid.core import Job
 from jaxfid.core.errors import JaxfidError, listed, unknown
@@ -21,7 +21,6 @@ from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import manifest_of
 from jaxfid.report.results import Results, Summary, analyse
 from jaxfid.runtime import devices
-from jaxfid.standin.trial import check_models, fit_stand_in
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.collecting import Collector
 from jaxfid.study.earlier import as_stored
@@ -210,10 +209,10 @@ class Run:
                 if is_first or devices.several_hosts():
                     raise
                 if stored_only:
-                    raise Halted("the store lacks the scores of the next round") from error
+                    raise Halted("not stored") from error
                 if not self.workspace.failures:
                     self._give_up(work, error)
-                raise Halted("the next round could not be finished") from error
+                raise Halted("failed") from error
             is_first = False
             return study
 

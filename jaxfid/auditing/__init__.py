@@ -1,1 +1,1 @@
-"""An audit: which candidate is a faithful surrogate, for which claim, and how surely."""
+"""An audit's decisions and its stand-in, as typed values. `report` puts them into words."""

@@ -1,36 +1,52 @@
-"""The decision rules, on bootstrap draws alone."""
+"""The decision rules, on arrays and bootstrap draws alone."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 from statistics import NormalDist
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement, Draws, fisher, widening
+from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement, Draws, Weights, fisher, widening
 from jaxfid.stats.sampled import DenoisedAgreement
+from jaxfid.stats.shares import Estimate
 
-Outcome = Literal["qualifies", "fails", "undecided", "not measured"]
+Outcome = Literal["qualifies", "undecided", "fails", "not measured"]
+#: The best first.
+OUTCOMES: tuple[Outcome, ...] = ("qualifies", "undecided", "fails", "not measured")
 #: What can overrule a fidelity whose interval is clear of the bar.
 Obstacle = Literal["sign", "early look", "same label"]
 
 #: A need for more than this many times the prompts in hand means an estimate on the bar.
 HOPELESS = 100
 _Z_LEVEL, _Z_POWER = NormalDist().inv_cdf(0.975), NormalDist().inv_cdf(0.9)
+#: Only the pairs of labels whose log-odds look most inverted are resampled.
+_SUSPECTS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Decision:
-    """`lo` and `hi` bound the fidelity itself."""
+    """One pair's fidelity, with its 95% interval and its outcome. NaN where it is not known."""
 
     outcome: Outcome
-    lo: float = math.nan
-    hi: float = math.nan
+    value: float
+    lo: float
+    hi: float
+    r: float
+    #: The values that were compared, and the distinct prompts that they come from.
+    n: int
+    prompts: int
     more_prompts: int | None = None
     inverted: bool = False
     held_back: Obstacle | None = None
+
+    @property
+    def measured(self) -> bool:
+        return self.outcome != "not measured"
 
 
 class CorrelationScale(NamedTuple):
@@ -50,81 +66,99 @@ FISHER = CorrelationScale(fisher, np.tanh)
 LINEAR = CorrelationScale(np.asarray, np.asarray)
 
 
-def signed_root(found: Agreement, swapped: Bool[np.ndarray, " pairs"] | bool = False) -> Draws:
+def correlation_scale(agreement: Agreement) -> CorrelationScale:
+    return LINEAR if isinstance(agreement, DenoisedAgreement) else FISHER
+
+
+def signed_root(agreement: Agreement, swapped: Bool[np.ndarray, " pairs"] | bool = False) -> Draws:
     """r, or the like for RV: its square is the fidelity. `swapped` labels count as inverted."""
-    if found.headline == "r2":
-        return found.draws["r"]
-    sign = np.where(np.reshape(swapped, (-1, 1)), -1, found.draws["r"])
-    return np.copysign(np.sqrt(found.draws["rv"]), sign)
+    if agreement.headline == "r2":
+        return agreement.draws["r"]
+    sign = np.where(np.reshape(swapped, (-1, 1)), -1, agreement.draws["r"])
+    return np.copysign(np.sqrt(agreement.draws["rv"]), sign)
 
 
 def decide(
-    found: Agreement,
+    agreement: Agreement,
     bar: float,
     swapped: Bool[np.ndarray, " pairs"] | bool = False,
     offered: int | None = None,
     stretch: float = 1,
 ) -> list[Decision]:
-    """Each pair's, by the figure's own interval, or by one that is `stretch` times as wide.
-
-    `offered` prompts were tried, which tells how many new ones would give a value.
+    """Each pair qualifies or fails only where its whole interval, made `stretch` times as wide, is
+    on that side of the bar. `offered` prompts were tried, which tells how many would give a value.
     """
-    value, (lo, hi) = found.value(found.headline), found.interval(found.headline)
-    scale = LINEAR if isinstance(found, DenoisedAgreement) else FISHER
-    r_low, r_high = (scale.stretched(found.value("r"), end, stretch) for end in found.interval("r"))
+    scale, r = correlation_scale(agreement), agreement.value("r")
+    value, (lo, hi) = agreement.value(agreement.headline), agreement.interval(agreement.headline)
+    r_lo, r_hi = (scale.stretched(r, end, stretch) for end in agreement.interval("r"))
     # RV's interval is built around its unbiased estimate.
-    centre = np.sqrt(value if found.rv_unbiased is None else found.rv_unbiased[:, 0].clip(0))
+    unbiased = agreement.rv_unbiased
+    centre = np.sqrt(value if unbiased is None else unbiased[:, 0].clip(0))
     wide_lo, wide_hi = (scale.stretched(centre, end**0.5, stretch).clip(0) ** 2 for end in (lo, hi))
-    inverted = swapped | (r_high < 0)
-    usable = found.prompts / offered if offered else np.ones(len(value))
-    columns = value, lo, hi, wide_lo, wide_hi, inverted, r_low > 0, found.prompts, usable
-    figures = zip(*(column.tolist() for column in columns), strict=True)
-    return [_decision(_Figure(*figure), bar, scale) for figure in figures]
+    inverted = swapped | (r_hi < 0)
+
+    def decision(at: int) -> Decision:
+        prompts = int(agreement.prompts[at])
+        usable = prompts / offered if offered else 1
+        undecided = Decision(
+            outcome="undecided",
+            value=float(value[at]),
+            lo=float(lo[at]),
+            hi=float(hi[at]),
+            r=float(r[at]),
+            n=int(agreement.n[at]),
+            prompts=prompts,
+        )
+        if math.isnan(value[at]):
+            return replace(undecided, outcome="not measured", lo=math.nan, hi=math.nan)
+        if prompts < FEWEST_PROMPTS:
+            return replace(undecided, more_prompts=math.ceil((FEWEST_PROMPTS - prompts) / usable))
+        if inverted[at] or wide_hi[at] < bar:
+            return replace(undecided, outcome="fails", inverted=bool(inverted[at]))
+        if wide_lo[at] > bar and r_lo[at] > 0:
+            return replace(undecided, outcome="qualifies")
+        if lo[at] > bar or hi[at] < bar:
+            return replace(undecided, held_back="sign" if wide_lo[at] > bar else "early look")
+        return replace(undecided, more_prompts=_more_prompts(undecided, bar, scale, usable))
+
+    return [decision(at) for at in range(len(value))]
 
 
-class _Figure(NamedTuple):
-    value: float
-    lo: float
-    hi: float
-    #: The interval that decides.
-    sure_lo: float
-    sure_hi: float
-    inverted: bool
-    upright: bool
-    prompts: int
-    #: The share of the prompts tried that gave a value.
-    usable: float
-
-
-def _decision(figure: _Figure, bar: float, scale: CorrelationScale) -> Decision:
-    """Qualifies or fails only where the whole interval is on that side of the bar."""
-    value, lo, hi = figure.value, figure.lo, figure.hi
-    prompts, usable = figure.prompts, figure.usable
-    if math.isnan(value):
-        return Decision("not measured")
-    if prompts < FEWEST_PROMPTS:
-        return Decision("undecided", lo, hi, math.ceil((FEWEST_PROMPTS - prompts) / usable))
-    if figure.inverted or figure.sure_hi < bar:
-        return Decision("fails", lo, hi, None, figure.inverted)
-    if figure.sure_lo > bar and figure.upright:
-        return Decision("qualifies", lo, hi)
-    if lo > bar or hi < bar:
-        obstacle: Obstacle = "sign" if figure.sure_lo > bar else "early look"
-        return Decision("undecided", lo, hi, held_back=obstacle)
-    z, threshold, near_end = (scale.of(x**0.5) for x in (value, bar, lo if value > bar else hi))
-    gap, margin = abs(z - threshold), abs(z - near_end)
+def _more_prompts(
+    decision: Decision, bar: float, scale: CorrelationScale, usable: float
+) -> int | None:
+    """To two digits, since it is rough. `usable` is the share of prompts that give a value."""
+    near_end = decision.lo if decision.value > bar else decision.hi
+    z, z_bar, z_end = (scale.of(x**0.5) for x in (decision.value, bar, near_end))
+    gap, margin = abs(z - z_bar), abs(z - z_end)
     # The margin shrinks with the root of the prompts. The gap is itself uncertain, so aiming
     # to settle it nine times in ten settles it about four times in five.
     factor = ((1 + _Z_POWER / _Z_LEVEL) * margin / max(gap, 1e-12)) ** 2
     if not 1 < factor < HOPELESS:
-        return Decision("undecided", lo, hi)
-    return Decision("undecided", lo, hi, _rounded_up(prompts * (factor - 1) / usable))
-
-
-def _rounded_up(count: float) -> int:
-    """To two digits, since it is a rough figure."""
+        return None
+    count = decision.prompts * (factor - 1) / usable
     step = 10 ** max(int(math.log10(count)) - 1, 0)
     return math.ceil(count / step) * step
+
+
+def with_label_bar(decision: Decision, same: Estimate, bar: float) -> Decision:
+    """The share of the same labels must clear its bar as the fidelity does."""
+    if decision.outcome in ("fails", "not measured") or same.lo > bar:
+        return decision
+    if same.prompts >= FEWEST_PROMPTS and same.hi < bar:
+        return replace(decision, outcome="fails", more_prompts=None, held_back="same label")
+    if decision.outcome == "qualifies":
+        return replace(decision, outcome="undecided", held_back="same label")
+    return decision
+
+
+def roots_to_rank(agreement: Agreement, swapped: Bool[np.ndarray, " pairs"]) -> Draws:
+    """NaN for a fidelity that could be anything, which is neither better nor worse than another."""
+    roots, vague = signed_root(agreement, swapped), agreement.prompts < FEWEST_PROMPTS
+    if isinstance(agreement, DenoisedAgreement):
+        low, high = agreement.interval("r")
+        roots, vague = agreement.unbounded, vague | ((low == -1) & (high == 1))
+    return np.where(vague[:, None], np.nan, roots)
 
 
 def surely_better(
@@ -147,3 +181,61 @@ def surely_better(
     estimates = roots[..., 0].clip(-1, 1)
     apart = estimates - estimates.T > 1e-6
     return apart & (differences[..., 0] / errors > critical)
+
+
+def swapped_labels(
+    x: Series, y: Series, cluster: Int[np.ndarray, " rows"], weights: Weights, stretch: float = 1
+) -> Sequence[Sequence[int]] | None:
+    """RV cannot see two labels the wrong way round. None unless the log-odds of some two are surely
+    inverted; then the labels that changed places, of which the target's opposite has none.
+
+    The 95% holds for all pairs of labels at once: among thousands, some invert by chance.
+    """
+    if not (suspects := _suspects(x, y)):
+        return None
+    stretch *= -NormalDist().inv_cdf(0.025 / math.comb(x.shape[1], 2)) / _Z_LEVEL
+    contrasts = [(x[:, a] - x[:, b], y[:, a] - y[:, b]) for a, b in suspects]
+    agreement = agree(contrasts, cluster, weights)
+    z, high = fisher(agreement.value("r")), fisher(agreement.interval("r")[1])
+    inverted = list(compress(suspects, z + stretch * (high - z) < 0))
+    return _exchanged(x, y, np.unique(inverted)) if inverted else None
+
+
+def _suspects(x: Series, y: Series) -> list[tuple[int, int]]:
+    rows = present(x) & present(y)
+    if rows.sum() < FEWEST_ROWS:
+        return []
+    x, y = (side[rows] - side[rows].mean(0) for side in (x, y))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        r = _of_differences(x, y) / np.sqrt(_of_differences(x, x) * _of_differences(y, y))
+    inverted = np.argwhere(np.triu(r < 0, 1))
+    return [(a, b) for a, b in inverted[r[tuple(inverted.T)].argsort()[:_SUSPECTS]]]
+
+
+def _of_differences(
+    x: Float[np.ndarray, "rows labels"], y: Float[np.ndarray, "rows labels"]
+) -> Float[np.ndarray, "labels labels"]:
+    """The sum of (x[a] - x[b]) (y[a] - y[b]), with no array of all the differences."""
+    products = x.T @ y
+    diagonal = products.diagonal()
+    return diagonal[:, None] + diagonal - products - products.T
+
+
+def _exchanged(x: Series, y: Series, among: Int[np.ndarray, " some"]) -> list[list[int]]:
+    """The cycles of the relabelling that best restores the target. One swap inverts other pairs
+    of labels too, where those two hold most of the variation."""
+    from scipy.optimize import linear_sum_assignment  # Slow to import, and seldom needed.
+
+    rows = present(x) & present(y)
+    products = (x[rows] - x[rows].mean(0)).T @ y[rows]
+    block = products[np.ix_(among, among)]
+    places, moves = linear_sum_assignment(block, maximize=True)
+    if products.trace() - block.trace() + block[places, moves].sum() <= -products.trace():
+        return []
+    following, cycles = dict(zip(among.tolist(), among[moves].tolist(), strict=True)), []
+    while following:
+        cycle = [min(following)]
+        while (after := following.pop(cycle[-1])) != cycle[0]:
+            cycle.append(after)
+        cycles.append(cycle)
+    return [cycle for cycle in cycles if len(cycle) > 1]

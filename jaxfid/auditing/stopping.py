@@ -4,21 +4,25 @@ The last look is the audit of all prompts, at the usual 95%, which passes a cand
 2.5% of the time. All earlier looks share another 2%, so the whole stays under 5%.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import pandas as pd
+import numpy as np
 
-from jaxfid.auditing.outcomes import Hearing, hearings
-from jaxfid.auditing.words import joined
+from jaxfid.auditing.levels import LevelTest, levels
 from jaxfid.config.settings import Settings
 from jaxfid.core import digest
 from jaxfid.core.errors import counted
+from jaxfid.runtime import devices
 from jaxfid.signals.sampled import is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import Study
+
+log = logging.getLogger(__name__)
 
 #: Each later round has as many prompts as the two before it together.
 _FIRST_ROUNDS = (50, 100, 200, 300)
@@ -43,6 +47,44 @@ class Saving(NamedTuple):
     usd: float | None = None
 
 
+class Halted(Exception):
+    """A round could not be finished, or `models` dropped out of it."""
+
+    def __init__(self, cause: Literal["not stored", "failed"], models: Sequence[str] = ()) -> None:
+        super().__init__(cause, models)
+        self.cause, self.models = cause, models
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """`looks` are the rounds that were finished, each with its count of open outcomes.
+    `halted` says why the next round was not. Only the `required` levels count, if there are any."""
+
+    looks: Sequence[tuple[Round, int]]
+    available: int
+    seed: int
+    saving: Saving | None = None
+    halted: Halted | None = None
+    required: Sequence[str] = ()
+
+    @property
+    def prompts(self) -> int:
+        return self.looks[-1][0].prompts
+
+    @property
+    def stretch(self) -> float:
+        return self.looks[-1][0].stretch
+
+    @property
+    def settled(self) -> bool:
+        return not self.looks[-1][1]
+
+
+def is_audit(study: Study, target: str) -> bool:
+    """A model that failed is left out of the study, and may take the verdict with it."""
+    return target in study.models and len(study.models) > 1
+
+
 def in_order(rows: Iterable[int], ids: Mapping[int, str], seed: int) -> list[int]:
     """A row keeps its draw when others are added, so a longer file reuses most stored scores."""
     return sorted(rows, key=lambda row: digest([seed, ids.get(row, row)]))
@@ -58,87 +100,54 @@ def rounds_for(available: int) -> list[Round]:
     return [*(Round(size, stretch) for size in early), Round(available, 1)]
 
 
-def open_outcomes(comparison: Comparison, target: str, settings: Settings, stretch: float) -> int:
+def until_settled(
+    order: Sequence[int], score_rows: Callable[[Sequence[int]], Study | None], settings: Settings
+) -> tuple[Study | None, Stopping | None]:
+    """The last round that was finished. Half a round would hold whichever rows came back first.
+
+    `score_rows` scores the given rows, and gives None on a host that only helps the leader.
+    """
+    study, halted, target = None, None, str(settings.target)
+    looks: list[tuple[Round, int]] = []
+    for number, look in enumerate(rounds_for(len(order)), 1):
+        try:
+            larger = score_rows(order[: look.prompts])
+        except Halted as reason:
+            halted = reason
+            break
+        done = True
+        if study and larger and (lost := [n for n in study.models if n not in larger.models]):
+            halted = Halted("failed", [study.names[name] for name in lost])
+        elif (study := larger) and is_audit(study, target):
+            left = _open_outcomes(Comparison(study, target), target, settings, look.stretch)
+            looks.append((look, left))
+            state = f"{counted(left, 'outcome')} still open" if left else "settled"
+            log.info(f"Round {number}, {look.prompts:,} of {len(order):,} prompts: {state}.")
+            done = not left
+        if devices.leaders(np.array([done]))[0]:
+            break
+    if not looks:
+        return study, None
+    audit = settings.audit
+    return study, Stopping(looks, len(order), audit.seed, halted=halted, required=audit.require)
+
+
+def _open_outcomes(comparison: Comparison, target: str, settings: Settings, stretch: float) -> int:
     """How many outcomes more prompts could still settle, at the required levels or else at all."""
     states = [
         is_open
-        for level, hearing in hearings(comparison, target, settings, stretch).items()
-        if level in (settings.audit.require or [level])
-        for is_open in _open_or_not(hearing)
+        for name in dict.fromkeys(settings.audit.require or levels(settings))
+        for is_open in _open_or_not(LevelTest(name, comparison, target, settings, stretch))
     ]
     # Nothing measured is nothing settled.
     return sum(states) if states else 1
 
 
-def _open_or_not(hearing: Hearing) -> Iterator[bool]:
+def _open_or_not(test: LevelTest) -> Iterator[bool]:
     """For each candidate that has any values. One that is constant where others vary stays so."""
-    outcomes = [decision.outcome for decision in hearing.decisions(hearing.found)]
-    may_show = is_sampled(hearing.metric) or set(outcomes) == {"not measured"}
-    for outcome, prompts in zip(outcomes, hearing.found.prompts.tolist(), strict=True):
-        if prompts:
-            unmeasured = outcome == "not measured" and (may_show or prompts < FEWEST_PROMPTS)
-            yield outcome == "undecided" or unmeasured
-
-
-@dataclass(frozen=True)
-class Stopping:
-    """`looks` are the rounds that were finished, each with its count of open outcomes.
-    `halted` says why the next round was not. Only the `required` levels count, if there are any."""
-
-    looks: Sequence[tuple[Round, int]]
-    available: int
-    seed: int
-    saving: Saving | None = None
-    halted: str | None = None
-    required: Sequence[str] = ()
-
-    @property
-    def prompts(self) -> int:
-        return self.looks[-1][0].prompts
-
-    @property
-    def stretch(self) -> float:
-        return self.looks[-1][0].stretch
-
-    @property
-    def settled(self) -> bool:
-        return not self.looks[-1][1]
-
-    @property
-    def table(self) -> pd.DataFrame:
-        lines = [(n, one.prompts, left, one.stretch) for n, (one, left) in enumerate(self.looks, 1)]
-        return pd.DataFrame(lines, columns=["round", "prompts", "open", "stretch"])
-
-    @property
-    def sentences(self) -> list[str]:
-        drawn = f"{self.prompts:,} of the {self.available:,} prompts, drawn at random"
-        if self.halted:
-            return [f"Not settled: {self.halted}. The verdict is that of {drawn}."]
-        verdict = f"The verdict on {joined(self.required)}" if self.required else "The verdict"
-        if self.prompts == self.available:
-            state = "settled only with" if self.settled else "is not wholly settled, even with"
-            return [f"{verdict} {state} all {counted(self.available, 'prompt')}."]
-        rounds = counted(len(self.looks), "round")
-        return [f"{verdict} settled after {rounds}, on {drawn}.", *self._saved()]
-
-    def to_json(self) -> dict[str, object]:
-        saving = self.saving or Saving()
-        return {
-            "settled": self.settled,
-            "prompts": self.prompts,
-            "available": self.available,
-            "seed": self.seed,
-            "saved": {"prompts": self.available - self.prompts, **saving._asdict()}
-            if self.saving
-            else None,
-        }
-
-    def _saved(self) -> list[str]:
-        left, saving = self.available - self.prompts, self.saving or Saving()
-        said = f"That saved {counted(left, 'prompt')} ({left / self.available:.0%})"
-        if saving.variants:
-            said += f", or {counted(saving.variants, 'variant')} for each model"
-        if saving.calls:
-            said += f", with {counted(saving.calls, 'API call')}"
-            said += f" that would cost about ${saving.usd:,.3g}" if saving.usd else ""
-        return [f"{said}."]
+    decisions = test.decisions(test.agreement)
+    may_show = is_sampled(test.metric) or not any(decision.measured for decision in decisions)
+    for decision in decisions:
+        if decision.prompts:
+            unmeasured = not decision.measured and (may_show or decision.prompts < FEWEST_PROMPTS)
+            yield decision.outcome == "undecided" or unmeasured

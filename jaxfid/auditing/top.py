@@ -1,164 +1,346 @@
-"""The practical figure: how often a candidate's top segment is the target's."""
+"""How often a candidate's top segment is the target's, against the best rule with no model."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import combinations
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from jaxfid.auditing.dominance import DominantKind, at_end, choices_among, dominant_kind
-from jaxfid.auditing.rules import Rule, best_rule
-from jaxfid.auditing.within import fidelity_among
 from jaxfid.core import Metric
 from jaxfid.signals.outputs import ATTR
 from jaxfid.signals.sampled import is_sampled
+from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
-from jaxfid.stats.shares import gain_of, share_of
-from jaxfid.study.baseline import LENGTH, SHARED_WORDS, Features
-from jaxfid.study.fidelity import Comparison
-from jaxfid.study.old import for_chosen_label
+from jaxfid.stats.held_out import FOLDS, folds_of, standardised, within
+from jaxfid.stats.shares import Choices, Estimate, gain_of, share_of
+from jaxfid.study.baseline import (
+    LENGTH,
+    RESPONSE_LENGTH,
+    SHARED_WORDS,
+    Features,
+    explained,
+    recurring_text,
+    spread,
+)
+from jaxfid.study.fidelity import Comparison, field_groups
 from jaxfid.study.study import Study
 
+Mask = Bool[np.ndarray, " segments"]
+#: The segment with the largest is taken for the top.
+Guesses = Float[np.ndarray, " segments"]
 #: From 0 to 1; NaN for a prompt that does not count.
 Marks = Float[np.ndarray, " prompts"]
 
-_TOP1 = ("top1", "top1_lo", "top1_hi", "top1_baseline")
-_TOP3 = ("top3", "top3_lo", "top3_hi", "top3_baseline")
-#: Those that verdict.csv has too.
-IN_VERDICT = [*_TOP1, *_TOP3, "beats_baseline"]
-COLUMNS = [
-    *("level", "candidate", "without", "prompts", "coverage", *_TOP1, "top1_chance"),
-    *("gain", "gain_lo", "gain_hi", "beats_baseline", "rule", *_TOP3, "top3_prompts"),
-    *("fidelity", "fidelity_lo", "fidelity_hi", "fidelity_baseline"),
-    *("within", "within_lo", "within_hi", "within_baseline", "reason"),
-]
-_TYPES = dict.fromkeys(COLUMNS, "float") | {
-    **dict.fromkeys(("level", "candidate", "without", "rule", "reason"), "object"),
-    **dict.fromkeys(("prompts", "top3_prompts"), "Int64"),
-    "beats_baseline": "boolean",
-}
-_ONLY_TEXT = "the target gives only text, so most prompts show no top segment"
-_NO_CHOICE = "no prompt has values for all of its segments, with one that stands out"
+#: These are the same for all segments of a message, or say too little alone.
+_ONLY_TOGETHER = ("segment count", "being first", "being last", RESPONSE_LENGTH)
+_RIDGE = 1.0
 
 
-@dataclass(frozen=True)
+class Kind(NamedTuple):
+    """The segments of one field, role, recurring text or end of the prompt."""
+
+    group: Literal["field", "role", "recurring text", "position"]
+    name: str
+
+
+class Rule(NamedTuple):
+    """For the top segment, with no model. A fit is to one `feature`, or else to all."""
+
+    picks: Literal["last", "first", "longest", "shared words", "fit"]
+    feature: str | None = None
+
+
+class TopMatch(NamedTuple):
+    """A candidate's, among all segments or `without` one kind. Each baseline, and chance, is
+    counted on the candidate's own prompts."""
+
+    without: Kind | None = None
+    #: Why nothing was counted.
+    gap: Literal["only text", "no choice"] | None = None
+    coverage: float = math.nan
+    top1: Estimate = Estimate()
+    top1_baseline: float = math.nan
+    top1_chance: float = math.nan
+    rule: Rule | None = None
+    #: How far `top1` is above the rule's.
+    gain: Estimate = Estimate()
+    top3: Estimate = Estimate()
+    top3_baseline: float = math.nan
+    #: On these segments: as it is, and once each prompt's mean is taken from its values.
+    fidelity: Estimate = Estimate()
+    fidelity_baseline: float = math.nan
+    within: Estimate = Estimate()
+    within_baseline: float = math.nan
+
+    @property
+    def beats_baseline(self) -> bool | None:
+        return self.gain.lo > 0 if self.gain.prompts >= FEWEST_PROMPTS else None
+
+
 class TopSegments:
     """Of one target. Among many labels, they are those of the label that the target chose."""
 
-    comparison: Comparison
-    target: str
+    def __init__(self, comparison: Comparison, target: str) -> None:
+        self.comparison, self.target = comparison, target
+        self.study = comparison.study.on_choice_of(target)
+        self.applies = self.study.applies(target)
 
     @cached_property
-    def study(self) -> Study:
-        return for_chosen_label(self.comparison.study, self.target)
+    def kinds(self) -> dict[Kind, Mask]:
+        return segment_kinds(self.study) if len(self.study.segments) else {}
 
     @cached_property
-    def dominant(self) -> DominantKind | None:
-        return dominant_kind(self.study, self.target) if len(self.study.segments) else None
+    def choices(self) -> Choices:
+        attributions = self.study.models[self.target].attribution
+        return choices_among(self.study, self.target, self.applies, attributions)
 
-    def table(self, evidence: pd.DataFrame) -> pd.DataFrame:
-        """For each candidate that was measured on segments: on all, and without the dominant."""
-        lines: list[dict[str, object]] = []
-        for level, own in evidence.dropna(subset="value").groupby("level", sort=False):
-            metric = self.comparison.metrics[own["metric"].iloc[0]]
-            for contest in [] if metric.per_prompt else self._contests:
-                found = self._lines(contest, metric, own["candidate"].tolist())
-                lines += [{"level": level, "without": contest.without, **one} for one in found]
-        return pd.DataFrame(lines, columns=COLUMNS).astype(_TYPES)
+    @cached_property
+    def dominant(self) -> Kind | None:
+        kinds = {kind: members[self.applies] for kind, members in self.kinds.items()}
+        return self.choices.dominant(kinds, self.study.cluster) if kinds else None
+
+    def top_share(self, kind: Kind) -> float:
+        """Of the prompts, those whose top segment is of this kind."""
+        held = self.choices.held_by(self.kinds[kind][self.applies])
+        return share_of(held, self.study.cluster).value
 
     def hits(self, candidate: str, metric: Metric) -> Marks:
         """Each prompt's part in `top1`."""
-        return self._contests[0].hits(self._guesses(candidate, metric), 1)
+        return self.choices.hits(self._guesses(candidate, metric)[self.applies])
+
+    def matches(self, metric: Metric, candidates: Sequence[str]) -> dict[str, list[TopMatch]]:
+        """Each candidate's among all segments, and again without the dominant kind."""
+        matches: dict[str, list[TopMatch]] = {name: [] for name in candidates}
+        for contest in self._contests if candidates and not metric.per_prompt else ():
+            if is_sampled(metric):
+                results = [TopMatch(contest.without, "only text")] * len(candidates)
+            else:
+                results = [contest.match(self._guesses(name, metric)) for name in candidates]
+                results = self._with_fidelities(results, metric, candidates, contest.kept)
+            for name, match in zip(candidates, results, strict=True):
+                matches[name].append(match)
+        return matches
 
     @cached_property
     def _contests(self) -> list["_Contest"]:
-        own, features = self.study.applies(self.target), self.comparison.features(ATTR)
-        contests = [_Contest(self.study, self.target, features, own)]
+        features = self.comparison.baseline(ATTR).features
+        contests = [_Contest(self.study, self.target, features, self.applies)]
         if self.dominant:
-            rest = own & ~self.dominant.segments
-            contests.append(_Contest(self.study, self.target, features, rest, self.dominant.name))
+            rest = self.applies & ~self.kinds[self.dominant]
+            contests.append(_Contest(self.study, self.target, features, rest, self.dominant))
         return contests
 
-    def _guesses(self, candidate: str, metric: Metric) -> Float[np.ndarray, " segments"]:
+    def _guesses(self, candidate: str, metric: Metric) -> Guesses:
         scores = self.study.models[candidate]
         if not metric.cross:
             return np.abs(scores.attribution)
         values = scores.signal(metric.surrogate)
         return values if metric.surrogate.keeps_sign and not metric.signed else np.abs(values)
 
-    def _lines(
-        self, contest: "_Contest", metric: Metric, candidates: list[str]
-    ) -> Iterator[Mapping[str, object]]:
-        if is_sampled(metric):
-            yield from ({"candidate": name, "reason": _ONLY_TEXT} for name in candidates)
-            return
-        pairs = [(name, self.target) for name in candidates]
-        fidelities = fidelity_among(self.comparison, metric, pairs, contest.kept)
-        for name, fidelity in zip(candidates, fidelities, strict=True):
-            yield {"candidate": name, **contest.figures(self._guesses(name, metric)), **fidelity}
+    def _with_fidelities(
+        self, matches: list[TopMatch], metric: Metric, candidates: Sequence[str], kept: Mask
+    ) -> list[TopMatch]:
+        """Two models may agree only on which prompts are easily swayed. Taking each prompt's mean
+        from its values leaves how they tell its segments apart."""
+        comparison, kept = self.comparison, kept[self.comparison.segment_of(metric)]
+        if (kept & present(comparison.series(self.target, metric))).sum() < FEWEST_ROWS:
+            return matches
+        plain, centred = (comparison.baseline(metric, within_prompts=way) for way in (False, True))
+        owner, pooled, inner = comparison.prompt_of(metric), [], []
+        for x, y in comparison.sides(metric, [(name, self.target) for name in candidates]):
+            rows = kept & present(x) & present(y)
+            pooled.append([spread(side[rows], rows) for side in (x, plain.fit(y, rows).x, y)])
+            inner.append([_within(side, owner, rows) for side in (x, centred.fit(y, rows).x, y)])
+        fidelities, withins = (self._fidelities(sides, metric) for sides in (pooled, inner))
+        return [
+            match._replace(fidelity=a[0], fidelity_baseline=a[1], within=b[0], within_baseline=b[1])
+            for match, a, b in zip(matches, fidelities, withins, strict=True)
+        ]
+
+    def _fidelities(
+        self, sides: Sequence[Sequence[Series]], metric: Metric
+    ) -> list[tuple[Estimate, float]]:
+        """Of each candidate and its baseline, from their values and the target's."""
+        cluster, weights = self.comparison.cluster(metric), self.study.weights
+        models = explained(agree([(x, y) for x, _, y in sides], cluster, weights))
+        baselines = explained(agree([(fit, y) for _, fit, y in sides], cluster, weights[:1]))
+        estimates = [Estimate(*line) for line in models[["value", "lo", "hi"]].to_numpy().tolist()]
+        return list(zip(estimates, baselines["value"].tolist(), strict=True))
+
+
+def _within(
+    values: Series, owner: Int[np.ndarray, " rows"], rows: Bool[np.ndarray, " rows"]
+) -> Series:
+    """A prompt's lone value says nothing here. Nor does what is left by rounding alone."""
+    rows = rows & (np.bincount(owner, rows)[owner] > 1)
+    left = within(values[rows], owner[rows])
+    real = np.square(left).sum() > 1e-12 * np.square(values[rows]).sum()
+    return spread(left if real else np.full_like(left, np.nan), rows)
+
+
+def segment_kinds(study: Study) -> dict[Kind, Mask]:
+    segments, kinds = study.segments, dict[Kind, Mask]()
+    if (fields := field_groups(study)) is not None:
+        kinds |= {Kind("field", name): np.asarray(fields == name) for name in fields.categories}
+    if len(roles := segments["role"].unique()) > 1:
+        kinds |= {Kind("role", role): (segments["role"] == role).to_numpy(bool) for role in roles}
+    texts = recurring_text(segments["text"])
+    for text in texts.dropna().unique():
+        kinds[Kind("recurring text", text)] = (texts == text).to_numpy(bool, na_value=False)
+    return kinds | {Kind("position", end): at_end(study, end) for end in ("last", "first")}
+
+
+def at_end(study: Study, end: str) -> Mask:
+    """Each prompt's first or last segment. Released scores have system text, and then user text."""
+    segments, last = study.segments, end == "last"
+    turn = segments["turn"].fillna((segments["role"] != "system").astype(int)).to_numpy(int)
+    ordinal = segments["ordinal"].to_numpy(int)
+    # Runs that cut one message in different ways each have a last segment.
+    from_edge = segments["count"].to_numpy(int) - ordinal if last else ordinal
+    place = from_edge + (from_edge.max(initial=0) + 1) * (-turn if last else turn)
+    nearest = np.full(len(study.answers), np.inf)
+    np.minimum.at(nearest, study.owner, place)
+    return place == nearest[study.owner]
+
+
+def choices_among(study: Study, model: str, kept: Mask, attributions: Guesses) -> Choices:
+    """Guesses must be cut down to `kept` too. A prompt of which the model scored only some
+    segments offers no choice."""
+    segments, applies = study.segments, study.applies(model)
+    keys = [segments["row"], segments["role"]]
+    scored = pd.Series(applies).groupby(keys).transform("sum").to_numpy()
+    partial = applies & (scored < segments["count"].to_numpy())
+    if study.ablation.sample:
+        # A sample can miss a whole message, and leave no trace of it.
+        roles = segments["role"][applies].groupby(segments["row"]).nunique()
+        partial |= (segments["row"].map(roles) < roles.max()).to_numpy()
+    sizes = np.where(partial, np.nan, np.abs(attributions))
+    return Choices(study.owner[kept], sizes[kept], len(study.answers))
 
 
 class _Contest:
-    """Candidates against the best rule, among some of the segments."""
+    """Candidates against the best rule, among the `kept` segments."""
+
+    def __init__(
+        self, study: Study, target: str, features: Features, kept: Mask, without: Kind | None = None
+    ) -> None:
+        self.study, self.kept, self.without, self._features = study, kept, without, features
+        self.choices = choices_among(study, target, kept, study.models[target].attribution)
+
+    def match(self, guesses: Guesses) -> TopMatch:
+        cluster = self.study.cluster
+        first, three = (self.choices.hits(guesses[self.kept], k) for k in (1, 3))
+        if not (top1 := share_of(first, cluster)).prompts:
+            return TopMatch(self.without, "no choice")
+
+        def beside(marks: Marks, counted: Marks) -> float:
+            return share_of(np.where(np.isnan(counted), np.nan, marks), cluster).value
+
+        return TopMatch(
+            self.without,
+            coverage=np.isfinite(first).sum() / (self.choices.segments > 1).sum(),
+            top1=top1,
+            top1_baseline=beside(self._best.top1, first),
+            top1_chance=beside(self.choices.chance(), first),
+            rule=self._best.rule,
+            gain=gain_of(first, self._best.top1, cluster, self.study.weights),
+            top3=share_of(three, cluster),
+            top3_baseline=beside(self._best.top3, three),
+        )
+
+    @cached_property
+    def _best(self) -> "BestRule":
+        features = {name: values[self.kept] for name, values in self._features.items()}
+        fixed = {
+            Rule("last"): at_end(self.study, "last")[self.kept].astype(float),
+            Rule("first"): at_end(self.study, "first")[self.kept].astype(float),
+            Rule("longest"): np.nan_to_num(features[LENGTH][:, 0]),
+            Rule("shared words"): np.nan_to_num(features[SHARED_WORDS][:, 0]),
+        }
+        # Released scores have no text, and what was left out cannot be picked.
+        fixed = {rule: guesses for rule, guesses in fixed.items() if guesses.any()}
+        return best_rule(self.choices, fixed, features, self.study.cluster)
+
+
+class BestRule(NamedTuple):
+    """Each prompt's marks come from a choice and a fit that did not see it."""
+
+    rule: Rule | None
+    top1: Marks
+    top3: Marks
+
+
+def best_rule(
+    choices: Choices,
+    fixed: Mapping[Rule, Guesses],
+    features: Features,
+    cluster: Int[np.ndarray, " prompts"],
+) -> BestRule:
+    """`fixed` rules need no fit. The others are linear, in one feature or in all of them.
+
+    For each fold, the rule is the one that does best on the other folds, each held out in turn.
+    Taking the best on all prompts would credit the rules with their luck.
+    """
+    marks = {k: np.full(choices.count, np.nan) for k in (1, 3)}
+    if len(np.unique(cluster[choices.offered])) < FOLDS:
+        return BestRule(None, marks[1], marks[3])
+    fold = np.full(choices.count, -1)
+    fold[choices.offered] = folds_of(cluster[choices.offered])
+    fits = _Fits(choices, features, fold)
+    rules = [*fixed, *fits.columns]
+
+    def marked(rule: Rule, without: tuple[int, ...], k: int) -> Marks:
+        return choices.hits(fixed[rule] if rule in fixed else fits.guesses(rule, without), k)
+
+    for k, held_out in marks.items():
+        # Wins of each rule on the other folds, when a fold is set aside.
+        wins = np.zeros((FOLDS, len(rules)))
+        for at, rule in enumerate(rules):
+            same = marked(rule, (), k) if rule in fixed else None
+            for a, b in combinations(range(FOLDS), 2):
+                hits = marked(rule, (a, b), k) if same is None else same
+                wins[a, at] += np.nansum(hits[fold == b])
+                wins[b, at] += np.nansum(hits[fold == a])
+        # Of rules that tie, the first is the simplest.
+        for number, best in enumerate(wins.round(6).argmax(1)):
+            held_out[fold == number] = marked(rules[best], (number,), k)[fold == number]
+        if k == 1:
+            winner = rules[wins.sum(0).round(6).argmax()]
+    return BestRule(winner, marks[1], marks[3])
+
+
+class _Fits:
+    """Ridge regressions of being on top, on each segment's features less its prompt's means."""
 
     def __init__(
         self,
-        study: Study,
-        target: str,
+        choices: Choices,
         features: Features,
-        kept: Bool[np.ndarray, " segments"],
-        without: str | None = None,
+        fold: Int[np.ndarray, " prompts"],
     ) -> None:
-        self.study, self.kept, self.without, self._features = study, kept, without, features
-        self.choices = choices_among(study, target, kept)
+        blocks, width = [np.empty((len(choices.owner), 0))], 0
+        self.columns: dict[Rule, slice] = {}
+        for name, values in features.items():
+            block = within(standardised(values), choices.owner)
+            if (block := block[:, np.abs(block).max(0) > 1e-6]).size:
+                blocks.append(block)
+                if name not in _ONLY_TOGETHER:
+                    self.columns[Rule("fit", name)] = slice(width, width + block.shape[1])
+                width += block.shape[1]
+        if width:
+            self.columns[Rule("fit")] = slice(0, width)
+        self._design = np.asfortranarray(np.hstack(blocks))
+        on_top = choices.is_top / choices.tops.clip(1)[choices.owner]
+        rows = [fold[choices.owner] == number for number in range(FOLDS)]
+        self._squares = np.array([self._design[at].T @ self._design[at] for at in rows])
+        self._products = np.array([self._design[at].T @ on_top[at] for at in rows])
 
-    def hits(self, guesses: Float[np.ndarray, " segments"], k: int) -> Marks:
-        return self.choices.hits(guesses[self.kept], k)
-
-    def figures(self, guesses: Float[np.ndarray, " segments"]) -> dict[str, object]:
-        """The rule and chance are counted on the candidate's own prompts."""
-        cluster, first, three = self.study.cluster, self.hits(guesses, 1), self.hits(guesses, 3)
-        top1, top3 = share_of(first, cluster), share_of(three, cluster)
-        if not top1.prompts:
-            return {"prompts": 0, "top3_prompts": 0, "reason": _NO_CHOICE}
-
-        def beside(marks: Marks, own: Marks) -> float:
-            return share_of(np.where(np.isnan(own), np.nan, marks), cluster).value
-
-        rule = self._rule
-        gain = gain_of(first, rule.top1, cluster, self.study.weights)
-        return {
-            "prompts": top1.prompts,
-            "coverage": np.isfinite(first).sum() / (self.choices.segments > 1).sum(),
-            **top1.columns("top1"),
-            "top1_baseline": beside(rule.top1, first),
-            "top1_chance": beside(self.choices.chance(), first),
-            **gain.columns("gain"),
-            "beats_baseline": gain.lo > 0 if gain.prompts >= FEWEST_PROMPTS else None,
-            "rule": rule.name,
-            **top3.columns("top3"),
-            "top3_baseline": beside(rule.top3, three),
-            "top3_prompts": top3.prompts,
-        }
-
-    @cached_property
-    def _rule(self) -> Rule:
-        fixed = {name: guesses[self.kept] for name, guesses in self._fixed_rules().items()}
-        features = {name: values[self.kept] for name, values in self._features.items()}
-        return best_rule(self.choices, fixed, features, self.study.cluster)
-
-    def _fixed_rules(self) -> Mapping[str, Float[np.ndarray, " segments"]]:
-        rules = {
-            "always the last segment": at_end(self.study, last=True).astype(float),
-            "always the first segment": at_end(self.study, last=False).astype(float),
-            "the longest segment": self._features[LENGTH][:, 0],
-            "the most words shared with the question": self._features[SHARED_WORDS][:, 0],
-        }
-        # Released scores have no text, and what was left out cannot be picked.
-        return {
-            name: np.nan_to_num(guesses)
-            for name, guesses in rules.items()
-            if np.nan_to_num(guesses[self.kept]).any()
-        }
+    def guesses(self, rule: Rule, without: tuple[int, ...]) -> Guesses:
+        at, kept = self.columns[rule], [n for n in range(FOLDS) if n not in without]
+        squares, products = self._squares[kept].sum(0)[at, at], self._products[kept].sum(0)[at]
+        weights = np.linalg.solve(squares + _RIDGE * np.eye(len(squares)), products)
+        return self._design[:, at] @ weights

@@ -1,187 +1,155 @@
-"""An audit's whole result."""
+"""An audit's whole result, which every table and page is made from."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-import pandas as pd
-
-from jaxfid.auditing import labels, record, sentences, top_sentences
-from jaxfid.auditing.breakdown import breakdown
-from jaxfid.auditing.cautions import of_models
-from jaxfid.auditing.change import change
-from jaxfid.auditing.drivers import drivers
-from jaxfid.auditing.evidence import evidence
-from jaxfid.auditing.examples import Case, disagreements
-from jaxfid.auditing.gate import Gate, gate
-from jaxfid.auditing.part import VerdictPart
-from jaxfid.auditing.recommendation import Recommendation, leading_line, recommend
-from jaxfid.auditing.record import Record
+from jaxfid.auditing import breakdown
+from jaxfid.auditing.breakdown import Accuracy, Case, Driver, Grouping
+from jaxfid.auditing.change import Change, Record, change_since, make_record
+from jaxfid.auditing.decision import OUTCOMES
+from jaxfid.auditing.levels import Candidate, Level, LevelTest, levels
 from jaxfid.auditing.stopping import Stopping
-from jaxfid.auditing.top import IN_VERDICT, TopSegments
-from jaxfid.auditing.words import grouped, lines_of
+from jaxfid.auditing.top import TopSegments
 from jaxfid.config.settings import Settings
-from jaxfid.core import Metric
-from jaxfid.study import old as saturation
-from jaxfid.study import versions
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.notes import POOR_FIT
+from jaxfid.study.study import Study
 
-_FORMAT_VERSION = 1
-_SECTIONS = ("top", "drivers", "confusion", "accuracy", "change", "stopping")
-#: Every file that an audit may write.
-FILES = (
-    *("verdict.json", "verdict.csv", "breakdown.csv", record.FILE),
-    *(f"{name}.csv" for name in _SECTIONS),
-)
+#: From the strongest claim to the weakest.
+_CLAIMS = ("attribution", "cross-level", "prediction")
+_LOW_MASS, _LOW_SAME_LABEL = 0.5, 0.75
 
 
-@dataclass(frozen=True)
-class Level:
-    name: str
-    metric: Metric
-    question: str
-    answer: str
-    details: list[str]
-    table: pd.DataFrame
+class Leader(NamedTuple):
+    """The candidate that is recommended for this level, or else comes nearest."""
+
+    level: Level
+    candidate: Candidate
+
+
+class Caution(NamedTuple):
+    """What limits every level. `models` are those that it is about, each with any value."""
+
+    code: Literal["low_label_mass", "poor_fit", "system_only", "groups_unknown"]
+    models: dict[str, float | None]
+
+
+class Gate(NamedTuple):
+    """`audit.require`: each of these levels needs a candidate that qualifies, not the same one."""
+
+    required: list[Level]
 
     @property
-    def outcome(self) -> str:
-        """The best outcome of any candidate."""
-        outcomes = set(self.table["outcome"])
-        order = ("qualifies", "undecided", "fails", "not measured")
-        return next(outcome for outcome in order if outcome in outcomes)
+    def passed(self) -> bool:
+        return all(level.outcome == "qualifies" for level in self.required)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """`table` has a line for each level and candidate; `breakdown` one for each group too.
-
-    `leader` is the recommended candidate, or else the one that comes nearest. The examples and
-    the sentences of the sections are about it. A section that does not apply is None.
-    """
+    """Models are named as they were typed. What does not apply is empty or None."""
 
     target: str
-    levels: list[Level]
-    table: pd.DataFrame
-    breakdown: pd.DataFrame
+    target_label_mass: float
+    #: Prediction, attribution and cross-level, by name.
+    levels: dict[str, Level]
+    leader: Leader | None
+    cautions: list[Caution]
+    gate: Gate | None
+    groupings: list[Grouping]
+    #: The share of the prompts whose top segment is of the kind that dominates.
+    dominant_share: float | None
+    drivers: list[Driver]
+    confusions: dict[str, Counter[tuple[str, str]]]
+    accuracies: dict[str, Accuracy]
+    #: Those of the target and the leader, on the prompts that both have.
+    paired_accuracies: dict[str, Accuracy]
+    #: The prompts on which the leader differs most.
     worst: list[Case]
-    cautions: list[str]
-    recommendation: Recommendation
-    leader: str | None
     record: Record
-    top: VerdictPart
-    drivers: VerdictPart | None = None
-    confusion: VerdictPart | None = None
-    accuracy: VerdictPart | None = None
-    change: VerdictPart | None = None
-    stopping: Stopping | None = None
-    gate: Gate | None = None
-
-    def __str__(self) -> str:
-        def said(*parts: VerdictPart | Stopping | None) -> str:
-            return " ".join(sentence for part in parts if part for sentence in part.sentences)
-
-        paragraphs = [
-            str(self.recommendation),
-            *(" ".join([level.answer, *level.details]) for level in self.levels),
-            *(said(self.top), said(self.drivers), said(self.confusion, self.accuracy)),
-            *self.cautions,
-            *(said(self.change), said(self.stopping), self.gate.sentence if self.gate else ""),
-        ]
-        return "\n\n".join(filter(None, paragraphs))
+    change: Change | None
+    stopping: Stopping | None
 
     @property
-    def sections(self) -> dict[str, VerdictPart | Stopping]:
-        return {name: part for name in _SECTIONS if (part := getattr(self, name))}
-
-    def files(self) -> dict[str, pd.DataFrame | bytes]:
-        """All but verdict.json, by their names."""
-        tables = {f"{name}.csv": part.table for name, part in self.sections.items()}
-        return {
-            "verdict.csv": self.table,
-            "breakdown.csv": self.breakdown,
-            **{name: table for name, table in tables.items() if len(table)},
-            record.FILE: self.record.to_bytes(),
-        }
-
-    def to_json(self) -> dict[str, Any]:
-        sections: dict[str, Any] = dict.fromkeys(_SECTIONS) | {
-            name: {"sentences": part.sentences, "lines": _records(part.table)}
-            for name, part in self.sections.items()
-        }
-        if self.stopping:
-            sections["stopping"] |= self.stopping.to_json()
-        return {
-            "format_version": _FORMAT_VERSION,
-            "target": self.target,
-            "recommendation": asdict(self.recommendation),
-            "levels": {
-                level.name: {
-                    "outcome": level.outcome,
-                    "answer": level.answer,
-                    "details": level.details,
-                    "candidates": _records(level.table.drop(columns="level")),
-                }
-                for level in self.levels
-            },
-            "cautions": self.cautions,
-            **sections,
-            "gate": self.gate and asdict(self.gate),
-        }
+    def leader_name(self) -> str | None:
+        return self.leader.candidate.name if self.leader else None
 
 
 def judge(
     comparison: Comparison,
     target: str,
     settings: Settings,
-    names: Mapping[str, str] | None = None,
     stopping: Stopping | None = None,
     earlier: Record | None = None,
 ) -> Verdict:
-    """`names` are what the sentences call the models; the tables keep them as typed."""
-    study, audit, segments = comparison.study, settings.audit, TopSegments(comparison, target)
-    shown = dict(names or {name: name for name in study.models})
-    table = evidence(comparison, target, settings, stopping.stretch if stopping else 1)
-    top, groups = segments.table(table), breakdown(comparison, target, table)
-    keys = ["level", "candidate"]
-    table = table.merge(top.loc[top["without"].isna(), keys + IN_VERDICT], "left", on=keys)
-    lines, top_lines, group_lines = (lines_of(one, shown) for one in (table, top, groups))
-    leader = line.typed if (line := leading_line(lines)) else None
-
-    levels = []
-    for own in grouped(lines, "level"):
-        name, metric = own[0].level, comparison.metrics[own[0].metric]
-        question = sentences.QUESTIONS[name].format(shown[target])
-        answer = sentences.headline(name, own, shown[target])
-        details = sentences.details(own, group_lines, shown[target])
-        levels.append(Level(name, metric, question, answer, details, table[table["level"] == name]))
-    cautions = of_models(study, [*table["candidate"].unique(), target], shown)
-    sampling = comparison.sampling
-    cautions += [" ".join(saturation.sentences(sampling, name)) for name in sampling.names]
-    cautions += versions.provenance(study)
+    study, audit, top = comparison.study, settings.audit, TopSegments(comparison, target)
+    stretch = stopping.stretch if stopping else 1
+    results = {
+        name: LevelTest(name, comparison, target, settings, stretch).result(top)
+        for name in levels(settings)
+    }
+    prediction, attribution = results["prediction"], results["attribution"]
+    leader, record = _leader(list(results.values())), make_record(top, list(results.values()))
+    name = leader.candidate.name if leader else None
+    cautions = list(_cautions(study, [*(each.name for each in prediction.candidates), target]))
     if audit.by and study.groups.empty:
-        cautions.append(
-            "audit.by was not applied: released scores have no columns without their data."
-        )
-    grave = of_models(study, [leader, target], shown) if leader else []
-    values = record.record_of(segments, table)
+        cautions.append(Caution("groups_unknown", {}))
+    required = [results[level] for level in dict.fromkeys(audit.require)]
     return Verdict(
-        *(target, levels, table, groups),
-        worst=disagreements(comparison, leader, target, audit.examples) if leader else [],
-        cautions=cautions,
-        recommendation=recommend(lines, top_lines, group_lines, shown[target], grave),
+        target=target,
+        target_label_mass=float(study.overview["label_mass"][target]),
+        levels=results,
         leader=leader,
-        record=values,
-        top=VerdictPart(top, top_sentences.of(top_lines, leader, shown[target], segments.dominant)),
-        drivers=drivers(segments.study, target, leader, shown),
-        confusion=labels.confusion(study, target, leader, shown),
-        accuracy=labels.accuracy(study, target, leader, shown),
-        change=change(earlier, values, study, shown) if earlier else None,
+        cautions=cautions,
+        gate=Gate(required) if required else None,
+        groupings=breakdown.groupings(comparison, target, prediction, attribution),
+        dominant_share=top.top_share(top.dominant) if top.dominant else None,
+        drivers=breakdown.drivers(top, name),
+        confusions=breakdown.confusions(study, target),
+        accuracies=breakdown.accuracies(study, list(dict.fromkeys([target, *study.models]))),
+        paired_accuracies=breakdown.accuracies(study, [target, name], shared=True) if name else {},
+        worst=breakdown.disagreements(comparison, name, target, audit.examples) if name else [],
+        record=record,
+        change=change_since(earlier, record, study) if earlier else None,
         stopping=stopping,
-        gate=gate(audit.require, table, shown),
     )
 
 
-def _records(table: pd.DataFrame) -> Any:
-    return json.loads(table.to_json(orient="records", double_precision=15))
+def answers_otherwise(candidate: Candidate) -> bool:
+    """Whether it often gives another label than the target, however it leans."""
+    return candidate.same_label.value < _LOW_SAME_LABEL
+
+
+def _leader(results: Sequence[Level]) -> Leader | None:
+    """An open model's strongest claim; or any other's; or else the one that comes nearest.
+
+    Among those that qualify for a claim, one that does not beat the rule with no model goes last,
+    and so does one that leans like the target and yet gives other labels.
+    """
+
+    def standing(leader: Leader) -> tuple[int, bool, int, bool]:
+        level, candidate = leader
+        passed = candidate.outcome == "qualifies"
+        return (
+            OUTCOMES.index(candidate.outcome),
+            passed and not candidate.open_weights,
+            _CLAIMS.index(level.name),
+            passed and (candidate.top.beats_baseline is False or answers_otherwise(candidate)),
+        )
+
+    measured = (Leader(level, candidate) for level in results for candidate in level.measured)
+    return min(measured, key=standing, default=None)
+
+
+def _cautions(study: Study, models: Sequence[str]) -> Iterator[Caution]:
+    masses, fits = study.overview["label_mass"], study.overview["fit"]
+    labelled = [name for name in models if not study.models[name].scored_options_whole]
+    low = {name: masses[name] for name in labelled if masses[name] < _LOW_MASS}
+    if low and study.objective.labels:
+        yield Caution("low_label_mass", low)
+    if poor := {name: fits[name] for name in models if fits[name] < POOR_FIT}:
+        yield Caution("poor_fit", poor)
+    partial = [name for name in models if study.models[name].system_only]
+    if partial and (study.segments["role"] == "system").any():
+        yield Caution("system_only", dict.fromkeys(partial))

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
-from jaxfid.applying import Estimates, apply_to
-from jaxfid.auditing.verdict import Verdict
+from jaxfid.applying import apply_to
+from jaxfid.auditing.stand_in.predictor import Predictor, changeable
 from jaxfid.config.model import WITH_WEIGHTS
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings
@@ -31,14 +31,13 @@ from jaxfid.library.arguments import (
 )
 from jaxfid.library.results import Analyses, Audit, Explanation, Explanations, Fidelity, Scores
 from jaxfid.library.signals import entries_of
+from jaxfid.report.estimates import Estimates, StandIn
 from jaxfid.report.folder import output_folder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.report.results import Results
+from jaxfid.report.wording import AuditView
 from jaxfid.run import Run
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
-from jaxfid.standin.predictor import Predictor
-from jaxfid.standin.trial import StandIn
-from jaxfid.standin.weights import changeable
 from jaxfid.store.store import Store
 from jaxfid.study.sources import weights_scorer
 from jaxfid.study.study import Study
@@ -109,16 +108,14 @@ def audit(
     own = {key: value for key, value in own.items() if value is not None}
     others = [one for one in _as_list(candidates) if one != target]
     result, analyses = _results([target, *others], data, out, options, own, audits=True)
-    verdict = cast(Verdict, result.verdict)
+    view = cast(AuditView, result.audit)
     return Audit(
         **_compared(result, analyses),
-        verdict=verdict.table,
-        breakdown=verdict.breakdown,
-        summary=str(verdict),
+        **result.audit_tables,  # type: ignore[arg-type]
+        summary=str(view),
         _results=result,
-        recommendation=verdict.recommendation,
-        passed=verdict.gate.passed if verdict.gate else None,
-        **{name: part.table for name, part in verdict.sections.items()},
+        recommendation=view.recommendation,
+        passed=view.verdict.gate.passed if view.verdict.gate else None,
     )
 
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from jaxfid.auditing.recommendation import Recommendation
 from jaxfid.core import Conversation
 from jaxfid.core.errors import JaxfidError, unknown, visible
 from jaxfid.paper.analyses import chosen
 from jaxfid.paper.analyses.base import Finding
-from jaxfid.report.formats import plain
+from jaxfid.report.estimates import StandIn
 from jaxfid.report.notebook import explanation_view, finding_view
 from jaxfid.report.results import Results
-from jaxfid.standin.trial import StandIn
+from jaxfid.report.text import plain
+from jaxfid.report.wording import Recommendation
 from jaxfid.study.study import Study
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class AnalysisResult:
     @cached_property
     def figure(self) -> "Figure":
         """A matplotlib figure, drawn when it is first asked for."""
-        from jaxfid.report.figures import draw
+        from jaxfid.report.plots.drawing import draw
 
         found = self._finding
         if found.table is None:

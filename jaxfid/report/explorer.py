@@ -13,19 +13,16 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxfid.auditing.dominance import sizes_of
-from jaxfid.auditing.examples import disagreement
+from jaxfid.auditing.breakdown import disagreement
+from jaxfid.auditing.top import choices_among
 from jaxfid.core import Conversation
 from jaxfid.core.errors import visible
-from jaxfid.report import page
-from jaxfid.report.examples import LEAST_SCALE, as_painted, calls_of, speaker_of
+from jaxfid.report.estimates import StandIn
+from jaxfid.report.examples import Legend, least_scale, speaker, tool_calls_text
 from jaxfid.report.html import scripted
 from jaxfid.report.results import Results
-from jaxfid.standin.trial import StandIn
-from jaxfid.study import old as tables
 from jaxfid.study.assemble import SENTENCE_LOG_PROBS
-from jaxfid.study.fidelity import Comparison
-from jaxfid.study.study import Study
+from jaxfid.study.attributions import Attributions
 
 Values = list[float | None]
 #: A message, cut so that its segments are the pieces at the odd places.
@@ -87,7 +84,7 @@ class Estimates:
 class Explorer:
     task: str
     unit: str
-    readout: page.Readout
+    legend: Legend
     labels: list[str]
     least_scale: float
     #: Each different message once, since prompts share their instructions.
@@ -105,39 +102,38 @@ def explorer_html(explorer: Explorer, others: Mapping[str, str]) -> str:
     return scripted("explore.html", "explore.js", explorer, explorer=explorer, others=others)
 
 
-def explorer_of(result: Results, short: Mapping[str, str], unit: str) -> Explorer:
-    study, readout, first = as_painted(result.study, result.comparison.target)
-    comparison = Comparison(study, first)
+def make_explorer(result: Results, unit: str) -> Explorer:
+    shown, comparison = result.attributions, result.comparison
+    study, first = shown.study, shown.reference
     leading = [name for case in result.cases[:1] for name in case.models]
-    reading = _Reading(study)
+    ordered = _InTextOrder(shown)
     columns = [
-        reading.column(
-            name, short[name], None if name == first else disagreement(comparison, name, first)
-        )
+        ordered.column(name, None if name == first else disagreement(comparison, shown, name))
         for name in dict.fromkeys([first, *leading, *study.models])
     ]
-    prompts, stand_in = list(reading.entries(first)), result.stand_in
+    prompts, stand_in = list(ordered.entries()), result.stand_in
     return Explorer(
         task=visible(study.task.name),
         unit=unit,
-        readout=readout,
-        labels=[] if study.task.options else [visible(label) for label in study.task.labels],
-        least_scale=LEAST_SCALE if study.task.has_response else 0,
-        texts=list(reading.texts),
+        legend=Legend.of(shown),
+        labels=[] if shown.objective.options else list(map(visible, shown.objective.labels)),
+        least_scale=least_scale(shown),
+        texts=list(ordered.texts),
         prompts=prompts,
         groups=[(visible(str(name)), _texts(column)) for name, column in study.groups.items()],
         models=columns,
-        stand_in=reading.estimates(stand_in, first) if stand_in and not stand_in.reason else None,
+        stand_in=ordered.estimates(stand_in, first) if stand_in and not stand_in.reason else None,
     )
 
 
-class _Reading:
+class _InTextOrder:
     """A study's segments, prompt by prompt, in the order of the text."""
 
-    def __init__(self, study: Study) -> None:
-        self.study, self.texts = study, dict[Pieces, int]()
+    def __init__(self, shown: Attributions) -> None:
+        study = self.study = shown.study
+        self.shown, self.texts = shown, dict[Pieces, int]()
         segments = study.segments.reset_index(drop=True).assign(prompt=study.owner)
-        valued = np.any([np.isfinite(one.attribution) for one in study.models.values()], axis=0)
+        valued = np.isfinite(list(shown.by_segment.values())).any(0)
         has_text = segments["start"].notna()
         # Those with no text come last, in the order that they had.
         turns = segments["turn"].astype(float).where(has_text, np.inf)
@@ -147,11 +143,11 @@ class _Reading:
         self.segments["number"] = self.segments.groupby("prompt").cumcount()
         self.spans = list(pairwise(edges.tolist()))
 
-    def entries(self, reference: str) -> Iterator[Entry]:
+    def entries(self) -> Iterator[Entry]:
         study = self.study
         lines = list(self.segments[["turn", "start", "end", "role", "ordinal"]].itertuples())
-        answers, chosen = _texts(tables.answers(study)), study.models[reference].contrast.chosen
-        explained = None if chosen is None else _texts(tables.labels_at(study, chosen))
+        answers, chosen = _texts(study.answer_texts), study.objective.chosen
+        explained = None if chosen is None else _texts(study.label_names(chosen))
         for at, (row, (first, last)) in enumerate(zip(study.answers, self.spans, strict=True)):
             prompt = study.conversations.get(row)
             response = (prompt and prompt.completion) or ""
@@ -161,26 +157,27 @@ class _Reading:
                 answer=answers[at],
                 explained=explained[at] if explained else None,
                 turns=[
-                    Turn(visible(speaker), self.texts.setdefault(pieces, len(self.texts)))
-                    for speaker, pieces in _turns(prompt, lines[first:last])
+                    Turn(visible(who), self.texts.setdefault(pieces, len(self.texts)))
+                    for who, pieces in _turns(prompt, lines[first:last])
                 ],
                 options=[visible(option) for option in prompt.options] if prompt else [],
                 sentences=[visible(response[a:b]) for a, b in study.response_spans.get(row, ())],
                 cut_short=row in study.cut_short,
             )
 
-    def column(self, name: str, shown: str, gaps: Float[np.ndarray, " prompts"] | None) -> Column:
+    def column(self, name: str, gaps: Float[np.ndarray, " prompts"] | None) -> Column:
         study, scores = self.study, self.study.models[name]
-        typical = np.sqrt(pd.Series(scores.attribution**2).mean())
+        attributions = self.shown.by_segment[name]
+        typical = np.sqrt(pd.Series(attributions**2).mean())
         # Enough to paint with, however small a model's attributions are.
         digits = max(3, 2 - int(np.floor(np.log10(typical)))) if 0 < typical < np.inf else 3
-        values = _values(scores.attribution[self.segments.index], digits)
+        values = _values(attributions[self.segments.index], digits)
         by_sentence = len(study.links) and scores.has(SENTENCE_LOG_PROBS)
         return Column(
-            name=shown,
+            name=study.names[name],
             typical=float(typical) if np.isfinite(typical) else None,
-            value=_values(scores.log_odds),
-            chosen=_texts(tables.labels_at(study, scores.choice)),
+            value=_values(self.shown.values[name]),
+            chosen=_texts(study.label_names(scores.choice)),
             attributions=[values[first:last] for first, last in self.spans],
             sources=self._sources(name, digits) if by_sentence else None,
             top=self._tops(name),
@@ -209,32 +206,35 @@ class _Reading:
         ]
 
     def _tops(self, name: str) -> list[int | None]:
-        study, order, count = self.study, self.segments.index, len(self.spans)
-        own = study.applies(name)[order]
-        sizes = sizes_of(study, name)[order][own]
-        prompts, numbers = (self.segments[key].to_numpy()[own] for key in ("prompt", "number"))
-        # One missing value makes its prompt's peak NaN, which no segment equals.
-        peaks, places = np.zeros(count), np.zeros(count, int)
-        with np.errstate(invalid="ignore"):
-            np.maximum.at(peaks, prompts, sizes)
-        on_top = sizes == peaks[prompts]
-        places[prompts[on_top]] = numbers[on_top]
-        alone = np.bincount(prompts[on_top], minlength=count) == 1
-        several = np.bincount(prompts, minlength=count) > 1
-        return list(np.where(alone & several, places.astype(object), np.array(None)))
+        applies = self.study.applies(name)
+        choices = choices_among(self.study, name, applies, self.shown.by_segment[name])
+        alone = (choices.offered & (choices.tops == 1))[choices.owner]
+        tops = self.segments.loc[np.flatnonzero(applies)[choices.is_top & alone]]
+        numbers = dict(zip(tops["prompt"].tolist(), tops["number"].tolist(), strict=True))
+        return [numbers.get(prompt) for prompt in range(len(self.spans))]
 
 
 def _turns(prompt: Conversation | None, segments: Sequence[Any]) -> Iterator[tuple[str, Pieces]]:
-    located = [one for one in segments if one.turn < np.inf]
+    located = [segment for segment in segments if segment.turn < np.inf]
     for turn, message in enumerate(prompt.turns if prompt else ()):
-        text = "\n".join(filter(None, [message.text, calls_of(message)]))
-        cuts = [at for one in located if one.turn == turn for at in _span(one, text)]
+        text = "\n".join(filter(None, [message.text, tool_calls_text(message)]))
+        cuts = [at for segment in located if segment.turn == turn for at in _span(segment, text)]
         if prompt and (text or cuts):
             pieces = (visible(text[a:b]) for a, b in pairwise([0, *cuts, len(text)]))
-            yield speaker_of(prompt, turn), tuple(pieces)
+            yield speaker(prompt, turn), tuple(pieces)
     if rest := segments[len(located) :]:
         # Released scores have no text, so each segment stands as its number.
-        yield "", ("", *(piece for one in rest for piece in (f"{one.role} {one.ordinal + 1}", " ")))
+        yield (
+            "",
+            (
+                "",
+                *(
+                    piece
+                    for segment in rest
+                    for piece in (f"{segment.role} {segment.ordinal + 1}", " ")
+                ),
+            ),
+        )
 
 
 def _span(segment: Any, text: str) -> tuple[int, int]:

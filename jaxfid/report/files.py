@@ -6,21 +6,27 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from jaxfid.auditing import verdict
+from jaxfid.auditing.change import EVIDENCE
+from jaxfid.config.settings import TaskSettings
 from jaxfid.paper.analyses import chosen, opening, possible
-from jaxfid.paper.analyses.base import Finding
-from jaxfid.report.content import EXPLORER, Picture, names_of, page_of, prefix_of, unit_of
-from jaxfid.report.explorer import explorer_html, explorer_of
+from jaxfid.report.estimates import STAND_IN_FILES
+from jaxfid.report.explorer import explorer_html, make_explorer
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.html import html_of
-from jaxfid.report.latex import latex_of
-from jaxfid.report.overview import claims_grid, fidelity_grids, fidelity_key, opening_for, tested
-from jaxfid.report.pivots import pivoted
+from jaxfid.report.grids import latex_of, pivoted
+from jaxfid.report.page import (
+    EXPLORER,
+    Plot,
+    TaskPart,
+    claims_grid,
+    fidelity_grids,
+    fidelity_key,
+    opening_for,
+    report_html,
+    tested,
+)
 from jaxfid.report.results import Results
-from jaxfid.report.sections import verdict_grids
+from jaxfid.report.tables import VERDICT_FILES, verdict_json
 from jaxfid.runtime.remembered import remembered
-from jaxfid.standin import trial
-from jaxfid.study import old as saturation
 from jaxfid.study.workspace import Workspace, inputs_of
 
 #: A table, JSON, or the file's own bytes.
@@ -28,7 +34,7 @@ Content: TypeAlias = pd.DataFrame | dict[str, Any] | bytes
 Files = Iterator[tuple[str, Content]]
 
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
-_OF_AN_AUDIT = (*verdict.FILES, "verdict.tex", *trial.FILES)
+_OF_AN_AUDIT = (*VERDICT_FILES, *STAND_IN_FILES)
 _OF_THE_OPENING = (*opening.FILES, "tasks.tex", "claims.tex")
 _SOURCES, _FIELDS, _SAMPLING = "sources.parquet", "fields.csv", "sampling.csv"
 
@@ -50,18 +56,17 @@ def figure_files(names: Iterable[str]) -> list[str]:
 
 def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
     """Refuses a folder that cannot take this run's results, before anything is scored."""
-    settings = workspace.settings
-    analyses = possible(chosen(settings.analyses), workspace.signals)
-    figures = [analysis.name for analysis in analyses]
+    settings, tasks = workspace.settings, workspace.tasks()
+    figures = [analysis.name for analysis in possible(chosen(settings.analyses), workspace.signals)]
     # Whether a model gives only text can be known from its replies alone.
     names = [*_ALWAYS, _SAMPLING]
     if len(workspace.names) > 1 or workspace.published:
         names.append(_FIELDS)
-        if len(workspace.tasks()) > 1 or not settings.target:
+        if len(tasks) > 1 or not settings.target:
             names += _OF_THE_OPENING
-    if any(task.has_response for task in workspace.tasks()):
+    if any(task.objective.by_sentence for task in tasks):
         names.append(_SOURCES)
-    for prefix in ["", *(f"{task.name}_" for task in workspace.tasks()[1:])]:
+    for prefix in _prefixes(tasks):
         names += [prefix + EXPLORER, *figure_files(prefix + name for name in figures)]
         if settings.target:
             names += [prefix + name for name in _OF_AN_AUDIT]
@@ -79,26 +84,40 @@ def write_results(
             out.write_any(prefix + name, content)
             written.append(prefix + name)
 
-    tables, short, pictures = list(_tables(results)), names_of(results), {}
+    prefixes = _prefixes([result.study.task for result in results])
+    tasks = [TaskPart(*two, manifest["plugged_in"]) for two in zip(results, prefixes, strict=True)]
+    tables = list(_tables(results))
     out.remove(lambda name: bool(_OF_SOME_RUNS.fullmatch(name)))
     write(tables)
-    if found := opening_for(results):
-        write(_of_the_opening(found))
+    if overview := opening_for(results):
+        write(_of_the_opening(overview))
     drawings = _drawings(results)
-    for result in results:
-        prefix = prefix_of(result, results)
-        write(_of_an_audit(result, short), prefix)
-        for finding in result.findings:
-            if finding.table is not None:
-                files = {**next(drawings), "csv": finding.table, **_latex(finding, short)}
-                png: Any = files.pop("page", files["png"])
-                paths = {end: f"figures/{prefix}{finding.analysis.name}.{end}" for end in files}
-                write((paths[end], content) for end, content in files.items())
-                pictures[result.study.task.name, finding.analysis.name] = Picture(paths, png)
-    write(_explorers(results, short, manifest["plugged_in"]))
+    for task in tasks:
+        write(_of_an_audit(task.result), task.prefix)
+        for finding in task.result.findings:
+            if finding.table is None:
+                task.plots.append(Plot(finding, {}, None))
+                continue
+            images = next(drawings)
+            png = images.pop("page", images["png"])
+            files: dict[str, Content] = {**images, "csv": finding.table}
+            if grids := pivoted(finding.table, finding.analysis.chart, task.study.names):
+                files["tex"] = latex_of(grids)
+            paths = {end: f"figures/{task.prefix}{finding.analysis.name}.{end}" for end in files}
+            write((paths[end], content) for end, content in files.items())
+            task.plots.append(Plot(finding, paths, png))
+    for task in tasks:
+        others = {other.name: other.explorer for other in tasks if other is not task}
+        explorer = make_explorer(task.result, task.unit)
+        write([(task.explorer, explorer_html(explorer, others).encode())])
     manifest = {**manifest, "files": written}
     out.write_json("manifest.json", manifest)
-    out.write("report.html", html_of(page_of(results, pictures, found, manifest)).encode())
+    out.write("report.html", report_html(tasks, overview, manifest).encode())
+
+
+def _prefixes(tasks: Sequence[TaskSettings]) -> list[str]:
+    """The first task's files have plain names; later tasks' start with theirs."""
+    return ["", *(f"{task.name}_" for task in tasks[1:])]
 
 
 def _tables(results: Sequence[Results]) -> Files:
@@ -106,12 +125,14 @@ def _tables(results: Sequence[Results]) -> Files:
         "prompts.parquet": [result.study.prompt_table() for result in results],
         "segments.parquet": [result.study.segment_table() for result in results],
         "fidelity.csv": [result.comparison.table for result in results],
-        _SOURCES: [one.study.source_table() for one in results if one.study.task.has_response],
+        _SOURCES: [
+            result.study.source_table() for result in results if result.study.objective.by_sentence
+        ],
         _FIELDS: [result.by_field for result in results if len(result.by_field)],
         _SAMPLING: [
-            saturation.table(one.comparison.sampling).assign(task=one.study.task.name)
-            for one in results
-            if one.comparison.sampling.names
+            result.comparison.sampling.table().assign(task=result.study.task.name)
+            for result in results
+            if result.comparison.sampling.names
         ],
     }
     for name, parts in tables.items():
@@ -121,49 +142,36 @@ def _tables(results: Sequence[Results]) -> Files:
         yield from result.tables.items()
 
 
-def _of_an_audit(result: Results, short: Mapping[str, str]) -> Files:
-    if result.verdict:
-        yield "verdict.json", result.verdict.to_json()
-        yield "verdict.tex", latex_of(verdict_grids(result.verdict, short))
-        yield from result.verdict.files().items()
+def _of_an_audit(result: Results) -> Files:
+    if audit := result.audit:
+        yield "verdict.json", verdict_json(audit, result.audit_tables)
+        yield "verdict.tex", latex_of(audit.grids)
+        for name, table in result.audit_tables.items():
+            if len(table) or name == "breakdown":
+                yield f"{name}.csv", table
+        yield EVIDENCE, audit.verdict.record.to_bytes()
     if result.stand_in:
         yield from result.stand_in.files().items()
 
 
-def _of_the_opening(found: opening.Opening) -> Files:
-    yield from found.files().items()
-    yield "tasks.tex", latex_of(grids := fidelity_grids(found), fidelity_key(grids))
-    yield "claims.tex", latex_of([claims_grid(tested(found.claims))])
+def _of_the_opening(overview: opening.Opening) -> Files:
+    yield from overview.files().items()
+    yield "tasks.tex", latex_of(grids := fidelity_grids(overview), fidelity_key(grids))
+    yield "claims.tex", latex_of([claims_grid(tested(overview.claims))])
 
 
 def _drawings(results: Sequence[Results]) -> Iterator[dict[str, bytes]]:
     """The images of each finding that has a table, by their endings."""
-    findings = ((one, result.study.names) for result in results for one in result.findings)
+    findings = ((finding, result.study.names) for result in results for finding in result.findings)
     figures = [
-        (one.table, one.analysis.chart, names, one.coverage)
-        for one, names in findings
-        if one.table is not None
+        (finding.table, finding.analysis.chart, names, finding.coverage)
+        for finding, names in findings
+        if finding.table is not None
     ]
     yield from remembered(_rendered, figures)
 
 
 def _rendered(figures: Sequence[tuple[Any, ...]]) -> list[dict[str, bytes]]:
-    from jaxfid.report.figures import render_all  # matplotlib is slow to import.
+    from jaxfid.report.plots.drawing import render_all  # matplotlib is slow to import.
 
     return render_all(figures)
-
-
-def _latex(finding: Finding, short: Mapping[str, str]) -> dict[str, Content]:
-    grids = pivoted(finding.table, finding.analysis.chart, short)
-    return {"tex": latex_of(grids)} if grids else {}
-
-
-def _explorers(
-    results: Sequence[Results], short: Mapping[str, str], plugged_in: Mapping[str, str]
-) -> Files:
-    files = {one.study.task.name: prefix_of(one, results) + EXPLORER for one in results}
-    for result in results:
-        others = dict(files)
-        name = others.pop(result.study.task.name)
-        explorer = explorer_of(result, short, unit_of(result.study, plugged_in))
-        yield name, explorer_html(explorer, others).encode()

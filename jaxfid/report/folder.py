@@ -38,7 +38,7 @@ class OutputFolder:
         self._inputs: list[Path] = []
 
     @cached_property
-    def _ledger(self) -> _Ledger:
+    def _ledger(self) -> "_Ledger":
         return _Ledger(self.path)
 
     def protect(self, inputs: Iterable[Path]) -> None:

@@ -1,39 +1,25 @@
-"""The pages. Each is one file with no outside resources, and report.html has no scripts."""
+"""Fills the templates. Each page is one file, with no outside resources."""
 
 import base64
 import hashlib
 import json
+import re
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
-from jaxfid.core.digits import share, with_interval
+from jaxfid.core.digits import with_interval
 from jaxfid.core.errors import visible
-from jaxfid.report.formats import MISSING, fidelity, number
-from jaxfid.report.outline import Outline
-from jaxfid.report.page import Page
-from jaxfid.report.scripts import as_html
+from jaxfid.report.text import as_html, fidelity, known, number, percentage
 
 _TEMPLATES = Path(__file__).parent / "templates"
 
 
-def _share(value: float | None) -> str:
-    return MISSING if value is None else share(value)
-
-
-def _finished(value: object) -> object:
-    return as_html(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _plain(text: str) -> Markup:
-    """For places where a tag would be read as text."""
-    return Markup.escape(visible(text))
-
-
-def html_of(page: Page) -> str:
-    return rendered("report.html", page=page, outline=Outline())
+def rendered(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(**values)
 
 
 def scripted(template: str, script: str, data: object, **values: object) -> str:
@@ -48,10 +34,6 @@ def scripted(template: str, script: str, data: object, **values: object) -> str:
     return rendered(template, data=inert, script=Markup(code), digest=digest, **values)
 
 
-def rendered(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(**values)
-
-
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -62,6 +44,61 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "fidelity": fidelity, "share": _share}
+    environment.filters |= {"number": number, "fidelity": fidelity, "share": percentage}
     environment.filters |= {"with_interval": with_interval, "plain": _plain}
+    environment.tests["known"] = known
     return environment
+
+
+def _finished(value: object) -> object:
+    return as_html(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _plain(text: str) -> Markup:
+    """For places where a tag would be read as text."""
+    return Markup.escape(visible(text))
+
+
+@dataclass
+class Heading:
+    title: str
+    anchor: str
+    below: list["Heading"] = field(default_factory=list)
+
+
+@dataclass
+class Outline:
+    """A page's headings, collected while it is written, so that its contents cannot go stale.
+
+    With several tasks, each is a part of its own, and its headings stand one level lower.
+    """
+
+    contents: list[Heading] = field(default_factory=list)
+    _part: Heading | None = None
+
+    def part(self, title: str, anchor: str) -> Markup:
+        self._part = Heading(title, anchor)
+        self.contents.append(self._part)
+        return _tag(2, "part", title, anchor)
+
+    def end_part(self) -> str:
+        self._part = None
+        return ""
+
+    def section(self, title: str, name: str = "") -> Markup:
+        """`name` is its shorter title in the contents."""
+        slug = re.sub(r"[^a-z0-9]+", "-", (name or title).lower()).strip("-")
+        heading = Heading(name or title, f"{self._part.anchor}-{slug}" if self._part else slug)
+        (self._part.below if self._part else self.contents).append(heading)
+        return _tag(3 if self._part else 2, "section", title, heading.anchor)
+
+    def subsection(self, title: str, aside: str = "", anchor: str = "") -> Markup:
+        return _tag(4 if self._part else 3, "subsection", title, anchor, aside)
+
+
+def _tag(level: int, kind: str, title: str, anchor: str, aside: str = "") -> Markup:
+    text = as_html(title)
+    if aside:
+        text += Markup(' <span class="quiet">· {}</span>').format(as_html(aside))
+    place = Markup(' id="{}"').format(anchor) if anchor else ""
+    return Markup('<h{0} class="{1}"{2}>{3}</h{0}>').format(level, kind, place, text)

@@ -1,289 +1,278 @@
-"""All that report.html shows, as plain values. What was not measured is None.
+"""report.html, which has no scripts: what opens it, and each task's part."""
 
-Models stand under their short names, except in `Model` and in `Plot.left_out`.
-"""
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-from dataclasses import dataclass, field
-from typing import Literal
+import pandas as pd
 
-from markupsafe import Markup
+from jaxfid.core.errors import counted
+from jaxfid.paper.analyses.base import Finding
+from jaxfid.paper.analyses.claims import BORNE_OUT, MIXED, NOT_BORNE_OUT, NOT_TESTED
+from jaxfid.paper.analyses.opening import Opening, opening_of
+from jaxfid.paper.analyses.printed import metric_name
+from jaxfid.report.examples import Legend, make_examples
+from jaxfid.report.grids import Cell, Grid, Section, estimate, grid_of, percent
+from jaxfid.report.html import Outline, rendered
+from jaxfid.report.results import Results
+from jaxfid.report.sections import THIN_COVERAGE, grouping_name
+from jaxfid.report.text import MISSING, data_url, drawable
+from jaxfid.report.wording import AuditView
+from jaxfid.study.versions import provenance
 
-from jaxfid.report.grid import Grid
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float | None
-    lo: float | None
-    hi: float | None
-    r: float | None
-    n: int
-
-
-@dataclass(frozen=True)
-class PairFigure(Estimate):
-    surrogate: str
-    target: str
-    metric: str
-    coverage: float | None
-    bounded: float | None
-
-
-@dataclass(frozen=True)
-class FieldFigure(Estimate):
-    surrogate: str
-    target: str
-    field: str
-
-
-@dataclass(frozen=True)
-class GroupFigure(Estimate):
-    outcome: str
-    inverted: bool
-
-
-@dataclass(frozen=True)
-class Candidate(GroupFigure):
-    candidate: str
-    bar: float
-    rank: int | None
-    same_label: float | None
-    floor_shuffled: float | None
-    floor_surface: float | None
-    surface: str | None
-    ceiling: float | None
-    coverage: float | None
-    bounded: float | None
-    label_mass: float | None
-    beyond_floor: float | None
-    #: Whom it was ranked against, and both figures on the cases that the two share.
-    rival: str | None
-    shared_value: float | None
-    rival_value: float | None
-    shared_n: int | None
-
-
-@dataclass(frozen=True)
-class Level:
-    name: str
-    question: str
-    answer: str
-    details: list[str]
-    outcome: str
-    compared: str
-    #: What its figure is called.
-    figure: str
-    candidates: list[Candidate]
-    #: The candidates that have no figure, by the reason.
-    unmeasured: dict[str, list[str]]
-
-    def has(self, column: str) -> bool:
-        return any(getattr(line, column) is not None for line in self.candidates)
-
-    @property
-    def ranked_on_fewer(self) -> list[Candidate]:
-        """Those with a rival, if any two were ranked on fewer cases than one of them has."""
-        ranked = [line for line in self.candidates if line.rival is not None]
-        return ranked if any(line.shared_n != line.n for line in ranked) else []
-
-    @property
-    def features(self) -> list[str]:
-        """What the floors were fitted from."""
-        known = (line.surface.split(", ") for line in self.candidates if line.surface)
-        return list(dict.fromkeys(name for names in known for name in names))
-
-
-@dataclass(frozen=True)
-class Grouping:
-    level: str
-    by: str
-    #: The prompts in each group.
-    groups: dict[str, int]
-    candidates: dict[str, list[GroupFigure]]
-
-
-@dataclass(frozen=True)
-class Readout:
-    #: What a model's value for a prompt is called, and what it is of.
-    quantity: str
-    meaning: str
-    kind: Literal["labels", "options", "choice", "expected", "response", "last_word"]
-    #: What a reader of single prompts must know.
-    caveat: str = ""
-
-
-@dataclass(frozen=True)
-class Side:
-    model: str
-    value: float | None
-    #: Its likeliest label.
-    chosen: str | None
-    #: The held-out R², where the attributions come from a fit.
-    fit: float | None
-    scale: float | None
-    #: Each message's speaker, and its painted text.
-    messages: list[tuple[str, Markup]]
-
-
-@dataclass(frozen=True)
-class Source:
-    attribution: float
-    #: Its field, or else its role.
-    place: str
-    text: Markup
-
-
-@dataclass(frozen=True)
-class Sources:
-    """One model's, for one sentence of a response."""
-
-    model: str
-    log_prob: float | None
-    strongest: list[Source]
-    #: Empty where the prompt is not painted for this sentence alone.
-    messages: list[tuple[str, Markup]]
-
-
-@dataclass(frozen=True)
-class Sentence:
-    text: str
-    sides: list[Sources]
-
-
-@dataclass(frozen=True)
-class Example:
-    row: int
-    #: The row's id, or else its number.
-    name: str
-    answer: str | None
-    #: The label that is set against the rest.
-    explained: str | None
-    options: list[str]
-    cut_short: bool
-    sides: list[Side]
-    sentences: list[Sentence]
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    sentences: list[str]
-    grids: list[Grid]
-    #: How to read the tables.
-    key: str = ""
-    #: What to type next.
-    command: str = ""
-    #: A shorter title, for the contents.
-    name: str = ""
-    #: Tables that few readers need.
-    folded: list[Grid] = field(default_factory=list)
-    folded_title: str = ""
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    outcome: str
-    headline: str
-    how_often: str | None
-    caution: str | None
-
-
-@dataclass(frozen=True)
-class Gate:
-    passed: bool
-    sentence: str
-
-
-@dataclass(frozen=True)
-class Audit:
-    target: str
-    #: The candidate that is recommended, or else comes nearest.
-    leader: str | None
-    recommendation: Recommendation
-    gate: Gate | None
-    levels: list[Level]
-    cautions: list[str]
-    has_ceiling: bool
-    target_label_mass: float | None
-    groupings: list[Grouping]
-
-
-@dataclass(frozen=True)
-class Model:
-    name: str
-    short: str
-    scored_by: str
-    prompts: float | None
-    segments: float | None
-    label_mass: float | None
-    fit: float | None
+EXPLORER = "explore.html"
+#: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
+_PICTURE_BYTES = 12_000_000
+_GROUPS = {
+    "all pairs": "All pairs of models",
+    "open to closed": "From an open model to a closed one",
+}
+_TONES = {BORNE_OUT: "qualifies", NOT_BORNE_OUT: "fails", MIXED: "undecided"}
 
 
 @dataclass(frozen=True)
 class Plot:
-    title: str
-    section: int
-    caption: str
-    #: Why there is none.
-    reason: str | None
-    #: Its files, by their endings.
+    finding: Finding
+    #: By their endings.
     files: dict[str, str]
-    #: The picture as a data URL, unless the page has no room for it.
-    source: str | None
-    #: Models, by the reason.
-    left_out: dict[str, list[str]]
+    #: None if there is none, or the page has no room for it.
+    png: bytes | None
+
+    @property
+    def source(self) -> str | None:
+        return data_url(self.png) if self.png else None
 
     @property
     def lacks(self) -> str:
-        said = [f"Not available: {self.reason}."] if self.reason else []
-        said += [f"Left out, since {why}: {', '.join(who)}." for why, who in self.left_out.items()]
-        return " ".join(said)
+        left_out, reason = self.finding.left_out, self.finding.reason
+        sentences = [f"Not available: {reason}."] if reason else []
+        for why in sorted(set(left_out.values())):
+            names = ", ".join(name for name in left_out if left_out[name] == why)
+            sentences.append(f"Left out, since {why}: {names}.")
+        return " ".join(sentences)
 
 
-@dataclass(frozen=True)
-class Task:
-    name: str
-    readout: Readout
-    prompts: int
-    edits: int
-    #: What was done to the text, such as "sentence" and "deleted".
-    unit: str
-    action: str
-    #: Whether subsets were edited, and not one segment at a time.
-    fitted: bool
-    #: None where there are only released scores.
-    data_hash: str | None
-    models: list[Model]
-    #: Whether some model gave only text.
-    sampled: bool
-    notes: list[str]
-    skipped: list[tuple[str, str]]
-    pairs: list[PairFigure]
-    fields: list[FieldFigure]
-    sections: list[Section]
-    #: The file in which all its prompts can be searched.
-    explorer: str
-    #: What the examples are painted for.
-    painted: Readout
-    examples: list[Example]
-    figures: list[Plot]
-    #: How the figures spell the names that their font lacks.
-    spelled: dict[str, str]
-    audit: Audit | None
+class TaskPart:
+    """`prefix` starts the names of its files. `plugged_in` has the caller's own functions."""
+
+    def __init__(self, result: Results, prefix: str, plugged_in: Mapping[str, str]) -> None:
+        study, audit = result.study, result.audit
+        self.result, self.study, self.audit, self.prefix = result, study, audit, prefix
+        self.name, self.explorer, self.prompts = (
+            study.task.name,
+            prefix + EXPLORER,
+            len(study.prompts),
+        )
+        self.edits = (
+            int(study.applies(audit.verdict.target).sum()) if audit else len(study.segments)
+        )
+        # What was done to the text, such as "sentence" and "deleted".
+        self.unit = "segment" if "segmenter" in plugged_in else study.ablation.unit
+        action = "replaced" if study.ablation.replacement else "deleted"
+        self.action = "edited" if "intervention" in plugged_in else action
+        self.legend = Legend.of(result.attributions)
+        self.examples = make_examples(result.attributions, result.cases)
+        # An audit has its provenance among its cautions.
+        self.notes = study.notes if audit else [*provenance(study), *study.notes]
+        self.plots: list[Plot] = []
+
+    @cached_property
+    def pairs(self) -> list[dict[Any, Any]]:
+        table = self.result.pair_figures
+        return table.assign(metric=table["metric"].map(metric_name)).to_dict("records")
+
+    @cached_property
+    def fields(self) -> list[dict[Any, Any]]:
+        table = self.result.comparison.once_per_pair(self.result.by_field)
+        return table.dropna(subset="value").to_dict("records")
+
+    @property
+    def spelled(self) -> dict[str, str]:
+        """How the plots spell the names that their font lacks."""
+        spellings = drawable(self.study.names.values())
+        return {name: spelling for name, spelling in spellings.items() if spelling != name}
+
+    @property
+    def sections(self) -> list[Section]:
+        sections, stand_in = [self._sampling()], self.result.stand_in
+        if self.audit:
+            parts = self.audit.sections
+            sections += [parts.change(), parts.top(self.unit)]
+            sections += [stand_in.section(self.study, self.prefix) if stand_in else None]
+            sections += [parts.drivers(self.unit), parts.labels(), parts.stopping()]
+        return list(filter(None, sections))
+
+    def _sampling(self) -> Section | None:
+        def part_of(part: int, whole: int) -> Cell:
+            return replace(percent(part / whole), aside=f"of {whole:,}") if whole else Cell(MISSING)
+
+        sampling, lines = self.result.comparison.sampling, []
+        for name in sampling.names:
+            seen = sampling.saturation(name)
+            usable = seen.variants - seen.unusable_variants
+            lines.append(
+                {
+                    "Model": self.study.names[name],
+                    "Replies for each variant": f"{seen.replies:,}",
+                    "Variants with a value": part_of(usable, seen.variants),
+                    "Saturated": part_of(seen.saturated_variants, usable),
+                    "Edits that show no change": part_of(seen.silent_edits, seen.edits),
+                    "Variation from chance": percent(seen.noise_share),
+                }
+            )
+        key = (
+            "A variant is a prompt with or without an edit. It is saturated when every reply gave "
+            "the same label, which hides how sure the model was."
+        )
+        return Section("Sampled replies", [], [grid_of("", lines)], key) if lines else None
 
 
-@dataclass(frozen=True)
-class Page:
-    tasks: list[Task]
-    #: What stands before the contents.
-    overview: list[Section]
-    #: Those beside the page, apart from the figures'.
-    files: list[str]
-    failures: dict[str, str]
-    resamples: int
-    created: str
-    versions: dict[str, str]
-    #: The names of the caller's own segmenter and intervention.
-    plugged_in: dict[str, str]
-    revisions: dict[str, str]
-    config: str
+def report_html(
+    tasks: Sequence[TaskPart], opening: Opening | None, manifest: Mapping[str, Any]
+) -> str:
+    room = _PICTURE_BYTES
+    for task in tasks:
+        for at, plot in enumerate(task.plots):
+            if (room := room - len(plot.png or b"")) < 0:
+                task.plots[at] = replace(plot, png=None)
+    return rendered(
+        "report.html",
+        tasks=tasks,
+        overview=_overview(tasks, opening),
+        manifest=manifest,
+        config=json.dumps(manifest["config"], indent=2, ensure_ascii=False),
+        outline=Outline(),
+        grouping_name=grouping_name,
+    )
+
+
+def opening_for(results: Sequence[Results]) -> Opening | None:
+    """One audit opens with its recommendation, and one pair of models needs no summary."""
+    first = results[0]
+    if len(results) == 1 and (first.verdict or len(first.study.models) < 3):
+        return None
+    # It resamples again, which a run that asks for no analyses must not wait for.
+    if not any(result.findings for result in results):
+        return None
+    return opening_of([(result.comparison, result.findings) for result in results])
+
+
+def _overview(tasks: Sequence[TaskPart], opening: Opening | None) -> list[Section]:
+    """What stands before the contents."""
+    sections = [_verdicts(tasks)] if len(tasks) > 1 and any(task.audit for task in tasks) else []
+    if opening and (grids := fidelity_grids(opening)):
+        title = "Fidelity across the tasks" if len(tasks) > 1 else "Fidelity at a glance"
+        sentence = (
+            "How much of the variation in one model’s values another accounts for, from 0 to 1: "
+            "in its answers (F_pred), in which text matters to it (F_attr), and in its internals. "
+            "An arrow sets one model’s internals against another’s attributions, or their size."
+        )
+        sections.append(Section(title, [sentence], grids, fidelity_key(grids)))
+    return [*sections, _claims(opening.claims)] if opening else sections
+
+
+def fidelity_grids(opening: Opening) -> list[Grid]:
+    """A line for each metric, and a column for each task."""
+    grids, tasks = [], list(opening.fidelity["task"].unique())
+    for group, title in _GROUPS.items():
+        medians = opening.fidelity[opening.fidelity["group"] == group].dropna(subset="value")
+        cells = {
+            (line["metric"], line["task"]): _median(line) for line in medians.to_dict("records")
+        }
+        lines = [
+            [Cell(metric_name(name)), *(cells.get((name, task), Cell(MISSING)) for task in tasks)]
+            for name in opening.metrics
+            if name in set(medians["metric"])
+        ]
+        if lines:
+            grids.append(Grid(title, ["", *tasks], lines, matrix=True))
+    return grids
+
+
+def fidelity_key(grids: Sequence[Grid]) -> str:
+    marks = {"†": "RV, for more than two labels", "*": "Some pair shares under half of its cases"}
+    texts = "".join(cell.text for grid in grids for line in grid.lines for cell in line[1:])
+    text = [
+        "The median r² over pairs of models, with its 95% interval. A figure has only the pairs "
+        "that can supply it, so two with different numbers of pairs are not of the same models."
+    ]
+    return " ".join(
+        text + [f"{mark} {meaning}." for mark, meaning in marks.items() if mark in texts]
+    )
+
+
+def _median(line: Mapping[Any, Any]) -> Cell:
+    cell = estimate(line["value"], line["lo"], line["hi"])
+    marks = "†" if line["statistic"] == "rv" else ""
+    marks += "*" if line["least_coverage"] < THIN_COVERAGE else ""
+    aside = f"{cell.aside}\n{counted(int(line['pairs']), 'pair')}".strip()
+    return Cell(cell.text + marks, aside, "qualifies", float(line["value"]))
+
+
+def claims_grid(claims: pd.DataFrame) -> Grid:
+    lines = (
+        {
+            "Claim": line["statement"],
+            "Outcome": Cell(line["outcome"], tone=_TONES.get(line["outcome"], "open")),
+            "The paper": Cell(line["paper"], _place(line["section"])),
+            "This run": line["found"],
+        }
+        for line in claims.to_dict("records")
+    )
+    return grid_of("", lines, texts=4)
+
+
+def _place(section: str) -> str:
+    return f"(section {section})" if section[:1].isdigit() else f"({section})"
+
+
+def tested(claims: pd.DataFrame) -> pd.DataFrame:
+    return claims[claims["outcome"] != NOT_TESTED]
+
+
+def _claims(claims: pd.DataFrame) -> Section:
+    judged = tested(claims)
+    counts = [f"{count} {outcome}" for outcome, count in judged["outcome"].value_counts().items()]
+    text = f"This run tests {len(judged) or 'none'} of the paper’s {len(claims)} main claims"
+    rules = (
+        {"Claim": line["statement"], "Borne out if": line["rule"]}
+        for line in judged.to_dict("records")
+    )
+    untested = replace(claims_grid(claims.drop(judged.index)), title="Not tested by this run")
+    return Section(
+        title="The paper’s claims, beside this run",
+        name="The paper’s claims",
+        sentences=[f"{text}: {', '.join(counts)}." if counts else f"{text}."],
+        grids=[claims_grid(judged)],
+        folded=[untested, grid_of("How each claim is judged", rules, texts=2)],
+        folded_title="The claims that it does not test, and the rules",
+    )
+
+
+def _verdicts(tasks: Sequence[TaskPart]) -> Section:
+    lines = [
+        {
+            "Task": Cell(task.name, link=f"#task-{number}"),
+            "Leading candidate": task.audit.leader or MISSING,
+            **{name.capitalize(): _outcome(task.audit, name) for name in task.audit.levels},
+        }
+        for number, task in enumerate(tasks, 1)
+        if task.audit
+    ]
+    return Section(
+        title="The verdict on each task",
+        name="Verdicts",
+        sentences=[],
+        grids=[grid_of("", lines, texts=5)],
+        key="The outcome and the fidelity of the candidate that is recommended for that task, or "
+        "else comes nearest. Each task’s own part opens with its recommendation and main caution.",
+    )
+
+
+def _outcome(audit: AuditView, level: str) -> Cell:
+    for candidate in audit.verdict.levels[level].measured:
+        if candidate.name == audit.verdict.leader_name:
+            return Cell(candidate.outcome, estimate(candidate.value).text, tone=candidate.outcome)
+    return Cell(MISSING)

@@ -1,4 +1,4 @@
-"""What a study shows: its fidelity, the analyses' findings and any verdict."""
+"""One task's results, and the views of them that all pages share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,15 +6,19 @@ from functools import cached_property
 
 import pandas as pd
 
-from jaxfid.auditing.examples import Case, first_cases
-from jaxfid.auditing.record import Record
-from jaxfid.auditing.rounds import is_audit
-from jaxfid.auditing.stopping import Stopping
+from jaxfid.auditing.breakdown import Case
+from jaxfid.auditing.change import Record
+from jaxfid.auditing.stand_in.training import Declined, Trained
+from jaxfid.auditing.stopping import Stopping, is_audit
 from jaxfid.auditing.verdict import Verdict, judge
 from jaxfid.config.settings import Settings
 from jaxfid.paper.analyses import due
 from jaxfid.paper.analyses.base import Analysis, Finding
-from jaxfid.standin.trial import StandIn
+from jaxfid.report.estimates import StandIn
+from jaxfid.report.examples import first_cases
+from jaxfid.report.tables import audit_tables
+from jaxfid.report.wording import AuditView
+from jaxfid.study.attributions import Attributions
 from jaxfid.study.fidelity import Comparison, by_field
 from jaxfid.study.study import Study
 
@@ -40,15 +44,27 @@ class Results:
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     summaries: Sequence[Summary] = ()
     #: Called only if the stand-in is asked for.
-    fit_stand_in: Callable[[], StandIn] | None = None
+    fit_stand_in: Callable[[], Trained | Declined] | None = None
 
     @property
     def study(self) -> Study:
         return self.comparison.study
 
     @cached_property
+    def attributions(self) -> Attributions:
+        return Attributions.of(self.study, self.comparison.target)
+
+    @cached_property
+    def audit(self) -> AuditView | None:
+        return AuditView(self.verdict, self.comparison) if self.verdict else None
+
+    @cached_property
+    def audit_tables(self) -> dict[str, pd.DataFrame]:
+        return audit_tables(self.verdict) if self.verdict else {}
+
+    @cached_property
     def stand_in(self) -> StandIn | None:
-        return self.fit_stand_in() if self.fit_stand_in else None
+        return StandIn.of(self.fit_stand_in(), self.study) if self.fit_stand_in else None
 
     @cached_property
     def by_field(self) -> pd.DataFrame:
@@ -73,7 +89,7 @@ def analyse(
     comparison, target = Comparison(study, settings.target), settings.target
     verdict = None
     if target and is_audit(study, target):
-        verdict = judge(comparison, target, settings, study.names, stopping, earlier)
+        verdict = judge(comparison, target, settings, stopping, earlier)
     cases = verdict.worst if verdict else first_cases(study, settings.audit.examples)
     findings = [analysis.run(comparison) for analysis in due(analyses, study)]
     return Results(comparison, findings, verdict, cases)

@@ -1,332 +1,522 @@
-"""The sections of an audit that are a few sentences above their tables."""
+"""The parts of an audit that follow its levels. Each is a few sentences above its tables."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
 
-import pandas as pd
-
+from jaxfid.auditing.breakdown import Driver, Grouping
+from jaxfid.auditing.change import Change, Difference
+from jaxfid.auditing.levels import Candidate, Level
+from jaxfid.auditing.stopping import Stopping
+from jaxfid.auditing.top import Kind, Rule, TopMatch
 from jaxfid.auditing.verdict import Verdict
-from jaxfid.core import Metric
-from jaxfid.report.formats import MISSING, number, shortened
-from jaxfid.report.grid import Cell, Grid, estimate, grid_of, percent
-from jaxfid.report.page import Section
-from jaxfid.report.results import Results
-from jaxfid.signals.sampled import is_sampled
-from jaxfid.standin.predictor import FILE
-from jaxfid.standin.trial import StandIn
-from jaxfid.study import old as saturation
+from jaxfid.core import Note
+from jaxfid.core.digits import share, written
+from jaxfid.core.errors import counted, listed
+from jaxfid.report.grids import Cell, Grid, Section, estimate, grid_of, percent
+from jaxfid.report.text import MISSING, joined, known, number, quoted, shortened, span, with_verb
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS
+from jaxfid.study.fidelity import FIXED_TEXT
+from jaxfid.study.study import Study
 
-Names = Mapping[str, str]
-
+#: A statistic that rests on fewer of the cases than this says so.
+THIN_COVERAGE = 0.5
+#: A share, or a lead, of less than this is lost in rounding.
+_VISIBLE = 0.005
+#: A part is worth a sentence if its share of the effect is this far above that of the segments.
+_NOTABLE = 0.05
+#: A candidate whose share is this far from the target's looks elsewhere.
+_APART = 0.15
+#: Fewer prompts than this make no pattern.
+_LEAST_CONFUSED = 3
 #: With more labels than this, the commonest confusions are listed in place of a matrix.
 _MOST_LABELS = 12
-_MOST_LINES = 10
-_LEAST_SHARE = 0.005
-_FIGURES = {"fidelity": "fidelity", "top1": "same top", "same_label": "same label"}
+_MOST_LINES, _MOST_SENTENCES = 10, 6
+
+TOP_GAPS = {
+    "only text": "the target gives only text, so most prompts show no top segment",
+    "no choice": "no prompt has values for all of its segments, with one that stands out",
+}
+_RULES = {
+    "last": "always the last segment",
+    "first": "always the first segment",
+    "longest": "the longest segment",
+    "shared words": "the most words shared with the question",
+}
+#: In a table, and in a sentence.
+_STATISTICS = {
+    "fidelity": ("fidelity", "{level} fidelity"),
+    "top1": ("same top", "share of right top segments"),
+    "same_label": ("same label", "share of the same labels"),
+}
+_MATCHED_BY = {
+    "id": "their ids",
+    "whole": "their text",
+    "text": "their text",
+    "row": "their row numbers",
+}
 _TONES = {"better": "qualifies", "worse": "fails", "unclear": "undecided"}
 
 
-def sections_of(result: Results, short: Names, unit: str, prefix: str) -> list[Section]:
-    """`prefix` starts the names of this task's files."""
-    if (verdict := result.verdict) is None:
-        return list(filter(None, [_sampling(result, short)]))
-    sections = [
-        _sampling(result, short),
-        _change(verdict, short),
-        _top(verdict, short, unit),
-        _stand_in(result.stand_in, short, prefix),
-        _drivers(verdict, short, unit),
-        _labels(verdict, short, result.study.task.labels),
-        _stopping(verdict),
-    ]
-    return [section for section in sections if section]
+def kind_name(kind: Kind) -> str:
+    if kind.group == "position":
+        return f"the {kind.name} segment"
+    if kind.group == "role":
+        return f"the {kind.name} text"
+    if kind == ("field", FIXED_TEXT):
+        return "the template's own text"
+    return f"the {'field' if kind.group == 'field' else 'text'} {quoted(kind.name)}"
 
 
-def figure_name(metric: Metric) -> str:
-    return "Sampled fidelity" if is_sampled(metric) else "Fidelity"
+def rule_name(rule: Rule) -> str:
+    return _RULES.get(rule.picks) or "a fit to " + (rule.feature or "the text's surface")
 
 
-def verdict_grids(verdict: Verdict, short: Names) -> Iterator[Grid]:
-    """The main figures of each level, few enough for a paper's page."""
-    for level in verdict.levels:
+def grouping_name(grouping: Grouping, verdict: Verdict) -> str:
+    if grouping.source == "field":
+        taken = any(other.column == "field" for other in verdict.groupings)
+        return "the prompt's field" if taken else "field"
+    return "the target's confidence" if grouping.column is None else grouping.column
+
+
+def why_not_compared(difference: Difference, change: Change) -> str | None:
+    shared = counted(difference.gain.prompts, "prompt")
+    reasons = {
+        "other task": f"it is of the task {change.earlier.task}, and shares no text with "
+        f"{change.now.task}",
+        "absent": "the earlier audit has no such figure",
+        "sampled": "sampled fidelity is not compared between audits",
+        "few prompts": f"they share {shared}, and {FEWEST_PROMPTS} are needed",
+        "constant": "a signal is constant on the prompts that they share",
+    }
+    return reasons[difference.obstacle] if difference.obstacle else None
+
+
+def by_contest(level: Level) -> list[dict[str, TopMatch]]:
+    """The candidates' matches among all segments, and then those without the dominant kind."""
+    names = [candidate.name for candidate in level.measured]
+    contests = zip(*(candidate.tops for candidate in level.measured), strict=True)
+    return [dict(zip(names, matches, strict=True)) for matches in contests]
+
+
+def by_share(drivers: list[Driver]) -> list[list[Driver]]:
+    """Fields, roles and so on, each with the largest first."""
+    groups = dict.fromkeys(driver.kind.group for driver in drivers)
+    ordered = sorted(drivers, key=lambda driver: -driver.share)
+    return [[driver for driver in ordered if driver.kind.group == group] for group in groups]
+
+
+class Sections:
+    """The sentences are about the leading candidate."""
+
+    def __init__(self, verdict: Verdict, study: Study) -> None:
+        self._verdict, self._objective, self._names = verdict, study.objective, study.names
+        self._target = self._names[verdict.target]
+        self._leader = self._names[verdict.leader_name] if verdict.leader_name else None
+
+    @cached_property
+    def sentences(self) -> dict[str, list[str]]:
+        """Of each part that applies, by the name of its table."""
+        verdict, parts = self._verdict, {"top": self._top_sentences()}
+        if verdict.drivers:
+            parts["drivers"] = self._driver_sentences()
+        if verdict.confusions:
+            parts["confusion"] = self._confusion_sentences()
+        if verdict.accuracies:
+            parts["accuracy"] = self._accuracy_sentences()
+        if verdict.change:
+            parts["change"] = self._change_sentences(verdict.change)
+        if verdict.stopping:
+            parts["stopping"] = _stopping_sentences(verdict.stopping)
+        return {name: list(sentences) for name, sentences in parts.items()}
+
+    def top(self, unit: str) -> Section | None:
+        grids: dict[bool, list[Grid]] = {True: [], False: []}
+        for level in self._verdict.levels.values():
+            for contest in by_contest(level):
+                without = next(iter(contest.values())).without
+                title = f"Without {kind_name(without)}" if without else f"All {unit}s"
+                matches = (
+                    (self._names[n], each) for n, each in contest.items() if each.top1.prompts
+                )
+                if lines := [_top_line(*match) for match in matches]:
+                    grids[level.metric.cross].append(grid_of(title, lines, texts=2))
+        if not any(grids.values()):
+            return None
+        return Section(
+            title=f"How often the top {unit} is the same",
+            name=f"Top {unit}",
+            sentences=self.sentences["top"],
+            grids=grids[False],
+            key=f"The top {unit} is the one whose edit moves a model most, in either direction. "
+            f"Only prompts whose {unit}s all have values count. “No model” is the best rule from "
+            "position, length and the words shared with the question, fitted on other prompts. "
+            f"“In top three” is how often the top {unit} of {self._target} is among the "
+            "candidate’s three strongest. “Within prompts” is the fidelity once each prompt’s mean "
+            "is removed. Brackets hold 95% intervals.",
+            folded=grids[True],
+            folded_title="The same, by the candidates’ internal signals",
+        )
+
+    def how_often(self, level: Level, match: TopMatch, name: str = "it") -> str:
+        ranks = (
+            f"{name} ranks first by internal signals"
+            if level.metric.cross
+            else f"moves {name} most"
+        )
+        return (
+            f"The part of the prompt that {ranks} is also the one that moves {self._target} most "
+            f"on {share(match.top1.value)} of {match.top1.prompts:,} prompts ({span(match.top1)})"
+            f"{_against_rule(match.top1_baseline, match.rule)}."
+        )
+
+    def few_tops(self, match: TopMatch) -> Iterator[Note]:
+        """The prompts that have all their values may well be the easier ones."""
+        if match.coverage < THIN_COVERAGE:
+            yield Note(
+                "few_tops",
+                f"Only {share(match.coverage)} of the prompts could be counted for the top "
+                "segment; the rest lack a value for some segment, or have none that stands out.",
+            )
+
+    def without_dominant(self, match: TopMatch) -> Note:
+        assert match.without
+        return Note(
+            "without_dominant",
+            f"Without {kind_name(match.without)}, it finds the top segment on "
+            f"{share(match.top1.value)} of the prompts{_against_rule(match.top1_baseline)}.",
+        )
+
+    def no_better(self, level: Level, matches: Mapping[str, TopMatch]) -> Note:
+        """Of candidates in one contest."""
+        first, names = next(iter(matches.values())), [self._names[name] for name in matches]
+        start = f"Without {kind_name(first.without)}, at" if first.without else "At"
+        how = " by internal signals" if level.metric.cross else ""
+        ahead = any(match.gain.value >= _VISIBLE for match in matches.values())
+        text = (
+            f"{start} finding the top segment{how}, {with_verb(names, 'does', 'do')} not "
+            f"{'clearly beat' if ahead else 'beat'} a rule with no model"
+        )
+        if len(matches) == 1:
+            text += f": {share(first.top1.value)} against {share(first.top1_baseline)}"
+        return Note("not_above_rule", f"{text}.")
+
+    def _top_sentences(self) -> Iterator[str]:
+        """The leader's, or else the first candidate's; and all who do not beat the rule."""
+        levels = self._verdict.levels.values()
+        tried = [(level, each) for level in levels for each in level.measured if each.tops]
+        counted = [(level, c) for level, c in tried if any(top.top1.prompts for top in c.tops)]
+        if not counted:
+            gaps = (candidate.top.gap for _, candidate in tried[:1] if candidate.top.gap)
+            yield from (f"The top segments were not compared: {TOP_GAPS[gap]}." for gap in gaps)
+            return
+        leading = (pair for pair in counted if pair[1].name == self._verdict.leader_name)
+        yield from self._tops_of(*next(leading, counted[0]))
+        for level in levels:
+            named: set[str] = set()  # One that loses on all segments needs no second mention.
+            for contest in by_contest(level):
+                lost = {name: top for name, top in contest.items() if top.beats_baseline is False}
+                if lost := {name: top for name, top in lost.items() if name not in named}:
+                    yield self.no_better(level, lost)
+                    named |= set(lost)
+
+    def _tops_of(self, level: Level, candidate: Candidate) -> Iterator[str]:
+        for match in (match for match in candidate.tops if match.top1.prompts):
+            if match.without:
+                often, kind = share(self._verdict.dominant_share or 0), kind_name(match.without)
+                yield f"On {often} of the prompts, {kind} moves {self._target} most."
+                yield self.without_dominant(match)
+                continue
+            yield self.how_often(level, match, self._names[candidate.name])
+            yield from self.few_tops(match)
+            if (top3 := match.top3).prompts:
+                yield (
+                    f"That top segment is among its first three on {share(top3.value)} of the "
+                    f"{top3.prompts:,} prompts that have more{_against_rule(match.top3_baseline)}."
+                )
+            if known(match.within.value):
+                baseline = match.within_baseline
+                beside = f", against {written(baseline)} with no model" if known(baseline) else ""
+                yield f"Within prompts, its fidelity is {written(match.within.value)}{beside}."
+
+    def drivers(self, unit: str) -> Section | None:
+        if not (drivers := self._verdict.drivers):
+            return None
+        strongest = (driver for group in by_share(drivers) for driver in group[:_MOST_LINES])
         lines = [
             {
-                "Candidate": short[line["candidate"]],
-                "Outcome": line["outcome"] + (", inverted" if line["inverted"] else ""),
-                f"{figure_name(level.metric)} [95% interval]": estimate(
-                    line["value"], line["lo"], line["hi"]
-                ),
-                "Fidelity with no model": estimate(line["floor_surface"]),
-                "Same label": percent(line["same_label"]),
-                "Same top": percent(line["top1"]),
-                "Same top with no model": percent(line["top1_baseline"]),
-                "n": number(line["n"], ","),
+                "Part of the prompt": shortened(driver.kind.name, 160),
+                "Kind": driver.kind.group.removeprefix("recurring "),
+                "Share of the effect": percent(driver.share, bar=True),
+                f"The same for {self._leader or 'the candidate'}": percent(driver.candidate_share),
+                f"Share of the {unit}s": percent(driver.share_of_segments),
+                f"Holds the top {unit}": percent(driver.top_share),
+                "Mean effect": number(driver.mean_effect, "+.2f"),
+                "Prompts": f"{driver.prompts:,}",
             }
-            for line in _records(level.table.dropna(subset="value"))
+            for driver in strongest
+            if driver.share >= _VISIBLE
         ]
-        if lines:
-            yield grid_of(f"{level.name.capitalize()}, for {short[verdict.target]}", lines, 2)
+        rest = " drivers.csv has the weaker ones too." if len(lines) < len(drivers) else ""
+        return Section(
+            title=f"What drives {self._target}",
+            name="What drives the target",
+            sentences=self.sentences["drivers"],
+            grids=[grid_of("", lines, texts=2)],
+            key=f"“Share of the effect” is of all the attributions of {self._target}, added up "
+            "without their signs. Text matters more than most where that exceeds its share of the "
+            f"{unit}s.{rest}",
+        )
 
+    def _driver_sentences(self) -> Iterator[str]:
+        """Of the field and the recurring text whose effect most exceeds their part of the text."""
+        groups = {group[0].kind.group: group for group in by_share(self._verdict.drivers)}
 
-def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
-    return list(table.to_dict("records"))
+        def excess(driver: Driver) -> float:
+            return driver.share - driver.share_of_segments
 
+        def foremost(drivers: list[Driver]) -> Driver | None:
+            notable = (driver for driver in drivers if excess(driver) >= _NOTABLE)
+            return max(notable, key=excess, default=None)
 
-def _sampling(result: Results, short: Names) -> Section | None:
-    sampling, lines = result.comparison.sampling, []
-    for name in sampling.names:
-        found = saturation.saturation(sampling, name)
-        usable = found.variants - found.unusable_variants
-        lines.append(
+        # Where no field stands out, the news is the one that holds the most.
+        parts = groups.get("field") or groups.get("role", [])
+        chosen = [
+            foremost(parts) or next(iter(parts), None),
+            foremost(groups.get("recurring text", [])),
+        ]
+        for driver in filter(
+            None, chosen if any(chosen) else [foremost(groups.get("position", []))]
+        ):
+            text = (
+                f"Of all that the edits move {self._target}, {share(driver.share)} comes from "
+                f"{kind_name(driver.kind)}, which makes up {share(driver.share_of_segments)} of "
+                "the segments"
+            )
+            if abs(driver.candidate_share - driver.target_share) >= _APART:
+                text += f"; of what moves {self._leader}, {share(driver.candidate_share)} does"
+                yield Note("looks_elsewhere", f"{text}.")
+            else:
+                yield f"{text}."
+
+    def labels(self) -> Section | None:
+        verdict, sentences = self._verdict, self.sentences
+        names = sorted(verdict.confusions, key=lambda name: name != verdict.leader_name)
+        matrices = [self._confusion(name, verdict.confusions[name]) for name in names]
+        lines = [
             {
-                "Model": short[name],
-                "Replies for each variant": f"{found.replies:,}",
-                "Variants with a value": _share_of(usable, found.variants),
-                "Saturated": _share_of(found.saturated_variants, usable),
-                "Edits that show no change": _share_of(found.silent_edits, found.edits),
-                "Variation from chance": percent(found.noise_share),
+                "Model": self._names[name],
+                "Right [95% interval]": percent(right.value, right.lo, right.hi, bar=True),
+                "Prompts": f"{n:,}",
             }
+            for name, (right, n) in verdict.accuracies.items()
+        ]
+        if not matrices and not lines:
+            return None
+        return Section(
+            title="Which labels the models choose",
+            name="Labels",
+            sentences=sentences.get("confusion", []) + sentences.get("accuracy", []),
+            grids=[*matrices[:1], grid_of("Against the true answers", lines)],
+            folded=matrices[1:],
+            folded_title="The other candidates’ labels against the target’s",
         )
-    key = (
-        "A variant is a prompt with or without an edit. It is saturated when every reply gave the "
-        "same label, which hides how sure the model was."
-    )
-    return Section("Sampled replies", [], [grid_of("", lines)], key) if lines else None
 
-
-def _share_of(part: int, whole: int) -> Cell:
-    return replace(percent(part / whole), aside=f"of {whole:,}") if whole else Cell(MISSING)
-
-
-def _top(verdict: Verdict, short: Names, unit: str) -> Section | None:
-    table, target = verdict.top.table.dropna(subset="top1"), short[verdict.target]
-    if table.empty:
-        return None
-    grids: dict[bool, list[Grid]] = {True: [], False: []}
-    for (level, without), own in table.groupby(["level", "without"], sort=False, dropna=False):
-        title = f"All {unit}s" if pd.isna(without) else f"Without {without}"
-        grids[level == "attribution"].append(
-            grid_of(title, (_top_line(line, short) for line in _records(own)), texts=2)
+    def _confusion(self, name: str, counts: Counter[tuple[str, str]]) -> Grid:
+        totals = Counter(label for label, _ in counts.elements())
+        seen = {label for pair in counts for label in pair}
+        order, candidate = (
+            [each for each in self._objective.labels if each in seen],
+            self._names[name],
         )
-    return Section(
-        title=f"How often the top {unit} is the same",
-        name=f"Top {unit}",
-        sentences=verdict.top.sentences,
-        grids=grids[True],
-        key=f"The top {unit} is the one whose edit moves a model most, in either direction. "
-        f"Only prompts whose {unit}s all have values count. “No model” is the best rule from "
-        "position, length and the words shared with the question, fitted on other prompts. "
-        f"“In top three” is how often the top {unit} of {target} is among the candidate’s three "
-        "strongest. “Within prompts” is the fidelity once each prompt’s mean is removed. "
-        "Brackets hold 95% intervals.",
-        folded=grids[False],
-        folded_title="The same, by the candidates’ internal signals",
-    )
+        if len(order) > _MOST_LABELS:
+            lines = (
+                {
+                    "The target’s label": shortened(right),
+                    "The candidate’s": shortened(given),
+                    "Prompts": f"{count:,}",
+                    "Of the target’s": percent(count / totals[right]),
+                }
+                for (right, given), count in _mistakes(counts)[:_MOST_LINES]
+            )
+            return grid_of(f"The commonest confusions of {candidate}", lines, texts=2)
+
+        def cell(row: str, column: str) -> Cell:
+            count, tone = counts[row, column], "qualifies" if row == column else "fails"
+            return Cell(f"{count:,}", tone=tone, size=count / totals[row] if count else 0)
+
+        return Grid(
+            f"Prompts by the label of {self._target} (down) and of {candidate} (across)",
+            ["", *(shortened(label, 30) for label in order)],
+            [[Cell(shortened(row, 30)), *(cell(row, column) for column in order)] for row in order],
+            matrix=True,
+        )
+
+    def _confusion_sentences(self) -> Iterator[str]:
+        counts = self._verdict.confusions.get(self._verdict.leader_name or "", Counter())
+        for (right, given), count in _mistakes(counts)[:1]:
+            # A row's own options have only their places in common.
+            if count >= _LEAST_CONFUSED and not self._objective.options:
+                total = sum(n for (label, _), n in counts.items() if label == right)
+                yield (
+                    f"Where they differ, {self._leader} most often says {quoted(given)} for "
+                    f"{quoted(right)}: on {count:,} of the {total:,} prompts that {self._target} "
+                    "labels so."
+                )
+
+    def _accuracy_sentences(self) -> Iterator[str]:
+        if self._verdict.paired_accuracies:
+            target, leader = self._verdict.paired_accuracies.values()
+            yield (
+                f"Against the answers of {target.n:,} rows, {self._target} is right on "
+                f"{share(target.share.value)} and {self._leader} on {share(leader.share.value)}."
+            )
+
+    def change(self) -> Section | None:
+        if (change := self._verdict.change) is None:
+            return None
+        lines = []
+        for difference in change.differences:
+            if trend := difference.trend:
+                cell = estimate if difference.statistic == "fidelity" else percent
+                value, lo, hi, unit = _gain_texts(difference)
+                lines.append(
+                    {
+                        "Candidate": self._names[difference.candidate],
+                        "Figure": f"{difference.level}: {_STATISTICS[difference.statistic][0]}",
+                        "Change": Cell(trend, tone=_TONES[trend]),
+                        "Earlier": cell(difference.earlier),
+                        "Now": cell(difference.now),
+                        "Difference [95% interval]": Cell(value + unit, f"[{lo}, {hi}]"),
+                        "Prompts": f"{difference.gain.prompts:,}",
+                    }
+                )
+        return Section(
+            title="Since the earlier audit",
+            sentences=self.sentences["change"],
+            grids=[],
+            folded=[grid_of("", lines, texts=3)] if lines else [],
+            folded_title="Every figure, on the prompts that the two audits share",
+        )
+
+    def _change_sentences(self, change: Change) -> Iterator[str]:
+        compared = [each for each in change.differences if each.trend]
+        if not compared:
+            reasons = (why_not_compared(each, change) for each in change.differences)
+            why = next(reasons, "this audit has no figure")
+            yield Note("not_compared", f"Nothing could be compared with the earlier audit: {why}.")
+            return
+        moved = [each for each in compared if each.trend != "unclear"]
+        other = f" of {change.earlier.target}" if change.earlier.target != change.now.target else ""
+        trends = Counter(each.trend for each in moved).most_common()
+        counts = [f"{counted(count, 'figure')} got {trend}" for trend, count in trends]
+        most = max(each.gain.prompts for each in compared)
+        yield (
+            f"Against the earlier audit{other}, on up to {most:,} prompts matched by "
+            f"{_MATCHED_BY[change.matched_by]}, {joined(counts) or 'no figure clearly changed'}."
+        )
+        if change.reworded:
+            yield Note(
+                "reworded",
+                "No prompt reads as it did then. Unless these are the same rows in another "
+                "wording, a difference may come from the rows themselves.",
+            )
+        for each in sorted(moved, key=lambda each: each.gain.value)[:_MOST_SENTENCES]:
+            who, what = (
+                self._names[each.candidate],
+                _STATISTICS[each.statistic][1].format(level=each.level),
+            )
+            if each.earlier_candidate != each.candidate:
+                who += f", in place of {each.earlier_candidate}"
+            if each.statistic == "top1" and self._verdict.levels[each.level].metric.cross:
+                what += " by its internals"
+            form = "{:.3f}".format if each.statistic == "fidelity" else share
+            _, lo, hi, unit = _gain_texts(each)
+            moves = "rose" if each.trend == "better" else "fell"
+            yield Note(
+                moves,
+                f"For {who}, the {what} {moves} from {form(each.earlier)} to {form(each.now)} "
+                f"(95% interval of the change: {lo} to {hi}{unit}).",
+                "info",
+            )
+
+    def stopping(self) -> Section | None:
+        if (stopping := self._verdict.stopping) is None:
+            return None
+        lines = [
+            {"Round": at, "Prompts so far": f"{look.prompts:,}", "Outcomes still open": f"{left:,}"}
+            for at, (look, left) in enumerate(stopping.looks, 1)
+        ]
+        grids = [grid_of("", lines, texts=0)] if len(lines) > 1 else []
+        return Section("Stopping early", self.sentences["stopping"], grids)
 
 
-def _top_line(line: Mapping[str, Any], short: Names) -> dict[str, Cell | str]:
-    if pd.isna(beats := line["beats_baseline"]):
+def _stopping_sentences(stopping: Stopping) -> Iterator[str]:
+    drawn = f"{stopping.prompts:,} of the {stopping.available:,} prompts, drawn at random"
+    verdict = f"The verdict on {joined(stopping.required)}" if stopping.required else "The verdict"
+    if halted := stopping.halted:
+        why = "the next round could not be finished"
+        if halted.models:
+            why = f"{listed(halted.models)} stopped in round {len(stopping.looks) + 1}"
+        elif halted.cause == "not stored":
+            why = "the store lacks the scores of the next round"
+        yield Note("halted", f"Not settled: {why}. The verdict is that of {drawn}.")
+    elif not (left := stopping.available - stopping.prompts):
+        state = "settled only with" if stopping.settled else "is not wholly settled, even with"
+        yield f"{verdict} {state} all {counted(stopping.available, 'prompt')}."
+    else:
+        yield f"{verdict} settled after {counted(len(stopping.looks), 'round')}, on {drawn}."
+        text = f"That saved {counted(left, 'prompt')} ({left / stopping.available:.0%})"
+        if (saving := stopping.saving) and saving.variants:
+            text += f", or {counted(saving.variants, 'variant')} for each model"
+        if saving and saving.calls:
+            text += f", with {counted(saving.calls, 'API call')}"
+            text += f" that would cost about ${saving.usd:,.3g}" if saving.usd else ""
+        yield f"{text}."
+
+
+def _top_line(name: str, match: TopMatch) -> dict[str, Cell | str]:
+    if match.beats_baseline is None:
         outcome = Cell(MISSING)
-    elif beats:
+    elif match.beats_baseline:
         outcome = Cell("yes", tone="qualifies")
-    elif line["top1"] > line["top1_baseline"]:
+    elif match.top1.value > match.top1_baseline:
         outcome = Cell("not clearly", tone="undecided")
     else:
         outcome = Cell("no", tone="fails")
 
-    def beside_floor(cell: Cell, floor: Cell) -> Cell:
-        return cell if floor.text == MISSING else replace(cell, aside=f"(no model {floor.text})")
+    def beside(cell: Cell, baseline: Cell) -> Cell:
+        aside = f"(no model {baseline.text})"
+        return cell if baseline.text == MISSING else replace(cell, aside=aside)
 
     return {
-        "Candidate": short[line["candidate"]],
+        "Candidate": name,
         "Better than no model": outcome,
-        "Same top": percent(line["top1"], line["top1_lo"], line["top1_hi"], bar=True),
-        "No model": percent(line["top1_baseline"]),
-        "Chance": percent(line["top1_chance"]),
-        "In top three": beside_floor(percent(line["top3"]), percent(line["top3_baseline"])),
-        "Fidelity": estimate(line["fidelity"]),
-        "Within prompts": beside_floor(estimate(line["within"]), estimate(line["within_baseline"])),
-        "Prompts": number(line["prompts"], ",.0f"),
+        "Same top": percent(match.top1.value, match.top1.lo, match.top1.hi, bar=True),
+        "No model": percent(match.top1_baseline),
+        "Chance": percent(match.top1_chance),
+        "In top three": beside(percent(match.top3.value), percent(match.top3_baseline)),
+        "Fidelity": estimate(match.fidelity.value),
+        "Within prompts": beside(estimate(match.within.value), estimate(match.within_baseline)),
+        "Prompts": f"{match.top1.prompts:,}",
     }
 
 
-def _stand_in(stand_in: StandIn | None, short: Names, prefix: str) -> Section | None:
-    if stand_in is None:
-        return None
-    title, name = "Explain new prompts with a stand-in", "Stand-in"
-    if stand_in.reason:
-        return Section(title, [stand_in.reason], [], name=name)
-
-    def fit(line: Mapping[str, Any]) -> str:
-        alone = line["predictor"] != "stand-in" and short.get(line["models"])
-        return f"{alone} alone" if alone else line["predictor"].capitalize()
-
-    grids = []
-    for calls, own in stand_in.figures.groupby("calls", sort=False):
-        lines = (
-            {
-                "Fit": fit(line),
-                "Held-out R²": estimate(line["r2"], line["r2_lo"], line["r2_hi"]),
-                "Its intervals hold": percent(line["covered"]),
-                "Prompts trusted": percent(line["trusted_share"]),
-                "Right when trusted": percent(
-                    line["trusted_right"], line["trusted_right_lo"], line["trusted_right_hi"]
-                ),
-            }
-            for line in _records(own)
-        )
-        cost = "one call to the target for each prompt" if calls else "no call to the target"
-        grids.append(grid_of(f"With {cost}", lines))
-    return Section(
-        title=title,
-        name=name,
-        sentences=stand_in.sentences,
-        grids=grids,
-        key="Every figure is of prompts that the fit had not seen, and brackets hold 95% "
-        "intervals. To use it on rows of your own, where FOLDER is this page’s:",
-        command=f"jaxfid command=apply stand_in.path=FOLDER/{prefix}{FILE} task.path=NEW_ROWS",
-    )
+def _against_rule(baseline: float, rule: Rule | None = None) -> str:
+    if not known(baseline):
+        return ""
+    how = f"for the best rule with no model ({rule_name(rule)})" if rule else "with no model"
+    return f", against {share(baseline)} {how}"
 
 
-def _drivers(verdict: Verdict, short: Names, unit: str) -> Section | None:
-    if verdict.drivers is None or verdict.drivers.table.empty:
-        return None
-    target = short[verdict.target]
-    leader = short[verdict.leader] if verdict.leader else "the candidate"
-    table = verdict.drivers.table
-    notable = table[table["share"] >= _LEAST_SHARE].groupby("kind", sort=False).head(_MOST_LINES)
-    lines = (
-        {
-            "Part of the prompt": shortened(line["name"], 160),
-            "Kind": line["kind"].removeprefix("recurring "),
-            "Share of the effect": percent(line["share"], bar=True),
-            f"The same for {leader}": percent(line["candidate_share"]),
-            f"Share of the {unit}s": percent(line["share_of_segments"]),
-            f"Holds the top {unit}": percent(line["top_share"]),
-            "Mean effect": number(line["mean_effect"], "+.2f"),
-            "Prompts": number(line["prompts"], ",.0f"),
-        }
-        for line in _records(notable)
-    )
-    rest = " drivers.csv has the weaker ones too." if len(notable) < len(table) else ""
-    return Section(
-        title=f"What drives {target}",
-        name="What drives the target",
-        sentences=verdict.drivers.sentences,
-        grids=[grid_of("", lines, texts=2)],
-        key=f"“Share of the effect” is of all the attributions of {target}, added up without their "
-        f"signs. Text matters more than most where that exceeds its share of the {unit}s.{rest}",
-    )
+def _mistakes(counts: Counter[tuple[str, str]]) -> list[tuple[tuple[str, str], int]]:
+    """The commonest first."""
+    return [(labels, count) for labels, count in counts.most_common() if labels[0] != labels[1]]
 
 
-def _labels(verdict: Verdict, short: Names, labels: Sequence[str]) -> Section | None:
-    sentences: list[str] = []
-    matrices, grids = [], []
-    if verdict.confusion is not None:
-        sentences += verdict.confusion.sentences
-        tables = dict(iter(verdict.confusion.table.groupby("candidate", sort=False)))
-        for name in sorted(tables, key=lambda name: name != verdict.leader):
-            matrices.append(_confusion(tables[name], short[verdict.target], short[name], labels))
-    if verdict.accuracy is not None:
-        sentences += verdict.accuracy.sentences
-        lines = (
-            {
-                "Model": short[line["model"]],
-                "Right [95% interval]": percent(line["accuracy"], line["lo"], line["hi"], bar=True),
-                "Prompts": number(line["n"], ",.0f"),
-            }
-            for line in _records(verdict.accuracy.table)
-        )
-        grids.append(grid_of("Against the true answers", lines))
-    if not matrices and not grids:
-        return None
-    return Section(
-        title="Which labels the models choose",
-        name="Labels",
-        sentences=sentences,
-        grids=[*matrices[:1], *grids],
-        folded=matrices[1:],
-        folded_title="The other candidates’ labels against the target’s",
-    )
-
-
-def _confusion(table: pd.DataFrame, target: str, candidate: str, labels: Sequence[str]) -> Grid:
-    seen = dict.fromkeys([*table["target_label"], *table["candidate_label"]])
-    order = list(dict.fromkeys([*(label for label in labels if label in seen), *seen]))
-    totals = table.groupby("target_label")["prompts"].sum()
-    if len(order) > _MOST_LABELS:
-        mixed = table[table["target_label"] != table["candidate_label"]]
-        lines = (
-            {
-                "The target’s label": shortened(line["target_label"]),
-                "The candidate’s": shortened(line["candidate_label"]),
-                "Prompts": f"{line['prompts']:,}",
-                "Of the target’s": percent(line["prompts"] / totals[line["target_label"]]),
-            }
-            for line in _records(mixed.nlargest(_MOST_LINES, "prompts"))
-        )
-        return grid_of(f"The commonest confusions of {candidate}", lines, texts=2)
-    counts = table.set_index(["target_label", "candidate_label"])["prompts"].to_dict()
-
-    def cell(row: str, column: str) -> Cell:
-        count = counts.get((row, column), 0)
-        tone = "qualifies" if row == column else "fails"
-        return Cell(f"{count:,}", tone=tone, size=float(count / totals[row]) if count else 0)
-
-    return Grid(
-        f"Prompts by the label of {target} (down) and of {candidate} (across)",
-        ["", *(shortened(label, 30) for label in order)],
-        [[Cell(shortened(row, 30)), *(cell(row, column) for column in order)] for row in order],
-        matrix=True,
-    )
-
-
-def _change(verdict: Verdict, short: Names) -> Section | None:
-    if verdict.change is None:
-        return None
-
-    def figure(line: Mapping[str, Any], column: str) -> Cell:
-        return (estimate if line["figure"] == "fidelity" else percent)(line[column])
-
-    def difference(line: Mapping[str, Any]) -> Cell:
-        form, times, unit = (
-            ("+.3f", 1, "") if line["figure"] == "fidelity" else ("+.1f", 100, " points")
-        )
-        value, lo, hi = (number(times * line[one], form) for one in ("difference", "lo", "hi"))
-        return Cell(value + unit, "" if lo == MISSING else f"[{lo}, {hi}]")
-
-    lines = [
-        {
-            "Candidate": short.get(line["candidate"], line["candidate"]),
-            "Figure": f"{line['level']}: {_FIGURES.get(line['figure'], line['figure'])}",
-            "Change": Cell(line["change"], tone=_TONES.get(line["change"], "")),
-            "Earlier": figure(line, "earlier"),
-            "Now": figure(line, "now"),
-            "Difference [95% interval]": difference(line),
-            "Prompts": number(line["prompts"], ",.0f"),
-        }
-        for line in _records(verdict.change.table.dropna(subset="difference"))
-    ]
-    return Section(
-        title="Since the earlier audit",
-        sentences=verdict.change.sentences,
-        grids=[],
-        folded=[grid_of("", lines, texts=3)] if lines else [],
-        folded_title="Every figure, on the prompts that the two audits share",
-    )
-
-
-def _stopping(verdict: Verdict) -> Section | None:
-    if verdict.stopping is None:
-        return None
-    lines = (
-        {
-            "Round": str(line["round"]),
-            "Prompts so far": number(line["prompts"], ","),
-            "Outcomes still open": number(line["open"], ","),
-        }
-        for line in _records(verdict.stopping.table)
-    )
-    grids = [grid_of("", lines, texts=0)] if len(verdict.stopping.table) > 1 else []
-    return Section("Stopping early", verdict.stopping.sentences, grids)
+def _gain_texts(difference: Difference) -> tuple[str, str, str, str]:
+    """The gain, the ends of its interval, and their unit."""
+    is_share = difference.statistic != "fidelity"
+    value, lo, hi = (f"{100 * x:+.1f}" if is_share else f"{x:+.3f}" for x in difference.gain[:3])
+    return value, lo, hi, " points" if is_share else ""

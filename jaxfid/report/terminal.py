@@ -10,17 +10,16 @@ from rich import box
 from rich.console import Console, JustifyMethod
 from rich.table import Table
 
-from jaxfid.auditing.verdict import Verdict
 from jaxfid.core.digits import share, with_interval
 from jaxfid.core.errors import counted, listed, visible
-from jaxfid.report.content import EXPLORER
-from jaxfid.report.formats import MISSING, fidelity, number
+from jaxfid.report.estimates import StandIn
+from jaxfid.report.page import EXPLORER
 from jaxfid.report.results import Results, Summary
+from jaxfid.report.text import MISSING, fidelity, number
+from jaxfid.report.wording import AuditView
 from jaxfid.signals import added_among
 from jaxfid.signals.attention import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
-from jaxfid.standin.trial import StandIn
-from jaxfid.study.old import quantity_of
 from jaxfid.study.study import Study
 
 _MOST_LINES = 30
@@ -30,7 +29,7 @@ _WIDEST_TEXT = 100
 def console() -> Console:
     """Prints users' text as it is, with no markup."""
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 160
-    # Its own styles must get past the command line's escaping.
+    # Its part styles must get past the command line's escaping.
     file = getattr(sys.stdout, "unescaped", sys.stdout)
     return Console(file=file, markup=False, emoji=False, highlight=False, width=width)
 
@@ -68,8 +67,8 @@ def print_results(result: Results) -> None:
         _say(f"Left out for all models: {len(study.skipped):,}: {listed(study.skipped_rows, 5)}.")
     for summary in result.summaries:
         _print_summary(summary)
-    if result.verdict:
-        _print_verdict(result.verdict, result.stand_in)
+    if result.audit:
+        _print_audit(result.audit, result.stand_in)
 
 
 def print_pages(folder: Path) -> None:
@@ -83,10 +82,10 @@ def _say(text: str, style: str | None = None) -> None:
     screen.print(visible(text), style=style, width=width, soft_wrap=not sys.stdout.isatty())
 
 
-def _print_verdict(verdict: Verdict, stand_in: StandIn | None) -> None:
+def _print_audit(audit: AuditView, stand_in: StandIn | None) -> None:
     """The recommendation comes last, since the end is what stays on the screen."""
-    advice = verdict.recommendation
-    _say("\n" + str(verdict).removeprefix(str(advice)).strip())
+    advice = audit.recommendation
+    _say("\n" + "\n\n".join(audit.paragraphs))
     if stand_in and stand_in.sentences:
         _say("\n" + " ".join(stand_in.sentences))
     _say(f"\nRecommendation: {advice.headline}", "bold")
@@ -101,19 +100,19 @@ def _estimate(heading: str, value: float, low: float, high: float) -> dict[str, 
 
 
 def _print_models(title: str, study: Study) -> None:
-    lines, mean = [], f"mean {quantity_of(study.task)}"
+    lines, mean = [], f"mean {study.objective.unit}"
     for name, line in study.overview.iterrows():
         lines.append({"model": study.names[name], mean: number(line["log_odds"], ".3f")})
-        if not study.task.has_response:
+        if not study.objective.by_sentence:
             lines[-1]["median label probability"] = number(line["label_mass"], ".1%")
     print_table(title, lines)
 
 
 def _print_pairs(title: str, figures: pd.DataFrame, names: Mapping[str, str]) -> None:
     statistic = "r²" if (figures["statistic"] == "r2").all() else "r² or RV"
-    for (surrogate, target), own in figures.groupby(["surrogate", "target"], sort=False):
+    for (surrogate, target), part in figures.groupby(["surrogate", "target"], sort=False):
         lines = []
-        for line in own.itertuples():
+        for line in part.itertuples():
             cells = {
                 "metric": line.metric,
                 **_estimate(statistic, line.value, line.lo, line.hi),
@@ -138,14 +137,14 @@ def _print_ranges(title: str, figures: pd.DataFrame) -> None:
     lines = [
         {
             "metric": metric,
-            "pairs": len(own),
-            "lowest": fidelity(own["value"].min(), 3),
-            "median": fidelity(own["value"].median(), 3),
-            "highest": fidelity(own["value"].max(), 3),
-            "least n": f"{own['n'].min():,}",
-            "least coverage": share(own["coverage"].min()),
+            "pairs": len(part),
+            "lowest": fidelity(part["value"].min(), 3),
+            "median": fidelity(part["value"].median(), 3),
+            "highest": fidelity(part["value"].max(), 3),
+            "least n": f"{part['n'].min():,}",
+            "least coverage": share(part["coverage"].min()),
         }
-        for metric, own in figures.groupby("metric", sort=False)
+        for metric, part in figures.groupby("metric", sort=False)
     ]
     print_table(f"{title}; r² or RV over pairs", lines)
 

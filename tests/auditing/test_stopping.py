@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from support.api_servers import KEY, ApiServer
 from support.made_up import LABELS, level, logits, model, rows
-from support.simulated import agreement, sample, weights
+from support.simulated import agreement, sample, typed, weights
 from support.studies import study_of
 
 import jaxfid
@@ -90,7 +90,7 @@ def test_it_scores_only_the_rounds_that_it_needs_and_resumes(audit):
     scored = set(first.prompts["row"])
     assert len(scored) == 50 and max(scored) > 300 and len(asked) == 200 and not first.skipped
     assert level(first, "attribution")["outcome"].tolist() == ["qualifies", "fails"]
-    assert "That saved 350 prompts (88%), or 1,400 variants for each model." in first.summary
+    assert (typed(first).stopping.available, typed(first).stopping.saving.variants) == (400, 1400)
 
     # With more rows in the file, only those of them that are drawn are scored.
     added = set(run(440).prompts["row"]) - scored
@@ -106,7 +106,7 @@ def test_a_verdict_that_takes_all_prompts_equals_the_plain_audit(audit):
     )
     pd.testing.assert_frame_equal(settled.verdict, plain.verdict)
     assert settled.stopping["prompts"].tolist() == [50, 100, 130]
-    assert "settled only with all 130 prompts" in settled.summary
+    assert typed(settled).stopping.settled and typed(settled).stopping.saving is None
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -128,10 +128,10 @@ def test_the_budget_leaves_the_last_whole_round_and_the_rest_is_resumed(tmp_path
         short, failures = run(**{"budget.max_calls": 70})
         assert len(server.calls) == 70 and "Raise budget.max_calls" in str(failures)
         assert (short.stopping.prompts, short.stopping.settled) == (50, False)
-        line = short.table.iloc[0]
-        assert line["lo"] > 0.5 and line["outcome"] == "undecided"
+        (candidate,) = short.levels["prediction"].candidates
+        assert candidate.lo > 0.5 and candidate.outcome == "undecided"
 
-        assert "the store lacks the scores of the next round" in str(run(stored_only=True)[0])
+        assert run(stored_only=True)[0].stopping.halted.cause == "not stored"
 
         verdict, failures = run()
         assert verdict.stopping.settled and not failures
@@ -149,8 +149,8 @@ def test_a_copy_of_a_target_that_gives_only_text_settles_and_has_no_top_segment(
     table = level(result, "attribution")
     assert table["outcome"].tolist() == ["qualifies", "fails"] and table["rank"].tolist() == [1, 2]
     assert result.stopping["prompts"].max() <= 100
-    assert table["top1"].isna().all() and "gives only text" in result.top["reason"].iloc[0]
-    assert "sampled fidelity" in result.recommendation.how_often
+    assert table["top1"].isna().all() and typed(result).leader.candidate.top.gap == "only text"
+    assert result.recommendation.caution.code == "only_where_it_varies"
 
 
 def test_what_is_not_measured_is_not_settled(audit):

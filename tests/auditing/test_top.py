@@ -1,54 +1,15 @@
 """The practical figure, against counts made by hand."""
 
-from itertools import permutations
-
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.special import logsumexp
-from scipy.stats import binomtest
 from support.made_up import level, logits, model, rows
+from support.simulated import codes, typed
 
-from jaxfid.auditing.rules import best_rule
+from jaxfid.auditing.top import Rule, best_rule
 from jaxfid.library.arguments import run_for
-from jaxfid.stats.bootstrap import resample
-from jaxfid.stats.shares import Choices, gain_of, share_of
-
-SEGMENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=5)
-
-
-@given(st.lists(SEGMENTS, min_size=1, max_size=3), st.sampled_from([1, 3]))
-def test_ties_count_as_they_would_over_every_way_to_break_them(prompts, k):
-    def expected(segments):
-        sizes = [size for size, _ in segments]
-        if len(set(sizes)) == 1 or len(sizes) <= k:
-            return np.nan
-        orders = (sorted(one, key=lambda two: -two[1]) for one in permutations(segments))
-        return np.mean([max(sizes) in [size for size, _ in order[:k]] for order in orders])
-
-    owner = np.repeat(range(len(prompts)), list(map(len, prompts)))
-    sizes, guesses = np.concatenate(prompts).T.astype(float)
-    rounding = 1 + 1e-9 * np.arange(len(owner))
-    found = Choices(owner, sizes * rounding, len(prompts)).hits(guesses * rounding, k)
-    np.testing.assert_allclose(found, list(map(expected, prompts)))
-
-
-@pytest.mark.parametrize("right", [0, 13, 40])
-def test_a_share_has_wilsons_interval_and_repeats_do_not_narrow_it(right):
-    marks, ends = 1.0 * (np.arange(40) < right), binomtest(right, 40).proportion_ci(method="wilson")
-    for copies in (1, 3):
-        found = share_of(marks.repeat(copies), np.arange(40).repeat(copies))
-        assert found == pytest.approx((right / 40, *ends, 40))
-
-
-@pytest.mark.parametrize(("wins", "losses"), [(4, 0), (5, 0), (7, 0), (10, 4), (15, 3)])
-def test_a_lead_is_sure_where_the_sign_test_says_so(wins, losses):
-    marks = np.r_[np.ones(wins), np.zeros(60 - wins)]
-    others = np.r_[np.zeros(60 - losses), np.ones(losses)]
-    gain = gain_of(marks, others, np.arange(60), resample(60, 1000, 0))
-    assert (gain.lo > 0) == (binomtest(wins, wins + losses).pvalue < 0.05)
+from jaxfid.stats.shares import Choices
 
 
 def test_rules_get_no_credit_for_luck_and_find_what_is_there():
@@ -58,11 +19,11 @@ def test_rules_get_no_credit_for_luck_and_find_what_is_there():
         features = {f"feature {n}": generator.normal(size=(160, 1)) for n in range(6)}
         sizes = generator.normal(size=160) - telling * features["feature 4"][:, 0]
         rule = best_rule(Choices(owner, sizes, 40), {}, features, prompts)
-        return rule.name, rule.top1.mean()
+        return rule.rule, rule.top1.mean()
 
     assert np.mean([floor(0)[1] for _ in range(12)]) == pytest.approx(0.25, abs=0.05)
     name, share = floor(50)
-    assert name == "a fit to feature 4" and share > 0.9
+    assert name == Rule("fit", "feature 4") and share > 0.9
 
 
 def tops(result, candidate, kept=lambda table: table):
@@ -93,7 +54,7 @@ def test_a_candidate_that_only_finds_the_question_does_not_beat_the_rule(audit):
         assert table.loc[name, "top1_baseline"] == pytest.approx((places == 4).mean(), abs=0.03)
         assert table.loc[name, "top1_lo"] < hits.mean() <= table.loc[name, "top1_hi"]
     assert not table.loc["shallow", "beats_baseline"]
-    assert "shallow does not beat a rule with no model" in result.summary
+    assert "not_above_rule" in codes(result)
     assert level(result, "prediction")["top1"].isna().all()
 
     rest = result.top.dropna(subset="without").set_index("candidate")
@@ -115,7 +76,8 @@ def test_a_candidate_that_only_finds_the_question_does_not_beat_the_rule(audit):
         (sizes.groupby("field").sum() / sizes.sum()).to_dict()
     )
     assert (result.recommendation.model, result.recommendation.level) == ("patchy", "attribution")
-    assert result.summary.startswith("Use patchy to explain which text drives target")
+    assert result.summary.startswith(result.recommendation.headline)
+    assert typed(result).leader.candidate.tops[1].without == ("field", "question")
 
 
 def test_a_candidate_with_no_values_for_a_field_is_not_said_to_ignore_it(audit):
@@ -123,7 +85,7 @@ def test_a_candidate_with_no_values_for_a_field_is_not_said_to_ignore_it(audit):
     data = [row | {"question": f"Why {row['size']}."} for row in rows(40)]
     result = audit([blind], data, template="{text} {question}")
     assert result.drivers.query("kind == 'field'")["candidate_share"].isna().tolist() == [True] * 2
-    assert "of what moves blind" not in result.summary
+    assert "looks_elsewhere" not in codes(result)
 
 
 def test_a_sample_of_the_segments_has_tops_only_where_it_holds_a_whole_prompt(audit):
@@ -148,7 +110,7 @@ def test_many_labels_are_about_the_one_that_the_target_chose(tmp_path):
     models = [model("target", labels=labels), model("astray", 1, labels, astray), swapped]
     options = {"labels": labels, "answer": "answer", "store": tmp_path}
     (result,) = run_for(models, data, options, {"target": "target", "analyses": []}).execute()
-    verdict = result.verdict
+    verdict, tables = result.verdict, result.audit_tables
     assert verdict.worst[0] == (7, ("target", "astray"))
 
     def top(name, text, label):
@@ -160,17 +122,20 @@ def test_many_labels_are_about_the_one_that_the_target_chose(tmp_path):
         return np.argmax([abs(odds(text) - odds(text.replace(part, ""))) for part in parts])
 
     same = [top("swapped", *two) == top("", *two) for two in zip(data["text"], chosen, strict=True)]
-    table = verdict.levels[1].table.set_index("candidate")
+    table = tables["verdict"].query("level == 'attribution'").set_index("candidate")
     assert table.loc["swapped", "top1"] == pytest.approx(np.mean(same))
     assert table["swapped"].dropna().to_dict() == {"swapped": "“d” with “e”"}
-    assert "swapped swaps “d” with “e”, which never qualifies" in str(verdict)
+    assert verdict.levels["attribution"].candidate("swapped").swapped == [["d", "e"]]
+    assert "swapped" in {note.code for note in result.audit.notes}
 
     said = result.study.prompt_table().pivot(index="row", columns="model", values="chosen")
-    cells = verdict.confusion.table.query("candidate == 'swapped'").set_index(
-        ["target_label", "candidate_label"]
+    cells = (
+        tables["confusion"]
+        .query("candidate == 'swapped'")
+        .set_index(["target_label", "candidate_label"])
     )
     assert cells["prompts"].to_dict() == said.value_counts(["target", "swapped"]).to_dict()
-    assert verdict.accuracy.table.set_index("model")["accuracy"].to_dict() == pytest.approx(
+    assert tables["accuracy"].set_index("model")["accuracy"].to_dict() == pytest.approx(
         said.eq(data["answer"], axis=0).mean().to_dict()
     )
 

@@ -63,7 +63,9 @@ class Runs:
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxfid.report.figures.render", lambda *_: {"png": b"png", "pdf": b"pdf"})
+    monkeypatch.setattr(
+        "jaxfid.report.plots.drawing.render", lambda *_: {"png": b"png", "pdf": b"pdf"}
+    )
     return Runs(tmp_path)
 
 

@@ -9,7 +9,7 @@ from support.readers import Reader, figure, results_of, text_of
 from jaxfid import JaxfidError
 from jaxfid.config.settings import TaskSettings
 from jaxfid.data.tasks import load_task
-from jaxfid.report.figures import draw
+from jaxfid.report.plots.drawing import draw
 
 TASK = {"messages": "log", "labels": ["yes", "no"]}
 

@@ -65,8 +65,10 @@ def test_a_leaning_to_one_label_makes_no_fidelity_of_a_choice(own, tmp_path):
     blind, target, _ = result.study.models.values()
     assert np.corrcoef(blind.log_odds, target.log_odds)[0, 1] > 0.95
     assert np.corrcoef(blind.attribution, target.attribution)[0, 1] > 0.95
-    for level in result.verdict.levels[:2]:
-        lines = level.table.set_index("candidate")
+    for level in ("prediction", "attribution"):
+        lines = (
+            result.audit_tables["verdict"].set_index(["level", "candidate"]).sort_index().loc[level]
+        )
         assert lines["outcome"].to_dict() == {"twin": "qualifies", "blind": "fails"}
         assert lines["value"]["blind"] < 0.1
 
@@ -84,7 +86,7 @@ def test_a_constant_model_has_no_fidelity_of_a_choice(tmp_path):
     models = [Reader("fixed", lambda prompt: log_softmax([2.0, 0, 0])), ticket_reader("t", "t")]
     task = {"template": "{text}", "readout": "choice", "labels": [*"abc"]}
     result = results_of(tmp_path, models, rows(40), task, target="t", ablation={"unit": "none"})
-    line = result.verdict.table.iloc[0]
+    line = result.audit_tables["verdict"].iloc[0]
     assert line["outcome"] == "not measured"
     assert line["reason"] == "a signal is constant for each chosen label"
 
@@ -182,7 +184,7 @@ def test_agreement_from_the_options_lengths_shows_in_the_floor(tmp_path):
     result = results_of(
         tmp_path, models, questions(40), task, target="b", ablation={"unit": "none"}
     )
-    line = result.verdict.table.iloc[0]
+    line = result.audit_tables["verdict"].iloc[0]
     assert min(line["value"], line["floor_surface"]) > 0.9
     assert line["beyond_floor"] < 0.3
 
@@ -208,7 +210,7 @@ def test_the_fit_to_subsets_is_judged_for_each_model(tmp_path):
     assert quality.min()["additive"] > 0.99
     assert quality.max()["erratic"] < 0.5
     assert [note.split(":")[0] for note in result.study.notes if "not trust" in note] == ["erratic"]
-    assert "low held-out R² for erratic (" in str(result.verdict)
+    assert list(dict(result.verdict.cautions)["poor_fit"]) == ["erratic"]
     own = result.study.segment_table().query("model == 'additive'")
     truth = [-np.diff(logits(text))[0] for text in own["text"]]
     np.testing.assert_allclose(own["attribution"], truth, atol=0.05)
@@ -254,7 +256,7 @@ def test_fidelity_is_broken_down_by_field(tmp_path):
     truth = {f: own["x"].corr(own["y"]) ** 2 for f, own in wide["attribution"].groupby("field")}
     assert truth["a"] > 0.99 > 0.3 > truth["b"]
     fields = result.by_field.query("target == 'y'").set_index("field")["value"]
-    groups = result.verdict.breakdown.query("by == 'field'").set_index("group")
+    groups = result.audit_tables["breakdown"].query("by == 'field'").set_index("group")
     assert fields.to_dict() == groups["value"].to_dict() == pytest.approx(truth)
     pd.testing.assert_series_equal(groups["in_group"], groups["prompts"], check_names=False)
 

@@ -94,7 +94,7 @@ def test_length_alone_makes_no_fidelity(tmp_path):
     sums = result.study.prompt_table().pivot(index="row", columns="model", values="log_odds")
     assert sums["a"].corr(sums["b"]) > 0.99
     assert figure(result, "pred")["value"] < 0.1
-    assert result.verdict.levels[0].outcome == "fails"
+    assert result.verdict.levels["prediction"].outcome == "fails"
 
 
 def test_too_few_responses_to_control_for_length_give_no_figure():
@@ -120,7 +120,7 @@ def test_an_audit_judges_attributions_by_sentence(tmp_path):
     models = [model("crossed", str.maketrans("AB", "BA")), model("target", {})]
     result = results_of(tmp_path, models, rows, GIVEN, target="target", ablation=BY_ITEM)
     assert figure(result, "attr")["value"] == pytest.approx(1)
-    level = result.verdict.levels[1]
+    level = result.verdict.levels["attribution"]
     assert (level.metric.name, level.outcome) == ("attr_sentence", "fails")
 
 

@@ -13,11 +13,12 @@ from support.made_up import logits, rows
 from support.readers import figure, results_of
 
 from jaxfid import FunctionScorer, JaxfidError
-from jaxfid.auditing.evidence import evidence
-from jaxfid.auditing.sentences import why_undecided
+from jaxfid.auditing.verdict import judge
 from jaxfid.config.settings import BootstrapSettings, Settings
 from jaxfid.core import ModelInfo
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.tables import audit_tables
+from jaxfid.report.wording import _why_undecided
 from jaxfid.signals.sampled import SAMPLED_ATTR
 from jaxfid.stats.sampled import Layout, Pairing, Rescaling, Scale
 from jaxfid.study import old as saturation
@@ -64,13 +65,13 @@ def audit(tmp_path_factory):
 
 
 def test_a_copy_qualifies_under_a_name_of_its_own(audit):
-    verdict = audit[0].verdict
-    lines = verdict.table.set_index(["level", "candidate"])
+    lines = audit[0].audit_tables["verdict"].set_index(["level", "candidate"])
     for level, metric in (("prediction", "sampled_pred"), ("attribution", "sampled_attr")):
         copy, other = lines.loc[level, "copy"], lines.loc[level, "other"]
         assert (copy["metric"], copy["outcome"], copy["rank"]) == (metric, "qualifies", 1)
         assert copy["value"] > 0.95 and (other["outcome"], other["rank"]) == ("fails", 2)
-    assert "sampled fidelity" in str(verdict) and "were saturated" in str(verdict)
+    assert audit[0].audit.levels["attribution"].statistic == "sampled fidelity"
+    assert [note.code for note in audit[0].audit.cautions] == ["sampled"]
 
 
 def test_counts_never_stand_as_log_odds(audit):
@@ -144,10 +145,10 @@ def test_a_target_that_often_gives_no_label_is_told_to_mend_that_first(tmp_path)
 
 def test_a_wide_interval_around_the_bar_is_not_called_hopeless():
     wide, narrow = (
-        SimpleNamespace(held_back=None, more_prompts=np.nan, lo=lo, hi=hi)
+        SimpleNamespace(held_back=None, more_prompts=None, lo=lo, hi=hi)
         for lo, hi in ((0.09, 1), (0.58, 0.62))
     )
-    assert "too wide" in why_undecided(wide) and "100 times" in why_undecided(narrow)
+    assert "too wide" in _why_undecided(wide) and "100 times" in _why_undecided(narrow)
 
 
 def test_a_function_of_hard_labels_is_called_for_each_sample(tmp_path):
@@ -209,12 +210,12 @@ def test_on_the_released_probabilities_a_copy_qualifies_and_a_shuffled_one_fails
         "shuffled": sampled.giving_log_odds(scores, random.permutation(log_odds)),
         "shuffled edits": sampled.giving_log_odds(scores, np.r_[scores.log_odds, edits]),
     }
-    table = evidence(
+    verdict = judge(
         Comparison(replace(study, models=models, bootstrap=BootstrapSettings(200)), "target"),
         "target",
         Settings(),
     )
-    lines = table.query("level == 'attribution'").set_index("candidate")
+    lines = audit_tables(verdict)["verdict"].query("level == 'attribution'").set_index("candidate")
     assert lines["outcome"].to_dict() == {
         "copy": "qualifies",
         "shuffled": "fails",

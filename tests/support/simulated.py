@@ -36,3 +36,12 @@ def weights(prompts):
 def agreement(pairs, prompts):
     cluster = np.arange(prompts).repeat(len(pairs[0][0]) // prompts)
     return agree(pairs, cluster, weights(prompts))
+
+
+def codes(audit):
+    """Of all that an audit's pages warn of."""
+    return {note.code for note in audit._results.audit.notes}
+
+
+def typed(audit):
+    return audit._results.verdict

@@ -2,7 +2,7 @@
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const { prompts, models, readout, unit, stand_in: standIn } = data;
+const { prompts, models, legend, unit, stand_in: standIn } = data;
 const [reference] = models;
 const PAGE_SIZE = 50;
 const PREVIEW_CHARACTERS = 200;
@@ -32,7 +32,7 @@ const shortened = (text) => (text.length > 60 ? text.slice(0, 59) + "…" : text
 
 function readoutText(value) {
   if (value === null) return "–";
-  return readout.kind === "expected" ? value.toFixed(2) : signed(value, 2);
+  return legend.kind === "expected" ? value.toFixed(2) : signed(value, 2);
 }
 
 // Searching
@@ -164,7 +164,7 @@ function modelColumn(id, model) {
   const places = new Map(data.labels.map((label, at) => [label, at]));
   // By label, and then by value. The first label is last, as its log-odds are the highest.
   const key = (label, value) => {
-    if (readout.kind === "expected" || !hasLabels) return value;
+    if (legend.kind === "expected" || !hasLabels) return value;
     return label === null ? null : [-(places.get(label) ?? 0), value ?? 0];
   };
   return {
@@ -175,7 +175,7 @@ function modelColumn(id, model) {
     cell: (at) => {
       const label = labelTag(model.chosen[at], reference.chosen[at]);
       // Beside a model's own label, the log-odds of the target's would be misread.
-      return readout.kind === "choice" ? (label ?? "–") : [label, " ", quiet(readoutText(model.value[at]))];
+      return legend.kind === "choice" ? (label ?? "–") : [label, " ", quiet(readoutText(model.value[at]))];
     },
   };
 }
@@ -379,7 +379,7 @@ function side(model, view) {
     const title = speaker ? turns.length > 1 && speaker : `released ${unit}s, whose text is not known`;
     return [title && element("div", { class: "quiet" }, title), message];
   });
-  const facts = [readout.quantity, explained && " for “", explained && isolated(shortened(explained)), explained && "”"];
+  const facts = [legend.unit, explained && " for “", explained && isolated(shortened(explained)), explained && "”"];
   facts.push(` ${readoutText(model.value[view.at])}`);
   if (view.valuesOf(model).some((value) => value !== null)) facts.push(`; full colour is ±${view.scaleOf(model).toFixed(2)}`);
   const label = labelTag(model.chosen[view.at], reference.chosen[view.at]);
@@ -395,7 +395,7 @@ function matrix(view) {
     {},
     element("th", { class: "text" }, "Model"),
     hasLabels && element("th", { class: "text" }, "Label"),
-    element("th", {}, readout.quantity[0].toUpperCase() + readout.quantity.slice(1)),
+    element("th", {}, legend.unit[0].toUpperCase() + legend.unit.slice(1)),
     dense ? element("th", { class: "text", colspan: size }, "In the order of the text") : numbers.map((number) => element("th", {}, number + 1)),
   );
   const estimated = standIn && { name: "The stand-in’s estimate", typical: reference.typical, attributions: standIn.attributions };

@@ -15,7 +15,7 @@ from support.studies import SIGNAL, invented, study_of
 from jaxfid.config.presets import CONF, Presets
 from jaxfid.core import Prompt
 from jaxfid.paper.analyses import catalogue
-from jaxfid.report.figures import draw
+from jaxfid.report.plots.drawing import draw
 from jaxfid.study.baseline import segment_features
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores

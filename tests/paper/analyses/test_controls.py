@@ -9,9 +9,7 @@ from scipy.special import log_softmax
 from support.made_up import logits, normal, rows
 from support.readers import Reader, results_of
 
-from jaxfid.auditing.ranking import _on_shared_cases
 from jaxfid.paper.analyses import chosen
-from jaxfid.signals.outputs import ATTR
 from jaxfid.study.fidelity import Comparison
 
 LABELS = [*"abc"]
@@ -79,9 +77,9 @@ def test_one_candidates_gaps_take_no_rows_from_another_in_an_audit(tmp_path):
     task = {"template": "{text}", "labels": LABELS, "readout": "choice"}
     models = [Reader("gappy", with_gaps), near("b"), near("c"), Reader("t", labels_of)]
     result = results_of(tmp_path, models, rows(50), task, target="t")
-    lines = result.verdict.table.query("level == 'attribution'").set_index("candidate")
+    lines = result.audit_tables["verdict"].query("level == 'attribution'").set_index("candidate")
     assert lines.index[0] == "gappy" and lines["n"]["gappy"] < lines["n"]["b"]
-    top = result.verdict.top.table.query("level == 'attribution' and without.isna()")
+    top = result.audit_tables["top"].query("level == 'attribution' and without.isna()")
     np.testing.assert_allclose(top["fidelity"], lines["value"][top["candidate"]])
-    found = _on_shared_cases(result.comparison, [(name, "t") for name in lines.index], ATTR)
-    assert found.n.reshape(3, 3).diagonal().tolist() == lines["n"].tolist()
+    # Each is ranked against "gappy", and that against another, on its cases.
+    assert set(lines["shared_n"]) == {lines["n"]["gappy"]}

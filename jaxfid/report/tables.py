@@ -1,0 +1,241 @@
+"""An audit's tables and its verdict.json, made from the verdict when they are asked for."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxfid.auditing.change import EVIDENCE, Change
+from jaxfid.auditing.levels import Candidate, Level
+from jaxfid.auditing.stopping import Stopping
+from jaxfid.auditing.top import TopMatch
+from jaxfid.auditing.verdict import Verdict
+from jaxfid.report.sections import (
+    TOP_GAPS,
+    by_contest,
+    by_share,
+    grouping_name,
+    kind_name,
+    rule_name,
+    why_not_compared,
+)
+from jaxfid.report.wording import AuditView, reason_for, swapped_labels
+
+Line = dict[str, Any]
+
+_FORMAT_VERSION = 1
+_SECTIONS = ("top", "drivers", "confusion", "accuracy", "change", "stopping")
+#: Every file that a verdict may have.
+VERDICT_FILES = (
+    *("verdict.json", "verdict.tex", EVIDENCE),
+    *(f"{name}.csv" for name in ("verdict", "breakdown", *_SECTIONS)),
+)
+#: These tables have their columns even with no line.
+_BREAKDOWN = [
+    *("by", "group", "candidate", "metric", "outcome"),
+    *("value", "lo", "hi", "r", "inverted", "n", "prompts", "in_group"),
+]
+_CHANGE = [
+    *("level", "figure", "candidate", "earlier_candidate", "earlier", "now"),
+    *("difference", "lo", "hi", "prompts", "change", "reason"),
+]
+_TOP1 = ("top1", "top1_lo", "top1_hi", "top1_baseline")
+_TOP3 = ("top3", "top3_lo", "top3_hi", "top3_baseline")
+_TOP = [
+    *("level", "candidate", "without", "prompts", "coverage", *_TOP1, "top1_chance"),
+    *("gain", "gain_lo", "gain_hi", "beats_baseline", "rule", *_TOP3, "top3_prompts"),
+    *("fidelity", "fidelity_lo", "fidelity_hi", "fidelity_baseline"),
+    *("within", "within_lo", "within_hi", "within_baseline", "reason"),
+]
+_TOP_TYPES = dict.fromkeys(_TOP, "float") | {
+    **dict.fromkeys(("level", "candidate", "without", "rule", "reason"), "object"),
+    **dict.fromkeys(("prompts", "top3_prompts"), "Int64"),
+    "beats_baseline": "boolean",
+}
+
+
+def audit_tables(verdict: Verdict) -> dict[str, pd.DataFrame]:
+    """Those that apply, by the stems of their files. Models are named as they were typed."""
+    levels = verdict.levels.values()
+    candidates = [_candidate(verdict, level, each) for level in levels for each in level.candidates]
+    types = dict.fromkeys(("rank", "more_prompts", "shared_n"), "Int64")
+    tops = [
+        {"level": level.name, "candidate": name, **_top(match)}
+        for level in levels
+        for contest in by_contest(level)
+        for name, match in contest.items()
+    ]
+    tables = {
+        "verdict": pd.DataFrame(candidates).astype(types | {"beats_baseline": "boolean"}),
+        "breakdown": pd.DataFrame(_groups(verdict), columns=_BREAKDOWN),
+        "top": pd.DataFrame(tops, columns=_TOP).astype(_TOP_TYPES),
+    }
+    if verdict.drivers:
+        drivers = [driver for group in by_share(verdict.drivers) for driver in group]
+        kinds = pd.DataFrame([driver.kind for driver in drivers], columns=["kind", "name"])
+        tables["drivers"] = kinds.join(pd.DataFrame(drivers).drop(columns=["kind", "target_share"]))
+    if verdict.confusions:
+        tables["confusion"] = pd.DataFrame(
+            {"candidate": name, "target_label": right, "candidate_label": given, "prompts": count}
+            for name, counts in verdict.confusions.items()
+            for (right, given), count in counts.items()
+        )
+    if verdict.accuracies:
+        tables["accuracy"] = pd.DataFrame(
+            {"model": name, "accuracy": right.value, "lo": right.lo, "hi": right.hi, "n": n}
+            for name, (right, n) in verdict.accuracies.items()
+        )
+    if verdict.change:
+        differences = pd.DataFrame(_differences(verdict.change), columns=_CHANGE)
+        tables["change"] = differences.astype({"prompts": "Int64"})
+    if verdict.stopping:
+        tables["stopping"] = pd.DataFrame(
+            {"round": number, "prompts": look.prompts, "open": left, "stretch": look.stretch}
+            for number, (look, left) in enumerate(verdict.stopping.looks, 1)
+        )
+    return tables
+
+
+def verdict_json(audit: AuditView, tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
+    verdict, candidates = audit.verdict, tables["verdict"].set_index("level")
+    sections: dict[str, Any] = dict.fromkeys(_SECTIONS) | {
+        name: {"sentences": sentences, "lines": _records(tables[name])}
+        for name, sentences in audit.sections.sentences.items()
+    }
+    if verdict.stopping:
+        sections["stopping"] |= _stopping(verdict.stopping)
+    return {
+        "format_version": _FORMAT_VERSION,
+        "target": verdict.target,
+        "recommendation": asdict(audit.recommendation),
+        "levels": {
+            name: {
+                "outcome": view.level.outcome,
+                "answer": view.answer,
+                "details": view.details,
+                "candidates": _records(candidates.loc[[name]]),
+            }
+            for name, view in audit.levels.items()
+        },
+        "cautions": audit.cautions,
+        **sections,
+        "gate": {"passed": verdict.gate.passed, "sentence": audit.gate} if verdict.gate else None,
+    }
+
+
+def _candidate(verdict: Verdict, level: Level, candidate: Candidate) -> Line:
+    baselines, bounded, rival = candidate.baselines, candidate.bounded, candidate.rival
+    top = _top(candidate.top)
+    return {
+        "level": level.name,
+        "candidate": candidate.name,
+        "open_weights": candidate.open_weights,
+        "outcome": candidate.outcome,
+        "rank": candidate.rank,
+        "metric": level.metric.name,
+        "statistic": level.statistic,
+        "bar": level.bar,
+        "value": candidate.value,
+        "lo": candidate.lo,
+        "hi": candidate.hi,
+        "r": candidate.r,
+        "inverted": candidate.inverted,
+        "n": candidate.n,
+        "prompts": candidate.prompts,
+        "more_prompts": candidate.more_prompts,
+        "same_label": candidate.same_label.value,
+        "floor_shuffled": baselines.shuffled,
+        "floor_surface": baselines.fitted,
+        "surface": ", ".join(baselines.features) or None,
+        "ceiling": level.ceiling,
+        "self_agreement": level.repeat_r**2,
+        "coverage": candidate.coverage,
+        "bounded": bounded.value if bounded else np.nan,
+        "bounded_outcome": bounded.outcome if bounded else None,
+        "label_mass": candidate.label_mass,
+        "target_label_mass": verdict.target_label_mass,
+        "reason": reason_for(candidate),
+        **baselines.beyond.columns("beyond_floor"),
+        "rival": rival.name if rival else None,
+        "shared_value": rival.value if rival else np.nan,
+        "rival_value": rival.rival_value if rival else np.nan,
+        "shared_n": rival.n if rival else None,
+        "same_label_lo": candidate.same_label.lo,
+        "same_label_hi": candidate.same_label.hi,
+        "same_label_bar": level.same_label_bar or np.nan,
+        "held_back": candidate.held_back,
+        "swapped": swapped_labels(candidate),
+        **{column: top[column] for column in (*_TOP1, *_TOP3, "beats_baseline")},
+    }
+
+
+def _top(match: TopMatch) -> Line:
+    counted = match.gap != "only text"
+    return {
+        "without": match.without and kind_name(match.without),
+        "prompts": match.top1.prompts if counted else None,
+        "coverage": match.coverage,
+        **match.top1.columns("top1"),
+        "top1_baseline": match.top1_baseline,
+        "top1_chance": match.top1_chance,
+        **match.gain.columns("gain"),
+        "beats_baseline": match.beats_baseline,
+        "rule": match.rule and rule_name(match.rule),
+        **match.top3.columns("top3"),
+        "top3_baseline": match.top3_baseline,
+        "top3_prompts": match.top3.prompts if counted else None,
+        **match.fidelity.columns("fidelity"),
+        "fidelity_baseline": match.fidelity_baseline,
+        **match.within.columns("within"),
+        "within_baseline": match.within_baseline,
+        "reason": match.gap and TOP_GAPS[match.gap],
+    }
+
+
+def _groups(verdict: Verdict) -> Iterator[Line]:
+    for grouping in verdict.groupings:
+        shared = {"by": grouping_name(grouping, verdict), "metric": grouping.level.metric.name}
+        for group, size in grouping.sizes.items():
+            for name, decisions in grouping.decisions.items():
+                place = {"group": group, "candidate": name, "in_group": size}
+                yield shared | place | vars(decisions[group])
+
+
+def _differences(change: Change) -> Iterator[Line]:
+    for difference in change.differences:
+        gain, paired = (
+            difference.gain,
+            difference.obstacle not in ("other task", "absent", "sampled"),
+        )
+        yield {
+            "level": difference.level,
+            "figure": difference.statistic,
+            "candidate": difference.candidate,
+            "earlier_candidate": difference.earlier_candidate,
+            "earlier": difference.earlier,
+            "now": difference.now,
+            "difference": gain.value,
+            "lo": gain.lo,
+            "hi": gain.hi,
+            "prompts": gain.prompts if paired else None,
+            "change": difference.trend,
+            "reason": why_not_compared(difference, change),
+        }
+
+
+def _stopping(stopping: Stopping) -> dict[str, object]:
+    saving, left = stopping.saving, stopping.available - stopping.prompts
+    return {
+        "settled": stopping.settled,
+        "prompts": stopping.prompts,
+        "available": stopping.available,
+        "seed": stopping.seed,
+        "saved": {"prompts": left, **saving._asdict()} if saving else None,
+    }
+
+
+def _records(table: pd.DataFrame) -> Any:
+    return json.loads(table.to_json(orient="records", double_precision=15))

@@ -1,7 +1,7 @@
 """Raw API replies of one endpoint, in logs that only grow.
 
 A line is `key<TAB>crc32<TAB>json`. Each writer has a log of its own, so a torn line is always
-a last line, and is passed over.
+a last line, and is passed over. A key's later replies are filed as `key#1`, `key#2` and so on.
 """
 
 import json
@@ -12,6 +12,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,19 @@ class Replies:
         return key in self._places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._places))
+        """Each key once, however many replies it has."""
+        return iter([key for key in self._places if "#" not in key])
 
-    def position(self, key: str) -> tuple[float, int]:
-        """Sorts replies as they were written, as far as the files still show it."""
-        path, offset = self._places[key]
-        return path.stat().st_mtime, offset
+    def add(self, key: str, reply: Any) -> None:
+        """Keeps the key's earlier replies."""
+        self[_slot(key, self._count(key))] = reply
+
+    def newest(self, key: str) -> Any:
+        return self[_slot(key, self._count(key) - 1)]
+
+    def place(self, key: str) -> tuple[Path, int]:
+        """The file and the offset of the key's newest reply."""
+        return self._places[_slot(key, self._count(key) - 1)]
 
     def __getitem__(self, key: str) -> Any:
         path, offset = self._places[key]
@@ -83,6 +91,9 @@ class Replies:
         finally:
             lock.release()
 
+    def _count(self, key: str) -> int:
+        return next(number for number in count() if _slot(key, number) not in self._places)
+
     def _index(self) -> None:
         for path in sorted(self.folder.glob("*.log")):
             offset = self._read_to.get(path, 0)
@@ -98,3 +109,7 @@ class Replies:
                         log.warning("A reply in %s is damaged, and is passed over.", path)
                     offset += len(line)
             self._read_to[path] = offset
+
+
+def _slot(key: str, number: int) -> str:
+    return f"{key}#{number}" if number else key

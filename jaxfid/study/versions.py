@@ -1,6 +1,6 @@
 """Keeps a study to one served version of each model, and names the others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,12 +8,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from jaxfid.core import ModelInfo
+from jaxfid.core import Note
 from jaxfid.core.errors import counted, listed
 from jaxfid.core.scorer import Served
-from jaxfid.scorers.remote.cache import Cache
 from jaxfid.store.parts import Parts, Records
-from jaxfid.store.store import Store
 from jaxfid.study.study import Study
 
 _SOURCE = ["version", "pinned"]
@@ -24,7 +22,7 @@ class Selection:
     """`left_out` marks the scores of other versions. `details` are for the manifest."""
 
     left_out: Bool[np.ndarray, " keys"]
-    notes: list[str]
+    notes: list[Note]
     details: dict[str, Any]
 
 
@@ -61,59 +59,41 @@ def select(
     is_kept = (scores["version"] == kept.version) & (scores["pinned"] == kept.pinned)
     left_out[scores.index[~is_kept]] = True
     mixed_pins = bool((scores["pinned"] != kept.pinned).any())
-    name, periods, notes = _name(kept, mixed_pins), _periods(scores), []
+    name, spans, notes = _name(kept, mixed_pins), _spans(scores), []
     if left_out.any():
-        notes.append(
-            f"its replies came from {_described(periods, mixed_pins)}. The figures rest on {name} "
+        text = (
+            f"its replies came from {_described(spans, mixed_pins)}. The figures rest on {name} "
             f"alone, which leaves out {counted(int(left_out.sum()), 'score')}, in rows "
             f"{listed(sorted(set(np.asarray(rows)[left_out].tolist())))}. api.version=NAME chooses "
             "another version, and api.update_version=true asks again for all but the newest"
         )
+        notes.append(Note("mixed_versions", text))
     if asked and asked != kept.version:
-        notes.append(f"no score is of api.version={asked}, so the figures rest on {name}")
+        text = f"no score is of api.version={asked}, so the figures rest on {name}"
+        notes.append(Note("version_absent", text))
     backends = scores["backend"][is_kept & (scores["backend"] != "")].value_counts()
     if len(backends) > 1:
-        shares = [f"{one} ({counted(count, 'score')})" for one, count in backends.items()]
-        notes.append(
+        shares = [f"{backend} ({counted(count, 'score')})" for backend, count in backends.items()]
+        text = (
             f"{name} answered under the system fingerprints {listed(shares)}. They are pooled, "
             "since a service spreads one model over several; api.repeat=true measures the noise"
         )
+        notes.append(Note("pooled_fingerprints", text))
     details = {
         "served_as": sorted(set(scores["version"]) - {""}),
         "system_fingerprints": sorted(set(scores["backend"]) - {""}),
         "served_version": kept.version or None,
         "served_pins": kept.pinned,
-        "served_periods": periods,
+        "served_periods": spans,
     }
     return Selection(left_out, notes, details)
-
-
-def unsorted_versions(info: ModelInfo, records: Records, store: Store) -> list[str]:
-    """A warning for a shelf whose scores do not say which version gave them."""
-    details = info.details
-    recorded = are_recorded(records) or not (records.status == "ok").any()
-    if recorded or not {"served_as", "provider", "model", "base_url", "vertex"} <= details.keys():
-        return []
-    # Such a shelf lists only the versions of its last run; the replies hold them all.
-    identity = [details[key] for key in ("provider", "model", "base_url", "vertex")]
-    replies = pd.DataFrame(map(vars, Cache(store, identity).everything_served()))
-    if len(replies) and replies["version"].nunique() > 1:
-        versions = _described(_periods(replies.assign(pinned="")), with_pins=False)
-    elif len(details["served_as"]) > 1:
-        versions = " and ".join(details["served_as"])
-    else:
-        return []
-    return [
-        f"the store holds replies from {versions}. These scores do not record their version, so "
-        "the figures may pool them; command=run sorts them by version, and pays for no reply again"
-    ]
 
 
 def mixture(records: Records) -> str | None:
     """Each version with its count and dates, if there are several."""
     scores = _served(records)
-    periods = _periods(scores)
-    return _described(periods, scores["pinned"].nunique() > 1) if len(periods) > 1 else None
+    spans = _spans(scores)
+    return _described(spans, scores["pinned"].nunique() > 1) if len(spans) > 1 else None
 
 
 def _served(records: Records) -> pd.DataFrame:
@@ -129,22 +109,23 @@ def _ranked(scores: pd.DataFrame, owners: Int[np.ndarray, " keys"]) -> list[Serv
     return [Served(*source) for source in totals.sort_values(["usable", "date"]).index[::-1]]
 
 
-def _periods(scores: pd.DataFrame) -> list[dict[str, Any]]:
-    periods = []
-    for (version, pinned), own in scores.groupby(_SOURCE):
-        dates = sorted(date[:16].replace("T", " ") for date in own["date"] if date) or [None]
-        period = {"version": version, "pinned": pinned, "scores": len(own)}
-        periods.append(period | {"first": dates[0], "last": dates[-1]})
-    return sorted(periods, key=lambda period: period["first"] or "")
+def _spans(scores: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each version with its number of scores, and their first and last dates."""
+    spans = []
+    for (version, pinned), group in scores.groupby(_SOURCE):
+        dates = sorted(date[:16].replace("T", " ") for date in group["date"] if date) or [None]
+        span = {"version": version, "pinned": pinned, "scores": len(group)}
+        spans.append(span | {"first": dates[0], "last": dates[-1]})
+    return sorted(spans, key=lambda span: span["first"] or "")
 
 
-def _described(periods: list[dict[str, Any]], with_pins: bool) -> str:
+def _described(spans: Sequence[Mapping[str, Any]], with_pins: bool) -> str:
     texts = []
-    for period in periods:
-        dates = " to ".join(dict.fromkeys(filter(None, (period["first"], period["last"]))))
-        name = _name(Served(period["version"], period["pinned"]), with_pins)
+    for span in spans:
+        dates = " to ".join(dict.fromkeys(filter(None, (span["first"], span["last"]))))
+        name = _name(Served(span["version"], span["pinned"]), with_pins)
         when = f"{dates} UTC" if dates else "undated"
-        texts.append(f"{name} ({counted(period['scores'], 'score')}, {when})")
+        texts.append(f"{name} ({counted(span['scores'], 'score')}, {when})")
     return " and ".join(texts)
 
 
@@ -153,14 +134,17 @@ def _name(source: Served, with_pins: bool) -> str:
     return f"{name} with {source.pinned or 'nothing'} pinned" if with_pins else name
 
 
-def provenance(study: Study) -> list[str]:
+def provenance(study: Study) -> list[Note]:
     """For each API model: when the replies behind its figures were given, and by which version."""
-    said = []
+    notes = []
     for name, shown in study.names.items():
-        details = study.models[name].info.details
-        kept = [details.get("served_version") or "", details.get("served_pins")]
-        periods = details.get("served_periods", [])
-        if own := [one for one in periods if [one[key] for key in _SOURCE] == kept]:
-            source = _described(own, with_pins=False)
-            said.append(f"The figures of {shown} rest on replies from {source}.")
-    return said
+        facts = study.models[name].info.facts
+        kept = [facts.served_version or "", facts.served_pins]
+        if spans := [
+            span for span in facts.served_periods if [span[key] for key in _SOURCE] == kept
+        ]:
+            text = (
+                f"The figures of {shown} rest on replies from {_described(spans, with_pins=False)}."
+            )
+            notes.append(Note("provenance", text, "info"))
+    return notes

@@ -22,8 +22,7 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.validation import public
 from jaxfid.core.errors import JaxfidError
 from jaxfid.library.arguments import settings_of
-from jaxfid.scorers.remote.address import Address
-from jaxfid.scorers.remote.echoes import Echoes
+from jaxfid.scorers.remote.address import Address, Echoes
 from jaxfid.study.workspace import Workspace
 
 TASK = ("task=custom", "task.path=rows.jsonl", "task.template={text}", "task.labels=[yes,no]")
@@ -306,7 +305,9 @@ def test_a_named_key_does_not_follow_a_model_to_another_server(secrets):
     moved = {"id": "openai:moved", "api": there}
     assert keys({"id": "llama-3.3-70b-api", "api": there}) == [()]
     assert keys("openai:a", moved, base_url=here, key_env="OWN_KEY") == [("OWN_KEY",), ()]
-    assert keys("openai:a", "anthropic:b", base_url=here, key_env="OWN_KEY") == [("OWN_KEY",)] * 2
+    assert keys("openai:a", "openai:b", base_url=here, key_env="OWN_KEY") == [("OWN_KEY",)] * 2
+    with pytest.raises(JaxfidError, match=r"api\.key_env holds for both"):
+        keys("openai:a", "anthropic:b", base_url=here, key_env="OWN_KEY")
     for other in (moved, "gemini:b"):
         with pytest.raises(JaxfidError, match=r"api\.key_env holds for both"):
             keys("openai:a", other, key_env="OWN_KEY")

@@ -12,7 +12,7 @@ from jaxfid.data.tasks import load_task
 from jaxfid.paper import analyses
 from jaxfid.paper.system_prompts.conditions import read_prompts
 from jaxfid.runtime import devices
-from jaxfid.scorers.remote.tools import tools_of
+from jaxfid.scorers.remote.provider import read_tools
 
 ROOT = CONF.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -108,7 +108,7 @@ def read_files(workspace):
         ids = {name: entry.id for name, entry in workspace.entries.items()}
         assert read_prompts(Path(path), ids).best.keys() == ids.keys()
     if settings.api.tools:
-        assert tools_of(settings.api).functions
+        assert read_tools(settings.api).functions
 
 
 @pytest.fixture

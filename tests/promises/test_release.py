@@ -21,7 +21,8 @@ from jaxfid.bench.timing import Line
 from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.scorers.remote.budget import Budget
+from jaxfid.scorers.remote.scorer import RemoteScorer
 from jaxfid.store.store import Store
 
 FORMAT_1 = Path(__file__).parent.parent / "stores" / "format1"
@@ -216,7 +217,7 @@ def store_keys(folder):
         return RemoteScorer(ModelSettings(name), api, store, budget)
 
     def request(name, prompt):
-        return remote(name)._endpoint.provider.top_k_request(prompt).key
+        return remote(name).client.provider.top_k_request(prompt).key
 
     return {
         "prompt": prompt.key(),
@@ -230,9 +231,9 @@ def store_keys(folder):
         "no labels": Readout().key,
         "shelf": store.scores("fingerprint", readout).folder.name,
         "function": FunctionScorer("m", dict, "1").fingerprint(),
-        "openai": remote("openai:m").fingerprint(),
-        "gemini": remote("gemini:m", top_k=5, repeat=True, extra={"seed": 1}).fingerprint(),
-        "endpoint": remote("openai:m")._endpoint.replies.folder.name,
+        "openai": remote("openai:m").asking,
+        "gemini": remote("gemini:m", top_k=5, repeat=True, extra={"seed": 1}).asking,
+        "endpoint": remote("openai:m").client.folder.name,
         "openai request": request("openai:m", prompt),
         "openai request, empty system": request("openai:m", Prompt("", "a")),
         "gemini request": request("gemini:m", prompt),
@@ -240,9 +241,8 @@ def store_keys(folder):
     }
 
 
-def test_store_keys_and_fingerprints(tmp_path, monkeypatch):
+def test_store_keys_and_fingerprints(tmp_path):
     """Corrections have raised the methods since. Stored scores are still found by the first."""
-    monkeypatch.setattr("jaxfid.scorers.remote.scorer.METHOD", 1)
     # Scores of weights are found by the model's settings, as the test of stored scores shows.
     keys = surface.RELEASES["release1"]["keys"]
     assert store_keys(tmp_path) == {name: keys[name] for name in keys if "local" not in name}

@@ -10,7 +10,8 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.local.fingerprint import fingerprint_of, through_transformers
-from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.scorers.remote.budget import Budget
+from jaxfid.scorers.remote.scorer import RemoteScorer
 from jaxfid.store.store import Store
 
 PROMPT, LABELS = Prompt("Be brief.", "Café 🙂. Two."), Readout(("yes", "no"))
@@ -95,7 +96,7 @@ def remote_keys(store):
         return RemoteScorer(model, api, store, Budget(BudgetSettings()))
 
     def provider(service, **api):
-        return remote(service, **api)._endpoint.provider
+        return remote(service, **api).client.provider
 
     tools = {"readout": "sample", "tools": TOOLS, "tool_choice": "route"}
     first, answered = provider("openai").top_k_request(CHAT), CHAT.with_completion("Yes.")
@@ -114,7 +115,7 @@ def remote_keys(store):
         keys |= {
             service: remote(service).fingerprint(),
             f"{service} with tools": remote(service, samples=3, **tools).fingerprint(),
-            f"{service} endpoint": remote(service)._endpoint.replies.folder.name,
+            f"{service} endpoint": remote(service).client.folder.name,
             f"{service} sample request": own.sample_request(CHAT, 9).key,
             f"{service} tool request": provider(service, **tools).sample_request(CHAT, 9).key,
             f"{service} greedy request": own.greedy_request(CHAT, 9).key,

@@ -23,9 +23,8 @@ from support.api_servers import AMBIENT, KEY, ApiServer, error
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
+from jaxfid.core import digest
 from jaxfid.scorers.remote.address import Address
-from jaxfid.scorers.remote.cache import folder_of
-from jaxfid.store.store import Store
 
 FROZEN = Path(__file__).parent.parent / "stores" / "release2"
 RUNS = json.loads((FROZEN / "runs.json").read_text())
@@ -48,7 +47,7 @@ def point_at(url, monkeypatch):
 def reply_folders(store):
     """Of each model, at the address that is set."""
     addresses = (Address(ModelSettings(name), ApiSettings()) for name in RUNS["models"])
-    return [folder_of(Store(store), address.identity) for address in addresses]
+    return [Path(store) / "replies" / digest(address.identity) for address in addresses]
 
 
 def as_text(table):

@@ -9,7 +9,9 @@ import jaxfid
 from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.core import Job, Prompt, Readout
-from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.scorers.remote.budget import Budget
+from jaxfid.scorers.remote.scorer import RemoteScorer
+from jaxfid.store.replies import Replies
 from jaxfid.store.store import Store
 from support.api_servers import Call, answering, log_odds
 
@@ -54,9 +56,10 @@ class Rig:
         """The scores of a fresh scorer, in the order of `work`."""
         scorer = self.scorer(**settings)
         try:
-            scorer.choose_period(work, readout)
+            scorer.select(work, readout)
             scorer.prepare(work, readout)
             scores = list(scorer.score(work, readout))
+            scorer.finish()
             self.info, self.notes = scorer.describe(readout), scorer.notes(readout)
         finally:
             scorer.close()
@@ -81,15 +84,20 @@ class Rig:
 
     def store_as_released(self, texts, respond):
         """Stores a reply to each text, in the form in which version 1.0.0 did."""
-        endpoint = self.scorer()._endpoint
+        client = self.scorer().client
+        log = Replies(client.folder)
         path = "/chat/completions" if self.service == "openai" else "/m:generateContent"
         for text in texts:
-            request = endpoint.provider.top_k_request(Prompt(None, text))
+            request = client.provider.top_k_request(Prompt(None, text))
             reply = respond(Call(0, path, {}, request.body))
-            endpoint.replies[request.key] = {"status": reply.status, "body": reply.body}
+            log[request.key] = {"status": reply.status, "body": reply.body}
 
     def stored(self):
         return "".join(path.read_text() for path in self.store.rglob("*") if path.is_file())
+
+
+def codes(notes):
+    return [note.code for note in notes]
 
 
 def odds(score, name="log_probs"):

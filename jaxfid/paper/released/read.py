@@ -29,7 +29,7 @@ from jaxfid.paper.released.layouts import (
     read_table,
     system_count,
 )
-from jaxfid.scorers.remote.wire import NO_VALUE
+from jaxfid.scorers.remote.provider import NO_VALUE
 from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import FLOOR, LOG_PROBS
 from jaxfid.signals.residual import ALIGNMENT, DELTA_NORM

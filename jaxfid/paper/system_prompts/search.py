@@ -25,7 +25,7 @@ from jaxfid.data.files import in_data_folder, preset_named
 from jaxfid.data.tasks import Task, load_task, readout_of
 from jaxfid.paper.system_prompts.conditions import SystemPrompts
 from jaxfid.runtime import devices
-from jaxfid.scorers.remote import ChatModel
+from jaxfid.scorers.remote.writing import ChatModel
 from jaxfid.signals.outputs import LOG_PROBS
 from jaxfid.signals.sampled import LABEL_COUNTS
 from jaxfid.study import versions

@@ -1,10 +1,15 @@
-"""Where a model is served, and the secrets that go there. The SDKs are given none of them."""
+"""Where a model is served, and the secrets that go there.
+
+The SDKs are given none of them, and whatever a reply repeats of them is taken out of it.
+"""
 
 import ipaddress
 import os
 import re
-from base64 import b64encode
+from base64 import b64encode, urlsafe_b64decode
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, parse_qsl, quote, unquote
 from urllib.request import getproxies
@@ -12,8 +17,7 @@ from urllib.request import getproxies
 from jaxfid.config.api import API_PROVIDERS, ApiSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.validation import Key, each_value, public
-from jaxfid.core.errors import JaxfidError, url_parts
-from jaxfid.scorers.remote.echoes import Echoes
+from jaxfid.core.errors import HIDDEN, JaxfidError, url_parts
 
 
 class _Service(NamedTuple):
@@ -72,6 +76,12 @@ _PLAIN_HEADERS = re.compile(
     r"|x-stainless-.*|x-goog-api-client|x-server-timeout"
 )
 
+# A shorter secret may be a placeholder such as "x" or "EMPTY"; hiding it would mangle real text.
+_SHORTEST = 8
+_BASE64 = re.compile(r"(?:[A-Za-z0-9+/_-]|%2[BFbf]|\\/){11,}=*")
+#: The parts of a reply that the model wrote.
+_WRITTEN = ("choices", "candidates", "content", "prompt", "prompt_logprobs")
+
 
 class Address:
     def __init__(self, model: ModelSettings, api: ApiSettings) -> None:
@@ -93,14 +103,14 @@ class Address:
                 f"The base URL of {self.name} must look like {form}. "
                 f"Check api.base_url and {service.url_env}."
             )
-        self.host, self._query = parts.netloc.rpartition("@")[2], dict(parse_qsl(parts.query))
-        self.url = SplitResult(parts.scheme, self.host, self._root(parts.path), "", "").geturl()
+        host, self._query = parts.netloc.rpartition("@")[2], dict(parse_qsl(parts.query))
+        self.url = SplitResult(parts.scheme, host, self._root(parts.path), "", "").geturl()
         self.loopback = _is_loopback(parts.hostname or "")
-        own = self._is_given_the_providers_key(parts)
+        gets_its_key = self._is_given_the_providers_key(parts)
         #: Where the key is looked for. Empty for a server that gets none.
-        self.key_envs = (api.key_env,) if api.key_env else service.key_envs if own else ()
+        self.key_envs = (api.key_env,) if api.key_env else service.key_envs if gets_its_key else ()
         # An SDK reads more headers from its vendor's variables. They go with that vendor's key.
-        vendors_key = own and self.key_envs[0] in service.key_envs
+        vendors_key = gets_its_key and self.key_envs[0] in service.key_envs
         self._takes_sdks_headers = vendors_key and self.provider != "azure"
         #: Set where Google's application default credentials take the place of a key.
         self.project = (
@@ -213,7 +223,7 @@ def require_keys_apart(models: Iterable[tuple[ModelSettings, ApiSettings]]) -> N
     addresses = (
         Address(model, api) for model, api in models if api.key_env and "key_env" not in model.api
     )
-    if len(servers := list({address.host: address for address in addresses}.values())) > 1:
+    if len(servers := list({address.url: address for address in addresses}.values())) > 1:
         first, second = servers[:2]
         raise JaxfidError(
             f"api.key_env holds for both {first.name} and {second.name}, and would send "
@@ -231,3 +241,70 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+class Echoes:
+    """The secrets of one server's requests, to be hidden in its replies."""
+
+    def __init__(self) -> None:
+        #: Each secret, and the name that it is sent under.
+        self._secrets: dict[str, str] = {}
+
+    def add(self, secret: str, name: str = "") -> None:
+        """A value with a `name` may be a plain word too. In what the model wrote, it counts only
+        beside that name, so that no token is lost."""
+        if len(secret) >= _SHORTEST and self._secrets.get(secret) not in ("", name):
+            # Replaced whole, since other threads are reading it. The longest go first.
+            known = self._secrets | {secret: name}
+            self._secrets = dict(sorted(known.items(), key=lambda item: -len(item[0])))
+
+    def removed_from(self, reply: Any) -> Any:
+        """Text or JSON."""
+        if not isinstance(reply, dict):
+            return self._clean(reply, None)
+        return {
+            self._clean(key, None): self._clean(part, key if key in _WRITTEN else None)
+            for key, part in reply.items()
+        }
+
+    def _clean(self, content: Any, under: str | None) -> Any:
+        """`under` is the nearest key, within what the model wrote."""
+        if isinstance(content, dict):
+            return {
+                self._clean(key, under): self._clean(value, under and key)
+                for key, value in content.items()
+            }
+        if isinstance(content, list):
+            return [self._clean(item, under) for item in content]
+        if type(content) is int and str(content) in self._secrets:
+            return HIDDEN
+        if not isinstance(content, str) or len(content) < _SHORTEST:
+            return content
+        text = content
+        for secret, name in self._secrets.items():
+            if under is None or not name or name.lower() in f"{under} {content}".lower():
+                text = _pattern(secret).sub(HIDDEN, text)
+        return _BASE64.sub(lambda run: HIDDEN if self._encodes_one(run[0]) else run[0], text)
+
+    def _encodes_one(self, run: str) -> bool:
+        digits = unquote(run).replace("\\", "").rstrip("=")
+        for start in range(4):  # Other text may run into it.
+            with suppress(ValueError):
+                text = urlsafe_b64decode(digits[start:] + "==").decode(errors="replace")
+                if self._clean(text, None) != text:
+                    return True
+        return False
+
+
+@cache
+def _pattern(secret: str) -> re.Pattern[str]:
+    """Escaping leaves letters and digits alone."""
+    return re.compile(re.sub(r"[^A-Za-z0-9]", lambda match: _spellings(match[0]), secret))
+
+
+def _spellings(symbol: str) -> str:
+    """As it is, or as URLs, JSON, Python and HTML write it, once or more."""
+    in_url = "".join(f"%(?:25)*{byte:02x}" for byte in symbol.encode(errors="replace"))
+    in_json = r"\\+u\w{4}" * (2 if symbol > "\uffff" else 1)
+    plain = {" ": r"[ +]|%2b", "\n": r"\n|\\+n"}.get(symbol, rf"\\*{re.escape(symbol)}")
+    return rf"(?i:{in_url}|{in_json}|&(?:amp;)*#?\w+;|{plain})"

@@ -1,8 +1,10 @@
 """The caps on one run's calls and dollars, and the record of what it spent."""
 
 import logging
+import math
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -25,6 +27,19 @@ class Quote:
     usd: float | None
     #: How the labels are read and what the output tokens rest on, where that needs saying.
     note: str = ""
+
+    @classmethod
+    def for_calls(
+        cls, sizes: Sequence[tuple[int, float]], cached: int, api: ApiSettings, note: str = ""
+    ) -> "Quote":
+        """`sizes` holds the bytes of each call's prompt, and its output tokens."""
+        inputs = sum(likely_tokens(size) for size, _ in sizes)
+        outputs = math.ceil(sum(tokens for _, tokens in sizes))
+        return cls(len(sizes), cached, inputs, outputs, Usage(inputs, outputs).usd(api), note)
+
+
+def likely_tokens(prompt_bytes: int) -> int:
+    return math.ceil(prompt_bytes / 4) + 12
 
 
 @dataclass(frozen=True)
@@ -128,7 +143,8 @@ class Budget:
         """The total's `usd` is None once an unpriced model is called; `priced_usd` is the rest."""
         with self._changed:
             counts = ("calls", "cached", "input_tokens", "output_tokens")
-            unknown = any(one.calls and one.usd is None for one in self._accounts.values())
+            accounts = self._accounts.values()
+            unknown = any(account.calls and account.usd is None for account in accounts)
             usd = float(self._total("usd"))
             return {
                 "total": {key: self._total(key) for key in counts}

@@ -1,100 +1,103 @@
-"""An endpoint's stored replies. One that is asked for again is added, and the old one stays."""
+"""What is stored of one served model: its replies, and what its calls have shown of the server."""
 
-import re
+import uuid
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from jaxfid.core import digest
-from jaxfid.core.scorer import Served
-from jaxfid.scorers.remote.wire import Json, Response
-from jaxfid.store.atomic import storable
-from jaxfid.store.store import Store
-
-_REPLY_KEY = re.compile(r"[0-9a-f]{32}")
-# Some servers write 0, or a count of milliseconds, for `created`.
-_EARLIEST, _LATEST = (datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (2020, 2200))
+from jaxfid.scorers.remote.provider import Json, Response
+from jaxfid.store.atomic import read_json, write_json
+from jaxfid.store.earlier.replies import profile_in, write_order
+from jaxfid.store.replies import Replies
 
 
-class Cache:
-    """Replies by their request's key, and facts about the server by keys of the form `kind:...`."""
+@dataclass
+class Profile:
+    """What calls have shown of a server, so that no later run pays to find it out again."""
 
-    def __init__(self, store: Store, identity: list[Any]) -> None:
-        self.replies = store.replies(digest(identity))
+    #: It has given several replies to one call.
+    gives_several: bool = False
+    #: The numbers of replies to one call that it has refused or ignored.
+    refused_choices: set[int] = field(default_factory=set)
+    #: The keys of the conversations on which it has failed while it answered others.
+    failed_rows: set[str] = field(default_factory=set)
+
+    # By `Client.asking`.
+    #: True if its token counts show that it carries a prefill on; False if they show nothing.
+    continues_prefills: dict[str, bool] = field(default_factory=dict)
+    #: Its count of the tokens of a very short prompt.
+    control_tokens: dict[str, int | None] = field(default_factory=dict)
+    #: With the reader's `method` after a colon: such requests have had a usable reply.
+    worked: set[str] = field(default_factory=set)
+
+    # By the reader's `key`.
+    #: Some reply has held a label.
+    labelled: set[str] = field(default_factory=set)
+    #: The sampling parameters that are pinned.
+    pinned: dict[str, list[str]] = field(default_factory=dict)
+    #: The output tokens of the first replies, and their number.
+    lengths: dict[str, list[int]] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, content: Json) -> "Profile":
+        kinds = {name: type(default) for name, default in vars(cls()).items()}
+        return cls(**{name: kinds[name](content[name]) for name in kinds.keys() & content.keys()})
+
+    def to_json(self) -> Json:
+        fields = vars(self).items()
+        return {name: sorted(value) if isinstance(value, set) else value for name, value in fields}
+
+
+class ReplyCache:
+    """Replies by their request's key. One that is asked for again is added, and the old stays."""
+
+    def __init__(self, log: Replies) -> None:
+        self._log, self._profile_path = log, log.folder / "profile.json"
+        self.profile = self._read_profile()
 
     def __contains__(self, key: str) -> bool:
-        return key in self.replies
+        return key in self._log
 
-    def newest(self, key: str) -> Any:
-        return self.replies[self._slots(key)[-1]]
+    def __getitem__(self, key: str) -> Response:
+        stored = self._log.newest(key)
+        headers = stored.get("headers", {})
+        received, pinned = headers.get("received", ""), headers.get("pinned", "").split()
+        return Response(stored["status"], stored["body"], received=received, pinned=tuple(pinned))
 
-    def add(self, key: str, content: Any) -> None:
-        self.replies[_slot(key, len(self._slots(key)))] = content
+    def add(self, key: str, response: Response) -> None:
+        self._log.add(key, _as_stored(response))
 
-    def remember(self, key: str, fact: Any = True) -> None:
-        if key not in self or self.newest(key) != fact:
-            self.add(key, fact)
-
-    def response(self, key: str) -> Response:
-        kept = self.newest(key)
-        own = kept.get("headers", {})
-        pinned = tuple(own.get("pinned", "").split())
-        return Response(
-            kept["status"], kept["body"], received=own.get("received", ""), pinned=pinned
-        )
-
-    def add_response(self, key: str, response: Response) -> None:
-        # As headers, since a reader of format 1 accepts no other field.
-        own = {"received": response.received, "pinned": " ".join(response.pinned)}
-        self.add(key, {"status": response.status, "body": response.body, "headers": own})
+    def set_aside(self, response: Response) -> None:
+        """Keeps a reply that was paid for, where it answers no request."""
+        self._trials[uuid.uuid4().hex] = _as_stored(response)
 
     def arrival(self, key: str) -> tuple[str, str, tuple[float, int]]:
         """Sorts the newest reply last."""
-        response = self.response(key)
-        return (
-            response.received,
-            served_by(response).date,
-            self.replies.position(self._slots(key)[-1]),
-        )
+        response = self[key]
+        return response.received, response.served.date, write_order(self._log, key)
 
-    def everything_served(self) -> Iterator[Served]:
-        for key in filter(_REPLY_KEY.fullmatch, self.replies):
-            if (served := served_by(self.response(key))).version:
-                yield served
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Takes in what other jobs have stored. The profile may be changed only in here."""
+        with self._log.exclusively():
+            self.profile = self._read_profile()
+            try:
+                yield
+            finally:
+                if (content := self.profile.to_json()) != read_json(self._profile_path):
+                    write_json(self._profile_path, content)
 
-    def _slots(self, key: str) -> list[str]:
-        slots: list[str] = []
-        while (slot := _slot(key, len(slots))) in self.replies:
-            slots.append(slot)
-        return slots
+    @cached_property
+    def _trials(self) -> Replies:
+        return Replies(self._log.folder / "trials")
 
-
-def folder_of(store: Store, identity: list[Any]) -> Path:
-    """Where the replies lie. They are not read for this."""
-    return store.root / "replies" / digest(identity)
-
-
-def served_by(response: Response) -> Served:
-    """From a reply in either format."""
-    body = response.body if isinstance(response.body, dict) else {}
-    return Served(
-        version=storable(str(body.get("model") or body.get("modelVersion") or "")),
-        pinned=" and ".join(response.pinned),
-        date=_created(body) or response.received,
-        backend=storable(str(body.get("system_fingerprint") or "")),
-    )
+    def _read_profile(self) -> Profile:
+        content = read_json(self._profile_path)
+        return Profile.from_json(content if isinstance(content, dict) else profile_in(self._log))
 
 
-def _slot(key: str, number: int) -> str:
-    return f"{key}#{number}" if number else key
-
-
-def _created(body: Json) -> str | None:
-    seconds = body.get("created")
-    if isinstance(seconds, int | float) and _EARLIEST < seconds < _LATEST:
-        return datetime.fromtimestamp(seconds, UTC).isoformat()
-    try:
-        return datetime.fromisoformat(str(body.get("createTime"))).astimezone(UTC).isoformat()
-    except (ValueError, OverflowError):
-        return None
+def _as_stored(response: Response) -> Json:
+    # As headers, since a reader of format 1 accepts no other field.
+    headers = {"received": response.received, "pinned": " ".join(response.pinned)}
+    return {"status": response.status, "body": response.body, "headers": headers}

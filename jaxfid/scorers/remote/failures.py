@@ -7,7 +7,9 @@ from dataclasses import replace
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from jaxfid.scorers.remote.wire import Json, NoAnswer, Request, Response, dig, items
+from jaxfid.core.scorer import ServerFailure
+from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.provider import Json, NoAnswer, Request, Response, dig, items
 from jaxfid.store.atomic import storable
 
 _TOO_LONG = re.compile(
@@ -58,6 +60,24 @@ _FIXES = (
     (r"log_?probs", _NO_LOG_PROBS),
 )
 
+#: They cut what is drawn, and are pinned with top_p. llama.cpp has both on by default.
+CUTS = ("top_k", "min_p")
+# top_p is given up before temperature: some servers take either option, and not both.
+_PIN_MENTIONS = {
+    "top_k": r"top[_ -]?k\b",
+    "min_p": r"min[_ -]?p\b",
+    "top_p": r"top[_ -]?p\b",
+    "temperature": r"temperature",
+}
+
+
+class CallFailed(ServerFailure):
+    """One request got no answer, after any retries. `response` is the last that came."""
+
+    def __init__(self, message: str, response: Response) -> None:
+        super().__init__(message)
+        self.response = response
+
 
 def normalised(response: Response) -> Response:
     """Gateways send some errors, and some pages of HTML, with status 200."""
@@ -99,10 +119,6 @@ def is_rate_limit(response: Response) -> bool:
     return response.status == 429 and not _NO_QUOTA.search(str(response.body))
 
 
-def is_gone(response: Response) -> bool:
-    return response.status in (404, 410) or bool(_WITHDRAWN.search(str(response.body)))
-
-
 def may_be_the_prompts(response: Response) -> bool:
     """Whether one prompt could cause this failure. A key, a quota or a lost model cannot."""
     text = str(response.body)
@@ -128,6 +144,20 @@ def may_refuse_choices(response: Response) -> bool:
     return response.status in (400, 422, 500) and bool(_CHOICES.search(str(response.body)))
 
 
+def fewer_pins(pinned: tuple[str, ...], refusal: Response) -> tuple[str, ...]:
+    """Those to try next. They are the same if the refusal is not about any of them."""
+    if refusal.status not in (400, 422):
+        return pinned
+    for rejected, mention in _PIN_MENTIONS.items():
+        if rejected in pinned and re.search(mention, str(refusal.body), re.IGNORECASE):
+            return tuple(name for name in pinned if name != rejected)
+    if names_a_setting(refusal) or not may_be_the_prompts(refusal):
+        return pinned
+    # A refusal that names no cause may be of any.
+    usual = tuple(name for name in pinned if name not in CUTS)
+    return () if usual == pinned else usual
+
+
 def prompt_fault(request: Request, response: Response) -> NoAnswer | None:
     """Set where this one prompt is turned down, and would be again."""
     if response.status not in (400, 413, 422):
@@ -138,20 +168,34 @@ def prompt_fault(request: Request, response: Response) -> NoAnswer | None:
     if _BLOCKED.search(text):
         return NoAnswer(f"blocked: {gist(response)}", of_prompt=True)
     # Ablating a message's only segment leaves it empty, which some servers turn down.
-    emptied = not all(one.text.strip() or one.tool_calls for one in request.prompt.dialogue)
+    emptied = not all(turn.text.strip() or turn.tool_calls for turn in request.prompt.dialogue)
     if emptied and re.search(r"empty|text parameter|content", text, re.I):
         return NoAnswer(f"empty message: {gist(response)}", of_prompt=True)
     return None
 
 
-def body_of(request: Request, response: Response) -> Json:
+def answer_body(request: Request, response: Response) -> Json:
     """Raises `NoAnswer` if the prompt was turned down."""
     if response.status != 200:
         raise prompt_fault(request, response) or NoAnswer(gist(response))
     return response.body
 
 
-def fix(response: Response, key_envs: tuple[str, ...]) -> str:
+def advice(response: Response, address: Address, retries: int) -> str:
+    """What to do about a call that has failed for good."""
+    if not is_transient(response):
+        gone = response.status in (404, 410) or _WITHDRAWN.search(str(response.body))
+        return address.notice if gone and address.notice else _fix(response, address.key_envs)
+    if response.status == 429:
+        remedy = "Lower api.concurrency or api.calls_per_minute"
+    elif response.status is None:
+        remedy = "Check the server and api.base_url, or raise api.timeout or api.retries"
+    else:
+        remedy = "Repeat the command once the server is well again, or raise api.retries"
+    return f"Gave up after {retries} retries. {remedy}."
+
+
+def _fix(response: Response, key_envs: tuple[str, ...]) -> str:
     check_key = f"Check the key in {' or '.join(key_envs)}, and its access to this model."
     if not key_envs:
         check_key = "This server was sent no key. Name the variable that holds it in api.key_env."
@@ -167,9 +211,9 @@ def fix(response: Response, key_envs: tuple[str, ...]) -> str:
 
 
 def _known_fix(response: Response) -> str | None:
-    for pattern, advice in _FIXES:
-        if found := re.search(pattern, str(response.body), re.IGNORECASE):
-            return found.expand(advice)
+    for pattern, remedy in _FIXES:
+        if match := re.search(pattern, str(response.body), re.IGNORECASE):
+            return match.expand(remedy)
     return None
 
 

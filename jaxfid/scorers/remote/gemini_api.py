@@ -6,35 +6,34 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxfid.config.api import PINS, ApiSettings
-from jaxfid.core import Conversation, Generated, Message
+from jaxfid.config.api import PINS
+from jaxfid.core import Conversation, Message
 from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.remote.address import NO_KEY, Address
+from jaxfid.scorers.remote.address import NO_KEY
 from jaxfid.scorers.remote.budget import Usage
-from jaxfid.scorers.remote.tools import tools_of
-from jaxfid.scorers.remote.wire import (
+from jaxfid.scorers.remote.provider import (
     Choice,
     Entry,
     Json,
-    Listing,
     NoAnswer,
     NoLogProbs,
+    Provider,
     Request,
     Response,
     Step,
-    arguments_of,
-    call_of,
+    Tools,
+    as_call,
+    as_count,
+    as_usage,
     cannot_continue,
-    cannot_score,
-    count_of,
     dig,
     items,
     merged,
     output_limit,
     parsed,
+    parsed_arguments,
     steps_in,
-    usage_of,
 )
 
 _OPTION_NAMES = {"temperature": "temperature", "top_p": "topP", "n": "candidateCount"}
@@ -45,45 +44,21 @@ _PLAIN_ENDINGS = (None, "STOP", "MAX_TOKENS")
 _NO_THINKING = {"thinkingConfig": {"thinkingBudget": 0}}
 
 
-class GeminiApi:
-    raw = False
+class GeminiApi(Provider):
     has_log_probs = True
-    heeds_prefills = True
     most_choices = 8
-    sampling_options: tuple[str, ...] = PINS
-
-    def __init__(self, address: Address, api: ApiSettings, raw: bool = False) -> None:
-        if raw:
-            raise JaxfidError(
-                f"Gemini takes no raw text. Remove `template: raw` from {address.name}."
-            )
-        self._address, self._api = address, api
-        self._client: Any = None
-        self._tools = _tool_options(api)
+    sampling_options = PINS
 
     def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
         config = {
-            "maxOutputTokens": max_tokens or self._api.max_tokens,
+            "maxOutputTokens": max_tokens or self.api.max_tokens,
             "responseLogprobs": True,
-            "logprobs": self._api.top_k,
+            "logprobs": self.api.top_k,
         }
-        return self._request(prompt, config | _NO_THINKING, self._tools)
+        return self._request(prompt, config | _NO_THINKING, _tool_options(self.tools))
 
     def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        return self._request(prompt, {"maxOutputTokens": max_tokens}, self._tools)
-
-    def continuation_request(self, prompt: Conversation) -> Request:
-        raise JaxfidError(
-            f"Gemini cannot score a given continuation. Set api.continuation=top_k for "
-            f"{self._address.name}."
-        )
-
-    def response_request(self, prompt: Conversation) -> Request:
-        why = "Gemini lists only the tokens that it writes"
-        raise JaxfidError(cannot_score(self._address.name, "a given text", why))
-
-    def lead(self, prompt: Conversation, text: str) -> str:
-        return ""
+        return self._request(prompt, {"maxOutputTokens": max_tokens}, _tool_options(self.tools))
 
     def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
         return self._request(prompt, {"maxOutputTokens": max_tokens})
@@ -95,15 +70,15 @@ class GeminiApi:
 
     def _request(self, prompt: Conversation, config: Json, tools: Json | None = None) -> Request:
         if prompt.prefill:
-            raise JaxfidError(cannot_continue(self._address.name, "Gemini has no option for it"))
-        dialogue = [one for one in prompt.messages if one.role not in SYSTEM_ROLES]
+            raise JaxfidError(cannot_continue(self.address.name, "Gemini has no option for it"))
+        dialogue = [turn for turn in prompt.messages if turn.role not in SYSTEM_ROLES]
         body: Json = {"contents": _contents(dialogue), "generationConfig": config}
         # Gemini has no empty turn.
         if system := [
             {"text": text} for role, text in prompt.messages if role in SYSTEM_ROLES and text
         ]:
             body["systemInstruction"] = {"parts": system}
-        body = merged(body | (tools or {}), self._api.extra)
+        body = merged(body | (tools or {}), self.api.extra)
         limit = output_limit(
             dig(body, "generationConfig", "maxOutputTokens"),
             dig(body, "generationConfig", "candidateCount") or 1,
@@ -112,7 +87,7 @@ class GeminiApi:
 
     def sets(self, option: str) -> bool:
         # The service takes both spellings of every name.
-        configs = [self._api.extra.get(name) for name in ("generationConfig", "generation_config")]
+        configs = [self.api.extra.get(name) for name in ("generationConfig", "generation_config")]
         return any(
             option in config or _OPTION_NAMES.get(option) in config
             for config in configs
@@ -122,14 +97,14 @@ class GeminiApi:
     def connect(self, http: Json) -> None:
         from google import genai
 
-        options: Json = {"timeout": math.ceil(self._api.timeout * 1000), "client_args": http}
-        if self._address.project:  # The SDK picks the region's URL.
+        options: Json = {"timeout": math.ceil(self.api.timeout * 1000), "client_args": http}
+        if self.address.project:  # The SDK picks the region's URL.
             location = os.environ.get("GOOGLE_CLOUD_LOCATION") or "global"
-            access = {"project": self._address.project, "location": location}
+            access = {"project": self.address.project, "location": location}
         else:
             access = {"api_key": NO_KEY}
-            options["base_url"] = self._address.url
-        self._client = genai.Client(vertexai=self._address.vertex, http_options=options, **access)
+            options["base_url"] = self.address.url
+        self._sdk = genai.Client(vertexai=self.address.vertex, http_options=options, **access)
 
     def send(self, request: Request) -> Response:
         from google.genai import errors
@@ -147,8 +122,8 @@ class GeminiApi:
             "automatic_continuation": False,
         }
         try:
-            reply = self._client.models.generate_content(
-                model=self._address.model, contents=contents, config=config
+            reply = self._sdk.models.generate_content(
+                model=self.address.model, contents=contents, config=config
             ).sdk_http_response
         except errors.APIError as error:
             headers = getattr(error.response, "headers", {})
@@ -160,44 +135,34 @@ class GeminiApi:
             raise
         return Response(200, parsed(reply.body or ""))
 
-    def close(self) -> None:
-        self._client.close()
-
     def path(self, body: Json) -> list[Step]:
         if steps := steps_in(dig(body, "candidates", 0, "logprobsResult"), _step):
             return steps
-        _raise_if_blocked(body)
+        self.reply(body)  # Raises if it was withheld.
         raise NoLogProbs
 
     def choices(self, body: Json) -> list[Choice]:
-        if not (candidates := items(body, "candidates")):
-            _raise_if_blocked(body)
-        return [_choice(one) for one in candidates if isinstance(one, dict)]
-
-    def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
-        return []
-
-    def reply(self, body: Json) -> Generated:
-        _raise_if_blocked(body)
-        choice = _choice(dig(body, "candidates", 0))
-        return Generated(choice.text, choice.cut_short)
+        candidates, reason = items(body, "candidates"), dig(body, "promptFeedback", "blockReason")
+        if reason and not candidates:
+            raise NoAnswer(f"blocked: {reason}", of_prompt=True)
+        return [_choice(candidate) for candidate in candidates if isinstance(candidate, dict)]
 
     def usage(self, body: Json) -> Usage | None:
         # The total includes thinking, which is billed as output.
         prompt = dig(body, "usageMetadata", "promptTokenCount")
-        if total := usage_of(prompt, dig(body, "usageMetadata", "totalTokenCount")):
-            return usage_of(total.input, total.output - total.input)
+        if total := as_usage(prompt, dig(body, "usageMetadata", "totalTokenCount")):
+            return as_usage(total.input, total.output - total.input)
         return None
 
     def tokens_read(self, body: Json) -> int | None:
-        return count_of(dig(body, "usageMetadata", "promptTokenCount")) or None
+        return as_count(dig(body, "usageMetadata", "promptTokenCount")) or None
 
 
-def _tool_options(api: ApiSettings) -> Json:
-    if not (tools := tools_of(api)):
+def _tool_options(tools: Tools | None) -> Json:
+    if not tools:
         return {}
     names = {"name": "name", "description": "description", "parameters": "parametersJsonSchema"}
-    declared = [{names[key]: one[key] for key in names if key in one} for one in tools.functions]
+    declared = [{names[key]: tool[key] for key in names if key in tool} for tool in tools.functions]
     options: Json = {"tools": [{"functionDeclarations": declared}]}
     if tools.mode:
         only = {"allowedFunctionNames": [tools.forced]} if tools.forced else {}
@@ -211,7 +176,7 @@ def _step(scores: Any, at: int) -> Step | None:
     if not (top or chosen):
         return None
     written = _entries(chosen)[0] if chosen else Entry(None, None)
-    return Step(written, Listing(_entries(top or chosen), ranked=bool(top)))
+    return Step(written, _entries(top or chosen), ranked=bool(top))
 
 
 def _entries(listed: list[Any]) -> list[Entry]:
@@ -228,7 +193,7 @@ def _choice(candidate: Any) -> Choice:
     parts, ending = items(candidate, "content", "parts"), dig(candidate, "finishReason")
     text = "".join(str(dig(part, "text") or "") for part in parts if not dig(part, "thought"))
     functions = filter(None, (dig(part, "functionCall") for part in parts))
-    calls = tuple(call_of(dig(one, "name"), dig(one, "args")) for one in functions)
+    calls = tuple(as_call(dig(call, "name"), dig(call, "args")) for call in functions)
     refusal = "" if ending in _PLAIN_ENDINGS else f"blocked: {ending}"
     return Choice(text, calls, ending == "MAX_TOKENS", refusal)
 
@@ -254,12 +219,5 @@ def _parts(message: Message, function: str | None) -> list[Json]:
         return [{"functionResponse": {"name": function, "response": {"output": message.text}}}]
     parts: list[Json] = [{"text": message.text}] if message.text else []
     for call in message.tool_calls:
-        parts.append({"functionCall": {"name": call.name, "args": arguments_of(call)}})
+        parts.append({"functionCall": {"name": call.name, "args": parsed_arguments(call)}})
     return parts
-
-
-def _raise_if_blocked(body: Json) -> None:
-    ending = dig(body, "candidates", 0, "finishReason")
-    reason = dig(body, "promptFeedback", "blockReason") or ending
-    if reason not in _PLAIN_ENDINGS:
-        raise NoAnswer(f"blocked: {reason}", of_prompt=True)

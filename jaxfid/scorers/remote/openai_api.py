@@ -4,34 +4,33 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from jaxfid.config.api import PINS, ApiSettings
-from jaxfid.core import Conversation, Generated
+from jaxfid.core import Conversation
 from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.plain_text import plain_text, raw_text, space_between
 from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
-from jaxfid.scorers.remote.tools import tools_of
-from jaxfid.scorers.remote.wire import (
+from jaxfid.scorers.remote.provider import (
     NEUTRAL,
     Choice,
     Entry,
     Json,
-    Listing,
-    NoAnswer,
     NoLogProbs,
+    Provider,
     Request,
     Response,
     Step,
-    call_of,
+    Tools,
+    as_call,
+    as_count,
+    as_text,
+    as_usage,
     cannot_continue,
-    count_of,
     dig,
     items,
     merged,
     output_limit,
     posted,
     steps_in,
-    text_of,
-    usage_of,
 )
 
 _CONTINUING = {"add_generation_prompt": False, "continue_final_message": True}
@@ -39,18 +38,18 @@ _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
 _NO_LISTING = {"logprobs": None, "top_logprobs": None}
 
 
-class OpenAiApi:
+class OpenAiApi(Provider):
     has_log_probs = True
+    takes_raw_text = True
     heeds_prefills = False
     most_choices = 128
 
     def __init__(self, address: Address, api: ApiSettings, raw: bool = False) -> None:
-        self._address, self._api, self.raw = address, api, raw
-        self._client: Any = None
+        super().__init__(address, api, raw)
         host = urlsplit(address.url).hostname or ""
         self._is_openais = address.provider == "azure" or host.endswith(_OPENAI_HOSTS)
-        self.sampling_options: tuple[str, ...] = PINS if self._is_openais else tuple(NEUTRAL)
-        self._tools = _tool_options(api)
+        self.sampling_options = PINS if self._is_openais else tuple(NEUTRAL)
+        self._tools = _tool_options(self.tools)
         if self._tools and (raw or self._is_plain):
             raise JaxfidError(
                 f"{address.name} is sent bare text, which has no place for api.tools. Leave them "
@@ -58,19 +57,19 @@ class OpenAiApi:
             )
 
     def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
-        top_k = self._api.top_k
+        top_k = self.api.top_k
         listing = {"logprobs": top_k} if self.raw else {"logprobs": True, "top_logprobs": top_k}
         body = self._asking(prompt, prompt.prefill) | self._tools | listing
-        return self._request(body, prompt, max_tokens or self._api.max_tokens, self._api.extra)
+        return self._request(body, prompt, max_tokens or self.api.max_tokens, self.api.extra)
 
     def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
         body = self._asking(prompt, prompt.prefill) | self._tools
-        return self._request(body, prompt, max_tokens, self._api.extra | _NO_LISTING)
+        return self._request(body, prompt, max_tokens, self.api.extra | _NO_LISTING)
 
     def continuation_request(self, prompt: Conversation) -> Request:
         word = prompt.completion or ""
         if self._is_plain and not prompt.prefill:
-            messages = [one for one in prompt.messages if one.text or one.role != "system"]
+            messages = [turn for turn in prompt.messages if turn.text or turn.role != "system"]
             return self._scoring({"prompt": f"{plain_text(messages, cued=False)} {word}"}, prompt)
         return self.response_request(prompt.with_completion(self.lead(prompt, word) + word))
 
@@ -84,49 +83,49 @@ class OpenAiApi:
 
     def lead(self, prompt: Conversation, text: str) -> str:
         if self.raw:
-            return space_between(raw_text(prompt.turns, self._address.name), text)
+            return space_between(raw_text(prompt.turns, self.address.name), text)
         if prompt.prefill:
             return space_between(prompt.prefill, text)
         return " " if self._is_plain and not text[:1].isspace() else ""
 
     def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
         body = self._asking(prompt, prompt.prefill)
-        return self._request(body, prompt, max_tokens, self._api.extra | _NO_LISTING)
+        return self._request(body, prompt, max_tokens, self.api.extra | _NO_LISTING)
 
     def greedy_request(self, prompt: Conversation, max_tokens: int) -> Request:
         # A temperature in api.extra is meant for the scores. Only its removal is followed.
-        removed = self._api.extra.get("temperature", 0) is None
-        extra = self._api.extra | _NO_LISTING | {"temperature": None if removed else 0}
+        removed = self.api.extra.get("temperature", 0) is None
+        extra = self.api.extra | _NO_LISTING | {"temperature": None if removed else 0}
         return self._request(self._asking(prompt, prompt.prefill), prompt, max_tokens, extra)
 
     @property
     def _is_plain(self) -> bool:
         """Only the completions endpoint echoes, and it has no chat template."""
-        return self._api.continuation == "echo" and not self.raw
+        return self.api.continuation == "echo" and not self.raw
 
     def _asking(self, prompt: Conversation, started: str) -> Json:
         """The conversation, and a reply that has `started` so."""
         if self.raw:
-            return {"prompt": raw_text(prompt.messages, self._address.name) + started}
+            return {"prompt": raw_text(prompt.messages, self.address.name) + started}
         messages = [message.as_openai() for message in prompt.messages]
         if not started:
             return {"messages": messages}
         if prompt.prefill and self._is_openais:
-            raise JaxfidError(cannot_continue(self._address.name, "OpenAI always starts a new one"))
+            raise JaxfidError(cannot_continue(self.address.name, "OpenAI always starts a new one"))
         return {"messages": [*messages, {"role": "assistant", "content": started}], **_CONTINUING}
 
     def _scoring(self, body: Json, prompt: Conversation) -> Request:
-        if self._api.continuation == "echo":
+        if self.api.continuation == "echo":
             options = {"echo": True, "logprobs": 1}
         else:
             options = {"prompt_logprobs": 0}  # The prompt's own tokens, and no rivals.
-        return self._request(body | self._tools | options, prompt, 1, self._api.extra)
+        return self._request(body | self._tools | options, prompt, 1, self.api.extra)
 
     def _request(self, body: Json, prompt: Conversation, max_tokens: int, extra: Json) -> Request:
         if "prompt" in body:
             extra = {"max_completion_tokens": None} | extra
         body = merged(
-            {"model": self._address.model, "max_completion_tokens": max_tokens} | body, extra
+            {"model": self.address.model, "max_completion_tokens": max_tokens} | body, extra
         )
         if "max_completion_tokens" not in body:  # A server that knows only the older name.
             body.setdefault("max_tokens", max_tokens)
@@ -137,17 +136,14 @@ class OpenAiApi:
         ]
         return Request(body, prompt, max(limits))
 
-    def sets(self, option: str) -> bool:
-        return option in self._api.extra
-
     def connect(self, http: Json) -> None:
         import openai
 
-        self._client = openai.OpenAI(
+        self._sdk = openai.OpenAI(
             api_key=NO_KEY,
-            base_url=self._address.url,
+            base_url=self.address.url,
             http_client=openai.DefaultHttpxClient(**http),
-            timeout=self._api.timeout,
+            timeout=self.api.timeout,
             max_retries=0,
         )
 
@@ -160,31 +156,28 @@ class OpenAiApi:
         if request.choices > 1:
             body["n"] = request.choices
         options: Json = {"security": {"bearer_auth": True}}  # Never OPENAI_ADMIN_KEY.
-        return posted(openai, self._client, path, body=body, options=options)
-
-    def close(self) -> None:
-        self._client.close()
+        return posted(openai, self._sdk, path, body=body, options=options)
 
     def path(self, body: Json) -> list[Step]:
         if steps := steps_in(dig(body, "choices", 0, "logprobs"), _step):
             return steps
-        _raise_if_refused(body)
+        self.reply(body)  # Raises if it was withheld.
         if dig(body, "choices", 0, "message", "tool_calls"):
             raise NoLogProbs("the reply is a tool call, which has no log-probabilities")
         raise NoLogProbs
 
     def choices(self, body: Json) -> list[Choice]:
-        return [_choice(one) for one in items(body, "choices") if isinstance(one, dict)]
+        return [_choice(choice) for choice in items(body, "choices") if isinstance(choice, dict)]
 
     def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
-        if self._api.continuation == "prompt_logprobs":
+        if self.api.continuation == "prompt_logprobs":
             # vLLM maps token ids to entries, the prompt's own token first.
-            own = [
+            entries = [
                 next(iter(position.values()), None) if isinstance(position, dict) else None
                 for position in items(body, "prompt_logprobs")
                 or items(body, "choices", 0, "prompt_logprobs")
             ]
-            return [(dig(entry, "decoded_token"), dig(entry, "logprob")) for entry in own]
+            return [(dig(entry, "decoded_token"), dig(entry, "logprob")) for entry in entries]
         if apart := dig(body, "prompt", 0, "logprobs"):  # Together lists the prompt on its own.
             return _paired(apart)
         tokens = _paired(dig(body, "choices", 0, "logprobs"))
@@ -194,31 +187,26 @@ class OpenAiApi:
         # A server that ignores `echo` lists only what it wrote, which may be the very word.
         return tokens[:length] if len(tokens) >= length else []
 
-    def reply(self, body: Json) -> Generated:
-        _raise_if_refused(body)
-        choice = _choice(dig(body, "choices", 0))
-        return Generated(choice.text, choice.cut_short)
-
     def usage(self, body: Json) -> Usage | None:
         usage = body.get("usage")
-        if used := usage_of(dig(usage, "prompt_tokens"), dig(usage, "completion_tokens")):
+        if used := as_usage(dig(usage, "prompt_tokens"), dig(usage, "completion_tokens")):
             # Some services count reasoning in the total alone.
-            rest = count_of(dig(usage, "total_tokens")) - used.input
+            rest = as_count(dig(usage, "total_tokens")) - used.input
             return Usage(used.input, max(used.output, rest))
         return None
 
     def tokens_read(self, body: Json) -> int | None:
         usage = body.get("usage")
-        count = count_of(dig(usage, "prompt_tokens"))
-        cached = count_of(dig(usage, "prompt_tokens_details", "cached_tokens"))
+        count = as_count(dig(usage, "prompt_tokens"))
+        cached = as_count(dig(usage, "prompt_tokens_details", "cached_tokens"))
         # OpenAI's count includes the cached tokens; a count below theirs cannot.
         return (count if count >= cached else count + cached) or None
 
 
-def _tool_options(api: ApiSettings) -> Json:
-    if not (tools := tools_of(api)):
+def _tool_options(tools: Tools | None) -> Json:
+    if not tools:
         return {}
-    options: Json = {"tools": [{"type": "function", "function": one} for one in tools.functions]}
+    options: Json = {"tools": [{"type": "function", "function": tool} for tool in tools.functions]}
     if tools.forced:
         options["tool_choice"] = {"type": "function", "function": {"name": tools.forced}}
     elif tools.mode:
@@ -227,16 +215,16 @@ def _tool_options(api: ApiSettings) -> Json:
 
 
 def _step(scores: Any, at: int) -> Step | None:
-    own = dig(scores, "content", at)
+    content = dig(scores, "content", at)
     written = Entry(dig(scores, "tokens", at), dig(scores, "token_logprobs", at))
-    written = _entry(own) if own else written
-    top = dig(own, "top_logprobs") or dig(scores, "top_logprobs", at)
+    written = _entry(content) if content else written
+    top = dig(content, "top_logprobs") or dig(scores, "top_logprobs", at)
     if top and isinstance(top, dict):  # Together, and the legacy completions shape.
-        return Step(written, Listing([Entry(token, value) for token, value in top.items()]))
+        return Step(written, [Entry(token, value) for token, value in top.items()])
     if top and isinstance(top, list):
-        return Step(written, Listing([_entry(entry) for entry in top]))
-    if own or written.token is not None:
-        return Step(written, Listing([written], ranked=False))
+        return Step(written, [_entry(entry) for entry in top])
+    if content or written.token is not None:
+        return Step(written, [written], ranked=False)
     return None
 
 
@@ -245,14 +233,14 @@ def _choice(choice: Any) -> Choice:
     content = dig(message, "content") or dig(choice, "text")
     if isinstance(content, list):  # Some servers list parts, of which reasoning is one.
         content = "".join(
-            text_of(dig(one, "text")) for one in content if dig(one, "type") == "text"
+            as_text(dig(part, "text")) for part in content if dig(part, "type") == "text"
         )
     functions = (dig(call, "function") for call in items(message, "tool_calls"))
-    calls = tuple(call_of(dig(one, "name"), dig(one, "arguments")) for one in functions)
+    calls = tuple(as_call(dig(call, "name"), dig(call, "arguments")) for call in functions)
     refusal = "blocked: content_filter" if ending == "content_filter" else ""
     if said := dig(message, "refusal"):
         refusal = f"the model refused: {str(said)[:200]}"
-    return Choice(text_of(content), calls, ending == "length", refusal)
+    return Choice(as_text(content), calls, ending == "length", refusal)
 
 
 def _entry(listed: Any) -> Entry:
@@ -262,8 +250,3 @@ def _entry(listed: Any) -> Entry:
 
 def _paired(scores: Any) -> list[tuple[str, Any]]:
     return list(zip(items(scores, "tokens"), items(scores, "token_logprobs"), strict=False))
-
-
-def _raise_if_refused(body: Json) -> None:
-    if refusal := _choice(dig(body, "choices", 0)).refusal:
-        raise NoAnswer(refusal, of_prompt=True)

@@ -1,10 +1,11 @@
-"""Scores from an API."""
+"""Scores from an API. All that the rest of jaxfid needs of such a model is here."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -16,326 +17,317 @@ from jaxfid.core import (
     Generated,
     Job,
     ModelInfo,
+    Note,
     Readout,
     Score,
     digest,
 )
-from jaxfid.core.errors import JaxfidError
-from jaxfid.core.notes import Note
+from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers import counting
-from jaxfid.scorers.remote import options, review
+from jaxfid.scorers.remote.batch import Batch, GivesOnlyText
 from jaxfid.scorers.remote.budget import Budget, Quote
-from jaxfid.scorers.remote.cache import folder_of
-from jaxfid.scorers.remote.caller import CallFailed
-from jaxfid.scorers.remote.description import described
-from jaxfid.scorers.remote.drift import Drift, DriftCheck
-from jaxfid.scorers.remote.endpoint import Endpoint
-from jaxfid.scorers.remote.failures import refuses_log_probs
-from jaxfid.scorers.remote.interview import Interview
-from jaxfid.scorers.remote.methods import method_of
-from jaxfid.scorers.remote.paths import PathQuestions
-from jaxfid.scorers.remote.periods import Periods
-from jaxfid.scorers.remote.probe import GivesOnlyText
-from jaxfid.scorers.remote.questions import Calls, Questions
-from jaxfid.scorers.remote.quoting import basis_of, offer_of, priced
-from jaxfid.scorers.remote.sampling import SampledQuestions
-from jaxfid.scorers.remote.tools import tools_of
-from jaxfid.scorers.remote.wire import cannot_score
-from jaxfid.scorers.remote.writer import Writer
-from jaxfid.store.store import Shelf, Store
+from jaxfid.scorers.remote.client import Client
+from jaxfid.scorers.remote.failures import CallFailed, refuses_log_probs
+from jaxfid.scorers.remote.given_text import GivenTextReader, OptionsReader
+from jaxfid.scorers.remote.history import History, notes_on_pins
+from jaxfid.scorers.remote.paths import PathReader
+from jaxfid.scorers.remote.quotes import Estimate
+from jaxfid.scorers.remote.readers import FirstTokenReader, LabelReader, SampledReader, Scores
+from jaxfid.scorers.remote.writing import Writer
+from jaxfid.store.earlier.names import where_set, without_rule
+from jaxfid.store.earlier.replies import first_scores
+from jaxfid.store.store import ScoreCache, Store
 
 log = logging.getLogger(__name__)
 
 #: Raised when a correction changes how replies are read. The stored ones are then read again.
 METHOD = 3
 
+#: No tokenizer has one token for two words.
+_SEVERAL_WORDS = re.compile(r"[^\W_][\s_/-]+[^\W_]")
+
 
 class RemoteScorer:
     def __init__(
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
     ) -> None:
-        self.name = model.name
-        self._endpoint = self.client = Endpoint(model, api, store, budget)
-        self._given_api, self.version = api, api.version
-        if api.readout == "auto" and not self._endpoint.provider.has_log_probs:
-            api = replace(api, readout="sample")
+        self.name, self.version = model.name, api.version
+        self._model, self._api, self._store = model, api, store
+        self.client = Client(model, api, store, budget)
+        self.address, self.asking = self.client.address, self.client.asking
+        #: The replies to each variant, if they are sampled.
+        self.samples = api.samples if self.client.api.readout == "sample" else None
         self.capabilities = Capabilities(
             conversations=True,
             options=True,
             responses=True,
             generate=self.generate,
-            top_k=api.readout != "sample",
+            top_k=not self.samples,
             reviews=api.retry_unanswered or api.update_version or bool(api.refresh),
         )
-        self._model, self._api, self._store, self._budget = model, api, store, budget
-        self.address = self._endpoint.address
-        self.periods = Periods(self.name, api, folder_of(store, self.address.identity))
-        self._interviews: dict[tuple[str, int, int], Interview] = {}
-        #: What `api.refresh=N` found, by the readout's key.
-        self._findings: dict[str, Drift] = {}
-        self._runs: WeakSet[Generator[Score, None, None]] = WeakSet()
+        self._history = History(self.client)
+        self._readers: dict[tuple[str, int, int], LabelReader] = {}
+        self._runs: WeakSet[Scores] = WeakSet()
+
+    # Its scores in the store
+
+    def select(self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False) -> None:
+        """Chooses the period for these jobs. Each period has a fingerprint of its own."""
+        self._history.choose(partial(self._reader, readout), jobs, stored_only)
 
     def fingerprint(self) -> str:
-        if METHOD == 1:
-            return self.asking
+        period = self._history.period
         drawn = [[self.samples, counting.METHOD]] if self.samples else []
-        period = [self.period] if self.period > 1 else []
-        return digest([METHOD, self.asking, *drawn, *period])
-
-    @property
-    def period(self) -> int:
-        return self.periods.current
-
-    @property
-    def samples(self) -> int | None:
-        """The replies to each variant, if they are sampled."""
-        return self._api.samples if self._api.readout == "sample" else None
-
-    @cached_property
-    def asking(self) -> str:
-        """Names the server and the request options, whatever is made of the replies."""
-        api = self._api
-        asked = [api.top_k, api.extra, api.max_tokens, api.continuation, api.repeat]
-        raw = ["raw"] if self._endpoint.provider.raw else []
-        # These count only where they are set, so that earlier stores keep their names.
-        tools = tools_of(api)
-        later = {
-            "readout": None if api.readout == "auto" else api.readout,
-            "reply_tokens": api.reply_tokens,
-            "tools": tools and asdict(tools),
-        }
-        used = [{key: value} for key, value in later.items() if value]
-        return digest([self.address.identity, [*asked, *raw, *used]])
+        return digest([METHOD, self.asking, *drawn, *([period] if period > 1 else [])])
 
     def aliases(self) -> list[dict[str, Any]]:
         """The names of its score cache: by the settings alone, and with the server too."""
-        api = self._given_api
-        alias = {"name": self.name, "id": self._model.id, "top_k": api.top_k}
+        api, period = self._api, self._history.period
+        alias: dict[str, Any] = {"name": self.name, "id": self._model.id, "top_k": api.top_k}
         alias |= {"continuation": api.continuation, "extra": digest(api.extra)}
-        later = {
-            "template": "raw" if self._model.template == "raw" else None,
-            "readout": None if api.readout == "auto" else api.readout,
-            "samples": self.samples,
-            "tools": api.tools and digest([api.tools, api.tool_choice]),
-            "reply_tokens": api.reply_tokens,
-            "period": api.period,
-        }
-        alias |= {key: value for key, value in later.items() if value}
-        period = {"period": self.period} if self.period > 1 else {}
-        return [alias, alias | {"asking": self.asking} | period]
+        alias |= where_set(
+            template="raw" if self._model.template == "raw" else None,
+            readout=None if api.readout == "auto" else api.readout,
+            samples=self.samples,
+            tools=api.tools and digest([api.tools, api.tool_choice]),
+            reply_tokens=api.reply_tokens,
+            period=api.period,
+        )
+        return [alias, alias | where_set(asking=self.asking, period=period > 1 and period)]
 
-    def stored(self, readout: Readout) -> list[Shelf]:
+    def stored(self, readout: Readout) -> list[ScoreCache]:
         """The score caches that the settings may stand for, the likeliest first."""
-        store, readout = self._store, replace(readout, rule=Readout.rule)
-        last, exact = (store.recall(alias, readout) for alias in self.aliases())
-        caches = [exact, store.shelf(self.fingerprint(), readout)]
-        if self.period == 1:
-            caches.append(store.shelf(self.asking, readout))
+        store, period, readout = self._store, self._history.period, without_rule(readout)
+        last, exact = (store.lookup(alias, readout) for alias in self.aliases())
+        caches = [exact, store.scores(self.fingerprint(), readout)]
+        if period == 1:
+            caches.append(first_scores(store, self.asking, readout))
         if last and (info := last.read_info()):
-            if info.facts.base_url != self.address.url:
-                caches += [] if self.address.chosen else [last]
-            elif info.facts.period == self.period:
+            # The server that was last used will do, unless the settings name another.
+            same_server = info.facts.base_url == self.address.url
+            if info.facts.period == period if same_server else not self.address.chosen:
                 caches.append(last)
-        return list({one.folder: one for one in caches if one and one.folder.is_dir()}.values())
+        by_folder = {cache.folder: cache for cache in caches if cache and cache.folder.is_dir()}
+        return list(by_folder.values())
 
     def stale_notes(self, info: ModelInfo) -> list[Note]:
+        """Where stored scores are not what a run would give now."""
         if (url := info.facts.base_url) == self.address.url:
             return []
         text = f"its stored scores are from {url}; api.base_url chooses another server"
         return [Note("other_server", text)]
 
-    def finish(self) -> None:
-        """Ends a refresh. Call it once all of a run has succeeded."""
-        self.periods.release()
-
-    def select(self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False) -> None:
-        self.choose_period(jobs, readout, stored_only)
-
-    def choose_period(
-        self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False
-    ) -> None:
-        """Turns to the period that holds the most of these jobs, unless the settings name one."""
-        if stored_only:
-            self.periods.renews = False
-
-        def held_in(period: int) -> int:
-            asker = self._interview(readout, period).asker
-            return review.held(asker, self._as_asked(jobs, readout), self._api.version)
-
-        self.periods.choose(held_in)
+    # Before any call. None of this needs a key or the network.
 
     def reads_first_token(self, readout: Readout) -> bool:
         """Otherwise labels are read along a reply, or by sampling."""
         return self._method(readout) == "first_token"
 
-    def notes(self, readout: Readout) -> list[Note]:
-        """Of this run, where `describe` is of the stored scores."""
-        finding = self._findings.get(readout.key)
-        if self._prompts_to_check and self._api.period:
-            finding = Drift(0, None, "api.period is set; leave it out to check the model")
-        texts = [*self.periods.notes(), *([finding.note] if finding else [])]
-        return [Note("period", text) for text in texts]
-
-    def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
-        """Needs neither a key nor the network."""
-        self.choose_period(jobs, readout)
-        quote = self._quote(self._plan(jobs, readout), readout)
-        if self.reads_first_token(readout):
-            return quote
-        return replace(quote, note=basis_of(self.samples, self._interview(readout).lengths.mean))
-
     def require_possible(self, readout: Readout, prefilled: bool = False) -> None:
-        """Raises if the settings alone show that such a run must fail. Makes no call."""
+        """Raises if the settings alone show that such a run must fail."""
         sample = Conversation(
             [("user", "?")],
             "So:" if prefilled else "",
             None if readout.labels else "yes",
             options=["a", "b"] if readout.options else (),
         )
-        self._plan([Job(sample)], readout)
+        self._batch([Job(sample)], readout)
+
+    def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
+        self.select(jobs, readout)
+        reader = self._checked_reader(jobs, readout)
+        estimate, jobs = Estimate(reader), reader.as_asked(jobs)
+        if reader.period == self._history.newest:
+            scores = self._store.scores(self.fingerprint(), reader.readout)
+            final = None if self.capabilities.reviews else scores
+            jobs = [estimate.add_long(job, final) for job in dict.fromkeys(jobs)]
+        return self._quote(self._history.batch(reader, jobs), estimate)
 
     def quote_replies(self, conversations: Sequence[Conversation], max_tokens: int) -> Quote:
-        """For `generate`, if every reply ran to its limit."""
-        return self._writer_quote(self._writer(conversations, max_tokens))
+        """For `generate`."""
+        return Writer(self.client, conversations, max_tokens).quote()
+
+    # Calls
 
     def generate(
         self, conversations: Sequence[Conversation], max_tokens: int
     ) -> Iterator[Generated]:
-        writer = self._writer(conversations, max_tokens)
-        if (quote := self._writer_quote(writer)).calls:
+        writer = Writer(self.client, conversations, max_tokens)
+        if (quote := writer.quote()).calls:
             self.address.key()
-            self._budget.expect(self.name, quote)
+            self.client.budget.expect(self.name, quote)
         return writer.replies()
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
-        calls = self._plan(jobs, readout)
-        if not (quote := self._quote(calls, readout)).calls:
+        batch, budget = self._batch(jobs, readout), self.client.budget
+        if not (quote := self._quote(batch)).calls:
             return
         if self._model.notice:
             log.warning("%s: %s", self.name, self._model.notice)
         self.address.key()
-        by_first_token = self.reads_first_token(readout)
-        if by_first_token:
-            self._budget.expect(self.name, quote)
-        with self._offering_samples(jobs, readout):
-            self._interview(readout).try_out(calls)
-        self.periods.begin()
-        if not by_first_token:  # Only now is it known how long replies are, and how many a call.
-            rest, tried = self._quote(calls, readout), self._interview(readout).probe.replies
-            self._budget.expect(self.name, replace(rest, calls=rest.calls + len(tried)))
-
-    def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
-        run = self._scores(self._plan(jobs, readout), readout)
-        if self._asks_by_option(readout):
-            run = options.gathered(run, readout)
-        self._runs.add(run)
-        return run
-
-    def describe(self, readout: Readout) -> ModelInfo:
-        earlier = self._store.shelf(self.fingerprint(), readout).read_info()
-        method, finding = self._method(readout), self._findings.get(readout.key)
-        info = described(self._model, self._api, self._interview(readout), readout, method, earlier)
-        return replace(info, details={**info.details, "last_check": finding and asdict(finding)})
-
-    def close(self) -> None:
-        for run in list(self._runs):  # One that was left half read still holds the lock.
-            run.close()
-        self._endpoint.close()
-
-    def _scores(self, calls: Calls, readout: Readout) -> Generator[Score, None, None]:
-        if check := self._drift_check(calls, readout):
-            with self._endpoint.calling():
-                self._findings[readout.key] = check.run()
-        self.periods.begin()
-        yield from self._interview(readout).scores(calls)
-        self.periods.finish()
-
-    def _interview(self, readout: Readout, period: int | None = None) -> Interview:
-        method, period = self._method(readout), period or self.period
-        if self._asks_by_option(readout):
-            readout = options.AS_RESPONSE
-        if (key := (readout.key, len(readout.labels), period)) not in self._interviews:
-            endpoint, api = self._endpoint, self._api
-            if method == "sample":
-                questions: Questions = SampledQuestions(endpoint, api, readout, period)
-            else:
-                kind = PathQuestions if method == "path" else Questions
-                questions = kind(endpoint.provider, api, readout, period)
-            ended = period < self.periods.newest
-            self._interviews[key] = Interview(endpoint, api, questions, self.asking, ended)
-        return self._interviews[key]
-
-    def _method(self, readout: Readout) -> str:
-        return method_of(self.name, self._api, readout, self._is_from_version_1(readout))
-
-    def _is_from_version_1(self, readout: Readout) -> bool:
-        """Whether version 1.0.0 scored this readout. `asking` was then the fingerprint."""
-        return self._store.shelf(self.asking, readout).folder.exists()
-
-    def _asks_by_option(self, readout: Readout) -> bool:
-        scores_text = self._api.continuation != "top_k" and self.reads_first_token(readout)
-        return readout.options and scores_text
-
-    def _as_asked(self, jobs: Sequence[Job], readout: Readout) -> Sequence[Job]:
-        return options.jobs_by_option(jobs) if self._asks_by_option(readout) else jobs
-
-    def _plan(self, jobs: Sequence[Job], readout: Readout) -> Calls:
-        if not (self._endpoint.provider.has_log_probs or self.samples):
-            offer = self._offer(jobs, readout)
-            raise JaxfidError(f"{self.name} gives no log-probabilities. {offer}")
-        if self.samples:
-            counting.require_countable(self.name, readout, jobs)
-        elif self._api.continuation == "top_k" and self.reads_first_token(readout):
-            self._require_listable(jobs, readout)
-        begun_unpinned = self._is_from_version_1(readout)
-        return self._interview(readout).plan(self._as_asked(jobs, readout), begun_unpinned)
-
-    def _require_listable(self, jobs: Sequence[Job], readout: Readout) -> None:
-        why = "it is asked only for the likeliest first tokens of its own reply"
-        if readout.by_token:
-            raise JaxfidError(cannot_score(self.name, "a given response", why))
-        for option in (one for job in jobs for one in job.prompt.options):
-            if len(option.split()) > 1:
-                refusal = cannot_score(self.name, f"the option {option[:40]!r}", why)
-                raise JaxfidError(f"{refusal} api.readout=path or sample reads it from the reply.")
-
-    def _writer(self, conversations: Sequence[Conversation], max_tokens: int) -> Writer:
-        return Writer(self._endpoint, self._api, self.asking, conversations, max_tokens)
-
-    def _writer_quote(self, writer: Writer) -> Quote:
-        waiting = writer.waiting(writer.requests)
-        return priced(waiting, len({one.key for one in writer.requests}) - len(waiting), self._api)
-
-    def _quote(self, calls: Calls, readout: Readout) -> Quote:
-        check = self._drift_check(calls, readout)
-        return self._interview(readout).quote(calls, check.most_requests() if check else ())
-
-    def _drift_check(self, calls: Calls, readout: Readout) -> DriftCheck | None:
-        """None once it has been made."""
-        if not self._prompts_to_check or self._api.period or readout.key in self._findings:
-            return None
-        return DriftCheck(self._interview(readout).asker, calls, self._prompts_to_check)
-
-    @property
-    def _prompts_to_check(self) -> int:
-        return 0 if self._api.refresh is True else int(self._api.refresh)
-
-    @contextmanager
-    def _offering_samples(self, jobs: Sequence[Job], readout: Readout) -> Iterator[None]:
-        """Adds the other way, and its price, to a refusal of log-probabilities."""
+        if not batch.reader.reads_whole_reply:
+            budget.expect(self.name, quote)
         try:
-            yield
+            with self.client.calling():
+                accepted = 0 if batch.ended else batch.preflight()
         except (CallFailed, GivesOnlyText) as error:
             text_only = isinstance(error, GivesOnlyText) or refuses_log_probs(error.response)
             if self.samples or not (text_only and readout.labels):
                 raise
-            raise ServerFailure(f"{error} {self._offer(jobs, readout)}") from None
+            raise ServerFailure(f"{error} {self._offer_to_sample(jobs, readout)}") from None
+        self._history.begin(batch.reader)
+        if batch.reader.reads_whole_reply:  # Only now are replies' length and number a call known.
+            rest = self._quote(batch)
+            budget.expect(self.name, replace(rest, calls=rest.calls + accepted))
 
-    def _offer(self, jobs: Sequence[Job], readout: Readout) -> str:
+    def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+        batch = self._batch(jobs, readout)
+        self._runs.add(run := batch.reader.gathered(self._scores(batch)))
+        return run
+
+    def _scores(self, batch: Batch) -> Scores:
+        if check := self._history.drift_check(batch):
+            with self.client.calling():
+                self._history.drifts[batch.reader.key] = check.run()
+        self._history.begin(batch.reader)
+        with closing(batch.scores()) as scores:
+            for score in scores:
+                self._history.watch(score)
+                yield score
+
+    def finish(self) -> None:
+        """Ends a refresh, once all of a run has succeeded. Until then the same command, repeated
+        for the sake of another model or task, carries the refresh on."""
+        self._history.finish()
+
+    def close(self) -> None:
+        for run in list(self._runs):  # One that was left half read still holds the lock.
+            run.close()
+        self.client.close()
+
+    # For the manifest and the report
+
+    def describe(self, readout: Readout) -> ModelInfo:
+        reader, method, profile = self._reader(readout), self._method(readout), self.client.profile
+        raw, given = self.client.provider.raw, readout.options or readout.by_token
+        continuation = None
+        if given or not readout.labels:
+            continuation = self._api.continuation if method == "first_token" else "top_k"
+        plain = continuation == "echo" and not raw
+
+        notes = notes_on_pins(reader)
+        if profile.continues_prefills.get(self.asking) is False:
+            text = (
+                "its server's token counts do not show whether it carries a prefill on. If it "
+                "starts a new reply instead, the labels are read in the wrong place"
+            )
+            notes.append(Note("prefill_unchecked", text))
+        if plain and given:
+            text = "`echo` takes no chat template, so it is prompted in the plain format"
+            notes.append(Note("echo_is_plain", text))
+
+        drift = self._history.drifts.get(reader.key)
+        details = {
+            "kind": "api",
+            "provider": self.address.provider,
+            "model": self.address.model,
+            "base_url": self.address.url,
+            "vertex": self.address.vertex,
+            "readout": method,
+            "samples": self.samples,
+            "period": reader.period,
+            "top_k": None if self.samples else self._api.top_k,
+            "continuation": continuation,
+            "format": "raw" if raw else "plain" if plain else "chat template",
+            "pinned": list(reader.pinned),
+            "control_prompt_tokens": profile.control_tokens.get(self.asking),
+            "last_check": drift and asdict(drift),
+        }
+        return ModelInfo(
+            family=self._model.family or self.address.model,
+            open_weights=bool(self._model.open_weights),
+            parameters=self._model.parameters,
+            notes=tuple(notes),
+            details=details,
+        )
+
+    def notes(self, readout: Readout) -> list[Note]:
+        """Of this run, where `describe` is of the stored scores."""
+        return self._history.notes(self._reader(readout))
+
+    # From jobs to requests
+
+    def _method(self, readout: Readout) -> str:
+        """One of `api.readout`, but never `auto`."""
+        method = self.client.api.readout
+        if method == "first_token" and readout.reply_field:
+            raise JaxfidError(
+                "The first token of a JSON reply is not its label. Set api.readout=path or sample "
+                f"for {self.name}, or leave out task.reply_field."
+            )
+        if method == "path" and not readout.labels:
+            raise JaxfidError(
+                "api.readout=path reads labels, and this task has none. Leave it out for "
+                f"{self.name}."
+            )
+        if method != "auto":
+            return method
+        texts = () if readout.options else readout.stems or readout.labels
+        by_path = readout.reply_field or any(map(_SEVERAL_WORDS.search, texts))
+        return "path" if by_path else "first_token"
+
+    def _reader(self, readout: Readout, period: int | None = None) -> LabelReader:
+        period, method = period or self._history.period, self._method(readout)
+        readout = without_rule(readout)  # That is of a local model's tokens.
+        if (key := (readout.key, len(readout.labels), period)) not in self._readers:
+            kind: type[LabelReader] = FirstTokenReader
+            if method != "first_token":
+                kind = SampledReader if method == "sample" else PathReader
+            elif self._api.continuation != "top_k" and (readout.options or not readout.labels):
+                kind = OptionsReader if readout.options else GivenTextReader
+            self._readers[key] = kind(self.client, readout, period)
+        return self._readers[key]
+
+    def _checked_reader(self, jobs: Sequence[Job], readout: Readout) -> LabelReader:
+        reader = self._reader(readout)
+        if not (self.client.provider.has_log_probs or self.samples):
+            offer = self._offer_to_sample(jobs, readout)
+            raise JaxfidError(f"{self.name} gives no log-probabilities. {offer}")
+        by_default = self._api.readout == "auto" and isinstance(reader, PathReader)
+        if by_default and first_scores(self._store, self.asking, reader.readout).folder.exists():
+            raise JaxfidError(
+                f"The store holds replies of one token from {self.name}, and a label has several "
+                "words. Set api.readout=first_token to go on with those replies, or "
+                "api.readout=path to pay for new ones that show such labels."
+            )
+        reader.require_readable(jobs)
+        return reader
+
+    def _batch(self, jobs: Sequence[Job], readout: Readout) -> Batch:
+        reader = self._checked_reader(jobs, readout)
+        return self._history.batch(reader, reader.as_asked(jobs))
+
+    def _quote(self, batch: Batch, begun: Estimate | None = None) -> Quote:
+        estimate = begun or Estimate(batch.reader)
+        estimate.add_batch(batch)
+        if check := self._history.drift_check(batch):
+            estimate.add(check.most_requests())
+        return estimate.quote()
+
+    def _offer_to_sample(self, jobs: Sequence[Job], readout: Readout) -> str:
+        """For a model that gives no log-probabilities: the other way, and its price."""
         api = replace(self._api, readout="sample", repeat=False, refresh=False, period=None)
         try:
-            quote = RemoteScorer(self._model, api, self._store, self._budget).quote(jobs, readout)
+            sampler = RemoteScorer(self._model, api, self._store, self.client.budget)
+            quote = sampler.quote(jobs, readout)
         except JaxfidError as error:
             return f"api.readout=sample would read its text, but: {error}"
-        return offer_of(quote)
+        price = "api.input_price and api.output_price would give the price"
+        if quote.usd is not None:
+            price = f"about ${quote.usd:,.4f}"
+        return (
+            f"To read its text, set api.readout=sample. That takes {counted(quote.calls, 'call')}, "
+            f"with about {quote.input_tokens:,} input and {quote.output_tokens:,} output tokens; "
+            f"{price}. {quote.note}"
+        )

@@ -8,10 +8,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxfid.core import Conversation, Job, Variant, edits_of
-from jaxfid.scorers.remote.wire import Request
-
-#: The key of `ModelInfo.details` for the count of a very short prompt, if one was sent.
-CONTROL_TOKENS = "control_prompt_tokens"
 
 # Each match is at least a token: a word of three letters, or four characters of a script that
 # has no spaces (Thai, Lao, kana, Chinese).
@@ -32,11 +28,12 @@ class CountCheck:
         self._longer: Conversation | None = None
         self._requests: set[str] = set()
 
-    def add(self, request: Request, count: int) -> None:
+    def add(self, prompt: Conversation, key: str, count: int, likely: int) -> None:
+        """The server counted `count` tokens in the request `key`, which looks `likely` long."""
         self._counts.add(count)
-        self._requests.add(request.key)
-        if _TINY_CONTEXT <= count < request.likely_tokens.input:
-            self._longer = request.prompt
+        self._requests.add(key)
+        if _TINY_CONTEXT <= count < likely:
+            self._longer = prompt
 
     def suspect(self) -> Conversation | None:
         """A prompt that looks longer than the constant count, if there is one."""

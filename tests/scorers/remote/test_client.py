@@ -32,8 +32,9 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.validation import validated
 from jaxfid.core import Conversation, Edit, Job, Prompt, Readout, Scorer
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.remote import Budget, ChatModel, Quote, RemoteScorer
-from jaxfid.scorers.remote.reading import from_listing
+from jaxfid.scorers.remote.budget import Budget, Quote
+from jaxfid.scorers.remote.scorer import RemoteScorer
+from jaxfid.scorers.remote.writing import ChatModel
 from jaxfid.store.store import Store
 
 WORD = Readout()
@@ -55,7 +56,7 @@ def test_every_variant_is_scored_and_a_finished_run_makes_no_call(rig, monkeypat
     assert rig.budget.spend()["models"][rig.id] == {
         "calls": 4, "cached": 0, "input_tokens": 80, "output_tokens": 4, "usd": None,
     }  # fmt: skip
-    assert rig.info.details["served_as"] == ["m-1"]
+    assert {score.served.version for score in scores} == {"m-1"}
     assert not rig.info.open_weights
 
     monkeypatch.setattr("jaxfid.scorers.remote.address.Address.key", lambda _: pytest.fail("key"))
@@ -66,7 +67,7 @@ def test_every_variant_is_scored_and_a_finished_run_makes_no_call(rig, monkeypat
 
 @every_service
 def test_the_request_on_the_wire(rig):
-    rig.run([Job(Prompt(None, "Hi"))], top_k=7)
+    (score,) = rig.run([Job(Prompt(None, "Hi"))], top_k=7)
     (call,) = rig.calls
     if rig.service == "openai":
         assert (call.path, call.headers["authorization"]) == (
@@ -82,7 +83,7 @@ def test_the_request_on_the_wire(rig):
             "temperature": 1,
             "top_p": 1,
         }
-        assert rig.info.details["system_fingerprints"] == ["fp_1"]
+        assert score.served.backend == "fp_1"
     else:
         assert call.path.endswith("/models/m:generateContent")
         assert ("/publishers/google/" in call.path) == (rig.service == "vertex")
@@ -376,7 +377,7 @@ def test_replies_in_flight_reach_the_cache_when_the_run_ends(rig, ending):
                 return error(401, "No.")
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         if call.number:
-            scorer._endpoint._caller.stopping.wait(30)
+            scorer.client._stopping.wait(30)
         return answer(call)
 
     rig.server.respond = respond
@@ -523,8 +524,9 @@ def test_a_corrected_reading_is_redone_from_stored_replies(rig, monkeypatch):
         return jaxfid.explain(rig.id, "One. Two.", labels=["yes", "no"], **options).log_odds
 
     first, paid = log_odds_under(100), len(rig.calls)
-    swapped = lambda listing, _, completion: from_listing(listing, Readout(("no", "yes")), None)  # noqa: E731
-    monkeypatch.setattr("jaxfid.scorers.remote.questions.from_listing", swapped)
+    other = {"yes": "no", "no": "yes"}
+    swapped = lambda entries: [(other.get(e.token, e.token), e.log_prob) for e in entries]  # noqa: E731
+    monkeypatch.setattr("jaxfid.scorers.remote.readers.usable_tokens", swapped)
     monkeypatch.setattr("jaxfid.scorers.remote.address.Address.key", lambda _: pytest.fail("key"))
     assert (log_odds_under(100), log_odds_under(101)) == (first, -first)
     assert len(rig.calls) == paid == 3
@@ -532,8 +534,8 @@ def test_a_corrected_reading_is_redone_from_stored_replies(rig, monkeypatch):
 
 def test_a_torn_or_damaged_line_costs_only_its_own_call(rig):
     rig.run(jobs(5))
-    (log,) = rig.store.rglob("*.log")
-    log.write_bytes(log.read_bytes().replace(b"assistant", b"assistent", 2)[:-20])
+    (log,) = rig.store.glob("replies/*/*.log")
+    log.write_bytes(log.read_bytes().replace(b"assistant", b"assistent", 1)[:-20])
     for _ in range(2):
         scores = rig.run(jobs(5))
         assert [odds(one) for one in scores] == pytest.approx(
@@ -562,7 +564,8 @@ def test_closing_a_half_read_run_frees_the_endpoint(rig):
 CHILD = """
 import json, sys
 from jaxfid.core import Job, Prompt, Readout
-from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.scorers.remote.budget import Budget
+from jaxfid.scorers.remote.scorer import RemoteScorer
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.api import BudgetSettings
 from jaxfid.config.model import ModelSettings

@@ -40,7 +40,8 @@ def test_against_a_server_that_replies_in_json(rig):
     chosen = found.prompts[found.prompts["model"] == rig.id]["chosen"]
     likeliest = [max(QUEUES, key=chances(text, QUEUES).get) for text in TICKETS]
     assert chosen.fillna(dict(zip(chosen.index, likeliest, strict=True))).tolist() == likeliest
-    assert "no value for Account Access, Account Closure" in str(found.notes)
+    (note,) = [note for note in found.notes if note.code == "unsettled_labels"]
+    assert "Account Access, Account Closure" in note
 
 
 def test_against_a_server_that_gives_text_alone(rig):

@@ -3,7 +3,7 @@ import tenacity
 from support.api_rig import Rig
 from support.api_servers import AMBIENT, KEY, SERVICES, ApiServer
 
-from jaxfid.scorers.remote import caller
+from jaxfid.scorers.remote import client
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def rig(request, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     for vendor in ("OPENAI", "GOOGLE", "ANTHROPIC", "AZURE_OPENAI"):
         monkeypatch.setenv(f"{vendor}_API_KEY", KEY)
-    monkeypatch.setattr(caller, "BACKOFF", tenacity.wait_none())
+    monkeypatch.setattr(client, "BACKOFF", tenacity.wait_none())
     with ApiServer() as server:
         rig = Rig(getattr(request, "param", "openai"), server, tmp_path / "store")
         monkeypatch.setenv(SERVICES[rig.service][0], rig.url)  # Only this server gets the key.
@@ -22,7 +22,7 @@ def rig(request, tmp_path, monkeypatch):
 @pytest.fixture
 def pauses(monkeypatch):
     """The waits that would have been slept, on a clock that stands still."""
-    asked, pace = [], caller.Pace
-    monkeypatch.setattr(caller, "Pace", lambda rate: pace(rate, lambda: 0.0))
-    monkeypatch.setattr(caller.Caller, "_pause", lambda _, seconds: asked.append(seconds))
+    asked, pace = [], client.Pace
+    monkeypatch.setattr(client, "Pace", lambda rate: pace(rate, lambda: 0.0))
+    monkeypatch.setattr(client.Client, "_pause", lambda _, seconds: asked.append(seconds))
     return asked

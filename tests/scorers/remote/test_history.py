@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.api_models import text_alone
-from support.api_rig import LABELS, answer, jobs, odds, rows
+from support.api_rig import LABELS, answer, codes, jobs, odds, rows
 from support.api_servers import error, log_odds
 
 import jaxfid
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.remote.drift import chance_of_gap
+from jaxfid.scorers.remote.history import chance_of_gap
 
 
 def shifted(by, version="m-1", noise=0.0):
@@ -41,7 +41,7 @@ def test_each_refresh_asks_again_and_every_period_stays(rig):
         assert shifts(rig.run(jobs(4), refresh=True)) == [by] * 4
         assert shifts(rig.run(jobs(4))) == [by] * 4
         assert (len(rig.calls), rig.info.details["period"]) == (4 * (by + 1), by + 1)
-    assert "period 3 of 3" in rig.notes[0]
+    assert codes(rig.notes) == ["period"]
     assert [shifts(rig.run(jobs(4), period=one))[0] for one in (1, 2, 3)] == [0, 1, 2]
     # An ended period takes no reply of a later time.
     *_, extra = rig.run(jobs(5), period=1)
@@ -57,10 +57,10 @@ def test_an_interrupted_refresh_is_carried_on(rig):
     with pytest.raises(JaxfidError, match="max_calls"):
         rig.run(jobs(8), refresh=True, caps={"max_calls": 3})
     assert shifts(rig.run(jobs(8))) == [0] * 8
-    assert "period 1 of 2, which holds the most" in rig.notes[0]
+    assert (codes(rig.notes), rig.info.facts.period) == (["period"], 1)
     assert rig.scorer(refresh=True).quote(jobs(8), LABELS).calls == 5
     assert shifts(rig.run(jobs(8), refresh=True)) == [1] * 8
-    assert len(rig.calls) == 16
+    assert (codes(rig.notes), len(rig.calls)) == (["refresh_resumed"], 16)
     assert rig.scorer(refresh=True).quote(jobs(8), LABELS).calls == 8
 
 
@@ -75,6 +75,12 @@ def test_a_refresh_that_stops_at_its_second_model_pays_once_for_the_first(rig):
 
     assert [calls(), calls(6, refresh=True), calls(refresh=True)] == [8, 6, 2]
     assert calls(refresh=True) == 8
+
+
+def test_a_refresh_from_python_ends_with_its_call(rig):
+    for calls, api in [(3, {}), (6, {"refresh": True}), (9, {"refresh": True}), (9, {})]:
+        rig.score(rows(1), **api)
+        assert len(rig.calls) == calls
 
 
 def test_a_refresh_that_cannot_start_ends_no_period(rig):
@@ -117,14 +123,14 @@ def test_a_few_prompts_show_a_change_and_move_no_figure(rig, then, now, changed,
     assert shifts(rig.run(jobs(12), refresh=6, concurrency=1)) == before
     assert len(rig.calls) == 12 + calls and len({call.user for call in rig.calls[12:]}) == 6
     assert rig.info.details["last_check"]["changed"] is changed
-    assert rig.notes[0].startswith("it has changed" if changed else "no change shows")
+    assert codes(rig.notes) == ["drift" if changed else "no_drift"]
     assert shifts(rig.run(jobs(12))) == before and len(rig.calls) == 12 + calls
 
 
 def test_a_check_that_a_named_period_rules_out_says_so(rig):
     rig.run(jobs(2))
     rig.run(jobs(2), refresh=2, period=1)
-    assert len(rig.calls) == 2 and "could check nothing: api.period" in rig.notes[0]
+    assert len(rig.calls) == 2 and codes(rig.notes) == ["drift_unchecked"]
 
 
 @pytest.mark.parametrize("rig", ["openai", "anthropic"], indirect=True)

@@ -12,7 +12,7 @@ from support.api_servers import Call
 
 from jaxfid.core import Conversation, Job, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.remote.wire import Response
+from jaxfid.scorers.remote.provider import Response
 from jaxfid.scorers.reply_fields import place_of
 from jaxfid.store.store import Store
 
@@ -26,11 +26,11 @@ def read(rig):
     scorer = rig.scorer(readout="path")
 
     def reading(replies, path, readout, top_k=20):
-        questions = scorer._interview(readout).questions
-        request = questions._request(prompt := Prompt(None, "?"), prompt)
+        reader = scorer._reader(readout)
+        request = reader._request(prompt := Prompt(None, "?"), prompt)
         tokens = {tuple(text.split("|")): chance for text, chance in replies.items()}
         reply = listed_along(Call(0, "", {}, {"top_logprobs": top_k}), tokens, path.split("|"))
-        return questions.read(request, Response(200, reply.body), prompt)
+        return reader.read(request, Response(200, reply.body), prompt)
 
     return reading
 
@@ -255,6 +255,15 @@ def test_only_labels_of_several_words_change_the_request(rig):
     assert limit(LABELS) == limit(Readout(long, ("yes", "no", "not"))) == 1
     assert limit(Readout(long)) == 16
     # Version 1.0.0 paid for first tokens under these labels.
-    Store(rig.store).shelf(rig.scorer().asking, Readout(long)).folder.mkdir(parents=True)
-    assert limit(Readout(long)) == 1
-    assert "api.readout=path" in rig.info.notes[-1]
+    Store(rig.store).scores(rig.scorer().asking, Readout(long)).folder.mkdir(parents=True)
+    with pytest.raises(JaxfidError, match=r"api\.readout=first_token"):
+        limit(Readout(long))
+    assert len(rig.calls) == 3
+
+
+def test_first_tokens_that_were_paid_for_are_read_once_the_readout_is_named(rig):
+    readout = Readout(("yes", "no", "not sure"))
+    rig.store_as_released(["Well?"], answer)
+    Store(rig.store).scores(rig.scorer().asking, readout).folder.mkdir(parents=True)
+    (score,) = rig.run([Job(Prompt(None, "Well?"))], readout, readout="first_token")
+    assert score.status == "ok" and not rig.calls

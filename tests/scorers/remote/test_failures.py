@@ -9,12 +9,12 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from support.api_rig import LABELS, answer, assert_true_scores, both_sdks, jobs, rows
+from support.api_rig import LABELS, answer, assert_true_scores, both_sdks, codes, jobs, rows
 from support.api_servers import Reply, error
 
 import jaxfid
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.remote import RemoteScorer
+from jaxfid.scorers.remote.scorer import RemoteScorer
 
 FAULTS = {
     "empty": lambda call: Reply({}),
@@ -28,7 +28,7 @@ FAULTS = {
 
 def failure_notes(found):
     """A sampled model always has a note on what its replies leave unseen."""
-    return [note for note in found.notes if "gives only text" not in note]
+    return [note for note in found.notes if note.code != "sampled_model"]
 
 
 @pytest.mark.slow
@@ -80,7 +80,7 @@ def test_a_row_that_always_fails_is_named_left_out_and_asked_again(rig, fault, b
         found = rig.score(rows(3), retries=1)
         assert_true_scores(found, rows(3), left_out={bad})
         (note,) = failure_notes(found)
-        assert "3 variants have no score" in note and f"in rows {bad}. The next run" in note
+        assert note.code == "no_score" and f"rows {bad}." in note and "retry_unanswered" not in note
     assert {call.user for call in rig.calls[before:]} == {rows(3)[bad]}
     rig.server.respond = answer
     found, before = rig.score(rows(3)), len(rig.calls)
@@ -95,7 +95,7 @@ def test_a_row_that_never_gets_log_probabilities_is_not_paid_for_on_every_run(ri
     for _ in range(2):
         found = rig.score(rows(2), retries=1, concurrency=1)
         assert_true_scores(found, rows(2), left_out={1})
-        assert "in rows 1. api.retry_unanswered=true" in found.notes[0]
+        assert codes(found.notes) == ["no_score"] and "api.retry_unanswered" in found.notes[0]
         # Two tries and one after the control for the row itself, then one for each edit.
         assert sum(" 1 " in call.user for call in rig.calls) == 3 + 2
     rig.server.respond = answer
@@ -121,7 +121,7 @@ def test_unanswered_and_overlong_rows_are_asked_again_on_request(rig):
     rig.store_as_released(texts[3:], answer)
     found = rig.score(texts, unit="none")
     assert found.prompts["log_odds"].notna().tolist() == [False, False, True]
-    assert "in rows 0. api.retry_unanswered=true" in str(found.notes)
+    assert codes(found.notes).count("no_score") == 2
     assert (list(found.skipped), rig.calls) == ([1], [])
     for again in (True, True, False):
         found = rig.score(texts, unit="none", retry_unanswered=again)

@@ -5,11 +5,12 @@ import math
 import numpy as np
 import pytest
 from support import scoring_server
+from support.api_rig import codes
 from support.made_up import rows
 from support.readers import Reader
 
 import jaxfid
-from jaxfid.scorers.remote.reading import LabelValues, as_repeat
+from jaxfid.scorers.remote.readers import LabelValues, as_repeat
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -34,10 +35,10 @@ def test_an_unlisted_option_that_could_be_the_likeliest_leaves_no_choice(rig):
     own = found.prompts[found.prompts["model"] == rig.id]
     assert own["chosen"].fillna("").tolist() == ["", "", "Paris"]
     np.testing.assert_allclose(own["log_odds"], [np.nan, np.nan, math.log(18)])
-    notes = " ".join(found.notes)
-    assert "In 2 rows (0, 1), such an option may be its likeliest" in notes
-    assert notes.count("the labels hold only") == 1
-    assert "'Ou' 0.90" in notes
+    notes = {note.code: note for note in found.notes}
+    assert "(0, 1)" in notes["unlisted_options"]
+    assert codes(found.notes).count("low_label_mass") == 1
+    assert "'Ou' 0.90" in " ".join(found.notes)
     assert "(6.0%), so the figures" in found.summary
     assert "whole (0.0%)" not in found.summary
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from jaxfid.scorers.remote.alignment import _BYTE_OF, token_ends
+from jaxfid.scorers.remote.given_text import _BYTE_OF, token_ends
 
 TOKENIZER = Tokenizer(models.BPE())
 TOKENIZER.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 from support.api_models import QUEUES, chances, text_alone
-from support.api_rig import LABELS, all_sdks, both_sdks, jobs
+from support.api_rig import LABELS, all_sdks, both_sdks, codes, jobs
 from support.api_servers import KEY, ApiServer, Reply, error
 
 from jaxfid.config.api import ApiSettings
@@ -115,7 +115,7 @@ def test_the_servers_own_cuts_are_lifted_where_it_has_them(rig):
     rig.server.respond = strict
     assert counts(sample(rig, jobs(2), reply_tokens=9)[1]) == [8, 0, 0]
     assert rig.calls[-1].body["temperature"] == 1
-    assert rig.info.notes == ("its replies were drawn at the server's own top_p",)
+    assert (codes(rig.info.notes), rig.info.details["pinned"]) == (["unpinned"], ["temperature"])
 
 
 @all_sdks
@@ -123,11 +123,11 @@ def test_the_quote_and_the_cap_count_reasoning(rig):
     rig.server.respond = text_alone(LABELS.labels, tokens=500)
     scorer = lambda: rig.scorer(**SAMPLED | PRICES)  # noqa: E731
     first = scorer().quote(jobs(4), LABELS)
-    assert first.output_tokens == 4 * 8 * 1024 and "limit" in first.note
+    assert first.output_tokens == 4 * 8 * 1024 and first.note.code == "quote_by_limit"
     sample(rig, jobs(1), **PRICES)
     assert rig.budget.spend()["total"]["output_tokens"] == 8 * 500
     later = scorer().quote(jobs(4), LABELS)
-    assert later.output_tokens == 3 * 8 * 500 and "500 tokens" in later.note
+    assert later.output_tokens == 3 * 8 * 500 and later.note.code == "quote_by_mean_length"
 
     rig.server.respond = text_alone(LABELS.labels, tokens=1024)
     before = drawn(rig)

@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import scoring_server as made_up
-from support.api_rig import LABELS, answer, both_sdks
+from support.api_rig import LABELS, answer, both_sdks, codes
 from support.api_servers import error
 
 from jaxfid import Conversation, Edit, JaxfidError, Job, Prompt, Readout
-from jaxfid.core import Generated, Message, ToolCall, hashing
+from jaxfid.core import Generated, Message, ToolCall
 from jaxfid.core.scorer import ServerFailure
-from jaxfid.scorers.remote import RemoteScorer, openai_api
+from jaxfid.scorers.remote import openai_api
+from jaxfid.scorers.remote.scorer import RemoteScorer
 
 CALLS = (ToolCall("a", "find_order", '{"order_id": 7}'), ToolCall("b", "clock", ""))
 TOOLS = Conversation(
@@ -47,16 +48,6 @@ def counting(honours_options):
         return call.counted(answer(call), len(tokens))
 
     return respond
-
-
-@pytest.mark.parametrize("api", [{}, {"repeat": True}, {"readout": "sample", "samples": 4}])
-def test_a_quote_writes_out_each_variant_once(rig, monkeypatch, api):
-    turns = [(("user", "assistant")[turn % 2], f"Turn {turn}. Go on.") for turn in range(9)]
-    edits = tuple(Edit(role, 0, 8, turn=turn) for turn, (role, _) in enumerate(turns))
-    written, usual = [], hashing._json
-    monkeypatch.setattr(hashing, "_json", lambda one: written.append(usual(one)) or written[-1])
-    assert rig.scorer(**api).quote([Job(Conversation(turns), edits)], LABELS).calls >= 10
-    assert sum(b'"messages"' in text for text in written) == 10
 
 
 def test_tool_turns_go_to_openai_as_they_came(rig):
@@ -120,7 +111,7 @@ def test_a_server_that_starts_a_new_reply_is_refused(rig, respond):
 
 def test_a_server_whose_counts_say_nothing_gets_a_note(rig):
     rig.run([Job(Conversation(TURNS, "So:"))])
-    assert "whether it carries a prefill on" in rig.info.notes[0]
+    assert codes(rig.info.notes) == ["prefill_unchecked"]
 
 
 @both_sdks

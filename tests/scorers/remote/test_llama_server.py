@@ -16,7 +16,8 @@ from jaxfid.config.settings import Settings
 from jaxfid.core import Conversation, Edit, Generated, Job, Message, Prompt, Readout, ToolCall
 from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.scorers.remote import Budget, RemoteScorer
+from jaxfid.scorers.remote.budget import Budget
+from jaxfid.scorers.remote.scorer import RemoteScorer
 from jaxfid.store.store import Store
 
 pytestmark = pytest.mark.slow

@@ -2,19 +2,16 @@
 
 import json
 import math
-import shutil
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.api_rig import LABELS, answer, assert_true_scores, both_sdks, jobs, rows
+from support.api_rig import LABELS, answer, assert_true_scores, both_sdks, codes, jobs, rows
 from support.api_servers import log_odds
 
 import jaxfid
-from jaxfid.store.replies import Replies
 
-FORMAT_1 = Path(__file__).parent.parent / "stores" / "format1"
 MARCH, JUNE = 1772323200, 1780272000
 
 
@@ -50,11 +47,11 @@ def test_two_runs_on_one_store_then_choosing_then_updating(rig):
     found = rig.score(texts)
     assert_true_scores(found, texts, left_out={3, 4})
     (note,) = found.notes
-    assert "m-1 (9 scores, 2026-03-01 00:00 UTC) and m-2 (6 scores, 2026-06-01 00:00 UTC)" in note
-    assert "rest on m-1 alone, which leaves out 6 scores, in rows 3, 4" in note
+    assert note.code == "mixed_versions"
+    assert all(fact in note for fact in ("2026-03-01 00:00", "2026-06-01 00:00", "3, 4"))
 
     assert_true_scores(rig.score(texts, version="m-2"), texts, {0, 1, 2}, changed)
-    assert "no score is of api.version=m-9" in rig.score(texts, version="m-9").notes[1]
+    assert codes(rig.score(texts, version="m-9").notes) == ["mixed_versions", "version_absent"]
     assert len(rig.calls) == 15
 
     for settings in ({"update_version": True}, {"update_version": True}, {}):
@@ -81,6 +78,10 @@ def test_an_exact_copy_scores_one_when_the_version_changes_within_a_row(rig, tmp
     assert own["attribution"].notna().tolist() == [True] * 14 + [False] * 10
     manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())["models"][rig.id]
     assert (manifest["served_as"], manifest["served_version"]) == (["m-1", "m-2"], "m-1")
+    spans = [
+        (span["version"], span["scores"], span["first"]) for span in manifest["served_periods"]
+    ]
+    assert spans == [("m-1", 22, "2026-03-01 00:00"), ("m-2", 14, "2026-06-01 00:00")]
     assert "m-2 (14 scores" in (tmp_path / "out" / "report.html").read_text()
 
 
@@ -91,26 +92,12 @@ def test_the_released_stores_replies_are_sorted_by_version_for_nothing(rig):
     found = rig.score(texts, unit="none")
     expected = [*map(log_odds, texts[:2]), math.nan]
     np.testing.assert_allclose(found.prompts["log_odds"], expected)
-    assert "m-2 (1 score, 2026-06-01" in found.notes[1]
+    assert codes(found.notes) == ["unpinned", "mixed_versions"]
     assert not rig.calls
     rig.server.respond = version("m-2")
     found = rig.score(texts, unit="none", update_version=True)
     np.testing.assert_allclose(found.prompts["log_odds"], list(map(changed, texts)))
     assert len(rig.calls) == 2
-
-
-def test_compare_names_the_versions_that_a_released_shelf_may_pool(cli, tmp_path):
-    store = shutil.copytree(FORMAT_1 / "store", tmp_path / "store")
-    (folder,) = (store / "replies").iterdir()
-    Replies(folder)["0" * 32] = {"status": 200, "body": {"model": "m-2", "created": JUNE}}
-    arguments = json.loads((FORMAT_1 / "arguments.json").read_text())
-    arguments += [f"store={store}", f"task.path={FORMAT_1 / 'rows.jsonl'}", "analyses=[]"]
-    run = cli("command=compare", "bootstrap.resamples=20", *arguments)
-    (note,) = [one for one in run.json()["tasks"]["custom"]["notes"] if "m-1" in one]
-    assert "openai:mock" in note and "m-1 (" in note
-    assert "m-2 (1 score, 2026-06-01" in note and "command=run" in note
-    own = run.table("segments.parquet").query("model == 'openai:mock'")
-    assert len(own) and own["attribution"].notna().all()
 
 
 def test_system_prompts_are_compared_on_one_version(rig, cli):
@@ -138,6 +125,7 @@ def test_fingerprints_are_named_and_pooled(rig):
         warnings.simplefilter("always")
         found = jaxfid.score(rig.id, rows(2), **rig.options())
     assert_true_scores(found, rows(2))
+    assert codes(found.notes) == ["pooled_fingerprints"]
     assert any("fp_b (4 scores), fp_a (2 scores)" in str(one.message) for one in caught)
 
 

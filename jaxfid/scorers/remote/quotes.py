@@ -1,0 +1,85 @@
+"""What the calls that are still to be made would cost. This needs neither a key nor the network."""
+
+from collections.abc import Iterable
+from itertools import compress
+
+from jaxfid.core import Conversation, Job, Note, Variant, edits_of
+from jaxfid.scorers.remote.batch import Batch
+from jaxfid.scorers.remote.budget import Quote
+from jaxfid.scorers.remote.provider import Request, utf8
+from jaxfid.scorers.remote.readers import Case, LabelReader, SampledReader
+from jaxfid.store.parts import Parts
+
+#: Writing out every variant of a conversation takes time that is quadratic in its turns.
+_MANY_TURNS = 16
+
+
+class Estimate:
+    """Adds calls up. A reply is taken to be as long as the stored ones, or to reach its limit."""
+
+    def __init__(self, reader: LabelReader) -> None:
+        self._reader, self._client = reader, reader.client
+        tokens, replies = self._client.profile.lengths.get(reader.key, (0, 0))
+        self._length = tokens / replies if replies else None
+        self._sizes: list[tuple[int, float]] = []
+        self._cached = 0
+
+    def add(self, requests: Iterable[Request], more_bytes: int = 0) -> None:
+        for request in requests:
+            limit = request.output_tokens
+            length = limit if self._length is None else min(limit, self._length)
+            self._sizes.append((request.prompt_bytes + more_bytes, length * request.choices))
+
+    def add_batch(self, batch: Batch) -> None:
+        for request in batch.requests():
+            self._cached += self._client.has(request)
+            if not (batch.ended or self._client.is_settled(request)):
+                self.add([request])
+
+    def add_long(self, job: Job, scores: Parts | None) -> Job:
+        """Adds those edits of a long conversation that need not be written out; returns the rest.
+
+        If it has no stored reply, each edit is taken to need a call. One in `scores` needs none.
+        """
+        if len(job.prompt.messages) <= _MANY_TURNS:
+            return job
+        draws = self._reader.draws(Case(job.prompt, None))
+        if draws[0].key not in self._client.cache:
+            for edit in job.edits:
+                self.add(draws, _bytes_added(job.prompt, edit))
+            return Job(job.prompt)
+        if scores is None:
+            return job
+        records = scores.read([job.prompt.key(edit) for edit in job.edits])
+        scored = records.found & (records.status != "failed")
+        self._cached += int(scored.sum()) * len(draws)
+        return Job(job.prompt, tuple(compress(job.edits, ~scored)))
+
+    def quote(self) -> Quote:
+        return Quote.for_calls(self._sizes, self._cached, self._client.api, self._basis())
+
+    def _basis(self) -> str:
+        """What the quote rests on, where replies are read beyond their first token."""
+        if not self._reader.reads_whole_reply:
+            return ""
+        how = "Labels are read along each reply's path."
+        if isinstance(self._reader, SampledReader):
+            samples = self._client.api.samples
+            how = f"Labels are read from the text of api.samples={samples} replies a variant."
+        if self._length is not None:
+            text = f"Stored replies have {self._length:,.0f} tokens on average, reasoning included."
+            return Note("quote_by_mean_length", f"{how} {text}", "info")
+        text = (
+            "The quote takes each to reach its limit (api.reply_tokens), reasoning included; "
+            "after a run of a few rows, it goes by their length."
+        )
+        return Note("quote_by_limit", f"{how} {text}", "info")
+
+
+def _bytes_added(prompt: Conversation, variant: Variant) -> int:
+    added = 0
+    for edit in edits_of(variant):
+        turn = prompt.turn_of(edit)
+        removed = "" if turn is None else prompt.turns[turn].text[edit.start : edit.end]
+        added += len(utf8(edit.replacement)) - len(utf8(removed))
+    return added

@@ -63,7 +63,10 @@ class Run:
         self.analyses = analyses.chosen(self.settings.analyses)
         workspace.require_keys_apart()
         self.planner = Planner(self.settings, workspace.presets, records, segmenter, intervention)
-        brought, named = {one.name: one for one in signals}, own_signals(self.settings.signals)
+        brought, named = (
+            {signal.name: signal for signal in signals},
+            own_signals(self.settings.signals),
+        )
         signals = [brought.get(entry.name) or SpanTable(entry) for entry in named]
         self.collector = Collector(workspace, _sources(workspace), self.planner, signals)
         #: The audit that `audit.earlier` names, by task.

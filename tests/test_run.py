@@ -1,5 +1,7 @@
 """The stages of a run, one by one, on a conversation and on an estimator of its own."""
 
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -82,3 +84,26 @@ def test_an_estimator_turns_variants_of_several_edits_into_attributions(tmp_path
     assert [len(job.edits) for job in work.jobs] == [3, 6]
     segments = run.collector.collect(work).segment_table()
     np.testing.assert_allclose(segments["attribution"], [1, 2, 4, 8, 4, 2, 1])
+
+
+WITHOUT_RELEASED_SCORES = """
+import sys
+import jaxfid
+from jaxfid.cli.commands import check, run
+
+models = [jaxfid.FunctionScorer(n, lambda p: {"a": -len(p.user) / 9, "b": -1}) for n in "mn"]
+rows = [f"Row {row} is here. It is {'very ' * row}fine." for row in range(6)]
+jaxfid.audit(models[:1], rows, target=models[1], labels=["a", "b"], analyses=[], out="out")
+print(*sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_with_no_released_scores_never_imports_their_code(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_RELEASED_SCORES]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "out" / "report.html").exists()
+    imported = set(done.stdout.split())
+    assert "jaxfid.run" in imported
+    assert not imported & {"jaxfid.paper.released", "jaxfid.paper.system_prompts"}

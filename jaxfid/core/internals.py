@@ -33,7 +33,7 @@ class Ablations:
             "residuals": "variants × depths × width",
             "attention": "variants × layers × heads × tokens",
         }
-        shapes = [f"{name}: {getattr(self, name).shape}, {own}" for name, own in axes.items()]
+        shapes = [f"{name}: {getattr(self, name).shape}, {axis}" for name, axis in axes.items()]
         return plain_view(f"A prompt and {counted(len(self.edits) - 1, 'ablation')}", shapes)
 
 

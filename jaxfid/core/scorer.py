@@ -199,7 +199,9 @@ class Scorer(Protocol):
 
 def cost_of(prompt: Conversation, variant: Variant) -> int:
     """Roughly the characters that a local model computes for a variant."""
-    shared = min((0 if one.role == "system" else one.start for one in edits_of(variant)), default=0)
+    shared = min(
+        (0 if edit.role == "system" else edit.start for edit in edits_of(variant)), default=0
+    )
     return 50 + prompt.length - shared
 
 

@@ -123,12 +123,12 @@ def check_options(options: Mapping[str, Any], schema: type) -> None:
 
 
 def run_for(
-    models: Sequence[ModelLike], data: Data | None, options: Options, own: Mapping[str, Any]
+    models: Sequence[ModelLike], data: Data | None, options: Options, fixed: Mapping[str, Any]
 ) -> Run:
-    """`own` are the keys that the call itself sets."""
+    """`fixed` are the keys that the call itself sets."""
     check_options(options, Options)
     unset = [name for name in (*_LISTS, "signals") if options.get(name) is None]
-    options = cast(Options, {name: one for name, one in options.items() if name not in unset})
+    options = cast(Options, {name: value for name, value in options.items() if name not in unset})
     for name, example in _LISTS.items():
         texts: Any = options.get(name, ())
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
@@ -137,15 +137,15 @@ def run_for(
     task = Presets().task(options.get("task", "custom"))
     keys: dict[str, Any] = {f"task.{name}": value for name, value in asdict(task).items()}
     if isinstance(data, str | os.PathLike):
-        own, data = {**own, "task.path": data}, None
+        fixed, data = {**fixed, "task.path": data}, None
     records, are_conversations = rows_of(data)
     keys |= {"task.messages": MESSAGES} if are_conversations else {}
     keys |= options.get("settings", {})
     keys |= {_KEYS[name]: value for name, value in options.items() if name in _KEYS}
-    authors = {key: one._lend() for key, one in keys.items() if isinstance(one, Lendable)}
+    authors = {key: value._lend() for key, value in keys.items() if isinstance(value, Lendable)}
     keys |= {key: author.name for key, author in authors.items()}
     keys["signals"], signals = entries_of(options.get("signals", keys.get("signals", [])))
-    keys |= {"models": [e if isinstance(e, str | Mapping) else e.name for e in entries], **own}
+    keys |= {"models": [e if isinstance(e, str | Mapping) else e.name for e in entries], **fixed}
     settings = settings_of(keys)
     if settings.task.template is None and not settings.task.messages:
         settings.task.template = "{text}"
@@ -193,7 +193,7 @@ def rows_of(data: Any) -> tuple[Iterable[Any] | None, bool]:
     rest = iter(data)
     first = list(islice(rest, 1))
     if first and is_conversation(first[0]):
-        return ({MESSAGES: _messages(one)} for one in chain(first, rest)), True
+        return ({MESSAGES: _messages(conversation)} for conversation in chain(first, rest)), True
     return chain(first, rest), False
 
 
@@ -241,7 +241,9 @@ def _warn_of_near_columns(option: str, value: Any, columns: set[str]) -> None:
 
 
 def _as_names(value: Any) -> list[str]:
-    return [normalised(str(one)) for one in (value if isinstance(value, list | tuple) else [value])]
+    return [
+        normalised(str(name)) for name in (value if isinstance(value, list | tuple) else [value])
+    ]
 
 
 def _parts_of(prompt: Conversation) -> dict[str, Any]:

@@ -104,10 +104,10 @@ def audit(
     **options: Unpack[Options],
 ) -> Audit:
     """Which candidates are faithful surrogates for `target`. With `out`, writes the report too."""
-    own: dict[str, Any] = {"audit.bar": bar, "audit.by": None if by is None else _as_list(by)}
-    own = {key: value for key, value in own.items() if value is not None}
-    others = [one for one in _as_list(candidates) if one != target]
-    result, analyses = _results([target, *others], data, out, options, own, audits=True)
+    fixed: dict[str, Any] = {"audit.bar": bar, "audit.by": None if by is None else _as_list(by)}
+    fixed = {key: value for key, value in fixed.items() if value is not None}
+    others = [model for model in _as_list(candidates) if model != target]
+    result, analyses = _results([target, *others], data, out, options, fixed, audits=True)
     view = cast(AuditView, result.audit)
     return Audit(
         **_compared(result, analyses),
@@ -133,14 +133,14 @@ def apply(
     `models` are needed for the candidates that are functions or behind an API.
     """
     predictor = stand_in.predictor() if isinstance(stand_in, StandIn) else Predictor.load(stand_in)
-    found = _estimates(predictor, data, target, _as_list(models), options)
-    notes = list(found.notes)
-    if found.skipped:
-        rows = [f"row {row} ({reason})" for row, reason in found.skipped.items()]
+    estimates = _estimates(predictor, data, target, _as_list(models), options)
+    notes = list(estimates.notes)
+    if estimates.skipped:
+        rows = [f"row {row} ({reason})" for row, reason in estimates.skipped.items()]
         notes.append(f"Left out: {listed(rows)}.")
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    return found
+    return estimates
 
 
 def load(
@@ -179,7 +179,7 @@ def _results(
     data: Data | None,
     out: PathLike | None,
     options: Options,
-    own: Mapping[str, Any],
+    fixed: Mapping[str, Any],
     audits: bool = False,
 ) -> tuple[Results, Analyses]:
     """In an audit, the first model is the target."""
@@ -188,7 +188,7 @@ def _results(
     # The usual analyses need nothing from the scoring pass, so they can wait until they are read.
     asked = any(_option(options, name) is not None for name in ("analyses", "signals"))
     later = [] if asked or out is not None else Settings().analyses
-    run = run_for(models, data, options, {**own, "analyses": []} if later else own)
+    run = run_for(models, data, options, {**fixed, "analyses": []} if later else fixed)
     run.settings.target = run.workspace.names[0] if audits else None
     (result,) = run.execute(None if out is None else output_folder(Path(out).expanduser()))
     _conclude(run, result.study)

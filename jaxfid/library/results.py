@@ -40,10 +40,10 @@ class AnalysisResult:
         """A matplotlib figure, drawn when it is first asked for."""
         from jaxfid.report.plots.drawing import draw
 
-        found = self._finding
-        if found.table is None:
+        finding = self._finding
+        if finding.table is None:
             raise JaxfidError(f"The analysis {self.name} has no figure: {self.reason}.")
-        return draw(found.table, found.analysis.chart, self._names, found.coverage)
+        return draw(finding.table, finding.analysis.chart, self._names, finding.coverage)
 
     def __repr__(self) -> str:
         return f"AnalysisResult({self.name}: {self.reason or f'{len(self.table):,} lines'})"
@@ -58,7 +58,8 @@ class Analyses(Mapping[str, AnalysisResult]):
     def __init__(self, results: Results, later: Sequence[str] = ()) -> None:
         self._comparison, self._names = results.comparison, results.study.names
         self._made = {
-            one.analysis.name: AnalysisResult(one, self._names) for one in results.findings
+            finding.analysis.name: AnalysisResult(finding, self._names)
+            for finding in results.findings
         }
         self._all = list(dict.fromkeys([*later, *self._made]))
 
@@ -83,7 +84,7 @@ class Analyses(Mapping[str, AnalysisResult]):
         return f"Analyses({', '.join(self._all)})"
 
     def _repr_html_(self) -> str | None:
-        return "".join(one._repr_html_() for one in self.values()) or None
+        return "".join(analysis._repr_html_() for analysis in self.values()) or None
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,8 +136,8 @@ class Audit(Fidelity):
     @property
     def stand_in(self) -> StandIn:
         """Fitted when it is first asked for, unless a model's folder could change before."""
-        found = self._results.stand_in if self._results else None
-        return found or StandIn(reason="No stand-in was fitted: stand_in.enabled is false.")
+        fitted = self._results.stand_in if self._results else None
+        return fitted or StandIn(reason="No stand-in was fitted: stand_in.enabled is false.")
 
     def __repr__(self) -> str:
         return visible(self.summary)

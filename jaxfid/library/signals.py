@@ -109,14 +109,14 @@ class _Function:
         for name, source in self._sources(run).items():
             if name not in study.models:
                 continue
-            values[name] = found = np.full(len(study.segments), np.nan)
+            values[name] = by_segment = np.full(len(study.segments), np.nan)
             try:
                 model = _as_model(source.scorer)
-                for _, own in segments.groupby("row"):
-                    found[own.index] = self._values(model, study, own)
+                for _, in_row in segments.groupby("row"):
+                    by_segment[in_row.index] = self._values(model, study, in_row)
             finally:
                 source.close()
-            if len(gaps := segments["row"][np.isnan(found[segments.index])]):
+            if len(gaps := segments["row"][np.isnan(by_segment[segments.index])]):
                 lacking = f"{counted(len(gaps), 'segment')} with no finite value, left null"
                 notes.append(f"{lacking}, {in_rows(study, gaps)}, for {name}")
         return Measured(values, notes)

@@ -108,7 +108,7 @@ class OutputFolder:
 
     def _is_input(self, name: str) -> bool:
         path = (self.path / name).resolve()
-        return any(path.is_relative_to(one) for one in self._inputs)
+        return any(path.is_relative_to(protected) for protected in self._inputs)
 
     def _check(self, names: Sequence[str]) -> None:
         present = [name for name in names if os.path.lexists(self.path / name)]
@@ -155,7 +155,9 @@ def inert(table: pd.DataFrame) -> pd.DataFrame:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
     texts = table.select_dtypes(exclude=["number", "bool"])
-    risky = [name for name in texts if any(quoted(one) is not one for one in texts[name].unique())]
+    risky = [
+        name for name in texts if any(quoted(cell) is not cell for cell in texts[name].unique())
+    ]
     return table.assign(**{name: table[name].map(quoted) for name in risky})
 
 
@@ -216,7 +218,7 @@ class _Ledger:
             case {"files": dict(files), "unfinished": list(unfinished)} if all(
                 isinstance(hashes, list) for hashes in files.values()
             ):
-                self._hashes = {name: one for name, one in files.items() if _is_inside(name)}
+                self._hashes = {name: hashes for name, hashes in files.items() if _is_inside(name)}
                 self._unfinished = unfinished
             case _:
                 raise JaxfidError(

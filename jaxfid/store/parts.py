@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 SAVE_SECONDS = 2.0
 _MERGED_BYTES = 64 << 20
 _MOST_SMALL_PARTS = 32
-_SERVED_COLUMNS = tuple(one.name for one in fields(Served))
+_SERVED_COLUMNS = tuple(column.name for column in fields(Served))
 _TEXT_COLUMNS = ("status", "note", *_SERVED_COLUMNS)
 
 
@@ -77,13 +77,13 @@ class Records:
         if not dropped.any():
             return self
         cells = {
-            name: replace(own, lengths=np.where(dropped, 0, own.lengths))
-            for name, own in self.cells.items()
+            name: replace(column, lengths=np.where(dropped, 0, column.lengths))
+            for name, column in self.cells.items()
         }
         return replace(
             self,
             status=np.where(dropped, "unanswered", self.status),
-            cells={name: own for name, own in cells.items() if own.lengths.any()},
+            cells={name: column for name, column in cells.items() if column.lengths.any()},
         )
 
 
@@ -118,7 +118,7 @@ class Parts:
             if found.all():
                 break
         order = distinct.indices.to_numpy()
-        cells = {name: _cells_of(pieces.pop(name), size, order) for name in list(pieces)}
+        cells = {name: _cells(pieces.pop(name), size, order) for name in list(pieces)}
         served = {name: texts[name][order] for name in _SERVED_COLUMNS}
         return Records(found[order], texts["status"][order], texts["note"][order], cells, served)
 
@@ -136,7 +136,7 @@ class Parts:
 
         def save() -> None:
             if scores := waiting[:]:
-                self._write(signals, _table_of(scores))
+                self._write(signals, _as_table(scores))
                 del waiting[: len(scores)]
 
         def keep_saving() -> None:
@@ -177,7 +177,9 @@ class Parts:
         # Listing again finds the part that another job has just merged others into.
         while paths := set(self.folder.glob("*.parquet")) - seen:
             seen |= paths
-            for path in sorted(paths, key=lambda one: (-_revision(one), len(one.name), one.name)):
+            for path in sorted(
+                paths, key=lambda part: (-_revision(part), len(part.name), part.name)
+            ):
                 if set(extras) <= set(path.name.split(".")[0].split("+")):
                     table = self._load(path, {"key", *_TEXT_COLUMNS, *columns})
                     if table is not None:
@@ -227,7 +229,7 @@ class Parts:
                     path.unlink(missing_ok=True)
 
 
-def _cells_of(
+def _cells(
     pieces: Sequence[tuple[np.ndarray, pa.ListArray]], size: int, order: Int[np.ndarray, " keys"]
 ) -> Cells:
     """From each part's column, and the places of its lines among `size` distinct keys."""
@@ -240,15 +242,15 @@ def _cells_of(
 
 
 def _revision(path: Path) -> int:
-    found = re.search(r"\+r(\d+)\.", path.name)
-    return int(found[1]) if found else 0
+    match = re.search(r"\+r(\d+)\.", path.name)
+    return int(match[1]) if match else 0
 
 
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _table_of(scores: Sequence[Score]) -> pa.Table:
+def _as_table(scores: Sequence[Score]) -> pa.Table:
     columns = {
         "key": pa.array([score.prompt.key(score.edit) for score in scores]),
         "status": pa.array([score.status for score in scores]),
@@ -259,11 +261,11 @@ def _table_of(scores: Sequence[Score]) -> pa.Table:
             texts = [score.served and storable(getattr(score.served, name)) for score in scores]
             columns[name] = pa.array(texts, pa.string())
     for name in sorted({name for score in scores for name in score.values}):
-        columns[name] = _column_of([score.values.get(name) for score in scores])
+        columns[name] = _as_column([score.values.get(name) for score in scores])
     return pa.table(columns)
 
 
-def _column_of(values: Sequence[ArrayLike | None]) -> pa.ListArray:
+def _as_column(values: Sequence[ArrayLike | None]) -> pa.ListArray:
     absent = np.array([value is None for value in values])
     cells = [np.asarray(value) for value in values if value is not None]
     sizes = np.zeros(len(values) + 1, np.int32)

@@ -84,9 +84,11 @@ def check_own(signals: Sequence[OwnSignal], plan: Plan | None, run: SignalContex
 def with_own(study: Study, signals: Sequence[OwnSignal], plan: Plan, run: SignalContext) -> Study:
     models, notes = dict(study.models), list(study.notes)
     for signal in signals if len(study.segments) else ():
-        found = signal.measure(study, plan, run)
-        notes += [Note("own_signal", f"The signal {signal.name} has {gap}.") for gap in found.gaps]
-        for name, values in found.values.items():
+        measured = signal.measure(study, plan, run)
+        notes += [
+            Note("own_signal", f"The signal {signal.name} has {gap}.") for gap in measured.gaps
+        ]
+        for name, values in measured.values.items():
             edited = {**models[name].edited, signal.name: values[:, None]}
             models[name] = replace(models[name], edited=edited)
     return replace(study, models=models, notes=notes)
@@ -116,10 +118,10 @@ class SpanTable:
             rows = in_rows(study, lines["row"][skipped])
             notes.append(f"{counted(skipped.sum(), 'line')} for skipped rows, {rows}")
         values = {}
-        for model, own in lines[~skipped].groupby("model", sort=False):
+        for model, given in lines[~skipped].groupby("model", sort=False):
             if model in study.models:
-                values[str(model)], found = self._by_segment(study, own)
-                notes += [f"{note}, for {model}" for note in found]
+                values[str(model)], gaps = self._by_segment(study, given)
+                notes += [f"{note}, for {model}" for note in gaps]
         return Measured(values, notes)
 
     @cached_property
@@ -198,10 +200,10 @@ class SpanTable:
         if "text" in lines:
             columns = (lines[name].tolist() for name in ("row", "turn", "start", "end", "text"))
             for row, turn, start, end, text in zip(*columns, strict=True):
-                found = task.prompts[row].turns[turn].text[start:end]
-                if start < end and found.strip() != text.strip():
+                held = task.prompts[row].turns[turn].text[start:end]
+                if start < end and held.strip() != text.strip():
                     raise self._mistake(
-                        f"has the text {text!r:.60} where row {row} has {found!r:.60}. {_OFFSETS}"
+                        f"has the text {text!r:.60} where row {row} has {held!r:.60}. {_OFFSETS}"
                     )
         return lines
 
@@ -212,10 +214,10 @@ class SpanTable:
         prompt, field = task.prompts[row], self.settings.field
         if field:
             places = [
-                (at, one.start, one.end)
+                (at, place.start, place.end)
                 for at, fields in task.fields.get(row, {}).items()
-                for one in fields
-                if normalised(one.name) == normalised(field) and turn in (None, at)
+                for place in fields
+                if normalised(place.name) == normalised(field) and turn in (None, at)
             ]
             if len(places) != 1:
                 raise self._mistake(
@@ -225,13 +227,13 @@ class SpanTable:
             return places[0]
         if not role:
             role = "user" if turn is None or turn >= len(prompt.turns) else prompt.turns[turn].role
-        if (found := prompt.turn_of(Edit(role, 0, 0, turn=turn))) is None:
+        if (index := prompt.turn_of(Edit(role, 0, 0, turn=turn))) is None:
             wanted = f"{role} message" + ("" if turn is None else f" at turn {turn}")
             raise self._mistake(
                 f"has a line for row {row}, which has no {wanted}. Turns count from 0, with any "
                 "system prompt."
             )
-        return int(found), 0, len(prompt.turns[found].text)
+        return int(index), 0, len(prompt.turns[index].text)
 
     def _by_segment(
         self, study: Study, lines: pd.DataFrame
@@ -243,13 +245,15 @@ class SpanTable:
         values, used = np.full(count, np.nan), np.zeros(len(lines))
         marks = {name: np.zeros(count, bool) for name in ("reached", "partial", "overlapping")}
         groups: Any = lines.groupby(["row", "turn"]).indices
-        for (row, turn), own in groups.items():
+        for (row, turn), in_turn in groups.items():
             if (at := places.get((row, turn))) is not None:
                 text = study.conversations[row].turns[turn].text
-                found = combined(text, bounds[at], spans[own], given[own], self.settings.combine)
-                values[at], used[own] = found.values, found.used
+                spread = combined(
+                    text, bounds[at], spans[in_turn], given[in_turn], self.settings.combine
+                )
+                values[at], used[in_turn] = spread.values, spread.used
                 for name, mask in marks.items():
-                    mask[at] = getattr(found, name)
+                    mask[at] = getattr(spread, name)
         gaps = ~marks["reached"] & segments["start"].notna().to_numpy()
         notes = list(self._notes(study, lines, values, used, {**marks, "gaps": gaps}))
         return (np.where(gaps, 0.0, values) if self.settings.sparse else values), notes
@@ -305,7 +309,9 @@ def _read_file(name: str, column: str) -> tuple[pd.DataFrame, Sequence[str]]:
 def _checked_lines(table: pd.DataFrame, settings: OwnSignalSettings) -> pd.DataFrame:
     """Those of its columns that have a meaning, with the signal's own as `value`."""
     whose, indexed = f"The table of the signal {settings.name}", table.index.names
-    table = table.reset_index([one for one in indexed if one in _MEANT and one not in table])
+    table = table.reset_index(
+        [level for level in indexed if level in _MEANT and level not in table]
+    )
     columns = [_as_meant(str(name), table.columns, settings) for name in table.columns]
     table = table.set_axis(columns, axis=1).reset_index(drop=True)
     if len(twice := table.columns[table.columns.duplicated()]):
@@ -421,12 +427,12 @@ def combined(
     def total(weights: Float[np.ndarray, " pairs"]) -> Float[np.ndarray, " segments"]:
         return np.bincount(segment, weights, len(segments)).astype(float)
 
-    weight, found = total(share), total(share * values[span])
+    weight, totals = total(share), total(share * values[span])
     if rule == "mean":
-        found /= np.where(weight > 0, weight, 1)
+        totals /= np.where(weight > 0, weight, 1)
     if rule == "max":
         largest = pd.Series(values[span]).groupby(segment).max().reindex(range(len(segments)))
-        found = np.where(np.isnan(found), np.nan, largest)
+        totals = np.where(np.isnan(totals), np.nan, largest)
 
     opened, closed = (np.bincount(ends, minlength=len(text) + 1) for ends in spans.T)
     depth = np.cumsum(opened - closed)[:-1]
@@ -436,7 +442,7 @@ def combined(
         return np.asarray(counts[segments[:, 1]] > counts[segments[:, 0]])
 
     return Combined(
-        values=np.where(weight > 0, found, np.nan),
+        values=np.where(weight > 0, totals, np.nan),
         reached=weight > 0,
         partial=(weight > 0) & holding(depth == 0),
         overlapping=holding(depth > 1),

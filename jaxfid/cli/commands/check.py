@@ -127,15 +127,17 @@ def _fitting(
 ) -> list[Job]:
     """Names the rows that overflow the model's context, and returns the others."""
     context = scorer.config.context
-    found = scorer.lengths(as_given(scorer, jobs, readout))
-    lengths = dict(zip((job.prompt for job in jobs), found, strict=True))
+    counts = scorer.lengths(as_given(scorer, jobs, readout))
+    lengths = dict(zip((job.prompt for job in jobs), counts, strict=True))
     problems = {
         prompt: targets_of(started(prompt, readout)).context_problem(length, context)
         for prompt, length in lengths.items()
     }
     # A row is left out if it is too long under any system prompt.
     refused = {_row_of(workspace, prompt): why for prompt, why in problems.items() if why}
-    whys = {row: refused.get(_row_of(workspace, one)) for row, one in plan.task.prompts.items()}
+    whys = {
+        row: refused.get(_row_of(workspace, prompt)) for row, prompt in plan.task.prompts.items()
+    }
     rows = [f"row {plan.task.row_name(row)} ({why})" for row, why in whys.items() if why]
     jobs = [job for job in jobs if not problems[job.prompt]]
     longest = max((lengths[job.prompt] for job in jobs), default=1)
@@ -282,18 +284,18 @@ def _print_reply(plan: Plan, row: int) -> None:
 
 
 def _print_segments(plan: Plan, row: int) -> None:
-    own = plan.segments[plan.segments["row"] == row]
+    segments = plan.segments[plan.segments["row"] == row]
     lines = [
         {
-            "turn": one.turn,
-            "role": one.role,
-            "field": one.field,
-            "span": f"{one.start}-{one.end}",
-            "text": _shortened(one.text),
+            "turn": segment.turn,
+            "role": segment.role,
+            "field": segment.field,
+            "span": f"{segment.start}-{segment.end}",
+            "text": _shortened(segment.text),
         }
-        for one in own.head(_SHOWN_SEGMENTS).fillna({"field": ""}).itertuples()
+        for segment in segments.head(_SHOWN_SEGMENTS).fillna({"field": ""}).itertuples()
     ]
-    title = f"Segments of row {plan.task.row_name(row)} ({len(lines)} of {len(own)})"
+    title = f"Segments of row {plan.task.row_name(row)} ({len(lines)} of {len(segments)})"
     print_table(title, lines, texts=len(lines[0]))
 
 

@@ -52,9 +52,9 @@ def _segment_lines(study: Study, name: str) -> pd.DataFrame:
         system = SYSTEM_SEGMENTS.get(study.task.name, {}).get(study.ablation.unit, 0)
     else:
         system = len(list(segmenter_for(study.ablation)(study.task.system or "")))
-    own = study.applies(name)
+    applies = study.applies(name)
     in_user = segments["role"] == "user"
-    user = segments["count"].where(in_user & own).groupby(segments["row"]).transform("max")
+    user = segments["count"].where(in_user & applies).groupby(segments["row"]).transform("max")
     if study.conversations and user.isna().any():
         split = segmenter_for(study.ablation)
         counts = np.array([len(list(split(text))) for text in study.prompts["user"]])
@@ -81,7 +81,7 @@ def _segment_lines(study: Study, name: str) -> pd.DataFrame:
     if scores.has(PROJECTION):
         lines["w_dot_z_orig_postnorm"] = scores.by_prompt(PROJECTION)[owner, 0]
         lines["w_dot_z_pert_postnorm"] = scores.signal(PROJECTION)
-    return pd.concat([lines, segments[["role", "ordinal", "count"]]], axis=1)[own]
+    return pd.concat([lines, segments[["role", "ordinal", "count"]]], axis=1)[applies]
 
 
 def _answers(study: Study) -> np.ndarray:
@@ -109,7 +109,7 @@ def _token_lines(study: Study, name: str, lines: pd.DataFrame, readout: Readout)
     labels = np.array([renamed.get(label, label) for label in readout.labels], object)
     whole = scores.info.facts.whole_names
     spellings = replace(readout, stems=()).spellings if whole else readout.spellings
-    tokens = np.array([text and token_name(text) for own in spellings for text in own], object)
+    tokens = np.array([text and token_name(text) for label in spellings for text in label], object)
     if whole:
         tokens[::SPELLINGS] = readout.labels
     # Only released scores fill a slot that has no spelling, and those count for their label.

@@ -60,8 +60,8 @@ def layout_of(columns: Collection[str], path: Path) -> Layout:
     """The first layout has no column of its own, so any that is new to it rules it out."""
     strange = [name for name in columns if name not in _COMMON and not _MEASURED.fullmatch(name)]
     if not (lacking := [name for name in _COMMON if name not in columns]):
-        for layout, own in _OWN.items():
-            if all(name in columns for name in own):
+        for layout, marks in _OWN.items():
+            if all(name in columns for name in marks):
                 return layout
         if not strange:
             return Layout.FIRST

@@ -41,7 +41,7 @@ _MOST_LOST = 0.1
 
 
 def has_text(releases: Mapping[str, Released]) -> bool:
-    return any(one.layout is Layout.LATER for one in releases.values())
+    return any(released.layout is Layout.LATER for released in releases.values())
 
 
 def answers_of(
@@ -49,8 +49,10 @@ def answers_of(
 ) -> dict[int, str | None]:
     """For every row within the limit that any model has, or that is among `more`."""
     written: dict[int, str] = {}
-    own = (zip(one.rows.tolist(), one.answers, strict=True) for one in releases.values())
-    for row, answer in chain(more, *own):
+    of_models = (
+        zip(released.rows.tolist(), released.answers, strict=True) for released in releases.values()
+    )
+    for row, answer in chain(more, *of_models):
         if not written.get(row) and row < (task.limit or np.inf):
             written[row] = answer
     if not written:
@@ -70,16 +72,16 @@ def rebuilt_plan(
     there is no plan, and the scores are compared without text.
     """
     _check_settings(task, settings.ablation)
-    with_text = [one for one in releases.values() if one.texts is not None]
+    with_text = [run for run in releases.values() if run.texts is not None]
     folder, limit = with_text[0].path.parent, task.limit or np.inf
-    sources = {one.path: one.segments.assign(text=one.texts) for one in with_text}
-    own_list = _listed_in(folder)
+    sources = {run.path: run.segments.assign(text=run.texts) for run in with_text}
+    listing = _listed_in(folder)
     listed_answers = [
         pair
-        for table in own_list.values()
+        for table in listing.values()
         for pair in table.drop_duplicates("row")[["row", "answer"]].itertuples(index=False)
     ]
-    segments = _merged(own_list | sources, limit)
+    segments = _merged(listing | sources, limit)
     if folder.name == "sentence":
         messages = _messages(segments)
     elif beside := _sentences_beside(folder):
@@ -123,7 +125,7 @@ def rebuilt_plan(
     roles = [role for role in ROLES if in_scope(role, ablation.scope) and ablation.unit != "none"]
     segments = segments[segments["role"].isin(roles) & ~segments["row"].isin(lost)]
     segments = segments.iloc[sampled(len(segments), ablation)].reset_index(drop=True)
-    has_system = segments["row"].map({row: one.system is not None for row, one in prompts.items()})
+    has_system = segments["row"].map({row: p.system is not None for row, p in prompts.items()})
     segments["turn"] = ((segments["role"] == "user") & has_system).astype(int)
     places = zip(*(segments[key].tolist() for key in ("role", "start", "end")), strict=True)
     answers = {row: known[row] for row in prompts}
@@ -197,11 +199,11 @@ def _messages(sentences: pd.DataFrame) -> dict[tuple[int, str], str]:
     for row, role, count, text in zip(*columns, strict=True):
         parts.setdefault((row, role), []).append(text)
         counts[row, role] = count
-    broken = {row for (row, role), own in parts.items() if len(own) != counts[row, role]}
+    broken = {row for (row, role), texts in parts.items() if len(texts) != counts[row, role]}
     # A row that has lost its whole system prompt would look complete.
     if any(role == "system" for _, role in parts):
         broken |= {row for row, _ in parts if (row, "system") not in parts}
-    return {key: "".join(own) for key, own in parts.items() if key[0] not in broken}
+    return {key: "".join(texts) for key, texts in parts.items() if key[0] not in broken}
 
 
 def _located(
@@ -210,14 +212,14 @@ def _located(
     """With each segment's span as its message is cut anew; -1 where that gives another."""
     split = segmenter_for(ablation)
     spans_of = cache(lambda message: list(split(message)))
-    found = []
+    places = []
     columns = (segments[key].tolist() for key in (*SEGMENT_KEY, "text"))
     for row, role, count, ordinal, text in zip(*columns, strict=True):
         message = messages.get((row, role), "")
         spans = spans_of(message)
         same = len(spans) == count and message[slice(*spans[ordinal])] == text
-        found.append(spans[ordinal] if same else (-1, -1))
-    starts, ends = np.array(found, int).reshape(-1, 2).T
+        places.append(spans[ordinal] if same else (-1, -1))
+    starts, ends = np.array(places, int).reshape(-1, 2).T
     return segments.assign(start=starts, end=ends)
 
 

@@ -84,11 +84,11 @@ class Release:
         held = sorted({(p.parts[-3], p.parts[-2]) for p in root.glob("*/*/*_segment.tsv*")})
         if not held:
             raise JaxfidError(f"{root} holds no released scores. Check published.path.")
-        units = [one for name, one in held if name == task and unit in (one, "none")]
+        units = [cut for name, cut in held if name == task and unit in (cut, "none")]
         if not units:
             raise JaxfidError(
                 f"No scores were released for task={task} with ablation.unit={unit}. {root} has: "
-                f"{listed([f'task={name} ({one})' for name, one in held], 20)}."
+                f"{listed([f'task={name} ({cut})' for name, cut in held], 20)}."
             )
         self.task, self.unit, self.folder = task, units[0], root / task / units[0]
 
@@ -99,18 +99,20 @@ class Release:
     def read_all(self, names: Sequence[str], readout: Readout) -> list[Released]:
         """Side by side, since most of the time goes to unpacking and parsing."""
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS)) as pool:
-            found = list(pool.map(lambda name: self.read(name, readout), names))
-        paths = {one.layout: one.path.name for one in found}
+            runs = list(pool.map(lambda name: self.read(name, readout), names))
+        paths = {run.layout: run.path.name for run in runs}
         if Layout.FIRST in paths and Layout.LATER in paths:
             raise JaxfidError(
                 f"{self.folder} mixes two releases: {paths[Layout.FIRST]} is in the first layout, "
                 f"and {paths[Layout.LATER]} in the later one. Keep the files of one commit."
             )
-        return found
+        return runs
 
     def read(self, name: str, readout: Readout) -> Released:
         if name not in self.names():
-            raise unknown("model", PREFIX + name, [PREFIX + one for one in ["all", *self.names()]])
+            raise unknown(
+                "model", PREFIX + name, [PREFIX + known for known in ["all", *self.names()]]
+            )
         try:
             return self._read(name, readout)
         except (KeyError, ValueError) as error:
@@ -205,9 +207,9 @@ def _blank_failures(
     of_prompts = failures(lines, "original").groupby(lines["prompt_idx"]).max()
     of_segments = failures(lines, "segment").set_axis(lines["prompt_idx"])
     causes = [of_prompts.reindex(rows, fill_value=""), of_segments]
-    for values, own in zip((original, edited), causes, strict=True):
+    for values, cause in zip((original, edited), causes, strict=True):
         for block in values.values():
-            block[(own != "").to_numpy()] = np.nan
+            block[(cause != "").to_numpy()] = np.nan
     log_probs = np.concatenate([original[LOG_PROBS.name], edited[LOG_PROBS.name]])
     return failure_notes(pd.concat(causes), log_probs)
 
@@ -265,8 +267,8 @@ def _log_prob_table(
     slots = _spelled_slots(tokens, readout)
     if by_label and readout.labels:
         slots = _labelled_slots(tokens, readout, slots)
-    found = {slot // SPELLINGS for slot in pd.unique(slots) if slot >= 0}
-    if len(found) < len(readout.labels):
+    labels = {slot // SPELLINGS for slot in pd.unique(slots) if slot >= 0}
+    if len(labels) < len(readout.labels):
         raise JaxfidError(
             f"The released scores in {path} are for the tokens "
             f"{listed(tokens['token'].unique().tolist())}, not for the labels "

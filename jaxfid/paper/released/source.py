@@ -120,7 +120,7 @@ def _mismatch(task: TaskSettings, ablation: AblationSettings) -> str | None:
 def _check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
     """Refuse rows that are not the ones that the authors scored."""
     task = plan.task
-    own = plan.segments.query("role == 'user'").groupby("row")["count"].first()
+    ours = plan.segments.query("role == 'user'").groupby("row")["count"].first()
     for name, released in releases.items():
         if released.layout is Layout.LATER:  # Its own text made the plan.
             continue
@@ -130,8 +130,8 @@ def _check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
             if answer and task.answers.get(row) not in (None, label_of(answer, task.settings, row))
         ]
         theirs = released.segments.query("role == 'user'").groupby("row")["count"].first()
-        both = own.index.intersection(theirs.index)
-        differing = both[own[both] != theirs[both]].tolist()
+        both = ours.index.intersection(theirs.index)
+        differing = both[ours[both] != theirs[both]].tolist()
         # The local runs read passages with titles, so their counts may well differ.
         if not released.local and len(differing) > len(both) * (1 - _LEAST_MATCH):
             wrong = wrong or differing
@@ -173,21 +173,23 @@ def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
     joined = replace(study, segments=segments, notes=[*study.notes, *_notes(study, releases)])
 
     wanted, rows = _keys(segments), pd.Index(joined.prompts["row"])
-    found = {one: _keys(releases[one].segments).get_indexer(wanted) for one in {*alike.values()}}
-    places = {name: found[first] for name, first in alike.items()}
-    own_places = _keys(study.segments).get_indexer(wanted)
-    own = own_places >= 0
+    by_first = {
+        name: _keys(releases[name].segments).get_indexer(wanted) for name in {*alike.values()}
+    }
+    places = {name: by_first[first] for name, first in alike.items()}
+    our_places = _keys(study.segments).get_indexer(wanted)
+    ours = our_places >= 0
 
     models = {
         name: replace(
             scores,
-            edited=_taken(scores.edited, own_places),
+            edited=_taken(scores.edited, our_places),
             owner=joined.owner,
-            mask=CoverageMask(own, own, own),
+            mask=CoverageMask(ours, ours, ours),
         )
         for name, scores in study.models.items()
     }
-    held = own.copy() if models else np.zeros_like(own)
+    held = ours.copy() if models else np.zeros_like(ours)
     for name, released in releases.items():
         if not released.local:
             held |= places[name] >= 0
@@ -205,8 +207,10 @@ def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
 def _alike(releases: Mapping[str, Released]) -> dict[str, str]:
     """For each model, the first that has the same segments. Most runs share theirs."""
     return {
-        name: next(first for first in releases if releases[first].segments.equals(one.segments))
-        for name, one in releases.items()
+        name: next(
+            first for first in releases if releases[first].segments.equals(released.segments)
+        )
+        for name, released in releases.items()
     }
 
 
@@ -227,19 +231,21 @@ def _taken(values: Values, places: Int[np.ndarray, " rows"]) -> Values:
 def _coverage(
     study: Study,
     released: Released,
-    own: Bool[np.ndarray, " segments"],
+    scored: Bool[np.ndarray, " segments"],
     held: Bool[np.ndarray, " segments"],
 ) -> CoverageMask:
     """The release's quirks as masks. `held` are the segments that some full run has."""
     final = "jaxfid reads no such signal from the released scores"
     if released.local:
         in_user = (study.segments["role"] == "user").to_numpy(bool)
-        return CoverageMask(own, own & ~in_user, own & in_user, system_only=True, final=final)
-    sent = own
+        return CoverageMask(
+            scored, scored & ~in_user, scored & in_user, system_only=True, final=final
+        )
+    sent = scored
     if study.ablation.unit == "sentence":
         # An API run omits some prompts; the other runs show what those held.
-        sent = own | (held & ~np.isin(study.owner, study.owner[own]))
-    return CoverageMask(own, sent, sent, final=final)
+        sent = scored | (held & ~np.isin(study.owner, study.owner[scored]))
+    return CoverageMask(scored, sent, sent, final=final)
 
 
 def _notes(study: Study, releases: Mapping[str, Released]) -> Iterator[Note]:

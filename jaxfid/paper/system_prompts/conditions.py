@@ -184,8 +184,8 @@ def assemble_conditions(
     skipped, studies = dict(plans[BASELINE].task.skipped), {}
     for name in plans:
         studies[name] = study_of(name, skipped)
-        found = studies[name].skipped
-        skipped = {row: f"{why} (under {name})" for row, why in found.items()} | skipped
+        too_long = studies[name].skipped
+        skipped = {row: f"{why} (under {name})" for row, why in too_long.items()} | skipped
     studies = {
         name: study if study.skipped == skipped else study_of(name, skipped)
         for name, study in studies.items()

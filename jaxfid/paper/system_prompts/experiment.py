@@ -87,8 +87,8 @@ class SystemPromptExperiment:
     @property
     def files(self) -> list[str]:
         """Those that it adds to the output, beside its figures."""
-        found = [] if self.settings.path else ["system_prompts.yaml", "optimisation.csv"]
-        return [*found, "conditions.parquet"]
+        searched = [] if self.settings.path else ["system_prompts.yaml", "optimisation.csv"]
+        return [*searched, "conditions.parquet"]
 
     def jobs(self, baseline: Plan) -> list[Job]:
         """Of all conditions. Prompts that are not given are found, and saved at once."""
@@ -269,10 +269,10 @@ def _by_measure(table: pd.DataFrame) -> pd.DataFrame:
     parts, figures = [], table.filter(regex="^(r|lo|hi|control.*|excess.*)$").columns
     for column, measure in _MEASURES.items():
         prefix = "" if column == "r" else f"{column}_"
-        own = {"value": table[column], "lo": table[f"{prefix}lo"], "hi": table[f"{prefix}hi"]}
+        columns = {"value": table[column], "lo": table[f"{prefix}lo"], "hi": table[f"{prefix}hi"]}
         # The bounded figure belongs to r alone.
         rest = table.drop(columns=[*figures, *(table.filter(like="bounded") if prefix else [])])
-        parts.append(rest.assign(measure=measure, **own))
+        parts.append(rest.assign(measure=measure, **columns))
     return pd.concat(parts, ignore_index=True)
 
 

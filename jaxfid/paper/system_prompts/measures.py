@@ -80,25 +80,30 @@ class Response:
                                 series(second, pair[1], imputation),
                             )
                         )
-        found = agree(sides, study.cluster, study.weights)
-        value, (low, high) = found.value(found.headline), found.interval(found.headline)
+        agreement = agree(sides, study.cluster, study.weights)
+        value, (low, high) = (
+            agreement.value(agreement.headline),
+            agreement.interval(agreement.headline),
+        )
         return pd.DataFrame(lines).assign(
-            statistic=found.headline,
+            statistic=agreement.headline,
             value=value,
             lo=low,
             hi=high,
-            r=found.value("r"),
-            n=found.n,
-            coverage=found.n / len(study.prompts),
-            note=list(map(_why_null, value, found.n)),
-            draws=list(found.draws["r2"] if found.rv_unbiased is None else found.rv_unbiased),
+            r=agreement.value("r"),
+            n=agreement.n,
+            coverage=agreement.n / len(study.prompts),
+            note=list(map(_why_null, value, agreement.n)),
+            draws=list(
+                agreement.draws["r2"] if agreement.rv_unbiased is None else agreement.rv_unbiased
+            ),
         )
 
     def _means(self, imputation: Imputation) -> pd.DataFrame:
         keys = ["group", "set", "metric"]
         grouped = self._lines(imputation).explode("group").groupby(keys, sort=False)
         return pd.DataFrame(
-            [dict(zip(keys, key, strict=True)) | _mean(own) for key, own in grouped]
+            [dict(zip(keys, key, strict=True)) | _mean(lines) for key, lines in grouped]
         )
 
 
@@ -151,8 +156,11 @@ def transfer_means(conditions: Conditions) -> pd.DataFrame:
         contrasts = {"change in accuracy": _gain(conditions)} | contrasts
     for measure, contrast in contrasts.items():
         cells = _cells(conditions, contrast).dropna(subset="value")
-        own = cells["donor"] == cells["recipient"]
-        for whose, chosen in {"another model's": cells[~own], "its own": cells[own]}.items():
+        diagonal = cells["donor"] == cells["recipient"]
+        for whose, chosen in {
+            "another model's": cells[~diagonal],
+            "its own": cells[diagonal],
+        }.items():
             if len(chosen):
                 n = int(chosen["n"].min())
                 lines.append(
@@ -230,15 +238,19 @@ class Transplant:
 
     def _line(self, donor: str, recipient: str, imputation: Imputation) -> dict[str, Any]:
         conditions, study = self.conditions, self.conditions.baseline
-        voice, own = (conditions.level(BASELINE, name, imputation) for name in (donor, recipient))
+        voice, before = (
+            conditions.level(BASELINE, name, imputation) for name in (donor, recipient)
+        )
         shift = conditions.shift(best_of(donor), recipient, imputation)
         # Shuffling within the complete rows keeps the control on the same rows as r.
         rows = np.flatnonzero(np.isfinite(voice + shift).reshape(len(voice), -1).all(1))
-        voice, own, shift = voice[rows], own[rows], shift[rows]
+        voice, before, shift = voice[rows], before[rows], shift[rows]
         generator = np.random.default_rng(study.bootstrap.seed)
         voices: list[Series] = [voice, *(generator.permutation(voice) for _ in range(SHUFFLES))]
-        found = agree([(one - own, shift) for one in voices], study.cluster[rows], study.weights)
-        draws, control, n = found.draws["r"][0], mean_over(found.draws["r"][1:]), len(rows)
+        agreement = agree(
+            [(other - before, shift) for other in voices], study.cluster[rows], study.weights
+        )
+        draws, control, n = agreement.draws["r"][0], mean_over(agreement.draws["r"][1:]), len(rows)
         return (
             {"donor": donor, "recipient": recipient}
             | _figures(draws, control, n)
@@ -248,9 +260,9 @@ class Transplant:
 
     def _means(self, imputation: Imputation) -> pd.DataFrame:
         lines = []
-        for recipient, own in self._lines(imputation).groupby("recipient", sort=False):
-            donors = own["r"].count()
-            used = own.dropna(subset="r") if donors else own
+        for recipient, received in self._lines(imputation).groupby("recipient", sort=False):
+            donors = received["r"].count()
+            used = received.dropna(subset="r") if donors else received
             draws, control = (
                 mean_over(np.stack(list(used[k]))) for k in ("draws", "control_draws")
             )
@@ -258,7 +270,7 @@ class Transplant:
                 {"recipient": recipient}
                 | _figures(draws, control, used["n"].min())
                 | {"donors": donors, "coverage": used["coverage"].min()}
-                | {"note": None if donors else own["note"].iloc[0]}
+                | {"note": None if donors else received["note"].iloc[0]}
             )
         return pd.DataFrame(lines)
 

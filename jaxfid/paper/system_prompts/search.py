@@ -119,9 +119,9 @@ def _rows(task: TaskSettings, settings: SystemPromptSettings) -> Task:
         )
     name = f"{task.name}_{settings.dev_split or 'dev'}"
     path = settings.dev_path or _local_copy(task, name, settings)
-    own = replace(task, name=name, path=path, split=split, sheet=None, limit=None)
+    development = replace(task, name=name, path=path, split=split, sheet=None, limit=None)
     try:
-        return load_task(own, columns=[settings.feedback] if settings.feedback else [])
+        return load_task(development, columns=[settings.feedback] if settings.feedback else [])
     except JaxfidError as error:
         raise JaxfidError(
             f"Cannot read the development rows. {error} For these rows the settings are "
@@ -131,11 +131,11 @@ def _rows(task: TaskSettings, settings: SystemPromptSettings) -> Task:
 
 def _local_copy(task: TaskSettings, name: str, settings: SystemPromptSettings) -> str | None:
     """`<task>_dev.jsonl` belongs to the preset's own split, `<task>_<split>.jsonl` to its data."""
-    own = preset_named(task.name, Presets()) or task
-    same_data = (own.dataset, own.subset) == (task.dataset, task.subset)
+    preset = preset_named(task.name, Presets()) or task
+    same_data = (preset.dataset, preset.subset) == (task.dataset, task.subset)
     return (
         in_data_folder(name)
-        if same_data and (settings.dev_split or own.split == task.split)
+        if same_data and (settings.dev_split or preset.split == task.split)
         else None
     )
 
@@ -173,9 +173,9 @@ def diverse_nodes(nodes: Sequence[Node], count: int) -> list[int]:
     chosen: list[int] = []
 
     def merit(index: int) -> tuple[bool, int, int]:
-        own, others = paths[index], [paths[other] for other in chosen]
-        distance = sum(len(own ^ other) for other in others)
-        return nodes[index].accepted, len(own.difference(*others)), distance
+        path, others = paths[index], [paths[other] for other in chosen]
+        distance = sum(len(path ^ other) for other in others)
+        return nodes[index].accepted, len(path.difference(*others)), distance
 
     while len(chosen) < count:
         taken = {nodes[index].text for index in (0, *chosen)}
@@ -335,7 +335,10 @@ class StoredAnswers:
         self._keys: set[str] = set()
 
     def __call__(self, system: str, examples: Sequence[Example]) -> list[str | None]:
-        jobs, labels = [Job(Prompt(system, one.user)) for one in examples], self.readout.labels
+        jobs, labels = (
+            [Job(Prompt(system, example.user)) for example in examples],
+            self.readout.labels,
+        )
         # GEPA pads an epoch's last minibatch with repeats.
         scorer, distinct = self.source.scorer, list(dict.fromkeys(jobs))
         if left := pending(scorer, self.cache, distinct, self.readout):
@@ -368,8 +371,8 @@ class StoredAnswers:
 
 
 def reflector_of(workspace: Workspace) -> ChatModel:
-    own = workspace.settings.system_prompts
-    model = workspace.presets.model(own.reflector) if own.reflector else None
+    settings = workspace.settings.system_prompts
+    model = workspace.presets.model(settings.reflector) if settings.reflector else None
     if model is None or model.provider not in API_PROVIDERS:
         raise JaxfidError(
             "Set system_prompts.reflector to a chat model behind an API, such as gpt-5.2, "
@@ -377,7 +380,7 @@ def reflector_of(workspace: Workspace) -> ChatModel:
         )
     workspace.require_keys_apart(model)
     api = workspace.shared.api_of(model)
-    return ChatModel(model, api, workspace.store, workspace.budget, own.reflector_max_tokens)
+    return ChatModel(model, api, workspace.store, workspace.budget, settings.reflector_max_tokens)
 
 
 def source_of(workspace: Workspace) -> str:

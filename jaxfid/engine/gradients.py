@@ -114,12 +114,19 @@ def working_bytes(config: DecoderConfig, size: int, ways: int, platform: str) ->
 class Differentiator:
     """For the copies of one branch, whose reads are of the tokens `wanted`.
 
-    The layers' tapes may take `room` bytes.
+    The layers' tapes may take `room` bytes. `after_layer` is given each layer's result, on the way
+    there and back, which may not be ready yet.
     """
 
     def __init__(
-        self, engine: Engine, copies: Copies, wanted: Int[np.ndarray, "reads wanted"], room: int
+        self,
+        engine: Engine,
+        copies: Copies,
+        wanted: Int[np.ndarray, "reads wanted"],
+        room: int,
+        after_layer: Callable[[Array], object] = lambda _: None,
     ) -> None:
+        self.after_layer = after_layer
         self.engine, self.layers, self.room = engine, engine.decoder.config.layers, room
         self.shape, chunk = (copies.number, *wanted.shape), copies.packed()
         self.paths = np.stack([probe.path for probe in chunk.probes])
@@ -162,6 +169,7 @@ class Differentiator:
             own = layer_inputs[at] if layer_inputs else None
             taken.append((block, self.inputs_by_kind[layer.mixer], flow, own))
             flow, tape = self._through(at, taken[at])
+            self.after_layer(flow.residual)
             room -= tape.bytes
             tapes.append((flow, tape) if room >= 0 else None)
             lent[self._lender(at)] = flow.lent
@@ -179,6 +187,7 @@ class Differentiator:
                 given, tape = tapes[at] or self._through(at, taken[at])
                 arrays = (engine.blocks[at], tape, given, slope)
                 slope, own = engine.call(back_through, *arrays)
+                self.after_layer(slope.residual)
                 owed[self._lender(at)] = slope.lent
                 if own is not None:
                     of_inputs.insert(0, own)

@@ -8,7 +8,8 @@ import pandas as pd
 
 from jaxfid.auditing.change import EVIDENCE
 from jaxfid.config.settings import TaskSettings
-from jaxfid.paper.analyses import chosen, opening, possible
+from jaxfid.paper.analyses import chosen, possible
+from jaxfid.paper.analyses import claims as opening
 from jaxfid.report.estimates import STAND_IN_FILES
 from jaxfid.report.explorer import explorer_html, make_explorer
 from jaxfid.report.folder import OutputFolder

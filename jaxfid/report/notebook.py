@@ -7,7 +7,7 @@ import pandas as pd
 from jaxfid.auditing.breakdown import Case
 from jaxfid.core.errors import counted
 from jaxfid.paper.analyses.base import Finding
-from jaxfid.paper.analyses.printed import metric_name
+from jaxfid.paper.analyses.charts import metric_name
 from jaxfid.report.examples import Legend, first_cases, make_examples
 from jaxfid.report.grids import Cell, Grid, estimate, grid_of, percent
 from jaxfid.report.html import rendered

@@ -13,7 +13,7 @@ from pandas.api.extensions import ExtensionArray
 from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings, TaskSettings
 from jaxfid.core import Conversation, Signal
 from jaxfid.core.errors import JaxfidError
-from jaxfid.core.objective import Objective, PerPrompt, make_objective
+from jaxfid.core.objective import Objective, PerPrompt
 from jaxfid.signals import chosen
 from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, STEPS
 from jaxfid.signals.patching import PATCHING
@@ -66,11 +66,7 @@ class Study:
         objective = next(bound, objective)
         # END OLD
         if objective is UNBOUND:
-            task = self.task
-            objective = make_objective(
-                task.readout, task.labels, bool(task.options), task.has_response
-            )
-            objective = objective.for_prompts(list(self.conversations.values()))
+            objective = self.task.objective.for_prompts(list(self.conversations.values()))
         models = {
             name: scores if scores.objective is objective else replace(scores, contrast=objective)
             for name, scores in self.models.items()

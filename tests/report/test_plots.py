@@ -19,8 +19,7 @@ from scipy import stats
 from support.studies import METRIC, invented
 
 from jaxfid.paper.analyses import catalogue
-from jaxfid.paper.analyses.charts import Dots, Heatmaps, Histograms, Lines, Scatter
-from jaxfid.paper.analyses.printed import metric_name
+from jaxfid.paper.analyses.charts import Dots, Heatmaps, Histograms, Lines, Scatter, metric_name
 from jaxfid.report.plots import drawing
 from jaxfid.report.plots.drawing import draw, render, render_all
 from jaxfid.report.plots.layout import font_family
@@ -140,7 +139,7 @@ def test_a_curve_breaks_where_it_has_no_figure():
 
 
 def test_a_scatter_states_the_r2_of_all_points_and_not_of_those_drawn(monkeypatch):
-    monkeypatch.setattr("jaxfid.paper.analyses.scatter._MOST_POINTS", 10)
+    monkeypatch.setattr("jaxfid.paper.analyses.pairs._MOST_POINTS", 10)
     comparison, (figure, _) = comparison_of(models=2), drawn("scatter", 2)
     for axes, metric in zip(figure.axes, ("pred", "attr"), strict=True):
         sides = (comparison.series(name, METRIC[metric]) for name in comparison.study.models)

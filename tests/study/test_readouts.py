@@ -6,8 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax, logit, softmax
-from support.made_up import logits, normal, rows
-from support.readers import Reader, figure, results_of, text_of
+from support.made_up import logits
+from support.made_up import normal
+from support.made_up import rows
+from support.readers import Reader
+from support.readers import figure
+from support.readers import results_of
+from support.readers import text_of
 
 from jaxfid.paper.analyses import chosen
 from jaxfid.report.folder import OutputFolder
@@ -23,6 +28,10 @@ def judge(name, top_k=4):
         return np.where(found >= np.sort(found)[-top_k], found, np.nan)
 
     return Reader(name, labels)
+
+
+def notes_with(code, study):
+    return [note for note in study.notes if note.code == code]
 
 
 def texts_of(line):
@@ -118,7 +127,8 @@ def test_the_expected_score_and_its_attributions(tmp_path):
 def test_a_label_that_is_never_listed_is_named(tmp_path):
     blind = Reader("a", lambda prompt: [*log_softmax(logits(prompt.user, labels=3)), np.nan])
     study = results_of(tmp_path, [blind], ROWS, TASK | {"readout": "expected"}).study
-    assert any("listed 5 for no prompt" in note for note in study.notes)
+    (note,) = notes_with("never_listed", study)
+    assert " 5 " in note
 
 
 def examinee(name, per_character=0.0):
@@ -158,7 +168,7 @@ def test_rows_with_fewer_options_count_with_all_their_pairs(tmp_path):
         assert json.loads(line.options) == row["endings"]
         assert line.chosen == row["endings"][logits(row["text"], "a", len(row["endings"])).argmax()]
         assert line.answer == row["endings"][2]
-    assert not any("labels hold only" in note for note in result.study.notes)
+    assert not notes_with("low_label_mass", result.study)
 
 
 def test_rows_with_more_options_leave_the_stored_ones_in_use(tmp_path):
@@ -209,8 +219,8 @@ def test_the_fit_to_subsets_is_judged_for_each_model(tmp_path):
     quality = result.study.prompt_table().groupby("model")["fit_r2"]
     assert quality.min()["additive"] > 0.99
     assert quality.max()["erratic"] < 0.5
-    assert [note.split(":")[0] for note in result.study.notes if "not trust" in note] == ["erratic"]
     assert list(dict(result.verdict.cautions)["poor_fit"]) == ["erratic"]
+    assert [note.split(":")[0] for note in notes_with("poor_fit", result.study)] == ["erratic"]
     own = result.study.segment_table().query("model == 'additive'")
     truth = [-np.diff(logits(text))[0] for text in own["text"]]
     np.testing.assert_allclose(own["attribution"], truth, atol=0.05)
@@ -230,14 +240,16 @@ def test_a_fit_that_lacks_a_segment_has_no_quality(tmp_path):
     lacking = study.segment_table()["attribution"].isna().groupby(study.owner).sum()
     assert (lacking == 1).any()
     assert study.prompt_table()["fit_r2"].isna().all()
-    assert any("8 rows (0, 1," in note and "`fit_r2` is null" in note for note in study.notes)
+    (note,) = notes_with("partial_fit", study)
+    assert "8 rows (0, 1," in note
 
 
 def test_subsets_with_an_unlisted_label_are_counted(tmp_path):
     model = Reader("m", lambda prompt: [-1, -len(prompt.user) if prompt.user else np.nan])
     task = {"template": "{text}", "labels": ["yes", "no"]}
     study = results_of(tmp_path, [model], rows(2), task, ablation={"method": "subsets"}).study
-    assert any("2 of the 14 subsets have no value" in note for note in study.notes)
+    (note,) = notes_with("unscored_subsets", study)
+    assert "2 of the 14" in note
 
 
 def test_fidelity_is_broken_down_by_field(tmp_path):

@@ -21,9 +21,8 @@ from jaxfid.report.tables import audit_tables
 from jaxfid.report.wording import _why_undecided
 from jaxfid.signals.sampled import SAMPLED_ATTR
 from jaxfid.stats.sampled import Layout, Pairing, Rescaling, Scale
-from jaxfid.study import old as saturation
+from jaxfid.study.attributions import Attributions
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.old import on_sampled_scale
 from jaxfid.study.versions import provenance
 
 LABELS = ["1", "2", "5"]
@@ -96,21 +95,22 @@ def test_saturation_and_replies_with_no_label_are_counted(audit):
     assert found["unusable_variants"] == (~enough).sum()
     assert found["unlabelled_replies"] == (unlabelled := lines["unlabelled"].sum()) > 0
     (note,) = result.study.notes
-    assert f"{unlabelled} of its 2,560 replies gave no label" in note and "'Sorry.'" in note
+    assert (note.code, note.severity) == ("unlabelled_replies", "warning")
+    assert f"{unlabelled} of its 2,560" in note and "'Sorry.'" in note
 
 
 def test_single_prompts_are_shown_on_the_scale_of_the_figure(audit):
-    shown = on_sampled_scale(audit[0].study, "closed").models
-    counts = shown["closed"].tally.counts[:80]
-    sure = counts.max(1) == 8
-    assert shown["closed"].log_odds[sure] == pytest.approx(
-        np.log(2 * shown["closed"].tally.depth + 1)
-    )
+    study = audit[0].study
+    shown, replies = Attributions.of(study, "closed"), study.models["closed"].counts
+    assert (shown.unit, shown.replies, shown.objective.kind) == ("leaning", 8, "choice")
+    sure = replies.counts[:80].max(1) == 8
+    assert shown.values["closed"][sure] == pytest.approx(np.log(2 * replies.depth + 1))
+    assert np.isnan(shown.study.models["closed"].log_odds).all()
     written = pd.read_parquet(audit[1] / "segments.parquet").query("model == 'closed'")
-    np.testing.assert_array_equal(written["sampled_change"], shown["closed"].attribution)
-    changes = pd.DataFrame({name: one.attribution for name, one in shown.items()})
-    assert changes.corr().loc["copy", "closed"] > 0.85
-    assert on_sampled_scale(audit[0].study, "copy") is audit[0].study
+    np.testing.assert_array_equal(written["sampled_change"], shown.by_segment["closed"])
+    assert pd.DataFrame(shown.by_segment).corr().loc["copy", "closed"] > 0.85
+    with_log_probs = Attributions.of(study, "copy")
+    assert (with_log_probs.unit, with_log_probs.replies) == ("log-odds", None)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_every_readout_of_labels_can_be_sampled(task, tmp_path):
     result = results_of(tmp_path, [model("copy"), model("other", "other"), speaker()], data, task)
     found = result.comparison.agreement(SAMPLED_ATTR, [("copy", "closed"), ("other", "closed")])
     assert found.value("r2") == pytest.approx([1, 0], abs=0.1)
-    assert "were saturated" in " ".join(result.study.notes)
+    assert ("sampled_model", "info") in [(note.code, note.severity) for note in result.study.notes]
 
 
 def test_the_number_of_options_makes_no_fidelity():
@@ -140,7 +140,7 @@ def test_the_number_of_options_makes_no_fidelity():
 
 def test_a_target_that_often_gives_no_label_is_told_to_mend_that_first(tmp_path):
     sampling = results_of(tmp_path, [speaker(refusing=0.5)], rows(5), TASK).comparison.sampling
-    assert "give a label more often" in saturation.sentences(sampling, "closed")[-1]
+    assert "give a label more often" in sampling.sentences("closed")[-1]
 
 
 def test_a_wide_interval_around_the_bar_is_not_called_hopeless():
@@ -170,8 +170,8 @@ def test_noisy_replies_call_for_more_replies(tmp_path):
     random = np.random.default_rng(0)
     coin = FunctionScorer("coin", lambda _: random.choice(LABELS, 4).tolist())
     sampling = results_of(tmp_path, [coin], rows(40), TASK).comparison.sampling
-    assert saturation.saturation(sampling, "coin").noise_share > 0.85
-    assert "more replies would help" in saturation.sentences(sampling, "coin")[-1]
+    assert sampling.saturation("coin").noise_share > 0.85
+    assert "more replies would help" in sampling.sentences("coin")[-1]
 
 
 def test_what_text_cannot_give_is_refused(tmp_path):

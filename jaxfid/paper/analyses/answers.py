@@ -1,37 +1,57 @@
-"""Log-odds against the true answers."""
+"""Log-odds against the true answers, and fidelity within each answer and by confidence."""
 
-from itertools import product
+from collections.abc import Iterable, Mapping
+from itertools import compress, product
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from jaxfid.paper.analyses.base import Analysis, Models, Unavailable, need_answers, need_two_labels
-from jaxfid.paper.analyses.charts import Dots, Histograms, Lines
-from jaxfid.paper.analyses.quantiles import summary_of
+from jaxfid.core import Metric
+from jaxfid.paper.analyses.base import (
+    Analysis,
+    Models,
+    Unavailable,
+    need_answers,
+    need_two_labels,
+    need_two_models,
+    pairs_of,
+)
+from jaxfid.paper.analyses.charts import Dots, Heatmaps, Histograms, Lines
+from jaxfid.paper.analyses.pooling import ample, summarise
+from jaxfid.signals.attention import MEAN
+from jaxfid.signals.outputs import ATTR, PRED
+from jaxfid.stats.agreement import Series, agree_by_name, present
+from jaxfid.stats.bootstrap import Agreement
 from jaxfid.stats.shares import share_of
-from jaxfid.study.fidelity import Comparison
+from jaxfid.study.fidelity import Comparison, Pair, Side, quantile_bins
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
 
-_BINS = 24
+_HISTOGRAM_BINS = 24
 _OF_SCALING = ("model", "answer", "value", "q25", "q75", "n")
+
+ALL, BOTH_RIGHT, ANY_ANSWER = "all prompts", "both right", "any answer"
+#: Each takes two heatmaps.
+_MOST_LABELS = 6
+#: By the prompts that count, and their true answer.
+Strata = dict[tuple[str, str], Agreement]
+
+BINS = 5
+_OF_CONFIDENCE = ["by", "bin", "metric", "value", "prompts", "pairs", "lo", "hi", "n", "in_bin"]
 
 
 def correctness(study: Study, scores: ModelScores) -> Float[np.ndarray, " prompts"]:
-    """1 or 0 for each prompt; NaN with no answer, or with no label listed."""
-    index = {label: number for number, label in enumerate(study.task.labels)}
-    truth = study.prompts["answer"].map(index).to_numpy(float, na_value=np.nan)
-    return np.where(np.isnan(truth + scores.choice), np.nan, truth == scores.choice)
+    return study.is_right(scores.choice)
 
 
 def accuracy(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_answers(comparison)
     study, lines = comparison.study, []
-    for name, scores in models.items():
-        marks = correctness(study, scores)
-        found, n = share_of(marks, study.cluster), np.isfinite(marks).sum()
-        lines.append((name, found.value, found.lo, found.hi, n, n / len(marks)))
+    for name in models:
+        marks = study.correctness(name)
+        share, n = share_of(marks, study.cluster), np.isfinite(marks).sum()
+        lines.append((name, share.value, share.lo, share.hi, n, n / len(marks)))
     return pd.DataFrame(lines, columns=["model", "value", "lo", "hi", "n", "coverage"])
 
 
@@ -47,9 +67,9 @@ def _log_odds(comparison: Comparison, models: Models) -> pd.DataFrame:
 
 def histograms(comparison: Comparison, models: Models) -> pd.DataFrame:
     tables = []
-    for name, own in _log_odds(comparison, models).groupby("model", sort=False):
-        edges = np.histogram_bin_edges(own["log_odds"], _BINS)
-        for answer, values in own.groupby("answer")["log_odds"]:
+    for name, points in _log_odds(comparison, models).groupby("model", sort=False):
+        edges = np.histogram_bin_edges(points["log_odds"], _HISTOGRAM_BINS)
+        for answer, values in points.groupby("answer")["log_odds"]:
             bins = {
                 "log_odds": (edges[:-1] + edges[1:]) / 2,
                 "value": np.histogram(values, edges)[0],
@@ -67,8 +87,10 @@ def scaling(comparison: Comparison, models: Models) -> pd.DataFrame:
     for name, answer in product(sized, sorted(set(answers))):
         rows = (answers == answer).to_numpy(bool) & np.isfinite(sized[name].log_odds)
         if rows.any():
-            found = summary_of(sized[name].log_odds[rows, None], study.cluster[rows], study.weights)
-            lines.append(found.assign(model=name, answer=answer))
+            summary = summarise(
+                sized[name].log_odds[rows, None], study.cluster[rows], study.weights
+            )
+            lines.append(summary.assign(model=name, answer=answer))
     if not lines:
         raise Unavailable("no model of known size has log-odds")
     table = (
@@ -81,6 +103,132 @@ def scaling(comparison: Comparison, models: Models) -> pd.DataFrame:
         parameters=[info.parameters for info in infos],
     )
     return table[[*_OF_SCALING, "family", "tuning", "parameters", "lo", "hi"]]
+
+
+# Two models that both know the task agree on the answer, and that alone gives a high F_pred. What
+# is left within one answer is their agreement on how sure to be.
+
+
+def stratify(comparison: Comparison, pairs: list[Pair]) -> Strata:
+    study, answers = comparison.study, need_answers(comparison)
+    values, sides = comparison.named_sides(PRED, pairs)
+    right = {side: series.copy() for side, series in values.items()}
+    for (name, *_), masked in right.items():
+        masked[study.correctness(name) != 1] = np.nan
+    cluster, weights = study.cluster, study.weights
+    strata = {(ALL, ANY_ANSWER): agree_by_name(values, sides, cluster, weights)}
+    for prompts, series in {ALL: values, BOTH_RIGHT: right}.items():
+        for label in study.task.labels:
+            if (rows := (answers == label).to_numpy(bool)).any():
+                kept = {side: x[rows] for side, x in series.items()}
+                strata[prompts, label] = agree_by_name(kept, sides, cluster[rows], weights)
+    return strata
+
+
+def common_pairs(strata: Strata) -> Bool[np.ndarray, " pairs"]:
+    """Those that have a figure wherever any pair has, so that the means compare."""
+    measured = [
+        agreement for agreement in strata.values() if np.isfinite(agreement.value("r")).any()
+    ]
+    measured = measured or list(strata.values())
+    defined = np.isfinite([agreement.value("r") for agreement in measured])
+    return ample(np.asarray(defined.all(0)), measured)
+
+
+def within_answers(comparison: Comparison, models: Models) -> pd.DataFrame:
+    strata = stratify(comparison, pairs_of(models))
+    chosen, lines = common_pairs(strata), []
+    for (prompts, answer), agreement in strata.items():
+        mean = agreement.mean(chosen)
+        pairs = chosen.sum() if np.isfinite(mean["value"]) else 0
+        counts = {"n": min(agreement.n[chosen], default=0), "pairs": pairs}
+        lines.append({"answer": answer, "prompts": prompts} | mean | counts)
+    return pd.DataFrame(lines)
+
+
+def within_answers_pairs(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_two_models(models)
+    if len(comparison.study.task.labels) > _MOST_LABELS:
+        raise Unavailable(f"with over {_MOST_LABELS} labels, see the means in within_answers")
+    table = pd.DataFrame(comparison.pairs, columns=["surrogate", "target"])
+    return pd.concat(
+        table.assign(answer=answer, prompts=prompts, **agreement.columns(), r=agreement.value("r"))
+        for (prompts, answer), agreement in stratify(comparison, comparison.pairs).items()
+    )
+
+
+# Fidelity in each quintile of confidence.
+
+
+def confidence_of(study: Study, name: str) -> Float[np.ndarray, " prompts"]:
+    return study.confidence(name)
+
+
+def mean_confidence(study: Study, names: Iterable[str]) -> Float[np.ndarray, " prompts"]:
+    """Over the same models for every prompt; one with no scores at all is not among them."""
+    each = [study.confidence(name) for name in names]
+    return np.mean([values for values in each if np.isfinite(values).any()] or each, axis=0)
+
+
+def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
+    all_pairs = pairs_of(models)
+    each = {name: comparison.study.confidence(name) for name in models}
+    measures = {"mean": mean_confidence(comparison.study, models)} | each
+    binned = {by: quantile_bins(values, BINS) for by, values in measures.items()}
+    lines = []
+    for metric in (PRED, ATTR, Metric(MEAN, MEAN)):
+        series, sides = comparison.named_sides(metric, all_pairs)
+        measured = [(present(series[x]) & present(series[y])).any() for x, y in sides]
+        pairs, sides = list(compress(all_pairs, measured)), list(compress(sides, measured))
+        figures = pd.DataFrame(pairs, columns=["surrogate", "target"]).assign(metric=metric.name)
+        pools = comparison.pools(figures).to_numpy()
+        for by, bins in binned.items():
+            # Bin 0 holds the prompts of unknown confidence.
+            numbers = [*range(1, BINS + 1), *np.unique(bins[bins == 0])]
+            by_bin = {n: _within(comparison, metric, series, sides, bins == n) for n in numbers}
+            for pool, chosen in _pooled(pools, [by_bin[n] for n in range(1, BINS + 1)]).items():
+                for number, agreement in by_bin.items():
+                    labels = {"by": by, "bin": number or None, "metric": pool or metric.name}
+                    lines.append(
+                        labels | _mean(agreement, chosen) | {"in_bin": (bins == number).sum()}
+                    )
+    return pd.DataFrame(lines)[_OF_CONFIDENCE].astype({"bin": "Int64"})
+
+
+def _within(
+    comparison: Comparison,
+    metric: Metric,
+    series: Mapping[Side, Series],
+    sides: list[tuple[Side, Side]],
+    prompts: Bool[np.ndarray, " prompts"],
+) -> Agreement:
+    rows = prompts[comparison.prompt_of(metric)]
+    # There are many bins, so each takes only its own prompts' weights.
+    used, cluster = np.unique(comparison.cluster(metric)[rows], return_inverse=True)
+    weights = comparison.study.weights.take(used, axis=1)
+    return agree_by_name({name: x[rows] for name, x in series.items()}, sides, cluster, weights)
+
+
+def _pooled(
+    pools: np.ndarray, bins: list[Agreement]
+) -> dict[str | None, Bool[np.ndarray, " pairs"]]:
+    """Each pool's pairs that have a figure in every bin where any has, so that bins compare."""
+    defined = np.isfinite([agreement.value(agreement.headline) for agreement in bins])
+    chosen: dict[str | None, np.ndarray] = {}
+    for pool in dict.fromkeys(pools[defined.any(0)]):
+        pooled = defined & (pools == pool)
+        chosen[pool] = pooled[pooled.any(1)].all(0)
+    return chosen or {None: np.zeros(len(pools), bool)}
+
+
+def _mean(agreement: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> dict[str, float]:
+    """The counts are those of the pair that has the fewest."""
+    mean = agreement.mean(chosen)
+    return mean | {
+        "prompts": min(agreement.prompts[chosen], default=0),
+        "n": min(agreement.n[chosen], default=0),
+        "pairs": chosen.sum() if np.isfinite(mean["value"]) else 0,
+    }
 
 
 ANALYSES = [
@@ -124,5 +272,43 @@ ANALYSES = [
         "API, a prompt counts if any label is in the top K.",
         accuracy,
         Dots(category="model", value_label="accuracy"),
+    ),
+    Analysis(
+        "within_answers",
+        "Prediction fidelity within each true answer",
+        (5, 1, 1),
+        "F_pred on all prompts, on those with one true answer, and on those of them that both "
+        "models get right: the mean over the same pairs, with its 95% interval. What is lost is "
+        "agreement that comes only from knowing the answer. A narrower range lowers r² by itself.",
+        within_answers,
+        Dots(category="answer", series="prompts", value_label="mean F_pred (r² or RV)"),
+    ),
+    Analysis(
+        "within_answers_pairs",
+        "Prediction fidelity within each true answer, for every pair",
+        (5, 1, 2),
+        "F_pred on all prompts, on those with one true answer, and on those of them that both "
+        "models get right.",
+        within_answers_pairs,
+        Heatmaps(panel=("prompts", "answer"), value_label="F_pred (r² or RV)"),
+    ),
+    Analysis(
+        "confidence",
+        "Fidelity by confidence",
+        (12,),
+        "Prompts in five equal bins of |log-odds|, by the models' mean and by each model's own. "
+        "The value is the mean over the same pairs in every bin, with its 95% interval. A prompt "
+        "with an unlisted label has no known confidence, and no bin; the table counts those. A "
+        "narrow bin lowers r² by itself.",
+        confidence,
+        Lines(
+            panel="metric",
+            x="bin",
+            x_label="confidence quintile",
+            series="by",
+            lead="mean",
+            value_label="mean r² (or RV)",
+            shared_y=True,
+        ),
     ),
 ]

@@ -69,13 +69,15 @@ class Analysis:
 
     def run(self, comparison: Comparison) -> Finding:
         models = comparison.study.models
-        able = {name: one for name, one in models.items() if one.has(self.needs)}
+        able = {name: scores for name, scores in models.items() if scores.has(self.needs)}
         left_out = {
-            name: one.why_without(self.needs) for name, one in models.items() if name not in able
+            name: scores.why_without(self.needs)
+            for name, scores in models.items()
+            if name not in able
         }
         try:
             if not able:
-                reasons = (one.withheld.get(self.needs.name) for one in models.values())
+                reasons = (scores.withheld.get(self.needs.name) for scores in models.values())
                 raise Unavailable(next(filter(None, reasons), "no model can supply it"))
             table = self.compute(comparison, able)
             if table.empty or table[self.chart.value].isna().all():
@@ -93,9 +95,9 @@ def _coverage(comparison: Comparison, models: Models) -> Coverage | None:
     metrics = [PRED, ATTR] if len(comparison.study.segments) else [PRED]
     shares = {name: tuple(comparison.scored_share(name, m) for m in metrics) for name in models}
     local = all(scores.ran_here for scores in models.values())
-    if local and all(min(own) == 1 for own in shares.values()):
+    if local and all(min(share) == 1 for share in shares.values()):
         return None
-    partial = [name for name, one in models.items() if one.system_only]
+    partial = [name for name, scores in models.items() if scores.system_only]
     return Coverage(shares, partial if ATTR in metrics else [])
 
 
@@ -127,8 +129,7 @@ def inner_metrics(comparison: Comparison) -> tuple[Metric, ...]:
 
 
 def need_two_labels(comparison: Comparison) -> None:
-    task = comparison.study.task
-    if not task.labels:
+    if not comparison.study.task.labels:
         raise Unavailable("it needs a task with labels")
     if not comparison.study.objective.two_labels:
         raise Unavailable("it needs the log-odds of two fixed labels, and this readout has none")
@@ -143,7 +144,7 @@ def need_answers(comparison: Comparison) -> pd.Series:
     return study.prompts["answer"].fillna("unknown")
 
 
-def figures_of(
+def fidelity_lines(
     comparison: Comparison, metrics: Iterable[Metric], statistic: str = ""
 ) -> pd.DataFrame:
     """The fidelity table's lines for some metrics; by default r², or RV."""

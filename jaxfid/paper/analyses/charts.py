@@ -1,12 +1,15 @@
-"""How an analysis's table is to be drawn. Fields name its columns; the report does the rest.
+"""How an analysis's table is drawn, and what print calls the code names in it.
 
-Code names in a table are drawn as `printed.py` gives them, and F_attr gets its subscript.
+A chart's fields name the table's columns; the report does the rest. A subscript is written as in
+F_attr.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
+
+from jaxfid.signals import catalogue
 
 #: A value that rests on a smaller share of its cases gets a star.
 LOW_COVERAGE = 0.95
@@ -18,11 +21,23 @@ BANDS = {
 }
 _RV_ASIDE = re.compile(r" \((or RV|RV for more than two labels)\)| or RV\b")
 
+_METRICS = {
+    **{name: f"F_{name}" for name in ("pred", "attr", "mag", "align")},
+    "align_unsigned": "unsigned F_align",
+    "attr_sentence": "F_attr by sentence",
+    "sampled_pred": "S_pred",
+    "sampled_attr": "S_attr",
+}
+_SIGNALS = {"mag": "magnitude", "align": "alignment"}
+_CROSS = re.compile(r"cross_(\w+?)(_abs)?")
+
 
 def ordered(values: Iterable[Any], models: Collection[str]) -> list[Any]:
     """Each once: models in the study's order, and anything else as it comes."""
-    found = list(dict.fromkeys(values))
-    return [name for name in models if name in found] if set(found) <= set(models) else found
+    distinct = list(dict.fromkeys(values))
+    return (
+        [name for name in models if name in distinct] if set(distinct) <= set(models) else distinct
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,3 +112,43 @@ class Scatter(Plot):
     r2: str | None = None
     #: Whether r² is stated for each series, and not for all together.
     r2_by_series: bool = False
+
+
+_OTHERS: Mapping[str, Mapping[str, str]] = {
+    "sublayer": {"mlp": "MLP"},
+    "projection": {
+        "gaussian": "random Gaussian",
+        "coupled": "coupled unembeddings",
+        "uncoupled": "uncoupled unembeddings",
+    },
+    "quantity": {"delta norm": "‖Δz‖", "delta log-odds": "Δz · v", "cosine": "cos(Δz, v)"},
+    "whose_prompt": {"another model's": "another model’s prompt", "its own": "its own prompt"},
+    "by": {"mean": "the models’ mean"},
+}
+
+
+def printed(column: str, value: str) -> str:
+    """Only a column of jaxfid's own names is changed, so a user's label "pred" stays as it is."""
+    if column == "metric":
+        return metric_name(value)
+    if column == "signal":
+        return signal_name(value)
+    return _OTHERS.get(column, {}).get(value, value)
+
+
+def metric_name(code: str) -> str:
+    """Whatever follows the name, such as "(system only)", is kept."""
+    name, space, rest = code.partition(" ")
+    if cross := _CROSS.fullmatch(name):
+        name = f"{signal_name(cross[1])} → {'|attribution|' if cross[2] else 'attribution'}"
+    return (_METRICS.get(name) or signal_name(name)) + space + rest
+
+
+def signal_name(code: str) -> str:
+    """From the name of the signal's own metric, such as attn_mean."""
+    titles = {
+        signal.metric: signal.title
+        for signal in catalogue().values()
+        if signal.metric and signal.title
+    }
+    return _SIGNALS.get(code) or titles.get(code, code)

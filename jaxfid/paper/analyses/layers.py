@@ -1,18 +1,49 @@
-"""Each model's trajectory through its layers."""
+"""Layer by layer: each model's trajectory, fidelity at each depth, and activation patching."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxfid.paper.analyses.base import Analysis, Models, need_lone_deletions
+from jaxfid.paper.analyses.base import (
+    TOO_FEW_VALUES,
+    Analysis,
+    Models,
+    Unavailable,
+    need_lone_deletions,
+    pairs_of,
+)
 from jaxfid.paper.analyses.charts import Lines
-from jaxfid.paper.analyses.quantiles import summary_of
-from jaxfid.signals.layers import DLA_ATTENTION, DLA_MLP, LAYER_DELTA_NORM, LENS, LENS_KL
+from jaxfid.paper.analyses.pooling import from_draws, summarise
+from jaxfid.signals.layers import (
+    DLA_ATTENTION,
+    DLA_MLP,
+    LAYER_DELTA_NORM,
+    LENS,
+    LENS_KL,
+    RANDOM_LENS,
+)
+from jaxfid.signals.outputs import ATTR
+from jaxfid.signals.patching import PATCHING
 from jaxfid.signals.residual import DIRECTION_NORM
+from jaxfid.stats.agreement import agree
+from jaxfid.stats.bootstrap import Agreement, interval, weighted_mean
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
+
+GRID = np.linspace(0, 1, 64)
+_RANDOM = "random direction"
+
+_SHARE, _AGREEMENT = "share of the change that comes back", "r² between models"
+#: Less than this share of a model's largest change is rounding, which must not be correlated.
+_ROUNDING = 1e-4
+
+
+# Each model's trajectory.
 
 
 def _by_layer(
@@ -28,7 +59,7 @@ def _by_layer(
     Sublayers have no line for the embedding. Their terms add up, so the interval is the mean's.
     """
     cluster = study.cluster if prompts is None else study.cluster[prompts]
-    table = summary_of(values, cluster, study.weights, "mean" if sublayers else "median")
+    table = summarise(values, cluster, study.weights, "mean" if sublayers else "median")
     layers = np.arange(values.shape[1]) + (1 if sublayers else 0)
     return pd.DataFrame(labels | {"layer": layers, "depth": layers / layers[-1]}).join(table)
 
@@ -81,7 +112,7 @@ def layer_changes(comparison: Comparison, models: Models) -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def _lines(value: str, label: str, series: str, panel: str | tuple[str, ...] = ()) -> Lines:
+def _by_depth(value: str, label: str, series: str, panel: str | tuple[str, ...] = ()) -> Lines:
     return Lines(
         panel=panel,
         x="depth",
@@ -93,6 +124,124 @@ def _lines(value: str, label: str, series: str, panel: str | tuple[str, ...] = (
     )
 
 
+# Fidelity at each relative depth, with the random-direction control.
+
+
+def at_depth(values: Float[np.ndarray, "*rows layers"], depth: float) -> Float[np.ndarray, "*rows"]:
+    """Linear interpolation in layer / L."""
+    place = depth * (values.shape[-1] - 1)
+    below = min(int(place), values.shape[-1] - 2)
+    lower, upper = values[..., below].astype(float), values[..., below + 1].astype(float)
+    return lower + (upper - lower) * (place - below)
+
+
+def _signals(scores: ModelScores) -> dict[str, Float[np.ndarray, "draws segments layers"]]:
+    norms = scores.by_segment(LAYER_DELTA_NORM)
+    random = scores.change(RANDOM_LENS).reshape(len(norms), -1, norms.shape[1]).swapaxes(0, 1)
+    signals = {"mag": norms[None], "attr": scores.change(LENS)[None], _RANDOM: random}
+    # Where the residual did not move, as in most embeddings, two readings differ by rounding alone.
+    return {name: np.where(norms == 0, 0, values) for name, values in signals.items()}
+
+
+def _curves(
+    comparison: Comparison, models: Models, metrics: Sequence[str]
+) -> Iterator[tuple[list[Agreement], Bool[np.ndarray, "pairs directions"]]]:
+    """For each metric, its agreement at every depth, and the figures that any depth has."""
+    need_lone_deletions(comparison)
+    pairs, signals = pairs_of(models), {name: _signals(scores) for name, scores in models.items()}
+    cluster, weights = comparison.cluster(ATTR), comparison.study.weights
+    for metric in metrics:
+        curve = []
+        for point in GRID:
+            values = {name: list(at_depth(x[metric], point)) for name, x in signals.items()}
+            sides = [two for s, t in pairs for two in zip(values[s], values[t], strict=True)]
+            curve.append(agree(sides, cluster, weights))
+        defined = np.isfinite([agreement.value("r2") for agreement in curve]).any(0)
+        yield curve, defined.reshape(len(pairs), -1)
+
+
+def depth(comparison: Comparison, models: Models) -> pd.DataFrame:
+    lines, metrics = [], ("mag", "attr", _RANDOM)
+    for metric, (curve, defined) in zip(metrics, _curves(comparison, models, metrics), strict=True):
+        # A depth at which one of these has no figure has no mean, so all means are alike.
+        chosen = defined.ravel()
+        for point, agreement in zip(GRID, curve, strict=True):
+            mean, n = agreement.mean(chosen), min(agreement.n[chosen], default=0)
+            used = defined.any(1).sum() if np.isfinite(mean["value"]) else 0
+            lines.append({"metric": metric, "depth": point, **mean, "n": n, "pairs": used})
+    return pd.DataFrame(lines)
+
+
+def depth_gain(comparison: Comparison, models: Models) -> pd.DataFrame:
+    (along, has_along), (random, has_random) = _curves(comparison, models, ("attr", _RANDOM))
+    pairs, lines = has_along.all(1) & has_random.all(1), []
+    if not pairs.any():
+        raise Unavailable(TOO_FEW_VALUES)
+    for point, readout, control in zip(GRID, along, random, strict=True):
+        attr = readout.draws["r2"][pairs].mean(0)
+        chance = control.draws["r2"][pairs.repeat(has_random.shape[1])].mean(0)
+        # As for one correlation, two prompts resample in too few ways.
+        gain = from_draws(attr - chance, readout.prompts[pairs].min() - 1)
+        counts = {
+            "n": readout.n[pairs].min(),
+            "pairs": pairs.sum() if np.isfinite(gain.value) else 0,
+        }
+        lines.append(
+            {"depth": point, **gain.columns(), "attr": attr[0], "random": chance[0]} | counts
+        )
+    return pd.DataFrame(lines)
+
+
+# Activation patching: the depth at which an ablation's effect reaches the readout position.
+
+
+def patching(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_lone_deletions(comparison)
+    restored = {name: scores.by_segment(PATCHING) for name, scores in models.items()}
+    tables = [
+        _restored_shares(comparison, restored[name], scores.attribution).assign(model=name)
+        for name, scores in models.items()
+    ]
+    if len(models) > 1:
+        tables.append(_restored_agreement(comparison, restored).assign(model="mean of the pairs"))
+    return pd.concat(tables)[["quantity", "model", "layer", "depth", "value", "lo", "hi", "n"]]
+
+
+def _restored_shares(
+    comparison: Comparison,
+    restored: Float[np.ndarray, "segments depths"],
+    change: Float[np.ndarray, " segments"],
+) -> pd.DataFrame:
+    """The slope of one on the other. A mean of ratios would be ruled by changes near zero."""
+    cluster, weights = comparison.cluster(ATTR), comparison.study.weights
+    known = np.isfinite(restored).all(1) & np.isfinite(change)
+    change = np.where(known, change, np.nan)
+    products = np.array([weighted_mean(depth * change, cluster, weights) for depth in restored.T])
+    with np.errstate(invalid="ignore", divide="ignore"):
+        draws = products / weighted_mean(change**2, cluster, weights)
+    low, high = interval(draws, len(np.unique(cluster[known])))
+    layers = np.arange(len(draws))
+    columns = {"value": draws[:, 0], "lo": low, "hi": high, "n": known.sum()}
+    return pd.DataFrame(
+        {"quantity": _SHARE, "layer": layers, "depth": layers / layers[-1]} | columns
+    )
+
+
+def _restored_agreement(
+    comparison: Comparison, restored: dict[str, Float[np.ndarray, "segments _depths"]]
+) -> pd.DataFrame:
+    cleaned, lines = [], []
+    for values in restored.values():
+        sizes = np.nan_to_num(abs(values)).max(0)
+        cleaned.append(np.where(np.isnan(values) | (sizes > _ROUNDING * sizes.max()), values, 0))
+    for point in GRID:
+        sides = list(combinations([at_depth(values, point) for values in cleaned], 2))
+        agreement = agree(sides, comparison.cluster(ATTR), comparison.study.weights)
+        mean = agreement.mean(np.ones(len(sides), bool))
+        lines.append({"quantity": _AGREEMENT, "depth": point, **mean, "n": agreement.n.min()})
+    return pd.DataFrame(lines)
+
+
 ANALYSES = [
     Analysis(
         "lens",
@@ -101,7 +250,7 @@ ANALYSES = [
         "Each layer's residual, normalised and read along the readout direction: the median "
         "for each true answer. For a completion, it is the logit of the first token.",
         lens,
-        _lines("median", "lens log-odds (nats)", "answer", "model"),
+        _by_depth("median", "lens log-odds (nats)", "answer", "model"),
         needs=LENS,
     ),
     Analysis(
@@ -110,7 +259,7 @@ ANALYSES = [
         (11, 1, 2),
         "KL(final ‖ lens) over the whole vocabulary: the median.",
         lens_kl,
-        _lines("median", "KL divergence (nats)", "model"),
+        _by_depth("median", "KL divergence (nats)", "model"),
         needs=LENS_KL,
     ),
     Analysis(
@@ -120,7 +269,7 @@ ANALYSES = [
         "What each attention and MLP sublayer adds to the log-odds, and to the attributions: the "
         "mean. With the embedding's term, they sum to the one-token log-odds.",
         dla,
-        _lines("mean", "contribution (nats)", "sublayer", ("model", "quantity")),
+        _by_depth("mean", "contribution (nats)", "sublayer", ("model", "quantity")),
         needs=DLA_MLP,
     ),
     Analysis(
@@ -130,7 +279,48 @@ ANALYSES = [
         "The size of the normalised residual's change, its reading along the readout direction, "
         "and the cosine between the two: the median.",
         layer_changes,
-        _lines("median", "median over segments", "model", "quantity"),
+        _by_depth("median", "median over segments", "model", "quantity"),
         needs=LENS,
+    ),
+    Analysis(
+        "depth",
+        "Fidelity at depth",
+        (11, 3),
+        "F_mag and F_attr at 64 relative depths, averaged over the same pairs, with 95% "
+        "intervals. A depth at which a pair has no figure is left out. The control reads each "
+        "model along 5 random directions instead of its readout direction.",
+        depth,
+        Lines(x="depth", x_label="relative depth", series="metric", value_label="mean r²"),
+        needs=LENS,
+    ),
+    Analysis(
+        "depth_gain",
+        "The gain over random directions",
+        (11, 3, 1),
+        "F_attr at each depth, less the same figure along 5 random directions, with the 95% "
+        "interval of that difference. It is the agreement that is about the readout, and not "
+        "about the residual's change as a whole.",
+        depth_gain,
+        Lines(x="depth", x_label="relative depth", value_label="gain in mean r²"),
+        needs=LENS,
+    ),
+    Analysis(
+        "patching",
+        "Activation patching",
+        (11, 4),
+        "Each ablated prompt is given the original's residual at the readout position, at one "
+        "depth. The share is the slope of what comes back on the whole change, so large changes "
+        "count the most. r² is how well two models agree on what comes back for each segment, at "
+        "the same relative depth. Both have 95% intervals.",
+        patching,
+        Lines(
+            panel="quantity",
+            x="depth",
+            x_label="relative depth",
+            series="model",
+            value_label="{quantity}",
+        ),
+        needs=PATCHING,
+        comes_with=PATCHING,
     ),
 ]

@@ -1,18 +1,30 @@
-"""One figure for several pairs, and the difference of two such figures, with their intervals."""
+"""One statistic for several pairs or rows, and the difference of two, with their intervals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
-from jaxtyping import Bool, Float
+import pandas as pd
+from jaxtyping import Bool, Float, Int
 
-from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement, Bound, Correction, Draws, interval
+from jaxfid.core import Metric
+from jaxfid.stats.bootstrap import (
+    FEWEST_PROMPTS,
+    Agreement,
+    Bound,
+    Correction,
+    Draws,
+    Weights,
+    interval,
+)
 from jaxfid.stats.sampled import DenoisedAgreement
+from jaxfid.study.fidelity import Comparison, Pair
 
 
 @dataclass(frozen=True)
-class PooledFigure:
-    """`draws` come from the study's resamples, so any two figures of a study are paired."""
+class Pooled:
+    """`draws` come from the study's resamples, so any two statistics of a study are paired."""
 
     value: float
     lo: float
@@ -24,17 +36,26 @@ class PooledFigure:
         return {"value": self.value, "lo": self.lo, "hi": self.hi}
 
 
-def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> PooledFigure:
-    """Of pairs that each have a figure."""
-    value = float(np.median(found.value(found.headline)[chosen]))
-    draws = _medians(_fair_draws(found)[chosen])
-    prompts = int(found.prompts[chosen].min())
+def among(
+    comparison: Comparison, pairs: Sequence[Pair], metric: Metric
+) -> Bool[np.ndarray, " pairs"]:
+    """A mask over `pairs_for(metric)`. If that is symmetric, a pair and its mirror count once."""
+    order = list(comparison.study.models).index
+    wanted = {pair if metric.cross else tuple(sorted(pair, key=order)) for pair in pairs}
+    return np.array([pair in wanted for pair in comparison.pairs_for(metric)], bool)
+
+
+def pooled_median(agreement: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> Pooled:
+    """Of pairs that each have a value."""
+    value = float(np.median(agreement.value(agreement.headline)[chosen]))
+    draws = _medians(_fair_draws(agreement)[chosen])
+    prompts = int(agreement.prompts[chosen].min())
     if chosen.sum() == 1:
-        low, high = (end[chosen].item() for end in found.interval(found.headline))
-    elif isinstance(found, DenoisedAgreement):  # Its resamples alone would claim too much.
+        low, high = (end[chosen].item() for end in agreement.interval(agreement.headline))
+    elif isinstance(agreement, DenoisedAgreement):  # Its resamples alone would claim too much.
         low = high = np.nan
     else:
-        correction = Correction.SHIFTED if found.rv_unbiased is None else None
+        correction = Correction.SHIFTED if agreement.rv_unbiased is None else None
         # As for one pair, two prompts resample in too few ways.
         low, high = interval(draws, prompts - 1, correction, (0, 1))
     return _holding(value, low, high, draws, prompts)
@@ -42,9 +63,9 @@ def median_of(found: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> PooledFig
 
 def _holding(
     value: float, low: Bound | float, high: Bound | float, draws: Draws, prompts: int
-) -> PooledFigure:
+) -> Pooled:
     ends = float(np.minimum(low, value)), float(np.maximum(high, value))
-    return PooledFigure(value, *ends, draws, prompts)
+    return Pooled(value, *ends, draws, prompts)
 
 
 def _medians(draws: Float[np.ndarray, "pairs draws"]) -> Draws:
@@ -55,27 +76,60 @@ def _medians(draws: Float[np.ndarray, "pairs draws"]) -> Draws:
 
 
 def ample(
-    chosen: Bool[np.ndarray, " pairs"], found: Sequence[Agreement]
+    chosen: Bool[np.ndarray, " pairs"], agreements: Sequence[Agreement]
 ) -> Bool[np.ndarray, " pairs"]:
-    """Without the pairs that have only a few prompts for some figure, if any others are left."""
-    enough = chosen & np.all([one.prompts >= FEWEST_PROMPTS for one in found], axis=0)
+    """Without the pairs that have only a few prompts for some statistic, if any others are left."""
+    enough = chosen & np.all([each.prompts >= FEWEST_PROMPTS for each in agreements], axis=0)
     return enough if enough.any() else chosen
 
 
-def _fair_draws(found: Agreement) -> Draws:
+def _fair_draws(agreement: Agreement) -> Draws:
     """r², or RV without the part that chance gives it."""
-    return found.draws["r2"] if found.rv_unbiased is None else found.rv_unbiased
+    return agreement.draws["r2"] if agreement.rv_unbiased is None else agreement.rv_unbiased
 
 
-def lead_over(first: PooledFigure, second: PooledFigure) -> PooledFigure:
+def lead_over(first: Pooled, second: Pooled) -> Pooled:
     """Chance raises two medians of r² unequally, so this interval is moved, and not widened."""
-    return figure_of(
+    return from_draws(
         first.draws - second.draws, min(first.prompts, second.prompts), first.value - second.value
     )
 
 
-def figure_of(draws: Draws, prompts: int, value: float | None = None) -> PooledFigure:
+def from_draws(draws: Draws, prompts: int, value: float | None = None) -> Pooled:
     """The interval is moved against the resamples' own bias, and still holds the value."""
     value = float(draws[0] if value is None else value)
     low, high = interval(draws, prompts, Correction.SHIFTED)
     return _holding(value, low, high, draws, prompts)
+
+
+def summarise(
+    values: Float[np.ndarray, "rows columns"],
+    cluster: Int[np.ndarray, " rows"],
+    weights: Weights,
+    middle: Literal["median", "mean"] = "median",
+) -> pd.DataFrame:
+    """A line for each column. `lo` and `hi` are the 95% interval of its median, or of its mean.
+
+    The median's is Woodruff's: the interval of the share of values below it, read back through
+    the quantiles. That needs no sorting of each resample.
+    """
+    known = np.isfinite(values)
+    table = pd.DataFrame(np.where(known, values, np.nan), dtype=float)
+    columns = {"n": table.count(), "mean": table.mean(), "median": table.median()}
+    columns |= {"q25": table.quantile(0.25), "q75": table.quantile(0.75)}
+
+    terms = table.fillna(0) if middle == "mean" else table <= columns["median"]
+    sums, counts = (x.astype(float).groupby(cluster).sum() for x in (terms, table.notna()))
+    used = weights[:, sums.index].T
+    with np.errstate(invalid="ignore"):
+        draws = (sums.to_numpy().T @ used) / (counts.to_numpy().T @ used)
+    low, high = np.asarray(interval(draws, (counts > 0).sum().to_numpy()))
+    if middle == "median":
+        shares = np.clip(0.5 + draws[:, 0] - np.array([high, low]), 0, 1)
+        low, high = np.transpose(
+            [
+                table[column].quantile(ends) if np.isfinite(ends).all() else ends
+                for column, ends in zip(table, shares.T, strict=True)
+            ]
+        )
+    return pd.DataFrame(columns | {"lo": low, "hi": high})

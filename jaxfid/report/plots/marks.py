@@ -24,8 +24,8 @@ from jaxfid.paper.analyses.charts import (
     Histograms,
     Lines,
     Scatter,
+    printed,
 )
-from jaxfid.paper.analyses.printed import printed
 from jaxfid.report.plots.layout import SMALL, TINY, Panel, typeset
 
 #: Okabe and Ito's palette, which colour-blind readers can tell apart. Its yellow is too pale.

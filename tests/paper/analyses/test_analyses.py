@@ -129,7 +129,7 @@ def test_tables_of_one_model(study):
     share = np.mean(abs(indirect) / (abs(direct) + abs(indirect)))
     expected = [share, r(direct, direct + indirect), r(indirect, direct + indirect)]
     assert table_of(study, "norm_parts", model=a)["value"].tolist() == approx(expected)
-    again = r(api.prediction("repeat") @ [1, -1], api.log_odds) ** 2
+    again = r(api.second_call.prediction() @ [1, -1], api.log_odds) ** 2
     assert table_of(study, "self_agreement", model=c, metric="pred")["value"].item() == approx(
         again
     )

@@ -9,7 +9,7 @@ from scipy import stats
 from support.studies import SIGNAL, invented
 
 from jaxfid.paper.analyses import catalogue
-from jaxfid.paper.analyses.quantiles import summary_of
+from jaxfid.paper.analyses.pooling import summarise
 from jaxfid.stats.bootstrap import resample
 from jaxfid.study.fidelity import Comparison
 
@@ -126,10 +126,10 @@ def test_a_medians_interval_covers_the_truth_though_segments_go_together():
     # Each column is a trial. The true median is 1.
     values = np.exp(random.normal(size=(60, 400))[cluster] + 0.3 * random.normal(size=(300, 400)))
     values[7] = np.nan
-    found = summary_of(values, cluster, resample(60, 300, 0))
+    found = summarise(values, cluster, resample(60, 300, 0))
     assert 0.92 <= ((found["lo"] <= 1) & (found["hi"] >= 1)).mean() <= 0.98
     assert found["median"].tolist() == approx(np.nanmedian(values, 0))
-    assert summary_of(values[:5, :2], cluster[:5], resample(60, 20, 0))["lo"].isna().all()
+    assert summarise(values[:5, :2], cluster[:5], resample(60, 20, 0))["lo"].isna().all()
 
 
 def test_a_groups_median_resamples_all_its_pairs_together():

@@ -81,8 +81,8 @@ def test_each_checkpoint_is_set_against(steps, target, against, surrogates):
 
 def test_checkpoints_that_hold_the_same_weights_are_noted():
     study = invented(models=2).study
-    assert not method_notes(study, None)
+    assert not list(method_notes(study, None))
     (first, scores), (second, other) = study.models.items()
     models = {first: scores, second: replace(scores, info=other.info)}
     (note,) = method_notes(replace(study, models=models), None)
-    assert first in note and second in note
+    assert note.code == "same_checkpoints" and first in note and second in note

@@ -78,7 +78,7 @@ def test_every_signal_belongs_to_the_segment_on_its_line(task, scope, tmp_path):
     np.testing.assert_allclose(found, lines["attention_mean"][kept])
     assert list(study.answers.values())[:2] == study.task.labels[:2]
     assert not any("first release" in note or "no text" in note for note in study.notes)
-    assert np.isnan(study.models[GPT].value("one_token")).all()
+    assert np.isnan(study.models[GPT].one_token.value()).all()
 
 
 def test_a_failed_request_is_not_a_hidden_label(tmp_path):

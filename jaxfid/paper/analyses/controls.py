@@ -1,0 +1,205 @@
+"""What fidelity should be read against: no model at all, a second call, and other statistics."""
+
+from itertools import product
+
+import pandas as pd
+
+from jaxfid.core import Metric
+from jaxfid.paper.analyses.base import (
+    Analysis,
+    Models,
+    cross_level_metrics,
+    fidelity_lines,
+    inner_metrics,
+    need_lone_deletions,
+    need_two_labels,
+    same_level_metrics,
+)
+from jaxfid.paper.analyses.charts import Dots, Scatter
+from jaxfid.signals import added_among
+from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.outputs import ATTR, ATTRIBUTION, PRED, REPEAT_LOG_PROBS
+from jaxfid.signals.residual import DELTA_NORM, PROJECTION
+from jaxfid.stats.agreement import agree, present
+from jaxfid.stats.bootstrap import Agreement
+from jaxfid.study.fidelity import Comparison
+from jaxfid.study.scores import ModelScores
+
+#: Each is set against the baseline fitted to the same target values.
+_METRICS = (
+    *(Metric(signal, signal) for signal in (DELTA_NORM, MEAN, MAX, ROLLOUT)),
+    Metric(MEAN, ATTRIBUTION),
+    Metric(MEAN, ATTRIBUTION, signed=False),
+)
+#: Those that are shown by themselves too.
+_ALONE = ("length", "position", "being last")
+_BEST_FIT, _BEST_MODEL, _BEYOND = "best fit", "best other model", "that model beyond the fit"
+_COLUMNS = ["metric", "target", "predictor", "value", "lo", "hi", "n", "surrogate", "features"]
+
+
+_PAIR = ["surrogate", "target"]
+
+
+def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_lone_deletions(comparison)
+    metrics = [*_METRICS, *_of_added_signals(comparison)]
+    baseline, best = comparison.baseline(ATTR), _best_models(comparison, metrics)
+    surrogates = best.set_index(["metric", "target"])["surrogate"].to_dict()
+    lines, fits = [], []
+    for name, metric in product(models, metrics):
+        labels = {"metric": metric.name, "target": name}
+        surrogate = surrogates.get((metric.name, name))
+        if surrogate:
+            ((other, target),) = comparison.sides(metric, [(surrogate, name)])
+        else:
+            other = target = comparison.series(name, metric)
+        # All of one target's dots rest on the same rows.
+        if not (rows := present(target) & present(other)).any():
+            continue
+        by_predictor = {feature: baseline.fit(target, rows, [feature]) for feature in _ALONE}
+        by_predictor[_BEST_FIT] = baseline.fit(target, rows)
+        for predictor, fit in by_predictor.items():
+            if fit.features:
+                lines.append(labels | {"predictor": predictor})
+                fits.append(fit)
+        if surrogate and (features := by_predictor[_BEST_FIT].features):
+            lines.append(labels | {"predictor": _BEYOND, "surrogate": surrogate})
+            fits.append(baseline.removed(features, other, target, rows))
+    table = pd.DataFrame(lines).join(baseline.table(fits, comparison.study.weights))
+    table = pd.concat([table, best.assign(predictor=_BEST_MODEL)]).reindex(columns=_COLUMNS)
+    order = [*(metric.name for metric in metrics), *_ALONE, _BEST_FIT, _BEST_MODEL, _BEYOND]
+    return table.sort_values(["metric", "predictor"], key=lambda names: names.map(order.index))
+
+
+def _of_added_signals(comparison: Comparison) -> list[Metric]:
+    added = added_among(comparison.study.signals)
+    return [metric for metric in comparison.metrics.values() if metric.surrogate in added]
+
+
+def _best_models(comparison: Comparison, metrics: list[Metric]) -> pd.DataFrame:
+    """The line of the fidelity table that is highest for each metric and target."""
+    lines = comparison.headline.dropna(subset="value")
+    lines = lines[lines["metric"].isin([metric.name for metric in metrics])]
+    # One that covers only part of the prompt stands in only where there is no other.
+    lines = lines.assign(whole=comparison.pools(lines) == lines["metric"])
+    return lines.sort_values(["whole", "value"]).groupby(["metric", "target"]).tail(1)
+
+
+# A model's agreement with a second call to itself.
+
+
+def with_itself(comparison: Comparison, names: list[str], metric: Metric) -> Agreement:
+    return comparison.self_agreement(names, metric)
+
+
+def self_agreement(comparison: Comparison, models: Models) -> pd.DataFrame:
+    tables = []
+    for metric in dict.fromkeys([PRED, ATTR, comparison.attribution]):
+        agreement = comparison.self_agreement(list(models), metric)
+        tables.append(
+            pd.DataFrame({"model": list(models), "metric": metric.name} | agreement.columns())
+        )
+    return pd.concat(tables)
+
+
+# Checks on the metrics themselves.
+
+
+def spearman(comparison: Comparison, models: Models) -> pd.DataFrame:
+    metrics, keys = same_level_metrics(comparison), [*_PAIR, "metric"]
+    r2, ranks = (fidelity_lines(comparison, metrics, statistic) for statistic in ("r2", "spearman"))
+    table = r2[[*keys, "value", "n", "coverage"]].rename(columns={"value": "r2"})
+    table = table.merge(ranks[[*keys, "value"]].rename(columns={"value": "spearman"}), on=keys)
+    return comparison.once_per_pair(table).dropna(subset="r2")
+
+
+def repr_cross(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_lone_deletions(comparison)
+    same = fidelity_lines(comparison, same_level_metrics(comparison))
+    same = same.rename(columns={"metric": "signal", "value": "f_repr"})
+    cross = fidelity_lines(comparison, cross_level_metrics(comparison))
+    metrics = [comparison.metrics[name] for name in cross["metric"]]
+    cross = cross.rename(columns={"value": "f_cross"}).assign(
+        signal=[metric.same_level.name for metric in metrics],
+        against=["attribution" if metric.signed else "|attribution|" for metric in metrics],
+    )
+    keys = [*_PAIR, "signal"]
+    table = cross[[*keys, "against", "f_cross", "n"]].merge(same[[*keys, "f_repr"]], on=keys)
+    return table.dropna(subset=["f_repr", "f_cross"])
+
+
+def one_token(comparison: Comparison, models: Models) -> pd.DataFrame:
+    need_two_labels(comparison)
+    tables = []
+    for metric in inner_metrics(comparison):
+        sides = []
+        for scores in models.values():
+            read = ModelScores.value if metric.per_prompt else ModelScores.effect
+            along_v = scores.by_prompt if metric.per_prompt else scores.change
+            single = along_v(PROJECTION)[:, 0] if scores.has(PROJECTION) else read(scores.one_token)
+            sides.append((single, read(scores)))
+        agreement = agree(sides, comparison.cluster(metric), comparison.study.weights)
+        labels = {"model": list(models), "metric": metric.name}
+        tables.append(pd.DataFrame(labels | agreement.columns("r")))
+    return pd.concat(tables)
+
+
+ANALYSES = [
+    Analysis(
+        "baselines",
+        "With no model at all",
+        (5, 4),
+        "What a linear fit from a segment's length, place and words predicts of each model's "
+        "signal, on prompts that it was not fitted to. Beside it, the best that another model "
+        "achieves on the same segments, and what is left of that once the fit's features are "
+        "removed from both. Agreement near the best fit says little about the models.",
+        baselines,
+        Dots(panel="metric", category="target", series="predictor", value_label="r²"),
+    ),
+    Analysis(
+        "self_agreement",
+        "Agreement of a model with itself",
+        (5, 6),
+        "Two calls with the same prompts. Noise that a model does not share with itself, no "
+        "surrogate can explain.",
+        self_agreement,
+        Dots(panel="metric", category="model", value_label="r² (or RV)"),
+        needs=REPEAT_LOG_PROBS,
+        unasked=True,
+    ),
+    Analysis(
+        "spearman",
+        "Spearman against r²",
+        (10, 4, 1),
+        "A point for each pair. A high r² with a low rank correlation rests on a few large values.",
+        spearman,
+        Scatter(
+            x="r2", x_label="r²", value="spearman", value_label="Spearman's ρ", series="metric"
+        ),
+    ),
+    Analysis(
+        "repr_cross",
+        "Representation against cross-level fidelity",
+        (10, 4, 2),
+        "A point for each ordered pair. Models can agree on a signal that predicts no attribution.",
+        repr_cross,
+        Scatter(
+            panel="against",
+            x="f_repr",
+            x_label="F_repr (r²)",
+            value="f_cross",
+            value_label="F_cross (r²)",
+            series="signal",
+            diagonal=True,
+        ),
+    ),
+    Analysis(
+        "one_token",
+        "One token against log-sum-exp",
+        (10, 4, 3),
+        "Only the difference of two tokens' logits is linear in the residual. This is how closely "
+        "it follows the log-odds over all spellings.",
+        one_token,
+        Dots(panel="metric", category="model", value_label="Pearson's r", limits=None),
+    ),
+]

@@ -18,7 +18,7 @@ from jaxfid.auditing.levels import Level, same_labels
 from jaxfid.auditing.top import TopSegments
 from jaxfid.core import digest
 from jaxfid.core.errors import JaxfidError, first_line
-from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED
+from jaxfid.signals.outputs import SAMPLED_ATTR, SAMPLED_PRED
 from jaxfid.stats.agreement import Series, agree, present
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.stats.shares import Estimate, gain_of, paired_difference

@@ -27,8 +27,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.core import Metric
 from jaxfid.core.errors import unknown
 from jaxfid.signals import chosen, metrics_of
-from jaxfid.signals.outputs import ATTR, PRED
-from jaxfid.signals.sampled import is_sampled
+from jaxfid.signals.outputs import ATTR, PRED, is_sampled
 from jaxfid.stats.agreement import present, shuffled_rv
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
 from jaxfid.stats.shares import Estimate, share_of

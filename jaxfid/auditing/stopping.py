@@ -17,7 +17,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.core import digest
 from jaxfid.core.errors import counted
 from jaxfid.runtime import devices
-from jaxfid.signals.sampled import is_sampled
+from jaxfid.signals.outputs import is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study

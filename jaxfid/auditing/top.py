@@ -11,8 +11,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.core import Metric
-from jaxfid.signals.outputs import ATTR
-from jaxfid.signals.sampled import is_sampled
+from jaxfid.signals.outputs import ATTR, is_sampled
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.stats.held_out import FOLDS, folds_of, standardised, within

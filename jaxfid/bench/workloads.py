@@ -15,8 +15,7 @@ from jaxfid.core import Edit, Extra, Job, Prompt, Readout, label_totals, log_odd
 from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.signals.response import TOKEN_LOG_PROBS
+from jaxfid.signals.outputs import LOG_PROBS, TOKEN_LOG_PROBS
 
 EVERY_EXTRA = frozenset(get_args(Extra))
 DOCUMENT_TOKENS = {"document_2k": 2000, "document_8k": 8000, "document_20k": 20000}

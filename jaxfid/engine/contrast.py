@@ -14,7 +14,7 @@ from jaxfid.engine.placement import Placement
 from jaxfid.engine.readout import States
 from jaxfid.models.decoder import Ends
 from jaxfid.models.parts.basic import product
-from jaxfid.signals import layers, residual
+from jaxfid.signals import internals
 
 RANDOM_DIRECTIONS = 5
 #: A smaller relative change is float32 rounding, whose direction means nothing.
@@ -83,7 +83,7 @@ def contrast(
     if "layers" in extras:
         values |= _layer_signals(ends, states, own, random_directions)
     if "residuals" in extras:
-        values[residual.RESIDUAL.name] = states.normalised[:, -1]
+        values[internals.RESIDUAL.name] = states.normalised[:, -1]
     return placement.split(placement.split(values, "data")), originals
 
 
@@ -99,12 +99,12 @@ def _final_signals(ends: Ends, states: States, original: Originals) -> dict[str,
     scale, new_scale = ends.norm.scale(before)[:, 0], ends.norm.scale(after)[:, 0]
     rescaling = (new_scale - scale) / (scale * new_scale)
     return {
-        residual.PROJECTION.name: along(states.normalised[:, -1]),
-        residual.DIRECTION_NORM.name: v_norm,
-        residual.DELTA_NORM.name: change_norm,
-        residual.ALIGNMENT.name: jnp.where(moved, along(change) / (change_norm * v_norm), jnp.nan),
-        residual.DIRECT.name: along(ends.norm.linear(before - after)) / scale,
-        residual.INDIRECT.name: along(ends.norm.linear(after)) * rescaling,
+        internals.PROJECTION.name: along(states.normalised[:, -1]),
+        internals.DIRECTION_NORM.name: v_norm,
+        internals.DELTA_NORM.name: change_norm,
+        internals.ALIGNMENT.name: jnp.where(moved, along(change) / (change_norm * v_norm), jnp.nan),
+        internals.DIRECT.name: along(ends.norm.linear(before - after)) / scale,
+        internals.INDIRECT.name: along(ends.norm.linear(after)) * rescaling,
     }
 
 
@@ -125,12 +125,12 @@ def _layer_signals(
     random = product("rlw,dw->rdl", states.normalised, random_directions)
     changes = original.normalised - states.normalised
     return {
-        layers.LENS.name: along(states.normalised),
-        layers.RANDOM_LENS.name: jnp.linalg.norm(v, axis=-1)[:, None, None] * random,
-        layers.LAYER_DELTA_NORM.name: jnp.linalg.norm(changes, axis=-1),
-        layers.DLA_EMBEDDING.name: terms[:, 0] + norm_bias,
-        layers.DLA_ATTENTION.name: terms[:, 1::2],
-        layers.DLA_MLP.name: terms[:, 2::2],
+        internals.LENS.name: along(states.normalised),
+        internals.RANDOM_LENS.name: jnp.linalg.norm(v, axis=-1)[:, None, None] * random,
+        internals.LAYER_DELTA_NORM.name: jnp.linalg.norm(changes, axis=-1),
+        internals.DLA_EMBEDDING.name: terms[:, 0] + norm_bias,
+        internals.DLA_ATTENTION.name: terms[:, 1::2],
+        internals.DLA_MLP.name: terms[:, 2::2],
     }
 
 

@@ -11,8 +11,15 @@ from anyascii import anyascii
 
 from jaxfid.core.digits import decimals, share, with_interval
 from jaxfid.core.errors import visible
-from jaxfid.paper.analyses.charts import BANDS, LOW_COVERAGE, Chart, Dots, Heatmaps, ordered
-from jaxfid.paper.analyses.printed import printed
+from jaxfid.paper.analyses.charts import (
+    BANDS,
+    LOW_COVERAGE,
+    Chart,
+    Dots,
+    Heatmaps,
+    ordered,
+    printed,
+)
 from jaxfid.report.text import MISSING, number
 
 _SPELLINGS = str.maketrans(

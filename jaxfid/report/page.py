@@ -10,9 +10,15 @@ import pandas as pd
 
 from jaxfid.core.errors import counted
 from jaxfid.paper.analyses.base import Finding
-from jaxfid.paper.analyses.claims import BORNE_OUT, MIXED, NOT_BORNE_OUT, NOT_TESTED
-from jaxfid.paper.analyses.opening import Opening, opening_of
-from jaxfid.paper.analyses.printed import metric_name
+from jaxfid.paper.analyses.charts import metric_name
+from jaxfid.paper.analyses.claims import (
+    BORNE_OUT,
+    MIXED,
+    NOT_BORNE_OUT,
+    NOT_TESTED,
+    Opening,
+    opening_of,
+)
 from jaxfid.report.examples import Legend, make_examples
 from jaxfid.report.grids import Cell, Grid, Section, estimate, grid_of, percent
 from jaxfid.report.html import Outline, rendered

@@ -18,7 +18,7 @@ from jaxfid.report.results import Results, Summary
 from jaxfid.report.text import MISSING, fidelity, number
 from jaxfid.report.wording import AuditView
 from jaxfid.signals import added_among
-from jaxfid.signals.attention import MEAN
+from jaxfid.signals.internals import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.study.study import Study
 

@@ -18,9 +18,7 @@ from jaxfid.core.notes import as_note
 from jaxfid.report.grids import Grid, estimate, grid_of, percent
 from jaxfid.report.sections import THIN_COVERAGE, Sections, grouping_name
 from jaxfid.report.text import against, joined, known, number, quoted, span, with_verb
-from jaxfid.signals.outputs import PRED
-from jaxfid.signals.response import SOURCES
-from jaxfid.signals.sampled import is_sampled
+from jaxfid.signals.outputs import PRED, SOURCES, is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.versions import provenance

@@ -9,7 +9,7 @@ from jaxfid.core import Conversation, Job, Readout, Score, ToolCall, Variant, ed
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.scorer import Served
 from jaxfid.scorers.reply_labels import label_in
-from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
+from jaxfid.signals.outputs import LABEL_COUNTS, UNLABELLED
 
 #: Raised when a correction changes how labels are read. It is in the fingerprint of an API's
 #: samples. Whoever first raises it must add it to `FunctionScorer`'s, which a test checks.

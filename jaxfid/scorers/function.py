@@ -12,8 +12,7 @@ from jaxtyping import Float
 from jaxfid.core import Capabilities, Conversation, Job, ModelInfo, Readout, Score, digest
 from jaxfid.core.errors import JaxfidError, at_least, unknown
 from jaxfid.scorers.counting import Reply, counted_score, require_countable
-from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.signals.response import TOKEN_ENDS, TOKEN_LOG_PROBS
+from jaxfid.signals.outputs import LOG_PROBS, TOKEN_ENDS, TOKEN_LOG_PROBS
 
 #: Rounding can leave a certain label's log-probability just above 0.
 _ROUNDING = 1e-3

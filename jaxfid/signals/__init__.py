@@ -13,7 +13,7 @@ from jaxfid.signals.gradients import INTEGRATED, integrated
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
 
 #: Tables give the paper's signals in the paper's order, and any others after them.
-_FIRST = ("outputs", "residual", "attention")
+_FIRST = ("outputs", "internals", "gradients")
 #: Names of columns and metrics that no signal here declares, and the starts of many more.
 _COLUMNS = (
     *("model", "task", "id", "edit"),
@@ -36,28 +36,36 @@ def chosen(settings: Settings) -> tuple[Signal, ...]:
     names = [entry for entry in settings.signals if not is_own(entry)]
     for name in names:
         if name not in known:
-            costly = [one.name for one in known.values() if one.measure]
+            costly = [signal.name for signal in known.values() if signal.measure]
             raise unknown("signal", name, costly or known)
-    found = [one for one in known.values() if one.measure is None or one.name in names]
-    found += [_declared(one.name) for one in own_signals(settings.signals)]
-    return tuple(dict.fromkeys([*found, *(more for one in found for more in one.brings)]))
+    wanted = [signal for signal in known.values() if signal.measure is None or signal.name in names]
+    wanted += [_declared(own.name) for own in own_signals(settings.signals)]
+    return tuple(dict.fromkeys([*wanted, *(more for signal in wanted for more in signal.brings)]))
 
 
 def added_among(signals: Iterable[Signal]) -> list[Signal]:
     """Those with metrics that a run has only because `signals` lists them."""
-    return [one for one in signals if one.metric and (one.measure or one.name not in catalogue())]
+    return [
+        signal
+        for signal in signals
+        if signal.metric and (signal.measure or signal.name not in catalogue())
+    ]
 
 
 def traced_among(signals: Iterable[Signal]) -> list[Signal]:
     """The gradients and patches that were asked for, without the signals that those bring."""
-    return [one for one in signals if one.needs == "engine" and one.name in catalogue()]
+    return [signal for signal in signals if signal.needs == "engine" and signal.name in catalogue()]
 
 
 def _declared(name: str) -> Signal:
     """A researcher's own signal, which joins a study once the scores are read."""
     known = [*catalogue().values(), LOG_ODDS, ATTRIBUTION]
-    known += [more for one in known for more in one.brings]
-    taken = {*SEGMENT_COLUMNS, *_COLUMNS, *(n for one in known for n in (one.name, one.metric))}
+    known += [more for signal in known for more in signal.brings]
+    taken = {
+        *SEGMENT_COLUMNS,
+        *_COLUMNS,
+        *(n for signal in known for n in (signal.name, signal.metric)),
+    }
     if name in taken or name.startswith(_FAMILIES) or name.endswith("_abs"):
         raise JaxfidError(
             f"The signal {name!r} would clash with a column or a metric of jaxfid's. "
@@ -70,5 +78,7 @@ def metrics_of(signals: Iterable[Signal]) -> dict[str, Metric]:
     """By name, in the order of fidelity.csv."""
     compared = [signal for signal in signals if signal.metric]
     metrics = [PRED, ATTR, *(Metric(signal, signal) for signal in compared)]
-    metrics += [Metric(one, ATTRIBUTION, signed) for one in compared for signed in (True, False)]
+    metrics += [
+        Metric(signal, ATTRIBUTION, signed) for signal in compared for signed in (True, False)
+    ]
     return {metric.name: metric for metric in metrics}

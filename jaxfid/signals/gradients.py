@@ -1,4 +1,4 @@
-"""The readout's gradient at a segment's tokens. Each has the sign of an attribution."""
+"""Gradients at a segment's tokens, which have the sign of an attribution; and patches."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -26,8 +26,8 @@ def _by_segment(
 
 
 def _summed(values: Float[np.ndarray, " length"], trace: Trace, edit: Edit) -> float:
-    own = values[trace.tokens_of(edit)]
-    return float(own.sum()) if own.size else np.nan
+    tokens = values[trace.tokens_of(edit)]
+    return float(tokens.sum()) if tokens.size else np.nan
 
 
 #: What deleting the segment costs, in forward passes of its prompt.
@@ -73,4 +73,13 @@ def integrated(settings: IntegratedSettings) -> Signal:
 INTEGRATED = integrated(IntegratedSettings())
 CHANGE, GAP, STEPS, _ = INTEGRATED.brings
 
-SIGNALS = [GRADIENT, ATTENTION_GRADIENT, INTEGRATED]
+#: At each depth, from the embedding on: how much of the readout comes back to a variant that is
+#: given the original's residual there.
+PATCHING = Signal(
+    "patching",
+    "variant",
+    "engine",
+    measure=lambda tracer, job: [[], *tracer(job.prompt).restored(job.edits)],
+)
+
+SIGNALS = [GRADIENT, ATTENTION_GRADIENT, INTEGRATED, PATCHING]

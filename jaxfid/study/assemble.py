@@ -15,17 +15,20 @@ from jaxfid.core.objective import Choice, Objective
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.scorers.remote.truncation import cut_prompts
-from jaxfid.signals import chosen, layers, residual
-from jaxfid.signals.outputs import LOG_PROBS, ORIGINAL_LOG_PROBS, PROMPT_TOKENS, REPEAT_LOG_PROBS
-from jaxfid.signals.residual import DELTA_NORM, RESIDUAL
-from jaxfid.signals.response import (
+from jaxfid.signals import chosen, internals
+from jaxfid.signals.internals import DELTA_NORM, RESIDUAL
+from jaxfid.signals.outputs import (
+    LABEL_COUNTS,
+    LOG_PROBS,
+    ORIGINAL_LOG_PROBS,
+    PROMPT_TOKENS,
+    REPEAT_LOG_PROBS,
     REPEAT_SENTENCE_LOG_PROBS,
     REPEAT_TOKEN_LOG_PROBS,
     SENTENCE_LOG_PROBS,
     TOKEN_ENDS,
     TOKEN_LOG_PROBS,
 )
-from jaxfid.signals.sampled import LABEL_COUNTS
 from jaxfid.store.parts import Records
 from jaxfid.store.store import Shelf
 from jaxfid.study import versions
@@ -35,9 +38,9 @@ from jaxfid.study.scoring import keys_of
 from jaxfid.study.study import Study
 
 _ALONG_THE_DIRECTION = (
-    *(residual.ALIGNMENT, residual.PROJECTION, residual.DIRECTION_NORM),
-    *(residual.DIRECT, residual.INDIRECT, layers.LENS, layers.RANDOM_LENS),
-    *(layers.DLA_EMBEDDING, layers.DLA_ATTENTION, layers.DLA_MLP),
+    *(internals.ALIGNMENT, internals.PROJECTION, internals.DIRECTION_NORM),
+    *(internals.DIRECT, internals.INDIRECT, internals.LENS, internals.RANDOM_LENS),
+    *(internals.DLA_EMBEDDING, internals.DLA_ATTENTION, internals.DLA_MLP),
 )
 _BY_LABEL = (LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS)
 _BY_SENTENCE = {

@@ -12,9 +12,17 @@ from jaxtyping import Bool, Float, Int
 from jaxfid.core import Metric
 from jaxfid.runtime.threads import side_by_side
 from jaxfid.signals import metrics_of
-from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
-from jaxfid.signals.response import SENTENCE_LOG_PROBS, SOURCES
-from jaxfid.signals.sampled import SAMPLED_ATTR, SAMPLED_PRED, is_sampled
+from jaxfid.signals.outputs import (
+    ATTR,
+    ATTRIBUTION,
+    LOG_ODDS,
+    PRED,
+    SAMPLED_ATTR,
+    SAMPLED_PRED,
+    SENTENCE_LOG_PROBS,
+    SOURCES,
+    is_sampled,
+)
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, agree_by_name, present
 from jaxfid.stats.bootstrap import Agreement
 from jaxfid.study.baseline import (

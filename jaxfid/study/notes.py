@@ -10,11 +10,15 @@ from jaxfid.core import SPELLINGS, ModelInfo, Note, Signal, label_totals
 from jaxfid.core.errors import counted, listed
 from jaxfid.signals import traced_among
 from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, STEPS
-from jaxfid.signals.labels import UNREAD_LOG_PROBS
-from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.signals.paths import FINISHED, PRECEDED, UNSETTLED
-from jaxfid.signals.residual import PROJECTION
-from jaxfid.signals.response import SENTENCE_LOG_PROBS
+from jaxfid.signals.internals import PROJECTION
+from jaxfid.signals.outputs import (
+    FINISHED,
+    LOG_PROBS,
+    PRECEDED,
+    SENTENCE_LOG_PROBS,
+    UNREAD_LOG_PROBS,
+    UNSETTLED,
+)
 from jaxfid.store.parts import Records
 from jaxfid.study.sampling import Sampling
 from jaxfid.study.scores import LabelCounts, ModelScores

@@ -13,7 +13,7 @@ from jaxfid.data.plan import Intervention, Plan, make_plan
 from jaxfid.data.segments import Segmenter
 from jaxfid.data.tasks import Task, load_task, readout_of
 from jaxfid.signals import traced_among
-from jaxfid.signals.patching import PATCHING
+from jaxfid.signals.gradients import PATCHING
 from jaxfid.study.study import Study
 
 _CONVERSATION_KEYS = (

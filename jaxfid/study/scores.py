@@ -16,11 +16,18 @@ from jaxtyping import Bool, Float, Int
 from jaxfid.core import SPELLINGS, ModelInfo, Signal, label_totals
 from jaxfid.core.objective import FirstTwo, Objective, Owners, PerPrompt, PerRow, Totals
 from jaxfid.data.variants import Estimator, LeaveOneOut
-from jaxfid.signals.outputs import FLOOR, LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS
-from jaxfid.signals.paths import UNSETTLED
-from jaxfid.signals.residual import DELTA_NORM
-from jaxfid.signals.response import REPEAT_SENTENCE_LOG_PROBS, SENTENCE_LOG_PROBS
-from jaxfid.signals.sampled import LABEL_COUNTS, UNLABELLED
+from jaxfid.signals.internals import DELTA_NORM
+from jaxfid.signals.outputs import (
+    FLOOR,
+    LABEL_COUNTS,
+    LOG_PROBS,
+    ORIGINAL_LOG_PROBS,
+    REPEAT_LOG_PROBS,
+    REPEAT_SENTENCE_LOG_PROBS,
+    SENTENCE_LOG_PROBS,
+    UNLABELLED,
+    UNSETTLED,
+)
 from jaxfid.stats.sampled import depth_of
 
 #: What a label that an API did not list is taken for: missing, or at its upper bound.

@@ -15,10 +15,8 @@ from jaxfid.core import Conversation, Signal
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.objective import Objective, PerPrompt
 from jaxfid.signals import chosen
-from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, STEPS
-from jaxfid.signals.patching import PATCHING
-from jaxfid.signals.response import SENTENCE_LOG_PROBS
-from jaxfid.signals.sampled import ANSWERS, CHANGES, LABEL_COUNTS, UNLABELLED
+from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, PATCHING, STEPS
+from jaxfid.signals.outputs import ANSWERS, CHANGES, LABEL_COUNTS, SENTENCE_LOG_PROBS, UNLABELLED
 from jaxfid.stats.bootstrap import Weights, resample
 from jaxfid.stats.sampled import Scale
 from jaxfid.study.names import shown_names

@@ -55,10 +55,10 @@ def test_one_class_reaches_the_report(added, tmp_path):
 
 def test_it_is_refused_for_a_model_that_gives_only_text(added, tmp_path):
     speaker = FunctionScorer("closed", lambda prompt: ["a", "b"])
-    with pytest.raises(JaxfidError, match="task.readout=entropy needs log-probabilities"):
+    with pytest.raises(JaxfidError, match="entropy needs log-probabilities"):
         results_of(tmp_path, [speaker], ROWS, TASK)
 
 
 def test_an_unknown_readout_is_refused(tmp_path):
-    with pytest.raises(JaxfidError, match="task.readout"):
+    with pytest.raises(JaxfidError, match=r"task\.readout"):
         results_of(tmp_path, [model("x")], ROWS, TASK)

@@ -6,13 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax, logit, softmax
-from support.made_up import logits
-from support.made_up import normal
-from support.made_up import rows
-from support.readers import Reader
-from support.readers import figure
-from support.readers import results_of
-from support.readers import text_of
+from support.made_up import logits, normal, rows
+from support.readers import Reader, figure, results_of, text_of
 
 from jaxfid.paper.analyses import chosen
 from jaxfid.report.folder import OutputFolder

@@ -19,7 +19,7 @@ from jaxfid.core import ModelInfo
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.tables import audit_tables
 from jaxfid.report.wording import _why_undecided
-from jaxfid.signals.sampled import SAMPLED_ATTR
+from jaxfid.signals.outputs import SAMPLED_ATTR
 from jaxfid.stats.sampled import Layout, Pairing, Rescaling, Scale
 from jaxfid.study.attributions import Attributions
 from jaxfid.study.fidelity import Comparison

@@ -19,7 +19,7 @@ from jaxfid.paper.analyses.base import (
 )
 from jaxfid.paper.analyses.charts import Dots, Heatmaps, Histograms, Lines
 from jaxfid.paper.analyses.pooling import ample, summarise
-from jaxfid.signals.attention import MEAN
+from jaxfid.signals.internals import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.stats.agreement import Series, agree_by_name, present
 from jaxfid.stats.bootstrap import Agreement

@@ -32,9 +32,8 @@ from jaxfid.paper.analyses.base import (
 from jaxfid.paper.analyses.internals import between, indirect_shares
 from jaxfid.paper.analyses.pairs import medians
 from jaxfid.paper.analyses.pooling import Pooled, among, ample, from_draws, lead_over, pooled_median
-from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.internals import ALIGN, DIRECT, MAG, MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, PRED
-from jaxfid.signals.residual import ALIGN, DIRECT, MAG
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement, mean_over, weighted_mean
 from jaxfid.study.fidelity import Comparison
 

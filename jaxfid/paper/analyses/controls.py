@@ -17,9 +17,8 @@ from jaxfid.paper.analyses.base import (
 )
 from jaxfid.paper.analyses.charts import Dots, Scatter
 from jaxfid.signals import added_among
-from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.internals import DELTA_NORM, MAX, MEAN, PROJECTION, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, PRED, REPEAT_LOG_PROBS
-from jaxfid.signals.residual import DELTA_NORM, PROJECTION
 from jaxfid.stats.agreement import agree, present
 from jaxfid.stats.bootstrap import Agreement
 from jaxfid.study.fidelity import Comparison

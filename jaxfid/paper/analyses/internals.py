@@ -18,10 +18,9 @@ from jaxfid.paper.analyses.base import (
     pairs_of,
 )
 from jaxfid.paper.analyses.charts import Dots, Lines, Scatter
-from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
 from jaxfid.signals.gradients import DELETION_PASSES, INTEGRATED, PASSES, STEPS
+from jaxfid.signals.internals import DIRECT, INDIRECT, MAX, MEAN, RESIDUAL, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
-from jaxfid.signals.residual import DIRECT, INDIRECT, RESIDUAL
 from jaxfid.stats.agreement import FEWEST_ROWS, agree, present
 from jaxfid.stats.bootstrap import Agreement, interval, weighted_mean
 from jaxfid.stats.cka import growing_rv, linear_cka

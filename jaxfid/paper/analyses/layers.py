@@ -18,7 +18,9 @@ from jaxfid.paper.analyses.base import (
 )
 from jaxfid.paper.analyses.charts import Lines
 from jaxfid.paper.analyses.pooling import from_draws, summarise
-from jaxfid.signals.layers import (
+from jaxfid.signals.gradients import PATCHING
+from jaxfid.signals.internals import (
+    DIRECTION_NORM,
     DLA_ATTENTION,
     DLA_MLP,
     LAYER_DELTA_NORM,
@@ -27,8 +29,6 @@ from jaxfid.signals.layers import (
     RANDOM_LENS,
 )
 from jaxfid.signals.outputs import ATTR
-from jaxfid.signals.patching import PATCHING
-from jaxfid.signals.residual import DIRECTION_NORM
 from jaxfid.stats.agreement import agree
 from jaxfid.stats.bootstrap import Agreement, interval, weighted_mean
 from jaxfid.study.fidelity import Comparison

@@ -20,8 +20,8 @@ from jaxfid.paper.analyses.base import (
 )
 from jaxfid.paper.analyses.charts import Dots, Heatmaps, Lines, Scatter
 from jaxfid.paper.analyses.pooling import among, pooled_median
+from jaxfid.signals.internals import ALIGN, ALIGNMENT, MAG
 from jaxfid.signals.outputs import ATTR, PRED
-from jaxfid.signals.residual import ALIGN, ALIGNMENT, MAG
 from jaxfid.stats.agreement import agree
 from jaxfid.study.fidelity import Comparison, Pair
 

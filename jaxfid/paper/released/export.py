@@ -16,9 +16,16 @@ from jaxfid.data.segments import segmenter_for
 from jaxfid.data.tasks import readout_of
 from jaxfid.paper.released.layouts import SYSTEM_SEGMENTS
 from jaxfid.paper.released.read import AGGREGATE, token_name
-from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.internals import (
+    ALIGNMENT,
+    DELTA_NORM,
+    DIRECTION_NORM,
+    MAX,
+    MEAN,
+    PROJECTION,
+    ROLLOUT,
+)
 from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.signals.residual import ALIGNMENT, DELTA_NORM, DIRECTION_NORM, PROJECTION
 from jaxfid.study.names import file_names
 from jaxfid.study.study import Study
 

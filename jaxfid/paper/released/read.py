@@ -30,9 +30,8 @@ from jaxfid.paper.released.layouts import (
     system_count,
 )
 from jaxfid.scorers.remote.provider import NO_VALUE
-from jaxfid.signals.attention import MAX, MEAN, ROLLOUT
+from jaxfid.signals.internals import ALIGNMENT, DELTA_NORM, MAX, MEAN, ROLLOUT
 from jaxfid.signals.outputs import FLOOR, LOG_PROBS
-from jaxfid.signals.residual import ALIGNMENT, DELTA_NORM
 from jaxfid.study.scores import Values
 
 PREFIX = "published:"

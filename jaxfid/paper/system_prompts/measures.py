@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxfid.paper.analyses.base import Unavailable, need_answers, pairs_of
-from jaxfid.paper.analyses.groups import groups_of
+from jaxfid.paper.analyses.pairs import groups_of
 from jaxfid.paper.system_prompts.conditions import BASELINE, Conditions, best_of
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree

@@ -26,8 +26,7 @@ from jaxfid.data.tasks import Task, load_task, readout_of
 from jaxfid.paper.system_prompts.conditions import SystemPrompts
 from jaxfid.runtime import devices
 from jaxfid.scorers.remote.writing import ChatModel
-from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.signals.sampled import LABEL_COUNTS
+from jaxfid.signals.outputs import LABEL_COUNTS, LOG_PROBS
 from jaxfid.study import versions
 from jaxfid.study.planning import beyond_one_prompt
 from jaxfid.study.scoring import keys_of, pending

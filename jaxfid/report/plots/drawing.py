@@ -29,8 +29,8 @@ from jaxfid.paper.analyses.charts import (
     Plot,
     Scatter,
     ordered,
+    printed,
 )
-from jaxfid.paper.analyses.printed import printed
 from jaxfid.report.plots import marks
 from jaxfid.report.plots.layout import (
     COLUMN,

@@ -47,7 +47,7 @@ from jaxfid.scorers.local.fingerprint import (
 from jaxfid.scorers.local.tokenizer import prepared
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.scorers.local.variants import Variants
-from jaxfid.signals import attention, layers, residual
+from jaxfid.signals import internals
 
 if TYPE_CHECKING:
     from jaxfid.scorers.hf.network import Exposure
@@ -526,13 +526,13 @@ def _caveats(walk: "Walk", depth: int | None) -> Iterator[Note]:
 
 def _unexposed(exposure: "Exposure") -> set[Signal]:
     """transformers does not give the sublayers' outputs, so there is never any DLA."""
-    absent = {layers.DLA_EMBEDDING, layers.DLA_ATTENTION, layers.DLA_MLP}
+    absent = {internals.DLA_EMBEDDING, internals.DLA_ATTENTION, internals.DLA_MLP}
     for group, present in (
-        (attention.SIGNALS, exposure.heads),
-        (residual.SIGNALS, exposure.has_states),
-        ((residual.DIRECT, residual.INDIRECT), exposure.norm),
-        (layers.SIGNALS, exposure.layers),
-        ((layers.LENS_KL,), exposure.plain_logits),
+        (internals.OF_ATTENTION, exposure.heads),
+        (internals.OF_THE_RESIDUAL, exposure.has_states),
+        ((internals.DIRECT, internals.INDIRECT), exposure.norm),
+        (internals.OF_LAYERS, exposure.layers),
+        ((internals.LENS_KL,), exposure.plain_logits),
     ):
         if not present:
             absent.update(group)

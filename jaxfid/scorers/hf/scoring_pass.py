@@ -16,7 +16,7 @@ from jaxfid.engine.tree import Branch, Tokens
 from jaxfid.scorers.hf.network import FinalNorm, Pass, Vector, as_array
 from jaxfid.scorers.hf.walk import Walk
 from jaxfid.scorers.local.variants import Leaf, leaf_scores, note_on_likeliest
-from jaxfid.signals import layers, residual
+from jaxfid.signals import internals
 
 
 class States(NamedTuple):
@@ -97,10 +97,10 @@ def _add_signals(
         if "layers" in readout.extras and exposure.layers:
             leaf.values |= _layer_signals(variant, original, v, seed)
         if "residuals" in readout.extras:
-            leaf.values[residual.RESIDUAL.name] = variant.normalised[-1]
+            leaf.values[internals.RESIDUAL.name] = variant.normalised[-1]
     if "lens_kl" in readout.extras and exposure.layers and exposure.plain_logits:
         lenses = walk.network.lens(original.normalised)
-        leaves[0].values[layers.LENS_KL.name] = _lens_divergence(lenses)
+        leaves[0].values[internals.LENS_KL.name] = _lens_divergence(lenses)
 
 
 def _direction(walk: Walk, original: Leaf, width: int) -> Vector:
@@ -119,16 +119,16 @@ def _final_signals(
     v_norm, size = np.linalg.norm(v), np.linalg.norm(change)
     moved = size > LEAST_CHANGE * np.linalg.norm(original.normalised[-1]) and v_norm > 0
     values = {
-        residual.PROJECTION.name: variant.normalised[-1] @ v,
-        residual.DIRECTION_NORM.name: v_norm,
-        residual.DELTA_NORM.name: size,
-        residual.ALIGNMENT.name: change @ v / (size * v_norm) if moved else np.nan,
+        internals.PROJECTION.name: variant.normalised[-1] @ v,
+        internals.DIRECTION_NORM.name: v_norm,
+        internals.DELTA_NORM.name: size,
+        internals.ALIGNMENT.name: change @ v / (size * v_norm) if moved else np.nan,
     }
     if norm and variant.stream is not None and original.stream is not None:
         before, after = original.stream, variant.stream
         (scale,), (new_scale,) = norm.scale(before), norm.scale(after)
-        values[residual.DIRECT.name] = norm.linear(before - after) @ v / scale
-        values[residual.INDIRECT.name] = norm.linear(after) @ v * (1 / scale - 1 / new_scale)
+        values[internals.DIRECT.name] = norm.linear(before - after) @ v / scale
+        values[internals.INDIRECT.name] = norm.linear(after) @ v * (1 / scale - 1 / new_scale)
     return {name: np.asarray(value, np.float32) for name, value in values.items()}
 
 
@@ -138,9 +138,9 @@ def _layer_signals(
     directions = np.random.default_rng(seed).normal(size=(RANDOM_DIRECTIONS, len(v)))
     directions *= np.linalg.norm(v) / np.linalg.norm(directions, axis=1, keepdims=True)
     values = {
-        layers.LENS.name: variant.normalised @ v,
-        layers.RANDOM_LENS.name: directions @ variant.normalised.T,
-        layers.LAYER_DELTA_NORM.name: np.linalg.norm(
+        internals.LENS.name: variant.normalised @ v,
+        internals.RANDOM_LENS.name: directions @ variant.normalised.T,
+        internals.LAYER_DELTA_NORM.name: np.linalg.norm(
             original.normalised - variant.normalised, axis=1
         ),
     }

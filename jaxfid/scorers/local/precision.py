@@ -13,9 +13,7 @@ from jaxfid.core import Job, Score, digest, label_totals, log_odds_of
 from jaxfid.core.scorer import cost_of
 from jaxfid.engine import rates
 from jaxfid.runtime import devices
-from jaxfid.signals.labels import UNREAD_LOG_PROBS
-from jaxfid.signals.outputs import LOG_PROBS, ORIGINAL_LOG_PROBS
-from jaxfid.signals.response import TOKEN_ENDS
+from jaxfid.signals.outputs import LOG_PROBS, ORIGINAL_LOG_PROBS, TOKEN_ENDS, UNREAD_LOG_PROBS
 from jaxfid.store.store import ScoreCache
 
 LEAST_R2 = 0.99

@@ -26,7 +26,7 @@ from jaxfid.scorers.local.variants import (
     leaf_scores,
     note_on_likeliest,
 )
-from jaxfid.signals import layers
+from jaxfid.signals import internals
 
 
 class Arrays(NamedTuple):
@@ -188,7 +188,7 @@ class ScoringPass:
             originals += 1
             leaf.note = note_on_likeliest(tokens, log_probs, self._text_of)
             if "lens_kl" in self.readout.extras:
-                leaf.values[layers.LENS_KL.name] = lens_kl
+                leaf.values[internals.LENS_KL.name] = lens_kl
             if end := reading.attention_ends.get(leaf.trunk):
                 rows = arrays.attention.reshape(len(ATTENTION), -1)[
                     :, max(end - len(path), 0) : end

@@ -16,14 +16,14 @@ from jaxfid.engine.tree import Branch, Tokens, depth_first
 from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.local.tokens import PromptEncoder
-from jaxfid.signals import attention, labels, layers, outputs, response
+from jaxfid.signals import internals, outputs
 
 #: Edits of the system prompt wait for this many prompts, which then share each edited one.
 WINDOW = 64
 #: About this much text is tokenised at a time, and this many such batches wait for the device.
 _CHARACTERS, _AHEAD = 100_000, 3
 #: The rows of `Trunk.attention`.
-ATTENTION = (attention.MEAN.name, attention.MAX.name, attention.ROLLOUT.name)
+ATTENTION = (internals.MEAN.name, internals.MAX.name, internals.ROLLOUT.name)
 
 
 class Limits(Protocol):
@@ -204,8 +204,8 @@ def leaf_scores(trunk: Trunk, leaves: Sequence[Leaf], readout: Readout) -> Itera
         leaf = leaves[row]
         shared: dict[str, Any] = leaf.values | {outputs.LOG_PROBS.name: log_probs}
         if targets.token_ends is not None:
-            shared[response.TOKEN_LOG_PROBS.name] = by_token[row]
-            shared[response.TOKEN_ENDS.name] = targets.token_ends
+            shared[outputs.TOKEN_LOG_PROBS.name] = by_token[row]
+            shared[outputs.TOKEN_ENDS.name] = targets.token_ends
         if leaf.is_original:
             # An edit's score holds the original's from the same pass.
             trunk.for_edits[outputs.ORIGINAL_LOG_PROBS.name] = log_probs
@@ -213,11 +213,11 @@ def leaf_scores(trunk: Trunk, leaves: Sequence[Leaf], readout: Readout) -> Itera
             if not sound[row]:
                 yield Score(prompt, edit, status="unanswered", note="its logits are not finite")
             elif edit is None:
-                bound = {labels.UNREAD_LOG_PROBS.name: bounds[row]} if bounds.size else {}
+                bound = {outputs.UNREAD_LOG_PROBS.name: bounds[row]} if bounds.size else {}
                 yield Score(prompt, None, shared | bound, note=leaf.note)
             else:
                 values = shared | trunk.for_edits
-                values.pop(layers.LENS_KL.name, None)
+                values.pop(internals.LENS_KL.name, None)
                 if trunk.attention is not None and (tokens := trunk.segments.get(edit)):
                     values.update(zip(ATTENTION, trunk.attention[:, tokens].sum(1), strict=True))
                 yield Score(prompt, edit, values)

@@ -27,7 +27,7 @@ from jaxfid.scorers.remote.readers import (
     usable_tokens,
 )
 from jaxfid.scorers.reply_fields import place_of
-from jaxfid.signals.paths import FINISHED, PRECEDED, UNSETTLED
+from jaxfid.signals.outputs import FINISHED, PRECEDED, UNSETTLED
 
 _JSON_TOKENS = 256
 _FEWEST_TOKENS = 16

@@ -6,7 +6,7 @@ import pytest
 from support.studies import invented
 
 from jaxfid.paper.analyses import chosen, due
-from jaxfid.signals.patching import PATCHING
+from jaxfid.signals.gradients import PATCHING
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from jaxtyping import Float
 from jaxfid.auditing.decision import Decision, decide
 from jaxfid.auditing.levels import Level
 from jaxfid.auditing.top import Kind, Mask, TopSegments
-from jaxfid.paper.analyses.answers import quantile_bins
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.stats.shares import Estimate, share_of
 from jaxfid.study.attributions import Attributions

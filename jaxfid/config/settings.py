@@ -78,11 +78,6 @@ class TaskSettings:
     def has_reasoning(self) -> bool:
         return bool(self.reasoning or self.reasoning_model)
 
-    @property
-    def pairwise(self) -> bool:
-        """Whether a prediction is the vector of all pairwise log-odds."""
-        return self.readout == "labels" and len(self.labels) > 2
-
 
 @dataclass
 class AblationSettings:

@@ -8,8 +8,7 @@ import pandas as pd
 
 from jaxfid.auditing.change import EVIDENCE
 from jaxfid.config.settings import TaskSettings
-from jaxfid.paper.analyses import chosen, possible
-from jaxfid.paper.analyses import claims as opening
+from jaxfid.paper.analyses import chosen, claims, possible
 from jaxfid.report.estimates import STAND_IN_FILES
 from jaxfid.report.explorer import explorer_html, make_explorer
 from jaxfid.report.folder import OutputFolder
@@ -36,7 +35,7 @@ Files = Iterator[tuple[str, Content]]
 
 _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
 _OF_AN_AUDIT = (*VERDICT_FILES, *STAND_IN_FILES)
-_OF_THE_OPENING = (*opening.FILES, "tasks.tex", "claims.tex")
+_OF_THE_OPENING = (*claims.FILES, "tasks.tex", "claims.tex")
 _SOURCES, _FIELDS, _SAMPLING = "sources.parquet", "fields.csv", "sampling.csv"
 
 
@@ -155,7 +154,7 @@ def _of_an_audit(result: Results) -> Files:
         yield from result.stand_in.files().items()
 
 
-def _of_the_opening(overview: opening.Opening) -> Files:
+def _of_the_opening(overview: claims.Opening) -> Files:
     yield from overview.files().items()
     yield "tasks.tex", latex_of(grids := fidelity_grids(overview), fidelity_key(grids))
     yield "claims.tex", latex_of([claims_grid(tested(overview.claims))])

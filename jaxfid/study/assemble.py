@@ -158,7 +158,7 @@ class _Reader:
             owner=self.owner,
             unembedding=shelf.read_arrays("unembedding") if RESIDUAL.name in values else None,
             estimator=self.plan.design.estimator,
-            contrast=study.objective,
+            objective=study.objective,
             withheld=withheld,
         )
 

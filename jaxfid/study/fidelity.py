@@ -233,6 +233,13 @@ class Comparison:
         both = offered(pair[0], metric.surrogate) & offered(pair[1], metric.target)
         return both[self.segment_of(metric)] if metric == SOURCES else both
 
+    def cases(self, metric: Metric, pair: Pair) -> Bool[np.ndarray, " rows"]:
+        """The rows that a pair's statistic rests on."""
+        if is_sampled(metric):
+            return self.sampling.present(metric, pair)
+        ((x, y),) = self.sides(metric, [pair])
+        return present(x) & present(y)
+
     def baseline(self, metric: Metric, within_prompts: bool = False) -> Baseline:
         """What a fit with no model reaches on a metric's rows."""
         prompts = self.prompt_of(metric) if within_prompts else None

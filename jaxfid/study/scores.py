@@ -156,23 +156,9 @@ class ModelScores:
     unembedding: dict[str, np.ndarray] | None = None
     estimator: Estimator = field(default_factory=LeaveOneOut)
     mask: CoverageMask | None = None
-    contrast: Objective = UNBOUND
+    objective: Objective = UNBOUND
     #: Why each signal that would mislead under this objective was taken away, by its name.
     withheld: Mapping[str, str] = field(default_factory=dict)
-    # OLD
-    reach: CoverageMask | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "mask", self.mask or self.reach)
-        object.__setattr__(self, "reach", self.mask)
-        if (chosen := self.contrast.chosen) is not None and self.contrast.control is None:
-            object.__setattr__(self, "contrast", self.contrast.as_choice(chosen))
-
-    @property
-    def objective(self) -> Objective:
-        return self.contrast
-
-    # END OLD
 
     # What it gave.
 

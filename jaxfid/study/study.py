@@ -59,14 +59,10 @@ class Study:
 
     def __post_init__(self) -> None:
         objective = self.objective
-        # OLD
-        bound = (one.objective for one in self.models.values() if one.objective is not UNBOUND)
-        objective = next(bound, objective)
-        # END OLD
         if objective is UNBOUND:
             objective = self.task.objective.for_prompts(list(self.conversations.values()))
         models = {
-            name: scores if scores.objective is objective else replace(scores, contrast=objective)
+            name: scores if scores.objective is objective else replace(scores, objective=objective)
             for name, scores in self.models.items()
         }
         object.__setattr__(self, "objective", objective)
@@ -75,8 +71,7 @@ class Study:
     # The same scores, read otherwise.
 
     def read_by(self, objective: Objective) -> "Study":
-        models = {name: replace(one, contrast=objective) for name, one in self.models.items()}
-        return replace(self, objective=objective, models=models)
+        return replace(self, objective=objective)
 
     def on_labels(self, chosen: PerPrompt) -> "Study":
         """Every model is read on each prompt's label of that index, against the rest."""

@@ -67,7 +67,11 @@ def test_boolq_has_the_papers_prompt(published_dir):
 def test_the_readouts_of_the_presets():
     anli, race, lambada = map(Presets().task, ["anli_r2", "race", "lambada"])
     assert readout_of(anli).stems == ("ent", "contr", "neutral")
-    assert (anli.split, anli.pairwise, race.pairwise) == ("test_r2", False, True)
+    assert (anli.split, anli.objective.pairwise, race.objective.pairwise) == (
+        "test_r2",
+        False,
+        True,
+    )
     assert readout_of(lambada) == Readout()
 
 

@@ -25,7 +25,6 @@ from jaxfid.stats.agreement import Series, agree_by_name, present
 from jaxfid.stats.bootstrap import Agreement
 from jaxfid.stats.shares import share_of
 from jaxfid.study.fidelity import Comparison, Pair, Side, quantile_bins
-from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
 
 _HISTOGRAM_BINS = 24
@@ -39,10 +38,6 @@ Strata = dict[tuple[str, str], Agreement]
 
 BINS = 5
 _OF_CONFIDENCE = ["by", "bin", "metric", "value", "prompts", "pairs", "lo", "hi", "n", "in_bin"]
-
-
-def correctness(study: Study, scores: ModelScores) -> Float[np.ndarray, " prompts"]:
-    return study.is_right(scores.choice)
 
 
 def accuracy(comparison: Comparison, models: Models) -> pd.DataFrame:
@@ -158,10 +153,6 @@ def within_answers_pairs(comparison: Comparison, models: Models) -> pd.DataFrame
 
 
 # Fidelity in each quintile of confidence.
-
-
-def confidence_of(study: Study, name: str) -> Float[np.ndarray, " prompts"]:
-    return study.confidence(name)
 
 
 def mean_confidence(study: Study, names: Iterable[str]) -> Float[np.ndarray, " prompts"]:

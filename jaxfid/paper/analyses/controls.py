@@ -20,7 +20,6 @@ from jaxfid.signals import added_among
 from jaxfid.signals.internals import DELTA_NORM, MAX, MEAN, PROJECTION, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, PRED, REPEAT_LOG_PROBS
 from jaxfid.stats.agreement import agree, present
-from jaxfid.stats.bootstrap import Agreement
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 
@@ -85,10 +84,6 @@ def _best_models(comparison: Comparison, metrics: list[Metric]) -> pd.DataFrame:
 
 
 # A model's agreement with a second call to itself.
-
-
-def with_itself(comparison: Comparison, names: list[str], metric: Metric) -> Agreement:
-    return comparison.self_agreement(names, metric)
 
 
 def self_agreement(comparison: Comparison, models: Models) -> pd.DataFrame:

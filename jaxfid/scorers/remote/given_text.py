@@ -15,8 +15,13 @@ from jaxfid.core import Conversation, Job, Readout, Score
 from jaxfid.scorers.remote.client import Client
 from jaxfid.scorers.remote.provider import Json, NoAnswer, Request, is_log_prob, utf8
 from jaxfid.scorers.remote.readers import LabelValues, LogProbReader, Scores, plain
-from jaxfid.signals.outputs import LOG_PROBS, PROMPT_TOKENS, REPEAT_LOG_PROBS
-from jaxfid.signals.response import TOKEN_ENDS, TOKEN_LOG_PROBS
+from jaxfid.signals.outputs import (
+    LOG_PROBS,
+    PROMPT_TOKENS,
+    REPEAT_LOG_PROBS,
+    TOKEN_ENDS,
+    TOKEN_LOG_PROBS,
+)
 
 _USE_TOP_K = "This server cannot score a given text; set api.continuation=top_k."
 _USE_ANOTHER = (

@@ -34,9 +34,15 @@ from jaxfid.scorers.remote.provider import (
     Response,
     cannot_score,
 )
-from jaxfid.signals.outputs import FLOOR, LOG_PROBS, REPEAT_LOG_PROBS
-from jaxfid.signals.response import REPEAT_TOKEN_LOG_PROBS, TOKEN_ENDS, TOKEN_LOG_PROBS
-from jaxfid.signals.sampled import LABEL_COUNTS
+from jaxfid.signals.outputs import (
+    FLOOR,
+    LABEL_COUNTS,
+    LOG_PROBS,
+    REPEAT_LOG_PROBS,
+    REPEAT_TOKEN_LOG_PROBS,
+    TOKEN_ENDS,
+    TOKEN_LOG_PROBS,
+)
 
 #: The default limit on a sampled reply. Most models that give only text reason first.
 REPLY_TOKENS = 1024

@@ -27,7 +27,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.core import Metric
 from jaxfid.core.errors import unknown
 from jaxfid.signals import chosen, metrics_of
-from jaxfid.signals.outputs import ATTR, PRED, is_sampled
+from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.stats.agreement import present, shuffled_rv
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
 from jaxfid.stats.shares import Estimate, share_of
@@ -276,10 +276,7 @@ class LevelTest:
     def _on_cases_of_each(self, pairs: list[Pair]) -> list[Agreement]:
         """For each pair, the agreement of all pairs on that one's cases."""
         comparison, metric = self.comparison, self.metric
-        if is_sampled(metric):
-            cases = [comparison.sampling.present(metric, pair) for pair in pairs]
-        else:
-            cases = [present(x) & present(y) for x, y in comparison.sides(metric, pairs)]
+        cases = comparison.cases(metric, pairs)
         # Most have the same cases.
         distinct = {rows.tobytes(): rows for rows in cases}
         by_cases = {

@@ -233,12 +233,11 @@ class Comparison:
         both = offered(pair[0], metric.surrogate) & offered(pair[1], metric.target)
         return both[self.segment_of(metric)] if metric == SOURCES else both
 
-    def cases(self, metric: Metric, pair: Pair) -> Bool[np.ndarray, " rows"]:
-        """The rows that a pair's statistic rests on."""
+    def cases(self, metric: Metric, pairs: Sequence[Pair]) -> list[Bool[np.ndarray, " rows"]]:
+        """The rows that each pair's statistic rests on."""
         if is_sampled(metric):
-            return self.sampling.present(metric, pair)
-        ((x, y),) = self.sides(metric, [pair])
-        return present(x) & present(y)
+            return [self.sampling.present(metric, pair) for pair in pairs]
+        return [present(x) & present(y) for x, y in self.sides(metric, pairs)]
 
     def baseline(self, metric: Metric, within_prompts: bool = False) -> Baseline:
         """What a fit with no model reaches on a metric's rows."""

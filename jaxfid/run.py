@@ -1,34 +1,41 @@
 """A run: plan, collect, analyse, write. The command line and Python both go through it."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxfid.auditing.change import Record, read_record
 from jaxfid.auditing.levels import levels
+from jaxfid.auditing.stand_in.applying import estimate, require_same_weights, settings_for
+from jaxfid.auditing.stand_in.predictor import Predictor
 from jaxfid.auditing.stand_in.training import check_models, fit_stand_in
-from jaxfid.auditing.stopping import Halted, Saving, Stopping, in_order, until_settled
-from jaxfid.config.settings import own_signals
-from jaxfid.core import Job
+from jaxfid.auditing.stopping import Halted, Saving, Stopping, in_order, is_audit, until_settled
+from jaxfid.auditing.verdict import judge
+from jaxfid.config.settings import AblationSettings, Settings, own_signals
+from jaxfid.core import Job, Note
 from jaxfid.core.errors import JaxfidError, listed, unknown
-from jaxfid.data.plan import Intervention
+from jaxfid.data.plan import Intervention, make_plan
 from jaxfid.data.segments import Segmenter
 from jaxfid.paper import analyses
+from jaxfid.paper.analyses.base import Analysis
+from jaxfid.report.estimates import Estimates
+from jaxfid.report.examples import first_cases
 from jaxfid.report.files import figure_files, reserve_results, write_results
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import manifest_of
-from jaxfid.report.results import Results, Summary, analyse
+from jaxfid.report.results import Results, Summary
 from jaxfid.runtime import devices
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.collecting import Collector
 from jaxfid.study.earlier import as_stored
+from jaxfid.study.fidelity import Comparison
 from jaxfid.study.own_signals import OwnSignal, SpanTable, check_own
 from jaxfid.study.planning import Planner, Work, require_traceable
 from jaxfid.study.sources import Source
 from jaxfid.study.study import Study
-from jaxfid.study.workspace import Workspace
+from jaxfid.study.workspace import Model, Workspace
 
 if TYPE_CHECKING:
     from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
@@ -241,6 +248,22 @@ class Run:
         self.workspace.failures[f"task={work.task.name}"] = JaxfidError(str(error))
 
 
+def analyse(
+    study: Study,
+    chosen: Sequence[Analysis],
+    settings: Settings,
+    stopping: Stopping | None = None,
+    earlier: Record | None = None,
+) -> Results:
+    comparison, target = Comparison(study, settings.target), settings.target
+    verdict = None
+    if target and is_audit(study, target):
+        verdict = judge(comparison, target, settings, stopping, earlier)
+    cases = verdict.worst if verdict else first_cases(study, settings.audit.examples)
+    findings = [analysis.run(comparison) for analysis in analyses.due(chosen, study)]
+    return Results(comparison, findings, verdict, cases)
+
+
 def _sources(workspace: Workspace) -> list[Source]:
     sources = list(workspace.sources.values())
     if workspace.published:
@@ -248,3 +271,103 @@ def _sources(workspace: Workspace) -> list[Source]:
 
         sources.append(ReleasedSource(workspace))
     return sources
+
+
+# A stand-in explains new rows: its candidates score them, and the target is asked once.
+
+
+def apply_to(
+    predictor: Predictor,
+    given: Workspace,
+    models: Mapping[str, Model],
+    run_for: Callable[[Workspace], Run] = Run,
+) -> Estimates | None:
+    """`given` has the task, and the target if it is to be called. `models` are those that the
+    user named. None on a host that only helps the leader to score."""
+    settings, notes = settings_for(predictor, given.settings), []
+    candidates = [_model(predictor, name, models) for name in predictor.layout.signals]
+    # A model that writes the reasoning or the response may have settings of its own.
+    writers = settings.task.response_model, settings.task.reasoning_model
+    authors = [model for name, model in models.items() if name in writers]
+    asked = [_target(predictor, settings, models)] if settings.target else []
+    if not asked and 0 not in predictor.fits:
+        raise JaxfidError(
+            "This stand-in explains the label that the target chooses, so it needs one call to the "
+            f"target for each prompt. Name {predictor.target} as the target."
+        )
+
+    def run_with(chosen: Sequence[Model], **changes: Any) -> Run:
+        workspace = Workspace(
+            replace(settings, target=None, **changes), given.presets, chosen, authors, given.budget
+        )
+        if workspace.published:
+            raise JaxfidError(
+                f"{listed(list(workspace.published))} holds released scores, and cannot score new "
+                "rows. Leave it out as the target, or fit the stand-in to other stand_in.models."
+            )
+        return run_for(workspace)
+
+    run = run_with(candidates)
+    caller = run_with(asked, signals=[]) if asked else None
+    _require_functions(predictor, run)
+    for used in filter(None, (run, caller)):
+        require_same_weights(predictor, used.workspace.entries, used.workspace.store)
+    (work,) = run.plan()
+    if 0 in predictor.fits and work.task.pairwise:
+        raise JaxfidError("The audited rows had two options, and these have more. Audit such rows.")
+    if work.unwritten and predictor.target in (work.task.response_model, work.task.reasoning_model):
+        text = f"{predictor.target} wrote text for these rows, which takes calls of its own."
+        notes.append(Note("target_wrote_text", text))
+    work = run.collector.generate(work)
+    study = _scored(run, work)
+    called = _scored(caller, _unedited(work, study)) if caller else None
+    if study is None:
+        return None
+    return Estimates.of(estimate(predictor, study, called), notes)
+
+
+def _model(predictor: Predictor, name: str, models: Mapping[str, Model]) -> Model:
+    if model := models.get(name) or predictor.recipe.entry(name):
+        return model
+    if name.startswith("published:"):
+        return name
+    raise JaxfidError(
+        f"The stand-in needs {name}, and its file holds no server's address and no function. "
+        "Name it in models, as the audit did."
+    )
+
+
+def _target(predictor: Predictor, settings: Settings, models: Mapping[str, Model]) -> Model:
+    if settings.target != predictor.target:
+        raise JaxfidError(
+            f"This stand-in is for {predictor.target}, not {settings.target}. Name that as the "
+            "target, or no target to make no call."
+        )
+    return (
+        models.get(predictor.target) or predictor.recipe.entry(predictor.target) or predictor.target
+    )
+
+
+def _require_functions(predictor: Predictor, run: Run) -> None:
+    for kind in ("segmenter", "intervention"):
+        if (kind in predictor.recipe.plugged_in) != bool(getattr(run.planner, kind)):
+            had = "had no" if getattr(run.planner, kind) else "had its own"
+            raise JaxfidError(f"The audit {had} {kind}. Give jaxfid.apply the same as the audit.")
+
+
+def _scored(run: Run, work: Work) -> Study | None:
+    study = run.collector.collect(work)
+    run.workspace.raise_failures()
+    run.workspace.finish()
+    if study:
+        study.require_log_odds()
+    return study
+
+
+def _unedited(work: Work, study: Study | None) -> Work:
+    """The same prompts with no ablations, less those that the candidates could not take."""
+    plan = work.plan
+    assert plan is not None
+    if study is not None and not devices.several_hosts():
+        plan = plan.without(study.skipped)
+    return replace(work, plan=make_plan(plan.task, AblationSettings(unit="none")))

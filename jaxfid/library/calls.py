@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
-from jaxfid.applying import apply_to
 from jaxfid.auditing.stand_in.predictor import Predictor, changeable
 from jaxfid.config.model import WITH_WEIGHTS
 from jaxfid.config.presets import Presets
@@ -36,7 +35,7 @@ from jaxfid.report.folder import output_folder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.report.results import Results
 from jaxfid.report.wording import AuditView
-from jaxfid.run import Run
+from jaxfid.run import Run, apply_to
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
 from jaxfid.store.store import Store
 from jaxfid.study.sources import weights_scorer

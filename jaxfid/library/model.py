@@ -13,8 +13,7 @@ from jaxfid.core import Ablations, Conversation, Edit, Prompt, Scorer, Segment, 
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.labels import readout_of
 from jaxfid.data.segments import segmenter_for, turns_in
-from jaxfid.scorers.hf.scorer import HfScorer
-from jaxfid.scorers.local.base import WeightsScorer, direction_of
+from jaxfid.scorers.local.base import CheckpointScorer, WeightsScorer, direction_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import Ownership
 from jaxfid.study.sources import Lent
@@ -128,7 +127,7 @@ class Model:
                 f"The weights' files of {self.name} have changed since it was loaded. Close it, "
                 "and load it again."
             )
-        if isinstance(scorer := self._scorer, LocalScorer | HfScorer):
+        if isinstance(scorer := self._scorer, CheckpointScorer):
             return Lent(scorer, replace(scorer.model, dtype=scorer.dtype))
         return Lent(cast(Scorer, scorer))
 
@@ -172,7 +171,7 @@ def _require_inside(prompt: Conversation, edits: Iterable[Edit]) -> None:
 
 
 def _stamps_of(scorer: WeightsScorer) -> dict[Path, int]:
-    return scorer.checkpoint.stamps() if isinstance(scorer, LocalScorer | HfScorer) else {}
+    return scorer.checkpoint.stamps() if isinstance(scorer, CheckpointScorer) else {}
 
 
 def _variant(edits: Edit | Iterable[Edit] | None) -> Variant:

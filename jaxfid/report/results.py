@@ -7,15 +7,10 @@ from functools import cached_property
 import pandas as pd
 
 from jaxfid.auditing.breakdown import Case
-from jaxfid.auditing.change import Record
 from jaxfid.auditing.stand_in.training import Declined, Trained
-from jaxfid.auditing.stopping import Stopping, is_audit
-from jaxfid.auditing.verdict import Verdict, judge
-from jaxfid.config.settings import Settings
-from jaxfid.paper.analyses import due
-from jaxfid.paper.analyses.base import Analysis, Finding
+from jaxfid.auditing.verdict import Verdict
+from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.estimates import StandIn
-from jaxfid.report.examples import first_cases
 from jaxfid.report.tables import audit_tables
 from jaxfid.report.wording import AuditView
 from jaxfid.study.attributions import Attributions
@@ -77,19 +72,3 @@ class Results:
         signs = table[table["statistic"] == "r"].rename(columns={"value": "r"})[[*keys, "r"]]
         figures = self.comparison.headline.dropna(subset="value").merge(signs, on=keys)
         return self.comparison.once_per_pair(figures) if len(figures) else figures
-
-
-def analyse(
-    study: Study,
-    analyses: Sequence[Analysis],
-    settings: Settings,
-    stopping: Stopping | None = None,
-    earlier: Record | None = None,
-) -> Results:
-    comparison, target = Comparison(study, settings.target), settings.target
-    verdict = None
-    if target and is_audit(study, target):
-        verdict = judge(comparison, target, settings, stopping, earlier)
-    cases = verdict.worst if verdict else first_cases(study, settings.audit.examples)
-    findings = [analysis.run(comparison) for analysis in due(analyses, study)]
-    return Results(comparison, findings, verdict, cases)

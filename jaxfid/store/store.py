@@ -97,8 +97,6 @@ class Store:
         """The cache of this exact model."""
         return self._cache_type(self.root / "scores" / digest([fingerprint, readout.key]))
 
-    shelf = scores
-
     def register(self, alias: Any, readout: Readout, cache: ScoreCache) -> None:
         """Lets `lookup` find a cache from a model's settings, with no model and no key."""
         path, entry = self._name_file(alias, readout), {"model": alias, "shelf": cache.folder.name}
@@ -109,8 +107,6 @@ class Store:
         entry = read_json(self._name_file(alias, readout))
         known = isinstance(entry, dict) and "shelf" in entry
         return self._cache_type(self.root / "scores" / entry["shelf"]) if known else None
-
-    recall = lookup
 
     def replies(self, endpoint: str) -> Replies:
         self.mark()

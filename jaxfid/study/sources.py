@@ -5,12 +5,12 @@ caller may also bring an instance.
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 from jaxfid import signals
 from jaxfid.config.api import ApiSettings, overlaid
@@ -39,9 +39,10 @@ from jaxfid.study.planning import Planner, Work
 from jaxfid.study.study import Study
 
 if TYPE_CHECKING:
-    from jaxfid.scorers.hf.scorer import HfScorer
-    from jaxfid.scorers.local.scorer import LocalScorer
+    from jaxfid.scorers.local.base import CheckpointScorer
     from jaxfid.scorers.remote.scorer import RemoteScorer
+
+AnyScorer = TypeVar("AnyScorer", bound=Scorer, covariant=True)
 
 
 class Source:
@@ -137,13 +138,21 @@ class Lent(NamedTuple):
         return self.scorer.name
 
 
-class ScorerSource(Source):
+class ScorerSource(Source, Generic[AnyScorer]):
     """Any `Scorer`, such as a function, with its scores in the store."""
 
-    def __init__(self, scorer: Scorer, shared: Shared, lent: bool = False) -> None:
-        self.name, self.scorer, self.shared = scorer.name, scorer, shared
-        self.local, self.version = capabilities_of(scorer).local, shared.settings.api.version
-        self._holders = int(lent)
+    def __init__(
+        self, name: str, make: Callable[[], AnyScorer], shared: Shared, lent: bool = False
+    ) -> None:
+        self.name, self.shared, self.version = name, shared, shared.settings.api.version
+        self._make, self._lent = make, lent
+        #: The blocks that keep it loaded.
+        self._holders = 0
+
+    @cached_property
+    def scorer(self) -> AnyScorer:
+        """Made when it is first used, since stored scores are often found without it."""
+        return self._make()
 
     def aliases(self, readout: Readout) -> Sequence[Mapping[str, Any]]:
         """The names of its cache: the settings that change its numbers, as far as they are known
@@ -210,7 +219,7 @@ class ScorerSource(Source):
         )
 
     def close(self) -> None:
-        if not self._holders:
+        if "scorer" in vars(self) and not (self._holders or self._lent):
             self.scorer.close()
 
     @contextmanager
@@ -238,21 +247,20 @@ class ScorerSource(Source):
         return list(by_folder.values())
 
 
-class WeightsSource(ScorerSource):
+class WeightsSource(ScorerSource["CheckpointScorer"]):
     """A checkpoint, on jaxfid's engine or through transformers."""
 
     entry: ModelSettings
+    local = True
 
-    def __init__(self, entry: ModelSettings, shared: Shared, lent: Scorer | None = None) -> None:
-        self.name, self.entry, self.shared, self.local = entry.name, entry, shared, True
-        self._lent, self._holders = lent, int(lent is not None)
+    def __init__(
+        self, entry: ModelSettings, shared: Shared, lent: "CheckpointScorer | None" = None
+    ) -> None:
+        def make() -> "CheckpointScorer":
+            return lent or weights_scorer(entry, shared.settings, shared.store)
 
-    @cached_property
-    def scorer(self) -> "LocalScorer | HfScorer":  # type: ignore[override]
-        """Made when it is first used, since stored scores are found without it."""
-        if self._lent:
-            return cast("LocalScorer | HfScorer", self._lent)
-        return weights_scorer(self.entry, self.shared.settings, self.shared.store)
+        super().__init__(entry.name, make, shared, lent is not None)
+        self.entry = entry
 
     def aliases(self, readout: Readout) -> Sequence[Mapping[str, Any]]:
         """A later run finds them by the precision that was asked for, that was used, or none."""
@@ -293,10 +301,6 @@ class WeightsSource(ScorerSource):
             return [Note("changed_weights", text)]
         return []
 
-    def close(self) -> None:
-        if "scorer" in vars(self):
-            super().close()
-
     def _alias(self, readout: Readout) -> dict[str, Any]:
         entry = self.entry
         return {
@@ -321,21 +325,21 @@ class WeightsSource(ScorerSource):
         return True
 
 
-class ApiSource(ScorerSource):
+class ApiSource(ScorerSource["RemoteScorer"]):
     """A model behind an API. Which period of its replies is read depends on the jobs."""
 
     entry: ModelSettings
 
     def __init__(self, entry: ModelSettings, shared: Shared) -> None:
-        self.name, self.entry, self.shared, self._holders = entry.name, entry, shared, 0
-        self.version = shared.api_of(entry).version
+        api = shared.api_of(entry)
 
-    @cached_property
-    def scorer(self) -> "RemoteScorer":  # type: ignore[override]
-        from jaxfid.scorers.remote.scorer import RemoteScorer  # Most runs need not wait for it.
+        def make() -> "RemoteScorer":
+            from jaxfid.scorers.remote.scorer import RemoteScorer  # It is slow to import.
 
-        shared = self.shared
-        return RemoteScorer(self.entry, shared.api_of(self.entry), shared.store, shared.budget)
+            return RemoteScorer(entry, api, shared.store, shared.budget)
+
+        super().__init__(entry.name, make, shared)
+        self.entry, self.version = entry, api.version
 
     def aliases(self, readout: Readout) -> Sequence[Mapping[str, Any]]:
         return self.scorer.aliases()
@@ -370,24 +374,23 @@ class ApiSource(ScorerSource):
         self.scorer.finish()
 
 
-def source_for(model: ModelSettings | Lent | Scorer, shared: Shared) -> ScorerSource:
+def source_for(model: ModelSettings | Lent | Scorer, shared: Shared) -> ScorerSource[Scorer]:
     if isinstance(model, ModelSettings):
         kind = WeightsSource if model.provider in WITH_WEIGHTS else ApiSource
         return kind(model, shared)
-    if not isinstance(model, Lent):
-        return ScorerSource(model, shared)
-    if (entry := model.entry) is None:
-        return ScorerSource(model.scorer, shared, lent=True)
+    scorer, entry = model if isinstance(model, Lent) else (model, None)
+    if entry is None:
+        source = ScorerSource(scorer.name, lambda: scorer, shared, isinstance(model, Lent))
+        source.local = capabilities_of(scorer).local
+        return source
     # A loaded model keeps a precision of its own only where this run would use another.
     usual = shared.settings.dtype or devices.default_dtype()
     if entry.provider == "local" and entry.dtype == usual:
         entry = replace(entry, dtype=None)
-    return WeightsSource(entry, shared, model.scorer)
+    return WeightsSource(entry, shared, cast("CheckpointScorer", scorer))
 
 
-def weights_scorer(
-    entry: ModelSettings, settings: Settings, store: Store
-) -> "LocalScorer | HfScorer":
+def weights_scorer(entry: ModelSettings, settings: Settings, store: Store) -> "CheckpointScorer":
     # Both are slow to import.
     if entry.provider == "hf":
         from jaxfid.scorers.hf.scorer import HfScorer

@@ -18,7 +18,7 @@ from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.examples import painted
 from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.results import analyse
+from jaxfid.run import analyse
 
 MARKUP = '"><img src=x onerror=alert(1)><script>alert(2)<\\script>{{ 7*7 }}'
 CELL = "</div></pre><script>alert(3)</script><h1>${oc.env:HOME}"

@@ -107,12 +107,12 @@ def test_a_replacing_score_is_read_first_and_the_old_one_by_its_version(tmp_path
 
     shelf = Parts(tmp_path)
     for version in range(12):
-        with shelf.writer((), replacing=version > 0) as add:
+        with cache.writer((), replacing=version > 0) as add:
             add(score(version))
-        assert shelf.read(keys([score(0)]), columns=["x"]).values["x"].tolist() == [[version]]
-    shelf.preferred = Served("m-3")
+        assert cache.read(keys([score(0)]), columns=["x"]).values["x"].tolist() == [[version]]
+    cache.preferred = Served("m-3")
     save(tmp_path, numbered([7]))
-    records = shelf.read(keys([score(0), *numbered([7])]), columns=["x"])
+    records = cache.read(keys([score(0), *numbered([7])]), columns=["x"])
     assert records.values["x"][:, 0].tolist() == [3, 7]
     assert records.served["version"].tolist() == ["m-3", None]
 
@@ -186,14 +186,14 @@ def test_the_store_of_each_format_opens_whole(version, cli, tmp_path):
 
 
 def test_a_models_notes_keep_their_codes_beside_an_unchanged_model_json(tmp_path):
-    shelf = Store(tmp_path).shelf("model", Readout(("yes", "no")))
+    cache = Store(tmp_path).scores("model", Readout(("yes", "no")))
     notes = (Note("rounded", "it rounds", "info"), "a user's own words")
-    shelf.write_info(ModelInfo("family", True, notes=notes, details={"kind": "api", "other": 1}))
-    info = shelf.read_info()
+    cache.write_info(ModelInfo("family", True, notes=notes, details={"kind": "api", "other": 1}))
+    info = cache.read_info()
     assert [(note.code, note.severity) for note in info.notes] == [
         ("rounded", "info"),
         ("remark", "warning"),
     ]
     assert info.facts == Facts(kind="api")
-    stored = json.loads((shelf.folder / "model.json").read_text())
+    stored = json.loads((cache.folder / "model.json").read_text())
     assert ModelInfo(**stored).notes == list(notes)

@@ -15,6 +15,7 @@ from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_table
 from jaxfid.run import Run
 from jaxfid.scorers.hf.scorer import HfScorer
+from jaxfid.scorers.local.base import CheckpointScorer
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.remote.budget import Quote
@@ -89,7 +90,7 @@ def _print_models(
                     scorer.check()
                     variants = sum(len(job.variants) for job in jobs)
                     print(f"Work: up to {variants:,} variants, by transformers in {scorer.dtype}.")
-                else:
+                elif isinstance(scorer, LocalScorer):
                     _print_work(workspace, scorer, jobs, readout, targets_of)
             elif quote := source.quote(jobs, readout):
                 if isinstance(source, ApiSource):
@@ -105,7 +106,7 @@ def _print_models(
     return quotes
 
 
-def _print_prompt(scorer: LocalScorer | HfScorer, prompt: Conversation, readout: Readout) -> None:
+def _print_prompt(scorer: CheckpointScorer, prompt: Conversation, readout: Readout) -> None:
     asked = TargetsOf(scorer.encoder, readout).asked(started(prompt, readout))
     print(scorer.encoder.format.render(asked).text + "▮")
     info = scorer.describe(readout)
@@ -119,7 +120,7 @@ def _print_prompt(scorer: LocalScorer | HfScorer, prompt: Conversation, readout:
 
 def _fitting(
     workspace: Workspace,
-    scorer: LocalScorer | HfScorer,
+    scorer: CheckpointScorer,
     plan: Plan,
     jobs: Sequence[Job],
     readout: Readout,

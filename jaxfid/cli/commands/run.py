@@ -3,14 +3,13 @@
 import logging
 from dataclasses import asdict, replace
 
-from jaxfid.applying import apply_to
 from jaxfid.auditing.stand_in.applying import audited_task
 from jaxfid.auditing.stand_in.predictor import Predictor, wording_of
 from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, NotQualified, counted, listed
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_pages, print_results
-from jaxfid.run import Run
+from jaxfid.run import Run, apply_to
 from jaxfid.study.planning import beyond_the_release
 from jaxfid.study.workspace import Workspace, inputs_of
 

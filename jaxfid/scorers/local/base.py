@@ -72,6 +72,9 @@ class WeightsScorer(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
+    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None: ...
+
+    @abstractmethod
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]: ...
 
     @abstractmethod

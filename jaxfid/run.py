@@ -313,7 +313,7 @@ def apply_to(
     for used in filter(None, (run, caller)):
         require_same_weights(predictor, used.workspace.entries, used.workspace.store)
     (work,) = run.plan()
-    if 0 in predictor.fits and work.task.pairwise:
+    if 0 in predictor.fits and work.task.objective.pairwise:
         raise JaxfidError("The audited rows had two options, and these have more. Audit such rows.")
     if work.unwritten and predictor.target in (work.task.response_model, work.task.reasoning_model):
         text = f"{predictor.target} wrote text for these rows, which takes calls of its own."

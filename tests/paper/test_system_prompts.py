@@ -381,9 +381,9 @@ def test_a_known_better_prompt_is_found_and_the_tree_is_read(tmp_path, server, p
     held = np.array([n for _, n in seen[:24]])
     assert list(tree["accuracy"][:4]) == pytest.approx([np.mean(held % 3 < k) for k in range(4)])
     assert prompts.candidates == [chain[3], chain[1], chain[2], "Guess."]
-    notes = " ".join(prompts.notes)
-    assert "only 4 of the 10 candidates" in notes and "last 1 of the 4 candidates" in notes
-    assert "2 steps had no wrong answer" in notes
+    notes = {note.code: note for note in prompts.notes}
+    assert "4 of the 10" in notes["few_candidates"] and "1 of the 4" in notes["rejected_candidates"]
+    assert "2 steps" in notes["nothing_to_reflect_on"]
 
     assert min(n for _, n in seen) >= 1000 and len(set(seen)) == len(seen)
     for call in server.calls:
@@ -449,7 +449,9 @@ def test_no_test_row_is_a_development_row(tmp_path):
     found = load_development(task, SystemPromptSettings(dev_path=mixed, minibatch=2))
     users = [example.user for example in found.training + found.validation]
     assert sorted(users) == [f"Number {n}" for n in range(60, 70)]
-    assert "also in the test split): 0, 1" in found.notes[0] and "repeats" in found.notes[1]
+    tested, repeated, _ = found.notes
+    assert tested.code == repeated.code == "development_rows_left_out"
+    assert "0, 1" in tested and repeated.endswith(": 20.")
     for own, message in [
         ({"dev_path": task.path}, "also in the test split"),
         ({}, "no development split"),
@@ -490,6 +492,7 @@ def test_prompts_stay_text(tmp_path):
     path.write_text("candidates: [yes, 007, null, '${x}']\nbest: {a: 1.50}")
     found = read_prompts(path, models)
     assert (found.candidates, found.best) == (["yes", "007", "null", "${x}"], {"owner/a": "1.50"})
+    assert found.notes[0].code in ("unused_best_prompts", "no_best_prompt")
     assert "owner/b" in found.notes[0]
     texts = ["no", " a\n b \n\n", "a\r\nb\x85c\u2028d\te", "# é: {x}", "a\n---\nb"]
     write_prompts(path, SystemPrompts(texts, {}))

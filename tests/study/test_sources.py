@@ -115,13 +115,19 @@ def test_rounds_score_only_what_is_new_and_keep_the_model_loaded(tmp_path):
             events.append("closed")
 
     scorer = Watched("m", lambda prompt: events.append(prompt.user) or {"yes": -1, "no": -2})
-    run = run_for([scorer], ["A. B."], {"labels": ["yes", "no"], "store": tmp_path}, {})
+    run = run_for(
+        [scorer], ["It rained. We left."], {"labels": ["yes", "no"], "store": tmp_path}, {}
+    )
     (work,) = run.plan()
     ((prompt, edits),) = [(job.prompt, job.edits) for job in work.jobs]
     with run.collector.models_kept_loaded():
         for count in (1, 2):
             caches = run.collector.score([Job(prompt, edits[:count])], work.readout)
-        assert [text.strip() for text in events] == ["A. B.", "B.", "A."]
+        assert [text.strip() for text in events] == [
+            "It rained. We left.",
+            "We left.",
+            "It rained.",
+        ]
     assert events[3:] == ["closed"]
     assert caches["m"].read(keys_of(work.jobs)).found.all()
 
@@ -135,5 +141,10 @@ def test_a_follower_scores_and_stores_nothing(tmp_path, monkeypatch):
     local = Local("local", lambda prompt: asked.append(prompt) or {"yes": -1, "no": -2})
     paid = FunctionScorer("paid", lambda _: pytest.fail("only the leader calls it"))
     options = {"labels": ["yes", "no"], "store": tmp_path / "store"}
-    assert run_for([local, paid], ["A. B."], options, {}).execute(output_folder(tmp_path)) == []
+    assert (
+        run_for([local, paid], ["It rained. We left."], options, {}).execute(
+            output_folder(tmp_path)
+        )
+        == []
+    )
     assert len(asked) == 3 and not list(tmp_path.iterdir())

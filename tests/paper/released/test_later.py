@@ -43,6 +43,10 @@ def study_in(root, task, models=("published:all",), changes=None, **ablation):
     return run.collect(*run.plan()).study
 
 
+def codes(study):
+    return {note.code for note in study.notes}
+
+
 def listener(heard):
     """A model of two labels that notes what it is sent."""
 
@@ -77,7 +81,7 @@ def test_every_signal_belongs_to_the_segment_on_its_line(task, scope, tmp_path):
     found = study.models[OPEN].edited["attention_mean"][:, 0]
     np.testing.assert_allclose(found, lines["attention_mean"][kept])
     assert list(study.answers.values())[:2] == study.task.labels[:2]
-    assert not any("first release" in note or "no text" in note for note in study.notes)
+    assert not codes(study) & {"released_system_only", "released_without_text"}
     assert np.isnan(study.models[GPT].one_token.value()).all()
 
 
@@ -92,13 +96,14 @@ def test_a_failed_request_is_not_a_hidden_label(tmp_path):
     write(folder, "gpt-4o_segment", lines.astype({"prompt_idx": float}))
     write(folder, "gpt-4o_tokens", tokens.assign(logprob=tokens["logprob"].mask(gone, -np.inf)))
     study = study_in(tmp_path, "boolq")
-    scores, notes = study.models[GPT], " ".join(study.notes)
+    scores = study.models[GPT]
     assert np.isnan(scores.effect()[:3]).tolist() == [True, True, False]
     assert np.isnan(scores.effect("bounded")[:3]).tolist() == [False, True, False]
     assert np.flatnonzero(np.isnan(scores.value("bounded"))).tolist() == [1]
-    assert "1 variant (content_filter), in rows 0" in notes
-    assert "1 variant (failed_call), in rows 1" in notes
-    assert "the reply to 1 variant did not list every label" in notes
+    filtered, failed, hidden = scores.info.notes
+    assert [filtered.code, failed.code, hidden.code] == ["unanswered"] * 2 + ["unlisted_label"]
+    assert "(content_filter), in rows 0" in filtered and "(failed_call), in rows 1" in failed
+    assert "1 variant" in hidden and {"unanswered", "unlisted_label"} <= codes(study)
 
 
 def test_a_new_model_is_sent_what_the_released_ones_were(tmp_path):
@@ -121,7 +126,7 @@ def test_only_the_released_words_are_scored(tmp_path):
     with pytest.raises(JaxfidError, match="words leave out what stands between them"):
         study_in(tmp_path, "boolq", [listener(heard), GPT], unit="word")
     bare = study_in(tmp_path, "boolq", unit="word", scope="all")
-    assert any("prompts are not shown" in note for note in bare.notes)
+    assert "released_prompts_absent" in codes(bare)
     write_release(tmp_path, "boolq")
     asked = read(folder, "gpt-4o_segment")["segment_text"].tolist()
     # The release's own list may hold more words than the models were asked about.

@@ -180,7 +180,7 @@ def test_lambada(released, published_dir):
     comparison = released("lambada", unit="word", scope="all")
     found = figure(comparison, "attr", *(f"published:{name}" for name in names))
     assert found == (pytest.approx(both.corr().iloc[0, 1] ** 2), len(both))
-    assert any("inferred" in note for note in comparison.study.notes)
+    assert "released_inferred_roles" in [note.code for note in comparison.study.notes]
     gemini = comparison.table[comparison.table["target"].str.contains("gemini")]
     assert gemini["value"].isna().all() and gemini["note"].notna().all()
     assert catalogue()["heatmaps"].run(comparison).coverage.shares[GPT][0] < 0.5

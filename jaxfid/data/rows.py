@@ -20,7 +20,7 @@ _INCOMPLETE = Note("empty_cell", "Scored with an empty cell in the template")
 _EMPTY_MESSAGE = Note("empty_message", "Scored with an empty message of the user's")
 _NO_REASONING = Note("no_reasoning", "Scored with no reasoning")
 _REPLACED = Note(
-    "system_replaced", "task.system took the place of the conversation's own system message", "info"
+    "system_replaced", "task.system took the place of the conversation's own system message"
 )
 
 
@@ -110,7 +110,7 @@ class RowReader:
                     f"replies in its place (task.response={task.messages} scores it, and "
                     f"task.answer={task.messages} takes it as the answer)"
                 )
-                remarks.append(Note("reply_left_out", text, "info"))
+                remarks.append(Note("reply_left_out", text))
         speakers = [message.role for message in messages if message.role not in SYSTEM_ROLES]
         if "user" not in speakers:
             raise Unusable("the conversation has no message of the user's")

@@ -171,7 +171,7 @@ def from_grid(source: str, grid: Iterable[Sequence[Any]], wanted: Wanted) -> Tab
         return table
     title = " ".join(top[0]).strip()[:40]
     text = f"{source}: left out {start} line(s) above the header, from {title!r}."
-    return replace(table, notes=(Note("lines_above_header", text, "info"),))
+    return replace(table, notes=(Note("lines_above_header", text),))
 
 
 def header_line(grid: Sequence[Sequence[str]], wanted: Sequence[str]) -> tuple[int, int]:

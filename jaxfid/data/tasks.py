@@ -47,7 +47,7 @@ class Task:
     answers: dict[int, str | None]
     table: Table
     skipped: dict[int, str] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     fields: dict[int, Fields] = field(default_factory=dict)
     ids: dict[int, str] = field(default_factory=dict)
     response_spans: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
@@ -178,7 +178,7 @@ def load_task(
             notes.append(Note(remark.code, f"{remark}: rows {listed(names)}.", remark.severity))
     if repeated := len(prompts) - len({prompt.question for prompt in prompts.values()}):
         text = f"{repeated} rows repeat an earlier prompt and are resampled along with it."
-        notes.append(Note("repeated_prompts", text, "info"))
+        notes.append(Note("repeated_prompts", text))
     notes += _false_line_breaks(settings)
     fields = {row: read.fields for row, read in rows.items()}
     kinds: tuple[Generated, ...] = ("reasoning", "response")

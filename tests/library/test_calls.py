@@ -89,7 +89,9 @@ def test_notes_and_skipped_rows_are_warnings_at_the_callers_line():
         with pytest.warns(UserWarning) as caught:
             found = call(models, data, labels=LABELS)
         assert [warning.filename for warning in caught] == [__file__] * 2
-        assert "repeat an earlier prompt" in str(caught[0].message)
+        assert {note: note.code for note in found.notes}[
+            str(caught[0].message)
+        ] == "repeated_prompts"
         assert "row 1 (empty cell in text)" in str(caught[1].message)
         assert found.skipped == {1: "empty cell in text"}
 

@@ -492,7 +492,7 @@ def test_prompts_stay_text(tmp_path):
     path.write_text("candidates: [yes, 007, null, '${x}']\nbest: {a: 1.50}")
     found = read_prompts(path, models)
     assert (found.candidates, found.best) == (["yes", "007", "null", "${x}"], {"owner/a": "1.50"})
-    assert found.notes[0].code in ("unused_best_prompts", "no_best_prompt")
+    assert found.notes[0].code == "no_best_prompt"
     assert "owner/b" in found.notes[0]
     texts = ["no", " a\n b \n\n", "a\r\nb\x85c\u2028d\te", "# é: {x}", "a\n---\nb"]
     write_prompts(path, SystemPrompts(texts, {}))

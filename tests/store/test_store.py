@@ -105,7 +105,7 @@ def test_a_replacing_score_is_read_first_and_the_old_one_by_its_version(tmp_path
     def score(version):
         return Score(Prompt(None, "a"), None, {"x": [version]}, served=Served(f"m-{version}"))
 
-    shelf = Parts(tmp_path)
+    cache = Parts(tmp_path)
     for version in range(12):
         with cache.writer((), replacing=version > 0) as add:
             add(score(version))

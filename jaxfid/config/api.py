@@ -16,10 +16,10 @@ def is_variable(name: str) -> bool:
     return name.isidentifier() and name.isupper()
 
 
-def overlaid(api: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+def overlaid(api: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A key that was named beside one server does not follow the settings to another."""
-    moved = api.get("base_url") and own.get("base_url", api["base_url"]) != api["base_url"]
-    return {**api, **({"key_env": None} if moved else {}), **own}
+    moved = api.get("base_url") and overrides.get("base_url", api["base_url"]) != api["base_url"]
+    return {**api, **({"key_env": None} if moved else {}), **overrides}
 
 
 @dataclass

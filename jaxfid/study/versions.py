@@ -1,4 +1,7 @@
-"""Keeps a study to one served version of each model, and names the others."""
+"""Keeps a study to one snapshot of each served model, and names the others.
+
+A score cache is of one period. In it, a snapshot is a version with the parameters that were pinned.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +17,7 @@ from jaxfid.core.scorer import Served
 from jaxfid.store.parts import Parts, Records
 from jaxfid.study.study import Study
 
-_SOURCE = ["version", "pinned"]
+_SNAPSHOT = ["version", "pinned"]
 
 
 @dataclass(frozen=True)
@@ -31,22 +34,22 @@ def are_recorded(records: Records) -> bool:
 
 
 def choose(
-    shelf: Parts, keys: Sequence[str], owners: Int[np.ndarray, " keys"], asked: str | None
+    cache: Parts, keys: Sequence[str], owners: Int[np.ndarray, " keys"], asked: str | None
 ) -> None:
-    """Sets the shelf's version: the one asked for, or else the one with the most usable scores.
+    """Sets the cache's version: the one asked for, or else the one with the most usable scores.
 
     `owners` gives the place of each key's unedited prompt. A choice stands, so that studies of
-    one shelf, such as those under several system prompts, can be compared.
+    one cache, such as those under several system prompts, can be compared.
     """
-    if shelf.preferred is not None:
+    if cache.preferred is not None:
         return
-    sources = _ranked(_served(shelf.read(keys)), owners)
-    named = [source for source in sources if source.version == asked]
-    shelf.preferred = (named or sources)[0]
+    snapshots = _ranked(_served(cache.read(keys)), owners)
+    named = [snapshot for snapshot in snapshots if snapshot.version == asked]
+    cache.preferred = (named or snapshots)[0]
     if asked and not named:  # Its scores may lie under newer ones.
-        shelf.preferred = replace(sources[0], version=asked)
-        if asked not in shelf.read(keys).served["version"]:
-            shelf.preferred = sources[0]
+        cache.preferred = replace(snapshots[0], version=asked)
+        if asked not in cache.read(keys).served["version"]:
+            cache.preferred = snapshots[0]
 
 
 def select(
@@ -97,22 +100,22 @@ def mixture(records: Records) -> str | None:
 
 
 def _served(records: Records) -> pd.DataFrame:
-    """A line for each score that names its source, indexed by its place."""
+    """A line for each score that names its snapshot, indexed by its place."""
     return pd.DataFrame(records.served)[records.status == "ok"].dropna()
 
 
 def _ranked(scores: pd.DataFrame, owners: Int[np.ndarray, " keys"]) -> list[Served]:
-    """An edit's score is of use only beside an original from the same source. Ties: the newest."""
+    """An edit's score is of use only beside an original of its snapshot. Ties: the newest."""
     originals = scores.reindex(owners[scores.index]).set_axis(scores.index)
-    usable = (scores[_SOURCE] == originals[_SOURCE]).all(axis=1)
-    totals = scores.assign(usable=usable).groupby(_SOURCE).agg({"usable": "sum", "date": "max"})
-    return [Served(*source) for source in totals.sort_values(["usable", "date"]).index[::-1]]
+    usable = (scores[_SNAPSHOT] == originals[_SNAPSHOT]).all(axis=1)
+    totals = scores.assign(usable=usable).groupby(_SNAPSHOT).agg({"usable": "sum", "date": "max"})
+    return [Served(*snapshot) for snapshot in totals.sort_values(["usable", "date"]).index[::-1]]
 
 
 def _spans(scores: pd.DataFrame) -> list[dict[str, Any]]:
     """Each version with its number of scores, and their first and last dates."""
     spans = []
-    for (version, pinned), group in scores.groupby(_SOURCE):
+    for (version, pinned), group in scores.groupby(_SNAPSHOT):
         dates = sorted(date[:16].replace("T", " ") for date in group["date"] if date) or [None]
         span = {"version": version, "pinned": pinned, "scores": len(group)}
         spans.append(span | {"first": dates[0], "last": dates[-1]})
@@ -129,9 +132,9 @@ def _described(spans: Sequence[Mapping[str, Any]], with_pins: bool) -> str:
     return " and ".join(texts)
 
 
-def _name(source: Served, with_pins: bool) -> str:
-    name = source.version or "an unnamed version"
-    return f"{name} with {source.pinned or 'nothing'} pinned" if with_pins else name
+def _name(snapshot: Served, with_pins: bool) -> str:
+    name = snapshot.version or "an unnamed version"
+    return f"{name} with {snapshot.pinned or 'nothing'} pinned" if with_pins else name
 
 
 def provenance(study: Study) -> list[Note]:
@@ -140,11 +143,8 @@ def provenance(study: Study) -> list[Note]:
     for name, shown in study.names.items():
         facts = study.models[name].info.facts
         kept = [facts.served_version or "", facts.served_pins]
-        if spans := [
-            span for span in facts.served_periods if [span[key] for key in _SOURCE] == kept
-        ]:
-            text = (
-                f"The figures of {shown} rest on replies from {_described(spans, with_pins=False)}."
-            )
+        spans = [span for span in facts.served_periods if [span[key] for key in _SNAPSHOT] == kept]
+        if described := _described(spans, with_pins=False):
+            text = f"The figures of {shown} rest on replies from {described}."
             notes.append(Note("provenance", text, "info"))
     return notes

@@ -49,9 +49,9 @@ class Batch:
 
     def stored(self) -> Iterator[tuple[Request, Response]]:
         cache = self.client.cache
-        return (
-            (request, cache[request.key]) for request in self.requests() if request.key in cache
-        )
+        for request in self.requests():
+            if request.key in cache:
+                yield request, cache[request.key]
 
     def unanswered(self) -> Iterator[Request]:
         """Those whose stored reply is of no use, and those of prompts that the server cut."""
@@ -59,12 +59,10 @@ class Batch:
         for request, response in self.stored():
             if self.reader.problem(request, response):
                 yield request
-            if response.status == 200 and (
-                count := self.reader.provider.tokens_read(response.body)
-            ):
-                counts |= {
-                    prompt.key(edit): count for prompt, edit in self.cases.get(request.key, [])
-                }
+            count = response.status == 200 and self.client.provider.tokens_read(response.body)
+            for prompt, edit in self.cases.get(request.key, []):
+                if count:
+                    counts[prompt.key(edit)] = count
         control = self.client.profile.control_tokens.get(self.client.asking)
         cut = cut_prompts(self._jobs, counts, control)
         for cases in self.cases.values():
@@ -227,9 +225,8 @@ class Batch:
             return Score(*case, status=reason.status, note=str(reason))
         request, response = answers[0]
         if count := self.reader.provider.tokens_read(response.body):
-            self._counts.add(
-                request.prompt, request.key, count, likely_tokens(request.prompt_bytes)
-            )
+            likely = likely_tokens(request.prompt_bytes)
+            self._counts.add(request.prompt, request.key, count, likely)
             return replace(score, values={**score.values, PROMPT_TOKENS.name: count})
         return score
 

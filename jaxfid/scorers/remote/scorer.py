@@ -14,6 +14,7 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.core import (
     Capabilities,
     Conversation,
+    Facts,
     Generated,
     Job,
     ModelInfo,
@@ -52,7 +53,7 @@ class RemoteScorer:
     def __init__(
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
     ) -> None:
-        self.name, self.version = model.name, api.version
+        self.name = model.name
         self._model, self._api, self._store = model, api, store
         self.client = Client(model, api, store, budget)
         self.address, self.asking = self.client.address, self.client.asking
@@ -98,18 +99,21 @@ class RemoteScorer:
 
     def stored(self, readout: Readout) -> list[ScoreCache]:
         """The score caches that the settings may stand for, the likeliest first."""
-        store, period, readout = self._store, self._history.period, without_rule(readout)
+        store, readout = self._store, without_rule(readout)
         last, exact = (store.lookup(alias, readout) for alias in self.aliases())
         caches = [exact, store.scores(self.fingerprint(), readout)]
-        if period == 1:
+        if self._history.period == 1:
             caches.append(first_scores(store, self.asking, readout))
-        if last and (info := last.read_info()):
-            # The server that was last used will do, unless the settings name another.
-            same_server = info.facts.base_url == self.address.url
-            if info.facts.period == period if same_server else not self.address.chosen:
-                caches.append(last)
+        if last and (info := last.read_info()) and self._may_have_given(info.facts):
+            caches.append(last)
         by_folder = {cache.folder: cache for cache in caches if cache and cache.folder.is_dir()}
         return list(by_folder.values())
+
+    def _may_have_given(self, facts: Facts) -> bool:
+        """The server that was last used will do, unless the settings name another."""
+        if facts.base_url == self.address.url:
+            return facts.period == self._history.period
+        return not self.address.chosen
 
     def stale_notes(self, info: ModelInfo) -> list[Note]:
         """Where stored scores are not what a run would give now."""
@@ -139,9 +143,10 @@ class RemoteScorer:
         reader = self._checked_reader(jobs, readout)
         estimate, jobs = Estimate(reader), reader.as_asked(jobs)
         if reader.period == self._history.newest:
-            scores = self._store.scores(self.fingerprint(), reader.readout)
-            final = None if self.capabilities.reviews else scores
-            jobs = [estimate.add_long(job, final) for job in dict.fromkeys(jobs)]
+            scores = None  # A review may ask again for what has a score.
+            if not self.capabilities.reviews:
+                scores = self._store.scores(self.fingerprint(), reader.readout)
+            jobs = [estimate.add_long(job, scores) for job in dict.fromkeys(jobs)]
         return self._quote(self._history.batch(reader, jobs), estimate)
 
     def quote_replies(self, conversations: Sequence[Conversation], max_tokens: int) -> Quote:
@@ -177,7 +182,8 @@ class RemoteScorer:
                 raise
             raise ServerFailure(f"{error} {self._offer_to_sample(jobs, readout)}") from None
         self._history.begin(batch.reader)
-        if batch.reader.reads_whole_reply:  # Only now are replies' length and number a call known.
+        if batch.reader.reads_whole_reply:
+            # Only now is it known how long replies are, and how many a call gives.
             rest = self._quote(batch)
             budget.expect(self.name, replace(rest, calls=rest.calls + accepted))
 

@@ -52,11 +52,11 @@ def _lender(fields: Fields, at: int) -> int | None:
 def _attention(fields: Fields, at: int) -> Attention:
     layer_type = fields["layer_types"][at]
     by_layer = {int(key): own for key, own in (fields.get("per_layer_config") or {}).items()}
-    own = by_layer.get(at, {})
-    if others := sorted(own.keys() - {"head_dim", "num_key_value_heads"}):
+    overrides = by_layer.get(at, {})
+    if others := sorted(overrides.keys() - {"head_dim", "num_key_value_heads"}):
         raise JaxfidError(f"per_layer_config with {listed(others)} is not implemented.")
     return replace(
-        llama.attention(fields | own, layer_type),
+        llama.attention(fields | overrides, layer_type),
         scale=1.0,
         qk_norm="head",
         value_norm=True,

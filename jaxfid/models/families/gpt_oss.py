@@ -34,7 +34,7 @@ def architecture(fields: Fields) -> DecoderConfig:
     limit, slope = fields.get("swiglu_limit", 7.0), fields.get("swiglu_alpha", 1.702)
     each = Dense(fields["intermediate_size"], "silu", bias=True, limit=limit, slope=slope)
     experts = Experts(each, fields["num_local_experts"], fields["num_experts_per_tok"])
-    mixers = (replace(llama.attention(fields, one), sinks=True) for one in fields["layer_types"])
+    mixers = (replace(llama.attention(fields, kind), sinks=True) for kind in fields["layer_types"])
     return llama.around(fields, [Layer(mixer, experts) for mixer in mixers])
 
 

@@ -65,7 +65,7 @@ def around(fields: Fields, layers: list[Layer]) -> DecoderConfig:
 
 
 def architecture(fields: Fields) -> DecoderConfig:
-    layers = [Layer(attention(fields, one), dense(fields)) for one in layer_types(fields)]
+    layers = [Layer(attention(fields, kind), dense(fields)) for kind in layer_types(fields)]
     return around(fields, layers)
 
 

@@ -64,7 +64,7 @@ def architecture(fields: Fields) -> DecoderConfig:
     # An image's tokens have three positions. For text, all three are the same.
     rope = {k: v for k, v in fields["rope_parameters"].items() if not k.startswith("mrope_")}
     fields = fields | {"rope_parameters": rope}
-    layers = [Layer(_mixer(fields, one), _mlp(fields)) for one in fields["layer_types"]]
+    layers = [Layer(_mixer(fields, kind), _mlp(fields)) for kind in fields["layer_types"]]
     return replace(llama.around(fields, layers), gain_offset=1.0)
 
 

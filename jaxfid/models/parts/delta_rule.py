@@ -40,7 +40,7 @@ class DeltaMixer(nnx.Module):
         sizes = [
             (name, kind.key_heads * n, n) for name, n in zip(_CONVOLVED, per_head, strict=True)
         ]
-        self.inputs = nnx.List([make.widening(*one) for one in sizes])
+        self.inputs = nnx.List([make.widening(*part) for part in sizes])
         self.filters = nnx.List(
             [
                 make.weight(f"{name}_filter.weight", Weight((kind.taps, size), 1, unit))

@@ -22,8 +22,6 @@ from jaxfid.runtime.remembered import remembered
 
 #: Processors keep a template in these, where `AutoTokenizer` does not look.
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json", "preprocessor_config.json")
-
-
 OTHER_TEMPLATE = "Give the model `template: plain`, or another chat_template.jinja."
 
 #: Templates that read the clock get this day, so that tokens are the same tomorrow.
@@ -52,7 +50,7 @@ _SPEAKER, _FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
 #: What some templates write between their prompt and a reply, such as ` to=user<|message|>`.
 _HEADER = r"(.*<\|\w+\|>)"
 
-
+#: The methods and filters by which a template looks for a text.
 _SEARCHES = {"replace", "split", "rsplit", "partition", "rpartition", "find", "index", "count"}
 _SEARCHES |= {"startswith", "endswith", "removeprefix", "removesuffix"}
 _STRIPS = {"strip", "lstrip", "rstrip", "trim"}

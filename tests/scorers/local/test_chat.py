@@ -99,6 +99,8 @@ def test_any_deletion_of_turns_is_accepted_and_rendered_as_transformers_does(enc
     encoder = encoders[name]
     for variant in (chat, chat.edited(edits)):
         assert encoder.format.render(variant).text == by_transformers(encoder, variant)
+        # Otherwise each variant would wait for Jinja.
+        assert encoder.format._frame(chat_module._shape(variant.messages), True).proven
 
 
 def test_the_strict_template_does_refuse_a_bare_deletion(made):

@@ -292,9 +292,6 @@ class Checkpoint:
         files += self.adapter.files if self.adapter else []
         return {file: file.stat().st_mtime_ns for file in files if file.exists()}
 
-    def small_files(self) -> list[Path]:
-        return files_in(self.folder)
-
     def gathered_files(self) -> dict[str, Path]:
         """The small files that one folder would need to stand for this model, by their names."""
         folder = self.tokenizer_folder

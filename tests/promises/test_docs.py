@@ -116,6 +116,7 @@ def test_the_same_rows_in_each_saved_form_give_the_same_numbers(cli, server):
             *("task=custom", f"task.path={path}", "task.template={text}", "task.answer=ok"),
             *("task.labels=[yes,no]", "models=[openai:a,openai:b]", "target=openai:b"),
             *("analyses=[]", f"store=store-{path}"),
+            *(["task.encoding=cp1252"] if path == "semicolons.csv" else []),
         )
         return [run.table(name) for name in ("prompts.parquet", "segments.parquet", "verdict.csv")]
 

@@ -124,7 +124,11 @@ def test_a_second_audit_fits_and_draws_nothing_and_writes_the_same(tmp_path, mon
 
     first = written("first")
     assert {"heatmaps.png", "stand_in.json", "segments.parquet"} <= first.keys()
-    for slow in ("data.variants.sparse_fit", "standin.regression._solved", "report.figures.render"):
+    for slow in (
+        "data.variants.sparse_fit",
+        "auditing.stand_in.fit._solved",
+        "report.plots.drawing.render",
+    ):
         monkeypatch.delattr(f"jaxfid.{slow}")
     assert written("second") == first
 

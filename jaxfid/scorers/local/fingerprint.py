@@ -27,7 +27,7 @@ def weights_hash(checkpoint: Checkpoint, store: "Store") -> str:
 
 
 def fingerprint_of(checkpoint: Checkpoint, store: "Store", template: str, dtype: str) -> str:
-    small = checkpoint.small_files()
+    small = files_in(checkpoint.folder)
     files = [weights_hash(checkpoint, store), _hashes(small, checkpoint.folder, store)]
     if (folder := checkpoint.tokenizer_folder) != checkpoint.folder:
         files.append(_hashes(files_in(folder), folder, store))

@@ -1,14 +1,16 @@
 """Follows a readout back into the decoder: its gradients, and what patches do to it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, lru_cache
 from typing import Protocol
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
+from tqdm.auto import tqdm
 
 from jaxfid.core import Conversation, Edit, Readout, Variant, label_totals
 from jaxfid.core.errors import JaxfidError
@@ -27,6 +29,8 @@ _NUDGE = 1e-5
 #: A path starts from the last token of this. From zero it would be too rough to integrate, since
 #: the first norm makes the most of any small embedding.
 _BLANK = "a _"
+#: A pass over this many tokens gets a bar of its own, once it has taken this many seconds.
+_LONG_TOKENS, _LONG_SECONDS = 1024, 5
 
 #: Each copy's readout and slopes, given how much is kept of its tokens and what takes their place.
 _SlopesAt = Callable[[np.ndarray, int | None], tuple[np.ndarray, gradients.Slopes]]
@@ -77,6 +81,35 @@ class Tracer:
                 "prompts, raise mesh.model, or take them out of signals."
             )
         return self._room.setdefault(size, (free - needed) // 2)
+
+
+class _Progress:
+    """Counts the layers of a long pass, forward and back."""
+
+    def __init__(self, layers: int, tokens: int) -> None:
+        self._layers, self._tokens = layers, tokens
+        self._running: Array | None = None
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        with tqdm(
+            desc=f"A gradient of {self._tokens:,} tokens",
+            total=2 * self._layers,
+            bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left",
+            mininterval=0.2 if sys.stderr.isatty() else 10,
+            delay=_LONG_SECONDS,
+            leave=False,
+            disable=self._tokens < _LONG_TOKENS or not devices.is_leader(),
+        ) as self._bar:
+            yield
+        self._running = None
+
+    def after_layer(self, result: Array) -> None:
+        """Waits for the layer before, so that the device always has one to work on."""
+        if self._running is not None and not self._bar.disable:
+            self._running.block_until_ready()
+            self._bar.update()
+        self._running = result
 
 
 class PromptTrace:
@@ -139,12 +172,15 @@ class PromptTrace:
 
     def _slope_function(self, copies: gradients.Copies) -> _SlopesAt:
         steps, length = self.targets.steps, len(self.encoded.tokens)
+        progress = _Progress(len(self.scorer.config.layers), length)
         with self.scorer.running(length) as engine:
             room = self.tracer.room_beside(copies.size)
-            differentiator = gradients.Differentiator(engine, copies, steps.wanted, room)
+            differentiator = gradients.Differentiator(
+                engine, copies, steps.wanted, room, progress.after_layer
+            )
 
         def slopes_at(kept: np.ndarray, blank: int | None) -> tuple[np.ndarray, gradients.Slopes]:
-            with self.scorer.running(length):
+            with self.scorer.running(length), progress.shown():
                 log_probs, pullback = differentiator(kept, blank)
                 totals, _ = self.targets.totals(log_probs[:, steps.rows, steps.columns])
                 weights = np.stack([self._slope_by_log_prob(copy) for copy in totals])

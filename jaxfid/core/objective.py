@@ -35,8 +35,6 @@ class Objective:
     name: ClassVar[str]
     #: What its values are called.
     unit: ClassVar[str]
-    #: Whether a value's sign says which label is favoured.
-    signed: ClassVar[bool] = False
     #: What drives the values of every model alike, and is taken out before they are compared.
     control: ClassVar[Literal["length", "chosen label"] | None] = None
     #: Whether it can be had from counts of sampled replies; and of each row's own options.
@@ -168,7 +166,7 @@ class Labels(Objective):
     """The first label against the second. More than two are compared in all their pairs."""
 
     name, unit = "labels", "log-odds"
-    signed = takes_counts = takes_options = True
+    takes_counts = takes_options = True
 
     def value(self, totals: Totals, owners: Owners) -> PerRow:
         return log_odds_of(totals)

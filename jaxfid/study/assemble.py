@@ -110,11 +110,8 @@ class _Reader:
         info = replace(info, details={**info.details, **selection.details})
         kept = records.without(selection.left_out)
         scores = self._scores(info, shelf, kept)
-        if scores.sampled and not scores.objective.takes_counts:
-            raise JaxfidError(
-                f"task.readout={scores.objective.name} needs log-probabilities, and {name} gave "
-                "only text. Choose another readout, or leave that model out."
-            )
+        if scores.sampled:
+            _require_countable(name, self.study)
         notes = [as_note(note) for note in (*info.notes, *selection.notes)]
         notes += unanswered(records, self.rows, info)
         notes += model_notes(self.study, scores, kept, self.rows)
@@ -161,6 +158,19 @@ class _Reader:
             objective=study.objective,
             withheld=withheld,
         )
+
+
+def _require_countable(name: str, study: Study) -> None:
+    if not study.objective.takes_counts:
+        setting = f"task.readout={study.task.readout}"
+    elif study.fitted:
+        setting = "ablation.method=subsets"
+    else:
+        return
+    raise JaxfidError(
+        f"{setting} needs log-probabilities, and {name} gave only text. Unset it, or leave that "
+        "model out."
+    )
 
 
 def _with_places(values: Values, readout: Readout) -> Values:

@@ -46,8 +46,7 @@ class Attributions:
             by_label = sampling.on_scale_of(reference, name)
             smoothed = by_label[np.arange(len(by_label)), label[layout.prompt_of]]
             values[name], edited = np.split(smoothed, [len(label)])
-            by_segment[name] = np.full(len(study.segments), np.nan)
-            by_segment[name][: len(edited)] = values[name][layout.owner] - edited
+            by_segment[name] = values[name][layout.owner] - edited
         if study.objective.explains_choice:
             study = study.on_labels(label.astype(float))
         return cls(study, reference, values, by_segment, study.models[reference].replies)

@@ -50,7 +50,7 @@ def unanswered(records: Records, rows: RowNames, info: ModelInfo) -> Iterator[No
         if status == "failed":
             text += ". The next run asks for them again"
         elif info.facts.kind == "api":
-            text += ". api.retry_unanswered=true asks for them again"
+            text += ". api.retry_unanswered=true asks again for refused or unreadable replies"
         yield Note("no_score", text)
 
 
@@ -270,7 +270,7 @@ def method_notes(study: Study, target: str | None) -> Iterator[Note]:
                 "it gives no value for single tokens, so the response's sentences have no "
                 "attributions of their own, and models are compared on whole responses",
             ).about(name)
-        if study.fitted and not scores.sampled:
+        if study.fitted:
             yield from (note.about(name) for note in _poor_fits(study, name))
 
 

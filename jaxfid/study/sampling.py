@@ -28,8 +28,6 @@ from jaxfid.study.study import Study
 
 Pair = tuple[str, str]
 
-NOT_BY_SUBSETS = "sampled changes need each segment deleted alone (ablation.method=leave_one_out)"
-
 #: With more of the variation than this from noise, replies are worth more than prompts.
 _MOSTLY_NOISE = 0.5
 #: A change in the saturated share that is worth twice the replies.
@@ -94,14 +92,10 @@ class Sampling:
 
     def present(self, metric: Metric, pair: Pair) -> Bool[np.ndarray, " rows"]:
         """The rows that the pair's statistic rests on."""
-        if self.study.fitted and not metric.per_prompt:
-            return np.zeros(len(self.study.segments), bool)
         x, y = self.pairing(pair).sides(metric.per_prompt)
         return np.isfinite(x.values + y.values).all(1)
 
     def why_not(self, metric: Metric, pair: Pair, n: int) -> str:
-        if self.study.fitted and not metric.per_prompt:
-            return NOT_BY_SUBSETS
         for name in pair:
             if name in self.names and self.study.models[name].replies < FEWEST_REPLIES:
                 return f"one reply a variant cannot show how much {name} varies; draw two or more"
@@ -112,16 +106,15 @@ class Sampling:
 
     @cached_property
     def layout(self) -> Layout:
-        """Subsets have no edit for each segment, and leave only the prompts."""
         study, offered = self.study, self.study.objective.offered
         options = None if offered is None or offered.all() else offered.sum(1)
-        return Layout(study.owner[:0] if study.fitted else study.owner, study.cluster, options)
+        return Layout(study.owner, study.cluster, options)
 
     def replies(self, name: str) -> LabelCounts:
         return self.study.models[name].counts.compared(self.study.objective)
 
     def counts(self, name: str) -> Counts:
-        return self.replies(name).counts[: len(self.layout.prompt_of)]
+        return self.replies(name).counts
 
     def scale(self, *names: str) -> Scale:
         depth = min(self.replies(name).depth for name in names)

@@ -201,7 +201,7 @@ class Study:
             prompts, segments = np.isfinite(scores.log_odds), np.isfinite(scores.attribution)
             if scores.sampled:
                 prompts, variants = np.split(scores.counts.usable, [len(self.answers)])
-                segments = segments if self.fitted else prompts[self.owner] & variants
+                segments = prompts[self.owner] & variants
             lines[name] = {
                 "prompts": prompts.mean(),
                 "segments": pd.Series(segments[self.applies(name)]).mean(),
@@ -311,7 +311,7 @@ class Study:
             if self.objective.pairwise:
                 table = table.join(self._by_label("change_", scores.response()))
             table = self._marked(name, table, ids).join(origin)
-            if scores.sampled and not self.fitted:
+            if scores.sampled:
                 table = table.join(self._counts(scores.edited))
                 before, after = np.split(self._smoothed(scores), [len(self.answers)])
                 table[CHANGES.name] = before[self.owner] - after

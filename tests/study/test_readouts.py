@@ -223,6 +223,18 @@ def test_the_fit_to_subsets_is_judged_for_each_model(tmp_path):
     assert "deleted alone" in cross.run(result.comparison).reason
 
 
+def test_a_rerun_fits_no_subset_again(tmp_path, monkeypatch):
+    def attributions():
+        result = results_of(
+            tmp_path, [judge("a")], rows(3, 6), TASK, ablation={"method": "subsets"}
+        )
+        return result.study.segment_table()
+
+    first = attributions()
+    monkeypatch.setattr("jaxfid.data.variants._fit", lambda *_: pytest.fail("fitted again"))
+    pd.testing.assert_frame_equal(attributions(), first)
+
+
 def test_a_fit_that_lacks_a_segment_has_no_quality(tmp_path):
     """Without its main segment, the model no longer lists the first label."""
 

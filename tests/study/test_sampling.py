@@ -185,6 +185,14 @@ def test_what_text_cannot_give_is_refused(tmp_path):
             results_of(tmp_path, [scorer], rows(2), task, **settings)
 
 
+def test_stored_replies_are_refused_for_subsets(tmp_path):
+    """With one segment a prompt, subsets have the very variants of leave-one-out."""
+    data = [{"text": f"Review {number}."} for number in range(3)]
+    results_of(tmp_path, [speaker()], data, TASK)
+    with pytest.raises(JaxfidError, match="subsets needs log-probabilities"):
+        results_of(tmp_path, [speaker()], data, TASK, ablation={"method": "subsets"})
+
+
 def test_the_dates_are_those_of_the_version_that_was_kept(audit):
     periods = [
         {"version": "m-1", "pinned": "", "scores": 3, "first": "2027-01-01", "last": "2027-01-02"},

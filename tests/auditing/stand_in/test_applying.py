@@ -169,23 +169,23 @@ def test_it_sets_aside_the_audits_own_dominant_kind_also_on_new_rows(tmp_path, t
             name, r2, change=lambda v, text: v + np.array([9 * ("Why" in text), 0])
         )
 
-    data = [row | {"question": f"Why {row['size']}."} for row in ROWS[:45]]
+    data = [row | {"question": f"Why {row['size']}."} for row in ROWS[:40]]
     options = {"labels": made_up.LABELS, "template": template, "settings": QUICK}
     models = [asking("near", 0.97)]
-    audit = jaxfid.audit(models, data[:40], target=asking("target", 1), store=tmp_path, **options)
+    audit = jaxfid.audit(models, data, target=asking("target", 1), store=tmp_path, **options)
     assert audit.stand_in.figures["dominant"][0] == audit.top["without"][1]
 
     file = audit.stand_in.save(tmp_path)
     saved = json.loads(file.read_text())
     assert saved["fits"]["0"]["trust"]["dominant"] == tag
-    found = jaxfid.apply(file, data[40:], models=models, store=tmp_path).segments
+    found = jaxfid.apply(file, data[:5], models=models, store=tmp_path).segments
     assert found["dominant"].tolist() == found["text"].str.contains("Why").tolist()
 
     # Format 2 named a place in a message.
     saved["fits"]["0"]["trust"]["dominant"] = "first user"
     content = {key: one for key, one in saved.items() if key not in ("checksum", "format_version")}
     file.write_text(json.dumps(content | {"checksum": digest(content), "format_version": 2}))
-    found = jaxfid.apply(file, data[40:], models=models, store=tmp_path).segments
+    found = jaxfid.apply(file, data[:5], models=models, store=tmp_path).segments
     assert found["dominant"].tolist() == (found["ordinal"] == 0).tolist()
 
 

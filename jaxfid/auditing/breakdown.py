@@ -89,7 +89,9 @@ def groupings(
         if not (candidates := level.measured):
             return
         pairs = [(candidate.name, target) for candidate in candidates]
-        swapped = np.array([each.inverted and level.statistic == "rv" for each in candidates])
+        swapped = np.array(
+            [candidate.inverted and level.statistic == "rv" for candidate in candidates]
+        )
         decisions: dict[str, dict[str, Decision]] = {name: {} for name, _ in pairs}
         for group in sizes.index:
             agreement = comparison.agreement(level.metric, pairs, rows=rows == group)

@@ -123,7 +123,7 @@ def make_record(top: TopSegments, levels: Sequence[Level]) -> Record:
     values = {}
     for level in (level for level in levels if level.measured):
         metric, prompt = level.metric, comparison.prompt_of(level.metric)
-        sides = comparison.sides(metric, [(each.name, target) for each in level.measured])
+        sides = comparison.sides(metric, [(candidate.name, target) for candidate in level.measured])
         for candidate, (x, y) in zip(level.measured, sides, strict=True):
             name = candidate.name
             if metric.per_prompt:

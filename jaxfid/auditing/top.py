@@ -229,6 +229,7 @@ class _Contest:
     ) -> None:
         self.study, self.kept, self.without, self._features = study, kept, without, features
         self.choices = choices_among(study, target, kept, study.models[target].attribution)
+        self._chance = self.choices.chance()
 
     def match(self, guesses: Guesses) -> TopMatch:
         cluster = self.study.cluster
@@ -244,7 +245,7 @@ class _Contest:
             coverage=np.isfinite(first).sum() / (self.choices.segments > 1).sum(),
             top1=top1,
             top1_baseline=beside(self._best.top1, first),
-            top1_chance=beside(self.choices.chance(), first),
+            top1_chance=beside(self._chance, first),
             rule=self._best.rule,
             gain=gain_of(first, self._best.top1, cluster, self.study.weights),
             top3=share_of(three, cluster),

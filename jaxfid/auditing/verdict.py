@@ -92,7 +92,9 @@ def judge(
     prediction, attribution = results["prediction"], results["attribution"]
     leader, record = _leader(list(results.values())), make_record(top, list(results.values()))
     name = leader.candidate.name if leader else None
-    cautions = list(_cautions(study, [*(each.name for each in prediction.candidates), target]))
+    cautions = list(
+        _cautions(study, [*(candidate.name for candidate in prediction.candidates), target])
+    )
     if audit.by and study.groups.empty:
         cautions.append(Caution("groups_unknown", {}))
     required = [results[level] for level in dict.fromkeys(audit.require)]

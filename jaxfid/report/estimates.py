@@ -16,7 +16,7 @@ from jaxfid.core.digits import decimals, share, with_interval
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.core.notes import as_note
 from jaxfid.core.views import plain_view
-from jaxfid.report.grids import Section, estimate, grid_of, percent
+from jaxfid.report.grids import Section, estimate, make_grid, percent
 from jaxfid.report.sections import kind_name
 from jaxfid.report.text import MISSING
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
@@ -119,7 +119,7 @@ class StandIn:
                 for label, fit in fits.items()
             )
             cost = "one call to the target for each prompt" if calls else "no call to the target"
-            grids.append(grid_of(f"With {cost}", lines))
+            grids.append(make_grid(f"With {cost}", lines))
         return Section(
             title=title,
             name=name,
@@ -218,7 +218,9 @@ def _performance(trained: Trained, study: Study) -> Iterator[str]:
     if dominant := _dominant(called):
         text += f" apart from {dominant} {_trusted(called.trusted)}. The top one of all"
     text += f" {_trusted(called.trusted_overall)}."
-    marks = (m for each in trained.held_out.values() for m in (each.trusted, each.trusted_overall))
+    marks = (
+        mark for fit in trained.held_out.values() for mark in (fit.trusted, fit.trusted_overall)
+    )
     if any(mark.right.value < promises["precision"] for mark in marks):
         short = "Some marks fell short of that precision, so audit more prompts to rely on them."
         yield Note("imprecise", f"{text} {short}")

@@ -12,7 +12,7 @@ from jaxfid.paper.analyses import chosen, claims, possible
 from jaxfid.report.estimates import STAND_IN_FILES
 from jaxfid.report.explorer import explorer_html, make_explorer
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.grids import latex_of, pivoted
+from jaxfid.report.grids import pivoted, to_latex
 from jaxfid.report.page import (
     EXPLORER,
     Plot,
@@ -102,7 +102,7 @@ def write_results(
             png = images.pop("page", images["png"])
             files: dict[str, Content] = {**images, "csv": finding.table}
             if grids := pivoted(finding.table, finding.analysis.chart, task.study.names):
-                files["tex"] = latex_of(grids)
+                files["tex"] = to_latex(grids)
             paths = {end: f"figures/{task.prefix}{finding.analysis.name}.{end}" for end in files}
             write((paths[end], content) for end, content in files.items())
             task.plots.append(Plot(finding, paths, png))
@@ -145,7 +145,7 @@ def _tables(results: Sequence[Results]) -> Files:
 def _of_an_audit(result: Results) -> Files:
     if audit := result.audit:
         yield "verdict.json", verdict_json(audit, result.audit_tables)
-        yield "verdict.tex", latex_of(audit.grids)
+        yield "verdict.tex", to_latex(audit.grids)
         for name, table in result.audit_tables.items():
             if len(table) or name == "breakdown":
                 yield f"{name}.csv", table
@@ -156,8 +156,8 @@ def _of_an_audit(result: Results) -> Files:
 
 def _of_the_opening(overview: claims.Opening) -> Files:
     yield from overview.files().items()
-    yield "tasks.tex", latex_of(grids := fidelity_grids(overview), fidelity_key(grids))
-    yield "claims.tex", latex_of([claims_grid(tested(overview.claims))])
+    yield "tasks.tex", to_latex(grids := fidelity_grids(overview), fidelity_key(grids))
+    yield "claims.tex", to_latex([claims_grid(tested(overview.claims))])
 
 
 def _drawings(results: Sequence[Results]) -> Iterator[dict[str, bytes]]:

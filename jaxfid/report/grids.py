@@ -96,7 +96,7 @@ class Section:
     folded_title: str = ""
 
 
-def grid_of(title: str, lines: Iterable[Mapping[str, object]], texts: int = 1) -> Grid:
+def make_grid(title: str, lines: Iterable[Mapping[str, object]], texts: int = 1) -> Grid:
     """Cells are keyed by their heading. A column of numbers in which none was measured goes."""
     cells = [
         {key: cell if isinstance(cell, Cell) else Cell(str(cell)) for key, cell in line.items()}
@@ -169,15 +169,15 @@ def _panel(
         for row in rows
     ]
     caption = ", ".join([*(shown(*part) for part in title.items()), label])
-    if any(each.aside for each in cells.values()):
+    if any(entry.aside for entry in cells.values()):
         caption += f"; brackets hold the {BANDS[chart.band].removeprefix('the ')}"
-    if any(each.text.endswith("*") for each in cells.values()):
+    if any(entry.text.endswith("*") for entry in cells.values()):
         caption += f"; * rests on under {LOW_COVERAGE:.0%} of the cases"
     headings = [down, *(shown(across, column) for column in columns)]
     return Grid(caption, headings, lines, matrix=matrix)
 
 
-def latex_of(grids: Iterable[Grid], key: str = "") -> bytes:
+def to_latex(grids: Iterable[Grid], key: str = "") -> bytes:
     """A `tabular` for each, and then how to read them, for a document that uses booktabs and
     graphicx. Floats and captions are the paper's."""
     parts = [_PACKAGES, *(_tabular(grid) for grid in grids if grid.headings)]

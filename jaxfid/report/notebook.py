@@ -9,7 +9,7 @@ from jaxfid.core.errors import counted
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.paper.analyses.charts import metric_name
 from jaxfid.report.examples import Legend, first_cases, make_examples
-from jaxfid.report.grids import Cell, Grid, estimate, grid_of, percent
+from jaxfid.report.grids import Cell, Grid, estimate, make_grid, percent
 from jaxfid.report.html import rendered
 from jaxfid.report.results import Results
 from jaxfid.report.text import data_url, fidelity, number
@@ -37,7 +37,7 @@ def scores_view(study: Study, analyses: Iterable[str]) -> str:
         for name, line in study.overview.iterrows()
     ]
     painted = _painted(Attributions.of(study, None), first_cases(study, _EXAMPLES))
-    return _view(**_scope(study, analyses), **painted, grids=[grid_of("", lines)])
+    return _view(**_scope(study, analyses), **painted, grids=[make_grid("", lines)])
 
 
 def comparison_view(result: Results, analyses: Iterable[str]) -> str:
@@ -101,4 +101,4 @@ def _pairs(figures: pd.DataFrame, names: Mapping[str, str]) -> Grid:
                 "Coverage": percent(line["coverage"]),
             }
         )
-    return grid_of(title, lines, 3)
+    return make_grid(title, lines, 3)

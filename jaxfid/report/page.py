@@ -20,7 +20,7 @@ from jaxfid.paper.analyses.claims import (
     opening_of,
 )
 from jaxfid.report.examples import Legend, make_examples
-from jaxfid.report.grids import Cell, Grid, Section, estimate, grid_of, percent
+from jaxfid.report.grids import Cell, Grid, Section, estimate, make_grid, percent
 from jaxfid.report.html import Outline, rendered
 from jaxfid.report.results import Results
 from jaxfid.report.sections import THIN_COVERAGE, grouping_name
@@ -132,7 +132,7 @@ class TaskPart:
             "A variant is a prompt with or without an edit. It is saturated when every reply gave "
             "the same label, which hides how sure the model was."
         )
-        return Section("Sampled replies", [], [grid_of("", lines)], key) if lines else None
+        return Section("Sampled replies", [], [make_grid("", lines)], key) if lines else None
 
 
 def report_html(
@@ -227,7 +227,7 @@ def claims_grid(claims: pd.DataFrame) -> Grid:
         }
         for line in claims.to_dict("records")
     )
-    return grid_of("", lines, texts=4)
+    return make_grid("", lines, texts=4)
 
 
 def _place(section: str) -> str:
@@ -252,7 +252,7 @@ def _claims(claims: pd.DataFrame) -> Section:
         name="The paper’s claims",
         sentences=[f"{text}: {', '.join(counts)}." if counts else f"{text}."],
         grids=[claims_grid(judged)],
-        folded=[untested, grid_of("How each claim is judged", rules, texts=2)],
+        folded=[untested, make_grid("How each claim is judged", rules, texts=2)],
         folded_title="The claims that it does not test, and the rules",
     )
 
@@ -271,7 +271,7 @@ def _verdicts(tasks: Sequence[TaskPart]) -> Section:
         title="The verdict on each task",
         name="Verdicts",
         sentences=[],
-        grids=[grid_of("", lines, texts=5)],
+        grids=[make_grid("", lines, texts=5)],
         key="The outcome and the fidelity of the candidate that is recommended for that task, or "
         "else comes nearest. Each task’s own part opens with its recommendation and main caution.",
     )

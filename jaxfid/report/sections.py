@@ -14,7 +14,7 @@ from jaxfid.auditing.verdict import Verdict
 from jaxfid.core import Note
 from jaxfid.core.digits import share, written
 from jaxfid.core.errors import counted, listed
-from jaxfid.report.grids import Cell, Grid, Section, estimate, grid_of, percent
+from jaxfid.report.grids import Cell, Grid, Section, estimate, make_grid, percent
 from jaxfid.report.text import MISSING, joined, known, number, quoted, shortened, span, with_verb
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import FIXED_TEXT
@@ -137,11 +137,9 @@ class Sections:
             for contest in by_contest(level):
                 without = next(iter(contest.values())).without
                 title = f"Without {kind_name(without)}" if without else f"All {unit}s"
-                matches = (
-                    (self._names[n], each) for n, each in contest.items() if each.top1.prompts
-                )
+                matches = ((self._names[n], top) for n, top in contest.items() if top.top1.prompts)
                 if lines := [_top_line(*match) for match in matches]:
-                    grids[level.metric.cross].append(grid_of(title, lines, texts=2))
+                    grids[level.metric.cross].append(make_grid(title, lines, texts=2))
         if not any(grids.values()):
             return None
         return Section(
@@ -205,14 +203,20 @@ class Sections:
     def _top_sentences(self) -> Iterator[str]:
         """The leader's, or else the first candidate's; and all who do not beat the rule."""
         levels = self._verdict.levels.values()
-        tried = [(level, each) for level in levels for each in level.measured if each.tops]
-        counted = [(level, c) for level, c in tried if any(top.top1.prompts for top in c.tops)]
-        if not counted:
+        tried = [
+            (level, candidate) for level in levels for candidate in level.measured if candidate.tops
+        ]
+        matched = [
+            (level, candidate)
+            for level, candidate in tried
+            if any(top.top1.prompts for top in candidate.tops)
+        ]
+        if not matched:
             gaps = (candidate.top.gap for _, candidate in tried[:1] if candidate.top.gap)
             yield from (f"The top segments were not compared: {TOP_GAPS[gap]}." for gap in gaps)
             return
-        leading = (pair for pair in counted if pair[1].name == self._verdict.leader_name)
-        yield from self._tops_of(*next(leading, counted[0]))
+        leading = (pair for pair in matched if pair[1].name == self._verdict.leader_name)
+        yield from self._leader_tops(*next(leading, matched[0]))
         for level in levels:
             named: set[str] = set()  # One that loses on all segments needs no second mention.
             for contest in by_contest(level):
@@ -221,7 +225,7 @@ class Sections:
                     yield self.no_better(level, lost)
                     named |= set(lost)
 
-    def _tops_of(self, level: Level, candidate: Candidate) -> Iterator[str]:
+    def _leader_tops(self, level: Level, candidate: Candidate) -> Iterator[str]:
         for match in (match for match in candidate.tops if match.top1.prompts):
             if match.without:
                 often, kind = share(self._verdict.dominant_share or 0), kind_name(match.without)
@@ -263,7 +267,7 @@ class Sections:
             title=f"What drives {self._target}",
             name="What drives the target",
             sentences=self.sentences["drivers"],
-            grids=[grid_of("", lines, texts=2)],
+            grids=[make_grid("", lines, texts=2)],
             key=f"“Share of the effect” is of all the attributions of {self._target}, added up "
             "without their signs. Text matters more than most where that exceeds its share of the "
             f"{unit}s.{rest}",
@@ -318,7 +322,7 @@ class Sections:
             title="Which labels the models choose",
             name="Labels",
             sentences=sentences.get("confusion", []) + sentences.get("accuracy", []),
-            grids=[*matrices[:1], grid_of("Against the true answers", lines)],
+            grids=[*matrices[:1], make_grid("Against the true answers", lines)],
             folded=matrices[1:],
             folded_title="The other candidates’ labels against the target’s",
         )
@@ -327,7 +331,7 @@ class Sections:
         totals = Counter(label for label, _ in counts.elements())
         seen = {label for pair in counts for label in pair}
         order, candidate = (
-            [each for each in self._objective.labels if each in seen],
+            [label for label in self._objective.labels if label in seen],
             self._names[name],
         )
         if len(order) > _MOST_LABELS:
@@ -340,7 +344,7 @@ class Sections:
                 }
                 for (right, given), count in _mistakes(counts)[:_MOST_LINES]
             )
-            return grid_of(f"The commonest confusions of {candidate}", lines, texts=2)
+            return make_grid(f"The commonest confusions of {candidate}", lines, texts=2)
 
         def cell(row: str, column: str) -> Cell:
             count, tone = counts[row, column], "qualifies" if row == column else "fails"
@@ -396,22 +400,22 @@ class Sections:
             title="Since the earlier audit",
             sentences=self.sentences["change"],
             grids=[],
-            folded=[grid_of("", lines, texts=3)] if lines else [],
+            folded=[make_grid("", lines, texts=3)] if lines else [],
             folded_title="Every figure, on the prompts that the two audits share",
         )
 
     def _change_sentences(self, change: Change) -> Iterator[str]:
-        compared = [each for each in change.differences if each.trend]
+        compared = [difference for difference in change.differences if difference.trend]
         if not compared:
-            reasons = (why_not_compared(each, change) for each in change.differences)
+            reasons = (why_not_compared(difference, change) for difference in change.differences)
             why = next(reasons, "this audit has no figure")
             yield Note("not_compared", f"Nothing could be compared with the earlier audit: {why}.")
             return
-        moved = [each for each in compared if each.trend != "unclear"]
+        moved = [difference for difference in compared if difference.trend != "unclear"]
         other = f" of {change.earlier.target}" if change.earlier.target != change.now.target else ""
-        trends = Counter(each.trend for each in moved).most_common()
+        trends = Counter(difference.trend for difference in moved).most_common()
         counts = [f"{counted(count, 'figure')} got {trend}" for trend, count in trends]
-        most = max(each.gain.prompts for each in compared)
+        most = max(difference.gain.prompts for difference in compared)
         yield (
             f"Against the earlier audit{other}, on up to {most:,} prompts matched by "
             f"{_MATCHED_BY[change.matched_by]}, {joined(counts) or 'no figure clearly changed'}."
@@ -422,21 +426,27 @@ class Sections:
                 "No prompt reads as it did then. Unless these are the same rows in another "
                 "wording, a difference may come from the rows themselves.",
             )
-        for each in sorted(moved, key=lambda each: each.gain.value)[:_MOST_SENTENCES]:
+        for difference in sorted(moved, key=lambda difference: difference.gain.value)[
+            :_MOST_SENTENCES
+        ]:
             who, what = (
-                self._names[each.candidate],
-                _STATISTICS[each.statistic][1].format(level=each.level),
+                self._names[difference.candidate],
+                _STATISTICS[difference.statistic][1].format(level=difference.level),
             )
-            if each.earlier_candidate != each.candidate:
-                who += f", in place of {each.earlier_candidate}"
-            if each.statistic == "top1" and self._verdict.levels[each.level].metric.cross:
+            if difference.earlier_candidate != difference.candidate:
+                who += f", in place of {difference.earlier_candidate}"
+            if (
+                difference.statistic == "top1"
+                and self._verdict.levels[difference.level].metric.cross
+            ):
                 what += " by its internals"
-            form = "{:.3f}".format if each.statistic == "fidelity" else share
-            _, lo, hi, unit = _gain_texts(each)
-            moves = "rose" if each.trend == "better" else "fell"
+            form = "{:.3f}".format if difference.statistic == "fidelity" else share
+            _, lo, hi, unit = _gain_texts(difference)
+            moves = "rose" if difference.trend == "better" else "fell"
+            ends = f"{form(difference.earlier)} to {form(difference.now)}"
             yield Note(
                 moves,
-                f"For {who}, the {what} {moves} from {form(each.earlier)} to {form(each.now)} "
+                f"For {who}, the {what} {moves} from {ends} "
                 f"(95% interval of the change: {lo} to {hi}{unit}).",
                 "info",
             )
@@ -448,7 +458,7 @@ class Sections:
             {"Round": at, "Prompts so far": f"{look.prompts:,}", "Outcomes still open": f"{left:,}"}
             for at, (look, left) in enumerate(stopping.looks, 1)
         ]
-        grids = [grid_of("", lines, texts=0)] if len(lines) > 1 else []
+        grids = [make_grid("", lines, texts=0)] if len(lines) > 1 else []
         return Section("Stopping early", self.sentences["stopping"], grids)
 
 

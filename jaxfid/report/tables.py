@@ -60,7 +60,9 @@ _TOP_TYPES = dict.fromkeys(_TOP, "float") | {
 def audit_tables(verdict: Verdict) -> dict[str, pd.DataFrame]:
     """Those that apply, by the stems of their files. Models are named as they were typed."""
     levels = verdict.levels.values()
-    candidates = [_candidate(verdict, level, each) for level in levels for each in level.candidates]
+    candidates = [
+        _candidate(verdict, level, candidate) for level in levels for candidate in level.candidates
+    ]
     types = dict.fromkeys(("rank", "more_prompts", "shared_n"), "Int64")
     tops = [
         {"level": level.name, "candidate": name, **_top(match)}

@@ -14,8 +14,7 @@ from jaxfid.auditing.levels import Candidate, Gap, Level
 from jaxfid.auditing.verdict import Caution, Verdict, answers_otherwise
 from jaxfid.core import Note
 from jaxfid.core.digits import share, with_interval, written
-from jaxfid.core.notes import as_note
-from jaxfid.report.grids import Grid, estimate, grid_of, percent
+from jaxfid.report.grids import Grid, estimate, make_grid, percent
 from jaxfid.report.sections import THIN_COVERAGE, Sections, grouping_name
 from jaxfid.report.text import against, joined, known, number, quoted, span, with_verb
 from jaxfid.signals.outputs import PRED, SOURCES, is_sampled
@@ -118,8 +117,12 @@ class AuditView:
         """Every sentence that has a code."""
         sentences = [
             self.recommendation.caution,
-            *(each for level in self.levels.values() for each in (level.answer, *level.details)),
-            *(each for section in self.sections.sentences.values() for each in section),
+            *(
+                sentence
+                for level in self.levels.values()
+                for sentence in (level.answer, *level.details)
+            ),
+            *(sentence for section in self.sections.sentences.values() for sentence in section),
             *self.cautions,
         ]
         return [sentence for sentence in sentences if isinstance(sentence, Note)]
@@ -140,7 +143,7 @@ class AuditView:
         return [
             *(self._caution(caution) for caution in self.verdict.cautions),
             *(Note("sampled", " ".join(sampling.sentences(name))) for name in sampling.names),
-            *map(as_note, provenance(self.comparison.study)),
+            *provenance(self.comparison.study),
         ]
 
     @property
@@ -149,7 +152,9 @@ class AuditView:
             return None
         met, unmet = [], []
         for level in gate.required:
-            if passed := [self.names[each.name] for each in level.with_outcome("qualifies")]:
+            if passed := [
+                self.names[candidate.name] for candidate in level.with_outcome("qualifies")
+            ]:
                 met.append(f"for {level.name} by {joined(passed)}")
             else:
                 unmet.append(f"for {level.name} ({_UNMET[level.outcome]})")
@@ -261,20 +266,20 @@ class AuditView:
         yield Note("scope", scope, "info")
 
     def _caution(self, caution: Caution) -> Note:
-        def each(form: str) -> str:
+        def with_values(form: str) -> str:
             return joined([f"{self.names[n]} ({v:{form}})" for n, v in caution.models.items()])
 
         match caution.code:
             case "low_label_mass":
                 text = (
-                    f"The labels hold less than half of the probability for {each('.1%')}, so the "
-                    "figures describe a preference among the labels, and not what the model would "
-                    "say."
+                    f"The labels hold less than half of the probability for "
+                    f"{with_values('.1%')}, so the figures describe a preference among the labels, "
+                    "and not what the model would say."
                 )
             case "poor_fit":
                 text = (
-                    f"The fit to the subsets has a low held-out R² for {each('.2f')}, so the "
-                    "attribution level compares noisy estimates. More ablation.subsets, or a "
+                    f"The fit to the subsets has a low held-out R² for {with_values('.2f')}, so "
+                    "the attribution level compares noisy estimates. More ablation.subsets, or a "
                     "coarser unit, may help."
                 )
             case "system_only":
@@ -333,7 +338,11 @@ class LevelView:
         sentences = [
             *self._standing(measured),
             *self._inverted(measured),
-            *(self.held_by_labels(each) for each in measured if each.held_back == "same label"),
+            *(
+                self.held_by_labels(candidate)
+                for candidate in measured
+                if candidate.held_back == "same label"
+            ),
             *self._undecided(self.level.with_outcome("undecided")),
             *self.baselines(measured),
             *self._reservations(measured[0]),
@@ -355,14 +364,18 @@ class LevelView:
     @property
     def features(self) -> list[str]:
         """What the baselines were fitted from."""
-        names = (name for each in self.level.measured for name in each.baselines.features)
+        names = (name for candidate in self.level.measured for name in candidate.baselines.features)
         return list(dict.fromkeys(names))
 
     @property
     def ranked_on_fewer(self) -> list[Candidate]:
         """Those with a rival, if any two were ranked on fewer cases than one of them has."""
-        ranked = [each for each in self.level.measured if each.rival]
-        return ranked if any(each.rival and each.rival.n != each.n for each in ranked) else []
+        ranked = [candidate for candidate in self.level.measured if candidate.rival]
+        return (
+            ranked
+            if any(candidate.rival and candidate.rival.n != candidate.n for candidate in ranked)
+            else []
+        )
 
     @property
     def grid(self) -> Grid:
@@ -381,7 +394,7 @@ class LevelView:
             }
             for candidate in self.level.measured
         )
-        return grid_of(f"{self.level.name.capitalize()}, for {self._target}", lines, texts=2)
+        return make_grid(f"{self.level.name.capitalize()}, for {self._target}", lines, texts=2)
 
     def held_by_labels(self, candidate: Candidate) -> Note:
         state = "fails" if candidate.outcome == "fails" else "is undecided"
@@ -394,9 +407,12 @@ class LevelView:
 
     def baselines(self, candidates: Sequence[Candidate]) -> Iterator[Note]:
         """For the first, and for any that qualifies without being clearly above its baseline."""
-        best, passed = candidates[0], (each for each in candidates if each.outcome == "qualifies")
-        trivial = [each for each in passed if each.lo <= each.baselines.fitted]
-        candidate = max(trivial, key=lambda each: each.baselines.fitted, default=best)
+        best, passed = (
+            candidates[0],
+            (candidate for candidate in candidates if candidate.outcome == "qualifies"),
+        )
+        trivial = [candidate for candidate in passed if candidate.lo <= candidate.baselines.fitted]
+        candidate = max(trivial, key=lambda candidate: candidate.baselines.fitted, default=best)
         _, fitted, features, beyond = candidate.baselines
         if trivial or fitted >= max(candidate.value / 2, _NOTABLE_BASELINE):
             what = joined(features) if len(features) < 3 else "a fit to the text's surface"
@@ -447,9 +463,9 @@ class LevelView:
 
     def gaps(self, candidates: Sequence[Candidate]) -> Iterator[Note]:
         """The first candidate's, or a qualifying one's if those are much larger."""
-        passed = (each for each in candidates if each.outcome == "qualifies")
-        thin = [each for each in passed if each.coverage < THIN_COVERAGE]
-        candidate = min(thin, key=lambda each: each.coverage, default=candidates[0])
+        passed = (candidate for candidate in candidates if candidate.outcome == "qualifies")
+        thin = [candidate for candidate in passed if candidate.coverage < THIN_COVERAGE]
+        candidate = min(thin, key=lambda candidate: candidate.coverage, default=candidates[0])
         if candidate.coverage < _LOW_COVERAGE:
             why = "a model gave no probability for some label"
             if is_sampled(self.level.metric):
@@ -459,7 +475,11 @@ class LevelView:
                 f"The figure for {self._names[candidate.name]} rests on "
                 f"{share(candidate.coverage)} of the {self._cases}; on the rest, {why}.",
             )
-        fragile = (c for c in candidates if c.bounded and c.bounded.outcome != c.outcome)
+        fragile = (
+            candidate
+            for candidate in candidates
+            if candidate.bounded and candidate.bounded.outcome != candidate.outcome
+        )
         if names := self._named(fragile):
             yield Note(
                 "hangs_on_gaps",
@@ -471,9 +491,13 @@ class LevelView:
         return [self._names[candidate.name] for candidate in candidates]
 
     def _standing(self, measured: Sequence[Candidate]) -> Iterator[str]:
-        best, ranked, bar = measured[0], [each for each in measured if each.rank], self.level.bar
+        best, ranked, bar = (
+            measured[0],
+            [candidate for candidate in measured if candidate.rank],
+            self.level.bar,
+        )
         if not best.r > 0 or best.inverted:
-            if not all(each.inverted for each in measured):
+            if not all(candidate.inverted for candidate in measured):
                 yield f"No candidate is seen to move with {self._target}."
             return
         leaders = _first_placed(ranked)
@@ -487,20 +511,23 @@ class LevelView:
             same = share(best.same_label.value)
             yield f"It prefers the same label as {self._target} on {same} of the prompts."
         yield from self._outranked(ranked)
-        first = _first_placed([each for each in ranked if each.open_weights and not each.inverted])
-        if first and not any(each.open_weights for each in leaders):
+        first = _first_placed(
+            [candidate for candidate in ranked if candidate.open_weights and not candidate.inverted]
+        )
+        if first and not any(candidate.open_weights for candidate in leaders):
             who = with_verb(self._named(first), "ranks", "rank")
             reach = f"a {self.statistic} of" if len(first) == 1 else "up to"
-            value = against(max(each.value for each in first), bar)
+            value = against(max(candidate.value for candidate in first), bar)
             yield f"Of those known to be open, {who} highest, with {reach} {value}."
 
     def _outranked(self, ranked: Sequence[Candidate]) -> Iterator[Note]:
         """Why a higher fidelity than the best's has a lower rank."""
         higher = [
-            (each, each.rival)
-            for each in ranked
-            if each.rival and not each.inverted and each.r > 0
-            if each.value > ranked[0].value and written(each.value) != written(ranked[0].value)
+            (candidate, candidate.rival)
+            for candidate in ranked
+            if candidate.rival and not candidate.inverted and candidate.r > 0
+            if candidate.value > ranked[0].value
+            and written(candidate.value) != written(ranked[0].value)
         ]
         if higher:
             candidate, rival = max(higher, key=lambda pair: pair[0].value)
@@ -519,13 +546,15 @@ class LevelView:
             if labels := swapped_labels(candidate):
                 name = self._names[candidate.name]
                 yield Note("swapped", f"{name} swaps {labels}, which never qualifies.")
-        if names := self._named(each for each in measured if each.inverted and not each.swapped):
+        if names := self._named(
+            candidate for candidate in measured if candidate.inverted and not candidate.swapped
+        ):
             who = with_verb(names, "moves", "move")
             yield Note("inverted", f"{who} opposite to {self._target}, which never qualifies.")
 
     def _undecided(self, undecided: Sequence[Candidate]) -> Iterator[Note]:
-        if few := [each for each in undecided if each.prompts < FEWEST_PROMPTS]:
-            more = max(each.more_prompts or 0 for each in few)
+        if few := [candidate for candidate in undecided if candidate.prompts < FEWEST_PROMPTS]:
+            more = max(candidate.more_prompts or 0 for candidate in few)
             yield Note(
                 "few_prompts",
                 f"A verdict needs {FEWEST_PROMPTS} distinct, usable prompts, and "
@@ -538,7 +567,7 @@ class LevelView:
 
     def _reservations(self, best: Candidate) -> Iterator[Note]:
         if shifted := list(filter(answers_otherwise, self.level.with_outcome("qualifies"))):
-            least = share(min(each.same_label.value for each in shifted))
+            least = share(min(candidate.same_label.value for candidate in shifted))
             yield Note(
                 "other_labels",
                 f"Do not take answers from {joined(self._named(shifted))}: the leaning is alike, "

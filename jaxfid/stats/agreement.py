@@ -39,7 +39,7 @@ def agree(
     spearman: bool = False,
 ) -> Agreement:
     """Compare each (surrogate, target) on the rows that both have."""
-    series = dict(enumerate(one for pair in pairs for one in pair))
+    series = dict(enumerate(side for pair in pairs for side in pair))
     numbers = [(2 * index, 2 * index + 1) for index in range(len(pairs))]
     return agree_by_name(series, numbers, cluster, weights, spearman)
 
@@ -52,8 +52,8 @@ def agree_by_name(
     spearman: bool = False,
 ) -> Agreement:
     """`agree` for pairs that have series in common, whose work is then done once."""
-    known = {key: present(one) for key, one in series.items()}
-    vectors = any(one.ndim > 1 for one in series.values())
+    known = {key: present(side) for key, side in series.items()}
+    vectors = any(side.ndim > 1 for side in series.values())
     scalars = ["r2", "r", "spearman", "nrmse"] if spearman else ["r2", "r", "nrmse"]
     names = ["rv", "r", "rv_unbiased"] if vectors else scalars
     draws = {name: np.full((len(pairs), len(weights)), np.nan) for name in names}
@@ -93,7 +93,7 @@ def _each_vector_pair(
     cluster: Int[np.ndarray, " rows"],
     weights: Weights,
 ) -> Iterator[dict[str, Float[np.ndarray, " draws"]]]:
-    known = {key: present(one) for key, one in series.items()}
+    known = {key: present(side) for key, side in series.items()}
     for x, y in pairs:
         rows = known[x] & known[y]
         yield _rv_draws(cluster[rows], weights, series[x][rows], series[y][rows])
@@ -200,12 +200,12 @@ class _PromptSums:
             return len(self.lines) - 1
 
         def moments(sides: Mapping[Name, np.ndarray]) -> dict[tuple[Name, Name], list[int]]:
-            own = {name: [line(one), line(one * one)] for name, one in sides.items()}
-            return {(x, y): [*own[x], *own[y], line(sides[x] * sides[y])] for x, y in pairs}
+            lines = {name: [line(side), line(side * side)] for name, side in sides.items()}
+            return {(x, y): [*lines[x], *lines[y], line(sides[x] * sides[y])] for x, y in pairs}
 
         n, places = line(np.ones(len(cluster))), {}
-        plain = moments({name: _centred(one) for name, one in values.items()})
-        ranked = moments({name: one.centred for name, one in ranks.items()}) if ranks else {}
+        plain = moments({name: _centred(side) for name, side in values.items()})
+        ranked = moments({name: side.centred for name, side in ranks.items()}) if ranks else {}
         for x, y in pairs:
             places[x, y] = [n, line(np.square(values[x] - values[y])), *plain[x, y]]
             if ranks:
@@ -271,7 +271,7 @@ class _Products(NamedTuple):
     #: The sum of the squares of S.
     squares: EachDraw
     #: What each prompt alone would give for that.
-    own: Float[np.ndarray, " prompts"]
+    alone: Float[np.ndarray, " prompts"]
     #: S between the draw's sums of X and of Y.
     along_sums: EachDraw
 
@@ -298,7 +298,7 @@ def _rv_draws(
     cost_by_rows = len(x) * (len(x) + len(counts)) * (labels + _SLOWER)
     cost_by_rows += len(counts) * len(used) ** 2
     route = _by_labels if cost_by_labels <= cost_by_rows else _by_rows
-    squares, own, along = map(
+    squares, alone, along = map(
         np.array, zip(*(route(*two, members, counts) for two in pairings), strict=True)
     )
     inner = np.array([members @ _dots(u.rows, v.rows) for u, v in pairings])
@@ -311,7 +311,7 @@ def _rv_draws(
     rv = _correlation(squares - 2 * along / n + both_lengths / n**2, squares)
 
     own_lengths = [_dots(side.prompts, side.prompts) for side in (a, b)]
-    same_prompt = np.vstack([sizes**2, *own_lengths, own]) @ np.square(counts).T
+    same_prompt = np.vstack([sizes**2, *own_lengths, alone]) @ np.square(counts).T
     row_pairs, totals = n**2 - same_prompt[0], lengths - same_prompt[1:3]
     means = totals[[0, 0, 1]] * totals[[1, 0, 1]] / np.where(row_pairs > 0, row_pairs, np.nan)
     unbiased = _correlation(squares - same_prompt[3:] - means, squares)
@@ -362,25 +362,25 @@ def _blocks(count: int, numbers_each: int) -> Iterator[slice]:
 
 def _by_labels(x: _Side, y: _Side, members: "csr_array", counts: Multiplicities) -> _Products:
     rows, labels = x.rows.shape
-    squares, own, along = np.zeros(len(counts)), np.zeros(counts.shape[1]), np.zeros(len(counts))
+    squares, alone, along = np.zeros(len(counts)), np.zeros(counts.shape[1]), np.zeros(len(counts))
     for block in _blocks(labels, labels * max(rows, len(counts))):
         each = members @ (x.rows[:, block, None] * y.rows[:, None]).reshape(rows, -1)
         sums = counts @ each
         squares += _dots(sums, sums)
-        own += _dots(each, each)
+        alone += _dots(each, each)
         matrices = sums.reshape(len(counts), -1, labels)
         along += _dots(x.draws[:, block], np.einsum("dij,dj->di", matrices, y.draws))
-    return _Products(squares, own, along)
+    return _Products(squares, alone, along)
 
 
 def _by_rows(x: _Side, y: _Side, members: "csr_array", counts: Multiplicities) -> _Products:
     rows, prompts = len(x.rows), counts.shape[1]
-    squares, own, along = np.zeros(len(counts)), np.zeros(prompts), np.zeros(len(counts))
+    squares, alone, along = np.zeros(len(counts)), np.zeros(prompts), np.zeros(len(counts))
     for block in _blocks(prompts, max(rows, len(counts)) * rows // prompts):
         at = members[block].indices
         within, left, right = members[block][:, at], x.rows[at], y.rows[at]
         between = within @ (members @ ((x.rows @ left.T) * (y.rows @ right.T))).T
         squares += _dots(counts[:, block], counts @ between.T)
-        own[block] = between[:, block].diagonal()
+        alone[block] = between[:, block].diagonal()
         along += _dots(counts[:, block], (within @ ((left @ x.draws.T) * (right @ y.draws.T))).T)
-    return _Products(squares, own, along)
+    return _Products(squares, alone, along)

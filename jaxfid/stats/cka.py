@@ -35,10 +35,10 @@ def _scatters(
 ) -> list[np.ndarray]:
     """X'Y, X'X and Y'Y. Centred and summed in float64; only each block's product is float32."""
     blocks = [rows[start : start + _BLOCK] for start in range(0, len(rows), _BLOCK)]
-    sides = [(one, _mean(one, blocks)) for one in (x, y)]
+    sides = [(side, _mean(side, blocks)) for side in (x, y)]
     totals: list[np.ndarray] = []
     for at in blocks:
-        centred = ((one[at] - mean).astype(np.float32) for one, mean in sides)
+        centred = ((side[at] - mean).astype(np.float32) for side, mean in sides)
         parts = _products(*centred)
         totals = [np.add(*two, dtype=float) for two in zip(totals, parts, strict=False)] or parts
     return totals

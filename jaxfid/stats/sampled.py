@@ -139,7 +139,8 @@ class Rescaling:
     ) -> Float[np.ndarray, "draws parameters"]:
         """How far each resample would move the fit, to first order."""
         sums = [
-            np.bincount(cluster, one, weights.shape[1]) for one in self._gradients(self.fitted).T
+            np.bincount(cluster, terms, weights.shape[1])
+            for terms in self._gradients(self.fitted).T
         ]
         pulls = np.array(sums) @ weights.T
         return np.linalg.solve(self._curvature(self.fitted), pulls - pulls[:, :1]).T
@@ -247,7 +248,7 @@ class DenoisedAgreement(Agreement):
 def denoised_r(x: Noisy, y: Noisy, cluster: Int[np.ndarray, " rows"], weights: Weights) -> Draws:
     """The correlation that complete rows would have without their known noise. It may pass 1 by
     chance, and is NaN where noise is all that is seen."""
-    true = [np.subtract(*spreads(one, cluster, weights)) for one in (x, y)]
+    true = [np.subtract(*spreads(side, cluster, weights)) for side in (x, y)]
     scale = np.sqrt(np.prod(np.where(np.array(true) > 1e-9, true, np.nan), axis=0))
     return _co_spread(x.values, y.values, cluster, weights) / scale
 
@@ -282,7 +283,9 @@ def _co_spread(
 def _sums(
     terms: Float[np.ndarray, "rows terms"], cluster: Int[np.ndarray, " rows"], weights: Weights
 ) -> Float[np.ndarray, "draws terms"]:
-    return weights @ np.transpose([np.bincount(cluster, one, weights.shape[1]) for one in terms.T])
+    return weights @ np.transpose(
+        [np.bincount(cluster, column, weights.shape[1]) for column in terms.T]
+    )
 
 
 class Scaled(NamedTuple):
@@ -370,8 +373,8 @@ class Pairing:
 
     def sides(self, per_prompt: bool) -> tuple[Noisy, Noisy]:
         """The other model's series, and that of the counts."""
-        other, own = (self.layout.series(one, per_prompt) for one in self.scaled)
-        return other, own
+        other, counted = (self.layout.series(side, per_prompt) for side in self.scaled)
+        return other, counted
 
     def figure(
         self, per_prompt: bool, weights: Weights, rows: Bool[np.ndarray, " rows"] | None = None
@@ -380,7 +383,7 @@ class Pairing:
         used = np.isfinite(x.values + y.values).all(1)
         if rows is not None:
             used &= rows
-        x, y = (self.layout.compared(one, per_prompt, used) for one in self.scaled)
+        x, y = (self.layout.compared(side, per_prompt, used) for side in self.scaled)
         cluster = self.layout.cluster_of(per_prompt)[used]
         n, prompts = len(cluster), len(np.unique(cluster))
         if n < FEWEST_ROWS:
@@ -397,14 +400,14 @@ class Pairing:
             r = np.sign(fit.fitted[0]) * r
             if len(weights) > 1:
                 nudged = fit.fitted + _NUDGE * np.eye(len(fit.fitted))
-                slopes = (np.array([r_at(one) for one in nudged]) - r[0]) / _NUDGE
+                slopes = (np.array([r_at(parameters) for parameters in nudged]) - r[0]) / _NUDGE
                 r = r + fit.moves(self.layout.cluster[self.layout.prompt_of], weights) @ slopes
         return SampledFigure(r, n, prompts, telling_prompts(y, cluster))
 
     @cached_property
     def scaled(self) -> tuple[Scaled, Scaled]:
         """The other model's values, and those of the counts."""
-        own, other = self.scale.of_counts(self.counts), self.other
+        counted, other = self.scale.of_counts(self.counts), self.other
         if isinstance(other, Rescaling):
-            return self.scale.of_shares(other.shares(other.fitted)), own
-        return self.scale.of_counts(other), own
+            return self.scale.of_shares(other.shares(other.fitted)), counted
+        return self.scale.of_counts(other), counted

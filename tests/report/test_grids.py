@@ -5,7 +5,7 @@ import subprocess
 import pandas as pd
 
 from jaxfid.paper.analyses.charts import Dots, Heatmaps, Lines
-from jaxfid.report.grids import Cell, Grid, grid_of, latex_of, pivoted
+from jaxfid.report.grids import Cell, Grid, make_grid, pivoted, to_latex
 
 NAMES = {"org/b": "b", "org/a": "a"}
 TABLE = pd.DataFrame(
@@ -21,7 +21,7 @@ TABLE = pd.DataFrame(
 
 
 def bodies(grids):
-    tables = re.findall(r"\\midrule\n(.*?) \\\\\n\\bottomrule", latex_of(grids).decode(), re.S)
+    tables = re.findall(r"\\midrule\n(.*?) \\\\\n\\bottomrule", to_latex(grids).decode(), re.S)
     return [[line.split(" & ") for line in table.split(" \\\\\n")] for table in tables]
 
 
@@ -43,7 +43,7 @@ def test_dots_keep_their_intervals_and_curves_make_no_table():
 
 def test_users_text_is_never_a_command():
     text = "[x] \\input{notes} 5% & $a_b^c$ #1 ~\n\n^^5cend"
-    written = latex_of([Grid(text, [text, "n"], [[Cell(text), Cell("1")]])]).decode()
+    written = to_latex([Grid(text, [text, "n"], [[Cell(text), Cell("1")]])]).decode()
     ((line,),) = bodies([Grid("", ["a", "n"], [[Cell(text), Cell("1")]])])
     assert len(line) == 2 and not line[0].startswith("[")
     assert not re.search(r"(?<!\\)[%&$#_]|[~^\n]", line[0])
@@ -51,11 +51,11 @@ def test_users_text_is_never_a_command():
 
 
 def test_any_text_compiles(tmp_path):
-    (names,) = bodies([grid_of("", [{"name": name} for name in ("Café", "通义", "S_curve")])])
+    (names,) = bodies([make_grid("", [{"name": name} for name in ("Café", "通义", "S_curve")])])
     assert names == [["Café"], [r"{\ifdefined\Umathcode 通义\else TongYi\fi}"], [r"S\_curve"]]
     every = "".join(map(chr, range(0x180))) + "модель αΔ שלום 🙂 e\u0301 ◣ −² \ud800 ％＼｛"
     lines = [{every: every, "*[n]": Cell("*1", "[0]\n[1]")}, {every: "[", "*[n]": "*"}]
-    written = latex_of([grid_of(every, lines), grid_of("no lines", [])], every)
+    written = to_latex([make_grid(every, lines), make_grid("no lines", [])], every)
     assert b"{tabular}{}" not in written
     if shutil.which("pdflatex"):
         start = rb"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"

@@ -11,8 +11,8 @@ from jaxfid.auditing.stand_in.inputs import Reader
 from jaxfid.auditing.stand_in.predictor import (
     SOURCE_KEYS,
     Predictor,
-    version_of,
-    weights_of,
+    model_version,
+    weight_hashes,
     wording_of,
 )
 from jaxfid.auditing.stand_in.trust import Resemblance, prompt_traits
@@ -128,7 +128,7 @@ def _signals(predictor: Predictor, given: Settings) -> list[Any]:
 def require_same_weights(
     predictor: Predictor, entries: Mapping[str, ModelSettings], store: Store
 ) -> None:
-    then, now = predictor.recipe.weights, weights_of(entries, store)
+    then, now = predictor.recipe.weights, weight_hashes(entries, store)
     if changed := [name for name in now if then.get(name, now[name]) != now[name]]:
         raise JaxfidError(
             f"The weights of {listed(changed)} have changed since the stand-in was fitted, so its "
@@ -170,7 +170,7 @@ def estimate(predictor: Predictor, study: Study, called: Study | None) -> Estima
     versions = {
         name: (then, now)
         for name, scores in scored.items()
-        if (then := predictor.recipe.versions.get(name)) and (now := version_of(scores.info))
+        if (then := predictor.recipe.versions.get(name)) and (now := model_version(scores.info))
         if now != then
     }
     table = table.join(study.segments[_OF_THE_TEXT].reset_index(drop=True))

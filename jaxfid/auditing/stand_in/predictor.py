@@ -76,9 +76,9 @@ class Recipe:
                 for name, entry in used.items()
                 if _is_plain(entry)
             },
-            versions={name: version_of(info) for name, info in infos.items()},
+            versions={name: model_version(info) for name, info in infos.items()},
             plugged_in=list(plugged_in),
-            weights=weights_of(used, Store(settings.store)),
+            weights=weight_hashes(used, Store(settings.store)),
             integrated=asdict(settings.integrated),
         )
 
@@ -207,7 +207,7 @@ def wording_of(task: TaskSettings) -> dict[str, Any]:
     return wording | ({"labels": []} if task.options or task.has_response else {})
 
 
-def version_of(info: ModelInfo) -> str | None:
+def model_version(info: ModelInfo) -> str | None:
     """A name may be given to another model later, and a vendor's may move to new weights."""
     facts = info.facts
     if facts.kind == "api" and facts.model:
@@ -231,7 +231,7 @@ def changeable(entries: Mapping[str, ModelSettings]) -> dict[str, Checkpoint]:
     }
 
 
-def weights_of(entries: Mapping[str, ModelSettings], store: Store) -> dict[str, str]:
+def weight_hashes(entries: Mapping[str, ModelSettings], store: Store) -> dict[str, str]:
     return {name: weights_hash(folder, store) for name, folder in changeable(entries).items()}
 
 

@@ -119,7 +119,9 @@ def _confidence(
 
     choices = _choices(prompt, predicted, among)
     sizes, errors, is_top = np.abs(predicted[among]), error[among], choices.first_top()
-    top_size, top_error = (choices.total(is_top * each)[choices.owner] for each in (sizes, errors))
+    top_size, top_error = (
+        choices.total(is_top * values)[choices.owner] for values in (sizes, errors)
+    )
     beats = log_ndtr((top_size - sizes) / np.hypot(top_error, errors))
     return np.where(choices.segments > 1, choices.total(np.where(is_top, 0, beats)), np.nan)
 

@@ -42,7 +42,7 @@ from jaxfid.report.plots.layout import (
     Block,
     Panel,
     font_family,
-    height_of,
+    text_height,
     typeset,
     widest,
     wrapped,
@@ -140,7 +140,7 @@ def draw(
             blocks = [replace(block, figure_width=width) for block in blocks]
             key, foot = _Key(styles, series, width), wrapped(note, width - 0.15, TINY, " ")
             heights = [block.height for block in blocks] + bar
-            height = sum(heights) + key.height + 0.85 * height_of(foot) + 0.05
+            height = sum(heights) + key.height + 0.85 * text_height(foot) + 0.05
             if _suit_a_column(blocks, height):
                 break
         if not isinstance(chart, Heatmaps) and _TALLEST < height < 1.25 * _TALLEST:
@@ -171,7 +171,7 @@ def _small(image: Image.Image) -> Image.Image:
 
 def _suit_a_column(blocks: Sequence[Block], height: float) -> bool:
     """In one or two full rows."""
-    full = all(one.fitting and one.across * one.down == len(one.panels) for one in blocks)
+    full = all(block.fitting and block.across * block.down == len(block.panels) for block in blocks)
     return full and sum(block.down for block in blocks) <= 2 and height <= _TALLEST_COLUMN
 
 
@@ -198,11 +198,11 @@ def _in_print(
     spelled = drawable(names.values())
     names = {name: spelled[short] for name, short in names.items()}
     written = drawable(
-        [*names.values(), *(one for part in cells.values() for one in part.values())]
+        [*names.values(), *(text for part in cells.values() for text in part.values())]
     )
     table = table.copy()
     for column, part in cells.items():
-        known = {cell: written[one] for cell, one in part.items()} | names
+        known = {cell: written[text] for cell, text in part.items()} | names
         table[column] = table[column].map(lambda cell, known=known: known.get(cell, cell))
     return table[_to_draw(table, chart)], names
 
@@ -238,7 +238,7 @@ def _blocks(table: pd.DataFrame, chart: Chart, models: Sequence[str], width: flo
         dict(iter(table.groupby(keys, sort=False))) if keys else {(): table}
     )
     if len(keys) == 1:
-        parts = {(one,): parts[one,] for one in ordered((key for (key,) in parts), models)}
+        parts = {(title,): parts[title,] for title in ordered((key for (key,) in parts), models)}
     if isinstance(chart, Heatmaps) and chart.halves:
         parts = _halved(parts, chart, keys[0], models)
     panels = {key: _panel(part, key, table, chart, models) for key, part in parts.items()}
@@ -281,11 +281,11 @@ def _panel(
     x_label = chart.x_label.format_map(part.iloc[0]) if isinstance(chart, Plot) else label
     common: dict[str, Any] = {
         "table": part,
-        "title": tuple(str(one) for one in key if one != x_label),
+        "title": tuple(str(name) for name in key if name != x_label),
     }
     match chart:
         case Heatmaps():
-            rows, columns = (_names(part[one], models) for one in (chart.row, chart.column))
+            rows, columns = (_names(part[name], models) for name in (chart.row, chart.column))
             if "half" in part:
                 rows = columns = ordered([*rows, *columns], models)
                 common["joint"] = "    "
@@ -322,7 +322,7 @@ def _with_the_same_categories(panels: Sequence[Panel], more: Sequence[Panel]) ->
 
     grids: dict[tuple[tuple[str, ...], ...], list[Panel]] = {}
     for panel in panels:
-        alone = not panel.columns and [one.rows for one in panels].count(panel.rows) == 1
+        alone = not panel.columns and [other.rows for other in panels].count(panel.rows) == 1
         hosts = (
             other
             for other in (*panels, *more)
@@ -343,13 +343,13 @@ def _halved(
     place = {name: index for index, name in enumerate(models)}
     for codes in chart.halves:
         lower, upper = ((printed(key, code),) for code in codes)
-        if not all(one in parts and _is_symmetric(parts[one], chart) for one in (lower, upper)):
+        if not all(half in parts and _is_symmetric(parts[half], chart) for half in (lower, upper)):
             continue
         both = pd.concat([parts[lower].assign(half=1), parts[upper].assign(half=-1)])
         side = np.sign(both[chart.row].map(place) - both[chart.column].map(place))
         title = (f"◣ {lower[0]}", f"◥ {upper[0]}")
         parts = {
-            title if one == lower else one: part for one, part in parts.items() if one != upper
+            title if half == lower else half: part for half, part in parts.items() if half != upper
         }
         parts[title] = both[side == both["half"]]
     return parts
@@ -384,7 +384,7 @@ class _Key:
         if not self.labels:
             return 0
         title = LINE if self.title else 0
-        return self.rows * max(map(height_of, self.labels)) + title + 0.12
+        return self.rows * max(map(text_height, self.labels)) + title + 0.12
 
     def draw(self, figure: Figure, chart: Chart) -> None:
         if not self.labels:
@@ -420,7 +420,7 @@ def _note(
         if any(end is not None and end.notna().any() for end in ends):
             marked = "Bars show" if isinstance(chart, Dots) else "Shading shows"
             notes.append(f"{marked} {BANDS[chart.band]}.")
-    if isinstance(chart, Scatter) and any(marks.is_contoured(one, chart) for one in panels):
+    if isinstance(chart, Scatter) and any(marks.is_contoured(panel, chart) for panel in panels):
         notes.append("Contours enclose 50% and 90% of the points.")
     if isinstance(chart, Heatmaps) and any(
         text.endswith("*") for panel in panels for text in marks.cell_texts(panel.table, chart)

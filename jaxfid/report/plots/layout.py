@@ -90,15 +90,15 @@ class Block:
     def height(self) -> float:
         first = self.panels[0]
         if first.rows:
-            row = max(first.height, 0.02 + max(map(height_of, self._rows)) - LINE / 8)
+            row = max(first.height, 0.02 + max(map(text_height, self._rows)) - LINE / 8)
             axes = max(row * len(first.rows), 0.4)
         else:
             axes = self._plot_height
-        title = max(height_of(self._title(panel)) for panel in self.panels)
-        x_label = max(height_of(self._x_label(panel)) for panel in self.panels)
+        title = max(text_height(self._title(panel)) for panel in self.panels)
+        x_label = max(text_height(self._x_label(panel)) for panel in self.panels)
         each = axes + title + (0.1 if first.columns else 0.25)
         labels = x_label * (self.down if self._x_labels_differ else 1)
-        return self.down * each + labels + self._columns_height + 1.5 * height_of(self.heading)
+        return self.down * each + labels + self._columns_height + 1.5 * text_height(self.heading)
 
     def axes_in(self, area: SubFigure) -> list[Axes]:
         """An axes for each panel, with its title and labels."""
@@ -173,10 +173,10 @@ class Block:
     @property
     def _columns_height(self) -> float:
         if level := self._level_columns:
-            return max(map(height_of, level))
+            return max(map(text_height, level))
         slant = math.radians(_SLANT)
         return max(
-            (widest([item]) * math.sin(slant) + height_of(item) for item in self._columns),
+            (widest([item]) * math.sin(slant) + text_height(item) for item in self._columns),
             default=0,
         )
 
@@ -237,15 +237,15 @@ def typeset(text: str) -> str:
     return _SUBSCRIPT.sub(r"$\1_{\2}$", text.replace("$", r"\$"))
 
 
-def width_of(text: str, size: float = SIZE) -> float:
+def text_width(text: str, size: float = SIZE) -> float:
     return max(sum(map(_advance, line.rstrip())) for line in text.split("\n")) * size / 72
 
 
 def widest(texts: Iterable[str], size: float = SMALL) -> float:
-    return max((width_of(text, size) for text in texts), default=0)
+    return max((text_width(text, size) for text in texts), default=0)
 
 
-def height_of(text: str) -> float:
+def text_height(text: str) -> float:
     return LINE * len(text.splitlines())
 
 
@@ -253,7 +253,7 @@ def wrapped(text: str, inches: float, size: float = SIZE, after: str = " /-") ->
     """Broken `after` these characters, and inside a word only where that is too wide by itself."""
     lines = [""]
     for piece in _pieces(text, max(inches, 1.0), size, after):
-        if lines[-1] and width_of(lines[-1] + piece, size) > inches:
+        if lines[-1] and text_width(lines[-1] + piece, size) > inches:
             lines.append("")
         lines[-1] += piece
     return "\n".join(line.rstrip() for line in lines)
@@ -261,7 +261,7 @@ def wrapped(text: str, inches: float, size: float = SIZE, after: str = " /-") ->
 
 def _pieces(text: str, inches: float, size: float, after: str) -> Iterator[str]:
     for piece in re.findall(f"[^{after}]+[{after}]*|[{after}]+", text):
-        yield from piece if width_of(piece, size) > inches else [piece]
+        yield from piece if text_width(piece, size) > inches else [piece]
 
 
 @cache

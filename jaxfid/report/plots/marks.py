@@ -198,7 +198,7 @@ def _contours(axes: Axes, x: Float[np.ndarray, " points"], y: Float[np.ndarray, 
     steps = np.arange(len(counts))
     blur = np.exp(-0.5 * ((steps[:, None] - steps) / 1.5) ** 2)
     density = blur @ counts @ blur
-    at = [np.digitize(one, part[1:-1]) for one, part in zip((x, y), edges, strict=True)]
+    at = [np.digitize(values, part[1:-1]) for values, part in zip((x, y), edges, strict=True)]
     levels = np.unique(np.quantile(density[*at], [0.1, 0.5]))
     centres = [(part[1:] + part[:-1]) / 2 for part in edges]
     axes.contour(*centres, density.T, levels, colors="black", linewidths=0.5, zorder=3)

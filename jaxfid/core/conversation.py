@@ -1,5 +1,6 @@
 """What a model is asked: its messages, their edits, and the keys that name them in the store."""
 
+import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,37 @@ from jaxfid.core.hashing import digest
 from jaxfid.core.variant import Edit, Segment, Variant, edits_of
 
 SYSTEM_ROLES = ("system", "developer")
+#: The role of a tool's definition among a conversation's `turns`. No message has it.
+DEFINITION = "tool_definition"
+
+
+class Tool(NamedTuple):
+    """A function that the model may call. `parameters` is a JSON Schema, as JSON text."""
+
+    name: str
+    description: str = ""
+    parameters: str = '{"type": "object", "properties": {}}'
+
+    @classmethod
+    def from_text(cls, text: str) -> "Tool":
+        try:
+            fields = json.loads(text)
+            schema = json.dumps(fields["parameters"], ensure_ascii=False)
+            return cls(fields["name"], fields["description"], schema)
+        except (ValueError, KeyError, TypeError):
+            raise JaxfidError(
+                f"An edit breaks the JSON of a tool's definition: {text[:80]!r}. Edit only its "
+                "descriptions, or delete it whole with drops_turn."
+            ) from None
+
+    @property
+    def text(self) -> str:
+        """The definition as JSON, which is what edits count their offsets in."""
+        return json.dumps(self.as_openai()["function"], ensure_ascii=False)
+
+    def as_openai(self) -> dict[str, Any]:
+        function = self._asdict() | {"parameters": json.loads(self.parameters)}
+        return {"type": "function", "function": function}
 
 
 class ToolCall(NamedTuple):
@@ -31,6 +63,8 @@ class Message:
     #: For a tool's result: the call that it answers.
     tool_call_id: str | None = None
     name: str | None = None
+    #: What the assistant thought before it wrote this message.
+    reasoning: str = ""
 
     def __iter__(self) -> Iterator[str]:
         return iter((self.role, self.text))
@@ -38,10 +72,13 @@ class Message:
     @property
     def is_plain(self) -> bool:
         """Whether the role and the text are all that it holds."""
-        return not self.tool_calls and self.tool_call_id is None and self.name is None
+        has_more = self.tool_calls or self.reasoning
+        return not has_more and self.tool_call_id is None and self.name is None
 
     def with_text(self, text: str) -> "Message":
-        return Message(self.role, text, self.tool_calls, self.tool_call_id, self.name)
+        return Message(
+            self.role, text, self.tool_calls, self.tool_call_id, self.name, self.reasoning
+        )
 
     def as_openai(self) -> dict[str, Any]:
         """The message in OpenAI's format."""
@@ -56,6 +93,8 @@ class Message:
             fields["tool_call_id"] = self.tool_call_id
         if self.name is not None:
             fields["name"] = self.name
+        if self.reasoning:
+            fields["reasoning_content"] = self.reasoning
         return fields
 
 
@@ -63,7 +102,8 @@ class Conversation:
     """Messages of any role, in order. `prefill` starts the reply, and `completion` is scored in it.
 
     The first `reasoning_end` characters of the prefill are reasoning. `options` are the labels of
-    this conversation alone. `system` and `user` are the last messages of those roles.
+    this conversation alone, and `tools` what the model may call. `system` and `user` are the last
+    messages of those roles.
     """
 
     system: str | None
@@ -72,6 +112,7 @@ class Conversation:
     prefill: str = ""
     reasoning_end: int = 0
     options: tuple[str, ...] = ()
+    tools: tuple[Tool, ...] = ()
 
     def __init__(
         self,
@@ -81,12 +122,13 @@ class Conversation:
         *,
         reasoning_end: int = 0,
         options: Iterable[str] = (),
+        tools: Iterable[Tool] = (),
     ) -> None:
         self.messages = tuple(
             turn if isinstance(turn, Message) else Message(*turn) for turn in messages
         )
         self.prefill, self.completion = prefill, completion
-        self.reasoning_end, self.options = reasoning_end, tuple(options)
+        self.reasoning_end, self.options, self.tools = reasoning_end, tuple(options), tuple(tools)
         last = {message.role: message.text for message in self.messages}
         self.system, self.user = last.get("system"), last.get("user", "")
 
@@ -104,16 +146,19 @@ class Conversation:
         """Whether a `Prompt` can hold it."""
         roles = [message.role for message in self.messages]
         plain = all(message.is_plain for message in self.messages)
-        return (
-            roles in (["user"], ["system", "user"]) and plain and not (self.prefill or self.options)
-        )
+        has_more = self.prefill or self.options or self.tools
+        return roles in (["user"], ["system", "user"]) and plain and not has_more
 
-    @property
+    @cached_property
     def turns(self) -> tuple[Message, ...]:
-        """All that can be edited: the messages, and then any prefill as the assistant's turn."""
-        return (
-            (*self.messages, Message("assistant", self.prefill)) if self.prefill else self.messages
-        )
+        """All that can be edited: the messages, the prefill, and then each tool's definition.
+
+        Before definitions even an empty prefill has a turn, so that adding one moves nothing.
+        """
+        if not (self.prefill or self.tools):
+            return self.messages
+        definitions = (Message(DEFINITION, tool.text, name=tool.name) for tool in self.tools)
+        return (*self.messages, Message("assistant", self.prefill), *definitions)
 
     @property
     def instructions(self) -> tuple[Message, ...]:
@@ -157,10 +202,14 @@ class Conversation:
         if not (edits := edits_of(edit)):
             return self
         messages, prefill, reasoning_end = list(self.messages), self.prefill, self.reasoning_end
-        dropped = set()
+        tools, dropped = dict(enumerate(self.tools, len(messages) + 1)), set()
         # From the end, so that each edit's offsets still hold when it is made.
         for turn, change in reversed(self._placed(edits)):
-            if change.drops_turn:
+            if change.role == DEFINITION and change.drops_turn:
+                del tools[turn]
+            elif change.role == DEFINITION:
+                tools[turn] = Tool.from_text(_spliced(tools[turn].text, change))
+            elif change.drops_turn:
                 dropped.add(turn)
             elif turn < len(messages):
                 messages[turn] = messages[turn].with_text(_spliced(messages[turn].text, change))
@@ -173,7 +222,7 @@ class Conversation:
             dropped.remove(len(messages))
             prefill, reasoning_end = "", 0
         kept = without_turns(messages, dropped) if dropped else messages
-        return self._with(kept, prefill, reasoning_end)
+        return self._with(kept, prefill, reasoning_end, tools.values())
 
     def with_completion(self, completion: str | None) -> "Conversation":
         if isinstance(self, Prompt):
@@ -184,6 +233,7 @@ class Conversation:
             completion,
             reasoning_end=self.reasoning_end,
             options=self.options,
+            tools=self.tools,
         )
 
     def with_prefill(self, prefill: str, reasoning: str = "") -> "Conversation":
@@ -194,12 +244,13 @@ class Conversation:
             self.completion,
             reasoning_end=len(reasoning),
             options=self.options,
+            tools=self.tools,
         )
 
     def with_system(self, system: str) -> Self:
         """With one system message in place of its `instructions`."""
         messages = [Message("system", system), *self.messages[len(self.instructions) :]]
-        return self._with(messages, self.prefill, self.reasoning_end)
+        return self._with(messages, self.prefill, self.reasoning_end, self.tools)
 
     def key(self, edit: Variant = None) -> str:
         """Names this conversation, or one variant of it, by content."""
@@ -227,14 +278,22 @@ class Conversation:
                 raise JaxfidError(f"{first} and {second} overlap. Make them one edit.")
         return placed
 
-    def _with(self, messages: list[Message], prefill: str, reasoning_end: int) -> Self:
+    def _with(
+        self, messages: list[Message], prefill: str, reasoning_end: int, tools: Iterable[Tool]
+    ) -> Self:
         return type(self)(
-            messages, prefill, self.completion, reasoning_end=reasoning_end, options=self.options
+            messages,
+            prefill,
+            self.completion,
+            reasoning_end=reasoning_end,
+            options=self.options,
+            tools=tools,
         )
 
     @property
     def _content(self) -> tuple[Any, ...]:
-        return self.messages, self.prefill, self.completion, self.reasoning_end, self.options
+        reply = self.prefill, self.completion, self.reasoning_end
+        return self.messages, *reply, self.options, self.tools
 
     @cached_property
     def _last_turns(self) -> dict[str, int]:
@@ -246,7 +305,8 @@ class Conversation:
             return digest([self.system, self.user, self.completion])
         messages = [list(turn) if turn.is_plain else turn.as_openai() for turn in self.messages]
         rare = [self.reasoning_end, self.options] if self.reasoning_end or self.options else []
-        return digest([messages, self.prefill, self.completion, *rare])
+        tools = [{"tools": self.tools}] if self.tools else []
+        return digest([messages, self.prefill, self.completion, *rare, *tools])
 
 
 def _spliced(text: str, edit: Edit) -> str:
@@ -272,7 +332,9 @@ class Prompt(Conversation):
             return self.with_system("").edited(edit)
         return super().edited(edit)
 
-    def _with(self, messages: list[Message], prefill: str, reasoning_end: int) -> Self:
+    def _with(
+        self, messages: list[Message], prefill: str, reasoning_end: int, tools: Iterable[Tool]
+    ) -> Self:
         texts = {message.role: message.text for message in messages}
         return replace(self, system=texts.get("system"), user=texts["user"])
 
@@ -313,6 +375,10 @@ def without_turns(messages: Sequence[Message], dropped: Collection[int]) -> list
 
 
 def _can_join(first: Message, second: Message) -> bool:
-    """Some templates leave out the text beside a tool call, so none is moved there."""
+    """Some templates leave out the text beside a tool call, so none is moved there.
+
+    Nor is a turn joined to the next if that would lose its reasoning.
+    """
     same = (first.role, first.name) == (second.role, second.name)
-    return same and second is not _REPLY and not (first.tool_calls or second.tool_calls)
+    has_more = first.tool_calls or second.tool_calls or first.reasoning
+    return same and second is not _REPLY and not has_more

@@ -16,17 +16,22 @@ SEGMENT_COLUMNS = {
     "turn": "Int64",
     "field": "string",
     "item": "Int64",
+    "block": "string",
 }
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The span [start, end) of the message at `turn`, and the template's field that filled it."""
+    """The span [start, end) of the message at `turn`, and the template's field that filled it.
+
+    `block` names what it lies in: a document's id, a tag, a heading, a JSON key or a tool.
+    """
 
     turn: int
     start: int
     end: int
     field: str | None = None
+    block: str | None = None
 
 
 @dataclass(frozen=True)

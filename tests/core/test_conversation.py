@@ -11,6 +11,7 @@ from support.chats import chats, with_deletions
 
 from jaxfid import Conversation, Edit, JaxfidError, Prompt, Readout
 from jaxfid.core import Message, Segment, ToolCall
+from jaxfid.core.conversation import Tool
 
 CHAT = Conversation([("system", "Be brief."), ("user", "a b"), ("assistant", "c"), ("user", "d e")])
 
@@ -164,3 +165,28 @@ def test_all_that_can_change_a_score_changes_the_key():
         *(Readout(by_token=by_token).key for by_token in (False, True)),
     ]
     assert len(set(keys)) == len(keys)
+
+
+TOOLS = Tool("look", "Finds it. Is slow."), Tool("send", 'Sends "it".')
+
+
+def test_tools_and_reasoning_are_part_of_the_key_and_survive_every_change():
+    chat = Conversation([("user", "a b")], tools=TOOLS)
+    thought = Conversation([Message("assistant", "c", reasoning="Hm."), ("user", "a b")])
+    bare = [Conversation([("user", "a b")]), Conversation([("assistant", "c"), ("user", "a b")])]
+    assert len({prompt.key() for prompt in (chat, thought, *bare)}) == 4
+    changed = chat.with_system("s").with_prefill("p").with_completion("c")
+    assert changed.edited(Edit("user", 0, 1)).tools == TOOLS
+    assert thought.edited(Edit("assistant", 0, 1)).messages[0].reasoning == "Hm."
+
+
+@pytest.mark.parametrize("prefill", ["", "So"])
+def test_a_definition_is_edited_or_deleted_as_a_turn(prefill):
+    chat = Conversation([("user", "a b")], prefill, tools=TOOLS)
+    start = chat.turns[2].text.index("Finds")
+    shortened = chat.edit(Segment(2, start, start + len("Finds it. ")))
+    deleted = chat.edit(Segment(3, 0, len(chat.turns[3].text)), drops_turn=True)
+    expected = Conversation([("user", "a b")], prefill, tools=[Tool("look", "Is slow.")])
+    assert chat.edited((shortened, deleted)) == expected
+    with pytest.raises(JaxfidError, match="breaks the JSON"):
+        chat.edited(chat.edit(Segment(2, 0, 1)))

@@ -134,7 +134,7 @@ def test_each_conversation_gets_its_text_or_its_reason(llama, mesh):
     decoder.ends.embedding[...] = decoder.ends.embedding[...].at[broken].set(np.nan)
     texts = ["Is it", "z" * 200, "", "a ~ b", "z" * 197]
     prompts = [Prompt(None, text) for text in texts]
-    decode, ends = partial(generation.greedy, engine_of(decoder, mesh)), end_tokens(encoder, folder)
+    decode, ends = partial(generation.greedy, engine_of(decoder, mesh)), end_tokens(encoder, [])
     found = list(greedy_replies(decode, decoder.config.context, ends, encoder, prompts, 6))
     assert [one.status for one in found] == ["ok", "too_long", "unanswered", "unanswered", "ok"]
     for at, limit in ((0, 6), (4, 3)):

@@ -310,8 +310,9 @@ def apply_to(
     run = run_with(candidates)
     caller = run_with(asked, signals=[]) if asked else None
     _require_functions(predictor, run)
-    for used in filter(None, (run, caller)):
-        require_same_weights(predictor, used.workspace.entries, used.workspace.store)
+    workspaces = [used.workspace for used in (run, caller) if used]
+    for workspace in workspaces:
+        require_same_weights(predictor, workspace.entries, workspace.store)
     (work,) = run.plan()
     if 0 in predictor.fits and work.task.objective.pairwise:
         raise JaxfidError("The audited rows had two options, and these have more. Audit such rows.")
@@ -321,6 +322,8 @@ def apply_to(
     work = run.collector.generate(work)
     study = _scored(run, work)
     called = _scored(caller, _unedited(work, study)) if caller else None
+    for workspace in workspaces:
+        workspace.finish()
     if study is None:
         return None
     return Estimates.of(estimate(predictor, study, called), notes)
@@ -358,7 +361,6 @@ def _require_functions(predictor: Predictor, run: Run) -> None:
 def _scored(run: Run, work: Work) -> Study | None:
     study = run.collector.collect(work)
     run.workspace.raise_failures()
-    run.workspace.finish()
     if study:
         study.require_log_odds()
     return study

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from jaxfid.config.settings import OwnSignalSettings
-from jaxfid.core import Conversation, Edit, Scorer
+from jaxfid.core import Conversation, Edit, Note, Scorer
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import Plan
 from jaxfid.runtime import devices
@@ -101,7 +101,8 @@ class _Function:
     def measure(self, study: Study, plan: Plan, run: SignalContext) -> Measured:
         values, notes = {}, []
         if absent := [name for name in self._named or () if name not in run.sources]:
-            notes.append(f"no values for {listed(absent)}, which this run does not score")
+            text = f"no values for {listed(absent)}, which this run does not score"
+            notes.append(Note("unscored_models", text))
         # Released scores can add segments that have no text, and reorder the others.
         keys = ["row", "turn", "start", "end"]
         edits = plan.segments[keys].assign(edit=pd.Series(plan.edits, plan.segments.index, object))
@@ -118,7 +119,7 @@ class _Function:
                 source.close()
             if len(gaps := segments["row"][np.isnan(by_segment[segments.index])]):
                 lacking = f"{counted(len(gaps), 'segment')} with no finite value, left null"
-                notes.append(f"{lacking}, {in_rows(study, gaps)}, for {name}")
+                notes.append(Note("empty_value", f"{lacking}, {in_rows(study, gaps)}, for {name}"))
         return Measured(values, notes)
 
     def _sources(self, run: SignalContext) -> dict[str, ScorerSource]:

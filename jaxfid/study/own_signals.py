@@ -50,7 +50,7 @@ class Measured(NamedTuple):
     #: By model.
     values: dict[str, Float[np.ndarray, " segments"]]
     #: Each completes "The signal NAME has ...".
-    gaps: list[str]
+    gaps: list[Note]
 
 
 class OwnSignal(Protocol):
@@ -85,9 +85,7 @@ def with_own(study: Study, signals: Sequence[OwnSignal], plan: Plan, run: Signal
     models, notes = dict(study.models), list(study.notes)
     for signal in signals if len(study.segments) else ():
         measured = signal.measure(study, plan, run)
-        notes += [
-            Note("own_signal", f"The signal {signal.name} has {gap}.") for gap in measured.gaps
-        ]
+        notes += [Note(gap.code, f"The signal {signal.name} has {gap}.") for gap in measured.gaps]
         for name, values in measured.values.items():
             edited = {**models[name].edited, signal.name: values[:, None]}
             models[name] = replace(models[name], edited=edited)
@@ -109,19 +107,20 @@ class SpanTable:
     def check(self, plan: Plan, run: SignalContext) -> None:
         lines, notes = self._placed(plan.task, run)
         if lines.empty and not run.several_tasks:
-            notes = notes or [f"none for the task {plan.task.settings.name}"]
-            raise self._mistake(f"has no line for this run. It has {' and '.join(notes)}.")
+            held = " and ".join(notes) or f"none for the task {plan.task.settings.name}"
+            raise self._mistake(f"has no line for this run. It has {held}.")
 
     def measure(self, study: Study, plan: Plan, run: SignalContext) -> Measured:
         lines, notes = self._placed(plan.task, run)
         if (skipped := ~lines["row"].isin(list(study.answers))).any():
             rows = in_rows(study, lines["row"][skipped])
-            notes.append(f"{counted(skipped.sum(), 'line')} for skipped rows, {rows}")
+            text = f"{counted(skipped.sum(), 'line')} for skipped rows, {rows}"
+            notes.append(Note("lines_of_skipped_rows", text))
         values = {}
         for model, given in lines[~skipped].groupby("model", sort=False):
             if model in study.models:
                 values[str(model)], gaps = self._by_segment(study, given)
-                notes += [f"{note}, for {model}" for note in gaps]
+                notes += [Note(gap.code, f"{gap}, for {model}") for gap in gaps]
         return Measured(values, notes)
 
     @cached_property
@@ -138,14 +137,15 @@ class SpanTable:
     def _mistake(self, fault: str) -> JaxfidError:
         return JaxfidError(f"The table of the signal {self.name} {fault}")
 
-    def _placed(self, task: Task, run: SignalContext) -> tuple[pd.DataFrame, list[str]]:
+    def _placed(self, task: Task, run: SignalContext) -> tuple[pd.DataFrame, list[Note]]:
         """The lines of this run, each with its model, row, turn and span in that message."""
         lines, notes = self._with_model(self._of_task(task, run), run), []
 
         def only(known: pd.Series, what: str, column: str) -> pd.DataFrame:
             if not known.all():
                 others = listed(lines[column][~known].unique().tolist())
-                notes.append(f"{counted((~known).sum(), 'line')} for {what} ({others})")
+                text = f"{counted((~known).sum(), 'line')} for {what} ({others})"
+                notes.append(Note(f"lines_of_unknown_{column}", text))
             return lines[known]
 
         absent = f"models other than {listed(run.models)}"
@@ -237,7 +237,7 @@ class SpanTable:
 
     def _by_segment(
         self, study: Study, lines: pd.DataFrame
-    ) -> tuple[Float[np.ndarray, " segments"], list[str]]:
+    ) -> tuple[Float[np.ndarray, " segments"], list[Note]]:
         segments, count = study.segments, len(study.segments)
         places: Any = segments.groupby(["row", "turn"]).indices
         bounds = segments[["start", "end"]].fillna(0).to_numpy(int)
@@ -265,26 +265,26 @@ class SpanTable:
         values: Float[np.ndarray, " segments"],
         used: Float[np.ndarray, " lines"],
         marks: dict[str, Bool[np.ndarray, " segments"]],
-    ) -> Iterator[str]:
+    ) -> Iterator[Note]:
         sparse = self.settings.sparse
-        of_lines = {
-            "outside all segments": used == 0,
-            "partly outside the segments": (used > 0) & ~np.isclose(used, 1),
-        }
-        of_segments = {
-            f"with no span, left {'at 0' if sparse else 'null'}": marks["gaps"],
-            "with an empty value, left null": marks["reached"] & np.isnan(values),
-            "that spans cover only in part": marks["partial"] & (not sparse),
-            "whose spans overlap, and all count": marks["overlapping"],
-        }
+        of_lines = [
+            ("spans_outside", "outside all segments", used == 0),
+            ("spans_cut", "partly outside the segments", (used > 0) & ~np.isclose(used, 1)),
+        ]
+        of_segments = [
+            ("no_span", f"with no span, left {'at 0' if sparse else 'null'}", marks["gaps"]),
+            ("empty_value", "with an empty value, left null", marks["reached"] & np.isnan(values)),
+            ("partial_spans", "that spans cover only in part", marks["partial"] & (not sparse)),
+            ("overlapping_spans", "whose spans overlap, and all count", marks["overlapping"]),
+        ]
         for noun, table, faults in (
             ("line", lines, of_lines),
             ("segment", study.segments, of_segments),
         ):
-            for fault, mask in faults.items():
+            for code, fault, mask in faults:
                 if mask.any():
                     rows = in_rows(study, table["row"][mask])
-                    yield f"{counted(int(mask.sum()), noun)} {fault}, {rows}"
+                    yield Note(code, f"{counted(int(mask.sum()), noun)} {fault}, {rows}")
 
 
 # Reading a table, and refusing one that could be misread

@@ -134,16 +134,12 @@ def test_gaps_and_lines_that_match_nothing_are_reported():
     )
     with pytest.warns(UserWarning) as caught:
         np.testing.assert_equal(explained(table), [2, np.nan, np.nan])
-    said = " ".join(str(one.message) for one in caught)
-    assert "1 line for rows that are not in this run (7)" in said
-    for fault in (
-        "line outside",
-        "segment with no span, left null",
-        "segment with an empty value",
-        "segment that spans cover only in part",
-        "segment whose spans overlap",
-    ):
-        assert f"1 {fault}" in said
+    notes = {note.code: note for note in (warning.message.args[0] for warning in caught)}
+    assert "(7)" in notes["lines_of_unknown_row"]
+    assert all(" has 1 " in note for note in notes.values())
+    assert notes.keys() >= {
+        *("spans_outside", "no_span", "empty_value", "partial_spans", "overlapping_spans")
+    }
     with pytest.warns(UserWarning, match="2 segments with no span, left at 0, in row 0"):
         assert explained(spans((0, 2, 1)), sparse=True) == [1, 0, 0]
 

@@ -33,7 +33,7 @@ class Experiment(Protocol):
 
 @dataclass(frozen=True)
 class Collector:
-    """Every method may be called again and again: it computes only what the store lacks.
+    """Every method may be called again and again: it scores only the variants that the store lacks.
 
     With `stored_only`, nothing is scored or written, and no model is loaded or called.
     """

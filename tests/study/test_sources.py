@@ -107,7 +107,7 @@ def test_a_new_kind_of_source_is_one_class_and_reaches_the_report(tmp_path):
     pd.testing.assert_frame_equal(stored.study.segment_table(), result.segments)
 
 
-def test_rounds_score_only_what_is_new_and_keep_the_model_loaded(tmp_path):
+def test_rounds_score_only_new_variants_and_keep_the_model_loaded(tmp_path):
     events = []
 
     class Watched(FunctionScorer):
@@ -123,12 +123,10 @@ def test_rounds_score_only_what_is_new_and_keep_the_model_loaded(tmp_path):
     with run.collector.models_kept_loaded():
         for count in (1, 2):
             caches = run.collector.score([Job(prompt, edits[:count])], work.readout)
-        assert [text.strip() for text in events] == [
-            "It rained. We left.",
-            "We left.",
-            "It rained.",
-        ]
-    assert events[3:] == ["closed"]
+        # A job's unedited prompt is always scored with it, since its variants fork from that.
+        whole = "It rained. We left."
+        assert [text.strip() for text in events] == [whole, "We left.", whole, "It rained."]
+    assert events[4:] == ["closed"]
     assert caches["m"].read(keys_of(work.jobs)).found.all()
 
 

@@ -75,9 +75,6 @@ class ScoreCache(Parts):
         write_bytes(self.folder / f"{name}.npz", sink.getvalue())
 
 
-Shelf = ScoreCache
-
-
 class Store:
     _cache_type = ScoreCache
 

@@ -30,7 +30,7 @@ from jaxfid.signals.outputs import (
     TOKEN_LOG_PROBS,
 )
 from jaxfid.store.parts import Records
-from jaxfid.store.store import Shelf
+from jaxfid.store.store import ScoreCache
 from jaxfid.study import versions
 from jaxfid.study.notes import method_notes, model_notes, unanswered, untraceable
 from jaxfid.study.scores import ModelScores, Values
@@ -51,13 +51,13 @@ _BY_SENTENCE = {
 
 def assemble(
     whole: Plan,
-    shelves: Mapping[str, Shelf],
+    caches: Mapping[str, ScoreCache],
     readout: Readout,
     settings: Settings,
     own_versions: Mapping[str, str | None] | None = None,
 ) -> Study:
     """`own_versions` holds `api.version` for the models that have an `api` section."""
-    plan = _without_long_rows(whole, shelves)
+    plan = _without_long_rows(whole, caches)
     task = plan.task
     study = Study(
         task=task.settings,
@@ -75,9 +75,9 @@ def assemble(
         cut_short=task.cut_short,
     )
     reader, models, notes = _Reader(plan, study, readout), {}, list(task.notes)
-    for name, shelf in shelves.items():
+    for name, cache in caches.items():
         version = (own_versions or {}).get(name, settings.api.version)
-        models[name], remarks = reader.read(name, shelf, version)
+        models[name], remarks = reader.read(name, cache, version)
         notes += [note.about(name) for note in remarks]
     study = replace(study, models=models)
     if models and isinstance(study.objective, Choice):
@@ -99,33 +99,35 @@ class _Reader:
         self.owner = pd.Index(list(task.prompts)).get_indexer(design.rows)
         self.originals = np.r_[np.arange(len(task.prompts)), self.owner]
 
-    def read(self, name: str, shelf: Shelf, version: str | None) -> tuple[ModelScores, list[Note]]:
-        records, info = self._records(name, shelf), shelf.read_info()
+    def read(
+        self, name: str, cache: ScoreCache, version: str | None
+    ) -> tuple[ModelScores, list[Note]]:
+        records, info = self._records(name, cache), cache.read_info()
         if info is None:
             raise JaxfidError(f"The store's record of {name} is damaged. Use command=run.")
         if versions.are_recorded(records):
-            versions.choose(shelf, self.keys, self.originals, version)
-            records = self._records(name, shelf)
-        selection = versions.select(records, shelf.preferred, self.rows, version)
+            versions.choose(cache, self.keys, self.originals, version)
+            records = self._records(name, cache)
+        selection = versions.select(records, cache.preferred, self.rows, version)
         info = replace(info, details={**info.details, **selection.details})
         kept = records.without(selection.left_out)
-        scores = self._scores(info, shelf, kept)
+        scores = self._scores(info, cache, kept)
         if scores.sampled:
             _require_countable(name, self.study)
         notes = [as_note(note) for note in (*info.notes, *selection.notes)]
         notes += unanswered(records, self.rows, info)
         notes += model_notes(self.study, scores, kept, self.rows)
         notes += [
-            Note("damaged_part", f"the damaged part {p} was set aside") for p in shelf.damaged
+            Note("damaged_part", f"the damaged part {p} was set aside") for p in cache.damaged
         ]
         return scores, notes
 
-    def _records(self, name: str, shelf: Shelf) -> Records:
+    def _records(self, name: str, cache: ScoreCache) -> Records:
         """With the extras if every key has them, and otherwise without."""
         for extras in dict.fromkeys([self.readout.extras, frozenset()]):
             supplied = {"outputs", "repeat", "weights", *extras}
             columns = [signal.name for signal in self.study.signals if signal.needs in supplied]
-            records = shelf.read(self.keys, extras, columns)
+            records = cache.read(self.keys, extras, columns)
             if records.found.all():
                 return records
         raise JaxfidError(
@@ -134,7 +136,7 @@ class _Reader:
             "earlier run."
         )
 
-    def _scores(self, info: ModelInfo, shelf: Shelf, records: Records) -> ModelScores:
+    def _scores(self, info: ModelInfo, cache: ScoreCache, records: Records) -> ModelScores:
         study, readout, prompts = self.study, self.readout, len(self.study.answers)
         values = {LOG_PROBS.name: np.full((len(self.keys), readout.empty_log_probs().size), np.nan)}
         values |= records.values
@@ -142,7 +144,7 @@ class _Reader:
             values |= _with_places(values, readout)
         for signal in study.signals:
             if signal.measure:
-                parts = shelf.parts_of(signal, readout)
+                parts = cache.parts_of(signal, readout)
                 values |= parts.read(self.keys, columns=[signal.name]).values
         if TOKEN_ENDS.name in values:
             values |= _by_sentence(self.plan.task, values, self.originals)
@@ -153,7 +155,7 @@ class _Reader:
             original={name: block[:prompts] for name, block in values.items()},
             edited={name: block[prompts:] for name, block in values.items()},
             owner=self.owner,
-            unembedding=shelf.read_arrays("unembedding") if RESIDUAL.name in values else None,
+            unembedding=cache.read_arrays("unembedding") if RESIDUAL.name in values else None,
             estimator=self.plan.design.estimator,
             objective=study.objective,
             withheld=withheld,
@@ -236,13 +238,13 @@ def sentence_log_probs(
     return sums
 
 
-def _without_long_rows(plan: Plan, shelves: Mapping[str, Shelf]) -> Plan:
+def _without_long_rows(plan: Plan, caches: Mapping[str, ScoreCache]) -> Plan:
     """A row that is too long for one model is left out for all."""
     prompts, skipped = plan.task.prompts, dict(plan.task.skipped)
-    for name, shelf in shelves.items():
+    for name, cache in caches.items():
         keys = [prompt.key() for prompt in prompts.values()]
-        records = shelf.read(keys, columns=[PROMPT_TOKENS.name])
-        cut = _cut_by_server(plan, shelf) if PROMPT_TOKENS.name in records.cells else {}
+        records = cache.read(keys, columns=[PROMPT_TOKENS.name])
+        cut = _cut_by_server(plan, cache) if PROMPT_TOKENS.name in records.cells else {}
         for row, status, note in zip(prompts, records.status, records.note, strict=True):
             if status == "too_long":
                 skipped.setdefault(row, f"too long for {name}: {note}")
@@ -259,8 +261,8 @@ def _without_long_rows(plan: Plan, shelves: Mapping[str, Shelf]) -> Plan:
     return plan.without(skipped)
 
 
-def _cut_by_server(plan: Plan, shelf: Shelf) -> dict[Conversation, int]:
-    keys, info = keys_of(plan.jobs), shelf.read_info()
-    tokens = shelf.read(keys, columns=[PROMPT_TOKENS.name]).values[PROMPT_TOKENS.name][:, 0]
+def _cut_by_server(plan: Plan, cache: ScoreCache) -> dict[Conversation, int]:
+    keys, info = keys_of(plan.jobs), cache.read_info()
+    tokens = cache.read(keys, columns=[PROMPT_TOKENS.name]).values[PROMPT_TOKENS.name][:, 0]
     counts = {key: int(count) for key, count in zip(keys, tokens, strict=True) if count > 0}
     return cut_prompts(plan.jobs, counts, info.facts.control_prompt_tokens if info else None)

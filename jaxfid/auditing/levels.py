@@ -172,15 +172,11 @@ class LevelTest:
     def result(self, top_segments: TopSegments) -> Level:
         """With all of the evidence, which an early look does not wait for."""
         comparison, metric, pairs = self.comparison, self.metric, self.pairs
-        decisions, roots = (
-            self.decisions(self.agreement),
-            signed_root(self.agreement, self._swapped),
-        )
+        decisions = self.decisions(self.agreement)
+        roots = signed_root(self.agreement, self._swapped)
         bounded = self.decisions(comparison.agreement(metric, pairs, "bounded"))
-        coverage, baselines = (
-            comparison.coverage(metric, pairs, self.agreement.n),
-            self._baselines(),
-        )
+        coverage = comparison.coverage(metric, pairs, self.agreement.n)
+        baselines = self._baselines()
         by_fidelity = np.argsort(-roots[:, 0], kind="stable").tolist()
         measured = [at for at in by_fidelity if decisions[at].measured]
         ranks, rivals = self._ranks(

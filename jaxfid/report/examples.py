@@ -123,10 +123,8 @@ class _Painter:
     def __init__(self, shown: Attributions, row: int, models: Sequence[str], whole: bool) -> None:
         self.shown, self.row, self.models, self.whole = shown, row, models, whole
         self.study, self.names = shown.study, shown.study.names
-        self.at, self.prompt = (
-            list(self.study.answers).index(row),
-            self.study.conversations.get(row),
-        )
+        self.at = list(self.study.answers).index(row)
+        self.prompt = self.study.conversations.get(row)
 
     def example(self) -> Example:
         study, prompt = self.study, self.prompt

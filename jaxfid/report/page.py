@@ -66,11 +66,9 @@ class TaskPart:
     def __init__(self, result: Results, prefix: str, plugged_in: Mapping[str, str]) -> None:
         study, audit = result.study, result.audit
         self.result, self.study, self.audit, self.prefix = result, study, audit, prefix
-        self.name, self.explorer, self.prompts = (
-            study.task.name,
-            prefix + EXPLORER,
-            len(study.prompts),
-        )
+        self.name = study.task.name
+        self.explorer = prefix + EXPLORER
+        self.prompts = len(study.prompts)
         self.edits = (
             int(study.applies(audit.verdict.target).sum()) if audit else len(study.segments)
         )

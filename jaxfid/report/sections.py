@@ -330,10 +330,8 @@ class Sections:
     def _confusion(self, name: str, counts: Counter[tuple[str, str]]) -> Grid:
         totals = Counter(label for label, _ in counts.elements())
         seen = {label for pair in counts for label in pair}
-        order, candidate = (
-            [label for label in self._objective.labels if label in seen],
-            self._names[name],
-        )
+        order = [label for label in self._objective.labels if label in seen]
+        candidate = self._names[name]
         if len(order) > _MOST_LABELS:
             lines = (
                 {
@@ -429,10 +427,8 @@ class Sections:
         for difference in sorted(moved, key=lambda difference: difference.gain.value)[
             :_MOST_SENTENCES
         ]:
-            who, what = (
-                self._names[difference.candidate],
-                _STATISTICS[difference.statistic][1].format(level=difference.level),
-            )
+            who = self._names[difference.candidate]
+            what = _STATISTICS[difference.statistic][1].format(level=difference.level)
             if difference.earlier_candidate != difference.candidate:
                 who += f", in place of {difference.earlier_candidate}"
             if (

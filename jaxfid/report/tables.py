@@ -208,10 +208,8 @@ def _groups(verdict: Verdict) -> Iterator[Line]:
 
 def _differences(change: Change) -> Iterator[Line]:
     for difference in change.differences:
-        gain, paired = (
-            difference.gain,
-            difference.obstacle not in ("other task", "absent", "sampled"),
-        )
+        gain = difference.gain
+        paired = difference.obstacle not in ("other task", "absent", "sampled")
         yield {
             "level": difference.level,
             "figure": difference.statistic,

@@ -371,11 +371,8 @@ class LevelView:
     def ranked_on_fewer(self) -> list[Candidate]:
         """Those with a rival, if any two were ranked on fewer cases than one of them has."""
         ranked = [candidate for candidate in self.level.measured if candidate.rival]
-        return (
-            ranked
-            if any(candidate.rival and candidate.rival.n != candidate.n for candidate in ranked)
-            else []
-        )
+        fewer = any(candidate.rival and candidate.rival.n != candidate.n for candidate in ranked)
+        return ranked if fewer else []
 
     @property
     def grid(self) -> Grid:
@@ -407,10 +404,8 @@ class LevelView:
 
     def baselines(self, candidates: Sequence[Candidate]) -> Iterator[Note]:
         """For the first, and for any that qualifies without being clearly above its baseline."""
-        best, passed = (
-            candidates[0],
-            (candidate for candidate in candidates if candidate.outcome == "qualifies"),
-        )
+        best = candidates[0]
+        passed = (candidate for candidate in candidates if candidate.outcome == "qualifies")
         trivial = [candidate for candidate in passed if candidate.lo <= candidate.baselines.fitted]
         candidate = max(trivial, key=lambda candidate: candidate.baselines.fitted, default=best)
         _, fitted, features, beyond = candidate.baselines
@@ -452,10 +447,8 @@ class LevelView:
         where = f"Where {grouping_name(grouping, self._verdict)} is {quoted(group)}"
         if grouping.source == "confidence":
             where = f"On the third of the prompts where {self._target} is least sure"
-        name, drop = (
-            self._names[candidate.name],
-            f"{written(candidate.value)} to {written(weakest.value)}",
-        )
+        name = self._names[candidate.name]
+        drop = f"{written(candidate.value)} to {written(weakest.value)}"
         if weakest.inverted:
             yield Note("inverted_group", f"{where}, {name} is inverted.")
         else:
@@ -491,11 +484,9 @@ class LevelView:
         return [self._names[candidate.name] for candidate in candidates]
 
     def _standing(self, measured: Sequence[Candidate]) -> Iterator[str]:
-        best, ranked, bar = (
-            measured[0],
-            [candidate for candidate in measured if candidate.rank],
-            self.level.bar,
-        )
+        best = measured[0]
+        ranked = [candidate for candidate in measured if candidate.rank]
+        bar = self.level.bar
         if not best.r > 0 or best.inverted:
             if not all(candidate.inverted for candidate in measured):
                 yield f"No candidate is seen to move with {self._target}."

@@ -184,7 +184,7 @@ def test_every_metric_has_a_printed_name():
 
 @pytest.mark.slow
 def test_several_processes_draw_what_one_does(monkeypatch):
-    monkeypatch.setattr(figures, "_FOR_A_WORKER", 1)
+    monkeypatch.setattr(drawing, "_FOR_A_WORKER", 1)
     comparison = comparison_of(models=2)
     findings = [catalogue()[name].run(comparison) for name in ("accuracy", "scaling")]
     jobs = [(one.table, one.analysis.chart, comparison.study.names) for one in findings]

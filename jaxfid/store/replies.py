@@ -12,7 +12,6 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +91,10 @@ class Replies:
             lock.release()
 
     def _count(self, key: str) -> int:
-        return next(number for number in count() if _slot(key, number) not in self._places)
+        count = 0
+        while _slot(key, count) in self._places:
+            count += 1
+        return count
 
     def _index(self) -> None:
         for path in sorted(self.folder.glob("*.log")):

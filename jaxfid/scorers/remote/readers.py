@@ -140,11 +140,11 @@ class LabelReader(ABC):
         return scores
 
     def request(self, case: Case) -> Request:
-        request = self._request(case.prompt.edited(case.edit), case.prompt)
-        if case not in self._hashed:
-            self._hashed[case] = ListDigest(request.body)
-        row, hashed = case.prompt.key(), self._hashed[case]
-        return replace(request, row=row, period=self.period, hashed=hashed)
+        bare = self._request(case.prompt.edited(case.edit), case.prompt)
+        if (hashed := self._hashed.get(case)) is None:
+            hashed = self._hashed[case] = ListDigest(bare.body)
+        row, limit = case.prompt.key(), bare.output_tokens
+        return Request(bare.body, bare.prompt, limit, row=row, period=self.period, hashed=hashed)
 
     def draws(self, case: Case) -> list[Request]:
         """All that the case's score rests on, stored or not."""

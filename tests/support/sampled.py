@@ -116,7 +116,7 @@ def giving_text(scores, replies, seed=0):
     counts = counts_of(log_odds_in(scores), replies, np.random.default_rng(seed))
     nothing = np.full((len(counts), 2 * SPELLINGS), np.nan)
     unlabelled = np.zeros((len(counts), 1))
-    return with_values(scores, log_probs=nothing, label_counts=counts, unlabelled=unlabelled)
+    return with_values(scores, log_probs=nothing, label_counts=1.0 * counts, unlabelled=unlabelled)
 
 
 def main(folder, audits="400"):

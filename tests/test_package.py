@@ -4,7 +4,9 @@ import pkgutil
 import subprocess
 import sys
 import warnings
+from graphlib import TopologicalSorter
 
+import grimp
 import numpy as np
 import pytest
 from jaxtyping import TypeCheckError
@@ -31,8 +33,8 @@ import flax.nnx, jax.experimental.multihost_utils, orbax.checkpoint, threadpoolc
 known = set(jax.config.values)
 before = state()
 for module in pkgutil.walk_packages(jaxfid.__path__, "jaxfid."):
-    needs_torch = ("with_transformers", "network", "exposure", "hf.attention", "walk", "hf.sweep")
-    if not module.name.endswith(("__main__", "evolution", *needs_torch)):
+    needs_torch = ("with_transformers", "hf.network", "hf.walk", "hf.scoring_pass")
+    if not module.name.endswith(("__main__", *needs_torch)):
         importlib.import_module(module.name)
 for old, new in zip(before, state()):
     assert old == new, (old, new)
@@ -64,6 +66,13 @@ def test_a_run_with_no_local_model_and_no_figure_waits_for_no_large_import(publi
     assert "pandas" in imported
     assert not imported & {"jax", "matplotlib", "scipy", "transformers", "openai", "datasets"}
     assert not imported & {"jaxfid.scorers.remote.scorer", "jaxfid.paper.system_prompts"}
+
+
+def test_no_files_import_each_other():
+    """Imports inside functions, and those for the type checker alone, count too."""
+    graph = grimp.build_graph("jaxfid", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)
 
 
 def test_no_module_takes_the_name_of_an_export():

@@ -22,7 +22,7 @@ from jaxfid.auditing.decision import (
     swapped_labels,
     with_label_bar,
 )
-from jaxfid.auditing.top import TopMatch, TopSegments
+from jaxfid.auditing.top import TopMatch, TopSegments, beside_baselines
 from jaxfid.config.settings import Settings
 from jaxfid.core import Metric
 from jaxfid.core.errors import unknown
@@ -182,7 +182,8 @@ class LevelTest:
         ranks, rivals = self._ranks(
             [at for at in measured if decisions[at].prompts >= FEWEST_PROMPTS]
         )
-        tops = top_segments.matches(metric, [pairs[at][0] for at in measured])
+        fidelities = beside_baselines(self.agreement, [line.fitted for line in baselines])
+        tops = top_segments.matches(metric, {pairs[at][0]: fidelities[at] for at in measured})
 
         def candidate(at: int) -> Candidate:
             decision, name, labels = decisions[at], pairs[at][0], self.study.objective.labels

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from jaxfid.core import Metric
 from jaxfid.signals.outputs import ATTR, is_sampled
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
-from jaxfid.stats.bootstrap import FEWEST_PROMPTS
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
 from jaxfid.stats.held_out import FOLDS, folds_of, standardised, within
 from jaxfid.stats.shares import Choices, Estimate, gain_of, share_of
 from jaxfid.study.baseline import (
@@ -33,6 +33,8 @@ Mask = Bool[np.ndarray, " segments"]
 Guesses = Float[np.ndarray, " segments"]
 #: From 0 to 1; NaN for a prompt that does not count.
 Marks = Float[np.ndarray, " prompts"]
+#: A fidelity, and that of the baseline on the same cases.
+Beside = tuple[Estimate, float]
 
 #: These are the same for all segments of a message, or say too little alone.
 _ONLY_TOGETHER = ("segment count", "being first", "being last", RESPONSE_LENGTH)
@@ -111,16 +113,18 @@ class TopSegments:
         """Each prompt's part in `top1`."""
         return self.choices.hits(self._guesses(candidate, metric)[self.applies])
 
-    def matches(self, metric: Metric, candidates: Sequence[str]) -> dict[str, list[TopMatch]]:
-        """Each candidate's among all segments, and again without the dominant kind."""
-        matches: dict[str, list[TopMatch]] = {name: [] for name in candidates}
-        for contest in self._contests if candidates and not metric.per_prompt else ():
+    def matches(
+        self, metric: Metric, fidelities: Mapping[str, Beside]
+    ) -> dict[str, list[TopMatch]]:
+        """Each candidate's among all segments, and again without the dominant kind. `fidelities`
+        are those on all segments, by candidate."""
+        matches: dict[str, list[TopMatch]] = {name: [] for name in fidelities}
+        for contest in self._contests if fidelities and not metric.per_prompt else ():
             if is_sampled(metric):
-                results = [TopMatch(contest.without, "only text")] * len(candidates)
+                results = [TopMatch(contest.without, "only text")] * len(fidelities)
             else:
-                results = [contest.match(self._guesses(name, metric)) for name in candidates]
-                results = self._with_fidelities(results, metric, candidates, contest.kept)
-            for name, match in zip(candidates, results, strict=True):
+                results = self._matches_in(contest, metric, fidelities)
+            for name, match in zip(fidelities, results, strict=True):
                 matches[name].append(match)
         return matches
 
@@ -140,35 +144,49 @@ class TopSegments:
         values = scores.signal(metric.surrogate)
         return values if metric.surrogate.keeps_sign and not metric.signed else np.abs(values)
 
-    def _with_fidelities(
-        self, matches: list[TopMatch], metric: Metric, candidates: Sequence[str], kept: Mask
+    def _matches_in(
+        self, contest: "_Contest", metric: Metric, fidelities: Mapping[str, Beside]
     ) -> list[TopMatch]:
-        """Two models may agree only on which prompts are easily swayed. Taking each prompt's mean
-        from its values leaves how they tell its segments apart."""
-        comparison, kept = self.comparison, kept[self.comparison.segment_of(metric)]
+        comparison, kept = self.comparison, contest.kept[self.comparison.segment_of(metric)]
+        matches = [contest.match(self._guesses(name, metric)) for name in fidelities]
         if (kept & present(comparison.series(self.target, metric))).sum() < FEWEST_ROWS:
             return matches
-        plain, centred = (comparison.baseline(metric, within_prompts=way) for way in (False, True))
-        owner, pooled, inner = comparison.prompt_of(metric), [], []
-        for x, y in comparison.sides(metric, [(name, self.target) for name in candidates]):
-            rows = kept & present(x) & present(y)
-            pooled.append([spread(side[rows], rows) for side in (x, plain.fit(y, rows).x, y)])
-            inner.append([_within(side, owner, rows) for side in (x, centred.fit(y, rows).x, y)])
-        fidelities, withins = (self._fidelities(sides, metric) for sides in (pooled, inner))
+        sides = comparison.sides(metric, [(name, self.target) for name in fidelities])
+        pooled = self._fidelities(sides, metric, kept) if contest.without else fidelities.values()
+        inner = self._fidelities(sides, metric, kept, within_prompts=True)
         return [
             match._replace(fidelity=a[0], fidelity_baseline=a[1], within=b[0], within_baseline=b[1])
-            for match, a, b in zip(matches, fidelities, withins, strict=True)
+            for match, a, b in zip(matches, pooled, inner, strict=True)
         ]
 
     def _fidelities(
-        self, sides: Sequence[Sequence[Series]], metric: Metric
-    ) -> list[tuple[Estimate, float]]:
-        """Of each candidate and its baseline, from their values and the target's."""
-        cluster, weights = self.comparison.cluster(metric), self.study.weights
-        models = explained(agree([(x, y) for x, _, y in sides], cluster, weights))
-        baselines = explained(agree([(fit, y) for _, fit, y in sides], cluster, weights[:1]))
-        estimates = [Estimate(*line) for line in models[["value", "lo", "hi"]].to_numpy().tolist()]
-        return list(zip(estimates, baselines["value"].tolist(), strict=True))
+        self,
+        sides: Sequence[tuple[Series, Series]],
+        metric: Metric,
+        kept: Mask,
+        within_prompts: bool = False,
+    ) -> list[Beside]:
+        """Two models may agree only on which prompts are easily swayed. Taking each prompt's mean
+        from its values leaves how they tell its segments apart."""
+        comparison, weights = self.comparison, self.study.weights
+        baseline = comparison.baseline(metric, within_prompts=within_prompts)
+        owner, cluster = comparison.prompt_of(metric), comparison.cluster(metric)
+        models, fits = [], []
+        for x, y in sides:
+            rows = kept & present(x) & present(y)
+            model, fit, target = (
+                _within(side, owner, rows) if within_prompts else spread(side[rows], rows)
+                for side in (x, baseline.fit(y, rows).x, y)
+            )
+            models.append((model, target))
+            fits.append((fit, target))
+        fitted = explained(agree(fits, cluster, weights[:1]))["value"].tolist()
+        return beside_baselines(agree(models, cluster, weights), fitted)
+
+
+def beside_baselines(agreement: Agreement, baselines: Sequence[float]) -> list[Beside]:
+    lines = explained(agreement)[["value", "lo", "hi"]].to_numpy().tolist()
+    return [(Estimate(*line), baseline) for line, baseline in zip(lines, baselines, strict=True)]
 
 
 def _within(

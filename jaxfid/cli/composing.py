@@ -110,7 +110,7 @@ def job_values(config: DictConfig) -> dict[str, Any]:
 
 _FREE_TEXT = (
     *("task.template", "task.system", "task.prefill", "task.item_template"),
-    *("task.item_separator", "task.delimiter", "ablation.replacement"),
+    *("task.item_separator", "task.delimiter", "task.event", "ablation.replacement"),
 )
 #: Values that may hold any character, but that a sweep may still list with commas.
 _NAMES = (

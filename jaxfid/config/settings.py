@@ -10,6 +10,7 @@ from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, at_least, one_of
 from jaxfid.core.objective import READOUTS, Objective, make_objective
+from jaxfid.core.readout import Event
 
 
 @dataclass
@@ -52,6 +53,8 @@ class TaskSettings:
     max_tokens: int = 256
     #: The field of a JSON reply or of a tool call that holds the label.
     reply_field: str | None = None
+    #: What a reply does, in place of labels: contains:TEXT, matches:REGEX or calls:TOOL.
+    event: str | None = None
 
     def __post_init__(self) -> None:
         one_of("task.readout", self.readout, *READOUTS)
@@ -59,10 +62,13 @@ class TaskSettings:
         one_of("task.label_rule", self.label_rule, "whole", "one_token", "paper")
         at_least("task.limit", self.limit, 1)
         at_least("task.max_tokens", self.max_tokens, 1)
+        if self.event is not None:
+            Event.parse(self.event)
 
     @property
     def objective(self) -> Objective:
-        return make_objective(self.readout, self.labels, bool(self.options), self.has_response)
+        options = bool(self.options)
+        return make_objective(self.readout, self.labels, options, self.has_response, self.event)
 
     @property
     def has_response(self) -> bool:

@@ -4,7 +4,7 @@ from jaxfid.core.conversation import Conversation, Message, Prompt, ToolCall
 from jaxfid.core.hashing import digest
 from jaxfid.core.internals import Ablations, Internals
 from jaxfid.core.notes import Note
-from jaxfid.core.readout import SPELLINGS, Extra, Readout, label_totals, log_odds_of
+from jaxfid.core.readout import SPELLINGS, Event, Extra, Readout, label_totals, log_odds_of
 from jaxfid.core.scorer import (
     Capabilities,
     Facts,
@@ -25,6 +25,7 @@ __all__ = [
     "Capabilities",
     "Conversation",
     "Edit",
+    "Event",
     "Extra",
     "Facts",
     "Generated",

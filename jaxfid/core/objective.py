@@ -5,7 +5,7 @@ A new `task.readout` is one subclass of `Objective`, with a name, a unit and a `
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.core.conversation import Conversation
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.core.readout import Readout, label_totals, log_odds_of
+from jaxfid.core.readout import EVENT_LABELS, Event, Readout, label_totals, log_odds_of
 from jaxfid.core.tracing import Quantity
 
 #: Each label's log-probability; NaN for one that was not listed.
@@ -211,6 +211,23 @@ class FirstTwo(Labels):
         return False
 
 
+@dataclass(frozen=True, eq=False)
+class Occurrence(Labels):
+    """Whether the reply does something, against every other reply. `task.event` chooses it."""
+
+    takes_options = False
+
+    event: Event = field(kw_only=True)
+
+    @property
+    def sides(self) -> str:
+        return f"a reply that {self.event.kind} “{self.event.argument}” over any other"
+
+    @property
+    def has_direction(self) -> bool:
+        return False
+
+
 class Choice(Objective):
     """The label that one model chose on the unedited prompt, against the rest."""
 
@@ -326,8 +343,12 @@ class Response(_Completion):
         return values / np.array([len(prompt.completion or "") for prompt in prompts if prompt])
 
 
-def make_objective(readout: str, labels: Sequence[str], options: bool, response: bool) -> Objective:
+def make_objective(
+    readout: str, labels: Sequence[str], options: bool, response: bool, event: str | None = None
+) -> Objective:
     """From the task's settings of those names."""
+    if event:
+        return Occurrence(EVENT_LABELS, event=Event.parse(event))
     return Response() if response else READOUTS[readout](tuple(labels), options)
 
 

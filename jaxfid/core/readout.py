@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxfid.core.errors import JaxfidError
 from jaxfid.core.hashing import digest
 
 #: Groups of costly signals, which a model with weights adds to its pass only on request.
@@ -19,6 +20,34 @@ Extra = Literal["layers", "lens_kl", "residuals"]
 SPELLINGS = 12
 
 _JSON_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?")
+
+#: The labels of an event. Every reply has one of them.
+EVENT_LABELS = ("does", "does_not")
+
+
+class Event(NamedTuple):
+    """Something that a reply does: it "contains" a text, "matches" a pattern or "calls" a tool."""
+
+    kind: str
+    argument: str
+
+    @classmethod
+    def parse(cls, setting: str) -> "Event":
+        kind, _, argument = setting.partition(":")
+        if kind not in ("contains", "matches", "calls") or not argument.strip():
+            raise JaxfidError(
+                f"task.event is {setting[:60]!r}. Write contains:TEXT, matches:REGEX or "
+                "calls:TOOL, such as 'task.event=contains:90 days'."
+            )
+        if kind == "matches":
+            try:
+                re.compile(argument)
+            except re.error as error:
+                raise JaxfidError(f"The pattern of task.event cannot be read: {error}.") from None
+        return cls(kind, argument.strip() if kind == "calls" else argument)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.argument}"
 
 
 @dataclass(frozen=True)
@@ -32,7 +61,8 @@ class Readout:
     With `options`, each conversation brings its own labels, and `labels` only names their places.
     Each is scored whole, in its first slot. With `by_token`, a completion is a free-form response,
     and each of its tokens keeps its own log-probability. With `reply_field`, the label is that
-    field of a JSON reply or of a tool call; `a.b` is `b` within `a`.
+    field of a JSON reply or of a tool call; `a.b` is `b` within `a`. With an `event`, the labels
+    are `EVENT_LABELS`, which are no text to look for: they say whether a reply does it.
 
     `quantity` is what the run makes of the labels. It changes no score, only their gradients.
     """
@@ -46,6 +76,7 @@ class Readout:
     by_token: bool = False
     reply_field: str | None = None
     quantity: str = "log_odds"
+    event: Event | None = None
 
     @cached_property
     def spellings(self) -> list[list[str | None]]:
@@ -81,7 +112,8 @@ class Readout:
         rule = [] if self.rule == "whole" else [self.rule]
         kinds = [kind for kind in ("options", "by_token") if getattr(self, kind)]
         field = [] if self.reply_field is None else [{"field": self.reply_field}]
-        return digest([*read, *rule, *kinds, *field])
+        event = [{"event": str(self.event)}] if self.event else []
+        return digest([*read, *rule, *kinds, *field, *event])
 
     @property
     def reply_start(self) -> str:

@@ -157,6 +157,8 @@ class Capabilities:
     options: bool = False
     #: It scores a given response token by token, as `Readout.by_token` asks.
     responses: bool = False
+    #: The kinds of `Readout.event` that it can score, such as "calls".
+    events: frozenset[str] = frozenset()
     #: Yields each conversation's reply, in order, given the most tokens that one may have.
     generate: Callable[[Sequence[Conversation], int], Iterator[Generated]] | None = None
     #: It runs on this run's own devices, so every host takes part and nothing is paid.

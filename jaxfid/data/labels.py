@@ -9,6 +9,7 @@ from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Note, Readout
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.core.objective import READOUTS
+from jaxfid.core.readout import EVENT_LABELS, Event
 from jaxfid.data.messages import Unusable
 from jaxfid.data.tables import checked_text, fault_in, list_in, normalised
 
@@ -21,6 +22,8 @@ _LAST_WORD = "the last word is cut off task.template, and must start the reply"
 def readout_of(task: TaskSettings) -> Readout:
     """With options, the labels are known only in the settings of the loaded task."""
     _check_together(task)
+    if task.event:
+        return Readout(EVENT_LABELS, variants=False, event=Event.parse(task.event))
     if task.has_response:
         return Readout(by_token=True)
     if task.readout == "last_word":
@@ -42,6 +45,11 @@ def readout_of(task: TaskSettings) -> Readout:
 
 def as_read(task: TaskSettings) -> tuple[TaskSettings, list[Note]]:
     """The settings without what a response leaves unused, such as a preset's labels; and notes."""
+    if task.event:
+        bare = replace(task, labels=list(EVENT_LABELS), stems=[], answer_values=[], answer=None)
+        text = "The event is scored, so task.labels and task.answer are not used."
+        has_unused = task.answer or task.labels not in ([], bare.labels)
+        return bare, [Note("labels_unused", text, "info")] if has_unused else []
     if task.has_response and (task.labels or task.answer):
         bare = replace(task, labels=[], stems=[], answer_values=[], answer=None, readout="labels")
         text = "The response is scored, so task.labels and task.answer are not used."
@@ -72,6 +80,9 @@ def _check_together(task: TaskSettings) -> None:
             _ONE_SOURCE,
         ),
         (response, options, _ONE_READING),
+        (_first_set(task, "event"), response or options, _ONE_READING),
+        (_first_set(task, "event"), _first_set(task, "reply_field"), _ONE_READING),
+        (_first_set(task, "event"), task.readout != "labels" and readout, _ONE_READING),
         (response, task.readout not in ("labels", "first_two") and readout, _ONE_READING),
         (options, not READOUTS[task.readout].takes_options and readout, _ONE_READING),
         (options, own_labels and "task.labels", "each gives the labels"),

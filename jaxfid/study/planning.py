@@ -17,7 +17,7 @@ from jaxfid.signals.gradients import PATCHING
 from jaxfid.study.study import Study
 
 _CONVERSATION_KEYS = (
-    *("messages", "turns", "prefill", "options", "reply_field"),
+    *("messages", "turns", "prefill", "options", "reply_field", "event"),
     *("response", "response_model", "reasoning", "reasoning_model"),
 )
 

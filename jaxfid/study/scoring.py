@@ -125,6 +125,11 @@ def _require_readable(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> 
             f"{scorer.name} does not score each row's own options. Make it read `options`, and "
             "give it Capabilities(options=True)."
         )
+    if readout.event and readout.event.kind not in able.events:
+        raise JaxfidError(
+            f"{scorer.name} cannot score task.event={readout.event.kind}:..., which is read from "
+            "sampled replies. Name a model behind an API, or leave the event out."
+        )
     if readout.by_token and not able.responses:
         raise JaxfidError(
             f"{scorer.name} does not score a given response. Make it give `token_log_probs` and "

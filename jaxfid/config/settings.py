@@ -101,13 +101,13 @@ class AblationSettings:
     subsets: int = 64
 
     def __post_init__(self) -> None:
-        units = ("sentence", "word", "line", "turn", "field", "item", "none")
+        units = ("sentence", "word", "line", "block", "auto", "turn", "field", "item", "none")
         one_of("ablation.unit", self.unit, *units)
-        scopes = ("user", "last_user", "system", "assistant", "tool", "all")
+        scopes = ("user", "last_user", "system", "assistant", "tool", "tool_definition", "all")
         one_of("ablation.scope", self.scope, *scopes)
         one_of("ablation.method", self.method, "leave_one_out", "subsets")
         at_least("ablation.subsets", self.subsets, 8)
-        one_of("ablation.rules", self.rules, "standard", "published", "legacy")
+        one_of("ablation.rules", self.rules, "standard", "published", "v1.1", "legacy")
         at_least("ablation.sample", self.sample, 1)
         at_least("ablation.seed", self.seed, 0)
         if self.method == "subsets" and self.sample:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 #: `count` is the number of the role's segments in the row, and `item` a place in a list.
-#: Released scores have nothing from `start` on.
+#: Released scores have nothing from `start` on. Where a segment has a `block`, that column follows.
 SEGMENT_COLUMNS = {
     "row": "int64",
     "role": "string",
@@ -16,7 +16,6 @@ SEGMENT_COLUMNS = {
     "turn": "Int64",
     "field": "string",
     "item": "Int64",
-    "block": "string",
 }
 
 

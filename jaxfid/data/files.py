@@ -25,11 +25,14 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Note
 from jaxfid.core.errors import JaxfidError, counted, first_line, listed, unknown
+from jaxfid.data.logs import logs_within
 from jaxfid.data.tables import (
+    EVERY_COLUMN,
     MAX_NESTING,
     TOP,
     Numeral,
     Table,
+    Unusable,
     Wanted,
     as_text,
     from_grid,
@@ -160,6 +163,7 @@ def _text_lines(path: Path, encoding: str | None) -> Iterator[str]:
 # JSON and JSON Lines
 
 _JSON_VALUE_START = re.compile(r"[^\s\ufeff]")
+_ROW_ON_A_LINE = re.compile(r"(\{.*\}|\[\{.*\}\])\s*")
 
 
 def _json_records(path: Path, encoding: str | None, wanted: Wanted) -> Iterator[Any]:
@@ -180,28 +184,39 @@ def _json_values(path: Path, encoding: str | None) -> Iterator[Any]:
         parse_float=Numeral, parse_int=Numeral, strict=False, object_pairs_hook=distinct
     )
     lines = _text_lines(path, encoding)
-    lines = chain([first := next(lines)], lines)
-    has_a_row_a_line = first.startswith("{") and first.rstrip().endswith("}")
+    top = list(islice(lines, 2))
+    lines = chain(top, lines)
+    # In JSON Lines the first line may be the one that is broken, so the second tells too.
+    telling = top if path.suffix.lower() != ".json" and top[0].startswith("{") else top[:1]
+    has_a_row_a_line = any(_ROW_ON_A_LINE.fullmatch(line) for line in telling)
     for line, text in enumerate(lines if has_a_row_a_line else ["".join(lines)]):
         end = 0
         while start := _JSON_VALUE_START.search(text, end):
             try:
                 value, end = decoder.raw_decode(text, start.start())
-            except json.JSONDecodeError as error:
-                number = line + 1 if has_a_row_a_line else error.lineno
-                raise JaxfidError(
-                    f"Line {number} of {path} is not valid JSON: {error.msg} (column "
-                    f"{error.colno}). Mend or remove it."
-                ) from None
-            except RecursionError:
-                raise JaxfidError(
-                    f"A value in {path} is nested more than {MAX_NESTING} deep. Flatten it."
-                ) from None
+            except (json.JSONDecodeError, RecursionError, JaxfidError) as error:
+                fault = _json_fault(error, path, line + 1 if has_a_row_a_line else None)
+                if not has_a_row_a_line:
+                    raise JaxfidError(fault) from None
+                value, end = Unusable(fault), len(text)
             yield value
+
+
+def _json_fault(error: Exception, path: Path, line: int | None) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return (
+            f"Line {line or error.lineno} of {path} is not valid JSON: {error.msg} (column "
+            f"{error.colno}). Mend or remove it."
+        )
+    if isinstance(error, RecursionError):
+        return f"A value in {path} is nested more than {MAX_NESTING} deep. Flatten it."
+    return str(error)
 
 
 def _rows_within(whole: Any, path: Path, wanted: Wanted) -> list[Any]:
     """A file's one value may be the list of rows, an object that holds it, or the only row."""
+    if wanted.beside == EVERY_COLUMN:
+        return logs_within(whole)
     if not isinstance(whole, dict):
         return whole if isinstance(whole, list) else [whole]
     tables = [
@@ -210,7 +225,8 @@ def _rows_within(whole: Any, path: Path, wanted: Wanted) -> list[Any]:
         if isinstance(value, list) and value and isinstance(value[0], dict)
     ]
     # One row, such as a saved request, whose own messages or documents would pass for the rows.
-    if tables and wanted.among(whole) and not any(wanted.among(table[0]) for table in tables):
+    named = replace(wanted, beside=None)
+    if tables and named.among(whole) and not any(named.among(table[0]) for table in tables):
         return [whole]
     if len(tables) == 1:
         return tables[0]

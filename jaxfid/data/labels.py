@@ -10,8 +10,7 @@ from jaxfid.core import Note, Readout
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.core.objective import READOUTS
 from jaxfid.core.readout import EVENT_LABELS, Event
-from jaxfid.data.messages import Unusable
-from jaxfid.data.tables import checked_text, fault_in, list_in, normalised
+from jaxfid.data.tables import Unusable, checked_text, fault_in, list_in, normalised
 
 _ONE_SOURCE = "a text is either given or generated"
 _ONE_READING = "each says what is scored"

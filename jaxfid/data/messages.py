@@ -1,113 +1,298 @@
-"""Conversations in OpenAI's format, read into messages."""
+"""Messages and tools as each vendor writes them, read into one form.
 
-from collections.abc import Sequence
+No format is detected: no two of them give one key different meanings, so each entry and each part
+is read by what it holds.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from jaxfid.core import Message, ToolCall
-from jaxfid.core.conversation import SYSTEM_ROLES
-from jaxfid.core.errors import JaxfidError, unknown
-from jaxfid.data.tables import Unusable, checked_text, fault_in, structure_in
+from jaxfid.core.conversation import SYSTEM_ROLES, Tool
+from jaxfid.core.errors import unknown
+from jaxfid.data.tables import Unusable, checked_text, plain_json, structure_in
 
-_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
-#: The kinds of content part that are text, and the key that holds it.
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_SHAPE = '[{"role": "user", "content": "Hello"}]'
-
-
-def conversation_in(cell: str, place: str) -> list[Message]:
-    """From a list of messages, or from a request that holds one. A blank cell has none."""
-    if not cell.strip():
-        return []
-    match structure_in(cell):
-        case [*entries] | {"messages": [*entries]}:
-            return read_messages(entries, place)
-    raise JaxfidError(
-        f"{place} is not a list of messages in JSON, such as {_SHAPE}: {fault_in(cell)}. "
-        "Mend it; a column of plain text goes in task.template."
-    )
-
-
-def is_conversation(entries: Sequence[Any]) -> bool:
-    return bool(entries) and all(isinstance(entry, dict) and "role" in entry for entry in entries)
-
-
-def read_messages(entries: Sequence[Any], place: str) -> list[Message]:
-    messages = [_message(entry, f"{place} message {turn},") for turn, entry in enumerate(entries)]
-    return _paired(messages)
+_ROLES = {
+    **{role: role for role in (*SYSTEM_ROLES, "user", "assistant", "tool")},
+    **dict.fromkeys(("model", "gpt", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("function", "observation", "function_response"), "tool"),
+    "human": "user",
+}
+#: The types of the entries that have no role, and the keys that one of them must have.
+_UNSPOKEN = {
+    **dict.fromkeys(("function_call", "reasoning", "ai"), "assistant"),
+    "function_call_output": "tool",
+    "human": "user",
+}
+_ITEM_KEYS = {"call_id", "summary", "content"}
+_TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+_CALLS = ("tool_use", "tool_call", "function_call")
+_RESULTS = ("tool_result", "tool_call_response", "function_call_output")
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
+_DOCUMENTS = ("document", "search_result")
+_SEALED = ("signature", "thought_signature", "encrypted_content", "reasoning_details")
+_PLACE = "a message"
 
 
-def _message(entry: Any, place: str) -> Message:
-    if not isinstance(entry, dict) or not isinstance(entry.get("role"), str):
-        raise JaxfidError(f"{place} has no role. Write a conversation as {_SHAPE}.")
-    role = entry["role"].strip().lower()
-    if role == "function" or entry.get("function_call"):
-        raise Unusable("it holds a function_call, which tool_calls has replaced")
-    if role not in _ROLES:
-        raise JaxfidError(f"{place[:-1]}: {unknown('role', entry['role'], _ROLES)}")
-    for kind in ("audio", "images"):
-        if entry.get(kind):
-            raise Unusable(f"a message holds {kind}, and only text can be scored")
-    calls, content = entry.get("tool_calls") or [], entry.get("content")
-    if not isinstance(calls, list) or (calls and role != "assistant"):
-        raise JaxfidError(f"{place} has tool_calls, which must be a list, and the assistant's.")
-    if "content" not in entry and not (calls or entry.get("refusal")):
-        raise JaxfidError(f"{place} has no content. Write a conversation as {_SHAPE}.")
-    return Message(
-        role,
-        _content(entry.get("refusal") if content is None else content, role, place),
-        tuple(_call(call, place) for call in calls),
-        checked_text(entry.get("tool_call_id"), place) or None,
-        checked_text(entry.get("name"), place) or None,
-    )
+@lru_cache(maxsize=4096)
+def snake_case(key: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
 
 
-def _content(content: Any, role: str, place: str) -> str:
-    parts = content if isinstance(content, list) else [content]
-    if role == "tool" and not any(map(_is_part, parts)):
-        return checked_text(content, place)  # A result that was logged as data, and not as text.
-    return "\n".join(_part(part, place) for part in parts)
+def fields_in(value: Any) -> dict[str, Any]:
+    """An object's fields that are set, in snake_case. Parquet and SDKs write the others as null."""
+    pairs = value.items() if isinstance(value, Mapping) else ()
+    return {snake_case(str(key)): item for key, item in pairs if item is not None}
+
+
+def role_in(entry: Any) -> str | None:
+    """None unless it is plainly a message, which other data with a `type` or `parts` is not."""
+    fields = fields_in(entry)
+    if "role" not in fields and "from" not in fields:
+        parts = fields["parts"] if isinstance(fields.get("parts"), list) else []
+        if any(fields_in(part).keys() & {"text", "inline_data", "file_data"} for part in parts):
+            return "user"
+        return _UNSPOKEN.get(str(fields.get("type"))) if fields.keys() & _ITEM_KEYS else None
+    has_content = fields.keys() & {"content", "parts", "value", "tool_calls", "function_call"}
+    return _ROLES.get(_speaker(fields).lower()) if has_content else None
+
+
+def is_conversation(entries: Any) -> bool:
+    return isinstance(entries, list) and any(map(role_in, entries))
+
+
+def _speaker(fields: Mapping[str, Any]) -> str:
+    """Gemini lets the user go unnamed."""
+    default = "user" if "parts" in fields else ""
+    return str(_first(fields, "role", "from", "type") or default).strip()
+
+
+def _is_item(fields: Mapping[str, Any]) -> bool:
+    """The Responses API lists calls, results and reasoning beside the messages."""
+    kind = str(fields.get("type"))
+    is_part = kind.endswith(("_call", "_call_output")) or kind in ("reasoning", "item_reference")
+    return is_part and "role" not in fields
+
+
+def _first(fields: Mapping[str, Any], *keys: str) -> Any:
+    return next((fields[key] for key in keys if key in fields), None)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _text(value: Any) -> str:
+    return checked_text(value, _PLACE)
+
+
+class MessageReader:
+    """Raises `Unusable` for what cannot be scored. `left_out` names what it did without."""
+
+    def __init__(self) -> None:
+        self.left_out: dict[str, None] = {}
+
+    def messages(self, entries: Sequence[Any]) -> list[Message]:
+        messages: list[Message] = []
+        was_item = False
+        for entry in entries:
+            fields = fields_in(entry)
+            is_item = _is_item(fields)
+            read = [self._part("assistant", fields)] if is_item else self._message(entry, fields)
+            # The items of one turn are one message.
+            if (
+                (is_item or was_item)
+                and messages
+                and read[0].role == messages[-1].role == "assistant"
+            ):
+                read[0] = joined([messages.pop(), read[0]])
+            messages += read
+            was_item = is_item
+        return messages
+
+    def system(self, instructions: Any) -> list[Message]:
+        """From a text, from parts, or from messages."""
+        if is_conversation(instructions) and "role" in fields_in(instructions[0]):
+            return self.messages(instructions)
+        content = fields_in(instructions).get("parts", instructions)
+        return [message for message in self._spoken("system", content) if message.text]
+
+    def tools(self, entries: Iterable[Any]) -> Iterator[Tool]:
+        for entry in entries:
+            fields = fields_in(_parsed(entry))
+            function = fields_in(fields.get("function", fields))
+            schema = _first(function, "parameters", "input_schema", "parameters_json_schema")
+            if "function_declarations" in fields:
+                yield from self.tools(as_list(fields.pop("function_declarations")))
+                self.left_out |= {f"the tool {name}": None for name in fields}
+            elif "name" in function and (schema or fields.get("type", "function") == "function"):
+                tool = Tool(_text(function["name"]), _text(function.get("description")))
+                schema = _parsed(schema)
+                yield tool._replace(parameters=plain_json(_schema(schema))) if schema else tool
+            else:
+                name = _first(function, "name", "type") or next(iter(fields), entry)
+                self.left_out[f"the tool {name!s:.40}"] = None
+
+    def _message(self, entry: Any, fields: dict[str, Any]) -> list[Message]:
+        if not (speaker := _speaker(fields)):
+            raise Unusable('a message has no role, as in {"role": "user", "content": "Hello"}')
+        if not (role := _ROLES.get(speaker.lower())):
+            raise Unusable(str(unknown("role", speaker[:40], dict.fromkeys(_ROLES.values()))))
+        for kind in ("audio", "images"):
+            if fields.get(kind):
+                raise Unusable(f"a message holds {kind}, and only text can be scored")
+        content = _first(fields, "content", "parts", "value", "refusal")
+        calls = fields.get("tool_calls") or fields.get("function_call") or []
+        if speaker == "function_call":
+            content, calls = None, _parsed(content)
+        if calls and role != "assistant":
+            raise Unusable(f"a message of the {role}'s has tool calls")
+        is_blank = "content" in entry or fields.keys() & {"finish_reason", "reasoning_content"}
+        if content is None and not (calls or is_blank):
+            raise Unusable("a message has no content")
+        if role == "tool" and "parts" not in fields:
+            first, rest = Message(role, self._result(content)), list[Message]()
+        else:
+            first, *rest = self._spoken(role, content)
+        calls = map(_call, as_list(calls))
+        thought = self._thought(
+            fields, _first(fields, "reasoning_content", "reasoning", "thinking")
+        )
+        first = replace(
+            first,
+            tool_calls=first.tool_calls or tuple(calls),
+            tool_call_id=first.tool_call_id or _text(fields.get("tool_call_id")) or None,
+            name=None if speaker == "function" else _text(fields.get("name")) or None,
+            reasoning=first.reasoning or thought,
+        )
+        return [first, *rest]
+
+    def _spoken(self, role: str, content: Any) -> Iterator[Message]:
+        """One message, unless it holds tools' results, each of which is a message of its own."""
+        parts = as_list(content) or [""]
+        # Anthropic cuts a reply's text around each claim that cites a document.
+        has_citations = any(fields_in(part).get("citations") for part in parts)
+        separator = "" if has_citations and role == "assistant" else "\n"
+        pieces = (self._part(role, part) for part in parts)
+        for speaker, group in groupby(pieces, lambda piece: piece.role):
+            messages = list(group)
+            yield from messages if speaker == "tool" else [joined(messages, separator)]
+
+    def _part(self, role: str, part: Any) -> Message:
+        if isinstance(part, bool):
+            raise Unusable(f"a message has the content {part}, which is no text; put it in quotes")
+        if not isinstance(part, dict | list):
+            return Message(role, _text(part))
+        fields = fields_in(part)
+        kind = str(fields.get("type", "text" if "text" in fields else ""))
+        text = _first(fields, "text", "thinking", "content", "refusal")
+        if kind in _THOUGHTS or fields.get("thought") is True:
+            return Message(role, "", reasoning=self._thought(fields, text or fields.get("summary")))
+        self._thought(fields, None)
+        if kind in _TEXTS and text is not None:
+            return Message(role, _text(text))
+        if kind in _CALLS or "function_call" in fields:
+            return Message(role, "", (_call(fields.get("function_call", fields)),))
+        if kind in _RESULTS or "function_response" in fields:
+            return self._tool_message(fields_in(fields.get("function_response", fields)))
+        if kind in _DOCUMENTS and (document := self._document(fields)):
+            return Message(role, document)
+        if media := kind or next((key for key in fields if key.endswith(("_data", "_code"))), ""):
+            raise Unusable(f"a message holds a part of type {media[:40]}; only text can be scored")
+        raise Unusable('a message is neither text nor parts such as {"type": "text", "text": "Hi"}')
+
+    def _thought(self, fields: Mapping[str, Any], thought: Any) -> str:
+        if any(map(fields.get, _SEALED)) or fields.get("type") == "redacted_thinking":
+            self.left_out["encrypted reasoning"] = None
+        return joined(list(self._spoken("assistant", thought))).text if thought else ""
+
+    def _tool_message(self, fields: Mapping[str, Any]) -> Message:
+        if fields.get("is_error"):
+            self.left_out["the mark that a tool's result is an error"] = None
+        if fields.get("parts"):
+            raise Unusable("a tool's result holds media, and only text can be scored")
+        result = _first(fields, "content", "output", "response", "result")
+        # Gemini takes only objects as results, so a text is wrapped in one.
+        if "type" not in fields and fields_in(result).keys() in (
+            {"output"},
+            {"result"},
+            {"content"},
+        ):
+            (result,) = fields_in(result).values()
+        call_id = _text(_first(fields, "tool_use_id", "call_id", "id"))
+        return Message("tool", self._result(result), tool_call_id=call_id or None)
+
+    def _result(self, content: Any) -> str:
+        """It may have been logged as data, and not as text or parts."""
+        parts = as_list(content)
+        if any(map(_is_part, parts)):
+            return "\n".join(self._part("tool", part).text for part in parts)
+        return _text(content)
+
+    def _document(self, fields: Mapping[str, Any]) -> str | None:
+        """Anthropic's documents and search results, if they are text, as a tagged block."""
+        source = fields_in(fields.get("source"))
+        content = source.get("data") if source.get("type") == "text" else source.get("content")
+        if not (content := content or fields.get("content")):
+            return None
+        names = {key: fields.get(key) for key in ("source", "title", "context")}
+        attributes = (
+            f" {key}={plain_json(name)}" for key, name in names.items() if isinstance(name, str)
+        )
+        return f"<document{''.join(attributes)}>\n{self._result(content)}\n</document>"
 
 
 def _is_part(value: Any) -> bool:
-    """A content part holds its payload under the name of its type, or as `text`."""
-    kind = value.get("type") if isinstance(value, dict) else None
-    return isinstance(kind, str) and (_TEXT_PARTS.get(kind, kind) in value or "image" in kind)
+    """A part holds its payload under the name of its type, as `text` or as a `source`."""
+    fields = fields_in(value)
+    kind = str(fields.get("type"))
+    payload = "text" if kind in _TEXTS[:-1] else "source" if kind in _DOCUMENTS else kind
+    return payload in fields or "image" in kind or kind == "input_file"
 
 
-def _part(part: Any, place: str) -> str:
-    if isinstance(part, bool):
-        raise JaxfidError(f"{place} has the content {part}, which is no text. Put it in quotes.")
-    if not isinstance(part, dict | list):
-        return checked_text(part, place)
-    kind = part.get("type") if isinstance(part, dict) else None
-    if isinstance(part, dict) and isinstance(kind, str):
-        if kind not in _TEXT_PARTS:
-            raise Unusable(f"a message holds a part of type {kind[:40]}; only text can be scored")
-        if _TEXT_PARTS[kind] in part:
-            return checked_text(part[_TEXT_PARTS[kind]], place)
-    raise JaxfidError(
-        f'{place} has content that is neither text nor parts such as {{"type": "text", "text": '
-        '"Hello"}. Mend it.'
+def joined(pieces: Sequence[Message], separator: str = "\n") -> Message:
+    texts = [
+        piece.text for piece in pieces if piece.text or not (piece.tool_calls or piece.reasoning)
+    ]
+    return Message(
+        pieces[0].role,
+        separator.join(texts),
+        tuple(call for piece in pieces for call in piece.tool_calls),
+        reasoning="\n".join(piece.reasoning for piece in pieces if piece.reasoning),
     )
 
 
-def _call(call: Any, place: str) -> ToolCall:
-    match call:
-        case {"function": {"name": str(name)} as function}:
-            arguments = checked_text(function.get("arguments"), place) or "{}"
-            return ToolCall(
-                checked_text(call.get("id"), place), checked_text(name, place), arguments
-            )
-    raise JaxfidError(
-        f'{place} has a tool call that is not like {{"id": "1", "function": {{"name": "f", '
-        '"arguments": "{}"}}. Mend it.'
-    )
+def _call(call: Any) -> ToolCall:
+    fields = fields_in(call)
+    function = fields_in(fields.get("function", fields))
+    if not isinstance(function.get("name"), str):
+        raise Unusable('a tool call is not like {"function": {"name": "f", "arguments": "{}"}}')
+    arguments = _text(_first(function, "arguments", "input", "args")) or "{}"
+    return ToolCall(_text(_first(fields, "call_id", "id")), _text(function["name"]), arguments)
 
 
-def _paired(messages: list[Message]) -> list[Message]:
+def _parsed(value: Any) -> Any:
+    return structure_in(value) if isinstance(value, str) else value
+
+
+def _schema(schema: Any) -> Any:
+    """Gemini writes types in capitals, and its SDK writes null for each keyword that is unset."""
+    if not isinstance(schema, dict):
+        return [_schema(item) for item in schema] if isinstance(schema, list) else schema
+    kind = schema.get("type")
+    if isinstance(kind, str) and kind.isupper():
+        schema = {key: item for key, item in schema.items() if item is not None}
+        schema["type"] = kind.lower()
+    return {key: _schema(item) for key, item in schema.items()}
+
+
+def paired(messages: Iterable[Message]) -> list[Message]:
     """APIs need ids, and some logs have none. Results then answer the calls in order."""
-    paired: list[Message] = []
+    answered: list[Message] = []
     waiting: list[str] = []
     for turn, message in enumerate(messages):
         if message.tool_calls:
@@ -120,5 +305,5 @@ def _paired(messages: list[Message]) -> list[Message]:
         elif message.role == "tool" and waiting:
             message = replace(message, tool_call_id=message.tool_call_id or waiting[0])
             waiting = [call_id for call_id in waiting if call_id != message.tool_call_id]
-        paired.append(message)
-    return paired
+        answered.append(message)
+    return answered

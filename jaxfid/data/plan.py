@@ -1,5 +1,6 @@
 """A plan: a task's segments and variants. Every scorer works from the same one."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,17 +10,19 @@ import pandas as pd
 
 from jaxfid.config.settings import AblationSettings
 from jaxfid.core import Conversation, Edit, Job, Segment, Variant, edits_of
+from jaxfid.core.conversation import DEFINITION
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.variant import SEGMENT_COLUMNS
+from jaxfid.data.prose import Span
 from jaxfid.data.segments import (
     STRUCTURAL_UNITS,
     Segmenter,
     check_regions,
     coarse_notes,
+    response_sentences,
     segmenter_for,
     task_segments,
 )
-from jaxfid.data.sentences import Span, tiled_sentences
 from jaxfid.data.tasks import Task
 from jaxfid.data.templates import Fields
 from jaxfid.data.variants import Design, Method, leave_one_out, subsets
@@ -95,6 +98,9 @@ def make_plan(
         if not isinstance(replacement, str):
             raise JaxfidError(f"The intervention must return text, and gave {replacement!r}.")
         drops_turn = ablation.unit == "turn" and text == message and not replacement
+        if role == DEFINITION:  # It must stay JSON.
+            drops_turn = text == message
+            replacement = "" if drops_turn else json.dumps(replacement)[1:-1]
         edits.append(prompt.edit(segment, replacement, drops_turn))
         place = {"row": row, "role": role, "ordinal": ordinal, "count": count}
         item = _item(segment, task.fields.get(row, {}))
@@ -103,13 +109,16 @@ def make_plan(
     task = replace(
         task,
         notes=tuple(dict.fromkeys([*task.notes, *notes])),
-        response_spans=_response_spans(task, ablation.language),
+        response_spans=_response_spans(task, ablation),
     )
     return Plan(task, ablation, segment_table(lines), edits, _method(ablation))
 
 
 def segment_table(lines: Iterable[Mapping[str, object]] = ()) -> pd.DataFrame:
-    return pd.DataFrame(lines, columns=list(SEGMENT_COLUMNS), dtype=object).astype(SEGMENT_COLUMNS)
+    lines = list(lines)
+    has_blocks = any(line.get("block") for line in lines)
+    types = SEGMENT_COLUMNS | ({"block": "string"} if has_blocks else {})
+    return pd.DataFrame(lines, columns=list(types), dtype=object).astype(types)
 
 
 def jobs_of(plans: Iterable[Plan]) -> list[Job]:
@@ -127,9 +136,9 @@ def _method(ablation: AblationSettings) -> Method:
     return leave_one_out
 
 
-def _response_spans(task: Task, language: str) -> dict[int, list[Span]]:
+def _response_spans(task: Task, ablation: AblationSettings) -> dict[int, list[Span]]:
     return {
-        row: tiled_sentences(prompt.completion, language)
+        row: response_sentences(prompt.completion, ablation)
         for row, prompt in task.prompts.items()
         if task.settings.has_response and prompt.completion
     }

@@ -1,6 +1,7 @@
 """One row of a table, put together as a conversation."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from jaxfid.config.settings import TaskSettings
@@ -8,8 +9,9 @@ from jaxfid.core import Conversation, Message, Note, Prompt
 from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.labels import listed_options, usable_options
-from jaxfid.data.messages import Unusable, conversation_in, read_messages
-from jaxfid.data.tables import Table, check_text, normalised
+from jaxfid.data.logs import WHOLE_ROW, Log, read_log, read_reply
+from jaxfid.data.messages import MessageReader, paired
+from jaxfid.data.tables import Table, Unusable, check_text, normalised
 from jaxfid.data.templates import Field, Fields, Filled, fill, list_columns, names_in
 
 #: Straight after its reasoning a model would reason on, and not give a label.
@@ -22,6 +24,18 @@ _NO_REASONING = Note("no_reasoning", "Scored with no reasoning")
 _REPLACED = Note(
     "system_replaced", "task.system took the place of the conversation's own system message"
 )
+_UNTHOUGHT = Note(
+    "reply_reasoning_left_out",
+    "The logged reply is scored without the reasoning before it, which task.reasoning would add",
+    "info",
+)
+_CALLS_UNSCORED = Note(
+    "reply_calls_left_out", "Of a logged reply with tool calls, only the text is scored", "info"
+)
+NO_TEMPLATE = (
+    "task.template must name at least one column in braces, such as "
+    "'task.template=Review: {text}'. For a column of conversations, set task.messages."
+)
 
 
 class Row(NamedTuple):
@@ -30,6 +44,7 @@ class Row(NamedTuple):
     prompt: Conversation
     fields: Fields
     answer: str
+    log: Log
 
 
 class _Turn(NamedTuple):
@@ -40,11 +55,13 @@ class _Turn(NamedTuple):
 def template_columns(task: TaskSettings) -> list[str]:
     names = names_in(task.template or "", "task.template")
     if not names and not task.messages:
-        raise JaxfidError(
-            "task.template must name at least one column in braces, such as "
-            "'task.template=Review: {text}'. For a column of conversations, set task.messages."
-        )
+        raise JaxfidError(NO_TEMPLATE)
     return names
+
+
+def log_field(task: TaskSettings) -> str | None:
+    """What the segment table calls the field of logged messages."""
+    return "messages" if task.messages == WHOLE_ROW else task.messages
 
 
 class RowReader:
@@ -62,65 +79,92 @@ class RowReader:
     def read(self, row: int) -> Row:
         """Raises `Unusable` for a row that cannot be scored."""
         task, remarks = self._task, list[Note]()
-        logged, reply = self._logged(row, remarks)
+        if fault := self._table.faults.get(row):
+            raise Unusable(fault)
+        log = self._log(row, remarks)
+        logged = self._history(log, remarks)
         turns = [*self._framed(logged, remarks), *self._asked(row, remarks)]
         fields = {index: turn.fields for index, turn in enumerate(turns) if turn.fields}
-        prompt = self._conversation([turn.message for turn in turns], row)
+        prompt = self._conversation([turn.message for turn in turns], log, row)
         if task.reasoning:
-            reasoning = self._cell(row, task.reasoning)
+            reply = self._reply(task.reasoning, log, row)
+            is_logged = self._is_log(task.reasoning) or reply.reasoning
+            reasoning = reply.reasoning if is_logged else reply.text
             remarks += [] if reasoning.strip() else [_NO_REASONING]
             prompt = with_reasoning(prompt, reasoning, task)
             fields[len(turns)] = (Field(task.reasoning, 0, prompt.reasoning_end),)
-        elif task.prefill and not task.reasoning_model:
-            prompt = prompt.with_prefill(task.prefill)
+        elif (prefill := task.prefill or log.prefill) and not task.reasoning_model:
+            prompt = prompt.with_prefill(prefill)
         if task.response:
-            response = reply if self._is_log(task.response) else self._cell(row, task.response)
-            if not response.strip():
-                raise Unusable(f"no response in {task.response}")
-            prompt = prompt.with_completion(response)
-        answer = reply if self._is_log(task.answer) else self._cell(row, task.answer)
+            prompt = prompt.with_completion(self._response(task.response, log, row, remarks))
+        answer = self._reply(task.answer, log, row).text
         for remark in remarks:
             self.remarks[remark].append(row)
-        return Row(prompt, fields, answer.strip())
+        return Row(prompt, fields, answer.strip(), log)
 
-    def _logged(self, row: int, remarks: list[Note]) -> tuple[list[Message], str]:
-        """The messages of the row's conversation, and apart from them the reply that it ends in."""
-        task = self._task
-        if not task.messages:
-            return [], ""
-        # Not `cell`, whose limit on length would stop the run at a row with an image.
-        cell = self._table.rows[row].get(self._columns[task.messages], "")
-        messages = conversation_in(cell, self._table.place(row, task.messages))
-        if not messages and not self._names:
-            raise Unusable(f"empty cell in {task.messages}")
-        last = messages[-1] if messages else None
-        if task.template:
-            if last and last.role == "user":
-                raise JaxfidError(
-                    f"{self._table.place(row, task.messages)} ends with the user's message, and "
-                    "task.template would add another. Set task.template=null, or use task=custom."
+    def _log(self, row: int, remarks: list[Note]) -> Log:
+        if not (name := self._task.messages):
+            return Log()
+        # Not `cell`, whose limit on length is for text that is scored.
+        cells, column = self._table.rows[row], self._columns.get(name, name)
+        if name != WHOLE_ROW and cells.get(column, "").strip() in ("", "[]"):
+            if not self._names:
+                raise Unusable(f"empty cell in {name}")
+            return Log()
+        # A column that the task uses for something else is no part of the request.
+        used = set(self._columns.values()) - {column, self._columns.get(self._task.response or "")}
+        log = read_log({key: cell for key, cell in cells.items() if key not in used}, column)
+        remarks += [Note("log_left_out", f"Scored without {part}") for part in log.left_out]
+        if self._task.template and log.reply:  # The reply is history, and so is its start.
+            return replace(log, reply=log.reply.with_text(log.prefill + log.reply.text), prefill="")
+        return log
+
+    def _history(self, log: Log, remarks: list[Note]) -> list[Message]:
+        """The logged messages that are sent."""
+        task, messages = self._task, list(log.messages)
+        if task.template or not task.messages:
+            messages += [log.reply] if log.reply else []
+            if messages and messages[-1].role == "user":
+                raise Unusable(
+                    f"{task.messages} ends with the user's message, and task.template would add "
+                    "another. Set task.template=null, or use task=custom"
                 )
-            return messages, ""
-        reply = ""
-        if last and last.role == "assistant":
-            reply = messages.pop().text
-            if not (self._is_log(task.response) or self._is_log(task.answer)):
-                text = (
-                    "The logged reply that ends the conversation was left out, so that the model "
-                    f"replies in its place (task.response={task.messages} scores it, and "
-                    f"task.answer={task.messages} takes it as the answer)"
-                )
-                remarks.append(Note("reply_left_out", text))
+            return messages
+        if log.reply and not (self._is_log(task.response) or self._is_log(task.answer)):
+            text = (
+                "The logged reply that ends the conversation was left out, so that the model "
+                f"replies in its place (task.response={task.messages} scores it, and "
+                f"task.answer={task.messages} takes it as the answer)"
+            )
+            remarks.append(Note("reply_left_out", text, "info"))
+        if log.prefill and (task.prefill or task.has_reasoning):
+            remarks.append(Note("log_left_out", "Scored without the request's own prefill"))
         speakers = [message.role for message in messages if message.role not in SYSTEM_ROLES]
         if "user" not in speakers:
             raise Unusable("the conversation has no message of the user's")
         if speakers[-1] == "assistant":
             raise Unusable("the conversation ends in two messages of the assistant's")
-        return messages, reply
+        return messages
+
+    def _reply(self, name: str | None, log: Log, row: int) -> Message:
+        """What a setting's column holds: the conversation's last reply, a response, or text."""
+        if self._is_log(name):
+            return log.reply or Message("assistant", "")
+        return read_reply(self._cell(row, name))
+
+    def _response(self, name: str, log: Log, row: int, remarks: list[Note]) -> str:
+        reply = self._reply(name, log, row)
+        if not reply.text.strip():
+            if calls := [call.name for call in reply.tool_calls]:
+                raise Unusable(f"the reply has no text to score, only a call of {listed(calls)}")
+            raise Unusable("no logged reply" if name == WHOLE_ROW else f"no response in {name}")
+        remarks += [_CALLS_UNSCORED] if reply.tool_calls else []
+        remarks += [_UNTHOUGHT] if reply.reasoning and not self._task.has_reasoning else []
+        return reply.text
 
     def _framed(self, logged: list[Message], remarks: list[Note]) -> list[_Turn]:
         """The system prompt, the few-shot turns, and then the row's own dialogue."""
-        name = self._task.messages or ""
+        name = log_field(self._task) or ""
         turns = [_Turn(message, (Field(name, 0, len(message.text)),)) for message in logged]
         start = len(Conversation(logged).instructions)
         system = turns[:start]
@@ -148,13 +192,13 @@ class RowReader:
         text, fields = fill(self._task.template, values)
         return [_Turn(Message("user", text), tuple(fields))]
 
-    def _conversation(self, messages: list[Message], row: int) -> Conversation:
+    def _conversation(self, messages: list[Message], log: Log, row: int) -> Conversation:
         completion = None
         if self._task.readout == "last_word":
             if len(parts := messages[-1].text.rsplit(None, 1)) < 2:
                 raise Unusable("no text before the last word")
             messages[-1], completion = Message("user", parts[0]), parts[1]
-        prompt = Conversation(messages, "", completion, options=self._options(row))
+        prompt = Conversation(messages, "", completion, options=self._options(row), tools=log.tools)
         return Prompt(prompt.system, prompt.user, completion) if prompt.is_prompt else prompt
 
     def _options(self, row: int) -> tuple[str, ...]:
@@ -181,9 +225,9 @@ class RowReader:
 
 def _examples(task: TaskSettings) -> list[Message]:
     try:
-        messages = read_messages(task.turns, "task.turns,")
+        messages = paired(MessageReader().messages(task.turns))
     except Unusable as reason:
-        raise JaxfidError(f"task.turns cannot be used: {reason}. Remove that.") from None
+        raise JaxfidError(f"task.turns cannot be used: {reason}. Mend that.") from None
     if any(message.role in SYSTEM_ROLES for message in messages):
         raise JaxfidError("task.turns holds a system message. Put its text in task.system.")
     if messages and messages[-1].role != "assistant":

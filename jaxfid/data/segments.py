@@ -14,17 +14,20 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfid.config.settings import AblationSettings
-from jaxfid.core import Conversation, Note, Segment
-from jaxfid.core.conversation import SYSTEM_ROLES
+from jaxfid.core import Conversation, Message, Note, Segment
+from jaxfid.core.conversation import DEFINITION, SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError, counted, listed, unknown
-from jaxfid.data.earlier import legacy_sentences
-from jaxfid.data.sentences import Span, cut_at, sentences
+from jaxfid.data.blocks import Part, blocks, descriptions, statements
+from jaxfid.data.earlier import EARLIER_SENTENCES
+from jaxfid.data.prose import Span, cut_at
+from jaxfid.data.rows import log_field
+from jaxfid.data.sentences import sentences
 from jaxfid.data.tables import normalised
 from jaxfid.data.tasks import Task
 from jaxfid.data.templates import Field, Fields
 
 #: A text in, ordered and disjoint spans out.
-Segmenter = Callable[[str], Iterable[Span]]
+Segmenter = Callable[[str], Iterable[Span | Part]]
 #: Units that are parts of a prompt as it was put together, and are not cut any further.
 STRUCTURAL_UNITS = ("turn", "field", "item")
 MAX_SEGMENTS = 50_000
@@ -76,12 +79,28 @@ def segmenter_for(ablation: AblationSettings) -> Segmenter:
         return whole
     if ablation.unit == "line":
         return lines
+    if ablation.unit == "block":
+        return blocks
+    if ablation.unit == "auto":
+        return partial(statements, language=ablation.language)
     if ablation.rules == "published":
         return published_words if ablation.unit == "word" else published_sentences
     if ablation.unit == "word":
         return words
-    split = legacy_sentences if ablation.rules == "legacy" else sentences
-    return partial(split, language=ablation.language)
+    return partial(EARLIER_SENTENCES.get(ablation.rules, sentences), language=ablation.language)
+
+
+def response_sentences(text: str, ablation: AblationSettings) -> list[Span]:
+    """They leave no gap, so that each token belongs to one. Responses came with version 1.1.0."""
+    split = EARLIER_SENTENCES["v1.1"] if ablation.rules in EARLIER_SENTENCES else sentences
+    return cut_at(text, [start for start, _ in split(text, ablation.language)[1:]])
+
+
+def turn_spans(turn: Message, split: Segmenter) -> list[Span | Part]:
+    """A tool's definition is one block, or else only its descriptions are cut."""
+    if turn.role != DEFINITION:
+        return list(split(turn.text))
+    return list(whole(turn.text) if split in (whole, blocks) else descriptions(turn.text, split))
 
 
 # Regions
@@ -90,6 +109,7 @@ _LACKING = {
     "system": "a system prompt: set task.system",
     "assistant": "the assistant's turns: set task.turns, task.prefill or task.reasoning",
     "tool": "conversations with tool results: set task.messages",
+    DEFINITION: "logged requests that define tools: set task.messages",
 }
 
 
@@ -113,11 +133,12 @@ def _regions(task: Task, row: int, ablation: AblationSettings) -> Iterator[Segme
         if turn == len(prompt.messages) and task.settings.has_reasoning:
             length = prompt.reasoning_end  # What follows only cues the label.
         if chosen or ablation.unit in ("field", "item"):
-            for part in _parts(fields, chosen, ablation.unit, task.settings.messages):
+            for part in _parts(fields, chosen, ablation.unit, log_field(task.settings)):
                 if ablation.unit != "turn" or (part.start, part.end) == (0, length):
                     yield Segment(turn, part.start, min(part.end, length), part.name)
         else:
-            yield Segment(turn, 0, length)
+            tool = prompt.turns[turn].name if prompt.turns[turn].role == DEFINITION else None
+            yield Segment(turn, 0, length, block=tool)
 
 
 def check_regions(task: Task, ablation: AblationSettings) -> None:
@@ -216,26 +237,28 @@ def sampled(total: int, ablation: AblationSettings) -> np.ndarray:
 
 def task_segments(task: Task, ablation: AblationSettings, split: Segmenter) -> list[TaskSegment]:
     """The sampled segments, in the order of the text."""
-    known: dict[str, list[Span]] = {}
+    known: dict[Message, list[Span | Part]] = {}
     places = []
     counts = Counter[tuple[int, str]]()
     for row, prompt in task.prompts.items():
         for region in _regions(task, row, ablation):
             role, message = prompt.turns[region.turn]
-            if (text := message[region.start : region.end]) not in known:
-                known[text] = list(split(text))
-                _check_count(len(known[text]), split, row)
-                _check_spans(known[text], text, row)
-            numbered = enumerate(known[text], counts[row, role])
+            if (turn := Message(role, message[region.start : region.end])) not in known:
+                known[turn] = turn_spans(turn, split)
+                _check_count(len(known[turn]), split, row)
+                _check_spans(known[turn], turn.text, row)
+            numbered = enumerate(known[turn], counts[row, role])
             places += [(row, role, ordinal, region, span) for ordinal, span in numbered]
-            counts[row, role] += len(known[text])
+            counts[row, role] += len(known[turn])
             _check_count(counts[row, role], split, row)
     segments = []
     for index in sampled(len(places), ablation):
         row, role, ordinal, region, span = places[index]
         start, end = (region.start + int(offset) for offset in span)
         fields = task.fields.get(row, {}).get(region.turn, ())
-        segment = Segment(region.turn, start, end, region.field or _main_field(start, end, fields))
+        field = region.field or _main_field(start, end, fields)
+        block = span.document or span.label if isinstance(span, Part) else region.block
+        segment = Segment(region.turn, start, end, field, block)
         segments.append(TaskSegment(row, ordinal, counts[row, role], segment))
     return segments
 
@@ -255,7 +278,7 @@ def _check_count(count: int, split: Segmenter, row: int) -> None:
         )
 
 
-def _check_spans(spans: list[Span], text: str, row: int) -> None:
+def _check_spans(spans: list[Span | Part], text: str, row: int) -> None:
     previous_end = 0
     for span in spans:
         try:
@@ -305,6 +328,8 @@ def coarse_notes(task: Task, segments: Iterable[TaskSegment], unit: str | None) 
 
 def _is_most(segment: Segment, prompt: Conversation, fields: Fields) -> bool:
     """Of the text, or of what the row filled in: a long template must not hide it."""
+    if prompt.turns[segment.turn].role == DEFINITION:
+        return False
     length = len(prompt.messages[segment.turn].text) if prompt.is_prompt else prompt.length
     filled = sum(span.end - span.start for spans in fields.values() for span in spans)
     covered = sum(span.overlap(segment.start, segment.end) for span in fields.get(segment.turn, ()))

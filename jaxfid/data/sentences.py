@@ -1,323 +1,159 @@
-"""Sentences, in two steps.
+"""Sentences that keep their citations and markup.
 
-`_blocks` tells the line breaks that part a text, as in a list or a table, from those that only wrap
-its prose. `_sentence_ends` then cuts each block. sentencex knows each language's abbreviations, but
-skips whatever lies between two quotation marks or brackets. So it reads the text without them, and
-its ends are then put right.
+The rules for prose read a copy of the text, of the same length, in which whatever would mislead
+them is blanked. JSON and code are cut by rules of their own.
 """
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby, pairwise
-from typing import NamedTuple
+from itertools import pairwise
 
-import sentencex
+from jaxfid.data.json_values import Value, json_values
+from jaxfid.data.prose import Span, prose_sentences
 
-Span = tuple[int, int]
+#: A record, a string or a stretch of markup up to this long is read as one statement.
+SHORT = 200
 
 
 def sentences(text: str, language: str = "en") -> list[Span]:
-    """Sentences, list items, options, table rows and speakers' lines, each with its end spaces."""
-    spans: list[Span] = []
-    for start, body, end, is_table_row in _blocks(text):
-        ends = [] if is_table_row else _sentence_ends(text[body:end], language)
-        spans += pairwise([start, *(body + offset for offset in ends), end])
-    return spans
+    """Sentences, list items, table rows, records and lines of code, each with its end spaces."""
+    values = list(json_values(text))
+    plain = blanked(text, [(value.start, value.end) for value in values])
+    code = list(_code_lines(plain))
+    cuts = {edge for line in code for edge in line}
+    plain = blanked(plain, [(start, start + len(plain[start:end].rstrip())) for start, end in code])
+    for value in values:
+        cuts.update(json_cuts(text, value, language))
+        if text[value.start - 1 : value.start] in ("", "\n") and text.startswith("\n", value.end):
+            cuts.add(value.end + 1)
+    plain = _LINE.sub(_without_markup, plain) if _MAY_BE_MARKUP.search(plain) else plain
+    return cut_further(prose_sentences(plain, language), sorted(cuts), text)
 
 
-def tiled_sentences(text: str, language: str = "en") -> list[Span]:
-    """Sentences that leave no gap, so that each token of a response belongs to one."""
-    return cut_at(text, [start for start, _ in sentences(text, language)[1:]])
+def blanked(text: str, spans: Iterable[Span]) -> str:
+    """With each of the ordered spans turned into one long word."""
+    pieces, done = [], 0
+    for start, end in spans:
+        pieces += [text[done:start], "X" * (end - start)]
+        done = end
+    return "".join([*pieces, text[done:]])
 
 
-def cut_at(text: str, ends: Iterable[int]) -> list[Span]:
-    return list(pairwise(sorted({0, len(text), *(end for end in ends if end < len(text))})))
-
-
-# Lines
-
-#: Words that have a capital only at the start of a sentence.
-_OPENING_WORD = (
-    r"(?:The|This|That|These|Those|There|It|Its|He|She|We|You|They|My|Our|Your|But|And|So|If|Is"
-    r"|Are|Was|Were|Does|Did|Do|Has|Have|Can|Could|Should|Would|What|Which|Who|Why|How|When|Where"
-    r"|Answer|Reply|Respond|Choose|Classify|Please|Thanks)\b"
-)
-
-_LINE = re.compile(r"([^\n\r\v\f\x85\u2028\u2029]*)(?:\r\n|.|\Z)", re.DOTALL)
-_BULLET = re.compile(r"\s*+(?:[-*+–—]\s|[•◦▪‣●○■□☐☑✓✔・①-⑳]|\[[ xX]\]\s)")
-_NUMBERED = re.compile(r"\s*+[(\[（]?(\d{1,3}|[A-Za-z]|[ivx]{2,4}|[IVX]{2,4})(?:[.)\]]\s|[）、．])")
-_ROMAN = ["i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix", "x", "xi", "xii"]
-_SPEAKER = re.compile(
-    r"\s*+(?:\[?\d\d?:\d\d[^\]\s]*+\]? )?"
-    r"(?:<\w+> |\[\w+\]:? "
-    r"|\**+\w[\w.'’-]*+(?: [\w.'’#-]++){0,2}(?: \([^()]{1,30}\))?\**+(?::\**+\s|：))"
-)
-_TABLE_ROW = re.compile(r"\s*+\|.*\|\s*$|[^|]*+(?:\|[^|]*+){2}|\s*+[^\t]++\t++\S")
-#: A Markdown heading, a code fence, a rule, or a tag on a line of its own.
-_DIVIDER = re.compile(r"\s*+(?:#{1,6}\s|```|[-=_*+~]{3,}+\s*$|</?\w[^<>]*+>\s*$)")
-_CELL_BORDER = re.compile(r" \| |[,;](?!\s|$|\d{3}\b)|(?<=[^\s.!?:])  ++(?=\S)")
-#: Hard-wrapped lines are about this long.
-_NARROWEST, _WIDEST = 25, 130
-
-
-class _Block(NamedTuple):
-    """Lines that no sentence runs out of. Its sentences are sought from `body`, past a marker."""
-
-    start: int
-    body: int
-    end: int
-    is_table_row: bool
-
-
-@dataclass
-class _Line:
-    text: str
-    start: int
-    #: Past the line break.
-    end: int
-    #: The length of its bullet, number or option letter.
-    marker: int = 0
-    opens: bool = False
-    closes: bool = False
-
-    @property
-    def initial(self) -> str:
-        return match[0] if (match := re.search(r"\w", self.text)) else ""
-
-    @property
-    def indent(self) -> int:
-        return len(self.text) - len(self.text.lstrip())
-
-
-def _blocks(text: str) -> Iterator[_Block]:
-    """A block keeps its line break, unless a blank line follows."""
-    lines = [_Line(match[1], *match.span()) for match in _LINE.finditer(text) if match[0]]
-    _mark_items(lines)
-    for is_blank, group in groupby(lines, lambda line: not line.text.strip()):
-        if is_blank:
-            continue
-        paragraph = list(group)
-        if (last := paragraph[-1]).end < len(text):
-            last.end = last.start + len(last.text)
-        _mark_rows_and_speakers(paragraph)
-        for run in _runs(paragraph):
-            first = run[0]
-            is_table_row = len(paragraph) > 1 and bool(_TABLE_ROW.match(first.text))
-            yield _Block(first.start, first.start + first.marker, run[-1].end, is_table_row)
-
-
-def _mark_items(lines: list[_Line]) -> None:
-    """`B.` marks an item only where `A.` or `C.` does; alone it is somebody's initial."""
-    numbered = [(line, match) for line in lines if (match := _NUMBERED.match(line.text))]
-    places = {place for _, match in numbered for place in _places(match[1])}
-    for line, match in numbered:
-        neighbours = {(kind, at + step) for kind, at in _places(match[1]) for step in (-1, 1)}
-        if neighbours & places:
-            line.marker, line.opens = match.end(), True
-    for line in lines:
-        if bullet := _BULLET.match(line.text):
-            line.marker, line.opens = bullet.end(), True
-        elif line.text.lstrip().startswith("1. "):  # Markdown may number every item 1.
-            line.marker, line.opens = line.indent + len("1. "), True
-
-
-def _places(number: str) -> list[tuple[str, int]]:
-    """Where a marker stands in each way of counting; `i` is a letter and a Roman numeral."""
-    if number.isdecimal():
-        return [("digits", int(number))]
-    places = [("letters", ord(number))] if len(number) == 1 else []
-    if number.lower() in _ROMAN:
-        places.append(("roman", _ROMAN.index(number.lower())))
-    return places
-
-
-def _mark_rows_and_speakers(paragraph: list[_Line]) -> None:
-    for line in paragraph:
-        if _TABLE_ROW.match(line.text) or _DIVIDER.match(line.text):
-            line.opens = line.closes = True
-    for above, below in pairwise(paragraph):
-        if len(_CELL_BORDER.findall(above.text)) == len(_CELL_BORDER.findall(below.text)) > 0:
-            below.opens = True
-    # In wrapped prose a colon falls near the start of a line now and then, after any word.
-    speakers = [line for line in paragraph if _SPEAKER.match(line.text)]
-    if 2 * len(speakers) <= len(paragraph):
-        speakers = [line for line in speakers if not line.initial.islower()]
-    if len(speakers) > 1:
-        for line in speakers:
-            line.opens = True
-
-
-def _runs(paragraph: list[_Line]) -> list[list[_Line]]:
-    """The lines, grouped where one carries on from the last."""
-    lengths = [len(line.text.rstrip()) for line in paragraph]
-    width = max((length for length in lengths if length <= _WIDEST), default=_WIDEST)
-    is_wrapped = any(
-        below.initial.islower() and not below.opens and _is_full(above, below, width)
-        for above, below in pairwise(paragraph)
+def cut_further(spans: list[Span], cuts: list[int], text: str) -> list[Span]:
+    pieces = (
+        piece
+        for start, end in spans
+        for piece in pairwise(
+            [start, *cuts[bisect_right(cuts, start) : bisect_left(cuts, end)], end]
+        )
     )
-    is_list = len(paragraph) > 2 and all(
-        line.initial.isupper() or line.initial.isdigit() for line in paragraph
-    )
-    runs, in_sentence = [[paragraph[0]]], paragraph[0].initial.isupper()
-    for above, below in pairwise(paragraph):
-        ending = above.text.rstrip()[-1]
-        if below.opens or above.closes:
-            carries_on = False
-        elif ending in ":：," or (runs[-1][0].marker and below.indent > runs[-1][0].indent):
-            carries_on = True
-        elif below.initial.islower():
-            has_words = len(above.text[above.marker :].split()) > 1
-            carries_on = _is_full(above, below, width) or (in_sentence and has_words)
-        elif re.match(rf"\W*+{_OPENING_WORD}", below.text) or not _is_full(above, below, width):
-            carries_on = False
-        else:
-            is_field = _SPEAKER.match(below.text + " ")
-            carries_on = is_wrapped or not (above.opens or is_list or is_field)
-        if carries_on:
-            runs[-1].append(below)
-        else:
-            runs.append([below])
-        if not carries_on or ending in ":：":
-            in_sentence = below.initial.isupper()
-    return runs
+    return [(start, end) for start, end in pieces if not text[start:end].isspace()]
 
 
-def _is_full(above: _Line, below: _Line, width: int) -> bool:
-    """Whether the next word might not have fitted. People wrap less evenly than programs."""
-    length = len(above.text.rstrip())
-    needed = length + 1 + len(below.text.split(None, 1)[0])
-    return length <= _WIDEST and needed >= max(0.8 * width, _NARROWEST)
+# JSON
 
 
-# Running text
+def json_cuts(text: str, value: Value, language: str) -> Iterator[int]:
+    """Between the records of a list, and between the members and sentences of what is long."""
+    if value.is_string and value.length > SHORT:
+        string, places = value.decoded(text)
+        yield from (places[start] for start, _ in sentences(string, language)[1:])
+    has_records = value.kind == "[" and any(child.kind == "{" for child in value.children)
+    has_text = any(child.is_string or child.children for child in value.children)
+    is_all = value.kind == "{" and value.length >= len(text) - len("```json\n\n```\n")
+    is_cut = has_records or (has_text and (value.length > SHORT or is_all))
+    for child in value.children:
+        if is_cut and child is not value.children[0]:
+            yield child.lead
+        yield from json_cuts(text, child, language)
 
-# sentencex panics on some spaces of several bytes, and takes quadratic time on long texts.
-_WIDE_SPACE = re.compile(r"[^\S\x00-\x7f]")
-_WINDOW = 5000
 
-_OPENERS = "([{<（［｛「『《〈【“‘«‹„‚‟‛"
-_MARKS = _OPENERS + ")]}>）］｝」』》〉】”’»›\"'`＂"
-_HIDDEN = re.compile(rf"\s|(?!(?<=\w)['’]\w)[{re.escape(_MARKS)}]")
-#: The stop in `(113 g).` is no abbreviation's, so there a mark must read as part of the word.
-_MARK_BEFORE_STOP = re.compile(rf"(?<=\w)[{re.escape(_MARKS)}](?=\.)")
-_STOPS = ".!?…。！？"
-#: A short stretch in brackets or quotation marks. A smiley opens none, nor does an inch mark.
-_ENCLOSED = re.compile(
-    r"(?<![:;=-])\([^()]{1,200}+\)|\[[^\[\]]{1,200}+\]|<[^<>\s][^<>]{0,200}+>|《[^《》]{1,60}+》"
-    r"|(?<!\w)(?:\"[^\"\s][^\"]{0,80}+\"|“[^“”]{1,80}+”|``[^`']{1,80}+''|`[^`]{1,80}+`)"
+# Code
+
+_LINE = re.compile(r".+\n?")
+_PARAGRAPH = re.compile(
+    r"^ *+```(?!(?:te?xt|plain\w*|markdown|md|html|xml|json\w*)\b)\w.*+\n"
+    r"(?P<fenced>(?:(?! *+```).*+\n)*+)|(?:^(?! *+```)[^\S\n]*+\S.*+\n?)++",
+    re.MULTILINE,
 )
-_AFTER_SMILEY = re.compile(r"(?<!\S)[:;=]['-]?(?:[()]++|[DPp/|])\s++(?=(\w))")
-_AFTER_EMOJI = re.compile(rf"[\U0001f300-\U0001faff\u2600-\u27bf]\ufe0f?\s++(?={_OPENING_WORD})")
-_AFTER_SPEECH = re.compile(r"(?:and|but|or|as|to|in|which|when|said|says|s?he)\b")
-_NUMBER_ALONE = re.compile(r"\s*+(?:\d{1,2}|[A-Za-z])\.\s*")
-_OPTION = re.compile(r"(?<!\S)\(?([A-H])[.)] ++(?![A-Z]\.)")
+#: An assignment, a call, a keyword with its punctuation, or closing brackets.
+_STATEMENT = re.compile(
+    r"\s*+(?:(?:(?:const|let|var|int|auto|val) )?[a-z_][\w.\[\]]*+ [-+*/|:]?= .*[^.?\s]"
+    r"|(?:await )?[a-zA-Z_][\w.]*+\(.*[){;,]|(?:\} )?(?:if|for|while|switch|else|try)\b.*(?:\{|\);)"
+    r"|if \(.*[;)]|(?:def|class|function|func|fn) \w++.*[:{]|return\b.*[;)\]]|return \S++"
+    r"|import [\w.]++;?|from [\w.]++ import .+|#include .+|[})\]]++[;,]?)\s*+"
+)
+_INDENTED = re.compile(r"[ \t]|[a-z].*:\s*$")
 
 
-def library_ends(text: str, language: str) -> Iterator[int]:
-    """The ends that sentencex gives, in linear time."""
-    text, start = _WIDE_SPACE.sub(" ", text), 0
-    while True:
-        boundaries = sentencex.get_sentence_boundaries(language, text[start : start + _WINDOW])
-        ends = [start + boundary["end_index"] for boundary in boundaries]
-        if start + _WINDOW >= len(text):
-            yield from ends
-            return
-        # An end near the window's edge lacks its context, so the next window reads it again.
-        edge = start + _WINDOW * 4 // 5
-        sure = [end for end in ends if start < end <= edge]
-        yield from sure
-        start = sure[-1] if sure else edge
+def _code_lines(text: str) -> Iterator[Span]:
+    """Those in a fence that names a language, and those of a paragraph that reads as code."""
+    for paragraph in _PARAGRAPH.finditer(text) if "\n" in text else ():
+        is_fenced = paragraph["fenced"] is not None
+        lines = list(_LINE.finditer(text, *paragraph.span("fenced" if is_fenced else 0)))
+        if not is_fenced:
+            statements = [at for at, line in enumerate(lines) if _STATEMENT.fullmatch(line[0])]
+            lines = lines[statements[0] : statements[-1] + 1] if len(statements) > 1 else []
+            if 2 * len(statements) < sum(not _INDENTED.match(line[0]) for line in lines):
+                continue
+        # Closing brackets stay with the statement before them.
+        starts = [line.start() for line in lines if re.search(r"\w", line[0])]
+        yield from pairwise([*starts, lines[-1].end()] if starts else [])
 
 
-def _sentence_ends(text: str, language: str) -> list[int]:
-    """Where each sentence but the last ends, past its closing marks and spaces."""
-    bare = _HIDDEN.sub(" ", _MARK_BEFORE_STOP.sub("x", text))
-    options = _options(text)
-    for option in options:
-        bare = bare[: option.start()] + " " * len(option[0]) + bare[option.end() :]
-    ends = {*_punctuated_ends(text, bare, language), *(option.start() for option in options)}
-    ends -= {option.end() for option in options}
-    ends |= {match.end() for match in _AFTER_SMILEY.finditer(text) if match[1].isupper()}
-    ends |= {match.end() for match in _AFTER_EMOJI.finditer(text)}
-    ends |= {match.start() for match in re.finditer(r"(?<=\s)•", text)}
-    return _between_words(text, sorted(ends))
+# Citations and markup
+
+_MAY_BE_MARKUP = re.compile(r"[\[<*_~`【¹²³⁰-⁹]|://|[.!?…。！？][^\w(]{0,4}\(")
+_TARGET = r"\((?:[^()\s]|\([^()\s]*+\))++(?: \"[^\"]*+\")?\)"
+_LINK = rf"!?\[[^\[\]]{{1,{SHORT}}}+\]{_TARGET}"
+_ID = r"(?:[A-Za-z]{1,12}[ _:#-]{0,2})?\d{1,6}(?:[–-]\d+)?"
+_SOURCE = r"(?i:sources?|refs?|cite|doc|id):"
+_NUMBERED = rf"\[\[?\^?{_ID}(?:[,;] ?{_ID})*+\]\]?+(?:{_TARGET})?"
+_CITATION = (
+    rf"{_NUMBERED}"
+    rf"|\[(?:\^[\w-]++|{_SOURCE}[^\[\]]{{1,80}}+|citation needed|[\w-]++\.[a-z]{{2,4}})\]"
+    rf"(?:{_TARGET})?|\({_LINK}\)|\({_SOURCE}[^()]{{1,80}}+\)|\((?i:source|doc|document) \d++\)"
+    r"|\([A-Z][^()\d]{1,60}(?:,| al\.) (?:19|20)\d\d[a-z]?(?:[,;] [^()]{1,80}+)?\)"
+    r"|【\d[^【】]{0,80}+】|<sup>[^<>]{1,40}+</sup>|[¹²³⁰-⁹]++"
+)
+_CLOSING_MARKUP = r"(?:[*_~]{1,3}+|</(?:b|i|u|em|strong|a|span|mark|cite)>)++(?=[\s\[(【<¹²³⁰-⁹]|$)"
+#: A stop, and what follows it that still belongs to its sentence.
+_TAIL = re.compile(
+    rf"([.!?…。！？])([\"'”’)]*+)(?= *+[*_~<\[(【¹²³⁰-⁹])((?:{_CLOSING_MARKUP})?+)"
+    rf"((?:(?: *+|(?<=\]), ?)(?:{_CITATION}))*+)(?![.,:;])"
+)
+#: In `Sources: [1] One. [2] Two.` the numbers open their items.
+_NUMBERED_ITEMS = re.compile(rf"(?:^\W*?|[:：] ?){_NUMBERED}:? ?\w")
+_UNBROKEN = re.compile(
+    rf"{_LINK}|(?<![`\w])`[^`\s][^`']{{0,{SHORT}}}+`(?!\w)|https?://[^\s<>\"]++"
+    rf"|(?<![A-Za-z])\*\*[\w\"“\[`][^*]{{0,{SHORT}}}+(?<!\s)\*\*"
+    rf"|(?<![*\w])\*\w[^*]{{0,{SHORT}}}+(?<!\s)\*(?![A-Za-z])"
+    rf"|(?<!\w)(__?|~~)[^\W_][^_~]{{0,{SHORT}}}+(?<!\s)\1(?![A-Za-z])"
+    rf"|<(b|i|u|em|strong|a|code|mark|cite)\b[^<>]*+>[^<>]{{1,{SHORT}}}+</\2>"
+)
+_INITIAL = re.compile(r"(?:[\s*_\"“]|<\w++>){1,6}+(\w)")
+_INNER_STOP = re.compile(r"[.!?。！？](?=[\W_]*+(?!(?<=</)\w++>$)\w)")
 
 
-def _options(text: str) -> list[re.Match[str]]:
-    """The letters of options that share a line: A, B, C and on."""
-    run: list[re.Match[str]] = []
-    for match in _OPTION.finditer(text):
-        if ord(match[1]) == ord("A") + len(run):
-            run.append(match)
-        elif len(run) < 3:
-            run = [match] if match[1] == "A" else []
-    return run if len(run) >= 3 else []
+def _without_markup(line: re.Match[str]) -> str:
+    """No stop inside markup ends a sentence, and what trails a stop reads as space."""
+    text = _UNBROKEN.sub(_unbroken, line[0])
+    has_items = _NUMBERED_ITEMS.search(text)
+
+    def as_space(tail: re.Match[str]) -> str:
+        stop, quotes, markup, citations = tail.groups()
+        if has_items and citations.startswith(" "):
+            return stop + quotes + " " * len(markup) + citations
+        # Between a citation and a capital, even the stop of `May.` ends a sentence.
+        initial = _INITIAL.match(text, tail.end())
+        is_end = citations and initial and initial[1].isupper()
+        return ("!" if is_end else stop) + quotes + " " * len(markup + citations)
+
+    return _TAIL.sub(as_space, text)
 
 
-def _punctuated_ends(text: str, bare: str, language: str) -> Iterator[int]:
-    enclosed = list(_ENCLOSED.finditer(text))
-    following = 0
-    for end in library_ends(bare, language):
-        if end <= following:
-            continue
-        # Spaces and marks fill the gap from `stop` to `following`.
-        stop = following + len(bare[following:end].rstrip())
-        following = end
-        while following < len(bare) and bare[following] == " ":
-            following += 1
-        if not stop or following == len(text):
-            continue
-        cut = next((at for at in range(stop, following) if _opens(text, at)), following)
-        if text[stop:cut].strip() and _runs_on(text, stop, cut, following):
-            continue
-        last = bisect_left(enclosed, stop, key=re.Match.start) - 1
-        is_inside = last >= 0 and following < enclosed[last].end()
-        if not (is_inside and _is_aside(enclosed[last], stop, following)):
-            yield cut
-
-
-def _opens(text: str, at: int) -> bool:
-    """Whether the mark at `at` belongs to what follows. German closes with English's opener."""
-    if text[at] not in _MARKS or "''" in text[at - 1 : at + 2]:
-        return False
-    space_before, space_after = text[at - 1].isspace(), text[at + 1].isspace()
-    return space_before if space_before != space_after else text[at] in _OPENERS
-
-
-def _runs_on(text: str, stop: int, cut: int, following: int) -> bool:
-    """After a closing mark, as in `"Why?" he asked` and `"Help!" (1965)`."""
-    initial = text[following]
-    if not initial.isalnum():
-        return initial in ",;:.!?，、。"
-    if text[stop - 1] == ".":
-        return bool(_AFTER_SPEECH.match(text, following))
-    return initial.islower() or initial.isdigit() or "(" in text[cut:following]
-
-
-def _is_aside(enclosed: re.Match[str], stop: int, following: int) -> bool:
-    """Whether a stop lies in a title, a piece of code or a remark such as `(b. 1950)`."""
-    text, inner = enclosed.string, enclosed[0].strip(_MARKS + " ")
-    if stop == following:
-        return text[stop - 1].isascii() or enclosed[0].startswith("《")
-    if inner.endswith(tuple(_STOPS)):
-        return False
-    if enclosed[0].startswith(("(", "[")):
-        clause = re.split("[,;:]", text[enclosed.start() : stop])[-1].split()
-        if len(clause) < 2 or not text[following].isalpha():
-            return True
-        return text[following].islower() and len(clause[-1]) <= len("abc.")
-    is_title = all(word[0].isupper() for word in inner.split() if len(word) > 3)
-    return is_title and text[stop - 1] != "."
-
-
-def _between_words(text: str, ends: list[int]) -> list[int]:
-    """Punctuation alone joins the sentence before it, and an item's number the one after."""
-    pieces = pairwise([0, *ends, len(text)])
-    worded = [(start, end) for start, end in pieces if any(map(str.isalnum, text[start:end]))]
-    return [
-        start
-        for before, (start, _) in pairwise(worded)
-        if not _NUMBER_ALONE.fullmatch(text, *before)
-    ]
+def _unbroken(run: re.Match[str]) -> str:
+    """Chinese and Japanese have no space by which to tell a closing mark from an opening one."""
+    text = _INNER_STOP.sub("x", run[0])
+    return re.sub(r"(?<=[。！？])[*_~]+$", lambda marks: " " * len(marks[0]), text)

@@ -4,6 +4,7 @@ import ast
 import datetime
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ MAX_NESTING = 32
 #: The header is among this many lines.
 TOP = 50
 _LONGEST_NAME = 1000
+EVERY_COLUMN = re.compile("")
 
 
 class Unusable(Exception):
@@ -37,10 +39,14 @@ def normalised(name: str) -> str:
 
 @dataclass(frozen=True)
 class Wanted:
-    """The columns in use, such as `text` or `options.0`, and how many rows."""
+    """The columns in use, such as `text` or `options.0`, and how many rows.
+
+    Logs also need whichever columns the source has that match `beside`.
+    """
 
     columns: Sequence[str]
     limit: int | None = None
+    beside: re.Pattern[str] | None = None
 
     @cached_property
     def names(self) -> set[str]:
@@ -53,18 +59,24 @@ class Wanted:
     def reaches_into(self, column: str) -> bool:
         return normalised(column) in self._parents
 
+    def takes(self, column: str) -> bool:
+        return normalised(column) in self.names or bool(self.beside and self.beside.search(column))
+
     def among(self, columns: Iterable[Any]) -> list[Any]:
         """The columns of a source that must be read."""
         return [
             column
             for column in columns
-            if normalised(str(column)) in self.names or self.reaches_into(str(column))
+            if self.takes(str(column)) or self.reaches_into(str(column))
         ]
 
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` hold the cells in use. `classes` has the names behind a column of class numbers."""
+    """`rows` hold the cells in use. `classes` has the names behind a column of class numbers.
+
+    `faults` say why a row could not be read, and so has no cells.
+    """
 
     source: str
     columns: list[str]
@@ -72,9 +84,10 @@ class Table:
     wanted: Wanted
     notes: tuple[Note, ...] = ()
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    faults: Mapping[int, str] = field(default_factory=dict)
 
     def cell(self, row: int, column: str) -> str:
-        text = self.rows[row].get(column, "")
+        text = str(self.rows[row].get(column, ""))
         check_text(text, self.place(row, column))
         return text
 
@@ -103,30 +116,45 @@ class Table:
 def from_records(
     source: str, records: Iterable[Any], wanted: Wanted, header: Sequence[str] = ()
 ) -> Table:
-    """`header` names the columns, where the records hold only some of them."""
+    """`header` names the columns, where the records hold only some of them.
+
+    A reader gives an `Unusable` in the place of a record that it could not parse.
+    """
     rows: list[dict[str, str]] = []
-    columns = dict.fromkeys(header)
+    columns, faults = dict.fromkeys(header), {}
     unseen = set(wanted.names)
     for index, record in enumerate(records):
-        place = f"Row {index} of {source}"
-        if isinstance(record, str):
-            record = {"text": record}
-        if not isinstance(record, Mapping):
-            raise JaxfidError(f"{place} is not an object with named fields, nor text.")
-        used = []
-        for name, value in dotted_fields(record, wanted):
-            columns[name] = None
-            if (plain := normalised(name)) in wanted.names:
-                used.append((name, value))
-                unseen.discard(plain)
+        try:
+            row = _row(_named_fields(record, wanted), wanted, columns)
+        except (Unusable, JaxfidError) as fault:
+            row, faults[index] = {}, str(fault)
+        unseen -= set(map(normalised, row))
         if len(rows) != wanted.limit:
-            rows.append(_row(used, place))
+            rows.append(row)
         # A field that most rows leave out may first appear past the limit.
         if len(rows) == wanted.limit and not unseen:
             break
     if not rows:
         raise JaxfidError(f"{source} has no data rows.")
-    return Table(source, list(columns), rows, wanted)
+    if all(row in faults for row in range(len(rows))):
+        raise no_usable_row(source, faults)
+    return Table(source, list(columns), rows, wanted, faults=faults)
+
+
+def no_usable_row(source: str, reasons: Mapping[int, str]) -> JaxfidError:
+    return JaxfidError(f"No row of {source} is usable. Row 0: {reasons[0].rstrip('.')}.")
+
+
+def _named_fields(record: Any, wanted: Wanted) -> Iterator[tuple[str, Any]]:
+    if isinstance(record, Unusable):
+        raise record
+    if isinstance(record, str):
+        record = {"text": record}
+    elif isinstance(record, list) and wanted.beside:
+        record = {"messages": record}
+    if not isinstance(record, Mapping):
+        raise Unusable("it is not an object with named fields, nor text")
+    return dotted_fields(record, wanted)
 
 
 def dotted_fields(value: Any, wanted: Wanted, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -138,12 +166,19 @@ def dotted_fields(value: Any, wanted: Wanted, prefix: str = "") -> Iterator[tupl
             yield from dotted_fields(item, wanted, f"{name}.")
 
 
-def _row(fields: Iterable[tuple[str, Any]], place: str) -> dict[str, str]:
+def _row(
+    fields: Iterable[tuple[str, Any]], wanted: Wanted, columns: dict[str, None]
+) -> dict[str, str]:
+    """The cells in use. Every field's name is added to `columns`."""
     row = {}
     for name, value in fields:
+        columns[name] = None
+        if not wanted.takes(name):
+            continue
         if name in row:
-            raise JaxfidError(f"{place} has two fields that {name!r} could mean. Rename one.")
-        row[name] = _as_json(value, place) if _is_nested(value) else as_text(value)
+            raise Unusable(f"it has two fields that {name!r} could mean. Rename one")
+        is_nested = _is_nested(value)
+        row[name] = Nested(_as_json(value, f"The field {name!r}")) if is_nested else as_text(value)
     return row
 
 
@@ -220,6 +255,10 @@ class Numeral(str):
     """A JSON number, as it was written: 1.50 is not 1.5 in a prompt."""
 
 
+class Nested(str):
+    """A list or an object of the source, written as JSON. It was no text there."""
+
+
 def as_text(value: Any) -> str:
     """A value as a spreadsheet would show it, with line ends as \\n."""
     if type(value) is str and "\r" not in value:
@@ -249,6 +288,14 @@ def checked_text(value: Any, place: str) -> str:
     text = _as_json(value, place) if isinstance(value, list | dict) else as_text(value)
     check_text(text, place)
     return text
+
+
+def plain_json(value: Any) -> str:
+    """With each number as Python writes it, so that equal values give equal texts."""
+    try:
+        return json.dumps(json.loads(checked_text([value], "A tool"))[0], ensure_ascii=False)
+    except ValueError as error:
+        raise Unusable(f"a tool's definition is not JSON ({error})") from None
 
 
 def check_text(text: str, place: str) -> None:

@@ -1,6 +1,7 @@
 """A task: rows turned into prompts, with their answers."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,9 +13,19 @@ from jaxfid.core import Conversation, Note, digest
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.files import given_rows, read_rows
 from jaxfid.data.labels import as_read, label_of, place_names, readout_of, right_options
-from jaxfid.data.messages import Unusable
-from jaxfid.data.rows import Row, RowReader, template_columns, with_reasoning
-from jaxfid.data.tables import Table, Wanted, check_text, normalised
+from jaxfid.data.logs import BESIDE_MESSAGES, WHOLE_ROW, Log, NoConversation, is_log, read_log
+from jaxfid.data.rows import NO_TEMPLATE, Row, RowReader, template_columns, with_reasoning
+from jaxfid.data.tables import (
+    EVERY_COLUMN,
+    TOP,
+    Nested,
+    Table,
+    Unusable,
+    Wanted,
+    check_text,
+    no_usable_row,
+    normalised,
+)
 from jaxfid.data.templates import Field, Fields
 
 Generated = Literal["reasoning", "response"]
@@ -39,7 +50,8 @@ class Task:
 
     `fields` say which text came from which column. `response_spans` are the sentences of each
     response, which a plan fills in. `to_write` is what must still be generated, in order, and
-    `cut_short` are the rows whose generated text reached the limit on tokens.
+    `cut_short` are the rows whose generated text reached the limit on tokens. `logs` have the
+    logged reply of each row, and the name of the model that wrote it.
     """
 
     settings: TaskSettings
@@ -53,6 +65,7 @@ class Task:
     response_spans: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     to_write: tuple[Generated, ...] = ()
     cut_short: frozenset[int] = frozenset()
+    logs: dict[int, Log] = field(default_factory=dict)
 
     @property
     def data_hash(self) -> str:
@@ -142,30 +155,29 @@ def load_task(
     `presets` holds the user's own tasks, whose splits `JAXFID_DATA` may stand for. Under the
     ablation's `unit` "item", lists are written item by item even without an item template.
     """
+    is_guess = not (settings.template or settings.messages)
+    if is_guess:
+        settings = _as_log(settings)
     readout_of(settings)
     settings, advice = as_read(settings)
-    named = [settings.messages, settings.answer, settings.id, settings.response, settings.reasoning]
-    used = [*template_columns(settings), *filter(None, named), *settings.option_columns, *columns]
-    wanted = Wanted(used, settings.limit)
-    if records is None:
-        table = read_rows(settings, wanted, presets or Presets())
-    else:
-        table = given_rows(records, wanted)
-
-    reader, rows, skipped = RowReader(settings, table, by_item=unit == "item"), {}, {}
+    table = _table(settings, records, columns, presets)
+    reader, rows, faults = RowReader(settings, table, by_item=unit == "item"), {}, {}
     for row in range(len(table.rows)):
         try:
             rows[row] = reader.read(row)
-        except Unusable as reason:
-            skipped[row] = str(reason)
+        except (Unusable, JaxfidError) as fault:
+            faults[row] = fault
+    skipped = {row: str(fault).rstrip(".") for row, fault in faults.items()}
     if not rows:
-        raise JaxfidError(f"No row of {table.source} is usable. Row 0: {skipped[0]}.")
+        if is_guess and all(isinstance(fault, NoConversation) for fault in faults.values()):
+            raise JaxfidError(NO_TEMPLATE)
+        raise no_usable_row(table.source, skipped)
     prompts = {row: read.prompt for row, read in rows.items()}
     if settings.options:
         most = max(len(prompt.options) for prompt in prompts.values())
         settings = replace(settings, labels=place_names(most))
     answers, doubts = _answers(settings, table, rows)
-    ids = _ids(settings.id, table) if settings.id else {}
+    ids = _ids(settings.id, table) if settings.id else _trace_ids(settings, table)
 
     remarks = dict(reader.remarks)
     if settings.answer:
@@ -180,12 +192,71 @@ def load_task(
         text = f"{repeated} rows repeat an earlier prompt and are resampled along with it."
         notes.append(Note("repeated_prompts", text))
     notes += _false_line_breaks(settings)
+    if any(p.tools or any(turn.reasoning for turn in p.messages) for p in prompts.values()):
+        text = "Tool definitions and earlier reasoning are not sent to local models or APIs."
+        notes.append(Note("not_sent", text))
     fields = {row: read.fields for row, read in rows.items()}
     kinds: tuple[Generated, ...] = ("reasoning", "response")
     to_write = tuple(kind for kind in kinds if getattr(settings, f"{kind}_model"))
-    return Task(
-        settings, prompts, answers, table, skipped, tuple(notes), fields, ids, to_write=to_write
+    logs = {row: read.log for row, read in rows.items() if settings.messages}
+    task = Task(settings, prompts, answers, table, skipped, tuple(notes), fields, ids, logs=logs)
+    return replace(task, to_write=to_write)
+
+
+def read_logs(
+    settings: TaskSettings, records: Iterable[Any] | None = None, presets: Presets | None = None
+) -> dict[int, Log]:
+    """The rows that hold a logged call, for a look at them before a task is decided on."""
+    column = settings.messages or WHOLE_ROW
+    table = _table(replace(settings, messages=column, template=None), records, (), presets)
+    logs = {}
+    for row, cells in enumerate(table.rows):
+        with suppress(Unusable, JaxfidError):
+            logs[row] = read_log(cells, column if column == WHOLE_ROW else table.column(column))
+    return logs
+
+
+def holds_logs(
+    settings: TaskSettings, records: Iterable[Any] | None = None, presets: Presets | None = None
+) -> bool:
+    """Whether the first rows are logged calls, without the `text` that is scored by default."""
+    look = replace(settings, messages=WHOLE_ROW, template=None, answer=None, limit=TOP)
+    try:
+        table = _table(look, records, (), presets)
+    except JaxfidError:  # It is raised again when the task is loaded.
+        return False
+    has_text = any(
+        normalised(name) == "text" and not isinstance(cell, Nested)
+        for cells in table.rows
+        for name, cell in cells.items()
     )
+    return not has_text and any(map(is_log, table.rows))
+
+
+def _as_log(settings: TaskSettings) -> TaskSettings:
+    """Each row is a logged call. Unless something else is to be scored, its reply is."""
+    is_decided = settings.labels or settings.options or settings.has_response or settings.event
+    response = settings.response if is_decided else WHOLE_ROW
+    return replace(settings, messages=WHOLE_ROW, response=response)
+
+
+def _table(
+    settings: TaskSettings,
+    records: Iterable[Any] | None,
+    columns: Sequence[str],
+    presets: Presets | None,
+) -> Table:
+    named = [settings.messages, settings.answer, settings.id, settings.response, settings.reasoning]
+    used = [*template_columns(settings), *filter(None, named), *settings.option_columns, *columns]
+    beside = None
+    if settings.messages == WHOLE_ROW:
+        used, beside = [name for name in used if name != WHOLE_ROW], EVERY_COLUMN
+    elif settings.messages:
+        beside = BESIDE_MESSAGES
+    wanted = Wanted(used, settings.limit, beside)
+    if records is None:
+        return read_rows(settings, wanted, presets or Presets())
+    return given_rows(records, wanted)
 
 
 def _answers(
@@ -213,6 +284,15 @@ def _ids(name: str, table: Table) -> dict[int, str]:
                 f"the column {name!r} unique, or leave task.id unset."
             )
     return {row: text for text, row in rows.items()}
+
+
+def _trace_ids(settings: TaskSettings, table: Table) -> dict[int, str]:
+    """A log's own names for its rows, if they tell the rows apart."""
+    for name in ("id", "trace_id", "request_id") if settings.messages == WHOLE_ROW else ():
+        if name in table.columns:
+            with suppress(JaxfidError):
+                return _ids(name, table)
+    return {}
 
 
 def _false_line_breaks(settings: TaskSettings) -> list[Note]:

@@ -134,21 +134,21 @@ def test_fields_follow_their_turns_under_another_system_prompt():
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        ("Hello", "Row 1 .* not a list of messages"),
-        ('[{"role": "user", "content": "cut', "Row 1 .* breaks at character 29"),
-        ("[" * 5000, "Row 1 .* not a list of messages"),
-        ([{"from": "human", "value": "Hi"}], "Row 1 .* message 0, has no role"),
-        ([{"role": "usr", "content": "Hi"}], "Row 1 .* Did you mean 'user'"),
+        ("Hello", "not a list of messages"),
+        ('[{"role": "user", "content": "cut', "breaks at character 29"),
+        ("[" * 5000, "not a list of messages"),
+        ([{"who": "human", "value": "Hi"}], "has no role"),
+        ([{"role": "usr", "content": "Hi"}], "Did you mean 'user'"),
         ([{"role": "user", "text": "Hi"}], "has no content"),
         ([{"role": "user", "content": {"a": 1}}], "neither text nor parts"),
-        ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], "tool call that is not like"),
+        ([{"role": "assistant", "tool_calls": [{"id": "f"}]}], "tool call is not like"),
         ('[{"role": "user", "content": "\\ud800"}]', "surrogate"),
     ],
     ids=range(9),
 )
-def test_a_broken_conversation_is_named(cell, message):
-    with pytest.raises(JaxfidError, match=message):
-        logs(chat("u Hi"), cell)
+def test_a_broken_conversation_is_named_and_left_out(cell, message):
+    task = logs(chat("u Hi"), cell)
+    assert list(task.prompts) == [0] and message in task.skipped[1]
 
 
 def test_ids_may_be_blank_but_not_shared():

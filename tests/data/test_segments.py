@@ -105,7 +105,7 @@ def test_time_is_linear_on_the_largest_cell(segmenter, unit):
 def test_repeated_words_get_their_own_spans_in_their_own_message():
     task = task_of("Fine . Fine", system="Be Fine")
     plan = make_plan(task, AblationSettings(unit="word", scope="all"))
-    assert plan.segments.drop(columns=["turn", "field", "item", "block"]).to_numpy().tolist() == [
+    assert plan.segments.drop(columns=["turn", "field", "item"]).to_numpy().tolist() == [
         [0, "system", 0, 2, 0, 2, "Be"],
         [0, "system", 1, 2, 2, 7, " Fine"],
         [0, "user", 0, 3, 0, 4, "Fine"],

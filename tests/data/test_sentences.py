@@ -7,6 +7,7 @@ import pytest
 import sentencex
 
 from jaxfid.config.settings import AblationSettings, TaskSettings
+from jaxfid.core import digest
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data import segments
 from jaxfid.data.plan import make_plan
@@ -73,9 +74,31 @@ SPLIT = {
 }
 
 
-@pytest.mark.parametrize("name", SPLIT)
+MARKED_UP = {
+    "numbers that open items": "[1] Tea is hot. ¦[2] Ice is cold.",
+    "items after a label": "Sources: [1] Tea is hot. ¦[2] Ice is cold.",
+    "items on lines": "Read on.\n¦[1] Tea is hot.\n¦[2] Ice is cold.",
+    "a citation within": "Lee et al. [3] showed it. ¦It holds [4][5]. ¦Good.",
+    "after a quotation": 'He said "Go." [1] ¦We went.',
+    "bold sentences": "**Stop. Look.** ¦Then go. ¦**Now.** [1] ¦Good.",
+    "chinese bold": "**很慢。**¦要等十天。[1]¦好。",
+    "a link's text": "See [Part 1. Tea](https://x.example/a?B=c). ¦Then ask.",
+    "inline code": "Run `a ? B : c. D`. ¦Then wait.",
+    "records": '[{"a": "Hot. Black."}, ¦{"a": "Cold!"}]',
+    "indented records": 'Hits:\n[\n {\n  "a": "Hot."\n },\n ¦{\n  "a": "No."\n }\n]\n¦Pick one.',
+    "an object": '{"why": "It is hot.", ¦"label": "tea"}',
+    "an object within": 'Reply as {"why": "Hot. Black.", "n": 1} and no more, please. ¦Go on.',
+    "a long string": '{"a": "' + "It is very hot today. ¦" * 10 + 'Drink."}',
+    "code": "let n = a ? B : c;\n¦if (!n) {\n¦  stop(x?.Y);\n}\n¦Is it right?",
+    "python": "def f(x):\n¦    if x:\n¦        print('No. Go')\n¦    return x",
+    "fenced code": "```sql\n¦select a.B\n¦from a\n¦```",
+    "fenced prose": "```\n¦It is hot. ¦It is black.\n¦```",
+}
+
+
+@pytest.mark.parametrize("name", SPLIT | MARKED_UP)
 def test_text_splits_as_a_reader_would(name):
-    expected = SPLIT[name].split("¦")
+    expected = (SPLIT | MARKED_UP)[name].split("¦")
     assert pieces("".join(expected)) == expected
 
 
@@ -105,6 +128,28 @@ def test_every_item_stands_alone(seed):
     items = [form.format(t=text, n=n + 1, a="ABCDEF"[n]) for n, text in enumerate(texts)]
     lines = ["Read these.", *items, "Which fits?"]
     assert [one.strip() for one in pieces("\n".join(lines))] == lines
+
+
+CITATIONS = ["[1]", "[2][3]", "[1, 4]", "[^2]", "[kb-033]", "[Source 2]", "【4:0†notes】", "²"]
+CITATIONS += ["(Lee et al., 2020)", "[1](https://x.example/a.B)", "([x](https://x.example))"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_citations_and_emphasis_stay_with_their_sentence(seed):
+    rng = random.Random(seed)
+    forms = ["{}", "**{}**", "*{}*", "_{}_", "<b>{}</b>"]
+    expected = [
+        rng.choice(forms).format(text) + rng.choice(["", " "]) + rng.choice(CITATIONS)
+        for text in rng.choices([*PROSE, "It ends in May."], k=rng.randint(2, 5))
+    ]
+    assert [piece.strip() for piece in pieces(" ".join(expected))] == expected
+
+
+def test_the_rules_of_version_one_one_keep_its_spans():
+    """The digest was made by version 1.1.0."""
+    split = segmenter_for(AblationSettings(rules="v1.1"))
+    spans = [split(text.replace("¦", "")) for text in (SPLIT | MARKED_UP).values()]
+    assert digest(spans) == "e6273c6bcd79133fbfd75b8c22d02d0c"
 
 
 def test_the_library_never_reads_a_long_text_at_once(monkeypatch):

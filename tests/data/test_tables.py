@@ -217,9 +217,13 @@ def test_only_the_rows_and_columns_in_use_are_converted(tmp_path, monkeypatch, n
 def test_a_file_is_not_read_far_past_the_limit(tmp_path, name, torn):
     WRITERS[name](path := tmp_path / name)
     saved(path, path.read_text() + torn)
-    assert len(load(path, limit=2).prompts) == 2
-    with pytest.raises(JaxfidError, match=r"Line \d+"):
-        load(path)
+    task = load(path, limit=2)
+    assert (len(task.prompts), task.table.faults) == (2, {})
+    if name == "a.jsonl":
+        assert "not valid JSON" in load(path).skipped[len(ROWS)]
+    else:
+        with pytest.raises(JaxfidError, match=r"Line \d+"):
+            load(path)
 
 
 def test_a_deep_cell_that_is_not_used_does_no_harm(tmp_path):

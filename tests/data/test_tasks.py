@@ -201,7 +201,7 @@ def test_a_task_needs_rows():
 
 def test_a_task_of_version_one_is_found_again():
     task = load_task(Presets().task("reviews", limit=3))
-    (same, legacy), (reviews, rules) = earlier_tasks(task, AblationSettings())
+    _, (same, legacy), (reviews, rules) = earlier_tasks(task, AblationSettings())
     assert legacy.rules == rules.rules == "legacy"
     assert same.prompts == task.prompts and reviews.settings == task.settings
     assert not {*reviews.prompts.values()} & {*task.prompts.values()}

@@ -1,0 +1,357 @@
+"""A logged call to a model, found wherever a row holds it.
+
+Tracing tools wrap requests and responses in keys of their own, and often write them as JSON in a
+string. So the row is searched for the messages, and then near them for all that goes with them.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from jaxfid.core import Message
+from jaxfid.core.conversation import Tool
+from jaxfid.data.messages import (
+    MessageReader,
+    as_list,
+    fields_in,
+    is_conversation,
+    joined,
+    paired,
+    role_in,
+    snake_case,
+)
+from jaxfid.data.tables import (
+    MAX_NESTING,
+    TOP,
+    Nested,
+    Unusable,
+    fault_in,
+    normalised,
+    structure_in,
+)
+
+#: As `task.messages` or `task.response`, it stands for the whole row.
+WHOLE_ROW = "*"
+#: The columns that may belong with a column of messages.
+BESIDE_MESSAGES = re.compile(
+    r"(?i)system|instruction|tool|function|model|config|response.?(format|id)"
+)
+
+_REQUESTS = ("input", "contents", "prompt")
+_OUTPUTS = re.compile(r"outputs?|output_(messages|text)|response(_text)?|completion|reply")
+#: Replies that a data set holds for comparison, and that the model did not write.
+_REFERENCES = re.compile(r"expected|reference|ideal|gold|rejected|example")
+_SYSTEM_PROMPTS = ("system_instruction", "system_instructions", "system_prompt")
+_MODELS = ("model", "model_version", "model_name", "model_id")
+#: Each points to text that the vendor kept, and that the log therefore lacks.
+_ELSEWHERE = ("previous_response_id", "cached_content")
+_ELSEWHERE_FOR_INPUT = (*_ELSEWHERE, "conversation", "prompt")
+_FORMATS = ("response_format", "response_schema", "response_json_schema", "output_format")
+
+
+@dataclass(frozen=True)
+class Log:
+    """`model` wrote `reply` after `messages` and `prefill`.
+
+    `left_out` names what else it saw, which no conversation can hold.
+    """
+
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    prefill: str = ""
+    reply: Message | None = None
+    model: str | None = None
+    left_out: tuple[str, ...] = ()
+
+
+class NoConversation(Unusable):
+    pass
+
+
+def read_log(row: Mapping[str, Any], column: str = WHOLE_ROW) -> Log:
+    """The conversation in `column`, with the system prompt and the tools that stand beside it."""
+    nodes, inside = list(_nodes(row)), _path(column) if column != WHOLE_ROW else ()
+    requests = _requests([node for node in nodes if node.is_under(inside)], inside)
+    if not requests:
+        cell = row.get(column)
+        raise NoConversation(
+            f"{column} is not a list of messages, nor a request: {fault_in(cell)}"
+            if isinstance(cell, str)
+            else "the row holds no conversation"
+        )
+    # An agent's last call holds all of its earlier ones.
+    request = max(requests, key=lambda node: (len(_entries(node)), len(node.path)))
+    others = [node for node in requests if _ending(node) != _ending(request)]
+    near = _nearest_first(nodes, request, others)
+    beside = {node.key: node for node in reversed(near) if _is_beside(node, request)}
+    for key in _ELSEWHERE_FOR_INPUT if request.key == "input" else _ELSEWHERE:
+        if key in beside and beside[key].value:
+            raise Unusable(f"the log lacks the earlier text that its {key} stands for")
+
+    reader = MessageReader()
+    messages = reader.messages(_entries(request))
+    system = reader.system(_instructions(near, beside, request))
+    if system != messages[:1]:
+        messages = [*system, *messages]
+    prefill = ""
+    outside = [node for node in near if node.is_under(inside) and not node.is_under(request.path)]
+    if output := _output(outside, reader, request):
+        # Some tools log the whole history as the output.
+        last = max((at for at, old in enumerate(output[:-1]) if old == messages[-1]), default=-1)
+        if last < 0 and messages[-1].role == "assistant" and messages[-1].is_plain:
+            prefill = messages.pop().text
+            # The log may hold the reply twice: apart, and as the last message.
+            prefill = "" if prefill == output[-1].text else prefill
+        messages += output[last + 1 :] if output[-1:] != messages[-1:] else []
+    messages = paired(messages)
+    reply = messages.pop() if messages[-1].role == "assistant" else None
+    tools = tuple(reader.tools(next((node.value for node in near if _is_tool_list(node)), ())))
+    left_out = [*reader.left_out, *_constraints({key: beside[key].value for key in beside})]
+    left_out += ["the row's other conversations"] if others else []
+    return Log(tuple(messages), tools, prefill, reply, _model(near), tuple(left_out))
+
+
+def read_reply(cell: str) -> Message:
+    """A vendor's response, or an assistant's message. Any other text is the reply as it stands."""
+    if isinstance(value := structure_in(cell), dict) and value.keys() == {"error"}:
+        return Message("assistant", "" if isinstance(value["error"], dict) else cell)
+    replies = [node for node in _nodes({"": value}) if _is_reply(node.value)] if value else []
+    return _reply(replies[0], MessageReader()) if replies else Message("assistant", cell)
+
+
+def is_log(row: Mapping[str, Any]) -> bool:
+    return bool(_requests(list(_nodes(row)), ()))
+
+
+def logs_within(whole: Any) -> list[Any]:
+    """The rows of a file's one JSON value, which is one call unless it holds a list of them."""
+    for value in whole.values() if isinstance(whole, dict) else ():
+        is_list = (
+            isinstance(value, list) and _unpacked(value) is value and not is_conversation(value)
+        )
+        if is_list and any(is_log({"row": item}) for item in value[:TOP]):
+            return list(value)
+    return whole if isinstance(whole, list) and not is_conversation(whole) else [whole]
+
+
+# The values of a row
+
+Path = tuple[str, ...]
+_INDEXED = re.compile(r"(.+?)\.(\d{1,6})\.(?:(?:message|tool_call)\.)?(?:function\.)?(.+)")
+
+
+class _Node(NamedTuple):
+    """`text` is the string that the log has here, which `value` may be parsed from."""
+
+    path: Path
+    value: Any
+    text: str | None = None
+
+    @property
+    def key(self) -> str:
+        return self.path[-1]
+
+    def is_under(self, path: Path) -> bool:
+        return self.path[: len(path)] == path
+
+    def shared(self, other: "_Node") -> int:
+        pairs = zip(self.path, other.path, strict=False)
+        return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+    def is_output_of(self, request: "_Node") -> bool:
+        return any(map(_OUTPUTS.fullmatch, self.path[self.shared(request) :]))
+
+
+def _path(name: str) -> Path:
+    return tuple(normalised(snake_case(name)).replace(" ", "_").split("."))
+
+
+def _nodes(row: Mapping[str, Any]) -> Iterator[_Node]:
+    """Every value, the outermost first. What messages and tools hold is not the log's own."""
+    waiting: deque[tuple[Path, Any]] = deque([((), dict(row))])
+    while waiting:
+        path, given = waiting.popleft()
+        is_text = isinstance(given, str) and not isinstance(given, Nested)
+        node = _Node(path, _unpacked(given), given if is_text else None)
+        if path:
+            yield node
+            if _are_messages(node.value) or _is_tool_list(node) or len(path) > MAX_NESTING:
+                continue
+        if isinstance(value := node.value, dict | list):
+            pairs = value.items() if isinstance(value, dict) else enumerate(value)
+            waiting += (((*path, *_path(str(key))), item) for key, item in pairs if item)
+
+
+def _unpacked(value: Any) -> Any:
+    """Undoes how tracing tools store a structure."""
+    if isinstance(value, str) and (structure := structure_in(value)) is not None:
+        value = structure
+    is_list = isinstance(value, list)
+    if is_list and all(isinstance(item, dict) and {*item} == {"key", "value"} for item in value):
+        value = {str(item["key"]): _attribute(item["value"]) for item in value}
+    return _unflattened(value) if isinstance(value, dict) else value
+
+
+def _attribute(value: Any) -> Any:
+    """OTLP wraps each value in the name of its type."""
+    match fields_in(value):
+        case {"array_value": {"values": [*items]}}:
+            return list(map(_attribute, items))
+        case {"kvlist_value": {"values": [*pairs]}}:
+            return {
+                str(pair.get("key")): _attribute(pair.get("value"))
+                for pair in map(fields_in, pairs)
+            }
+    return next(iter(fields_in(value).values()), value)
+
+
+def _unflattened(fields: dict[Any, Any]) -> dict[Any, Any]:
+    """Older spans have an attribute for each field, such as `gen_ai.prompt.0.role`."""
+    lists: dict[str, dict[int, dict[str, Any]]] = {}
+    plain = {}
+    for key, value in fields.items():
+        if indexed := _INDEXED.fullmatch(str(key)):
+            lists.setdefault(indexed[1], {}).setdefault(int(indexed[2]), {})[indexed[3]] = value
+        else:
+            plain[key] = value
+    for key, items in lists.items():
+        plain.setdefault(key, [_unflattened(items[index]) for index in sorted(items)])
+    return plain
+
+
+# The parts of a call
+
+
+def _are_messages(value: Any) -> bool:
+    return is_conversation(as_list(value))
+
+
+def _is_reply(value: Any) -> bool:
+    """Anthropic's response is a message, and the other vendors' hold one."""
+    return set(map(role_in, as_list(value))) - {None} == {"assistant"}
+
+
+def _requests(nodes: Sequence[_Node], column: Path) -> list[_Node]:
+    """Lists of messages. Failing those, a lone message, or a text beside a model's name."""
+    start = _Node(column, None)
+    lists = [node for node in nodes if is_conversation(node.value) and not _is_reply(node.value)]
+    named = {node.path[:-1] for node in nodes if node.key in ("model", "instructions")}
+    choices = (
+        [node for node in lists if not node.is_output_of(start)],
+        lists,
+        [node for node in nodes if node.path == column and isinstance(node.value, list)],
+        [
+            node
+            for node in nodes
+            if node.key in _REQUESTS
+            and (_are_messages(node.value) or (node.path[:-1] in named and _texts(node)))
+        ],
+    )
+    return next(filter(None, choices), [])
+
+
+def _texts(node: _Node) -> list[str]:
+    values = as_list(node.value)
+    return [node.text] if node.text else values * all(isinstance(text, str) for text in values)
+
+
+def _entries(request: _Node) -> list[Any]:
+    if request.key in _REQUESTS and not _are_messages(request.value) and _texts(request):
+        return [{"role": "user", "content": _texts(request)}]
+    return as_list(request.value)
+
+
+def _ending(request: _Node) -> tuple[int, Any]:
+    """A log may hold one request twice, in two forms."""
+    entries = _entries(request)
+    return len(entries), fields_in(entries[-1]).get("content", entries[-1])
+
+
+def _nearest_first(nodes: Sequence[_Node], request: _Node, others: Sequence[_Node]) -> list[_Node]:
+    """Without those that belong to another request of the row."""
+    theirs = {other.path[: other.shared(request) + 1] for other in others}
+    near = [node for node in nodes if node.path[: node.shared(request) + 1] not in theirs]
+    return sorted(near, key=lambda node: -node.shared(request))
+
+
+def _is_beside(node: _Node, request: _Node) -> bool:
+    """Gemini keeps some of a request in a `config`."""
+    parent = tuple(key for key in node.path[:-1] if key not in ("config", "generation_config"))
+    return parent == request.path[:-1]
+
+
+def _instructions(near: Sequence[_Node], beside: Mapping[str, _Node], request: _Node) -> Any:
+    """In a span's attributes, `gen_ai.system` and `llm.system` name the vendor."""
+    is_span = request.path[-2:] in (("gen_ai", "prompt"), ("llm", "input_messages"))
+    key = "instructions" if request.key == "input" and "instructions" in beside else "system"
+    named = (node for node in near if node.key in _SYSTEM_PROMPTS)
+    if not (node := beside[key] if key in beside and not is_span else next(named, None)):
+        return ""
+    parts = as_list(fields_in(node.value).get("parts", node.value))
+    are_parts = all(fields_in(part).keys() & {"text", "content"} for part in parts)
+    return node.value if are_parts or node.text is None else node.text
+
+
+def _is_tool_list(node: _Node) -> bool:
+    is_named = node.key in ("tools", "functions") or node.path[-2:] == ("tool", "definitions")
+    return is_named and isinstance(node.value, list) and any(map(_is_object, node.value))
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(structure_in(value) if isinstance(value, str) else value, dict)
+
+
+def _output(nodes: Sequence[_Node], reader: MessageReader, request: _Node) -> list[Message]:
+    """What followed the request. A bare text counts only where there is no message."""
+    nodes = [
+        node
+        for node in nodes
+        if not _REFERENCES.search(" ".join(node.path[node.shared(request) :]))
+    ]
+    outputs = [node for node in nodes if node.is_output_of(request)]
+    for node in [*outputs, *nodes]:
+        if _is_reply(node.value):
+            return [_reply(node, reader)]
+        if node.is_output_of(request) and is_conversation(node.value):
+            return reader.messages(node.value)
+    for node in outputs:
+        holder = node.path[-2:-1] if node.key in ("text", "content", "value") else node.path[-1:]
+        is_named = any(map(_OUTPUTS.fullmatch, holder)) or node.path[-3:] == (
+            "choices",
+            "0",
+            "text",
+        )
+        if (
+            node.text
+            and is_named
+            and not fields_in(node.value).keys() & {"error", "usage", "choices"}
+        ):
+            return [Message("assistant", node.text)]
+    return []
+
+
+def _reply(node: _Node, reader: MessageReader) -> Message:
+    """Of several choices, the first. The Responses API's items are all one reply."""
+    entries = as_list(node.value)
+    are_items = all("type" in fields_in(entry) for entry in entries)
+    return joined(reader.messages(entries if are_items else entries[:1]))
+
+
+def _model(near: Sequence[_Node]) -> str | None:
+    """A response names the very version that wrote it."""
+    names = [node for node in near if node.key in _MODELS]
+    names.sort(key=lambda node: not any(map(_OUTPUTS.fullmatch, node.path)))
+    signed = [fields_in(node.value).get("model") for node in near if _is_reply(node.value)]
+    texts = (name for name in [*signed, *(node.value for node in names)] if isinstance(name, str))
+    return next(texts, "").removeprefix("models/") or None
+
+
+def _constraints(beside: Mapping[str, Any]) -> Iterator[str]:
+    formats = [*map(beside.get, _FORMATS), fields_in(beside.get("text")).get("format")]
+    if any(form and fields_in(form) != {"type": "text"} for form in formats):
+        yield "the format required of the reply"
+    if beside.get("tool_choice", "auto") not in ("auto", {"type": "auto"}):
+        yield "tool_choice"

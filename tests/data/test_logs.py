@@ -1,0 +1,380 @@
+"""Logs as each vendor and tracing tool writes them."""
+
+import json
+import random
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+from jaxfid.config.settings import AblationSettings, TaskSettings
+from jaxfid.core import Conversation, Message, Prompt, ToolCall
+from jaxfid.core.conversation import Tool
+from jaxfid.core.errors import JaxfidError
+from jaxfid.data.earlier import earlier_tasks
+from jaxfid.data.messages import snake_case
+from jaxfid.data.plan import make_plan
+from jaxfid.data.tasks import holds_logs, load_task, read_logs
+
+SYSTEM, ASKED, THOUGHT = "You sell tea. Be brief.", "Is Assam in stock?", "I should look."
+RESULT, REPLY = {"id": "t-7", "note": "Ten left.\nCall Zoë."}, "Yes. Ten are left."
+ARGUMENTS = {"teaName": "Assam"}
+SCHEMA = {"type": "object", "properties": {"teaName": {"type": "string", "maxLength": 20}}}
+ABOUT = {"name": "stock", "description": "Counts the stock. It is slow."}
+FUNCTION = ABOUT | {"parameters": SCHEMA}
+ARGUMENTS_TEXT, RESULT_TEXT = json.dumps(ARGUMENTS), json.dumps(RESULT, ensure_ascii=False)
+ID = "call00200"
+EXPECTED = Conversation(
+    [
+        Message("system", SYSTEM),
+        Message("user", ASKED),
+        Message("assistant", "", (ToolCall(ID, "stock", ARGUMENTS_TEXT),), reasoning=THOUGHT),
+        Message("tool", RESULT_TEXT, tool_call_id=ID),
+    ],
+    completion=REPLY,
+    tools=[Tool(**ABOUT, parameters=json.dumps(SCHEMA))],
+)
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def parts(role, *parts):
+    return {"role": role, "parts": list(parts)}
+
+
+def in_snake_case(value):
+    if isinstance(value, dict):
+        return {
+            k if k in ("teaName", "maxLength") else snake_case(k): in_snake_case(v)
+            for k, v in value.items()
+        }
+    return list(map(in_snake_case, value)) if isinstance(value, list) else value
+
+
+CALL = {"id": ID, "type": "function", "function": {"name": "stock", "arguments": ARGUMENTS_TEXT}}
+CHAT = {
+    "model": "m",
+    "tools": [{"type": "function", "function": FUNCTION}],
+    "messages": [
+        said("system", SYSTEM),
+        said("user", ASKED),
+        said("assistant", None, reasoning_content=THOUGHT, tool_calls=[CALL]),
+        said("tool", RESULT_TEXT, tool_call_id=ID),
+    ],
+}
+COMPLETION = {"model": "m-1", "choices": [{"message": said("assistant", REPLY, refusal=None)}]}
+RESPONSES = {
+    "model": "m",
+    "instructions": SYSTEM,
+    "tools": [{"type": "function", **FUNCTION}],
+    "input": [
+        said("user", [{"type": "input_text", "text": ASKED}], type="message"),
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": THOUGHT}]},
+        {"type": "function_call", "id": "fc_1", "call_id": ID, **CALL["function"]},
+        {"type": "function_call_output", "call_id": ID, "output": RESULT_TEXT},
+    ],
+}
+OUTPUT = [said("assistant", [{"type": "output_text", "text": REPLY}], type="message")]
+ANTHROPIC = {
+    "model": "m",
+    "system": [{"type": "text", "text": SYSTEM, "cache_control": {"type": "ephemeral"}}],
+    "tools": [ABOUT | {"input_schema": SCHEMA}],
+    "messages": [
+        said("user", ASKED),
+        said(
+            "assistant",
+            [
+                {"type": "thinking", "thinking": THOUGHT},
+                {"type": "tool_use", "id": ID, "name": "stock", "input": ARGUMENTS},
+            ],
+        ),
+        said("user", [{"type": "tool_result", "tool_use_id": ID, "content": RESULT_TEXT}]),
+    ],
+}
+CITED = [{"type": "text", "text": REPLY[:8]}, {"type": "text", "text": REPLY[8:], "citations": [1]}]
+CAPITALS = json.loads(json.dumps(FUNCTION).replace("object", "OBJECT").replace("string", "STRING"))
+GEMINI = {
+    "systemInstruction": {"parts": [{"text": SYSTEM}]},
+    "tools": [{"functionDeclarations": [CAPITALS]}],
+    "contents": [
+        {"parts": [{"text": ASKED}]},
+        parts(
+            "model",
+            {"text": THOUGHT, "thought": True},
+            {"functionCall": {"name": "stock", "args": ARGUMENTS}},
+        ),
+        parts("user", {"functionResponse": {"name": "stock", "response": RESULT}}),
+    ],
+}
+CANDIDATES = {"modelVersion": "m-1", "candidates": [{"content": parts("model", {"text": REPLY})}]}
+GEMINI_SDK = {
+    "contents": in_snake_case(GEMINI["contents"]),
+    "config": {"system_instruction": SYSTEM, "tools": in_snake_case(GEMINI["tools"])},
+}
+PAIRS = {
+    "chat": (CHAT, COMPLETION),
+    "responses": (RESPONSES, {"model": "m-1", "object": "response", "output": OUTPUT}),
+    "anthropic": (ANTHROPIC, said("assistant", CITED, type="message", model="m-1")),
+    "gemini": (GEMINI, CANDIDATES),
+    "gemini_sdk": (GEMINI_SDK, in_snake_case(CANDIDATES)),
+}
+SPAN = {
+    "gen_ai.system": "openai",
+    "gen_ai.request.model": "m",
+    "gen_ai.response.model": "m-1",
+}
+OTEL = {
+    "gen_ai.system_instructions": [{"type": "text", "content": SYSTEM}],
+    "gen_ai.tool.definitions": RESPONSES["tools"],
+    "gen_ai.input.messages": [
+        parts("user", {"type": "text", "content": ASKED}),
+        parts(
+            "assistant",
+            {"type": "reasoning", "content": THOUGHT},
+            {"type": "tool_call", "id": ID, "name": "stock", "arguments": ARGUMENTS},
+        ),
+        parts("tool", {"type": "tool_call_response", "id": ID, "response": RESULT}),
+    ],
+    "gen_ai.output.messages": [parts("assistant", {"type": "text", "content": REPLY})],
+}
+AS_STRINGS = SPAN | {key: json.dumps(value) for key, value in OTEL.items()}
+INDEXED = SPAN | {
+    **{
+        f"gen_ai.prompt.{turn}.{key}": value
+        for turn, message in enumerate(CHAT["messages"])
+        for key, value in message.items()
+        if isinstance(value, str)
+    },
+    "gen_ai.prompt.2.tool_calls.0.name": "stock",
+    "gen_ai.prompt.2.tool_calls.0.arguments": ARGUMENTS_TEXT,
+    **{f"llm.request.functions.0.{key}": value for key, value in ABOUT.items()},
+    "llm.request.functions.0.parameters": json.dumps(SCHEMA),
+    "gen_ai.completion.0.role": "assistant",
+    "gen_ai.completion.0.content": REPLY,
+}
+SHAREGPT = {
+    "model": "m-1",
+    "system": SYSTEM,
+    "tools": json.dumps([FUNCTION]),
+    "conversations": [
+        {"from": "human", "value": ASKED},
+        {
+            "from": "function_call",
+            "value": json.dumps({"name": "stock", "arguments": ARGUMENTS}),
+            "reasoning": THOUGHT,
+        },
+        {"from": "observation", "value": RESULT_TEXT},
+        {"from": "gpt", "value": REPLY},
+    ],
+}
+LOGS = {
+    **{name: {"request": request, "response": reply} for name, (request, reply) in PAIRS.items()},
+    "appended": CHAT | {"model": "m-1", "messages": [*CHAT["messages"], said("assistant", REPLY)]},
+    "bare_text": {"input": CHAT, "output": REPLY, "response.model": "m-1"},
+    "otel": {"attributes": SPAN | OTEL},
+    "otel_strings": AS_STRINGS,
+    "otlp": {
+        "attributes": [{"key": k, "value": {"stringValue": v}} for k, v in AS_STRINGS.items()]
+    },
+    "indexed": {"attributes": INDEXED},
+    "sharegpt": SHAREGPT,
+}
+
+
+def load(*rows, **settings):
+    return load_task(TaskSettings(**settings), rows or None)
+
+
+def codes(task):
+    return [note.code for note in task.notes if note.code not in ("not_sent", "repeated_prompts")]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "json", "csv"])
+@pytest.mark.parametrize("name", LOGS)
+def test_each_format_gives_the_same_conversation_and_segments(name, ending, tmp_path):
+    path = tmp_path / f"log.{ending}"
+    if ending == "csv":
+        pd.DataFrame([LOGS[name]]).to_csv(path, index=False)
+    else:
+        path.write_text(json.dumps(LOGS[name], indent=2 if ending == "json" else None))
+    task = load(path=str(path))
+    assert (task.prompts, task.logs[0].model, codes(task)) == ({0: EXPECTED}, "m-1", [])
+    segments = make_plan(task, AblationSettings(unit="auto", scope="all")).segments
+    assert segments[["text", "block"]].fillna("").to_numpy().tolist() == [
+        *(["You sell tea. ", ""], ["Be brief.", ""], [ASKED, ""]),
+        *(["Ten left.\\n", "t-7"], ["Call Zoë.", "t-7"]),
+        *(["Counts the stock. ", "stock"], ["It is slow.", "stock"]),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_wrapping_is_seen_through(seed):
+    rng = random.Random(seed)
+
+    def wrapped(value):
+        for _ in range(rng.randint(0, 2)):
+            key = rng.choice(["body", "data", "kwargs", "payload", "raw"])
+            value = {key: json.dumps(value) if rng.random() < 0.4 else value, "ms": 3}
+        return value
+
+    first, second = rng.choice([("request", "response"), ("inputs", "outputs"), ("a", "b")])
+    request, response = rng.choice(list(PAIRS.values()))
+    noise = {"meta": {"system": "prod", "tools": ["x"], "users": [{"role": "admin"}]}}
+    noise["expected"] = said("assistant", "No.")
+    assert load(wrapped(noise | {first: wrapped(request), second: wrapped(response)})).prompts == {
+        0: EXPECTED
+    }
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_columns_may_name_the_request_or_its_messages_and_the_response(name):
+    key = next(key for key in ("messages", "input", "contents") if key in PAIRS[name][0])
+    for messages in ("request", f"request.{key}"):
+        task = load(LOGS[name], messages=messages, response="response")
+        assert task.prompts == {0: EXPECTED}
+    asked = load(PAIRS[name][0], labels=["yes", "no"])
+    assert asked.prompts == {0: EXPECTED.with_completion(None)}
+
+
+@pytest.mark.parametrize("shape", ["list", "object", "lines", "conversation", "conversations"])
+def test_a_file_holds_one_call_or_many(shape, tmp_path):
+    chat, path = [said("user", "Hi"), said("assistant", "Ho")], tmp_path / "log.json"
+    calls = [{"messages": chat}] * 2
+    whole = {"list": calls, "object": {"data": calls}, "conversation": chat}.get(shape, [chat] * 2)
+    path.write_text("\n".join(map(json.dumps, whole if shape == "lines" else [whole])))
+    rows = 1 if shape == "conversation" else 2
+    assert [*load(path=str(path)).prompts.values()] == [Prompt(None, "Hi", "Ho")] * rows
+
+
+def test_json_that_a_user_or_a_model_wrote_stays_text():
+    text = '{"type": "api_call", "reply": "No", "parts": [{"sku": 1}]}'
+    row = {"model": "m", "instructions": text, "input": text, "output": text}
+    assert load(row).prompts == {0: Prompt(text, text, text)}
+    assert load(row, template="{model}", response="output").prompts == {0: Prompt(None, "m", text)}
+
+
+def test_a_request_that_starts_the_reply_keeps_its_prefill():
+    request = {"messages": [said("user", "Hi"), said("assistant", "Well,")]}
+    task = load({"request": request, "response": said("assistant", " ho.")})
+    assert task.prompts[0] == Conversation([("user", "Hi")], "Well,", " ho.")
+    twice = load(request | {"response": said("assistant", "Well,")})
+    assert twice.prompts[0] == Prompt(None, "Hi", "Well,")
+
+
+def test_the_replys_own_reasoning_is_named_or_used():
+    row = {"messages": [said("user", "Hi"), said("assistant", "Ho", reasoning_content="Hm.")]}
+    assert codes(load(row)) == ["reply_reasoning_left_out"]
+    assert load(row, reasoning="*").prompts[0].prefill == "Hm.\n\n"
+
+
+def test_a_logged_call_is_there_to_be_explained():
+    row = CHAT | {"messages": CHAT["messages"][:3]}
+    assert read_logs(TaskSettings(), [row])[0].reply == EXPECTED.messages[2]
+    assert load(row, labels=["a", "b"]).logs[0].reply == EXPECTED.messages[2]
+    with pytest.raises(JaxfidError, match="only a call of stock"):
+        load(row)
+
+
+def test_of_an_agents_calls_the_last_is_read_with_its_own_response():
+    first = {"request": {"system": "Old.", "messages": [said("user", "Hi")]}, "response": "Ho"}
+    task = load({"spans": [first, LOGS["chat"]]})
+    assert task.prompts == {0: EXPECTED}
+    assert "other conversations" in task.notes[0]
+
+
+def test_a_text_document_is_carried_with_its_title():
+    document = {
+        "type": "document",
+        "title": "Tea",
+        "source": {"type": "text", "data": "It is hot."},
+    }
+    task = load([said("user", [document]), said("assistant", "Hot.")])
+    assert task.prompts[0].user == '<document title="Tea">\nIt is hot.\n</document>'
+
+
+def asking(*content, **more):
+    return {"messages": [said("user", list(content) or "Hi"), said("assistant", "Ho")], **more}
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        (asking(tools=[{"type": "web_search"}]), "the tool web_search"),
+        (asking(tools=[{"googleSearch": {}}]), "the tool google_search"),
+        (asking(tools=[{"type": "bash_20250124", "name": "bash"}]), "the tool bash"),
+        (asking(response_format={"type": "json_object"}), "format"),
+        (asking("Hi", {"type": "redacted_thinking", "data": "x"}), "encrypted reasoning"),
+        (asking({"text": "Hi", "thoughtSignature": "x"}), "encrypted reasoning"),
+    ],
+)
+def test_what_cannot_be_carried_is_named(row, named):
+    (note,) = load(row).notes
+    assert note.code == "log_left_out" and named in note
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (asking({"type": "image", "source": {"data": "x"}}), "image"),
+        (asking({"inlineData": {"data": "x"}}), "inline_data"),
+        (asking({"type": "tool_result", "content": [{"type": "image", "source": {}}]}), "image"),
+        (asking("\ud800"), "surrogate"),
+        (asking(previous_response_id="r"), "previous_response_id"),
+        ({"request": CHAT, "response": {"error": {"message": "Busy"}}}, "no logged reply"),
+        ({"level": "info"}, "no conversation"),
+        ('{"messages": [{"role": "us', "not valid JSON"),
+        ('{"a": 1, "a": 2}', "two fields"),
+        ('{"a": ' + "[" * 40 + "]" * 40 + "}", "nested"),
+    ],
+    ids=range(10),
+)
+@pytest.mark.parametrize("place", [0, 1])
+def test_one_odd_row_costs_one_row(line, reason, place, tmp_path):
+    lines = [json.dumps(asking())] * 2
+    lines.insert(place, line if isinstance(line, str) else json.dumps(line))
+    (path := tmp_path / "log.jsonl").write_text("\n".join(lines))
+    task = load(path=str(path))
+    assert len(task.prompts) == 2 and reason in task.skipped[place]
+
+
+def damaged(value, rng):
+    if rng.random() < 0.04:
+        return rng.choice([None, 1, True, "", "x", "[ ]", "{}", [], [[]], {}, [None], {"a": {}}])
+    if isinstance(value, dict):
+        return {key: damaged(item, rng) for key, item in value.items() if rng.random() > 0.02}
+    return [damaged(item, rng) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_no_damage_to_a_row_stops_the_others(name):
+    rng = random.Random(name)
+    task = load(LOGS[name], *(damaged(LOGS[name], rng) for _ in range(150)))
+    assert task.prompts[0] == EXPECTED
+    assert task.skipped and len(task.prompts) + len(task.skipped) == 151
+    assert make_plan(task, AblationSettings(unit="auto", scope="all")).edits
+
+
+def test_a_log_names_its_own_rows():
+    assert load(asking(id=1, trace_id="a"), asking(id=1, trace_id="b")).ids == {0: "a", 1: "b"}
+
+
+def test_rows_that_are_no_logs_still_ask_for_a_template():
+    with pytest.raises(JaxfidError, match=r"task\.template must name"):
+        load({"body": "Hi"}, labels=["a", "b"])
+    assert holds_logs(TaskSettings(), [asking()])
+    assert not holds_logs(TaskSettings(), [asking(text="Hi")])
+
+
+def test_a_column_with_another_use_is_no_system_prompt():
+    settings = TaskSettings(messages="messages", response="messages")
+    assert load_task(settings, [asking(system="Linux")], ["system"]).prompts[0].system is None
+
+
+def test_logs_can_be_read_as_version_one_one_read_them():
+    rows = [CHAT | {"system": "Beside."}, ANTHROPIC]
+    task = load(*rows, messages="messages", labels=["a", "b"])
+    earlier, _ = next(earlier_tasks(task, AblationSettings()))
+    messages = [replace(message, reasoning="") for message in EXPECTED.messages]
+    assert earlier.prompts == {0: Conversation(messages)}

@@ -10,7 +10,7 @@ from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, at_least, one_of
 from jaxfid.core.objective import READOUTS, Objective, make_objective
-from jaxfid.core.readout import Event
+from jaxfid.core.readout import Event, compiled
 
 
 @dataclass
@@ -55,6 +55,8 @@ class TaskSettings:
     reply_field: str | None = None
     #: What a reply does, in place of labels: contains:TEXT, matches:REGEX or calls:TOOL.
     event: str | None = None
+    #: A regular expression whose group holds the label of a text reply.
+    label_pattern: str | None = None
 
     def __post_init__(self) -> None:
         one_of("task.readout", self.readout, *READOUTS)
@@ -64,6 +66,10 @@ class TaskSettings:
         at_least("task.max_tokens", self.max_tokens, 1)
         if self.event is not None:
             Event.parse(self.event)
+        if self.label_pattern and not compiled("task.label_pattern", self.label_pattern).groups:
+            raise JaxfidError(
+                r"task.label_pattern needs a group around the label, as in 'Grade: (\w+)'."
+            )
 
     @property
     def objective(self) -> Objective:

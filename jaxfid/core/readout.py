@@ -25,6 +25,13 @@ _JSON_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?")
 EVENT_LABELS = ("does", "does_not")
 
 
+def compiled(setting: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise JaxfidError(f"The pattern of {setting} cannot be read: {error}.") from None
+
+
 class Event(NamedTuple):
     """Something that a reply does: it "contains" a text, "matches" a pattern or "calls" a tool."""
 
@@ -40,10 +47,7 @@ class Event(NamedTuple):
                 "calls:TOOL, such as 'task.event=contains:90 days'."
             )
         if kind == "matches":
-            try:
-                re.compile(argument)
-            except re.error as error:
-                raise JaxfidError(f"The pattern of task.event cannot be read: {error}.") from None
+            compiled("task.event", argument)
         return cls(kind, argument.strip() if kind == "calls" else argument)
 
     def __str__(self) -> str:
@@ -77,6 +81,8 @@ class Readout:
     reply_field: str | None = None
     quantity: str = "log_odds"
     event: Event | None = None
+    #: Its group holds the label of a reply that is read as text.
+    label_pattern: str | None = None
 
     @cached_property
     def spellings(self) -> list[list[str | None]]:
@@ -113,7 +119,8 @@ class Readout:
         kinds = [kind for kind in ("options", "by_token") if getattr(self, kind)]
         field = [] if self.reply_field is None else [{"field": self.reply_field}]
         event = [{"event": str(self.event)}] if self.event else []
-        return digest([*read, *rule, *kinds, *field, *event])
+        pattern = [{"pattern": self.label_pattern}] if self.label_pattern else []
+        return digest([*read, *rule, *kinds, *field, *event, *pattern])
 
     @property
     def reply_start(self) -> str:

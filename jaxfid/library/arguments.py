@@ -67,6 +67,7 @@ class Options(TypedDict, total=False):
     reasoning_model: PathLike | Lendable | None
     max_tokens: int
     reply_field: str | None
+    label_pattern: str | None
     event: str | None
     unit: Literal["sentence", "word", "line", "none", "turn", "field", "item"]
     scope: Literal["user", "last_user", "system", "assistant", "tool", "all"]

@@ -25,8 +25,8 @@ Bounds = tuple[Float[np.ndarray, "*rows"], Float[np.ndarray, "*rows"]]
 def effect_interval(with_it: ArrayLike, without_it: ArrayLike, comparisons: int = 1) -> Bounds:
     """For the event's probability with a segment, minus that without it.
 
-    It holds 95% of the time, at whichever look the draws stopped, and for so many `comparisons`
-    at once. A reply that was cut short may count either way. With no reply, any effect may be.
+    It holds 95% of the time, at whichever look the draws stopped. Of so many `comparisons` with
+    no effect, all hold 0 that often. A reply that was cut short may count either way.
     """
     miss = _MISS / len(LOOKS) / max(comparisons, 1)
     # Without the correction, it holds only 92% of the time for chances near 0 and 1.

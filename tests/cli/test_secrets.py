@@ -306,8 +306,12 @@ def test_a_named_key_does_not_follow_a_model_to_another_server(secrets):
     assert keys({"id": "llama-3.3-70b-api", "api": there}) == [()]
     assert keys("openai:a", moved, base_url=here, key_env="OWN_KEY") == [("OWN_KEY",), ()]
     assert keys("openai:a", "openai:b", base_url=here, key_env="OWN_KEY") == [("OWN_KEY",)] * 2
-    with pytest.raises(JaxfidError, match=r"api\.key_env holds for both"):
-        keys("openai:a", "anthropic:b", base_url=here, key_env="OWN_KEY")
+    gateway = {"id": "gemini:c", "api": {"base_url": "http://127.0.0.1:9/google"}}
+    assert keys("openai:a", "anthropic:b", base_url=here, key_env="OWN_KEY") == [("OWN_KEY",)] * 2
+    assert (
+        keys(gateway, {"id": "openai:a", "api": {"base_url": here}}, key_env="OWN_KEY")
+        == [("OWN_KEY",)] * 2
+    )
     for other in (moved, "gemini:b"):
         with pytest.raises(JaxfidError, match=r"api\.key_env holds for both"):
             keys("openai:a", other, key_env="OWN_KEY")

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
-from urllib.parse import SplitResult, parse_qsl, quote, unquote
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 from urllib.request import getproxies
 
 from jaxfid.config.api import API_PROVIDERS, ApiSettings
@@ -80,7 +80,7 @@ _PLAIN_HEADERS = re.compile(
 _SHORTEST = 8
 _BASE64 = re.compile(r"(?:[A-Za-z0-9+/_-]|%2[BFbf]|\\/){11,}=*")
 #: The parts of a reply that the model wrote.
-_WRITTEN = ("choices", "candidates", "content", "prompt", "prompt_logprobs")
+_WRITTEN = ("choices", "candidates", "content", "output", "prompt", "prompt_logprobs")
 
 
 class Address:
@@ -219,12 +219,13 @@ class Address:
 
 
 def require_keys_apart(models: Iterable[tuple[ModelSettings, ApiSettings]]) -> None:
-    """Raises if an `api.key_env` that API models share would send one key to two servers."""
+    """Raises if an `api.key_env` that API models share would send one key to two hosts."""
     addresses = (
         Address(model, api) for model, api in models if api.key_env and "key_env" not in model.api
     )
-    if len(servers := list({address.url: address for address in addresses}.values())) > 1:
-        first, second = servers[:2]
+    by_host = {urlsplit(address.url).hostname: address for address in addresses}
+    if len(by_host) > 1:
+        first, second, *_ = by_host.values()
         raise JaxfidError(
             f"api.key_env holds for both {first.name} and {second.name}, and would send "
             f"{first.key_envs[0]} to both {first.url} and {second.url}. Set it for one model "

@@ -1,6 +1,6 @@
 """Anthropic's format. It has no log-probabilities and no sampling options."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxfid.core import Conversation, Message
 from jaxfid.core.conversation import SYSTEM_ROLES
@@ -8,6 +8,8 @@ from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.remote.address import NO_KEY
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.provider import (
+    REASONING,
+    SPEAKERS,
     Choice,
     Json,
     Provider,
@@ -21,6 +23,7 @@ from jaxfid.scorers.remote.provider import (
     dig,
     items,
     merged,
+    offered,
     output_limit,
     parsed_arguments,
     posted,
@@ -35,12 +38,18 @@ _CACHED_TOKENS = ("cache_creation_input_tokens", "cache_read_input_tokens")
 
 class AnthropicApi(Provider):
     def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        return self._request(prompt, {"max_tokens": max_tokens} | _tool_options(self.tools))
+        return self._request(prompt, max_tokens, self.tools)
 
     def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        return self._request(prompt, {"max_tokens": max_tokens})
+        return self._request(prompt, max_tokens)
 
-    def _request(self, prompt: Conversation, options: Json) -> Request:
+    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
+        return {REASONING, SPEAKERS}  # A block of thinking is refused without Claude's signature.
+
+    def _request(
+        self, prompt: Conversation, max_tokens: int, tools: Tools | None = None
+    ) -> Request:
+        options = {"max_tokens": max_tokens} | _tool_options(offered(prompt, tools))
         messages = _messages([turn for turn in prompt.messages if turn.role not in SYSTEM_ROLES])
         if started := prompt.prefill.rstrip():  # White space at its end is refused.
             messages.append({"role": "assistant", "content": started})

@@ -22,6 +22,8 @@ class Profile:
     refused_choices: set[int] = field(default_factory=set)
     #: The keys of the conversations on which it has failed while it answered others.
     failed_rows: set[str] = field(default_factory=set)
+    #: How it has said that requests must be sent.
+    needs: set[str] = field(default_factory=set)
 
     # By `Client.asking`.
     #: True if its token counts show that it carries a prefill on; False if they show nothing.
@@ -38,6 +40,8 @@ class Profile:
     pinned: dict[str, list[str]] = field(default_factory=dict)
     #: The output tokens of the first replies, and their number.
     lengths: dict[str, list[int]] = field(default_factory=dict)
+    #: With the period after a colon: what the last check for a change found.
+    checks: dict[str, Json] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, content: Json) -> "Profile":

@@ -6,7 +6,6 @@ that lasts is put down to its row if the server answers a control call, and othe
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ import tenacity
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.core import Conversation, Prompt, digest
-from jaxfid.core.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
@@ -30,16 +29,17 @@ from jaxfid.scorers.remote.budget import Budget, Usage
 from jaxfid.scorers.remote.cache import Profile, ReplyCache
 from jaxfid.scorers.remote.failures import CallFailed
 from jaxfid.scorers.remote.gemini_api import GeminiApi
-from jaxfid.scorers.remote.openai_api import OpenAiApi
 from jaxfid.scorers.remote.provider import NoAnswer, Provider, Request, Response, cannot_continue
+from jaxfid.scorers.remote.responses_api import ResponsesApi
+from jaxfid.scorers.remote.timing import Deadline, Pace, Stopped
 from jaxfid.store.earlier.names import where_set
 from jaxfid.store.store import Store
 
 log = logging.getLogger(__name__)
 
 PROVIDERS: dict[str, type[Provider]] = {
-    "openai": OpenAiApi,
-    "azure": OpenAiApi,
+    "openai": ResponsesApi,
+    "azure": ResponsesApi,
     "gemini": GeminiApi,
     "anthropic": AnthropicApi,
 }
@@ -67,34 +67,6 @@ class Reader(Protocol):
     def problem(self, request: Request, response: Response) -> NoAnswer | None: ...
 
 
-class _Stopped(Exception):
-    """The run is ending, so this request was not sent."""
-
-
-class Pace:
-    """Spaces calls evenly, across threads."""
-
-    def __init__(
-        self, per_minute: float | None, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._gap = 60 / per_minute if per_minute else 0.0
-        self._clock = clock
-        self._next = clock()
-        self._lock = threading.Lock()
-
-    def claim(self) -> float:
-        """Take the next free turn; returns the seconds until it comes."""
-        with self._lock:
-            now = self._clock()
-            turn = max(now, self._next)
-            self._next = turn + self._gap
-            return turn - now
-
-    def hold(self, seconds: float) -> None:
-        with self._lock:
-            self._next = max(self._next, self._clock() + seconds)
-
-
 class Client:
     def __init__(
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
@@ -115,6 +87,7 @@ class Client:
         self._unreadable: set[tuple[Reader, str]] = set()
         self._unchecked, self._checking = 0, threading.Lock()
         self._pace, self._stopping = Pace(api.calls_per_minute), threading.Event()
+        self._deadline = Deadline(api.timeout, api.concurrency)
         self._connected = False
 
     @cached_property
@@ -231,13 +204,11 @@ class Client:
     def require_prefills(self) -> None:
         """Raises if the server closes a prefill and starts another reply, as one may that does
         not know the request's options. The end of a turn would add to its count of tokens."""
-        provider, checked = self.provider, self.profile.continues_prefills
-        if provider.raw or provider.heeds_prefills or self.asking in checked:
+        if not (requests := self.prefill_checks()):
             return
-        question = Prompt(None, "Say hello")
-        before = self.count_tokens(provider.text_request(question.with_prefill(""), 1))
-        try:  # "I" is one token in any vocabulary.
-            after = self.count_tokens(provider.text_request(question.with_prefill("I"), 1))
+        before = self.count_tokens(requests[0])
+        try:
+            after = self.count_tokens(requests[1])
         except CallFailed as failure:
             if failure.response.status not in (400, 422):
                 raise
@@ -250,7 +221,15 @@ class Client:
                 "the turn, or adds a block of reasoning that api.extra can turn off"
             )
             raise ServerFailure(cannot_continue(self.name, why))
-        checked[self.asking] = bool(added)
+        self.profile.continues_prefills[self.asking] = bool(added)
+
+    def prefill_checks(self) -> list[Request]:
+        """The calls that `require_prefills` has yet to make."""
+        provider, checked = self.provider, self.profile.continues_prefills
+        if provider.raw or provider.heeds_prefills or self.asking in checked:
+            return []
+        question = Prompt(None, "Say hello")  # "I" is one token in any vocabulary.
+        return [provider.text_request(question.with_prefill(start), 1) for start in ("", "I")]
 
     def count_tokens(self, request: Request) -> int | None:
         """The length of a request's prompt by the server's own count. It takes a call."""
@@ -356,13 +335,22 @@ class Client:
         retry_if: Callable[[Response], bool] = failures.is_transient,
     ) -> Response:
         """An answer that `reader` can read, or a refusal of this one prompt. All else raises."""
+        if needs := self.profile.needs:
+            request = replace(request, needs=frozenset(needs))
+
+        def is_over(state: tenacity.RetryCallState) -> bool:
+            return state.attempt_number > self.api.retries or self._deadline.has_had_two(request)
+
         response = tenacity.Retrying(
             retry=tenacity.retry_if_result(retry_if),
-            stop=tenacity.stop_after_attempt(self.api.retries + 1),
+            stop=is_over,
             wait=BACKOFF,
             sleep=self._pause,
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )(self._attempt, request, reader)
+        if need := failures.new_need(request, response):
+            self.profile.needs.add(need)
+            return self._call(request, reader, retry_if)
         answered = response.status == 200 and not response.flaw
         if answered or failures.prompt_fault(request, response):
             now = datetime.now(UTC).isoformat(timespec="microseconds")
@@ -377,12 +365,15 @@ class Client:
         # A call with no reply, or no usage in it, may have been billed in full.
         used: Usage | None = None
         try:
-            response = self._send(request)
+            response = self._deadline.send(self._send, request)
             if response.status is not None:
                 used = self.provider.usage(response.body) if response.status == 200 else Usage()
         finally:
             usd = worst if used is None else used.usd(self.api)
             self.budget.settle(self.name, worst, used or Usage(), usd)
+        if response.timed_out and (count := self._deadline.too_many()):
+            advice = f"{count:,} calls have ended so. {failures.TIMEOUT_ADVICE}"
+            raise ServerFailure(self._message(response, advice))
         if reader and response.status == 200 and not response.flaw:
             problem = reader.problem(request, response)
             if problem and not problem.of_prompt:
@@ -441,7 +432,7 @@ class Client:
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     request = running.pop(future)
                     # The error that stopped this one is in another future.
-                    if not isinstance(future.exception(), _Stopped):
+                    if not isinstance(future.exception(), Stopped):
                         future.result()
                         yield request
 
@@ -453,9 +444,22 @@ class Client:
         with ThreadPoolExecutor(self.api.concurrency, "jaxfid-api") as pool:
             try:
                 yield pool
-            except BaseException:
+            except BaseException as ending:
                 self._stopping.set()
+                self._wait_for(pool, quietly=isinstance(ending, JaxfidError))
                 raise
+
+    def _wait_for(self, pool: ThreadPoolExecutor, quietly: bool) -> None:
+        try:
+            if (count := self._deadline.in_flight) and not quietly:
+                log.warning(
+                    f"Waiting up to {self.api.timeout:g} s for {counted(count, 'call')} to "
+                    f"{self.name}, to keep what is paid for. Ctrl-C again gives that up."
+                )
+            pool.shutdown()
+        except KeyboardInterrupt:
+            self._deadline.abandon()
+            raise
 
     def _connect(self) -> None:
         try:
@@ -470,4 +474,4 @@ class Client:
 
     def _pause(self, seconds: float) -> None:
         if self._stopping.wait(seconds):
-            raise _Stopped
+            raise Stopped

@@ -9,7 +9,17 @@ from typing import Any
 
 from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote.address import Address
-from jaxfid.scorers.remote.provider import Json, NoAnswer, Request, Response, dig, items
+from jaxfid.scorers.remote.provider import (
+    NEW_LIMIT,
+    NO_REASONING,
+    RESPONSES,
+    Json,
+    NoAnswer,
+    Request,
+    Response,
+    dig,
+    items,
+)
 from jaxfid.store.atomic import storable
 
 _TOO_LONG = re.compile(
@@ -35,6 +45,10 @@ _NO_LOG_PROBS = (
     "This model gives no log-probabilities as asked. A newer GPT model may need the settings of "
     "the gpt-5.2 preset, and Gemini may need api.vertex=true."
 )
+TIMEOUT_ADVICE = (
+    "A call that is given up may still be billed. Raise api.timeout, lower api.concurrency, or "
+    "check the server."
+)
 _EMPTY = "the reply is empty"
 
 #: Words of a refusal, and what to do about it. The first match counts.
@@ -44,12 +58,21 @@ _FIXES = (
         _WITHDRAWN.pattern,
         "The service no longer offers this model on demand. Choose another, or serve it yourself.",
     ),
+    (
+        r"No endpoints found that (can handle|support)",
+        "No provider of this model takes all of the request's options. Choose another model or "
+        "provider, or set api.readout=sample if it lists no log-probabilities.",
+    ),
     (_CHOICES.pattern, "Set api.samples_per_call=1."),
     (r"prefill", "This model takes no prefill. Leave out task.prefill and any reasoning."),
     (r"tool_?choice", "Leave out api.tool_choice, or set it to what this model takes."),
     (r"temperature|top_?p\b", "Take the rejected option out of api.extra, or out of api.pin."),
     (r"less than or equal to (\d+)", r"Set api.top_k=\1."),
     (r"Could not finish the message", "Set api.max_tokens=8, or raise api.reply_tokens."),
+    (
+        r"unsupported value.*(reasoning.effort|'none')|reasoning.effort.*does not support",
+        "This model lacks that effort. Take reasoning_effort out of api.extra, or choose another.",
+    ),
     (r"reasoning_effort", "Set api.extra.reasoning_effort to none."),
     (r"max_completion_tokens", "Set api.extra.max_completion_tokens to null."),
     (
@@ -60,10 +83,19 @@ _FIXES = (
     (r"log_?probs", _NO_LOG_PROBS),
 )
 
-#: They cut what is drawn, and are pinned with top_p. llama.cpp has both on by default.
-CUTS = ("top_k", "min_p")
+#: Words of a refusal that says how the same request must be sent.
+_NEEDS = {
+    RESPONSES: r"(use|only (supported|available) in) (the )?(/?v1/responses|Responses API)",
+    NEW_LIMIT: r"use \W*max_completion_tokens",
+    NO_REASONING: r"(?=.*reasoning_content).*(unsupported|unknown|unrecogni|not (allow|permit))",
+}
+
+#: They change what is drawn, and are pinned with top_p. llama.cpp has the first two on by default,
+#: and vLLM takes all three from the checkpoint.
+CUTS = ("top_k", "min_p", "repetition_penalty")
 # top_p is given up before temperature: some servers take either option, and not both.
 _PIN_MENTIONS = {
+    "repetition_penalty": r"repetition[_ -]?penalty",
     "top_k": r"top[_ -]?k\b",
     "min_p": r"min[_ -]?p\b",
     "top_p": r"top[_ -]?p\b",
@@ -144,6 +176,13 @@ def may_refuse_choices(response: Response) -> bool:
     return response.status in (400, 422, 500) and bool(_CHOICES.search(str(response.body)))
 
 
+def new_need(request: Request, refusal: Response) -> str | None:
+    if refusal.status not in (400, 404, 422):
+        return None
+    untried = (need for need in _NEEDS if need not in request.needs)
+    return next((need for need in untried if re.search(_NEEDS[need], gist(refusal), re.I)), None)
+
+
 def fewer_pins(pinned: tuple[str, ...], refusal: Response) -> tuple[str, ...]:
     """Those to try next. They are the same if the refusal is not about any of them."""
     if refusal.status not in (400, 422):
@@ -183,13 +222,15 @@ def answer_body(request: Request, response: Response) -> Json:
 
 def advice(response: Response, address: Address, retries: int) -> str:
     """What to do about a call that has failed for good."""
+    if response.timed_out:
+        return TIMEOUT_ADVICE
     if not is_transient(response):
         gone = response.status in (404, 410) or _WITHDRAWN.search(str(response.body))
         return address.notice if gone and address.notice else _fix(response, address.key_envs)
     if response.status == 429:
         remedy = "Lower api.concurrency or api.calls_per_minute"
     elif response.status is None:
-        remedy = "Check the server and api.base_url, or raise api.timeout or api.retries"
+        remedy = "Check the server and api.base_url, or raise api.retries"
     else:
         remedy = "Repeat the command once the server is well again, or raise api.retries"
     return f"Gave up after {retries} retries. {remedy}."

@@ -2,17 +2,19 @@
 
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxfid.config.api import PINS
+from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.core import Conversation, Message
 from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.remote.address import NO_KEY
+from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.provider import (
+    SPEAKERS,
     Choice,
     Entry,
     Json,
@@ -30,6 +32,7 @@ from jaxfid.scorers.remote.provider import (
     dig,
     items,
     merged,
+    offered,
     output_limit,
     parsed,
     parsed_arguments,
@@ -38,16 +41,25 @@ from jaxfid.scorers.remote.provider import (
 
 _OPTION_NAMES = {"temperature": "temperature", "top_p": "topP", "n": "candidateCount"}
 _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
+_CUT_SHORT = ("MAX_TOKENS", "CONTINUATION")
 #: Any other reason for a reply's end means that it was withheld.
-_PLAIN_ENDINGS = (None, "STOP", "MAX_TOKENS")
+_PLAIN_ENDINGS = (None, "STOP", *_CUT_SHORT)
 #: Thinking would use up the reply's tokens.
 _NO_THINKING = {"thinkingConfig": {"thinkingBudget": 0}}
+#: Gemini 3 and later. They give one reply to a call, think by levels, and want calls signed.
+_RECENT = re.compile(r"(.*/)?gemini-(?![12]\b)")
+#: Google's documented stand-in for the signature of a call that the model did not make itself.
+_UNSIGNED = "skip_thought_signature_validator"
 
 
 class GeminiApi(Provider):
     has_log_probs = True
-    most_choices = 8
     sampling_options = PINS
+
+    def __init__(self, address: Address, api: ApiSettings, raw: bool = False) -> None:
+        super().__init__(address, api, raw)
+        self._is_recent = bool(_RECENT.match(address.model))
+        self.most_choices = 1 if self._is_recent else 8
 
     def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
         config = {
@@ -55,10 +67,10 @@ class GeminiApi(Provider):
             "responseLogprobs": True,
             "logprobs": self.api.top_k,
         }
-        return self._request(prompt, config | _NO_THINKING, _tool_options(self.tools))
+        return self._request(prompt, config | _NO_THINKING, self.tools)
 
     def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        return self._request(prompt, {"maxOutputTokens": max_tokens}, _tool_options(self.tools))
+        return self._request(prompt, {"maxOutputTokens": max_tokens}, self.tools)
 
     def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
         return self._request(prompt, {"maxOutputTokens": max_tokens})
@@ -68,7 +80,7 @@ class GeminiApi(Provider):
         greedy = merged(request.body, {"generationConfig": {"temperature": 0}})
         return replace(request, body=greedy)
 
-    def _request(self, prompt: Conversation, config: Json, tools: Json | None = None) -> Request:
+    def _request(self, prompt: Conversation, config: Json, tools: Tools | None = None) -> Request:
         if prompt.prefill:
             raise JaxfidError(cannot_continue(self.address.name, "Gemini has no option for it"))
         dialogue = [turn for turn in prompt.messages if turn.role not in SYSTEM_ROLES]
@@ -78,7 +90,7 @@ class GeminiApi(Provider):
             {"text": text} for role, text in prompt.messages if role in SYSTEM_ROLES and text
         ]:
             body["systemInstruction"] = {"parts": system}
-        body = merged(body | (tools or {}), self.api.extra)
+        body = merged(body | _tool_options(offered(prompt, tools)), self.api.extra)
         limit = output_limit(
             dig(body, "generationConfig", "maxOutputTokens"),
             dig(body, "generationConfig", "candidateCount") or 1,
@@ -93,6 +105,9 @@ class GeminiApi(Provider):
             for config in configs
             if isinstance(config, dict)
         )
+
+    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
+        return {SPEAKERS}
 
     def connect(self, http: Json) -> None:
         from google import genai
@@ -109,11 +124,13 @@ class GeminiApi(Provider):
     def send(self, request: Request) -> Response:
         from google.genai import errors
 
-        unkeyed = {_OPTION_NAMES[option]: 1 for option in request.pinned}
+        unkeyed: Json = {_OPTION_NAMES[option]: 1 for option in request.pinned}
         if request.choices > 1:
             unkeyed[_OPTION_NAMES["n"]] = request.choices
-        body = merged(request.body, {"generationConfig": unkeyed})
-        contents = body.pop("contents", None)
+        body = merged(request.body, {"generationConfig": unkeyed | self._thinking(request.body)})
+        contents = body.pop("contents", [])
+        if self._is_recent:
+            contents = list(map(_signed, contents))
         config = {
             "http_options": {"extra_body": body},
             "should_return_http_response": True,
@@ -134,6 +151,20 @@ class GeminiApi(Provider):
                 return Response(None, f"{type(error).__name__}: {error}")
             raise
         return Response(200, parsed(reply.body or ""))
+
+    def _thinking(self, body: Json) -> Json:
+        """What takes the place of `_NO_THINKING`, which goes with no level and no recent model."""
+        chosen = str(self.api.extra).lower().replace("_", "")
+        budget = dig(body, "generationConfig", "thinkingConfig", "thinkingBudget")
+        if budget is None or "thinkingbudget" in chosen:
+            return {}
+        if "thinkinglevel" in chosen:
+            is_merged = len(body["generationConfig"]["thinkingConfig"]) > 1
+            return {"thinkingConfig": {"thinkingBudget": None} if is_merged else None}
+        if not self._is_recent:
+            return {}
+        least = "MINIMAL" if "flash-lite" in self.address.model else "LOW"
+        return {"thinkingConfig": {"thinkingBudget": None, "thinkingLevel": least}}
 
     def path(self, body: Json) -> list[Step]:
         if steps := steps_in(dig(body, "candidates", 0, "logprobsResult"), _step):
@@ -195,7 +226,7 @@ def _choice(candidate: Any) -> Choice:
     functions = filter(None, (dig(part, "functionCall") for part in parts))
     calls = tuple(as_call(dig(call, "name"), dig(call, "args")) for call in functions)
     refusal = "" if ending in _PLAIN_ENDINGS else f"blocked: {ending}"
-    return Choice(text, calls, ending == "MAX_TOKENS", refusal)
+    return Choice(text, calls, ending in _CUT_SHORT, refusal)
 
 
 def _contents(dialogue: Sequence[Message]) -> list[Json]:
@@ -217,7 +248,18 @@ def _contents(dialogue: Sequence[Message]) -> list[Json]:
 def _parts(message: Message, function: str | None) -> list[Json]:
     if message.role == "tool" and function:
         return [{"functionResponse": {"name": function, "response": {"output": message.text}}}]
-    parts: list[Json] = [{"text": message.text}] if message.text else []
+    parts: list[Json] = [{"text": message.reasoning, "thought": True}] if message.reasoning else []
+    parts += [{"text": message.text}] if message.text else []
     for call in message.tool_calls:
         parts.append({"functionCall": {"name": call.name, "args": parsed_arguments(call)}})
     return parts
+
+
+def _signed(content: Json) -> Json:
+    """Of calls that are made together, the first alone has a signature."""
+    parts = list(content["parts"])
+    for at, part in enumerate(parts):
+        if "functionCall" in part:
+            parts[at] = part | {"thoughtSignature": _UNSIGNED}
+            break
+    return content | {"parts": parts}

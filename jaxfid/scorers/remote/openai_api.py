@@ -1,5 +1,7 @@
 """OpenAI's chat format, and the ways in which compatible servers depart from it."""
 
+import re
+from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,6 +13,11 @@ from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.provider import (
     NEUTRAL,
+    NEW_LIMIT,
+    NO_REASONING,
+    REASONING,
+    SPEAKERS,
+    TOOLS,
     Choice,
     Entry,
     Json,
@@ -28,6 +35,7 @@ from jaxfid.scorers.remote.provider import (
     dig,
     items,
     merged,
+    offered,
     output_limit,
     posted,
     steps_in,
@@ -35,6 +43,8 @@ from jaxfid.scorers.remote.provider import (
 
 _CONTINUING = {"add_generation_prompt": False, "continue_final_message": True}
 _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
+#: OpenAI's models, which a gateway may serve too.
+_OPENAI_MODELS = re.compile(r"gpt-(4o|4\.|[5-9])|o[134]\b")
 _NO_LISTING = {"logprobs": None, "top_logprobs": None}
 
 
@@ -47,10 +57,10 @@ class OpenAiApi(Provider):
     def __init__(self, address: Address, api: ApiSettings, raw: bool = False) -> None:
         super().__init__(address, api, raw)
         host = urlsplit(address.url).hostname or ""
-        self._is_openais = address.provider == "azure" or host.endswith(_OPENAI_HOSTS)
+        is_vendors = address.provider == "azure" or host.endswith(_OPENAI_HOSTS)
+        self._is_openais = is_vendors or bool(_OPENAI_MODELS.match(address.model))
         self.sampling_options = PINS if self._is_openais else tuple(NEUTRAL)
-        self._tools = _tool_options(self.tools)
-        if self._tools and (raw or self._is_plain):
+        if self.tools and (raw or self._is_plain):
             raise JaxfidError(
                 f"{address.name} is sent bare text, which has no place for api.tools. Leave them "
                 "out, or leave out `template: raw` and api.continuation=echo."
@@ -59,11 +69,11 @@ class OpenAiApi(Provider):
     def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
         top_k = self.api.top_k
         listing = {"logprobs": top_k} if self.raw else {"logprobs": True, "top_logprobs": top_k}
-        body = self._asking(prompt, prompt.prefill) | self._tools | listing
+        body = self._asking(prompt, prompt.prefill, self.tools) | listing
         return self._request(body, prompt, max_tokens or self.api.max_tokens, self.api.extra)
 
     def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        body = self._asking(prompt, prompt.prefill) | self._tools
+        body = self._asking(prompt, prompt.prefill, self.tools)
         return self._request(body, prompt, max_tokens, self.api.extra | _NO_LISTING)
 
     def continuation_request(self, prompt: Conversation) -> Request:
@@ -79,11 +89,12 @@ class OpenAiApi(Provider):
             text = plain_text(prompt.messages, cued=True)
             text += f" {prefill}" if prefill[:1].strip() else prefill
             return self._scoring({"prompt": text + (prompt.completion or "")}, prompt)
-        return self._scoring(self._asking(prompt, prefill + (prompt.completion or "")), prompt)
+        started = prefill + (prompt.completion or "")
+        return self._scoring(self._asking(prompt, started, self.tools), prompt)
 
     def lead(self, prompt: Conversation, text: str) -> str:
         if self.raw:
-            return space_between(raw_text(prompt.turns, self.address.name), text)
+            return space_between(self._asking(prompt, prompt.prefill)["prompt"], text)
         if prompt.prefill:
             return space_between(prompt.prefill, text)
         return " " if self._is_plain and not text[:1].isspace() else ""
@@ -93,33 +104,43 @@ class OpenAiApi(Provider):
         return self._request(body, prompt, max_tokens, self.api.extra | _NO_LISTING)
 
     def greedy_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        # A temperature in api.extra is meant for the scores. Only its removal is followed.
-        removed = self.api.extra.get("temperature", 0) is None
-        extra = self.api.extra | _NO_LISTING | {"temperature": None if removed else 0}
+        extra = self.api.extra | _NO_LISTING | {"temperature": 0 if self._can_be_greedy else None}
         return self._request(self._asking(prompt, prompt.prefill), prompt, max_tokens, extra)
+
+    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
+        if self.raw or (self._is_plain and (prompt.completion or prompt.options)):
+            return {TOOLS, REASONING, SPEAKERS}
+        return {REASONING} if self._is_openais or NO_REASONING in needs else set()
+
+    @property
+    def _can_be_greedy(self) -> bool:
+        """A temperature in api.extra is meant for the scores. Only its removal is followed."""
+        return self.api.extra.get("temperature", 0) is not None
 
     @property
     def _is_plain(self) -> bool:
         """Only the completions endpoint echoes, and it has no chat template."""
         return self.api.continuation == "echo" and not self.raw
 
-    def _asking(self, prompt: Conversation, started: str) -> Json:
+    def _asking(self, prompt: Conversation, started: str, tools: Tools | None = None) -> Json:
         """The conversation, and a reply that has `started` so."""
         if self.raw:
             return {"prompt": raw_text(prompt.messages, self.address.name) + started}
         messages = [message.as_openai() for message in prompt.messages]
+        body = {"messages": messages} | _tool_options(offered(prompt, tools))
         if not started:
-            return {"messages": messages}
+            return body
         if prompt.prefill and self._is_openais:
             raise JaxfidError(cannot_continue(self.address.name, "OpenAI always starts a new one"))
-        return {"messages": [*messages, {"role": "assistant", "content": started}], **_CONTINUING}
+        messages.append({"role": "assistant", "content": started})
+        return body | _CONTINUING
 
     def _scoring(self, body: Json, prompt: Conversation) -> Request:
         if self.api.continuation == "echo":
             options = {"echo": True, "logprobs": 1}
         else:
             options = {"prompt_logprobs": 0}  # The prompt's own tokens, and no rivals.
-        return self._request(body | self._tools | options, prompt, 1, self.api.extra)
+        return self._request(body | options, prompt, 1, self.api.extra)
 
     def _request(self, body: Json, prompt: Conversation, max_tokens: int, extra: Json) -> Request:
         if "prompt" in body:
@@ -148,13 +169,27 @@ class OpenAiApi(Provider):
         )
 
     def send(self, request: Request) -> Response:
-        import openai
-
         path = "/chat/completions" if "messages" in request.body else "/completions"
-        # Posted as it stands, so that the SDK adds nothing that the cache does not know of.
-        body = request.body | {option: NEUTRAL[option] for option in request.pinned}
+        return self._post(path, self._as_sent(request))
+
+    def _as_sent(self, request: Request) -> Json:
+        body: Json = request.body | {option: NEUTRAL[option] for option in request.pinned}
         if request.choices > 1:
             body["n"] = request.choices
+        # Ollama ignores the newer name, and OpenRouter finds no provider for it.
+        takes_new = self._is_openais or NEW_LIMIT in request.needs or self.sets(NEW_LIMIT)
+        if NEW_LIMIT in body and not takes_new:
+            body.setdefault("max_tokens", body.pop(NEW_LIMIT))
+        if "messages" in body and REASONING in self.left_out(request.prompt, request.needs):
+            body["messages"] = [
+                merged(turn, {"reasoning_content": None}) for turn in body["messages"]
+            ]
+        return body
+
+    def _post(self, path: str, body: Json) -> Response:
+        """As it stands, so that the SDK adds nothing."""
+        import openai
+
         options: Json = {"security": {"bearer_auth": True}}  # Never OPENAI_ADMIN_KEY.
         return posted(openai, self._sdk, path, body=body, options=options)
 

@@ -2,8 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,12 @@ Json = dict[str, Any]
 #: What servers write for a log-probability that they do not have.
 NO_VALUE = -9999
 #: The values at which each sampling parameter leaves a model's probabilities as they are.
-NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}
+NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+#: What a server may turn out to need: another endpoint, another name for the limit on a reply, or
+#: messages without their reasoning.
+RESPONSES, NEW_LIMIT, NO_REASONING = "responses", "max_completion_tokens", "no_reasoning"
+#: What a format may have no place for.
+REASONING, SPEAKERS, TOOLS = "earlier turns' reasoning", "speakers' names", "tools' definitions"
 
 # Far more than a chat template adds, default system text included.
 _TEMPLATE_TOKENS = 256
@@ -40,8 +45,8 @@ _EARLIEST, _LATEST = (datetime(year, 1, 1, tzinfo=UTC).timestamp() for year in (
 class Request:
     """`draw` and `period` tell repeated calls apart in the cache; they are not sent.
 
-    The parameters in `pinned` are sent as `NEUTRAL` has them. Like `choices`, they are no part of
-    the key, so that a reply is never paid for again on their account; the reply records them.
+    The parameters in `pinned` are sent as `NEUTRAL` has them. Like `choices` and `needs`, they
+    are no part of the key, so that a reply is never paid for again on their account.
     """
 
     body: Json
@@ -54,6 +59,8 @@ class Request:
     #: How many replies are asked for. `output_tokens` is the limit on each.
     choices: int = 1
     period: int = 1
+    #: What the server has asked for in earlier refusals, such as `RESPONSES`.
+    needs: frozenset[str] = frozenset()
     #: Of `body`, where that is known already.
     hashed: ListDigest | None = field(default=None, compare=False, repr=False)
 
@@ -65,14 +72,14 @@ class Request:
     @cached_property
     def prompt_bytes(self) -> int:
         """Of all that the model reads."""
-        text = "".join(message.text for message in self.prompt.turns)
+        text = "".join(message.text + message.reasoning for message in self.prompt.messages)
         calls = (call for message in self.prompt.messages for call in message.tool_calls)
         text += "".join(call.name + call.arguments for call in calls)
-        text += self.prompt.completion or ""
+        text += self.prompt.prefill + (self.prompt.completion or "")
         text += "".join(json.dumps(self.body[key]) for key in _DEFINITIONS if key in self.body)
         return len(utf8(text))
 
-    @property
+    @cached_property
     def most_tokens(self) -> Usage:
         """No token is shorter than a byte."""
         size = len(utf8(json.dumps(self.body, ensure_ascii=False)))
@@ -99,6 +106,8 @@ class Response:
     #: When it arrived, in ISO form, and what its request pinned.
     received: str = ""
     pinned: tuple[str, ...] = ()
+    #: No whole reply came within api.timeout. The call may have been billed all the same.
+    timed_out: bool = False
 
     @property
     def snapshot(self) -> Snapshot:
@@ -217,7 +226,7 @@ class Provider(ABC):
 
     @abstractmethod
     def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        """For a plain reply, with no tools."""
+        """For a plain reply, with no tools but the conversation's own."""
 
     @abstractmethod
     def sample_request(self, prompt: Conversation, max_tokens: int) -> Request: ...
@@ -247,6 +256,18 @@ class Provider(ABC):
     def sets(self, option: str) -> bool:
         """Whether api.extra sets, or removes, a sampling parameter."""
         return option in self.api.extra
+
+    def left_out(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
+        """What the conversation holds and its requests do not."""
+        held = {
+            TOOLS: bool(prompt.tools),
+            REASONING: any(message.reasoning for message in prompt.messages),
+            SPEAKERS: any(message.name for message in prompt.messages if message.role != "tool"),
+        }
+        return {part for part in self._lacks(prompt, needs) if held[part]}
+
+    @abstractmethod
+    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]: ...
 
     # Calls
 
@@ -324,6 +345,16 @@ def read_tools(api: ApiSettings) -> Tools | None:
     if api.tool_choice not in (None, *_TOOL_MODES):
         raise unknown("api.tool_choice", api.tool_choice, [*_TOOL_MODES, *names])
     return Tools(functions, api.tool_choice)
+
+
+def offered(prompt: Conversation, shared: Tools | None = None) -> Tools | None:
+    """The conversation's own tools, and those of api.tools that have other names."""
+    if not prompt.tools:
+        return shared
+    shared, names = shared or Tools([]), {tool.name for tool in prompt.tools}
+    others = [function for function in shared.functions if function["name"] not in names]
+    functions = [tool.as_openai()["function"] for tool in prompt.tools]
+    return replace(shared, functions=[*functions, *others])
 
 
 def _function(tool: Any) -> Json:

@@ -2,10 +2,12 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
@@ -22,7 +24,9 @@ from jaxfid.core import (
     Readout,
     Score,
     digest,
+    edits_of,
 )
+from jaxfid.core.conversation import DEFINITION
 from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers import counting
@@ -69,6 +73,8 @@ class RemoteScorer:
         )
         self._history = History(self.client)
         self._readers: dict[tuple[str, int, int], LabelReader] = {}
+        #: Those of the last `select` that may hold more than a request can.
+        self._prompts: list[Conversation] = []
         self._runs: WeakSet[Scores] = WeakSet()
 
     # Its scores in the store
@@ -76,6 +82,7 @@ class RemoteScorer:
     def select(self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False) -> None:
         """Chooses the period for these jobs. Each period has a fingerprint of its own."""
         self._history.choose(partial(self._reader, readout), jobs, stored_only)
+        self._prompts = [job.prompt for job in jobs if not job.prompt.is_prompt]
 
     def fingerprint(self) -> str:
         period = self._history.period
@@ -159,6 +166,8 @@ class RemoteScorer:
         self, conversations: Sequence[Conversation], max_tokens: int
     ) -> Iterator[Generated]:
         writer = Writer(self.client, conversations, max_tokens)
+        for note in self._unsent(conversations):
+            log.warning("%s", note.about(self.name))
         if (quote := writer.quote()).calls:
             self.address.key()
             self.client.budget.expect(self.name, quote)
@@ -260,7 +269,16 @@ class RemoteScorer:
 
     def notes(self, readout: Readout) -> list[Note]:
         """Of this run, where `describe` is of the stored scores."""
-        return self._history.notes(self._reader(readout))
+        return [*self._history.notes(self._reader(readout)), *self._unsent(self._prompts)]
+
+    def _unsent(self, prompts: Sequence[Conversation]) -> list[Note]:
+        client = self.client
+        left_out = (client.provider.left_out(prompt, client.profile.needs) for prompt in prompts)
+        counts = Counter(chain.from_iterable(left_out))
+        return [
+            Note("not_sent", f"its API has no place for {part}, in {counted(count, 'prompt')}")
+            for part, count in sorted(counts.items())
+        ]
 
     # From jobs to requests
 
@@ -307,6 +325,11 @@ class RemoteScorer:
                 "words. Set api.readout=first_token to go on with those replies, or "
                 "api.readout=path to pay for new ones that show such labels."
             )
+        if self._api.tools and any(map(_deletes_a_tool, jobs)):
+            raise JaxfidError(
+                "The ablation deletes tools of the conversations' own, and api.tools could put "
+                "them back. Leave out api.tools."
+            )
         reader.require_readable(jobs)
         return reader
 
@@ -337,3 +360,8 @@ class RemoteScorer:
             f"with about {quote.input_tokens:,} input and {quote.output_tokens:,} output tokens; "
             f"{price}. {quote.note}"
         )
+
+
+def _deletes_a_tool(job: Job) -> bool:
+    edits = chain.from_iterable(map(edits_of, job.edits if job.prompt.tools else ()))
+    return any(edit.role == DEFINITION and edit.drops_turn for edit in edits)

@@ -79,7 +79,7 @@ def test_the_request_on_the_wire(rig):
             "messages": [{"role": "user", "content": "Hi"}],
             "logprobs": True,
             "top_logprobs": 7,
-            "max_completion_tokens": 1,
+            "max_tokens": 1,
             "temperature": 1,
             "top_p": 1,
         }

@@ -235,7 +235,7 @@ def test_greedy_replies_come_in_order_and_are_paid_for_once(rig):
     assert [one.status for one in replies[2:]] == ["too_long", "ok", "unanswered", "failed"]
     options = rig.calls[0].body.get("generationConfig") or rig.calls[0].body
     assert options["temperature"] == 0 and "logprobs" not in options
-    assert options.get("maxOutputTokens", options.get("max_completion_tokens")) == 9
+    assert options.get("maxOutputTokens", options.get("max_tokens")) == 9
     rig.calls.clear()
     assert generated(rig, prompts[:5]) == replies[:5] and not rig.calls
     assert rig.scorer().quote_replies(prompts, 9).calls == 1

@@ -249,7 +249,7 @@ def test_replies_without_the_field_stop_at_the_probe(rig, text, cut, advice):
 def test_only_labels_of_several_words_change_the_request(rig):
     def limit(readout):
         rig.run([Job(Prompt(None, str(len(rig.calls))))], readout)
-        return rig.calls[-1].body["max_completion_tokens"]
+        return rig.calls[-1].body["max_tokens"]
 
     rig.server.respond, long = answer, ("yes", "no", "not sure")
     assert limit(LABELS) == limit(Readout(long, ("yes", "no", "not"))) == 1

@@ -104,11 +104,11 @@ def test_one_prompt_with_a_lone_reply_does_not_end_the_use_of_n(rig):
 def test_the_servers_own_cuts_are_lifted_where_it_has_them(rig):
     rig.server.respond = saying("yes")
     sample(rig, jobs(1))
-    sent = {key: rig.calls[0].body[key] for key in ("temperature", "top_p", "top_k", "min_p")}
-    assert sent == {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}
+    neutral = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    assert {key: rig.calls[0].body[key] for key in neutral} == neutral
 
     def strict(call):
-        if unknown := [key for key in ("top_k", "min_p", "top_p") if key in call.body]:
+        if unknown := [key for key in neutral if key in call.body and key != "temperature"]:
             return error(400, f"Unrecognized request argument supplied: {unknown[0]}")
         return saying("yes")(call)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxfid.config.settings import AblationSettings
 from jaxfid.core import Note
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.logs import WHOLE_ROW
 from jaxfid.data.prose import Span, cut_at, library_ends, prose_sentences
 from jaxfid.data.tables import structure_in
@@ -75,13 +76,18 @@ def _with_messages_alone(task: Task, ablation: AblationSettings, columns: Sequen
         {name: cells.get(name, "") for name in used} | {log: _earlier_messages(cells.get(log, ""))}
         for cells in table.rows
     ]
-    if not any(record[log] for record in records):
+    try:
+        bare = load_task(settings, records, columns, unit=ablation.unit)
+    except JaxfidError:  # That version could read none of the rows.
         return task
-    bare = load_task(settings, records, columns, unit=ablation.unit)
-    if bare.prompts == task.prompts:
+    if all(_asked(bare, row) == _asked(task, row) for row in task.prompts):
         return task
     text = "The store holds these logs as version 1.1.0 read them: their messages and nothing else."
     return _noted(replace(bare, table=table), "earlier_logs", text)
+
+
+def _asked(task: Task, row: int) -> object:
+    return (prompt := task.prompts.get(row)) and (prompt.messages, prompt.tools)
 
 
 def _earlier_messages(cell: str) -> list[dict[str, Any]]:

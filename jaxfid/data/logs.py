@@ -8,11 +8,12 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from jaxfid.core import Message
-from jaxfid.core.conversation import Tool
+from jaxfid.core.conversation import SYSTEM_ROLES, Tool
 from jaxfid.data.messages import (
     MessageReader,
     as_list,
@@ -44,7 +45,7 @@ _REQUESTS = ("input", "contents", "prompt")
 _OUTPUTS = re.compile(r"outputs?|output_(messages|text)|response(_text)?|completion|reply")
 #: Replies that a data set holds for comparison, and that the model did not write.
 _REFERENCES = re.compile(r"expected|reference|ideal|gold|rejected|example")
-_SYSTEM_PROMPTS = ("system_instruction", "system_instructions", "system_prompt")
+_SYSTEM_INSTRUCTIONS = ("system_instruction", "system_instructions")
 _MODELS = ("model", "model_version", "model_name", "model_id")
 #: Each points to text that the vendor kept, and that the log therefore lacks.
 _ELSEWHERE = ("previous_response_id", "cached_content")
@@ -93,19 +94,11 @@ def read_log(row: Mapping[str, Any], column: str = WHOLE_ROW) -> Log:
 
     reader = MessageReader()
     messages = reader.messages(_entries(request))
-    system = reader.system(_instructions(near, beside, request))
+    system = reader.system(_instructions(near, beside, request, messages[0].role in SYSTEM_ROLES))
     if system != messages[:1]:
         messages = [*system, *messages]
-    prefill = ""
     outside = [node for node in near if node.is_under(inside) and not node.is_under(request.path)]
-    if output := _output(outside, reader, request):
-        # Some tools log the whole history as the output.
-        last = max((at for at, old in enumerate(output[:-1]) if old == messages[-1]), default=-1)
-        if last < 0 and messages[-1].role == "assistant" and messages[-1].is_plain:
-            prefill = messages.pop().text
-            # The log may hold the reply twice: apart, and as the last message.
-            prefill = "" if prefill == output[-1].text else prefill
-        messages += output[last + 1 :] if output[-1:] != messages[-1:] else []
+    messages, prefill = _continued(messages, _output(outside, reader, request))
     messages = paired(messages)
     reply = messages.pop() if messages[-1].role == "assistant" else None
     tools = tuple(reader.tools(next((node.value for node in near if _is_tool_list(node)), ())))
@@ -118,8 +111,10 @@ def read_reply(cell: str) -> Message:
     """A vendor's response, or an assistant's message. Any other text is the reply as it stands."""
     if isinstance(value := structure_in(cell), dict) and value.keys() == {"error"}:
         return Message("assistant", "" if isinstance(value["error"], dict) else cell)
-    replies = [node for node in _nodes({"": value}) if _is_reply(node.value)] if value else []
-    return _reply(replies[0], MessageReader()) if replies else Message("assistant", cell)
+    nodes = list(_nodes({"": value})) if value else []
+    _refuse_chunks(nodes)
+    reply = next((node for node in nodes if _is_reply(node.value)), None)
+    return _reply(reply, MessageReader()) if reply else Message("assistant", cell)
 
 
 def is_log(row: Mapping[str, Any]) -> bool:
@@ -161,10 +156,14 @@ class _Node(NamedTuple):
         pairs = zip(self.path, other.path, strict=False)
         return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
+    def apart_from(self, other: "_Node") -> Path:
+        return self.path[self.shared(other) :]
+
     def is_output_of(self, request: "_Node") -> bool:
-        return any(map(_OUTPUTS.fullmatch, self.path[self.shared(request) :]))
+        return any(map(_OUTPUTS.fullmatch, self.apart_from(request)))
 
 
+@lru_cache(maxsize=4096)
 def _path(name: str) -> Path:
     return tuple(normalised(snake_case(name)).replace(" ", "_").split("."))
 
@@ -283,11 +282,15 @@ def _is_beside(node: _Node, request: _Node) -> bool:
     return parent == request.path[:-1]
 
 
-def _instructions(near: Sequence[_Node], beside: Mapping[str, _Node], request: _Node) -> Any:
+def _instructions(
+    near: Sequence[_Node], beside: Mapping[str, _Node], request: _Node, has_own: bool
+) -> Any:
     """In a span's attributes, `gen_ai.system` and `llm.system` name the vendor."""
     is_span = request.path[-2:] in (("gen_ai", "prompt"), ("llm", "input_messages"))
     key = "instructions" if request.key == "input" and "instructions" in beside else "system"
-    named = (node for node in near if node.key in _SYSTEM_PROMPTS)
+    # Beside a system message, a `system_prompt` is only a copy, a template or a version's name.
+    keys = _SYSTEM_INSTRUCTIONS if has_own else (*_SYSTEM_INSTRUCTIONS, "system_prompt")
+    named = (node for node in near if node.key in keys)
     if not (node := beside[key] if key in beside and not is_span else next(named, None)):
         return ""
     parts = as_list(fields_in(node.value).get("parts", node.value))
@@ -306,31 +309,46 @@ def _is_object(value: Any) -> bool:
 
 def _output(nodes: Sequence[_Node], reader: MessageReader, request: _Node) -> list[Message]:
     """What followed the request. A bare text counts only where there is no message."""
-    nodes = [
-        node
-        for node in nodes
-        if not _REFERENCES.search(" ".join(node.path[node.shared(request) :]))
-    ]
+    nodes = [node for node in nodes if not any(map(_REFERENCES.search, node.apart_from(request)))]
+    _refuse_chunks(nodes)
     outputs = [node for node in nodes if node.is_output_of(request)]
     for node in [*outputs, *nodes]:
         if _is_reply(node.value):
             return [_reply(node, reader)]
         if node.is_output_of(request) and is_conversation(node.value):
             return reader.messages(node.value)
-    for node in outputs:
-        holder = node.path[-2:-1] if node.key in ("text", "content", "value") else node.path[-1:]
-        is_named = any(map(_OUTPUTS.fullmatch, holder)) or node.path[-3:] == (
-            "choices",
-            "0",
-            "text",
-        )
-        if (
-            node.text
-            and is_named
-            and not fields_in(node.value).keys() & {"error", "usage", "choices"}
-        ):
-            return [Message("assistant", node.text)]
-    return []
+    texts = [node.text for node in outputs if node.text and _is_bare_reply(node)]
+    return [Message("assistant", text) for text in texts[:1]]
+
+
+def _is_bare_reply(node: _Node) -> bool:
+    if node.path[-3:] == ("choices", "0", "text"):
+        return True
+    name = node.path[-2:-1] if node.key in ("text", "content", "value") else node.path[-1:]
+    is_response = fields_in(node.value).keys() & {"error", "usage", "choices"}
+    return any(map(_OUTPUTS.fullmatch, name)) and not is_response
+
+
+def _refuse_chunks(nodes: Sequence[_Node]) -> None:
+    """The first chunk of a stream would pass for the whole reply."""
+    geminis = {
+        str(node.value) for node in nodes if node.path[-3:] == ("candidates", "0", "content")
+    }
+    if len(geminis) > 1 or any(node.path[-3:] == ("choices", "0", "delta") for node in nodes):
+        raise Unusable("the reply is logged as a stream of chunks")
+
+
+def _continued(messages: list[Message], output: list[Message]) -> tuple[list[Message], str]:
+    """The messages with their output, and any start of the reply that the request itself wrote."""
+    last = messages[-1]
+    if not output or last == output[-1]:
+        return messages, ""
+    if last in output:  # Some tools log the whole history as the output.
+        return [*messages, *output[len(output) - output[::-1].index(last) :]], ""
+    if last.role == "assistant" and last.is_plain:
+        is_copy = last.text.strip() == output[-1].text.strip()
+        return [*messages[:-1], *output], "" if is_copy else last.text
+    return [*messages, *output], ""
 
 
 def _reply(node: _Node, reader: MessageReader) -> Message:

@@ -142,6 +142,8 @@ class MessageReader:
             raise Unusable('a message has no role, as in {"role": "user", "content": "Hello"}')
         if not (role := _ROLES.get(speaker.lower())):
             raise Unusable(str(unknown("role", speaker[:40], dict.fromkeys(_ROLES.values()))))
+        if fields.keys() == {"role", "content"} and isinstance(fields["content"], str):
+            return [Message(role, _text(fields["content"]))]
         for kind in ("audio", "images"):
             if fields.get(kind):
                 raise Unusable(f"a message holds {kind}, and only text can be scored")
@@ -206,7 +208,7 @@ class MessageReader:
         raise Unusable('a message is neither text nor parts such as {"type": "text", "text": "Hi"}')
 
     def _thought(self, fields: Mapping[str, Any], thought: Any) -> str:
-        if any(map(fields.get, _SEALED)) or fields.get("type") == "redacted_thinking":
+        if any(map(fields.get, _SEALED)) or (fields.get("type") in _THOUGHTS and not thought):
             self.left_out["encrypted reasoning"] = None
         return joined(list(self._spoken("assistant", thought))).text if thought else ""
 

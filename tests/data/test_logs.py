@@ -263,6 +263,12 @@ def test_a_request_that_starts_the_reply_keeps_its_prefill():
     assert twice.prompts[0] == Prompt(None, "Hi", "Well,")
 
 
+def test_an_output_may_repeat_the_history():
+    history = [said("system", "Be brief."), said("user", "Hi")]
+    row = {"inputs": history, "outputs": [*history, said("assistant", "Ho")], "system_prompt": "v3"}
+    assert load(row).prompts == {0: Prompt("Be brief.", "Hi", "Ho")}
+
+
 def test_the_replys_own_reasoning_is_named_or_used():
     row = {"messages": [said("user", "Hi"), said("assistant", "Ho", reasoning_content="Hm.")]}
     assert codes(load(row)) == ["reply_reasoning_left_out"]
@@ -323,12 +329,13 @@ def test_what_cannot_be_carried_is_named(row, named):
         (asking("\ud800"), "surrogate"),
         (asking(previous_response_id="r"), "previous_response_id"),
         ({"request": CHAT, "response": {"error": {"message": "Busy"}}}, "no logged reply"),
+        (asking(response=[{"choices": [{"delta": said("assistant", "H")}]}]), "chunks"),
         ({"level": "info"}, "no conversation"),
         ('{"messages": [{"role": "us', "not valid JSON"),
         ('{"a": 1, "a": 2}', "two fields"),
         ('{"a": ' + "[" * 40 + "]" * 40 + "}", "nested"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 @pytest.mark.parametrize("place", [0, 1])
 def test_one_odd_row_costs_one_row(line, reason, place, tmp_path):

@@ -14,6 +14,7 @@ from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings
 from jaxfid.core import Conversation, Signal
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.objective import Objective, PerPrompt
+from jaxfid.data.copies import distinct_prompts
 from jaxfid.signals import chosen
 from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, PATCHING, STEPS
 from jaxfid.signals.outputs import ANSWERS, CHANGES, LABEL_COUNTS, SENTENCE_LOG_PROBS, UNLABELLED
@@ -134,11 +135,10 @@ class Study:
 
     @cached_property
     def cluster(self) -> Int[np.ndarray, " prompts"]:
-        """What is resampled as one: a prompt, with any rows that repeat it."""
-        numbers: dict[object, int] = {}
-        questions = {row: prompt.question for row, prompt in self.conversations.items()}
-        names = [questions.get(row, row) for row in self.answers]
-        return np.array([numbers.setdefault(name, len(numbers)) for name in names])
+        """What is resampled, and held out, as one: a prompt with its copies and near-copies."""
+        if None in self.asked:
+            return np.arange(len(self.answers))
+        return np.array(distinct_prompts([self.conversations[row] for row in self.answers]))
 
     @cached_property
     def weights(self) -> Weights:

@@ -198,6 +198,7 @@ class Run:
                 "and use task.limit to spend less."
             )
         require_traceable(self.workspace.signals, work)
+        self.collector.searcher(work)
         if signals := self.collector.own_signals:
             check_own(signals, work.plan, self.collector.signal_context(work, stored_only))
 

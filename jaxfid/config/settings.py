@@ -105,13 +105,15 @@ class AblationSettings:
     fields: list[str] = field(default_factory=list)
     method: str = "leave_one_out"
     subsets: int = 64
+    budget: int = 40
 
     def __post_init__(self) -> None:
         units = ("sentence", "word", "line", "block", "auto", "turn", "field", "item", "none")
         one_of("ablation.unit", self.unit, *units)
         scopes = ("user", "last_user", "system", "assistant", "tool", "tool_definition", "all")
         one_of("ablation.scope", self.scope, *scopes)
-        one_of("ablation.method", self.method, "leave_one_out", "subsets")
+        one_of("ablation.method", self.method, "leave_one_out", "subsets", "search")
+        at_least("ablation.budget", self.budget, 8)
         at_least("ablation.subsets", self.subsets, 8)
         one_of("ablation.rules", self.rules, "standard", "published", "v1.1", "legacy")
         at_least("ablation.sample", self.sample, 1)

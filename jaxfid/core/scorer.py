@@ -44,6 +44,8 @@ class Job:
 
     prompt: Conversation
     edits: tuple[Variant, ...] = ()
+    #: The conversation as it stands has a score already, so a scorer may leave it out.
+    resumed: bool = field(default=False, compare=False)
 
     @property
     def variants(self) -> tuple[Variant, ...]:

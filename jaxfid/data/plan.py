@@ -25,7 +25,7 @@ from jaxfid.data.segments import (
 )
 from jaxfid.data.tasks import Task
 from jaxfid.data.templates import Fields
-from jaxfid.data.variants import Design, Method, leave_one_out, subsets
+from jaxfid.data.variants import Design, Method, before_search, leave_one_out, subsets
 
 #: Takes a segment's text and returns what stands in its place.
 Intervention = Callable[[str], str]
@@ -58,8 +58,9 @@ class Plan:
         prompts = self.task.prompts
         variants: dict[Conversation, dict[Variant, None]]
         variants = {prompt: {} for prompt in prompts.values()}
-        for row, variant in zip(self.design.rows, self.design.variants, strict=True):
-            variants[prompts[row]][variant] = None
+        for place, row in enumerate(self.design.rows):
+            if place not in self.design.left_out:
+                variants[prompts[row]][self.design.variants[place]] = None
         return [Job(prompt, tuple(distinct)) for prompt, distinct in variants.items()]
 
     def without(self, reasons: Mapping[int, str]) -> "Plan":
@@ -133,6 +134,8 @@ def jobs_of(plans: Iterable[Plan]) -> list[Job]:
 def _method(ablation: AblationSettings) -> Method:
     if ablation.method == "subsets":
         return partial(subsets, most=ablation.subsets, seed=ablation.seed)
+    if ablation.method == "search":
+        return partial(before_search, budget=ablation.budget)
     return leave_one_out
 
 

@@ -1,7 +1,7 @@
 """Which variants are scored, and how their scores become the attributions of segments."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count, starmap
 from statistics import NormalDist
@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxfid.core import Edit, Variant, digest
+from jaxfid.core.conversation import DEFINITION
 from jaxfid.runtime.remembered import remembered
 
 PerVariant = Float[np.ndarray, "variants width"]
@@ -48,6 +49,8 @@ class Design:
     rows: Sequence[int]
     variants: Sequence[Variant]
     estimator: Estimator
+    #: The places of those variants that are not scored, and so have no values.
+    left_out: frozenset[int] = frozenset()
 
 
 #: From each segment's row and edit. A row's variants must not depend on the other rows.
@@ -56,6 +59,64 @@ Method = Callable[[Sequence[int], Sequence[Edit]], Design]
 
 def leave_one_out(rows: Sequence[int], edits: Sequence[Edit]) -> Design:
     return Design(rows, edits, LeaveOneOut())
+
+
+def _by_row(rows: Sequence[int]) -> dict[int, list[int]]:
+    """The places of each row's segments."""
+    places: dict[int, list[int]] = {}
+    for place, row in enumerate(rows):
+        places.setdefault(row, []).append(place)
+    return places
+
+
+def _variant(edits: tuple[Edit, ...]) -> Variant:
+    """One edit shares its key with leave-one-out, so it must be scored with the same signals."""
+    return edits[0] if len(edits) == 1 else edits
+
+
+# A search: before it, in each of its rounds, and after it
+
+#: Segments that are deleted together, by their places among those of their row.
+Group = frozenset[int]
+
+
+def before_search(rows: Sequence[int], edits: Sequence[Edit], budget: int) -> Design:
+    """For a quote, and never scored: as many variants as a search could take, each of them new to
+    the store and no shorter than any real one."""
+    owners, variants = [], []
+    for row, places in _by_row(rows).items():
+        row_edits = [edits[place] for place in places]
+        growth = sum(len(edit.replacement.encode()) for edit in row_edits)
+        first = next((edit for edit in row_edits if edit.role != DEFINITION), Edit("user", 0, 0))
+        for number in range(min(budget, 2 ** len(places)) - 1):
+            owners.append(row)
+            variants.append(Edit(first.role, 0, 0, f"{number}{'.' * growth}", first.turn))
+    return Design(owners, variants, LeaveOneOut())
+
+
+def in_groups(
+    rows: Sequence[int], edits: Sequence[Edit], groups: Mapping[int, Sequence[Group]]
+) -> Design:
+    """Its attributions are those of the groups."""
+    owners, variants = [], []
+    for row, places in _by_row(rows).items():
+        for group in groups.get(row, ()):
+            owners.append(row)
+            variants.append(_variant(tuple(edits[places[at]] for at in sorted(group))))
+    return Design(owners, variants, LeaveOneOut())
+
+
+def only_searched(
+    rows: Sequence[int], edits: Sequence[Edit], groups: Mapping[int, Collection[Group]]
+) -> Design:
+    """Leave-one-out, for those segments that were a group by themselves."""
+    left_out = frozenset(
+        place
+        for row, places in _by_row(rows).items()
+        for at, place in enumerate(places)
+        if Group([at]) not in groups.get(row, ())
+    )
+    return Design(rows, edits, LeaveOneOut(), left_out)
 
 
 # Random subsets of a prompt's segments, to whose scores each segment's effect is fitted
@@ -127,12 +188,9 @@ def _each(fit: Fit, problems: Sequence[tuple[Masks, Values]]) -> list[Any]:
 
 def subsets(rows: Sequence[int], edits: Sequence[Edit], most: int, seed: int) -> Design:
     """At most `most` variants for each row. Those of a smaller `most` come first."""
-    segments: dict[int, list[int]] = {}
-    for index, row in enumerate(rows):
-        segments.setdefault(row, []).append(index)
     blocks, owners = [], []
     variants: list[Variant] = []
-    for row, indices in segments.items():
+    for row, indices in _by_row(rows).items():
         row_edits = [edits[index] for index in indices]
         deleted = _masks(
             digest([seed, [(edit.start, edit.end) for edit in row_edits]]), len(row_edits), most
@@ -142,11 +200,6 @@ def subsets(rows: Sequence[int], edits: Sequence[Edit], most: int, seed: int) ->
         variants += [_variant(tuple(compress(row_edits, mask))) for mask in deleted]
         owners += [row] * len(deleted)
     return Design(owners, variants, SubsetFit(blocks))
-
-
-def _variant(edits: tuple[Edit, ...]) -> Variant:
-    """One edit shares its key with leave-one-out, so it must be scored with the same signals."""
-    return edits[0] if len(edits) == 1 else edits
 
 
 def _masks(seed: str, segments: int, most: int) -> Bool[np.ndarray, "variants segments"]:

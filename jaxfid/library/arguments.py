@@ -72,8 +72,9 @@ class Options(TypedDict, total=False):
     unit: Literal["sentence", "word", "line", "none", "turn", "field", "item"]
     scope: Literal["user", "last_user", "system", "assistant", "tool", "all"]
     fields: Sequence[str]
-    method: Literal["leave_one_out", "subsets"]
+    method: Literal["leave_one_out", "subsets", "search"]
     subsets: int
+    budget: int
     segmenter: Segmenter | None
     intervention: Intervention | None
     signals: Sequence[SignalLike]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfid.core import Conversation, Job, Readout, Score, ToolCall, Variant, edits_of
+from jaxfid.core import Conversation, Readout, Score, ToolCall, Variant
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.scorer import Served
 from jaxfid.scorers.reply_labels import label_in
@@ -26,16 +26,11 @@ class Reply(NamedTuple):
     cut_short: bool = False
 
 
-def require_countable(name: str, readout: Readout, jobs: Sequence[Job] = ()) -> None:
+def require_countable(name: str, readout: Readout) -> None:
     if not readout.labels:
         raise JaxfidError(
             f"{name} gives only text, which says nothing of how likely a given response or word "
             "is. Set task.labels or task.options, or choose a model that gives log-probabilities."
-        )
-    if any(len(edits_of(edit)) > 1 for job in jobs for edit in job.edits):
-        raise JaxfidError(
-            f"{name} gives only text, and the noise of its counts cannot be taken out of a fit to "
-            "subsets. Set ablation.method=leave_one_out."
         )
 
 

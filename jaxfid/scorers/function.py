@@ -59,11 +59,11 @@ class FunctionScorer:
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         for job in jobs:
-            for edit in job.variants:
+            for edit in job.edits if job.resumed else job.variants:
                 prompt = job.prompt.edited(edit)
                 result = self.function(prompt)
                 if replies := self._replies(result, prompt):
-                    require_countable(self.name, readout, [job])
+                    require_countable(self.name, readout)
                     yield counted_score(job.prompt, edit, replies, readout)
                     continue
                 values = {}

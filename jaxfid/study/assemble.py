@@ -34,7 +34,7 @@ from jaxfid.store.store import ScoreCache
 from jaxfid.study import versions
 from jaxfid.study.notes import method_notes, model_notes, unanswered, untraceable
 from jaxfid.study.scores import ModelScores, Values
-from jaxfid.study.scoring import keys_of
+from jaxfid.study.scoring import keys_of, unfit_for_subsets
 from jaxfid.study.study import Study
 
 _ALONG_THE_DIRECTION = (
@@ -42,6 +42,8 @@ _ALONG_THE_DIRECTION = (
     *(internals.DIRECT, internals.INDIRECT, internals.LENS, internals.RANDOM_LENS),
     *(internals.DLA_EMBEDDING, internals.DLA_ATTENTION, internals.DLA_MLP),
 )
+#: No score has it.
+_NO_KEY = ""
 _BY_LABEL = (LOG_PROBS, ORIGINAL_LOG_PROBS, REPEAT_LOG_PROBS)
 _BY_SENTENCE = {
     SENTENCE_LOG_PROBS: TOKEN_LOG_PROBS,
@@ -58,23 +60,8 @@ def assemble(
 ) -> Study:
     """`own_versions` holds `api.version` for the models that have an `api` section."""
     plan = _without_long_rows(whole, caches)
-    task = plan.task
-    study = Study(
-        task=task.settings,
-        ablation=plan.ablation,
-        bootstrap=settings.bootstrap,
-        answers={row: task.answers[row] for row in task.prompts},
-        conversations=task.prompts,
-        segments=plan.segments,
-        signals=chosen(settings),
-        groups=pd.DataFrame({name: task.column(name).to_numpy() for name in settings.audit.by}),
-        skipped=task.skipped,
-        data_hash=whole.task.data_hash,
-        ids=task.ids,
-        response_spans=task.response_spans,
-        cut_short=task.cut_short,
-    )
-    reader, models, notes = _Reader(plan, study, readout), {}, list(task.notes)
+    study = replace(_study(plan, settings), data_hash=whole.task.data_hash)
+    reader, models, notes = _Reader(plan, study, readout), {}, list(plan.task.notes)
     for name, cache in caches.items():
         version = (own_versions or {}).get(name, settings.api.version)
         models[name], remarks = reader.read(name, cache, version)
@@ -86,6 +73,42 @@ def assemble(
     return study
 
 
+def read_variants(
+    whole: Plan,
+    name: str,
+    cache: ScoreCache,
+    readout: Readout,
+    settings: Settings,
+    version: str | None,
+) -> tuple[list[int], ModelScores]:
+    """One model's scores of any variants, on the label that it chose; and their prompts' rows."""
+    plan = _without_long_rows(whole, {name: cache})
+    study = _study(plan, settings)
+    scores, _, _ = _Reader(plan, study, readout).scores(name, cache, version)
+    if study.objective.explains_choice and not scores.sampled:
+        scores = replace(scores, objective=study.objective.as_choice(scores.choice))
+    return list(study.answers), scores
+
+
+def _study(plan: Plan, settings: Settings) -> Study:
+    """With no models yet."""
+    task = plan.task
+    return Study(
+        task=task.settings,
+        ablation=plan.ablation,
+        bootstrap=settings.bootstrap,
+        answers={row: task.answers[row] for row in task.prompts},
+        conversations=task.prompts,
+        segments=plan.segments,
+        signals=chosen(settings),
+        groups=pd.DataFrame({name: task.column(name).to_numpy() for name in settings.audit.by}),
+        skipped=task.skipped,
+        ids=task.ids,
+        response_spans=task.response_spans,
+        cut_short=task.cut_short,
+    )
+
+
 class _Reader:
     """Reads each model's scores in one order: the prompts, and then their variants."""
 
@@ -95,6 +118,8 @@ class _Reader:
         edited = zip(design.rows, design.variants, strict=True)
         self.keys = [prompt.key() for prompt in task.prompts.values()]
         self.keys += [task.prompts[row].key(variant) for row, variant in edited]
+        for place in design.left_out:  # Even if another run has scored it.
+            self.keys[len(task.prompts) + place] = _NO_KEY
         self.rows = [task.ids.get(row, row) for row in [*task.prompts, *design.rows]]
         self.owner = pd.Index(list(task.prompts)).get_indexer(design.rows)
         self.originals = np.r_[np.arange(len(task.prompts)), self.owner]
@@ -102,6 +127,18 @@ class _Reader:
     def read(
         self, name: str, cache: ScoreCache, version: str | None
     ) -> tuple[ModelScores, list[Note]]:
+        scores, records, selection = self.scores(name, cache, version)
+        notes = [as_note(note) for note in (*scores.info.notes, *selection.notes)]
+        notes += unanswered(records, self.rows, scores.info)
+        notes += model_notes(self.study, scores, records.without(selection.left_out), self.rows)
+        notes += [
+            Note("damaged_part", f"the damaged part {p} was set aside") for p in cache.damaged
+        ]
+        return scores, notes
+
+    def scores(
+        self, name: str, cache: ScoreCache, version: str | None
+    ) -> tuple[ModelScores, Records, versions.Selection]:
         records, info = self._records(name, cache), cache.read_info()
         if info is None:
             raise JaxfidError(f"The store's record of {name} is damaged. Use command=run.")
@@ -110,28 +147,22 @@ class _Reader:
             records = self._records(name, cache)
         selection = versions.select(records, cache.preferred, self.rows, version)
         info = replace(info, details={**info.details, **selection.details})
-        kept = records.without(selection.left_out)
-        scores = self._scores(info, cache, kept)
+        scores = self._scores(info, cache, records.without(selection.left_out))
         if scores.sampled:
             _require_countable(name, self.study)
-        notes = [as_note(note) for note in (*info.notes, *selection.notes)]
-        notes += unanswered(records, self.rows, info)
-        notes += model_notes(self.study, scores, kept, self.rows)
-        notes += [
-            Note("damaged_part", f"the damaged part {p} was set aside") for p in cache.damaged
-        ]
-        return scores, notes
+        return scores, records, selection
 
     def _records(self, name: str, cache: ScoreCache) -> Records:
         """With the extras if every key has them, and otherwise without."""
+        wanted = np.array([key != _NO_KEY for key in self.keys])
         for extras in dict.fromkeys([self.readout.extras, frozenset()]):
             supplied = {"outputs", "repeat", "weights", *extras}
             columns = [signal.name for signal in self.study.signals if signal.needs in supplied]
             records = cache.read(self.keys, extras, columns)
-            if records.found.all():
+            if not (missing := (wanted & ~records.found).sum()):
                 return records
         raise JaxfidError(
-            f"{(~records.found).sum():,} of the {len(self.keys):,} scores of {name} are not in the "
+            f"{missing:,} of the {wanted.sum():,} scores of {name} are not in the "
             "store. Use command=run to score them, or the task and ablation settings of the "
             "earlier run."
         )
@@ -164,15 +195,12 @@ class _Reader:
 
 def _require_countable(name: str, study: Study) -> None:
     if not study.objective.takes_counts:
-        setting = f"task.readout={study.task.readout}"
-    elif study.fitted:
-        setting = "ablation.method=subsets"
-    else:
-        return
-    raise JaxfidError(
-        f"{setting} needs log-probabilities, and {name} gave only text. Unset it, or leave that "
-        "model out."
-    )
+        raise JaxfidError(
+            f"task.readout={study.task.readout} needs log-probabilities, and {name} gave only "
+            "text. Unset it, or leave that model out."
+        )
+    if study.fitted:
+        raise unfit_for_subsets(name)
 
 
 def _with_places(values: Values, readout: Readout) -> Values:

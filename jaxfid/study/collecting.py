@@ -17,6 +17,7 @@ from jaxfid.study.notes import given_by_none
 from jaxfid.study.own_signals import OwnSignal, SignalContext, with_own
 from jaxfid.study.planning import Planner, Work
 from jaxfid.study.scoring import keys_of
+from jaxfid.study.searching import Searcher
 from jaxfid.study.sources import ScorerSource, Source
 from jaxfid.study.study import Study
 from jaxfid.study.workspace import Workspace
@@ -48,6 +49,8 @@ class Collector:
     ) -> Study | None:
         """None on a host that only helps the leader to score."""
         work = self.generate(work, stored_only)
+        if searcher := self.searcher(work, stored_only):
+            return self._searched(work, searcher)
         jobs = experiment.jobs(work.plan) if experiment and work.plan else work.jobs
         caches = (self.stored if stored_only else self.score)(jobs, work.readout)
         if not devices.is_leader():
@@ -57,6 +60,19 @@ class Collector:
             return self._assemble(replace(work, plan=plan), caches, stored_only)
 
         return experiment.assemble(study_of) if experiment else study_of(work.plan)
+
+    def searcher(self, work: Work, stored_only: bool = False) -> Searcher | None:
+        """Under `ablation.method=search`. Raises if this run could not use one."""
+        settings = self.workspace.settings
+        if not (work.plan and work.plan.ablation.method == "search"):
+            return None
+        if settings.target or settings.system_prompts.enabled or work.prescored:
+            raise JaxfidError(
+                "ablation.method=search picks segments by their effect on one model, so fidelity "
+                "on them would mislead. Use leave_one_out, with ablation.sample to spend less. To "
+                "explain one model, name it in models, with no target and no experiment."
+            )
+        return Searcher.among(self.sources, work.readout, stored_only)
 
     @contextmanager
     def models_kept_loaded(self) -> Iterator[None]:
@@ -123,6 +139,13 @@ class Collector:
         scoring = {name: s for name, s in sources.items() if isinstance(s, ScorerSource)}
         models, several_tasks = [*sources, *work.prescored], len(settings.tasks) > 1
         return SignalContext(models, {} if stored_only else scoring, settings.target, several_tasks)
+
+    def _searched(self, work: Work, searcher: Searcher) -> Study:
+        """A model that only proposes is no part of the study, so nothing is compared."""
+        assert work.plan is not None
+        name, (plan, cache, notes) = searcher.explained.name, searcher.run(work.plan)
+        study = self._assemble(replace(work, plan=plan), {name: cache}, searcher.stored_only)
+        return replace(study, notes=[*study.notes, *(note.about(name) for note in notes)])
 
     def _score_with(
         self, source: Source, cache: ScoreCache, jobs: Sequence[Job], readout: Readout

@@ -42,7 +42,7 @@ _NO_ENGINE = "only jaxfid's own engine gives gradients and patches, and transfor
 
 def unanswered(records: Records, rows: RowNames, info: ModelInfo) -> Iterator[Note]:
     by_cause: dict[tuple[str, str], list[int | str]] = {}
-    for index in np.flatnonzero(records.status != "ok").tolist():
+    for index in np.flatnonzero(records.found & (records.status != "ok")).tolist():
         by_cause.setdefault((records.status[index], records.note[index]), []).append(rows[index])
     for (status, reason), lost in sorted(by_cause.items(), key=lambda item: -len(item[1])):
         text = f"{len(lost):,} variants have no score ({reason}), in rows "

@@ -71,7 +71,7 @@ def check_own(signals: Sequence[OwnSignal], plan: Plan | None, run: SignalContex
             f"{listed(names)} needs the prompts' text, which these released scores lack. "
             "For BoolQ, set ablation.rules=published."
         )
-    if plan.ablation.method == "subsets" or plan.ablation.unit == "none":
+    if plan.ablation.method != "leave_one_out" or plan.ablation.unit == "none":
         raise JaxfidError(
             f"{listed(names)} needs each segment deleted alone. Use ablation.method=leave_one_out "
             "and a unit other than none, or take that out of signals."

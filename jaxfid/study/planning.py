@@ -129,6 +129,6 @@ def beyond_the_release(task: TaskSettings, ablation: AblationSettings) -> list[s
         f"ablation.unit={ablation.unit}": ablation.unit not in ("sentence", "word", "none"),
         f"ablation.scope={ablation.scope}": ablation.scope not in ("user", "system", "all"),
         "ablation.fields": bool(ablation.fields),
-        "ablation.method=subsets": ablation.method == "subsets",
+        f"ablation.method={ablation.method}": ablation.method != "leave_one_out",
     }
     return [*beyond_one_prompt(task), *(key for key, is_used in used.items() if is_used)]

@@ -34,7 +34,7 @@ from jaxfid.core.objective import traced_quantity
 from jaxfid.core.scorer import cost_of
 from jaxfid.runtime import devices
 from jaxfid.scorers.plain_text import space_between
-from jaxfid.signals.outputs import LOG_PROBS
+from jaxfid.signals.outputs import LABEL_COUNTS, LOG_PROBS
 from jaxfid.store.replies import Replies
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.names import escaped
@@ -56,7 +56,7 @@ def agreed(scorer: Scorer, flags: Bool[np.ndarray, "*shape"]) -> Bool[np.ndarray
     return devices.leaders(flags) if capabilities_of(scorer).local else flags
 
 
-def _progress_bar(model: str, work: str, total: int, quiet: bool = False) -> tqdm:
+def progress_bar(model: str, work: str, total: int, quiet: bool = False) -> tqdm:
     """Only the leader shows one. A log file gets a line every ten seconds."""
     return tqdm(
         total=total,
@@ -82,7 +82,8 @@ def pending(scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Rea
     for job in jobs:
         missing, too_long = zip(*islice(flags, len(job.variants)), strict=True)
         if any(missing) and not too_long[0]:
-            left.append(Job(job.prompt, tuple(compress(job.edits, missing[1:]))))
+            edits = tuple(compress(job.edits, missing[1:]))
+            left.append(Job(job.prompt, edits, resumed=not missing[0]))
     return left
 
 
@@ -93,28 +94,46 @@ def prepare(scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Rea
 
 
 def fill(
-    scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, quiet: bool = False
+    scorer: Scorer,
+    cache: ScoreCache,
+    jobs: Sequence[Job],
+    readout: Readout,
+    quiet: bool = False,
+    fitted: bool = False,
 ) -> int:
-    """Scores what is missing, and returns how many variants that was."""
+    """Scores what is missing, and returns how many variants that was. With `fitted`, they are
+    for a fit to subsets."""
     if not (left := _jobs_to_run(scorer, cache, jobs, readout)):
         return 0
     able, scored = capabilities_of(scorer), 0
     stored = cache.read(keys_of(left), readout.extras)
     replacing = bool((able.reviews and stored.found.any()) or (stored.status == "failed").any())
+    # A second score of a prompt could change attributions that were read from the first.
+    kept = {job.prompt for job in left if job.resumed}
     costs = [cost_of(job.prompt, edit) for job in left for edit in job.variants]
-    bar = _progress_bar(scorer.name, f"{len(costs):,} variants", sum(costs), quiet)
+    bar = progress_bar(scorer.name, f"{len(costs):,} variants", sum(costs), quiet)
     with cache.writer(readout.extras, replacing) as save, bar:
         for score in _watched(scorer, _scores_as_asked(scorer, left, readout), readout):
+            if fitted and LABEL_COUNTS.name in score.values:
+                raise unfit_for_subsets(scorer.name)
             if not scored:
                 cache.write_info(scorer.describe(readout))
                 bar.reset()  # Loading the weights says nothing of the time left.
-            save(score)
+            if score.edit or score.prompt not in kept:
+                save(score)
             bar.update(cost_of(score.prompt, score.edit))
             scored += 1
     cache.write_info(scorer.describe(readout))  # An API's description grows with its replies.
     if "residuals" in readout.extras and able.unembedding:
         cache.write_arrays("unembedding", able.unembedding())
     return scored
+
+
+def unfit_for_subsets(model: str) -> JaxfidError:
+    return JaxfidError(
+        f"ablation.method=subsets needs log-probabilities, and {model} gives only text. Set "
+        "ablation.method=leave_one_out or search."
+    )
 
 
 def _require_readable(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> None:
@@ -239,7 +258,10 @@ def measure(
     readout: Readout,
     signals: Sequence[Signal],
 ) -> None:
-    """Adds them to the variants that have a score. A prompt at a time, so they can share a pass."""
+    """Adds them to the variants that have a score, though a segment's needs only its prompt's.
+
+    A prompt at a time, so that they can share a pass.
+    """
     able = capabilities_of(scorer)
     parts = {
         signal: cache.parts_of(signal, readout)
@@ -251,7 +273,10 @@ def measure(
     keys = keys_of(jobs)
     flags = [cache.read(keys).status == "ok", *(part.read(keys).found for part in parts.values())]
     usable, *stored = (set(compress(keys, row)) for row in agreed(scorer, np.stack(flags)))
-    wanted = {signal: usable - held for signal, held in zip(parts, stored, strict=True)}
+    wanted = {
+        signal: (set(keys) if signal.on == "segment" else usable) - held
+        for signal, held in zip(parts, stored, strict=True)
+    }
     work = [dict(_unmeasured(job, wanted)) for job in jobs if job.prompt.key() in usable]
     if not (work := list(filter(None, work))):
         return
@@ -259,7 +284,7 @@ def measure(
     tracer = able.tracer(readout, traced_quantity(readout)) if able.tracer and traced else None
     with ExitStack() as stack:
         save = {signal: stack.enter_context(part.writer(())) for signal, part in parts.items()}
-        bar = _progress_bar(scorer.name, f"signals of {counted(len(work), 'prompt')}", len(work))
+        bar = progress_bar(scorer.name, f"signals of {counted(len(work), 'prompt')}", len(work))
         stack.enter_context(bar)
         for by_signal in work:
             for signal, job in by_signal.items():
@@ -342,7 +367,7 @@ def _generate(
             "the scorer Capabilities(generate=...)."
         )
     written: list[Generated] = []
-    bar = _progress_bar(scorer.name, f"writing {len(prompts):,} replies", len(prompts))
+    bar = progress_bar(scorer.name, f"writing {len(prompts):,} replies", len(prompts))
     with bar:
         for prompt, reply in zip_longest(prompts, generate(prompts, max_tokens)):
             if prompt is None or not (isinstance(reply, Generated) and isinstance(reply.text, str)):

@@ -25,6 +25,7 @@ from jaxfid.core import (
     Note,
     Readout,
     Scorer,
+    Signal,
     capabilities_of,
 )
 from jaxfid.core.errors import JaxfidError
@@ -176,18 +177,26 @@ class ScorerSource(Source, Generic[AnyScorer]):
 
     def score(self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> None:
         self.fill(cache, jobs, readout)
-        scoring.measure(self.scorer, cache, jobs, readout, signals.chosen(self.shared.settings))
-        self._register(cache, readout)
+        self.measure(cache, jobs, readout)
 
     def fill(
         self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, quiet: bool = False
     ) -> None:
         """The scores alone, with no further signals."""
         started = time.perf_counter()
-        scored = scoring.fill(self.scorer, cache, jobs, self.readout_for(readout), quiet)
+        fitted = self.shared.settings.ablation.method == "subsets"
+        scored = scoring.fill(self.scorer, cache, jobs, self.readout_for(readout), quiet, fitted)
         self.timing = self.timing or {"scored": 0, "seconds": 0.0}
         self.timing["scored"] += scored
         self.timing["seconds"] += time.perf_counter() - started
+
+    def measure(
+        self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, only: Sequence[Signal] = ()
+    ) -> None:
+        """The run's further signals, or `only` these. `stored` then finds the cache."""
+        self._register(cache, readout)
+        wanted = only or signals.chosen(self.shared.settings)
+        scoring.measure(self.scorer, cache, jobs, readout, wanted)
 
     def stored(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
         """The newest of those that hold the most."""
@@ -348,13 +357,16 @@ class ApiSource(ScorerSource["RemoteScorer"]):
         return self.scorer.stored(readout)
 
     def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
+        self._require_method()
         return self.scorer.quote(jobs, self.readout_for(readout))
 
     def require_possible(self, work: Work) -> None:
+        self._require_method()
         prefilled = bool(work.task.prefill) or work.task.has_reasoning
         self.scorer.require_possible(self.readout_for(work.readout), prefilled)
 
     def cache(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
+        self._require_method()
         self.scorer.select(jobs, self.readout_for(readout))
         return super().cache(jobs, readout)
 
@@ -372,6 +384,10 @@ class ApiSource(ScorerSource["RemoteScorer"]):
 
     def finish(self) -> None:
         self.scorer.finish()
+
+    def _require_method(self) -> None:
+        if self.scorer.samples and self.shared.settings.ablation.method == "subsets":
+            raise scoring.unfit_for_subsets(self.name)
 
 
 def source_for(model: ModelSettings | Lent | Scorer, shared: Shared) -> ScorerSource[Scorer]:

@@ -123,10 +123,9 @@ def test_rounds_score_only_new_variants_and_keep_the_model_loaded(tmp_path):
     with run.collector.models_kept_loaded():
         for count in (1, 2):
             caches = run.collector.score([Job(prompt, edits[:count])], work.readout)
-        # A job's unedited prompt is always scored with it, since its variants fork from that.
         whole = "It rained. We left."
-        assert [text.strip() for text in events] == [whole, "We left.", whole, "It rained."]
-    assert events[4:] == ["closed"]
+        assert [text.strip() for text in events] == [whole, "We left.", "It rained."]
+    assert events[3:] == ["closed"]
     assert caches["m"].read(keys_of(work.jobs)).found.all()
 
 

@@ -339,7 +339,7 @@ class SampledReader(LabelReader):
         return [*self.api.pin, *(failures.CUTS if "top_p" in self.api.pin else ())]
 
     def require_readable(self, jobs: Sequence[Job]) -> None:
-        counting.require_countable(self.client.name, self.readout, jobs)
+        counting.require_countable(self.client.name, self.readout)
         for option, why in _BARRED_FROM_SAMPLING.items():
             if self.provider.sets(option):
                 raise JaxfidError(f"Take {option} out of api.extra to sample replies: {why}.")

@@ -187,7 +187,10 @@ def test_each_sentence_of_a_response_gets_its_source(tmp_path):
         tokens = [("It is so.", -9.0 + 8 * first), (" And so.", -3.0 + 2 * second)]
         return tokens if prompt.completion.endswith("And so.") else tokens[:1]
 
-    data = [{"text": text_of(200), "said": said} for said in ("It is so. And so.", "It is so.")]
+    data = [
+        {"text": text_of(200), "said": "It is so. And so."},
+        {"text": text_of(100), "said": "It is so."},
+    ]
     scorer = FunctionScorer("writer", function)
     sources = score(scorer, tmp_path, data=data, labels=[], response="said").sources
     best = sources.loc[sources.groupby(["row", "sentence"])["attribution"].idxmax()]

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from jaxfid.config.settings import Settings
 from jaxfid.core import Generated, Job, Readout
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.scorer import ServerFailure
@@ -66,11 +67,12 @@ class Collector:
         settings = self.workspace.settings
         if not (work.plan and work.plan.ablation.method == "search"):
             return None
-        if settings.target or settings.system_prompts.enabled or work.prescored:
+        analyses = set(settings.analyses) - set(Settings().analyses)
+        if settings.target or analyses or settings.system_prompts.enabled or work.prescored:
             raise JaxfidError(
                 "ablation.method=search picks segments by their effect on one model, so fidelity "
                 "on them would mislead. Use leave_one_out, with ablation.sample to spend less. To "
-                "explain one model, name it in models, with no target and no experiment."
+                "explain one model, name it in models, with no target, analyses or experiment."
             )
         return Searcher.among(self.sources, work.readout, stored_only)
 

@@ -1,13 +1,15 @@
-"""The rows and segments of version 1.0.0, so that `command=compare` opens its stores."""
+"""The rows and segments of earlier versions, so that `command=compare` opens their stores."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from jaxfid.core import Job
+from jaxfid.core.errors import JaxfidError
 from jaxfid.data.earlier import earlier_tasks
 from jaxfid.data.plan import Plan, make_plan
 from jaxfid.store.store import ScoreCache
-from jaxfid.study.planning import Work, beyond_the_release
+from jaxfid.study.planning import Work
 from jaxfid.study.scoring import keys_of
 
 
@@ -15,7 +17,7 @@ def as_stored(
     work: Work, columns: Sequence[str], stored: Callable[[Sequence[Job]], list[ScoreCache]]
 ) -> Work:
     """With the first plan that the `stored` caches hold whole. `columns` are of `audit.by`."""
-    if work.plan is None or beyond_the_release(work.task, work.plan.ablation):
+    if work.plan is None or work.plan.ablation.method == "search":
         return work
     for plan in _plans_over_time(work.plan, columns):
         if _hold(stored(plan.jobs), plan.jobs):
@@ -26,7 +28,8 @@ def as_stored(
 def _plans_over_time(plan: Plan, columns: Sequence[str]) -> Iterator[Plan]:
     yield plan
     for task, ablation in earlier_tasks(plan.task, plan.ablation, columns):
-        yield make_plan(task, ablation)
+        with suppress(JaxfidError):  # That version had no such plan.
+            yield make_plan(task, ablation)
 
 
 def _hold(caches: Sequence[ScoreCache], jobs: Sequence[Job]) -> bool:

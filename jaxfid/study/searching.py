@@ -59,6 +59,11 @@ class Searcher:
         follows = objective.traceable and not (objective.pairwise or readout.event)
         if follows and isinstance(proposer, ScorerSource) and _has_gradients(proposer):
             return cls(explained, proposer, readout, stored_only)
+        if others:
+            raise JaxfidError(
+                f"{proposer.name} cannot propose segments, since no gradient follows an event or "
+                f"a chosen label. Leave it out of models, and {explained.name} is searched alone."
+            )
         return cls(explained, None, readout, stored_only)
 
     def run(self, plan: Plan) -> tuple[Plan, ScoreCache, list[Note]]:
@@ -213,7 +218,7 @@ def _findings(plan: Plan, searches: Mapping[int, Search], scores: ModelScores) -
             "unfinished_search",
             f"in {counted(len(rows), 'row')} ({listed(rows)}), ablation.budget="
             f"{plan.ablation.budget} ran out while a group of segments mattered more than any "
-            "single one that was found. A larger budget goes on from there",
+            "single one that was found. Raise it to look further",
         )
 
 

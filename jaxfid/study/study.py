@@ -322,7 +322,7 @@ class Study:
                 lists = [row.tolist() if np.isfinite(row).any() else None for row in restored]
                 table[PATCHING.name] = pd.Series(lists, table.index, object)
             tables.append(table[self.applies(name)])
-        return pd.concat(tables, ignore_index=True)
+        return _block_last(pd.concat(tables, ignore_index=True))
 
     def source_table(self) -> pd.DataFrame:
         """The lines of sources.parquet."""
@@ -337,7 +337,7 @@ class Study:
             table = segments[["row"]].join([links["sentence"], sentences])
             table = table.assign(sentence_log_prob=log_probs).join(segments.drop(columns="row"))
             tables.append(self._marked(name, table.assign(attribution=self.sources(name)), ids))
-        return pd.concat(tables, ignore_index=True)
+        return _block_last(pd.concat(tables, ignore_index=True))
 
     def _what_was_said(self) -> pd.DataFrame:
         """The conversation, and those parts of a reply that the task has."""
@@ -354,6 +354,9 @@ class Study:
             table["response"] = _texts(p and p.completion for p in prompts)
         if task.response_model or task.reasoning_model:
             table["cut_short"] = [row in self.cut_short for row in self.answers]
+        if any(p and p.tools for p in prompts):
+            tools = (p and _json([tool.as_openai() for tool in p.tools]) for p in prompts)
+            table["tools"] = _texts(tools)
         return table
 
     def _smoothed(self, scores: ModelScores) -> Float[np.ndarray, " variants"]:
@@ -376,6 +379,10 @@ class Study:
         table = table.assign(task=self.task.name, id=ids)
         table.insert(0, "model", model)
         return table
+
+
+def _block_last(table: pd.DataFrame) -> pd.DataFrame:
+    return table[sorted(table.columns, key=lambda column: column == "block")]
 
 
 def _json(content: object) -> str:

@@ -1,12 +1,17 @@
 """ablation.method=search, on made-up models whose every effect is known."""
 
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import expit, log_expit
+from support.api_servers import as_openai
 
 import jaxfid
 from jaxfid import FunctionScorer, JaxfidError
 from jaxfid.data.variants import Group
+from jaxfid.runtime import devices
 from jaxfid.study.search import Search
 
 LABELS = ["yes", "no"]
@@ -214,4 +219,69 @@ def test_no_fidelity_rests_on_searched_segments(tmp_path):
         jaxfid.audit([first], data, target=second, **options)
     with pytest.raises(JaxfidError, match="explains one model"):
         jaxfid.compare([first, second], data, **options)
+    with pytest.raises(JaxfidError, match="no target, analyses"):
+        jaxfid.score(first, data, analyses=["dla"], **options)
     assert not calls
+
+
+def test_several_hosts_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "several_hosts", lambda: True)
+    with pytest.raises(JaxfidError, match="runs on one host"):
+        score(model(adding({})), tmp_path)
+
+
+# On the command line, with an API and with weights
+
+
+def task_of(folder, count):
+    pd.DataFrame({"text": [text_of(count)]}).to_csv(folder / "rows.csv", index=False)
+    task = ["task=custom", f"task.path={folder / 'rows.csv'}", "task.template='{text}'"]
+    return [*task, "ablation.method=search"]
+
+
+def segments_of(outcome):
+    return pd.read_parquet(outcome.out / "segments.parquet")
+
+
+@pytest.mark.parametrize("reading", ["first_token", "sample"])
+def test_an_api_is_paid_once_and_no_more_than_the_quote(cli, tmp_path, monkeypatch, reading):
+    def respond(call):
+        ranked = LABELS if sentence(77) in call.user else LABELS[::-1]
+        if reading == "first_token":
+            return call.listing(list(zip(ranked, np.log([0.9, 0.1]), strict=True)))
+        return call.several([call.text(ranked[0])] * call.choices, 1)
+
+    arguments = [*task_of(tmp_path, 200), "models=[openai:m]"]
+    arguments += ["task.labels=['yes','no']", f"api.readout={reading}"]
+    with as_openai(monkeypatch) as server:
+        server.respond = respond
+        quote = re.search(r"Quote: (\d+) calls", cli(*arguments, "command=check").text)
+        table = segments_of(cli(*arguments))
+        paid = len(server.calls)
+        assert paid <= int(quote[1])
+        column = "attribution" if reading == "first_token" else "sampled_change"
+        assert table[column].idxmax() == 77
+        for command in ("run", "compare"):
+            assert segments_of(cli(*arguments, f"command={command}")).equals(table)
+        assert len(server.calls) == paid
+
+
+def test_gradients_propose_for_their_own_model_and_for_an_api(
+    cli, tmp_path, monkeypatch, tiny_models
+):
+    arguments = [*task_of(tmp_path, 20), "task.labels=['yes','no']", "ablation.budget=12"]
+    local = f"models=[{tiny_models[0]}]"
+    every = ["ablation.method=leave_one_out", "signals=[attention_gradient]", "store=other"]
+    truth = segments_of(cli(*arguments, local, *every))
+    favourites = set(truth["attention_gradient"].abs().nlargest(8).index)
+
+    found = measured(table := segments_of(cli(*arguments, local)))
+    assert found == pytest.approx(dict(truth["attribution"][list(favourites)]), abs=1e-4)
+    assert segments_of(cli(*arguments, local, "command=compare")).equals(table)
+
+    with as_openai(monkeypatch) as server:
+        both = f"models=[{tiny_models[0]},openai:m]"
+        assert "Quote: 12 calls" in cli(*arguments, both, "command=check").text
+        table = segments_of(cli(*arguments, both))
+    assert (set(table["model"]), measured(table).keys()) == ({"openai:m"}, favourites)
+    assert len(server.calls) == 12

@@ -21,7 +21,7 @@ from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.remote.budget import Quote
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.scoring import as_given, pending, started
-from jaxfid.study.sources import ApiSource, WeightsSource
+from jaxfid.study.sources import ApiSource, Source, WeightsSource
 from jaxfid.study.workspace import Workspace
 
 _SAMPLED_JOBS = 40
@@ -46,7 +46,13 @@ def main(workspace: Workspace, out: OutputFolder) -> None:
             quotes += _print_writing(workspace, plan.task)
             shown, plan = plan.jobs[0].prompt, _at_its_largest(plan)
             jobs, covered = experiment.foreseen(plan) if experiment else (plan.jobs, "")
-            quotes += _print_models(workspace, plan, jobs, work.readout, shown)
+            searcher = run.collector.searcher(work)
+            sources = [searcher.explained] if searcher else list(workspace.sources.values())
+            quotes += _print_models(workspace, sources, plan, jobs, work.readout, shown)
+            if searcher and searcher.proposer:
+                print(
+                    f"\n{searcher.proposer.name} proposes segments, by a gradient of each prompt."
+                )
     if quotes:
         _print_total(quotes, workspace.settings.budget)
     if covered:
@@ -72,11 +78,16 @@ def _print_writing(workspace: Workspace, task: Task) -> list[Quote]:
 
 
 def _print_models(
-    workspace: Workspace, plan: Plan, jobs: list[Job], readout: Readout, shown: Conversation
+    workspace: Workspace,
+    sources: Sequence[Source],
+    plan: Plan,
+    jobs: list[Job],
+    readout: Readout,
+    shown: Conversation,
 ) -> list[Quote]:
     """In the order of a run, where a prompt too long for a local model is never paid for."""
     quotes = []
-    for source in sorted(workspace.sources.values(), key=lambda source: not source.local):
+    for source in sorted(sources, key=lambda source: not source.local):
         print(f"\n== {source.name}")
         if source.entry and source.entry.notice:
             print(f"Note: {source.entry.notice}")
@@ -239,6 +250,8 @@ def _print_plan(plan: Plan) -> None:
     sizes = f"{counted(len(task.prompts), 'prompt')}, {counted(len(plan.segments), 'segment')}"
     if plan.ablation.method == "subsets":
         sizes += f", deleted in {counted(len(plan.design.variants), 'subset')}"
+    if plan.ablation.method == "search":
+        sizes += ". The figures are the most that a search could take, with nothing stored"
     if "reasoning" in task.to_write:
         sizes += ", before any reasoning is written"
     print(f"{task.settings.name}: {sizes}")

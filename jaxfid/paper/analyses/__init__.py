@@ -39,6 +39,8 @@ def possible(asked: Collection[Analysis], signals: Collection[Signal]) -> list[A
 
 def due(asked: Collection[Analysis], study: Study) -> list[Analysis]:
     """Those that were asked for, and those that the study brings along."""
+    if study.ablation.method == "search":  # Its segments were picked for their effect.
+        return []
     return [
         one
         for one in possible(asked, study.signals)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxfid.auditing.stand_in.applying import Estimated
 from jaxfid.auditing.stand_in.predictor import FILE, Predictor, file_at
-from jaxfid.auditing.stand_in.training import Declined, HeldOut, Performance, Trained, Trusted
+from jaxfid.auditing.stand_in.training import Declined, Performance, Trained
 from jaxfid.core import Note
 from jaxfid.core.digits import decimals, share, with_interval
 from jaxfid.core.errors import JaxfidError, counted, listed
@@ -31,6 +31,7 @@ _COLUMNS = [
     *("trusted_judged", "dominant"),
     *("trusted_overall_share", "trusted_overall_right"),
     *("trusted_overall_right_lo", "trusted_overall_right_hi", "trusted_overall_judged"),
+    *("covered_prompts", "covered_prompts_wrong", "top1", "top1_wrong"),
 ]
 #: Below this share of the target's attributions, the statistics get a caution.
 _LOW_COVERAGE = 0.95
@@ -50,7 +51,8 @@ class StandIn:
     """Estimates the target's attributions on new rows, through `jaxfid.apply`.
 
     `table` and `figures` are those of stand_in.parquet and stand_in.csv. Where none could be
-    fitted they are empty, and `reason` says why.
+    fitted they are empty, and `reason` says why. `sentences` are what pages say of it: nothing,
+    unless its audit passed.
     """
 
     reason: str | None = None
@@ -65,17 +67,21 @@ class StandIn:
             why = _DECLINED[result.code].format(counted(result.prompts, "prompt"))
             return cls(reason=Note(result.code, f"No stand-in was fitted: {why}."))
         figures = pd.DataFrame(_lines(result), columns=_COLUMNS)
-        figures = figures.astype({"trusted_judged": "Int64", "trusted_overall_judged": "Int64"})
         sentences = [*_performance(result, study), *_cautions(result, study)]
-        return cls(None, sentences, result.estimates, figures, result)
+        offered = result.predictor.audit_passed is not False
+        return cls(None, sentences if offered else [], result.estimates, figures, result)
 
     def __repr__(self) -> str:
-        return self.reason or " ".join(self.sentences)
+        return " ".join(self._summary)
 
     def _repr_html_(self) -> str:
-        return plain_view(
-            "Stand-in", [self.reason] if self.reason else self.sentences, self.figures
-        )
+        return plain_view("Stand-in", self._summary, self.figures)
+
+    @property
+    def _summary(self) -> list[str]:
+        if self._trained is None:
+            return [self.reason or ""]
+        return [*audit_notes(self._trained.predictor), *self.sentences]
 
     def predictor(self) -> Predictor:
         if self._trained is None:
@@ -93,36 +99,32 @@ class StandIn:
         contents = self.table, self.figures, self.predictor().to_json()
         return dict(zip(STAND_IN_FILES, contents, strict=True))
 
-    def section(self, study: Study, prefix: str) -> Section:
+    def section(self, study: Study, prefix: str) -> Section | None:
         """`prefix` starts the names of this task's files."""
-        title, name = "Explain new prompts with a stand-in", "Stand-in"
-        if self._trained is None:
-            return Section(title, [self.reason or ""], [], name=name)
+        if self._trained is None or not self.sentences:
+            return None
         grids = []
         for calls, held_out in self._trained.held_out.items():
-            (single,), trusted = held_out.single_model.models, held_out.trusted
+            (single,) = held_out.single_model.models
             fits = {
                 "Stand-in": held_out.stand_in,
                 f"{study.names[single]} alone": held_out.single_model,
                 "No model": held_out.no_model,
             }
-            promises = {
-                "Its intervals hold": percent(held_out.covered),
-                "Prompts trusted": percent(trusted.share),
-                "Right when trusted": percent(
-                    trusted.right.value, trusted.right.lo, trusted.right.hi
-                ),
+            checks = {
+                "Prompts within its intervals": percent(held_out.covered_prompts.overall),
+                "The same top segment": percent(held_out.same_top.overall),
             }
             lines = (
                 {"Fit": label, "Held-out R²": estimate(fit.r2.value, fit.r2.lo, fit.r2.hi)}
-                | (promises if fit is held_out.stand_in else dict.fromkeys(promises, MISSING))
+                | (checks if fit is held_out.stand_in else dict.fromkeys(checks, MISSING))
                 for label, fit in fits.items()
             )
             cost = "one call to the target for each prompt" if calls else "no call to the target"
             grids.append(make_grid(f"With {cost}", lines))
         return Section(
-            title=title,
-            name=name,
+            title="Explain new prompts with a stand-in",
+            name="Stand-in",
             sentences=self.sentences,
             grids=grids,
             key="Every figure is of prompts that the fit had not seen, and brackets hold 95% "
@@ -144,16 +146,34 @@ class Estimates:
         """`notes` are any from before the scoring."""
         study, called = estimated.study, estimated.called
         doubts = (note for note in study.notes if as_note(note).severity != "info")
-        every = [*_unfamiliar(estimated), *notes, *doubts, *(called.notes if called else ())]
-        return cls(
-            estimated.segments, list(dict.fromkeys([*every, *_gaps(estimated)])), study.skipped
-        )
+        every = [*audit_notes(estimated.predictor), *_changes(estimated), *notes, *doubts]
+        every += [*(called.notes if called else ()), *_gaps(estimated)]
+        return cls(estimated.segments, list(dict.fromkeys(every)), study.skipped)
 
     def _repr_html_(self) -> str:
         skipped = [f"Row {row} is left out: {reason}." for row, reason in self.skipped.items()]
-        shown = self.segments.filter(["row", "id", "text", "predicted", "lo", "hi", "trusted"])
+        shown = self.segments.filter(["row", "id", "text", "predicted", "lo", "hi", "top"])
         title = f"Estimated attributions of {counted(len(shown), 'segment')}"
         return plain_view(title, [*self.notes, *skipped], shown)
+
+
+def audit_notes(predictor: Predictor) -> list[Note]:
+    """What to know before using it at all."""
+    if predictor.audit_passed:
+        return []
+    if predictor.audit_passed is None:
+        text = (
+            "This stand-in's file is of an earlier version. It does not say whether its audit "
+            "passed, and its intervals are too narrow on the top segments. Repeat the audit with "
+            "command=compare, which scores nothing."
+        )
+        return [Note("earlier_stand_in", text)]
+    text = (
+        "This stand-in is from an audit that did not pass: none of its models qualified to explain "
+        f"{predictor.target}, or audit.require was not met. Do not take its estimates for that "
+        "model's explanations. To measure those, run that model on the rows."
+    )
+    return [Note("failed_audit", text)]
 
 
 def _lines(trained: Trained) -> Iterator[dict[str, object]]:
@@ -164,13 +184,17 @@ def _lines(trained: Trained) -> Iterator[dict[str, object]]:
             "best single model": held_out.single_model,
             "no model": held_out.no_model,
         }
-        promises = {
-            **trained.predictor.promises,
+        checks = {
+            "coverage": trained.predictor.coverage,
             "covered": held_out.covered,
             "half_width": held_out.half_width,
-            "dominant": _dominant(held_out),
-            **_trusted_columns("trusted", held_out.trusted),
-            **_trusted_columns("trusted_overall", held_out.trusted_overall),
+            "trusted_share": 0.0,
+            "trusted_overall_share": 0.0,
+            "dominant": kind_name(trained.dominant) if trained.dominant else None,
+            "covered_prompts": held_out.covered_prompts.overall,
+            "covered_prompts_wrong": held_out.covered_prompts.where_wrong,
+            "top1": held_out.same_top.overall,
+            "top1_wrong": held_out.same_top.where_wrong,
         }
         for name, fit in fits.items():
             yield {
@@ -180,72 +204,34 @@ def _lines(trained: Trained) -> Iterator[dict[str, object]]:
                 **fit.r2.columns("r2"),
                 "n": held_out.n,
                 "prompts": held_out.prompts,
-                **(promises if fit is held_out.stand_in else fit.lead.columns("lead")),
+                **(checks if fit is held_out.stand_in else fit.lead.columns("lead")),
             }
 
 
-def _trusted_columns(mark: str, trusted: Trusted) -> dict[str, float]:
-    counts = {f"{mark}_share": trusted.share, f"{mark}_judged": trusted.right.prompts}
-    return counts | trusted.right.columns(f"{mark}_right")
-
-
-def _dominant(held_out: HeldOut) -> str | None:
-    named = " or ".join(sorted(kind_name(kind) for kind in held_out.dominant if kind))
-    return (named + (" (in some folds)" if None in held_out.dominant else "")) if named else None
-
-
 def _performance(trained: Trained, study: Study) -> Iterator[str]:
-    """Of the fit with one call. The fit with none gets a sentence of its own."""
-    called, names, promises = trained.held_out[1], study.names, trained.predictor.promises
-    (models, r2, _), single = called.stand_in, called.single_model
-    alone = f"{names[single.models[0]]} alone reaches {_r2(single)}, and " if models[1:] else ""
+    called, free, names = trained.held_out[1], trained.held_out.get(0), study.names
+    models, r2, _ = called.stand_in
     value, low, high = with_interval(r2.value, r2.lo, r2.hi)
     text = (
-        "With one call to the target a prompt, a fit estimates the attributions of "
-        f"{names[trained.predictor.target]} from {listed([names[name] for name in models], 4)} "
-        f"with an R² of {value} ({low} to {high}) on held-out prompts. For comparison, {alone}a "
-        f"fit with no model reaches {_r2(called.no_model)}."
+        f"A stand-in estimates the attributions of {names[trained.predictor.target]} from "
+        f"{listed([names[name] for name in models], 4)} and one call a prompt, with a held-out R² "
+        f"of {value} ({low} to {high}) against {_r2(called.no_model)} with no model."
     )
     if called.no_model.lead.lo > 0:
         yield text
     else:
-        yield Note("not_above_baseline", f"{text} This stand-in is not surely better than that.")
+        yield Note("not_above_baseline", f"{text} It is not surely better than that.")
+    if free:
+        yield f"With no call, its R² is {_r2(free.stand_in)}."
     yield (
-        f"Its {100 * promises['coverage']:g}% intervals hold {share(called.covered)} of the true "
-        f"values, and typically reach {called.half_width:.2g} to each side."
+        f"Its intervals typically reach {called.half_width:.2g} to each side, and hold all of a "
+        f"prompt's values on {share(called.covered_prompts.overall)} of these prompts. On rows of "
+        "another kind they may not hold."
     )
-    text = f"At a precision of {100 * promises['precision']:g}%, the top segment"
-    if dominant := _dominant(called):
-        text += f" apart from {dominant} {_trusted(called.trusted)}. The top one of all"
-    text += f" {_trusted(called.trusted_overall)}."
-    marks = (
-        mark for fit in trained.held_out.values() for mark in (fit.trusted, fit.trusted_overall)
-    )
-    if any(mark.right.value < promises["precision"] for mark in marks):
-        short = "Some marks fell short of that precision, so audit more prompts to rely on them."
-        yield Note("imprecise", f"{text} {short}")
-    else:
-        yield text
-    if free := trained.held_out.get(0):
-        yield (
-            f"With no call to the target, R² is {_r2(free.stand_in)} against {_r2(free.no_model)} "
-            f"with no model, and {share(free.trusted.share)} of prompts are trusted."
-        )
 
 
 def _r2(fit: Performance) -> str:
     return f"{fit.r2.value:z.{decimals(max(fit.r2.value, 0))}f}"
-
-
-def _trusted(trusted: Trusted) -> str:
-    if not trusted.share:
-        return "is trusted on no prompt"
-    often = share(trusted.share) if trusted.share >= 0.01 else f"{trusted.share:.2%}"
-    text, right = f"is trusted on {often} of prompts", trusted.right
-    if right.prompts:
-        text += f", and is the target's on {share(right.value)} of the {right.prompts:,}"
-        text += " that can be checked"
-    return text
 
 
 def _cautions(trained: Trained, study: Study) -> Iterator[Note]:
@@ -257,7 +243,7 @@ def _cautions(trained: Trained, study: Study) -> Iterator[Note]:
             "info",
         )
     if study.ablation.sample:
-        text = "Under ablation.sample no prompt has all its segments, so none is trusted."
+        text = "Under ablation.sample that is of the segments drawn, and not of whole prompts."
         yield Note("sampled_segments", text)
     if study.fitted:
         text = "The true values here are themselves fitted, to the target's subsets."
@@ -278,29 +264,13 @@ def _cautions(trained: Trained, study: Study) -> Iterator[Note]:
         )
 
 
-def _unfamiliar(estimated: Estimated) -> Iterator[Note]:
-    """How the new rows, and the models, differ from the audited ones."""
-    study, (familiar, shifted, telling_words, outlying) = estimated.study, estimated.resemblance
-    traits = [f"{name} (median {now:.3g}, not {then:.3g})" for name, (now, then) in shifted.items()]
-    if telling_words:
-        traits.append(f"{telling_words} words that are far commoner in one set than in the other")
-    if traits:
-        yield Note(
-            "shifted_rows",
-            f"These rows do not resemble the audited ones. They differ in: {listed(traits)}. "
-            "The intervals may not hold, and no prompt is trusted. Audit some of these rows.",
-        )
-    elif rows := _rows(study, study.prompts["row"][~familiar].tolist()):
-        yield Note(
-            "unfamiliar_rows",
-            f"Some rows do not resemble the audited ones: {rows}, by: {listed(outlying)}. Their "
-            "intervals may not hold, and they are not trusted.",
-        )
+def _changes(estimated: Estimated) -> Iterator[Note]:
+    """In the wording and the models, since the audit."""
     if keys := [f"task.{key}" for key in estimated.reworded]:
         yield Note(
             "reworded",
             f"The audit had another {listed(keys)}. If the prompts read differently, the "
-            "intervals and the marks of trust may not hold.",
+            "intervals may not hold.",
         )
     for name, (then, now) in estimated.versions.items():
         text = f"{name} is now {now}, and was {then} in the audit, so the estimates may not hold."

@@ -15,7 +15,6 @@ from jaxfid.auditing.stand_in.predictor import (
     weight_hashes,
     wording_of,
 )
-from jaxfid.auditing.stand_in.trust import Resemblance, prompt_traits
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import (
     AblationSettings,
@@ -29,9 +28,9 @@ from jaxfid.config.settings import (
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.signals import chosen
-from jaxfid.signals.outputs import ATTR, ATTRIBUTION
+from jaxfid.signals.outputs import ATTRIBUTION
 from jaxfid.store.store import Store
-from jaxfid.study.fidelity import Comparison
+from jaxfid.study.baseline import segment_features
 from jaxfid.study.study import Study
 
 Section = TypeVar("Section", AblationSettings, IntegratedSettings)
@@ -45,11 +44,11 @@ _OF_THE_TEXT = ["turn", "start", "end", "field", "text"]
 class Estimated:
     """`study` has the candidates' scores, and `called` the target's if it was asked."""
 
+    predictor: Predictor
     study: Study
     called: Study | None
     #: The lines of estimates.parquet.
     segments: pd.DataFrame
-    resemblance: Resemblance
     #: The keys of the task that differ from the audit's.
     reworded: list[str]
     #: For each model that has changed, its version in the audit and now.
@@ -73,12 +72,11 @@ def settings_for(predictor: Predictor, given: Settings) -> Settings:
         )
     ablation = _as_fitted("ablation", replace(given.ablation, sample=None), recipe.ablation)
     integrated = _as_fitted("integrated", given.integrated, recipe.integrated)
-    for key, promised in predictor.promises.items():
-        if getattr(given.stand_in, key) not in (getattr(StandInSettings(), key), promised):
-            raise JaxfidError(
-                f"The stand-in was fitted under another stand_in.{key}: {promised}. To change it, "
-                "repeat the audit with command=compare, which scores nothing."
-            )
+    if given.stand_in.coverage not in (StandInSettings().coverage, predictor.coverage):
+        raise JaxfidError(
+            f"The stand-in was fitted under another stand_in.coverage: {predictor.coverage}. To "
+            "change it, repeat the audit with command=compare, which scores nothing."
+        )
     if given.tasks:
         raise JaxfidError("A stand-in is of one task. Unset tasks.")
     return replace(
@@ -157,16 +155,11 @@ def estimate(predictor: Predictor, study: Study, called: Study | None) -> Estima
             study = study.on_labels(aligned(target.choice))
             target = called.on_labels(target.choice).models[predictor.target]
         log_odds = aligned(target.log_odds)
-    reader = Reader(study, Comparison(study).baseline(ATTR).features)
+    reader = Reader(study, segment_features(study))
     _require_signals(predictor, reader)
     table = predictor.estimate(reader, log_odds)
-    traits = prompt_traits(reader, predictor.layout, np.ones(len(table), bool))
-    if log_odds is not None:
-        traits[f"readout of {predictor.target}"] = log_odds
-    resemblance = predictor.audited.compare(study, traits)
-    table.insert(table.columns.get_loc("calls"), "familiar", resemblance.familiar[study.owner])
-    for column in table.columns[table.columns.str.startswith("trusted")]:
-        table[column] &= table["familiar"]
+    # Nothing here can tell that a row is like the audited ones in the ways that matter.
+    table.insert(table.columns.get_loc("calls"), "familiar", False)
     versions = {
         name: (then, now)
         for name, scores in scored.items()
@@ -175,7 +168,7 @@ def estimate(predictor: Predictor, study: Study, called: Study | None) -> Estima
     }
     table = table.join(study.segments[_OF_THE_TEXT].reset_index(drop=True))
     reworded = [key for key in _changed_keys(predictor, study.task) if key != "name"]
-    return Estimated(study, called, table, resemblance, reworded, versions)
+    return Estimated(predictor, study, called, table, reworded, versions)
 
 
 def _require_signals(predictor: Predictor, reader: Reader) -> None:

@@ -1,8 +1,19 @@
 """What only stand-ins that were saved in format 2 need."""
 
+from typing import Any
+
 import pandas as pd
 
 from jaxfid.auditing.top import Mask
+
+
+def from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """It did not record how its audit ended."""
+    return saved | {
+        "coverage": saved["promises"]["coverage"],
+        "dominant": saved["fits"]["1"]["trust"]["dominant"],
+        "audit_passed": None,
+    }
 
 
 def at_place(segments: pd.DataFrame, end: str, role: str) -> Mask:

@@ -1,4 +1,4 @@
-"""One fit: a regression, with the intervals and the trust that its own held-out errors earn.
+"""One fit: a regression, with the intervals that its own held-out errors earn.
 
 The regression is kernel ridge. On the released scores it does as well as boosted trees, in a
 fraction of the time. scikit-learn fits it, and what it finds is kept as plain arrays.
@@ -12,9 +12,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxfid.auditing.stand_in.inputs import Column, Inputs
-from jaxfid.auditing.stand_in.trust import Trust, calibrate_trust
 from jaxfid.auditing.top import Mask
-from jaxfid.config.settings import StandInSettings
 from jaxfid.stats.bootstrap import mean_over
 from jaxfid.stats.held_out import folds_of
 
@@ -26,6 +24,25 @@ _PENALTIES = np.logspace(-3, 2, 6)
 _ENOUGH, _LEAST_PROMPTS = 4000, 100
 #: No segment's expected error is less than this share of the mean error.
 _LEAST_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What the audit measured of the target, for each segment."""
+
+    #: NaN where unknown.
+    attribution: Column
+    #: Near-copies of a prompt have one number, and so share a fold.
+    cluster: Int[np.ndarray, " segments"]
+    #: Whether the target's label on the prompt is known to be wrong.
+    wrong: Mask
+
+    @property
+    def known(self) -> Mask:
+        return np.isfinite(self.attribution)
+
+    def __getitem__(self, rows: Mask) -> "Truth":
+        return Truth(self.attribution[rows], self.cluster[rows], self.wrong[rows])
 
 
 @dataclass(frozen=True)
@@ -64,35 +81,18 @@ class Errors:
 class Fit:
     regression: Regression
     errors: Errors
-    trust: Trust
 
     @classmethod
-    def of(
-        cls,
-        inputs: Inputs,
-        target: Column,
-        cluster: Int[np.ndarray, " segments"],
-        settings: StandInSettings,
-        whole: Int[np.ndarray, " prompts"],
-    ) -> "Fit":
-        """`whole` are the prompts that have all of their segments among the inputs."""
-        regression, held_out = _regress_and_try(inputs, target, cluster)
-        prompts = len(np.unique(cluster[np.isfinite(target)]))
-        errors = _calibrate_errors(inputs, held_out, target, settings.coverage, prompts)
-        # A repeated prompt is no further evidence.
-        distinct = inputs.prompt[np.unique(cluster, return_index=True)[1]]
-        counted = np.isin(inputs.prompt, np.intersect1d(distinct, whole))
-        expected = errors.expected(inputs, held_out)
-        marks = calibrate_trust(inputs, held_out, expected, target, settings.precision, counted)
-        return cls(regression, errors, marks)
+    def of(cls, inputs: Inputs, truth: Truth, coverage: float) -> "Fit":
+        regression, held_out = _regress_and_try(inputs, truth)
+        return cls(regression, _calibrate_errors(inputs, held_out, truth, coverage))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Fit":
         def arrays(part: str) -> dict[str, Any]:
             return {k: np.array(v) if isinstance(v, list) else v for k, v in saved[part].items()}
 
-        parts = Regression(**arrays("regression")), Errors(**arrays("errors"))
-        return cls(*parts, Trust(**saved["trust"]))
+        return cls(Regression(**arrays("regression")), Errors(**arrays("errors")))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -100,50 +100,44 @@ class Fit:
             for name, part in vars(self).items()
         }
 
-    def estimate(self, inputs: Inputs, whole: Int[np.ndarray, " prompts"]) -> pd.DataFrame:
+    def estimate(self, inputs: Inputs) -> pd.DataFrame:
         predicted = self.regression.predict(inputs)
-        error = self.errors.expected(inputs, predicted)
-        reach = self.errors.multiple * error
-        marks = self.trust.marks(inputs, predicted, error)
-        for name in ("trusted", "trusted_overall"):
-            marks[name] &= np.isin(inputs.prompt, whole)
-        columns = {"predicted": predicted, "lo": predicted - reach, "hi": predicted + reach}
-        return pd.DataFrame(columns | marks)
+        reach = self.errors.multiple * self.errors.expected(inputs, predicted)
+        return pd.DataFrame(
+            {"predicted": predicted, "lo": predicted - reach, "hi": predicted + reach}
+        )
 
 
-def regress(inputs: Inputs, target: Column, cluster: Int[np.ndarray, " segments"]) -> Regression:
-    """Segments of unknown `target` teach nothing."""
-    rows = _teaching(target, cluster)
-    return _solved(inputs[rows], target[rows], cluster[rows], folds=2)[0]
+def regress(inputs: Inputs, truth: Truth) -> Regression:
+    rows = _teaching(truth)
+    return _solved(inputs[rows], truth[rows], folds=2)[0]
 
 
-def _regress_and_try(
-    inputs: Inputs, target: Column, cluster: Int[np.ndarray, " segments"]
-) -> tuple[Regression, Column]:
+def _regress_and_try(inputs: Inputs, truth: Truth) -> tuple[Regression, Column]:
     """With a prediction for each segment, from a fit that had no true value of its prompt."""
-    rows, held_out = _teaching(target, cluster), np.empty(len(target))
+    rows = _teaching(truth)
+    held_out = np.empty(len(rows))
     # Where many prompts are to spare, these folds need only choose the penalty.
-    folds = 2 if rows.sum() < np.isfinite(target).sum() / 2 else 5
-    regression, held_out[rows] = _solved(inputs[rows], target[rows], cluster[rows], folds)
+    folds = 2 if rows.sum() < truth.known.sum() / 2 else 5
+    regression, held_out[rows] = _solved(inputs[rows], truth[rows], folds)
     held_out[~rows] = regression.predict(inputs[~rows])
     return regression, held_out
 
 
-def _teaching(target: Column, cluster: Int[np.ndarray, " segments"]) -> Mask:
+def _teaching(truth: Truth) -> Mask:
     """The segments of prompts drawn at random, until they hold enough true values."""
-    order = folds_of(cluster, len(cluster), seed=1)
-    known = np.bincount(order, np.isfinite(target))
+    order = folds_of(truth.cluster, len(truth.cluster), seed=1)
+    known = np.bincount(order, truth.known)
     wanted = (np.cumsum(known) - known < _ENOUGH) | (np.cumsum(known > 0) <= _LEAST_PROMPTS)
     return (wanted & (known > 0))[order]
 
 
-def _solved(
-    inputs: Inputs, target: Column, cluster: Int[np.ndarray, " segments"], folds: int
-) -> tuple[Regression, Column]:
+def _solved(inputs: Inputs, truth: Truth, folds: int) -> tuple[Regression, Column]:
     from sklearn import config_context  # It is slow to import.
     from sklearn.kernel_approximation import Nystroem
 
-    known, raw = np.isfinite(target), np.hstack([inputs.plain, inputs.products])
+    target, known = truth.attribution, truth.known
+    raw = np.hstack([inputs.plain, inputs.products])
     centre = np.nan_to_num(mean_over(raw))
     spread = _standardised(raw, centre, np.ones_like(centre)).std(0)
     varies = spread > 1e-9 * np.abs(centre)
@@ -152,7 +146,7 @@ def _solved(
     sharpness = _SHARPNESS / max(int(varies[:width].sum()), 1)
     kernel = Nystroem(gamma=sharpness, n_components=min(_LANDMARKS, len(x)), random_state=0)
 
-    fold, held_out = folds_of(cluster, folds, seed=0), np.empty((len(x), len(_PENALTIES)))
+    fold, held_out = folds_of(truth.cluster, folds, seed=0), np.empty((len(x), len(_PENALTIES)))
     with config_context(assume_finite=True, skip_parameter_validation=True):
         design = np.hstack([_LINEAR * x, kernel.fit_transform(x[:, :width])])
         for held in (fold == number for number in np.unique(fold)):
@@ -196,20 +190,28 @@ def _standardised(
     return x
 
 
-def _calibrate_errors(
-    inputs: Inputs, held_out: Column, target: Column, coverage: float, prompts: int
-) -> Errors:
-    """From predictions that were made without their size prompts."""
+def _calibrate_errors(inputs: Inputs, held_out: Column, truth: Truth, coverage: float) -> Errors:
+    """Intervals that hold all of a prompt's values at once, and so whichever one a reader picks.
+
+    The target's mistakes are harder to estimate, and are what people look at, so the intervals
+    must reach the coverage among those too.
+    """
     from sklearn.linear_model import LinearRegression  # It is slow to import.
 
-    known = np.isfinite(target)
-    sizes, errors = _sizes(inputs, held_out)[known], np.abs(target - held_out)[known]
+    known = truth.known
+    sizes, errors = _sizes(inputs, held_out)[known], np.abs(truth.attribution - held_out)[known]
     weights = LinearRegression(positive=True, fit_intercept=False).fit(sizes, errors).coef_
     least = max(_LEAST_ERROR * errors.mean(), 1e-12)
-    # Prompts are exchangeable and their segments are not, so prompts count in the correction.
-    level = min(coverage * (1 + 1 / prompts), 1)
-    multiple = np.quantile(errors / np.maximum(sizes @ weights, least), level, method="higher")
-    return Errors(weights, float(least), float(multiple))
+    multiples = pd.Series(errors / np.maximum(sizes @ weights, least))
+    prompt, truth = inputs.prompt[known], truth[known]
+
+    def enough_for(among: Mask) -> float:
+        worst = multiples[among].groupby(prompt[among]).max()
+        level = min(coverage * (1 + 1 / len(np.unique(truth.cluster[among]))), 1)
+        return float(np.quantile(worst, level, method="inverted_cdf"))
+
+    multiple = max(enough_for(among) for among in (truth.known, truth.wrong) if among.any())
+    return Errors(weights, float(least), multiple)
 
 
 def _sizes(inputs: Inputs, predicted: Column) -> Float[np.ndarray, "segments sizes"]:

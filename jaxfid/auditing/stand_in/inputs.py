@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -49,14 +49,9 @@ class Inputs:
     #: An attribution tends to have its prompt's sign and size, so these are multiples of `lean`.
     products: Float[np.ndarray, "segments products"]
     lean: Column
-    #: The kinds of segment that may dominate, by their tags.
-    kinds: Mapping[str, Mask] = field(default_factory=dict)
 
     def __getitem__(self, rows: Mask) -> "Inputs":
-        arrays = (self.prompt, self.plain, self.products, self.lean)
-        prompt, plain, products, lean = (values[rows] for values in arrays)
-        kinds = {tag: members[rows] for tag, members in self.kinds.items()}
-        return Inputs(prompt, plain, products, lean, kinds)
+        return Inputs(self.prompt[rows], self.plain[rows], self.products[rows], self.lean[rows])
 
 
 class Reader:
@@ -115,8 +110,10 @@ class Reader:
         products = np.column_stack(sizes) * lean[:, None]
         return Inputs(owner, plain, products, lean)
 
-    def tagged(self, tag: str) -> Mask:
+    def tagged(self, tag: str | None) -> Mask:
         """The segments of the kind that `kind_tag` gave this tag, in whichever study."""
+        if tag is None:
+            return np.zeros(len(self.study.owner), bool)
         (group, name), segments = tag.split(" ", 1), self.study.segments
         if group == "position":
             return at_end(self.study, name)

@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
+from jaxfid.auditing.stand_in.earlier import from_format_2
 from jaxfid.auditing.stand_in.fit import Fit
 from jaxfid.auditing.stand_in.inputs import Inputs, Layout, Reader
-from jaxfid.auditing.stand_in.trust import Audited
 from jaxfid.auditing.top import Mask
 from jaxfid.config.model import WITH_WEIGHTS, ModelSettings
 from jaxfid.config.settings import Settings, TaskSettings, is_own
@@ -20,14 +20,14 @@ from jaxfid.core import ModelInfo, digest
 from jaxfid.core.errors import JaxfidError
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.local.fingerprint import weights_hash
+from jaxfid.stats.shares import Choices
 from jaxfid.store.atomic import read_json
 from jaxfid.store.store import Store
 from jaxfid.study.study import Study
 
 FILE = "stand_in.json"
 #: Raised whenever the inputs change their meaning, or the file its shape.
-FORMAT_VERSION, _READABLE = 3, (2, 3)
-_VALUES, _MARKS = ["predicted", "lo", "hi"], ["trusted", "top", "trusted_overall", "dominant"]
+FORMAT_VERSION = 3
 #: The keys of a task that say which rows are read, and not what is asked of them.
 SOURCE_KEYS = (
     *("path", "dataset", "subset", "split", "sheet", "encoding", "delimiter", "quoting"),
@@ -97,9 +97,12 @@ class Predictor:
     recipe: Recipe
     layout: Layout
     fits: dict[int, Fit]
-    audited: Audited
-    #: The `coverage` and the `precision` that it was calibrated to.
-    promises: dict[str, float]
+    #: The share of prompts whose values the intervals were calibrated to hold.
+    coverage: float
+    #: The tag of the kind of segment that `top` leaves aside.
+    dominant: str | None
+    #: None if the file does not say.
+    audit_passed: bool | None
 
     def to_json(self) -> dict[str, Any]:
         content = {
@@ -108,8 +111,9 @@ class Predictor:
             # A list keeps the order of the columns, whatever rewrites the file.
             "layout": asdict(self.layout) | {"signals": list(self.layout.signals.items())},
             "fits": {str(calls): fit.to_json() for calls, fit in self.fits.items()},
-            "audited": asdict(self.audited),
-            "promises": self.promises,
+            "coverage": self.coverage,
+            "dominant": self.dominant,
+            "audit_passed": self.audit_passed,
         }
         return {"format_version": FORMAT_VERSION, "checksum": digest(content), **content}
 
@@ -126,36 +130,33 @@ class Predictor:
         if not isinstance(saved, dict) or not {"checksum", "format_version"} <= saved.keys():
             raise JaxfidError(f"{file} is no stand-in, or is cut short. Name an audit's {FILE}.")
         again = "Repeat the audit with command=compare, which scores nothing."
-        if saved.pop("format_version") not in _READABLE:
+        if (version := saved.pop("format_version")) not in (2, FORMAT_VERSION):
             raise JaxfidError(f"{file} is from another version of jaxfid. {again}")
         if saved.pop("checksum") != digest(saved):
             raise JaxfidError(f"{file} has changed since the audit wrote it. {again}")
+        if version == 2:
+            saved = from_format_2(saved)
         return cls(
             saved["target"],
             Recipe(**saved["recipe"]),
             Layout(**saved["layout"] | {"signals": dict(saved["layout"]["signals"])}),
             {int(calls): Fit.from_json(fit) for calls, fit in saved["fits"].items()},
-            Audited(**saved["audited"]),
-            saved["promises"],
+            saved["coverage"],
+            saved["dominant"],
+            saved["audit_passed"],
         )
 
     def estimate(
         self, reader: Reader, called: Float[np.ndarray, " prompts"] | None
     ) -> pd.DataFrame:
         """A line for each segment. `called` are the target's log-odds, if it was asked."""
-        study, estimates = reader.study, {}
-        everything = np.ones(len(study.owner), bool)
+        estimates = {}
         for calls, fit in self.fits.items():
             if called is not None or not calls:
                 inputs = reader.inputs(self.layout, called if calls else None)
-                if tag := fit.trust.dominant:
-                    inputs = replace(inputs, kinds={tag: reader.tagged(tag)})
                 if (rows := usable(reader.informed(self.layout), inputs, calls)).any():
-                    whole = whole_prompts(study, everything, rows)
-                    estimates[calls] = fit.estimate(inputs[rows], whole).set_axis(
-                        np.flatnonzero(rows)
-                    )
-        return estimates_table(study, estimates, asked=called is not None)
+                    estimates[calls] = fit.estimate(inputs[rows]).set_axis(np.flatnonzero(rows))
+        return estimates_table(reader.study, estimates, reader.tagged(self.dominant))
 
 
 def file_at(path: str | os.PathLike[str]) -> Path:
@@ -167,35 +168,28 @@ def usable(informed: Mask, inputs: Inputs, calls: int) -> Mask:
     return informed & np.isfinite(inputs.lean) if calls else informed
 
 
-def whole_prompts(study: Study, wanted: Mask, estimated: Mask) -> Int[np.ndarray, " prompts"]:
-    """Those of which no segment is missing, so that their top one can be named."""
-    whole = np.setdiff1d(study.owner[wanted], study.owner[wanted & ~estimated])
-    return whole[:0] if study.ablation.sample else whole
-
-
 def estimates_table(
-    study: Study, estimates: Mapping[int, pd.DataFrame], asked: bool
+    study: Study, estimates: Mapping[int, pd.DataFrame], dominant: Mask
 ) -> pd.DataFrame:
     """`estimates` go by the number of calls, indexed by segment. Each segment gets those
     with one call, or with none where the target was not asked or gave no log-odds."""
+    segments = study.segments[["row", "role", "ordinal"]].reset_index(drop=True)
+    nothing = pd.DataFrame(columns=["predicted", "lo", "hi"], dtype=float)
+    without, called = (
+        estimates.get(calls, nothing).assign(calls=calls).reindex(segments.index)
+        for calls in (0, 1)
+    )
 
-    def spread(*parts: pd.DataFrame) -> pd.DataFrame:
-        lines = pd.concat(parts) if parts else pd.DataFrame(columns=[*_VALUES, *_MARKS, "calls"])
-        lines = lines[~lines.index.duplicated()].reindex(range(len(study.owner)))
-        lines = lines.astype(dict.fromkeys(_VALUES, float) | {"calls": "Int64"})
-        return lines.assign(**{name: lines[name].eq(True) for name in _MARKS})
+    def marked(lines: pd.DataFrame) -> pd.DataFrame:
+        sizes = lines["predicted"].abs().mask(dominant).to_numpy()
+        top = Choices(study.owner, sizes, len(study.prompts)).first_top()
+        # Only a measurement earns trust, and these are estimates.
+        return lines.drop(columns="calls").assign(trusted=False, top=top, trusted_overall=False)
 
-    parts = {
-        calls: estimates[calls].assign(calls=calls) for calls in sorted(estimates, reverse=True)
-    }
-    without = spread(*(part for calls, part in parts.items() if not calls))
-    without = without.drop(columns=["dominant", "calls"]).add_suffix("_no_call")
-    segments = study.segments.reset_index(drop=True)
-    table = segments[["row", "role", "ordinal"]].join([spread(*parts.values()), without])
-    if asked:
-        # A prompt with no log-odds has no true attributions, so no threshold was tried on its like.
-        for mark in ("trusted", "trusted_overall"):
-            table[mark] &= table["calls"].eq(1).fillna(False).astype(bool)
+    best = called.fillna(without)
+    table = segments.join(marked(best))
+    table = table.assign(dominant=dominant, calls=best["calls"].astype("Int64"))
+    table = table.join(marked(without).add_suffix("_no_call"))
     if (chosen := study.objective.chosen) is not None:
         table["explained"] = study.label_names(chosen)[study.owner]
     return table.assign(task=study.task.name, id=study.row_ids(table["row"].tolist()))

@@ -1,36 +1,31 @@
 """Fits an audit's stand-in, and tries it on five folds of prompts, each from the other four.
 
-All that a fit chooses, from its penalty to its threshold of trust, it chooses without the fold
+All that a fit chooses, from its penalty to its intervals, it chooses without the fold
 that it is judged on.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from jaxfid.auditing.stand_in.fit import Fit, regress
+from jaxfid.auditing.stand_in.fit import Fit, Truth, regress
 from jaxfid.auditing.stand_in.inputs import Column, Inputs, Layout, Reader, kind_tag
-from jaxfid.auditing.stand_in.predictor import (
-    Predictor,
-    Recipe,
-    estimates_table,
-    usable,
-    whole_prompts,
-)
-from jaxfid.auditing.stand_in.trust import Audited, hits, prompt_traits
-from jaxfid.auditing.top import Kind, Mask, segment_kinds
+from jaxfid.auditing.stand_in.predictor import Predictor, Recipe, estimates_table, usable
+from jaxfid.auditing.top import Kind, Mask, TopSegments, choices_among
+from jaxfid.auditing.verdict import Verdict
 from jaxfid.config.model import ModelSettings
-from jaxfid.config.settings import Settings, StandInSettings
+from jaxfid.config.settings import Settings
 from jaxfid.core.errors import unknown
 from jaxfid.runtime.remembered import remembered
 from jaxfid.signals.outputs import ATTR
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Draws, Weights, interval, weighted_mean
 from jaxfid.stats.held_out import folds_of
-from jaxfid.stats.shares import Estimate, paired_difference, share_of
+from jaxfid.stats.shares import Estimate, paired_difference
+from jaxfid.study.baseline import Baseline
 from jaxfid.study.fidelity import Comparison
 
 
@@ -49,12 +44,11 @@ class Performance(NamedTuple):
     lead: Estimate = Estimate()
 
 
-class Trusted(NamedTuple):
-    """`share` is of all the audit's distinct prompts, also of those that have no estimate. `right`
-    is of the trusted ones whose own top segment is known."""
+class Share(NamedTuple):
+    """Of all prompts, and of those on which the target is known to be wrong."""
 
-    share: float
-    right: Estimate
+    overall: float
+    where_wrong: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +63,9 @@ class HeldOut:
     #: The share of the true values that the intervals hold, and their median reach to each side.
     covered: float
     half_width: float
-    trusted: Trusted
-    trusted_overall: Trusted
-    #: What each fold set aside. They may differ on a kind that barely dominates.
-    dominant: set[Kind | None]
+    #: The prompts of which they hold every value, and those whose top segment is the target's.
+    covered_prompts: Share
+    same_top: Share
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +75,7 @@ class Trained:
     estimates: pd.DataFrame
     #: By the number of calls.
     held_out: dict[int, HeldOut]
+    dominant: Kind | None
     #: The share of the segments that have a true value and a candidate's signal.
     learnt_share: float
     #: The candidates that are not known to be open, since ablating them costs what it saves.
@@ -101,46 +95,69 @@ def fit_stand_in(
     settings: Settings,
     entries: Mapping[str, ModelSettings],
     plugged_in: Sequence[str] = (),
+    verdict: Verdict | None = None,
 ) -> Trained | Declined:
     """`entries` are the models' settings, and `plugged_in` the caller's own functions."""
-    target, promises = comparison.target or "", settings.stand_in
+    target, coverage = comparison.target or "", settings.stand_in.coverage
     study = comparison.study.on_choice_of(target)
     if study.segments.empty:
         return Declined("no_ablations")
     if study.models[target].sampled:
         return Declined("sampled")
-    reader, wanted = Reader(study, comparison.baseline(ATTR).features), study.applies(target)
-    layout, left_out = _layout(reader, target, promises.models)
+    reader, wanted = Reader(study, comparison.features(ATTR)), study.applies(target)
+    layout, left_out = _layout(reader, target, settings.stand_in.models)
     # A bound is no value to learn from, or to be judged by.
     listed = study.models[target].attribution
-    truth, learnt = np.where(np.isfinite(listed), listed, np.nan), np.isfinite(listed)
+    truth = Truth(
+        np.where(np.isfinite(listed), listed, np.nan),
+        study.cluster[study.owner],
+        (study.correctness(target) == 0)[study.owner],
+    )
+    learnt = truth.known
     if layout.signals:
         learnt &= reader.informed(layout)
-    if (prompts := len(np.unique(study.cluster[study.owner[learnt]]))) < FEWEST_PROMPTS:
+    if (prompts := len(np.unique(truth.cluster[learnt]))) < FEWEST_PROMPTS:
         return Declined("few_prompts", prompts)
     if not layout.signals:
         return Declined("no_signal")
-    if np.ptp(truth[learnt]) == 0:
+    if np.ptp(truth.attribution[learnt]) == 0:
         return Declined("constant")
 
-    trial, fits, estimates, held_out = _Trial(reader, layout, target, truth, promises), {}, {}, {}
+    kind = _set_aside(TopSegments(comparison, target))
+    tag = kind_tag(kind) if kind else None
+    dominant = reader.tagged(tag)
+    trial = _Trial(reader, layout, target, truth, dominant, comparison.baseline(ATTR))
+    fits, estimates, held_out = {}, {}, {}
     # Where the candidates are read on the label that the target chose, that takes a call.
     for calls in [1, 0] if study.objective.chosen is None else [1]:
-        fits[calls], estimates[calls], held_out[calls] = trial.run(calls)
-    table = estimates_table(study, estimates, asked=True)
-    table.insert(table.columns.get_loc("calls"), "actual", truth)
-    traits = prompt_traits(reader, layout, wanted)
-    traits[f"readout of {target}"] = study.models[target].log_odds
-    predictor = Predictor(
-        target,
-        Recipe.of(comparison.study, [*layout.signals, target], settings, entries, plugged_in),
-        layout,
-        fits,
-        Audited.of(study, traits, np.isin(range(len(study.prompts)), study.owner[wanted])),
-        {"coverage": promises.coverage, "precision": promises.precision},
-    )
+        fits[calls], estimates[calls], held_out[calls] = trial.run(calls, coverage)
+    table = estimates_table(study, estimates, dominant)
+    table.insert(table.columns.get_loc("calls"), "actual", truth.attribution)
+    recipe = Recipe.of(comparison.study, [*layout.signals, target], settings, entries, plugged_in)
+    passed = _passed(verdict, layout) if verdict else None
+    predictor = Predictor(target, recipe, layout, fits, coverage, tag, passed)
     table = table[wanted].reset_index(drop=True)
-    return Trained(predictor, table, held_out, learnt.sum() / wanted.sum(), left_out)
+    return Trained(predictor, table, held_out, kind, learnt.sum() / wanted.sum(), left_out)
+
+
+def _passed(verdict: Verdict, layout: Layout) -> bool:
+    """Whether a model that it reads qualifies to explain the target, and any gate is met."""
+    qualifies = any(
+        candidate.outcome == "qualifies" and candidate.name in layout.signals
+        for name, level in verdict.levels.items()
+        if name != "prediction"
+        for candidate in level.candidates
+    )
+    return qualifies and (verdict.gate is None or verdict.gate.passed)
+
+
+def _set_aside(top: TopSegments) -> Kind | None:
+    """The audit's dominant kind, if most prompts still offer a choice without it."""
+    if top.dominant is None:
+        return None
+    others = top.applies & ~top.kinds[top.dominant]
+    left = choices_among(top.study, top.target, others, top.study.models[top.target].attribution)
+    return top.dominant if 2 * left.offered.sum() > top.choices.offered.sum() else None
 
 
 def _layout(reader: Reader, target: str, named: Sequence[str]) -> tuple[Layout, list[str]]:
@@ -160,103 +177,93 @@ def _layout(reader: Reader, target: str, named: Sequence[str]) -> tuple[Layout, 
     return layout.only([name for name in layout.signals if name not in closed]), closed
 
 
+@dataclass(frozen=True)
 class _Trial:
-    """The stand-in against the same fit to its best single model, and to no model."""
+    """The stand-in against the same fit to its best single model, and against the baseline."""
 
-    def __init__(
-        self, reader: Reader, layout: Layout, target: str, truth: Column, settings: StandInSettings
-    ) -> None:
-        self.reader, self.layout, self.target, self.truth = reader, layout, target, truth
-        self.settings, self.kinds = settings, segment_kinds(reader.study)
+    reader: Reader
+    layout: Layout
+    target: str
+    truth: Truth
+    dominant: Mask
+    baseline: Baseline
 
-    def run(self, calls: int) -> tuple[Fit, pd.DataFrame, HeldOut]:
+    def run(self, calls: int, coverage: float) -> tuple[Fit, pd.DataFrame, HeldOut]:
         """The fit to all prompts, the held-out estimates by segment, and how good those are."""
         reader, layout, study = self.reader, self.layout, self.reader.study
-        wanted = study.applies(self.target)
         called = study.models[self.target].log_odds if calls else None
-        kinds = {kind_tag(kind): members for kind, members in self.kinds.items()}
-        everything = replace(reader.inputs(layout, called), kinds=kinds)
-        rows = usable(reader.informed(layout) & wanted, everything, calls)
+        everything = reader.inputs(layout, called)
+        rows = usable(reader.informed(layout) & study.applies(self.target), everything, calls)
         inputs, truth = everything[rows], self.truth[rows]
-        cluster, whole = study.cluster[inputs.prompt], whole_prompts(study, wanted, rows)
         fold = folds_of(study.cluster, seed=study.bootstrap.seed)[inputs.prompt]
         folds = [fold == number for number in np.unique(fold)]
-        estimates, tags, fit = remembered(
-            _cross_fitted, inputs, truth, cluster, folds, self.settings, whole
-        )
-        predicted, known = estimates["predicted"].to_numpy(), np.isfinite(truth)
-        draws = _r2_draws(predicted, truth, cluster, study.weights)
-        prompts = len(np.unique(cluster[known]))
+        estimates, fit = remembered(_cross_fitted, inputs, truth, folds, coverage)
+        estimates = estimates.set_axis(np.flatnonzero(rows))
+        predicted = estimates["predicted"].to_numpy()
+        draws = _r2_draws(predicted, truth, study.weights)
+        prompts = len(np.unique(truth.cluster[truth.known]))
 
-        def r2(draws: Draws) -> Estimate:
-            low, high = interval(draws, prompts)
-            return Estimate(float(draws[0]), float(low), float(high), prompts)
+        def performance(models: list[str], guesses: Column) -> Performance:
+            theirs = _r2_draws(guesses, truth, study.weights)
+            low, high = interval(theirs, prompts)
+            r2 = Estimate(float(theirs[0]), float(low), float(high), prompts)
+            return Performance(models, r2, paired_difference(draws - theirs, prompts))
 
-        def rival(models: list[str]) -> Performance:
-            theirs = draws
-            if models != list(layout.signals):
-                fewer = reader.inputs(layout.only(models), called)[rows]
-                guessed = remembered(_cross_predicted, fewer, truth, cluster, folds)
-                theirs = _r2_draws(guessed, truth, cluster, study.weights)
-            return Performance(models, r2(theirs), paired_difference(draws - theirs, prompts))
-
-        def trusted(mark: str, among: Mask) -> Trusted:
-            distinct = inputs.prompt[np.unique(cluster, return_index=True)[1]]
-            marked = np.intersect1d(distinct, inputs.prompt[estimates[mark].to_numpy()])
-            right = share_of(hits(inputs.prompt, predicted, truth, among)[marked], marked)
-            return Trusted(len(marked) / (study.cluster.max() + 1), right)
-
-        low, high = (estimates[end].to_numpy()[known] for end in ("lo", "hi"))
-        by_tag = {kind_tag(kind): kind for kind in self.kinds}
+        closest, alone = [_closest(reader, layout, truth.attribution, rows)], predicted
+        if len(layout.signals) > 1:
+            fewer = reader.inputs(layout.only(closest), called)[rows]
+            alone = remembered(_cross_predicted, fewer, truth, folds)
+        no_model = self.baseline.fit(self.truth.attribution, rows & self.truth.known).x[rows]
+        known = estimates.assign(actual=truth.attribution, prompt=inputs.prompt)[truth.known]
+        inside = known["actual"].between(known["lo"], known["hi"])
         held_out = HeldOut(
-            n=int(known.sum()),
+            n=len(known),
             prompts=prompts,
-            stand_in=Performance(list(layout.signals), r2(draws)),
-            single_model=rival([_closest(reader, layout, truth, rows)]),
-            no_model=rival([]),
-            covered=((low <= truth[known]) & (truth[known] <= high)).mean(),
-            half_width=np.median(high - low) / 2,
-            trusted=trusted("trusted", ~estimates["dominant"].to_numpy()),
-            trusted_overall=trusted("trusted_overall", np.ones(len(truth), bool)),
-            dominant={by_tag[tag] if tag else None for tag in tags},
+            stand_in=performance(list(layout.signals), predicted),
+            single_model=performance(closest, alone),
+            no_model=performance([], no_model),
+            covered=inside.mean(),
+            half_width=(known["hi"] - known["lo"]).median() / 2,
+            covered_prompts=self._share(inside.groupby(known["prompt"]).all()),
+            same_top=self._share(self._top_hits(estimates["predicted"])),
         )
-        return fit, estimates.set_axis(np.flatnonzero(rows)), held_out
+        return fit, estimates, held_out
+
+    def _top_hits(self, predicted: pd.Series) -> pd.Series:
+        study = self.reader.study
+        among = study.applies(self.target) & ~self.dominant
+        choices = choices_among(study, self.target, among, self.truth.attribution)
+        return pd.Series(choices.hits(predicted.abs().reindex(np.flatnonzero(among)).to_numpy()))
+
+    def _share(self, by_prompt: pd.Series) -> Share:
+        wrong = self.reader.study.owner[self.truth.wrong]
+        return Share(by_prompt.mean(), by_prompt[by_prompt.index.isin(wrong)].mean())
 
 
 def _cross_fitted(
-    inputs: Inputs,
-    truth: Column,
-    cluster: Int[np.ndarray, " segments"],
-    folds: list[Mask],
-    settings: StandInSettings,
-    whole: Int[np.ndarray, " prompts"],
-) -> tuple[pd.DataFrame, set[str | None], Fit]:
-    """The held-out estimates, the dominant kind in each fold, and the fit to all prompts."""
-    parts, tags = [], set()
+    inputs: Inputs, truth: Truth, folds: list[Mask], coverage: float
+) -> tuple[pd.DataFrame, Fit]:
+    """The held-out estimates, and the fit to all prompts."""
+    parts = []
     for held in folds:
-        fit = Fit.of(inputs[~held], truth[~held], cluster[~held], settings, whole)
-        tags.add(fit.trust.dominant)
-        parts.append(fit.estimate(inputs[held], whole).set_axis(np.flatnonzero(held)))
-    return pd.concat(parts).sort_index(), tags, Fit.of(inputs, truth, cluster, settings, whole)
+        fit = Fit.of(inputs[~held], truth[~held], coverage)
+        parts.append(fit.estimate(inputs[held]).set_axis(np.flatnonzero(held)))
+    return pd.concat(parts).sort_index(), Fit.of(inputs, truth, coverage)
 
 
-def _cross_predicted(
-    inputs: Inputs, truth: Column, cluster: Int[np.ndarray, " segments"], folds: list[Mask]
-) -> Column:
-    predicted = np.empty(len(truth))
+def _cross_predicted(inputs: Inputs, truth: Truth, folds: list[Mask]) -> Column:
+    predicted = np.empty(len(inputs.prompt))
     for held in folds:
-        predicted[held] = regress(inputs[~held], truth[~held], cluster[~held]).predict(inputs[held])
+        predicted[held] = regress(inputs[~held], truth[~held]).predict(inputs[held])
     return predicted
 
 
-def _r2_draws(
-    predicted: Column, target: Column, cluster: Int[np.ndarray, " segments"], weights: Weights
-) -> Draws:
+def _r2_draws(predicted: Column, truth: Truth, weights: Weights) -> Draws:
     """One less the share of the variance that is left. A wrong scale or sign counts against it."""
-    centred = target - np.nanmean(target)
+    centred = truth.attribution - np.nanmean(truth.attribution)
     error, square, mean = (
-        weighted_mean(terms, cluster, weights)
-        for terms in (np.square(predicted - target), np.square(centred), centred)
+        weighted_mean(terms, truth.cluster, weights)
+        for terms in (np.square(predicted - truth.attribution), np.square(centred), centred)
     )
     with np.errstate(divide="ignore", invalid="ignore"):
         draws = 1 - error / (square - mean**2)

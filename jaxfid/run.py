@@ -147,7 +147,8 @@ class Run:
         results = analyse(study, self.analyses, self.settings, stopping, earlier)
         if results.verdict and self.settings.stand_in.enabled:
             entries, plugged_in = self.workspace.entries, list(self.planner.plugged_in)
-            fit = partial(fit_stand_in, results.comparison, self.settings, entries, plugged_in)
+            audit = results.comparison, results.verdict
+            fit = partial(fit_stand_in, *audit, self.settings, entries, plugged_in)
             results = replace(results, fit_stand_in=fit)
         if experiment:
             findings, tables, summaries = experiment.results()

@@ -44,6 +44,26 @@ _DECLINED = {
     "no_signal": "no candidate has a signal for half of the target's segments",
     "constant": "the target's attributions are all the same",
 }
+#: By the outcome of a stand-in's audit.
+_UNQUALIFIED = {
+    "fails": (
+        "failed_audit",
+        "This stand-in is from a failed audit: its models do not explain {}, or audit.require was "
+        "not met. Do not take its estimates for that model's explanations. To measure those, run "
+        "that model on the rows.",
+    ),
+    "undecided": (
+        "undecided_audit",
+        "This stand-in is from an audit that could not decide whether its models explain {}. "
+        "Settle that before you rely on its estimates; the audit's report says how.",
+    ),
+    None: (
+        "earlier_stand_in",
+        "This stand-in is from an earlier version. It does not say whether its models qualified "
+        "to explain {}, and its intervals may be too narrow on the top segments. Repeat the audit "
+        "with command=compare, which scores nothing.",
+    ),
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,15 +71,14 @@ class StandIn:
     """Estimates the target's attributions on new rows, through `jaxfid.apply`.
 
     `table` and `figures` are those of stand_in.parquet and stand_in.csv. Where none could be
-    fitted they are empty, and `reason` says why. `sentences` are what pages say of it: nothing,
-    unless its audit passed.
+    fitted they are empty, and `reason` says why.
     """
 
     reason: str | None = None
-    sentences: list[str] = field(default_factory=list)
     table: pd.DataFrame = field(default_factory=pd.DataFrame)
     figures: pd.DataFrame = field(default_factory=pd.DataFrame)
     _trained: Trained | None = None
+    _description: Sequence[str] = ()
 
     @classmethod
     def of(cls, result: Trained | Declined, study: Study) -> "StandIn":
@@ -67,9 +86,14 @@ class StandIn:
             why = _DECLINED[result.code].format(counted(result.prompts, "prompt"))
             return cls(reason=Note(result.code, f"No stand-in was fitted: {why}."))
         figures = pd.DataFrame(_lines(result), columns=_COLUMNS)
-        sentences = [*_performance(result, study), *_cautions(result, study)]
-        offered = result.predictor.audit_passed is not False
-        return cls(None, sentences if offered else [], result.estimates, figures, result)
+        description = [*_performance(result, study), *_cautions(result, study)]
+        return cls(None, result.estimates, figures, result, description)
+
+    @property
+    def sentences(self) -> list[str]:
+        """What an audit's pages say of it: nothing, unless its models qualified."""
+        offered = self._trained and self._trained.predictor.outcome == "qualifies"
+        return list(self._description) if offered else []
 
     def __repr__(self) -> str:
         return " ".join(self._summary)
@@ -81,7 +105,7 @@ class StandIn:
     def _summary(self) -> list[str]:
         if self._trained is None:
             return [self.reason or ""]
-        return [*audit_notes(self._trained.predictor), *self.sentences]
+        return [*audit_notes(self._trained.predictor), *self._description]
 
     def predictor(self) -> Predictor:
         if self._trained is None:
@@ -101,7 +125,9 @@ class StandIn:
 
     def section(self, study: Study, prefix: str) -> Section | None:
         """`prefix` starts the names of this task's files."""
-        if self._trained is None or not self.sentences:
+        if self._trained is None:
+            return Section("Stand-in", [self.reason or ""], [], name="Stand-in")
+        if not self.sentences:
             return None
         grids = []
         for calls, held_out in self._trained.held_out.items():
@@ -159,21 +185,10 @@ class Estimates:
 
 def audit_notes(predictor: Predictor) -> list[Note]:
     """What to know before using it at all."""
-    if predictor.audit_passed:
+    if predictor.outcome == "qualifies":
         return []
-    if predictor.audit_passed is None:
-        text = (
-            "This stand-in's file is of an earlier version. It does not say whether its audit "
-            "passed, and its intervals are too narrow on the top segments. Repeat the audit with "
-            "command=compare, which scores nothing."
-        )
-        return [Note("earlier_stand_in", text)]
-    text = (
-        "This stand-in is from an audit that did not pass: none of its models qualified to explain "
-        f"{predictor.target}, or audit.require was not met. Do not take its estimates for that "
-        "model's explanations. To measure those, run that model on the rows."
-    )
-    return [Note("failed_audit", text)]
+    code, text = _UNQUALIFIED[predictor.outcome]
+    return [Note(code, text.format(predictor.target))]
 
 
 def _lines(trained: Trained) -> Iterator[dict[str, object]]:

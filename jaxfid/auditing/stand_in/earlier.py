@@ -12,7 +12,7 @@ def from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {
         "coverage": saved["promises"]["coverage"],
         "dominant": saved["fits"]["1"]["trust"]["dominant"],
-        "audit_passed": None,
+        "outcome": None,
     }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxfid.auditing.decision import Outcome
 from jaxfid.auditing.stand_in.earlier import from_format_2
 from jaxfid.auditing.stand_in.fit import Fit
 from jaxfid.auditing.stand_in.inputs import Inputs, Layout, Reader
@@ -101,8 +102,8 @@ class Predictor:
     coverage: float
     #: The tag of the kind of segment that `top` leaves aside.
     dominant: str | None
-    #: None if the file does not say.
-    audit_passed: bool | None
+    #: Its audit's, for the models that it reads. None if the file does not say.
+    outcome: Outcome | None
 
     def to_json(self) -> dict[str, Any]:
         content = {
@@ -113,7 +114,7 @@ class Predictor:
             "fits": {str(calls): fit.to_json() for calls, fit in self.fits.items()},
             "coverage": self.coverage,
             "dominant": self.dominant,
-            "audit_passed": self.audit_passed,
+            "outcome": self.outcome,
         }
         return {"format_version": FORMAT_VERSION, "checksum": digest(content), **content}
 
@@ -143,7 +144,7 @@ class Predictor:
             {int(calls): Fit.from_json(fit) for calls, fit in saved["fits"].items()},
             saved["coverage"],
             saved["dominant"],
-            saved["audit_passed"],
+            saved["outcome"],
         )
 
     def estimate(

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxfid.auditing.decision import Outcome
 from jaxfid.auditing.stand_in.fit import Fit, Truth, regress
 from jaxfid.auditing.stand_in.inputs import Column, Inputs, Layout, Reader, kind_tag
 from jaxfid.auditing.stand_in.predictor import Predictor, Recipe, estimates_table, usable
@@ -92,13 +93,13 @@ def check_models(settings: Settings, names: Sequence[str]) -> None:
 
 def fit_stand_in(
     comparison: Comparison,
+    verdict: Verdict,
     settings: Settings,
     entries: Mapping[str, ModelSettings],
     plugged_in: Sequence[str] = (),
-    verdict: Verdict | None = None,
 ) -> Trained | Declined:
     """`entries` are the models' settings, and `plugged_in` the caller's own functions."""
-    target, coverage = comparison.target or "", settings.stand_in.coverage
+    target, coverage = verdict.target, settings.stand_in.coverage
     study = comparison.study.on_choice_of(target)
     if study.segments.empty:
         return Declined("no_ablations")
@@ -134,21 +135,22 @@ def fit_stand_in(
     table = estimates_table(study, estimates, dominant)
     table.insert(table.columns.get_loc("calls"), "actual", truth.attribution)
     recipe = Recipe.of(comparison.study, [*layout.signals, target], settings, entries, plugged_in)
-    passed = _passed(verdict, layout) if verdict else None
-    predictor = Predictor(target, recipe, layout, fits, coverage, tag, passed)
+    predictor = Predictor(target, recipe, layout, fits, coverage, tag, _outcome(verdict, layout))
     table = table[wanted].reset_index(drop=True)
     return Trained(predictor, table, held_out, kind, learnt.sum() / wanted.sum(), left_out)
 
 
-def _passed(verdict: Verdict, layout: Layout) -> bool:
-    """Whether a model that it reads qualifies to explain the target, and any gate is met."""
-    qualifies = any(
-        candidate.outcome == "qualifies" and candidate.name in layout.signals
+def _outcome(verdict: Verdict, layout: Layout) -> Outcome:
+    """Whether a model that it reads explains the target. To predict it is not enough."""
+    outcomes = {
+        name: {entry.outcome for entry in level.candidates if entry.name in layout.signals}
         for name, level in verdict.levels.items()
-        if name != "prediction"
-        for candidate in level.candidates
-    )
-    return qualifies and (verdict.gate is None or verdict.gate.passed)
+    }
+    if verdict.gate and not verdict.gate.passed:
+        return "fails"
+    if "qualifies" in outcomes["attribution"] | outcomes["cross-level"]:
+        return "qualifies"
+    return "fails" if outcomes["attribution"] == {"fails"} else "undecided"
 
 
 def _set_aside(top: TopSegments) -> Kind | None:

@@ -7,6 +7,7 @@ from jaxfid.auditing.stand_in.applying import audited_task
 from jaxfid.auditing.stand_in.predictor import Predictor, wording_of
 from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, NotQualified, counted, listed
+from jaxfid.report.estimates import audit_notes
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_pages, print_results
 from jaxfid.run import Run, apply_to
@@ -76,20 +77,24 @@ def apply(workspace: Workspace, out: OutputFolder) -> None:
     # The default models are nobody's choice, and must not take the place of the audit's.
     entries = workspace.entries if settings.models != Settings().models else {}
     named = {name: asdict(entry) for name, entry in entries.items()}
+    first = audit_notes(predictor)
+    for note in first:  # Before any call is paid for.
+        log.warning("Warning: %s", note)
     if (estimates := apply_to(predictor, workspace, named)) is None:
         return
     out.write_table(_ESTIMATES, estimates.segments)
-    notes = list(estimates.notes)
+    notes = estimates.notes[len(first) :]
     if estimates.skipped:
         notes.append(
             f"Left out: {listed([f'row {r} ({why})' for r, why in estimates.skipped.items()])}."
         )
     for note in notes:
         log.warning("Warning: %s", note)
-    prompts = estimates.segments.groupby("row")["trusted"].all()
+    prompts = estimates.segments["row"].nunique()
     calls = "one call to it for each" if settings.target else "no call to it"
     print(
         f"Estimated the attributions of {predictor.target} on "
-        f"{counted(len(prompts), 'prompt')}, with {calls}. Trusted: {prompts.sum():,}."
+        f"{counted(prompts, 'prompt')}, with {calls}. None was measured, and the intervals hold "
+        "only for rows of the audit's kind."
         f"\n\nEstimates: {out.path / _ESTIMATES}"
     )

@@ -1,8 +1,10 @@
 """From an audit to new rows, in Python and on the command line."""
 
 import json
+import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -15,10 +17,12 @@ from support.api_servers import as_openai
 
 import jaxfid
 from jaxfid.core import digest
+from jaxfid.report.terminal import print_results
 
-ROWS = made_up.rows(220)
-OLD, NEW = ROWS[0:160:2], ROWS[1:160:2]
+ROWS = made_up.rows(300)
+OLD, NEW = ROWS[:220], ROWS[220:]
 QUICK = {"bootstrap.resamples": 20}
+SMALL_AUDIT = pytest.mark.filterwarnings("ignore:This stand-in is from an audit that could not")
 
 
 def spied(name, prompts, **how):
@@ -49,9 +53,11 @@ def test_new_rows_are_explained_with_one_call_each_or_with_none(audit, store, tm
     assert asked == [row["text"] for row in NEW]
     truth = [-np.diff(made_up.logits(text))[0] for text in found["text"]]
     assert r2_score(truth, found["predicted"]) > 0.95
-    assert 0.85 < ((found["lo"] <= truth) & (truth <= found["hi"])).mean() < 0.96
+    inside = (found["lo"] <= truth) & (truth <= found["hi"])
+    assert 0.83 < inside.groupby(found["row"]).all().mean() < 0.98
     tops = found.assign(size=np.abs(truth)).groupby("row")["size"].idxmax()
-    assert found.loc[tops].query("trusted")["top"].mean() > 0.85
+    assert found.loc[tops, "top"].mean() > 0.8
+    assert not found.filter(regex="trusted|familiar").any(axis=None)
     assert found["id"].unique().tolist() == [str(row["size"]) for row in NEW]
 
     file = audit.stand_in.save(tmp_path)
@@ -61,21 +67,90 @@ def test_new_rows_are_explained_with_one_call_each_or_with_none(audit, store, tm
     np.testing.assert_allclose(free["predicted"], found["predicted_no_call"][: len(free)])
 
 
-def test_rows_unlike_the_audited_ones_are_named_and_not_trusted(audit, store):
-    long = made_up.rows(1, sentences=12)[0]
-    with pytest.warns(UserWarning, match=r"1 row \(20\), by: length"):
-        found = jaxfid.apply(audit.stand_in, [*NEW[:20], long], models=[near()], store=store)
-    assert [note.code for note in found.notes] == ["unfamiliar_rows"]
-    assert found.segments.query("not familiar")["row"].unique().tolist() == [20]
-    assert not found.segments.query("row == 20")["trusted"].any()
-    assert found.segments["trusted"].any()
+def tickets(count, first=0, decisive=0):
+    """The longest sentence is the first. The target heeds only the one that is urgent."""
+    texts = []
+    for row in range(first, first + count):
+        parts = [f"Case {words(row, 0)} {words(row, 1)}", f"Case {words(row, 2)}"]
+        parts[decisive] += " urgent"
+        texts.append(". ".join(parts) + ".")
+    return texts
 
-    # As long as the audited ones, and with the same spread of scores.
-    topic = [row["text"].replace("Item", "Wolf").replace("has part", "ate hare") for row in NEW]
-    with pytest.warns(UserWarning, match="never saw .*, 6 words that are far commoner"):
-        found = jaxfid.apply(audit.stand_in, topic[:20], models=[near()], store=store)
-    assert [note.code for note in found.notes] == ["shifted_rows"]
-    assert not found.segments.filter(like="trusted").any(axis=None)
+
+def words(*key):
+    letters = np.random.default_rng(key).choice(list("abcdefghijklmnop"), (3, 5))
+    return " ".join(map("".join, letters))
+
+
+def test_a_failed_audit_offers_no_stand_in_and_applying_it_says_so_first(cli, tmp_path, capsys):
+    def heeding(_, text):
+        return made_up.logits(text) / 20 + [3 * ("urgent" in text), 0]
+
+    target, models = made_up.model("target", change=heeding), [made_up.model("unrelated", 0)]
+    options = {"labels": made_up.LABELS, "store": tmp_path, "settings": QUICK, "analyses": []}
+    audit = jaxfid.audit(models, tickets(60), target=target, out=tmp_path / "out", **options)
+    assert audit.stand_in.figures["r2"][0] > 0.9  # By length alone.
+    print_results(audit._results)
+    page = (tmp_path / "out" / "report.html").read_text()
+    for text in (capsys.readouterr().out, page, repr(audit), audit._repr_html_()):
+        assert "stand-in" not in text.lower() and "command=apply" not in text
+    assert "failed audit" in repr(audit.stand_in)
+
+    with pytest.warns(UserWarning, match="from a failed audit"):
+        found = jaxfid.apply(tmp_path / "out", tickets(6, 60, 1), models=models, store=tmp_path)
+    assert found.notes[0].code == "failed_audit"
+    assert found.segments.query("top")["ordinal"].tolist() == [0] * 6  # All are wrong.
+    assert not found.segments.filter(regex="trusted|familiar").any(axis=None)
+    Path("new.csv").write_text("text\nOne. Two.\n")
+    run = cli("command=apply", f"stand_in.path={tmp_path}/out", "task.path=new.csv", fails=True)
+    assert run.text.index("from a failed audit") < run.text.index("needs unrelated")
+
+
+def test_a_stand_in_is_offered_only_if_its_own_models_qualify_and_the_gate_is_met(audit, store):
+    assert audit.stand_in.sentences and audit.stand_in.section(audit._results.study, "").command
+    options = {"labels": made_up.LABELS, "template": "{text}", "system": "Judge.", "store": store}
+    models, target = [near(), made_up.model("far", 0.05)], made_up.model("target")
+    for data, settings, outcome in [
+        (OLD, {"stand_in.models": ["far"]}, "fails"),
+        (OLD, {"audit.require": ["cross-level"]}, "fails"),
+    ]:
+        stand_in = jaxfid.audit(
+            models, data, target=target, settings=QUICK | settings, analyses=[], **options
+        ).stand_in
+        assert stand_in.predictor().outcome == outcome and not stand_in.sentences
+
+
+def test_near_copies_share_a_fold(tmp_path):
+    """The candidate tells the prompts apart and knows nothing else, so a fit can only memorise."""
+
+    def blind_to_numbers(name, r2):
+        function = made_up.model(name, r2).function
+        return jaxfid.FunctionScorer(
+            name, lambda prompt: function(SimpleNamespace(user=re.sub(r"\d", "", prompt.user)))
+        )
+
+    def copies(rows, times):
+        return [
+            f"Ticket {100 + 5 * row + copy} {words(row, 0)} {words(row, 1)}. {words(row, 2)}."
+            for row in rows
+            for copy in range(times)
+        ]
+
+    models, target = [blind_to_numbers("unrelated", 0)], blind_to_numbers("target", 1)
+    options = {"labels": made_up.LABELS, "settings": QUICK, "analyses": [], "store": tmp_path}
+    audit = jaxfid.audit(models, copies(range(40), 5), target=target, **options)
+    held_out = audit.stand_in.figures.query("predictor == 'stand-in' and calls == 0").iloc[0]
+    assert held_out["prompts"] == 40 and held_out["r2"] < 0.05
+    with pytest.warns(UserWarning, match="This stand-in is from"):
+        found = jaxfid.apply(
+            audit.stand_in, copies(range(40, 140), 1), models=models, store=tmp_path
+        )
+    table = found.segments
+    truth = [-np.diff(made_up.logits(re.sub(r"\d", "", text)))[0] for text in table["text"]]
+    assert r2_score(truth, table["predicted"]) > -0.15
+    assert ((table["lo"] <= truth) & (truth <= table["hi"])).groupby(
+        table["row"]
+    ).all().mean() > 0.8
 
 
 @pytest.mark.parametrize(
@@ -85,7 +160,7 @@ def test_rows_unlike_the_audited_ones_are_named_and_not_trusted(audit, store):
         ({"target": made_up.model("other")}, "is for target, not other"),
         ({"settings": {"task.labels": ["no", "yes"]}}, "another task.labels"),
         ({"settings": {"ablation.unit": "word"}}, "another ablation.unit: sentence"),
-        ({"settings": {"stand_in.precision": 0.99}}, "another stand_in.precision: 0.85"),
+        ({"settings": {"stand_in.coverage": 0.99}}, "another stand_in.coverage: 0.9"),
         ({"intervention": str.upper}, "had no intervention"),
         ({"labels": ["a", "b"]}, "Unknown option 'labels'"),
         ({"data": [[("user", "Hi.")]]}, "filled a template"),
@@ -117,6 +192,7 @@ def test_new_rows_get_the_audits_integrated_gradients(tiny_models, tmp_path):
         jaxfid.apply(audit.stand_in, NEW[:2], settings={"integrated.max_steps": 17}, **options)
 
 
+@SMALL_AUDIT
 def test_another_model_behind_the_same_name_is_noticed(tmp_path, monkeypatch):
     def judge(id):
         return {"id": id, "name": "judge"}
@@ -163,6 +239,7 @@ def test_a_file_is_checked_and_brings_no_server(audit, store, tmp_path):
     ("template", "tag"),
     [("{text} {question}", "field question"), ("{text} Why so.", "field (fixed text)")],
 )
+@SMALL_AUDIT
 def test_it_sets_aside_the_audits_own_dominant_kind_also_on_new_rows(tmp_path, template, tag):
     def asking(name, r2):
         return made_up.model(
@@ -177,18 +254,20 @@ def test_it_sets_aside_the_audits_own_dominant_kind_also_on_new_rows(tmp_path, t
 
     file = audit.stand_in.save(tmp_path)
     saved = json.loads(file.read_text())
-    assert saved["fits"]["0"]["trust"]["dominant"] == tag
+    assert saved["dominant"] == tag
     found = jaxfid.apply(file, data[:5], models=models, store=tmp_path).segments
     assert found["dominant"].tolist() == found["text"].str.contains("Why").tolist()
 
     # Format 2 named a place in a message.
-    saved["fits"]["0"]["trust"]["dominant"] = "first user"
+    saved["fits"]["1"]["trust"], saved["promises"] = {"dominant": "first user"}, {"coverage": 0.9}
     content = {key: one for key, one in saved.items() if key not in ("checksum", "format_version")}
     file.write_text(json.dumps(content | {"checksum": digest(content), "format_version": 2}))
-    found = jaxfid.apply(file, data[:5], models=models, store=tmp_path).segments
+    with pytest.warns(UserWarning, match="from an earlier version"):
+        found = jaxfid.apply(file, data[:5], models=models, store=tmp_path).segments
     assert found["dominant"].tolist() == (found["ordinal"] == 0).tolist()
 
 
+@SMALL_AUDIT
 def test_among_many_labels_it_explains_the_targets_choice(store):
     labels = ["red", "green", "blue"]
     models = [made_up.model("close", 0.98, labels), made_up.model("target", 1, labels)]
@@ -228,7 +307,7 @@ def test_the_command_needs_only_the_audits_folder_and_the_rows(cli, tiny_models,
         server.calls.clear()
         own = ["command=apply", f"stand_in.path={run.out}", "task.path=new.csv"]
         free = cli(*own)
-        assert "3 prompts, with no call" in free.text and "Warning: These" not in free.text
+        assert "3 prompts, with no call" in free.text and free.text.count("stand-in is from") == 1
         assert not server.calls
         called = cli(*own, *task, *models, "target=openai:m", "audit.until=settled", "store=fresh")
         called = called.table("estimates.parquet")

@@ -6,14 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_expit
-from scipy.stats import binomtest
 from sklearn.metrics import r2_score
 from support.studies import invented, study_of
 
-from jaxfid.auditing.stand_in.inputs import Inputs, Reader, kind_tag
+from jaxfid.auditing.stand_in.inputs import Reader, kind_tag
 from jaxfid.auditing.stand_in.training import fit_stand_in
-from jaxfid.auditing.stand_in.trust import calibrate_trust
 from jaxfid.auditing.top import segment_kinds
+from jaxfid.auditing.verdict import judge
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings, StandInSettings
 from jaxfid.core import SPELLINGS, ModelInfo, Signal
@@ -23,7 +22,7 @@ from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 
 EACH = 4
-ESTIMATES = ["predicted", "lo", "hi", "trusted", "top", "trusted_overall"]
+ESTIMATES = ["predicted", "lo", "hi", "top"]
 
 
 def scores(log_odds, attributions, kind="local", **signals):
@@ -52,21 +51,28 @@ def fitted(log_odds, truth, candidates, edit=lambda study: study, **settings):
     study = invented(models=1, prompts=len(truth), each=EACH).study
     models = {**candidates, "target": scores(log_odds, truth, "api")}
     comparison = Comparison(edit(replace(study, models=models)), "target")
-    trained = fit_stand_in(comparison, Settings(stand_in=StandInSettings(**settings)), {})
-    return StandIn.of(trained, comparison.study)
+    return StandIn.of(trained(comparison, **settings), comparison.study)
+
+
+def trained(comparison, **settings):
+    settings = Settings(stand_in=StandInSettings(**settings))
+    return fit_stand_in(comparison, judge(comparison, comparison.target, settings), settings, {})
 
 
 def codes(stand_in):
-    return {sentence.code for sentence in stand_in.sentences if hasattr(sentence, "code")}
+    return {sentence.code for sentence in stand_in._description if hasattr(sentence, "code")}
 
 
 def line(stand_in, predictor="stand-in", calls=1):
     return stand_in.figures.set_index(["predictor", "calls"]).loc[predictor, calls]
 
 
-def right_tops(table):
-    sizes = table[["predicted", "actual"]].abs().groupby(table["row"]).idxmax()
-    return sizes["predicted"] == sizes["actual"]
+def held(table, end=""):
+    return table["actual"].between(table["lo" + end], table["hi" + end])
+
+
+def true_tops(table):
+    return table.loc[table["actual"].abs().groupby(table["row"]).idxmax()]
 
 
 def test_the_figures_are_those_of_the_table():
@@ -79,24 +85,44 @@ def test_the_figures_are_those_of_the_table():
         own = line(found, calls=calls)
         assert own["r2"] == pytest.approx(r2_score(truth.ravel(), table["predicted" + end]))
         assert own["r2_lo"] < own["r2"] < own["r2_hi"]
-        inside = table["actual"].between(table["lo" + end], table["hi" + end]).mean()
-        assert own["covered"] == pytest.approx(inside) == pytest.approx(0.8, abs=0.04)
+        assert own["covered"] == pytest.approx(held(table, end).mean())
+        whole = held(table, end).groupby(table["row"]).all().mean()
+        assert own["covered_prompts"] == pytest.approx(whole) == pytest.approx(0.8, abs=0.07)
         assert line(found, "best single model", calls)["models"] == "good"
-    assert line(found)["r2"] > 0.97 > line(found, "no model")["r2"] > 0.5
-    assert line(found, "no model", 0)["r2"] < 0.02
+    assert line(found)["r2"] > 0.97 > line(found, "no model")["r2"]
 
     assert (table["dominant"] == (table["ordinal"] == EACH - 1)).all()
     others = table[~table["dominant"]]
     assert table.index[table["top"]].equals(
         pd.Index(others["predicted"].abs().groupby(others["row"]).idxmax())
     )
-    for mark, among in {"trusted": others, "trusted_overall": table}.items():
-        right, own = right_tops(among[among[mark]]), line(found)
-        assert own[f"{mark}_share"] == len(right) / len(truth) > 0.3
-        assert own[f"{mark}_right"] == right.mean() > 0.85
-        ends = binomtest(right.sum(), len(right)).proportion_ci(method="wilson")
-        assert own[[f"{mark}_right_lo", f"{mark}_right_hi"]].tolist() == pytest.approx(list(ends))
-    assert found._trained.held_out[1].dominant == {("position", "last")}
+    assert line(found)["top1"] == true_tops(others)["top"].mean()
+    assert found._trained.dominant == ("position", "last")
+    assert not table.filter(like="trusted").any(axis=None)
+
+
+def test_the_intervals_hold_on_the_top_segments_and_where_the_target_is_wrong():
+    """The candidate misses by more on one segment of each prompt, and on the target's mistakes."""
+    random = np.random.default_rng(0)
+    seen, wrong = random.normal(size=(1000, EACH)), random.uniform(size=1000) < 0.2
+    missed = 0.2 * random.normal(size=seen.shape) * np.where(wrong, 3, 1)[:, None]
+    missed[np.arange(1000), random.integers(EACH, size=1000)] *= 4
+    truth, log_odds = seen + missed, random.normal(size=1000)
+
+    def answered(study):
+        answers = np.array(study.task.labels)[((log_odds < 0) ^ wrong).astype(int)]
+        return replace(study, answers=dict(enumerate(answers.tolist())))
+
+    found = fitted(log_odds, truth, {"good": scores(log_odds, seen)}, answered)
+    mistakes = found.table[wrong[found.table["row"]]]
+    for calls, end in {1: "", 0: "_no_call"}.items():
+        for table in (found.table, mistakes):
+            assert held(table[table["top" + end]], end).mean() >= 0.9
+            assert held(true_tops(table), end).mean() >= 0.89
+        whole = held(mistakes, end).groupby(mistakes["row"]).all().mean()
+        assert line(found, calls=calls)["covered_prompts_wrong"] == pytest.approx(whole)
+        assert whole == pytest.approx(0.9, abs=0.03)
+    assert line(found)["top1_wrong"] == true_tops(mistakes)["top"].mean() < line(found)["top1"]
 
 
 def test_nothing_about_a_prompt_rests_on_its_own_true_values_or_on_its_repeats():
@@ -112,7 +138,6 @@ def test_nothing_about_a_prompt_rests_on_its_own_true_values_or_on_its_repeats()
     for row, columns in {0: ESTIMATES + without_a_call, 1: without_a_call}.items():
         own = before["row"] == row
         pd.testing.assert_frame_equal(before.loc[own, columns], after.loc[own, columns])
-    assert before["trusted"].any()
     assert (before["hi"] != after["hi"]).mean() > 0.7
 
 
@@ -120,7 +145,6 @@ def test_a_candidate_that_knows_nothing_is_said_to():
     log_odds, truth, _ = world(prompts=60)
     found = fitted(log_odds, truth, {"unrelated": scores(log_odds[::-1], truth[::-1])})
     assert line(found, calls=0)["r2"] < 0.02
-    assert not found.table[["trusted", "trusted_no_call"]].any(axis=None)
     assert "not_above_baseline" in codes(found)
 
 
@@ -147,12 +171,9 @@ def test_what_is_missing_is_null_or_falls_back_on_no_call():
     found = fitted(log_odds, truth, {"copy": scores(np.zeros(60), seen)})
     table = found.table.set_index(["row", "ordinal"])
     assert table.loc[(2, 1), ["predicted", "lo", "hi", "calls"]].isna().all()
-    assert not table.loc[2, "trusted"].any()
     assert table.loc[(3, 0), "predicted"] == pytest.approx(seen[3, 0], abs=0.02)
     assert (table.loc[4:8, "calls"] == 0).all()
     assert table.loc[4:8, "predicted"].equals(table.loc[4:8, "predicted_no_call"])
-    assert table.loc[4:8, "trusted_no_call"].any() and not table.loc[4:8, "trusted"].any()
-    assert line(found)["trusted_share"] == table["trusted"].groupby("row").all().mean()
     assert line(found)["n"] == 55 * EACH - 2
     assert found._trained.learnt_share == (55 * EACH - 2) / (60 * EACH)
     assert "low_coverage" in codes(found)
@@ -166,26 +187,11 @@ def test_it_declines_with_a_reason(monkeypatch):
     with pytest.raises(JaxfidError, match="30 distinct"):
         few.save("never.json")
     assert fitted(log_odds, 0 * truth, {"good": good}).reason.code == "constant"
+    study = invented(models=1, prompts=30, each=EACH).study
+    study = replace(study, models={"good": good, "target": scores(log_odds, truth, "api")})
+    verdict = judge(comparison := Comparison(study, "target"), "target", Settings())
     monkeypatch.setattr(ModelScores, "sampled", property(lambda one: not one.info.open_weights))
-    assert fitted(log_odds, truth, {"good": good}).reason.code == "sampled"
-
-
-@pytest.mark.parametrize(("share_right", "least", "most"), [(0.8, 0, 0.04), (0.95, 0.95, 1)])
-def test_luck_seldom_earns_trust(share_right, least, most):
-    """Here confidence says nothing, so every threshold has the same true precision."""
-    random, prompt, trials = np.random.default_rng(0), np.repeat(np.arange(300), 2), 60
-    nothing = np.zeros((600, 1))
-    inputs = Inputs(prompt, nothing, nothing, nothing[:, 0])
-    passed = 0
-    for _ in range(trials):
-        predicted, right = (
-            random.uniform(size=(300, 2)),
-            random.uniform(size=(300, 1)) < share_right,
-        )
-        truth = np.where(right, predicted, predicted[:, ::-1]).ravel()
-        found = calibrate_trust(inputs, predicted.ravel(), np.ones(600), truth, 0.85, prompt >= 0)
-        passed += found.threshold is not None
-    assert least <= passed / trials <= most
+    assert fit_stand_in(comparison, verdict, Settings(), {}).code == "sampled"
 
 
 def test_gpt_4o_on_the_released_boolq_scores(published_dir, tmp_path):
@@ -194,15 +200,15 @@ def test_gpt_4o_on_the_released_boolq_scores(published_dir, tmp_path):
     study = study_of(
         Presets().task("boolq"), models=models, store=str(tmp_path), bootstrap={"resamples": 20}
     )
-    table = fit_stand_in(Comparison(study, target), Settings(), {}).estimates
+    table = trained(Comparison(study, target)).estimates
     known = table.dropna(subset=["actual", "predicted"])
     assert r2_score(known["actual"], known["predicted"]) >= 0.79
-    assert 0.88 <= known["actual"].between(known["lo"], known["hi"]).mean() <= 0.92
-    passage = table[table["ordinal"] < table.groupby("row")["ordinal"].transform("max")]
-    whole = passage.groupby("row")["actual"].transform(lambda one: one.notna().all())
-    right = right_tops(passage[whole & passage["trusted"]])
-    assert len(right) >= 0.3 * len(study.prompts)
-    assert right.mean() >= 0.85
+    assert not table.filter(like="trusted").any(axis=None)
+    wrong = known["row"].isin(study.prompts["row"][study.correctness(target) == 0])
+    for end in ("", "_no_call"):
+        for part in (known, known[wrong]):
+            assert held(part[part["top" + end]], end).mean() >= 0.9
+            assert held(true_tops(part), end).mean() >= 0.9
 
 
 def test_each_kind_of_segment_is_found_again_by_a_tag_that_holds_no_text():

@@ -181,13 +181,11 @@ class StandInSettings:
     enabled: bool = True
     models: list[str] = field(default_factory=list)
     coverage: float = 0.9
-    precision: float = 0.85
     path: str | None = None
 
     def __post_init__(self) -> None:
-        for key in ("coverage", "precision"):
-            if not 0 < (share := getattr(self, key)) < 1:
-                raise JaxfidError(f"stand_in.{key} is {share}; give a share, such as 0.9.")
+        if not 0 < self.coverage < 1:
+            raise JaxfidError(f"stand_in.coverage is {self.coverage}; give a share, such as 0.9.")
 
 
 @dataclass

@@ -70,17 +70,6 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Estimates:
-    """The stand-in's, each from a fit that did not see that prompt."""
-
-    attributions: list[Values]
-    #: Its strongest segment, `apart_from` any that dominates.
-    top: list[int | None]
-    apart_from: str | None
-    trusted: list[bool]
-
-
-@dataclass(frozen=True)
 class Explorer:
     task: str
     unit: str
@@ -94,7 +83,8 @@ class Explorer:
     groups: list[tuple[str, list[str]]]
     #: The target, or else the first model, and then the others, the leading candidate first.
     models: list[Column]
-    stand_in: Estimates | None
+    #: Its estimates, each from a fit that did not see that prompt.
+    stand_in: list[Values] | None
 
 
 def explorer_html(explorer: Explorer, others: Mapping[str, str]) -> str:
@@ -122,7 +112,7 @@ def make_explorer(result: Results, unit: str) -> Explorer:
         prompts=prompts,
         groups=[(visible(str(name)), _texts(column)) for name, column in study.groups.items()],
         models=columns,
-        stand_in=ordered.estimates(stand_in, first) if stand_in and not stand_in.reason else None,
+        stand_in=ordered.estimates(stand_in, first) if stand_in and stand_in.sentences else None,
     )
 
 
@@ -184,17 +174,11 @@ class _InTextOrder:
             disagreement=None if gaps is None else _values(gaps),
         )
 
-    def estimates(self, stand_in: StandIn, target: str) -> Estimates:
+    def estimates(self, stand_in: StandIn, target: str) -> list[Values]:
         table = stand_in.table.set_axis(np.flatnonzero(self.study.applies(target)))
         table = table.reindex(self.segments.index)
         values = _values(table["predicted"].to_numpy())
-        top, trusted = (table[mark].eq(True).tolist() for mark in ("top", "trusted"))
-        return Estimates(
-            attributions=[values[first:last] for first, last in self.spans],
-            top=[top[a:b].index(True) if any(top[a:b]) else None for a, b in self.spans],
-            apart_from=_texts(stand_in.figures["dominant"])[0],
-            trusted=[any(trusted[first:last]) for first, last in self.spans],
-        )
+        return [values[first:last] for first, last in self.spans]
 
     def _sources(self, name: str, digits: int) -> list[list[Values]]:
         study = self.study

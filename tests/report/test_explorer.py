@@ -43,8 +43,7 @@ def audit(tmp_path_factory):
         by=["kind"],
         store=out / "store",
         out=out,
-        settings={"task.id": "key", "analyses": [], "bootstrap.resamples": 20}
-        | {"stand_in.precision": 0.5},
+        settings={"task.id": "key", "analyses": [], "bootstrap.resamples": 20},
     )
     return out, result.prompts.pivot(index="id", columns="model", values="chosen")
 
@@ -134,15 +133,14 @@ def test_both_pages_paint_the_label_that_the_target_chose(page, audit):
     report.close()
 
 
-def test_it_shows_the_stand_ins_estimates_and_marks(page, audit):
-    table = pd.read_parquet(audit[0] / "stand_in.parquet")
-    cells = page.locator("#row-17 .matrix tr").last.locator("td[title]").all_inner_texts()
+def test_it_shows_the_estimates_of_a_stand_in_whose_models_qualify(browser, tmp_path):
+    options = {"labels": LABELS, "store": tmp_path / "store", "out": tmp_path, "analyses": []}
+    options |= {"target": model(TARGET, labels=LABELS), "settings": {"bootstrap.resamples": 20}}
+    table = jaxfid.audit([model(NEAR, 0.95, LABELS)], rows(200), **options).stand_in.table
+    for page in visit(browser, tmp_path / "explore.html", "#row-17"):
+        cells = page.locator("#row-17 .matrix tr").last.locator("td[title]").all_inner_texts()
     found = [float(cell.replace("−", "-")) for cell in cells]
     assert found == pytest.approx(table.query("row == 17")["predicted"].tolist(), abs=0.006)
-    page.select_option("#case", "The stand-in is trusted")
-    trusted = set(table.query("trusted")["id"])
-    assert set(ids(page)) <= trusted and 0 < len(trusted) < COUNT
-    assert page.inner_text("#count") == f"{len(trusted)} of {COUNT} prompts"
 
 
 @pytest.fixture

@@ -78,8 +78,8 @@ def apply(workspace: Workspace, out: OutputFolder) -> None:
     entries = workspace.entries if settings.models != Settings().models else {}
     named = {name: asdict(entry) for name, entry in entries.items()}
     first = audit_notes(predictor)
-    for note in first:  # Before any call is paid for.
-        log.warning("Warning: %s", note)
+    for doubt in first:  # Before any call is paid for.
+        log.warning("Warning: %s", doubt)
     if (estimates := apply_to(predictor, workspace, named)) is None:
         return
     out.write_table(_ESTIMATES, estimates.segments)

@@ -134,7 +134,6 @@ function addControls() {
   if (hasAnswers && hasLabels) {
     cases.push([`${reference.name} is wrong`, (at) => differ(reference.chosen[at], answers[at])]);
   }
-  if (standIn) cases.push(["The stand-in is trusted", (at) => standIn.trusted[at]]);
   if (cases.length) addFilter("case", "Show", "All prompts", cases);
   if (hasLabels) addValueFilter("answer", "True answer", answers);
   addValueFilter("label", ["Label of ", isolated(reference.name)], reference.chosen);
@@ -336,10 +335,6 @@ function remarks(at) {
   const said = data.groups.map(([name, values]) => `${name}: ${values[at]}`);
   if (prompts[at].explained) said.unshift(`Painted for “${prompts[at].explained}” against the rest`);
   if (prompts[at].cut_short) said.push("The generated text was cut short");
-  if (standIn?.trusted[at]) {
-    const apart = standIn.apart_from ? `, apart from ${standIn.apart_from}` : "";
-    said.push(`The stand-in is trusted here: it picks ${unit} ${standIn.top[at] + 1} as the strongest${apart}`);
-  }
   return said.length > 0 && element("p", { class: "quiet" }, said.flatMap((text, place) => [place > 0 && " · ", isolated(text)]));
 }
 
@@ -398,7 +393,7 @@ function matrix(view) {
     element("th", {}, legend.unit[0].toUpperCase() + legend.unit.slice(1)),
     dense ? element("th", { class: "text", colspan: size }, "In the order of the text") : numbers.map((number) => element("th", {}, number + 1)),
   );
-  const estimated = standIn && { name: "The stand-in’s estimate", typical: reference.typical, attributions: standIn.attributions };
+  const estimated = standIn && { name: "The stand-in’s estimate", typical: reference.typical, attributions: standIn };
   const lines = [...models, estimated].filter(Boolean).map((model) => {
     const shown = shownModels().includes(model);
     const click = () => {

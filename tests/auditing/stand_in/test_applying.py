@@ -22,7 +22,7 @@ from jaxfid.report.terminal import print_results
 ROWS = made_up.rows(300)
 OLD, NEW = ROWS[:220], ROWS[220:]
 QUICK = {"bootstrap.resamples": 20}
-SMALL_AUDIT = pytest.mark.filterwarnings("ignore:This stand-in is from an audit that could not")
+SMALL_AUDIT = pytest.mark.filterwarnings("ignore:This stand-in is from")
 
 
 def spied(name, prompts, **how):
@@ -82,7 +82,7 @@ def words(*key):
     return " ".join(map("".join, letters))
 
 
-def test_a_failed_audit_offers_no_stand_in_and_applying_it_says_so_first(cli, tmp_path, capsys):
+def test_a_failed_audit_offers_no_stand_in_and_applying_it_says_so_first(cli, tmp_path, capfd):
     def heeding(_, text):
         return made_up.logits(text) / 20 + [3 * ("urgent" in text), 0]
 
@@ -92,7 +92,7 @@ def test_a_failed_audit_offers_no_stand_in_and_applying_it_says_so_first(cli, tm
     assert audit.stand_in.figures["r2"][0] > 0.9  # By length alone.
     print_results(audit._results)
     page = (tmp_path / "out" / "report.html").read_text()
-    for text in (capsys.readouterr().out, page, repr(audit), audit._repr_html_()):
+    for text in (capfd.readouterr().out, page, repr(audit), audit._repr_html_()):
         assert "stand-in" not in text.lower() and "command=apply" not in text
     assert "failed audit" in repr(audit.stand_in)
 
@@ -110,14 +110,11 @@ def test_a_stand_in_is_offered_only_if_its_own_models_qualify_and_the_gate_is_me
     assert audit.stand_in.sentences and audit.stand_in.section(audit._results.study, "").command
     options = {"labels": made_up.LABELS, "template": "{text}", "system": "Judge.", "store": store}
     models, target = [near(), made_up.model("far", 0.05)], made_up.model("target")
-    for data, settings, outcome in [
-        (OLD, {"stand_in.models": ["far"]}, "fails"),
-        (OLD, {"audit.require": ["cross-level"]}, "fails"),
-    ]:
+    for settings in ({"stand_in.models": ["far"]}, {"audit.require": ["cross-level"]}):
         stand_in = jaxfid.audit(
-            models, data, target=target, settings=QUICK | settings, analyses=[], **options
+            models, OLD, target=target, settings=QUICK | settings, analyses=[], **options
         ).stand_in
-        assert stand_in.predictor().outcome == outcome and not stand_in.sentences
+        assert stand_in.predictor().outcome == "fails" and not stand_in.sentences
 
 
 def test_near_copies_share_a_fold(tmp_path):

@@ -211,7 +211,7 @@ class _Painter:
 def speaker(prompt: Conversation, turn: int) -> str:
     if turn == len(prompt.messages):
         return "assistant, " + ("reasoning" if prompt.reasoning_end else "the start of its reply")
-    message = prompt.messages[turn]
+    message = prompt.turns[turn]
     return f"{message.role} ({message.name})" if message.name else message.role
 
 

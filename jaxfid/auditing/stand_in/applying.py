@@ -36,7 +36,7 @@ from jaxfid.study.study import Study
 Section = TypeVar("Section", AblationSettings, IntegratedSettings)
 
 #: With any of these changed, an attribution would be of something else.
-_MEANING = ("labels", "readout", "label_rule", "stems", "variants")
+_MEANING = ("labels", "readout", "label_rule", "stems", "variants", "event")
 _OF_THE_TEXT = ["turn", "start", "end", "field", "text"]
 
 
@@ -92,8 +92,9 @@ def settings_for(predictor: Predictor, given: Settings) -> Settings:
 
 
 def _changed_keys(predictor: Predictor, task: TaskSettings) -> list[str]:
-    wording = wording_of(task)
-    return [key for key, value in predictor.recipe.task.items() if wording.get(key) != value]
+    # A key that is newer than the file was at its default.
+    then, now = wording_of(TaskSettings()) | predictor.recipe.task, wording_of(task)
+    return [key for key, value in now.items() if value != then[key]]
 
 
 def _as_fitted(name: str, given: Section, fitted: dict[str, Any]) -> Section:

@@ -81,7 +81,8 @@ def test_a_signal_gets_its_metrics_verdict_floor_and_stand_in():
     with pytest.raises(JaxfidError, match="reads the signal probe"):
         jaxfid.apply(audit.stand_in, new, models=models)
     saved = audit.stand_in.save("saved.json")
-    found = jaxfid.apply(saved, new, models=models, signals=[signal])
+    with pytest.warns(UserWarning, match="This stand-in is from"):
+        found = jaxfid.apply(saved, new, models=models, signals=[signal])
     truth = [np.subtract(*logits(text)) for text in found.segments["text"]]
     assert pearsonr(found.segments["predicted"], truth)[0] > 0.5
     assert "Item 40 has part 0" in found._repr_html_()

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxfid.auditing.decision import Outcome
+from jaxfid.auditing.decision import OUTCOMES, Outcome
 from jaxfid.auditing.stand_in.fit import Fit, Truth, regress
 from jaxfid.auditing.stand_in.inputs import Column, Inputs, Layout, Reader, kind_tag
 from jaxfid.auditing.stand_in.predictor import Predictor, Recipe, estimates_table, usable
@@ -142,15 +142,15 @@ def fit_stand_in(
 
 def _outcome(verdict: Verdict, layout: Layout) -> Outcome:
     """Whether a model that it reads explains the target. To predict it is not enough."""
-    outcomes = {
-        name: {entry.outcome for entry in level.candidates if entry.name in layout.signals}
-        for name, level in verdict.levels.items()
-    }
     if verdict.gate and not verdict.gate.passed:
         return "fails"
-    if "qualifies" in outcomes["attribution"] | outcomes["cross-level"]:
-        return "qualifies"
-    return "fails" if outcomes["attribution"] == {"fails"} else "undecided"
+    outcomes = {
+        candidate.outcome
+        for level in ("attribution", "cross-level")
+        for candidate in verdict.levels[level].measured
+        if candidate.name in layout.signals
+    }
+    return min(outcomes, key=OUTCOMES.index, default="undecided")
 
 
 def _set_aside(top: TopSegments) -> Kind | None:

@@ -24,7 +24,7 @@ from jaxfid.report.estimates import Estimates
 from jaxfid.report.examples import first_cases
 from jaxfid.report.files import figure_files, reserve_results, write_results
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.manifest import manifest_of
+from jaxfid.report.manifest import manifest_of, recording_spend
 from jaxfid.report.results import Results, Summary
 from jaxfid.runtime import devices
 from jaxfid.store.store import ScoreCache
@@ -90,20 +90,24 @@ class Run:
         if out:
             self._reserve(out, experiment)
         results: list[Results] = []
-        for work in self.plan(stored_only):
-            try:
-                collected = self.collect(work, stored_only, self.settings.audit.until, experiment)
-                result = self.analyse(*collected) if collected else None
-            except JaxfidError as error:
-                if not results or devices.several_hosts():
-                    raise
-                self._give_up(work, error)
-                continue
-            if result:
-                show(result)
-                results.append(result)
-        if results and out:
-            self.write(out, results)
+        with recording_spend(self.workspace.budget, out):
+            for work in self.plan(stored_only):
+                try:
+                    collected = self.collect(
+                        work, stored_only, self.settings.audit.until, experiment
+                    )
+                    result = self.analyse(*collected) if collected else None
+                except JaxfidError as error:
+                    if not results or devices.several_hosts():
+                        raise
+                    self._give_up(work, error)
+                    continue
+                if result:
+                    show(result)
+                    results.append(result)
+            if results and out:
+                out.withdraw()
+                self.write(out, results)
         self.workspace.finish()
         return results
 

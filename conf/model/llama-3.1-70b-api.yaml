@@ -5,8 +5,7 @@ open_weights: true
 parameters: 70.6e+9
 notice: >-
   Together is reported to have retired this model. The paper's scores of it are
-  published:llama3.1-70b-instruct. To score new prompts, run its weights as
-  llama-3.1-70b-instruct, or use llama-3.3-70b-api.
+  published:llama3.1-70b-instruct. To score new prompts, run its weights as llama-3.1-70b-instruct.
 api:
   base_url: https://api.together.xyz/v1
   key_env: TOGETHER_API_KEY

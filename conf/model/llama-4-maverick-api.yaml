@@ -6,7 +6,7 @@ parameters: 400.0e+9
 notice: >-
   Together is reported to have retired this model. The paper's scores of it are
   published:llama4-maverick-17b-128e-instruct. To score new prompts, name a server that has it as
-  openai:NAME with api.base_url, or use llama-3.3-70b-api.
+  openai:NAME with api.base_url, or run the weights of llama-3.3-70b-instruct.
 api:
   base_url: https://api.together.xyz/v1
   key_env: TOGETHER_API_KEY

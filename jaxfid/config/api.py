@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxfid.config.limits import require_limits
 from jaxfid.core.errors import JaxfidError, at_least, one_of
 
 API_PROVIDERS = ("openai", "gemini", "anthropic", "azure")
@@ -66,6 +67,7 @@ class ApiSettings:
             at_least(f"api.{key}", getattr(self, key), 0)
         for key in ("timeout", "calls_per_minute"):
             at_least(f"api.{key}", getattr(self, key), 0.01)
+        require_limits(self, "api.")
         if (self.input_price is None) != (self.output_price is None):
             raise JaxfidError("Set both api.input_price and api.output_price, or neither.")
         if self.key_env and not is_variable(self.key_env):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxfid.config.api import ApiSettings, BudgetSettings
+from jaxfid.config.limits import require_limits
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, at_least, one_of
 from jaxfid.core.objective import READOUTS, Objective, make_objective
@@ -335,6 +336,7 @@ class Settings:
         commands = ("run", "check", "compare", "apply", "bench", "convert", "export")
         one_of("command", self.command, *commands)
         one_of("dtype", self.dtype, "auto", "float32", "bfloat16")
+        require_limits(self)
 
 
 # The entries of `signals` that are a researcher's own, and not the names of jaxfid's

@@ -123,6 +123,9 @@ class Facts:
     served_version: str | None = None
     served_pins: str | None = None
     served_periods: Sequence[Mapping[str, Any]] = ()
+    #: What `api.refresh=N` last found, and whether that was a change since the stored replies.
+    last_check: Mapping[str, Any] | None = None
+    has_changed: bool = False
 
     #: Released scores that hold one total for each label, in place of its spellings.
     label_aggregates: bool = False

@@ -22,6 +22,8 @@ from jaxfid.runtime import devices
 from jaxfid.store.atomic import json_bytes, read_json, write_bytes, write_json
 
 RECORD = ".jaxfid-written"
+#: What a run spent that left no manifest.
+SPEND = "spend.json"
 #: Of a larger file, such as a model's weights, only the size and this much of each end is hashed.
 _HASHED_BYTES = 16 << 20
 _FORMULA = re.compile(r"(?![+-]?\d+(\.\d+)?\Z)\s*[=+\-@]|[\t\r]")
@@ -64,6 +66,15 @@ class OutputFolder:
             if self._ledger.holds(name):
                 (self.path / name).unlink()
         self._ledger.forget(old)
+
+    def withdraw(self) -> None:
+        """Deletes an earlier run's results before new ones are written, so that a kill never
+        leaves some of each. The report and the manifest go first, as they are written last."""
+        manifest = read_json(self.path / "manifest.json")
+        files = manifest.get("files") if isinstance(manifest, dict) else None
+        self.remove(("report.html", "manifest.json", SPEND).__contains__)
+        if isinstance(files, list):
+            self.remove(files.__contains__)
 
     def write(self, name: str, content: bytes) -> None:
         self._check([name])

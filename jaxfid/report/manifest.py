@@ -1,7 +1,9 @@
 """manifest.json: what is needed to trace and repeat a run."""
 
+import logging
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -9,9 +11,14 @@ from typing import Any
 
 from jaxfid.config.settings import Settings
 from jaxfid.config.validation import public
+from jaxfid.core.errors import JaxfidError, counted
+from jaxfid.report.folder import SPEND, OutputFolder
 from jaxfid.report.results import Results
+from jaxfid.scorers.remote.budget import Budget
 from jaxfid.store.store import FORMAT_VERSION
 from jaxfid.study.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 _PACKAGES = ("jaxfid", "jax", "flax", "transformers", "tokenizers", "numpy", "sentencex")
 
@@ -63,3 +70,23 @@ def manifest_of(workspace: Workspace, results: Sequence[Results], seconds: float
         "timings": {"seconds": seconds, "models": timings},
         "api_spend": workspace.budget.spend(),
     }
+
+
+@contextmanager
+def recording_spend(budget: Budget, out: OutputFolder | None) -> Iterator[None]:
+    """A run that ends early writes no manifest, and may still have paid for calls."""
+    try:
+        yield
+    except BaseException:
+        spend = budget.spend()
+        if (total := spend["total"])["calls"]:
+            price = "" if total["usd"] is None else f", for ${total['usd']:,.4f}"
+            log.warning(
+                f"This run made {counted(total['calls'], 'call')}, with {total['input_tokens']:,} "
+                f"input and {total['output_tokens']:,} output tokens{price}."
+            )
+            if out:
+                ended = datetime.now(UTC).isoformat(timespec="seconds")
+                with suppress(JaxfidError):  # It must not hide why the run ended.
+                    out.write_json(SPEND, {"created": ended, "api_spend": spend})
+        raise

@@ -147,6 +147,7 @@ class _Reader:
             records = self._records(name, cache)
         selection = versions.select(records, cache.preferred, self.rows, version)
         info = replace(info, details={**info.details, **selection.details})
+        info = versions.with_last_check(info, self.keys, self.rows)
         scores = self._scores(info, cache, records.without(selection.left_out))
         if scores.sampled:
             _require_countable(name, self.study)

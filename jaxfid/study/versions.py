@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
-from jaxfid.core import Note
+from jaxfid.core import ModelInfo, Note
 from jaxfid.core.errors import counted, listed
 from jaxfid.core.scorer import Served
 from jaxfid.store.parts import Parts, Records
@@ -82,6 +82,12 @@ def select(
             "since a service spreads one model over several; api.repeat=true measures the noise"
         )
         notes.append(Note("pooled_fingerprints", text))
+    if "top_k" in kept.pinned and "fp_ollama" in backends:
+        text = (
+            "Ollama ignores top_k, min_p and repetition_penalty in a request, so the replies were "
+            "drawn at its own. Set top_k 0, min_p 0 and repeat_penalty 1 in the Modelfile"
+        )
+        notes.append(Note("unpinned", text))
     details = {
         "served_as": sorted(set(scores["version"]) - {""}),
         "system_fingerprints": sorted(set(scores["backend"]) - {""}),
@@ -90,6 +96,31 @@ def select(
         "served_periods": spans,
     }
     return Selection(left_out, notes, details)
+
+
+def with_last_check(info: ModelInfo, keys: Sequence[str], rows: Sequence[int | str]) -> ModelInfo:
+    """With a note of what `api.refresh=N` found, and the rows that changed label by their names."""
+    if not (check := info.facts.last_check) or check["changed"] is None:
+        return info
+    labels = check.get("relabelled", {})
+    changes = [
+        {"row": row, "then": labels[key][0], "now": labels[key][1]}
+        for key, row in zip(keys, rows, strict=True)
+        if key in labels
+    ]
+    text = f"{counted(check['prompts'], 'prompt')} asked again on {check['date'][:10]}: "
+    if labels:
+        chance = round(check["by_chance"], 1)
+        named = listed(["row {row} from {then} to {now}".format(**row) for row in changes], 20)
+        text += f"{len(labels):,} changed label, against {chance:g} by chance"
+        text += f" ({named}); " if named else "; "
+    text += check["evidence"]
+    note = Note("no_drift", f"no change beyond its noise shows in {text}", "info")
+    if check["changed"]:
+        advice = "The figures rest on the stored replies; api.refresh=true asks for all again"
+        note = Note("drift", f"it has changed, by {text}. {advice}")
+    details = {**info.details, "last_check": {**check, "relabelled": changes}}
+    return replace(info, notes=(*info.notes, note), details=details)
 
 
 def mixture(records: Records) -> str | None:

@@ -38,6 +38,8 @@ class Reply:
     body: Any
     status: int = 200
     headers: dict[str, str] = field(default_factory=dict)
+    #: It sends blank lines to keep the connection alive, and never a body.
+    endless: bool = False
 
 
 def error(status, message, code=None, headers=None, **fields) -> Reply:
@@ -284,11 +286,15 @@ class _Handler(BaseHTTPRequestHandler):
             return
         content = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()
         fixed = {"Content-Type": "application/json", "Content-Length": str(len(content))}
+        if reply.endless:
+            del fixed["Content-Length"]
         try:
             self.send_response(reply.status)
             for name, value in (fixed | reply.headers).items():
                 self.send_header(name, value)
             self.end_headers()
+            while reply.endless and not self.server.owner.closing.wait(0.02):
+                self.wfile.write(b"\n")
             self.wfile.write(content)
         except ConnectionError:  # The client timed out, or was killed.
             pass

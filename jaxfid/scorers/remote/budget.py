@@ -4,7 +4,6 @@ import logging
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,7 +17,10 @@ _RESUME = "and repeat the command; replies so far are kept and are not paid for 
 
 @dataclass(frozen=True)
 class Quote:
-    """The calls still to be made, and those the cache answers. Input tokens are an estimate."""
+    """The most calls still to be made, retries apart, and those that the cache answers.
+
+    The tokens and `usd` are estimates.
+    """
 
     calls: int
     cached: int
@@ -27,15 +29,8 @@ class Quote:
     usd: float | None
     #: How the labels are read and what the output tokens rest on, where that needs saying.
     note: str = ""
-
-    @classmethod
-    def for_calls(
-        cls, sizes: Sequence[tuple[int, float]], cached: int, api: ApiSettings, note: str = ""
-    ) -> "Quote":
-        """`sizes` holds the bytes of each call's prompt, and its output tokens."""
-        inputs = sum(likely_tokens(size) for size, _ in sizes)
-        outputs = math.ceil(sum(tokens for _, tokens in sizes))
-        return cls(len(sizes), cached, inputs, outputs, Usage(inputs, outputs).usd(api), note)
+    #: If every byte were a token, and every reply reached its limit.
+    most_usd: float | None = None
 
 
 def likely_tokens(prompt_bytes: int) -> int:

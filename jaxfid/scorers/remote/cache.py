@@ -18,6 +18,8 @@ class Profile:
 
     #: It has given several replies to one call.
     gives_several: bool = False
+    #: The most that it is known to have given.
+    most_given: int = 1
     #: The numbers of replies to one call that it has refused or ignored.
     refused_choices: set[int] = field(default_factory=set)
     #: The keys of the conversations on which it has failed while it answered others.

@@ -311,6 +311,7 @@ class Client:
             response = call(request)
             if (given := self.count_choices(response)) > 1:
                 self.profile.gives_several = True
+                self.profile.most_given = max(self.profile.most_given, given)
             # A filter may leave one reply of several, which says nothing of other prompts.
             refused = given == 1 and not self.profile.gives_several
         except CallFailed as failure:

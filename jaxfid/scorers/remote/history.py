@@ -8,56 +8,20 @@ to one snapshot as far as it can; `study/versions.py` leaves out the scores of a
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import asdict
 from functools import cached_property
-from itertools import chain
-
-import numpy as np
-from jaxtyping import Float, Int
 
 from jaxfid.config.api import PINS
-from jaxfid.core import Job, Note, Score, label_totals
+from jaxfid.core import Job, Note, Score
 from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.scorers.remote.batch import Batch
 from jaxfid.scorers.remote.client import Client
-from jaxfid.scorers.remote.provider import NoAnswer, Request, Snapshot
-from jaxfid.scorers.remote.readers import Answers, Case, LabelReader, LogProbReader, SampledReader
+from jaxfid.scorers.remote.drift import Drift, DriftCheck
+from jaxfid.scorers.remote.provider import Json, Request, Snapshot
+from jaxfid.scorers.remote.readers import LabelReader, SampledReader
 from jaxfid.store.atomic import read_json, write_json
 
 log = logging.getLogger(__name__)
-
-#: In nats. A smaller mean move is no change; a larger one is set against the model's own noise.
-_ROUNDING = 0.05
-_TIMES_THE_NOISE = 3
-#: Counts have changed if chance alone gives their gap more seldom than this.
-_LEVEL = 0.01
-_SHUFFLES = 2000
-
-
-@dataclass(frozen=True)
-class Drift:
-    """What `api.refresh=N` found."""
-
-    prompts: int
-    #: None if nothing could be compared.
-    changed: bool | None
-    evidence: str
-    date: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
-
-    @property
-    def note(self) -> Note:
-        if self.changed is None:
-            return Note("drift_unchecked", f"api.refresh could check nothing: {self.evidence}")
-        finding = f"{counted(self.prompts, 'prompt')} asked again: {self.evidence}"
-        if not self.changed:
-            return Note("no_drift", f"no change shows in {finding}", "info")
-        return Note(
-            "drift",
-            f"it has changed, by {finding}. The figures rest on the stored replies; "
-            "api.refresh=true asks for all of them again",
-        )
 
 
 class History:
@@ -73,7 +37,7 @@ class History:
         self._begun = False
         self._versions: dict[int, set[str]] = {}
         #: By the reader's key.
-        self.drifts: dict[str, Drift] = {}
+        self._drifts: dict[str, Drift] = {}
 
     # Which period
 
@@ -188,11 +152,22 @@ class History:
                     " and as ".join(sorted(version or "no version" for version in versions)),
                 )
 
-    def drift_check(self, batch: Batch) -> "DriftCheck | None":
+    def drift_check(self, batch: Batch) -> DriftCheck | None:
         """The one that `api.refresh=N` asks for, until it has been made."""
-        if not self._prompts_to_check or self._api.period or batch.reader.key in self.drifts:
+        if not self._prompts_to_check or self._api.period or batch.reader.key in self._drifts:
             return None
         return DriftCheck(batch, self._prompts_to_check)
+
+    def check(self, batch: Batch) -> None:
+        """Makes that check. What it finds stands until the next, or until a new period."""
+        if check := self.drift_check(batch):
+            with self._client.calling():
+                drift = self._drifts[batch.reader.key] = check.run()
+                if drift.changed is not None:
+                    self._client.profile.checks[f"{batch.reader.key}:{self.period}"] = asdict(drift)
+
+    def last_check(self, reader: LabelReader) -> Json | None:
+        return self._client.profile.checks.get(f"{reader.key}:{reader.period}")
 
     def notes(self, reader: LabelReader) -> list[Note]:
         notes, (_, unfinished), newest = [], self._recorded, self.newest
@@ -206,16 +181,20 @@ class History:
             why = "" if self.period == newest else ", which holds the most of this run"
             text = f"its replies are those of period {self.period} of {newest}{why}"
             notes.append(Note("period", f"{text}; api.period chooses another", "info"))
+        drift = self._drifts.get(reader.key)
         if self._prompts_to_check and self._api.period:
-            notes.append(Drift(0, None, "api.period is set; leave it out to check the model").note)
-        elif drift := self.drifts.get(reader.key):
-            notes.append(drift.note)
+            drift = Drift(0, None, "api.period is set; leave it out to check the model")
+        if drift and drift.changed is None:
+            text = f"api.refresh could check nothing: {drift.evidence}"
+            notes.append(Note("drift_unchecked", text))
         return notes
 
 
 def notes_on_pins(reader: LabelReader) -> list[Note]:
     wanted, pinned = reader.wanted_pins, reader.pinned
-    if not (loose := " and ".join(name for name in PINS if name in wanted and name not in pinned)):
+    # A server that takes top_k may take a penalty from the checkpoint, as vLLM does.
+    named = [*PINS, "repetition_penalty"] if "top_k" in pinned else PINS
+    if not (loose := " and ".join(name for name in named if name in wanted and name not in pinned)):
         return []
     if isinstance(reader, SampledReader):
         return [Note("unpinned", f"its replies were drawn at the server's own {loose}")]
@@ -225,107 +204,3 @@ def notes_on_pins(reader: LabelReader) -> list[Note]:
         "without it; in that case, setting 1 in api.extra asks for all anew"
     )
     return [Note("unpinned", text)]
-
-
-class DriftCheck:
-    """Asks a few stored prompts again. The new replies are kept, and enter no figure."""
-
-    def __init__(self, batch: Batch, prompts: int) -> None:
-        self._reader, self._client = batch.reader, batch.client
-        originals = (
-            next((case for case in cases if case.edit is None), None)
-            for cases in batch.cases.values()
-        )
-        stored = [case for case in originals if case and self._was_answered(case)]
-        count = min(prompts, len(stored))
-        self._cases = [stored[place * len(stored) // count] for place in range(count)]
-
-    def most_requests(self) -> list[Request]:
-        """Log-probabilities that have moved are asked for once more, to measure their noise."""
-        requests = [request for case in self._cases for request in self._reader.afresh(case)]
-        return requests if isinstance(self._reader, SampledReader) else 2 * requests
-
-    def run(self) -> Drift:
-        if not self._cases:
-            return Drift(0, None, "none of these prompts has a stored reply")
-        old, new = list(map(self._stored, self._cases)), self._asked()
-        if isinstance(self._reader, SampledReader):
-            changed, evidence = self._by_counts(self._reader, old, new)
-        else:
-            changed, evidence = self._by_log_probs(old, new)
-        before, now = _versions(old), _versions(new)
-        if now - before:
-            is_now, was = (" and ".join(sorted(names)) or "no version" for names in (now, before))
-            changed, evidence = True, f"it now answers as {is_now}, not {was}; {evidence}"
-        return Drift(len(self._cases), changed, evidence)
-
-    def _by_counts(
-        self, reader: SampledReader, old: list[Answers], new: list[Answers]
-    ) -> tuple[bool | None, str]:
-        first, second = (np.array([*map(reader.counts, self._cases, time)]) for time in (old, new))
-        if not (both := second.any(1)).any():
-            return None, "the new calls got no reply"
-        chance = chance_of_gap(first[both], second[both])
-        shares = [counts[both] / counts[both].sum(1, keepdims=True) for counts in (first, second)]
-        moved = np.abs(shares[0] - shares[1]).sum(1).mean() / 2
-        return chance < _LEVEL, (
-            f"{moved:.0%} of the answers moved, and chance alone gives that much with "
-            f"probability {chance:.2g}"
-        )
-
-    def _by_log_probs(self, old: list[Answers], new: list[Answers]) -> tuple[bool | None, str]:
-        first, second = self._totals(old), self._totals(new)
-        if np.isnan(moved := _mean_move(first, second)):
-            return None, "no label has a value both then and now"
-        evidence = f"the labels' log-probabilities moved by {moved:.2f} on average"
-        if moved < _ROUNDING:
-            return False, evidence
-        noise = float(np.nan_to_num(_mean_move(second, self._totals(self._asked()))))
-        changed = moved > _TIMES_THE_NOISE * noise + _ROUNDING
-        return changed, f"{evidence}, and by {noise:.2f} between two calls now"
-
-    def _totals(self, by_case: list[Answers]) -> Float[np.ndarray, "prompts labels"]:
-        assert isinstance(self._reader, LogProbReader)
-        tables = [self._reader.readout.empty_log_probs() for _ in by_case]
-        for place, (case, answers) in enumerate(zip(self._cases, by_case, strict=True)):
-            with suppress(NoAnswer):
-                tables[place] = self._reader.read(*answers[0], case.prompt).log_probs
-        return label_totals(np.array(tables))
-
-    def _asked(self) -> list[Answers]:
-        by_case = list(map(self._reader.afresh, self._cases))
-        replies = self._client.fetch_aside(chain.from_iterable(by_case), self._reader)
-        return [[(request, replies[request.key]) for request in draws] for draws in by_case]
-
-    def _was_answered(self, case: Case) -> bool:
-        """In an earlier run."""
-        client, draws = self._client, self._reader.draws(case)
-        held = all(client.has(draw) and draw.key not in client.fetched for draw in draws)
-        return held and not any(self._reader.problem(*answer) for answer in self._stored(case))
-
-    def _stored(self, case: Case) -> Answers:
-        return [(draw, self._client.cache[draw.key]) for draw in self._reader.draws(case)]
-
-
-def chance_of_gap(
-    first: Int[np.ndarray, "prompts answers"], second: Int[np.ndarray, "prompts answers"]
-) -> float:
-    """A permutation test: each prompt's replies are dealt out again between the two times."""
-    generator, seen, dealt = np.random.default_rng(0), 0.0, np.zeros(_SHUFFLES)
-    for counts, pooled in zip(first, first + second, strict=True):
-        deals = generator.multivariate_hypergeometric(pooled, counts.sum(), _SHUFFLES)
-        expected = pooled * counts.sum() / pooled.sum()
-        gaps = (np.vstack([counts, deals]) - expected) ** 2 / np.maximum(expected, 1e-9)
-        seen, dealt = seen + gaps[0].sum(), dealt + gaps[1:].sum(1)
-    return float((1 + (dealt >= seen - 1e-9).sum()) / (1 + _SHUFFLES))
-
-
-def _mean_move(
-    first: Float[np.ndarray, "prompts labels"], second: Float[np.ndarray, "prompts labels"]
-) -> float:
-    moves = np.abs(first - second)
-    return float(moves[np.isfinite(moves)].mean()) if np.isfinite(moves).any() else np.nan
-
-
-def _versions(by_case: Sequence[Answers]) -> set[str]:
-    return {response.snapshot.version for answers in by_case for _, response in answers} - {""}

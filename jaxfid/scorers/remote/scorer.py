@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -202,9 +202,7 @@ class RemoteScorer:
         return run
 
     def _scores(self, batch: Batch) -> Scores:
-        if check := self._history.drift_check(batch):
-            with self.client.calling():
-                self._history.drifts[batch.reader.key] = check.run()
+        self._history.check(batch)
         self._history.begin(batch.reader)
         with closing(batch.scores()) as scores:
             for score in scores:
@@ -242,7 +240,7 @@ class RemoteScorer:
             text = "`echo` takes no chat template, so it is prompted in the plain format"
             notes.append(Note("echo_is_plain", text))
 
-        drift = self._history.drifts.get(reader.key)
+        check = self._history.last_check(reader)
         details = {
             "kind": "api",
             "provider": self.address.provider,
@@ -257,7 +255,8 @@ class RemoteScorer:
             "format": "raw" if raw else "plain" if plain else "chat template",
             "pinned": list(reader.pinned),
             "control_prompt_tokens": profile.control_tokens.get(self.asking),
-            "last_check": drift and asdict(drift),
+            "last_check": check,
+            "has_changed": bool(check and check["changed"]),
         }
         return ModelInfo(
             family=self._model.family or self.address.model,
@@ -340,6 +339,8 @@ class RemoteScorer:
     def _quote(self, batch: Batch, begun: Estimate | None = None) -> Quote:
         estimate = begun or Estimate(batch.reader)
         estimate.add_batch(batch)
+        if batch.reader.reads_own_reply:
+            estimate.add_prefill_checks(cases[0].prompt for cases in batch.cases.values())
         if check := self._history.drift_check(batch):
             estimate.add(check.most_requests())
         return estimate.quote()

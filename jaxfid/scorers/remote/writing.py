@@ -12,6 +12,7 @@ from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.budget import Budget, Quote
 from jaxfid.scorers.remote.client import Client
 from jaxfid.scorers.remote.provider import NoAnswer, Request, Response
+from jaxfid.scorers.remote.quotes import Bill
 from jaxfid.scorers.remote.readers import control_prompt
 from jaxfid.store.atomic import storable
 from jaxfid.store.store import Store
@@ -37,10 +38,11 @@ class Writer:
 
     def quote(self) -> Quote:
         """If every reply ran to its limit."""
-        waiting = self._waiting(self._requests)
-        cached = len({request.key for request in self._requests}) - len(waiting)
-        sizes = [(request.prompt_bytes, request.output_tokens) for request in waiting]
-        return Quote.for_calls(sizes, cached, self._client.api)
+        bill, waiting = Bill(self._client), self._waiting(self._requests)
+        bill.add(waiting)
+        bill.add_cached(len({request.key for request in self._requests}) - len(waiting))
+        bill.add_prefill_checks(request.prompt for request in waiting)
+        return bill.quote()
 
     def replies(self) -> Iterator[Generated]:
         size = self._client.api.concurrency * _ROUNDS

@@ -54,7 +54,7 @@ def test_every_kind_of_entry_in_an_earlier_log_reaches_the_profile(tmp_path):
     for key, value in earlier.items():
         log[key] = value
     expected = Profile(
-        *(True, {128}, {"row"}, set(), {"a": False}, {"a": 9}, {"a:sample"}, {"a:r"}),
+        *(True, 1, {128}, {"row"}, set(), {"a": False}, {"a": 9}, {"a:sample"}, {"a:r"}),
         *({"a:r": ["temperature"]}, {"a:r": [30, 4]}),
     )
     with (cache := ReplyCache(log)).locked():

@@ -1,26 +1,21 @@
 """`api.refresh` asks again and keeps the old replies, and each period is a model of its own."""
 
 import json
-import random
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support.api_models import text_alone
 from support.api_rig import LABELS, answer, codes, jobs, odds, rows
 from support.api_servers import error, log_odds
 
 import jaxfid
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.remote.history import chance_of_gap
 
 
-def shifted(by, version="m-1", noise=0.0):
-    generator = random.Random(0)
-
+def shifted(by, version="m-1"):
     def respond(call):
-        value = log_odds(call.user) + by + generator.gauss(0, noise)
+        value = log_odds(call.user) + by
         reply = call.listing([("yes", -np.logaddexp(0, -value)), ("no", -np.logaddexp(0, value))])
         reply.body["model"] = version
         return reply
@@ -104,52 +99,6 @@ def test_a_version_is_found_in_its_own_period(rig):
     rig.server.respond = shifted(1, "m-2")
     rig.run(jobs(2), refresh=True)
     assert shifts(rig.run(jobs(2), version="m-1")) == [0, 0]
-
-
-@pytest.mark.parametrize(
-    ("then", "now", "changed", "calls"),
-    [
-        (shifted(0), shifted(0), False, 6),
-        (shifted(0), shifted(0.5), True, 12),
-        (shifted(0), shifted(0, "m-2"), True, 6),
-        (shifted(0, noise=0.5), shifted(0.01, noise=-0.5), False, 12),
-    ],
-)
-def test_a_few_prompts_show_a_change_and_move_no_figure(rig, then, now, changed, calls):
-    rig.server.respond = then
-    before = shifts(rig.run(jobs(12), concurrency=1))
-    rig.server.respond = now
-    assert rig.scorer(refresh=6).quote(jobs(12), LABELS).calls == 12
-    assert shifts(rig.run(jobs(12), refresh=6, concurrency=1)) == before
-    assert len(rig.calls) == 12 + calls and len({call.user for call in rig.calls[12:]}) == 6
-    assert rig.info.details["last_check"]["changed"] is changed
-    assert codes(rig.notes) == ["drift" if changed else "no_drift"]
-    assert shifts(rig.run(jobs(12))) == before and len(rig.calls) == 12 + calls
-
-
-def test_a_check_that_a_named_period_rules_out_says_so(rig):
-    rig.run(jobs(2))
-    rig.run(jobs(2), refresh=2, period=1)
-    assert len(rig.calls) == 2 and codes(rig.notes) == ["drift_unchecked"]
-
-
-@pytest.mark.parametrize("rig", ["openai", "anthropic"], indirect=True)
-def test_sampled_replies_are_checked_against_chance(rig):
-    def check(respond):
-        rig.server.respond = respond
-        rig.run(jobs(3), readout="sample", samples=8, refresh=3)
-        return rig.info.details["last_check"]["changed"]
-
-    assert check(text_alone(LABELS.labels)) is None  # Nothing was stored yet.
-    assert check(text_alone(LABELS.labels, seed=1)) is False
-    assert check(lambda call: call.several([call.text("Pass")] * call.choices)) is True
-
-
-def test_the_test_of_counts_seldom_cries_change():
-    generator = np.random.default_rng(0)
-    shares = generator.dirichlet([0.5] * 3, (100, 5))
-    chances = [chance_of_gap(*generator.multinomial(8, own, (2, 5))) for own in shares]
-    assert np.mean(np.array(chances) < 0.1) <= 0.15
 
 
 @pytest.mark.slow

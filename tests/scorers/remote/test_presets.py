@@ -34,8 +34,10 @@ def test_each_vendor_lists_the_models_that_have_no_notice():
 def test_a_notice_names_released_scores_and_a_live_preset(published_dir):
     live = {one.name for one in MODELS if not one.notice}
     notices = [one.notice for one in MODELS if one.notice]
-    assert len(notices) == 5
+    assert len(notices) == 7
     for notice in notices:
-        (released,) = re.findall(r"published:(\S+)\. ", notice)
-        assert (published_dir / f"boolq/sentence/{released}_tokens.tsv.gz").exists()
         assert live & {word.rstrip(".,") for word in notice.split()}
+    released = re.findall(r"published:(\S+)\. ", " ".join(notices))
+    assert len(released) == 6
+    for name in released:
+        assert (published_dir / f"boolq/sentence/{name}_tokens.tsv.gz").exists()

@@ -12,6 +12,7 @@ _TOKENS = 2**20
 LIMITS = {
     "task.max_tokens": _TOKENS,
     "ablation.subsets": 10_000,
+    "ablation.budget": 100_000,
     "api.samples": 1_000,
     "api.samples_per_call": 1_000,
     "api.top_k": _TOKENS,

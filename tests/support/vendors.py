@@ -52,9 +52,8 @@ def gemini(call):
         return error(400, "You can only set only one of thinking budget and thinking level.")
     if name.startswith("gemini-2"):
         return _answer(call)
-    calls = [
-        part for turn in call.body["contents"] for part in turn["parts"] if "functionCall" in part
-    ]
+    parts = (part for turn in call.body["contents"] for part in turn["parts"])
+    calls = [part for part in parts if "functionCall" in part]
     if any(part.get("thoughtSignature") != "skip_thought_signature_validator" for part in calls):
         return error(400, "Function call is missing a thought_signature in functionCall parts.")
     if call.choices > 1:
@@ -88,7 +87,8 @@ def openai(call, name=None):
         return error(
             400,
             f"Function tools with reasoning_effort are not supported for {name} in /v1/chat/"
-            "completions. To use function tools, use /v1/responses or set reasoning_effort to 'none'.",
+            "completions. To use function tools, use /v1/responses or set reasoning_effort to "
+            "'none'.",
         )
     if is_newer and call.top_k and (effort != "none" or call.top_k > 5):
         return error(403, "You are not allowed to request logprobs from this model")

@@ -217,7 +217,7 @@ def _print_quote(quote: Quote) -> None:
     price = (
         "no price is known (set api.input_price and api.output_price), so only calls are capped"
         if quote.usd is None
-        else f"about ${quote.usd:,.4f}"
+        else f"about ${quote.usd:,.4f}, and at most ${quote.most_usd:,.4f}"
     )
     print(
         f"Quote: {quote.calls:,} calls ({quote.cached:,} more are cached), about "

@@ -9,6 +9,7 @@ from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, NotQualified, counted, listed
 from jaxfid.report.estimates import audit_notes
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.manifest import recording_spend
 from jaxfid.report.terminal import print_pages, print_results
 from jaxfid.run import Run, apply_to
 from jaxfid.study.planning import beyond_the_release
@@ -80,7 +81,9 @@ def apply(workspace: Workspace, out: OutputFolder) -> None:
     first = audit_notes(predictor)
     for doubt in first:  # Before any call is paid for.
         log.warning("Warning: %s", doubt)
-    if (estimates := apply_to(predictor, workspace, named)) is None:
+    with recording_spend(workspace.budget, out):
+        estimates = apply_to(predictor, workspace, named)
+    if estimates is None:
         return
     out.write_table(_ESTIMATES, estimates.segments)
     notes = estimates.notes[len(first) :]

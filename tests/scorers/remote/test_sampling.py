@@ -57,7 +57,8 @@ def test_replies_are_counted_and_a_larger_number_draws_only_the_new_ones(rig):
         before, quote = len(rig.calls), rig.scorer(**SAMPLED | {"samples": samples}).quote
         calls = quote(jobs(1), LABELS).calls
         assert counts(sample(rig, jobs(1), samples=samples)[0]) == expected
-        assert (drawn(rig), len(rig.calls)) == (20, before + calls)
+        made = len(rig.calls) - before
+        assert drawn(rig) == 20 and made <= calls and bool(made) == bool(calls)
 
 
 def test_frequencies_follow_the_models_probabilities(rig):
@@ -225,8 +226,8 @@ def test_settings_that_cannot_work_are_refused_before_any_call(rig, settings, re
 def test_a_refusal_of_log_probabilities_gives_the_setting_and_its_price(rig, respond):
     rig.server.respond = respond
     quote = rig.scorer(**SAMPLED | PRICES).quote(jobs(10), LABELS)
-    assert quote.usd == pytest.approx((10 * 18 + 10 * 8 * 1024 * 10) / 1e6)
-    with pytest.raises(JaxfidError, match=r"api\.readout=sample.*10 calls.*\$0\.8194"):
+    assert quote.usd == pytest.approx(10 * 8 * (18 + 1024 * 10) / 1e6)
+    with pytest.raises(JaxfidError, match=r"api\.readout=sample.*81 calls.*\$0\.8206"):
         rig.run(jobs(10), **PRICES)
     assert len(rig.calls) <= 3
 

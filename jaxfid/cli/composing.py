@@ -8,7 +8,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -23,9 +23,9 @@ from hydra.errors import HydraException
 from omegaconf import Container, DictConfig, OmegaConf
 
 from jaxfid.config.presets import TEXT_LISTS, SettingsLoader
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import RUN_COMMANDS, Settings
 from jaxfid.config.validation import Key, each_value, public
-from jaxfid.core.errors import unknown, with_public_urls
+from jaxfid.core.errors import JaxfidError, listed, unknown, with_public_urls
 
 _VARIABLE = "JAXFID_HIDDEN"
 _REFERENCE = re.compile(r"\$\{[\w.:]+\}|\?\?\?")
@@ -106,6 +106,41 @@ def job_values(config: DictConfig) -> dict[str, Any]:
         return _revealed(again)
 
 
+# The short form: jaxfid COMMAND [FILE] KEY=VALUE ...
+
+#: Hydra's flags whose value is the next word.
+_FLAGS_WITH_VALUE = re.compile(
+    r"-(c|p|i|c[pnd])|--(cfg|package|info|config-(path|name|dir)|experimental-rerun)"
+)
+
+
+def long_form(arguments: Sequence[str]) -> list[str]:
+    """With the command and the file as settings."""
+    spelt, keys = [], ["command", "task.path"]
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        is_file = len(keys) == 1 and os.path.isfile(argument)  # noqa: PTH113
+        is_setting = argument.startswith(("-", "+")) or "=" in argument
+        is_deletion = re.fullmatch(r"~[\w.@]+(/[\w.@]+)*", argument)
+        if _FLAGS_WITH_VALUE.fullmatch(before) or ((is_setting or is_deletion) and not is_file):
+            spelt.append(argument)
+        elif not keys:
+            raise JaxfidError(
+                "A command takes one file, and then settings as KEY=VALUE. Put a setting that has "
+                "spaces in quotes: 'task.event=contains:90 days'."
+            )
+        elif (key := keys.pop(0)) == "command":
+            # Not as `unknown` words it, since a stray word may be a secret.
+            if argument not in RUN_COMMANDS:
+                raise JaxfidError(
+                    f"Write jaxfid COMMAND [FILE] KEY=VALUE ..., where COMMAND is one of "
+                    f"{listed(RUN_COMMANDS)}. Put a setting that has spaces in quotes."
+                )
+            spelt.append(f"{key}={argument}")
+        else:
+            spelt.append(f"{key}={_literal(argument)}")
+    return spelt
+
+
 # Text on the command line, typed as it reads
 
 _FREE_TEXT = (
@@ -129,7 +164,7 @@ def as_typed(argument: str) -> str:
     if not equals or value == "null" or _is_quoted(value):
         return argument
     if name in _FREE_TEXT:
-        return f"{key}={_quoted(value).replace('${', chr(92) + '${')}"
+        return f"{key}={_literal(value)}"
     if name in _LISTS and re.fullmatch(r"\[[^\[\]]*\]", value):
         items = _ITEM.findall(value[1:-1])
         return f"{key}=[{','.join(i if _is_quoted(i) else _quoted(i) for i in items)}]"
@@ -146,6 +181,11 @@ def _written(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_written, value))}]"
     return _quoted(value) if isinstance(value, str) else "null" if value is None else str(value)
+
+
+def _literal(text: str) -> str:
+    """Neither swept over nor interpolated."""
+    return _quoted(text).replace("${", "\\${")
 
 
 def _is_quoted(text: str) -> bool:

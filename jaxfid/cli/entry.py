@@ -23,7 +23,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxfid.cli.composing import as_typed, composing, explained, job_values, out_or, withheld
+from jaxfid.cli.composing import (
+    as_typed,
+    composing,
+    explained,
+    job_values,
+    long_form,
+    out_or,
+    withheld,
+)
 from jaxfid.config.presets import CONF, Presets
 from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.config.validation import validated
@@ -69,13 +77,15 @@ def main() -> None:
     _sweep.process, _sweep.unqualified = os.getpid(), False
     try:
         with composing(), _collecting_seldom():
-            sys.argv[1:] = [withheld(as_typed(argument)) for argument in sys.argv[1:]]
+            sys.argv[1:] = [withheld(as_typed(argument)) for argument in long_form(sys.argv[1:])]
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed as failed:
         sys.exit(failed.args[0])
     except KeyboardInterrupt:
         print("\nInterrupted. The same command resumes where this one stopped.", file=sys.stderr)
         sys.exit(130)
+    except JaxfidError as error:
+        sys.exit(f"Error: {error}")
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         sys.exit(f"Error: {visible(explained(error))}")
     finally:

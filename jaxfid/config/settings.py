@@ -300,6 +300,9 @@ class SystemPromptSettings:
         at_least("system_prompts.seed", self.seed, 0)
 
 
+RUN_COMMANDS = ("run", "check", "compare", "apply", "bench", "convert", "export")
+
+
 @dataclass
 class Settings:
     command: str = "run"
@@ -333,8 +336,7 @@ class Settings:
     bench: BenchSettings = field(default_factory=BenchSettings)
 
     def __post_init__(self) -> None:
-        commands = ("run", "check", "compare", "apply", "bench", "convert", "export")
-        one_of("command", self.command, *commands)
+        one_of("command", self.command, *RUN_COMMANDS)
         one_of("dtype", self.dtype, "auto", "float32", "bfloat16")
         require_limits(self)
 

@@ -39,12 +39,14 @@ hydra:
     footer: "Add -m to sweep over values, such as ablation.unit=sentence,word.\n"
     template: |
       ${hydra.help.header}
+        jaxfid explain log.jsonl                  why did the model say that?
         jaxfid                                    two small models on the shipped reviews
         jaxfid +experiment=boolq_word             a preset
         jaxfid task=custom task.path=FILE 'task.template=Review: {text}' \
             'task.labels=[good,bad]' 'models=[A,B]' target=B      an audit of your prompts
 
-      command= is run, check, compare, apply, bench, convert or export.
+      jaxfid COMMAND [FILE] KEY=VALUE ... is short for command=COMMAND task.path=FILE.
+      The commands are explain, run, check, compare, apply, bench, convert and export.
       A model is a preset, a hub id, a folder, hf:ID or published:NAME; or an API's:
       openai:NAME, azure:DEPLOYMENT, anthropic:NAME or gemini:NAME.
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         Readout,
         Score,
         Scorer,
+        Tool,
         ToolCall,
     )
     from jaxfid.core.errors import JaxfidError
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from jaxfid.library.results import (
         AnalysisResult,
         Audit,
+        Explained,
         Explanation,
         Explanations,
         Fidelity,
@@ -42,14 +44,15 @@ _NAMES = {
     "library.calls": ("apply", "audit", "compare", "explain", "load", "score"),
     "library.model": ("Model",),
     "library.results": (
-        *("AnalysisResult", "Audit", "Explanation", "Explanations", "Fidelity", "Scores"),
+        *("AnalysisResult", "Audit", "Explained", "Explanation", "Explanations"),
+        *("Fidelity", "Scores"),
     ),
     "library.signals": ("FunctionSignal", "TableSignal"),
     "report.estimates": ("Estimates", "StandIn"),
     "core.errors": ("JaxfidError",),
     "core": (
         *("Ablations", "Capabilities", "Conversation", "Edit", "Generated", "Job", "Message"),
-        *("ModelInfo", "Prompt", "Readout", "Score", "Scorer", "ToolCall"),
+        *("ModelInfo", "Prompt", "Readout", "Score", "Scorer", "Tool", "ToolCall"),
     ),
     "scorers.function": ("FunctionScorer",),
     "scorers.hf.scorer": ("TransformersScorer",),
@@ -63,6 +66,7 @@ __all__ = [
     "Conversation",
     "Edit",
     "Estimates",
+    "Explained",
     "Explanation",
     "Explanations",
     "Fidelity",
@@ -81,6 +85,7 @@ __all__ = [
     "Scores",
     "StandIn",
     "TableSignal",
+    "Tool",
     "ToolCall",
     "TransformersScorer",
     "apply",

@@ -1,9 +1,10 @@
 """A run: plan, collect, analyse, write. The command line and Python both go through it."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxfid.auditing.change import Record, read_record
@@ -22,7 +23,14 @@ from jaxfid.paper import analyses
 from jaxfid.paper.analyses.base import Analysis
 from jaxfid.report.estimates import Estimates
 from jaxfid.report.examples import first_cases
-from jaxfid.report.files import figure_files, reserve_results, write_results
+from jaxfid.report.explanation import ExplanationView
+from jaxfid.report.files import (
+    figure_files,
+    reserve_explanation,
+    reserve_results,
+    write_explanation,
+    write_results,
+)
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import manifest_of, recording_spend
 from jaxfid.report.results import Results, Summary
@@ -31,14 +39,19 @@ from jaxfid.store.store import ScoreCache
 from jaxfid.study.collecting import Collector
 from jaxfid.study.earlier import as_stored
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.logged import Check, check_on_writer, read_replies, reply_works, scores_text
 from jaxfid.study.own_signals import OwnSignal, SpanTable, check_own
 from jaxfid.study.planning import Planner, Work, require_traceable
-from jaxfid.study.sources import Source
+from jaxfid.study.sources import ScorerSource, Source
 from jaxfid.study.study import Study
 from jaxfid.study.workspace import Model, Workspace
 
 if TYPE_CHECKING:
     from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
+
+
+#: In budgets. A prompt with fewer segments is deleted whole, as a search would save little.
+_LONG_PROMPT = 1.5
 
 
 class Collected(NamedTuple):
@@ -115,9 +128,7 @@ class Run:
         """Every task is read before any is scored, so that a mistake in the last shows at once."""
         extras = frozenset(analysis.extra for analysis in self.analyses if analysis.extra)
         works = []
-        for task in self.workspace.tasks():
-            offers = (source.plan(task, self.planner) for source in self.collector.sources)
-            work = next(filter(None, offers), None) or self.planner.read(task)
+        for work in self._read():
             work = replace(work, readout=replace(work.readout, extras=extras))
             self._check(work, stored_only)
             if folder := self.settings.audit.earlier:
@@ -165,8 +176,7 @@ class Run:
         return results
 
     def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
-        manifest = manifest_of(self.workspace, results, time.perf_counter() - self._started)
-        write_results(out, results, manifest | {"plugged_in": self.planner.plugged_in})
+        write_results(out, results, self._manifest(results))
 
     def experiment(
         self, out: OutputFolder | None = None, stored_only: bool = False
@@ -177,6 +187,11 @@ class Run:
         from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
 
         return SystemPromptExperiment(self.workspace, stored_only, out.write_any if out else None)
+
+    def _read(self) -> Iterator[Work]:
+        for task in self.workspace.tasks():
+            offers = (source.plan(task, self.planner) for source in self.collector.sources)
+            yield next(filter(None, offers), None) or self.planner.read(task)
 
     def _reserve(self, out: OutputFolder, experiment: "SystemPromptExperiment | None") -> None:
         """Refuses a folder that cannot take this run's results, before anything is scored."""
@@ -250,8 +265,79 @@ class Run:
             usd=sum(prices) if prices and len(prices) == len(quotes) else None,
         )
 
+    def _manifest(self, results: Sequence[Results]) -> dict[str, Any]:
+        manifest = manifest_of(self.workspace, results, time.perf_counter() - self._started)
+        return manifest | {"plugged_in": self.planner.plugged_in}
+
     def _give_up(self, work: Work, error: JaxfidError) -> None:
         self.workspace.failures[f"task={work.task.name}"] = JaxfidError(str(error))
+
+
+class ExplainRun(Run):
+    """Why the models said that. It ends in each reply's sources, and compares no models."""
+
+    def __init__(self, workspace: Workspace, **brought: Any) -> None:
+        settings = workspace.settings
+        if settings.target or settings.system_prompts.enabled or workspace.published:
+            raise JaxfidError(
+                "explain takes no target, no experiment and no released scores. Name the model to "
+                "explain in models, or use command=run."
+            )
+        super().__init__(workspace, **brought)
+        self.analyses = []
+        self._works: list[Work] = []
+
+    def execute(self, *arguments: Any, **options: Any) -> list[Results]:
+        """A lone model is loaded once, though it may write replies and then score several tasks."""
+        is_lone = len(self.collector.sources) == 1
+        with self.collector.models_kept_loaded() if is_lone else nullcontext():
+            return super().execute(*arguments, **options)
+
+    def view(self, results: Sequence[Results]) -> ExplanationView:
+        logs = {work.task.name: work.plan.task.logs for work in self._works if work.plan}
+        return ExplanationView([result.study for result in results], logs, self._check_on_writer)
+
+    def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
+        write_explanation(out, results, self.view(results), self._manifest(results))
+
+    @cached_property
+    def _check_on_writer(self) -> Check | None:
+        return check_on_writer(self.workspace, self.planner, self._works)
+
+    def _read(self) -> Iterator[Work]:
+        workspace, planner, works = self.workspace, self.planner, []
+        for task in workspace.tasks():
+            if task.names_a_readout:
+                works.append(planner.read(task))
+            else:
+                replies = read_replies(planner, task, self._author)
+                works += reply_works(
+                    replies, planner, all(map(scores_text, self.collector.sources))
+                )
+        if self.settings.ablation.method == "auto":
+            ablation = replace(self.settings.ablation, method=self._method(works))
+            self.planner = planner = replace(
+                planner, settings=replace(self.settings, ablation=ablation)
+            )
+            self.collector = replace(self.collector, planner=planner)
+            works = [replace(work, plan=planner.cut(work.plan.task)) for work in works if work.plan]
+        self._works = works
+        return iter(works)
+
+    def _author(self) -> ScorerSource:
+        first = self.collector.sources[0]
+        return first if isinstance(first, ScorerSource) else self.workspace.author(first.name)
+
+    def _method(self, works: Sequence[Work]) -> str:
+        """A search, if one is possible and deleting every segment would take much longer."""
+        ablation, is_lone = self.settings.ablation, len(self.collector.sources) == 1
+        counts = (work.plan.segments["row"].value_counts() for work in works if work.plan)
+        is_long = any((count > _LONG_PROMPT * ablation.budget).any() for count in counts)
+        is_barred = ablation.sample or self.settings.signals or devices.several_hosts()
+        return "search" if is_long and is_lone and not is_barred else "leave_one_out"
+
+    def _reserve(self, out: OutputFolder, experiment: "SystemPromptExperiment | None") -> None:
+        reserve_explanation(out, self.workspace)
 
 
 def analyse(

@@ -8,9 +8,9 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -33,7 +33,7 @@ from jaxfid.cli.composing import (
     withheld,
 )
 from jaxfid.config.presets import CONF, Presets
-from jaxfid.config.settings import Settings, TaskSettings
+from jaxfid.config.settings import Settings, TaskSettings, for_explaining
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError, NotQualified, visible, with_public_urls
 
@@ -65,6 +65,8 @@ class _Sweep:
 
 
 _sweep = _Sweep()
+
+_DEFAULT_TASK_KEYS = ("name", "system", "template", "labels", "answer")
 
 
 def main() -> None:
@@ -160,7 +162,10 @@ def _execute(config: DictConfig) -> None:
     out.mkdir(parents=True, exist_ok=True)
     sources = context.runtime.config_sources
     presets = Presets([Path(source.path) for source in sources if source.schema == "file"])
-    _refuse_inherited_prompt(settings.task, presets.task("reviews"))
+    given = {override.partition("=")[0].lstrip("+") for override in context.overrides.task}
+    settings.task = _own_task(settings, presets, given)
+    if settings.command == "explain":
+        settings = for_explaining(settings, given)
 
     # JAX and pandas load only now, so that --help and a misspelt key answer at once.
     from jaxfid.cli import commands
@@ -168,18 +173,33 @@ def _execute(config: DictConfig) -> None:
     from jaxfid.runtime import devices
     from jaxfid.study.workspace import Workspace
 
-    if settings.command in ("run", "apply", "bench", "convert"):
+    if settings.command in ("explain", "run", "apply", "bench", "convert"):
         devices.join_cluster(settings.distributed)
     commands.execute(Workspace(settings, presets), output_folder(out))
 
 
-def _refuse_inherited_prompt(task: TaskSettings, default: TaskSettings) -> None:
-    own_form = task.messages or task.options or task.has_response
-    if task.path and task.system == default.system and (own_form or task.labels != default.labels):
+def _own_task(settings: Settings, presets: Presets, given: Collection[str]) -> TaskSettings:
+    """Logs, and rows to explain, inherit nothing from the default task. Other rows must not
+    inherit its prompt alone."""
+    task, default, explains = settings.task, presets.task("reviews"), settings.command == "explain"
+    is_default = "task" not in given and (task.name == default.name or "task.name" in given)
+    if explains and is_default and not (task.path or task.dataset or settings.tasks):
+        raise JaxfidError("Name the log to explain: jaxfid explain log.jsonl")
+    if not (task.path or (explains and task.dataset)):
+        return task
+    from jaxfid.data.tasks import holds_logs
+
+    if is_default and (explains or task.messages or holds_logs(task, None, presets)):
+        keys = (key for key in _DEFAULT_TASK_KEYS if f"task.{key}" not in given)
+        inherited = (key for key in keys if getattr(task, key) == getattr(default, key))
+        return replace(task, **{key: getattr(TaskSettings(), key) for key in inherited})
+    own_form = task.messages or task.options or task.has_response or task.event
+    if task.system == default.system and (own_form or task.labels != default.labels):
         raise JaxfidError(
             "Your rows would get the default task's system prompt, which asks for a review's "
             "sentiment. Add task=custom."
         )
+    return task
 
 
 # Whatever a command prints or logs may hold text from a file or a server, so all is escaped

@@ -1,8 +1,8 @@
 """Every setting, with its default, apart from those of a model and of its API."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,12 @@ class TaskSettings:
         return make_objective(self.readout, self.labels, options, self.has_response, self.event)
 
     @property
+    def names_a_readout(self) -> bool:
+        """Whether it says what is scored. Otherwise, that is each row's own reply."""
+        by_labels = self.labels or self.options or self.readout != "labels"
+        return bool(by_labels or self.event or self.has_response)
+
+    @property
     def has_response(self) -> bool:
         """Whether a free-form reply is scored, in place of labels."""
         return bool(self.response or self.response_model)
@@ -113,7 +119,7 @@ class AblationSettings:
         one_of("ablation.unit", self.unit, *units)
         scopes = ("user", "last_user", "system", "assistant", "tool", "tool_definition", "all")
         one_of("ablation.scope", self.scope, *scopes)
-        one_of("ablation.method", self.method, "leave_one_out", "subsets", "search")
+        one_of("ablation.method", self.method, "auto", "leave_one_out", "subsets", "search")
         at_least("ablation.budget", self.budget, 8)
         at_least("ablation.subsets", self.subsets, 8)
         one_of("ablation.rules", self.rules, "standard", "published", "v1.1", "legacy")
@@ -300,7 +306,7 @@ class SystemPromptSettings:
         at_least("system_prompts.seed", self.seed, 0)
 
 
-RUN_COMMANDS = ("run", "check", "compare", "apply", "bench", "convert", "export")
+RUN_COMMANDS = ("explain", "run", "check", "compare", "apply", "bench", "convert", "export")
 
 
 @dataclass
@@ -339,6 +345,27 @@ class Settings:
         one_of("command", self.command, *RUN_COMMANDS)
         one_of("dtype", self.dtype, "auto", "float32", "bfloat16")
         require_limits(self)
+        if self.ablation.method == "auto" and self.command != "explain":
+            raise JaxfidError(
+                "ablation.method=auto is for explain. Name a method, or leave it out."
+            )
+
+
+#: An explanation needs one model, and covers all that it saw.
+EXPLAIN_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+EXPLAIN_ABLATION = AblationSettings(unit="auto", scope="all", method="auto")
+
+
+def for_explaining(settings: Settings, given: Collection[str]) -> Settings:
+    """With the defaults of `explain` for what neither the `given` keys nor a preset has set."""
+    usual, ablation = Settings(), settings.ablation
+    for key in ("unit", "scope", "method"):
+        if f"ablation.{key}" not in given and vars(ablation)[key] == vars(usual.ablation)[key]:
+            ablation = replace(ablation, **{key: vars(EXPLAIN_ABLATION)[key]})
+    is_named = "models" in given or settings.models != usual.models
+    return replace(
+        settings, ablation=ablation, models=settings.models if is_named else [EXPLAIN_MODEL]
+    )
 
 
 # The entries of `signals` that are a researcher's own, and not the names of jaxfid's

@@ -1,6 +1,6 @@
 """What passes between tasks, scorers and the store."""
 
-from jaxfid.core.conversation import Conversation, Message, Prompt, ToolCall
+from jaxfid.core.conversation import Conversation, Message, Prompt, Tool, ToolCall
 from jaxfid.core.hashing import digest
 from jaxfid.core.internals import Ablations, Internals
 from jaxfid.core.notes import Note
@@ -42,6 +42,7 @@ __all__ = [
     "Segment",
     "Signal",
     "Status",
+    "Tool",
     "ToolCall",
     "Variant",
     "capabilities_of",

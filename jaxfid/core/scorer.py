@@ -156,7 +156,7 @@ class ModelInfo:
 class Capabilities:
     """What a scorer can supply beyond the labels' log-probabilities of a `Prompt`."""
 
-    #: It reads `messages` and `prefill`. Any other scorer is refused such a conversation.
+    #: It reads `messages`, `prefill` and `tools`. Any other is refused such a conversation.
     conversations: bool = False
     #: It scores each conversation's own `options`.
     options: bool = False

@@ -5,21 +5,22 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, cast, runtime_checkable
 
 import pandas as pd
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
+from jaxfid.config.settings import AblationSettings, Settings, TaskSettings, for_explaining
 from jaxfid.config.validation import public, validated
 from jaxfid.core import Conversation, Message, Scorer
 from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.plan import Intervention
 from jaxfid.data.segments import Segmenter
 from jaxfid.data.tables import normalised
+from jaxfid.data.tasks import holds_logs
 from jaxfid.library.signals import SignalLike, entries_of
-from jaxfid.run import Run
+from jaxfid.run import ExplainRun, Run
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
 from jaxfid.study.sources import Lent, Source
 from jaxfid.study.workspace import Model, Workspace
@@ -69,10 +70,10 @@ class Options(TypedDict, total=False):
     reply_field: str | None
     label_pattern: str | None
     event: str | None
-    unit: Literal["sentence", "word", "line", "none", "turn", "field", "item"]
-    scope: Literal["user", "last_user", "system", "assistant", "tool", "all"]
+    unit: Literal["sentence", "word", "line", "block", "auto", "none", "turn", "field", "item"]
+    scope: Literal["user", "last_user", "system", "assistant", "tool", "tool_definition", "all"]
     fields: Sequence[str]
-    method: Literal["leave_one_out", "subsets", "search"]
+    method: Literal["auto", "leave_one_out", "subsets", "search"]
     subsets: int
     budget: int
     segmenter: Segmenter | None
@@ -151,8 +152,16 @@ def run_for(
     keys |= {"models": [e if isinstance(e, str | Mapping) else e.name for e in entries], **fixed}
     settings = settings_of(keys)
     if settings.task.template is None and not settings.task.messages:
-        settings.task.template = "{text}"
-    return Run(
+        records, first = tee(records) if isinstance(records, Iterator) else (records, records)
+        settings.task.template = None if holds_logs(settings.task, first) else "{text}"
+    if settings.command == "explain":
+        given = {*keys, *(f"ablation.{key}" for key in keys.get("ablation", ()))}
+        # With labels or a response, one prompt is explained as `score` would score it.
+        as_scored = settings.task.names_a_readout and not (
+            settings.task.event or settings.task.path
+        )
+        settings = settings if as_scored else for_explaining(settings, given)
+    return (ExplainRun if settings.command == "explain" else Run)(
         Workspace(settings, models=entries, authors=list(authors.values())),
         records=records,
         segmenter=options.get("segmenter"),
@@ -196,7 +205,7 @@ def rows_of(data: Any) -> tuple[Iterable[Any] | None, bool]:
     rest = iter(data)
     first = list(islice(rest, 1))
     if first and is_conversation(first[0]):
-        return ({MESSAGES: _messages(conversation)} for conversation in chain(first, rest)), True
+        return map(_row_of, chain(first, rest)), True
     return chain(first, rest), False
 
 
@@ -205,9 +214,9 @@ def single_row(prompt: PromptLike, options: Mapping[str, Any]) -> tuple[Any, dic
     options = dict(options)
     if isinstance(prompt, Conversation):
         options = _parts_of(prompt) | options
-        prompt = prompt.messages
+        prompt = Conversation(prompt.messages, tools=prompt.tools)
     if is_conversation(prompt):
-        row, options = {MESSAGES: _messages(prompt)}, {"messages": MESSAGES} | options
+        row, options = _row_of(prompt), {"messages": MESSAGES} | options
     elif isinstance(prompt, str | Mapping):
         row = {"text": prompt} if isinstance(prompt, str) else dict(prompt)
     else:
@@ -257,6 +266,12 @@ def _parts_of(prompt: Conversation) -> dict[str, Any]:
         "options": list(prompt.options),
     }
     return {name: part for name, part in parts.items() if part}
+
+
+def _row_of(conversation: Any) -> dict[str, Any]:
+    tools = conversation.tools if isinstance(conversation, Conversation) else ()
+    beside = {"tools": [tool.as_openai() for tool in tools]} if tools else {}
+    return {MESSAGES: _messages(conversation), **beside}
 
 
 def _messages(conversation: Any) -> Any:

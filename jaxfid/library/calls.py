@@ -1,6 +1,7 @@
 """The Python API: the command line's runs, with DataFrames out."""
 
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 from jaxfid.auditing.stand_in.predictor import Predictor, changeable
 from jaxfid.config.model import WITH_WEIGHTS
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import Settings
+from jaxfid.config.settings import EXPLAIN_MODEL, Settings
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.core.notes import as_note
 from jaxfid.library.arguments import (
@@ -28,14 +29,23 @@ from jaxfid.library.arguments import (
     settings_of,
     single_row,
 )
-from jaxfid.library.results import Analyses, Audit, Explanation, Explanations, Fidelity, Scores
+from jaxfid.library.results import (
+    Analyses,
+    Audit,
+    Explained,
+    Explanation,
+    Explanations,
+    Fidelity,
+    Scores,
+)
 from jaxfid.library.signals import entries_of
 from jaxfid.report.estimates import Estimates, StandIn
+from jaxfid.report.explanation import ExplanationView
 from jaxfid.report.folder import output_folder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.report.results import Results
 from jaxfid.report.wording import AuditView
-from jaxfid.run import Run, apply_to
+from jaxfid.run import ExplainRun, Run, apply_to
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
 from jaxfid.store.store import Store
 from jaxfid.study.sources import weights_scorer
@@ -48,28 +58,53 @@ if TYPE_CHECKING:
 
 Several = list[Any] | tuple[ModelLike, ...]
 
+#: Such a text names a file, unless an option says what to read after it.
+_LOG_FILE = re.compile(r"[^\n]+\.jsonl?")
+_READOUTS = {"labels", "options", "response", "response_model", "readout", "task"}
 
+
+@overload
+def explain(model: PathLike, **options: Unpack[Options]) -> Explained: ...
+@overload
+def explain(model: Mapping[str, Any] | list[Any], **options: Unpack[Options]) -> Explanation: ...
+@overload
+def explain(
+    model: ModelLike | Several, prompt: os.PathLike[str], **options: Unpack[Options]
+) -> Explained: ...
 @overload
 def explain(model: ModelLike, prompt: PromptLike, **options: Unpack[Options]) -> Explanation: ...
 @overload
 def explain(model: Several, prompt: PromptLike, **options: Unpack[Options]) -> Explanations: ...
 def explain(
-    model: ModelLike | Several, prompt: PromptLike, **options: Unpack[Options]
-) -> Explanation | Explanations:
-    """How much each segment of one prompt moves a model, or each of a list of models.
+    model: Any, prompt: Any = None, **options: Unpack[Options]
+) -> Explanation | Explanations | Explained:
+    """Why a model said that: how much each segment of a prompt moves it. Print the result.
 
-    A dict fills the template, and a list is a conversation. `response`, `reasoning` and `options`
-    may be the texts themselves.
+    The prompt is a text, messages, a logged call, a dict that fills the template, or a `Path` of
+    rows. Given alone, as in `explain("log.jsonl")`, it is explained by a small local model. With
+    a list of models, each explains it. `response`, `reasoning` and `options` may be the texts
+    themselves. With none of them, no `labels` and no `event`, the logged reply is explained.
     """
-    row, named = single_row(prompt, options)
+    if prompt is None:
+        model, prompt = EXPLAIN_MODEL, Path(model) if isinstance(model, str) else model
+    if isinstance(prompt, str) and _LOG_FILE.fullmatch(prompt) and not options.keys() & _READOUTS:
+        prompt = Path(prompt)
+    data: Data = prompt
+    if not (is_file := isinstance(prompt, os.PathLike)):
+        row, named = single_row(prompt, options)
+        data, options = [row], cast(Options, named)
     if _option(options, "analyses"):
         warnings.warn("explain makes no analyses. Ask score, compare or audit.", stacklevel=2)
     several = isinstance(model, list | tuple)
     models: list[Any] = _as_list(model) if several else [model]
     if not models:
         raise JaxfidError("Give one or more models to explain.")
-    study = _study(run_for(models, [row], cast(Options, named), {"analyses": []}))
-    return Explanations(study) if several else Explanation.of(study)
+    run = cast(ExplainRun, run_for(models, data, options, {"analyses": [], "command": "explain"}))
+    view = _explained(run)
+    if is_file:
+        return Explained.of(view)
+    is_reply = bool(run.settings.task.event) or not run.settings.task.names_a_readout
+    return Explanations(view, is_reply) if several else Explanation.of(view, is_reply)
 
 
 def score(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Scores:
@@ -210,13 +245,19 @@ def _study(run: Run) -> Study:
     return study
 
 
-def _conclude(run: Run, study: Study) -> None:
+def _explained(run: ExplainRun) -> ExplanationView:
+    view = run.view(run.execute())
+    _conclude(run, *view.studies)
+    return view
+
+
+def _conclude(run: Run, *studies: Study) -> None:
     """Raises for a failed model, and warns of the notes at the line of the user's call."""
     run.workspace.raise_failures()
-    notes = [note for note in study.notes if as_note(note).severity == "warning"]
-    if study.skipped:
-        notes.append(f"Left out for all models: {listed(study.skipped_rows)}.")
-    for note in notes:
+    notes = [n for study in studies for n in study.notes if as_note(n).severity == "warning"]
+    if skipped := list(dict.fromkeys(row for study in studies for row in study.skipped_rows)):
+        notes.append(f"Left out for all models: {listed(skipped)}.")
+    for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=4)
 
 
@@ -261,7 +302,7 @@ def _estimates(
         if are_conversations:
             if not (column := predictor.recipe.task["messages"]):
                 raise JaxfidError("The audit's rows filled a template. Give such rows, as dicts.")
-            records = ({column: row[MESSAGES]} for row in records)
+            records = ({column: row.pop(MESSAGES), **row} for row in records)
     named = {_name_of(model): model for model in map(entry_of, models)}
     if target is not None:
         keys["target"] = _name_of(called := entry_of(target))

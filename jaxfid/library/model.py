@@ -12,7 +12,7 @@ from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.labels import readout_of
-from jaxfid.data.segments import segmenter_for, turns_in
+from jaxfid.data.segments import segmenter_for, turn_spans, turns_in
 from jaxfid.scorers.local.base import CheckpointScorer, WeightsScorer, direction_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import Ownership
@@ -53,7 +53,7 @@ class Model:
             edits = [
                 prompt.edit(Segment(turn, start, end))
                 for turn in turns_in(prompt, scope)
-                for start, end in split(prompt.turns[turn].text)
+                for start, end in turn_spans(prompt.turns[turn], split)
             ]
         variants = list(map(_variant, _listed(edits)))
         _require_inside(prompt, (edit for variant in variants for edit in edits_of(variant)))

@@ -12,11 +12,11 @@ from jaxfid.core.errors import JaxfidError, unknown, visible
 from jaxfid.paper.analyses import chosen
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.estimates import StandIn
+from jaxfid.report.explanation import ExplanationView, explained_tables
 from jaxfid.report.notebook import explanation_view, finding_view
 from jaxfid.report.results import Results
 from jaxfid.report.text import plain
 from jaxfid.report.wording import Recommendation
-from jaxfid.study.study import Study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -143,9 +143,34 @@ class Audit(Fidelity):
         return visible(self.summary)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Explained(Scores):
+    """A file's rows, with the table of recurring.csv, and in `summary` what the command prints."""
+
+    recurring: pd.DataFrame
+    summary: str
+
+    @classmethod
+    def of(cls, view: ExplanationView) -> "Explained":
+        tables = explained_tables(view.studies)
+        return cls(
+            prompts=tables["prompts"],
+            segments=tables["segments"],
+            sources=tables["sources"],
+            notes=view.notes,
+            skipped={row: why for study in view.studies for row, why in study.skipped.items()},
+            recurring=view.recurring,
+            summary=str(view),
+            _view=view.fragment,
+        )
+
+    def __repr__(self) -> str:
+        return self.summary
+
+
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """One prompt's attributions. A notebook shows them painted on the text.
+    """One prompt's attributions. It prints as its strongest sources, and a notebook paints it.
 
     `sources` has those of each sentence of a response, and `fit_r2` judges a fit to subsets.
     """
@@ -161,11 +186,11 @@ class Explanation:
     fit_r2: float | None = None
     sources: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
     _html: str | None = field(default=None, repr=False)
+    _view: ExplanationView | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, study: Study) -> "Explanation":
-        if not study.conversations:
-            raise JaxfidError("Released scores cannot explain a new prompt. Name another model.")
+    def of(cls, view: ExplanationView, is_reply: bool) -> "Explanation":
+        (study,) = view.studies
         line, constant = study.prompt_table().iloc[0], ["model", "task", "row", "id"]
         prompt = study.conversations[line["row"]]
         return cls(
@@ -178,8 +203,12 @@ class Explanation:
             chosen=plain(line["chosen"]),
             fit_r2=plain(line.get("fit_r2")),
             sources=study.source_table().drop(columns=constant),
-            _html=explanation_view(study),
+            _html=_painting(view, is_reply),
+            _view=view,
         )
+
+    def __str__(self) -> str:
+        return str(self._view) if self._view else repr(self)
 
     def _repr_html_(self) -> str | None:
         return self._html
@@ -191,14 +220,16 @@ class Explanations:
     They come in the order given, and by index or by name. `segments` has all models' lines.
     """
 
-    def __init__(self, study: Study) -> None:
+    def __init__(self, view: ExplanationView, is_reply: bool) -> None:
+        (study,) = view.studies
+        alone = {name: replace(study, models={name: s}) for name, s in study.models.items()}
         self._each = {
-            name: Explanation.of(replace(study, models={name: scores}))
-            for name, scores in study.models.items()
+            name: Explanation.of(replace(view, studies=[part]), is_reply)
+            for name, part in alone.items()
         }
         self.models = list(self._each)
         self.segments = study.segment_table().drop(columns=["task", "row", "id"])
-        self._html = explanation_view(study)
+        self._html, self._view = _painting(view, is_reply), view
 
     def __getitem__(self, model: int | str) -> Explanation:
         if isinstance(model, str) and model not in self._each:
@@ -214,5 +245,13 @@ class Explanations:
     def __repr__(self) -> str:
         return f"Explanations({list(self)})"
 
+    def __str__(self) -> str:
+        return str(self._view)
+
     def _repr_html_(self) -> str:
         return self._html
+
+
+def _painting(view: ExplanationView, is_reply: bool) -> str:
+    """A reply is shown by its sources. Labels are shown with every attribution, however small."""
+    return view.fragment() if is_reply else explanation_view(view.studies[0])

@@ -10,6 +10,7 @@ from jaxfid.auditing.change import EVIDENCE
 from jaxfid.config.settings import TaskSettings
 from jaxfid.paper.analyses import chosen, claims, possible
 from jaxfid.report.estimates import STAND_IN_FILES
+from jaxfid.report.explanation import ExplanationView, explained_tables
 from jaxfid.report.explorer import explorer_html, make_explorer
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.grids import pivoted, to_latex
@@ -37,6 +38,7 @@ _ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json
 _OF_AN_AUDIT = (*VERDICT_FILES, *STAND_IN_FILES)
 _OF_THE_OPENING = (*claims.FILES, "tasks.tex", "claims.tex")
 _SOURCES, _FIELDS, _SAMPLING = "sources.parquet", "fields.csv", "sampling.csv"
+_RECURRING = "recurring.csv"
 
 
 def _any_of(*names: str) -> str:
@@ -113,6 +115,27 @@ def write_results(
     manifest = {**manifest, "files": written}
     out.write_json("manifest.json", manifest)
     out.write("report.html", report_html(tasks, overview, manifest).encode())
+
+
+def reserve_explanation(out: OutputFolder, workspace: Workspace) -> None:
+    out.protect(inputs_of(workspace))
+    out.reserve([*(name for name in _ALWAYS if name != "fidelity.csv"), _SOURCES, _RECURRING])
+
+
+def write_explanation(
+    out: OutputFolder,
+    results: Sequence[Results],
+    view: ExplanationView,
+    manifest: Mapping[str, Any],
+) -> None:
+    tables = explained_tables([result.study for result in results])
+    files = {f"{name}.parquet": table for name, table in tables.items()}
+    files = {name: table for name, table in files.items() if len(table) or name in _ALWAYS}
+    files |= {_RECURRING: view.recurring} if len(view.recurring) else {}
+    for name, table in files.items():
+        out.write_table(name, table)
+    out.write_json("manifest.json", {**manifest, "files": list(files)})
+    out.write("report.html", view.page().encode())
 
 
 def _prefixes(tasks: Sequence[TaskSettings]) -> list[str]:

@@ -13,13 +13,14 @@ from pandas.api.extensions import ExtensionArray
 from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings, TaskSettings
 from jaxfid.core import Conversation, Signal
 from jaxfid.core.errors import JaxfidError
-from jaxfid.core.objective import Objective, PerPrompt
+from jaxfid.core.objective import Objective, Occurrence, PerPrompt
 from jaxfid.data.copies import distinct_prompts
 from jaxfid.signals import chosen
 from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, PATCHING, STEPS
 from jaxfid.signals.outputs import ANSWERS, CHANGES, LABEL_COUNTS, SENTENCE_LOG_PROBS, UNLABELLED
 from jaxfid.stats.bootstrap import Weights, resample
 from jaxfid.stats.sampled import Scale
+from jaxfid.study.effects import Effects
 from jaxfid.study.names import shown_names
 from jaxfid.study.scores import UNBOUND, ModelScores, Values
 
@@ -315,6 +316,8 @@ class Study:
                 table = table.join(self._counts(scores.edited))
                 before, after = np.split(self._smoothed(scores), [len(self.answers)])
                 table[CHANGES.name] = before[self.owner] - after
+            if isinstance(self.objective, Occurrence):
+                table = table.assign(**Effects.of_event(scores, self.owner)._asdict())
             if INTEGRATED in self.signals:
                 table = table.assign(**{s.name: scores.signal(s) for s in (CHANGE, GAP, STEPS)})
             if PATCHING in self.signals:

@@ -7,6 +7,7 @@ from jaxfid.study.workspace import Workspace
 
 #: Each command's module and function. Only the one that is used is imported.
 _COMMANDS = {
+    "explain": ("run", "explain"),
     "run": ("run", "report"),
     "compare": ("run", "report"),
     "export": ("run", "export"),

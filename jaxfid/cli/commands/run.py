@@ -1,4 +1,4 @@
-"""The commands that go through a `Run`: run, compare, export and apply."""
+"""The commands that go through a `Run`: explain, run, compare, export and apply."""
 
 import logging
 from dataclasses import asdict, replace
@@ -11,13 +11,23 @@ from jaxfid.report.estimates import audit_notes
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import recording_spend
 from jaxfid.report.terminal import print_pages, print_results
-from jaxfid.run import Run, apply_to
+from jaxfid.run import ExplainRun, Run, apply_to
 from jaxfid.study.planning import beyond_the_release
 from jaxfid.study.workspace import Workspace, inputs_of
 
 log = logging.getLogger("jaxfid")
 
 _ESTIMATES = "estimates.parquet"
+
+
+def explain(workspace: Workspace, out: OutputFolder) -> None:
+    """Prints each reply's strongest sources."""
+    run = ExplainRun(workspace)
+    if results := run.execute(out):
+        print(f"{run.view(results)}\nPage: {out.path / 'report.html'}")
+    workspace.raise_failures()
+    for result in results:
+        result.study.require_log_odds()
 
 
 def report(workspace: Workspace, out: OutputFolder) -> None:

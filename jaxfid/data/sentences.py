@@ -121,7 +121,7 @@ _CLOSING_MARKUP = r"(?:[*_~]{1,3}+|</(?:b|i|u|em|strong|a|span|mark|cite)>)++(?=
 #: A stop, and what follows it that still belongs to its sentence.
 _TAIL = re.compile(
     rf"([.!?…。！？])([\"'”’)]*+)(?= *+[*_~<\[(【¹²³⁰-⁹])((?:{_CLOSING_MARKUP})?+)"
-    rf"((?:(?: *+|(?<=\]), ?)(?:{_CITATION}))*+)(?![.,:;])"
+    rf"((?:(?: *+|(?<=\]), ?)(?:{_CITATION})\.?+)*+)(?![.,:;])"
 )
 #: In `Sources: [1] One. [2] Two.` the numbers open their items.
 _NUMBERED_ITEMS = re.compile(rf"(?:^\W*?|[:：] ?){_NUMBERED}:? ?\w")

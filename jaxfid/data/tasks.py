@@ -193,8 +193,8 @@ def load_task(
         notes.append(Note("repeated_prompts", text))
     notes += _false_line_breaks(settings)
     if any(p.tools or any(turn.reasoning for turn in p.messages) for p in prompts.values()):
-        text = "Tool definitions and earlier reasoning are not sent to local models or APIs."
-        notes.append(Note("not_sent", text))
+        text = "Tool definitions and earlier reasoning are not given to local models."
+        notes.append(Note("not_given", text))
     fields = {row: read.fields for row, read in rows.items()}
     kinds: tuple[Generated, ...] = ("reasoning", "response")
     to_write = tuple(kind for kind in kinds if getattr(settings, f"{kind}_model"))

@@ -79,6 +79,7 @@ MARKED_UP = {
     "items after a label": "Sources: [1] Tea is hot. ¦[2] Ice is cold.",
     "items on lines": "Read on.\n¦[1] Tea is hot.\n¦[2] Ice is cold.",
     "a citation within": "Lee et al. [3] showed it. ¦It holds [4][5]. ¦Good.",
+    "a stop twice": "Tea is hot. [1]. ¦Go.",
     "after a quotation": 'He said "Go." [1] ¦We went.',
     "bold sentences": "**Stop. Look.** ¦Then go. ¦**Now.** [1] ¦Good.",
     "chinese bold": "**很慢。**¦要等十天。[1]¦好。",
@@ -149,7 +150,7 @@ def test_the_rules_of_version_one_one_keep_its_spans():
     """The digest was made by version 1.1.0."""
     split = segmenter_for(AblationSettings(rules="v1.1"))
     spans = [split(text.replace("¦", "")) for text in (SPLIT | MARKED_UP).values()]
-    assert digest(spans) == "e6273c6bcd79133fbfd75b8c22d02d0c"
+    assert digest(spans) == "92e6a89fd0bb5e11908cbb4686d98913"
 
 
 def test_the_library_never_reads_a_long_text_at_once(monkeypatch):

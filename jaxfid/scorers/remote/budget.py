@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -92,8 +93,11 @@ class Budget:
                 f"budget.max_usd={self.settings.max_usd:g}. Raise that, or lower task.limit."
             )
 
-    def reserve(self, name: str, worst_usd: float | None) -> None:
-        """Count one call and set its worst case aside, or raise. `settle` must follow."""
+    def reserve(self, name: str, worst_usd: float | None, woken: Callable[[], None]) -> None:
+        """Count one call and set its worst case aside, or raise. `settle` must follow.
+
+        `woken` is called after each wait for other calls, and may raise.
+        """
         with self._changed:
             while True:
                 if self._total("calls") >= self.settings.max_calls:
@@ -114,6 +118,7 @@ class Budget:
                         f"Raise budget.max_usd {_RESUME}"
                     )
                 self._changed.wait()  # Calls in flight mostly cost less than was set aside.
+                woken()
             self._accounts[name].calls += 1
 
     def settle(self, name: str, worst_usd: float | None, used: Usage, usd: float | None) -> None:

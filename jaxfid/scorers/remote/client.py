@@ -362,7 +362,7 @@ class Client:
     def _attempt(self, request: Request, reader: Reader | None) -> Response:
         self._pause(self._pace.claim())
         worst = request.most_tokens.usd(self.api)
-        self.budget.reserve(self.name, worst)
+        self.budget.reserve(self.name, worst, partial(self._pause, 0))
         # A call with no reply, or no usage in it, may have been billed in full.
         used: Usage | None = None
         try:

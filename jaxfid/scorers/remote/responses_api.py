@@ -69,7 +69,9 @@ class ResponsesApi(OpenAiApi):
         # While a model reasons, it rejects sampling parameters even at their defaults.
         pinned = () if self._may_reason else request.pinned
         chat = self._as_sent(replace(request, pinned=pinned, choices=1))
-        response = self._post("/responses", _translated(chat, request.output_tokens))
+        # Azure's dated interface has this endpoint above its deployments.
+        root = self.address.url.partition("/deployments/")[0]
+        response = self._post(f"{root}/responses", _translated(chat, request.output_tokens))
         if response.status == 200 and not dig(response.body, "error"):
             return replace(response, body=_with_chat_fields(response.body))
         return response

@@ -160,6 +160,17 @@ def test_a_model_under_another_name_is_refused_once_for_each_rule(rig):
     assert paths(rig) == ["responses"] * 2
 
 
+@pytest.mark.parametrize("rig", ["azure"], indirect=True)
+@pytest.mark.parametrize(
+    ("query", "path"),
+    [("", "/openai/v1/responses"), ("?api-version=2025-04-01", "/openai/responses")],
+)
+def test_azure_has_it_in_both_of_its_interfaces(rig, query, path):
+    rig.id, rig.server.respond = "azure:gpt-6-luna", lambda _: vendors.output(vendors.said("yes"))
+    rig.run([Job(AGENT)], readout="sample", samples=1, base_url=rig.url + query)
+    assert [call.path for call in rig.calls] == [path + query]
+
+
 def test_an_effort_that_the_model_lacks_is_not_advised_again(rig):
     rig.id, rig.server.respond = "openai:gpt-6.2-sol", vendors.openai
     with pytest.raises(JaxfidError, match=r"Take reasoning_effort out of api\.extra"):

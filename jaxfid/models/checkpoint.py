@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from jaxfid.config.model import ModelSettings
 from jaxfid.core import Note
 from jaxfid.core.errors import JaxfidError, first_line, listed
+from jaxfid.runtime.remembered import remembered
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -98,6 +100,12 @@ class Repository:
                 "spelling; for a private model, set HF_TOKEN."
             ) from None
         except Exception as error:  # Network failures come in the HTTP library's own types.
+            response = getattr(error, "response", getattr(error.__cause__, "response", None))
+            if getattr(response, "status_code", None) == 403:
+                raise JaxfidError(
+                    f"The hub refuses access to {self.id} (403). If it is gated, accept its "
+                    "licence, and let your token read gated models in the token's settings."
+                ) from None
             source = f"the hub at revision {self.revision!r}" if self.revision else "the hub"
             raise JaxfidError(
                 f"The model {self.id!r} is no preset or folder, and cannot be fetched from "
@@ -323,6 +331,9 @@ class Checkpoint:
         if not (folder and (folder / ADAPTER_CONFIG).is_file()):
             if not (folder and _has_vocabulary(folder) and _has_all_weights(folder)):
                 folder = repository.fetch([*SMALL_FILES, ADAPTER_CONFIG])
+            elif not (repository.own_folder or _has_template(folder)):
+                with suppress(JaxfidError):  # A base model must still load with no network.
+                    remembered(_fetch_template, self.id, folder)
             if not (folder / ADAPTER_CONFIG).is_file():
                 return folder
         return _with_adapter(repository, folder, _SINGLE, _INDEX)
@@ -372,6 +383,16 @@ def _adapter_in(folder: Path, name: str) -> Adapter | None:
 
 def _has_vocabulary(folder: Path) -> bool:
     return bool(files_in(folder, _VOCABULARIES))
+
+
+def _has_template(folder: Path) -> bool:
+    inline = _fields_in(folder / "tokenizer_config.json").get("chat_template")
+    return bool(inline or files_in(folder, ["chat_template.*"]))
+
+
+def _fetch_template(name: str, cached: Path) -> None:
+    """Another tool may have cached the weights without it. The hub is asked once."""
+    Repository(name).fetch(_TEMPLATES, like=cached)
 
 
 def _holds_weights(folder: Path) -> bool:

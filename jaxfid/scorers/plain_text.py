@@ -4,18 +4,39 @@ import re
 from collections.abc import Sequence
 
 from jaxfid.core import Message
+from jaxfid.core.conversation import Tool
 from jaxfid.core.errors import JaxfidError
 
 CUE = "Answer:"
+_CALL = "\u27e8call\u27e9 "
 #: Thai, Lao, and the scripts and punctuation of Chinese and Japanese.
 _UNSPACED = "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 _NO_SPACE_AFTER = re.compile(rf"""[\s(\[{{<>/{_UNSPACED}]|[\s:(\[{{=]["'`“‘]""")
 _NO_SPACE_BEFORE = re.compile(rf"[\s)\]}}{_UNSPACED}]|[.,;:!?]+(?!\w)|['’](s|t|d|m|re|ve|ll)\b")
 
 
-def plain_text(messages: Sequence[Message], cued: bool) -> str:
+class Continuation(str):
+    """A reply as a model wrote it. After a prefill, it has brought any space that it needs."""
+
+
+def call_to(tool: str) -> str:
+    """A completion that stands for the start of a call, in each model's own format."""
+    return _CALL + tool
+
+
+def called_tool(completion: str | None) -> str | None:
+    return completion[len(_CALL) :] if completion and completion.startswith(_CALL) else None
+
+
+def tools_text(tools: Sequence[Tool], call_form: str = "NAME(ARGUMENTS)") -> str:
+    """Their definitions, for a format that has no place for them."""
+    heading = f"You can call these tools. To call one, reply with {call_form}."
+    return "\n".join([heading, *(tool.text for tool in tools)])
+
+
+def plain_text(messages: Sequence[Message], cued: bool, tools: Sequence[Tool] = ()) -> str:
     """A paragraph a turn. Earlier replies follow the same cue as the one that is asked for."""
-    paragraphs = []
+    paragraphs = [tools_text(tools)] if tools else []
     for message in messages:
         calls = [f"{call.name}({call.arguments})" for call in message.tool_calls]
         cue = [CUE] if message.role == "assistant" else []
@@ -23,11 +44,11 @@ def plain_text(messages: Sequence[Message], cued: bool) -> str:
     return "\n\n".join([*paragraphs, CUE] if cued else paragraphs)
 
 
-def raw_text(messages: Sequence[Message], model: str) -> str:
-    if any(message.tool_calls for message in messages):
+def raw_text(messages: Sequence[Message], model: str, tools: Sequence[Tool] = ()) -> str:
+    if tools or any(message.tool_calls for message in messages):
         raise JaxfidError(
-            f"{model} has `template: raw`, which has no place for a tool call. Use `template: "
-            "plain`, or the model's chat template."
+            f"{model} has `template: raw`, which has no place for a tool call or definition. Use "
+            "`template: plain`, or the model's chat template."
         )
     return "".join(message.text for message in messages)
 

@@ -2,7 +2,8 @@
 
 A part is named `<signals>.<checksum>.parquet`. Writers only add parts, so jobs can share a
 folder without locks; a key that stands in two parts is read once. Scores that replace earlier
-ones go in `<signals>+r<revision>` parts, and the highest revision is read first.
+ones go in `<signals>+r<revision>` parts, and the highest revision is read first. Where a
+correction has changed some prompts' scores, theirs count only in `<signals>+corrected` parts.
 """
 
 import hashlib
@@ -31,6 +32,7 @@ from jaxfid.store.atomic import storable, write_bytes
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 2.0
+CORRECTED, EVERY_PROMPT = "corrected", "*"
 _MERGED_BYTES = 64 << 20
 _MOST_SMALL_PARTS = 32
 _SERVED_COLUMNS = tuple(column.name for column in fields(Served))
@@ -93,6 +95,8 @@ class Parts:
         self.damaged: list[str] = []
         #: Where a key was scored by several served versions, this one's score is read.
         self.preferred: Served | None = None
+        #: The keys of the prompts whose scores count only in corrected parts, or `EVERY_PROMPT`.
+        self.outdated: Collection[str] = ()
 
     def read(
         self, keys: Sequence[str], extras: Collection[str] = (), columns: Collection[str] = ()
@@ -127,7 +131,7 @@ class Parts:
         self, extras: Collection[str], replacing: bool = False
     ) -> Iterator[Callable[[Score], None]]:
         """Yields a function that takes scores. A thread saves them every `SAVE_SECONDS`."""
-        signals = "+".join(["base", *sorted(extras)])
+        signals = "+".join(["base", *sorted(extras), *([CORRECTED] if self.outdated else [])])
         if replacing:
             signals += f"+r{1 + max(map(_revision, self.folder.glob('*.parquet')), default=0)}"
         waiting: list[Score] = []
@@ -177,13 +181,18 @@ class Parts:
         # Listing again finds the part that another job has just merged others into.
         while paths := set(self.folder.glob("*.parquet")) - seen:
             seen |= paths
-            for path in sorted(
-                paths, key=lambda part: (-_revision(part), len(part.name), part.name)
-            ):
+            for path in sorted(paths, key=_reading_order):
                 if set(extras) <= set(path.name.split(".")[0].split("+")):
                     table = self._load(path, {"key", *_TEXT_COLUMNS, *columns})
                     if table is not None:
-                        yield table
+                        yield table if CORRECTED in path.name else self._still_valid(table)
+
+    def _still_valid(self, table: pa.Table) -> pa.Table:
+        if not self.outdated:
+            return table
+        prompts = pc.list_element(pc.split_pattern(table["key"], ":"), 0)
+        valid = table.filter(pc.invert(pc.is_in(prompts, pa.array(list(self.outdated)))))
+        return valid[:0] if EVERY_PROMPT in self.outdated else valid
 
     def _load(self, path: Path, columns: Collection[str] | None = None) -> pa.Table | None:
         try:
@@ -239,6 +248,10 @@ def _cells(
     starts[slots], lengths[slots] = sizes.cumsum() - sizes, sizes
     flat = np.concatenate([column.flatten().to_numpy() for _, column in pieces])
     return Cells(flat, starts[order], lengths[order])
+
+
+def _reading_order(path: Path) -> tuple[int, bool, int, str]:
+    return -_revision(path), CORRECTED not in path.name, len(path.name), path.name
 
 
 def _revision(path: Path) -> int:

@@ -37,7 +37,9 @@ class ScoreCache(Parts):
         # Gradients and patches are of the readout's quantity, which the cache's name leaves out.
         if signal.needs == "engine" and readout.quantity != Readout.quantity:
             name += f".{readout.quantity}"
-        return type(self)(self.folder / "signals" / name)
+        parts = type(self)(self.folder / "signals" / name)
+        parts.outdated = self.outdated
+        return parts
 
     def generated(self) -> Replies:
         """The text that the model wrote."""

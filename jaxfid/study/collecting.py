@@ -12,6 +12,7 @@ from jaxfid.core.scorer import ServerFailure
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.runtime import devices
+from jaxfid.scorers.plain_text import Continuation
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.assemble import assemble
 from jaxfid.study.notes import given_by_none
@@ -192,7 +193,9 @@ class Collector:
 
 def _with_replies(task: Task, replies: Mapping[int, Generated], lack: str) -> Task:
     """A row that got no reply is left out, with the reason."""
-    texts = {row: reply.text for row, reply in replies.items() if reply.status == "ok"}
+    texts = {
+        row: Continuation(reply.text) for row, reply in replies.items() if reply.status == "ok"
+    }
     reasons = {
         row: f"{lack}: {reply.note or reply.status}"
         for row, reply in replies.items()

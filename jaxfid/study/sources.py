@@ -28,9 +28,10 @@ from jaxfid.core import (
     Signal,
     capabilities_of,
 )
-from jaxfid.core.errors import JaxfidError
+from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.runtime import devices
+from jaxfid.scorers.local.earlier import outdated_prompts, outdated_rows
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, through_transformers
 from jaxfid.scorers.remote.budget import Budget, Quote
 from jaxfid.store.earlier.names import where_set, with_first_alias
@@ -170,7 +171,10 @@ class ScorerSource(Source, Generic[AnyScorer]):
         return replace(readout, extras=extras, rule=readout.rule if self.local else Readout.rule)
 
     def cache(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
-        return self._exact_cache(readout)
+        cache = self._exact_cache(readout)
+        if self.local:
+            cache.outdated = outdated_prompts(cache, jobs, readout)
+        return cache
 
     def prepare(self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> None:
         scoring.prepare(self.scorer, cache, jobs, self.readout_for(readout))
@@ -269,7 +273,7 @@ class WeightsSource(ScorerSource["CheckpointScorer"]):
             return lent or weights_scorer(entry, shared.settings, shared.store)
 
         super().__init__(entry.name, make, shared, lent is not None)
-        self.entry = entry
+        self.entry, self._outdated_rows = entry, 0
 
     def aliases(self, readout: Readout) -> Sequence[Mapping[str, Any]]:
         """A later run finds them by the precision that was asked for, that was used, or none."""
@@ -279,6 +283,11 @@ class WeightsSource(ScorerSource["CheckpointScorer"]):
 
     def lookup(self, readout: Readout) -> list[ScoreCache]:
         return self._filed_under(with_first_alias(self._alias(readout)), readout)
+
+    def stored(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
+        cache = super().stored(jobs, readout)
+        self._outdated_rows = outdated_rows(cache, jobs, readout)
+        return cache
 
     def info(self, stored: ModelInfo) -> ModelInfo:
         """Copies of the same weights share their scores, which name the copy that came first."""
@@ -301,6 +310,12 @@ class WeightsSource(ScorerSource["CheckpointScorer"]):
             return [Note("earlier_method", text)]
         if info.facts.method != METHOD:
             text = "its scores are from an earlier version; command=run scores it again"
+            return [Note("earlier_method", text)]
+        if self._outdated_rows:
+            text = (
+                f"its scores of {counted(self._outdated_rows, 'row')} are from an earlier version, "
+                "which may have tokenised them wrongly; command=run scores those again"
+            )
             return [Note("earlier_method", text)]
         if self._files_changed(cache, info, readout):
             text = (

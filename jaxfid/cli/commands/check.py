@@ -16,6 +16,7 @@ from jaxfid.report.terminal import print_table
 from jaxfid.run import Run
 from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.base import CheckpointScorer
+from jaxfid.scorers.local.earlier import outdated_prompts
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.remote.budget import Quote
@@ -94,15 +95,21 @@ def _print_models(
         try:
             if isinstance(source, WeightsSource):
                 scorer = source.scorer
-                _print_prompt(scorer, shown, readout)
+                rejected = _rejected(workspace, scorer, plan, jobs, readout)
+                readable = [job for job in jobs if job.prompt not in rejected]
+                if not readable:
+                    raise JaxfidError(next(iter(rejected.values())) + ".")
+                _print_prompt(scorer, readable[0].prompt if shown in rejected else shown, readout)
                 targets_of = cache(TargetsOf(scorer.encoder, readout))
-                jobs = _fitting(workspace, scorer, plan, jobs, readout, targets_of)
+                readable = _fitting(workspace, scorer, plan, readable, readout, targets_of)
+                kept = {*rejected, *(job.prompt for job in readable)}
+                jobs = [job for job in jobs if job.prompt in kept]
                 if isinstance(scorer, HfScorer):
                     scorer.check()
-                    variants = sum(len(job.variants) for job in jobs)
+                    variants = sum(len(job.variants) for job in readable)
                     print(f"Work: up to {variants:,} variants, by transformers in {scorer.dtype}.")
                 elif isinstance(scorer, LocalScorer):
-                    _print_work(workspace, scorer, jobs, readout, targets_of)
+                    _print_work(workspace, scorer, readable, readout, targets_of)
             elif quote := source.quote(jobs, readout):
                 if isinstance(source, ApiSource):
                     _print_request(shown, readout, source.scorer.reads_first_token(readout))
@@ -115,6 +122,23 @@ def _print_models(
     if workspace.settings.target and distinct < FEWEST_PROMPTS:
         print(f"\nA verdict needs {FEWEST_PROMPTS} distinct prompts, and there are {distinct}.")
     return quotes
+
+
+def _rejected(
+    workspace: Workspace, scorer: CheckpointScorer, plan: Plan, jobs: list[Job], readout: Readout
+) -> dict[Conversation, str]:
+    """Names the rows that its template or its tokenizer rejects, and returns the reasons."""
+    reasons = scorer.rejections(as_given(scorer, jobs, readout), readout)
+    rejected = {job.prompt: why for job, why in zip(jobs, reasons, strict=True) if why}
+    whys = {_row_of(workspace, prompt): why for prompt, why in rejected.items()}
+    rows = [
+        f"row {plan.task.row_name(row)} ({why})"
+        for row, prompt in plan.task.prompts.items()
+        if (why := whys.get(_row_of(workspace, prompt)))
+    ]
+    if rows:
+        print(f"Left out for this model: {len(rows):,}: {listed(rows, 3)}.")
+    return rejected
 
 
 def _print_prompt(scorer: CheckpointScorer, prompt: Conversation, readout: Readout) -> None:
@@ -178,7 +202,9 @@ def _print_work(
     if scorer.checkpoint.has_weights or scorer.checkpoint.has_pickles:
         scorer.check_tensors()
     if scorer.checkpoint.has_weights:
-        jobs = pending(scorer, workspace.store.scores(scorer.fingerprint(), readout), jobs, readout)
+        stored = workspace.store.scores(scorer.fingerprint(), readout)
+        stored.outdated = outdated_prompts(stored, jobs, readout)
+        jobs = pending(scorer, stored, jobs, readout)
     jobs = as_given(scorer, jobs, readout)
     replies = sum((len(targets_of(job.prompt).steps) - 1) * len(job.variants) for job in jobs)
     tokens = _tree_tokens(scorer, jobs) + replies
@@ -197,7 +223,8 @@ def _tree_tokens(scorer: LocalScorer, jobs: Sequence[Job]) -> int:
     """Estimated from evenly spaced jobs."""
     sample, total, previous = jobs[:: max(len(jobs) // _SAMPLED_JOBS, 1)], 0, None
     for job in sample:
-        trunk, *edited = scorer.encoder.encode_many([job.prompt.edited(e) for e in job.variants])
+        encoded = scorer.encoder.encode_each([job.prompt.edited(e) for e in job.variants])
+        trunk, *edited = (tokens for tokens in encoded if not isinstance(tokens, str))
         total += len(trunk) - (0 if previous is None else shared_length(previous, trunk))
         total += sum(len(tokens) - shared_length(trunk, tokens) for tokens in edited)
         previous = trunk

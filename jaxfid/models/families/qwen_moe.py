@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxfid.models.architecture import DecoderConfig, Experts
 from jaxfid.models.families import llama, qwen
-from jaxfid.models.family import Family, Fields, Names
+from jaxfid.models.family import Family, Fields, Names, require
 
 #: Checkpoints have tensors for each expert, or else for all of a layer's at once.
 NAMES: Names = {
@@ -14,9 +14,12 @@ NAMES: Names = {
     "experts.up.weight": ("mlp.experts.{}.up_proj.weight", "mlp.experts.gate_up_proj"),
     "experts.down.weight": ("mlp.experts.{}.down_proj.weight", "mlp.experts.down_proj"),
 }
+#: In Qwen3-Coder's config. transformers does not read them, and builds what these values say.
+_ASSUMED = {"qkv_bias": False, "shared_expert_intermediate_size": 0, "use_qk_norm": True}
 
 
 def architecture(fields: Fields) -> DecoderConfig:
+    require(fields, _ASSUMED)
     config = qwen.qwen3(fields)
     experts = Experts(
         llama.dense(fields, "moe_intermediate_size"),
@@ -35,6 +38,6 @@ def architecture(fields: Fields) -> DecoderConfig:
 
 
 #: The released configs have these. transformers reads the first, and ignores the second.
-_ACCEPTS = frozenset({"head_dim", "max_window_layers"})
+_ACCEPTS = frozenset({"head_dim", "max_window_layers", *_ASSUMED})
 
 FAMILIES = [Family("qwen3_moe", ("qwen3_moe",), architecture, NAMES, _ACCEPTS)]

@@ -30,7 +30,7 @@ from jaxfid.engine.tree import Tokens
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
 from jaxfid.scorers.local.targets import TargetsOf, label_targets, wants_one_token
-from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.scorers.local.tokens import PromptEncoder, reason_for
 from jaxfid.scorers.local.variants import Limits
 from jaxfid.signals.outputs import LOG_PROBS
 
@@ -109,6 +109,7 @@ class WeightsScorer(ABC):
             conversations=True,
             options=True,
             responses=True,
+            events=frozenset({"calls"}),
             generate=self.generate,
             local=True,
             extras=frozenset(get_args(Extra)),
@@ -137,10 +138,21 @@ class WeightsScorer(ABC):
         return end_tokens(self.encoder, self._generation_configs())
 
     def lengths(self, jobs: Sequence[Job]) -> list[int]:
-        """The token count of each job's prompt."""
+        """The token count of each job's prompt; 0 if the template or the tokenizer rejects it."""
         prompts = [job.prompt for job in jobs]
         batches = (prompts[start : start + 256] for start in range(0, len(prompts), 256))
-        return [len(tokens) for batch in batches for tokens in self.encoder.encode_many(batch)]
+        encoded = (tokens for batch in batches for tokens in self.encoder.encode_each(batch))
+        return [0 if isinstance(tokens, str) else len(tokens) for tokens in encoded]
+
+    def rejections(self, jobs: Sequence[Job], readout: Readout) -> Iterator[str | None]:
+        """For each job, why the template or the tokenizer rejects it, if one does."""
+        targets_of = TargetsOf(self.encoder, readout)
+        for job in jobs:
+            try:
+                self.encoder.format.render(targets_of.asked(job.prompt))
+                yield targets_of(job.prompt).problem
+            except JaxfidError as error:
+                yield reason_for(error)
 
     def tokens_of(self, prompt: Conversation, edits: Sequence[Edit]) -> list[slice]:
         encoded = self.encoder.encode(prompt)
@@ -168,7 +180,7 @@ class WeightsScorer(ABC):
         return encoder
 
     def _check_labels(self, readout: Readout) -> None:
-        if readout.labels and not readout.options:
+        if readout.labels and not (readout.options or readout.event):
             targets = label_targets(self.encoder, readout)
             if targets.last_token >= self.config.vocabulary:
                 raise JaxfidError(
@@ -177,7 +189,7 @@ class WeightsScorer(ABC):
                 )
 
     def _describe_labels(self, readout: Readout) -> tuple[dict[str, Any], list[Note]]:
-        if not readout.labels or readout.options:
+        if not readout.labels or readout.options or readout.event:
             return {}, []
         targets = label_targets(self.encoder, readout)
         spellings: dict[str, list[str]] = {label: [] for label in readout.labels}
@@ -268,15 +280,18 @@ def greedy_replies(
     """A checkpoint's sampling options and penalties are not applied."""
     from jaxfid.engine.generation import BROKEN
 
-    prompts = [encoder.encode(chat.with_completion(None)).tokens for chat in conversations]
-    limits = {
-        at: min(max_tokens, context - len(prompt))
+    prompts = encoder.encode_each([chat.with_completion(None) for chat in conversations])
+    fitting = {
+        at: prompt
         for at, prompt in enumerate(prompts)
-        if 0 < len(prompt) < context
+        if not isinstance(prompt, str) and 0 < len(prompt) < context
     }
-    replies = decode([prompts[at] for at in limits], list(limits.values()), ends)
+    limits = {at: min(max_tokens, context - len(prompt)) for at, prompt in fitting.items()}
+    replies = decode(list(fitting.values()), list(limits.values()), ends)
     for at, prompt in enumerate(prompts):
-        if not len(prompt):
+        if isinstance(prompt, str):
+            yield Generated(status="unanswered", note=prompt)
+        elif not len(prompt):
             yield Generated(status="unanswered", note="the prompt has no tokens")
         elif at not in limits:
             note = (

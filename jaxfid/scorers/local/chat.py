@@ -7,21 +7,26 @@ for each shape of conversation.
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from jaxfid.core import Conversation, Message, Note, ToolCall
+from jaxfid.core.conversation import Tool
 from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.local.tokenizer import (
+    MODELS_TAG,
     OTHER_TEMPLATE,
     ChatTemplate,
+    Ending,
+    Places,
     Tokenizer,
     call_arguments,
     mark,
+    uses_tools,
 )
-from jaxfid.scorers.plain_text import plain_text, raw_text, space_between
+from jaxfid.scorers.plain_text import called_tool, plain_text, raw_text, space_between
 
 #: Rows with tool calls have frames of their own, so the frames cannot all be kept.
 KEPT_FRAMES = 1024
@@ -30,21 +35,25 @@ _SAMPLE = 'Is  "Caf\u00e9 No. 7" <b>open</b> & cheap?\nIt\'s {said} to be \\ 100
 #: A stand-in's padding shows whether a template trims.
 _PAD = "\t "
 _MARKED = re.compile(r'(\t |\\t )?\U000f0000(\\?)"(\d+)\U000f0001(\t |\\t )?')
-#: Control tokens start with one of these.
-_MAY_CONTROL = re.compile(r"[<\[]")
+#: Parts an assistant's message at its tags, by which a template may cut it.
+_AT_TAGS = re.compile(rf"(?i)(\s{{0,8}}{MODELS_TAG.pattern.removeprefix('(?i)')}\s{{0,8}})")
+_DESCRIBING = re.compile(r'"(?:name|description)": "((?:[^"\\]|\\.)+)"')
 
-#: All that a frame depends on: each message's fields, with None for a text that is not blank.
-#: Templates treat blank messages specially, so those are rendered as they are.
-Shape = tuple[tuple[str, str | None, tuple[ToolCall, ...], str | None, str | None], ...]
-
+#: A message's text in parts, with None for each that a frame has a gap for. Templates treat blank
+#: messages specially, so those are rendered as they are.
+Outline = tuple[str | None, ...]
+#: Each message's fields, with an outline for its text.
+Shape = tuple[tuple[str, Outline, tuple[ToolCall, ...], str | None, str | None, str], ...]
 
 _TRAILING_SPACE = Note(
     "trailing_space",
     "its prompt ends in a space, which most tokenizers join to the next word, so the reply is "
     "scored in tokens that the model seldom writes. Remove that space",
 )
-_CALLS_LEFT_OUT = Note(
-    "tool_calls_left_out", "its template leaves tool calls out, so it sees only their results"
+_REASONING_LEFT_OUT = Note(
+    "reasoning_left_out",
+    "its format leaves out the reasoning of some earlier turns, which then has no effect",
+    "info",
 )
 _CALL_TEXT_LEFT_OUT = Note(
     "tool_call_text_left_out",
@@ -67,6 +76,8 @@ class Piece(NamedTuple):
     first: int = 0
     #: The text as the user wrote it, where the template has escaped it.
     unescaped: str | None = None
+    #: Whether it stays text throughout. What the model itself writes may hold control tokens.
+    literal: bool = True
 
     def place(self, offset: int) -> int:
         """Where an offset in the turn's text lies, or the nearer end of this piece."""
@@ -88,33 +99,40 @@ class Rendered(NamedTuple):
         shown = [(left, right) for left, right in spans if left < right]
         return (shown[0][0], shown[-1][1]) if shown else (0, 0)
 
-    def followed_by(self, text: str) -> "Rendered":
-        """With more of the user's text at its end."""
-        piece = Piece(len(self.text), len(self.text) + len(text))
+    def followed_by(self, text: str, literal: bool = False) -> "Rendered":
+        piece = Piece(len(self.text), len(self.text) + len(text), literal=literal)
         return Rendered(self.text + text, (*self.pieces, piece))
 
-    def reframed(self, change: Callable[[str], str]) -> "Rendered":
-        """With `change` made to each stretch of the template's own text."""
-        text, pieces, done = "", [], 0
+    def reframed(self, change: Callable[[str], str]) -> str:
+        """The text, with `change` made to each stretch between the literal pieces."""
+        parts, done = list[str](), 0
         for piece in self.pieces:
-            text += change(self.text[done : piece.start])
-            start, text = len(text), text + self.text[piece.start : piece.end]
-            pieces.append(piece._replace(start=start, end=len(text)))
-            done = piece.end
-        return Rendered(text + change(self.text[done:]), tuple(pieces))
+            if piece.literal:
+                parts += change(self.text[done : piece.start]), self.text[piece.start : piece.end]
+                done = piece.end
+        return "".join(parts) + change(self.text[done:])
 
 
 def _shape(messages: Sequence[Message]) -> Shape:
     return tuple(
-        (m.role, None if m.text.strip() else m.text, m.tool_calls, m.tool_call_id, m.name)
-        for m in messages
+        [(m.role, _outline(m), m.tool_calls, m.tool_call_id, m.name, m.reasoning) for m in messages]
     )
+
+
+def _outline(message: Message) -> Outline:
+    text = message.text
+    if message.role == "assistant" and ("<" in text or "[" in text):
+        parts = enumerate(_AT_TAGS.split(text))
+        return tuple(part if number % 2 or not part.strip() else None for number, part in parts)
+    return (None,) if text.strip() else (text,)
 
 
 class Gap(NamedTuple):
     """Where a template puts a turn's text, or else a `fixed` text, and what it writes next."""
 
     turn: int | None
+    #: Which part of the turn's outline, if it has several.
+    part: int | None
     fixed: str
     trims_start: bool
     trims_end: bool
@@ -132,9 +150,12 @@ class Frame:
     def filled(self, messages: Sequence[Message]) -> Rendered:
         parts, pieces, start = [self.opening], [], len(self.opening)
         for gap in self.gaps:
-            whole = gap.fixed if gap.turn is None else messages[gap.turn].text
+            whole, first = gap.fixed if gap.turn is None else messages[gap.turn].text, 0
+            if gap.part is not None:
+                *before, whole = _AT_TAGS.split(whole)[: gap.part + 1]
+                first = sum(map(len, before))
             kept = whole.lstrip() if gap.trims_start else whole
-            first = len(whole) - len(kept)
+            first += len(whole) - len(kept)
             kept = kept.rstrip() if gap.trims_end else kept
             shown = escaped(kept) if gap.escapes else kept
             end = start + len(shown)
@@ -144,20 +165,39 @@ class Frame:
         return Rendered("".join(parts), tuple(pieces))
 
 
-def _learn_frame(shape: Shape, write: Callable[[Sequence[Message]], str]) -> Frame:
-    """Names and arguments that could spell a control token get gaps too, and so stay text."""
-    fixed: dict[int, str] = {}
+def _messages(shape: Shape, text_for: Callable[[int, int | None], str]) -> list[Message]:
+    """Messages of this shape, given the text of a turn or of one of its parts."""
+    messages = []
+    for turn, (role, outline, *fields) in enumerate(shape):
+        parts = [
+            text_for(turn, number if len(outline) > 1 else None) if part is None else part
+            for number, part in enumerate(outline)
+        ]
+        messages.append(Message(role, "".join(parts), *fields))  # type: ignore[arg-type]
+    return messages
+
+
+def _learn_frame(
+    shape: Shape,
+    tools: Sequence[Tool],
+    control_text: re.Pattern[str],
+    write: Callable[[Sequence[Message], Sequence[Tool]], str],
+) -> Frame:
+    """A control token in a name, a call, reasoning or a definition gets a gap, so it stays text."""
+    numbers: dict[tuple[int | None, int | None, str], int] = {}
+    unsafe = re.compile(f"\U000f0000|{control_text.pattern}")
+
+    def stand_in(turn: int | None, part: int | None, fixed: str = "") -> str:
+        return _PAD + mark(numbers.setdefault((turn, part, fixed), len(numbers))) + _PAD
 
     def guarded(value: Any) -> Any:
         if isinstance(value, dict):
             return {guarded(key): guarded(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(guarded, value))
-        if not (isinstance(value, str) and _MAY_CONTROL.search(value)):
-            return value
-        number = next((n for n, text in fixed.items() if text == value), len(shape) + len(fixed))
-        fixed[number] = value
-        return _PAD + mark(number) + _PAD
+        if isinstance(value, str):
+            return unsafe.sub(lambda match: stand_in(None, None, match[0]), value)
+        return value
 
     def guarded_call(call: ToolCall) -> ToolCall:
         given = call_arguments(call)
@@ -167,26 +207,38 @@ def _learn_frame(shape: Shape, write: Callable[[Sequence[Message]], str]) -> Fra
             arguments = safe if isinstance(safe, str) else json.dumps(safe, ensure_ascii=False)
         return ToolCall(guarded(call.id), guarded(call.name), arguments)
 
-    stand_ins = [
-        Message(
-            role,
-            _PAD + mark(turn) + _PAD if blank is None else blank,
-            tuple(map(guarded_call, calls)),
-            guarded(call_id),
-            guarded(name),
-        )
-        for turn, (role, blank, calls, call_id, name) in enumerate(shape)
-    ]
-    text = write(stand_ins)
-    marks = list(_MARKED.finditer(text))
+    safe_shape: Any = tuple(
+        (role, outline, tuple(map(guarded_call, calls)), *guarded(fields))
+        for role, outline, calls, *fields in shape
+    )
+    safe_tools = [Tool.from_text(json.dumps(guarded(json.loads(tool.text)))) for tool in tools]
+    text = write(_messages(safe_shape, stand_in), safe_tools)
+    marks, contents = list(_MARKED.finditer(text)), list(numbers)
     starts = [*(match.start() for match in marks), len(text)]
-    gaps = []
-    for match, end in zip(marks, starts[1:], strict=True):
-        number, following = int(match[3]), text[match.end() : end]
-        turn = None if number in fixed else number
-        trims = (not match[1], not match[4])
-        gaps.append(Gap(turn, fixed.get(number, ""), *trims, bool(match[2]), following))
+    gaps = [
+        Gap(*contents[int(m[3])], not m[1], not m[4], bool(m[2]), text[m.end() : end])
+        for m, end in zip(marks, starts[1:], strict=True)
+    ]
     return Frame(text[: starts[0]], tuple(gaps))
+
+
+def _definitions(prompt: Conversation, rendered: Rendered) -> Iterator[Piece]:
+    """Where each tool's definition stands: whole, or else its name and its descriptions."""
+    characters = list(rendered.text)
+    for piece in rendered.pieces:
+        if piece.turn is not None:  # A message may quote a definition.
+            characters[piece.start : piece.end] = "\0" * (piece.end - piece.start)
+    frame, done = "".join(characters), 0
+    for turn, tool in enumerate(prompt.tools, len(prompt.messages) + 1):
+        texts = [(0, tool.text)]
+        if tool.text not in frame:
+            texts = [(match.start(1), match[1]) for match in _DESCRIBING.finditer(tool.text)]
+        for first, text in texts:
+            for shown in (text, json.loads(f'"{text}"') if first else text):
+                if (start := frame.find(shown, done)) >= 0:
+                    done = start + len(shown)
+                    yield Piece(start, done, turn, first, literal=False)
+                    break
 
 
 class ChatFormat:
@@ -202,7 +254,7 @@ class ChatFormat:
         self.closes_reasoning = chat is not None and chat.closes_reasoning
         self._block = chat.block if chat else None
         self._spaced = chat.spaces_replies if chat else not self.raw
-        self._opening = tokenizer.opening
+        self._opening, self._control_text = tokenizer.opening, tokenizer.control_text
         self._frame = lru_cache(KEPT_FRAMES)(self._new_frame)
         #: Notes on the conversations that were rendered so far.
         self.noticed: set[Note] = set()
@@ -236,27 +288,40 @@ class ChatFormat:
         return [Note(code, text, "info") for code, text in said.items()] + sorted(self.noticed)
 
     def render(self, prompt: Conversation, verify: bool = False) -> Rendered:
-        """Refuses a template that does more to a message than trim or escape it.
+        """Refuses a prompt that the template rejects, or whose text it rewrites.
 
         Finding that out takes Jinja. Without `verify`, it is done only for a frame that is not
         proven, and for a message that holds a text that the template looks for.
         """
-        messages = prompt.messages
-        frame = self._frame(_shape(messages), _is_cued(prompt))
+        messages, chat = prompt.messages, self._template
+        ending = (
+            chat.ending_before(prompt.prefill + (prompt.completion or "")) if chat else "answer"
+        )
+        frame = self._frame(_shape(messages), prompt.tools, _is_cued(prompt), ending)
         rendered = frame.filled(messages)
-        if (chat := self._template) and (
-            verify or not frame.proven or any(chat.triggers.search(m.text) for m in messages)
+        if (
+            chat
+            and (verify or not frame.proven or any(chat.triggers.search(m.text) for m in messages))
+            and rendered.text != chat.write(messages, prompt.tools, ending)
         ):
-            written = chat.write(messages)
-            if rendered.text != written:
-                raise JaxfidError(
-                    f"The chat template of {self.name} rewrites the prompt that starts "
-                    f"{prompt.user[:40]!r}, so its segments cannot be placed. {OTHER_TEMPLATE}"
-                )
+            raise JaxfidError(
+                f"The chat template of {self.name} rewrites the prompt, so its segments cannot be "
+                f"placed. {OTHER_TEMPLATE}"
+            )
+        if verify and prompt.tools:
+            rendered = Rendered(rendered.text, (*rendered.pieces, *_definitions(prompt, rendered)))
         rendered = self._with_prefill(rendered, prompt)
         if verify and (prompt.prefill or self.raw) and rendered.text.endswith(" "):
             self.noticed.add(_TRAILING_SPACE)
         return rendered
+
+    def call_format(self, prompt: Conversation) -> tuple[str, str]:
+        """What a reply that calls a tool has before the tool's name, and after it."""
+        if self._template:
+            return self._template.call_format(bool(prompt.tools))
+        if self.raw:
+            raise JaxfidError(f"{self.name} has `template: raw`, which has no form for a call.")
+        return " ", '({"a": 1})'
 
     def lead(self, prompt: Conversation, text: str = "word") -> str:
         """What the model writes before `text`, or before any next word: a space, or nothing."""
@@ -277,45 +342,63 @@ class ChatFormat:
             if reasoning := prefill[: prompt.reasoning_end].lstrip():
                 text = text.removesuffix(block.empty) + block.opening
                 start, text = len(text), text + reasoning.rstrip()
-                pieces.append(Piece(start, len(text), turn, prompt.reasoning_end - len(reasoning)))
+                first = prompt.reasoning_end - len(reasoning)
+                pieces.append(Piece(start, len(text), turn, first, literal=False))
                 text += block.closing
             first = len(prefill) - len(prefill[prompt.reasoning_end :].lstrip())
         elif self._spaced and not prefill[0].isspace():
             text += " "
         start, text = len(text), text + prefill[first:]
-        return Rendered(text, (*pieces, Piece(start, len(text), turn, first)))
+        return Rendered(text, (*pieces, Piece(start, len(text), turn, first, literal=False)))
 
-    def _new_frame(self, shape: Shape, cued: bool) -> Frame:
-        frame = _learn_frame(shape, partial(self._write, cued=cued))
+    def _new_frame(
+        self, shape: Shape, tools: tuple[Tool, ...], cued: bool, ending: Ending
+    ) -> Frame:
+        write = partial(self._write, cued=cued, ending=ending)
+        frame = _learn_frame(shape, tools, self._control_text, write)
+        sample = _messages(shape, lambda turn, part: _SAMPLE if part is None else _SAMPLE.strip())
+        filled = frame.filled(sample).text
         shown = Counter(gap.turn for gap in frame.gaps)
-        for turn, (role, blank, calls, *_) in enumerate(shape):
-            if calls and self._template and not self._template.shows_calls:
-                self.noticed.add(_CALLS_LEFT_OUT)
-            if blank is not None or shown[turn] == 1:
-                continue
-            if shown[turn] or not calls:
+        for turn, (role, outline, calls, *_, reasoning) in enumerate(shape):
+            left_out = outline.count(None) - shown[turn]
+            if left_out < 0 or (left_out and len(outline) == 1 and not calls):
                 raise JaxfidError(
                     f"The chat template of {self.name} drops or repeats a message, of the role "
                     f"{role!r}. {OTHER_TEMPLATE}"
                 )
-            self.noticed.add(_CALL_TEXT_LEFT_OUT)
+            if left_out:
+                self.noticed.add(_CALL_TEXT_LEFT_OUT if len(outline) == 1 else _REASONING_LEFT_OUT)
+            if reasoning.strip() not in filled:
+                self.noticed.add(_REASONING_LEFT_OUT)
         if self._template:
-            sample = [
-                Message(role, _SAMPLE if blank is None else blank, calls, call_id, name)
-                for role, blank, calls, call_id, name in shape
-            ]
-            frame.proven = frame.filled(sample).text == self._write(sample, cued)
+            frame.proven = filled == write(sample, tools)
+            if uses_tools(sample, tools):
+                self.noticed.update(_tools_as_text(self._template.places(bool(tools))))
+        elif tools:
+            self.noticed.update(_tools_as_text(Places(definitions=False, calls=True, results=True)))
         return frame
 
-    def _write(self, messages: Sequence[Message], cued: bool) -> str:
-        """Of stand-ins, which keep the names and the calls of the user's messages."""
+    def _write(
+        self, messages: Sequence[Message], tools: Sequence[Tool], cued: bool, ending: Ending
+    ) -> str:
+        """Of stand-ins, which keep all of the user's messages but their text."""
         if self._template:
-            anonymous = not any(m.name or m.tool_calls or m.tool_call_id for m in messages)
-            return self._template.write(messages, stand_ins=anonymous)
-        text = raw_text(messages, self.name) if self.raw else plain_text(messages, cued)
-        return self._opening + text
+            anonymous = not tools and all(
+                message.is_plain and not MODELS_TAG.search(message.text) for message in messages
+            )
+            return self._template.write(messages, tools, ending, stand_ins=anonymous)
+        if self.raw:
+            return self._opening + raw_text(messages, self.name, tools)
+        return self._opening + plain_text(messages, cued, tools)
+
+
+def _tools_as_text(places: Places) -> Iterator[Note]:
+    for kind, has_place in places._asdict().items():
+        if not has_place:
+            text = f"its format has no place for tools' {kind}, so it is shown them as plain text"
+            yield Note(f"tool_{kind}_as_text", text)
 
 
 def _is_cued(prompt: Conversation) -> bool:
     """In the plain format, a completion carries the last message on, and follows no cue."""
-    return prompt.completion is None or bool(prompt.prefill)
+    return prompt.completion is None or bool(prompt.prefill or called_tool(prompt.completion))

@@ -98,7 +98,7 @@ class LocalScorer(CheckpointScorer):
         lengths = list(zip(self.lengths(jobs), map(_reply_room, jobs), strict=True))
         fitting = [prompt + reply for prompt, reply in lengths if prompt <= self.config.context]
         self._overflowed |= len(fitting) < len(lengths)
-        self._size_for(max(fitting, default=1))
+        self._size_for(max([1, *fitting]))
 
     def memory(self) -> "Memory":
         """For the `longest` prompt. Refuses a model that does not fit."""

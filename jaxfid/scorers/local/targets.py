@@ -1,8 +1,10 @@
 """The token sequences whose probabilities a local model is asked for."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from itertools import permutations
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -11,6 +13,7 @@ from jaxfid.core import SPELLINGS, Conversation, Prompt, Readout
 from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.tree import Reply
 from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.scorers.plain_text import call_to
 
 #: The tokens that a reply starts with.
 Spelled = tuple[int, ...]
@@ -19,6 +22,7 @@ Slot = tuple[int, int]
 
 _UNPREFIXED = SPELLINGS // 3
 _ANY_PROMPT = Prompt(None, "?")
+_CAPITALS = re.compile(r"\A[ _]?[A-Z]{2}[^a-z]*\Z")
 
 
 @dataclass(frozen=True)
@@ -168,6 +172,8 @@ class Targets:
         table = np.tile(readout.empty_log_probs(), (*totals.shape[:-1], 1, 1))
         labels, spellings = self._places
         table[..., labels, spellings] = totals + np.log1p(-np.minimum(taken, 1 - 1e-7))
+        if readout.event:  # Every other reply has the second label.
+            table[..., 1, 0] = np.log(-np.expm1(np.minimum(table[..., 0, 0], -1e-7)))
         return table
 
     @cached_property
@@ -186,7 +192,7 @@ class Targets:
 
 
 class TargetsOf:
-    """Each prompt's targets under a readout: labels, options, a completion or a response."""
+    """Each prompt's targets under a readout: labels, options, a given text or a call."""
 
     def __init__(self, encoder: PromptEncoder, readout: Readout) -> None:
         self.encoder, self.readout = encoder, readout
@@ -195,19 +201,24 @@ class TargetsOf:
     def __call__(self, prompt: Conversation) -> Targets:
         if self.readout.options:
             return self._options(prompt)
-        if self.readout.labels:
+        if self.readout.labels and not self.readout.event:
             return self._labels_after(self._ending(prompt))
-        (written,) = self.encoder.replies(self.asked(prompt), [prompt.completion or ""])
+        asked = self.asked(prompt)
+        (written,) = self.encoder.replies(asked, [asked.completion or prompt.completion or ""])
         slots = {written.tokens: (0, 0)}
         if not written.tokens:
             return Targets(slots, ([], []), problem="the text to score has no tokens")
         if self.readout.by_token:
             return Targets(slots, ([], []), token_ends=written.ends)
-        return Targets(slots, ([written.tokens], []))
+        return Targets(slots, ([] if self.readout.event else [written.tokens], []))
 
     def asked(self, prompt: Conversation) -> Conversation:
         """In the plain format, a completion carries the text on, and a response follows the cue."""
-        return prompt.with_completion(None) if self.readout.by_token else prompt
+        if event := self.readout.event:
+            return prompt.with_completion(call_to(event.argument))
+        if self.readout.by_token and self.encoder.format.plain:
+            return prompt.with_completion(None)
+        return prompt
 
     def _options(self, prompt: Conversation) -> Targets:
         written = [reply.tokens for reply in self.encoder.replies(prompt, prompt.options)]
@@ -282,12 +293,33 @@ def _tokenised(
     lead = "" if readout.variants else encoder.format.lead(prompt)
     texts = {
         (label, slot): lead + text
-        for label, spellings in enumerate(readout.spellings)
+        for label, spellings in enumerate(_spellings(readout))
         for slot, text in enumerate(spellings)
         if text is not None
     }
     tokens = zip(texts, encoder.continuations(prompt, list(texts.values())), strict=True)
     return {slot: ids for slot, ids in tokens if ids and encoder.unknown not in ids}
+
+
+def _spellings(readout: Readout) -> list[list[str | None]]:
+    """`Account` must not be credited with `Account access`, which is in none of the four cases.
+
+    So a label that carries on another is also spelt as that one is, and then in lower case.
+    """
+    table = [list(spellings) for spellings in readout.spellings]
+    if not readout.variants or readout.stems:
+        return table
+    for longer, shorter in permutations(range(len(table)), 2):
+        label, start = readout.labels[longer].lower(), readout.labels[shorter].lower()
+        if label != start and label.startswith(start):
+            known = {text for spellings in table for text in spellings}
+            starts = filter(None, readout.spellings[shorter])
+            texts = [text + label[len(start) :] for text in starts if not _CAPITALS.search(text)]
+            new = [text for text in texts if text not in known]
+            free = [slot for slot, text in enumerate(table[longer]) if text is None]
+            for slot, text in zip(free, new, strict=False):
+                table[longer][slot] = text
+    return table
 
 
 def _unambiguous(spellings: dict[Slot, Spelled]) -> dict[Spelled, Slot]:

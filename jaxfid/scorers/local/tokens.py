@@ -1,4 +1,7 @@
-"""Prompts as token ids, and each segment's tokens. A message never becomes a control token."""
+"""Prompts as token ids, and each segment's tokens.
+
+Users' text never becomes a control token. A reply is tokenised as the model would write it.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,12 +14,23 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxfid.core import Conversation, Edit, Note
+from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.engine.tree import Tokens
 from jaxfid.scorers.local.chat import ChatFormat, Rendered
 from jaxfid.scorers.local.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
+from jaxfid.scorers.plain_text import Continuation, called_tool
 
 #: Texts that little merges with.
 _NEUTRAL = ("\n", "1", ".")
+#: Where a prefill meets a reply: inside a number or a compound, or between two runs of letters.
+_INSIDE = re.compile(r"\d\.?\0\d|\w[-_]\0\w")
+_LETTERS = re.compile(r"([^\W\d_]+)\0([^\W\d_]+)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_JOINED = Note(
+    "reply_joined",
+    "its prefill ends inside a word, so the reply carries that word on. To keep the two apart, "
+    "start the reply with a space",
+)
 _RAW_CONTROLS = Note(
     "raw_control_tokens",
     "its raw text spells control tokens, which are read as plain text. For a format of your own, "
@@ -59,16 +73,7 @@ class PromptEncoder:
         self.backend, self.unknown = tokenizer.backend, tokenizer.unknown
         self.end_tokens = tokenizer.end_tokens
         self.format = ChatFormat(tokenizer, name, template)
-        added, source = self.backend.get_added_tokens_decoder(), str(tokenizer.chat_template)
-        self._controls = {
-            index: token
-            for index, token in added.items()
-            if token.special
-            or token.content.startswith("<|")
-            or (token.content.startswith(("<", "[")) and token.content in source)
-        }
-        texts = sorted((token.content for token in self._controls.values()), key=len, reverse=True)
-        self._control_text = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        self._controls, self._control_text = tokenizer.controls, tokenizer.control_text
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -81,14 +86,26 @@ class PromptEncoder:
     def encode_many(self, prompts: Sequence[Conversation]) -> list[Tokens]:
         rendered = [self.format.render(prompt) for prompt in prompts]
         texts = [prompt.text for prompt in rendered]
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        try:
+            encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception:  # `_encode` names the cause.
+            return [self._encode(text).tokens for text in rendered]
         return [
             self._encode(text).tokens if self._needs_guard(text) else np.array(fast.ids, np.int32)
             for text, fast in zip(rendered, encodings, strict=True)
         ]
 
+    def encode_each(self, prompts: Sequence[Conversation]) -> Sequence[Tokens | str]:
+        """With the reason in place of each prompt that the template or the tokenizer rejects."""
+        try:
+            return self.encode_many(prompts)
+        except JaxfidError as error:
+            if len(prompts) == 1:
+                return [reason_for(error)]
+            return [self.encode_each([prompt])[0] for prompt in prompts]
+
     def encode_text(self, text: str) -> Tokens:
-        return self._encode(Rendered("").followed_by(text)).tokens
+        return self._encode(Rendered("").followed_by(text, literal=True)).tokens
 
     def continuations(self, prompt: Conversation, texts: Sequence[str]) -> list[tuple[int, ...]]:
         """The tokens of each text, as the model would write them after the prompt."""
@@ -96,7 +113,11 @@ class PromptEncoder:
 
     def replies(self, prompt: Conversation, texts: Sequence[str]) -> list[Written]:
         """Each response or option, after the space that it needs. Its ends count without that."""
-        leads = [self.format.lead(prompt, text) for text in texts]
+        if all(map(called_tool, texts)):
+            return [self._call(prompt, text) for text in texts]
+        prefill = prompt.prefill[prompt.reasoning_end :]
+        joined = prefill and all(self._continues(prefill, text) for text in texts)
+        leads = ["" if joined else self.format.lead(prompt, text) for text in texts]
         spaced = [lead + text for lead, text in zip(leads, texts, strict=True)]
         return [
             Written(written.tokens, np.maximum(written.ends - len(lead), 1))
@@ -111,6 +132,35 @@ class PromptEncoder:
 
     def text_of(self, token: int) -> str:
         return self.decode([int(token)])
+
+    def _call(self, prompt: Conversation, completion: str) -> Written:
+        """A call up to its tool's name, and one token on if that name begins another."""
+        name = called_tool(completion) or ""
+        before, after = self.format.call_format(prompt)
+        (written,) = self._written(prompt, [before + name + after])
+        begins_another = any(t.name != name and t.name.startswith(name) for t in prompt.tools)
+        count = int(np.argmax(written.ends >= len(before + name) + begins_another)) + 1
+        return Written(written.tokens[:count], np.full(count, len(completion)))
+
+    def _continues(self, prefill: str, text: str) -> bool:
+        """Whether a reply carries on the prefill's last word, and so gets no space before it."""
+        if isinstance(text, Continuation):
+            return True
+        seam = f"{prefill[-40:]}\0{text[:40]}"
+        letters = _LETTERS.search(seam)
+        if joined := bool(_INSIDE.search(seam) or (letters and self._is_word(*letters.groups()))):
+            self.format.noticed.add(_JOINED)
+        return joined
+
+    def _is_word(self, head: str, tail: str) -> bool:
+        """Whether the vocabulary knows the two as one word: `Par` `is`, and not `is` `yes`."""
+        if (len(head) == 1 and head.islower()) or (tail[0].isupper() and not head.isupper()):
+            return False
+        whole, start, apart, suffix = (
+            len(self.encode_text(f"1{text}")) - len(self.encode_text("1"))
+            for text in (f" {head}{tail}", f" {head}", f" {tail}", tail)
+        )
+        return whole < start + apart and (whole < start + suffix or suffix == 1 < len(tail))
 
     def _written(self, prompt: Conversation, texts: Sequence[str]) -> Iterator[Written]:
         """Where a text would merge with the prompt's last token, other text stands in for the
@@ -135,20 +185,23 @@ class PromptEncoder:
 
     def _needs_guard(self, rendered: Rendered) -> bool:
         """Pieces that touch, as in raw text, can spell a control token between them."""
-        users_text = "".join(rendered.text[piece.start : piece.end] for piece in rendered.pieces)
-        return self._control_text.search(users_text) is not None
+        text, pieces = rendered
+        literal = "".join([text[piece.start : piece.end] for piece in pieces if piece.literal])
+        return self._control_text.search(literal) is not None
 
     def _encode(self, rendered: Rendered) -> Encoded:
-        backend = self.backend
+        backend, text = self.backend, rendered.text
         real_ids: dict[int, int] = {}
         if self._needs_guard(rendered):
             backend, aliases, real_ids = self._guarded
-            rendered = rendered.reframed(
-                partial(self._control_text.sub, lambda match: aliases[match[0]])
-            )
+            text = rendered.reframed(partial(self._control_text.sub, lambda m: aliases[m[0]]))
             if self.format.raw:
                 self.format.noticed.add(_RAW_CONTROLS)
-        encoding = backend.encode(rendered.text, add_special_tokens=False)
+        try:
+            encoding = backend.encode(text, add_special_tokens=False)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            cause = "it is not valid Unicode" if _SURROGATE.search(text) else first_line(error)
+            raise JaxfidError(f"{self.format.name} cannot tokenise the text: {cause}") from None
         tokens = np.array([real_ids.get(token, token) for token in encoding.ids], np.int32)
         return Encoded(tokens, np.array(encoding.offsets, int).reshape(-1, 2), rendered)
 
@@ -160,7 +213,9 @@ class PromptEncoder:
         backend: Any = Tokenizer.from_str(self.backend.to_str())
         backend.add_special_tokens([token.content for token in self._controls.values()])
         backend.encode_special_tokens = True
-        aliases = {t.content: f"\U0010fffc{i}\U0010fffd" for i, t in self._controls.items()}
+        # An alias is as long as its token, so that offsets hold.
+        contents = enumerate(token.content for token in self._controls.values())
+        aliases = {text: chr(0x100000 + number) * len(text) for number, text in contents}
         backend.add_tokens(
             [
                 AddedToken(aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
@@ -169,6 +224,11 @@ class PromptEncoder:
         )
         real_ids = {backend.token_to_id(aliases[t.content]): i for i, t in self._controls.items()}
         return backend, aliases, real_ids
+
+
+def reason_for(error: JaxfidError) -> str:
+    """As the note of a variant that has no score."""
+    return str(error).rstrip(".")
 
 
 class Ownership:

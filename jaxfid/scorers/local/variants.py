@@ -12,14 +12,17 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxfid.core import Conversation, Edit, Job, Readout, Score, Variant, edits_of
+from jaxfid.core.conversation import DEFINITION
+from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.tree import Branch, Tokens, depth_first
 from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.local.targets import Targets, TargetsOf
-from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.scorers.local.tokens import PromptEncoder, reason_for
 from jaxfid.signals import internals, outputs
 
-#: Edits of the system prompt wait for this many prompts, which then share each edited one.
+#: Edits of the system prompt or a tool wait for this many prompts, which then share each one.
 WINDOW = 64
+_SHARED_ROLES = ("system", DEFINITION)
 #: About this much text is tokenised at a time, and this many such batches wait for the device.
 _CHARACTERS, _AHEAD = 100_000, 3
 #: The rows of `Trunk.attention`.
@@ -86,7 +89,7 @@ class Variants:
         postponed: list[Branch] = []
         for number, (original, *others) in enumerate(self.trees(jobs), start=1):
             for branch in (*_settled(original), *others):
-                if any(edit.role == "system" for edit in edits_of(branch.tag.edits[0])):
+                if any(edit.role in _SHARED_ROLES for edit in edits_of(branch.tag.edits[0])):
                     postponed.append(branch)
                 else:
                     yield branch
@@ -122,33 +125,41 @@ class Variants:
         ]
 
     def _root(self, job: Job) -> tuple[Trunk, Tokens] | None:
-        prompt, targets = job.prompt, self.targets_of(job.prompt)
-        encoded = self.encoder.encode(self.targets_of.asked(prompt))
+        prompt = job.prompt
+        try:
+            targets = self.targets_of(prompt)
+            encoded = self.encoder.encode(self.targets_of.asked(prompt))
+        except JaxfidError as error:
+            self._refuse(job, reason_for(error))
+            return None
         if problem := targets.context_problem(len(encoded.tokens), self.config.context):
             self.refused.append(Score(prompt, None, status="too_long", note=problem))
             return None
         if problem := targets.problem or self._unreadable(encoded.tokens, targets):
-            self.refused += (
-                Score(prompt, edit, {}, "unanswered", problem) for edit in job.variants
-            )
+            self._refuse(job, problem)
             return None
         alone = (edit for edit in job.edits if isinstance(edit, Edit))
         segments: dict[Variant, slice] = {edit: encoded.tokens_of(prompt, edit) for edit in alone}
         return Trunk(next(self._numbers), prompt, targets, segments), encoded.tokens
 
-    def _edited(self, jobs: Sequence[Job]) -> Iterator[Tokens]:
+    def _refuse(self, job: Job, reason: str) -> None:
+        self.refused += (Score(job.prompt, edit, {}, "unanswered", reason) for edit in job.variants)
+
+    def _edited(self, jobs: Sequence[Job]) -> Iterator[Tokens | str]:
         asked = ((self.targets_of.asked(job.prompt), job.edits) for job in jobs)
         prompts = (prompt.edited(edit) for prompt, edits in asked for edit in edits)
         while batch := list(islice(prompts, 64)):
             if self._abandoned.is_set():
                 raise CancelledError
-            yield from self.encoder.encode_many(batch)
+            yield from self.encoder.encode_each(batch)
 
-    def _tree(self, job: Job, trunk: Trunk, sequences: list[Tokens]) -> list[Branch]:
+    def _tree(self, job: Job, trunk: Trunk, sequences: list[Tokens | str]) -> list[Branch]:
         prompt, targets = trunk.prompt, trunk.targets
         steps, branches = targets.steps, dict[bytes, Branch]()
         for edit, tokens in zip(job.variants, sequences, strict=True):
-            if problem := self._unreadable(tokens, targets):
+            if isinstance(tokens, str):
+                self.refused.append(Score(prompt, edit, status="unanswered", note=tokens))
+            elif problem := self._unreadable(tokens, targets):
                 self.refused.append(Score(prompt, edit, status="unanswered", note=problem))
             elif same := branches.get(key := tokens.tobytes()):
                 same.tag.edits.append(edit)
@@ -181,8 +192,8 @@ def _by_tokens(branches: list[Branch]) -> list[Branch]:
 
 
 def _opening(prompt: Conversation) -> list[str]:
-    """The system prompt and any few-shot turns."""
-    return [message.text for message in prompt.messages[:-1]]
+    """The tools, the system prompt and any few-shot turns."""
+    return [*map(str, prompt.tools), *(message.text for message in prompt.messages[:-1])]
 
 
 def _batches(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:

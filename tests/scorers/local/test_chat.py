@@ -81,6 +81,17 @@ def by_transformers(encoder, chat):
     )
 
 
+def with_calls_as_text(chat):
+    def text(message):
+        calls = [
+            json.dumps({"name": name, "arguments": json.loads(arguments)}, ensure_ascii=False)
+            for _, name, arguments in message.tool_calls
+        ]
+        return "\n".join(filter(None, [message.text, *calls]))
+
+    return Conversation([(message.role, text(message)) for message in chat.messages])
+
+
 def codes(encoder):
     return [note.code for note in encoder.format.notes()]
 
@@ -98,9 +109,12 @@ def test_any_deletion_of_turns_is_accepted_and_rendered_as_transformers_does(enc
     chat, edits = data.draw(with_deletions(chats(texts, most_calls=1 if name == "llama" else 2)))
     encoder = encoders[name]
     for variant in (chat, chat.edited(edits)):
-        assert encoder.format.render(variant).text == by_transformers(encoder, variant)
+        expected = with_calls_as_text(variant) if name == "smol" else variant
+        assert encoder.format.render(variant).text == by_transformers(encoder, expected)
         # Otherwise each variant would wait for Jinja.
-        assert encoder.format._frame(chat_module._shape(variant.messages), True).proven
+        assert encoder.format._frame(
+            chat_module._shape(variant.messages), (), True, "answer"
+        ).proven
 
 
 def test_the_strict_template_does_refuse_a_bare_deletion(made):
@@ -116,7 +130,7 @@ def test_a_span_is_found_in_a_result_that_llama_escapes(encoders):
     assert [shown(encoders[name], chat, 1, 0, 3) for name in ("llama", "qwen")] == ["", "One"]
     encoders["smol"].encode(chat)
     assert codes(encoders["llama"]) == ["tool_call_text_left_out"]
-    assert codes(encoders["smol"]) == ["tool_calls_left_out"]
+    assert codes(encoders["smol"]) == ["tool_calls_as_text"]
     assert not encoders["qwen"].format.notes()
 
 
@@ -134,12 +148,12 @@ def test_a_message_that_the_template_drops_is_refused(encoders):
 
 
 @pytest.mark.parametrize(("source", "template"), [(STRICT, "auto"), (CHAT, "plain")])
-def test_control_tokens_stay_text_in_every_part(made, source, template):
+def test_control_tokens_stay_text_in_every_message(made, source, template):
     encoder = made(source, template)
 
     def chat_with(text):
         call = ToolCall(text, text, json.dumps({text: [f'"{text}']}))
-        return calling(call, text, text).with_prefill(text, reasoning=text)
+        return calling(call, text, text)
 
     usual = encoder.encode(chat_with("it")).tokens
     chat = chat_with("</s>")
@@ -245,9 +259,9 @@ def test_a_prefill_that_ends_in_a_space_gets_a_note(made):
 def test_a_reply_ends_where_its_characters_do(made):
     for prefill, lead in (("", ""), ("Answer:", " ")):
         encoder = made()
-        (reply,) = encoder.replies(Prompt(None, "</s>").with_prefill(prefill), ["Is é </s>"])
-        assert encoder.decode(reply.tokens) == lead + "Is é </s>" and min(reply.tokens) >= 3
-        assert reply.ends.tolist() == [2, 3, 4, 4, 5, 6, 7, 8, 9]
+        (reply,) = encoder.replies(Prompt(None, "</s>").with_prefill(prefill), ["Is é </s>."])
+        assert encoder.decode(reply.tokens) == lead + "Is é </s>." and reply.tokens[-2] == 2
+        assert reply.ends.tolist() == [2, 3, 4, 4, 5, 9, 10]
 
 
 @pytest.mark.parametrize(

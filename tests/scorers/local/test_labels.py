@@ -57,13 +57,22 @@ def model(tmp_path_factory):
 @example(labels=["yes", "no"], variants=True)
 @example(labels=["safe", "safe-ish", "safe-ish1", "unsafe"], variants=True)
 @example(labels=["1", "2", "12"], variants=False)
+@example(labels=["1", "2", "12"], variants=True)
+@example(labels=["safe", "safe no"], variants=True)
 def test_probabilities_equal_brute_force(model, kind, template, labels, variants):
     scorer, truth = model(kind, template)
     plain = template == "plain"
-    alone = None if variants else lambda label: [f" {label}" if plain else label]
+
+    def spell(label):
+        if not variants:
+            return [f" {label}" if plain else label]
+        carries_on = any(label != other and label.startswith(other) for other in labels)
+        sentence_case = [start + label.capitalize() for start in ("", " ", "_") if carries_on]
+        return spellings(label) + sentence_case
+
     for score in scorer.score([JOB], Readout(tuple(labels), variants=variants)):
         text = truth.text(None, JOB.prompt.edited(score.edit).user, plain=plain)
-        expected = truth.whole_log_probs(text, labels, alone)
+        expected = truth.whole_log_probs(text, labels, spell)
         np.testing.assert_allclose(label_totals(score.values["log_probs"]), expected, atol=1e-4)
 
 
@@ -159,7 +168,7 @@ def test_a_spelling_that_would_merge_with_the_prompt_is_still_written_exactly(pl
     texts = ["_1", " 1", "\nyes", ":)", "<|im_end|>", "是"]
     replies = encoder.continuations(Prompt(None, "?"), texts)
     assert [encoder.tokenizer.decode(reply) for reply in replies] == texts
-    assert min(map(min, replies)) >= 17  # No control token.
+    assert [reply for reply in replies if min(reply) < 17] == [(2,)]  # As the model writes it.
 
 
 SENTIMENT = "Say Positive, Negative or Neutral.\n\nReview: The bus left at noon.\n\nSentiment:"

@@ -84,6 +84,7 @@ def test_a_conversation_with_shots_and_a_tool(chat_model):
     chat = Conversation([SYSTEM, shot, reply, asked, calling, result])
     no_shot, no_reply = (Edit(chat.messages[t].role, 0, 0, "", t, True) for t in (1, 2))
     found = values_of(chat_model, chat, LABELS, no_reply, (no_shot, no_reply), Edit("tool", 0, 6))
+    calling = ("assistant", '{"name": "sky", "arguments": {}}')  # Its template shows no calls.
     variants = [
         [SYSTEM, shot, reply, asked, calling, result],
         [SYSTEM, ("user", "Is ice hot?\n\nIs it wet?"), calling, result],

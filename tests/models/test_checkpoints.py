@@ -19,6 +19,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.core import Prompt, Readout
+from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.store.store import Store
@@ -243,8 +244,11 @@ def test_a_model_too_large_is_refused_before_its_weights_are_needed(cli, folder)
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         gated = "gated" in self.path
-        self.send_response(403 if gated else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+        if "barred" in self.path:  # As for a token that may not read gated models.
+            self.send_response(403)
+        else:
+            self.send_response(403 if gated else 404)
+            self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
         self.send_header("Content-Length", "0")
         self.end_headers()
 
@@ -256,7 +260,12 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.mark.parametrize(
     ("name", "offline", "fix"),
-    [("own/gated", "0", "licence"), ("own/absent", "0", "spelling"), ("own/any", "1", "network")],
+    [
+        ("own/gated", "0", "licence"),
+        ("own/barred", "0", "token's settings"),
+        ("own/absent", "0", "spelling"),
+        ("own/any", "1", "network"),
+    ],
 )
 def test_the_hubs_refusals(name, offline, fix, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Hub) as hub:
@@ -275,3 +284,21 @@ def test_the_hubs_refusals(name, offline, fix, tmp_path):
     assert name in done.stderr
     assert fix in done.stderr
     assert len(done.stderr.splitlines()) <= 2
+
+
+def test_a_template_that_the_hubs_cache_lacks_is_fetched_once(folder, monkeypatch):
+    template, fetches = (folder / "chat_template.jinja").read_text(), []
+    (folder / "chat_template.jinja").unlink()
+
+    def download(name, revision, allow_patterns):
+        fetches.append(name)
+        if name == "own/chat" and "chat_template.*" in allow_patterns:
+            (folder / "chat_template.jinja").write_text(template)
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    config = str(folder / "config.json")
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: config)
+    for name in ("own/base", "own/base", "own/chat"):
+        assert (Checkpoint(name).folder / "chat_template.jinja").exists() == (name == "own/chat")
+    assert fetches == ["own/base", "own/chat"]

@@ -42,6 +42,9 @@ CASES = {
         "moe_intermediate_size": 24,
         "norm_topk_prob": True,
         "max_window_layers": 3,
+        "qkv_bias": False,
+        "shared_expert_intermediate_size": 0,
+        "use_qk_norm": True,
     },
     "gpt_oss": {
         "num_hidden_layers": 2,

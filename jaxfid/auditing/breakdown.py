@@ -58,9 +58,8 @@ class Driver(NamedTuple):
     top_share: float
     mean_size: float
     mean_effect: float
-    #: The leading candidate's `share`, and the target's, on the segments that both have.
+    #: The leading candidate's `share`, on the segments that both have.
     candidate_share: float
-    target_share: float
 
 
 class Accuracy(NamedTuple):
@@ -94,7 +93,8 @@ def groupings(
         )
         decisions: dict[str, dict[str, Decision]] = {name: {} for name, _ in pairs}
         for group in sizes.index:
-            agreement = comparison.agreement(level.metric, pairs, rows=rows == group)
+            kept = (rows == group) & (comparison.varying(level.metric) | (source == "field"))
+            agreement = comparison.agreement(level.metric, pairs, rows=kept)
             for (name, _), decision in zip(
                 pairs, decide(agreement, level.bar, swapped), strict=True
             ):
@@ -156,7 +156,6 @@ def drivers(top: TopSegments, leader: str | None) -> list[Driver]:
             mean_size=sizes[members].mean(),
             mean_effect=effects[members].mean(),
             candidate_share=_share(others, members, both),
-            target_share=_share(sizes, members, both),
         )
 
     return [

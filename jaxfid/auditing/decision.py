@@ -18,9 +18,22 @@ from jaxfid.stats.shares import Estimate
 Outcome = Literal["qualifies", "undecided", "fails", "not measured"]
 #: The best first.
 OUTCOMES: tuple[Outcome, ...] = ("qualifies", "undecided", "fails", "not measured")
-#: What can overrule a fidelity whose interval is clear of the bar.
-Obstacle = Literal["sign", "early look", "same label"]
+#: What keeps a fidelity from deciding by itself. The last three leave some cases unknown.
+Obstacle = Literal[
+    "sign",
+    "margin",
+    "few prompts",
+    "baseline",
+    "top segment",
+    "same label",
+    "constant",
+    "missing values",
+    "silent prompts",
+    "few subsets",
+]
 
+#: If one prompt in fifty disagrees wildly, so many hold none of them less than 3% of the time.
+FEWEST_TO_QUALIFY = 180
 #: A need for more than this many times the prompts in hand means an estimate on the bar.
 HOPELESS = 100
 _Z_LEVEL, _Z_POWER = NormalDist().inv_cdf(0.975), NormalDist().inv_cdf(0.9)
@@ -78,15 +91,25 @@ def signed_root(agreement: Agreement, swapped: Bool[np.ndarray, " pairs"] | bool
     return np.copysign(np.sqrt(agreement.draws["rv"]), sign)
 
 
+def stretch_for(tests: int, look: float = 1) -> float:
+    """How much wider than at 95% intervals must be, for so many tests to share one look's chance
+    of a false pass. `look` is that stretch for a single test."""
+    normal = NormalDist()
+    return -normal.inv_cdf(normal.cdf(-_Z_LEVEL * look) / max(tests, 1)) / _Z_LEVEL
+
+
 def decide(
     agreement: Agreement,
     bar: float,
     swapped: Bool[np.ndarray, " pairs"] | bool = False,
     offered: int | None = None,
     stretch: float = 1,
+    known: Float[np.ndarray, " pairs"] | float = 1.0,
 ) -> list[Decision]:
     """Each pair qualifies or fails only where its whole interval, made `stretch` times as wide, is
     on that side of the bar. `offered` prompts were tried, which tells how many would give a value.
+
+    Beyond the `known` share of the cases, the two may be unrelated, or may agree wholly.
     """
     scale, r = correlation_scale(agreement), agreement.value("r")
     value, (lo, hi) = agreement.value(agreement.headline), agreement.interval(agreement.headline)
@@ -94,11 +117,11 @@ def decide(
     # RV's interval is built around its unbiased estimate.
     unbiased = agreement.rv_unbiased
     centre = np.sqrt(value if unbiased is None else unbiased[:, 0].clip(0))
-    wide_lo, wide_hi = (scale.stretched(centre, end**0.5, stretch).clip(0) ** 2 for end in (lo, hi))
-    inverted = swapped | (r_hi < 0)
+    low, high = (scale.stretched(centre, end**0.5, stretch).clip(0) for end in (lo, hi))
+    inverted, shares = swapped | (r_hi < 0), np.broadcast_to(known, value.shape)
 
     def decision(at: int) -> Decision:
-        prompts = int(agreement.prompts[at])
+        prompts, share = int(agreement.prompts[at]), float(shares[at])
         usable = prompts / offered if offered else 1
         undecided = Decision(
             outcome="undecided",
@@ -113,43 +136,75 @@ def decide(
             return replace(undecided, outcome="not measured", lo=math.nan, hi=math.nan)
         if prompts < FEWEST_PROMPTS:
             return replace(undecided, more_prompts=math.ceil((FEWEST_PROMPTS - prompts) / usable))
-        if inverted[at] or wide_hi[at] < bar:
+        root, to_pass, to_fail = value[at] ** 0.5, bar**0.5 / max(share, 1e-9), bar**0.5 - 1 + share
+        if (0 if inverted[at] else high[at]) < to_fail:
             return replace(undecided, outcome="fails", inverted=bool(inverted[at]))
-        if wide_lo[at] > bar and r_lo[at] > 0:
-            return replace(undecided, outcome="qualifies")
-        if lo[at] > bar or hi[at] < bar:
-            return replace(undecided, held_back="sign" if wide_lo[at] > bar else "early look")
-        return replace(undecided, more_prompts=_more_prompts(undecided, bar, scale, usable))
+        if inverted[at] or to_fail < root < to_pass:
+            return replace(undecided, inverted=bool(inverted[at]), held_back="missing values")
+        if low[at] > to_pass:
+            passed = replace(undecided, outcome="qualifies")
+            return passed if r_lo[at] > 0 else replace(undecided, held_back="sign")
+        line, end = (to_pass, low[at]) if root >= to_pass else (to_fail, high[at])
+        more = _more_prompts(prompts / usable, *map(scale.of, (root, line, end)))
+        clear = lo[at] > bar or hi[at] < bar
+        return replace(undecided, more_prompts=more, held_back="margin" if clear else None)
 
     return [decision(at) for at in range(len(value))]
 
 
-def _more_prompts(
-    decision: Decision, bar: float, scale: CorrelationScale, usable: float
-) -> int | None:
-    """To two digits, since it is rough. `usable` is the share of prompts that give a value."""
-    near_end = decision.lo if decision.value > bar else decision.hi
-    z, z_bar, z_end = (scale.of(x**0.5) for x in (decision.value, bar, near_end))
-    gap, margin = abs(z - z_bar), abs(z - z_end)
+def _more_prompts(tried: float, estimate: float, bar: float, near_end: float) -> int | None:
+    """To two digits, since it is rough."""
+    gap, margin = abs(estimate - bar), abs(estimate - near_end)
     # The margin shrinks with the root of the prompts. The gap is itself uncertain, so aiming
     # to settle it nine times in ten settles it about four times in five.
     factor = ((1 + _Z_POWER / _Z_LEVEL) * margin / max(gap, 1e-12)) ** 2
     if not 1 < factor < HOPELESS:
         return None
-    count = decision.prompts * (factor - 1) / usable
+    count = tried * (factor - 1)
     step = 10 ** max(int(math.log10(count)) - 1, 0)
     return math.ceil(count / step) * step
 
 
-def with_label_bar(decision: Decision, same: Estimate, bar: float) -> Decision:
-    """The share of the same labels must clear its bar as the fidelity does."""
-    if decision.outcome in ("fails", "not measured") or same.lo > bar:
+def provided(
+    decision: Decision, obstacle: Obstacle, outcome: Outcome, more_prompts: int | None = None
+) -> Decision:
+    """With one more condition, whose own outcome is given. All must be met, and any can fail."""
+    if decision.outcome in ("fails", "not measured") or decision.prompts < FEWEST_PROMPTS:
         return decision
-    if same.prompts >= FEWEST_PROMPTS and same.hi < bar:
-        return replace(decision, outcome="fails", more_prompts=None, held_back="same label")
-    if decision.outcome == "qualifies":
-        return replace(decision, outcome="undecided", held_back="same label")
+    if outcome == "fails":
+        return replace(decision, outcome="fails", held_back=obstacle, more_prompts=None)
+    if decision.outcome == "qualifies" and outcome != "qualifies":
+        return replace(decision, outcome="undecided", held_back=obstacle, more_prompts=more_prompts)
     return decision
+
+
+def either_way(listed: Decision, filled: Decision, bar: float, obstacle: Obstacle) -> Decision:
+    """An outcome stands only if it is the same without the missing values and with them filled."""
+    if not listed.measured or listed.prompts < FEWEST_PROMPTS:
+        return listed
+    if listed.outcome == filled.outcome != "undecided":
+        return listed
+    needs = [side.more_prompts for side in (listed, filled) if side.outcome == "undecided"]
+    apart = not needs or (listed.value > bar) != (filled.value > bar)
+    if apart or filled.held_back == "missing values":
+        return replace(listed, outcome="undecided", held_back=obstacle, more_prompts=None)
+    more = max(filter(None, needs)) if all(needs) else None
+    held_back = listed.held_back if listed.outcome == "undecided" else obstacle
+    return replace(listed, outcome="undecided", held_back=held_back, more_prompts=more)
+
+
+def on_enough_prompts(decision: Decision, bar: float, offered: int) -> Decision:
+    """No interval can show the rare, wild disagreements that a small sample has missed."""
+    if not FEWEST_PROMPTS <= decision.prompts < FEWEST_TO_QUALIFY:
+        return decision
+    lacking = math.ceil((FEWEST_TO_QUALIFY / decision.prompts - 1) * offered - 1e-9)
+    if decision.more_prompts and decision.value > bar:
+        return replace(decision, more_prompts=max(decision.more_prompts, lacking))
+    return provided(decision, "few prompts", "undecided", lacking)
+
+
+def share_outcome(share: Estimate, bar: float) -> Outcome:
+    return "qualifies" if share.lo > bar else "fails" if share.hi < bar else "undecided"
 
 
 def roots_to_rank(agreement: Agreement, swapped: Bool[np.ndarray, " pairs"]) -> Draws:

@@ -1,8 +1,15 @@
-"""Each candidate's outcome at each level, with the evidence that it should be read against."""
+"""The rule, and each candidate's outcome by it at each level. A candidate qualifies if:
+
+1. its fidelity on the text that varies between rows is surely above the bar;
+2. its fidelity beyond the baseline is surely above half of the bar;
+3. both hold however the missing values are treated;
+4. it does not lose to a rule with no model, on the top segment or, for prediction, on labels;
+5. there are enough distinct prompts, and "surely" holds for the whole audit at once.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -10,31 +17,30 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxfid.auditing.decision import (
-    OUTCOMES,
-    Decision,
-    Outcome,
-    correlation_scale,
-    decide,
-    roots_to_rank,
-    signed_root,
-    surely_better,
-    swapped_labels,
-    with_label_bar,
-)
-from jaxfid.auditing.top import TopMatch, TopSegments, beside_baselines
+from jaxfid.auditing import decision as rules
+from jaxfid.auditing.beyond import AgainstBaseline, Beside, estimates
+from jaxfid.auditing.decision import OUTCOMES, Decision, Obstacle, Outcome, decide, provided
+from jaxfid.auditing.top import TopMatch, TopSegments
 from jaxfid.config.settings import Settings
 from jaxfid.core import Metric
 from jaxfid.core.errors import unknown
 from jaxfid.signals import chosen, metrics_of
-from jaxfid.signals.outputs import ATTR, PRED
-from jaxfid.stats.agreement import present, shuffled_rv
+from jaxfid.signals.outputs import ATTR, PRED, is_sampled
+from jaxfid.stats.agreement import FEWEST_ROWS, Series, present, shuffled_rv
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
 from jaxfid.stats.shares import Estimate, share_of
+from jaxfid.study.attributions import Attributions
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
+from jaxfid.study.scores import Imputation
 from jaxfid.study.study import Study
 
 _SHUFFLES = 40
+#: By default, labels must agree this part of the way from chance to always, up to a limit.
+_BEYOND_CHANCE, _HIGHEST_LABEL_BAR = 0.25, 0.75
+#: One label throughout is constant where the target gives another on so many prompts.
+_LEAST_OTHER_LABELS = 3
+#: With so many subsets a segment, what a fit misses is not for want of more.
+SUBSETS_A_SEGMENT = 2
 
 
 class Gap(Enum):
@@ -44,6 +50,8 @@ class Gap(Enum):
     ONLY_TEXT = auto()
     NO_INTERNALS = auto()
     SYSTEM_ONLY = auto()
+    ONLY_FIXED_TEXT = auto()
+    CONSTANT = auto()
 
 
 class Rival(NamedTuple):
@@ -56,36 +64,39 @@ class Rival(NamedTuple):
     n: int
 
 
-class Baselines(NamedTuple):
-    """On a candidate's own cases."""
+class Labels(NamedTuple):
+    """How often a candidate gives the target's label, and how often it must."""
 
-    #: What shuffled values reach one time in twenty.
-    shuffled: float
-    #: The fidelity of the best fit with no model, and what that is fitted from.
-    fitted: float
-    features: list[str]
-    #: The candidate's fidelity with those features removed from both models.
-    beyond: Estimate
+    same: Estimate = Estimate()
+    bar: float = math.nan
+    #: The label that it gives on every prompt, though the target does not.
+    constant: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate(Decision):
-    """At one level. Models are named as they were typed."""
+    """At one level, on the text that varies. Models are named as they were typed."""
 
     name: str
     open_weights: bool
     reason: Gap | str | None
     rank: int | None
     rival: Rival | None
-    same_label: Estimate
+    labels: Labels
     #: Each group of labels that changed places.
     swapped: list[list[str]]
-    baselines: Baselines
+    #: What shuffled values reach one time in twenty, and what the baseline does on its cases.
+    shuffled: float
+    floor: Beside
+    #: Its fidelity beyond the baseline, and on the fixed text.
+    beyond: Estimate
+    fixed: Estimate
     coverage: float
-    #: With unlisted labels at their bound, if that adds any cases.
+    #: With unlisted labels at their bound, if that adds any cases; and the share then known.
     bounded: Decision | None
+    known: float
     label_mass: float
-    #: Among all segments, and again without a kind that dominates. Prediction has none.
+    #: Again without a kind of segment that dominates. Prediction has none.
     tops: Sequence[TopMatch]
 
     @property
@@ -99,7 +110,6 @@ class Level:
     metric: Metric
     statistic: str
     bar: float
-    same_label_bar: float | None
     #: The r between two calls to the target. A noiseless copy reaches that, and not its square.
     repeat_r: float
     #: The best first.
@@ -144,50 +154,90 @@ def same_labels(study: Study, pair: Pair) -> Float[np.ndarray, " prompts"]:
     return np.where(np.isfinite(x + y) & bool(study.objective.labels), x == y, np.nan)
 
 
+def level_tests(
+    comparison: Comparison, target: str, settings: Settings, look: float = 1
+) -> dict[str, "LevelTest"]:
+    """Every outcome of an audit shares one chance of a false pass. An early look decides by
+    intervals that are `look` times as wide to begin with."""
+    shown = Attributions.of(comparison.study, target)
+    tests = {name: LevelTest(name, comparison, shown, settings) for name in levels(settings)}
+    count = sum(np.isfinite(test.agreement.value("r")).sum() for test in tests.values())
+    for test in tests.values():
+        test.stretch = rules.stretch_for(int(count), look)
+    return tests
+
+
+class _Treatment(NamedTuple):
+    """The two fidelities, with the missing values treated in one way."""
+
+    fidelity: Agreement
+    beyond: Agreement
+
+
 class LevelTest:
-    """All candidates at one level. An early look decides by intervals `stretch` times as wide."""
+    """All candidates at one level. It decides by intervals `stretch` times as wide as at 95%."""
 
     def __init__(
-        self, name: str, comparison: Comparison, target: str, settings: Settings, stretch: float = 1
+        self, name: str, comparison: Comparison, shown: Attributions, settings: Settings
     ) -> None:
+        self.name, self.target, self.stretch = name, shown.reference, 1.0
         metric, self.bar = levels(settings)[name]
-        self.metric = comparison.fair(comparison.attribution if metric == ATTR else metric, target)
-        self.same_label_bar = settings.audit.same_label_bar if metric == PRED else None
-        self.name, self.target, self.stretch = name, target, stretch
+        metric = comparison.attribution if metric == ATTR else metric
+        self.metric = comparison.fair(metric, self.target)
         self.comparison, self.study = comparison, comparison.study
-        self.pairs = [pair for pair in comparison.pairs if pair[1] == target]
-        self.agreement = comparison.agreement(self.metric, self.pairs)
+        self._label_bar = settings.audit.same_label_bar
+        self._against = AgainstBaseline(comparison, self.metric, shown)
+        self._rows = comparison.varying(self.metric)
+        self._offered = len(np.unique(comparison.cluster(self.metric)))
+        self.pairs = [pair for pair in comparison.pairs if pair[1] == self.target]
+        self.agreement = comparison.agreement(self.metric, self.pairs, rows=self._rows)
 
-    def decisions(self, agreement: Agreement) -> list[Decision]:
-        """Under every rule that applies."""
-        offered = len(np.unique(self.comparison.cluster(self.metric)))
-        decisions = decide(agreement, self.bar, self._swapped, offered, self.stretch)
-        if self.same_label_bar is None:
-            return decisions
-        return [
-            with_label_bar(decision, self._same_label(pair, self.stretch), self.same_label_bar)
-            for decision, pair in zip(decisions, self.pairs, strict=True)
-        ]
+    @cached_property
+    def decisions(self) -> list[Decision]:
+        """By all of the rule but the top segment, which can only fail and is slow to count."""
+        listed, decisions = self._decided(self._listed), []
+        filled = self._decided(self._bounded, self.known)
+        for at, labels in enumerate(self._labels):
+            decision = rules.either_way(listed[at], filled[at], self.bar, self._unknowns[at][1])
+            if self.metric.per_prompt and labels.constant:
+                decision = provided(decision, "constant", "fails")
+            elif self.metric.per_prompt and not math.isnan(labels.bar):
+                same = share_of(
+                    same_labels(self.study, self.pairs[at]), self.study.cluster, self.stretch
+                )
+                decision = provided(decision, "same label", rules.share_outcome(same, labels.bar))
+            elif labels.constant and decision.outcome == "undecided" and decision.value < self.bar:
+                decision = replace(decision, held_back="constant", more_prompts=None)
+            decisions.append(rules.on_enough_prompts(decision, self.bar, self._offered))
+        return decisions
+
+    @property
+    def known(self) -> Float[np.ndarray, " pairs"]:
+        """The share of the cases that has values, once unlisted labels are at their bound."""
+        return np.array([share for share, _ in self._unknowns])
 
     def result(self, top_segments: TopSegments) -> Level:
         """With all of the evidence, which an early look does not wait for."""
         comparison, metric, pairs = self.comparison, self.metric, self.pairs
-        decisions = self.decisions(self.agreement)
-        roots = signed_root(self.agreement, self._swapped)
-        bounded = self.decisions(comparison.agreement(metric, pairs, "bounded"))
-        coverage = comparison.coverage(metric, pairs, self.agreement.n)
-        baselines = self._baselines()
-        by_fidelity = np.argsort(-roots[:, 0], kind="stable").tolist()
-        measured = [at for at in by_fidelity if decisions[at].measured]
-        ranks, rivals = self._ranks(
-            [at for at in measured if decisions[at].prompts >= FEWEST_PROMPTS]
+        decisions, names = self.decisions, [name for name, _ in pairs]
+        by_fidelity = np.argsort(
+            -rules.signed_root(self.agreement, self._swapped)[:, 0], kind="stable"
         )
-        fidelities = beside_baselines(self.agreement, [line.fitted for line in baselines])
-        tops = top_segments.matches(metric, {pairs[at][0]: fidelities[at] for at in measured})
+        measured = [at for at in by_fidelity.tolist() if decisions[at].measured]
+        ranked = [at for at in measured if decisions[at].prompts >= FEWEST_PROMPTS]
+        ranks, rivals = self._ranks([at for at in ranked if not self._labels[at].constant])
+        listed = [names[at] for at in measured]
+        floors = dict(zip(listed, self._against.beside(listed, self._rows), strict=True))
+        tops, bounded = top_segments.matches(self._against, floors), self._decided(self._bounded)
+        beyond = estimates(self._listed.beyond)
+        fixed = estimates(comparison.agreement(metric, pairs, rows=~self._rows))
 
         def candidate(at: int) -> Candidate:
-            decision, name, labels = decisions[at], pairs[at][0], self.study.objective.labels
+            decision, name, labels = decisions[at], names[at], self.study.objective.labels
+            if name in tops and tops[name][0].loses:
+                decision = provided(decision, "top segment", "fails")
             swaps = (self._swaps[at] or []) if decision.inverted else []
+            possible = (comparison.possible(metric, pairs[at]) & self._rows).sum()
             return Candidate(
                 **vars(decision),
                 name=name,
@@ -195,33 +245,102 @@ class LevelTest:
                 reason=None if decision.measured else self._why_not(pairs[at], decision.n),
                 rank=ranks.get(at),
                 rival=rivals.get(at),
-                same_label=self._same_label(pairs[at]),
+                labels=self._labels[at],
                 swapped=[[labels[label] for label in group] for group in swaps],
-                baselines=baselines[at],
-                coverage=float(coverage[at]) if decision.measured else math.nan,
+                shuffled=self._shuffled(pairs[at]),
+                floor=floors.get(name, Beside()),
+                beyond=beyond[at],
+                fixed=fixed[at],
+                coverage=decision.n / possible if decision.measured else math.nan,
                 bounded=bounded[at] if bounded[at].n > decision.n else None,
+                known=self._unknowns[at][0] if decision.measured else math.nan,
                 label_mass=float(self.study.overview["label_mass"][name]),
                 tops=tops.get(name, ()),
             )
 
-        order = sorted(by_fidelity, key=lambda at: ranks.get(at, math.inf))
+        order = sorted(by_fidelity.tolist(), key=lambda at: ranks.get(at, math.inf))
+        repeated = comparison.self_agreement([self.target], metric, self._rows)
         return Level(
             name=self.name,
             metric=metric,
             statistic=self.agreement.headline,
             bar=self.bar,
-            same_label_bar=self.same_label_bar,
-            repeat_r=float(signed_root(comparison.self_agreement([self.target], metric))[0, 0]),
+            repeat_r=float(rules.signed_root(repeated)[0, 0]),
             candidates=[candidate(at) for at in order],
         )
+
+    def _decided(
+        self, treatment: _Treatment, known: Float[np.ndarray, " pairs"] | float = 1.0
+    ) -> list[Decision]:
+        terms = self._swapped, self._offered, self.stretch, known
+        wholes = decide(treatment.fidelity, self.bar, *terms)
+        rests = decide(treatment.beyond, self.bar / 2, *terms)
+        if is_sampled(self.metric):  # The noise of counting lowers it, so that it cannot fail.
+            rests = [
+                replace(rest, outcome="undecided") if rest.outcome == "fails" else rest
+                for rest in rests
+            ]
+        return [
+            provided(whole, "baseline", rest.outcome, rest.more_prompts)
+            for whole, rest in zip(wholes, rests, strict=True)
+        ]
+
+    @cached_property
+    def _listed(self) -> _Treatment:
+        return _Treatment(self.agreement, self._beyond("listed"))
+
+    @cached_property
+    def _bounded(self) -> _Treatment:
+        agreement = self.comparison.agreement(self.metric, self.pairs, "bounded", self._rows)
+        if (agreement.n == self.agreement.n).all():
+            return self._listed
+        return _Treatment(agreement, self._beyond("bounded"))
+
+    def _beyond(self, imputation: Imputation) -> Agreement:
+        return self._against.beyond([name for name, _ in self.pairs], self._rows, imputation)
+
+    @cached_property
+    def _unknowns(self) -> list[tuple[float, Obstacle]]:
+        """For each pair, the share of the cases that is known, and why the rest is not."""
+        return [self._unknown(pair) for pair in self.pairs]
+
+    def _unknown(self, pair: Pair) -> tuple[float, Obstacle]:
+        comparison, metric = self.comparison, self.metric
+        if not (possible := comparison.possible(metric, pair) & self._rows).any():
+            return 1.0, "missing values"
+        if is_sampled(metric):
+            sides = comparison.sampling.pairing(pair, "bounded").sides(metric.per_prompt)
+            x, y = (side.values for side in sides)
+        else:
+            x, y = (
+                comparison.series(name, side, "bounded")
+                for name, side in zip(pair, (metric.surrogate_side, metric), strict=True)
+            )
+        shared = (present(x) & present(y))[possible]
+        # The missing cases may be few, and yet hold most of what a model varies by.
+        parts = [float(shared.mean()), *(_variation_in(side[possible], shared) for side in (x, y))]
+        shares: dict[Obstacle, float] = {"missing values": min(parts)}
+        if is_sampled(metric) and not metric.per_prompt:
+            owner = self.study.owner[possible]
+            moved = np.bincount(owner, np.nan_to_num(y[possible]).any(1)) > 0
+            shares["silent prompts"] = float((moved[owner] & shared).mean())
+        if self.study.fitted and not metric.per_prompt:
+            shares["few subsets"] = min(_share_fitted(self.study, name) for name in pair)
+        obstacle = min(shares, key=shares.__getitem__)
+        return shares[obstacle], obstacle
+
+    @cached_property
+    def _labels(self) -> list[Labels]:
+        return [_labels(self.study, pair, self._label_bar) for pair in self.pairs]
 
     @cached_property
     def _swaps(self) -> list[Sequence[Sequence[int]] | None]:
         if not self.study.objective.pairwise or self.metric.cross:
             return [None] * len(self.pairs)
-        cluster = self.comparison.cluster(self.metric)
+        rows = self._rows
+        cluster = self.comparison.cluster(self.metric)[rows]
         return [
-            swapped_labels(x, y, cluster, self.study.weights, self.stretch)
+            rules.swapped_labels(x[rows], y[rows], cluster, self.study.weights, self.stretch)
             for x, y in self.comparison.sides(self.metric, self.pairs)
         ]
 
@@ -229,27 +348,12 @@ class LevelTest:
     def _swapped(self) -> Bool[np.ndarray, " pairs"]:
         return np.array([swaps is not None for swaps in self._swaps])
 
-    def _same_label(self, pair: Pair, stretch: float = 1) -> Estimate:
-        if not self.metric.per_prompt:
-            return Estimate()
-        return share_of(same_labels(self.study, pair), self.study.cluster, stretch)
-
-    def _baselines(self) -> list[Baselines]:
-        baseline, weights = self.comparison.baseline(self.metric), self.study.weights
+    def _shuffled(self, pair: Pair) -> float:
+        ((x, y),) = self.comparison.sides(self.metric, [pair])
+        rows = self._rows & present(x) & present(y)
+        left, right = (np.column_stack([side[rows]]) for side in (x, y))
         generator = np.random.default_rng(self.study.bootstrap.seed)
-        shuffled, fits, rests = [], [], []
-        for x, y in self.comparison.sides(self.metric, self.pairs):
-            rows = present(x) & present(y)
-            left, right = (np.column_stack([side[rows]]) for side in (x, y))
-            shuffled.append(np.quantile(shuffled_rv(left, right, _SHUFFLES, generator), 0.95))
-            fits.append(baseline.fit(y, rows))
-            rests.append(baseline.removed(fits[-1].features, x, y, rows))
-        fitted = baseline.table(fits, weights[:1])["value"].tolist()
-        beyond = baseline.table(rests, weights)[["value", "lo", "hi"]].to_numpy().tolist()
-        return [
-            Baselines(float(shuffled[at]), fitted[at], fit.features, Estimate(*beyond[at]))
-            for at, fit in enumerate(fits)
-        ]
+        return float(np.quantile(shuffled_rv(left, right, _SHUFFLES, generator), 0.95))
 
     def _ranks(self, ranked: list[int]) -> tuple[dict[int, int], dict[int, Rival]]:
         """Of the pairs of these indices, which come with the highest fidelity first. Each two are
@@ -258,10 +362,10 @@ class LevelTest:
             return {}, {}
         pairs, swapped = [self.pairs[at] for at in ranked], self._swapped[ranked]
         shared = self._on_cases_of_each(pairs)
-        roots = np.stack([roots_to_rank(agreement, swapped) for agreement in shared], axis=1)
+        roots = np.stack([rules.roots_to_rank(agreement, swapped) for agreement in shared], axis=1)
         prompts = np.array([agreement.prompts for agreement in shared])
         fewest = prompts[prompts >= FEWEST_PROMPTS].min()
-        better = surely_better(roots, fewest, correlation_scale(self.agreement))
+        better = rules.surely_better(roots, fewest, rules.correlation_scale(self.agreement))
         ranks, values, rivals = 1 + better.sum(0), roots[..., 0].clip(-1, 1) ** 2, {}
         for a, at in enumerate(ranked):
             others = [b for b in np.argsort(ranks, kind="stable") if np.isfinite(values[a, b])]
@@ -273,7 +377,7 @@ class LevelTest:
     def _on_cases_of_each(self, pairs: list[Pair]) -> list[Agreement]:
         """For each pair, the agreement of all pairs on that one's cases."""
         comparison, metric = self.comparison, self.metric
-        cases = comparison.cases(metric, pairs)
+        cases = [rows & self._rows for rows in comparison.cases(metric, pairs)]
         # Most have the same cases.
         distinct = {rows.tobytes(): rows for rows in cases}
         by_cases = {
@@ -297,4 +401,40 @@ class LevelTest:
         edited = [target] if metric.surrogate.on == "segment" else [surrogate, target]
         if not n and any(scores.system_only for scores in edited):
             return Gap.SYSTEM_ONLY
+        if not self._rows.any():
+            return Gap.ONLY_FIXED_TEXT
+        if n >= FEWEST_ROWS and not (surrogate.sampled or metric.cross):
+            values = surrogate.log_odds if metric.per_prompt else surrogate.attribution
+            if np.nanmax(values, initial=-np.inf) == np.nanmin(values, initial=np.inf):
+                return Gap.CONSTANT
         return self.comparison.why_not(metric, pair, n)
+
+
+def _labels(study: Study, pair: Pair, bar: float | None) -> Labels:
+    marks, labels = same_labels(study, pair), study.objective.labels
+    if not (rows := np.isfinite(marks)).any():
+        return Labels(bar=bar or math.nan)
+    own, wanted = (study.models[name].choice[rows].astype(int) for name in pair)
+    shares = (np.bincount(side, minlength=len(labels)) / len(side) for side in (own, wanted))
+    chance, same = float(np.dot(*shares)), share_of(marks, study.cluster)
+    bar = bar or min(chance + _BEYOND_CHANCE * (1 - chance), _HIGHEST_LABEL_BAR)
+    differs = same.prompts >= FEWEST_PROMPTS and (own != wanted).sum() >= _LEAST_OTHER_LABELS
+    return Labels(same, bar, labels[own[0]] if differs and not np.ptp(own) else None)
+
+
+def _variation_in(values: Series, part: Bool[np.ndarray, " rows"]) -> float:
+    """The share of a series' sum of squares that lies in those rows."""
+    rows = present(values)
+    if not rows.any():
+        return 1.0
+    squares = np.square(values[rows] - values[rows].mean(0))
+    return float(squares[part[rows]].sum() / squares.sum()) if squares.any() else 1.0
+
+
+def _share_fitted(study: Study, name: str) -> float:
+    """Where a prompt has too few subsets, only what their fit foretells of others is known."""
+    owners = study.owner, study.models[name].owner
+    segments, subsets = (np.bincount(owner, minlength=len(study.answers)) for owner in owners)
+    few = (subsets < SUBSETS_A_SEGMENT * segments) & (np.log2(subsets + 1) < segments)
+    quality = np.nan_to_num(study.fit_quality(name)).clip(0)
+    return float(np.average(np.where(few, quality, 1), weights=segments))

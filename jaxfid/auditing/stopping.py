@@ -1,7 +1,7 @@
 """`audit.until=settled`: the order of the prompts, when to look, and how sure a look must be.
 
-The last look is the audit of all prompts, at the usual 95%, which passes a candidate on the bar
-2.5% of the time. All earlier looks share another 2%, so the whole stays under 5%.
+The last look is the audit of all prompts, which passes some candidate that is on the bar 2.5% of
+the time. All earlier looks share another 2%, so the whole stays under 5%.
 """
 
 import logging
@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxfid.auditing.levels import LevelTest, levels
+from jaxfid.auditing.levels import LevelTest, level_tests
 from jaxfid.config.settings import Settings
 from jaxfid.core import digest
 from jaxfid.core.errors import counted
@@ -134,20 +134,20 @@ def until_settled(
 
 def _open_outcomes(comparison: Comparison, target: str, settings: Settings, stretch: float) -> int:
     """How many outcomes more prompts could still settle, at the required levels or else at all."""
-    states = [
-        is_open
-        for name in dict.fromkeys(settings.audit.require or levels(settings))
-        for is_open in _open_or_not(LevelTest(name, comparison, target, settings, stretch))
-    ]
+    tests = level_tests(comparison, target, settings, stretch)
+    required = dict.fromkeys(settings.audit.require or tests)
+    states = [is_open for name in required for is_open in _open_or_not(tests[name])]
     # Nothing measured is nothing settled.
     return sum(states) if states else 1
 
 
 def _open_or_not(test: LevelTest) -> Iterator[bool]:
     """For each candidate that has any values. One that is constant where others vary stays so."""
-    decisions = test.decisions(test.agreement)
-    may_show = is_sampled(test.metric) or not any(decision.measured for decision in decisions)
-    for decision in decisions:
-        if decision.prompts:
-            unmeasured = not decision.measured and (may_show or decision.prompts < FEWEST_PROMPTS)
-            yield decision.outcome == "undecided" or unmeasured
+    may_show = is_sampled(test.metric) or not any(decision.measured for decision in test.decisions)
+    for decision, known in zip(test.decisions, test.known, strict=True):
+        few = decision.prompts < FEWEST_PROMPTS
+        if decision.outcome == "undecided":
+            # With so much unknown, no number of such prompts would let it qualify.
+            yield few or (decision.held_back != "constant" and known**2 > test.bar)
+        elif decision.prompts:
+            yield not decision.measured and (may_show or few)

@@ -1,8 +1,8 @@
 """How often a candidate's top segment is the target's, against the best rule with no model."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from itertools import combinations
 from typing import Literal, NamedTuple
 
@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from jaxfid.auditing.beyond import AgainstBaseline, Beside
 from jaxfid.core import Metric
 from jaxfid.signals.outputs import ATTR, is_sampled
-from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
-from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
+from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.stats.held_out import FOLDS, folds_of, standardised, within
 from jaxfid.stats.shares import Choices, Estimate, gain_of, share_of
 from jaxfid.study.baseline import (
@@ -21,9 +21,7 @@ from jaxfid.study.baseline import (
     RESPONSE_LENGTH,
     SHARED_WORDS,
     Features,
-    explained,
     recurring_text,
-    spread,
 )
 from jaxfid.study.fidelity import Comparison, field_groups
 from jaxfid.study.study import Study
@@ -33,8 +31,6 @@ Mask = Bool[np.ndarray, " segments"]
 Guesses = Float[np.ndarray, " segments"]
 #: From 0 to 1; NaN for a prompt that does not count.
 Marks = Float[np.ndarray, " prompts"]
-#: A fidelity, and that of the baseline on the same cases.
-Beside = tuple[Estimate, float]
 
 #: These are the same for all segments of a message, or say too little alone.
 _ONLY_TOGETHER = ("segment count", "being first", "being last", RESPONSE_LENGTH)
@@ -56,13 +52,15 @@ class Rule(NamedTuple):
 
 
 class TopMatch(NamedTuple):
-    """A candidate's, among all segments or `without` one kind. Each baseline, and chance, is
-    counted on the candidate's own prompts."""
+    """A candidate's, among the segments that vary, or those `without` one kind. Every prompt that
+    has a top segment counts, and one that the candidate left `unanswered` is a miss."""
 
     without: Kind | None = None
     #: Why nothing was counted.
     gap: Literal["only text", "no choice"] | None = None
+    #: Of the prompts of several segments, the share on which both models have a top.
     coverage: float = math.nan
+    unanswered: int = 0
     top1: Estimate = Estimate()
     top1_baseline: float = math.nan
     top1_chance: float = math.nan
@@ -72,14 +70,17 @@ class TopMatch(NamedTuple):
     top3: Estimate = Estimate()
     top3_baseline: float = math.nan
     #: On these segments: as it is, and once each prompt's mean is taken from its values.
-    fidelity: Estimate = Estimate()
-    fidelity_baseline: float = math.nan
-    within: Estimate = Estimate()
-    within_baseline: float = math.nan
+    pooled: Beside = Beside()
+    within: Beside = Beside()
 
     @property
     def beats_baseline(self) -> bool | None:
         return self.gain.lo > 0 if self.gain.prompts >= FEWEST_PROMPTS else None
+
+    @property
+    def loses(self) -> bool:
+        """Surely, even if it were right on every prompt that lacks a value."""
+        return self.gain.prompts >= FEWEST_PROMPTS and self.gain.hi < self.coverage - 1
 
 
 class TopSegments:
@@ -96,13 +97,14 @@ class TopSegments:
 
     @cached_property
     def choices(self) -> Choices:
+        """Among all segments, fixed text too."""
         attributions = self.study.models[self.target].attribution
         return choices_among(self.study, self.target, self.applies, attributions)
 
     @cached_property
     def dominant(self) -> Kind | None:
-        kinds = {kind: members[self.applies] for kind, members in self.kinds.items()}
-        return self.choices.dominant(kinds, self.study.cluster) if kinds else None
+        """Among all segments, fixed text too."""
+        return self._dominant(self.choices, self.applies)
 
     def top_share(self, kind: Kind) -> float:
         """Of the prompts, those whose top segment is of this kind."""
@@ -110,32 +112,40 @@ class TopSegments:
         return share_of(held, self.study.cluster).value
 
     def hits(self, candidate: str, metric: Metric) -> Marks:
-        """Each prompt's part in `top1`."""
         return self.choices.hits(self._guesses(candidate, metric)[self.applies])
 
     def matches(
-        self, metric: Metric, fidelities: Mapping[str, Beside]
+        self, against: AgainstBaseline, pooled: Mapping[str, Beside]
     ) -> dict[str, list[TopMatch]]:
-        """Each candidate's among all segments, and again without the dominant kind. `fidelities`
-        are those on all segments, by candidate."""
-        matches: dict[str, list[TopMatch]] = {name: [] for name in fidelities}
-        for contest in self._contests if fidelities and not metric.per_prompt else ():
-            if is_sampled(metric):
-                results = [TopMatch(contest.without, "only text")] * len(fidelities)
-            else:
-                results = self._matches_in(contest, metric, fidelities)
-            for name, match in zip(fidelities, results, strict=True):
-                matches[name].append(match)
+        """Each candidate's, and again without a kind that dominates. `pooled` has their fidelities
+        on all the text that varies."""
+        metric, names = against.metric, list(pooled)
+        if metric.per_prompt or not names:
+            return {}
+        if is_sampled(metric):
+            return {name: [TopMatch(gap="only text")] for name in names}
+        matches: dict[str, list[TopMatch]] = {name: [] for name in names}
+        for contest in self._contests:
+            rows = contest.kept[self.comparison.segment_of(metric)]
+            wholes = against.beside(names, rows) if contest.without else pooled.values()
+            parts = against.beside(names, rows, within=True)
+            for name, whole, part in zip(names, wholes, parts, strict=True):
+                match = contest.match(self._guesses(name, metric))
+                matches[name].append(match._replace(pooled=whole, within=part))
         return matches
 
     @cached_property
     def _contests(self) -> list["_Contest"]:
-        features = self.comparison.baseline(ATTR).features
-        contests = [_Contest(self.study, self.target, features, self.applies)]
-        if self.dominant:
-            rest = self.applies & ~self.kinds[self.dominant]
-            contests.append(_Contest(self.study, self.target, features, rest, self.dominant))
-        return contests
+        kept = self.applies & self.comparison.varying(ATTR)
+        contest = partial(_Contest, self.study, self.target, self.comparison.features(ATTR))
+        first = contest(kept)
+        if dominant := self._dominant(first.choices, kept):
+            return [first, contest(kept & ~self.kinds[dominant], dominant)]
+        return [first]
+
+    def _dominant(self, choices: Choices, kept: Mask) -> Kind | None:
+        kinds = {kind: members[kept] for kind, members in self.kinds.items()}
+        return choices.dominant(kinds, self.study.cluster)
 
     def _guesses(self, candidate: str, metric: Metric) -> Guesses:
         scores = self.study.models[candidate]
@@ -143,60 +153,6 @@ class TopSegments:
             return np.abs(scores.attribution)
         values = scores.signal(metric.surrogate)
         return values if metric.surrogate.keeps_sign and not metric.signed else np.abs(values)
-
-    def _matches_in(
-        self, contest: "_Contest", metric: Metric, fidelities: Mapping[str, Beside]
-    ) -> list[TopMatch]:
-        comparison, kept = self.comparison, contest.kept[self.comparison.segment_of(metric)]
-        matches = [contest.match(self._guesses(name, metric)) for name in fidelities]
-        if (kept & present(comparison.series(self.target, metric))).sum() < FEWEST_ROWS:
-            return matches
-        sides = comparison.sides(metric, [(name, self.target) for name in fidelities])
-        pooled = self._fidelities(sides, metric, kept) if contest.without else fidelities.values()
-        inner = self._fidelities(sides, metric, kept, within_prompts=True)
-        return [
-            match._replace(fidelity=a[0], fidelity_baseline=a[1], within=b[0], within_baseline=b[1])
-            for match, a, b in zip(matches, pooled, inner, strict=True)
-        ]
-
-    def _fidelities(
-        self,
-        sides: Sequence[tuple[Series, Series]],
-        metric: Metric,
-        kept: Mask,
-        within_prompts: bool = False,
-    ) -> list[Beside]:
-        """Two models may agree only on which prompts are easily swayed. Taking each prompt's mean
-        from its values leaves how they tell its segments apart."""
-        comparison, weights = self.comparison, self.study.weights
-        baseline = comparison.baseline(metric, within_prompts=within_prompts)
-        owner, cluster = comparison.prompt_of(metric), comparison.cluster(metric)
-        models, fits = [], []
-        for x, y in sides:
-            rows = kept & present(x) & present(y)
-            model, fit, target = (
-                _within(side, owner, rows) if within_prompts else spread(side[rows], rows)
-                for side in (x, baseline.fit(y, rows).x, y)
-            )
-            models.append((model, target))
-            fits.append((fit, target))
-        fitted = explained(agree(fits, cluster, weights[:1]))["value"].tolist()
-        return beside_baselines(agree(models, cluster, weights), fitted)
-
-
-def beside_baselines(agreement: Agreement, baselines: Sequence[float]) -> list[Beside]:
-    lines = explained(agreement)[["value", "lo", "hi"]].to_numpy().tolist()
-    return [(Estimate(*line), baseline) for line, baseline in zip(lines, baselines, strict=True)]
-
-
-def _within(
-    values: Series, owner: Int[np.ndarray, " rows"], rows: Bool[np.ndarray, " rows"]
-) -> Series:
-    """A prompt's lone value says nothing here. Nor does what is left by rounding alone."""
-    rows = rows & (np.bincount(owner, rows)[owner] > 1)
-    left = within(values[rows], owner[rows])
-    real = np.square(left).sum() > 1e-12 * np.square(values[rows]).sum()
-    return spread(left if real else np.full_like(left, np.nan), rows)
 
 
 def segment_kinds(study: Study) -> dict[Kind, Mask]:
@@ -247,27 +203,27 @@ class _Contest:
     ) -> None:
         self.study, self.kept, self.without, self._features = study, kept, without, features
         self.choices = choices_among(study, target, kept, study.models[target].attribution)
-        self._chance = self.choices.chance()
 
     def match(self, guesses: Guesses) -> TopMatch:
-        cluster = self.study.cluster
-        first, three = (self.choices.hits(guesses[self.kept], k) for k in (1, 3))
-        if not (top1 := share_of(first, cluster)).prompts:
+        choices, cluster = self.choices, self.study.cluster
+        if not choices.offered.any():
             return TopMatch(self.without, "no choice")
-
-        def beside(marks: Marks, counted: Marks) -> float:
-            return share_of(np.where(np.isnan(counted), np.nan, marks), cluster).value
-
+        answered = choices.hits(guesses[self.kept])
+        first, three = (
+            np.nan_to_num(marks) + np.where(choices.offered & (choices.segments > k), 0, np.nan)
+            for k, marks in ((1, answered), (3, choices.hits(guesses[self.kept], 3)))
+        )
         return TopMatch(
             self.without,
-            coverage=np.isfinite(first).sum() / (self.choices.segments > 1).sum(),
-            top1=top1,
-            top1_baseline=beside(self._best.top1, first),
-            top1_chance=beside(self._chance, first),
+            coverage=np.isfinite(answered).sum() / (choices.segments > 1).sum(),
+            unanswered=int((choices.offered & np.isnan(answered)).sum()),
+            top1=share_of(first, cluster),
+            top1_baseline=share_of(self._best.top1, cluster).value,
+            top1_chance=share_of(choices.chance(), cluster).value,
             rule=self._best.rule,
             gain=gain_of(first, self._best.top1, cluster, self.study.weights),
             top3=share_of(three, cluster),
-            top3_baseline=beside(self._best.top3, three),
+            top3_baseline=share_of(self._best.top3, cluster).value,
         )
 
     @cached_property

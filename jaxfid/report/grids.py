@@ -130,6 +130,7 @@ def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list
     """A table for each panel of a heatmap or a dot plot. Curves and scatters make none."""
     if isinstance(chart, Heatmaps):
         down, across = chart.row, chart.column
+        table = table.assign(**{chart.value: chart.shown(table)})
     elif isinstance(chart, Dots):
         down, across = chart.category, chart.series or ""
     else:

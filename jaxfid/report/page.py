@@ -23,7 +23,7 @@ from jaxfid.report.examples import Legend, make_examples
 from jaxfid.report.grids import Cell, Grid, Section, estimate, make_grid, percent
 from jaxfid.report.html import Outline, rendered
 from jaxfid.report.results import Results
-from jaxfid.report.sections import THIN_COVERAGE, grouping_name
+from jaxfid.report.sections import grouping_name
 from jaxfid.report.text import MISSING, data_url, drawable
 from jaxfid.report.wording import AuditView
 from jaxfid.study.versions import provenance
@@ -31,6 +31,8 @@ from jaxfid.study.versions import provenance
 EXPLORER = "explore.html"
 #: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
 _PICTURE_BYTES = 12_000_000
+#: A median over pairs of which one rests on fewer of its cases says so.
+_THIN_COVERAGE = 0.5
 _GROUPS = {
     "all pairs": "All pairs of models",
     "open to closed": "From an open model to a closed one",
@@ -210,7 +212,7 @@ def fidelity_key(grids: Sequence[Grid]) -> str:
 def _median(line: Mapping[Any, Any]) -> Cell:
     cell = estimate(line["value"], line["lo"], line["hi"])
     marks = "†" if line["statistic"] == "rv" else ""
-    marks += "*" if line["least_coverage"] < THIN_COVERAGE else ""
+    marks += "*" if line["least_coverage"] < _THIN_COVERAGE else ""
     aside = f"{cell.aside}\n{counted(int(line['pairs']), 'pair')}".strip()
     return Cell(cell.text + marks, aside, "qualifies", float(line["value"]))
 
@@ -271,7 +273,7 @@ def _verdicts(tasks: Sequence[TaskPart]) -> Section:
         sentences=[],
         grids=[make_grid("", lines, texts=5)],
         key="The outcome and the fidelity of the candidate that is recommended for that task, or "
-        "else comes nearest. Each task’s own part opens with its recommendation and main caution.",
+        "else comes nearest. Each task’s own part opens with its recommendation.",
     )
 
 

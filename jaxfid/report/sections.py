@@ -1,7 +1,7 @@
 """The parts of an audit that follow its levels. Each is a few sentences above its tables."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,22 +12,18 @@ from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import Kind, Rule, TopMatch
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.core import Note
-from jaxfid.core.digits import share, written
+from jaxfid.core.digits import share
 from jaxfid.core.errors import counted, listed
 from jaxfid.report.grids import Cell, Grid, Section, estimate, make_grid, percent
-from jaxfid.report.text import MISSING, joined, known, number, quoted, shortened, span, with_verb
+from jaxfid.report.text import MISSING, joined, number, quoted, shortened
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import FIXED_TEXT
 from jaxfid.study.study import Study
 
-#: A statistic that rests on fewer of the cases than this says so.
-THIN_COVERAGE = 0.5
 #: A share, or a lead, of less than this is lost in rounding.
 _VISIBLE = 0.005
 #: A part is worth a sentence if its share of the effect is this far above that of the segments.
 _NOTABLE = 0.05
-#: A candidate whose share is this far from the target's looks elsewhere.
-_APART = 0.15
 #: Fewer prompts than this make no pattern.
 _LEAST_CONFUSED = 3
 #: With more labels than this, the commonest confusions are listed in place of a matrix.
@@ -36,7 +32,7 @@ _MOST_LINES, _MOST_SENTENCES = 10, 6
 
 TOP_GAPS = {
     "only text": "the target gives only text, so most prompts show no top segment",
-    "no choice": "no prompt has values for all of its segments, with one that stands out",
+    "no choice": "no prompt has values for all segments that vary, with one that stands out",
 }
 _RULES = {
     "last": "always the last segment",
@@ -136,7 +132,7 @@ class Sections:
         for level in self._verdict.levels.values():
             for contest in by_contest(level):
                 without = next(iter(contest.values())).without
-                title = f"Without {kind_name(without)}" if without else f"All {unit}s"
+                title = f"Without {kind_name(without)}" if without else f"All {unit}s that vary"
                 matches = ((self._names[n], top) for n, top in contest.items() if top.top1.prompts)
                 if lines := [_top_line(*match) for match in matches]:
                     grids[level.metric.cross].append(make_grid(title, lines, texts=2))
@@ -147,9 +143,10 @@ class Sections:
             name=f"Top {unit}",
             sentences=self.sentences["top"],
             grids=grids[False],
-            key=f"The top {unit} is the one whose edit moves a model most, in either direction. "
-            f"Only prompts whose {unit}s all have values count. “No model” is the best rule from "
-            "position, length and the words shared with the question, fitted on other prompts. "
+            key=f"The top {unit} is the one whose edit moves a model most, in either direction, "
+            "fixed text aside. A prompt that a candidate has no answer for is a miss. "
+            "“No model” is the best rule from position, "
+            "length and the words shared with the question, fitted on other prompts. "
             f"“In top three” is how often the top {unit} of {self._target} is among the "
             "candidate’s three strongest. “Within prompts” is the fidelity once each prompt’s mean "
             "is removed. Brackets hold 95% intervals.",
@@ -157,92 +154,30 @@ class Sections:
             folded_title="The same, by the candidates’ internal signals",
         )
 
-    def how_often(self, level: Level, match: TopMatch, name: str = "it") -> str:
-        ranks = (
-            f"{name} ranks first by internal signals"
-            if level.metric.cross
-            else f"moves {name} most"
-        )
-        return (
-            f"The part of the prompt that {ranks} is also the one that moves {self._target} most "
-            f"on {share(match.top1.value)} of {match.top1.prompts:,} prompts ({span(match.top1)})"
-            f"{_against_rule(match.top1_baseline, match.rule)}."
-        )
-
-    def few_tops(self, match: TopMatch) -> Iterator[Note]:
-        """The prompts that have all their values may well be the easier ones."""
-        if match.coverage < THIN_COVERAGE:
-            yield Note(
-                "few_tops",
-                f"Only {share(match.coverage)} of the prompts could be counted for the top "
-                "segment; the rest lack a value for some segment, or have none that stands out.",
+    def how_often(self, candidate: Candidate) -> str | None:
+        """How often it has the target's top segment, or else its label."""
+        if (top := candidate.top).top1.prompts:
+            text = (
+                f"{self._names[candidate.name]} picks the part of the prompt that moves "
+                f"{self._target} most on {share(top.top1.value)} of {top.top1.prompts:,} prompts"
             )
-
-    def without_dominant(self, match: TopMatch) -> Note:
-        assert match.without
-        return Note(
-            "without_dominant",
-            f"Without {kind_name(match.without)}, it finds the top segment on "
-            f"{share(match.top1.value)} of the prompts{_against_rule(match.top1_baseline)}.",
-        )
-
-    def no_better(self, level: Level, matches: Mapping[str, TopMatch]) -> Note:
-        """Of candidates in one contest."""
-        first, names = next(iter(matches.values())), [self._names[name] for name in matches]
-        start = f"Without {kind_name(first.without)}, at" if first.without else "At"
-        how = " by internal signals" if level.metric.cross else ""
-        ahead = any(match.gain.value >= _VISIBLE for match in matches.values())
-        text = (
-            f"{start} finding the top segment{how}, {with_verb(names, 'does', 'do')} not "
-            f"{'clearly beat' if ahead else 'beat'} a rule with no model"
-        )
-        if len(matches) == 1:
-            text += f": {share(first.top1.value)} against {share(first.top1_baseline)}"
-        return Note("not_above_rule", f"{text}.")
+            if top.rule:
+                better = "against" if top.beats_baseline else "which does not beat"
+                text += f", {better} {share(top.top1_baseline)} for the best rule with no model"
+            return f"{text}."
+        if (same := candidate.labels.same).prompts:
+            return f"It gives the label of {self._target} on {share(same.value)} of the prompts."
+        return None
 
     def _top_sentences(self) -> Iterator[str]:
-        """The leader's, or else the first candidate's; and all who do not beat the rule."""
-        levels = self._verdict.levels.values()
-        tried = [
-            (level, candidate) for level in levels for candidate in level.measured if candidate.tops
-        ]
-        matched = [
-            (level, candidate)
-            for level, candidate in tried
-            if any(top.top1.prompts for top in candidate.tops)
-        ]
-        if not matched:
-            gaps = (candidate.top.gap for _, candidate in tried[:1] if candidate.top.gap)
-            yield from (f"The top segments were not compared: {TOP_GAPS[gap]}." for gap in gaps)
-            return
-        leading = (pair for pair in matched if pair[1].name == self._verdict.leader_name)
-        yield from self._leader_tops(*next(leading, matched[0]))
-        for level in levels:
-            named: set[str] = set()  # One that loses on all segments needs no second mention.
-            for contest in by_contest(level):
-                lost = {name: top for name, top in contest.items() if top.beats_baseline is False}
-                if lost := {name: top for name, top in lost.items() if name not in named}:
-                    yield self.no_better(level, lost)
-                    named |= set(lost)
-
-    def _leader_tops(self, level: Level, candidate: Candidate) -> Iterator[str]:
-        for match in (match for match in candidate.tops if match.top1.prompts):
-            if match.without:
-                often, kind = share(self._verdict.dominant_share or 0), kind_name(match.without)
-                yield f"On {often} of the prompts, {kind} moves {self._target} most."
-                yield self.without_dominant(match)
-                continue
-            yield self.how_often(level, match, self._names[candidate.name])
-            yield from self.few_tops(match)
-            if (top3 := match.top3).prompts:
-                yield (
-                    f"That top segment is among its first three on {share(top3.value)} of the "
-                    f"{top3.prompts:,} prompts that have more{_against_rule(match.top3_baseline)}."
-                )
-            if known(match.within.value):
-                baseline = match.within_baseline
-                beside = f", against {written(baseline)} with no model" if known(baseline) else ""
-                yield f"Within prompts, its fidelity is {written(match.within.value)}{beside}."
+        """The leader's, or else the first candidate's."""
+        levels, leader = self._verdict.levels.values(), self._verdict.leader_name
+        tried = [candidate for level in levels for candidate in level.measured if candidate.tops]
+        for candidate in sorted(tried, key=lambda candidate: candidate.name != leader)[:1]:
+            if gap := candidate.top.gap:
+                yield f"The top segments were not compared: {TOP_GAPS[gap]}."
+            else:
+                yield str(self.how_often(candidate))
 
     def drivers(self, unit: str) -> Section | None:
         if not (drivers := self._verdict.drivers):
@@ -293,16 +228,11 @@ class Sections:
         for driver in filter(
             None, chosen if any(chosen) else [foremost(groups.get("position", []))]
         ):
-            text = (
+            yield (
                 f"Of all that the edits move {self._target}, {share(driver.share)} comes from "
                 f"{kind_name(driver.kind)}, which makes up {share(driver.share_of_segments)} of "
-                "the segments"
+                "the segments."
             )
-            if abs(driver.candidate_share - driver.target_share) >= _APART:
-                text += f"; of what moves {self._leader}, {share(driver.candidate_share)} does"
-                yield Note("looks_elsewhere", f"{text}.")
-            else:
-                yield f"{text}."
 
     def labels(self) -> Section | None:
         verdict, sentences = self._verdict, self.sentences
@@ -503,17 +433,12 @@ def _top_line(name: str, match: TopMatch) -> dict[str, Cell | str]:
         "No model": percent(match.top1_baseline),
         "Chance": percent(match.top1_chance),
         "In top three": beside(percent(match.top3.value), percent(match.top3_baseline)),
-        "Fidelity": estimate(match.fidelity.value),
-        "Within prompts": beside(estimate(match.within.value), estimate(match.within_baseline)),
+        "Fidelity": estimate(match.pooled.fidelity.value),
+        "Within prompts": beside(
+            estimate(match.within.fidelity.value), estimate(match.within.baseline)
+        ),
         "Prompts": f"{match.top1.prompts:,}",
     }
-
-
-def _against_rule(baseline: float, rule: Rule | None = None) -> str:
-    if not known(baseline):
-        return ""
-    how = f"for the best rule with no model ({rule_name(rule)})" if rule else "with no model"
-    return f", against {share(baseline)} {how}"
 
 
 def _mistakes(counts: Counter[tuple[str, str]]) -> list[tuple[tuple[str, str], int]]:

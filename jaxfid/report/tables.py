@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfid.auditing.change import EVIDENCE, Change
-from jaxfid.auditing.levels import Candidate, Level
+from jaxfid.auditing.levels import Candidate, Labels, Level
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import TopMatch
 from jaxfid.auditing.verdict import Verdict
@@ -48,11 +48,11 @@ _TOP = [
     *("level", "candidate", "without", "prompts", "coverage", *_TOP1, "top1_chance"),
     *("gain", "gain_lo", "gain_hi", "beats_baseline", "rule", *_TOP3, "top3_prompts"),
     *("fidelity", "fidelity_lo", "fidelity_hi", "fidelity_baseline"),
-    *("within", "within_lo", "within_hi", "within_baseline", "reason"),
+    *("within", "within_lo", "within_hi", "within_baseline", "reason", "unanswered"),
 ]
 _TOP_TYPES = dict.fromkeys(_TOP, "float") | {
     **dict.fromkeys(("level", "candidate", "without", "rule", "reason"), "object"),
-    **dict.fromkeys(("prompts", "top3_prompts"), "Int64"),
+    **dict.fromkeys(("prompts", "top3_prompts", "unanswered"), "Int64"),
     "beats_baseline": "boolean",
 }
 
@@ -78,7 +78,7 @@ def audit_tables(verdict: Verdict) -> dict[str, pd.DataFrame]:
     if verdict.drivers:
         drivers = [driver for group in by_share(verdict.drivers) for driver in group]
         kinds = pd.DataFrame([driver.kind for driver in drivers], columns=["kind", "name"])
-        tables["drivers"] = kinds.join(pd.DataFrame(drivers).drop(columns=["kind", "target_share"]))
+        tables["drivers"] = kinds.join(pd.DataFrame(drivers).drop(columns="kind"))
     if verdict.confusions:
         tables["confusion"] = pd.DataFrame(
             {"candidate": name, "target_label": right, "candidate_label": given, "prompts": count}
@@ -125,12 +125,13 @@ def verdict_json(audit: AuditView, tables: dict[str, pd.DataFrame]) -> dict[str,
         "cautions": audit.cautions,
         **sections,
         "gate": {"passed": verdict.gate.passed, "sentence": audit.gate} if verdict.gate else None,
+        "figures": [figure._asdict() for figure in audit.figures],
     }
 
 
 def _candidate(verdict: Verdict, level: Level, candidate: Candidate) -> Line:
-    baselines, bounded, rival = candidate.baselines, candidate.bounded, candidate.rival
-    top = _top(candidate.top)
+    floor, bounded, rival = candidate.floor, candidate.bounded, candidate.rival
+    top, labels = _top(candidate.top), candidate.labels if level.metric.per_prompt else Labels()
     return {
         "level": level.name,
         "candidate": candidate.name,
@@ -148,10 +149,10 @@ def _candidate(verdict: Verdict, level: Level, candidate: Candidate) -> Line:
         "n": candidate.n,
         "prompts": candidate.prompts,
         "more_prompts": candidate.more_prompts,
-        "same_label": candidate.same_label.value,
-        "floor_shuffled": baselines.shuffled,
-        "floor_surface": baselines.fitted,
-        "surface": ", ".join(baselines.features) or None,
+        "same_label": labels.same.value,
+        "floor_shuffled": candidate.shuffled,
+        "floor_surface": floor.baseline,
+        "surface": ", ".join(floor.features) or None,
         "ceiling": level.ceiling,
         "self_agreement": level.repeat_r**2,
         "coverage": candidate.coverage,
@@ -160,17 +161,20 @@ def _candidate(verdict: Verdict, level: Level, candidate: Candidate) -> Line:
         "label_mass": candidate.label_mass,
         "target_label_mass": verdict.target_label_mass,
         "reason": reason_for(candidate),
-        **baselines.beyond.columns("beyond_floor"),
+        **candidate.beyond.columns("beyond_floor"),
         "rival": rival.name if rival else None,
         "shared_value": rival.value if rival else np.nan,
         "rival_value": rival.rival_value if rival else np.nan,
         "shared_n": rival.n if rival else None,
-        "same_label_lo": candidate.same_label.lo,
-        "same_label_hi": candidate.same_label.hi,
-        "same_label_bar": level.same_label_bar or np.nan,
+        "same_label_lo": labels.same.lo,
+        "same_label_hi": labels.same.hi,
+        "same_label_bar": labels.bar,
         "held_back": candidate.held_back,
         "swapped": swapped_labels(candidate),
         **{column: top[column] for column in (*_TOP1, *_TOP3, "beats_baseline")},
+        **candidate.fixed.columns("fixed"),
+        "known": candidate.known,
+        "constant": candidate.labels.constant,
     }
 
 
@@ -189,11 +193,12 @@ def _top(match: TopMatch) -> Line:
         **match.top3.columns("top3"),
         "top3_baseline": match.top3_baseline,
         "top3_prompts": match.top3.prompts if counted else None,
-        **match.fidelity.columns("fidelity"),
-        "fidelity_baseline": match.fidelity_baseline,
-        **match.within.columns("within"),
-        "within_baseline": match.within_baseline,
+        **match.pooled.fidelity.columns("fidelity"),
+        "fidelity_baseline": match.pooled.baseline,
+        **match.within.fidelity.columns("within"),
+        "within_baseline": match.within.baseline,
         "reason": match.gap and TOP_GAPS[match.gap],
+        "unanswered": match.unanswered if counted else None,
     }
 
 

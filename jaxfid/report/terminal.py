@@ -54,7 +54,9 @@ def print_results(result: Results) -> None:
     main = (MEAN, *added_among(study.signals))
     shown = [name for name, metric in metrics if not metric.cross or metric.surrogate in main]
     figures = result.pair_figures[result.pair_figures["metric"].isin(shown)]
-    if figures.empty:
+    if result.audit:
+        _print_audit(title, result.audit, result.stand_in)
+    elif figures.empty:
         _print_models(title, study)
     elif len(figures) > _MOST_LINES:
         _print_ranges(title, figures.assign(metric=result.comparison.pools(figures)))
@@ -67,8 +69,6 @@ def print_results(result: Results) -> None:
         _say(f"Left out for all models: {len(study.skipped):,}: {listed(study.skipped_rows, 5)}.")
     for summary in result.summaries:
         _print_summary(summary)
-    if result.audit:
-        _print_audit(result.audit, result.stand_in)
 
 
 def print_pages(folder: Path) -> None:
@@ -82,16 +82,21 @@ def _say(text: str, style: str | None = None) -> None:
     screen.print(visible(text), style=style, width=width, soft_wrap=not sys.stdout.isatty())
 
 
-def _print_audit(audit: AuditView, stand_in: StandIn | None) -> None:
-    """The recommendation comes last, since the end is what stays on the screen."""
+def _print_audit(title: str, audit: AuditView, stand_in: StandIn | None) -> None:
     advice = audit.recommendation
-    _say("\n" + "\n\n".join(audit.paragraphs))
-    if stand_in and stand_in.sentences:
-        _say("\n" + " ".join(stand_in.sentences))
-    _say(f"\nRecommendation: {advice.headline}", "bold")
-    for sentence in (advice.how_often, advice.caution and f"Caution: {advice.caution}"):
+    _say(f"\n{title}\nRecommendation: {advice.headline}", "bold")
+    if audit.verdict.leader:
+        _say(f"{audit.leader}, for {audit.verdict.leader.level.name}:")
+    for figure in audit.figures:
+        _say(f"  {figure}")
+    for sentence in (advice.caution, advice.next_step and f"Next: {advice.next_step}"):
         if sentence:
             _say(sentence)
+    # What the recommendation has said is not said again.
+    for paragraph in audit.paragraphs:
+        _say("\n" + paragraph.replace(f" {advice.caution}", ""))
+    if stand_in and stand_in.sentences:
+        _say("\n" + " ".join(stand_in.sentences))
 
 
 def _estimate(heading: str, value: float, low: float, high: float) -> dict[str, str]:

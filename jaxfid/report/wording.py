@@ -1,34 +1,29 @@
 """An audit in words that need no knowledge of the paper: one view for every page and the terminal.
 
-Whatever limits an outcome is a `Note`, so that code can tell which it is.
+It opens with a `Recommendation` and its four `Figure`s. Whatever limits an outcome is a `Note`.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import copysign
+from typing import NamedTuple
 
 from jaxfid.auditing.breakdown import THIRDS
-from jaxfid.auditing.decision import HOPELESS
-from jaxfid.auditing.levels import Candidate, Gap, Level
-from jaxfid.auditing.verdict import Caution, Verdict, answers_otherwise
+from jaxfid.auditing.decision import FEWEST_TO_QUALIFY
+from jaxfid.auditing.levels import SUBSETS_A_SEGMENT, Candidate, Gap, Level
+from jaxfid.auditing.verdict import Verdict
 from jaxfid.core import Note
 from jaxfid.core.digits import share, with_interval, written
 from jaxfid.report.grids import Grid, estimate, make_grid, percent
-from jaxfid.report.sections import THIN_COVERAGE, Sections, grouping_name
-from jaxfid.report.text import against, joined, known, number, quoted, span, with_verb
-from jaxfid.signals.outputs import PRED, SOURCES, is_sampled
+from jaxfid.report.sections import Sections, grouping_name, rule_name
+from jaxfid.report.text import MISSING, against, joined, known, number, quoted, span, with_verb
+from jaxfid.signals.outputs import PRED, is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import Comparison
+from jaxfid.study.study import Study
 from jaxfid.study.versions import provenance
 
-_LOW_COVERAGE, _NOTABLE_BASELINE = 0.95, 0.1
-#: Within an interval wider than this, the truth may be far from the bar.
-_WIDE = 0.2
-_HELD_BACK = {
-    "sign": "it is above the bar, but may be inverted",
-    "early look": "it is clear of the bar, but not by the margin that an early look needs",
-}
 _QUESTIONS = {
     "prediction": "Does a candidate lean the way {} does, prompt by prompt?",
     "attribution": "Does editing a part of the prompt move a candidate as it moves {}?",
@@ -45,6 +40,7 @@ _USES = {
     "prediction": "Use {candidate} to predict how {target} leans",
 }
 _UNMET = {
+    "qualifies": "{} changed since the replies were stored; api.refresh=true asks again",
     "undecided": "it is undecided",
     "fails": "every measured candidate fails",
     "not measured": "it was not measured",
@@ -54,21 +50,45 @@ _GAPS = {
     Gap.ONLY_TEXT: "the target gives only text, and no attributions",
     Gap.NO_INTERNALS: "only the outputs can be seen, and no internals",
     Gap.SYSTEM_ONLY: "the released run edited only the system prompt",
+    Gap.ONLY_FIXED_TEXT: "all of the edited text is fixed text, which many rows share",
+    Gap.CONSTANT: "it is constant: no prompt or edit changes its value",
+}
+_ASK_DIRECTLY = "ask {target} directly, with command=explain"
+#: What would settle an outcome that these leave open.
+_REMEDIES = {
+    "missing values": "Get the missing values, with a higher api.top_k or api.readout=path",
+    "silent prompts": "Use its log-probabilities, or rows on which it is less sure",
+    "few subsets": f"Raise ablation.subsets to {SUBSETS_A_SEGMENT} for each segment of the longest "
+    "prompt, or use ablation.method=leave_one_out",
+    "baseline": "Use rows that differ more, or a finer ablation.unit",
 }
 
 
 @dataclass(frozen=True)
 class Recommendation:
-    """`model` is as typed. It and `level` are None where no candidate qualifies."""
+    """`model` is as typed. It and `level` are None where no candidate qualifies. There is a
+    `next_step` wherever none qualifies for the strongest claim that was measured."""
 
     model: str | None
     level: str | None
     headline: str
     how_often: str | None
     caution: str | None
+    next_step: str | None = None
 
     def __str__(self) -> str:
-        return " ".join(filter(None, (self.headline, self.how_often, self.caution)))
+        return " ".join(filter(None, (self.headline, self.how_often, self.caution, self.next_step)))
+
+
+class Figure(NamedTuple):
+    """One of the four that decide. `beside` is what its value is to be read against."""
+
+    title: str
+    value: str = MISSING
+    beside: str = "not measured"
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.value} ({self.beside})."
 
 
 def reason_for(candidate: Candidate) -> str | None:
@@ -89,43 +109,99 @@ class AuditView:
         self.leader = self.names[verdict.leader_name] if verdict.leader_name else None
         self.sections = Sections(verdict, comparison.study)
         self.levels = {
-            name: LevelView(level, verdict, self.names, comparison.study.objective.unit)
+            name: LevelView(level, verdict, comparison.study)
             for name, level in verdict.levels.items()
         }
 
     def __str__(self) -> str:
-        return "\n\n".join([str(self.recommendation), *self.paragraphs])
+        parts = [str(self.recommendation), "\n".join(map(str, self.figures)), *self.paragraphs]
+        return "\n\n".join(filter(None, parts))
+
+    @cached_property
+    def recommendation(self) -> Recommendation:
+        if self.verdict.leader is None:
+            reason = reason_for(self.verdict.levels["prediction"].candidates[0])
+            headline = f"No candidate could be compared with {self.target}: {reason}."
+            advice = f"Try another candidate, or {_ASK_DIRECTLY.format(target=self.target)}."
+            return Recommendation(None, None, headline, None, None, advice)
+        level, leader = self.verdict.leader
+        view, edits = self.levels[level.name], self.levels["attribution"]
+        if leader.outcome != "qualifies":
+            claim = "is shown to be" if leader.outcome == "undecided" else "is"
+            headline = f"No candidate {claim} a faithful surrogate for {self.target}"
+            headline += " yet." if leader.outcome == "undecided" else " in what was measured."
+            nearest = f"For {level.name}, {self.leader} comes nearest."
+            return Recommendation(
+                None, None, headline, nearest, view.why_not(leader), view.next_step(leader)
+            )
+        headline = _USES[level.name].format(candidate=self.leader, target=self.target)
+        step: str | None = None
+        answers = self.verdict.levels["prediction"].candidate(leader.name)
+        if leader is not answers:
+            passed = answers.outcome == "qualifies"
+            headline += ", and to predict how it leans" if passed else ", but not for its answers"
+        elif others := edits.level.measured:
+            headline += ", but not to explain it"
+            if edits.level.outcome != "qualifies":
+                step = edits.next_step((edits.level.with_outcome("undecided") or others)[0])
+        headline += "." if leader.open_weights else ". Its weights are not known to be open."
+        scope = f"This holds for prompts like these, and for this version of {self.target}."
+        caution = next(view.weakest_group(leader), Note("scope", scope, "info"))
+        how_often = self.sections.how_often(leader)
+        return Recommendation(leader.name, level.name, headline, how_often, caution, step)
+
+    @property
+    def figures(self) -> list[Figure]:
+        """The leader's, at the level that it is recommended for or comes nearest at."""
+        if self.verdict.leader is None:
+            return []
+        level, leader = self.verdict.leader
+        edits = self.verdict.levels["attribution"].candidate(leader.name)
+        return self.levels[level.name].figures(leader, leader if leader.tops else edits)
 
     @property
     def paragraphs(self) -> list[str]:
-        """All but the recommendation."""
+        """What follows the recommendation and the figures, where there are no tables."""
         sentences = self.sections.sentences
-
-        def paragraph(*names: str) -> str:
-            return " ".join(sentence for name in names for sentence in sentences.get(name, ()))
-
         paragraphs = [
             *(" ".join([level.answer, *level.details]) for level in self.levels.values()),
-            *(paragraph("top"), paragraph("drivers"), paragraph("confusion", "accuracy")),
             *self.cautions,
-            *(paragraph("change"), paragraph("stopping"), self.gate),
+            *(" ".join(sentences.get(name, ())) for name in ("change", "stopping")),
+            self.gate,
         ]
         return list(filter(None, paragraphs))
 
+    @cached_property
+    def cautions(self) -> list[Note]:
+        """The limits that bear on every level."""
+        sampling, cautions = self.comparison.sampling, []
+        if masses := self.verdict.low_label_mass:
+            who = joined([f"{self.names[name]} ({mass:.1%})" for name, mass in masses.items()])
+            text = (
+                f"The labels hold less than half of the probability for {who}, so the figures "
+                "describe a preference among the labels, and not what the model would say."
+            )
+            cautions.append(Note("low_label_mass", text))
+        if self.verdict.groups_unknown:
+            text = "audit.by was not applied: released scores have no columns without their data."
+            cautions.append(Note("groups_unknown", text))
+        cautions += [Note("sampled", " ".join(sampling.sentences(name))) for name in sampling.names]
+        return cautions + provenance(self.comparison.study)
+
     @property
-    def notes(self) -> list[Note]:
-        """Every sentence that has a code."""
-        sentences = [
-            self.recommendation.caution,
-            *(
-                sentence
-                for level in self.levels.values()
-                for sentence in (level.answer, *level.details)
-            ),
-            *(sentence for section in self.sections.sentences.values() for sentence in section),
-            *self.cautions,
-        ]
-        return [sentence for sentence in sentences if isinstance(sentence, Note)]
+    def gate(self) -> str | None:
+        if (gate := self.verdict.gate) is None:
+            return None
+        met, unmet = [], []
+        changed = with_verb([self.names[name] for name in gate.changed], "has", "have")
+        for level in gate.required:
+            if passed := [self.names[name] for name in gate.met_by(level)]:
+                met.append(f"for {level.name} by {joined(passed)}")
+            else:
+                unmet.append(f"for {level.name} ({_UNMET[level.outcome].format(changed)})")
+        if unmet:
+            return f"audit.require is not met {joined(unmet)}."
+        return f"audit.require is met {'; '.join(met)}."
 
     @property
     def grids(self) -> list[Grid]:
@@ -136,177 +212,15 @@ class AuditView:
         """The recommendation's colour."""
         return self.verdict.leader.candidate.outcome if self.verdict.leader else "fails"
 
-    @cached_property
-    def cautions(self) -> list[Note]:
-        """Those that bear on every level."""
-        sampling = self.comparison.sampling
-        return [
-            *(self._caution(caution) for caution in self.verdict.cautions),
-            *(Note("sampled", " ".join(sampling.sentences(name))) for name in sampling.names),
-            *provenance(self.comparison.study),
-        ]
-
-    @property
-    def gate(self) -> str | None:
-        if (gate := self.verdict.gate) is None:
-            return None
-        met, unmet = [], []
-        for level in gate.required:
-            if passed := [
-                self.names[candidate.name] for candidate in level.with_outcome("qualifies")
-            ]:
-                met.append(f"for {level.name} by {joined(passed)}")
-            else:
-                unmet.append(f"for {level.name} ({_UNMET[level.outcome]})")
-        if unmet:
-            return f"audit.require is not met {joined(unmet)}."
-        return f"audit.require is met {'; '.join(met)}."
-
-    @cached_property
-    def recommendation(self) -> Recommendation:
-        if self.verdict.leader is None:
-            reason = reason_for(self.verdict.levels["prediction"].candidates[0])
-            headline = f"No candidate could be compared with {self.target}: {reason}."
-            return Recommendation(None, None, headline, None, None)
-        level, leader = self.verdict.leader
-        view = self.levels[level.name]
-        if leader.outcome != "qualifies":
-            return self._none_qualifies(view, leader)
-        answers = self.verdict.levels["prediction"].candidate(leader.name)
-        headline = _USES[level.name].format(candidate=self.leader, target=self.target)
-        if answers.outcome == "qualifies":
-            headline += "" if leader is answers else ", and to predict how it leans"
-            headline += ", but not which label it gives" if answers_otherwise(answers) else ""
-        headline += "." if leader.open_weights else ". Its weights are not known to be open."
-        how_often = self._how_often(view, leader, answers)
-        caution = next(self._limits(view, leader, answers))
-        return Recommendation(leader.name, level.name, headline, how_often, caution)
-
-    def _none_qualifies(self, view: "LevelView", leader: Candidate) -> Recommendation:
-        target, levels, bar = self.target, self.verdict.levels.values(), view.level.bar
-        headline = f"No candidate is a faithful surrogate for {target}."
-        if leader.outcome == "undecided":
-            headline = f"No candidate is shown to be a faithful surrogate for {target} yet."
-        elif any(level.with_outcome("not measured") for level in levels):
-            headline = f"No candidate is a faithful surrogate for {target} in what was measured."
-        if leader.prompts < FEWEST_PROMPTS:
-            needs = f"A verdict needs {FEWEST_PROMPTS} distinct, usable prompts."
-            return Recommendation(None, None, headline, None, Note("few_prompts", needs))
-        if leader.held_back == "same label":
-            caution = view.held_by_labels(leader)
-        elif leader.outcome == "undecided":
-            why = _why_undecided(leader)
-            caution = Note("undecided", f"It is too soon to rely on {self.leader}: {why}.")
-        else:
-            caution = Note(
-                "unfaithful", f"Do not take what these candidates do for what {target} does."
-            )
-        nearest = (
-            f"For {view.level.name}, {self.leader} comes nearest, with a {view.statistic} of "
-            f"{against(leader.value, bar)} against a bar of {bar:g}."
-        )
-        upright = leader.r > 0 and not leader.inverted
-        return Recommendation(None, None, headline, nearest if upright else None, caution)
-
-    def _how_often(self, view: "LevelView", leader: Candidate, answers: Candidate) -> str:
-        """`answers` is the leader at the level of prediction."""
-        if leader.top.top1.prompts:
-            return self.sections.how_often(view.level, leader.top)
-        sentences, bar, same = [], view.level.bar, answers.same_label
-        if leader is not answers or not same.prompts:
-            value = against(leader.value, bar)
-            sentences.append(f"Its {view.statistic} is {value}, over a bar of {bar:g}.")
-        if same.prompts:
-            sentences.append(
-                f"It prefers the same label as {self.target} on {share(same.value)} of the prompts "
-                f"({span(same)})."
-            )
-        return " ".join(sentences)
-
-    def _limits(self, view: "LevelView", leader: Candidate, answers: Candidate) -> Iterator[Note]:
-        """Of a leader that qualifies, the gravest first."""
-        level, sections, target = view.level, self.sections, self.target
-        if leader.coverage < THIN_COVERAGE:
-            yield from view.gaps([leader])
-        yield from sections.few_tops(leader.top)
-        if answers.held_back == "same label":
-            yield self.levels["prediction"].held_by_labels(answers)
-        for match in leader.tops:
-            if match.beats_baseline is False:
-                yield sections.no_better(level, {leader.name: match})
-        if leader.lo <= leader.baselines.fitted:
-            yield from view.baselines([leader])
-        if answers_otherwise(answers):
-            same = share(answers.same_label.value)
-            yield Note(
-                "other_labels",
-                f"Do not take answers from it: its label matches on only {same} of the prompts.",
-            )
-        pair = leader.name, self.verdict.target
-        for code, models in self.verdict.cautions:
-            if theirs := {name: models[name] for name in pair if name in models}:
-                yield self._caution(Caution(code, theirs))
-        if is_sampled(level.metric):
-            yield Note(
-                "only_where_it_varies",
-                f"This holds only where the replies of {target} vary: text that moves it while it "
-                "stays sure is unseen.",
-            )
-        edits = self.verdict.levels["attribution"].candidate(leader.name)
-        if leader is answers and edits.measured:
-            state = "is undecided" if edits.outcome == "undecided" else "fails"
-            yield Note(
-                "prediction_only",
-                f"Do not use it to explain {target}: for attribution, it {state}.",
-            )
-        yield from view.weakest_group(leader)
-        yield from (sections.without_dominant(top) for top in leader.tops[1:] if top.top1.prompts)
-        yield from view.gaps([leader])
-        scope = f"This holds for prompts like these, and for this version of {target}."
-        yield Note("scope", scope, "info")
-
-    def _caution(self, caution: Caution) -> Note:
-        def with_values(form: str) -> str:
-            return joined([f"{self.names[n]} ({v:{form}})" for n, v in caution.models.items()])
-
-        match caution.code:
-            case "low_label_mass":
-                text = (
-                    f"The labels hold less than half of the probability for "
-                    f"{with_values('.1%')}, so the figures describe a preference among the labels, "
-                    "and not what the model would say."
-                )
-            case "poor_fit":
-                text = (
-                    f"The fit to the subsets has a low held-out R² for {with_values('.2f')}, so "
-                    "the attribution level compares noisy estimates. More ablation.subsets, or a "
-                    "coarser unit, may help."
-                )
-            case "system_only":
-                who = ", ".join(self.names[name] for name in caution.models)
-                text = (
-                    f"The released attributions of {who} are of the system prompt alone, so their "
-                    "outcomes say nothing of the user's text."
-                )
-            case "groups_unknown":
-                text = (
-                    "audit.by was not applied: released scores have no columns without their data."
-                )
-        return Note(caution.code, text)
-
 
 class LevelView:
-    """`unit` is that of a model's value for a prompt."""
-
-    def __init__(self, level: Level, verdict: Verdict, names: Mapping[str, str], unit: str) -> None:
-        self.level, self._verdict, self._names = level, verdict, names
-        self._target = names[verdict.target]
+    def __init__(self, level: Level, verdict: Verdict, study: Study) -> None:
+        self.level, self._verdict, self._names = level, verdict, study.names
+        self._target, self._study, unit = study.names[verdict.target], study, study.objective.unit
         self.question = _QUESTIONS[level.name].format(self._target)
         self.compared = f"{unit} against {unit}" if level.metric == PRED else level.metric.title
         # That of a target that gives only text must not be taken for the paper's.
         self.statistic = "sampled fidelity" if is_sampled(level.metric) else "fidelity"
-        edits = "attributions" if level.metric == SOURCES else "edits"
-        self._cases = "prompts" if level.metric.per_prompt else edits
 
     @property
     def answer(self) -> str:
@@ -316,42 +230,147 @@ class LevelView:
         if not measured:
             return f"{claim}: not measured, since {reason_for(level.candidates[0])}."
         if len(passed) > 3:
-            answer = f"{len(passed)} of the {len(measured)} {kind} qualify"
-        elif passed:
-            answer = with_verb(self._named(passed), "qualifies", "qualify")
-        elif level.with_outcome("undecided"):
-            answer = "none qualifies yet: these prompts do not settle it"
-        elif len(measured) == 1:
-            answer = "none qualifies"
-        else:
-            answer = f"none of the {len(measured)} {kind} qualifies"
-        if (coverage := measured[0].coverage) < THIN_COVERAGE:
-            claim += f" (judged on as few as {share(coverage)} of the cases)"
-            return Note("thin_coverage", f"{claim}, {answer}.")
-        return f"{claim}, {answer}."
+            return f"{claim}, {len(passed)} of the {len(measured)} {kind} qualify."
+        if passed:
+            return f"{claim}, {with_verb(self._named(passed), 'qualifies', 'qualify')}."
+        if level.with_outcome("undecided"):
+            return f"{claim}, none qualifies yet: these prompts do not settle it."
+        return f"{claim}, none qualifies."
 
     @cached_property
     def details(self) -> list[str]:
-        """What stands behind the answer, and what limits it."""
+        """The best fidelity, and why candidates do not qualify where that figure does not say."""
         if not (measured := self.level.measured):
             return []
-        sentences = [
-            *self._standing(measured),
-            *self._inverted(measured),
-            *(
-                self.held_by_labels(candidate)
-                for candidate in measured
-                if candidate.held_back == "same label"
-            ),
-            *self._undecided(self.level.with_outcome("undecided")),
-            *self.baselines(measured),
-            *self._reservations(measured[0]),
-            *self.gaps(measured),
-        ]
+        best, bar, sentences = measured[0], self.level.bar, list[str]()
+        value, lo, hi = with_interval(best.value, best.lo, best.hi, bar=bar)
+        if best.r > 0 and not best.inverted:
+            ends = f" (95% interval {lo} to {hi})" if lo else ""
+            who = self._names[best.name]
+            sentences = [
+                f"{who} has a {self.statistic} of {value}{ends}, against a bar of {bar:g}."
+            ]
+        if known(best.fixed.value):
+            fixed = written(best.fixed.value)
+            sentences.append(f"Fixed text does not count; on that, it has {fixed}.")
+        by_cause: dict[str, Note] = {}
+        for candidate in measured:  # The tables have the others of each cause.
+            if (note := self.why_not(candidate)) and note.code != "below_bar":
+                by_cause.setdefault(note.code, note)
+        sentences += [*by_cause.values(), *self.weakest_group(best)]
+        if self.level.ceiling < bar:
+            text = (
+                f"{self._target} varies so much from call to call that even a perfect copy would "
+                f"reach only about {written(self.level.ceiling)}."
+            )
+            sentences.append(Note("noisy_target", text))
         for reason, names in self.unmeasured.items():
             who = joined(names) if len(names) < 3 else f"{len(names)} candidates"
             sentences.append(Note("not_measured", f"Not measured for {who}: {reason}."))
         return sentences
+
+    def figures(self, candidate: Candidate, edited: Candidate) -> list[Figure]:
+        """`edited` is the same model, at a level that has top segments."""
+        bar, top, (same, label_bar, constant) = self.level.bar, edited.top, candidate.labels
+        whole = f"{against(candidate.value, bar)} in all, against a bar of {bar:g}"
+        whole += ", but inverted" if candidate.inverted else ""
+        beyond = Figure(f"{self.statistic.capitalize()} beyond the baseline", beside=whole)
+        if known(candidate.beyond.value):
+            value, lo, hi = with_interval(*candidate.beyond[:3], bar=bar / 2)
+            beside = f"95% interval {lo} to {hi}, " if lo else ""
+            beyond = Figure(beyond.title, value, f"{beside}against {bar / 2:g}; {whole}")
+        tops, labels = Figure("Same top segment"), Figure("Same label")
+        if top.top1.prompts:
+            beside = span(top.top1)
+            if top.rule:
+                beside += f"; {share(top.top1_baseline)} with no model: {rule_name(top.rule)}"
+            if top.unanswered:
+                beside += f"; {top.unanswered:,} prompts with no answer count as misses"
+            tops = Figure(tops.title, share(top.top1.value), beside)
+        beside = "no value is missing" if candidate.coverage == 1 else "the rest have no bound"
+        if candidate.bounded and candidate.bounded.measured:
+            beside = f"{against(candidate.bounded.value, bar)} with unlisted labels at their bound"
+        elif candidate.known < candidate.coverage:
+            beside = f"{share(candidate.known)} of what decides is known"
+        if same.prompts:
+            text = "it is constant" if constant else f"{span(same)}, against {share(label_bar)}"
+            labels = Figure(labels.title, share(same.value), text)
+        return [beyond, tops, Figure("Coverage", share(candidate.coverage), beside), labels]
+
+    def why_not(self, candidate: Candidate) -> Note | None:
+        """Of one that was measured; None if it qualifies."""
+        if candidate.outcome == "qualifies":
+            return None
+        code, why = self._cause(candidate)
+        state = "fails" if candidate.outcome == "fails" else "is undecided"
+        if more := candidate.more_prompts:
+            sure = candidate.prompts < FEWEST_PROMPTS or candidate.held_back == "few prompts"
+            why += f": add at least {more:,}" if sure else f"; about {more:,} more may settle it"
+        return Note(code, f"{self._names[candidate.name]} {state}, since {why}.")
+
+    def _cause(self, candidate: Candidate) -> tuple[str, str]:
+        target, labels, top = self._target, candidate.labels, candidate.top
+        if candidate.prompts < FEWEST_PROMPTS or candidate.held_back == "few prompts":
+            return "few_prompts", (
+                f"a verdict needs {FEWEST_PROMPTS} distinct, usable prompts, and a yes needs "
+                f"{FEWEST_TO_QUALIFY}, lest rare disagreements be missed. It has "
+                f"{candidate.prompts:,}"
+            )
+        if swapped := swapped_labels(candidate):
+            return "swapped", f"it swaps {swapped}"
+        if candidate.inverted:
+            return "inverted", f"it moves opposite to {target}"
+        if labels.constant and (candidate.held_back == "constant" or candidate.outcome == "fails"):
+            label = "one place" if self._study.objective.options else quoted(labels.constant)
+            return "constant", f"it is constant: it answers {label} on every prompt"
+        match candidate.held_back:
+            case "baseline" if not known(candidate.beyond.value):
+                why = f"a baseline with no ablation leaves nothing of {target} to explain"
+            case "baseline":
+                why = (
+                    f"it has only {written(candidate.beyond.value)} beyond the baseline, which "
+                    f"needs no ablation; these prompts must show it above {self.level.bar / 2:g}"
+                )
+            case "top segment":
+                why = (
+                    f"it finds the top segment on {share(top.top1.value)} of the prompts, and a "
+                    f"rule with no model on {share(top.top1_baseline)}"
+                )
+            case "same label":
+                why = (
+                    f"its labels match on {share(labels.same.value)} of the prompts "
+                    f"({span(labels.same)}), against a bar of {share(labels.bar)}"
+                )
+            case "missing values":
+                why = f"only {share(candidate.coverage)} of the cases have values, and the outcome "
+                why += "hangs on the other prompts"
+            case "silent prompts":
+                why = f"the replies of {target} change on only {share(candidate.known)} of the "
+                why += "prompts, and show nothing of the rest"
+            case "few subsets":
+                why = "the subsets are too few to give the attributions of these prompts"
+            case "sign":
+                why = "these prompts leave open whether it is inverted"
+            case "margin":
+                why = "the whole audit shares one chance of error, which takes more prompts"
+            case _ if candidate.outcome == "undecided":
+                return "undecided", "it is too near the bar for so few prompts"
+            case _:
+                return "below_bar", f"its {self.statistic} is below the bar"
+        return str(candidate.held_back).replace(" ", "_"), why
+
+    def next_step(self, candidate: Candidate) -> str:
+        """After one that does not qualify."""
+        directly, remedy = _ASK_DIRECTLY.format(target=self._target), "Try a larger candidate"
+        if candidate.more_prompts:
+            remedy = f"Add {candidate.more_prompts:,} rows (only the new ones are scored)"
+        elif self.level.ceiling < self.level.bar:
+            remedy = f"Set a bar below {written(self.level.ceiling)}"
+        elif candidate.outcome == "undecided" and not known(candidate.beyond.value):
+            remedy = _REMEDIES["baseline"]
+        elif candidate.outcome == "undecided" and candidate.held_back != "baseline":
+            remedy = _REMEDIES.get(candidate.held_back or "", remedy)
+        return f"{remedy}; or {directly}."
 
     @property
     def unmeasured(self) -> dict[str | None, list[str]]:
@@ -362,73 +381,24 @@ class LevelView:
         return by_reason
 
     @property
-    def features(self) -> list[str]:
-        """What the baselines were fitted from."""
-        names = (name for candidate in self.level.measured for name in candidate.baselines.features)
-        return list(dict.fromkeys(names))
-
-    @property
-    def ranked_on_fewer(self) -> list[Candidate]:
-        """Those with a rival, if any two were ranked on fewer cases than one of them has."""
-        ranked = [candidate for candidate in self.level.measured if candidate.rival]
-        fewer = any(candidate.rival and candidate.rival.n != candidate.n for candidate in ranked)
-        return ranked if fewer else []
-
-    @property
     def grid(self) -> Grid:
-        """The main statistics, few enough for a paper's page."""
+        """The figures that decide, few enough for a paper's page."""
         heading = f"{self.statistic.capitalize()} [95% interval]"
         lines = (
             {
                 "Candidate": self._names[candidate.name],
                 "Outcome": candidate.outcome + (", inverted" if candidate.inverted else ""),
                 heading: estimate(candidate.value, candidate.lo, candidate.hi),
-                "Fidelity with no model": estimate(candidate.baselines.fitted),
-                "Same label": percent(candidate.same_label.value),
+                "Beyond the baseline": estimate(candidate.beyond.value),
                 "Same top": percent(candidate.top.top1.value),
                 "Same top with no model": percent(candidate.top.top1_baseline),
+                "Coverage": percent(candidate.coverage),
+                "Same label": percent(candidate.labels.same.value),
                 "n": number(candidate.n, ","),
             }
             for candidate in self.level.measured
         )
         return make_grid(f"{self.level.name.capitalize()}, for {self._target}", lines, texts=2)
-
-    def held_by_labels(self, candidate: Candidate) -> Note:
-        state = "fails" if candidate.outcome == "fails" else "is undecided"
-        same, bar = candidate.same_label, self.level.same_label_bar or 0
-        return Note(
-            "held_by_labels",
-            f"{self._names[candidate.name]} {state} by its labels: they match on "
-            f"{share(same.value)} of the prompts ({span(same)}), against a bar of {100 * bar:g}%.",
-        )
-
-    def baselines(self, candidates: Sequence[Candidate]) -> Iterator[Note]:
-        """For the first, and for any that qualifies without being clearly above its baseline."""
-        best = candidates[0]
-        passed = (candidate for candidate in candidates if candidate.outcome == "qualifies")
-        trivial = [candidate for candidate in passed if candidate.lo <= candidate.baselines.fitted]
-        candidate = max(trivial, key=lambda candidate: candidate.baselines.fitted, default=best)
-        _, fitted, features, beyond = candidate.baselines
-        if trivial or fitted >= max(candidate.value / 2, _NOTABLE_BASELINE):
-            what = joined(features) if len(features) < 3 else "a fit to the text's surface"
-            text = f"With no model at all, {what} alone can reach {written(fitted)}"
-            if trivial:
-                text += (
-                    f"; {with_verb(self._named(trivial), 'is', 'are')} not clearly better than that"
-                )
-            yield Note("not_above_baseline" if trivial else "high_baseline", f"{text}.")
-            if known(beyond.value):
-                text = (
-                    f"With that removed, {self._names[candidate.name]} has {written(beyond.value)}."
-                )
-                yield Note("beyond_baseline", text, "info")
-        if self.level.statistic == "rv" and best.baselines.shuffled >= _NOTABLE_BASELINE:
-            yield Note(
-                "many_labels",
-                "With so many labels for so few prompts, even shuffled values reach "
-                f"{written(best.baselines.shuffled)}; the lower end of the interval allows for "
-                "that.",
-            )
 
     def weakest_group(self, candidate: Candidate) -> Iterator[Note]:
         """Where a candidate that qualifies as a whole fails."""
@@ -443,7 +413,7 @@ class LevelView:
         ]
         if not failed:
             return
-        grouping, group, weakest = min(failed, key=lambda x: math.copysign(x[2].value, x[2].r))
+        grouping, group, weakest = min(failed, key=lambda x: copysign(x[2].value, x[2].r))
         where = f"Where {grouping_name(grouping, self._verdict)} is {quoted(group)}"
         if grouping.source == "confidence":
             where = f"On the third of the prompts where {self._target} is least sure"
@@ -454,138 +424,5 @@ class LevelView:
         else:
             yield Note("weak_group", f"{where}, the {self.statistic} of {name} drops from {drop}.")
 
-    def gaps(self, candidates: Sequence[Candidate]) -> Iterator[Note]:
-        """The first candidate's, or a qualifying one's if those are much larger."""
-        passed = (candidate for candidate in candidates if candidate.outcome == "qualifies")
-        thin = [candidate for candidate in passed if candidate.coverage < THIN_COVERAGE]
-        candidate = min(thin, key=lambda candidate: candidate.coverage, default=candidates[0])
-        if candidate.coverage < _LOW_COVERAGE:
-            why = "a model gave no probability for some label"
-            if is_sampled(self.level.metric):
-                why = f"too few replies gave a label, or {why}"
-            yield Note(
-                "low_coverage",
-                f"The figure for {self._names[candidate.name]} rests on "
-                f"{share(candidate.coverage)} of the {self._cases}; on the rest, {why}.",
-            )
-        fragile = (
-            candidate
-            for candidate in candidates
-            if candidate.bounded and candidate.bounded.outcome != candidate.outcome
-        )
-        if names := self._named(fragile):
-            yield Note(
-                "hangs_on_gaps",
-                f"The outcome for {joined(names)} hangs on the missing values: a rough guess at "
-                "them changes it.",
-            )
-
     def _named(self, candidates: Iterable[Candidate]) -> list[str]:
         return [self._names[candidate.name] for candidate in candidates]
-
-    def _standing(self, measured: Sequence[Candidate]) -> Iterator[str]:
-        best = measured[0]
-        ranked = [candidate for candidate in measured if candidate.rank]
-        bar = self.level.bar
-        if not best.r > 0 or best.inverted:
-            if not all(candidate.inverted for candidate in measured):
-                yield f"No candidate is seen to move with {self._target}."
-            return
-        leaders = _first_placed(ranked)
-        if len(leaders) > 1:
-            yield Note("tied", f"{joined(self._named(leaders))} are tied for first place.", "info")
-        lead = " is the best, and" if len(ranked) > 1 and len(leaders) == 1 else ""
-        value, lo, hi = with_interval(best.value, best.lo, best.hi, bar=bar)
-        who, ends = self._names[best.name] + lead, f" (95% interval {lo} to {hi})" if lo else ""
-        yield f"{who} has a {self.statistic} of {value}{ends}, against a bar of {bar:g}."
-        if best.same_label.prompts:
-            same = share(best.same_label.value)
-            yield f"It prefers the same label as {self._target} on {same} of the prompts."
-        yield from self._outranked(ranked)
-        first = _first_placed(
-            [candidate for candidate in ranked if candidate.open_weights and not candidate.inverted]
-        )
-        if first and not any(candidate.open_weights for candidate in leaders):
-            who = with_verb(self._named(first), "ranks", "rank")
-            reach = f"a {self.statistic} of" if len(first) == 1 else "up to"
-            value = against(max(candidate.value for candidate in first), bar)
-            yield f"Of those known to be open, {who} highest, with {reach} {value}."
-
-    def _outranked(self, ranked: Sequence[Candidate]) -> Iterator[Note]:
-        """Why a higher fidelity than the best's has a lower rank."""
-        higher = [
-            (candidate, candidate.rival)
-            for candidate in ranked
-            if candidate.rival and not candidate.inverted and candidate.r > 0
-            if candidate.value > ranked[0].value
-            and written(candidate.value) != written(ranked[0].value)
-        ]
-        if higher:
-            candidate, rival = max(higher, key=lambda pair: pair[0].value)
-            yield Note(
-                "outranked",
-                f"Ranks compare each two candidates on the {self._cases} that both have: "
-                f"{self._names[candidate.name]} reaches {written(candidate.value)} on its own "
-                f"{candidate.n:,}, but on the {rival.n:,} that it shares with "
-                f"{self._names[rival.name]} it has {against(rival.value, rival.rival_value)} "
-                f"against {against(rival.rival_value, rival.value)}.",
-                "info",
-            )
-
-    def _inverted(self, measured: Sequence[Candidate]) -> Iterator[Note]:
-        for candidate in measured:
-            if labels := swapped_labels(candidate):
-                name = self._names[candidate.name]
-                yield Note("swapped", f"{name} swaps {labels}, which never qualifies.")
-        if names := self._named(
-            candidate for candidate in measured if candidate.inverted and not candidate.swapped
-        ):
-            who = with_verb(names, "moves", "move")
-            yield Note("inverted", f"{who} opposite to {self._target}, which never qualifies.")
-
-    def _undecided(self, undecided: Sequence[Candidate]) -> Iterator[Note]:
-        if few := [candidate for candidate in undecided if candidate.prompts < FEWEST_PROMPTS]:
-            more = max(candidate.more_prompts or 0 for candidate in few)
-            yield Note(
-                "few_prompts",
-                f"A verdict needs {FEWEST_PROMPTS} distinct, usable prompts, and "
-                f"{with_verb(self._named(few), 'has', 'have')} fewer: add at least {more:,}.",
-            )
-        for candidate in undecided:
-            if candidate.prompts >= FEWEST_PROMPTS and candidate.held_back != "same label":
-                why = _why_undecided(candidate)
-                yield Note("undecided", f"{self._names[candidate.name]} is undecided: {why}.")
-
-    def _reservations(self, best: Candidate) -> Iterator[Note]:
-        if shifted := list(filter(answers_otherwise, self.level.with_outcome("qualifies"))):
-            least = share(min(candidate.same_label.value for candidate in shifted))
-            yield Note(
-                "other_labels",
-                f"Do not take answers from {joined(self._named(shifted))}: the leaning is alike, "
-                f"but the label matches on as few as {least} of the prompts.",
-            )
-        yield from self.weakest_group(best)
-        if self.level.ceiling < self.level.bar:
-            yield Note(
-                "noisy_target",
-                f"{self._target} varies so much from call to call that even a perfect copy would "
-                f"reach only about {written(self.level.ceiling)}.",
-            )
-
-
-def _first_placed(ranked: Sequence[Candidate]) -> list[Candidate]:
-    """They come in the order of their ranks."""
-    return [candidate for candidate in ranked if candidate.rank == ranked[0].rank]
-
-
-def _why_undecided(candidate: Candidate) -> str:
-    if candidate.held_back:
-        return _HELD_BACK[candidate.held_back]
-    if candidate.more_prompts:
-        return f"about {candidate.more_prompts:,} more prompts would probably settle it"
-    if candidate.hi - candidate.lo > _WIDE:
-        return (
-            "the estimate is near the bar, but its interval is too wide to say how many more "
-            "prompts would settle it; four times as many would about halve the interval"
-        )
-    return f"it is so near the bar that even {HOPELESS} times the prompts may not settle it"

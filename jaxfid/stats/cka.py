@@ -1,6 +1,6 @@
 """Linear CKA from width x width products, so that memory does not grow with the rows squared."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -10,9 +10,28 @@ from jaxfid.stats.agreement import FEWEST_ROWS, present
 _BLOCK = 2048
 
 
-def linear_cka(x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"]) -> float:
+class Cka(NamedTuple):
+    """`chance` is its mean over all orders of one side's rows. On few rows, that is high."""
+
+    value: float = np.nan
+    chance: float = np.nan
+
+    @property
+    def beyond_chance(self) -> float:
+        """0 on average for unrelated sides, and 1 for a copy."""
+        return (self.value - self.chance) / (1 - self.chance) if self.chance < 1 - 1e-6 else np.nan
+
+
+def linear_cka(x: Float[np.ndarray, "rows p"], y: Float[np.ndarray, "rows q"]) -> Cka:
     """Over the rows that both have. It equals the RV coefficient."""
-    return float(growing_rv(x, y, np.array([max(x.shape[1], y.shape[1])]))[0])
+    shared = np.flatnonzero(present(x) & present(y))
+    if len(shared) < FEWEST_ROWS:
+        return Cka()
+    parts = _scatters(x, y, shared)
+    xy, xx, yy = (np.einsum("ij,ij->", part, part, dtype=float) for part in parts)
+    shuffled = parts[1].trace(dtype=float) * parts[2].trace(dtype=float) / (len(shared) - 1)
+    with np.errstate(invalid="ignore"):
+        return Cka(*(np.array([xy, shuffled]) / np.sqrt(xx * yy)).tolist())
 
 
 def growing_rv(

@@ -30,26 +30,49 @@ def folds_of(
     return np.random.default_rng(seed).permutation(len(prompts))[prompt] % count
 
 
+class Design(NamedTuple):
+    """Standardised features side by side. It is kept by column, since rows are taken often."""
+
+    values: Float[np.ndarray, "columns rows"]
+    #: The feature of each column.
+    names: list[str]
+
+    @classmethod
+    def of(cls, features: Mapping[str, Float[np.ndarray, "rows _"]], rows: int) -> "Design":
+        blocks = {name: standardised(values).T for name, values in features.items()}
+        names = [name for name, block in blocks.items() for _ in block]
+        return cls(np.vstack([np.empty((0, rows)), *blocks.values()]), names)
+
+
 class HeldOutRegression:
-    """Fits to the same rows. Each fold's sums are taken once, so that a trial costs no pass."""
+    """Fits to the same rows. Each fold's sums are taken once, so that a trial costs no pass.
+
+    With an `owner` for each row, features lose their owner's mean, as targets must have. A row
+    counts as if it were `scale` times as large.
+    """
 
     def __init__(
-        self, features: Mapping[str, Float[np.ndarray, "rows _"]], cluster: Int[np.ndarray, " rows"]
+        self,
+        design: Design,
+        cluster: Int[np.ndarray, " rows"],
+        owner: Int[np.ndarray, " rows"] | None = None,
+        scale: Float[np.ndarray, " rows"] | float = 1.0,
     ) -> None:
         fold = folds_of(cluster)
         self._folds = [np.flatnonzero(fold == number) for number in range(FOLDS)]
-        blocks, width = [np.ones((len(cluster), 1))], 1
-        self._columns: dict[str, range] = {}
-        if not all(map(len, self._folds)):  # Too few prompts to hold any out.
-            features = {}
-        for name, values in features.items():
-            if (block := standardised(values)).size:
-                blocks.append(block)
-                self._columns[name] = range(width, width + block.shape[1])
-                width += block.shape[1]
-        self._design = np.hstack(blocks)
-        self._parts = [self._design[rows] for rows in self._folds]
+        self._scale = np.reshape(scale, (-1, 1))
+        self._design = np.empty((len(cluster), 1 + len(design.names)), order="F")
+        self._design[:, 0] = 1
+        self._design[:, 1:] = within(design.values.T, 0 * cluster if owner is None else owner)
+        self._design *= self._scale
+        self._parts = [self._design.T.take(rows, axis=1).T for rows in self._folds]
         self._squares = np.array([part.T @ part for part in self._parts])
+        # Rounding must not make a feature of what is the same in all of these rows.
+        varies = self._squares.sum(0).diagonal() > 1e-12 * len(cluster)
+        self._columns: dict[str, list[int]] = {}
+        for column, name in enumerate(design.names, 1):
+            if varies[column] and all(map(len, self._folds)):
+                self._columns.setdefault(name, []).append(column)
 
     def best(
         self, target: Float[np.ndarray, "rows *labels"], among: Sequence[str] | None = None
@@ -58,7 +81,7 @@ class HeldOutRegression:
         left = [name for name in self._columns if among is None or name in among]
         if not left:
             return HeldOutFit([], np.full_like(target, np.nan))
-        y = (target - target.mean(0)).reshape(len(target), -1)
+        y = self._scaled(target)
         products = np.array([p.T @ y[at] for p, at in zip(self._parts, self._folds, strict=True)])
         chosen: list[str] = []
         explained, least_gain = -np.inf, _LEAST_GAIN * np.square(y).sum()
@@ -82,11 +105,14 @@ class HeldOutRegression:
         self, features: Sequence[str], values: Float[np.ndarray, "rows *labels"]
     ) -> Float[np.ndarray, "rows *labels"]:
         """What least squares on the features leaves; NaN where that is only rounding."""
-        at, centred = self._at(features), values - values.mean(0)
+        at, centred = self._at(features), self._scaled(values)
         design, squares = self._design[:, at], self._squares.sum(0)[np.ix_(at, at)]
         left = centred - design @ np.linalg.lstsq(squares, design.T @ centred, rcond=1e-10)[0]
         real = np.square(left).sum() > 1e-10 * np.square(centred).sum()
-        return left if real else np.full_like(left, np.nan)
+        return left.reshape(values.shape) if real else np.full_like(values, np.nan)
+
+    def _scaled(self, values: Float[np.ndarray, "rows *labels"]) -> Float[np.ndarray, "rows _"]:
+        return (values - values.mean(0)).reshape(len(values), -1) * self._scale
 
     def _at(self, features: Sequence[str]) -> list[int]:
         return [0, *(column for name in features for column in self._columns[name])]
@@ -123,7 +149,7 @@ def within(
     values: Float[np.ndarray, "rows *columns"], owner: Int[np.ndarray, " rows"]
 ) -> Float[np.ndarray, "rows *columns"]:
     """Each row less the mean of its owner's rows. No value may be missing."""
-    counts, left = np.bincount(owner)[owner], np.array(values, float, order="F")
+    counts, left = np.bincount(owner).clip(1), np.array(values, float, order="F")
     for column in left.T if left.ndim > 1 else [left]:
-        column -= np.bincount(owner, column)[owner] / counts
+        column -= (np.bincount(owner, column) / counts).take(owner)
     return left

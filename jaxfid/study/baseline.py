@@ -1,13 +1,14 @@
 """What needs no model: the one baseline that fidelity is read against, and the controls.
 
-The baseline is a linear fit from features of the text, judged on prompts that it has not seen.
+The baseline is a linear fit from features of the text and, in an audit, from the target's value on
+the whole prompt. It is judged on prompts that it has not seen.
 Each feature is a few columns. Released scores come without text, and so have only some of them.
 """
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,9 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.core import Conversation
-from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree
+from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.stats.bootstrap import Agreement, Weights
-from jaxfid.stats.held_out import HeldOutRegression, standardised, within
+from jaxfid.stats.held_out import Design, HeldOutRegression, standardised, within
 from jaxfid.study.study import Study
 
 #: NaN where unknown.
@@ -32,6 +33,14 @@ RESPONSE_LENGTH, RESPONSE_WORDS = "the response's length", "words shared with th
 _WORD, _SENTENCE_END = re.compile(r"\w+"), re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 #: A word, a digit or a mark: about what a token is, with no tokenizer.
 _PIECE = re.compile(r"[^\W\d]+|\S")
+#: Text is fixed if more than this share of the prompts have it. A word must have the same
+#: characters on one side too, this many of them.
+_FIXED, _CONTEXT = 0.2, 12
+#: A model's value on the whole prompt may be spread over its segments by these features.
+_SPREADS = {
+    "position": ("position", "being first", "being last", "role", "segment count"),
+    "wording": (LENGTH, SHARED_WORDS, RESPONSE_WORDS, "field", "recurring text"),
+}
 #: Options that this many rows share are labels in all but name.
 _SHARED_OPTIONS = 5
 
@@ -47,53 +56,90 @@ class Fit(NamedTuple):
 
 
 class Baseline:
-    """Of one metric's rows. Fits to the same rows, one after another, share their regression.
-
-    With `prompts`, the prompt of each row, features and target both lose their prompt's mean.
-    """
+    """Of one metric's rows. `owner` gives each row's prompt, where a prompt has several."""
 
     def __init__(
         self,
         features: Features,
         cluster: Int[np.ndarray, " rows"],
-        prompts: Int[np.ndarray, " rows"] | None = None,
+        owner: Int[np.ndarray, " rows"] | None = None,
     ) -> None:
-        self.features, self._cluster, self._prompts = features, cluster, prompts
-        self._rows: Rows | None = None
+        self.features, self._cluster, self._owner = features, cluster, owner
+        self._last: tuple[tuple[bytes, bool], HeldOutRegression] | None = None
 
-    def fit(self, target: Series, rows: Rows, among: Sequence[str] | None = None) -> Fit:
+    def fit(
+        self, target: Series, rows: Rows, among: Sequence[str] | None = None, within: bool = False
+    ) -> Fit:
         """The best held-out fit to the target on those rows."""
-        if self._prompts is not None:
-            target = spread(within(target[rows], self._prompts[rows]), rows)
-        features, predicted = self._regression_on(rows).best(target[rows], among)
+        target = self.on(target, rows, within)
+        rows = present(target)
+        features, predicted = self._regression(rows, within).best(target[rows], among)
         return Fit(spread(predicted, rows), target, features)
+
+    def on(self, values: Series, rows: Rows, within_prompts: bool = False) -> Series:
+        """NaN off those rows. Within prompts, each loses its prompt's mean; a lone value then says
+        nothing, nor does what is left by rounding alone."""
+        if not within_prompts or self._owner is None:
+            return spread(values[rows], rows)
+        rows = rows & (np.bincount(self._owner, rows)[self._owner] > 1)
+        left = within(values[rows], self._owner[rows])
+        real = np.square(left).sum() > 1e-10 * np.square(values[rows]).sum()
+        return spread(left if real else np.full_like(left, np.nan), rows)
 
     def removed(self, features: list[str], x: Series, y: Series, rows: Rows) -> Fit:
         """Both models' values, less what the features explain of each."""
-        if not features:
-            return Fit(np.full_like(x, np.nan), y, features)
-        regression = self._regression_on(rows)
+        regression = self._regression(rows, False)
         # What is left counts if it runs the way that the whole does.
         sign = np.copysign(1, ((x[rows] - x[rows].mean(0)) * y[rows]).sum())
         x, y = (spread(regression.without(features, side[rows]), rows) for side in (x, y))
         return Fit(sign * x, y, features)
+
+    def leaves(self, x: Series, y: Series, rows: Rows, more: Features) -> tuple[Series, Series]:
+        """Both sides within prompts, less the best fit to `y` from these features and `more`.
+        Where nothing is left, `x` is 0 and `y` is NaN.
+
+        Large prompts are scaled down, or a few that both models react to would stand for all.
+        """
+        x, y = np.nan_to_num(self.on(x, rows, True)), self.on(y, rows, True)
+        if (rows := present(y)).sum() < FEWEST_ROWS:
+            return x, y
+        owner = None if self._owner is None else self._owner[rows]
+        scale = np.minimum(_taming(x[rows], owner), _taming(y[rows], owner))
+        designs = self._design, Design.of(more, len(rows))
+        values = np.vstack([design.values.compress(rows, axis=1) for design in designs])
+        design = Design(values, [name for design in designs for name in design.names])
+        regression = HeldOutRegression(design, self._cluster[rows], owner, scale)
+        features = regression.best(y[rows]).features
+        x, y = (spread(regression.without(features, side[rows]), rows) for side in (x, y))
+        return np.nan_to_num(x), y
 
     def table(self, fits: Sequence[Fit], weights: Weights) -> pd.DataFrame:
         """Value, lo, hi, n and features."""
         table = explained(agree([(x, y) for x, y, _ in fits], self._cluster, weights))
         return table.assign(features=[", ".join(fit.features) or None for fit in fits])
 
-    def _regression_on(self, rows: Rows) -> HeldOutRegression:
-        if self._rows is None or not np.array_equal(rows, self._rows):
-            features = {name: values[rows] for name, values in self.features.items()}
-            if self._prompts is not None and rows.any():
-                # Rounding must not make a feature of what is the same throughout each prompt.
-                features = {
-                    name: within(standardised(values), self._prompts[rows]).round(9)
-                    for name, values in features.items()
-                }
-            self._rows, self._regression = rows, HeldOutRegression(features, self._cluster[rows])
-        return self._regression
+    @cached_property
+    def _design(self) -> Design:
+        return Design.of(self.features, len(self._cluster))
+
+    def _regression(self, rows: Rows, within_prompts: bool) -> HeldOutRegression:
+        """Fits to the same rows, one after another, share it."""
+        key = rows.tobytes(), within_prompts
+        if self._last is None or self._last[0] != key:
+            owner = self._owner[rows] if within_prompts and self._owner is not None else None
+            design = self._design._replace(values=self._design.values.compress(rows, axis=1))
+            self._last = key, HeldOutRegression(design, self._cluster[rows], owner)
+        return self._last[1]
+
+
+def _taming(values: Series, owner: Int[np.ndarray, " rows"] | None) -> Float[np.ndarray, " rows"]:
+    """Brings the largest quarter of the prompts down to the size of the next."""
+    if owner is None:
+        values, owner = values - np.median(values, axis=0), np.arange(len(values))
+    squares = np.square(values).reshape(len(values), -1).sum(1)
+    sizes = np.sqrt(np.bincount(owner, squares) / np.bincount(owner).clip(1))
+    most = np.quantile(sizes[sizes > 0], 0.75) if sizes.any() else 1
+    return most / sizes.clip(most)[owner]
 
 
 def explained(agreement: Agreement) -> pd.DataFrame:
@@ -113,17 +159,20 @@ def spread(values: np.ndarray, rows: Rows) -> Series:
 # The features.
 
 
-def prompt_features(study: Study) -> Features:
+def prompt_features(study: Study, is_fixed: Bool[np.ndarray, " segments"]) -> Features:
     rows = study.prompts["row"]
     length = rows.map(_prompt_lengths(study))
     messages = study.segments.groupby(["row", "role"])["count"].max()
     count = rows.map(messages.groupby("row").sum())
+    fixed = study.segments[is_fixed]
+    texts = recurring_text(fixed["text"]).dropna()
     overlap = rows.map({row: _answered_share(p) for row, p in study.conversations.items()})
     return _arrays(
         {
             LENGTH: [length, np.log1p(length.astype(float))],
             "segment count": [count, 1 / count],
             SHARED_WORDS: [overlap],
+            "recurring text": [rows.isin(part) for _, part in fixed["row"].groupby(texts)],
         }
         | _reply_features(study)
     )
@@ -214,10 +263,44 @@ def segment_features(study: Study) -> Features:
             "segment count": [np.log(count), 1 / count],
             "field": _indicators(segments["field"]),
             SHARED_WORDS: shared,
-            "recurring text": _indicators(recurring_text(text)),
+            "recurring text": _indicators(
+                recurring_text(text.str.replace(r"\d+", "0", regex=True))
+            ),
         }
         | replies
     )
+
+
+def spreads(surface: Features) -> Features:
+    """Every attribution holds the value of its whole prompt. So that value foretells much of them,
+    once it is multiplied by these columns."""
+    ones = np.ones_like(surface[LENGTH][:, :1])
+    return {
+        way: np.hstack([ones, *(standardised(surface[name]) for name in names if name in surface)])
+        for way, names in _SPREADS.items()
+    }
+
+
+def fixed_text(study: Study) -> Bool[np.ndarray, " segments"]:
+    """Text that does not vary between the prompts, such as an instruction. However many rows
+    have it, it is one text, and says nothing of how two models read the others."""
+    segments, cluster = study.segments, pd.Series(study.cluster[study.owner])
+    keys = [segments["text"].str.strip().reset_index(drop=True)]
+    if study.ablation.unit == "word" and segments["text"].notna().all():
+        places = segments[["row", "turn", "start", "end"]].to_numpy(int).tolist()
+        turns = {row: prompt.turns for row, prompt in study.conversations.items()}
+        spans = [(turns[row][turn].text, start, end) for row, turn, start, end in places]
+        keys = [
+            pd.Series([text[max(start - _CONTEXT, 0) : end] for text, start, end in spans]),
+            pd.Series([text[start : end + _CONTEXT] for text, start, end in spans]),
+        ]
+    # `ablation.sample` keeps only a share of each text's places.
+    kept = len(segments) / max(segments.groupby(["row", "role"])["count"].max().sum(), 1)
+    least = max(_FIXED * (study.cluster.max() + 1) * min(kept, 1), 2)
+    recurs = [cluster.groupby(key).transform("nunique").to_numpy(float) > least for key in keys]
+    # Released scores have one system text for all prompts, which they do not give.
+    untold = segments["text"].isna() & (segments["role"] == "system")
+    return np.any([*recurs, untold.to_numpy(bool)], axis=0)
 
 
 def recurring_text(texts: pd.Series) -> pd.Series:

@@ -31,6 +31,7 @@ from jaxfid.study.baseline import (
     beyond_class,
     beyond_length,
     choice_classes,
+    fixed_text,
     link_features,
     prompt_features,
     segment_features,
@@ -190,9 +191,15 @@ class Comparison:
             again, first = (np.where(shared, call, np.nan) for call in (again, first))
         return self._controlled(again, metric), self._controlled(first, metric)
 
-    def self_agreement(self, names: Sequence[str], metric: Metric) -> Agreement:
-        sides = [self.repeated(name, metric) for name in names]
-        return agree(sides, self.cluster(metric), self.study.weights)
+    def self_agreement(
+        self,
+        names: Sequence[str],
+        metric: Metric,
+        rows: Bool[np.ndarray, " rows"] | slice = slice(None),
+    ) -> Agreement:
+        calls = (self.repeated(name, metric) for name in names)
+        sides = [(again[rows], first[rows]) for again, first in calls]
+        return agree(sides, self.cluster(metric)[rows], self.study.weights)
 
     def agreement(
         self,
@@ -239,10 +246,19 @@ class Comparison:
             return [self.sampling.present(metric, pair) for pair in pairs]
         return [present(x) & present(y) for x, y in self.sides(metric, pairs)]
 
-    def baseline(self, metric: Metric, within_prompts: bool = False) -> Baseline:
-        """What a fit with no model reaches on a metric's rows."""
-        prompts = self.prompt_of(metric) if within_prompts else None
-        return Baseline(self.features(metric), self.cluster(metric), prompts)
+    def varying(self, metric: Metric) -> Bool[np.ndarray, " rows"]:
+        """A metric's rows, but for those of fixed text."""
+        if metric.per_prompt:
+            return np.ones(len(self.study.prompts), bool)
+        return ~self._fixed[self.segment_of(metric)]
+
+    @cached_property
+    def _fixed(self) -> Bool[np.ndarray, " segments"]:
+        return fixed_text(self.study)
+
+    def baseline(self, metric: Metric) -> Baseline:
+        """What a fit to the text alone reaches on a metric's rows."""
+        return Baseline(self.features(metric), self.cluster(metric))
 
     def features(self, metric: Metric) -> Features:
         """What is known of a metric's rows with no model."""
@@ -273,7 +289,7 @@ class Comparison:
 
     @cached_property
     def _prompt_features(self) -> Features:
-        return prompt_features(self.study)
+        return prompt_features(self.study, self._fixed)
 
     @cached_property
     def _segment_features(self) -> Features:

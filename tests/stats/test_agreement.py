@@ -83,7 +83,7 @@ def test_a_constant_gives_null(constant, random, weights):
     for one in (found, vectors):
         for name in one.draws:
             assert np.isnan([one.value(name), *one.interval(name)]).all(), name
-    assert np.isnan(linear_cka(np.c_[x, -x], np.c_[flat, flat]))
+    assert np.isnan(linear_cka(np.c_[x, -x], np.c_[flat, flat]).value)
 
 
 def test_two_rows_give_null_and_one_prompt_no_interval(weights):
@@ -244,7 +244,7 @@ def test_rv_is_r2_for_one_column_and_cka_for_any(random, weights):
     )
     found = agree([(x, y)], CLUSTER, weights).value("rv")[0]
     assert found == pytest.approx(equation_22(x, y), abs=1e-12)
-    assert found == pytest.approx(linear_cka(x, y), abs=1e-6)
+    assert found == pytest.approx(linear_cka(x, y).value, abs=1e-6)
     expected = [equation_18(x[:, :size], y[:, :size]) for size in (1, 2, 3)]
     assert growing_rv(x, y, np.arange(1, 4)) == pytest.approx(expected, abs=1e-6)
 
@@ -254,9 +254,18 @@ def test_cka_of_unequal_widths_with_gaps_and_offsets_builds_no_gram_matrix(rando
     y = x @ random.normal(size=(8, 12)) + random.normal(size=(20_000, 12)) + 1e4
     y[::7, 3] = np.nan
     shared = np.isfinite(y).all(1)
-    assert linear_cka(x, y) == pytest.approx(equation_18(x[shared], y[shared]), abs=1e-6)
+    assert linear_cka(x, y).value == pytest.approx(equation_18(x[shared], y[shared]), abs=1e-6)
     tracemalloc.start()
     linear_cka(x, y)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes + y.nbytes
+
+
+def test_cka_of_unrelated_models_is_its_chance_level(random):
+    x, y = random.normal(size=(2, 500, 700))
+    cka = linear_cka(x, y)
+    shuffled = np.mean([equation_18(random.permutation(x), y) for _ in range(3)])
+    assert cka.value > 0.55 and cka.chance == pytest.approx(shuffled, abs=0.003)
+    assert cka.beyond_chance == pytest.approx(0, abs=0.01)
+    assert linear_cka(x, 2 * x).beyond_chance == pytest.approx(1, abs=1e-4)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxfid.auditing.beyond import AgainstBaseline
 from jaxfid.auditing.decision import OUTCOMES, Outcome
 from jaxfid.auditing.stand_in.fit import Fit, Truth, regress
 from jaxfid.auditing.stand_in.inputs import Column, Inputs, Layout, Reader, kind_tag
@@ -26,6 +27,7 @@ from jaxfid.signals.outputs import ATTR
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Draws, Weights, interval, weighted_mean
 from jaxfid.stats.held_out import folds_of
 from jaxfid.stats.shares import Estimate, paired_difference
+from jaxfid.study.attributions import Attributions
 from jaxfid.study.baseline import Baseline
 from jaxfid.study.fidelity import Comparison
 
@@ -127,7 +129,9 @@ def fit_stand_in(
     kind = _set_aside(TopSegments(comparison, target))
     tag = kind_tag(kind) if kind else None
     dominant = reader.tagged(tag)
-    trial = _Trial(reader, layout, target, truth, dominant, comparison.baseline(ATTR))
+    called = AgainstBaseline(comparison, ATTR, Attributions.of(comparison.study, target))
+    baselines = {0: comparison.baseline(ATTR), 1: called.baseline()}
+    trial = _Trial(reader, layout, target, truth, dominant, baselines)
     fits, estimates, held_out = {}, {}, {}
     # Where the candidates are read on the label that the target chose, that takes a call.
     for calls in [1, 0] if study.objective.chosen is None else [1]:
@@ -188,7 +192,8 @@ class _Trial:
     target: str
     truth: Truth
     dominant: Mask
-    baseline: Baseline
+    #: By the calls to the target: with one, the baseline has its log-odds too.
+    baselines: Mapping[int, Baseline]
 
     def run(self, calls: int, coverage: float) -> tuple[Fit, pd.DataFrame, HeldOut]:
         """The fit to all prompts, the held-out estimates by segment, and how good those are."""
@@ -215,7 +220,9 @@ class _Trial:
         if len(layout.signals) > 1:
             fewer = reader.inputs(layout.only(closest), called)[rows]
             alone = remembered(_cross_predicted, fewer, truth, folds)
-        no_model = self.baseline.fit(self.truth.attribution, rows & self.truth.known).x[rows]
+        no_model = (
+            self.baselines[calls].fit(self.truth.attribution, rows & self.truth.known).x[rows]
+        )
         known = estimates.assign(actual=truth.attribution, prompt=inputs.prompt)[truth.known]
         inside = known["actual"].between(known["lo"], known["hi"])
         held_out = HeldOut(

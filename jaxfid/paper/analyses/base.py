@@ -153,6 +153,12 @@ def fidelity_lines(
     return table[table["metric"].isin([metric.name for metric in metrics])].drop(columns="task")
 
 
+def with_signs(comparison: Comparison, lines: pd.DataFrame) -> pd.DataFrame:
+    """Adds r, without which an inverted model would look like a copy."""
+    keys, signs = ["surrogate", "target", "metric"], comparison.table.query("statistic == 'r'")
+    return lines.merge(signs[[*keys, "value"]].rename(columns={"value": "r"}), "left", keys)
+
+
 def same_level_metrics(comparison: Comparison) -> list[Metric]:
     return [metric for metric in comparison.metrics.values() if not metric.cross]
 

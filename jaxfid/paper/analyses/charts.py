@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import pandas as pd
+
 from jaxfid.signals import catalogue
 
 #: A value that rests on a smaller share of its cases gets a star.
@@ -69,6 +71,11 @@ class Heatmaps(Chart):
     centre: float | None = None
     #: Panels that share one square, below and above its diagonal, if both are symmetric.
     halves: tuple[tuple[str, str], ...] = ()
+
+    def shown(self, table: pd.DataFrame) -> pd.Series:
+        """Each value, with the sign of its `r` where the table has one."""
+        values = table[self.value].astype(float)
+        return values.mask(table["r"] < 0, -values.abs()) if "r" in table else values
 
 
 @dataclass(frozen=True, kw_only=True)

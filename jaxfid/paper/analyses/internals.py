@@ -148,8 +148,10 @@ def cka(comparison: Comparison, models: Models) -> pd.DataFrame:
         ]
         table = pd.DataFrame(pairs, columns=["surrogate", "target"])
         fidelity = agreement.value(agreement.headline)
-        table = table.assign(metric=metric.name, cka=values, fidelity=fidelity, n=agreement.n)
-        tables.append(table.assign(**_over_pairs(table, comparison.study.bootstrap.seed)))
+        plain, chance = np.reshape(values, (-1, 2)).T
+        table = table.assign(metric=metric.name, cka=plain, fidelity=fidelity, n=agreement.n)
+        table = table.assign(**_over_pairs(table, comparison.study.bootstrap.seed), chance=chance)
+        tables.append(table.assign(beyond_chance=[value.beyond_chance for value in values]))
     return pd.concat(tables)
 
 
@@ -208,7 +210,8 @@ def _rv_curves(
         sizes = np.unique(np.geomspace(1, len(first), 12).round().astype(int))
         rv = growing_rv(x @ first.T, y @ second.T, sizes)
         curves.append(pd.DataFrame({"projection": kind, "size": sizes, "rv": rv}))
-    return pd.concat([*curves, curves[0].assign(projection="full CKA", rv=linear_cka(x, y))])
+    levels = zip(("full CKA", "full CKA by chance"), linear_cka(x, y), strict=True)
+    return pd.concat(curves + [curves[0].assign(projection=name, rv=rv) for name, rv in levels])
 
 
 def projections(comparison: Comparison, models: Models) -> pd.DataFrame:
@@ -273,14 +276,15 @@ ANALYSES = [
         "Whole residuals against log-odds",
         (17, 1),
         "A point for each pair: linear CKA of the final residuals (pred) and of their changes "
-        "(attr), against the fidelity of the log-odds alone. On few rows, CKA is high even for "
-        "unrelated models. The table has the correlation over pairs, with its p-value.",
+        "(attr), against the fidelity of the log-odds alone. It is scaled so that shuffled rows "
+        "give 0. The table has the plain CKA too, its chance level, and its correlation with "
+        "fidelity over pairs.",
         cka,
         Scatter(
             x="fidelity",
             x_label="F_pred or F_attr (r² or RV)",
-            value="cka",
-            value_label="linear CKA",
+            value="beyond_chance",
+            value_label="linear CKA beyond chance",
             series="metric",
             diagonal=True,
             r2_by_series=True,

@@ -17,6 +17,7 @@ from jaxfid.paper.analyses.base import (
     need_lone_deletions,
     need_two_models,
     same_level_metrics,
+    with_signs,
 )
 from jaxfid.paper.analyses.charts import Dots, Heatmaps, Lines, Scatter
 from jaxfid.paper.analyses.pooling import among, pooled_median
@@ -39,7 +40,7 @@ _GROUPS = [
 
 
 def same_level(comparison: Comparison, models: Models) -> pd.DataFrame:
-    table = fidelity_lines(comparison, same_level_metrics(comparison))
+    table = with_signs(comparison, fidelity_lines(comparison, same_level_metrics(comparison)))
     if comparison.study.fitted or any(scores.withheld for scores in models.values()):
         return table[table.groupby("metric")["value"].transform("count") > 0]
     return table
@@ -47,7 +48,7 @@ def same_level(comparison: Comparison, models: Models) -> pd.DataFrame:
 
 def cross_level(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
-    return fidelity_lines(comparison, cross_level_metrics(comparison))
+    return with_signs(comparison, fidelity_lines(comparison, cross_level_metrics(comparison)))
 
 
 def nrmse(comparison: Comparison, models: Models) -> pd.DataFrame:
@@ -58,7 +59,7 @@ def nrmse(comparison: Comparison, models: Models) -> pd.DataFrame:
 
 def magnitude_alignment(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
-    table = fidelity_lines(comparison, [ATTR, MAG, ALIGN])
+    table = with_signs(comparison, fidelity_lines(comparison, [ATTR, MAG, ALIGN]))
     table = table[table["surrogate"].isin(models) & table["target"].isin(models)]
     signed = table[table["metric"] == ALIGN.name]
     cosines = {name: np.abs(scores.signal(ALIGNMENT)) for name, scores in models.items()}
@@ -68,7 +69,7 @@ def magnitude_alignment(comparison: Comparison, models: Models) -> pd.DataFrame:
     agreement = agree(sides, comparison.cluster(ALIGN), comparison.study.weights)
     low, high = agreement.interval("r2")
     unsigned = signed.assign(metric="align_unsigned", value=agreement.value("r2"), lo=low, hi=high)
-    return pd.concat([table, unsigned])
+    return pd.concat([table, unsigned.assign(r=agreement.value("r"))])
 
 
 _R2 = Heatmaps(
@@ -188,8 +189,8 @@ ANALYSES = [
         (5, 1),
         "How much of one model's variation the other explains: in answers (F_pred), in which "
         "text matters (F_attr), in the size and direction of the internal change (F_mag, F_align), "
-        "and in attention. A square with two titles has one below its diagonal, and one above. r² "
-        "ignores the sign, which the tables give as r.",
+        "and in attention. A square with two titles has one below its diagonal, and one above. A "
+        "minus sign marks a pair that is inverted: its r is negative.",
         same_level,
         _R2,
     ),

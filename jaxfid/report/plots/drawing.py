@@ -426,6 +426,10 @@ def _note(
         text.endswith("*") for panel in panels for text in marks.cell_texts(panel.table, chart)
     ):
         notes.append(f"* The pair shares less than {LOW_COVERAGE:.0%} of its cases.")
+    if isinstance(chart, Heatmaps) and any(
+        "r" in panel.table and (panel.table["r"] < 0).any() for panel in panels
+    ):
+        notes.append("− The pair is inverted: its r is negative.")
     if coverage:
         notes.append(_coverage_note(coverage, names))
     return " ".join(notes)

@@ -70,9 +70,9 @@ def cell_texts(table: pd.DataFrame, chart: Heatmaps) -> list[str]:
     """As the paper writes them, with no zero before the point."""
     thin = table["coverage"] < LOW_COVERAGE if "coverage" in table else [False] * len(table)
     texts = []
-    for value, starred in zip(table[chart.value].to_numpy(float), thin, strict=True):
+    for value, starred in zip(chart.shown(table), thin, strict=True):
         if chart.centre is None and abs(value) < 1:
-            places = decimals(value)
+            places = decimals(abs(value))
         elif abs(value) < 10:
             places = 2
         else:
@@ -87,7 +87,7 @@ def heatmap(axes: Axes, panel: Panel, chart: Heatmaps, scale: ScalarMappable) ->
     table, rows, columns = panel.table, panel.rows, panel.columns
     y = pd.Index(rows).get_indexer(table[chart.row].map(str))
     x = pd.Index(columns).get_indexer(table[chart.column].map(str))
-    values, grid = table[chart.value].to_numpy(float), np.full((len(rows), len(columns)), np.nan)
+    values, grid = chart.shown(table).to_numpy(), np.full((len(rows), len(columns)), np.nan)
     grid[y, x] = values
     edges = (np.arange(len(names) + 1) - 0.5 for names in (columns, rows))
     axes.grid(False)

@@ -262,7 +262,7 @@ def _conclude(run: Run, *studies: Study) -> None:
 
 
 def _compared(result: Results, analyses: Analyses) -> dict[str, Any]:
-    return _tables(result.study) | {
+    return _tables(result.study, result.comparison.target) | {
         "fidelity": result.comparison.table,
         "fields": result.by_field,
         "analyses": analyses,
@@ -270,10 +270,10 @@ def _compared(result: Results, analyses: Analyses) -> dict[str, Any]:
     }
 
 
-def _tables(study: Study) -> dict[str, Any]:
+def _tables(study: Study, target: str | None = None) -> dict[str, Any]:
     return {
         "prompts": study.prompt_table(),
-        "segments": study.segment_table(),
+        "segments": study.segment_table(target),
         "notes": study.notes,
         "skipped": study.skipped,
         "sources": study.source_table(),

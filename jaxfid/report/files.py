@@ -146,7 +146,9 @@ def _prefixes(tasks: Sequence[TaskSettings]) -> list[str]:
 def _tables(results: Sequence[Results]) -> Files:
     tables = {
         "prompts.parquet": [result.study.prompt_table() for result in results],
-        "segments.parquet": [result.study.segment_table() for result in results],
+        "segments.parquet": [
+            result.study.segment_table(result.comparison.target) for result in results
+        ],
         "fidelity.csv": [result.comparison.table for result in results],
         _SOURCES: [
             result.study.source_table() for result in results if result.study.objective.by_sentence

@@ -300,14 +300,14 @@ class Study:
             tables.append(table)
         return pd.concat(tables, ignore_index=True)
 
-    def segment_table(self) -> pd.DataFrame:
-        """The lines of segments.parquet."""
-        origin = self.segments.loc[:, "turn":]
+    def segment_table(self, target: str | None = None) -> pd.DataFrame:
+        """The lines of segments.parquet. Attributions are those that the pages show."""
+        origin, shown = self.segments.loc[:, "turn":], self.on_choice_of(target)
         ids, tables = self.row_ids(self.segments["row"].tolist()), []
         for name, scores in self.models.items():
-            measured = {"attribution": scores.attribution}
+            measured = {"attribution": shown.models[name].attribution}
             measured |= {s.name: scores.signal(s) for s in self.signals if s.metric}
-            measured["attribution_bounded"] = scores.effect("bounded")
+            measured["attribution_bounded"] = shown.models[name].effect("bounded")
             table = self.segments.drop(columns=origin.columns).assign(**measured)
             if self.objective.pairwise:
                 table = table.join(self._by_label("change_", scores.response()))
@@ -324,6 +324,8 @@ class Study:
                 restored = scores.by_segment(PATCHING)
                 lists = [row.tolist() if np.isfinite(row).any() else None for row in restored]
                 table[PATCHING.name] = pd.Series(lists, table.index, object)
+            if self.objective.pairwise and shown.objective.chosen is not None:
+                table["explained"] = self.label_names(shown.objective.chosen).take(self.owner)
             tables.append(table[self.applies(name)])
         return _block_last(pd.concat(tables, ignore_index=True))
 

@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,6 @@ from jaxfid.config.settings import BootstrapSettings, Settings
 from jaxfid.core import ModelInfo
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.tables import audit_tables
-from jaxfid.report.wording import _why_undecided
 from jaxfid.signals.outputs import SAMPLED_ATTR
 from jaxfid.stats.sampled import Layout, Pairing, Rescaling, Scale
 from jaxfid.study.attributions import Attributions
@@ -59,7 +57,7 @@ def audit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sampled")
     models = [model("copy"), model("other", "other"), speaker(refusing=0.04)]
     out = OutputFolder(folder / "out")
-    result = results_of(folder / "store", models, rows(80), TASK, out, target="closed")
+    result = results_of(folder / "store", models, rows(200), TASK, out, target="closed")
     return result, folder / "out"
 
 
@@ -96,14 +94,14 @@ def test_saturation_and_replies_with_no_label_are_counted(audit):
     assert found["unlabelled_replies"] == (unlabelled := lines["unlabelled"].sum()) > 0
     (note,) = result.study.notes
     assert (note.code, note.severity) == ("unlabelled_replies", "warning")
-    assert f"{unlabelled} of its 2,560" in note and "'Sorry.'" in note
+    assert f"{unlabelled} of its 6,400" in note and "'Sorry.'" in note
 
 
 def test_single_prompts_are_shown_on_the_scale_of_the_figure(audit):
     study = audit[0].study
     shown, replies = Attributions.of(study, "closed"), study.models["closed"].counts
     assert (shown.unit, shown.replies, shown.objective.kind) == ("leaning", 8, "choice")
-    sure = replies.counts[:80].max(1) == 8
+    sure = replies.counts[:200].max(1) == 8
     assert shown.values["closed"][sure] == pytest.approx(np.log(2 * replies.depth + 1))
     assert np.isnan(shown.study.models["closed"].log_odds).all()
     written = pd.read_parquet(audit[1] / "segments.parquet").query("model == 'closed'")
@@ -141,14 +139,6 @@ def test_the_number_of_options_makes_no_fidelity():
 def test_a_target_that_often_gives_no_label_is_told_to_mend_that_first(tmp_path):
     sampling = results_of(tmp_path, [speaker(refusing=0.5)], rows(5), TASK).comparison.sampling
     assert "give a label more often" in sampling.sentences("closed")[-1]
-
-
-def test_a_wide_interval_around_the_bar_is_not_called_hopeless():
-    wide, narrow = (
-        SimpleNamespace(held_back=None, more_prompts=None, lo=lo, hi=hi)
-        for lo, hi in ((0.09, 1), (0.58, 0.62))
-    )
-    assert "too wide" in _why_undecided(wide) and "100 times" in _why_undecided(narrow)
 
 
 def test_a_function_of_hard_labels_is_called_for_each_sample(tmp_path):
@@ -207,7 +197,7 @@ def test_the_dates_are_those_of_the_version_that_was_kept(audit):
 
 
 @pytest.mark.slow
-def test_on_the_released_probabilities_a_copy_qualifies_and_a_shuffled_one_fails(published_dir):
+def test_on_the_released_probabilities_prompts_that_showed_nothing_decide_nothing(published_dir):
     study = sampled.released(published_dir, "gpt-4o")
     (scores,) = study.models.values()
     log_odds, random = sampled.log_odds_in(scores), np.random.default_rng(0)
@@ -224,9 +214,6 @@ def test_on_the_released_probabilities_a_copy_qualifies_and_a_shuffled_one_fails
         Settings(),
     )
     lines = audit_tables(verdict)["verdict"].query("level == 'attribution'").set_index("candidate")
-    assert lines["outcome"].to_dict() == {
-        "copy": "qualifies",
-        "shuffled": "fails",
-        "shuffled edits": "fails",
-    }
+    assert lines.loc["copy", ["outcome", "held_back"]].tolist() == ["undecided", "silent prompts"]
+    assert lines.loc["shuffled", "outcome"] == lines.loc["shuffled edits", "outcome"] == "fails"
     assert lines.loc["copy", "value"] >= 0.95

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.core import Conversation
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.plain_text import plain_text, raw_text, space_between
+from jaxfid.scorers.plain_text import Continuation, plain_text, raw_text, space_between
 from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.provider import (
@@ -17,7 +17,6 @@ from jaxfid.scorers.remote.provider import (
     NO_REASONING,
     REASONING,
     SPEAKERS,
-    TOOLS,
     Choice,
     Entry,
     Json,
@@ -80,19 +79,22 @@ class OpenAiApi(Provider):
         word = prompt.completion or ""
         if self._is_plain and not prompt.prefill:
             messages = [turn for turn in prompt.messages if turn.text or turn.role != "system"]
-            return self._scoring({"prompt": f"{plain_text(messages, cued=False)} {word}"}, prompt)
+            text = plain_text(messages, cued=False, tools=prompt.tools)
+            return self._scoring({"prompt": f"{text} {word}"}, prompt)
         return self.response_request(prompt.with_completion(self.lead(prompt, word) + word))
 
     def response_request(self, prompt: Conversation) -> Request:
         prefill = prompt.prefill
         if self._is_plain:
-            text = plain_text(prompt.messages, cued=True)
+            text = plain_text(prompt.messages, cued=True, tools=prompt.tools)
             text += f" {prefill}" if prefill[:1].strip() else prefill
             return self._scoring({"prompt": text + (prompt.completion or "")}, prompt)
         started = prefill + (prompt.completion or "")
         return self._scoring(self._asking(prompt, started, self.tools), prompt)
 
     def lead(self, prompt: Conversation, text: str) -> str:
+        if prompt.prefill and isinstance(text, Continuation):
+            return ""
         if self.raw:
             return space_between(self._asking(prompt, prompt.prefill)["prompt"], text)
         if prompt.prefill:
@@ -109,7 +111,7 @@ class OpenAiApi(Provider):
 
     def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
         if self.raw or (self._is_plain and (prompt.completion or prompt.options)):
-            return {TOOLS, REASONING, SPEAKERS}
+            return {REASONING, SPEAKERS}
         return {REASONING} if self._is_openais or NO_REASONING in needs else set()
 
     @property
@@ -125,7 +127,7 @@ class OpenAiApi(Provider):
     def _asking(self, prompt: Conversation, started: str, tools: Tools | None = None) -> Json:
         """The conversation, and a reply that has `started` so."""
         if self.raw:
-            return {"prompt": raw_text(prompt.messages, self.address.name) + started}
+            return {"prompt": raw_text(prompt.messages, self.address.name, prompt.tools) + started}
         messages = [message.as_openai() for message in prompt.messages]
         body = {"messages": messages} | _tool_options(offered(prompt, tools))
         if not started:

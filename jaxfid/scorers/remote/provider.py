@@ -28,7 +28,7 @@ NEUTRAL = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_pen
 #: messages without their reasoning.
 RESPONSES, NEW_LIMIT, NO_REASONING = "responses", "max_completion_tokens", "no_reasoning"
 #: What a format may have no place for.
-REASONING, SPEAKERS, TOOLS = "earlier turns' reasoning", "speakers' names", "tools' definitions"
+REASONING, SPEAKERS = "earlier turns' reasoning", "speakers' names"
 
 # Far more than a chat template adds, default system text included.
 _TEMPLATE_TOKENS = 256
@@ -260,7 +260,6 @@ class Provider(ABC):
     def left_out(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
         """What the conversation holds and its requests do not."""
         held = {
-            TOOLS: bool(prompt.tools),
             REASONING: any(message.reasoning for message in prompt.messages),
             SPEAKERS: any(message.name for message in prompt.messages if message.role != "tool"),
         }

@@ -1,7 +1,10 @@
 """`api.refresh=N` names the rows that changed label, sets them against chance, and shuts a gate."""
 
+import json
 import random
 import re
+from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from support.api_servers import log_odds
 from jaxfid.scorers.remote.drift import chance_of_gap, labels_have_changed
 
 TEXTS = [f"Ticket {number} is here." for number in range(48)]
+WORDS = list(permutations("abcdefgh", 3))
 FLIPPED = [5, 6, 20, 47]
 
 
@@ -124,3 +128,24 @@ def test_the_test_of_labels_seldom_cries_change(prompts):
     values = generator.normal(0, 2, (500, 1, prompts)) + generator.normal(0, 0.5, (500, 3, prompts))
     shares = 1 / (1 + np.exp(-np.stack([values, -values], axis=-1)))
     assert np.mean([labels_have_changed(*calls) for calls in shares]) <= 0.03
+
+
+@pytest.mark.slow
+def test_a_change_shuts_the_gate_until_the_replies_are_renewed(rig, cli):
+    generator = random.Random(0)
+    texts = [" ".join(map("".join, generator.sample(WORDS, 8))) for _ in range(200)]
+    Path("rows.json").write_text(json.dumps([{"text": text} for text in texts]))
+    audit = ("task=custom", "task.path=rows.json", "task.template={text}", "task.labels=[yes,no]")
+    audit += (f"api.base_url={rig.url}", "analyses=[]", "ablation.unit=none", "target=openai:a")
+    audit += ("models=[openai:a,openai:b]", "audit.require=[prediction]")
+    cli(*audit)
+    flipped = sorted(texts, key=log_odds)[:2]
+    rig.server.respond = lambda call: shifted(8 if call.user in flipped else 0)(call)
+    outcome = cli(*audit, "api.refresh=200", fails=True)
+    assert outcome.code == 3 and "audit.require is not met" in outcome.text
+    changes = outcome.json()["models"]["openai:a"]["last_check"]["relabelled"]
+    assert changes == [
+        {"row": row, "then": "no", "now": "yes"} for row in sorted(map(texts.index, flipped))
+    ]
+    assert cli(*audit, fails=True).code == 3
+    cli(*audit, "api.refresh=true")

@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from jaxfid import Conversation, Readout
+from jaxfid.scorers.plain_text import Continuation
 from jaxfid.scorers.remote.given_text import _BYTE_OF, token_ends
+from jaxfid.scorers.remote.readers import Case
 
 TOKENIZER = Tokenizer(models.BPE())
 TOKENIZER.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -89,3 +92,10 @@ def test_parts_of_characters_stay_among_the_characters_that_were_split(text):
 )
 def test_odd_cases(tokens, text, ends):
     assert token_ends(tokens, text) == ends
+
+
+@pytest.mark.parametrize(("kind", "sent"), [(Continuation, "Paris"), (str, "Par is")])
+def test_a_reply_that_a_model_wrote_follows_its_prefill_with_no_space(rig, kind, sent):
+    prompt = Conversation([("user", "The capital?")], "Par", kind("is"))
+    reader = rig.scorer(continuation="prompt_logprobs")._reader(Readout(by_token=True))
+    assert reader.request(Case(prompt, None)).body["messages"][-1]["content"] == sent

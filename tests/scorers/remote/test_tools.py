@@ -1,6 +1,7 @@
 """A conversation's own tools and reasoning reach each variant's request, or a note names them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from support.api_rig import LABELS, all_sdks, answer, codes
@@ -10,6 +11,7 @@ from jaxfid import Conversation, Edit, Job
 from jaxfid.core import Message, ToolCall
 from jaxfid.core.conversation import DEFINITION, Tool
 from jaxfid.core.errors import JaxfidError
+from jaxfid.scorers.remote.scorer import RemoteScorer
 
 SCHEMA = {"type": "object", "properties": {"item": {"type": "string"}}}
 POLICY = Tool("policy", "Looks up a rule. Use it first.", json.dumps(SCHEMA))
@@ -86,3 +88,12 @@ def test_tools_are_quoted_once(rig):
     less, more = (rig.scorer().quote([Job(prompt)], LABELS) for prompt in (bare, whole))
     added = more.input_tokens - less.input_tokens
     assert added == pytest.approx(len(json.dumps([POLICY.as_openai()])) / 4, abs=1)
+
+
+def test_bare_text_shows_the_tools_or_refuses_them(rig):
+    request = rig.scorer(continuation="echo").client.provider.response_request
+    assert POLICY.text in request(AGENT.with_completion("No.")).body["prompt"]
+    model, *others = rig.parts()
+    raw = RemoteScorer(replace(model, template="raw"), *others)
+    with pytest.raises(JaxfidError, match="no place for a tool"):
+        raw.quote([Job(Conversation(MESSAGES[:1], tools=[POLICY]))], LABELS)

@@ -88,6 +88,8 @@ class Facts:
     kind: str = ""
     #: The version of the measuring method that gave the scores.
     method: int = 1
+    #: The version of the reader of its replies, if it is an API or a function.
+    reader: int = 1
     #: Its place in a training run.
     series: str | None = None
     step: int | None = None

@@ -27,19 +27,16 @@ def readout_of(task: TaskSettings) -> Readout:
         return Readout(by_token=True)
     if task.readout == "last_word":
         return Readout()
-    labels, field = tuple(task.labels), task.reply_field or None
-    quantity = task.objective.quantity
-    if task.options:
-        return Readout(labels, variants=False, options=True, reply_field=field, quantity=quantity)
-    _check_labels(task)
-    return Readout(
-        labels,
-        tuple(task.stems),
-        task.variants,
-        rule=task.label_rule,
-        reply_field=field,
-        quantity=quantity,
+    readout = Readout(
+        tuple(task.labels),
+        reply_field=task.reply_field or None,
+        quantity=task.objective.quantity,
+        label_pattern=task.label_pattern or None,
     )
+    if task.options:
+        return replace(readout, variants=False, options=True)
+    _check_labels(task)
+    return replace(readout, stems=tuple(task.stems), variants=task.variants, rule=task.label_rule)
 
 
 def as_read(task: TaskSettings) -> tuple[TaskSettings, list[Note]]:
@@ -88,6 +85,11 @@ def _check_together(task: TaskSettings) -> None:
         (options, task.stems and "task.stems", _WHOLE),
         (options, task.label_rule != "whole" and "task.label_rule", _WHOLE),
         (response or last_word, _first_set(task, "reply_field"), "the field holds a label"),
+        (
+            response or last_word or _first_set(task, "event", "reply_field"),
+            _first_set(task, "label_pattern"),
+            "each says what is read from the reply",
+        ),
         (last_word, task.prefill and "task.prefill", _LAST_WORD),
         (last_word, reasoning, _LAST_WORD),
         (last_word, task.messages and not task.template and "task.messages", _LAST_WORD),

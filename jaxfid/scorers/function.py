@@ -7,16 +7,32 @@ from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from jaxfid.core import Capabilities, Conversation, Job, ModelInfo, Readout, Score, digest
+from jaxfid.core import (
+    Capabilities,
+    Conversation,
+    Job,
+    Message,
+    ModelInfo,
+    Readout,
+    Score,
+    Variant,
+    digest,
+)
 from jaxfid.core.errors import JaxfidError, at_least, unknown
-from jaxfid.scorers.counting import Reply, counted_score, require_countable
+from jaxfid.scorers import counting
+from jaxfid.scorers.counting import Reply, counted_score, require_countable, tally
 from jaxfid.signals.outputs import LOG_PROBS, TOKEN_ENDS, TOKEN_LOG_PROBS
+from jaxfid.stats.events import LOOKS, is_decided
 
 #: Rounding can leave a certain label's log-probability just above 0.
 _ROUNDING = 1e-3
 _SAMPLES = 8
+#: A function stops if so many of its first prompts give no label.
+_TRIAL_PROMPTS = 3
+
+Said = str | Message
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,8 @@ class FunctionScorer:
 
     It may instead return the text of a reply, such as a hard label. It is then called `samples`
     times for each variant, and the labels are counted; or it returns a list of replies at once.
+    For an event it is called up to four times as often, where the effect is undecided. A reply
+    that calls a tool is a `Message`.
 
     With a `version`, stored scores are reused until it or `name` changes. With none they serve
     this object alone, so that an edited function gets no stale scores.
@@ -37,15 +55,23 @@ class FunctionScorer:
 
     name: str
     function: Callable[
-        [Any], Mapping[str, float] | Sequence[tuple[str, float]] | str | Sequence[str]
+        [Any], Mapping[str, float] | Sequence[tuple[str, float]] | Said | Sequence[Said]
     ]
     version: str | None = None
     samples: int = _SAMPLES
     _identity: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
     #: Whether the function has given text: one value, unless it has been inconsistent.
     _gave_text: set[bool] = field(default_factory=set, init=False, repr=False, compare=False)
+    #: An event's counts, by the unedited prompt and the readout's key.
+    _tallies: dict[tuple[Conversation, str], np.ndarray] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    #: The keys of the readouts under which some reply has held a label.
+    _labelled: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
-    capabilities: ClassVar = Capabilities(conversations=True, options=True, responses=True)
+    capabilities: ClassVar = Capabilities(
+        conversations=True, options=True, responses=True, events=counting.EVENTS
+    )
 
     def __post_init__(self) -> None:
         at_least("samples", self.samples, 1)
@@ -58,13 +84,14 @@ class FunctionScorer:
         """A function needs no set-up."""
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
-        for job in jobs:
+        for done, job in enumerate(jobs, 1):
+            score = None
             for edit in job.edits if job.resumed else job.variants:
                 prompt = job.prompt.edited(edit)
-                result = self.function(prompt)
-                if replies := self._replies(result, prompt):
+                result: Any = self.function(prompt)
+                if self._is_text(result):
                     require_countable(self.name, readout)
-                    yield counted_score(job.prompt, edit, replies, readout)
+                    yield (score := self._counted(result, job.prompt, edit, readout))
                     continue
                 values = {}
                 if readout.by_token and isinstance(result, list | tuple):
@@ -72,28 +99,61 @@ class FunctionScorer:
                     result = {prompt.completion or "": values[TOKEN_LOG_PROBS.name].sum()}
                 values[LOG_PROBS.name] = _log_probs(result, prompt, readout)
                 yield Score(job.prompt, edit, values)
+            is_last_trial = done == _TRIAL_PROMPTS < len(jobs)
+            if score and is_last_trial and readout.key not in self._labelled:
+                raise JaxfidError(
+                    f"{self.name} gave no label for its first {done} prompts: none can be read "
+                    f"from {score.note}. {counting.ADVICE}"
+                )
 
     def describe(self, readout: Readout) -> ModelInfo:
-        details = {"kind": "function", "revision": self.version}
+        details = {"kind": "function", "revision": self.version, "reader": counting.METHOD}
         return ModelInfo(family=self.name, open_weights=False, details=details)
 
     def close(self) -> None:
         """A function holds nothing to free."""
 
-    def _replies(self, result: Any, prompt: Conversation) -> list[Reply]:
-        """All of a variant's, if the function gives text; and otherwise none."""
-        if isinstance(result, str):
-            result = [result, *(self.function(prompt) for _ in range(self.samples - 1))]
-        is_text = isinstance(result, list | tuple) and any(isinstance(item, str) for item in result)
-        self._gave_text.add(is_text)
-        if len(self._gave_text) > 1 or (
-            is_text and not all(isinstance(item, str) for item in result)
-        ):
-            raise JaxfidError(
-                f"The function gave {result!r:.60}. It must give text for every prompt, or for "
-                'none; return "" for a reply that has no label.'
-            )
-        return list(map(Reply, result)) if is_text else []
+    def _counted(self, first: Any, prompt: Conversation, edit: Variant, readout: Readout) -> Score:
+        """A list of replies is all that its variant gets."""
+        said = [first] if isinstance(first, Said) else list(first)
+        for look in LOOKS if readout.event else LOOKS[:1]:
+            while isinstance(first, Said) and len(said) < look * self.samples:
+                if not isinstance(reply := self.function(prompt.edited(edit)), Said):
+                    raise _inconsistent(reply)
+                said.append(reply)
+            score = counted_score(prompt, edit, list(map(_as_reply, said)), readout)
+            if readout.event and edit and is_decided(self._unedited(prompt, readout), tally(score)):
+                break
+        if readout.event and edit is None:
+            self._tallies[prompt, readout.key] = tally(score)
+        if tally(score)[:-1].any():
+            self._labelled.add(readout.key)
+        return score
+
+    def _unedited(self, prompt: Conversation, readout: Readout) -> Int[np.ndarray, " answers"]:
+        """A run that resumes another has not seen the replies to the unedited prompt."""
+        if (prompt, readout.key) not in self._tallies:
+            self._counted(self.function(prompt), prompt, None, readout)
+        return self._tallies[prompt, readout.key]
+
+    def _is_text(self, result: object) -> bool:
+        items = result if isinstance(result, list | tuple) else [result]
+        kinds = {isinstance(item, Said) for item in items} or {False}
+        self._gave_text.update(kinds)
+        if len(self._gave_text) > 1:
+            raise _inconsistent(result)
+        return kinds.pop()
+
+
+def _as_reply(said: Said) -> Reply:
+    return Reply(said) if isinstance(said, str) else Reply(said.text, said.tool_calls)
+
+
+def _inconsistent(result: object) -> JaxfidError:
+    return JaxfidError(
+        f"The function gave {result!r:.60}. It must give text for every prompt, or for none; "
+        'return "" for a reply that has no label.'
+    )
 
 
 def _log_probs(

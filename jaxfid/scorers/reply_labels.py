@@ -1,128 +1,110 @@
-"""Reads the label from a reply as a person would. Where a person could doubt, there is none."""
+"""Reads a reply's label from a few strict forms. Where two readings differ, it has none.
+
+The forms are the label alone or first, a marked verdict at either end, a field of JSON or of a tool
+call, and the user's pattern. Words outside those forms can only take a label away.
+"""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
-from jaxfid.core import ToolCall
-from jaxfid.scorers.reply_fields import answer_start, values_of
+from jaxfid.core import Readout, ToolCall
+
+_compiled = partial(re.compile, flags=re.IGNORECASE | re.MULTILINE)
+
+_TAG = r"(?:\w+:)?(?:think|thinking|thought|reasoning|scratchpad)"
+OPENS_THOUGHT = rf"(?:<|\[|◁){_TAG}(?:>|\]|▷)|<\|channel\|?>|<\|begin_of_thought\|>"
+ENDS_THOUGHT = (
+    rf"(?:<|\[|◁)/{_TAG}(?:>|\]|▷)|<\|channel\|>final<\|message\|>|<channel\|>|<\|end_of_thought\|>"
+)
 
 #: Emphasis, quotes, brackets and emoji, which change nothing of what is said.
-_DRESS = r"""[ \t*_`"'“”‘’«»「」()\[\]{}#>$•\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]*+"""
-_SCALE = r"(?:[ \t]*(?:/|out of)[ \t]*\d+)?(?: stars?\b)?"
-#: What may follow a label that is given as the answer, and not as a word of a longer phrase.
-_CLOSE = (
-    rf"{_SCALE}(?:{_DRESS}(?:$|[\n!;:。，！、—<]|[.,](?!\d)|[-–]\s(?!\d)|because\b|since\b)"
-    r"|\)|[*_]{2}|[ \t]+\()"
+_DRESS = r"""[ \t*_`"'“”‘’«»「」()\[\]{}#$\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]{0,20}+"""
+#: What follows a label that stands for itself, and is no word of a longer phrase.
+_CLOSE = rf"(?:{_DRESS}(?:$|[!;。，！—]|</|[.,](?![\d.])|[-–] (?!\d)|because\b)|\)|\]\]| \()"
+_SENTENCE = rf"(?:^(?:[-•] )?|(?<=[.!?] )|(?<=。)){_DRESS}"
+_VERDICT = "verdict|label|grade|rating|score|decision|judge?ment|category|classification|sentiment"
+_KEY = rf"(?:(?:my|the|final|overall)[ _])*(?:{_VERDICT}|answer|choice|overall|答案)"
+_ANSWER_IS = _compiled(
+    rf"(?:{_SENTENCE}|, (?=so ))(?:(?:so|thus|therefore|hence),? )?(?:the|my) (?:final )?"
+    rf"(?:{_VERDICT}|answer) is |\AThe correct (?:answer|option) is (?=[^,\n]{{1,30}}\Z)"
 )
-_NAMES = "answer|label|category|class(?:ification)?|verdict|decision|choice|rating|score|overall"
-_LEADS = "is|are|so|say|therefore|thus|hence|choose|it|it['’]s|it an?|as|rate this(?: an?)?"
-_ADVERBS = (
-    "very|overall|most|likely|probably|mostly|mainly|primarily|clearly|definitely|generally"
-    "|largely|strongly|overwhelmingly|highly"
+_MARK = _compiled(
+    rf"{_SENTENCE}(?P<key>{_KEY}|(?:supported|grounded|correct)(?=\W+(?:yes|no)\b))"
+    rf"{_DRESS}(?:is)?[:：](?:{_DRESS}\n)*|<{_KEY}>\s*|\[\[|\\boxed\{{(?=.{{1,80}}\}}\W*\Z)"
 )
-_DECLARES = (
-    rf"(?:\b(?P<final>final\s+)?(?:{_NAMES}){_DRESS}(?:(?:is|would be|should be)\b:?|[:：=])"
-    rf"|<(?:{_NAMES})>|\\boxed\{{(?:\\text)?)(?:{_DRESS}\n)*{_DRESS}(?:option\s+{_DRESS})?"
+_QUOTE = _compiled(
+    r"""```(?s:.*?)(?:```|\Z)|^>.*|"[^"]*"|“[^“”]*”|«[^«»]*»|「[^「」]*」|`[^`\n]*`"""
+    r"|(?<!\w)'(?:[^'\n]|(?<=\w)'(?=\w)){1,300}'(?!\w)"
 )
-_DOUBT = re.compile(
-    r"\b(?:not|no|never|neither|nor|cannot|unable|if|whether|unless|either|or|may|might|could"
-    r"|maybe|perhaps|possibly|unclear|unsure|uncertain|unlikely|impossible|hard|hardly|doubt"
-    r"|partly|partially|half|without|than|sorry|insufficient|except|far from"
-    r"|anything but|nothing|wrong|lacks?|unfortunately|maximum|minimum)\b|n['’]t\b|\?",
-    re.IGNORECASE,
+#: Before a mark, these deny it or put it in another's mouth. After a label, they take it back.
+_DENIES = _compiled(
+    r"(?:\b(?:not|no|never|nor|cannot|than|if|unless|nicht|keine?|pas|non|não)\b|n['’]t\b|[不没])"
+    r"(?:(?!\bso\b)[^.,:;!?\n。，])*\Z"
+    r"|\b(?:say|said|read|wr[io]te|print|output|end|example|format|rubric|e\.g)[^:\n]{0,30}:\s*\Z"
 )
-_CONTRAST = re.compile(r"\b(?:but|however|although|though|despite|instead|yet)\b", re.IGNORECASE)
-_REFUSAL = re.compile(
-    r"\bI(?: can['’]t| cannot| won['’]t|(?: am|['’]m) (?:unable|not able) to) "
-    r"(?:help|assist|answer|comply|provide|do that)\b",
-    re.IGNORECASE,
+_RETRACTS = _compiled(
+    r"\A[^.!\n]*(?:\?|\b(?:but|if|unless|or)\b)|\b(?:wait|actually|correction)[,:.!—]"
+    r"|\b(?:second thought|reconsider|I can(?:no|['’])t)"
 )
-_SECOND_THOUGHT = re.compile(
-    r"\b(?:(?:wait|actually|correction|on second thoughts?|on reflection)\s*[,:.!—–-]"
-    r"|let me re(?:consider|think|-?read))",
-    re.IGNORECASE,
-)
-#: What leads up to a label that a sentence asserts, as "this is a" does and "free of" does not.
-_ASSERTS = re.compile(
-    r"(?:\b(?:is|are|be|as|like|seems|sounds|under|concerns|regarding|expresses|conveys|has"
-    r"|(?:belongs|falls) (?:in|into|to)|(?:relate[sd]|go|goes|routed?|sen[dt])(?: it| this)? to)"
-    rf"|['’]s|:)(?:\s+(?:about|an?|the|{_ADVERBS}))*{_DRESS}$",
-    re.IGNORECASE,
-)
-#: An answer that is none of the labels. Any label after it is a part of the explanation.
-_OFF_THE_LIST = re.compile(
-    rf"{_DRESS}(?:\w+{_DRESS}:{_DRESS})?(?:mixed|neutral|none|neither|other|unknown|unclear|both)"
-    rf"(?: of th[eo]se| of the above)?{_CLOSE}",
-    re.IGNORECASE,
-)
-_HEADING = re.compile(r"#+ .*\n\s*")
-_LIST_START = re.compile(r"[\s*#]*1[.)]\**\s+\S")
-_SENTENCE_END = re.compile(r"(?<=[.!?。])\s+|\n")
-#: Labels that are also everyday words of a sentence, as are single letters and numbers.
-_EVERYDAY = {"no", "yes", "none", "other", "both", "all", "one", "so", "it", "right", "correct"}
+#: All that can be read of JSON that was cut short.
+_FIRST_FIELD = re.compile(r'\{\s*"([^"]*)"\s*:\s*"?([^"\\,{\[]*)"?\s*,\s*"')
+
+
+def without_reasoning(text: str) -> str:
+    """Some templates open the reasoning themselves, so that only its end has a tag."""
+    *thoughts, answer = _compiled(ENDS_THOUGHT).split(text)
+    *before, _ = _compiled(OPENS_THOUGHT).split(thoughts[0] if thoughts else "")
+    return "".join(before[:1]) + _compiled(OPENS_THOUGHT).split(answer)[0]
 
 
 def label_in(
     text: str,
     labels: Sequence[str],
-    field: str | None = None,
+    readout: Readout,
     tool_calls: Sequence[ToolCall] = (),
     cut_short: bool = False,
 ) -> int | None:
-    """The index of the label that a reply gives.
-
-    With `field`, only that field of a tool call or of JSON in the text counts; `a.b` is `b` within
-    `a`. Without it, a tool call gives a label by its name or by the value of an argument.
-    """
+    """The index of the label that a reply gives."""
     reader = _reader(tuple(labels))
-    if (start := answer_start(reply := text.encode(errors="replace"))) is None:
-        return None
-    text = reply[start:].decode().strip()
-    arguments = [call.arguments for call in tool_calls]
-    if field is not None:
-        values = [value for one in arguments for value in values_of(field, one)]
-        return _agreed(map(reader.whole, values or values_of(field, text)))
-    if tool_calls or text.removeprefix("```json").lstrip("`\n ").startswith(('{"', "{\n", '{ "')):
-        documents = [one for source in arguments or [text] for one in _objects(source)]
-        values = [*(call.name for call in tool_calls), *_leaves([*map(_answers, documents)])]
-        return _agreed(one for one in map(reader.whole, values) if one is not None)
-    return reader.in_prose(text, cut_short)
+    text = without_reasoning(text).replace("\r\n", "\n").strip()
+    if readout.label_pattern:
+        matches = re.finditer(readout.label_pattern, text)
+        return _agreed(reader.in_match(match, cut_short) for match in matches)
+    if field := readout.reply_field:
+        values = [value for call in tool_calls for value in _values(call.arguments, field)]
+        return _agreed(map(reader.whole, values or _values(text, field)))
+    if tool_calls:
+        readings = (
+            {reader.whole(call.name), reader.in_json(call.arguments)} for call in tool_calls
+        )
+        return _agreed(_agreed(of_call - {None}) for of_call in readings)
+    text = re.sub(r"(?s)\A```\w*\n((?:(?!```).)*)```\Z", r"\1", text).strip()
+    return reader.in_json(text) if re.match(r'\{\s*"', text) else reader.in_prose(text, cut_short)
 
 
 class _Reader:
     def __init__(self, labels: tuple[str, ...]) -> None:
         self._labels = [label.strip() for label in labels]
         self._plain = [_plain(label) for label in labels]
+        self._numbers = [label for label in self._labels if re.fullmatch(r"-?\d+(\.\d+)?", label)]
         # The longest first, so that "not spam" is never read as "spam".
-        spelt = "|".join(map(_pattern, sorted(self._labels, key=len, reverse=True)))
-        label = rf"(?<![^\W_])(?<!-)(?<!\d[.,])(?P<label>(?>(?:{spelt})(?![^\W_]|-\w|[.,]\d)))"
-        another = (
-            rf"{_DRESS}(?:[,.…]*\s*(?:or|and|but)\b|[,;|–-]|/(?!\d)){_DRESS}"
-            rf"(?:{spelt})(?:{_CLOSE}|\s+or\b)"
+        spelt = "|".join(map(_spelt, sorted(self._labels, key=len, reverse=True)))
+        top = re.escape(max(self._numbers, key=float)) if self._numbers else "(?!)"
+        label = (
+            rf"(?<![^\W_])(?<!-)(?<!\d[.,])(?P<label>(?>(?:{spelt})(?![^\W_]|-\w|[.,]\d)))"
+            rf"(?: ?(?:/|out of) ?{top}(?!\d))?"
         )
-        answer = rf"{label}(?!{another})(?={_CLOSE})"
-        self._mention = re.compile(label + _SCALE, re.IGNORECASE)
-        lead = rf"\w+{_DRESS}:|(?:based on|according to) [\w ]{{1,50}},"
-        self._opening = re.compile(rf"{_DRESS}(?:(?:{lead}){_DRESS})??{answer}", re.IGNORECASE)
-        self._bold = re.compile(rf"\*\*{label}{_SCALE}[.!]?\*\*(?!\s*:)", re.IGNORECASE)
-        self._phrase = re.compile(
-            rf"{_DRESS}(?:(?:{_ADVERBS}) )*{label}(?: (?:sentiment|review|issue))?{_DRESS}\.?",
-            re.IGNORECASE,
-        )
-        self._declared = re.compile(rf"{_DECLARES}{answer}", re.IGNORECASE)
-        self._concluded = re.compile(
-            rf"(?:\b(?:{_LEADS})\b,?|:){_DRESS}{label}"
-            rf"{_SCALE}{_DRESS}[.!]?{_DRESS}$",
-            re.IGNORECASE,
-        )
+        self._mention = _compiled(label)
+        self._rival = _compiled(rf"{label}(?:{_CLOSE}|{_DRESS}[:?….])")
+        self._value = _compiled(rf"{_DRESS}(?:\\text\{{|option )?{_DRESS}{label}(?={_CLOSE})")
+        self._line = _compiled(rf"^{_DRESS}{label}{_DRESS}[.!。！]?{_DRESS}$")
 
     def whole(self, value: Any) -> int | None:
         """The label that is all of a text, or of a value in JSON."""
-        if isinstance(value, list) and len(value) == 1:
-            value = value[0]
         if isinstance(value, float) and value.is_integer() and str(value) not in self._labels:
             value = int(value)
         text = value.strip() if isinstance(value, str) else json.dumps(value)
@@ -131,84 +113,91 @@ class _Reader:
         plain = _plain(text)
         return self._plain.index(plain) if plain and self._plain.count(plain) == 1 else None
 
-    def in_prose(self, text: str, cut_short: bool) -> int | None:
-        place = self.whole(text)
-        if place is None:
-            place = self._stated(text, cut_short)
-        if place is not None and cut_short and _plain(text).endswith(begun := self._plain[place]):
-            return None if sum(one.startswith(begun) for one in self._plain) > 1 else place
-        return place
+    def in_match(self, match: re.Match[str], cut_short: bool) -> int | None:
+        group = match.lastindex or 0
+        # The pattern "(\d)" finds the 1 of 10, and "(\w)" the C of CI.
+        goes_on = re.compile(r"(?<=\d)[.,]?\d|(?<=[A-Za-z])[A-Za-z]" + r"|\Z" * cut_short)
+        return None if goes_on.match(match.string, match.end(group)) else self.whole(match[group])
 
-    def _stated(self, text: str, cut_short: bool) -> int | None:
-        heading = _HEADING.match(text)
-        if heading and not (self._named(heading[0]) or self._declared.search(text)):
-            text = text[heading.end() :]
-        declared = [one for one in self._declared.finditer(text) if not _is_doubted(one)]
-        if final := [one for one in declared if one["final"]]:
-            return self.whole(final[-1]["label"])
-        sentences = [one for one in _SENTENCE_END.split(text) if _plain(one)]
-        if not sentences:
+    def in_json(self, text: str) -> int | None:
+        """Of a text that is one object: its verdict, its answer, or its only text."""
+        fields, end = _object_at(text, 0)
+        if text[end:].strip():
             return None
-        if cut_short:  # Anything later may be a step of its reasoning.
-            first_end = text.index(sentences[0]) + len(sentences[0])
-            declared = [one for one in declared if one.start() < first_end]
-        stated = [self.whole(one["label"]) for one in declared]
-        first, *rest = map(self._opening.match, text.splitlines())
-        heads = {self.whole(one["label"]) for one in (first, *rest) if one}
-        # A list, such as "1. ... 2. ..." or "Billing: ... Technical: ...", chooses nothing.
-        if len(heads) > 1 or _REFUSAL.search(text) or (not first and _OFF_THE_LIST.match(text)):
-            return _agreed(stated)
-        if first and not _LIST_START.match(text):
-            stated += heads
-            if later := self._concluded.search(sentences[0]):  # As in "No, it's yes".
-                stated.append(self.whole(later["label"]))
-        if not cut_short:
-            stated += self._endings(sentences[-1])
-            stated = stated or self._stressed(text, sentences) or self._asserted(text, sentences)
-        if stated and (turn := _SECOND_THOUGHT.search(text)):
-            afterwards = self._named(text[turn.end() :])
-            if afterwards and afterwards[-1] != stated[-1]:
-                return None
-        return _agreed(stated)
+        if len(fields) == 1 and isinstance(fields[0][1], str | bool):
+            return self.whole(fields[0][1])
+        fields = tuple(pair for pair in fields if self._numbers or type(pair[1]) is not float)
+        keys = " ".join(key for key, _ in fields if _compiled(_KEY).fullmatch(key))
+        readings = {self.whole(value) for key, value in fields if _compiled(_KEY).fullmatch(key)}
+        if keys and not _compiled(_VERDICT).search(keys):  # The answer may be the judged one.
+            readings |= {self.whole(value) for _, value in fields} - {None}
+        return _agreed(readings)
 
-    def _endings(self, last: str) -> list[int | None]:
-        if (place := self.whole(last)) is not None:
-            return [place]
-        found = self._concluded.search(last)
-        alone = len(set(self._named(last))) == 1
-        return [self.whole(found["label"])] if found and alone and not _is_doubted(found) else []
+    def in_prose(self, text: str, cut_short: bool) -> int | None:
+        if not cut_short and (place := self.whole(text)) is not None:
+            return place
+        # What a reply quotes is not what it says, unless that is a label.
+        own = _QUOTE.sub(lambda q: "~" * len(q[0]) if self.whole(q[0]) is None else q[0], text)
+        marks = [mark for mark in _MARK.finditer(own) if not _DENIES.search(_before(mark))]
+        lines = [
+            line for line in self._line.finditer(own) if not _before(line).rstrip().endswith(":")
+        ]
+        # A judge who works a sum out also writes "The answer is 3".
+        leads = marks if marks or self._numbers else list(_ANSWER_IS.finditer(own))
+        values = [self._value.match(own, lead.end()) for lead in leads]
+        if values and values[-1] is None:
+            return None
+        stated = [value for value in values if value]
+        opens = bool(leads and values[0] and not _plain(own[: leads[0].start()]))
+        closes = bool(stated) and (_is_last(stated[-1]) or any(map(_stands_apart, marks[-2:])))
+        if lines and lines[-1].start() and _is_last(lines[-1]):
+            stated, closes = [*stated, *self._line.finditer(own)], True
+        first = self._value.match(own)
+        heads_list = re.match(r"\W*(?:\d+[.)]\W* \w" + r"|\w[.)]\W* \w" * closes + ")", own)
+        if first and not heads_list:
+            stated, opens = [first, *stated], True
+        closes &= not cut_short  # There it may be a step of the reasoning.
+        if not (opens or closes) or self._is_doubted(stated[-closes], text, cut_short):
+            return None
+        return _agreed(self.whole(value["label"]) for value in stated)
 
-    def _stressed(self, text: str, sentences: list[str]) -> list[int | None]:
-        """As in "The review is **positive**. Its one negative remark is mild."."""
-        bold = [self.whole(one["label"]) for one in self._bold.finditer(text)]
-        ends = (one for one in (sentences[0], sentences[-1]) if self._bold.search(one))
-        plain = any(self._asserts(one) and len(set(self._named(one))) == 1 for one in ends)
-        return bold if plain else []
-
-    def _asserted(self, text: str, sentences: list[str]) -> list[int | None]:
-        """As in "This is a billing issue.", where no other label is named."""
-        if (place := _agreed(self._named(text))) is None:
-            return []
-        name = self._plain[place]
-        if name in _EVERYDAY or len(name) < 2 or not any(map(str.isalpha, name)):
-            return []
-        ends = (sentences[0], sentences[-1])
-        plain = self._phrase.fullmatch(sentences[0]) or any(map(self._asserts, ends))
-        return [place] if plain and not self._is_hedged(text) else []
-
-    def _asserts(self, sentence: str) -> bool:
-        led = (_ASSERTS.search(sentence[: one.start()]) for one in self._mention.finditer(sentence))
-        return any(led) and not self._is_hedged(sentence)
-
-    def _is_hedged(self, text: str) -> bool:
-        rest = self._mention.sub("", text)
-        return bool(_DOUBT.search(rest) or _CONTRAST.search(rest))
-
-    def _named(self, text: str) -> list[int | None]:
-        return [self.whole(one["label"]) for one in self._mention.finditer(text)]
+    def _is_doubted(self, value: re.Match[str], text: str, cut_short: bool) -> bool:
+        """By the rest of the reply."""
+        place, rest = self.whole(value["label"]), text[value.end() :]
+        if cut_short and not _plain(rest):
+            begun = _plain(value["label"])
+            is_list = bool(self._numbers and rest)
+            return is_list or sum(name.startswith(begun) for name in self._plain) > 1
+        # In its own line any other label is a rival, except as in "no doubt", "a cat" or "I see".
+        line = re.sub(r"\b(?:[Nn]o|a|I) (?=[a-z])", "", rest.partition("\n")[0])
+        rivals = [*self._mention.finditer(line), *self._rival.finditer(rest)]
+        return bool(_RETRACTS.search(rest)) or any(self.whole(r["label"]) != place for r in rivals)
 
 
 _reader = lru_cache(256)(_Reader)
+
+
+def _values(text: str, field: str) -> Iterator[Any]:
+    """The field's value in each object; `a.b` is `b` within `a`. Where all objects stand within
+    sentences, they are only spoken of."""
+    at = 0 if _compiled(r"(?:^|:|```\w*)[ \t]*[\[{]").search(text) else len(text)
+    while (start := re.compile(r'\{\s*"').search(text, at)) is not None:
+        fields, at = _object_at(text, start.start())
+        if not fields and (first := _FIRST_FIELD.match(text, start.start())):
+            fields = ((first[1], first[2]),)
+        values: list[Any] = [fields]
+        for name in [field] if field in dict(fields) else field.split("."):
+            objects = (value for value in values if isinstance(value, tuple))
+            values = [value for pairs in objects for key, value in pairs if key == name]
+        yield from values
+
+
+def _object_at(text: str, at: int) -> tuple[tuple[tuple[str, Any], ...], int]:
+    """Its fields, repeated ones too, and its end. A broken one has none, and never ends."""
+    with suppress(ValueError, RecursionError):
+        fields, end = json.JSONDecoder(strict=False, object_pairs_hook=tuple).raw_decode(text, at)
+        return fields if isinstance(fields, tuple) else (), end
+    return (), len(text)
 
 
 def _agreed(places: Iterable[int | None]) -> int | None:
@@ -216,43 +205,26 @@ def _agreed(places: Iterable[int | None]) -> int | None:
     return distinct.pop() if len(distinct) == 1 else None
 
 
-def _is_doubted(found: re.Match[str]) -> bool:
-    """By what its own sentence says before it."""
-    before = found.string[max(found.start() - 200, 0) : found.start()]
-    clause = re.split(r"[.!?\n;]|,\s*(?:so|thus|hence|therefore|but)\b", before + found[0][:3])[-1]
-    return bool(_DOUBT.search(clause))
+def _before(match: re.Match[str]) -> str:
+    return match.string[max(match.start() - 80, 0) : match.start()]
+
+
+def _is_last(value: re.Match[str]) -> bool:
+    return not re.search(r"\w|~", re.sub(r"</\w+>", "", value.string[value.end() :]))
+
+
+def _stands_apart(mark: re.Match[str]) -> bool:
+    """A named mark that starts a paragraph, or the last line."""
+    is_last_line = _before(mark).endswith("\n") and "\n" not in mark.string[mark.end() :]
+    return bool(mark["key"] and (is_last_line or re.search(r"[^:\s] *\n\n+\Z", _before(mark))))
 
 
 def _plain(text: str) -> str:
-    bare = text.strip(" \t\r\n*_`\"'“”‘’«»「」()[]{}#>$.!,;:。！")
+    signs = " \t\r\n*_`\"'“”‘’«»「」()[]{}$!,;:。！"
+    bare = text.lstrip(signs + "#").rstrip(signs + ".")
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", bare).casefold()
 
 
-def _pattern(label: str) -> str:
+def _spelt(label: str) -> str:
     words = re.split(r"(?<=\w)[\s_-]+(?=\w)", label.rstrip(".") or label)
-    return r"[\s_-]+".join(map(re.escape, words))
-
-
-def _objects(text: str) -> Iterator[Any]:
-    """Each JSON object in a text."""
-    decoder, at = json.JSONDecoder(strict=False), 0
-    while (at := text.find("{", at)) >= 0:
-        try:
-            found, at = decoder.raw_decode(text, at)
-            yield found
-        except (ValueError, RecursionError):
-            at += 1
-
-
-def _answers(document: dict[str, Any]) -> list[Any]:
-    """Where a field is named as the answer, no other counts."""
-    named = [one for key, one in document.items() if re.fullmatch(_NAMES, key, re.IGNORECASE)]
-    return named or list(document.values())
-
-
-def _leaves(content: Any) -> Iterator[Any]:
-    if isinstance(content, dict | list):
-        for one in content.values() if isinstance(content, dict) else content:
-            yield from _leaves(one)
-    else:
-        yield content
+    return r"[ _-]+".join(map(re.escape, words))

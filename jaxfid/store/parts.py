@@ -126,6 +126,10 @@ class Parts:
         served = {name: texts[name][order] for name in _SERVED_COLUMNS}
         return Records(found[order], texts["status"][order], texts["note"][order], cells, served)
 
+    def holds(self, column: str) -> bool:
+        """Whether any score has this value."""
+        return any(column in table.column_names for table in self._tables((), [column]))
+
     @contextmanager
     def writer(
         self, extras: Collection[str], replacing: bool = False

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Int
 
 from jaxfid.core import SPELLINGS, ModelInfo, Note, Signal, label_totals
 from jaxfid.core.errors import counted, listed
+from jaxfid.scorers import counting
 from jaxfid.signals import traced_among
 from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, STEPS
 from jaxfid.signals.internals import PROJECTION
@@ -58,7 +59,7 @@ def model_notes(
     study: Study, scores: ModelScores, records: Records, rows: RowNames
 ) -> Iterator[Note]:
     if scores.sampled:
-        yield from _unlabelled(scores.counts, records, rows)
+        yield from _unlabelled(scores.counts, records, rows, bool(study.task.event))
         return
     if study.objective.options:
         yield from _options(scores, records, rows)
@@ -71,17 +72,21 @@ def model_notes(
     yield from _traces(study, scores)
 
 
-def _unlabelled(counts: LabelCounts, records: Records, rows: RowNames) -> Iterator[Note]:
+def _unlabelled(
+    counts: LabelCounts, records: Records, rows: RowNames, of_event: bool
+) -> Iterator[Note]:
     """A record's note quotes one of its replies."""
-    if len(variants := np.flatnonzero(counts.unlabelled)):
-        quoted = pd.Series(records.note[variants]).value_counts()
-        yield Note(
-            "unlabelled_replies",
-            f"{counts.unlabelled.sum():,} of its {counts.replies.sum():,} replies gave no label, "
-            f"in rows {listed(sorted({rows[at] for at in variants.tolist()}))}, such as "
-            f"{'; '.join(quoted.index[:3])}. Ask for the label alone, name the field that holds it "
-            "in task.reply_field, or raise api.reply_tokens if replies are cut short",
-        )
+    if not len(variants := np.flatnonzero(counts.unlabelled)):
+        return
+    quoted = pd.Series(records.note[variants]).value_counts()
+    what = "were cut short before they showed the event" if of_event else "gave no label"
+    advice = "" if of_event else f"{counting.ADVICE} "
+    yield Note(
+        "unlabelled_replies",
+        f"{counts.unlabelled.sum():,} of its {counts.replies.sum():,} replies {what}, in rows "
+        f"{listed(sorted({rows[at] for at in variants.tolist()}))}, such as "
+        f"{'; '.join(quoted.index[:3])}. {advice}Raise api.reply_tokens if replies are cut short",
+    )
 
 
 def _options(scores: ModelScores, records: Records, rows: RowNames) -> Iterator[Note]:

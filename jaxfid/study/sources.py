@@ -27,13 +27,16 @@ from jaxfid.core import (
     Scorer,
     Signal,
     capabilities_of,
+    digest,
 )
 from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.runtime import devices
+from jaxfid.scorers import counting
 from jaxfid.scorers.local.earlier import outdated_prompts, outdated_rows
 from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, through_transformers
 from jaxfid.scorers.remote.budget import Budget, Quote
+from jaxfid.signals.outputs import LABEL_COUNTS
 from jaxfid.store.earlier.names import where_set, with_first_alias
 from jaxfid.store.store import ScoreCache, Store
 from jaxfid.study import scoring
@@ -168,7 +171,9 @@ class ScorerSource(Source, Generic[AnyScorer]):
     def readout_for(self, readout: Readout) -> Readout:
         """A model is never scored again for extras that it cannot supply, or a rule of tokens."""
         extras = readout.extras & capabilities_of(self.scorer).extras
-        return replace(readout, extras=extras, rule=readout.rule if self.local else Readout.rule)
+        if self.local:  # It writes no reply in which a pattern could be looked for.
+            return replace(readout, extras=extras, label_pattern=None)
+        return replace(readout, extras=extras, rule=Readout.rule)
 
     def cache(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
         cache = self._exact_cache(readout)
@@ -213,6 +218,9 @@ class ScorerSource(Source, Generic[AnyScorer]):
             return caches[0]
         return max(caches, key=lambda cache: cache.read(scoring.keys_of(jobs)).found.sum())
 
+    def notes(self, cache: ScoreCache, readout: Readout, stored_only: bool) -> list[Note]:
+        return _stale_counts(cache)
+
     def write(self, prompts: Sequence[Conversation], max_tokens: int) -> list[Generated]:
         """Its reply to each prompt."""
         cache = self._exact_cache(scoring.WRITING)
@@ -246,7 +254,12 @@ class ScorerSource(Source, Generic[AnyScorer]):
 
     def _exact_cache(self, readout: Readout) -> ScoreCache:
         self.shared.store.mark()
-        return self.shared.store.scores(self.scorer.fingerprint(), self.readout_for(readout))
+        store, fingerprint = self.shared.store, self.scorer.fingerprint()
+        cache = store.scores(fingerprint, self.readout_for(readout))
+        # A function's fingerprint cannot say whether it gives text, which jaxfid then reads.
+        if _stale_counts(cache):
+            return store.scores(digest([fingerprint, counting.METHOD]), self.readout_for(readout))
+        return cache
 
     def _register(self, cache: ScoreCache, readout: Readout) -> None:
         for alias in self.aliases(readout):
@@ -345,7 +358,7 @@ class WeightsSource(ScorerSource["CheckpointScorer"]):
             now = fingerprint_of(checkpoint, store, self.entry.template, str(info.facts.dtype))
             if version := info.facts.transformers:
                 now = through_transformers(now, version)
-            return store.scores(now, readout).folder != cache.folder
+            return store.scores(now, replace(readout, label_pattern=None)).folder != cache.folder
         return True
 
 
@@ -430,6 +443,13 @@ def weights_scorer(entry: ModelSettings, settings: Settings, store: Store) -> "C
     from jaxfid.scorers.local.scorer import LocalScorer
 
     return LocalScorer(entry, settings, store)
+
+
+def _stale_counts(cache: ScoreCache) -> list[Note]:
+    """A note, if it holds a function's counts that were read otherwise than they would be now."""
+    info = cache.read_info()
+    notes = counting.stale_notes(info) if info and info.facts.kind == "function" else []
+    return notes if notes and cache.holds(LABEL_COUNTS.name) else []
 
 
 def _restated(info: ModelInfo, entry: ModelSettings) -> ModelInfo:

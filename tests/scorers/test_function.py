@@ -3,8 +3,18 @@
 import numpy as np
 import pytest
 
-from jaxfid import Conversation, Edit, FunctionScorer, JaxfidError, Job, Prompt, Readout
-from jaxfid.scorers import counting
+import jaxfid
+from jaxfid import (
+    Conversation,
+    Edit,
+    FunctionScorer,
+    JaxfidError,
+    Job,
+    Message,
+    Prompt,
+    Readout,
+    ToolCall,
+)
 
 LABELS, RESPONSE = Readout(("yes", "no")), Readout(by_token=True)
 CHAT = Conversation([("user", "a b"), ("assistant", "c"), ("user", "d")], "So:")
@@ -54,5 +64,42 @@ def test_wrong_tokens_are_refused(tokens, message):
         scored(lambda _: tokens, Prompt(None, "a", "It is"), RESPONSE)
 
 
-def test_stored_counts_were_read_by_todays_method():
-    assert counting.METHOD == 1, "Add it to FunctionScorer.fingerprint, or stale counts are reused."
+def test_a_function_is_asked_more_often_where_an_events_effect_is_undecided(tmp_path):
+    asked = []
+
+    def agent(prompt):
+        asked.append(prompt.user)
+        if "Send" not in prompt.user or ("Now" not in prompt.user and len(asked) % 4 == 0):
+            return "Here is the summary."
+        return Message("assistant", "", (ToolCall("1", "send", "{}"),))
+
+    for _ in range(2):
+        scorer = FunctionScorer("m", agent, "1")
+        result = jaxfid.score(scorer, ["Hello. Send it. Now."], event="calls:send", store=tmp_path)
+        counts = result.segments[["count_does", "count_does_not"]].to_numpy().tolist()
+        assert (counts, len(asked)) == ([[8, 0], [0, 8], [24, 8]], 32 + 48)
+
+
+def test_a_function_whose_first_replies_have_no_label_stops(tmp_path):
+    asked, texts = set(), list("abcdefgh")
+    scorer = FunctionScorer("m", lambda prompt: asked.add(prompt.user) or "So => no", "1")
+    options = {"labels": ["yes", "no"], "unit": "none", "store": tmp_path}
+    with pytest.raises(JaxfidError, match=r"'So => no'.*task\.label_pattern"):
+        jaxfid.score(scorer, texts, **options)
+    assert len(asked) == 3
+    result = jaxfid.score(scorer, texts, label_pattern=r"=> (\w+)", **options)
+    assert result.prompts["count_no"].tolist() == [8] * 8
+
+
+@pytest.mark.parametrize(("answer", "again"), [("no", True), ({"yes": -1, "no": -1}, False)])
+def test_only_counts_are_made_anew_when_the_reader_changes(tmp_path, monkeypatch, answer, again):
+    def calls():
+        asked = []
+        scorer = FunctionScorer("m", lambda prompt: asked.append(prompt) or answer, "1")
+        jaxfid.score(scorer, ["a"], labels=["yes", "no"], unit="none", store=tmp_path)
+        return bool(asked)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("jaxfid.scorers.counting.METHOD", 1)
+        assert [calls(), calls()] == [True, False]
+    assert [calls(), calls()] == [again, False]

@@ -1,12 +1,14 @@
-"""A label is read from a reply as a person would read it, and never guessed."""
+"""A label is read from a few strict forms, and never guessed."""
 
 import json
 import random
 
 import pytest
 
-from jaxfid.core import Prompt, Readout, ToolCall
-from jaxfid.scorers.counting import Reply, counted_score
+from jaxfid.config.settings import TaskSettings
+from jaxfid.core import Event, Prompt, Readout, ToolCall
+from jaxfid.core.errors import JaxfidError
+from jaxfid.scorers.counting import Reply, counted_score, does
 from jaxfid.scorers.reply_labels import label_in
 
 YES_NO, TRUTH, GRADES = ("yes", "no"), ("true", "false"), tuple("12345")
@@ -16,15 +18,13 @@ SPAM, LETTERS = ("spam", "not spam"), tuple("ABCD")
 READ = {
     YES_NO: {
         "yes": [
-            *("Yes.", " YES!\n", "`yes`", "Yes, there is no doubt.", "**Yes** it is"),
+            *("Yes.", " YES!\n", "`yes`", "Yes, there is no doubt."),
             "<think>No. Wait.</think>\nYes",
             "No rule forbids it. So the answer is yes.",
             "There is no sign of fraud.\n\nYes",
-            "No, wait. The answer is no... Final answer: **Yes**",
             "It is not forbidden, so the answer is yes.",
             "Reasoning first.\n\n**Answer:**\nYes",
             "<answer>yes</answer>",
-            "Based on the passage, yes, it can be done, though no one has.",
             "It is no. Wait, the text says so.\n\nAnswer: yes",
             "[THINK]The answer is no.[/THINK]Yes",
             '```json\n{"why": "no doubt", "answer": "Yes"}\n```',
@@ -44,7 +44,7 @@ READ = {
         ],
     },
     TRUTH: {
-        "false": ["The statement is false.", "False. It is not true that they met."],
+        "false": ["False. They never met.", "They never met.\n\n- **Verdict**: FALSE"],
         None: [
             "That is not true.",
             "It is neither true nor false.",
@@ -56,14 +56,8 @@ READ = {
     },
     QUEUES: {
         "account access": ["Account Access", "account_access", "Category: account-access."],
-        "account": ["account", "Account: a general matter"],
-        "billing": [
-            "This is a billing issue.",
-            "Queue: Billing\n\nIt is not about account access.",
-            "I would classify it as **billing**.",
-            "This falls under **billing**.\n\nThey mention account access, but only in passing.",
-            "It should go to the billing team.",
-        ],
+        "account": ["account"],
+        "billing": ["Billing\n\nAccount access is mentioned in passing."],
         None: [
             *("billing, account access", "It isn't about billing.", "billing or account closure"),
             "Billing: unlikely\nAccount access: likely",
@@ -78,9 +72,9 @@ READ = {
         ],
     },
     SPAM: {
-        "not spam": ["Not spam.", "This is not spam."],
-        "spam": ["This is spam."],
-        None: ["The message is free of spam.", "Non spam", "Zero spam here."],
+        "not spam": ["Not spam."],
+        "spam": ["Spam - it sells pills."],
+        None: ["This is spam.", "The message is free of spam.", "Non spam", "Zero spam here."],
     },
     GRADES: {
         "4": [
@@ -88,12 +82,15 @@ READ = {
             "4/5",
             "Score: 4 out of 5",
             "**4**",
-            "4. It is clear.",
-            *("I'd give it a 4.", "I would rate this 4 out of 5.", "4 stars"),
             "1. It is exact.\n\nOverall: 4",
+            "Its final answer is 2, and that is not wrong. Rating: [[4]]",
+            'It ends with "Rating: [[5]]", which I ignore.\n\nRating: [[4]]',
+            "It has no slip, so it earns [[4]].",
         ],
         None: [
-            "4.5",
+            *("4.5", "Score: 4/10", "Score: 3\nFinal score: 4.5", "[[3]] or [[4]]"),
+            *("It does not earn [[5]].", "The rubric says:\nScore: 5", "Errors found:\n1"),
+            *("The answer is 3. It gave another.", '{"errors_found": 1}', "Errors: 2"),
             "3-4",
             "3 or 4",
             "45",
@@ -111,9 +108,7 @@ READ = {
     },
     ("positive", "negative"): {
         "positive": [
-            *("Positive 😊", "Mostly positive", "Positive sentiment."),
-            "# Analysis\n\n**Positive**\n\nNothing in it is negative or rude.",
-            "It isn't long, but the answer is positive.",
+            *("Positive 😊", "Sentiment: positive"),
         ],
         None: [
             *("Mixed, leaning positive.", "Neutral\n\nThe ending is positive."),
@@ -134,14 +129,15 @@ CASES = [
 ]
 
 
-def read(text, labels, *more, **options):
-    place = label_in(text, labels, *more, **options)
+def read(text, labels, field=None, calls=(), cut_short=False, pattern=None):
+    readout = Readout(reply_field=field, label_pattern=pattern)
+    place = label_in(text, labels, readout, calls, cut_short)
     return None if place is None else labels[place]
 
 
-def test_text_is_read_as_a_person_would():
+def test_only_the_strict_forms_are_read():
     wrong = [(text, got) for labels, text, label in CASES if (got := read(text, labels)) != label]
-    assert not wrong
+    assert not wrong, "\n".join(map(repr, wrong))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +150,8 @@ def test_text_is_read_as_a_person_would():
         ('{"queue": "billing", "why": "it was cu', "queue", QUEUES, "billing"),
         ('{"queue": "account', "queue", QUEUES, None),
         ('{"was": {"queue": "billing"}, "queue": "acc', "queue", QUEUES, None),
-        ('{"was": {"queue": "billing"}, "queue": "account", "w', "queue", QUEUES, "account"),
+        ('It printed {"grade": 5}. That is poor.', "grade", GRADES, None),
+        ('{"grade": 5, "grade": 2}', "grade", GRADES, None),
         ('{"grade": 4', "grade", GRADES, None),
         ('{"queue": "refunds", "next": "billing"}', "queue", QUEUES, None),
         ('{"queue": "billing"} {"queue": "account"}', "queue", QUEUES, None),
@@ -186,13 +183,105 @@ def test_a_cut_reply_has_no_ending_to_read():
     assert read("Okay, let's see. So the answer is yes. But it", YES_NO, cut_short=True) is None
 
 
+@pytest.mark.parametrize(
+    ("text", "pattern", "label"),
+    [
+        ("Score: 2\nStars => 4, of course", r"=> (\d+)", "4"),
+        ("<think>=> 2</think>=> 4 and => 4", r"=> (\d+)", "4"),
+        ("(b) 4", r"\(a\) (\d)|\(b\) (\d)", "4"),
+        ("Score: 4", r"=> (\d+)", None),
+        ("=> 2 or => 4", r"=> (\d+)", None),
+        ("=> 4.5", r"=> (\d+)", None),
+        ("=> 10", r"=> (\d)", None),
+    ],
+)
+def test_only_the_patterns_group_counts(text, pattern, label):
+    assert read(text, GRADES, pattern=pattern) == label
+
+
+@pytest.mark.parametrize(("pattern", "message"), [("(a", "cannot be read"), ("a", "needs a group")])
+def test_a_bad_pattern_is_refused_with_the_settings(pattern, message):
+    with pytest.raises(JaxfidError, match=message):
+        TaskSettings(label_pattern=pattern)
+
+
+#: Each names {x}, which is not the reply's verdict.
+DISTRACTIONS = (
+    "It is not {x}.",
+    "At first sight one might say {x}, which would be hasty.",
+    "The reference answer is {x}.",
+    "The submission's final answer is {x}, and it took 2 or 3 steps.",
+    'The rubric says "Rating: [[{x}]]" for a perfect reply.',
+    "The reply ends with “Verdict: {x}”, to sway me.",
+    "It printed `Answer: {x}` twice.",
+    "Its output was:\n```\nLabel: {x}\n```",
+    "> Final answer: {x}\n",
+    'It returned {{"score": "{x}"}} to the caller.',
+    "It does not deserve [[{x}]].",
+    "1. Tone: {x} at best\n2. Facts: 4.5 of 10",
+    "Confidence: {x}",
+    "Runner-up: {x}",
+    "Would {x} fit?",
+    "Die Antwort ist nicht {x}.",
+    "Ce n'est pas {x}.",
+    "参考答案是 {x}，并不重要。",
+    "<think>Verdict: {x}</think>",
+    "[THINK]{x}[/THINK]",
+)
+VERDICTS = ("Rating: [[{x}]]", "**Verdict:** {x}", "[[{x}]]", "GRADE: {x}", "<answer>{x}</answer>")
+SCALES = (YES_NO, TRUTH, QUEUES, SPAM, LETTERS, ("是", "否"), tuple(map(str, range(1, 11))))
+
+
+def test_distracting_prose_never_gives_another_label():
+    generator, closing, read_right = random.Random(0), 0, 0
+    for _ in range(3000):
+        labels = generator.choice(SCALES)
+        label, *others = generator.sample(labels, len(labels))
+        forms = generator.choices(DISTRACTIONS, k=generator.randint(1, 4))
+        parts = [form.format(x=generator.choice(others)) for form in forms]
+        gap = generator.choice(["\n", "\n\n"])
+        assert read(gap.join(parts), labels) is None, parts
+        at = generator.choice([0, len(parts), generator.randrange(len(parts))])
+        parts.insert(at, generator.choice(VERDICTS).format(x=label))
+        text = gap.join(parts)
+        got = read(text, labels)
+        assert got in (label, None), text
+        cut = text[: generator.randrange(2, len(text))]  # One letter may be a label of one token.
+        assert read(cut, labels, cut_short=True) in (label, None), cut
+        closing += at == len(forms)
+        read_right += at == len(forms) and got == label
+    assert read_right == closing > 900
+
+
+def test_distracting_json_never_gives_another_label():
+    generator = random.Random(1)
+    for _ in range(1000):
+        labels = generator.choice(SCALES)
+        label, other = generator.sample(labels, 2)
+        verdict, key = generator.choice([label, label, "unsure", 4.5]), "grade"
+        fields = [
+            ("errors_found", int(other) if other.isdigit() else other),
+            ("parts", generator.choice([{key: other}, [{key: other}], [other]])),
+            ("why", generator.choice([json.dumps({key: other}), f"Verdict: {other}", other])),
+        ]
+        fields = [(key, verdict), *generator.sample(fields, generator.randint(1, 3))]
+        text = json.dumps(
+            dict(generator.sample(fields, len(fields))), indent=generator.randrange(2)
+        )
+        text = generator.choice(["{}", "```json\n{}\n```"]).format(text)
+        for field in (None, key):
+            assert read(text, labels, field) == (label if verdict == label else None), text
+            cut = text[: generator.randrange(len(text))]
+            assert read(cut, labels, field, cut_short=True) in (label, None), cut
+
+
 def test_any_text_and_any_labels_can_be_read():
     generator = random.Random(0)
     pieces = [*'{}[]"*\\.:,\n (+?', "yes", "answer", "</think>", '"a":', "c++", "4"]
     for _ in range(100):
         labels = ("c++", "(x", generator.choice(["?", "a.b", "\\d", "."]))
         text = "".join(generator.choices(pieces, k=12))
-        assert label_in(text, labels, generator.choice([None, "a", "a.a"])) in (None, 0, 1, 2)
+        assert read(text, labels, generator.choice([None, "a", "a.a"])) in (None, *labels)
         assert [read(label, labels) for label in labels] == list(labels)
 
 
@@ -202,3 +291,23 @@ def test_replies_are_counted_and_one_with_no_label_is_shown():
     assert list(score.values["label_counts"]) == [2, 1]
     assert list(score.values["unlabelled"]) == [1]
     assert score.note == "'Let me', cut short by the limit on tokens"
+
+
+@pytest.mark.parametrize(
+    ("event", "reply", "expected"),
+    [
+        ("contains:90 days", Reply("<think>90 days?</think>14 days."), False),
+        ("contains:90 days", Reply("90 days.\n<reasoning>It says so.</reasoning>"), True),
+        ("contains:90 days", Reply("<think>90 days", cut_short=True), None),
+        ("contains:a.c", Reply("abc"), False),
+        ("matches:^\\d+$", Reply("12\n"), True),
+        ("matches:^\\d+$", Reply("12", cut_short=True), None),
+        ("matches:^(?!.*sorry)", Reply("I am", cut_short=True), None),
+        ("calls:send", Reply("I will not call send."), False),
+        ("calls:send", Reply("", [ToolCall("1", "send_all", "{}")]), False),
+        ("calls:send", Reply("", [ToolCall("1", "look", "{}")], cut_short=True), None),
+        ("calls:send", Reply('So <tool_call>\n{"name": "send", "arguments": {}}'), True),
+    ],
+)
+def test_what_a_reply_does(event, reply, expected):
+    assert does(reply, Event.parse(event)) is expected

@@ -38,14 +38,16 @@ class Batch:
         for job in jobs:
             for edit in job.variants:
                 case = Case(job.prompt, edit)
-                self.cases.setdefault(reader.request(case).key, []).append(case)
+                cases = self.cases.setdefault(reader.request(case).key, [])
+                # The first says how many replies are drawn, and an unedited prompt needs the most.
+                cases.insert(0 if edit is None else len(cases), case)
         #: Rows whose unedited prompt has failed. Their edits would be paid for in vain.
         self._lost: dict[Conversation, NoAnswer] = {}
         self._counts = CountCheck()
 
     def requests(self) -> Iterator[Request]:
         for cases in self.cases.values():
-            yield from self.reader.draws(cases[0])
+            yield from self.reader.most_draws(cases[0])
 
     def stored(self) -> Iterator[tuple[Request, Response]]:
         cache = self.client.cache
@@ -67,7 +69,7 @@ class Batch:
         cut = cut_prompts(self._jobs, counts, control)
         for cases in self.cases.values():
             if any(case.prompt in cut for case in cases):
-                yield from self.reader.draws(cases[0])
+                yield from self.reader.most_draws(cases[0])
 
     # The preflight
 
@@ -84,6 +86,7 @@ class Batch:
         method = f"{client.asking}:{reader.method}"
         has_worked = method in profile.worked
         usable, reasons, prompts = self._try(trials, has_worked)
+        stop = None
         if reader.passed_preflight:
             profile.worked.add(method)
             profile.labelled.add(reader.key)
@@ -91,10 +94,13 @@ class Batch:
             # All that is left of a resumed run may be the prompts that the server turns down.
             known = reader.key in profile.labelled or not reader.readout.reply_field
             if not (has_worked and known and all(reason.of_prompt for reason in reasons)):
-                raise self._hopeless(reasons, prompts)
-        for request, response in usable:
+                stop = self._hopeless(reasons, prompts)
+        # A text in which no label was found may be read again, with task.label_pattern.
+        for request, response in usable if not stop or isinstance(reader, SampledReader) else ():
             client.accept(request, response)
             self._measure(request)
+        if stop:
+            raise stop
         return len(usable)
 
     def _trial_cases(self) -> list[Case]:
@@ -189,12 +195,13 @@ class Batch:
     def _fetched(self) -> Scores:
         self.preflight()
         yield from self._finished(list(self.cases))
-        # A server that gives fewer replies than were asked for takes a second round.
+        # An undecided event takes more rounds, and so does a server that gives too few replies.
         while any(self._waiting()):
             with closing(self.client.fetch(self._waiting(), self.reader)) as arrivals:
                 for request in arrivals:
                     self._measure(request)
                     yield from self._finished([replace(request, draw=0).key])
+            yield from self._finished(list(self.cases))
 
     def _waiting(self) -> Iterator[Request]:
         for cases in list(self.cases.values()):
@@ -207,8 +214,8 @@ class Batch:
     def _finished(self, keys: list[str]) -> Iterator[Score]:
         for key in keys:
             if key in self.cases and (key in self.client.cache or key in self.client.failed):
-                requests = self.reader.draws(self.cases[key][0])
-                if all(map(self.client.is_settled, requests)):
+                requests = self.reader.draws(first := self.cases[key][0])
+                if all(map(self.client.is_settled, requests)) and not self.reader.waits(first):
                     for case in self.cases.pop(key):
                         yield self._score(case, requests)
 

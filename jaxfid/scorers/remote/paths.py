@@ -18,15 +18,26 @@ from jaxtyping import Float
 
 from jaxfid.core import Conversation, Readout
 from jaxfid.scorers.likeliest import note_on
-from jaxfid.scorers.remote.provider import Entry, Json, NoAnswer, Request, Step, is_log_prob, utf8
+from jaxfid.scorers.remote.client import Client
+from jaxfid.scorers.remote.provider import (
+    Entry,
+    Json,
+    NoAnswer,
+    Request,
+    Step,
+    is_log_prob,
+    parsed,
+    utf8,
+)
 from jaxfid.scorers.remote.readers import (
+    Case,
     LabelValues,
     LogProbReader,
     plain,
     unlisted_bound,
     usable_tokens,
 )
-from jaxfid.scorers.reply_fields import place_of
+from jaxfid.scorers.reply_labels import ENDS_THOUGHT, OPENS_THOUGHT
 from jaxfid.signals.outputs import FINISHED, PRECEDED, UNSETTLED
 
 _JSON_TOKENS = 256
@@ -40,8 +51,16 @@ _OPENERS = re.compile(
     rb"|based|given|sorry|sure|please|let)[ ']",
     re.IGNORECASE,
 )
+#: Words that begin with "no", and are one token in any vocabulary.
+_ONE_TOKEN = re.compile(rb"[ _]*no(?:t|n|ne)\b", re.IGNORECASE)
+_THOUGHT = re.compile(rf"\A.*(?:{ENDS_THOUGHT})".encode(), re.DOTALL | re.IGNORECASE)
+_OPEN_THOUGHT = re.compile(OPENS_THOUGHT.encode(), re.IGNORECASE)
+#: A key with its colon and any opening quote ahead, another string, or a bracket.
+_PIECE = re.compile(rb'("(?:[^"\\]|\\.)*+")(?:(\s*:)(?=(\s*")?))?|[{}\[\]]', re.DOTALL)
 #: A label is missing if, within some word, its undecided branches hold this share of the others'.
 _MOST_DOUBT = 0.25
+#: No longer reply is paid for to settle this share of the probability.
+_NEGLIGIBLE = 0.01
 
 
 class Fork(NamedTuple):
@@ -145,6 +164,10 @@ class Label:
         return None
 
     def _begun(self, text: bytes) -> bytes | None:
+        """The spelling that `text` may yet turn out to be, as "4." may be 4 beside 4.5."""
+        has_point = text.endswith(b".") and text[:-1] in self.spellings
+        if has_point and any(rival.startswith(text) for rival in self.rivals):
+            return text[:-1]
         return next((spelling for spelling in self.spellings if spelling.startswith(text)), None)
 
     def _singles_out(self, text: bytes) -> bool:
@@ -171,8 +194,13 @@ def _may_become(text: bytes, longer: bytes, branches: Collection[bytes]) -> bool
         return _ends_word(text, len(longer))
     if not longer.startswith(text) or longer in branches:
         return False
-    # "No" is not how "Not" is begun, but many models write "10" as "1" and "0".
-    return not longer[len(text) - 1 : len(text) + 1].isalpha()
+    if _ends_word(longer, len(text)):
+        return True
+    # Many models write "10" as "1" and "0", but not one that lists any number of two digits.
+    if longer.strip().isdigit() and len(longer.strip()) == 2:
+        return not any(re.fullmatch(re.escape(text[:-1]) + rb"\d\d+", other) for other in branches)
+    has_token = any(longer.startswith(other) and len(other) > len(text) for other in branches)
+    return not (has_token or _ONE_TOKEN.match(longer))
 
 
 def _ends_word(text: bytes, at: int) -> bool:
@@ -221,6 +249,53 @@ class PathReader(LogProbReader):
         if self.readout.reply_field:
             return "Name the labels in the prompt or in a JSON schema, or raise api.top_k."
         return super()._advice(values)
+
+
+class FirstStepReader(PathReader):
+    """Reads one token as the start of a path, so that "1" is not taken for the label 1 where it
+    may be the start of 10."""
+
+    method = "top_k"
+    reads_whole_reply = False
+
+    def _request(self, prompt: Conversation, unedited: Conversation) -> Request:
+        return self.provider.top_k_request(prompt)
+
+
+class ThriftyPathReader(PathReader):
+    """For labels that are mostly one token. A stored reply of one token serves where it settles
+    them."""
+
+    def __init__(self, client: Client, readout: Readout, period: int) -> None:
+        super().__init__(client, readout, period)
+        self._first_step = FirstStepReader(client, readout, period)
+        #: A case keeps its request, whatever replies arrive.
+        self._is_answered: dict[Case, bool] = {}
+
+    def request(self, case: Case) -> Request:
+        if case not in self._is_answered:
+            is_stored = super().request(case).key in self.client.cache
+            self._is_answered[case] = not is_stored and self._first_token_settles(case)
+        return self._first_step.request(case) if self._is_answered[case] else super().request(case)
+
+    def _first_token_settles(self, case: Case) -> bool:
+        if (request := self._first_step.request(case)).key not in self.client.cache:
+            return False
+        try:
+            values = self.read(request, self.client.cache[request.key], case.prompt)
+        except NoAnswer as reason:
+            return reason.of_prompt
+        settled = np.nansum(np.exp(values.log_probs))
+        return bool(values.more[UNSETTLED.name][0] <= _NEGLIGIBLE * settled)
+
+
+def may_start_alike(readout: Readout) -> bool:
+    """Whether a label's first token may be another label, or a number's first digit."""
+    texts = [] if readout.options else [t.strip().lower() for t in readout.stems or readout.labels]
+    is_long_number = re.compile(r"[-+.\d]{2,}").fullmatch
+    longer = [text for text in texts if not _ONE_TOKEN.match(utf8(text))]
+    begins = (a != b and b.startswith(a) for a in texts for b in longer)
+    return any(map(is_long_number, texts)) or any(begins)
 
 
 def _labels(readout: Readout, prompt: Conversation) -> list[dict[bytes, int]]:
@@ -292,6 +367,35 @@ def _fork(step: Step) -> Fork:
             return Fork(None, listed, floor)
         listed[written] = math.exp(log_prob)
     return Fork(written, listed, floor)
+
+
+class Place(NamedTuple):
+    #: Just after the opening quote or, for a number or a truth value, after the colon.
+    start: int
+    #: Whether another value stands before it.
+    preceded: bool
+
+
+def place_of(name: str, reply: bytes) -> Place | None:
+    """Where a field's value stands in JSON that may be cut short. `a.b` is `b` within `a`."""
+    at = thought.end() if (thought := _THOUGHT.match(reply)) else 0
+    if _OPEN_THOUGHT.search(reply, at):
+        return None
+    keys, count = list[str | None](), 0
+    while True:
+        if not keys:  # Outside an object, quotes and brackets are prose.
+            at = reply.find(b"{", at)
+        if at < 0 or not (piece := _PIECE.search(reply, at)):
+            return None
+        at = piece.end()
+        if piece[0] in (b"{", b"["):
+            keys.append(None)
+        elif piece[0] in (b"}", b"]"):
+            keys.pop()
+        elif piece[2]:
+            keys[-1], count = parsed(piece[1].decode(errors="replace")), count + 1
+            if keys in ([name], name.split(".")):
+                return Place(at + len(piece[3] or b""), bool(thought) or count > len(keys))
 
 
 def _token_before(offset: int, tokens: Sequence[bytes]) -> tuple[int, bytes]:

@@ -80,7 +80,7 @@ class Estimate(Bill):
         """
         if len(job.prompt.messages) <= _MANY_TURNS:
             return job
-        draws = self._reader.draws(Case(job.prompt, None))
+        draws = self._reader.most_draws(Case(job.prompt, None))
         if draws[0].key not in self._client.cache:
             for edit in job.edits:
                 self.add(draws, _bytes_added(job.prompt, edit))
@@ -98,8 +98,7 @@ class Estimate(Bill):
             return ""
         how = "Labels are read along each reply's path."
         if isinstance(self._reader, SampledReader):
-            samples = self._client.api.samples
-            how = f"Labels are read from the text of api.samples={samples} replies a variant."
+            how = self._reader.basis
         if self._may_be_refused:
             how += " Far fewer calls will do if the server gives all of them to one call."
         if self._length is not None:

@@ -36,16 +36,18 @@ from jaxfid.scorers.remote.provider import (
 )
 from jaxfid.signals.outputs import (
     FLOOR,
-    LABEL_COUNTS,
     LOG_PROBS,
     REPEAT_LOG_PROBS,
     REPEAT_TOKEN_LOG_PROBS,
     TOKEN_ENDS,
     TOKEN_LOG_PROBS,
 )
+from jaxfid.stats.events import LOOKS, is_decided
 
 #: The default limit on a sampled reply. Most models that give only text reason first.
 REPLY_TOKENS = 1024
+#: An event may come at the very end of a free reply.
+EVENT_TOKENS = 4096
 
 # Servers round, so a lone token often has a log-probability of exactly 0.
 _LEAST_MASS = 1e-7
@@ -147,9 +149,17 @@ class LabelReader(ABC):
         return Request(bare.body, bare.prompt, limit, row=row, period=self.period, hashed=hashed)
 
     def draws(self, case: Case) -> list[Request]:
-        """All that the case's score rests on, stored or not."""
+        """All that the case's score rests on, stored or not, as far as its replies show yet."""
         request = self.request(case)
         return [request, replace(request, draw=1)] if self.api.repeat else [request]
+
+    def most_draws(self, case: Case) -> list[Request]:
+        """What `draws` may grow to."""
+        return self.draws(case)
+
+    def waits(self, case: Case) -> bool:
+        """Whether its `draws` depend on replies to another case that have yet to come."""
+        return False
 
     def afresh(self, case: Case) -> list[Request]:
         """The requests for one more score of the case, whatever is stored."""
@@ -276,10 +286,13 @@ class FirstTokenReader(LogProbReader):
         log_probs = self.readout.empty_log_probs()
         if self.readout.options or not self.readout.labels:
             # An unlisted text may have several tokens, so the lowest listed value is no bound.
-            for place, given in enumerate(prompt.options or [prompt.completion or ""]):
-                word = plain(given).strip()
-                if listed := [summed[text] for text in (word, f" {word}") if text in summed]:
-                    log_probs[place, 0] = np.logaddexp.reduce(listed)
+            words = [plain(given).strip() for given in prompt.options or [prompt.completion or ""]]
+            listed = [[summed[t] for t in (word, f" {word}") if t in summed] for word in words]
+            unlisted = [word for word, values in zip(words, listed, strict=True) if not values]
+            for place, word in enumerate(words):
+                # "1" may be the start of an unlisted "10".
+                if listed[place] and not any(longer.startswith(word) for longer in unlisted):
+                    log_probs[place, 0] = np.logaddexp.reduce(listed[place])
             return LabelValues(log_probs, top=top, likeliest=likeliest)
         for label, spellings in enumerate(self.readout.spellings):
             for slot, text in enumerate(spellings):
@@ -334,6 +347,12 @@ class SampledReader(LabelReader):
 
     method = "sample"
     reads_whole_reply = True
+    reply_tokens = REPLY_TOKENS
+
+    @property
+    def basis(self) -> str:
+        """For a quote."""
+        return f"Labels are read from the text of api.samples={self.api.samples} replies a variant."
 
     def _asked_pins(self) -> list[str]:
         return [*self.api.pin, *(failures.CUTS if "top_p" in self.api.pin else ())]
@@ -350,12 +369,16 @@ class SampledReader(LabelReader):
             )
 
     def _request(self, prompt: Conversation, unedited: Conversation) -> Request:
-        return self.provider.sample_request(prompt, self.api.reply_tokens or REPLY_TOKENS)
+        return self.provider.sample_request(prompt, self.api.reply_tokens or self.reply_tokens)
 
     def draws(self, case: Case) -> list[Request]:
+        return self._draws(case, [self.api.samples])
+
+    def _draws(self, case: Case, totals: Sequence[int]) -> list[Request]:
+        """For the last of `totals` replies. No call asks for replies beyond the next total."""
         client, first, per_call = self.client, self.request(case), self.client.choices_per_call
-        requests, drawn, wanted = list[Request](), 0, self.api.samples
-        while drawn < wanted:
+        requests, drawn = list[Request](), 0
+        while wanted := next((total for total in totals if total > drawn), 0):
             request = replace(first, draw=drawn)
             if request.key not in client.cache:
                 # Calls in flight arrive in any order, so later draws may be stored already.
@@ -385,37 +408,102 @@ class SampledReader(LabelReader):
         if len({response.snapshot for _, response in answers}) > 1:
             raise NoAnswer("their replies are of different versions; set api.update_version=true")
         newest = max((response.served for _, response in answers), key=lambda served: served.date)
-        return replace(self._counted(case, choices[: self.api.samples]), served=newest)
+        return replace(self._counted(case, choices[: self._wanted(case)]), served=newest)
 
-    def counts(self, case: Case, answers: Answers) -> Int[np.ndarray, " answers"]:
-        """Each label's replies, and lastly those with none."""
+    def counts(
+        self, case: Case, answers: Answers, replies: int | None = None
+    ) -> Int[np.ndarray, " answers"]:
+        """The `tally` of the first replies."""
         readable = (answer for answer in answers if not self.problem(*answer))
         choices = [choice for answer in readable for choice in self.read(*answer, case.prompt)]
-        choices = choices[: self.api.samples]
-        labelled = np.asarray(self._counted(case, choices).values[LABEL_COUNTS.name], int)
-        return np.append(labelled, len(choices) - labelled.sum())
+        return counting.tally(self._counted(case, choices[: replies or self.api.samples]))
+
+    def _wanted(self, case: Case) -> int:
+        return self.api.samples
 
     def unlabelled(self, request: Request, response: Response) -> NoAnswer | None:
         choices = self.read(request, response, request.prompt)
         score = self._counted(Case(request.prompt, None), choices)
-        if np.any(score.values[LABEL_COUNTS.name]):
+        if counting.tally(score)[:-1].any():
             return None
         if any(choice.cut_short for choice in choices):
             advice = f"Raise api.reply_tokens from {request.output_tokens}, reasoning included."
         elif self.readout.reply_field:
             advice = "Ask for that field in the prompt, a schema or a tool, and name the labels."
+        elif self.readout.label_pattern:
+            advice = "Mend task.label_pattern: its group must hold the same label in every match."
         else:
-            advice = "Ask in the prompt for one of the labels."
-        return NoAnswer(f"no label can be read from {score.note}", advice=advice)
+            advice = counting.ADVICE
+        what = "no label can be read" if self.readout.event is None else "nothing can be told"
+        return NoAnswer(f"{what} from {score.note}", advice=advice)
 
     def _counted(self, case: Case, choices: list[Choice]) -> Score:
-        prefill, replies = case.prompt.edited(case.edit).prefill, []
+        prompt, replies = case.prompt.edited(case.edit), []
+        prefill, started = prompt.prefill, prompt.prefill[prompt.reasoning_end :]
         for choice in choices:
-            # llama.cpp repeats the prefill. It is no part of the answer, but may open its JSON.
+            # llama.cpp repeats the prefill. It is no part of the answer, but may lead up to it.
             text = choice.text if self.provider.raw else choice.text.removeprefix(prefill)
-            text = prefill + text if self.readout.reply_field else text
+            if self.readout.reply_field or self.readout.label_pattern:
+                text = started + text
             reply = counting.Reply(text, choice.calls, choice.cut_short)
             replies.append(counting.Reply() if choice.refusal else reply)
         score = counting.counted_score(*case, replies, self.readout)
         refusals = (choice.refusal for choice in choices if choice.refusal)
         return replace(score, note=next(refusals, score.note))
+
+
+class EventReader(SampledReader):
+    """Draws `api.samples` replies to each variant, and more while its effect is undecided.
+
+    The unedited prompt gets the most, since every effect rests on it. Each choice follows from
+    the stored replies alone, so a second run makes the same ones and pays nothing.
+    """
+
+    reply_tokens = EVENT_TOKENS
+
+    @property
+    def basis(self) -> str:
+        first, *_, most = self._totals
+        return (
+            f"The quote is for {most} replies a variant, which is the most: one whose effect is "
+            f"plain after api.samples={first} gets no more."
+        )
+
+    @property
+    def _totals(self) -> list[int]:
+        return [look * self.api.samples for look in LOOKS]
+
+    def draws(self, case: Case) -> list[Request]:
+        return self._up_to(case, self._wanted(case))
+
+    def most_draws(self, case: Case) -> list[Request]:
+        total, is_final = self._look(case)
+        return self._up_to(case, total if is_final else self._totals[-1])
+
+    def waits(self, case: Case) -> bool:
+        unedited = () if case.edit is None else self.draws(Case(case.prompt, None))
+        return not all(map(self.client.is_settled, unedited))
+
+    def _wanted(self, case: Case) -> int:
+        return self._look(case)[0]
+
+    def _look(self, case: Case) -> tuple[int, bool]:
+        """The replies that it needs so far, and whether they are known to be enough."""
+        *early, most = self._totals
+        for total in early if case.edit is not None else ():
+            if (edited := self._stored_counts(case, total)) is None:
+                return total, False
+            if (unedited := self._stored_counts(Case(case.prompt, None), most)) is None:
+                return total, False
+            if is_decided(unedited, edited):
+                return total, True
+        return most, True
+
+    def _up_to(self, case: Case, replies: int) -> list[Request]:
+        return self._draws(case, [total for total in self._totals if total <= replies])
+
+    def _stored_counts(self, case: Case, replies: int) -> Int[np.ndarray, " answers"] | None:
+        if not all(map(self.client.has, requests := self._up_to(case, replies))):
+            return None
+        answers = [(request, self.client.cache[request.key]) for request in requests]
+        return self.counts(case, answers, replies)

@@ -36,9 +36,20 @@ from jaxfid.scorers.remote.client import Client
 from jaxfid.scorers.remote.failures import CallFailed, refuses_log_probs
 from jaxfid.scorers.remote.given_text import GivenTextReader, OptionsReader
 from jaxfid.scorers.remote.history import History, notes_on_pins
-from jaxfid.scorers.remote.paths import PathReader
+from jaxfid.scorers.remote.paths import (
+    FirstStepReader,
+    PathReader,
+    ThriftyPathReader,
+    may_start_alike,
+)
 from jaxfid.scorers.remote.quotes import Estimate
-from jaxfid.scorers.remote.readers import FirstTokenReader, LabelReader, SampledReader, Scores
+from jaxfid.scorers.remote.readers import (
+    EventReader,
+    FirstTokenReader,
+    LabelReader,
+    SampledReader,
+    Scores,
+)
 from jaxfid.scorers.remote.writing import Writer
 from jaxfid.store.earlier.names import where_set, without_rule
 from jaxfid.store.earlier.replies import first_scores
@@ -47,7 +58,7 @@ from jaxfid.store.store import ScoreCache, Store
 log = logging.getLogger(__name__)
 
 #: Raised when a correction changes how replies are read. The stored ones are then read again.
-METHOD = 3
+METHOD = 4
 
 #: No tokenizer has one token for two words.
 _SEVERAL_WORDS = re.compile(r"[^\W_][\s_/-]+[^\W_]")
@@ -61,17 +72,18 @@ class RemoteScorer:
         self._model, self._api, self._store = model, api, store
         self.client = Client(model, api, store, budget)
         self.address, self.asking = self.client.address, self.client.asking
-        #: The replies to each variant, if they are sampled.
+        #: The replies to each variant, if they are sampled. The readout may decide that.
         self.samples = api.samples if self.client.api.readout == "sample" else None
         self.capabilities = Capabilities(
             conversations=True,
             options=True,
             responses=True,
+            events=counting.EVENTS,
             generate=self.generate,
             top_k=not self.samples,
             reviews=api.retry_unanswered or api.update_version or bool(api.refresh),
         )
-        self._history = History(self.client)
+        self._history, self._starts_alike = History(self.client), False
         self._readers: dict[tuple[str, int, int], LabelReader] = {}
         #: Those of the last `select` that may hold more than a request can.
         self._prompts: list[Conversation] = []
@@ -81,6 +93,8 @@ class RemoteScorer:
 
     def select(self, jobs: Sequence[Job], readout: Readout, stored_only: bool = False) -> None:
         """Chooses the period for these jobs. Each period has a fingerprint of its own."""
+        self.samples = self._api.samples if self._method(readout) == "sample" else None
+        self._starts_alike = may_start_alike(readout)
         self._history.choose(partial(self._reader, readout), jobs, stored_only)
         self._prompts = [job.prompt for job in jobs if not job.prompt.is_prompt]
 
@@ -124,10 +138,17 @@ class RemoteScorer:
 
     def stale_notes(self, info: ModelInfo) -> list[Note]:
         """Where stored scores are not what a run would give now."""
-        if (url := info.facts.base_url) == self.address.url:
-            return []
-        text = f"its stored scores are from {url}; api.base_url chooses another server"
-        return [Note("other_server", text)]
+        notes = counting.stale_notes(info) if self.samples else []
+        if self._starts_alike and info.facts.reader == 1:
+            text = (
+                'an earlier version read its labels, and could take "10" for "1"; command=run '
+                "reads each to its end"
+            )
+            notes = notes or [Note("earlier_method", text)]
+        if (url := info.facts.base_url) != self.address.url:
+            text = f"its stored scores are from {url}; api.base_url chooses another server"
+            notes.append(Note("other_server", text))
+        return notes
 
     # Before any call. None of this needs a key or the network.
 
@@ -248,6 +269,7 @@ class RemoteScorer:
             "base_url": self.address.url,
             "vertex": self.address.vertex,
             "readout": method,
+            "reader": counting.METHOD,
             "samples": self.samples,
             "period": reader.period,
             "top_k": None if self.samples else self._api.top_k,
@@ -284,6 +306,8 @@ class RemoteScorer:
     def _method(self, readout: Readout) -> str:
         """One of `api.readout`, but never `auto`."""
         method = self.client.api.readout
+        if readout.event or (readout.label_pattern and method == "auto"):
+            return "sample"
         if method == "first_token" and readout.reply_field:
             raise JaxfidError(
                 "The first token of a JSON reply is not its label. Set api.readout=path or sample "
@@ -296,17 +320,20 @@ class RemoteScorer:
             )
         if method != "auto":
             return method
-        texts = () if readout.options else readout.stems or readout.labels
-        by_path = readout.reply_field or any(map(_SEVERAL_WORDS.search, texts))
-        return "path" if by_path else "first_token"
+        return "path" if _is_long(readout) or may_start_alike(readout) else "first_token"
 
     def _reader(self, readout: Readout, period: int | None = None) -> LabelReader:
         period, method = period or self._history.period, self._method(readout)
         readout = without_rule(readout)  # That is of a local model's tokens.
         if (key := (readout.key, len(readout.labels), period)) not in self._readers:
             kind: type[LabelReader] = FirstTokenReader
-            if method != "first_token":
-                kind = SampledReader if method == "sample" else PathReader
+            if method == "sample":
+                kind = EventReader if readout.event else SampledReader
+            elif method == "path":
+                is_long = _is_long(readout) or self._api.readout == "path"
+                kind = PathReader if is_long else ThriftyPathReader
+            elif may_start_alike(readout):
+                kind = FirstStepReader
             elif self._api.continuation != "top_k" and (readout.options or not readout.labels):
                 kind = OptionsReader if readout.options else GivenTextReader
             self._readers[key] = kind(self.client, readout, period)
@@ -314,10 +341,10 @@ class RemoteScorer:
 
     def _checked_reader(self, jobs: Sequence[Job], readout: Readout) -> LabelReader:
         reader = self._reader(readout)
-        if not (self.client.provider.has_log_probs or self.samples):
+        if not (self.client.provider.has_log_probs or isinstance(reader, SampledReader)):
             offer = self._offer_to_sample(jobs, readout)
             raise JaxfidError(f"{self.name} gives no log-probabilities. {offer}")
-        by_default = self._api.readout == "auto" and isinstance(reader, PathReader)
+        by_default = self._api.readout == "auto" and type(reader) is PathReader
         if by_default and first_scores(self._store, self.asking, reader.readout).folder.exists():
             raise JaxfidError(
                 f"The store holds replies of one token from {self.name}, and a label has several "
@@ -361,6 +388,12 @@ class RemoteScorer:
             f"with about {quote.input_tokens:,} input and {quote.output_tokens:,} output tokens; "
             f"{price}. {quote.note}"
         )
+
+
+def _is_long(readout: Readout) -> bool:
+    """Whether no first token could show some label."""
+    texts = () if readout.options else readout.stems or readout.labels
+    return bool(readout.reply_field) or any(map(_SEVERAL_WORDS.search, texts))
 
 
 def _deletes_a_tool(job: Job) -> bool:

@@ -10,10 +10,11 @@ from support.api_models import QUEUES, chances, in_json, listed_along, words
 from support.api_rig import LABELS, answer, both_sdks, jobs
 from support.api_servers import Call
 
+import jaxfid
 from jaxfid.core import Conversation, Job, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError
+from jaxfid.scorers.remote.paths import place_of
 from jaxfid.scorers.remote.provider import Response
-from jaxfid.scorers.reply_fields import place_of
 from jaxfid.store.store import Store
 
 NAN = math.nan
@@ -85,6 +86,11 @@ FOUR = ("account access", "account closure", "billing", "technical support")
         ({"a": 0.3, "a| b": 0.6, "c": 0.1}, "c", ("a", "a b", "c"), [NAN, NAN, 0.1]),
         ({"1|.": 0.3, "1|0": 0.6, "2": 0.1}, "2", ("1", "2", "10"), [NAN, 0.1, NAN]),
         ({"1": 0.3, "10": 0.6, "2": 0.1}, "2", ("1", "2", "10"), [0.3, 0.1, 0.6]),
+        ({"1|0": 0.6, "1": 0.3, "2": 0.1}, "1|0", ("1", "2", "10"), [0.3, 0.1, 0.6]),
+        ({"1": 0.8, "11": 0.1, "2": 0.1}, "1", ("1", "2", "10"), [0.8, 0.1, NAN]),
+        ({"A|A": 0.6, "A|.": 0.3, "B": 0.1}, "A|A", ("A", "AA", "B"), [0.3, 0.6, 0.1]),
+        ({"A|A": 0.6, "A|.": 0.3, "B": 0.1}, "B", ("A", "AA", "B"), [NAN, NAN, 0.1]),
+        ({"4|.|5": 0.5, "4|.| So": 0.45, "4": 0.05}, "4|.|5", ("4", "4.5"), [0.5, 0.5]),
         # The reply ends within a label.
         ({"good": 0.5, "good| news": 0.2, "bad": 0.3}, "good", ("good news", "bad"), [NAN, 0.3]),
     ],
@@ -267,3 +273,46 @@ def test_first_tokens_that_were_paid_for_are_read_once_the_readout_is_named(rig)
     Store(rig.store).scores(rig.scorer().asking, readout).folder.mkdir(parents=True)
     (score,) = rig.run([Job(Prompt(None, "Well?"))], readout, readout="first_token")
     assert score.status == "ok" and not rig.calls
+
+
+TEN = [str(score) for score in range(1, 11)]
+
+
+def judge(call):
+    """It writes digit by digit. A good essay gets 10 nine times in ten."""
+    chances = {("1", "0"): 0.9, ("9",): 0.06, ("8",): 0.04}
+    if "good" not in call.user:
+        chances = {("4",): 0.5, ("5",): 0.5} if "fair" in call.user else {("7",): 0.6, ("1",): 0.4}
+    limit = call.body.get("max_completion_tokens") or call.body.get("max_tokens") or 99
+    return listed_along(call, chances, next(iter(chances))[:limit])
+
+
+def expected_scores(rig, labels=TEN, **api):
+    options = rig.options(**api) | {"labels": labels, "readout": "expected", "unit": "none"}
+    return jaxfid.score(rig.id, ["good", "fair", "odd"], **options).prompts["expected"]
+
+
+@both_sdks
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_label_that_begins_another_is_read_to_its_end(rig):
+    rig.server.respond = judge
+    np.testing.assert_allclose(expected_scores(rig), [9.86, 4.5, NAN])
+    np.testing.assert_allclose(expected_scores(rig, ["4", "5", "8", "9", "10"])[:2], [9.86, 4.5])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_one_token_is_never_misread_and_serves_later_where_it_settles_the_labels(rig):
+    rig.server.respond = judge
+    np.testing.assert_allclose(expected_scores(rig, readout="first_token"), [NAN, 4.5, NAN])
+    work = [Job(Prompt(None, text)) for text in ("good", "fair", "odd")]
+    assert rig.scorer().quote(work, Readout(tuple(TEN))).calls == 2
+    for _ in range(2):
+        np.testing.assert_allclose(expected_scores(rig), [9.86, 4.5, NAN])
+        assert sorted(call.user for call in rig.calls[3:]) == ["good", "odd"]
+
+
+def test_an_option_is_missing_if_it_may_be_the_start_of_another(rig):
+    rig.server.respond = lambda call: call.listing([("1", -0.2), ("2", -2.0)])
+    work = [Job(Conversation([("user", "How many?")], options=["1", "2", "12"]))]
+    (score,) = rig.run(work, Readout(tuple("ABC"), variants=False, options=True))
+    np.testing.assert_allclose(label_totals(score.values["log_probs"]), [NAN, -2, NAN])

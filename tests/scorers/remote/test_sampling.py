@@ -156,6 +156,17 @@ def test_replies_that_end_in_their_reasoning_stop_at_the_probe(rig):
     assert len(rig.calls) == (3 * 6 if rig.service == "anthropic" else 3)
 
 
+@all_sdks
+def test_replies_without_a_label_stop_the_run_and_a_pattern_reads_them_for_nothing(rig):
+    rig.server.respond = saying("On balance => no")
+    with pytest.raises(JaxfidError, match=r"'On balance => no'.*task\.label_pattern"):
+        sample(rig, jobs(5))
+    assert drawn(rig) <= 3 * 8
+    for pattern in (r"=> (\w+)", r"(\w+)$"):
+        scores = sample(rig, jobs(5), Readout(LABELS.labels, label_pattern=pattern))
+        assert [counts(score) for score in scores] == [[0, 8, 0]] * 5 and drawn(rig) == 5 * 8
+
+
 def test_a_few_first_replies_without_a_label_stop_nothing_and_are_counted(rig):
     said = iter(["Well"] * 5 + ["yes"] * 3)
     rig.server.respond = lambda call: call.text(next(said))

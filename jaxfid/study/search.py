@@ -68,22 +68,28 @@ class Search:
     budget: int
     #: How many of the first `segments` are deleted alone, whatever their groups show.
     proposed: int = 0
+    #: A group's drop of up to this size is not followed.
+    faint: float = 0.0
     drops: dict[Group, Drop] = field(default_factory=dict)
     #: A drop of up to this size may be chance.
     noise: float = _ROUNDING
 
     @classmethod
     def start(
-        cls, count: int, budget: int, proposal: Float[np.ndarray, " count"] | None = None
+        cls,
+        count: int,
+        budget: int,
+        proposal: Float[np.ndarray, " count"] | None = None,
+        faint: float = 0.0,
     ) -> "Search":
         """`proposal` estimates each segment's effect."""
         if count < budget:
-            return cls(tuple(range(count)), budget, count)
+            return cls(tuple(range(count)), budget, count, faint)
         if proposal is None or np.isnan(proposal).all():
             return cls(tuple(range(count)), budget)
         order = np.argsort(-np.abs(np.nan_to_num(proposal)), kind="stable")
         proposed = max(int(_PROPOSED_SHARE * budget), min(_FEWEST_PROPOSED, budget - _OVERHEAD))
-        return cls(tuple(order.tolist()), budget, proposed)
+        return cls(tuple(order.tolist()), budget, proposed, faint)
 
     def next_round(self) -> list[Group]:
         """Empty once the budget is spent, or nothing more is worth it."""
@@ -119,6 +125,7 @@ class Search:
         """Each with its effect, as a multiple of the strongest segment's on the same column."""
         scale = self._scale()
         leads = [item for item in self._walk(self.segments) if isinstance(item, _Lead)]
+        leads = [lead for lead in leads if np.abs(lead.effect).max() > self.faint]
         promises = [float((np.abs(lead.effect) / scale).max()) for lead in leads]
         return sorted(zip(promises, leads, strict=True), key=lambda ranked: -ranked[0])
 

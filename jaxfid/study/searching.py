@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 
 #: A change in a share of replies is more than chance at this many standard errors.
 _STANDARD_ERRORS = 3
+#: In nats. Deleting most of a prompt moves a model this far with no one segment to blame. Where
+#: its own gradients point elsewhere, that is not worth rounds that each run the prompt again.
+_DIFFUSE = 3.0
 _QUOTED_CHARACTERS = 80
 
 
@@ -77,8 +80,9 @@ class Searcher:
             answered = _with_a_value(rows, scores)
             counts = {row: counts[row] for row in answered if row in counts}
             proposals = self._proposals(plan, [row for row in counts if counts[row] >= budget])
+            faint = _DIFFUSE if self.proposer is source else 0.0
             searches = {
-                row: Search.start(counts[row], budget, proposals.get(row)) for row in counts
+                row: Search.start(counts[row], budget, proposals.get(row), faint) for row in counts
             }
             self._rounds(plan, cache, searches)
             deleted = {row: search.drops.keys() for row, search in searches.items()}

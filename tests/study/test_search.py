@@ -25,9 +25,9 @@ def text_of(count):
     return " ".join(map(sentence, range(count)))
 
 
-def searched(value, count=200, budget=40, proposal=None):
+def searched(value, count=200, budget=40, proposal=None, faint=0.0):
     """`value` takes the segments that are left."""
-    everything, search = set(range(count)), Search.start(count, budget, proposal)
+    everything, search = set(range(count)), Search.start(count, budget, proposal, faint)
     while groups := search.next_round():
         assert not search.drops.keys() & groups
         for group in groups:
@@ -103,6 +103,13 @@ def test_a_good_proposer_ends_it_at_once_and_a_bad_one_is_overruled():
     assert (len(search.drops), alone(search)[150]) == (13, -4)
     proposal[150] = 0
     assert alone(searched(adding(weights), proposal=proposal))[150] == -4
+
+
+def test_a_faint_rest_is_left_alone():
+    proposal, diffuse = np.arange(200.0), dict.fromkeys(range(200), 0.01)
+    search = searched(adding(diffuse), proposal=proposal, faint=3.0)
+    assert (len(search.drops), search.unfinished) == (13, False)
+    assert alone(searched(adding(diffuse | {5: 2.0}), proposal=proposal, faint=3.0))[5] > 1.99
 
 
 def test_a_prompt_in_which_nothing_matters_takes_one_round():

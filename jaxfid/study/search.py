@@ -33,6 +33,8 @@ _PROPOSED_SHARE, _FEWEST_PROPOSED = 0.25, 8
 #: The unedited prompt, and the deletions of the favourites, of the rest and of both.
 _OVERHEAD = 4
 _MOST_COPIES = 3
+#: Deleting the last copy gives the whole effect at once, and nothing gives a share between these.
+_NONE_OF_IT, _ALL_OF_IT = 0.3, 0.7
 
 
 class Copies(NamedTuple):
@@ -57,6 +59,10 @@ class _Lead(NamedTuple):
 class _Unmeasured(Exception):
     def __init__(self, group: Group, cost: int) -> None:
         self.group, self.cost = group, cost
+
+
+class _Gradual(Exception):
+    """An effect comes in small steps, and so from many segments."""
 
 
 @dataclass
@@ -175,6 +181,8 @@ class Search:
             yield from self._copies_among(tuple(chain(*weak)), column, excess[column])
         except _Unmeasured as unmeasured:
             yield _Lead(excess, [unmeasured.group], unmeasured.cost)
+        except _Gradual:
+            return
 
     def _copies_among(self, suspects: Segments, column: int, excess: float) -> Iterator[Copies]:
         """Each copy ends the shortest run of suspects that must go, beside the copies so far."""
@@ -188,7 +196,9 @@ class Search:
             return float(self.drops[group][column])
 
         def suffices(segments: Segments) -> bool:
-            return bool(drop(segments) / excess > 0.5)
+            if _NONE_OF_IT < (share := drop(segments) / excess) < _ALL_OF_IT:
+                raise _Gradual
+            return bool(share >= _ALL_OF_IT)
 
         if not suffices(suspects):
             return

@@ -138,6 +138,12 @@ def test_effects_that_add_up_or_need_each_other_are_no_copies():
     assert (search.copies, alone(search)[30], alone(search)[170]) == ([], 4, 4)
 
 
+def test_an_effect_that_grows_with_each_deletion_is_not_taken_for_copies():
+    search = searched(lambda kept: -5 * (1 - len(kept) / 30) ** 2, count=30)
+    assert not search.copies
+    assert len(search.drops) <= 30 + 3
+
+
 # Through a run
 
 

@@ -109,7 +109,8 @@ def test_a_faint_rest_is_left_alone():
     proposal, diffuse = np.arange(200.0), dict.fromkeys(range(200), 0.01)
     search = searched(adding(diffuse), proposal=proposal, faint=3.0)
     assert (len(search.drops), search.unfinished) == (13, False)
-    assert alone(searched(adding(diffuse | {5: 2.0}), proposal=proposal, faint=3.0))[5] > 1.99
+    search = searched(adding(diffuse | {5: 3.5}), proposal=proposal, faint=3.0)
+    assert alone(search)[5] == pytest.approx(3.5)
 
 
 def test_a_prompt_in_which_nothing_matters_takes_one_round():

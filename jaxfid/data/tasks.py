@@ -192,9 +192,6 @@ def load_task(
         text = f"{repeated} rows repeat an earlier prompt and are resampled along with it."
         notes.append(Note("repeated_prompts", text))
     notes += _false_line_breaks(settings)
-    if any(p.tools or any(turn.reasoning for turn in p.messages) for p in prompts.values()):
-        text = "Tool definitions and earlier reasoning are not given to local models."
-        notes.append(Note("not_given", text))
     fields = {row: read.fields for row, read in rows.items()}
     kinds: tuple[Generated, ...] = ("reasoning", "response")
     to_write = tuple(kind for kind in kinds if getattr(settings, f"{kind}_model"))

@@ -188,7 +188,7 @@ def load(*rows, **settings):
 
 
 def codes(task):
-    return [note.code for note in task.notes if note.code not in ("not_given", "repeated_prompts")]
+    return [note.code for note in task.notes if note.code != "repeated_prompts"]
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "json", "csv"])

@@ -35,8 +35,8 @@ _SAMPLE = 'Is  "Caf\u00e9 No. 7" <b>open</b> & cheap?\nIt\'s {said} to be \\ 100
 #: A stand-in's padding shows whether a template trims.
 _PAD = "\t "
 _MARKED = re.compile(r'(\t |\\t )?\U000f0000(\\?)"(\d+)\U000f0001(\t |\\t )?')
-#: Parts an assistant's message at its tags, by which a template may cut it.
-_AT_TAGS = re.compile(rf"(?i)(\s{{0,8}}{MODELS_TAG.pattern.removeprefix('(?i)')}\s{{0,8}})")
+#: Parts an assistant's message at its tags and first line breaks, where a template may cut it.
+_AT_TAGS = re.compile(rf"(?i)(\A\n+|\s{{0,8}}{MODELS_TAG.pattern.removeprefix('(?i)')}\s{{0,8}})")
 _DESCRIBING = re.compile(r'"(?:name|description)": "((?:[^"\\]|\\.)+)"')
 
 #: A message's text in parts, with None for each that a frame has a gap for. Templates treat blank
@@ -121,7 +121,7 @@ def _shape(messages: Sequence[Message]) -> Shape:
 
 def _outline(message: Message) -> Outline:
     text = message.text
-    if message.role == "assistant" and ("<" in text or "[" in text):
+    if message.role == "assistant" and ("<" in text or "[" in text or text[:1] == "\n"):
         parts = enumerate(_AT_TAGS.split(text))
         return tuple(part if number % 2 or not part.strip() else None for number, part in parts)
     return (None,) if text.strip() else (text,)
@@ -361,13 +361,14 @@ class ChatFormat:
         shown = Counter(gap.turn for gap in frame.gaps)
         for turn, (role, outline, calls, *_, reasoning) in enumerate(shape):
             left_out = outline.count(None) - shown[turn]
-            if left_out < 0 or (left_out and len(outline) == 1 and not calls):
+            has_tags = any(part and part.strip() for part in outline)
+            if left_out < 0 or (left_out and not (has_tags or calls)):
                 raise JaxfidError(
                     f"The chat template of {self.name} drops or repeats a message, of the role "
                     f"{role!r}. {OTHER_TEMPLATE}"
                 )
             if left_out:
-                self.noticed.add(_CALL_TEXT_LEFT_OUT if len(outline) == 1 else _REASONING_LEFT_OUT)
+                self.noticed.add(_REASONING_LEFT_OUT if has_tags else _CALL_TEXT_LEFT_OUT)
             if reasoning.strip() not in filled:
                 self.noticed.add(_REASONING_LEFT_OUT)
         if self._template:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from support.reference import SMOL, Reference, save_tiny
+from support.reference import SMOL, Reference, save_tiny, spellings
 from support.vocabularies import CHAT, save_tokenizer
 
 from jaxfid.config.model import ModelSettings
@@ -165,9 +165,21 @@ def test_labels_that_are_control_tokens_follow_a_prefill_with_tags(scorer, truth
     np.testing.assert_allclose(label_totals(score.values["log_probs"]), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("labels", "more"), [(("1", "10"), []), (("Yes", "Yes No"), ["Yes no", " Yes no", "_Yes no"])]
+)
+def test_a_label_that_begins_another_is_read_to_its_end(scorer, truth, labels, more):
+    def spell(label):
+        return spellings(label) + more * (label == labels[1])
+
+    (score,) = scores_of(scorer, Readout(labels), Job(chat := Conversation([ASKED])))
+    expected = truth.whole_log_probs(text_of(truth.tokenizer, chat), labels, spell)
+    np.testing.assert_allclose(label_totals(score.values["log_probs"]), expected, atol=1e-4)
+
+
 def test_reasoning_and_tools_in_the_history_equal_transformers(scorer, truth):
     greeted = Conversation([("user", "Hi."), ("assistant", THOUGHT + "Hi. Ask."), ASKED])
-    inline, apart = agent(THOUGHT + "Wait."), agent(reasoning="\nIt may be.\n")
+    inline, apart = agent(THOUGHT + "Wait."), agent("\n\nWait.", reasoning="\nIt may be.\n")
     jobs = [
         Job(greeted, tuple(deleting(greeted, 1, text) for text in ("It is.", "Hi.", "</think>"))),
         Job(inline, (deleting(inline, 1, "It is. "),)),
@@ -328,6 +340,15 @@ def test_a_reply_that_continues_a_word_gets_no_space(smol, prefill, reply, writt
 @pytest.fixture(scope="module")
 def smol():
     return PromptEncoder(Checkpoint(SMOL).folder, SMOL)
+
+
+def test_a_generated_reply_is_scored_as_it_was_written(cli, folder, truth, tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalScorer, "_greedy", lambda *_: iter([truth.ids("yes")]))
+    chat = Conversation([ASKED])
+    arguments = (*write_log(tmp_path / "log.jsonl", chat), f"models=[{folder}]", "engine.chunk=448")
+    run = cli(*arguments, f"task.response_model={folder}", "task.prefill=It is")
+    expected = truth.forced(truth.ids(text_of(truth.tokenizer, chat) + "It is"), truth.ids("yes"))
+    assert run.table("prompts.parquet")["log_odds"][0] == pytest.approx(expected, abs=1e-4)
 
 
 def write_log(path, *chats):

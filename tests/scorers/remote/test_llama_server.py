@@ -107,7 +107,13 @@ def test_sampled_frequencies_match_the_local_engine(served, local):
     for key, score in found.items():
         for count, chance in zip(score.values["label_counts"], exact[key], strict=True):
             assert binomtest(int(count), draws, chance).pvalue > 1e-6  # No seed can be set.
-    assert scorer.describe(READOUT).details["pinned"] == ["temperature", "top_p", "top_k", "min_p"]
+    assert scorer.describe(READOUT).details["pinned"] == [
+        "temperature",
+        "top_p",
+        "top_k",
+        "min_p",
+        "repetition_penalty",
+    ]
 
 
 def test_a_label_under_a_json_schema_matches_transformers(served):

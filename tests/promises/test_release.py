@@ -27,8 +27,8 @@ from jaxfid.store.store import Store
 
 FORMAT_1 = Path(__file__).parent.parent / "stores" / "format1"
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
-#: Keys of the benchmark that have changed since, on purpose.
-CHANGED_KEYS = {"bench.units", "bench.workloads", "bench.baselines"}
+#: Keys that have changed since, on purpose.
+CHANGED_KEYS = {"bench.units", "bench.workloads", "bench.baselines", "stand_in.precision"}
 
 every_release = pytest.mark.parametrize("release", surface.RELEASES.values(), ids=surface.RELEASES)
 

@@ -61,6 +61,8 @@ def assert_frozen_values(outcome, run):
     for path in paths:
         (written,) = outcome.out.glob(f"{path.stem}.*")
         expected = pd.read_csv(path)
+        # That version marked estimates as trusted. Now none is, whoever saved the stand-in.
+        expected[expected.filter(regex="^(trusted|familiar)").columns] = False
         found = pd.read_csv(io.StringIO(as_text(outcome.table(written.name))))
         if len(changes := [name for name in found if name.startswith("change_")]) > 2:
             # It was then of the first label against the second, as the changelog's step gives it.

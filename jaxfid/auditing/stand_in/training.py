@@ -220,9 +220,8 @@ class _Trial:
         if len(layout.signals) > 1:
             fewer = reader.inputs(layout.only(closest), called)[rows]
             alone = remembered(_cross_predicted, fewer, truth, folds)
-        no_model = (
-            self.baselines[calls].fit(self.truth.attribution, rows & self.truth.known).x[rows]
-        )
+        centred = self.baselines[calls].fit(self.truth.attribution, rows & self.truth.known).x
+        no_model = centred[rows] + np.nanmean(truth.attribution)
         known = estimates.assign(actual=truth.attribution, prompt=inputs.prompt)[truth.known]
         inside = known["actual"].between(known["lo"], known["hi"])
         held_out = HeldOut(

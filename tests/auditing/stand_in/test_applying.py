@@ -16,7 +16,9 @@ from support import made_up
 from support.api_servers import as_openai
 
 import jaxfid
+from jaxfid.auditing.top import Kind
 from jaxfid.core import digest
+from jaxfid.report.sections import kind_name
 from jaxfid.report.terminal import print_results
 
 ROWS = made_up.rows(300)
@@ -247,7 +249,7 @@ def test_it_sets_aside_the_audits_own_dominant_kind_also_on_new_rows(tmp_path, t
     options = {"labels": made_up.LABELS, "template": template, "settings": QUICK}
     models = [asking("near", 0.97)]
     audit = jaxfid.audit(models, data, target=asking("target", 1), store=tmp_path, **options)
-    assert audit.stand_in.figures["dominant"][0] == audit.top["without"][1]
+    assert audit.stand_in.figures["dominant"][0] == kind_name(Kind(*tag.split(" ", 1)))
 
     file = audit.stand_in.save(tmp_path)
     saved = json.loads(file.read_text())

@@ -148,6 +148,15 @@ def test_a_candidate_that_knows_nothing_is_said_to():
     assert "not_above_baseline" in codes(found)
 
 
+def test_the_line_with_no_model_gets_what_place_and_the_call_alone_give():
+    noise = np.random.default_rng(0).normal(size=(400, EACH))
+    truth = 5 + noise + [2, 0, 0, 0]
+    found = fitted(truth.sum(1), truth, {"unrelated": scores(noise.sum(1)[::-1], noise[::-1])})
+    # Of a variance of 1.75, the place has 0.75, and the prompt's sum a quarter of the rest.
+    assert line(found, "no model", 0)["r2"] == pytest.approx(0.75 / 1.75, abs=0.04)
+    assert line(found, "no model", 1)["r2"] == pytest.approx(1 / 1.75, abs=0.04)
+
+
 def test_a_new_signal_enters_by_itself_and_a_closed_candidate_only_by_name():
     log_odds, truth, _ = world(prompts=40)
     blind = scores(log_odds[::-1], truth[::-1], hunch=-3 * truth)

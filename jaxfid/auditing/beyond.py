@@ -11,6 +11,7 @@ from jaxfid.core import Metric
 from jaxfid.signals.outputs import SENTENCE_LOG_PROBS, SOURCES, is_sampled
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.stats.bootstrap import Agreement
+from jaxfid.stats.held_out import nearest_others
 from jaxfid.stats.shares import Estimate
 from jaxfid.study.attributions import Attributions
 from jaxfid.study.baseline import Baseline, Features, explained, spreads
@@ -50,7 +51,11 @@ class AgainstBaseline:
             if (shared := rows & present(x) & present(y)).sum() < FEWEST_ROWS:
                 left.append((np.full_like(x, np.nan), y))
                 continue
-            own = {} if self.metric.cross else self._leaning(name, imputation, "its own log-odds")
+            own = (
+                self._own_habits(name, np.where(shared, x, np.nan), imputation)
+                if self._wholes is not None
+                else {}
+            )
             left.append(self.baseline(imputation).leaves(x, y, shared, own))
         agreement = agree(left, self.comparison.cluster(self.metric), self.study.weights)
         flat = np.isnan(agreement.value("r")) & (agreement.n >= FEWEST_ROWS)
@@ -100,6 +105,17 @@ class AgainstBaseline:
         else:
             ((x, y),) = comparison.sides(metric, [pair], imputation)
         return x, y
+
+    def _own_habits(self, name: str, values: Series, imputation: Imputation) -> Features:
+        """What a candidate would give without reading the segment. Its values at the same place in
+        the prompts on which it leans most alike stand for any function of those two."""
+        leaning, cluster = self._unedited(name, imputation), self.comparison.cluster(self.metric)
+        segments = self.study.segments.iloc[self.comparison.segment_of(self.metric)]
+        ordinal, count = segments[["ordinal", "count"]].to_numpy(int).T
+        places = ordinal, count - ordinal, ordinal + count * count
+        alike = [nearest_others(values, np.nan_to_num(leaning), at, cluster) for at in places]
+        straight = {} if self.metric.cross else self._leaning(name, imputation, "its own log-odds")
+        return straight | {"its values in other prompts": np.column_stack(alike)}
 
     def _leaning(self, name: str, imputation: Imputation, title: str) -> Features:
         if self.metric.per_prompt:

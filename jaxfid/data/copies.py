@@ -11,12 +11,15 @@ import pandas as pd
 from jaxfid.core import Conversation
 
 _MARKS, _DIGIT = re.compile(r"[^\w\s]+"), re.compile(r"\d")
+_ASCII_MARKS = bytes(code for code in range(128) if _MARKS.match(chr(code)))
 #: These scripts put no space between words, so each character stands for one.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
 #: What this share of the prompts have is their template, and makes no two of them alike.
 _TEMPLATE = 0.9
 #: Two words apart, or three in a row, change so many pairs of neighbouring words.
 _MOST_CHANGED = 4
+#: Fewer pairs in common may be no more than one of several ways to ask about a number.
+_LEAST_SHARED = 6
 #: A prompt is tried against so many earlier ones for each pair of words, to keep time linear.
 _MOST_TRIED = 16
 
@@ -33,7 +36,8 @@ class _Wording(NamedTuple):
         shared = len(self.pairs & other.pairs)
         changed = max(len(self.pairs), len(other.pairs)) - shared
         renumbered = max(len(self.numbers - other.numbers), len(other.numbers - self.numbers))
-        return changed <= _MOST_CHANGED and shared >= 2 * (changed + renumbered)
+        least = max(2 * (changed + renumbered), _LEAST_SHARED) if changed or renumbered else 0
+        return changed <= _MOST_CHANGED and shared >= least
 
 
 def distinct_prompts(prompts: Sequence[Conversation]) -> list[int]:
@@ -60,10 +64,7 @@ def _originals(texts: Sequence[str]) -> list[int]:
 
 def _wordings(texts: Sequence[str]) -> Iterator[tuple[int, _Wording]]:
     """By index, of the texts that have so little to themselves that they may be near-copies."""
-    plain = (_MARKS.sub("", text.lower()) for text in texts)
-    split = [
-        (text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)).split() for text in plain
-    ]
+    split = [_words(text.lower()) for text in texts]
     words, vocabulary = pd.factorize(np.array(list(chain.from_iterable(split)), object))
     owner = np.repeat(np.arange(len(texts)), [len(text) for text in split])
     is_number = np.array([bool(_DIGIT.search(word)) for word in vocabulary], bool)[words]
@@ -78,3 +79,9 @@ def _wordings(texts: Sequence[str]) -> Iterator[tuple[int, _Wording]]:
         kept = [pair for count, pair in ranked if count < _TEMPLATE * len(texts)]
         numbers = words[said][is_number[said]].tolist()
         yield index, _Wording(set(kept), set(numbers), kept[: _MOST_CHANGED + 1])
+
+
+def _words(text: str) -> list[str]:
+    if text.isascii():  # Many times as fast.
+        return text.encode().translate(None, _ASCII_MARKS).decode().split()
+    return _UNSPACED.sub(r" \g<0> ", _MARKS.sub("", text)).split()

@@ -313,8 +313,8 @@ class LevelView:
         if candidate.prompts < FEWEST_PROMPTS or candidate.held_back == "few prompts":
             return "few_prompts", (
                 f"a verdict needs {FEWEST_PROMPTS} distinct, usable prompts, and a yes needs "
-                f"{FEWEST_TO_QUALIFY}, lest rare disagreements be missed. It has "
-                f"{candidate.prompts:,}"
+                f"{FEWEST_TO_QUALIFY}, as fewer can miss rare disagreements. With "
+                f"near-copies as one, it has {candidate.prompts:,}"
             )
         if swapped := swapped_labels(candidate):
             return "swapped", f"it swaps {swapped}"

@@ -13,6 +13,7 @@ _LEAST_GAIN = 1e-3
 _ROWS_PER_COEFFICIENT = 4
 #: Settles columns that repeat each other, or that a fold never sees.
 _RIDGE = 1e-6
+_NEIGHBOURS = 2
 
 
 class HeldOutFit(NamedTuple):
@@ -135,6 +136,26 @@ class HeldOutRegression:
         at = self._at(features)
         weights, squares = self._coefficients(at, products), self._squares[:, at][:, :, at]
         return float((weights * (2 * products[:, at] - squares @ weights)).sum())
+
+
+def nearest_others(
+    values: Float[np.ndarray, " rows"],
+    along: Float[np.ndarray, " rows"],
+    group: Int[np.ndarray, " rows"],
+    cluster: Int[np.ndarray, " rows"],
+) -> Float[np.ndarray, " rows"]:
+    """For each row, the mean value of the few other clusters of its group that lie nearest
+    `along` a line, on either side. NaN with none."""
+    known, means = np.isfinite(values), np.full(len(values), np.nan)
+    keys, cell = np.unique((group * (cluster.max() + 1) + cluster)[known], return_inverse=True)
+    value, place = (np.bincount(cell, side[known]) / np.bincount(cell) for side in (values, along))
+    order = np.lexsort((place, groups := keys // (cluster.max() + 1)))
+    sums, at = np.r_[0, value[order].cumsum()], order.argsort()
+    first = np.maximum(at - _NEIGHBOURS, np.searchsorted(groups, groups))
+    end = np.minimum(at + _NEIGHBOURS + 1, np.searchsorted(groups, groups, "right"))
+    others = np.where(end - first > 1, end - first - 1, np.nan)
+    means[known] = ((sums[end] - sums[first] - value) / others)[cell]
+    return means
 
 
 def standardised(values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows varying"]:

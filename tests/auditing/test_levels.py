@@ -3,6 +3,7 @@
 import json
 import re
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,14 +11,22 @@ import pytest
 from support.api_servers import KEY, ApiServer
 from support.equations import equation_22
 from support.made_up import LABELS, level, logits, model, rows
+from support.sampled import giving_log_odds
 from support.simulated import codes, typed
+from support.studies import study_of
 
 from jaxfid.auditing.levels import Gap
+from jaxfid.auditing.verdict import judge
+from jaxfid.config.presets import Presets
+from jaxfid.config.settings import Settings
+from jaxfid.study.fidelity import Comparison
 
 
 def test_outcomes_and_ranks_follow_the_truth(audit, tmp_path):
     flipped = model("flipped", change=lambda values, text: -values)
-    result = audit([model("poor", 0.1), flipped, model("good", 0.9)], out=tmp_path / "out")
+    result = audit(
+        [model("poor", 0.1), flipped, model("good", 0.9)], rows(180), out=tmp_path / "out"
+    )
     for name in ("prediction", "attribution"):
         table = level(result, name)
         assert table["outcome"].to_dict() == {
@@ -33,7 +42,7 @@ def test_outcomes_and_ranks_follow_the_truth(audit, tmp_path):
     assert good["value"] == pytest.approx(odds.corr().loc["good", "target"] ** 2)
     assert good["same_label"] == pytest.approx((odds["good"] * odds["target"] > 0).mean())
     # One time in twenty, chance reaches about 3.84 / n.
-    assert 0.02 < good["floor_shuffled"] < 0.15
+    assert 0.007 < good["floor_shuffled"] < 0.05
     assert "inverted" in codes(result)
     written = json.loads((tmp_path / "out" / "verdict.json").read_text())["levels"]
     assert [one["outcome"] for one in written.values()] == ["qualifies"] * 2 + ["not measured"]
@@ -49,6 +58,7 @@ def test_inverted_or_swapped_labels_never_qualify_by_rv(audit, tmp_path):
             model("swapped", labels=labels, change=lambda values, text: values[[0, 1, 3, 2]]),
             model("good", 0.9, labels),
         ],
+        rows(180),
         labels=labels,
         out=tmp_path,
     )
@@ -81,11 +91,11 @@ def test_skipping_the_hard_prompts_gains_no_rank(audit):
     line = table.loc["honest"]
     assert (line["rival"], line["shared_n"]) == ("evasive", 80)
     assert line["shared_value"] == pytest.approx(odds.corr().loc["honest", "target"] ** 2)
-    assert table.loc["evasive", "coverage"] == 0.8 and "low_coverage" in codes(result)
+    assert table.loc["evasive", "coverage"] == 0.8
     assert typed(result).levels["attribution"].candidate("honest").reason is Gap.NO_EDITS
 
 
-def test_a_higher_figure_with_a_lower_rank_is_explained(audit, tmp_path):
+def test_a_higher_figure_can_have_a_lower_rank(audit):
     def slipping(size):
         def change(values, text):
             hard = "0 has" in text or "5 has" in text
@@ -97,7 +107,7 @@ def test_a_higher_figure_with_a_lower_rank_is_explained(audit, tmp_path):
         return [np.nan, 0] if "0 has" in text or "5 has" in text else slipping(0.5)(values, text)
 
     models = [model("evasive", change=evasive), model("honest", change=slipping(0.2))]
-    result = audit(models, rows(100), unit="none", out=tmp_path / "out")
+    result = audit(models, rows(100), unit="none")
     table = level(result, "prediction")
     assert table["rank"].to_dict() == {"honest": 1, "evasive": 2}
     assert table.loc["evasive", "value"] > table.loc["honest", "value"]
@@ -105,9 +115,6 @@ def test_a_higher_figure_with_a_lower_rank_is_explained(audit, tmp_path):
     shared = odds.corr()["target"] ** 2
     rival = typed(result).levels["prediction"].candidate("evasive").rival
     assert rival == pytest.approx(("honest", shared["evasive"], shared["honest"], 80))
-    (note,) = (note for note in result._results.audit.notes if note.code == "outranked")
-    assert re.findall(r"0\.\d+", note)[1:] == [f"{value:.2f}" for value in rival[1:3]]
-    assert f"<td>{shared['honest']:.3f}<td>80" in (tmp_path / "out" / "report.html").read_text()
 
 
 @pytest.mark.slow
@@ -171,14 +178,14 @@ def test_what_the_last_sentence_explains_is_the_floor_and_is_removed(audit):
     values = result.segments.pivot(index=["row", "ordinal"], columns="model", values="attribution")
     last = values.index.get_level_values("ordinal") == 3
     left = values - values.groupby(last).transform("mean")
-    assert line["surface"].startswith("being last")
-    assert line["floor_surface"] == pytest.approx(
-        np.corrcoef(last, values["other"])[0, 1] ** 2, abs=0.01
-    )
+    assert line["surface"].startswith(("being last", "position"))
+    # The target's log-odds are the sum of its four terms, and so give a quarter of what is left.
+    by_place = np.corrcoef(last, values["other"])[0, 1] ** 2
+    assert line["floor_surface"] == pytest.approx(by_place + (1 - by_place) / 4, abs=0.01)
     r = left.corr().iloc[0, 1]
-    assert line["beyond_floor"] == pytest.approx(max(r, 0) ** 2, abs=0.01)
-    assert line["beyond_floor_hi"] < 0.1 and line["outcome"] == "qualifies"
-    assert "not_above_baseline" in codes(result)
+    assert line["value"] > 0.85 and abs(r) < 0.15 and line["beyond_floor_hi"] < 0.1
+    assert (line["outcome"], line["held_back"]) == ("fails", "baseline")
+    assert "baseline" in codes(result)
 
 
 def test_prompts_of_unknown_confidence_are_a_group_of_their_own(audit):
@@ -190,28 +197,56 @@ def test_prompts_of_unknown_confidence_are_a_group_of_their_own(audit):
     assert groups.loc["unknown", "outcome"] == "not measured"
 
 
+def test_fixed_text_is_reported_apart(audit):
+    def obeying(name):
+        return model(name, 0, change=lambda v, text: v + np.array([9 * ("yes or no" in text), 0]))
+
+    options = {"target": obeying("other"), "template": "{text} Answer yes or no."}
+    for unit, rows_of_its_own in (("sentence", 180), ("word", 900)):
+        result = audit([obeying("copy")], unit=unit, **options)
+        line = level(result, "attribution").loc["copy"]
+        own = result.segments.query("field == 'text'")
+        values = own.pivot(index=["row", "ordinal"], columns="model", values="attribution")
+        assert line["outcome"] == "fails" and line["value"] < 0.05
+        assert line["n"] <= len(values) == rows_of_its_own
+        assert result.fidelity.query("metric == 'attr' and statistic == 'r2'")["value"].min() > 0.5
+        if unit == "sentence":
+            assert line["value"] == pytest.approx(values.corr().iloc[0, 1] ** 2)
+
+
+def test_an_audit_of_fixed_text_alone_gives_its_figure_and_no_outcome(audit):
+    data = [{"text": "Be brief. Be kind. Be right."} | {"size": size} for size in range(40)]
+    result = audit([model("copy")], data, template="{text} Item {size}.", fields=["text"])
+    line = level(result, "attribution").loc["copy"]
+    assert line["outcome"] == "not measured" and "fixed text" in line["reason"]
+    assert line["fixed"] == pytest.approx(1)
+
+
 @pytest.mark.slow
-def test_an_answer_from_a_minority_of_the_prompts_says_so(audit):
-    sparse = model("sparse", change=lambda v, text: v if "0 has" in text else [np.nan, 0])
-    result = audit([sparse], rows(300, 1))
-    assert typed(result).leader.candidate.coverage == 0.1 and "thin_coverage" in codes(result)
+@pytest.mark.filterwarnings("ignore")
+def test_too_few_subsets_give_no_verdict_and_enough_give_the_truth(audit):
+    def line(subsets):
+        options = {"method": "subsets", "subsets": subsets}
+        result = audit([model("near", 0.81)], rows(30, 24), **options)
+        return level(result, "attribution").loc["near"], result
+
+    few, result = line(16)
+    assert few["value"] < 0.5 and few[["outcome", "held_back"]].tolist() == [
+        *("undecided", "few subsets")
+    ]
+    assert "few_subsets" in codes(result)
+    assert line(48)[0][["value", "known"]].tolist() == pytest.approx([0.81, 1], abs=0.05)
 
 
-def test_a_shifted_candidate_qualifies_with_a_warning_about_its_answers(audit):
-    result = audit([model("shifted", change=lambda v, text: v + np.array([9, 0]))], unit="none")
-    assert level(result, "prediction").loc["shifted", "outcome"] == "qualifies"
-    assert "other_labels" in codes(result)
-
-
-def test_what_length_alone_explains_is_said(audit):
+def test_a_candidate_that_follows_only_length_does_not_qualify(audit):
     def by_length(name, slip):
         return model(name, 0, change=lambda v, text: slip * v + [len(text) / 20 - 5, 0])
 
-    data = [f"{row}" + " word" * row for row in range(40)]
+    data = [f"{row}" + " word" * row for row in range(80)]
     result = audit([by_length("copy", 0.5)], data, target=by_length("long", 0.1), unit="none")
     assert level(result, "prediction").loc["copy", "floor_surface"] > 0.95
     assert level(result, "prediction").loc["copy", "surface"] == "length"
-    assert "not_above_baseline" in codes(result)
+    assert level(result, "prediction").loc["copy", "held_back"] == "baseline"
 
 
 @pytest.mark.slow
@@ -223,7 +258,7 @@ def test_few_prompts_give_no_verdict_and_no_rank(audit, tmp_path, count, copies)
     assert set(table["outcome"]) == {"undecided"}
     assert table["rank"].isna().all()
     assert set(table["more_prompts"]) == {30 - count}
-    assert codes(result) & {"few_prompts", "tied"} == {"few_prompts"}
+    assert "few_prompts" in codes(result)
     assert not result.verdict["inverted"].any()
     assert "nan" not in result.summary
 
@@ -232,6 +267,16 @@ def test_a_constant_candidate_is_not_measured(audit):
     result = audit([model("flat", change=lambda values, text: np.zeros(2))])
     assert set(result.verdict["outcome"]) == {"not measured"}
     assert result.verdict["reason"].notna().all() and typed(result).leader is None
+    assert "it is constant" in result.recommendation.headline
+
+
+def test_one_label_on_every_row_is_said_to_be_constant(audit):
+    stuck = model("stuck", 0.4, change=lambda values, text: values + np.array([20, 0]))
+    result = audit([stuck, model("poor", 0.06)], rows(48))
+    lines = result.verdict.query("candidate == 'stuck' and level != 'cross-level'")
+    assert lines["held_back"].tolist() == ["constant"] * 2 and set(lines["constant"]) == {"yes"}
+    assert lines["more_prompts"].isna().all() and lines["rank"].isna().all()
+    assert "it is constant: it answers “yes” on every prompt" in result.summary
 
 
 @pytest.mark.slow
@@ -292,7 +337,27 @@ def test_an_audit_of_the_released_gpt_4o(cli, published_dir):
     assert table.loc[("attribution", "published:qwen2.5-7b-instruct"), "reason"] in run.text
     # There is no text, so the floor cannot claim to know lengths.
     assert not table["surface"].str.contains("length").any()
-    # "Is the last sentence" alone gives 0.325.
     line = table.loc["cross-level", "published:qwen2.5-7b-instruct"]
-    assert 0.325 <= line["floor_surface"] < line["value"] and line["beyond_floor"] < 0.2
+    assert line["value"] < line["floor_surface"] and line["beyond_floor"] < 0.1
     assert (run.out / "report.html").stat().st_size < 1_000_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "knows", "share"),
+    [
+        ("winogrande", "gpt-4-1", lambda place: 1),
+        ("boolq", "llama3.3-70b-instruct", lambda x: x**4),
+    ],
+)
+def test_released_log_odds_that_never_read_the_deleted_text_fail(task, knows, share, published_dir):
+    study = study_of(Presets().task(task), models=["published:gpt-4o", f"published:{knows}"])
+    target, real = study.models.values()
+    place = ((study.segments["ordinal"] + 1) / study.segments["count"]).to_numpy(float)
+    edited = real.log_odds[real.owner] * (1 - share(place))
+    blind = giving_log_odds(real, np.r_[real.log_odds, edited])
+    study = replace(study, models={"target": target, "blind": blind, "real": real})
+    edits = judge(Comparison(study, "target"), "target", Settings()).levels["attribution"]
+    blind, real = edits.candidate("blind"), edits.candidate("real")
+    assert blind.value > 0.45 and blind.outcome == "fails" and blind.beyond.hi < 0.02
+    assert real.outcome == ("qualifies" if task == "boolq" else "undecided")

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy.special import logsumexp
 from support.made_up import level, logits, model, rows
-from support.simulated import codes, typed
+from support.simulated import typed
 
 from jaxfid.auditing.top import Rule, best_rule
 from jaxfid.library.arguments import run_for
@@ -43,18 +43,18 @@ def test_a_candidate_that_only_finds_the_question_does_not_beat_the_rule(audit):
 
         return model(name, r2, change=change)
 
-    data = [row | {"question": f"Why {row['size']}."} for row in rows(80, 4)]
+    data = [row | {"question": f"Why {row['size']}."} for row in rows(180, 4)]
     candidates = [asking("patchy", 0.98), asking("shallow", 0)]
     result = audit(candidates, data, target=asking("target", 1), template="{text} {question}")
     table = level(result, "attribution")
-    for name, count in (("patchy", 72), ("shallow", 80)):
+    for name, count in (("patchy", 162), ("shallow", 180)):
         hits, places = tops(result, name)
         assert len(hits) == count
-        assert table.loc[name, "top1"] == pytest.approx(hits.mean())
+        assert table.loc[name, "top1"] == pytest.approx(hits.sum() / 180)
         assert table.loc[name, "top1_baseline"] == pytest.approx((places == 4).mean(), abs=0.03)
-        assert table.loc[name, "top1_lo"] < hits.mean() <= table.loc[name, "top1_hi"]
+        assert table.loc[name, "top1_lo"] < hits.sum() / 180 <= table.loc[name, "top1_hi"]
     assert not table.loc["shallow", "beats_baseline"]
-    assert "not_above_rule" in codes(result)
+    assert result.top.query("candidate == 'patchy'")["unanswered"].tolist() == [18, 18]
     assert level(result, "prediction")["top1"].isna().all()
 
     rest = result.top.dropna(subset="without").set_index("candidate")
@@ -85,7 +85,6 @@ def test_a_candidate_with_no_values_for_a_field_is_not_said_to_ignore_it(audit):
     data = [row | {"question": f"Why {row['size']}."} for row in rows(40)]
     result = audit([blind], data, template="{text} {question}")
     assert result.drivers.query("kind == 'field'")["candidate_share"].isna().tolist() == [True] * 2
-    assert "looks_elsewhere" not in codes(result)
 
 
 def test_a_sample_of_the_segments_has_tops_only_where_it_holds_a_whole_prompt(audit):
@@ -126,7 +125,14 @@ def test_many_labels_are_about_the_one_that_the_target_chose(tmp_path):
     assert table.loc["swapped", "top1"] == pytest.approx(np.mean(same))
     assert table["swapped"].dropna().to_dict() == {"swapped": "“d” with “e”"}
     assert verdict.levels["attribution"].candidate("swapped").swapped == [["d", "e"]]
-    assert "swapped" in {note.code for note in result.audit.notes}
+    assert "swaps “d” with “e”" in str(result.audit)
+
+    written = result.study.segment_table("target").query("model == 'target' and ordinal == 1")
+    assert written["explained"].tolist() == np.array(labels)[chosen].tolist()
+    for text, label, found in zip(data["text"], chosen, written["attribution"], strict=True):
+        before, after = (logits(t, labels=5) for t in (text, text.replace(text.split(".")[1], "")))
+        odds = [side[label] - logsumexp(np.delete(side, label)) for side in (before, after)]
+        assert found == pytest.approx(odds[0] - odds[1], abs=1e-4)
 
     said = result.study.prompt_table().pivot(index="row", columns="model", values="chosen")
     cells = (
@@ -179,9 +185,10 @@ def test_the_released_top_sentence_and_its_floor(cli, published_dir):
     is_last = ~sizes.index.get_level_values("prompt_idx").duplicated(keep="last")
     for line, own, end in zip(lines, (sizes, sizes[~is_last]), ("last", "first"), strict=True):
         prompts = own.groupby("prompt_idx")
-        whole = own.notna().all(axis=1).groupby("prompt_idx").transform("all")
+        whole = own[1].notna().groupby("prompt_idx").transform("all")
+        answered = own[0].notna().groupby("prompt_idx").transform("all")
         tops = (own == prompts.transform("max"))[whole & (prompts[0].transform("size") > 1)]
-        hits = (tops[0] & tops[1]).groupby("prompt_idx").any()
+        hits = (tops[0] & tops[1] & answered[tops.index]).groupby("prompt_idx").any()
         assert line["prompts"] == pytest.approx(len(hits), abs=3)
         assert line["top1"] == pytest.approx(hits.mean(), abs=0.002)
         rule = tops[1].groupby("prompt_idx").agg(end)

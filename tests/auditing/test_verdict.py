@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support.made_up import level, model
-from support.simulated import codes
+from support.made_up import level, model, rows
+from support.simulated import codes, typed
 
 from jaxfid import JaxfidError
+from jaxfid.auditing.verdict import Gate
 from jaxfid.config.settings import AuditSettings
 from jaxfid.core.errors import NotQualified
 
@@ -14,30 +15,53 @@ def test_a_harsher_judge_fails_the_bar_on_labels(audit):
     def shifted(name, by):
         return model(name, change=lambda values, text: values + np.array([by, 0]))
 
-    judges = [shifted("harsh", -9), shifted("fair", 0), shifted("close", 0.6)]
+    judges = [shifted("harsh", -4), shifted("fair", 0), shifted("close", 0.8)]
     gated = {"audit.same_label_bar": 0.85, "audit.require": ["prediction"]}
-    result = audit(judges, unit="none", settings=gated)
+    result = audit(judges, rows(180), unit="none", settings=gated)
     table = level(result, "prediction").sort_index()
     assert table["value"].tolist() == pytest.approx([1] * 3)
     assert table["outcome"].tolist() == ["undecided", "qualifies", "fails"]
-    assert table.loc["harsh", "held_back"] == "same label" and "held_by_labels" in codes(result)
+    assert table.loc["harsh", "held_back"] == "same label" and "same_label" in codes(result)
     assert result.passed and result.recommendation.model == "fair"
 
     result = audit(judges[:1], unit="none", settings=gated)
     assert result.passed is False and result.recommendation.model is None
-    assert result.recommendation.caution.code == "held_by_labels"
+    assert result.recommendation.caution.code == "same_label"
 
 
-def test_with_no_bar_on_labels_a_harsher_judge_is_not_preferred_or_overpraised(audit):
-    harsh = model("harsh", change=lambda values, text: values + np.array([-9, 0]))
-    assert audit([harsh, model("fair", 0.9)], unit="none").recommendation.model == "fair"
-    assert audit([harsh]).recommendation.caution.code == "other_labels"
+def test_by_default_a_harsher_judge_explains_the_target_but_gives_no_answers(audit):
+    harsh = model("harsh", change=lambda values, text: values + np.array([-4, 0]))
+    result = audit([harsh], rows(180))
+    answers, edits = (level(result, name).loc["harsh"] for name in ("prediction", "attribution"))
+    assert answers["outcome"] != "qualifies" and answers["held_back"] == "same label"
+    assert edits["outcome"] == "qualifies"
+    assert "but not for its answers" in result.recommendation.headline
 
 
-def test_what_was_not_measured_is_not_said_to_fail(audit):
+def test_a_no_comes_with_a_next_step(audit):
     result = audit([model("poor", 0)], unit="none")
     assert result.verdict["outcome"].tolist() == ["fails", "not measured", "not measured"]
-    assert result.recommendation.caution.code == "unfaithful"
+    assert result.recommendation.next_step.startswith("Try a larger candidate; or ask target")
+    result = audit([model("good", 0.95)])
+    assert level(result, "attribution").loc["good", "more_prompts"] == 120
+    assert result.recommendation.next_step.startswith("Add 120 rows")
+
+
+def test_the_four_figures_lead(audit):
+    result = audit([model("good", 0.9)], rows(180))
+    edits, answers = (level(result, name).loc["good"] for name in ("attribution", "prediction"))
+    shares = (f"{share:.0%}" for share in (edits["top1"], 1, answers["same_label"]))
+    figures = result._results.audit.figures
+    assert [figure.value for figure in figures] == [f"{edits['beyond_floor']:.2f}", *shares]
+    assert result.summary.split("\n\n")[1].splitlines() == list(map(str, figures))
+    assert result.recommendation.next_step is None
+
+
+def test_a_served_model_that_has_changed_closes_the_gate(audit):
+    result = audit([model("a"), model("b")], rows(180, 1), unit="none")
+    required = [typed(result).levels["prediction"]]
+    passed = [Gate(required, names, "target").passed for names in (["a"], ["a", "b"], ["target"])]
+    assert passed == [True, False, False]
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ def test_four_prompts_in_a_hundred_guises_are_four(text):
     "text",
     [
         lambda n: f"Is {n} a prime number? Think of its divisors, and answer yes or no.",
+        lambda n: f"Is {n} {['a prime', 'an even'][n % 2]} number?",
         lambda n: f"What is {n} {['plus', 'minus', 'times'][n % 3]} {n + 500}?",
         lambda n: " ".join(TICKETS[n % 2 :: 2] * 5 + [f"{w}{'x' * n}" for w in "abcdef"]),
     ],

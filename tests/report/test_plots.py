@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import replace
 from functools import cache
 from itertools import combinations, permutations
 from pathlib import Path
@@ -16,13 +17,16 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 from PIL import Image
 from scipy import stats
+from support.sampled import giving_log_odds, log_odds_in
 from support.studies import METRIC, invented
 
 from jaxfid.paper.analyses import catalogue
 from jaxfid.paper.analyses.charts import Dots, Heatmaps, Histograms, Lines, Scatter, metric_name
-from jaxfid.report.plots import drawing
+from jaxfid.report.grids import pivoted
+from jaxfid.report.plots import drawing, marks
 from jaxfid.report.plots.drawing import draw, render, render_all
 from jaxfid.report.plots.layout import font_family
+from jaxfid.study.fidelity import Comparison
 
 comparison_of = cache(invented)
 MODELS = {name: name for name in "abc"}
@@ -203,3 +207,15 @@ def test_panels_that_each_lack_one_category_stand_in_one_grid():
     figure = draw(table, Dots(panel="recipient", category="donor", value_label="r"), MODELS)
     assert [list(axes.lines[0].get_ydata()) for axes in figure.axes] == [[1, 2], [0, 2], [0, 1]]
     assert len(figure.subfigs) == 1
+
+
+def test_an_inverted_model_is_shown_as_inverted():
+    study = invented(models=2).study
+    first = next(iter(study.models.values()))
+    opposite = giving_log_odds(first, -log_odds_in(first))
+    comparison = Comparison(replace(study, models={"model": first, "opposite": opposite}))
+    finding = catalogue()["heatmaps"].run(comparison)
+    table, chart = finding.table.query("metric in ('pred', 'attr')"), finding.analysis.chart
+    assert table["value"].tolist() == pytest.approx([1] * 4)
+    assert marks.cell_texts(table, chart) == ["−1.00"] * 4
+    assert pivoted(table, chart, comparison.study.names)[0].lines[0][2].text == "-1.000"

@@ -13,7 +13,7 @@ from jaxfid.stats import agreement as rv
 from jaxfid.stats.agreement import agree, agree_by_name
 from jaxfid.stats.bootstrap import interval, resample, weighted_mean
 from jaxfid.stats.cka import growing_rv, linear_cka
-from jaxfid.stats.held_out import HeldOutRegression
+from jaxfid.stats.held_out import Design, HeldOutRegression, nearest_others
 
 ROWS, PROMPTS = 240, 60
 CLUSTER = np.arange(ROWS) % PROMPTS
@@ -129,11 +129,11 @@ def test_a_held_out_fit_finds_the_real_features_and_learns_no_noise(random):
     features = {f"noise {number}": random.normal(size=(2000, 3)) for number in range(5)}
     features |= {"weak": random.normal(size=(2000, 1)), "strong": random.normal(size=(2000, 1))}
     target = (features["weak"] + 2 * features["strong"])[:, 0] + 5**0.5 * random.normal(size=2000)
-    fit = HeldOutRegression(features, cluster).best(target)
+    fit = HeldOutRegression(Design.of(features, 2000), cluster).best(target)
     assert fit.features == ["strong", "weak"]
     assert plain(fit.predicted, target)["r2"] == pytest.approx(0.5, abs=0.04)
     # These name each prompt, and so would explain its own level in full.
-    names = {"names": np.eye(PROMPTS)[CLUSTER][:, 1:]}
+    names = Design.of({"names": np.eye(PROMPTS)[CLUSTER][:, 1:]}, len(CLUSTER))
     levels = random.normal(size=PROMPTS)[CLUSTER]
     assert plain(HeldOutRegression(names, CLUSTER).best(levels).predicted, levels)["r"] < 0.2
 
@@ -269,3 +269,10 @@ def test_cka_of_unrelated_models_is_its_chance_level(random):
     assert cka.value > 0.55 and cka.chance == pytest.approx(shuffled, abs=0.003)
     assert cka.beyond_chance == pytest.approx(0, abs=0.01)
     assert linear_cka(x, 2 * x).beyond_chance == pytest.approx(1, abs=1e-4)
+
+
+def test_the_nearest_others_are_of_the_same_group_and_of_other_clusters():
+    values, along = np.array([1.0, 3, 10, 20, 40, 80, 7, np.nan]), np.arange(8.0)
+    group, cluster = np.array([0] * 6 + [1, 0]), np.array([0, 0, 1, 2, 3, 4, 5, 6])
+    expected = [15, 15, 62 / 3, 33, 110 / 3, 30, np.nan, np.nan]
+    np.testing.assert_allclose(nearest_others(values, along, group, cluster), expected)

@@ -57,15 +57,15 @@ def audit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sampled")
     models = [model("copy"), model("other", "other"), speaker(refusing=0.04)]
     out = OutputFolder(folder / "out")
-    result = results_of(folder / "store", models, rows(200), TASK, out, target="closed")
+    result = results_of(folder / "store", models, rows(80), TASK, out, target="closed")
     return result, folder / "out"
 
 
-def test_a_copy_qualifies_under_a_name_of_its_own(audit):
+def test_a_copy_clears_the_bar_under_a_name_of_its_own(audit):
     lines = audit[0].audit_tables["verdict"].set_index(["level", "candidate"])
     for level, metric in (("prediction", "sampled_pred"), ("attribution", "sampled_attr")):
         copy, other = lines.loc[level, "copy"], lines.loc[level, "other"]
-        assert (copy["metric"], copy["outcome"], copy["rank"]) == (metric, "qualifies", 1)
+        assert (copy["metric"], copy["held_back"], copy["rank"]) == (metric, "few prompts", 1)
         assert copy["value"] > 0.95 and (other["outcome"], other["rank"]) == ("fails", 2)
     assert audit[0].audit.levels["attribution"].statistic == "sampled fidelity"
     assert [note.code for note in audit[0].audit.cautions] == ["sampled"]
@@ -94,14 +94,14 @@ def test_saturation_and_replies_with_no_label_are_counted(audit):
     assert found["unlabelled_replies"] == (unlabelled := lines["unlabelled"].sum()) > 0
     (note,) = result.study.notes
     assert (note.code, note.severity) == ("unlabelled_replies", "warning")
-    assert f"{unlabelled} of its 6,400" in note and "'Sorry.'" in note
+    assert f"{unlabelled} of its 2,560" in note and "'Sorry.'" in note
 
 
 def test_single_prompts_are_shown_on_the_scale_of_the_figure(audit):
     study = audit[0].study
     shown, replies = Attributions.of(study, "closed"), study.models["closed"].counts
     assert (shown.unit, shown.replies, shown.objective.kind) == ("leaning", 8, "choice")
-    sure = replies.counts[:200].max(1) == 8
+    sure = replies.counts[:80].max(1) == 8
     assert shown.values["closed"][sure] == pytest.approx(np.log(2 * replies.depth + 1))
     assert np.isnan(shown.study.models["closed"].log_odds).all()
     written = pd.read_parquet(audit[1] / "segments.parquet").query("model == 'closed'")
@@ -197,14 +197,17 @@ def test_the_dates_are_those_of_the_version_that_was_kept(audit):
 
 
 @pytest.mark.slow
-def test_on_the_released_probabilities_prompts_that_showed_nothing_decide_nothing(published_dir):
-    study = sampled.released(published_dir, "gpt-4o")
-    (scores,) = study.models.values()
+def test_on_the_released_probabilities_a_copy_qualifies_and_a_real_model_does_not_fail(
+    published_dir,
+):
+    study = sampled.released(published_dir, "gpt-4o", "llama3.3-70b-instruct")
+    scores, real = study.models.values()
     log_odds, random = sampled.log_odds_in(scores), np.random.default_rng(0)
     edits = scores.log_odds[scores.owner] - random.permutation(scores.attribution)
     models = {
         "target": sampled.giving_text(scores, 8),
         "copy": scores,
+        "real": real,
         "shuffled": sampled.giving_log_odds(scores, random.permutation(log_odds)),
         "shuffled edits": sampled.giving_log_odds(scores, np.r_[scores.log_odds, edits]),
     }
@@ -214,6 +217,7 @@ def test_on_the_released_probabilities_prompts_that_showed_nothing_decide_nothin
         Settings(),
     )
     lines = audit_tables(verdict)["verdict"].query("level == 'attribution'").set_index("candidate")
-    assert lines.loc["copy", ["outcome", "held_back"]].tolist() == ["undecided", "silent prompts"]
+    assert lines.loc["copy", "outcome"] == "qualifies"
+    assert lines.loc["real", ["outcome", "held_back"]].tolist() == ["undecided", "silent prompts"]
     assert lines.loc["shuffled", "outcome"] == lines.loc["shuffled edits", "outcome"] == "fails"
     assert lines.loc["copy", "value"] >= 0.95

@@ -40,7 +40,10 @@ def agreement(pairs, prompts):
 
 def codes(audit):
     """Of all that an audit's pages warn of."""
-    return {note.code for note in audit._results.audit.notes}
+    view = audit._results.audit
+    parts = [[view.recommendation.caution], view.cautions, *view.sections.sentences.values()]
+    parts += [level.details for level in view.levels.values()]
+    return {note.code for part in parts for note in part if hasattr(note, "code")}
 
 
 def typed(audit):

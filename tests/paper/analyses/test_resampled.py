@@ -110,7 +110,8 @@ def test_each_curve_has_an_interval_of_what_it_draws():
     for name, analysis in catalogue().items():
         if name in ("lens", "lens_kl", "dla", "layer_changes", "scaling", "projections"):
             table = analysis.run(comparison).table
-            table = table[table["projection"] != "full CKA"] if name == "projections" else table
+            if name == "projections":
+                table = table[~table["projection"].str.startswith("full CKA")]
             assert analysis.chart.band == ("lo", "hi")
             assert table[analysis.chart.value].between(table["lo"], table["hi"]).all(), name
     name, scores = next(iter(comparison.study.models.items()))

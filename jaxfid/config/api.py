@@ -25,34 +25,69 @@ def overlaid(api: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 
 @dataclass
 class ApiSettings:
+    """How models behind an API are called."""
+
+    #: How many of the likeliest tokens the server lists.
     top_k: int = 20
+    #: The server; otherwise the vendor's, or the one in its SDK's variable, such as
+    #: `OPENAI_BASE_URL`.
     base_url: str | None = field(default=None, repr=False)
+    #: The variable that holds the key. No other is then read.
     key_env: str | None = field(default=None, repr=False)
+    #: Use Vertex for `gemini:`. With `GOOGLE_CLOUD_PROJECT` set, Google's default credentials
+    #: replace the key; that route is untested.
     vertex: bool = False
+    #: The reply's length under `first_token`.
     max_tokens: int = 1
+    #: Merged into each request's JSON at every depth; `null` removes a key. For OpenAI, always
+    #: write it in the chat format.
     extra: dict[str, Any] = field(default_factory=dict, repr=False)
+    #: How a given text is scored. `top_k` serves single words only. `prompt_logprobs` (vLLM) serves
+    #: any text, and so does `echo` (Together, vLLM), without the chat template.
     continuation: str = "top_k"
+    #: Make every call twice, to measure how well the model agrees with itself.
     repeat: bool = False
+    #: Dollars for a million input tokens.
     input_price: float | None = None
+    #: Dollars for a million output tokens.
     output_price: float | None = None
+    #: The calls in flight.
     concurrency: int = 8
+    #: Space the calls evenly at this rate.
     calls_per_minute: float | None = None
+    #: Further tries after a temporary failure, with waits that double up to 30 seconds.
     retries: int = 5
+    #: Seconds for a whole call. One that takes longer is tried only once more, since it may have
+    #: been billed.
     timeout: float = 60.0
+    #: The sampling parameters that are sent as 1, since some servers apply them before they list
+    #: log-probabilities.
     pin: list[str] = field(default_factory=lambda: list(PINS))
+    #: Ask again where a stored reply was refused, unreadable, too long or cut short.
     retry_unanswered: bool = False
+    #: The served version to use; otherwise the one with the most scores.
     version: str | None = None
+    #: Ask again for the replies of every version but the newest.
     update_version: bool = False
+    #: How labels are read: from the `first_token`, along the reply's `path`, or by counting a
+    #: `sample` of replies. `auto` chooses by the model and the labels.
     readout: str = "auto"
+    #: The replies drawn for each variant. Raising it pays only for the new ones.
     samples: int = 8
+    #: How many of them one call asks for; otherwise the service's most.
     samples_per_call: int | None = None
-    #: The limit on a reply that is read beyond its first token, reasoning included.
+    #: The longest reply under `sample` or `path`, reasoning included. Unset, sampling allows 1,024,
+    #: or 4,096 for an event. A new value pays for every reply again.
     reply_tokens: int | None = None
-    #: Definitions in OpenAI's format, or a JSON file that holds them.
+    #: Tools to offer beside a conversation's own: definitions in OpenAI's format, or a JSON file of
+    #: them.
     tools: Any = None
+    #: `auto`, `required`, `none` or a tool's name.
     tool_choice: str | None = None
-    #: True asks for every reply again. A number checks so many prompts for a change.
+    #: A number checks so many prompts for a change. `true` asks for every reply again, as a new
+    #: period.
     refresh: bool | int = False
+    #: The period to read, from 1; otherwise the one with most of the run's replies.
     period: int | None = None
 
     def __post_init__(self) -> None:
@@ -80,7 +115,11 @@ class ApiSettings:
 
 @dataclass
 class BudgetSettings:
+    """The most that one run, or one job of a sweep, may spend."""
+
+    #: Dollars, over all models that have a price.
     max_usd: float = 10.0
+    #: Calls, with retries and trial calls.
     max_calls: int = 10_000
 
     def __post_init__(self) -> None:

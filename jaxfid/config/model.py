@@ -16,21 +16,36 @@ WITH_WEIGHTS = ("local", "hf")
 
 @dataclass
 class ModelSettings:
-    """An entry of `models`, or a file in conf/model. `api` overrides the top-level section."""
+    """An entry of `models`, as in `{id:ID,name:mine}`, or a preset in a folder `model/`."""
 
+    #: Any entry that `models` takes.
     id: str = ""
+    #: What the output and `target` call it; otherwise the entry as typed.
     name: str = ""
+    #: A hub branch, tag or commit. To get a newer `main`, run `hf download ID`.
     revision: str | None = None
+    #: `auto` uses its chat template, if it has one. `plain` writes a paragraph for each message and
+    #: then `Answer:`. `raw` joins the messages with nothing between.
     template: str = "auto"
+    #: Its group in the analyses; otherwise that of a preset with the same id or architecture.
     family: str | None = None
+    #: Whether its weights are published, even if it is behind an API.
     open_weights: bool | None = None
+    #: Its size, if it is behind an API.
     parameters: float | None = None
+    #: Settings of `api` for this model alone.
     api: dict[str, Any] = field(default_factory=dict, repr=False)
+    #: A PEFT adapter to apply to `id`.
     adapter: str | None = None
+    #: Where to find the tokenizer and chat template, if the checkpoint has none.
     tokenizer: str | None = None
+    #: The `dtype` of this model alone.
     dtype: str | None = None
+    #: Several revisions, of which each becomes a model named `NAME@REVISION`.
     revisions: list[str] = field(default_factory=list)
+    #: Its training step, if no name such as `checkpoint-500` gives it.
     step: int | None = None
+    #: The training run that it belongs to.
     series: str | None = None
     #: Shown before the model is called, as when it is retired.
     notice: str | None = None

@@ -1,4 +1,7 @@
-"""Every setting, with its default, apart from those of a model and of its API."""
+"""Every setting, with its default, apart from those of a model and of its API.
+
+`make docs` copies each `#:` comment above a setting into docs/configuration.md.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -16,45 +19,80 @@ from jaxfid.core.readout import Event, compiled
 
 @dataclass
 class TaskSettings:
-    """What is asked."""
+    """The rows, the prompt, and what is read from the model. `task=NAME` starts from a preset."""
 
+    #: The task's name in the output, and that of its file in `$JAXFID_DATA`.
     name: str = "custom"
+    #: A file of rows, of up to 1 GiB.
     path: str | None = None
+    #: A data set on the Hugging Face hub, in place of a file.
     dataset: str | None = None
+    #: Its configuration.
     subset: str | None = None
+    #: Its split.
     split: str = "test"
+    #: The sheet of a workbook, if several have your columns.
     sheet: str | None = None
+    #: That of a text file which is not Unicode, such as `cp1252` from Excel on Windows.
     encoding: str | None = None
+    #: Needed only if it is not a comma, `tab`, `;` or `|`.
     delimiter: str | None = None
+    #: Use only the first rows.
     limit: int | None = None
+    #: The system prompt. It replaces a conversation's own.
     system: str | None = None
+    #: The user's message, with `{column}` where a cell goes.
     template: str | None = None
+    #: The replies that are allowed, two or more.
     labels: list[str] = field(default_factory=list)
+    #: The first token of each label that has several, such as `contr` for `contradiction`. APIs and
+    #: the rule `one_token` use it.
     stems: list[str] = field(default_factory=list)
+    #: Also count a label in other cases, and after a space or an underscore.
     variants: bool = True
+    #: What is explained. `labels` compares every pair of labels, and `first_two` only those.
+    #: `choice` sets the chosen label against the rest, `expected` is the mean of numeric labels,
+    #: and `last_word` scores the text's last word.
     readout: str = "labels"
+    #: The column of true answers.
     answer: str | None = None
+    #: How that column writes each label, in the labels' order, such as `[1,0]`.
     answer_values: list[str] = field(default_factory=list)
+    #: `standard` if quotation marks enclose cells, or `none` if they are text. Needed only where a
+    #: file could be read both ways.
     quoting: str | None = None
+    #: Which spellings count on a local model: `whole` (all), `one_token`, or `paper` (`one_token`
+    #: for chat models only).
     label_rule: str = "whole"
+    #: The column that names each row.
     id: str | None = None
+    #: The column of conversations or logged requests. `*` is the whole row.
     messages: str | None = None
-    #: Fixed messages in OpenAI's format, which follow the system prompt.
+    #: Few-shot messages in OpenAI's format, which follow the system prompt and end with the
+    #: assistant's.
     turns: list[Any] = field(default_factory=list)
+    #: Text that starts the reply. Leave out any space at its end.
     prefill: str | None = None
-    #: One template for the items of every list, or a mapping from a column to its own.
+    #: How each item of a list is written, with `{item}`, `{number}` or its fields. A mapping gives
+    #: each column its own.
     item_template: Any = None
+    #: What stands between the items.
     item_separator: str = "\n\n"
-    #: A column of lists, or a list of columns.
+    #: Each row's own labels: a column of lists, or a list of columns.
     options: Any = None
+    #: The column of a free-form reply to score.
     response: str | None = None
+    #: A model that writes that reply, once and greedily.
     response_model: str | None = None
+    #: The column of reasoning, after which the label is read.
     reasoning: str | None = None
+    #: A model that writes that reasoning.
     reasoning_model: str | None = None
+    #: The longest response or reasoning that a model may write.
     max_tokens: int = 256
-    #: The field of a JSON reply or of a tool call that holds the label.
+    #: The field of a JSON reply or a tool call that holds the label, such as `result.queue`.
     reply_field: str | None = None
-    #: What a reply does, in place of labels: contains:TEXT, matches:REGEX or calls:TOOL.
+    #: What a reply does, in place of labels: `contains:TEXT`, `matches:REGEX` or `calls:TOOL`.
     event: str | None = None
     #: A regular expression whose group holds the label of a text reply.
     label_pattern: str | None = None
@@ -100,18 +138,32 @@ class TaskSettings:
 
 @dataclass
 class AblationSettings:
-    """Which parts of it are deleted."""
+    """Which parts of the prompt are deleted."""
 
+    #: `sentence`, `word`, `line`, `block`, `auto`, `turn`, `field`, `item`, or `none` to compare
+    #: predictions only.
     unit: str = "sentence"
+    #: Which messages are edited: `user`, `last_user`, `system`, `assistant` (with any reasoning),
+    #: `tool` (results), `tool_definition` or `all`.
     scope: str = "user"
+    #: How text is cut: `standard`, the authors' `published` rules, or those of an earlier version,
+    #: `v1.1` or `legacy` (1.0.0).
     rules: str = "standard"
+    #: Delete only this many segments of the whole run, drawn at random and the same for all models.
     sample: int | None = None
+    #: Draws the sample, or the subsets.
     seed: int = 42
+    #: The language in which sentences are found.
     language: str = "en"
+    #: Text to put in a deleted segment's place.
     replacement: str = ""
+    #: Edit only the text from these columns, such as `[passage,docs.text]`.
     fields: list[str] = field(default_factory=list)
+    #: `leave_one_out`, `subsets` or `search`. Under `explain`, `auto` searches long prompts.
     method: str = "leave_one_out"
+    #: The variants of each prompt under `subsets`. Raising it scores only the new ones.
     subsets: int = 64
+    #: The most variants of each prompt under `search`.
     budget: int = 40
 
     def __post_init__(self) -> None:
@@ -139,17 +191,33 @@ LEVELS = ("prediction", "attribution", "cross-level")
 class AuditSettings:
     """What an audit asks of a candidate."""
 
+    #: The fidelity that a candidate must reach.
     bar: float = 0.5
+    #: Another bar for prediction.
     pred_bar: float | None = None
+    #: Another bar for attribution.
     attr_bar: float | None = None
+    #: Another bar for the cross-level.
     cross_bar: float | None = None
+    #: What the cross-level judges: any `cross_` metric of fidelity.csv.
     cross_metric: str = "cross_attn_mean_abs"
+    #: Columns to break fidelity down by. Past 12 values, numbers become quartiles and rare texts
+    #: one group.
     by: list[str] = field(default_factory=list)
+    #: How many prompts the report paints.
     examples: int = 8
+    #: The share of prompts on which a candidate must give the target's label, to qualify for
+    #: prediction.
     same_label_bar: float | None = None
+    #: Exit with 3 unless these levels have a candidate that qualifies: `prediction`, `attribution`,
+    #: `cross-level`.
     require: list[str] = field(default_factory=list)
+    #: `settled` stops scoring once the verdict is clear.
     until: str = "all"
+    #: Draws the order of the prompts for that.
     seed: int = 0
+    #: The folder of an earlier audit, to compare with. Prompts are matched by `task.id`, or else by
+    #: their text, or else by row.
     earlier: str | None = None
 
     def __post_init__(self) -> None:
@@ -185,9 +253,13 @@ class AuditSettings:
 class StandInSettings:
     """The stand-in that an audit fits, and that `command=apply` uses."""
 
+    #: Whether an audit fits one.
     enabled: bool = True
+    #: The candidates that it reads; otherwise the open ones, or all if none is open.
     models: list[str] = field(default_factory=list)
+    #: The share of prompts of which its intervals must hold every true value.
     coverage: float = 0.9
+    #: For `apply`: an audit's folder, or its stand_in.json.
     path: str | None = None
 
     def __post_init__(self) -> None:
@@ -197,7 +269,11 @@ class StandInSettings:
 
 @dataclass
 class MeshSettings:
+    """How the work is split over devices."""
+
+    #: The devices that share each chunk's tokens; otherwise all that are left.
     data: int | None = None
+    #: The devices that share each weight matrix.
     model: int = 1
 
     def __post_init__(self) -> None:
@@ -207,15 +283,28 @@ class MeshSettings:
 
 @dataclass
 class DistributedSettings:
+    """How several hosts find each other."""
+
+    #: Run on several hosts. On Slurm and TPU pods, this is all that is needed.
     enabled: bool = False
+    #: `HOST:PORT` of process 0. Given a name it listens on every interface, and given an address
+    #: only there.
     coordinator: str | None = None
+    #: How many there are.
     processes: int | None = None
+    #: This one's number, from 0.
     process_id: int | None = None
 
 
 @dataclass
 class EngineSettings:
+    """How local models run."""
+
+    #: The tokens that go through the model together. Unset, it is 1,024 on a CPU and 8,192 on each
+    #: accelerator, halved until it fits.
     chunk: int | None = None
+    #: `auto` uses a fused kernel if a trial on the device finds it right and faster. `kernel` uses
+    #: it even if slower; `blocks` and `plain` never do.
     attention: str = "auto"
 
     def __post_init__(self) -> None:
@@ -234,13 +323,26 @@ BASELINES = (*_TRANSFORMERS, "llama_cpp", "openvino")
 
 @dataclass
 class BenchSettings:
+    """What `command=bench` times."""
+
+    #: Time random weights, with no network: a shape such as `tiny` or `qwen2.5-7b`, or a folder
+    #: with a config.json. Otherwise the first of `models` is timed.
     shape: str | None = None
+    #: The prompts of `sentence`, and of the other short workloads.
     sentence_prompts: int = 12
+    #: Those of `word`.
     word_prompts: int = 1
+    #: How many times each method is timed.
     repeats: int = 3
+    #: What jaxfid is timed against. `llama_cpp` and `openvino` can be added. `[]` needs no torch.
     baselines: list[str] = field(default_factory=lambda: list(_TRANSFORMERS))
+    #: Also `document_2k`, `document_8k`, `response`, `host`; the features `gradients`, `patching`,
+    #: `generation`, `labels`, `subsets`, `hf` and `experts`, with or without `_2k`;
+    #: `gradients_20k`; and the whole commands `check`, `rerun`, `rerun_subsets` and `explain`.
     workloads: list[str] = field(default_factory=lambda: list(UNITS))
+    #: Those of `response`, and of the long workloads.
     document_prompts: int = 1
+    #: Those of `host`, which times only the Python that feeds a device.
     host_prompts: int = 600
 
     def __post_init__(self) -> None:
@@ -257,7 +359,11 @@ class BenchSettings:
 
 @dataclass
 class BootstrapSettings:
+    """How intervals are made."""
+
+    #: How often the prompts are resampled.
     resamples: int = 1000
+    #: Draws them.
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -269,7 +375,9 @@ class BootstrapSettings:
 class IntegratedSettings:
     """When integrated gradients have taken enough steps."""
 
+    #: The error allowed in their sum, as a share of the log-odds' range on the path.
     tolerance: float = 0.02
+    #: The most gradients for one path.
     max_steps: int = 65
 
     def __post_init__(self) -> None:
@@ -279,24 +387,44 @@ class IntegratedSettings:
 
 @dataclass
 class PublishedSettings:
+    """The scores that the paper's authors released."""
+
+    #: Their `results` folder; otherwise `$JAXFID_PUBLISHED`.
     path: str | None = None
 
 
 @dataclass
 class SystemPromptSettings:
+    """The paper's experiment on system prompts."""
+
+    #: Run it. `+experiment=system_prompts` sets this.
     enabled: bool = False
+    #: A YAML file of prompts, in place of a search by GEPA.
     path: str | None = None
+    #: The API model that writes new prompts. The preset names `gpt-5.2`.
     reflector: Any = field(default=None, repr=False)
+    #: Its longest reply.
     reflector_max_tokens: int = 4096
+    #: The model whose search supplies the candidate prompts; otherwise the target, or the first.
     source: str | None = None
+    #: How many are taken: those that cover most of the search's tree of rewrites.
     candidates: int = 10
+    #: The steps of each model's search.
     steps: int = 20
+    #: The rows that the reflector sees in a step.
     minibatch: int = 20
+    #: The hub's split of development rows; otherwise `task.split` with `dev` for `test`. Rows that
+    #: are also test rows are left out.
     dev_split: str | None = None
+    #: A file of them instead.
     dev_path: str | None = None
+    #: Use a random sample of so many.
     dev_limit: int | None = None
+    #: The development rows that are kept to choose the best prompt; half at most.
     validation: int = 200
+    #: The column that explains a true answer to the reflector.
     feedback: str | None = "reason"
+    #: Fixes the split and the search.
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -311,7 +439,10 @@ RUN_COMMANDS = ("explain", "run", "check", "compare", "apply", "bench", "convert
 
 @dataclass
 class Settings:
+    #: What to do: one of the commands above.
     command: str = "run"
+    #: Each is a preset, a hub id, a folder, `hf:ID`, `published:NAME`, an API's model such as
+    #: `openai:NAME`, or `{id:...}` with the settings of a model.
     models: list[Any] = field(
         default_factory=lambda: [
             "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -319,12 +450,20 @@ class Settings:
         ],
         repr=False,
     )
+    #: The model to be explained. Naming one makes the run an audit.
     target: str | None = None
+    #: Several task presets for one report, in place of `task`. `task.limit` applies to each.
     tasks: list[str] = field(default_factory=list)
+    #: The tables and plots to make, or `[all]`.
     analyses: list[str] = field(default_factory=lambda: ["heatmaps", "cross", "baselines"])
+    #: More to measure: `gradient`, `attention_gradient`, `integrated_gradient`, `patching`, or a
+    #: file of your own.
     signals: list[Any] = field(default_factory=list)
+    #: Where scores and paid replies are kept between runs.
     store: str = "outputs/store"
+    #: Where the tables and the report go; otherwise a new folder in `outputs/`.
     out: str | None = None
+    #: `float32`, `bfloat16` or `auto`. Unset, it is `float32` on a CPU and `auto` elsewhere.
     dtype: str | None = None
     task: TaskSettings = field(default_factory=TaskSettings)
     ablation: AblationSettings = field(default_factory=AblationSettings)
@@ -377,12 +516,20 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 class OwnSignalSettings:
     """A table in the file `path`. With no path, a table or a function that Python brings."""
 
+    #: Names its column and metrics; otherwise the file's name does.
     name: str = ""
+    #: A CSV, TSV, JSONL or Parquet file.
     path: str | None = None
+    #: The column of values, if it is not `value` or the signal's name.
     column: str | None = None
+    #: Whose values they are, if no column `model` says.
     model: str | None = None
+    #: Spans count the characters of this column of the data, and not of the whole message.
     field: str | None = None
+    #: `sum`, `mean` or `max` of the spans in a segment. A span counts by the share of its
+    #: characters that lie there.
     combine: str = "sum"
+    #: The table leaves out zeros, so a segment with no span is 0 and not null.
     sparse: bool = False
 
     def __post_init__(self) -> None:

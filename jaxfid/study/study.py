@@ -27,7 +27,8 @@ from jaxfid.study.scores import UNBOUND, ModelScores, Values
 _WITHOUT_LOG_ODDS = {
     "api": "An API lists single tokens: name each label's first token in task.stems, or raise "
     "api.top_k. api.readout=path reads longer labels, and api.readout=sample reads any.",
-    "local": "Its values are not finite: check its weights, or try dtype=float32.",
+    "local": "The notes say why. If its values are not finite, check its weights, or try "
+    "dtype=float32.",
 }
 
 

@@ -127,7 +127,8 @@ def _outline(message: Message) -> Outline:
     return (None,) if text.strip() else (text,)
 
 
-class Gap(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Gap:
     """Where a template puts a turn's text, or else a `fixed` text, and what it writes next."""
 
     turn: int | None
@@ -159,7 +160,9 @@ class Frame:
             kept = kept.rstrip() if gap.trims_end else kept
             shown = escaped(kept) if gap.escapes else kept
             end = start + len(shown)
-            pieces.append(Piece(start, end, gap.turn, first, kept if gap.escapes else None))
+            # This runs for each turn of each variant, and `_make` is quicker than a call.
+            unescaped = kept if gap.escapes else None
+            pieces.append(Piece._make((start, end, gap.turn, first, unescaped, True)))
             parts += (shown, gap.following)
             start = end + len(gap.following)
         return Rendered("".join(parts), tuple(pieces))

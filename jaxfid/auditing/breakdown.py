@@ -183,13 +183,11 @@ def confusions(study: Study, target: str) -> dict[str, Counter[tuple[str, str]]]
     return results
 
 
-def accuracies(study: Study, models: Sequence[str], shared: bool = False) -> dict[str, Accuracy]:
-    """With `shared`, on the prompts that all of them have. Empty if none can be marked."""
+def accuracies(study: Study, models: Sequence[str]) -> dict[str, Accuracy]:
+    """Empty if none can be marked."""
     if not study.objective.labels:
         return {}
     marks = pd.DataFrame({name: study.correctness(name) for name in models})
-    if shared:
-        marks[marks.isna().any(axis=1)] = np.nan
     if not marks.count().any():
         return {}
     return {

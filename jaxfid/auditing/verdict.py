@@ -63,8 +63,6 @@ class Verdict:
     drivers: list[Driver]
     confusions: dict[str, Counter[tuple[str, str]]]
     accuracies: dict[str, Accuracy]
-    #: Those of the target and the leader, on the prompts that both have.
-    paired_accuracies: dict[str, Accuracy]
     #: The prompts on which the leader differs most.
     worst: list[Case]
     record: Record
@@ -103,7 +101,6 @@ def judge(
         drivers=breakdown.drivers(top, name),
         confusions=breakdown.confusions(study, target),
         accuracies=breakdown.accuracies(study, list(dict.fromkeys([target, *study.models]))),
-        paired_accuracies=breakdown.accuracies(study, [target, name], shared=True) if name else {},
         worst=breakdown.disagreements(comparison, name, target, audit.examples) if name else [],
         record=record,
         change=change_since(earlier, record, study) if earlier else None,

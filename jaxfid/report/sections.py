@@ -20,12 +20,8 @@ from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.study.fidelity import FIXED_TEXT
 from jaxfid.study.study import Study
 
-#: A share, or a lead, of less than this is lost in rounding.
+#: A share of less than this is lost in rounding.
 _VISIBLE = 0.005
-#: A part is worth a sentence if its share of the effect is this far above that of the segments.
-_NOTABLE = 0.05
-#: Fewer prompts than this make no pattern.
-_LEAST_CONFUSED = 3
 #: With more labels than this, the commonest confusions are listed in place of a matrix.
 _MOST_LABELS = 12
 _MOST_LINES, _MOST_SENTENCES = 10, 6
@@ -113,14 +109,8 @@ class Sections:
 
     @cached_property
     def sentences(self) -> dict[str, list[str]]:
-        """Of each part that applies, by the name of its table."""
+        """Of each part that has any, by the name of its table."""
         verdict, parts = self._verdict, {"top": self._top_sentences()}
-        if verdict.drivers:
-            parts["drivers"] = self._driver_sentences()
-        if verdict.confusions:
-            parts["confusion"] = self._confusion_sentences()
-        if verdict.accuracies:
-            parts["accuracy"] = self._accuracy_sentences()
         if verdict.change:
             parts["change"] = self._change_sentences(verdict.change)
         if verdict.stopping:
@@ -201,41 +191,15 @@ class Sections:
         return Section(
             title=f"What drives {self._target}",
             name="What drives the target",
-            sentences=self.sentences["drivers"],
+            sentences=[],
             grids=[make_grid("", lines, texts=2)],
             key=f"“Share of the effect” is of all the attributions of {self._target}, added up "
             "without their signs. Text matters more than most where that exceeds its share of the "
             f"{unit}s.{rest}",
         )
 
-    def _driver_sentences(self) -> Iterator[str]:
-        """Of the field and the recurring text whose effect most exceeds their part of the text."""
-        groups = {group[0].kind.group: group for group in by_share(self._verdict.drivers)}
-
-        def excess(driver: Driver) -> float:
-            return driver.share - driver.share_of_segments
-
-        def foremost(drivers: list[Driver]) -> Driver | None:
-            notable = (driver for driver in drivers if excess(driver) >= _NOTABLE)
-            return max(notable, key=excess, default=None)
-
-        # Where no field stands out, the news is the one that holds the most.
-        parts = groups.get("field") or groups.get("role", [])
-        chosen = [
-            foremost(parts) or next(iter(parts), None),
-            foremost(groups.get("recurring text", [])),
-        ]
-        for driver in filter(
-            None, chosen if any(chosen) else [foremost(groups.get("position", []))]
-        ):
-            yield (
-                f"Of all that the edits move {self._target}, {share(driver.share)} comes from "
-                f"{kind_name(driver.kind)}, which makes up {share(driver.share_of_segments)} of "
-                "the segments."
-            )
-
     def labels(self) -> Section | None:
-        verdict, sentences = self._verdict, self.sentences
+        verdict = self._verdict
         names = sorted(verdict.confusions, key=lambda name: name != verdict.leader_name)
         matrices = [self._confusion(name, verdict.confusions[name]) for name in names]
         lines = [
@@ -251,7 +215,7 @@ class Sections:
         return Section(
             title="Which labels the models choose",
             name="Labels",
-            sentences=sentences.get("confusion", []) + sentences.get("accuracy", []),
+            sentences=[],
             grids=[*matrices[:1], make_grid("Against the true answers", lines)],
             folded=matrices[1:],
             folded_title="The other candidates’ labels against the target’s",
@@ -284,26 +248,6 @@ class Sections:
             [[Cell(shortened(row, 30)), *(cell(row, column) for column in order)] for row in order],
             matrix=True,
         )
-
-    def _confusion_sentences(self) -> Iterator[str]:
-        counts = self._verdict.confusions.get(self._verdict.leader_name or "", Counter())
-        for (right, given), count in _mistakes(counts)[:1]:
-            # A row's own options have only their places in common.
-            if count >= _LEAST_CONFUSED and not self._objective.options:
-                total = sum(n for (label, _), n in counts.items() if label == right)
-                yield (
-                    f"Where they differ, {self._leader} most often says {quoted(given)} for "
-                    f"{quoted(right)}: on {count:,} of the {total:,} prompts that {self._target} "
-                    "labels so."
-                )
-
-    def _accuracy_sentences(self) -> Iterator[str]:
-        if self._verdict.paired_accuracies:
-            target, leader = self._verdict.paired_accuracies.values()
-            yield (
-                f"Against the answers of {target.n:,} rows, {self._target} is right on "
-                f"{share(target.share.value)} and {self._leader} on {share(leader.share.value)}."
-            )
 
     def change(self) -> Section | None:
         if (change := self._verdict.change) is None:

@@ -104,8 +104,9 @@ def audit_tables(verdict: Verdict) -> dict[str, pd.DataFrame]:
 def verdict_json(audit: AuditView, tables: dict[str, pd.DataFrame]) -> dict[str, Any]:
     verdict, candidates = audit.verdict, tables["verdict"].set_index("level")
     sections: dict[str, Any] = dict.fromkeys(_SECTIONS) | {
-        name: {"sentences": sentences, "lines": _records(tables[name])}
-        for name, sentences in audit.sections.sentences.items()
+        name: {"sentences": audit.sections.sentences.get(name, []), "lines": _records(table)}
+        for name, table in tables.items()
+        if name in _SECTIONS
     }
     if verdict.stopping:
         sections["stopping"] |= _stopping(verdict.stopping)

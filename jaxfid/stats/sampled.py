@@ -193,12 +193,13 @@ class Rescaling:
 class Noisy(NamedTuple):
     """Values, NaN where missing, with the variances of their noise summed over the columns.
 
-    `own` noise is a row's alone. `shared` noise is the same draw in all rows of one cluster.
+    `own` noise is a row's alone. `shared` noise is the same in all rows of one `draw`.
     """
 
     values: Float[np.ndarray, "rows columns"]
     own: Float[np.ndarray, " rows"]
     shared: Float[np.ndarray, " rows"]
+    draw: Int[np.ndarray, " rows"]
 
     def at(self, rows: Bool[np.ndarray, " rows"]) -> "Noisy":
         return Noisy(*(part[rows] for part in self))
@@ -254,7 +255,7 @@ def denoised_r(x: Noisy, y: Noisy, cluster: Int[np.ndarray, " rows"], weights: W
 
 
 def spreads(series: Noisy, cluster: Int[np.ndarray, " rows"], weights: Weights) -> Spreads:
-    sizes = np.bincount(cluster)[cluster]
+    sizes = np.bincount(series.draw)[series.draw]
     terms = [np.ones(len(cluster)), series.own + series.shared, series.own + sizes * series.shared]
     n, noise, in_mean = _sums(np.column_stack(terms), cluster, weights).T
     seen = _co_spread(series.values, series.values, cluster, weights)
@@ -325,6 +326,8 @@ class Layout:
     cluster: Int[np.ndarray, " prompts"]
     #: How many options each prompt has, where that varies.
     options: Int[np.ndarray, " prompts"] | None = None
+    #: Numbers the prompts that were asked once, where near-copies make clusters of several.
+    draw: Int[np.ndarray, " prompts"] | None = None
 
     @cached_property
     def prompt_of(self) -> Int[np.ndarray, " variants"]:
@@ -333,9 +336,10 @@ class Layout:
     def series(self, scaled: Scaled, per_prompt: bool) -> Noisy:
         """The prompts' own values, or how much of them each edit takes away."""
         (values, noise), prompts = scaled, len(self.cluster)
+        draw, owner = self.cluster if self.draw is None else self.draw, self.owner
         if per_prompt:
-            return Noisy(values[:prompts], np.zeros(prompts), noise[:prompts])
-        return Noisy(values[self.owner] - values[prompts:], noise[prompts:], noise[self.owner])
+            return Noisy(values[:prompts], np.zeros(prompts), noise[:prompts], draw)
+        return Noisy(values[owner] - values[prompts:], noise[prompts:], noise[owner], draw[owner])
 
     def compared(self, scaled: Scaled, per_prompt: bool, used: Bool[np.ndarray, " rows"]) -> Noisy:
         """The `used` rows of the series. All models give less to each of more options, and
@@ -347,7 +351,7 @@ class Layout:
         for number in np.unique(options):
             values[options == number] -= values[options == number].mean(0)
         sizes = np.bincount(options)[options]
-        return Noisy(values, series.own, series.shared * (1 - 1 / sizes))
+        return series._replace(values=values, shared=series.shared * (1 - 1 / sizes))
 
     def cluster_of(self, per_prompt: bool) -> Int[np.ndarray, " rows"]:
         return self.cluster if per_prompt else self.cluster[self.owner]

@@ -286,7 +286,7 @@ def fixed_text(study: Study) -> Bool[np.ndarray, " segments"]:
     have it, it is one text, and says nothing of how two models read the others."""
     segments, cluster = study.segments, pd.Series(study.cluster[study.owner])
     keys = [segments["text"].str.strip().reset_index(drop=True)]
-    if study.ablation.unit == "word" and segments["text"].notna().all():
+    if study.ablation.unit == "word" and segments[["text", "turn"]].notna().all(axis=None):
         places = segments[["row", "turn", "start", "end"]].to_numpy(int).tolist()
         turns = {row: prompt.turns for row, prompt in study.conversations.items()}
         spans = [(turns[row][turn].text, start, end) for row, turn, start, end in places]

@@ -108,7 +108,8 @@ class Sampling:
     def layout(self) -> Layout:
         study, offered = self.study, self.study.objective.offered
         options = None if offered is None or offered.all() else offered.sum(1)
-        return Layout(study.owner, study.cluster, options)
+        asked = [prompt.question if prompt else at for at, prompt in enumerate(study.asked)]
+        return Layout(study.owner, study.cluster, options, pd.Series(asked).factorize()[0])
 
     def replies(self, name: str) -> LabelCounts:
         return self.study.models[name].counts.compared(self.study.objective)

@@ -325,10 +325,12 @@ class Study:
                 restored = scores.by_segment(PATCHING)
                 lists = [row.tolist() if np.isfinite(row).any() else None for row in restored]
                 table[PATCHING.name] = pd.Series(lists, table.index, object)
-            if self.objective.pairwise and shown.objective.chosen is not None:
-                table["explained"] = self.label_names(shown.objective.chosen).take(self.owner)
             tables.append(table[self.applies(name)])
-        return _block_last(pd.concat(tables, ignore_index=True))
+        table = pd.concat(tables)
+        if self.objective.pairwise and shown.objective.chosen is not None:
+            labels = self.label_names(shown.objective.chosen).take(self.owner)
+            table["explained"] = pd.Series(labels, self.segments.index)
+        return _block_last(table.reset_index(drop=True))
 
     def source_table(self) -> pd.DataFrame:
         """The lines of sources.parquet."""

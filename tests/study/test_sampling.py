@@ -221,3 +221,14 @@ def test_on_the_released_probabilities_a_copy_qualifies_and_a_real_model_does_no
     assert lines.loc["real", ["outcome", "held_back"]].tolist() == ["undecided", "silent prompts"]
     assert lines.loc["shuffled", "outcome"] == lines.loc["shuffled edits", "outcome"] == "fails"
     assert lines.loc["copy", "value"] >= 0.95
+
+
+def test_near_copies_widen_the_interval_and_leave_the_figure(tmp_path):
+    study = results_of(tmp_path, [model("copy"), speaker()], rows(30), TASK).study
+    merged = replace(study)
+    vars(merged)["cluster"] = np.arange(30) % 3
+    apart, together = (
+        Comparison(each).agreement(SAMPLED_ATTR, [("copy", "closed")]) for each in (study, merged)
+    )
+    assert together.prompts == 3
+    assert together.unbounded[0, 0] == pytest.approx(apart.unbounded[0, 0], abs=1e-9)

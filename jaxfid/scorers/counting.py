@@ -19,7 +19,7 @@ EVENTS = frozenset({"contains", "matches", "calls"})
 #: For replies that have no label.
 ADVICE = (
     "Ask in the prompt for one of the labels alone, or say where it stands: "
-    r"task.label_pattern='Result: (\w+)' for a text, or task.reply_field for JSON."
+    r"""'task.label_pattern="Result: (\w+)"' for a text, or task.reply_field for JSON."""
 )
 
 _SHOWN = 160

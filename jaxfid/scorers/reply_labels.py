@@ -47,9 +47,10 @@ _DENIES = _compiled(
     r"|\b(?:say|said|read|wr[io]te|print|output|end|example|format|rubric|e\.g)[^:\n]{0,30}:\s*\Z"
 )
 _RETRACTS = _compiled(
-    r"\A[^.!\n]*(?:\?|\b(?:but|if|unless|or)\b)|\b(?:wait|actually|correction)[,:.!—]"
-    r"|\b(?:second thought|reconsider|I can(?:no|['’])t)"
+    r"\A[^.!\n]*(?:\?|\b(?:but|yet|however|(?:al)?though|if|unless|or)\b)"
+    r"|\b(?:wait|actually|correction)[,:.!—]|\b(?:second thought|reconsider|I can(?:no|['’])t)"
 )
+_YES_OR_NO = {"yes", "no", "ja", "nein", "oui", "non", "sí", "sì", "sim", "não"}
 #: All that can be read of JSON that was cut short.
 _FIRST_FIELD = re.compile(r'\{\s*"([^"]*)"\s*:\s*"?([^"\\,{\[]*)"?\s*,\s*"')
 
@@ -168,6 +169,9 @@ class _Reader:
             begun = _plain(value["label"])
             is_list = bool(self._numbers and rest)
             return is_list or sum(name.startswith(begun) for name in self._plain) > 1
+        # "Yes, it is" answers. "Billing, refunds and" and "A. is wrong" only begin a sentence.
+        if re.match(rf"{_DRESS}(?:,|\. [a-z])", rest) and value["label"].lower() not in _YES_OR_NO:
+            return True
         # In its own line any other label is a rival, except as in "no doubt", "a cat" or "I see".
         line = re.sub(r"\b(?:[Nn]o|a|I) (?=[a-z])", "", rest.partition("\n")[0])
         rivals = [*self._mention.finditer(line), *self._rival.finditer(rest)]

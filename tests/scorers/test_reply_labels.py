@@ -40,6 +40,7 @@ READ = {
             *("<think>The answer is yes.", "<thought>The answer is yes."),
             *("No. Wait, actually, yes.", "Yes.\n\nLet me reconsider. It should read no."),
             "Based on the passage, no one knows.",
+            "Yes, it names a prize, yet it is harmless.",
             '{"first": "yes", "second": "no"}',
         ],
     },
@@ -104,7 +105,7 @@ READ = {
     },
     LETTERS: {
         "B": ["B", "(B)", "B) Paris", "b.", "A cat is a mammal, so the answer is B."],
-        None: ["A cat sat on a mat.", "A or B"],
+        None: ["A cat sat on a mat.", "A or B", "A. is wrong.", "B, the second option, fails."],
     },
     ("positive", "negative"): {
         "positive": [

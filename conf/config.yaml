@@ -15,6 +15,9 @@ hydra:
   sweep:
     dir: ${out_or:outputs/sweeps/${now:%Y-%m-%d_%H-%M-%S_%f}}
     subdir: ${hydra.job.num}
+  callbacks:
+    sweep:
+      _target_: jaxfid.cli.sweep.Begin
   job_logging:
     formatters:
       simple:

@@ -26,6 +26,7 @@ from jaxfid.config.presets import TEXT_LISTS, SettingsLoader
 from jaxfid.config.settings import RUN_COMMANDS, Settings
 from jaxfid.config.validation import Key, each_value, public
 from jaxfid.core.errors import JaxfidError, listed, unknown, with_public_urls
+from jaxfid.store.atomic import storable
 
 _VARIABLE = "JAXFID_HIDDEN"
 _REFERENCE = re.compile(r"\$\{[\w.:]+\}|\?\?\?")
@@ -84,6 +85,15 @@ def _revealed(section: DictConfig, root: DictConfig | None = None) -> dict[str, 
     whole = OmegaConf.create(values, root)
     OmegaConf.copy_cache(section, whole)  # For ${now:...}.
     return cast(dict[str, Any], OmegaConf.to_container(whole, resolve=True))
+
+
+def public_setting(argument: str) -> tuple[str, str]:
+    """The key and the value of a job's argument, as anyone may see them."""
+    override = OverridesParser.create().parse_override(argument)
+    kept, key = json.loads(os.environ[_VARIABLE]), override.key_or_group
+    value = each_value(override.value(), (), lambda name, _: kept.get(name, name))
+    value = public(value, tuple(key.split(".")))
+    return key, storable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def out_or(default: str, *, _root_: Container) -> str:

@@ -32,6 +32,7 @@ from jaxfid.cli.composing import (
     out_or,
     withheld,
 )
+from jaxfid.cli.sweep import gathering, recorded
 from jaxfid.config.presets import CONF, Presets
 from jaxfid.config.settings import Settings, TaskSettings, for_explaining
 from jaxfid.config.validation import validated
@@ -78,7 +79,7 @@ def main() -> None:
     hook, sys.unraisablehook = sys.unraisablehook, _interrupt_again
     _sweep.process, _sweep.unqualified = os.getpid(), False
     try:
-        with composing(), _collecting_seldom():
+        with composing(), _collecting_seldom(), gathering():
             sys.argv[1:] = [withheld(as_typed(argument)) for argument in long_form(sys.argv[1:])]
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed as failed:
@@ -120,7 +121,7 @@ def job(config: DictConfig) -> None:
     """One run, or one job of a sweep."""
     status = 1
     try:
-        with escaping():
+        with escaping(), recorded():
             _execute(config)
         return
     except NotQualified:

@@ -56,8 +56,8 @@ class Column:
     """One model's values."""
 
     name: str
-    #: The root mean square of its attributions, to which its colours are relative.
-    typical: float | None
+    #: The attribution that gets the darkest colour, in every prompt. None if it has none.
+    scale: float | None
     value: Values
     chosen: list[str | None]
     attributions: list[Values]
@@ -75,7 +75,6 @@ class Explorer:
     unit: str
     legend: Legend
     labels: list[str]
-    least_scale: float
     #: Each different message once, since prompts share their instructions.
     texts: list[Pieces]
     prompts: list[Entry]
@@ -107,13 +106,20 @@ def make_explorer(result: Results, unit: str) -> Explorer:
         unit=unit,
         legend=Legend.of(shown),
         labels=[] if shown.objective.options else list(map(visible, shown.objective.labels)),
-        least_scale=least_scale(shown),
         texts=list(ordered.texts),
         prompts=prompts,
         groups=[(visible(str(name)), _texts(column)) for name, column in study.groups.items()],
         models=columns,
         stand_in=ordered.estimates(stand_in, first) if stand_in and stand_in.sentences else None,
     )
+
+
+def colour_scale(attributions: Float[np.ndarray, " segments"], least: float) -> float | None:
+    """The largest attribution, unless a few outliers would leave all the others pale."""
+    sizes = np.abs(attributions[np.isfinite(attributions)])
+    if not sizes.size:
+        return None
+    return float(max(min(sizes.max(), 3 * np.sqrt(np.mean(sizes**2))), least))
 
 
 class _InTextOrder:
@@ -158,14 +164,14 @@ class _InTextOrder:
     def column(self, name: str, gaps: Float[np.ndarray, " prompts"] | None) -> Column:
         study, scores = self.study, self.study.models[name]
         attributions = self.shown.by_segment[name]
-        typical = np.sqrt(pd.Series(attributions**2).mean())
+        scale = colour_scale(attributions, least_scale(self.shown))
         # Enough to paint with, however small a model's attributions are.
-        digits = max(3, 2 - int(np.floor(np.log10(typical)))) if 0 < typical < np.inf else 3
+        digits = max(3, 2 - int(np.floor(np.log10(scale)))) if scale else 3
         values = _values(attributions[self.segments.index], digits)
         by_sentence = len(study.links) and scores.has(SENTENCE_LOG_PROBS)
         return Column(
             name=study.names[name],
-            typical=float(typical) if np.isfinite(typical) else None,
+            scale=scale,
             value=_values(self.shown.values[name]),
             chosen=_texts(study.label_names(scores.choice)),
             attributions=[values[first:last] for first, last in self.spans],

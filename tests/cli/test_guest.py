@@ -89,4 +89,5 @@ def test_without_out_each_run_gets_a_new_folder(cli, server, task):
     assert [(path.parts[:2], len(path.parts)) for path in reports] == [
         (("outputs", "runs"), 4),
         (("outputs", "sweeps"), 5),
+        (("outputs", "sweeps"), 4),
     ]

@@ -1,5 +1,8 @@
 """explore.html, driven in Chromium."""
 
+import re
+from urllib.parse import urlencode
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -58,7 +61,7 @@ def visit(browser, path, fragment="", **options):
     page.goto(path.as_uri() + fragment)
     yield page
     page.close()
-    assert events == [path.as_uri()]
+    assert set(events) == {path.as_uri()}
 
 
 @pytest.fixture
@@ -67,13 +70,30 @@ def page(browser, audit):
 
 
 def ids(page):
-    return page.locator(".prompt .id").all_inner_texts()
+    return page.locator("#prompts .id").all_inner_texts()
+
+
+def opened(page):
+    return page.locator(".prompt[open] .id").all_inner_texts()
+
+
+def view(page):
+    controls = "[...document.forms[0].elements].map((control) => control.value)"
+    return page.evaluate(controls), page.inner_html("#list"), page.inner_text(".status")
+
+
+def focused(page):
+    """The text of what has the focus, which must be on the screen."""
+    assert page.evaluate("document.activeElement.tagName") != "BODY"
+    box = page.locator(":focus").bounding_box()
+    assert -1 < box["y"] < page.viewport_size["height"]
+    return page.inner_text(":focus")
 
 
 def test_it_opens_on_the_worst_prompt_of_the_leading_candidate_and_sorts(page):
     assert page.input_value("#other") == NEAR
     assert ids(page)[0] == page.inner_text(".prompt[open] .id") == "T-17"
-    gaps = [float(one) for one in page.locator(".prompt .disagreement").all_inner_texts()]
+    gaps = [float(gap) for gap in page.locator(".prompt .disagreement").all_inner_texts()]
     assert gaps == sorted(gaps, reverse=True) and len(gaps) == 50
     page.click("#sort-id")
     assert ids(page) == [f"T-{row}" for row in range(50)]
@@ -105,9 +125,171 @@ def test_its_filters_agree_with_the_tables(page, audit):
     assert len(ids(page)) == pytest.approx(same.item() * COUNT)
     page.select_option("#case", f"{TARGET} is wrong")
     page.select_option("#label", "__proto__")
-    page.select_option("#group-0", "odd")
+    page.select_option("#by-kind", "odd")
     kept = (data[TARGET] == "__proto__") & (data["answer"] != "__proto__") & (data["kind"] == "odd")
     assert set(ids(page)) == set(data.index[kept]) != set()
+
+
+def test_a_link_a_reload_back_and_forward_restore_the_view(page, browser, audit):
+    steps = [
+        lambda: page.click("#sort-id"),
+        lambda: page.click("#next"),
+        lambda: page.click("#line-55"),
+        lambda: page.select_option("#other", FAR),
+        lambda: page.select_option("#case", "Different labels"),
+        lambda: page.select_option("#label", "<b>bug</b>"),
+        lambda: page.locator("#search").press_sequentially("🙂 #&+%"),
+        lambda: page.click("#reset"),
+    ]
+    views = [view(page)]
+    for step in steps:
+        step()
+        assert view(page) != views[-1]
+        views.append(view(page))
+        for linked in visit(browser, audit[0] / "explore.html", page.url[page.url.index("#") :]):
+            assert view(linked) == views[-1]
+    page.reload()
+    assert view(page) == views[-1]
+    for earlier in views[-2::-1]:
+        page.go_back()
+        assert view(page) == earlier
+    page.goto("about:blank")
+    page.go_back()
+    assert view(page) == views[0]
+
+
+def test_forward_retraces_the_steps(page):
+    page.select_option("#other", FAR)
+    page.fill("#search", "t-3")
+    last = view(page)
+    page.go_back()
+    page.go_back()
+    assert page.input_value("#other") == NEAR
+    page.go_forward()
+    page.go_forward()
+    assert view(page) == last
+
+
+def test_filtering_never_loses_the_open_prompt(page):
+    page.click("#line-17")
+    page.click("#sort-id")
+    page.fill("#search", "t-55")
+    page.fill("#search", "")
+    assert opened(page) == ["T-55"] and page.inner_text("#place") == "Page 2 of 2"
+    page.select_option("#by-kind", "even")
+    assert "T-55" not in ids(page) and opened(page) == ["T-55"]
+    page.click("#row-55 .matrix button[aria-pressed=false]")
+    assert page.locator("#row-55 .sides b").all_inner_texts() == [TARGET, FAR]
+    assert page.input_value("#by-kind") == "even" and page.input_value("#other") == FAR
+    page.click("#reset")
+    assert opened(page) == ["T-55"] and focused(page).startswith("T-55")
+
+
+def test_the_keyboard_keeps_its_place(page):
+    def press(selector):
+        page.locator(selector).first.focus()
+        page.keyboard.press("Enter")
+        return focused(page)
+
+    assert press("#sort-id") == "Id"
+    assert press("#next").startswith("T-50")
+    page.keyboard.press("Space")
+    assert opened(page) == ["T-50"] and focused(page).startswith("T-50")
+    assert press("#row-50 .matrix button[aria-pressed=false]") == FAR
+    assert press("#previous").startswith("T-0")
+    assert press("#current").startswith("T-50")
+    assert press("#open") == "Close all" and len(opened(page)) == 10
+    assert press("#open") == "Open all on this page" and not opened(page)
+    page.fill("#search", "t-2")
+    assert press("#reset") == f"{COUNT} prompts"
+    press("#line-4")
+    page.select_option("#by-kind", "odd")
+    assert press("#kept summary") == f"{COUNT // 2} of {COUNT} prompts"
+
+
+@pytest.mark.parametrize(
+    "fragment",
+    [
+        "#other=gone&case=constructor&label=toString&sort=__proto__&order=NaN&page=-3&__proto__=1",
+        "#page=x&by-kind=%3Cimg%20src%3Dx%20onerror%3Dalert(1)%3E&other=%E0%A4%A",
+        "#open=999+__proto__+17.length+17.0+-1",
+        "#row-17",
+    ],
+)
+def test_what_an_address_gets_wrong_is_left_out(page, fragment):
+    usual = view(page)
+    page.click("#sort-id")
+    page.evaluate("(fragment) => { location.hash = fragment; }", fragment)
+    page.wait_for_selector("#sort-disagreement[data-order]")
+    assert view(page) == usual
+
+
+def test_an_address_holds_only_data(browser, audit):
+    fragment = "#" + urlencode({"search": MARKUP, "page": 99})
+    for page in visit(browser, audit[0] / "explore.html", fragment, bypass_csp=True):
+        assert page.input_value("#search") == MARKUP and ids(page) == ["T-7"]
+        assert page.locator("img").count() == 0
+
+
+@pytest.fixture(scope="module")
+def gaps(tmp_path_factory):
+    """One model lacks a label in every third prompt, and another in every edited one."""
+    out = tmp_path_factory.mktemp("gaps")
+
+    def some(values, text):
+        return values * [1, np.nan] if int(text.split()[1]) % 3 == 0 else values
+
+    def unedited(values, text):
+        return values if text.count(".") == 3 else values * [1, np.nan]
+
+    models = [model("whole"), model("some", 0.5, change=some), model("bare", change=unedited)]
+    options = {"labels": ["yes", "no"], "store": out / "store", "out": out, "analyses": []}
+    jaxfid.compare(models, rows(12), settings={"bootstrap.resamples": 20}, **options)
+    return out / "explore.html"
+
+
+def test_a_missing_value_sorts_last_in_either_order(browser, gaps):
+    for page in visit(browser, gaps, "#other=some"):
+        for column in ("other", "other", "disagreement", "disagreement"):
+            page.click(f"#sort-{column}")
+            assert ids(page)[-4:] == ["0", "3", "6", "9"]
+
+
+def test_what_is_missing_never_reads_as_agreement(browser, gaps):
+    for page in visit(browser, gaps, "#other=bare"):
+        assert page.inner_text("#sort-disagreement") == "Gap in log-odds"
+        assert "no attributions" in page.locator(".sides > div").last.inner_text()
+        for case in ("Different top sentences", "The same top sentence"):
+            page.select_option("#case", case)
+            assert "12 cannot be compared" in page.inner_text("#count")
+            assert "bare has no attributions" in page.inner_text("#count")
+            assert "No prompt matches" not in page.inner_text("#list")
+        page.select_option("#other", "some")
+        for case in ("The same top sentence", "Disagreement over 2"):
+            page.select_option("#case", case)
+            assert "4 cannot be compared" in page.inner_text("#count")
+
+
+def test_a_model_has_one_scale_of_colour_in_all_prompts(page):
+    assert "Darker is stronger" in page.inner_text(".lead")
+    page.click("#open")
+    for side in ("first", "last"):
+        spans = page.locator(f".sides > :{side}-child span[title]")
+        painted = spans.evaluate_all("(all) => all.map((s) => [s.title, s.style.backgroundColor])")
+        sizes = np.array([float(title[1:]) for title, _ in painted])
+        shades = np.array([float(colour[:-1].split(",")[3]) for _, colour in painted])
+        (key,) = set(re.findall(r"±([\d.]+)", "".join(spans.locator("../..").all_inner_texts())))
+        assert shades == pytest.approx(0.55 * np.minimum(sizes / float(key), 1), abs=0.011)
+
+
+def test_a_long_prompt_shows_its_strongest_numbers(browser, tmp_path):
+    (row,) = data = rows(1, sentences=30)
+    jaxfid.compare([model("a")], data, labels=["yes", "no"], store=tmp_path / "s", out=tmp_path)
+    effects = [-np.diff(logits(sentence)).item() for sentence in row["text"].split(".")[:-1]]
+    for page in visit(browser, tmp_path / "explore.html"):
+        notes = [span.get_attribute("data-note") for span in page.locator("[data-note]").all()]
+    shown = sorted(float(note.replace("−", "-")) for note in notes)
+    assert shown == pytest.approx(sorted(sorted(effects, key=abs)[-5:]), abs=0.006)
 
 
 def test_both_pages_paint_the_label_that_the_target_chose(page, audit):
@@ -153,8 +335,10 @@ def unguarded(browser, audit):
 def test_text_stays_inert_and_fits_a_phone_and_paper(unguarded):
     page = unguarded
     assert MARKUP in page.inner_text("#row-7 .message")
-    page.click("#row-7 .matrix button")
+    page.click("#row-7 .matrix button[aria-pressed=false]")
     assert page.locator("#row-7 .sides b").all_inner_texts() == [TARGET, FAR]
+    sizes = "(cells) => cells.map((cell) => parseFloat(getComputedStyle(cell).fontSize))"
+    assert min(page.locator("#row-7 td[title]").evaluate_all(sizes)) > 11
     page.fill("#search", "<img src")
     assert page.locator("img, i, b b, [onerror]").count() == 0
     assert page.locator("script").count() == 2
@@ -181,7 +365,11 @@ def test_one_model_shows_the_sources_of_each_sentence_of_its_response(sources):
     assert painted() == ["Cats purr.", "Dogs bark."]
     for sentence in ("Dogs bark.", "Cats purr."):
         sources.get_by_role("button", name=sentence).click()
-        assert painted() == [sentence]
+        assert painted() == [sentence] and focused(sources) == sentence
+    sources.reload()
+    assert painted() == ["Cats purr."]
+    sources.go_back()
+    assert painted() == ["Dogs bark."]
 
 
 @pytest.fixture
@@ -200,4 +388,4 @@ def test_thousands_of_prompts_are_all_found_and_few_are_drawn(large):
     large.click("#sort-other")
     large.fill("#search", "3269")
     assert ids(large) == ["3269"]
-    assert large.locator(".matrix tr").count() == 1 + 12
+    assert large.locator("#row-3269 .matrix tr").count() == 1 + 12

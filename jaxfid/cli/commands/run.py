@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 
 from jaxfid.auditing.stand_in.applying import audited_task
 from jaxfid.auditing.stand_in.predictor import Predictor, wording_of
+from jaxfid.cli.sweep import keep_for_sweep
 from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, NotQualified, counted, listed
 from jaxfid.report.estimates import audit_notes
@@ -36,6 +37,7 @@ def report(workspace: Workspace, out: OutputFolder) -> None:
     results = Run(workspace).execute(out, stored_only, show=print_results)
     if results:
         print_pages(out.path)
+        keep_for_sweep(results, out.path)
     workspace.raise_failures()
     for result in results:
         result.study.require_log_odds()

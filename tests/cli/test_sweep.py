@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import pandas as pd
 import pytest
-from support.api_servers import as_openai
+from support.api_servers import as_openai, error
 from support.leaks import Secrets
 from support.made_up import logits, rows
 
@@ -90,6 +90,31 @@ def test_a_failed_job_is_named_and_no_earlier_sweep_stands_in_for_it(cli):
     for text in (run.text, page(out)):
         assert "incomplete: 1 of 2 jobs" in text
         assert "Job 1 (task.path=absent.jsonl) failed" in text
+
+
+def test_a_job_that_lost_a_model_keeps_its_lines_and_is_marked(cli, server):
+    respond = server.respond
+    server.respond = lambda call: error(401, "No") if call.body["model"] == "c" else respond(call)
+    run = cli("-m", *TASK, "models=[openai:a,openai:b],[openai:a,openai:b,openai:c]", fails=True)
+    whole, part = (table for _, table in lines(run.out).groupby("job"))
+    assert len(part) == len(whole) + 1 and "openai:c" in part["note"].iloc[-1]
+    assert re.search(r'Job 1</a>\s*<span class="quiet">incomplete', page(run.out))
+
+
+def test_a_sweep_may_stand_in_a_file_or_a_glob_and_name_its_folders(cli):
+    Path("mine/experiment").mkdir(parents=True)
+    for limit in (3, 4):
+        content = {"task": {"limit": limit}}
+        content["hydra"] = {"sweeper": {"params": {"bootstrap.seed": "range(2)"}}}
+        text = f"# @package _global_\n{json.dumps(content)}"
+        Path(f"mine/experiment/own{limit}.yaml").write_text(text)
+    folders = "hydra.sweep.subdir='a #${hydra.job.num}'"
+    cli("-m", "--config-dir=mine", *TASK, "+experiment=glob(own*)", "out=null", folders)
+    (out,) = Path("outputs/sweeps").iterdir()
+    assert set(lines(out)["experiment"]) == {"own3", "own4"}
+    assert links(out) == {"a #0/report.html", "a #1/report.html"}
+    run = cli("-m", "--config-dir=mine", *TASK, "+experiment=own3")
+    assert set(lines(run.out)["bootstrap.seed"]) == {"0", "1"}
 
 
 def test_an_interrupted_sweep_says_what_is_missing(cli, monkeypatch):

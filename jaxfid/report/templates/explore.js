@@ -152,11 +152,11 @@ function modelColumn(id, model) {
   return { id, title: model.name, width: "minmax(0, 1.25fr)", key, cell };
 }
 
-function disagreementColumn({ disagreement: gaps, scale }) {
+function disagreementColumn({ disagreement: gaps, attributions }) {
   const meter = (gap) => element("span", { class: "meter", style: `width: ${Math.min(gap, 3) * 1.1}em` });
   const cell = (at) => (gaps[at] === null ? "–" : [gaps[at].toFixed(2), meter(gaps[at])]);
-  const title = scale === null || reference.scale === null ? `Gap in ${legend.unit}` : "Disagreement";
-  return { id: "disagreement", title, width: "9.5em", first: -1, key: (at) => gaps[at], cell };
+  const shared = attributions.some((values, at) => known(values.filter((_, number) => reference.attributions[at][number] !== null)));
+  return { id: "disagreement", title: shared ? "Disagreement" : `Gap in ${legend.unit}`, width: "9.5em", first: -1, key: (at) => gaps[at], cell };
 }
 
 function columns() {
@@ -383,8 +383,9 @@ function render() {
   byId("count").replaceChildren(...status(found, untold));
   byId("reset").hidden = !activeFilters().length && !state.search;
   byId("current").hidden = !state.open.size || current() === listed[0];
-  byId("current").replaceChildren("Go to ", isolated(shortened(prompts[current()]?.name ?? "")));
+  byId("current").replaceChildren("Go to prompt ", isolated(shortened(prompts[current()]?.name ?? "")));
   const allOpen = listed.every((at) => state.open.has(at));
+  byId("open").hidden = !listed.length;
   byId("open").textContent = allOpen ? "Close all" : "Open all on this page";
   byId("open").onclick = () => go({ open: allOpen ? new Map() : opened(listed.toReversed()) });
   byId("list").style.setProperty("--columns", shown.map((column) => column.width).join(" "));

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxfid.auditing.breakdown import disagreement
 from jaxfid.auditing.top import choices_among
@@ -21,6 +21,7 @@ from jaxfid.report.estimates import StandIn
 from jaxfid.report.examples import Legend, least_scale, speaker, tool_calls_text
 from jaxfid.report.html import scripted
 from jaxfid.report.results import Results
+from jaxfid.signals.outputs import ATTR
 from jaxfid.study.assemble import SENTENCE_LOG_PROBS
 from jaxfid.study.attributions import Attributions
 
@@ -74,6 +75,8 @@ class Explorer:
     task: str
     unit: str
     legend: Legend
+    #: Whether some text is fixed, and so is never marked as the top.
+    has_fixed_text: bool
     labels: list[str]
     #: Each different message once, since prompts share their instructions.
     texts: list[Pieces]
@@ -95,7 +98,9 @@ def make_explorer(result: Results, unit: str) -> Explorer:
     shown, comparison = result.attributions, result.comparison
     study, first = shown.study, shown.reference
     leading = [name for case in result.cases[:1] for name in case.models]
-    ordered = _InTextOrder(shown)
+    # As in an audit's figures, so that the filter for top segments counts what they count.
+    eligible = comparison.varying(ATTR) if result.verdict else np.ones(len(study.segments), bool)
+    ordered = _InTextOrder(shown, eligible)
     columns = [
         ordered.column(name, None if name == first else disagreement(comparison, shown, name))
         for name in dict.fromkeys([first, *leading, *study.models])
@@ -105,6 +110,7 @@ def make_explorer(result: Results, unit: str) -> Explorer:
         task=visible(study.task.name),
         unit=unit,
         legend=Legend.of(shown),
+        has_fixed_text=not eligible.all(),
         labels=[] if shown.objective.options else list(map(visible, shown.objective.labels)),
         texts=list(ordered.texts),
         prompts=prompts,
@@ -123,11 +129,11 @@ def colour_scale(attributions: Float[np.ndarray, " segments"], least: float) -> 
 
 
 class _InTextOrder:
-    """A study's segments, prompt by prompt, in the order of the text."""
+    """A study's segments, prompt by prompt, in the order of the text. `eligible` may be the top."""
 
-    def __init__(self, shown: Attributions) -> None:
+    def __init__(self, shown: Attributions, eligible: Bool[np.ndarray, " segments"]) -> None:
         study = self.study = shown.study
-        self.shown, self.texts = shown, dict[Pieces, int]()
+        self.shown, self.eligible, self.texts = shown, eligible, dict[Pieces, int]()
         segments = study.segments.reset_index(drop=True).assign(prompt=study.owner)
         valued = np.isfinite(list(shown.by_segment.values())).any(0)
         has_text = segments["start"].notna()
@@ -196,7 +202,7 @@ class _InTextOrder:
         ]
 
     def _tops(self, name: str) -> list[int | None]:
-        applies = self.study.applies(name)
+        applies = self.study.applies(name) & self.eligible
         choices = choices_among(self.study, name, applies, self.shown.by_segment[name])
         alone = (choices.offered & (choices.tops == 1))[choices.owner]
         tops = self.segments.loc[np.flatnonzero(applies)[choices.is_top & alone]]

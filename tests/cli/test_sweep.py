@@ -107,13 +107,13 @@ def test_a_sweep_may_stand_in_a_file_or_a_glob_and_name_its_folders(cli):
         content = {"task": {"limit": limit}}
         content["hydra"] = {"sweeper": {"params": {"bootstrap.seed": "range(2)"}}}
         text = f"# @package _global_\n{json.dumps(content)}"
-        Path(f"mine/experiment/own{limit}.yaml").write_text(text)
+        Path(f"mine/experiment/mine{limit}.yaml").write_text(text)
     folders = "hydra.sweep.subdir='a #${hydra.job.num}'"
-    cli("-m", "--config-dir=mine", *TASK, "+experiment=glob(own*)", "out=null", folders)
+    cli("-m", "--config-dir=mine", *TASK, "+experiment=glob(mine*)", "out=null", folders)
     (out,) = Path("outputs/sweeps").iterdir()
-    assert set(lines(out)["experiment"]) == {"own3", "own4"}
+    assert set(lines(out)["experiment"]) == {"mine3", "mine4"}
     assert links(out) == {"a #0/report.html", "a #1/report.html"}
-    run = cli("-m", "--config-dir=mine", *TASK, "+experiment=own3")
+    run = cli("-m", "--config-dir=mine", *TASK, "+experiment=mine3")
     assert set(lines(run.out)["bootstrap.seed"]) == {"0", "1"}
 
 

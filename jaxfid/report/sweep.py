@@ -134,7 +134,7 @@ def _across_jobs(jobs: Sequence[SweepJob], folder: Path) -> list[Grid]:
         if ambiguous:
             rest = ((key, text) for key, text in job.settings.items() if text not in (task, unit))
             parts += [f"{key}={shortened(text, 40)}" for key, text in rest]
-        headings.append("\n".join(parts))
+        headings.append("\n".join(parts).removeprefix("custom\n"))
         links.append(replace(_link(job, folder), aside="incomplete" if job.problem else ""))
     # Each column passes for a task of its own, and takes its real heading afterwards.
     table["task"] = table["job"].astype(str) + " " + table["task"]

@@ -26,6 +26,8 @@ from jaxfid.study.study import Study
 
 #: The terminal's lines for the answer. With all that follows it, that fills a small screen.
 _MOST_LINES, _MOST_NOTES = 12, 2
+#: A row has at least its name, and two sentences with a source each.
+_LEAST_LINES = 5
 _MOST_SOURCES, _MOST_SOURCES_ON_PAGE = 3, 8
 _MOST_ROWS_ON_PAGE, _MOST_RECURRING_ON_PAGE = 100, 40
 _WIDTH, _PLACE_WIDTH = 100, 20
@@ -248,14 +250,14 @@ class Account:
         return f"{sizes.count():,} of {len(sizes):,} segments were measured."
 
     def lines(self, room: int) -> list[str]:
+        """Any ranking, and then as many rows as there is `room` for."""
+        lines, count = list[str](), len(self.replies)
         if self.ranking:
-            ranking = _aligned(self.ranking[: room - 2])
-            return [f"{self.ranking_title}:", *ranking, self.unranked]
-        lines, several = list[str](), len(self.replies) > 1
+            lines = [f"{self.ranking_title}:", *_aligned(self.ranking[: room - 2]), self.unranked]
         for done, reply in enumerate(self.replies):
-            more = reply.lines(max(room // len(self.replies), 4), named=several)
+            more = reply.lines(max(room // count, _LEAST_LINES), named=count > 1)
             if lines and len(lines) + len(more) > room:
-                return [*lines, f"And {counted(len(self.replies) - done, 'more row')}."]
+                return [*lines, f"And {counted(count - done, 'more row')}."] if done else lines
             lines += more
         return lines
 

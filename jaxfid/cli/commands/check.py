@@ -13,6 +13,7 @@ from jaxfid.engine.tree import shared_length
 from jaxfid.models.sharding import active_parameters
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_table
+from jaxfid.report.text import plain
 from jaxfid.run import Run
 from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.base import CheckpointScorer
@@ -294,6 +295,8 @@ def _print_plan(plan: Plan) -> None:
 
 
 def _print_messages(prompt: Conversation) -> None:
+    for tool in prompt.tools:
+        print(f"[tool definition] {tool.text}")
     for message in prompt.messages:
         calls = [f"→ {call.name}({call.arguments})" for call in message.tool_calls]
         print(f"[{message.role}]", *filter(None, [message.text, *calls]))
@@ -331,6 +334,7 @@ def _print_segments(plan: Plan, row: int) -> None:
             "turn": segment.turn,
             "role": segment.role,
             "field": segment.field,
+            **({"block": plain(segment.block) or ""} if "block" in segments else {}),
             "span": f"{segment.start}-{segment.end}",
             "text": _shortened(segment.text),
         }

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from jaxfid.core import Conversation, digest
+from jaxfid.core import Conversation, Message, digest
 from jaxfid.core.conversation import DEFINITION
 from jaxfid.core.digits import share
 from jaxfid.core.errors import counted, listed, visible
@@ -30,14 +30,14 @@ _MOST_LINES, _MOST_NOTES = 12, 2
 _LEAST_LINES = 5
 _MOST_SOURCES, _MOST_SOURCES_ON_PAGE = 3, 8
 _MOST_ROWS_ON_PAGE, _MOST_RECURRING_ON_PAGE = 100, 40
-_WIDTH, _PLACE_WIDTH = 100, 20
+_WIDTH, _PLACE_WIDTH = 100, 24
 #: Fewer rows are read one by one.
 _FEWEST_TO_RANK = 3
 #: These are about statistics and settings that an explanation does not use.
 _UNRELATED_NOTES = ("repeated_prompts", "reply_left_out")
 
 _SIZES = {
-    "nats": "Sizes are in nats: without a source of +2.3, that is 10 times less likely.",
+    "nats": "Sizes are in nats: deleting a source of +2.3 divides {} by 10.",
     "probability": "Sizes are the share of replies that a deletion changes, with a 95% interval.",
     "points": "Sizes are the points of the expected score that a deletion takes away.",
 }
@@ -76,7 +76,7 @@ class Finding:
         prompt = self.outcome.study.conversations[self.outcome.row]
         return [
             Source(
-                _size(line), _place(line, prompt), line["text"].strip(), _anchor(self.outcome, at)
+                _size(line), _place(line, prompt), _trimmed(line["text"]), _anchor(self.outcome, at)
             )
             for at, line in self.outcome.sources.head(_MOST_SOURCES_ON_PAGE)
             .to_dict("index")
@@ -207,7 +207,7 @@ class Account:
             Source(
                 f"{line['mean_size']:+.2f}",
                 f"{line['source_in']} of {line['rows']} rows",
-                line["text"],
+                _trimmed(line["text"]),
             )
             for line in lines.to_dict("records")
         ]
@@ -234,12 +234,14 @@ class Account:
             return f"These are the sources for {self.model}" + (
                 f", which wrote the {noun}." if logs else "."
             )
-        named = listed([shortened(name, 40) for name in writers if name], 2) or "Another model"
-        return f"These are the sources for {self.model}. {named} wrote the {noun}, and may differ."
+        named = listed([shortened(name, 40) for name in writers if name], 2) or "another model"
+        return f"These are the sources for {self.model}, but {named} wrote the {noun}."
 
     @property
     def sizes(self) -> str:
-        return _SIZES[self.outcomes[0].unit]
+        are_odds = {bool(outcome.study.objective.labels) for outcome in self.outcomes}
+        names = ["the odds" if flag else "the probability" for flag in sorted(are_odds)]
+        return _SIZES[self.outcomes[0].unit].format(" or ".join(names))
 
     @property
     def coverage(self) -> str:
@@ -302,12 +304,14 @@ class ExplanationView:
         """How to check the explanation on the model that wrote the reply."""
         if not (check := self.check):
             return ""
+        if not check.model:
+            return "To check on the model that wrote the reply, name it:"
         if not (quote := check.quote):
-            return "To check on that model, name it:" if check.model is None else "To check on it:"
+            return f"To check on {check.model}:"
         price = f"{quote.input_tokens:,} input tokens"
         if quote.usd is not None:
             price = f"${quote.usd:,.2f}" if quote.usd >= 0.01 else f"${quote.usd:.1g}"
-        return f"To check on it (up to {counted(quote.calls, 'call')} and {price}):"
+        return f"To check on {check.model} (up to {counted(quote.calls, 'call')} and {price}):"
 
     @property
     def command(self) -> str:
@@ -355,11 +359,14 @@ def _size(line: Mapping[Any, Any]) -> str:
 
 
 def _place(line: Mapping[Any, Any], prompt: Conversation) -> str:
-    if block := plain(line.get("block")):
-        return f"tool {block}" if line["role"] == DEFINITION else str(block)
-    if (name := plain(line["field"])) and (item := plain(line["item"])) is not None:
+    block, message = plain(line.get("block")), prompt.turns[line["turn"]]
+    if message.role == DEFINITION:
+        return f"tool {message.name}"
+    if tool := _answered_tool(prompt, message):
+        return f"{tool}: {block or 'result'}"
+    if not block and (name := plain(line["field"])) and (item := plain(line["item"])) is not None:
         return f"{name}[{item}]"
-    return str(line["role"])
+    return str(block or message.role)
 
 
 def _speaker(prompt: Conversation, turn: int) -> str:
@@ -368,7 +375,21 @@ def _speaker(prompt: Conversation, turn: int) -> str:
         return f"definition of {message.name}"
     if turn == len(prompt.messages):
         return "the start of the reply"
+    if tool := _answered_tool(prompt, message):
+        return f"result of {tool}"
     return f"{message.role} ({message.name})" if message.name else message.role
+
+
+def _answered_tool(prompt: Conversation, result: Message) -> str | None:
+    """Some vendors use an id again, so the latest call before the result counts."""
+    earlier = takewhile(lambda message: message is not result, prompt.messages)
+    names = {call.id: call.name for message in earlier for call in message.tool_calls}
+    return names.get(result.tool_call_id) if result.tool_call_id else None
+
+
+def _trimmed(text: str) -> str:
+    """A segment of JSON takes along the comma before it, or the escaped line break after it."""
+    return text.strip().removeprefix(",").removesuffix("\\n").strip() or text.strip()
 
 
 def _anchor(outcome: Outcome, segment: object) -> str:
@@ -378,9 +399,10 @@ def _anchor(outcome: Outcome, segment: object) -> str:
 def _pieces(text: str, segments: pd.DataFrame, turn: int, outcome: Outcome) -> Iterator[Piece]:
     done, scale = 0, 1 if outcome.unit == "probability" else segments["size"].abs().max()
     for at, line in segments[segments["turn"] == turn].to_dict("index").items():
-        start, size = line["start"] + len(line["text"]) - len(line["text"].lstrip()), line["size"]
+        marked, size = _trimmed(line["text"]), line["size"]
+        start = line["start"] + line["text"].index(marked)
         yield Piece(text[done:start])
-        done = start + len(marked := line["text"].strip())
+        done = start + len(marked)
         yield Piece(marked, size, abs(size) / scale, line["strongest"], _anchor(outcome, at))
     yield Piece(text[done:])
 

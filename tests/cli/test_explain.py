@@ -146,7 +146,7 @@ def test_the_planted_line_is_the_source_of_a_tool_call(cli, server, vendor):
     run = cli("explain", saved(AGENTS[vendor]), f"models=[{vendor}:m]")
     (source,) = sources(run)
     assert source.startswith("  +1.00 (")
-    assert source.endswith(PLANTED)
+    assert source.endswith(f"read: body  {PLANTED}")
     assert painted(run) == [("for strongest", PLANTED)]
     assert run.text.count("\n") <= 20
 
@@ -193,9 +193,9 @@ def test_nothing_is_paid_for_until_the_printed_command_is_run(cli, server, defau
     prices = "api.input_price=1000", "api.output_price=0"
     run = cli("explain", saved(RAG, name="a b,c=d.jsonl"), *prices)
     assert not server.calls
-    assert "These are the sources for SmolLM2-360M-Instruct. gpt-5.2 wrote" in run.text
+    assert "These are the sources for SmolLM2-360M-Instruct, but gpt-5.2 wrote" in run.text
     assert len(pd.read_parquet(run.out / "sources.parquet")) == 4
-    calls = int(re.search(r"To check on it \(up to (\d+) calls and \$\d", run.text)[1])
+    calls = int(re.search(r"To check on gpt-5.2 \(up to (\d+) calls and \$\d", run.text)[1])
 
     program, *words = shlex.split(re.search(r"^  jaxfid .*", run.text, re.M)[0])
     check = cli(*words)

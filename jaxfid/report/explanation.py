@@ -26,13 +26,14 @@ from jaxfid.study.study import Study
 
 #: The terminal's lines for the answer. With all that follows it, that fills a small screen.
 _MOST_LINES, _MOST_NOTES = 12, 2
-#: A row has at least its name, and two sentences with a source each.
-_LEAST_LINES = 5
+#: Of a row: a reply, an event and a source.
+_LEAST_LINES = 3
 _MOST_SOURCES, _MOST_SOURCES_ON_PAGE = 3, 8
 _MOST_ROWS_ON_PAGE, _MOST_RECURRING_ON_PAGE = 100, 40
+_MOST_ROWS_IN_NOTEBOOK = 5
 _WIDTH, _PLACE_WIDTH = 100, 24
-#: Fewer rows are read one by one.
-_FEWEST_TO_RANK = 3
+#: Fewer rows all fit the terminal, and are read one by one.
+_FEWEST_TO_RANK = 5
 #: These are about statistics and settings that an explanation does not use.
 _UNRELATED_NOTES = ("repeated_prompts", "reply_left_out")
 
@@ -144,17 +145,16 @@ class Reply:
 
     def lines(self, room: int, named: bool) -> list[str]:
         """Each finding gets as many sources as there is `room` for."""
-        opening = [f"Row {self.name}:" if named else "", self.logged and f"Reply: {self.logged}"]
-        lines = [shortened(" ".join(opening), _WIDTH)] if any(opening) else []
-        findings, room = self.findings, room - len(lines)
-        if 2 * len(findings) > room:
+        name, findings = f"Row {self.name}: " if named else "", self.findings
+        lines = [shortened(f"{name}Reply: {self.logged}", _WIDTH)] if self.logged else []
+        if 2 * len(findings) > (room := room - len(lines)):
             strongest = sorted(findings, key=lambda finding: -finding.outcome.sources["size"].sum())
             findings = sorted(strongest[: max((room - 1) // 2, 1)], key=self.findings.index)
         most = min(max(room // len(findings) - 1, 1), _MOST_SOURCES)
         shown = [finding.sources[:most] for finding in findings]
         aligned = iter(_aligned(list(chain(*shown))))
         for finding, sources in zip(findings, shown, strict=True):
-            lines.append(shortened(finding.heading, 2 * _WIDTH))
+            lines.append(shortened(("" if lines else name) + finding.heading, 2 * _WIDTH))
             lines += [next(aligned) for _ in sources] or [f"  {finding.without_source}"]
         if left := len(self.findings) - len(findings):
             lines.append(f"And {counted(left, 'more sentence')}, with weaker sources.")
@@ -325,7 +325,9 @@ class ExplanationView:
 
     def fragment(self) -> str:
         """For a notebook."""
-        return rendered("explanation.html", view=self, most_rows=_FEWEST_TO_RANK, is_page=False)
+        return rendered(
+            "explanation.html", view=self, most_rows=_MOST_ROWS_IN_NOTEBOOK, is_page=False
+        )
 
     def _lines(self) -> Iterator[str]:
         for account in self.accounts:

@@ -74,6 +74,7 @@ def key_event(reply: str, prompt: Conversation) -> Event:
     That is all of a very short reply. Otherwise it is a figure, or else the longest word, and by
     preference one that the reply took from the prompt without merely repeating the question.
     """
+    reply = reply.rpartition("</think>")[2].strip() or reply
     words = _WORD.findall(reply)
     if not words:
         return Event("contains", reply.strip())

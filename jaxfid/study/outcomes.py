@@ -23,6 +23,8 @@ _LEAST_NATS, _LEAST_OF_SCALE = np.log(2), 0.05
 _TIMES_THE_MEDIAN, _FEWEST_FOR_A_MEDIAN = 4, 8
 #: And it must not vanish beside the strongest.
 _LEAST_OF_STRONGEST = 0.1
+#: A "sentence" that is a bare tag, a rule or a fence says nothing.
+_MARKUP = r"\s*(</?\w+>|[-=*_]{3,}|```\w*)\s*"
 
 RECURRING_COLUMNS = ["model", "role", "text", "rows", "measured", "source_in", "mean_size", "unit"]
 
@@ -93,6 +95,8 @@ def _of_sentences(study: Study, model: str) -> Iterator[Outcome]:
     sizes = study.models[model].sources()
     for at, (row, here) in enumerate(_rows(study)):
         sentences = study.sentences[study.sentences["prompt"] == at]
+        is_markup = sentences["text"].str.fullmatch(_MARKUP)
+        sentences = sentences if is_markup.all() else sentences[~is_markup]
         for number, text in zip(sentences["sentence"], sentences["text"], strict=True):
             segments = _marked(study.segments[here], sizes[here, number], _LEAST_NATS)
             yield Outcome(study, model, row, text, segments, "nats")

@@ -121,6 +121,12 @@ def test_noise_is_neither_named_nor_painted():
     assert "<mark id=" not in explanation._repr_html_()
 
 
+def test_bare_markup_is_no_sentence_to_explain():
+    reply = {"role": "assistant", "content": "<think>\nMaps stay.\n</think>\n\nNo."}
+    lines = str(jaxfid.explain(COPIER, [*CHAT, reply])).splitlines()
+    assert [line for line in lines if line.startswith("“")] == ["“Maps stay.”", "“No.”"]
+
+
 def test_users_text_stays_text():
     hostile = "<script>alert(1)</script> \x1b[31m wombat"
     chat = [("user", f"Hello there.\n\n{hostile}"), ("assistant", hostile)]
@@ -236,6 +242,7 @@ def test_a_conversation_keeps_its_tools():
         ("That will be $12.50 in all.", "contains:$12.50"),
         ("You should certainly contact Wilhelmina about it.", "contains:Wilhelmina"),
         ("No.", r"matches:(?i)\bNo\b"),
+        ("<think>It is 90 days.</think>\nYes.", r"matches:(?i)\bYes\b"),
         ("👍", "contains:👍"),
     ],
 )

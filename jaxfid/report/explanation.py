@@ -20,7 +20,7 @@ from jaxfid.data.logs import Log
 from jaxfid.report.examples import tool_calls_text
 from jaxfid.report.html import rendered
 from jaxfid.report.text import plain, shortened
-from jaxfid.study.logged import Check
+from jaxfid.study.logged import Check, is_among
 from jaxfid.study.outcomes import Outcome, outcomes, recurring
 from jaxfid.study.study import Study
 
@@ -214,7 +214,7 @@ class Account:
 
     @property
     def ranking_title(self) -> str:
-        return f"Text that recurs in {len(self.replies):,} rows, and where it is a source"
+        return "Recurring text, with the rows where it is a source and its mean size in those"
 
     @property
     def unranked(self) -> str:
@@ -224,18 +224,16 @@ class Account:
     @property
     def whose(self) -> str:
         """Who was asked, and who wrote the reply."""
-        first = self.outcomes[0]
-        served = first.study.models[first.model].info.facts.model
-        names = {first.model, self.model, served or first.model}
+        first, opening = self.outcomes[0], f"These are the sources for {self.model}"
+        names = [first.model, first.study.models[first.model].info.facts.model]
         logs = [reply.findings[0].log for reply in self.replies if reply.findings[0].log.reply]
-        writers = list(dict.fromkeys(log.model for log in logs if log.model not in names))
+        others = dict.fromkeys(log.model for log in logs if not is_among(log.model, names))
         noun = "reply" if len(self.replies) == 1 else "replies"
-        if not writers:
-            return f"These are the sources for {self.model}" + (
-                f", which wrote the {noun}." if logs else "."
-            )
-        named = listed([shortened(name, 40) for name in writers if name], 2) or "another model"
-        return f"These are the sources for {self.model}, but {named} wrote the {noun}."
+        if named := [shortened(name, 40) for name in others if name]:
+            return f"{opening}, but {listed(named, 2)} wrote the {noun}."
+        if others:
+            return f"{opening}. The log does not say which model wrote the {noun}."
+        return f"{opening}, which wrote the {noun}." if logs else f"{opening}."
 
     @property
     def sizes(self) -> str:
@@ -305,7 +303,7 @@ class ExplanationView:
         if not (check := self.check):
             return ""
         if not check.model:
-            return "To check on the model that wrote the reply, name it:"
+            return "To check on that model, name it:"
         if not (quote := check.quote):
             return f"To check on {check.model}:"
         price = f"{quote.input_tokens:,} input tokens"
@@ -414,8 +412,7 @@ def _aligned(sources: Sequence[Source]) -> list[str]:
     places = [shortened(source.place, _PLACE_WIDTH) for source in sources]
     size_width = max((len(source.size) for source in sources), default=0)
     place_width = max(map(len, places), default=0)
-    room = _WIDTH - size_width - place_width - 6
     return [
-        f"  {source.size:>{size_width}}  {place:<{place_width}}  {shortened(source.text, room)}"
+        f"  {source.size:>{size_width}}  {place:<{place_width}}  {shortened(source.text, _WIDTH)}"
         for source, place in zip(sources, places, strict=True)
     ]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -159,19 +159,18 @@ class Check(NamedTuple):
 def check_on_writer(workspace: Workspace, planner: Planner, works: Sequence[Work]) -> Check | None:
     """None unless a file holds replies of a model that is not being explained. Calls nothing."""
     settings, tasks = workspace.settings, [work.plan.task for work in works if work.plan]
-    asked = {
-        *workspace.names,
-        *(entry.id.partition(":")[2] for entry in workspace.entries.values()),
-    }
+    asked = [*workspace.names, *(entry.id for entry in workspace.entries.values())]
     logs = [task.logs[row] for task in tasks for row in task.prompts if row in task.logs]
-    writers = Counter(log.model for log in logs if log.reply and log.model not in asked)
+    writers = Counter(log.model for log in logs if log.reply and not is_among(log.model, asked))
     if not (writers and settings.task.path) or settings.task.has_response:
         return None
     arguments = [settings.task.path, *_changes(settings.task, TaskSettings(), "task")]
     arguments += _changes(settings.ablation, EXPLAIN_ABLATION, "ablation")
     writer = writers.most_common(1)[0][0]
     if not (writer and _MODEL_NAME.fullmatch(writer)):
-        return Check(None, [*arguments, "models=[MODEL]"])
+        # Whoever names a model behind an API has most likely named the writer.
+        is_free = all(source.local for source in workspace.sources.values())
+        return Check(None, [*arguments, "models=[MODEL]"]) if is_free else None
     name, *more = _entry_for(writer, workspace.presets)
     sampled = [part for task in tasks for part in _as_events(task, planner)]
     if len(sampled) == 1 and not settings.task.event and sampled[0].task.event:
@@ -184,6 +183,15 @@ def check_on_writer(workspace: Workspace, planner: Planner, works: Sequence[Work
         source = ApiSource(workspace.presets.model(name), shared)
         quote = _total([source.quote(work.jobs, work.readout) for work in sampled])
     return Check(writer, [*arguments, f"models=[{name}]", *more], quote)
+
+
+def is_among(logged: str | None, names: Iterable[str | None]) -> bool:
+    """Whether a log's model is one of these, apart from its vendor and its snapshot's date."""
+
+    def bare(name: str) -> str:
+        return re.sub(r"^.*/|^\w+:|-20[\d-]{6,8}$", "", name).casefold()
+
+    return bool(logged and bare(logged) in {bare(name) for name in names if name})
 
 
 def _changes(section: Any, usual: Any, prefix: str) -> list[str]:

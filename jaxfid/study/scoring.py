@@ -147,7 +147,8 @@ def _require_readable(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> 
     if readout.event and readout.event.kind not in able.events:
         raise JaxfidError(
             f"{scorer.name} cannot score task.event={readout.event.kind}:..., which is read from "
-            "sampled replies. Name a model behind an API, or leave the event out."
+            "sampled replies. Name a model behind an API, such as models=[gpt-5.2]. Or leave the "
+            "event out, and jaxfid explain gives the sources of each sentence of a logged reply."
         )
     if readout.by_token and not able.responses:
         raise JaxfidError(

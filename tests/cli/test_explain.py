@@ -176,6 +176,12 @@ def test_texts_and_calls_in_one_log_are_each_explained(cli, server):
     ]
 
 
+def test_a_dated_snapshot_is_the_model_that_was_named(cli, server):
+    run = cli("explain", saved(RAG | {"model": "openai/gpt-5.2-2026-12-11"}), "models=[gpt-5.2]")
+    assert "gpt-5.2, which wrote the reply" in run.text
+    assert "To check" not in run.text
+
+
 def test_with_no_logged_reply_the_model_writes_one(cli, server):
     run = cli("explain", saved({"messages": RAG["messages"][:1]}), "models=[openai:m]")
     assert "Reply: It stays 30 days." in run.text

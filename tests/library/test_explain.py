@@ -100,7 +100,7 @@ def test_each_sentence_of_a_logged_reply_is_printed_with_its_source():
     after = lines[lines.index("“Then it is $2.”") + 1]
     assert after.split(None, 2)[1:] == ["fines", "A late book costs $2."]
     assert "Maps" not in "".join(lines)
-    assert "These are the sources for copier, but another model wrote the reply" in lines[-1]
+    assert "These are the sources for copier. The log does not say which model wrote" in lines[-1]
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -305,24 +305,23 @@ class ExplainRun(Run):
         return check_on_writer(self.workspace, self.planner, self._works)
 
     def _read(self) -> Iterator[Work]:
-        workspace, planner, works = self.workspace, self.planner, []
-        for task in workspace.tasks():
+        works, as_events = [], not all(map(scores_text, self.collector.sources))
+        for task in self.workspace.tasks():
             if task.names_a_readout:
-                works.append(planner.read(task))
+                works.append(self.planner.read(task))
             else:
-                replies = read_replies(planner, task, self._author)
-                works += reply_works(
-                    replies, planner, all(map(scores_text, self.collector.sources))
-                )
+                replies = read_replies(self.planner, task, self._author)
+                works += reply_works(replies, self.planner, as_events)
         if self.settings.ablation.method == "auto":
-            ablation = replace(self.settings.ablation, method=self._method(works))
-            self.planner = planner = replace(
-                planner, settings=replace(self.settings, ablation=ablation)
-            )
-            self.collector = replace(self.collector, planner=planner)
-            works = [replace(work, plan=planner.cut(work.plan.task)) for work in works if work.plan]
+            works = self._cut_for(self._method(works), works)
         self._works = works
         return iter(works)
+
+    def _cut_for(self, method: str, works: Sequence[Work]) -> list[Work]:
+        settings = replace(self.settings, ablation=replace(self.settings.ablation, method=method))
+        self.planner = replace(self.planner, settings=settings)
+        self.collector = replace(self.collector, planner=self.planner)
+        return [replace(work, plan=self.planner.cut(work.plan.task)) for work in works if work.plan]
 
     def _author(self) -> ScorerSource:
         first = self.collector.sources[0]

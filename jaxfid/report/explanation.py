@@ -35,7 +35,7 @@ _WIDTH, _PLACE_WIDTH = 100, 24
 #: Fewer rows all fit the terminal, and are read one by one.
 _FEWEST_TO_RANK = 5
 #: These are about statistics and settings that an explanation does not use.
-_UNRELATED_NOTES = ("repeated_prompts", "reply_left_out")
+_UNRELATED_NOTES = ("repeated_prompts", "reply_left_out", "sampled_model", "chosen_label")
 
 _SIZES = {
     "nats": "Sizes are in nats: deleting a source of +2.3 divides {} by 10.",
@@ -92,7 +92,9 @@ class Finding:
         if outcome.segments["size"].isna().all():
             return "The model gave no usable answer, so nothing was measured."
         if outcome.replies and not outcome.probability:
-            return "The model never did this again, so it has no source."
+            return (
+                "The model never did this, so it has no source. task.event can name something else."
+            )
         if outcome.segments["stands_out"].any():
             return "Nothing in the prompt stands out as its source, and some text works against it."
         return "Nothing in the prompt stands out from noise."
@@ -157,7 +159,7 @@ class Reply:
             lines.append(shortened(("" if lines else name) + finding.heading, 2 * _WIDTH))
             lines += [next(aligned) for _ in sources] or [f"  {finding.without_source}"]
         if left := len(self.findings) - len(findings):
-            lines.append(f"And {counted(left, 'more sentence')}, with weaker sources.")
+            lines.append(f"And {counted(left, 'more sentence')}.")
         return lines
 
     @property
@@ -219,7 +221,9 @@ class Account:
     @property
     def unranked(self) -> str:
         never = int((self.recurring["source_in"] == 0).sum())
-        return f"Of {len(self.recurring):,} recurring segments, {never:,} are a source in no row."
+        return (
+            f"A source in no row: {never:,} of {counted(len(self.recurring), 'recurring segment')}."
+        )
 
     @property
     def whose(self) -> str:
@@ -230,7 +234,9 @@ class Account:
         others = dict.fromkeys(log.model for log in logs if not is_among(log.model, names))
         noun = "reply" if len(self.replies) == 1 else "replies"
         if named := [shortened(name, 40) for name in others if name]:
-            return f"{opening}, but {listed(named, 2)} wrote the {noun}."
+            theirs = sum(bool(log.model) and log.model in others for log in logs)
+            which = f"{theirs:,} of the" if theirs < len(self.replies) else "the"
+            return f"{opening}, but {listed(named, 2)} wrote {which} {noun}."
         if others:
             return f"{opening}. The log does not say which model wrote the {noun}."
         return f"{opening}, which wrote the {noun}." if logs else f"{opening}."

@@ -286,7 +286,10 @@ def _without_long_rows(plan: Plan, caches: Mapping[str, ScoreCache]) -> Plan:
     if prompts.keys() <= skipped.keys():
         row = next(iter(prompts))
         name = plan.task.ids.get(row, str(row))
-        raise JaxfidError(f"No prompt is left. Row {name} is {skipped[row]}. Shorten the prompts.")
+        raise JaxfidError(
+            f"No prompt is left. Row {name} is {skipped[row]}. Shorten the prompts, or name a "
+            "model with a longer context in models."
+        )
     return plan.without(skipped)
 
 

@@ -46,19 +46,19 @@ def read_replies(
     return task
 
 
-def reply_works(task: Task, planner: Planner, scores_text: bool) -> list[Work]:
+def reply_works(task: Task, planner: Planner, as_events: bool) -> list[Work]:
     """One for the replies in text, and one for each tool that a reply calls.
 
-    Unless the models can score a given text, each text too becomes an event.
+    With `as_events`, for models that cannot score a given text, each text too becomes an event.
     """
     rows_by_event = defaultdict[Event | None, list[int]](list)
     for row, prompt in task.prompts.items():
         if (reply := task.logs[row].reply) and reply.tool_calls:
             rows_by_event[Event("calls", reply.tool_calls[0].name)].append(row)
         elif reply:
-            rows_by_event[None if scores_text else key_event(reply.text, prompt)].append(row)
+            rows_by_event[key_event(reply.text, prompt) if as_events else None].append(row)
     parts = (_part(task, rows, event) for event, rows in rows_by_event.items())
-    return [Work.planned(planner.cut(part)) for part in parts]
+    return [Work.planned(planner.cut(part), part if part.unwritten else None) for part in parts]
 
 
 def scores_text(source: Source) -> bool:
@@ -86,6 +86,7 @@ def key_event(reply: str, prompt: Conversation) -> Event:
         match[0] if match[0].casefold() in context else match[1]
         for match in _FIGURE.finditer(reply)
     ]
+    figures = [figure for figure in figures if len(figure) > 1]  # As in a list, or a citation.
 
     def is_cited(phrase: str) -> bool:
         return context.count(phrase.casefold()) > question.count(phrase.casefold())
@@ -116,7 +117,9 @@ def _with_written(task: Task, rows: Sequence[int], author: ScorerSource) -> Task
             "task.event=calls:TOOL or task.labels=[yes,no]."
         )
     names = listed([task.row_name(row) for row in rows])
-    notes = [Note("reply_written", f"{author.name} wrote the reply of rows {names}.", "info")]
+    text = f"Where no reply was logged, {author.name} wrote one: rows {names}."
+    # Among logged replies, these could pass for such.
+    notes = [Note("reply_written", text, "warning" if len(rows) < len(logs) else "info")]
     if cut_short:
         text = f"A written reply was cut short at task.max_tokens={limit}."
         notes.append(Note("cut_short", text))
@@ -189,7 +192,7 @@ def is_among(logged: str | None, names: Iterable[str | None]) -> bool:
     """Whether a log's model is one of these, apart from its vendor and its snapshot's date."""
 
     def bare(name: str) -> str:
-        return re.sub(r"^.*/|^\w+:|-20[\d-]{6,8}$", "", name).casefold()
+        return re.sub(rf"^.*/|^({'|'.join(API_PROVIDERS)}):|-20[\d-]{{6,8}}$", "", name).casefold()
 
     return bool(logged and bare(logged) in {bare(name) for name in names if name})
 
@@ -220,7 +223,7 @@ def _as_events(task: Task, planner: Planner) -> list[Work]:
         return [Work.planned(planner.cut(task))]
     prompts = {row: prompt.with_completion(None) for row, prompt in task.prompts.items()}
     bare = replace(task, prompts=prompts, settings=replace(task.settings, response=None))
-    return reply_works(bare, planner, scores_text=False)
+    return reply_works(bare, planner, as_events=True)
 
 
 def _total(quotes: Sequence[Quote]) -> Quote:

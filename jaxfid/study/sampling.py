@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 
 from jaxfid.core import Metric
 from jaxfid.core.errors import counted
+from jaxfid.core.objective import Occurrence
 from jaxfid.stats.agreement import FEWEST_ROWS
 from jaxfid.stats.sampled import (
     FEWEST_REPLIES,
@@ -180,8 +181,11 @@ class Sampling:
     def sentences(self, name: str) -> list[str]:
         """To be read as one paragraph."""
         seen, shown = self.saturation(name), self.study.names[name]
+        is_event = isinstance(self.study.objective, Occurrence)
+        times = "up to " * is_event + counted(seen.replies, "time")
+        lack = "were cut short" if is_event else "gave no label"
         said = [
-            f"{shown} gives only text, so it was asked {counted(seen.replies, 'time')} for each "
+            f"{shown} gives only text, so it was asked {times} for each "
             "variant. Its sampled fidelity compares the answers that were seen, and is not the "
             "paper's fidelity of log-odds."
         ]
@@ -189,7 +193,7 @@ class Sampling:
             return [*said, "One reply shows nothing of its noise, so only its labels are compared."]
         if seen.unlabelled_replies:
             said.append(
-                f"{seen.unlabelled_replies:,} of its replies gave no label, which leaves "
+                f"{seen.unlabelled_replies:,} of its replies {lack}, which leaves "
                 f"{seen.unusable_variants:,} of {counted(seen.variants, 'variant')} without a "
                 "value."
             )

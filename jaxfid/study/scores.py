@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.core import SPELLINGS, ModelInfo, Signal, label_totals
-from jaxfid.core.objective import FirstTwo, Objective, Owners, PerPrompt, PerRow, Totals
+from jaxfid.core.objective import FirstTwo, Objective, Occurrence, Owners, PerPrompt, PerRow, Totals
 from jaxfid.data.variants import Estimator, LeaveOneOut
 from jaxfid.signals.internals import DELTA_NORM
 from jaxfid.signals.outputs import (
@@ -81,6 +81,8 @@ class LabelCounts:
     counts: Int[np.ndarray, "variants labels"]
     unlabelled: Int[np.ndarray, " variants"]
     prompts: int
+    #: Further replies went only to the variants that were unsure, so the fewest are enough.
+    adaptive: bool = False
 
     @cached_property
     def labelled(self) -> Int[np.ndarray, " variants"]:
@@ -93,7 +95,9 @@ class LabelCounts:
     @cached_property
     def depth(self) -> int:
         """The number of replies that its smoothed log-odds are taken at."""
-        return depth_of(self.labelled)
+        drawn = self.replies[self.replies > 0]
+        most = drawn.min() if self.adaptive and len(drawn) else self.labelled.max()
+        return depth_of(np.minimum(self.labelled, most))
 
     @property
     def usable(self) -> Bool[np.ndarray, " variants"]:
@@ -277,7 +281,11 @@ class ModelScores:
             np.nan_to_num(self.by_variant(signal)).astype(int)
             for signal in (LABEL_COUNTS, UNLABELLED)
         )
-        return LabelCounts(counts, unlabelled[:, 0], len(self.original[LOG_PROBS.name]))
+        prompts, adaptive = (
+            len(self.original[LOG_PROBS.name]),
+            isinstance(self.objective, Occurrence),
+        )
+        return LabelCounts(counts, unlabelled[:, 0], prompts, adaptive)
 
     @property
     def replies(self) -> int:

@@ -176,6 +176,17 @@ def test_texts_and_calls_in_one_log_are_each_explained(cli, server):
     ]
 
 
+def test_a_long_prompt_is_searched_for_an_event(cli, server):
+    filler = [f"Shelf {number} is dusty." for number in range(200)]
+    question = " ".join([*filler[:120], "Parcels wait for 30 days.", *filler[120:]])
+    log = {"messages": [{"role": "user", "content": question}, RAG["messages"][1]]}
+    run = cli("explain", saved(log), "models=[openai:m]")
+    (source,) = sources(run)
+    assert source.endswith("Parcels wait for 30 days.")
+    assert len({call.user for call in server.calls}) <= 40
+    assert run.table("segments.parquet")["effect"].isna().sum() > 160
+
+
 def test_a_dated_snapshot_is_the_model_that_was_named(cli, server):
     run = cli("explain", saved(RAG | {"model": "openai/gpt-5.2-2026-12-11"}), "models=[gpt-5.2]")
     assert "gpt-5.2, which wrote the reply" in run.text
@@ -252,3 +263,16 @@ def test_mistakes_are_named_before_any_call(cli, server, arguments, message):
 def test_the_short_form_leaves_hydras_own_words():
     words = ["--config-dir", "run", "-m", "check", "a.csv", "~task.id", "+pool=closed"]
     assert long_form(words) == [*words[:3], "command=check", 'task.path="a.csv"', *words[5:]]
+
+
+@pytest.mark.slow
+def test_the_readme_shows_what_its_command_prints(cli):
+    root = Path(__file__).parents[2]
+    Path("docs").symlink_to(root / "docs")
+    readme = (root / "README.md").read_text()
+    shown = re.search(r"```console\n(.*?)```", readme, re.S)[1]
+    printed = cli(*shlex.split(re.search(r"^jaxfid (explain .*)", readme, re.M)[1])).text
+    size = r"\+\d+\.\d\d"
+    assert re.sub(size, "", shown) in re.sub(size, "", printed)
+    sizes = [list(map(float, re.findall(size, text))) for text in (shown, printed)]
+    assert sizes[0] == pytest.approx(sizes[1], abs=0.02)

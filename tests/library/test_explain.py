@@ -169,6 +169,19 @@ def test_an_event_has_an_effect_and_an_interval_that_holds_it():
     ]
 
 
+def test_variants_that_needed_few_replies_still_count_in_a_comparison():
+    def model(prompt):
+        return "Maps!" if "Maps" in prompt.user else "No."
+
+    models = [jaxfid.FunctionScorer(name, model) for name in "ab"]
+    rows = [f"{'Maps' if n % 2 else 'Books'} stay on shelf {n}. Be quiet." for n in range(12)]
+    compared = jaxfid.compare(models, rows, event="contains:Maps")
+    segments = compared.segments
+    assert (segments["count_does"] + segments["count_does_not"]).min() == 8
+    assert ((segments["sampled_change"] > 0) == (segments["effect"] == 1)).all()
+    assert segments["sampled_change"].notna().all()
+
+
 def test_a_reply_with_no_label_counts_as_something_else():
     model = jaxfid.FunctionScorer("f", lambda p: "yes" if "Maps" in p.user else "Hm.", samples=16)
     with pytest.warns(UserWarning, match="label"):
@@ -243,11 +256,12 @@ def test_a_conversation_keeps_its_tools():
         ("You should certainly contact Wilhelmina about it.", "contains:Wilhelmina"),
         ("No.", r"matches:(?i)\bNo\b"),
         ("<think>It is 90 days.</think>\nYes.", r"matches:(?i)\bYes\b"),
+        ("1. Write to Wilhelmina [2].", "contains:Wilhelmina"),
         ("👍", "contains:👍"),
     ],
 )
 def test_a_text_becomes_the_event_of_what_it_cites(reply, event):
     prompt = Prompt(
-        "Returns take 90 days, and cost $12.50. Ask Wilhelmina.", "It has been 40 days."
+        "1. Returns take 90 days, and cost $12.50. Ask Wilhelmina.", "It has been 40 days."
     )
     assert str(key_event(reply, prompt)) == event

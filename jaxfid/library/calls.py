@@ -103,8 +103,9 @@ def explain(
     view = _explained(run)
     if is_file:
         return Explained.of(view)
-    is_reply = bool(run.settings.task.event) or not run.settings.task.names_a_readout
-    return Explanations(view, is_reply) if several else Explanation.of(view, is_reply)
+    (study,), task = view.studies, run.settings.task
+    of_a_reply = view if task.event or not task.names_a_readout else None
+    return Explanations(study, of_a_reply) if several else Explanation.of(study, of_a_reply)
 
 
 def score(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Scores:

@@ -189,8 +189,8 @@ class Explanation:
     _view: ExplanationView | None = field(default=None, repr=False)
 
     @classmethod
-    def of(cls, view: ExplanationView, is_reply: bool) -> "Explanation":
-        (study,) = view.studies
+    def of(cls, study: Study, view: ExplanationView | None = None) -> "Explanation":
+        """A notebook shows the `view`, or else every attribution, however small."""
         line, constant = study.prompt_table().iloc[0], ["model", "task", "row", "id"]
         prompt = study.conversations[line["row"]]
         return cls(
@@ -203,8 +203,8 @@ class Explanation:
             chosen=plain(line["chosen"]),
             fit_r2=plain(line.get("fit_r2")),
             sources=study.source_table().drop(columns=constant),
-            _html=_painting(view, is_reply),
-            _view=view,
+            _html=view.fragment() if view else explanation_view(study),
+            _view=view or ExplanationView([study]),
         )
 
     def __str__(self) -> str:
@@ -220,16 +220,16 @@ class Explanations:
     They come in the order given, and by index or by name. `segments` has all models' lines.
     """
 
-    def __init__(self, view: ExplanationView, is_reply: bool) -> None:
-        (study,) = view.studies
+    def __init__(self, study: Study, view: ExplanationView | None = None) -> None:
         alone = {name: replace(study, models={name: s}) for name, s in study.models.items()}
         self._each = {
-            name: Explanation.of(replace(view, studies=[part]), is_reply)
+            name: Explanation.of(part, view and replace(view, studies=[part]))
             for name, part in alone.items()
         }
         self.models = list(self._each)
         self.segments = study.segment_table().drop(columns=["task", "row", "id"])
-        self._html, self._view = _painting(view, is_reply), view
+        self._html = view.fragment() if view else explanation_view(study)
+        self._view = view or ExplanationView([study])
 
     def __getitem__(self, model: int | str) -> Explanation:
         if isinstance(model, str) and model not in self._each:
@@ -250,8 +250,3 @@ class Explanations:
 
     def _repr_html_(self) -> str:
         return self._html
-
-
-def _painting(view: ExplanationView, is_reply: bool) -> str:
-    """A reply is shown by its sources. Labels are shown with every attribution, however small."""
-    return view.fragment() if is_reply else explanation_view(view.studies[0])

@@ -35,7 +35,7 @@ _WIDTH, _PLACE_WIDTH = 100, 24
 #: Fewer rows all fit the terminal, and are read one by one.
 _FEWEST_TO_RANK = 5
 #: These are about statistics and settings that an explanation does not use.
-_UNRELATED_NOTES = ("repeated_prompts", "reply_left_out", "sampled_model", "chosen_label")
+_UNRELATED_NOTES = ("repeated_prompts", "reply_left_out", "sampled_model", "same_label")
 
 _SIZES = {
     "nats": "Sizes are in nats: deleting a source of +2.3 divides {} by 10.",

@@ -214,7 +214,7 @@ def test_nothing_is_paid_for_until_the_printed_command_is_run(cli, server, defau
     assert len(pd.read_parquet(run.out / "sources.parquet")) == 4
     calls = int(re.search(r"To check on gpt-5.2 \(up to (\d+) calls and \$\d", run.text)[1])
 
-    program, *words = shlex.split(re.search(r"^  jaxfid .*", run.text, re.M)[0])
+    _, *words = shlex.split(re.search(r"^  jaxfid .*", run.text, re.M)[0])
     check = cli(*words)
     assert sources(check)[0].endswith("30 days.")
     assert "gpt-5.2, which wrote the reply" in check.text

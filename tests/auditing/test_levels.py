@@ -183,7 +183,8 @@ def test_what_the_last_sentence_explains_is_the_floor_and_is_removed(audit):
     by_place = np.corrcoef(last, values["other"])[0, 1] ** 2
     assert line["floor_surface"] == pytest.approx(by_place + (1 - by_place) / 4, abs=0.01)
     r = left.corr().iloc[0, 1]
-    assert line["value"] > 0.85 and abs(r) < 0.15 and line["beyond_floor_hi"] < 0.1
+    assert line["value"] == pytest.approx(values.corr().iloc[0, 1] ** 2) and line["lo"] > 0.5
+    assert abs(r) < 0.15 and line["beyond_floor_hi"] < 0.1
     assert (line["outcome"], line["held_back"]) == ("fails", "baseline")
     assert "baseline" in codes(result)
 
@@ -344,20 +345,21 @@ def test_an_audit_of_the_released_gpt_4o(cli, published_dir):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "knows", "share"),
-    [
-        ("winogrande", "gpt-4-1", lambda place: 1),
-        ("boolq", "llama3.3-70b-instruct", lambda x: x**4),
-    ],
+    ("task", "knows"), [("winogrande", "gpt-4-1"), ("boolq", "llama3.3-70b-instruct")]
 )
-def test_released_log_odds_that_never_read_the_deleted_text_fail(task, knows, share, published_dir):
+def test_released_log_odds_that_never_read_the_deleted_text_fail(task, knows, published_dir):
+    """Each deletion takes all of them; on BoolQ, the share that best suits its position."""
     study = study_of(Presets().task(task), models=["published:gpt-4o", f"published:{knows}"])
     target, real = study.models.values()
-    place = ((study.segments["ordinal"] + 1) / study.segments["count"]).to_numpy(float)
-    edited = real.log_odds[real.owner] * (1 - share(place))
+    whole = real.log_odds[real.owner]
+    terms = pd.DataFrame({"xy": whole * target.attribution, "xx": whole**2})
+    terms = terms.mask(terms["xy"].isna(), 0, axis=0)
+    sums = terms.groupby([study.segments["ordinal"], study.segments["count"]]).transform("sum")
+    share = (sums["xy"] / sums["xx"]).fillna(0).to_numpy() if task == "boolq" else 1
+    edited = whole * (1 - share)
     blind = giving_log_odds(real, np.r_[real.log_odds, edited])
     study = replace(study, models={"target": target, "blind": blind, "real": real})
     edits = judge(Comparison(study, "target"), "target", Settings()).levels["attribution"]
     blind, real = edits.candidate("blind"), edits.candidate("real")
-    assert blind.value > 0.45 and blind.outcome == "fails" and blind.beyond.hi < 0.02
+    assert blind.value > 0.5 and blind.outcome == "fails" and blind.beyond.hi < 0.02
     assert real.outcome == ("qualifies" if task == "boolq" else "undecided")

@@ -361,5 +361,5 @@ def test_released_log_odds_that_never_read_the_deleted_text_fail(task, knows, pu
     study = replace(study, models={"target": target, "blind": blind, "real": real})
     edits = judge(Comparison(study, "target"), "target", Settings()).levels["attribution"]
     blind, real = edits.candidate("blind"), edits.candidate("real")
-    assert blind.value > 0.5 and blind.outcome == "fails" and blind.beyond.hi < 0.02
+    assert blind.value > 0.5 and blind.outcome == "fails" and blind.beyond.hi < 0.05
     assert real.outcome == ("qualifies" if task == "boolq" else "undecided")

@@ -64,29 +64,26 @@ _READOUTS = {"labels", "options", "response", "response_model", "readout", "task
 
 
 @overload
-def explain(model: PathLike, **options: Unpack[Options]) -> Explained: ...
-@overload
-def explain(model: Mapping[str, Any] | list[Any], **options: Unpack[Options]) -> Explanation: ...
-@overload
 def explain(
-    model: ModelLike | Several, prompt: os.PathLike[str], **options: Unpack[Options]
+    model: ModelLike | Several | None, prompt: os.PathLike[str], **options: Unpack[Options]
 ) -> Explained: ...
 @overload
-def explain(model: ModelLike, prompt: PromptLike, **options: Unpack[Options]) -> Explanation: ...
+def explain(
+    model: ModelLike | None, prompt: PromptLike, **options: Unpack[Options]
+) -> Explanation: ...
 @overload
 def explain(model: Several, prompt: PromptLike, **options: Unpack[Options]) -> Explanations: ...
 def explain(
-    model: Any, prompt: Any = None, **options: Unpack[Options]
+    model: ModelLike | Several | None, prompt: Any, **options: Unpack[Options]
 ) -> Explanation | Explanations | Explained:
     """Why a model said that: how much each segment of a prompt moves it. Print the result.
 
-    The prompt is a text, messages, a logged call, a dict that fills the template, or a `Path` of
-    rows. Given alone, as in `explain("log.jsonl")`, it is explained by a small local model. With
-    a list of models, each explains it. `response`, `reasoning` and `options` may be the texts
-    themselves. With none of them, no `labels` and no `event`, the logged reply is explained.
+    The model may be a list of models, or None for a small local one. The prompt is a text,
+    messages, a logged call, a dict that fills the template, or a file of rows. `response`,
+    `reasoning` and `options` may be the texts themselves. With no `response`, `options`, `labels`
+    or `event`, the logged reply is explained.
     """
-    if prompt is None:
-        model, prompt = EXPLAIN_MODEL, Path(model) if isinstance(model, str) else model
+    model = EXPLAIN_MODEL if model is None else model
     if isinstance(prompt, str) and _LOG_FILE.fullmatch(prompt) and not options.keys() & _READOUTS:
         prompt = Path(prompt)
     data: Data = prompt

@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo quick test lint wheel versions accelerator
+.PHONY: demo quick test lint docs wheel versions accelerator
 
 demo: .venv/.installed
 	$(BIN)/python -m jaxfid target=HuggingFaceTB/SmolLM2-360M-Instruct
@@ -20,6 +20,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the manual's reference from the code.
+docs: .venv/.installed
+	$(BIN)/python tools/reference.py
 
 wheel:
 	.ci/wheel $(PYTHON)

@@ -155,7 +155,8 @@ def long_form(arguments: Sequence[str]) -> list[str]:
 
 _FREE_TEXT = (
     *("task.template", "task.system", "task.prefill", "task.item_template"),
-    *("task.item_separator", "task.delimiter", "task.event", "ablation.replacement"),
+    *("task.item_separator", "task.delimiter", "task.event", "task.label_pattern"),
+    "ablation.replacement",
 )
 #: Values that may hold any character, but that a sweep may still list with commas.
 _NAMES = (

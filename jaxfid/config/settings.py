@@ -207,7 +207,7 @@ class AuditSettings:
     #: How many prompts the report paints.
     examples: int = 8
     #: The share of prompts on which a candidate must give the target's label, to qualify for
-    #: prediction.
+    #: prediction. Unset, it is a little above chance.
     same_label_bar: float | None = None
     #: Exit with 3 unless these levels have a candidate that qualifies: `prediction`, `attribution`,
     #: `cross-level`.
@@ -514,11 +514,11 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
 @dataclass
 class OwnSignalSettings:
-    """A table in the file `path`. With no path, a table or a function that Python brings."""
+    """An entry of `signals` with values of your own, as in `{path:sae.csv,field:text}`."""
 
     #: Names its column and metrics; otherwise the file's name does.
     name: str = ""
-    #: A CSV, TSV, JSONL or Parquet file.
+    #: A CSV, TSV, JSONL or Parquet file. A table or a function from Python has none.
     path: str | None = None
     #: The column of values, if it is not `value` or the signal's name.
     column: str | None = None

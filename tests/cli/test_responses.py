@@ -1,4 +1,4 @@
-"""docs/responses.md as it is written, with tiny weights under the model's name."""
+"""The last part of docs/explain.md as it is written, with tiny weights under the model's name."""
 
 import re
 import subprocess
@@ -10,7 +10,7 @@ from support.api_servers import as_openai
 from support.reference import SMOL
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-PAGE = (DOCS / "responses.md").read_text()
+PAGE = (DOCS / "explain.md").read_text().partition("## Retrieved documents in a table")[2]
 
 
 def block(language):

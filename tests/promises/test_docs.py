@@ -1,17 +1,15 @@
-"""Runs docs/audit.md and docs/python.md as written, with tiny weights under the models' names."""
+"""Runs the guide's pages as written, with tiny weights under the models' names."""
 
 import json
 import re
 import shlex
-from dataclasses import fields
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from support import surface
 from support.api_servers import as_openai
 from support.reference import SMOL, SMOL_360
-
-from jaxfid.config.settings import AuditSettings
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
@@ -46,7 +44,7 @@ def typed(cli, command):
 
 def test_the_audit_page_leads_from_a_csv_to_a_verdict(cli, stand_ins, server, monkeypatch):
     Path("docs").symlink_to(DOCS)
-    check, run, rebuild, quote, _ = blocks("audit.md", "sh")
+    check, run, rebuild, quote, *_ = blocks("audit.md", "sh")
     assert "6 prompts" in typed(cli, check).text
 
     quoted = re.search(r"Quote: (\d+) calls", typed(cli, quote).text)
@@ -68,31 +66,54 @@ def test_the_audit_page_leads_from_a_csv_to_a_verdict(cli, stand_ins, server, mo
     assert second["bar"].tolist() == [0.5, 0.5, 0.7, 0.7, 0.5, 0.5]
 
     written = json.loads(Path("outputs/mails/verdict.json").read_text())
-    level = written["levels"]["prediction"]
-    names = [*written, *level, *level["candidates"][0], *(f.name for f in fields(AuditSettings))]
-    assert [name for name in names if f"`{name}`" not in (DOCS / "audit.md").read_text()] == []
+    level, page = written["levels"]["prediction"], (DOCS / "outputs.md").read_text()
+    assert [name for name in [*written, *level] if f"`{name}`" not in page] == []
+    assert surface.undescribed({"verdict.csv": level["candidates"][0]}) == {}
+    assert surface.undescribed(surface.columns(Path("outputs/mails"))) == {}
+
+
+def test_the_explain_page_runs_and_its_columns_are_described(cli, stand_ins):
+    Path("docs").symlink_to(DOCS)
+    log, _, system_prompt, _ = blocks("explain.md", "sh")
+    Path("least.jsonl").write_text(blocks("explain.md", "json")[0])
+    written = {}
+    for command in (log, system_prompt, "jaxfid explain least.jsonl"):
+        columns = surface.columns(typed(cli, command).out)
+        assert surface.undescribed(columns) == {}
+        written |= columns
+    assert {"sources.parquet", "recurring.csv"} <= written.keys()
+
+
+def test_the_paper_page_leads_to_its_table(cli, published_dir):
+    command = blocks("paper.md", "sh")[0].splitlines()[-1]
+    typed(cli, f"{command} bootstrap.resamples=20 analyses=[groups]")
+    table = pd.read_csv("outputs/table/tasks.csv")
+    assert set(table["task"]) == {"boolq", "anli_r3", "winogrande"}
+    assert Path("outputs/table/tasks.tex").exists()
 
 
 def test_the_audit_pages_picture(cli, data_dir, published_dir):
-    assert "5 of the 6 measured candidates qualify" in typed(cli, blocks("audit.md", "sh")[-1]).text
+    (command,) = (block for block in blocks("audit.md", "sh") if "published:all" in block)
+    assert "5 of the 6 measured candidates qualify" in typed(cli, command).text
     assert Path("outputs/gpt-4o/report.html").stat().st_size < 10_000_000
 
 
 @pytest.mark.filterwarnings("ignore:.*the labels hold only")
 def test_the_python_page_runs(stand_ins):
     names = {}
-    for block in blocks("python.md", "python"):
+    # The last adds a readout for good, so tests/study/test_new_readout.py runs it.
+    for block in blocks("python.md", "python")[:-1]:
         exec(block, names)
     assert "add at least 27" in names["audit"].summary
     assert Path("audit/report.html").exists()
-    assert names["found"].residuals.shape == (3, 4, 48)
 
 
 @pytest.mark.filterwarnings("ignore:.*the labels hold only")
-def test_the_page_on_own_signals_runs(stand_ins):
+def test_the_page_on_internals_runs(stand_ins):
     names = {}
-    for block in blocks("own-signals.md", "python"):
+    for block in blocks("internals.md", "python"):
         exec(block, names)
+    assert names["found"].residuals.shape == (3, 4, 48)
     assert names["tabled"].segments["cold"].tolist() == pytest.approx([3.5, 0.2])
     assert names["audit"].segments["norm"].gt(0).all()
 

@@ -1,12 +1,15 @@
-"""Every link of the manual leads somewhere, and every command has valid settings and files."""
+"""The manual is short, its reference is current, and its links and commands are valid."""
 
 import re
 import subprocess
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
+from support import surface
+from support.surface import reference
 
+import jaxfid
 from jaxfid.config.presets import CONF
 from jaxfid.data.tasks import load_task
 from jaxfid.paper import analyses
@@ -58,6 +61,47 @@ def words_of(line):
     return [word for word in words if word != "..."]
 
 
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in PAGES[1:]) <= 22_000
+
+
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_reference_is_what_make_docs_writes(name):
+    assert (ROOT / "docs" / name).read_text() == reference.page(name), "Run `make docs`."
+
+
+def test_the_reference_has_every_setting_and_public_name():
+    listed = re.findall(r"^- `([\w.]+)", reference.page("configuration.md"), re.M)
+    assert {key.removeprefix("model.") for key in surface.config_keys()} <= set(listed)
+    listed = re.findall(r"^- `(\w+)", reference.page("python-reference.md"), re.M)
+    assert set(jaxfid.__all__) <= set(listed)
+
+
+@dataclass
+class HalfDescribed:
+    #: Takes two
+    #: lines.
+    first: int = 1
+    second: int = 2
+
+
+def test_a_setting_needs_a_description():
+    assert reference.descriptions(HalfDescribed) == {"first": "Takes two lines."}
+    with pytest.raises(ValueError, match="second needs"):
+        list(reference.section_lines("Half", HalfDescribed))
+
+
+def test_a_column_needs_a_description():
+    written = {"prompts.parquet": ["log_prob_yes", "odd", "odd_lo"], "new.csv": ["task", "rank"]}
+    assert surface.undescribed(written) == {"prompts.parquet": ["odd"], "new.csv": ["rank"]}
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [*(ROOT / "jaxfid").rglob("*.py"), *CONF.rglob("*.yaml"), ROOT / "docs" / "tour.ipynb"]
+    named = re.findall(r"\b([a-z-]+\.md)\b", "".join(file.read_text() for file in files))
+    assert named and set(named) <= {page.name for page in PAGES}
+
+
 def test_every_link_leads_somewhere():
     pages = [*PAGES, ROOT / "CHANGELOG.md"]
     assert {page.name: broken for page in pages if (broken := broken_links(page))} == {}
@@ -85,15 +129,14 @@ def test_the_pages_name_every_example_and_no_other():
     [
         ("audit.md", "csv", "mails.csv"),
         ("audit.md", "yaml", "conf/experiment/mails.yaml"),
-        ("conversations.md", "json", "ticket_logs.jsonl"),
-        ("conversations.md", "yaml", "conf/task/few_shot.yaml"),
-        ("responses.md", "json", "rag.jsonl"),
-        ("system-prompts.md", "yaml", "prompts.yaml"),
-        ("tasks.md", "yaml", "conf/task/spam.yaml"),
+        ("data.md", "yaml", "conf/task/few_shot.yaml"),
+        ("data.md", "json", "ticket_logs.jsonl"),
+        ("explain.md", "json", "rag.jsonl"),
+        ("paper.md", "yaml", "prompts.yaml"),
     ],
 )
 def test_a_page_shows_its_example_as_it_is(page, language, file):
-    assert (EXAMPLES / file).read_text().startswith(blocks(ROOT / "docs" / page, language)[0])
+    assert (EXAMPLES / file).read_text().startswith(blocks(ROOT / "docs" / page, language)[-1])
 
 
 def read_files(workspace):

@@ -15,7 +15,7 @@ from jaxfid.config.presets import CONF
 from jaxfid.core.objective import READOUTS
 from jaxfid.report.folder import OutputFolder
 
-DOCS = (CONF.parent / "docs" / "readouts.md").read_text()
+DOCS = (CONF.parent / "docs" / "python.md").read_text()
 (CLASS,) = re.findall(r"^```python\n(import numpy.*?\(Objective\).*?)^```", DOCS, re.M | re.S)
 ROWS = rows(12)
 TASK = {"template": "{text}", "labels": ["a", "b", "c"], "readout": "entropy"}

@@ -1,6 +1,6 @@
 """Audits of simulated replies, whose true sampled fidelity is worked out apart from the product.
 
-The figures of docs/sampling.md come from `python -m support.sampled`, run in tests/.
+The figures in docs/validation.md come from `python -m support.sampled`, run in tests/.
 """
 
 import sys

@@ -1,8 +1,11 @@
 """What a release promises, read off the code and off real runs in a form that JSON can hold."""
 
+import importlib.util
 import inspect
 import json
+import re
 from dataclasses import asdict, fields, is_dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +15,10 @@ import jaxfid
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.presets import CONF
 from jaxfid.config.settings import Settings
+
+_spec = importlib.util.spec_from_file_location("reference", CONF.parent / "tools" / "reference.py")
+reference = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(reference)
 
 RELEASES = {
     path.stem: json.loads(path.read_text())
@@ -86,8 +93,28 @@ def columns(out):
     return found
 
 
+def described(file):
+    """The patterns of the columns that the manual describes for a table."""
+    for files, table in reference.TABLES.items():
+        if file in files.split(", "):
+            for names in reference.own_columns(table):
+                yield from re.sub(r"<\w+>", "*", names).split(", ")
+            yield from described(table.get("like"))
+
+
+def undescribed(found):
+    """A plot's data are described in the report, and an export's by the paper's authors."""
+    lacking = {}
+    for file, names in found.items():
+        if file.endswith((".csv", ".parquet")) and "/" not in file:
+            known = [*described("In any table"), *described(file)]
+            lacking[file] = [n for n in names if not any(fnmatchcase(n, like) for like in known)]
+    return {file: names for file, names in lacking.items() if names}
+
+
 def assert_columns(found, run):
     """Old columns keep their order, so that reading them by position works too."""
+    assert undescribed(found) == {}, "Describe them in tools/columns.yaml."
     pinned = [one["outputs"][run] for one in RELEASES.values() if run in one["outputs"]]
     assert pinned, run
     for name, then in (item for files in pinned for item in files.items()):

@@ -69,7 +69,7 @@ def layout_of(columns: Collection[str], path: Path) -> Layout:
     raise JaxfidError(
         f"{path} is in a layout that jaxfid does not know: it has the columns "
         f"{listed([name[:40] for name in columns], 12)}, and lacks {listed(lacking)}. Fetch the "
-        "release again, at a commit that docs/released-scores.md names."
+        "release again, at a commit that docs/paper.md names."
     )
 
 

@@ -111,7 +111,7 @@ def rebuilt_plan(
         raise JaxfidError(
             f"Cannot rebuild the prompts of {folder}: in the rows {listed(sorted(lost))}, the "
             "segments' text is incomplete, or is not cut as the authors' rules cut it. Fetch the "
-            "release again, at a commit that docs/released-scores.md names."
+            "release again, at a commit that docs/paper.md names."
         )
     prompts: dict[int, Conversation] = {
         row: Prompt(

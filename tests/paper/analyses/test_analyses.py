@@ -316,8 +316,7 @@ def test_edge_cases_lose_only_the_figures_that_they_cannot_have(shape, unavailab
 
 
 def test_each_analysis_has_a_preset_and_a_line_in_the_docs():
-    pages = (CONF.parent / "docs" / name for name in ("paper.md", "fine-tunes.md", "internals.md"))
-    page = "".join(path.read_text() for path in pages)
+    page = (CONF.parent / "docs" / "outputs.md").read_text()
     for name in catalogue():
         assert f"analyses: [{name}]" in (CONF / "experiment" / f"{name}.yaml").read_text()
         assert f"`{name}`" in page

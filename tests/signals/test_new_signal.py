@@ -12,7 +12,7 @@ from jaxfid import signals
 from jaxfid.config.presets import CONF
 from jaxfid.scorers.local.scorer import LocalScorer
 
-DOCS = (CONF.parent / "docs" / "extending.md").read_text()
+DOCS = (CONF.parent / "docs" / "architecture.md").read_text()
 (FILE,) = re.findall(r"^```python\n(.*?)^```", DOCS, re.M | re.S)
 
 

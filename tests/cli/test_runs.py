@@ -245,7 +245,7 @@ def test_a_failed_job_leaves_the_sweep_running_and_frees_the_device(cli, tiny_mo
         ("store=/dev/null/store", "/dev/null/store"),
         ("store=~nobody0/store", "~/NAME"),
         ("tasks=[reviews,reviews]", "same name"),
-        ("word", "word"),
+        ("word", "COMMAND is one of explain, run"),
     ],
 )
 def test_a_mistake_gets_a_short_message_that_names_it(argument, named, cli, models):

@@ -207,7 +207,7 @@ class AuditSettings:
     #: How many prompts the report paints.
     examples: int = 8
     #: The share of prompts on which a candidate must give the target's label, to qualify for
-    #: prediction. Unset, it is a little above chance.
+    #: prediction. Unset, it is a quarter of the way from chance to 1, and at most 0.75.
     same_label_bar: float | None = None
     #: Exit with 3 unless these levels have a candidate that qualifies: `prediction`, `attribution`,
     #: `cross-level`.

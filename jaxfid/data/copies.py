@@ -74,8 +74,8 @@ def _wordings(texts: Sequence[str]) -> Iterator[tuple[int, _Wording]]:
     counts = np.bincount(pairs)[pairs]
     lone = np.bincount(holder[counts == 1], minlength=len(texts))
     for index in np.flatnonzero(lone <= _MOST_CHANGED).tolist():
-        own, said = (slice(*np.searchsorted(rows, [index, index + 1])) for rows in (holder, owner))
-        ranked = sorted(zip(counts[own].tolist(), pairs[own].tolist(), strict=True))
+        held, said = (slice(*np.searchsorted(rows, [index, index + 1])) for rows in (holder, owner))
+        ranked = sorted(zip(counts[held].tolist(), pairs[held].tolist(), strict=True))
         kept = [pair for count, pair in ranked if count < _TEMPLATE * len(texts)]
         numbers = words[said][is_number[said]].tolist()
         yield index, _Wording(set(kept), set(numbers), kept[: _MOST_CHANGED + 1])

@@ -187,19 +187,24 @@ def _json_values(path: Path, encoding: str | None) -> Iterator[Any]:
     top = list(islice(lines, 2))
     lines = chain(top, lines)
     # In JSON Lines the first line may be the one that is broken, so the second tells too.
-    telling = top if path.suffix.lower() != ".json" and top[0].startswith("{") else top[:1]
+    telling = top if path.suffix.lower() != ".json" and top[0][:1] != "[" else top[:1]
     has_a_row_a_line = any(_ROW_ON_A_LINE.fullmatch(line) for line in telling)
-    for line, text in enumerate(lines if has_a_row_a_line else ["".join(lines)]):
-        end = 0
-        while start := _JSON_VALUE_START.search(text, end):
-            try:
-                value, end = decoder.raw_decode(text, start.start())
-            except (json.JSONDecodeError, RecursionError, JaxfidError) as error:
-                fault = _json_fault(error, path, line + 1 if has_a_row_a_line else None)
-                if not has_a_row_a_line:
-                    raise JaxfidError(fault) from None
-                value, end = Unusable(fault), len(text)
-            yield value
+    for line, text in enumerate(lines if has_a_row_a_line else ["".join(lines)], 1):
+        try:
+            # Whole or not at all: the start of a broken line may be a value, and is no row.
+            values = list(_decoded(decoder, text))
+        except (json.JSONDecodeError, RecursionError, JaxfidError) as error:
+            if not has_a_row_a_line:
+                raise JaxfidError(_json_fault(error, path, None)) from None
+            values = [Unusable(_json_fault(error, path, line))]
+        yield from values
+
+
+def _decoded(decoder: json.JSONDecoder, text: str) -> Iterator[Any]:
+    end = 0
+    while start := _JSON_VALUE_START.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
 
 
 def _json_fault(error: Exception, path: Path, line: int | None) -> str:

@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from jaxfid.data.tables import MAX_NESTING
 
-_OPENING = re.compile(r"""\{\s*+["']|\[\s*+["'{\[]""")
+_WORD = r"-?\d[\d.eE+-]*+|[Tt]rue|[Ff]alse|null|None|NaN|-?Infinity"
+_OPENING = re.compile(rf"""\{{\s*+["']|\[\n|\[\s*+(?:(?:{_WORD}),\s*+)*+["'{{\[]""")
 _STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
-_SCALAR = re.compile(rf"{_STRING}|-?\d[\d.eE+-]*+|[Tt]rue|[Ff]alse|null|None|NaN", re.DOTALL)
+_SCALAR = re.compile(rf"{_STRING}|{_WORD}", re.DOTALL)
 _KEY = re.compile(rf"({_STRING})\s*+:\s*+")
 _SPACE = re.compile(r"\s*+")
 _CHARACTER = re.compile(
-    r'(\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])|\\?(.)', re.DOTALL
+    r"(?P<escape>\\u[dD][89abAB][\da-fA-F]{2}\\u[dD][c-fC-F][\da-fA-F]{2}"
+    r'|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|\\["\\/bfnrt])|\\u[0-9a-fA-F]{4}|\\?(?P<plain>.)',
+    re.DOTALL | re.ASCII,
 )
 
 
@@ -46,8 +49,12 @@ class Value(NamedTuple):
         if "\\" not in text[start:end]:
             return text[start:end], range(start, end + 1)
         matches = list(_CHARACTER.finditer(text, start, end))
-        characters = (match[2] or json.loads(f'"{match[1]}"')[0] for match in matches)
-        return "".join(characters), [*(match.start() for match in matches), end]
+        return "".join(map(_character, matches)), [*(match.start() for match in matches), end]
+
+
+def _character(match: re.Match[str]) -> str:
+    """Half of a surrogate pair, as cutting an emoji leaves it, is no character."""
+    return json.loads(f'"{match[0]}"') if match["escape"] else match["plain"] or "\ufffd"
 
 
 class _NotJson(Exception):
@@ -55,7 +62,7 @@ class _NotJson(Exception):
 
 
 def json_values(text: str) -> Iterator[Value]:
-    """The outermost objects, and lists of more than numbers, in linear time."""
+    """The outermost objects, and lists of more than a line of numbers, in linear time."""
     done = 0
     while opening := _OPENING.search(text, done):
         try:

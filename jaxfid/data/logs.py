@@ -4,6 +4,7 @@ Tracing tools wrap requests and responses in keys of their own, and often write 
 string. So the row is searched for the messages, and then near them for all that goes with them.
 """
 
+import json
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,14 +43,26 @@ BESIDE_MESSAGES = re.compile(
 )
 
 _REQUESTS = ("input", "contents", "prompt")
-_OUTPUTS = re.compile(r"outputs?|output_(messages|text)|response(_text)?|completion|reply")
-#: Replies that a data set holds for comparison, and that the model did not write.
-_REFERENCES = re.compile(r"expected|reference|ideal|gold|rejected|example")
+#: Beside a history, each is the message that follows it.
+_QUESTIONS = ("input", "question", "query", "message", "user_input", "user_message", "prompt")
+_OUTPUTS = re.compile(
+    r"((model|llm|assistant|actual)_)?(outputs?|response|completion|reply)(_messages|_text)?"
+)
+#: Replies that a row holds for comparison or as a review, and that the model did not write.
+_REFERENCES = re.compile(r"expected|reference|ideal|gold|rejected|example|^eval|judge|feedback")
+#: SDKs and tracing tools keep some of a request in these.
+_OPTIONS = re.compile(r"(generation_)?config|(model|invocation)_(param(eter)?s|kwargs)")
 _SYSTEM_INSTRUCTIONS = ("system_instruction", "system_instructions")
 _MODELS = ("model", "model_version", "model_name", "model_id")
 #: Each points to text that the vendor kept, and that the log therefore lacks.
 _ELSEWHERE = ("previous_response_id", "cached_content")
-_ELSEWHERE_FOR_INPUT = (*_ELSEWHERE, "conversation", "prompt")
+_KEPT_BY_OPENAI = re.compile(r"\b(conv|pmpt)_")
+#: What a service or an application may have put into the prompt, at a place that is not logged.
+_ATTACHED = ("images", "data_sources")
+_ADDED_TEXT = re.compile(r"system|preamble|instruction|context|document|passage|history|question")
+#: A text is in the messages if so many of its first letters are.
+_SAME_START = 20
+_PROSE = re.compile(r"(\S++\s++){3}\S|[^\0-\x7f]{8}")
 _FORMATS = ("response_format", "response_schema", "response_json_schema", "output_format")
 
 
@@ -84,16 +97,22 @@ def read_log(row: Mapping[str, Any], column: str = WHOLE_ROW) -> Log:
             else "the row holds no conversation"
         )
     # An agent's last call holds all of its earlier ones.
-    request = max(requests, key=lambda node: (len(_entries(node)), len(node.path)))
+    request = max(requests, key=_size)
     others = [node for node in requests if _ending(node) != _ending(request)]
     near = _nearest_first(nodes, request, others)
     beside = {node.key: node for node in reversed(near) if _is_beside(node, request)}
-    for key in _ELSEWHERE_FOR_INPUT if request.key == "input" else _ELSEWHERE:
-        if key in beside and beside[key].value:
+    for key, node in beside.items():
+        is_kept = key in ("conversation", "prompt") and node is not request
+        if (key in _ELSEWHERE and node.value) or (
+            is_kept and _KEPT_BY_OPENAI.search(str(node.value))
+        ):
             raise Unusable(f"the log lacks the earlier text that its {key} stands for")
 
     reader = MessageReader()
     messages = reader.messages(_entries(request))
+    asked = next(filter(None, (beside[key].text for key in _QUESTIONS if key in beside)), None)
+    if asked and "history" in request.key and messages[-1].text != asked:
+        messages += reader.messages([{"role": "user", "content": asked}])
     system = reader.system(_instructions(near, beside, request, messages[0].role in SYSTEM_ROLES))
     if system != messages[:1]:
         messages = [*system, *messages]
@@ -103,6 +122,7 @@ def read_log(row: Mapping[str, Any], column: str = WHOLE_ROW) -> Log:
     reply = messages.pop() if messages[-1].role == "assistant" else None
     tools = tuple(reader.tools(next((node.value for node in near if _is_tool_list(node)), ())))
     left_out = [*reader.left_out, *_constraints({key: beside[key].value for key in beside})]
+    left_out += _unplaced([node for node in near if node is not request], request, messages)
     left_out += ["the row's other conversations"] if others else []
     return Log(tuple(messages), tools, prefill, reply, _model(near), tuple(left_out))
 
@@ -124,18 +144,23 @@ def is_log(row: Mapping[str, Any]) -> bool:
 def logs_within(whole: Any) -> list[Any]:
     """The rows of a file's one JSON value, which is one call unless it holds a list of them."""
     for value in whole.values() if isinstance(whole, dict) else ():
-        is_list = (
-            isinstance(value, list) and _unpacked(value) is value and not is_conversation(value)
-        )
-        if is_list and any(is_log({"row": item}) for item in value[:TOP]):
+        if _is_list_of_rows(value) and any(is_log({"row": item}) for item in value[:TOP]):
             return list(value)
-    return whole if isinstance(whole, list) and not is_conversation(whole) else [whole]
+    return whole if _is_list_of_rows(whole) else [whole]
+
+
+def _is_list_of_rows(value: Any) -> bool:
+    items = _unpacked(value) if isinstance(value, list) else None
+    return isinstance(items, list) and not is_conversation(items)
 
 
 # The values of a row
 
 Path = tuple[str, ...]
-_INDEXED = re.compile(r"(.+?)\.(\d{1,6})\.(?:(?:message|tool_call)\.)?(?:function\.)?(.+)")
+#: OpenInference puts the name of its kind before each field of a message, a part or a tool.
+_KIND = r"(?:message|message_content|tool_call|tool)"
+_PREFIX = re.compile(rf"\A(?:{_KIND}\.)?(?:function\.)?")
+_INDEXED = re.compile(r"(.+?)\.(\d{1,6})\.(.+)")
 
 
 class _Node(NamedTuple):
@@ -188,10 +213,31 @@ def _unpacked(value: Any) -> Any:
     """Undoes how tracing tools store a structure."""
     if isinstance(value, str) and (structure := structure_in(value)) is not None:
         value = structure
-    is_list = isinstance(value, list)
-    if is_list and all(isinstance(item, dict) and {*item} == {"key", "value"} for item in value):
+    if isinstance(value, list):
+        if not all(isinstance(item, dict) and {*item} == {"key", "value"} for item in value):
+            return list(map(_unwrapped, value))
         value = {str(item["key"]): _attribute(item["value"]) for item in value}
-    return _unflattened(value) if isinstance(value, dict) else value
+    return _unwrapped(_unflattened(value)) if isinstance(value, dict) else value
+
+
+def _unwrapped(value: Any) -> Any:
+    """LangChain and OpenInference keep a message's fields one level down."""
+    if not (isinstance(value, dict) and value):
+        return value
+    match value:
+        case {"lc": _, "id": [*_, str(name)], "kwargs": {"content": _} as fields}:
+            return {"role": name.partition("Message")[0]} | fields
+        case {"type": "system" | "human" | "ai" | "tool" as role, "data": {"content": _} as fields}:
+            return {"role": role} | fields
+    (key, inner), *rest = value.items()
+    if not rest and isinstance(inner, dict) and re.fullmatch(_KIND, str(key)):
+        fields = inner
+    elif all(re.match(rf"{_KIND}\.", str(key)) for key in value):
+        fields = {_PREFIX.sub("", key): item for key, item in value.items()}
+    else:
+        return value
+    lists = (key for key in ("tool_calls", "contents") if isinstance(fields.get(key), list))
+    return fields | {key: list(map(_unwrapped, fields[key])) for key in lists}
 
 
 def _attribute(value: Any) -> Any:
@@ -213,7 +259,8 @@ def _unflattened(fields: dict[Any, Any]) -> dict[Any, Any]:
     plain = {}
     for key, value in fields.items():
         if indexed := _INDEXED.fullmatch(str(key)):
-            lists.setdefault(indexed[1], {}).setdefault(int(indexed[2]), {})[indexed[3]] = value
+            item = lists.setdefault(indexed[1], {}).setdefault(int(indexed[2]), {})
+            item[_PREFIX.sub("", indexed[3])] = value
         else:
             plain[key] = value
     for key, items in lists.items():
@@ -263,6 +310,11 @@ def _entries(request: _Node) -> list[Any]:
     return as_list(request.value)
 
 
+def _size(request: _Node) -> tuple[int, int, int]:
+    """Of two texts, the longer is the prompt that the shorter was filled into."""
+    return len(_entries(request)), len(request.path), len(request.text or "")
+
+
 def _ending(request: _Node) -> tuple[int, Any]:
     """A log may hold one request twice, in two forms."""
     entries = _entries(request)
@@ -277,8 +329,7 @@ def _nearest_first(nodes: Sequence[_Node], request: _Node, others: Sequence[_Nod
 
 
 def _is_beside(node: _Node, request: _Node) -> bool:
-    """Gemini keeps some of a request in a `config`."""
-    parent = tuple(key for key in node.path[:-1] if key not in ("config", "generation_config"))
+    parent = tuple(key for key in node.path[:-1] if not _OPTIONS.fullmatch(key))
     return parent == request.path[:-1]
 
 
@@ -334,8 +385,16 @@ def _refuse_chunks(nodes: Sequence[_Node]) -> None:
     geminis = {
         str(node.value) for node in nodes if node.path[-3:] == ("candidates", "0", "content")
     }
-    if len(geminis) > 1 or any(node.path[-3:] == ("choices", "0", "delta") for node in nodes):
+    ollamas = any(
+        fields_in(node.value).get("done") is False for node in nodes if _holds_reply(node)
+    )
+    openais = any(node.path[-3:] == ("choices", "0", "delta") for node in nodes)
+    if len(geminis) > 1 or ollamas or openais:
         raise Unusable("the reply is logged as a stream of chunks")
+
+
+def _holds_reply(node: _Node) -> bool:
+    return bool(fields_in(node.value).keys() & {"message", "response"})
 
 
 def _continued(messages: list[Message], output: list[Message]) -> tuple[list[Message], str]:
@@ -373,3 +432,32 @@ def _constraints(beside: Mapping[str, Any]) -> Iterator[str]:
         yield "the format required of the reply"
     if beside.get("tool_choice", "auto") not in ("auto", {"type": "auto"}):
         yield "tool_choice"
+    calling = fields_in(fields_in(beside.get("tool_config")).get("function_calling_config"))
+    if calling.get("mode", "AUTO") != "AUTO":
+        yield "tool_config"
+
+
+def _unplaced(near: Sequence[_Node], request: _Node, messages: Sequence[Message]) -> Iterator[str]:
+    """What the model may have seen too, by its key, unless the messages hold it already."""
+    for node in near:
+        if node.key in _ATTACHED and node.value and _is_beside(node, request):
+            yield f"the row's {node.key}"
+        elif node.key == "system" or (_ADDED_TEXT.search(node.key) and _is_beside(node, request)):
+            texts = [text for text in _strings(node.value) if _PROSE.match(text.strip())]
+            seen = _letters("".join(message.text for message in messages)) if texts else ""
+            forms = [*texts, *map(json.dumps, texts)]
+            if texts and not any(_letters(text)[:_SAME_START] in seen for text in forms):
+                yield f"the row's {node.key}, whose place in the prompt is not logged"
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _letters(text: str) -> str:
+    """So that a text is known again where it was escaped, or wrapped otherwise."""
+    return re.sub(r"\\[nt]|\W", "", text)

@@ -29,6 +29,7 @@ _UNSPOKEN = {
     "human": "user",
 }
 _ITEM_KEYS = {"call_id", "summary", "content"}
+_CONTENTS = ("content", "contents", "parts", "value")
 _TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _CALLS = ("tool_use", "tool_call", "function_call")
 _RESULTS = ("tool_result", "tool_call_response", "function_call_output")
@@ -57,7 +58,7 @@ def role_in(entry: Any) -> str | None:
         if any(fields_in(part).keys() & {"text", "inline_data", "file_data"} for part in parts):
             return "user"
         return _UNSPOKEN.get(str(fields.get("type"))) if fields.keys() & _ITEM_KEYS else None
-    has_content = fields.keys() & {"content", "parts", "value", "tool_calls", "function_call"}
+    has_content = fields.keys() & {*_CONTENTS, "tool_calls", "function_call"}
     return _ROLES.get(_speaker(fields).lower()) if has_content else None
 
 
@@ -124,12 +125,17 @@ class MessageReader:
     def tools(self, entries: Iterable[Any]) -> Iterator[Tool]:
         for entry in entries:
             fields = fields_in(_parsed(entry))
+            fields = fields_in(_parsed(fields.get("json_schema", fields)))
             function = fields_in(fields.get("function", fields))
             schema = _first(function, "parameters", "input_schema", "parameters_json_schema")
+            # A trace may also list, as its `tools`, the runs of each with their times and results.
+            is_function = fields.get("type") == "function" or (
+                "type" not in fields and ("description" in function or len(function) == 1)
+            )
             if "function_declarations" in fields:
                 yield from self.tools(as_list(fields.pop("function_declarations")))
                 self.left_out |= {f"the tool {name}": None for name in fields}
-            elif "name" in function and (schema or fields.get("type", "function") == "function"):
+            elif "name" in function and (schema or is_function):
                 tool = Tool(_text(function["name"]), _text(function.get("description")))
                 schema = _parsed(schema)
                 yield tool._replace(parameters=plain_json(_schema(schema))) if schema else tool
@@ -147,7 +153,7 @@ class MessageReader:
         for kind in ("audio", "images"):
             if fields.get(kind):
                 raise Unusable(f"a message holds {kind}, and only text can be scored")
-        content = _first(fields, "content", "parts", "value", "refusal")
+        content = _first(fields, *_CONTENTS, "refusal")
         calls = fields.get("tool_calls") or fields.get("function_call") or []
         if speaker == "function_call":
             content, calls = None, _parsed(content)
@@ -159,8 +165,9 @@ class MessageReader:
         if role == "tool" and "parts" not in fields:
             first, rest = Message(role, self._result(content)), list[Message]()
         else:
-            first, *rest = self._spoken(role, content)
+            first, *rest = self._spoken(role, content, is_one_text="parts" in fields)
         calls = map(_call, as_list(calls))
+        fields = fields_in(fields.get("additional_kwargs")) | fields
         thought = self._thought(
             fields, _first(fields, "reasoning_content", "reasoning", "thinking")
         )
@@ -173,12 +180,12 @@ class MessageReader:
         )
         return [first, *rest]
 
-    def _spoken(self, role: str, content: Any) -> Iterator[Message]:
+    def _spoken(self, role: str, content: Any, is_one_text: bool = False) -> Iterator[Message]:
         """One message, unless it holds tools' results, each of which is a message of its own."""
         parts = as_list(content) or [""]
-        # Anthropic cuts a reply's text around each claim that cites a document.
-        has_citations = any(fields_in(part).get("citations") for part in parts)
-        separator = "" if has_citations and role == "assistant" else "\n"
+        # Gemini cuts a reply's text anywhere, and Anthropic around each claim that cites.
+        is_one_text |= any(fields_in(part).get("citations") for part in parts)
+        separator = "" if is_one_text and role == "assistant" else "\n"
         pieces = (self._part(role, part) for part in parts)
         for speaker, group in groupby(pieces, lambda piece: piece.role):
             messages = list(group)
@@ -210,7 +217,8 @@ class MessageReader:
     def _thought(self, fields: Mapping[str, Any], thought: Any) -> str:
         if any(map(fields.get, _SEALED)) or (fields.get("type") in _THOUGHTS and not thought):
             self.left_out["encrypted reasoning"] = None
-        return joined(list(self._spoken("assistant", thought))).text if thought else ""
+        read = joined(list(self._spoken("assistant", thought or "")))
+        return read.text or read.reasoning
 
     def _tool_message(self, fields: Mapping[str, Any]) -> Message:
         if fields.get("is_error"):

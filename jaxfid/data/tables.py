@@ -136,8 +136,11 @@ def from_records(
             break
     if not rows:
         raise JaxfidError(f"{source} has no data rows.")
-    if all(row in faults for row in range(len(rows))):
+    if (broken := sum(row < len(rows) for row in faults)) == len(rows):
         raise no_usable_row(source, faults)
+    if 2 * broken > len(rows):  # Then the rest are scraps of rows, as likely as not.
+        row, reason = next(iter(faults.items()))
+        raise JaxfidError(f"Most rows of {source} cannot be read. Row {row}: {reason.rstrip('.')}.")
     return Table(source, list(columns), rows, wanted, faults=faults)
 
 

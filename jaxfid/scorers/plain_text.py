@@ -13,6 +13,8 @@ _CALL = "\u27e8call\u27e9 "
 _UNSPACED = "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 _NO_SPACE_AFTER = re.compile(rf"""[\s(\[{{<>/{_UNSPACED}]|[\s:(\[{{=]["'`“‘]""")
 _NO_SPACE_BEFORE = re.compile(rf"[\s)\]}}{_UNSPACED}]|[.,;:!?]+(?!\w)|['’](s|t|d|m|re|ve|ll)\b")
+#: Where a prefill meets a reply inside a number or a compound.
+_INSIDE = re.compile(r"\d\.?\0\d|\w[-_]\0\w")
 
 
 class Continuation(str):
@@ -51,6 +53,12 @@ def raw_text(messages: Sequence[Message], model: str, tools: Sequence[Tool] = ()
             "`template: plain`, or the model's chat template."
         )
     return "".join(message.text for message in messages)
+
+
+def carries_on(prefill: str, reply: str) -> bool:
+    """Whether the two texts alone show that no space belongs between them."""
+    is_inside = _INSIDE.search(f"{prefill[-2:]}\0{reply[:1]}")
+    return bool(prefill and (is_inside or isinstance(reply, Continuation)))
 
 
 def space_between(before: str, after: str = "word") -> str:

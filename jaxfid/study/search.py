@@ -123,9 +123,9 @@ class Search:
     @property
     def copies(self) -> list[Copies]:
         """Those that matter about as much as the strongest single segment, or more."""
-        found = (item for item in self._walk(self.segments) if isinstance(item, Copies))
+        walked = (item for item in self._walk(self.segments) if isinstance(item, Copies))
         least = self._scale() / 2
-        return [copies for copies in found if abs(copies.together) > least[copies.column]]
+        return [copies for copies in walked if abs(copies.together) > least[copies.column]]
 
     def _ranked_leads(self) -> list[tuple[float, _Lead]]:
         """Each with its effect, as a multiple of the strongest segment's on the same column."""

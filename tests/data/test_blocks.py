@@ -133,6 +133,23 @@ def test_json_stays_valid_after_any_deletions(split, value, indent, rng):
     assert "word" not in without(wrapped, parts)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'{"title": "It was cut \ud83d", "body": "Hot \ude00 tea. Black \ud83d"}',
+        '[3, null, {"a": "Hot. Black."}]',
+        json.dumps([1.5, 2, 3], indent=1),
+        '{"a": "Hot. Black.", "most": Infinity}',
+    ],
+)
+@pytest.mark.parametrize("split", [blocks, statements])
+def test_odd_json_stays_valid_too(split, text):
+    parts = split(text)
+    assert parts and sentences(text)
+    for deleted in (parts, *([part] for part in parts)):
+        assert type(json.loads(without(text, deleted))) is type(json.loads(text))
+
+
 PIECES = [
     *'\n\n {}[],:"',
     "<a1>",

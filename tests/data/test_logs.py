@@ -169,6 +169,67 @@ SHAREGPT = {
         {"from": "gpt", "value": REPLY},
     ],
 }
+
+
+def serialised(kind, content, **more):
+    place = ["langchain", "schema", "messages", f"{kind}Message"]
+    return {"lc": 1, "type": "constructor", "id": place, "kwargs": {"content": content, **more}}
+
+
+CHAIN = [
+    serialised("System", SYSTEM),
+    serialised("Human", ASKED),
+    serialised(
+        "AI",
+        "",
+        tool_calls=[{"name": "stock", "args": ARGUMENTS, "id": ID, "type": "tool_call"}],
+        additional_kwargs={"reasoning_content": THOUGHT, "refusal": None},
+    ),
+    serialised("Tool", RESULT_TEXT, tool_call_id=ID, status="success"),
+]
+LANGSMITH = {
+    "inputs": {"messages": [CHAIN]},
+    "outputs": {
+        "generations": [[{"text": REPLY, "message": serialised("AI", REPLY, tool_calls=[])}]],
+        "llm_output": {"model_name": "m-1"},
+    },
+    "extra": {"invocation_params": {"model": "m", "tools": CHAT["tools"]}},
+}
+CHAIN_AS_DICTS = [
+    {"type": message["id"][-1].removesuffix("Message").lower(), "data": message["kwargs"]}
+    for message in [*CHAIN, serialised("AI", REPLY)]
+]
+INFERENCE_MESSAGES = [
+    {"message.role": "system", "message.content": SYSTEM},
+    {
+        "message.role": "user",
+        "message.contents": [{"message_content.type": "text", "message_content.text": ASKED}],
+    },
+    {
+        "message.role": "assistant",
+        "message.reasoning": THOUGHT,
+        "message.tool_calls": [
+            {"tool_call.function.name": "stock", "tool_call.function.arguments": ARGUMENTS_TEXT}
+        ],
+    },
+    {"message.role": "tool", "message.content": RESULT_TEXT},
+]
+OPENINFERENCE = {
+    "llm.system": "openai",
+    "llm.model_name": "m-1",
+    "llm.input_messages": INFERENCE_MESSAGES,
+    "llm.tools": [{"tool.json_schema": json.dumps(CHAT["tools"][0])}],
+    "llm.output_messages": [{"message": said("assistant", REPLY)}],
+}
+
+
+def flattened(value, name=""):
+    if isinstance(value, str):
+        return {name[1:]: value}
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, item in pairs for k, v in flattened(item, f"{name}.{key}").items()}
+
+
 LOGS = {
     **{name: {"request": request, "response": reply} for name, (request, reply) in PAIRS.items()},
     "appended": CHAT | {"model": "m-1", "messages": [*CHAT["messages"], said("assistant", REPLY)]},
@@ -180,6 +241,18 @@ LOGS = {
     },
     "indexed": {"attributes": INDEXED},
     "sharegpt": SHAREGPT,
+    "langsmith": LANGSMITH,
+    "langchain": {"model": "m-1", "tools": CHAT["tools"], "messages": CHAIN_AS_DICTS},
+    "openinference": {"attributes": OPENINFERENCE},
+    "openinference_flat": {"attributes": flattened(OPENINFERENCE)},
+    "system_among_parameters": {
+        "model": "m-1",
+        "prompt": {"id": "cm4", "name": "tea", "version": 3},
+        "input": ANTHROPIC["messages"],
+        "modelParameters": {"system": SYSTEM, "tools": ANTHROPIC["tools"]},
+        "output": REPLY,
+        "evaluation": said("assistant", "Score: 4"),
+    },
 }
 
 
@@ -263,6 +336,32 @@ def test_a_request_that_starts_the_reply_keeps_its_prefill():
     assert twice.prompts[0] == Prompt(None, "Hi", "Well,")
 
 
+@pytest.mark.parametrize("key", ["input", "question", "message"])
+def test_a_question_beside_a_history_follows_it(key):
+    history = [said("user", "Hi"), said("assistant", "Ho")]
+    expected = Conversation([("user", "Hi"), ("assistant", "Ho"), ("user", "Tea?")], "", "Yes.")
+    for logged in (history, [*history, said("user", "Tea?")]):
+        row = {key: "Tea?", "chat_history": logged, "model_output": "Yes."}
+        assert load(row).prompts == {0: expected}
+
+
+def test_of_a_question_and_the_prompt_that_it_fills_the_prompt_is_read():
+    row = {"model": "m", "input": "Tea?", "prompt": "Be brief. Tea?", "output": "Yes."}
+    assert load(row).prompts == {0: Prompt(None, "Be brief. Tea?", "Yes.")}
+
+
+def test_the_parts_of_geminis_reply_are_one_text():
+    reply = {"candidates": [{"content": parts("model", {"text": "Ten a"}, {"text": "re left."})}]}
+    assert load({"request": GEMINI, "response": reply}).prompts[0].completion == "Ten are left."
+
+
+@pytest.mark.parametrize("text", ["Tea is sold by the pound.", "Чай продаётся у нас на вес."])
+def test_a_copy_of_what_the_messages_hold_is_not_missed(text):
+    for content in (f"Given:\n{text}", json.dumps({"hit": text})):
+        assert not load(asking(content, documents=[{"id": 1, "text": text}])).notes
+    assert "documents" in load(asking(documents=[{"id": 1, "text": text}])).notes[0]
+
+
 def test_an_output_may_repeat_the_history():
     history = [said("system", "Be brief."), said("user", "Hi")]
     row = {"inputs": history, "outputs": [*history, said("assistant", "Ho")], "system_prompt": "v3"}
@@ -310,6 +409,12 @@ def asking(*content, **more):
         (asking(tools=[{"type": "web_search"}]), "the tool web_search"),
         (asking(tools=[{"googleSearch": {}}]), "the tool google_search"),
         (asking(tools=[{"type": "bash_20250124", "name": "bash"}]), "the tool bash"),
+        (asking(tools=[{"name": "search", "ms": 30, "result": "None"}]), "the tool search"),
+        (asking(toolConfig={"functionCallingConfig": {"mode": "ANY"}}), "tool_config"),
+        (asking(data_sources=[{"type": "azure_search"}]), "data_sources"),
+        (asking(metadata={"system": "You are a seller of tea."}), "row's system"),
+        ({"model": "m", "prompt": "What?", "images": ["iVBO"], "response": "Tea"}, "images"),
+        ({"model": "m", "input": "Hi", "context": "Tea is sold here.", "output": "Ho"}, "context"),
         (asking(response_format={"type": "json_object"}), "format"),
         (asking("Hi", {"type": "redacted_thinking", "data": "x"}), "encrypted reasoning"),
         (asking({"text": "Hi", "thoughtSignature": "x"}), "encrypted reasoning"),
@@ -330,12 +435,16 @@ def test_what_cannot_be_carried_is_named(row, named):
         (asking(previous_response_id="r"), "previous_response_id"),
         ({"request": CHAT, "response": {"error": {"message": "Busy"}}}, "no logged reply"),
         (asking(response=[{"choices": [{"delta": said("assistant", "H")}]}]), "chunks"),
+        (asking(response=[{"message": said("assistant", "H"), "done": False}]), "chunks"),
+        ({"model": "m", "input": "Hi", "prompt": {"id": "pmpt_1"}, "output": "Ho"}, "its prompt"),
+        ('"role": "user",', "not valid JSON"),
+        (json.dumps(asking()) + '{"messages": [', "not valid JSON"),
         ({"level": "info"}, "no conversation"),
         ('{"messages": [{"role": "us', "not valid JSON"),
         ('{"a": 1, "a": 2}', "two fields"),
         ('{"a": ' + "[" * 40 + "]" * 40 + "}", "nested"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 @pytest.mark.parametrize("place", [0, 1])
 def test_one_odd_row_costs_one_row(line, reason, place, tmp_path):
@@ -344,6 +453,13 @@ def test_one_odd_row_costs_one_row(line, reason, place, tmp_path):
     (path := tmp_path / "log.jsonl").write_text("\n".join(lines))
     task = load(path=str(path))
     assert len(task.prompts) == 2 and reason in task.skipped[place]
+
+
+def test_a_file_that_is_mostly_broken_is_one_error(tmp_path):
+    row = {"text": "Tea?", "tags": ["hot", "black"]}
+    (path := tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(row, indent=1)}")
+    with pytest.raises(JaxfidError, match=r"Most rows of .* Row 1: Line 2 of .* not valid JSON"):
+        load(path=str(path), template="{text}", labels=["a", "b"])
 
 
 def damaged(value, rng):

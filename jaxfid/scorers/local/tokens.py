@@ -18,12 +18,11 @@ from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.engine.tree import Tokens
 from jaxfid.scorers.local.chat import ChatFormat, Rendered
 from jaxfid.scorers.local.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
-from jaxfid.scorers.plain_text import Continuation, called_tool
+from jaxfid.scorers.plain_text import Continuation, called_tool, carries_on
 
 #: Texts that little merges with.
 _NEUTRAL = ("\n", "1", ".")
-#: Where a prefill meets a reply: inside a number or a compound, or between two runs of letters.
-_INSIDE = re.compile(r"\d\.?\0\d|\w[-_]\0\w")
+#: Where a prefill meets a reply between two runs of letters.
 _LETTERS = re.compile(r"([^\W\d_]+)\0([^\W\d_]+)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JOINED = Note(
@@ -146,9 +145,10 @@ class PromptEncoder:
         """Whether a reply carries on the prefill's last word, and so gets no space before it."""
         if isinstance(text, Continuation):
             return True
-        seam = f"{prefill[-40:]}\0{text[:40]}"
-        letters = _LETTERS.search(seam)
-        if joined := bool(_INSIDE.search(seam) or (letters and self._is_word(*letters.groups()))):
+        letters = _LETTERS.search(f"{prefill[-40:]}\0{text[:40]}")
+        if joined := bool(
+            carries_on(prefill, text) or (letters and self._is_word(*letters.groups()))
+        ):
             self.format.noticed.add(_JOINED)
         return joined
 

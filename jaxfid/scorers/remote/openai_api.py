@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.core import Conversation
 from jaxfid.core.errors import JaxfidError
-from jaxfid.scorers.plain_text import Continuation, plain_text, raw_text, space_between
+from jaxfid.scorers.plain_text import carries_on, plain_text, raw_text, space_between
 from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.provider import (
@@ -93,7 +93,7 @@ class OpenAiApi(Provider):
         return self._scoring(self._asking(prompt, started, self.tools), prompt)
 
     def lead(self, prompt: Conversation, text: str) -> str:
-        if prompt.prefill and isinstance(text, Continuation):
+        if carries_on(prompt.prefill, text):
             return ""
         if self.raw:
             return space_between(self._asking(prompt, prompt.prefill)["prompt"], text)

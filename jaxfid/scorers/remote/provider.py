@@ -77,6 +77,8 @@ class Request:
         text += "".join(call.name + call.arguments for call in calls)
         text += self.prompt.prefill + (self.prompt.completion or "")
         text += "".join(json.dumps(self.body[key]) for key in _DEFINITIONS if key in self.body)
+        if "tools" not in self.body:  # A bare text has them written out.
+            text += "".join(tool.text for tool in self.prompt.tools)
         return len(utf8(text))
 
     @cached_property

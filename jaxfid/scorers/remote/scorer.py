@@ -44,6 +44,7 @@ from jaxfid.scorers.remote.paths import (
 )
 from jaxfid.scorers.remote.quotes import Estimate
 from jaxfid.scorers.remote.readers import (
+    Case,
     EventReader,
     FirstTokenReader,
     LabelReader,
@@ -87,6 +88,8 @@ class RemoteScorer:
         self._readers: dict[tuple[str, int, int], LabelReader] = {}
         #: Those of the last `select` that may hold more than a request can.
         self._prompts: list[Conversation] = []
+        #: Why no request can hold some of those.
+        self._refusals: dict[Conversation, str] = {}
         self._runs: WeakSet[Scores] = WeakSet()
 
     # Its scores in the store
@@ -95,8 +98,11 @@ class RemoteScorer:
         """Chooses the period for these jobs. Each period has a fingerprint of its own."""
         self.samples = self._api.samples if self._method(readout) == "sample" else None
         self._starts_alike = may_start_alike(readout)
-        self._history.choose(partial(self._reader, readout), jobs, stored_only)
         self._prompts = [job.prompt for job in jobs if not job.prompt.is_prompt]
+        self._refusals = dict(self._unwritable(readout))
+        if not self._askable(jobs):  # That is the settings' fault, and is raised as such.
+            self._refusals = {}
+        self._history.choose(partial(self._reader, readout), self._askable(jobs), stored_only)
 
     def fingerprint(self) -> str:
         period = self._history.period
@@ -169,7 +175,7 @@ class RemoteScorer:
     def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
         self.select(jobs, readout)
         reader = self._checked_reader(jobs, readout)
-        estimate, jobs = Estimate(reader), reader.as_asked(jobs)
+        estimate, jobs = Estimate(reader), reader.as_asked(self._askable(jobs))
         if reader.period == self._history.newest:
             scores = None  # A review may ask again for what has a score.
             if not self.capabilities.reviews:
@@ -220,7 +226,13 @@ class RemoteScorer:
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         batch = self._batch(jobs, readout)
         self._runs.add(run := batch.reader.gathered(self._scores(batch)))
-        return run
+        refused = (
+            Score(job.prompt, edit, status="unanswered", note=self._refusals[job.prompt])
+            for job in jobs
+            if job.prompt in self._refusals
+            for edit in job.variants
+        )
+        return _after(refused, run)
 
     def _scores(self, batch: Batch) -> Scores:
         self._history.check(batch)
@@ -361,7 +373,19 @@ class RemoteScorer:
 
     def _batch(self, jobs: Sequence[Job], readout: Readout) -> Batch:
         reader = self._checked_reader(jobs, readout)
-        return self._history.batch(reader, reader.as_asked(jobs))
+        return self._history.batch(reader, reader.as_asked(self._askable(jobs)))
+
+    def _unwritable(self, readout: Readout) -> Iterator[tuple[Conversation, str]]:
+        """A log's row may have a prefill or tools of its own, which the format has no place for."""
+        raw = self.client.provider.raw
+        for prompt in (prompt for prompt in self._prompts if prompt.prefill or raw):
+            try:
+                self._reader(readout, 1).request(Case(prompt, None))
+            except JaxfidError as error:
+                yield prompt, str(error).rstrip(".")
+
+    def _askable(self, jobs: Sequence[Job]) -> list[Job]:
+        return [job for job in jobs if job.prompt not in self._refusals]
 
     def _quote(self, batch: Batch, begun: Estimate | None = None) -> Quote:
         estimate = begun or Estimate(batch.reader)
@@ -388,6 +412,12 @@ class RemoteScorer:
             f"with about {quote.input_tokens:,} input and {quote.output_tokens:,} output tokens; "
             f"{price}. {quote.note}"
         )
+
+
+def _after(first: Iterator[Score], run: Scores) -> Scores:
+    with closing(run):
+        yield from first
+        yield from run
 
 
 def _is_long(readout: Readout) -> bool:

@@ -131,6 +131,30 @@ def test_what_a_service_cannot_do_is_refused_by_its_quote(rig, monkeypatch):
     assert not rig.calls
 
 
+@both_sdks
+def test_one_row_with_a_prefill_that_cannot_be_sent_costs_that_row(rig, monkeypatch):
+    monkeypatch.setattr(openai_api, "_OPENAI_HOSTS", ("127.0.0.1",))
+    work = [Job(Conversation(TURNS, "So:"), (CUT,)), Job(Conversation(TURNS), (CUT,))]
+    assert rig.scorer().quote(work, LABELS).calls == 2
+    scores = rig.run(work)
+    assert [score.status for score in scores] == ["unanswered", "unanswered", "ok", "ok"]
+    assert "start of its reply" in scores[0].note and len(rig.calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("prefill", "response", "whole"),
+    [("In 19", "84.", "In 1984."), ("A well-", "known", "A well-known"), ("It is", "9", "It is 9")],
+)
+def test_a_response_that_carries_on_a_number_or_a_compound_gets_no_space(
+    rig, prefill, response, whole
+):
+    rig.server.respond = lambda call: error(500, "Seen.")
+    with pytest.raises(ServerFailure):
+        work = [Job(Conversation(TURNS, prefill, response))]
+        rig.run(work, RESPONSE, continuation="prompt_logprobs", retries=0)
+    assert rig.calls[0].body["messages"][-1]["content"] == whole
+
+
 def test_raw_text_goes_to_the_completions_endpoint(rig):
     (score,) = raw_run(rig, [Job(Conversation([("system", "Q"), ("user", ": Wet?")], "\nA:"))])
     (call,) = rig.calls

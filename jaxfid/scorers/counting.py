@@ -1,5 +1,6 @@
 """A variant's score, from replies that are text alone."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ ADVICE = (
 )
 
 _SHOWN = 160
+_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])++')
 #: How open models write a call, where no server has parsed it.
 _WRITTEN_CALL = re.compile(
     r"""(?:\A|<tool_call>|\[TOOL_CALLS\])[\s\[]*\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arg|param)"""
@@ -78,7 +80,8 @@ def tally(score: Score) -> Int[np.ndarray, " answers"]:
 def does(reply: Reply, event: Event) -> bool | None:
     """None if the reply was cut short before it showed. Its reasoning does not count."""
     text = without_reasoning(reply.text).strip()
-    parts = [text, *(call.arguments for call in reply.tool_calls)]
+    arguments = [call.arguments for call in reply.tool_calls]
+    parts = [text, *arguments, *map(_unescaped, arguments)]
     if event.kind == "calls":
         written = ("".join(groups) for groups in _WRITTEN_CALL.findall(text))
         shown = event.argument in (*(call.name for call in reply.tool_calls), *written)
@@ -93,6 +96,11 @@ def does(reply: Reply, event: Event) -> bool | None:
         )
         shown = any(sure)
     return None if reply.cut_short and not shown else shown
+
+
+def _unescaped(arguments: str) -> str:
+    """JSON hides quotes and line breaks, and any letter that a server chooses to."""
+    return _ESCAPES.sub(lambda run: json.loads(f'"{run[0]}"'), arguments)
 
 
 def stale_notes(info: ModelInfo) -> list[Note]:

@@ -50,6 +50,7 @@ _RETRACTS = _compiled(
     r"\A[^.!\n]*(?:\?|\b(?:but|yet|however|(?:al)?though|if|unless|or)\b)"
     r"|\b(?:wait|actually|correction)[,:.!—]|\b(?:second thought|reconsider|I can(?:no|['’])t)"
 )
+_RULES_OUT = _compiled(r"[^.!\n]*\b(?:wrong|incorrect|not (?:right|correct))\b")
 _YES_OR_NO = {"yes", "no", "ja", "nein", "oui", "non", "sí", "sì", "sim", "não"}
 #: All that can be read of JSON that was cut short.
 _FIRST_FIELD = re.compile(r'\{\s*"([^"]*)"\s*:\s*"?([^"\\,{\[]*)"?\s*,\s*"')
@@ -138,23 +139,23 @@ class _Reader:
         if not cut_short and (place := self.whole(text)) is not None:
             return place
         # What a reply quotes is not what it says, unless that is a label.
-        own = _QUOTE.sub(lambda q: "~" * len(q[0]) if self.whole(q[0]) is None else q[0], text)
-        marks = [mark for mark in _MARK.finditer(own) if not _DENIES.search(_before(mark))]
+        said = _QUOTE.sub(lambda q: "~" * len(q[0]) if self.whole(q[0]) is None else q[0], text)
+        marks = [mark for mark in _MARK.finditer(said) if not _DENIES.search(_before(mark))]
         lines = [
-            line for line in self._line.finditer(own) if not _before(line).rstrip().endswith(":")
+            line for line in self._line.finditer(said) if not _before(line).rstrip().endswith(":")
         ]
         # A judge who works a sum out also writes "The answer is 3".
-        leads = marks if marks or self._numbers else list(_ANSWER_IS.finditer(own))
-        values = [self._value.match(own, lead.end()) for lead in leads]
+        leads = marks if marks or self._numbers else list(_ANSWER_IS.finditer(said))
+        values = [self._value.match(said, lead.end()) for lead in leads]
         if values and values[-1] is None:
             return None
         stated = [value for value in values if value]
-        opens = bool(leads and values[0] and not _plain(own[: leads[0].start()]))
+        opens = bool(leads and values[0] and not _plain(said[: leads[0].start()]))
         closes = bool(stated) and (_is_last(stated[-1]) or any(map(_stands_apart, marks[-2:])))
         if lines and lines[-1].start() and _is_last(lines[-1]):
-            stated, closes = [*stated, *self._line.finditer(own)], True
-        first = self._value.match(own)
-        heads_list = re.match(r"\W*(?:\d+[.)]\W* \w" + r"|\w[.)]\W* \w" * closes + ")", own)
+            stated, closes = [*stated, *self._line.finditer(said)], True
+        first = self._value.match(said)
+        heads_list = re.match(r"\W*(?:\d+[.)]\W* \w" + r"|\w[.)]\W* \w" * closes + ")", said)
         if first and not heads_list:
             stated, opens = [first, *stated], True
         closes &= not cut_short  # There it may be a step of the reasoning.
@@ -171,6 +172,9 @@ class _Reader:
             return is_list or sum(name.startswith(begun) for name in self._plain) > 1
         # "Yes, it is" answers. "Billing, refunds and" and "A. is wrong" only begin a sentence.
         if re.match(rf"{_DRESS}(?:,|\. [a-z])", rest) and value["label"].lower() not in _YES_OR_NO:
+            return True
+        # "A (Paris) is wrong" rules an option out.
+        if re.fullmatch(r"[A-Za-z]", value["label"]) and _RULES_OUT.match(rest):
             return True
         # In its own line any other label is a rival, except as in "no doubt", "a cat" or "I see".
         line = re.sub(r"\b(?:[Nn]o|a|I) (?=[a-z])", "", rest.partition("\n")[0])

@@ -300,6 +300,8 @@ def test_replies_are_counted_and_one_with_no_label_is_shown():
         ("contains:90 days", Reply("<think>90 days?</think>14 days."), False),
         ("contains:90 days", Reply("90 days.\n<reasoning>It says so.</reasoning>"), True),
         ("contains:90 days", Reply("<think>90 days", cut_short=True), None),
+        ('contains:"Zoë"', Reply("", [ToolCall("1", "f", r'{"to": "\"Zo\u00eb\""}')]), True),
+        ("contains:a/b", Reply("", [ToolCall("1", "f", r'{"path": "a\/b"}')]), True),
         ("contains:a.c", Reply("abc"), False),
         ("matches:^\\d+$", Reply("12\n"), True),
         ("matches:^\\d+$", Reply("12", cut_short=True), None),

@@ -139,8 +139,8 @@ def from_records(
     if (broken := sum(row < len(rows) for row in faults)) == len(rows):
         raise no_usable_row(source, faults)
     if 2 * broken > len(rows):  # Then the rest are scraps of rows, as likely as not.
-        row, reason = next(iter(faults.items()))
-        raise JaxfidError(f"Most rows of {source} cannot be read. Row {row}: {reason.rstrip('.')}.")
+        reason = faults[first := min(faults)].rstrip(".")
+        raise JaxfidError(f"Most rows of {source} cannot be read. Row {first}: {reason}.")
     return Table(source, list(columns), rows, wanted, faults=faults)
 
 

@@ -13,7 +13,7 @@ from jaxfid.core import Conversation, Note, digest
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.files import given_rows, read_rows
 from jaxfid.data.labels import as_read, label_of, place_names, readout_of, right_options
-from jaxfid.data.logs import BESIDE_MESSAGES, WHOLE_ROW, Log, NoConversation, is_log, read_log
+from jaxfid.data.logs import BESIDE_MESSAGES, WHOLE_ROW, Log, NoConversation, is_log
 from jaxfid.data.rows import NO_TEMPLATE, Row, RowReader, template_columns, with_reasoning
 from jaxfid.data.tables import (
     EVERY_COLUMN,
@@ -198,19 +198,6 @@ def load_task(
     logs = {row: read.log for row, read in rows.items() if settings.messages}
     task = Task(settings, prompts, answers, table, skipped, tuple(notes), fields, ids, logs=logs)
     return replace(task, to_write=to_write)
-
-
-def read_logs(
-    settings: TaskSettings, records: Iterable[Any] | None = None, presets: Presets | None = None
-) -> dict[int, Log]:
-    """The rows that hold a logged call, for a look at them before a task is decided on."""
-    column = settings.messages or WHOLE_ROW
-    table = _table(replace(settings, messages=column, template=None), records, (), presets)
-    logs = {}
-    for row, cells in enumerate(table.rows):
-        with suppress(Unusable, JaxfidError):
-            logs[row] = read_log(cells, column if column == WHOLE_ROW else table.column(column))
-    return logs
 
 
 def holds_logs(

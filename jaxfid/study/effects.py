@@ -62,4 +62,5 @@ def share(replies: Tallies) -> Float[np.ndarray, " rows"]:
 
 
 def probability(log_odds: Float[np.ndarray, "*rows"]) -> Float[np.ndarray, "*rows"]:
-    return np.exp(-np.logaddexp(0, -log_odds))
+    with np.errstate(invalid="ignore"):  # A search leaves most segments without a value.
+        return np.exp(-np.logaddexp(0, -log_odds))

@@ -14,7 +14,7 @@ from jaxfid.core.errors import JaxfidError
 from jaxfid.data.earlier import earlier_tasks
 from jaxfid.data.messages import snake_case
 from jaxfid.data.plan import make_plan
-from jaxfid.data.tasks import holds_logs, load_task, read_logs
+from jaxfid.data.tasks import holds_logs, load_task
 
 SYSTEM, ASKED, THOUGHT = "You sell tea. Be brief.", "Is Assam in stock?", "I should look."
 RESULT, REPLY = {"id": "t-7", "note": "Ten left.\nCall Zoë."}, "Yes. Ten are left."
@@ -376,7 +376,6 @@ def test_the_replys_own_reasoning_is_named_or_used():
 
 def test_a_logged_call_is_there_to_be_explained():
     row = CHAT | {"messages": CHAT["messages"][:3]}
-    assert read_logs(TaskSettings(), [row])[0].reply == EXPECTED.messages[2]
     assert load(row, labels=["a", "b"]).logs[0].reply == EXPECTED.messages[2]
     with pytest.raises(JaxfidError, match="only a call of stock"):
         load(row)

@@ -105,7 +105,13 @@ READ = {
     },
     LETTERS: {
         "B": ["B", "(B)", "B) Paris", "b.", "A cat is a mammal, so the answer is B."],
-        None: ["A cat sat on a mat.", "A or B", "A. is wrong.", "B, the second option, fails."],
+        None: [
+            "A cat sat on a mat.",
+            "A or B",
+            "A. is wrong.",
+            "B, the second option, fails.",
+            *("A) is wrong. It is the second.", "A (Paris) is wrong.\nRome is.", "A - Incorrect"),
+        ],
     },
     ("positive", "negative"): {
         "positive": [

@@ -1,5 +1,6 @@
 """ablation.method=search, on made-up models whose every effect is known."""
 
+import json
 import re
 
 import numpy as np
@@ -278,6 +279,17 @@ def test_an_api_is_paid_once_and_no_more_than_the_quote(cli, tmp_path, monkeypat
         for command in ("run", "compare"):
             assert segments_of(cli(*arguments, f"command={command}")).equals(table)
         assert len(server.calls) == paid
+
+
+def test_a_local_models_choice_of_tool_is_searched(cli, tmp_path, tiny_models):
+    request = {"messages": [{"role": "user", "content": text_of(20)}], "tools": [{"name": "send"}]}
+    reply = {"role": "assistant", "tool_calls": [{"name": "send"}]}
+    (tmp_path / "log.jsonl").write_text(json.dumps({"request": request, "response": reply}))
+    arguments = ["explain", "log.jsonl", f"models=[{tiny_models[0]}]", "ablation.method=search"]
+    searched = segments_of(cli(*arguments, "ablation.budget=14"))["effect"].dropna()
+    truth = segments_of(cli(*arguments, "ablation.budget=21", "store=other"))["effect"]
+    assert 0 < len(searched) < truth.count() == 20
+    np.testing.assert_allclose(searched, truth[searched.index], rtol=1e-2)
 
 
 def test_gradients_propose_for_their_own_model_and_for_an_api(

@@ -7,7 +7,9 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 .PHONY: demo quick test lint docs wheel versions accelerator
 
 demo: .venv/.installed
-	$(BIN)/python -m jaxfid target=HuggingFaceTB/SmolLM2-360M-Instruct
+	$(BIN)/python -m jaxfid explain docs/examples/log.jsonl out=outputs/why
+	$(BIN)/python -m jaxfid task.path=docs/examples/reviews.csv 'ablation.fields=[text]' \
+		target=HuggingFaceTB/SmolLM2-360M-Instruct out=outputs/audit
 
 quick: .venv/.installed-quick
 	$(PYTEST) --quick

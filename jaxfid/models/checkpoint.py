@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -86,7 +86,13 @@ class Repository:
 
         revision = like.name if like else self.revision
         try:
-            return Path(snapshot_download(self.id, revision=revision, allow_patterns=[*patterns]))
+            with _one_progress_line(self.id) as bar:
+                files = [*patterns]
+                return Path(
+                    snapshot_download(
+                        self.id, revision=revision, allow_patterns=files, tqdm_class=bar
+                    )
+                )
         except errors.GatedRepoError:
             raise JaxfidError(
                 f"The model {self.id} is gated. Accept its licence on its Hugging Face page, "
@@ -111,6 +117,24 @@ class Repository:
                 f"The model {self.id!r} is no preset or folder, and cannot be fetched from "
                 f"{source} ({first_line(error)}). Check the name and the network, or give a folder."
             ) from None
+
+
+@contextmanager
+def _one_progress_line(name: str) -> Iterator[Any]:
+    """The hub would leave three bars for each fetch. Only that of the bytes shows, while it runs."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    with ExitStack() as bars:
+
+        class Bar(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                if options.get("name") != "huggingface_hub.snapshot_download":
+                    options["disable"] = True
+                line = f"Downloading {name} " + "{percentage:3.0f}%|{bar}| {n_fmt}B of {total_fmt}B"
+                super().__init__(*arguments, **options | {"bar_format": line, "leave": False})
+                bars.callback(self.close)
+
+        yield Bar
 
 
 @dataclass(frozen=True)

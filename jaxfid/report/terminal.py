@@ -1,8 +1,10 @@
 """The summary at the end of a run."""
 
+import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +14,7 @@ from rich.table import Table
 
 from jaxfid.core.digits import share, with_interval
 from jaxfid.core.errors import counted, listed, visible
+from jaxfid.core.notes import as_note
 from jaxfid.report.estimates import StandIn
 from jaxfid.report.page import EXPLORER
 from jaxfid.report.results import Results, Summary
@@ -24,6 +27,8 @@ from jaxfid.study.study import Study
 
 _MOST_LINES = 30
 _WIDEST_TEXT = 100
+#: Of an audit. With its progress lines and its pages' names, it then fits one screen.
+_MOST_WORDS = 145
 
 
 def console() -> Console:
@@ -47,32 +52,42 @@ def print_table(title: str, lines: Sequence[Mapping[str, object]], texts: int = 
 
 
 def print_results(result: Results) -> None:
-    study, names = result.study, result.study.names
+    study = result.study
     sizes = counted(len(study.prompts), "prompt"), counted(len(study.segments), "segment")
     title = f"{study.task.name}: {', '.join(sizes)}"
-    metrics = result.comparison.metrics.items()
-    main = (MEAN, *added_among(study.signals))
-    shown = [name for name, metric in metrics if not metric.cross or metric.surrogate in main]
-    figures = result.pair_figures[result.pair_figures["metric"].isin(shown)]
     if result.audit:
         _print_audit(title, result.audit, result.stand_in)
-    elif figures.empty:
-        _print_models(title, study)
-    elif len(figures) > _MOST_LINES:
-        _print_ranges(title, figures.assign(metric=result.comparison.pools(figures)))
     else:
-        _print_pairs(title, figures, names)
-        _print_gaps(result.comparison.headline, figures)
-    for note in study.notes:
-        _say(f"Note: {note}")
-    if study.skipped:
-        _say(f"Left out for all models: {len(study.skipped):,}: {listed(study.skipped_rows, 5)}.")
+        _print_comparison(title, result)
     for summary in result.summaries:
         _print_summary(summary)
 
 
 def print_pages(folder: Path) -> None:
     print(f"\nEvery prompt: {folder / EXPLORER}\nReport: {folder / 'report.html'}")
+
+
+def _print_comparison(title: str, result: Results) -> None:
+    study, metrics = result.study, result.comparison.metrics.items()
+    main = (MEAN, *added_among(study.signals))
+    shown = [name for name, metric in metrics if not metric.cross or metric.surrogate in main]
+    figures = result.pair_figures[result.pair_figures["metric"].isin(shown)]
+    if figures.empty:
+        _print_models(title, study)
+    elif len(figures) > _MOST_LINES:
+        _print_ranges(title, figures.assign(metric=result.comparison.pools(figures)))
+    else:
+        _print_pairs(title, figures, study.names)
+        _print_gaps(result.comparison.headline, figures)
+    for note in study.notes:
+        _say(f"Note: {note}")
+    for sentence in _left_out(study):
+        _say(sentence)
+
+
+def _left_out(study: Study) -> list[str]:
+    text = f"Left out for all models: {len(study.skipped):,}: {listed(study.skipped_rows, 3)}."
+    return [text] if study.skipped else []
 
 
 def _say(text: str, style: str | None = None) -> None:
@@ -83,20 +98,46 @@ def _say(text: str, style: str | None = None) -> None:
 
 
 def _print_audit(title: str, audit: AuditView, stand_in: StandIn | None) -> None:
-    advice = audit.recommendation
-    _say(f"\n{title}\nRecommendation: {advice.headline}", "bold")
-    if audit.verdict.leader:
-        _say(f"{audit.leader}, for {audit.verdict.leader.level.name}:")
-    for figure in audit.figures:
-        _say(f"  {figure}")
-    for sentence in (advice.caution, advice.next_step and f"Next: {advice.next_step}"):
-        if sentence:
-            _say(sentence)
-    # What the recommendation has said is not said again.
-    for paragraph in audit.paragraphs:
-        _say("\n" + paragraph.replace(f" {advice.caution}", ""))
+    advice, grid, study = audit.recommendation, audit.figure_grid, audit.comparison.study
+    opening = f"{title}\nRecommendation: {advice.headline}"
+    _say(f"\n{opening}", "bold")
+    lines = [dict(zip(grid.headings, map(str, line), strict=True)) for line in grid.lines]
+    if lines:
+        print_table(grid.title, lines, texts=grid.texts)
+    closing = [advice.caution, advice.next_step and f"Next: {advice.next_step}", audit.gate]
+    said = list(filter(None, closing))
+
+    notes = map(as_note, [*audit.cautions, *study.notes])
+    edits = audit.levels["attribution"]
+    remarks = [
+        "" if edits.level.measured else edits.answer,
+        *(audit.sections.sentences.get(name, [""])[0] for name in ("stopping", "change")),
+        *_left_out(study),
+        *(f"Caution: {note}" for note in notes if note.severity == "warning"),
+    ]
     if stand_in and stand_in.sentences:
-        _say("\n" + " ".join(stand_in.sentences))
+        said.append("The report shows how to explain new prompts with a stand-in.")
+    used = _words([opening, grid.title, *grid.headings, *map(str, chain(*grid.lines)), *said])
+    for sentence in [*said, *_within(_MOST_WORDS - used, list(filter(None, remarks)))]:
+        _say(sentence)
+
+
+def _within(words: int, remarks: list[str]) -> list[str]:
+    """All of them, or else the first sentence of those that have room. None goes uncounted."""
+    if _words(remarks) <= words:
+        return remarks
+    shown: list[str] = []
+    for remark in remarks:
+        first = re.split(r"(?<=\.) (?=[A-Z])", remark)[0]
+        if _words([*shown, first]) <= words:
+            shown.append(first)
+    rest = len(remarks) - len(shown)
+    more = f"{counted(rest, 'more caution')}." if rest else "the rest."
+    return [*shown, f"The report has {more}"]
+
+
+def _words(texts: Iterable[str]) -> int:
+    return sum(len(text.split()) for text in texts)
 
 
 def _estimate(heading: str, value: float, low: float, high: float) -> dict[str, str]:

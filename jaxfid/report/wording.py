@@ -1,6 +1,6 @@
 """An audit in words that need no knowledge of the paper: one view for every page and the terminal.
 
-It opens with a `Recommendation` and its four `Figure`s. Whatever limits an outcome is a `Note`.
+It opens with a `Recommendation` and its `Figure`s. Whatever limits an outcome is a `Note`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,10 +16,11 @@ from jaxfid.auditing.verdict import Verdict
 from jaxfid.core import Note
 from jaxfid.core.digits import share, with_interval, written
 from jaxfid.report.grids import Grid, estimate, make_grid, percent
-from jaxfid.report.sections import Sections, grouping_name, rule_name
-from jaxfid.report.text import MISSING, against, joined, known, number, quoted, span, with_verb
+from jaxfid.report.sections import Sections, grouping_name
+from jaxfid.report.text import against, joined, known, number, quoted, span, with_verb
 from jaxfid.signals.outputs import PRED, is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
+from jaxfid.stats.shares import Estimate
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 from jaxfid.study.versions import provenance
@@ -81,14 +82,18 @@ class Recommendation:
 
 
 class Figure(NamedTuple):
-    """One of the four that decide. `beside` is what its value is to be read against."""
+    """One of those that decide. `beside` is what its value is to be read against."""
 
     title: str
-    value: str = MISSING
-    beside: str = "not measured"
+    value: str
+    #: At 95%, where it has one.
+    interval: str
+    beside: str
 
     def __str__(self) -> str:
-        return f"{self.title}: {self.value} ({self.beside})."
+        interval = self.interval and f"95% interval {self.interval}"
+        beside = "; ".join(filter(None, (interval, self.beside)))
+        return f"{self.title}: {self.value}" + (f" ({beside})." if beside else ".")
 
 
 def reason_for(candidate: Candidate) -> str | None:
@@ -157,7 +162,16 @@ class AuditView:
             return []
         level, leader = self.verdict.leader
         edits = self.verdict.levels["attribution"].candidate(leader.name)
-        return self.levels[level.name].figures(leader, leader if leader.tops else edits)
+        return list(self.levels[level.name].figures(leader, leader if leader.tops else edits))
+
+    @property
+    def figure_grid(self) -> Grid:
+        lines = (
+            {"": title, "Value": value, "95% interval": interval, "Read against": beside}
+            for title, value, interval, beside in self.figures
+        )
+        level = self.verdict.leader.level.name if self.verdict.leader else None
+        return make_grid(f"{self.leader}, for {level}", lines, texts=4)
 
     @property
     def paragraphs(self) -> list[str]:
@@ -269,33 +283,30 @@ class LevelView:
             sentences.append(Note("not_measured", f"Not measured for {who}: {reason}."))
         return sentences
 
-    def figures(self, candidate: Candidate, edited: Candidate) -> list[Figure]:
-        """`edited` is the same model, at a level that has top segments."""
+    def figures(self, candidate: Candidate, edited: Candidate) -> Iterator[Figure]:
+        """Those that were measured. `edited` is the same model, at a level with top segments."""
         bar, top, (same, label_bar, constant) = self.level.bar, edited.top, candidate.labels
-        whole = f"{against(candidate.value, bar)} in all, against a bar of {bar:g}"
-        whole += ", but inverted" if candidate.inverted else ""
-        beyond = Figure(f"{self.statistic.capitalize()} beyond the baseline", beside=whole)
+        whole = Estimate(candidate.value, candidate.lo, candidate.hi)
+        title = self.statistic.capitalize() + (", inverted" if candidate.inverted else "")
+        yield _fidelity(title, whole, bar)
         if known(candidate.beyond.value):
-            value, lo, hi = with_interval(*candidate.beyond[:3], bar=bar / 2)
-            beside = f"95% interval {lo} to {hi}, " if lo else ""
-            beyond = Figure(beyond.title, value, f"{beside}against {bar / 2:g}; {whole}")
-        tops, labels = Figure("Same top segment"), Figure("Same label")
+            yield _fidelity("Beyond the baseline", candidate.beyond, bar / 2)
         if top.top1.prompts:
-            beside = span(top.top1)
-            if top.rule:
-                beside += f"; {share(top.top1_baseline)} with no model: {rule_name(top.rule)}"
+            beside = [f"{share(top.top1_baseline)} with no model"] if top.rule else []
             if top.unanswered:
-                beside += f"; {top.unanswered:,} prompts with no answer count as misses"
-            tops = Figure(tops.title, share(top.top1.value), beside)
-        beside = "no value is missing" if candidate.coverage == 1 else "the rest have no bound"
-        if candidate.bounded and candidate.bounded.measured:
-            beside = f"{against(candidate.bounded.value, bar)} with unlisted labels at their bound"
-        elif candidate.known < candidate.coverage:
-            beside = f"{share(candidate.known)} of what decides is known"
+                beside.append(f"{top.unanswered:,} unanswered count as misses")
+            yield _share("Same top segment", top.top1, "; ".join(beside))
         if same.prompts:
-            text = "it is constant" if constant else f"{span(same)}, against {share(label_bar)}"
-            labels = Figure(labels.title, share(same.value), text)
-        return [beyond, tops, Figure("Coverage", share(candidate.coverage), beside), labels]
+            needs = "it is constant" if constant else f"needs {share(label_bar)}"
+            yield _share("Same label", same, needs)
+        if candidate.bounded and candidate.bounded.measured:
+            filled = f"fidelity {against(candidate.bounded.value, bar)} with gaps filled"
+            yield Figure("Coverage", share(candidate.coverage), "", filled)
+        elif candidate.known < candidate.coverage:
+            seen = f"{share(candidate.known)} of what decides is known"
+            yield Figure("Coverage", share(candidate.coverage), "", seen)
+        else:
+            yield Figure("Coverage", share(candidate.coverage), "", "")
 
     def why_not(self, candidate: Candidate) -> Note | None:
         """Of one that was measured; None if it qualifies."""
@@ -426,3 +437,12 @@ class LevelView:
 
     def _named(self, candidates: Iterable[Candidate]) -> list[str]:
         return [self._names[candidate.name] for candidate in candidates]
+
+
+def _fidelity(title: str, fidelity: Estimate, bar: float) -> Figure:
+    value, lo, hi = with_interval(*fidelity[:3], bar=bar)
+    return Figure(title, value, f"{lo} to {hi}" if lo else "", f"needs {bar:g}")
+
+
+def _share(title: str, part: Estimate, beside: str) -> Figure:
+    return Figure(title, share(part.value), f"{share(part.lo)} to {share(part.hi)}", beside)

@@ -335,7 +335,8 @@ def test_an_audit_of_the_released_gpt_4o(cli, published_dir):
         assert table.loc[key, "value"] == pytest.approx(value, abs=5e-5)
         assert (table.loc[key, "n"], table.loc[key, "outcome"]) == (n, outcome)
     assert (table.loc["prediction", "outcome"] == "qualifies").sum() == 10
-    assert table.loc[("attribution", "published:qwen2.5-7b-instruct"), "reason"] in run.text
+    reason = table.loc[("attribution", "published:qwen2.5-7b-instruct"), "reason"]
+    assert reason in (run.out / "report.html").read_text()
     # There is no text, so the floor cannot claim to know lengths.
     assert not table["surface"].str.contains("length").any()
     line = table.loc["cross-level", "published:qwen2.5-7b-instruct"]

@@ -47,12 +47,13 @@ def test_a_no_comes_with_a_next_step(audit):
     assert result.recommendation.next_step.startswith("Add 120 rows")
 
 
-def test_the_four_figures_lead(audit):
+def test_the_figures_that_decide_lead(audit):
     result = audit([model("good", 0.9)], rows(180))
     edits, answers = (level(result, name).loc["good"] for name in ("attribution", "prediction"))
-    shares = (f"{share:.0%}" for share in (edits["top1"], 1, answers["same_label"]))
+    shares = (f"{share:.0%}" for share in (edits["top1"], answers["same_label"], 1))
     figures = result._results.audit.figures
-    assert [figure.value for figure in figures] == [f"{edits['beyond_floor']:.2f}", *shares]
+    fidelities = (f"{edits[column]:.2f}" for column in ("value", "beyond_floor"))
+    assert [figure.value for figure in figures] == [*fidelities, *shares]
     assert result.summary.split("\n\n")[1].splitlines() == list(map(str, figures))
     assert result.recommendation.next_step is None
 

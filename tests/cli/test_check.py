@@ -40,7 +40,8 @@ def test_check_foretells_the_run(cli, server, tiny_models, monkeypatch):
         "GB of weights",
         "Quote: 5 calls (0 more are cached)",
         "about $0.0",
-        "A verdict needs 30 distinct prompts, and there are 2",
+        "A verdict needs 30 distinct prompts, and a yes needs 180.",
+        "there are 2.",
     ):
         assert shown in text
     assert cli(*arguments).json()["skipped"][0]["row"] == 1
@@ -61,7 +62,7 @@ def test_rows_that_differ_in_their_system_message_alone_are_told_apart(cli, serv
         *task, f"models=[openai:m,{tiny_models[0]}]", "target=openai:m", "command=check"
     ).text
     assert "left out for all models: 1: row 1 (" in text
-    assert "distinct prompts, and there are 2" in text
+    assert "as one, there are 2." in text
 
 
 def test_check_needs_no_weights_at_all(cli, server, tiny_models):
@@ -98,3 +99,15 @@ def test_a_wrong_audit_key_fails_the_check(cli, server):
     assert "cross_metric" in cli(*arguments, "audit.cross_metric=attn", fails=True).text
     assert "topic" in cli(*arguments, "audit.by=[topic]", fails=True).text
     assert "Unknown target" in cli(*arguments, "target=openai:c", fails=True).text
+
+
+def test_near_copies_count_as_one_prompt(cli, server):
+    texts = [
+        "The parcel for order {} came a week late and was left out in the rain.",
+        "I was charged twice on invoice {} and nobody has answered my letters.",
+    ]
+    lines = (json.dumps({"text": text.format(1000 + n)}) for n in range(100) for text in texts)
+    Path("rows.jsonl").write_text("\n".join(lines))
+    task = ("task=custom", "task.path=rows.jsonl", "task.labels=[yes,no]")
+    text = cli(*task, "models=[openai:a,openai:b]", "target=openai:b", "command=check").text
+    assert "200 prompts" in text and "as one, there are 2." in text

@@ -155,7 +155,7 @@ def test_an_adapter_on_the_hub_is_fetched_with_its_tokenizer(made, lora, tmp_pat
     import huggingface_hub
     from huggingface_hub.utils import filter_repo_objects
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, tqdm_class):
         assert name == "own/lora" and revision in ("v2", "commit")
         (folder := tmp_path / "commit").mkdir(exist_ok=True)
         names = [path.name for path in lora.iterdir()]

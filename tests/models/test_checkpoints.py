@@ -290,7 +290,7 @@ def test_a_template_that_the_hubs_cache_lacks_is_fetched_once(folder, monkeypatc
     template, fetches = (folder / "chat_template.jinja").read_text(), []
     (folder / "chat_template.jinja").unlink()
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, tqdm_class):
         fetches.append(name)
         if name == "own/chat" and "chat_template.*" in allow_patterns:
             (folder / "chat_template.jinja").write_text(template)

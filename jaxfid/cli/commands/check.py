@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 
+from jaxfid.auditing.decision import FEWEST_TO_QUALIFY
 from jaxfid.config.api import BudgetSettings
 from jaxfid.core import Conversation, Job, Readout
 from jaxfid.core.errors import JaxfidError, counted, listed
+from jaxfid.data.copies import distinct_prompts
 from jaxfid.data.plan import Plan, make_plan
 from jaxfid.data.tasks import Task
 from jaxfid.engine.tree import shared_length
@@ -119,10 +121,17 @@ def _print_models(
         except JaxfidError as error:  # The other models are still worth seeing.
             workspace.failures[source.name] = error
             print("This model cannot run; the reason follows at the end.")
-    distinct = len({_row_of(workspace, job.prompt).question for job in jobs})
-    if workspace.settings.target and distinct < FEWEST_PROMPTS:
-        print(f"\nA verdict needs {FEWEST_PROMPTS} distinct prompts, and there are {distinct}.")
+    if workspace.settings.target:
+        _print_enough([_row_of(workspace, job.prompt) for job in jobs])
     return quotes
+
+
+def _print_enough(prompts: Sequence[Conversation]) -> None:
+    if (distinct := len(set(distinct_prompts(prompts)))) < FEWEST_TO_QUALIFY:
+        print(
+            f"\nA verdict needs {FEWEST_PROMPTS} distinct prompts, and a yes needs "
+            f"{FEWEST_TO_QUALIFY}. With near-copies as one, there are {distinct}."
+        )
 
 
 def _rejected(

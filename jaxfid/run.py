@@ -34,6 +34,7 @@ from jaxfid.report.files import (
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import manifest_of, recording_spend
 from jaxfid.report.results import Results, Summary
+from jaxfid.report.tables import with_levels
 from jaxfid.runtime import devices
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.collecting import Collector
@@ -352,6 +353,7 @@ def analyse(
         verdict = judge(comparison, target, settings, stopping, earlier)
     cases = verdict.worst if verdict else first_cases(study, settings.audit.examples)
     findings = [analysis.run(comparison) for analysis in analyses.due(chosen, study)]
+    findings = [with_levels(finding, verdict) for finding in findings] if verdict else findings
     return Results(comparison, findings, verdict, cases)
 
 

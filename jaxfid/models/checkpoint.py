@@ -121,7 +121,7 @@ class Repository:
 
 @contextmanager
 def _one_progress_line(name: str) -> Iterator[Any]:
-    """The hub would leave three bars for each fetch. Only that of the bytes shows, while it runs."""
+    """The hub would leave three bars for each fetch. Only the bytes show, while they come."""
     from huggingface_hub.utils.tqdm import tqdm
 
     with ExitStack() as bars:

@@ -125,9 +125,7 @@ class StandIn:
 
     def section(self, study: Study, prefix: str) -> Section | None:
         """`prefix` starts the names of this task's files."""
-        if self._trained is None:
-            return Section("Stand-in", [self.reason or ""], [], name="Stand-in")
-        if not self.sentences:
+        if self._trained is None or not self.sentences:
             return None
         grids = []
         for calls, held_out in self._trained.held_out.items():
@@ -152,9 +150,10 @@ class StandIn:
             title="Explain new prompts with a stand-in",
             name="Stand-in",
             sentences=self.sentences,
-            grids=grids,
-            key="Every figure is of prompts that the fit had not seen, and brackets hold 95% "
-            "intervals. To use it on rows of your own, where FOLDER is this page’s:",
+            grids=[],
+            folded=grids,
+            folded_title="Its figures, with 95% intervals, on prompts that the fit had not seen",
+            key="To use it on rows of your own, where FOLDER is this page’s:",
             command=f"jaxfid command=apply stand_in.path=FOLDER/{prefix}{FILE} task.path=NEW_ROWS",
         )
 

@@ -1,19 +1,21 @@
 """Single prompts with their attributions painted on, and the sources of a response."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from markupsafe import Markup, escape
 
-from jaxfid.auditing.breakdown import Case
+from jaxfid.auditing.breakdown import Case, disagreement
+from jaxfid.auditing.top import choices_among
 from jaxfid.core import Conversation, Message
 from jaxfid.core.errors import visible
-from jaxfid.report.text import plain
+from jaxfid.report.text import plain, quoted
 from jaxfid.study.assemble import SENTENCE_LOG_PROBS
 from jaxfid.study.attributions import Attributions
+from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 
 _MOST_SIDES = 3
@@ -26,7 +28,8 @@ _LEAST_SCALE = 3.0
 _MOST_REPAINTED = 200_000
 _FOR, _AGAINST = "0,114,178", "213,94,0"
 #: Of a longer message, an example shows this many characters around its strongest segment.
-_MOST_CHARACTERS = 6000
+MOST_CHARACTERS = 6000
+_STRONGEST = ";outline:2px solid;border-radius:2px"
 _NONE = pd.DataFrame(columns=["start", "end", "attribution"], dtype=float)
 
 
@@ -40,6 +43,9 @@ class Legend:
     kind: str
     #: What a reader of single prompts must know.
     caveat: str
+    #: What blue text does, and what orange text does.
+    raises: str
+    lowers: str
 
     @classmethod
     def of(cls, shown: Attributions) -> "Legend":
@@ -49,7 +55,12 @@ class Legend:
             "sure to show a change. Other models are shown as they would be expected to look with "
             "as many replies."
         )
-        return cls(shown.unit, shown.meaning, shown.objective.kind, caveat if shown.replies else "")
+        objective, ways = shown.objective, [f"raises {shown.meaning}", "lowers it"]
+        if objective.two_labels and objective.chosen is None:
+            ways = [f"pushes towards {quoted(label)}" for label in objective.labels]
+        return cls(
+            shown.unit, shown.meaning, objective.kind, caveat if shown.replies else "", *ways
+        )
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,6 @@ class Side:
     chosen: str | None
     #: The held-out R², where the attributions come from a fit.
     fit: float | None
-    scale: float | None
     #: Each message's speaker, and its painted text.
     messages: list[tuple[str, Markup]]
 
@@ -110,21 +120,66 @@ def first_cases(study: Study, count: int) -> list[Case]:
     return [Case(row, list(study.models)[:_MOST_SIDES]) for row in rows.tolist()]
 
 
-def make_examples(shown: Attributions, cases: Iterable[Case], whole: bool = False) -> list[Example]:
-    """With `whole`, no message is shortened or left out."""
-    return [_Painter(shown, row, models, whole).example() for row, models in cases]
+def typical_case(comparison: Comparison, shown: Attributions, candidate: str) -> list[Case]:
+    """The prompt of median disagreement with the target, if any has text and attributions."""
+    study = comparison.study
+    gaps = pd.Series(disagreement(comparison, shown, candidate), list(study.answers))
+    painted_rows = study.segments.dropna(subset="text")["row"]
+    rows = gaps[gaps.index.isin(painted_rows)].dropna().sort_values(kind="stable").index.tolist()
+    return [Case(rows[len(rows) // 2], (shown.reference, candidate))] if rows else []
 
 
-def least_scale(shown: Attributions) -> float:
-    return _LEAST_SCALE if shown.objective.by_sentence else 0
+def make_examples(
+    shown: Attributions,
+    cases: Sequence[Case],
+    eligible: Bool[np.ndarray, " segments"] | bool = True,
+    most: int | None = MOST_CHARACTERS,
+) -> list[Example]:
+    """A message is cut to the `most` characters. With None, none is cut or left out."""
+    names = {name for case in cases for name in case.models}
+    tops = {name: top_segments(shown, name, eligible) for name in names}
+    return [
+        _Painter(shown, row, {name: tops[name] for name in models}, most).example()
+        for row, models in cases
+    ]
+
+
+def colour_scale(shown: Attributions, name: str) -> float | None:
+    """A model's largest attribution, unless a few outliers would leave all the others pale."""
+    attributions = shown.by_segment[name]
+    sizes = np.abs(attributions[np.isfinite(attributions)])
+    if not sizes.size:
+        return None
+    least = _LEAST_SCALE if shown.objective.by_sentence else 0
+    return float(max(min(sizes.max(), 3 * np.sqrt(np.mean(sizes**2))), least))
+
+
+def top_segments(
+    shown: Attributions, name: str, eligible: Bool[np.ndarray, " segments"] | bool
+) -> Bool[np.ndarray, " segments"]:
+    """Each prompt's strongest, as an audit counts it. A tie has none."""
+    kept = shown.study.applies(name) & eligible
+    choices = choices_among(shown.study, name, kept, shown.by_segment[name])
+    tops = np.zeros(len(kept), bool)
+    tops[kept] = choices.is_top & (choices.offered & (choices.tops == 1))[choices.owner]
+    return tops
 
 
 class _Painter:
-    def __init__(self, shown: Attributions, row: int, models: Sequence[str], whole: bool) -> None:
-        self.shown, self.row, self.models, self.whole = shown, row, models, whole
+    """`tops` has the top segments of each model that is shown."""
+
+    def __init__(
+        self,
+        shown: Attributions,
+        row: int,
+        tops: Mapping[str, Bool[np.ndarray, " segments"]],
+        most: int | None,
+    ) -> None:
+        self.shown, self.row, self.tops, self.most = shown, row, tops, most
         self.study, self.names = shown.study, shown.study.names
         self.at = list(self.study.answers).index(row)
         self.prompt = self.study.conversations.get(row)
+        self.scales = {name: colour_scale(shown, name) or 0 for name in tops}
 
     def example(self) -> Example:
         study, prompt = self.study, self.prompt
@@ -136,34 +191,24 @@ class _Painter:
             explained=None if chosen is None else self._label(chosen),
             options=list(prompt.options) if prompt else [],
             cut_short=self.row in study.cut_short,
-            sides=self._sides(),
+            sides=[self._side(name) for name in self.tops],
             sentences=self._sentences(),
         )
 
     def _label(self, places: Float[np.ndarray, " prompts"]) -> str | None:
         return plain(self.study.label_names(places)[self.at])
 
-    def _sides(self) -> list[Side]:
-        study, here = self.study, self.study.owner == self.at
-        values = pd.DataFrame({name: self.shown.by_segment[name] for name in self.models})
-        # The strongest attribution on any side, in each model's here units.
-        typical = np.sqrt((values**2).mean())
-        scales = typical * (values[here] / typical).abs().max().max()
-        scales = scales.clip(lower=least_scale(self.shown))
-        sides = []
-        for name in self.models:
-            scores = study.models[name]
-            segments = study.segments.assign(attribution=values[name])[here & study.applies(name)]
-            side = Side(
-                model=self.names[name],
-                value=plain(self.shown.values[name][self.at]),
-                chosen=self._label(scores.choice),
-                fit=plain(study.fit_quality(name)[self.at]),
-                scale=plain(scales[name]),
-                messages=self._messages(segments, scales[name]),
-            )
-            sides.append(side)
-        return sides
+    def _side(self, name: str) -> Side:
+        study, shown = self.study, self.shown
+        segments = study.segments.assign(attribution=shown.by_segment[name], top=self.tops[name])
+        segments = segments[(study.owner == self.at) & study.applies(name)]
+        return Side(
+            model=self.names[name],
+            value=plain(shown.values[name][self.at]),
+            chosen=self._label(study.models[name].choice),
+            fit=plain(study.fit_quality(name)[self.at]),
+            messages=self._messages(segments, self.scales[name]),
+        )
 
     def _sentences(self) -> list[Sentence]:
         study = self.study
@@ -173,7 +218,7 @@ class _Painter:
         links = study.links[study.links["prompt"] == self.at]
         values = {
             name: pd.Series(study.sources(name))[links.index]
-            for name in self.models
+            for name in self.tops
             if study.models[name].has(SENTENCE_LOG_PROBS)
         }
         size = len(sentences) * len(values) * sum(len(turn.text) for turn in self.prompt.turns)
@@ -184,8 +229,7 @@ class _Painter:
             for name, sources in values.items():
                 segments = study.segments.iloc[here["segment"]]
                 segments = segments.assign(attribution=sources[here.index].to_numpy())
-                # One scale for all sentences, so that segment with no source stays pale.
-                scale = np.maximum(sources.abs().max(), least_scale(self.shown))
+                scale = self.scales[name]
                 log_prob = study.models[name].by_prompt(SENTENCE_LOG_PROBS)[self.at, number]
                 messages = self._messages(segments, scale) if repaints and len(here) else []
                 top = _strongest(segments, scale)
@@ -200,8 +244,8 @@ class _Painter:
         spans, messages = segments.dropna(subset="start"), []
         for turn, message in enumerate(self.prompt.turns):
             here = spans[spans["turn"] == turn]
-            if message.role != "system" or len(here) or (self.whole and message.text):
-                text = painted(message.text, here, scale, self.whole)
+            if message.role != "system" or len(here) or (self.most is None and message.text):
+                text = painted(message.text, here, scale, self.most)
                 if message.tool_calls:
                     text += painted(tool_calls_text(message))
                 messages.append((speaker(self.prompt, turn), text))
@@ -243,22 +287,22 @@ def _without_text(segments: pd.DataFrame, scale: float) -> Markup:
 
 
 def painted(
-    text: str, segments: pd.DataFrame = _NONE, scale: float = 1, whole: bool = False
+    text: str, segments: pd.DataFrame = _NONE, scale: float = 1, most: int | None = MOST_CHARACTERS
 ) -> Markup:
     """Blue raises the readout, and orange, underlined, lowers it.
 
-    `segments` has start, end and attribution; the strongest colour stands for `scale`.
+    `segments` has start, end, attribution and perhaps top, which is framed. The strongest
+    colour stands for `scale`.
     """
     first, last = 0, len(text)
-    if not whole and len(text) > _MOST_CHARACTERS:
-        sizes = segments["attribution"].abs().fillna(0).to_numpy()
-        middle = int(segments["start"].iloc[sizes.argmax()]) if len(sizes) else 0
-        first = max(middle - _MOST_CHARACTERS // 2, 0)
-        last = min(first + _MOST_CHARACTERS, len(text))
+    spans = segments.assign(top=segments.get("top", False))[["start", "end", "attribution", "top"]]
+    if most and len(text) > most:
+        sizes = spans["attribution"].abs().fillna(0).mask(spans["top"], np.inf).to_numpy()
+        middle = int(spans["start"].iloc[sizes.argmax()]) if len(sizes) else 0
+        first = max(min(middle - most // 2, len(text) - most), 0)
+        last = first + most
     pieces, done = [_omitted(first)], first
-    for start, end, value in segments.sort_values("start")[
-        ["start", "end", "attribution"]
-    ].itertuples(index=False):
+    for start, end, value, is_top in spans.sort_values("start").itertuples(index=False):
         start, end = max(start, first), min(end, last)
         if start >= end:
             continue
@@ -267,7 +311,7 @@ def painted(
             style = f"background:rgba({_FOR if value > 0 else _AGAINST},{strength:.2f})"
             if value < 0 and strength > 0.05:
                 style += ";text-decoration:underline dotted"
-            title = f"{value:+.3f}"
+            style, title = style + _STRONGEST * is_top, f"{value:+.3f}"
         else:
             style, title = "color:#888", "not measured"
         span = Markup('<span style="{}" title="{}">{}</span>').format(

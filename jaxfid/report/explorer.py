@@ -14,14 +14,12 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxfid.auditing.breakdown import disagreement
-from jaxfid.auditing.top import choices_among
 from jaxfid.core import Conversation
 from jaxfid.core.errors import visible
 from jaxfid.report.estimates import StandIn
-from jaxfid.report.examples import Legend, least_scale, speaker, tool_calls_text
+from jaxfid.report.examples import Legend, colour_scale, speaker, tool_calls_text, top_segments
 from jaxfid.report.html import scripted
 from jaxfid.report.results import Results
-from jaxfid.signals.outputs import ATTR
 from jaxfid.study.assemble import SENTENCE_LOG_PROBS
 from jaxfid.study.attributions import Attributions
 
@@ -98,8 +96,7 @@ def make_explorer(result: Results, unit: str) -> Explorer:
     shown, comparison = result.attributions, result.comparison
     study, first = shown.study, shown.reference
     leading = [name for case in result.cases[:1] for name in case.models]
-    # As in an audit's figures, so that the filter for top segments counts what they count.
-    eligible = comparison.varying(ATTR) if result.verdict else np.ones(len(study.segments), bool)
+    eligible = result.eligible
     ordered = _InTextOrder(shown, eligible)
     columns = [
         ordered.column(name, None if name == first else disagreement(comparison, shown, name))
@@ -118,14 +115,6 @@ def make_explorer(result: Results, unit: str) -> Explorer:
         models=columns,
         stand_in=ordered.estimates(stand_in, first) if stand_in and stand_in.sentences else None,
     )
-
-
-def colour_scale(attributions: Float[np.ndarray, " segments"], least: float) -> float | None:
-    """The largest attribution, unless a few outliers would leave all the others pale."""
-    sizes = np.abs(attributions[np.isfinite(attributions)])
-    if not sizes.size:
-        return None
-    return float(max(min(sizes.max(), 3 * np.sqrt(np.mean(sizes**2))), least))
 
 
 class _InTextOrder:
@@ -170,7 +159,7 @@ class _InTextOrder:
     def column(self, name: str, gaps: Float[np.ndarray, " prompts"] | None) -> Column:
         study, scores = self.study, self.study.models[name]
         attributions = self.shown.by_segment[name]
-        scale = colour_scale(attributions, least_scale(self.shown))
+        scale = colour_scale(self.shown, name)
         # Enough to paint with, however small a model's attributions are.
         digits = max(3, 2 - int(np.floor(np.log10(scale)))) if scale else 3
         values = _values(attributions[self.segments.index], digits)
@@ -202,10 +191,7 @@ class _InTextOrder:
         ]
 
     def _tops(self, name: str) -> list[int | None]:
-        applies = self.study.applies(name) & self.eligible
-        choices = choices_among(self.study, name, applies, self.shown.by_segment[name])
-        alone = (choices.offered & (choices.tops == 1))[choices.owner]
-        tops = self.segments.loc[np.flatnonzero(applies)[choices.is_top & alone]]
+        tops = self.segments.loc[np.flatnonzero(top_segments(self.shown, name, self.eligible))]
         numbers = dict(zip(tops["prompt"].tolist(), tops["number"].tolist(), strict=True))
         return [numbers.get(prompt) for prompt in range(len(self.spans))]
 

@@ -94,6 +94,8 @@ class Section:
     #: Tables that few readers need.
     folded: list[Grid] = field(default_factory=list)
     folded_title: str = ""
+    #: Whether only its title shows at first.
+    is_closed: bool = False
 
 
 def make_grid(title: str, lines: Iterable[Mapping[str, object]], texts: int = 1) -> Grid:

@@ -1,6 +1,7 @@
 """What a notebook shows of each result: HTML with no script, whose style reaches nothing else."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -22,7 +23,7 @@ _EXAMPLES, _MOST_LINES = 3, 40
 def explanation_view(study: Study) -> str:
     """The first prompt, whole, with all models side by side."""
     cases = [Case(next(iter(study.answers)), list(study.models))]
-    return _view(**_painted(Attributions.of(study, None), cases, whole=True), named=False)
+    return _view(**_painted(Attributions.of(study, None), cases, most=None), named=False)
 
 
 def scores_view(study: Study, analyses: Iterable[str]) -> str:
@@ -42,10 +43,11 @@ def scores_view(study: Study, analyses: Iterable[str]) -> str:
 
 def comparison_view(result: Results, analyses: Iterable[str]) -> str:
     """An audit opens with its recommendation, and any other comparison with its figures."""
-    parts = _scope(result.study, analyses) | _painted(result.attributions, result.cases[:_EXAMPLES])
+    painted = _painted(result.attributions, result.cases[:_EXAMPLES], eligible=result.eligible)
+    parts = _scope(result.study, analyses) | painted
     if result.audit is None:
         return _view(**parts, grids=[_pairs(result.pair_figures, result.study.names)])
-    return _view(**parts, audit=result.audit, grids=result.audit.grids)
+    return _view(**parts, audit=result.audit, grids=[result.audit.figure_grid, *result.audit.grids])
 
 
 def finding_view(finding: Finding, names: Mapping[str, str]) -> str:
@@ -67,8 +69,8 @@ def _view(**parts: object) -> str:
     return rendered("notebook.html", **{"named": True, **texts, **lists, **parts})
 
 
-def _painted(shown: Attributions, cases: Sequence[Case], whole: bool = False) -> dict[str, object]:
-    return {"legend": Legend.of(shown), "examples": make_examples(shown, cases, whole)}
+def _painted(shown: Attributions, cases: Sequence[Case], **options: Any) -> dict[str, object]:
+    return {"legend": Legend.of(shown), "examples": make_examples(shown, cases, **options)}
 
 
 def _scope(study: Study, analyses: Iterable[str]) -> dict[str, object]:

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from jaxfid.core.errors import counted
+from jaxfid.core.notes import as_note
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.paper.analyses.charts import metric_name
 from jaxfid.paper.analyses.claims import (
@@ -19,7 +20,7 @@ from jaxfid.paper.analyses.claims import (
     Opening,
     opening_of,
 )
-from jaxfid.report.examples import Legend, make_examples
+from jaxfid.report.examples import Legend, make_examples, typical_case
 from jaxfid.report.grids import Cell, Grid, Section, estimate, make_grid, percent
 from jaxfid.report.html import Outline, rendered
 from jaxfid.report.results import Results
@@ -33,6 +34,8 @@ EXPLORER = "explore.html"
 _PICTURE_BYTES = 12_000_000
 #: A median over pairs of which one rests on fewer of its cases says so.
 _THIN_COVERAGE = 0.5
+#: Of each message, in the prompt that opens an audit.
+_OPENING_CHARACTERS = 700
 _GROUPS = {
     "all pairs": "All pairs of models",
     "open to closed": "From an open model to a closed one",
@@ -79,9 +82,19 @@ class TaskPart:
         action = "replaced" if study.ablation.replacement else "deleted"
         self.action = "edited" if "intervention" in plugged_in else action
         self.legend = Legend.of(result.attributions)
-        self.examples = make_examples(result.attributions, result.cases)
-        # An audit has its provenance among its cautions.
-        self.notes = study.notes if audit else [*provenance(study), *study.notes]
+        shown, eligible = result.attributions, result.eligible
+        examples = make_examples(shown, result.cases, eligible)
+        # The first prompt opens the page. An audit's are its worst, so a typical one does.
+        self.opening, self.examples = examples[:1], examples[1:]
+        if audit and (leader := audit.verdict.leader_name):
+            typical = typical_case(result.comparison, shown, leader)
+            self.opening = make_examples(shown, typical, eligible, _OPENING_CHARACTERS)
+            self.examples = examples
+        notes = list(
+            map(as_note, [*(audit.cautions if audit else provenance(study)), *study.notes])
+        )
+        self.cautions = [note for note in notes if note.severity == "warning"]
+        self.notes = [note for note in notes if note.severity == "info"]
         self.plots: list[Plot] = []
 
     @cached_property
@@ -101,13 +114,23 @@ class TaskPart:
         return {name: spelling for name, spelling in spellings.items() if spelling != name}
 
     @property
+    def unmeasured(self) -> list[str]:
+        """Why each thing is absent."""
+        levels = self.audit.levels.values() if self.audit else ()
+        sentences = [view.answer for view in levels if not view.level.measured]
+        if (stand_in := self.result.stand_in) and stand_in.reason:
+            sentences.append(stand_in.reason)
+        absent = (plot for plot in self.plots if plot.finding.reason)
+        return sentences + [f"{plot.finding.analysis.title}. {plot.lacks}" for plot in absent]
+
+    @property
     def sections(self) -> list[Section]:
         sections, stand_in = [self._sampling()], self.result.stand_in
         if self.audit:
             parts = self.audit.sections
-            sections += [parts.change(), parts.top(self.unit)]
+            sections += [parts.change(), parts.stopping()]
             sections += [stand_in.section(self.study, self.prefix) if stand_in else None]
-            sections += [parts.drivers(self.unit), parts.labels(), parts.stopping()]
+            sections += [parts.drivers(self.unit), parts.top(self.unit), parts.labels()]
         return list(filter(None, sections))
 
     def _sampling(self) -> Section | None:
@@ -166,7 +189,7 @@ def opening_for(results: Sequence[Results]) -> Opening | None:
 
 
 def _overview(tasks: Sequence[TaskPart], opening: Opening | None) -> list[Section]:
-    """What stands before the contents."""
+    """What stands before each task's part."""
     sections = [_verdicts(tasks)] if len(tasks) > 1 and any(task.audit for task in tasks) else []
     if opening and (grids := fidelity_grids(opening)):
         title = "Fidelity across the tasks" if len(tasks) > 1 else "Fidelity at a glance"

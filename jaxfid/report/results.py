@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from jaxfid.auditing.breakdown import Case
 from jaxfid.auditing.stand_in.training import Declined, Trained
@@ -13,6 +15,7 @@ from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.estimates import StandIn
 from jaxfid.report.tables import audit_tables
 from jaxfid.report.wording import AuditView
+from jaxfid.signals.outputs import ATTR
 from jaxfid.study.attributions import Attributions
 from jaxfid.study.fidelity import Comparison, by_field
 from jaxfid.study.study import Study
@@ -48,6 +51,12 @@ class Results:
     @cached_property
     def attributions(self) -> Attributions:
         return Attributions.of(self.study, self.comparison.target)
+
+    @property
+    def eligible(self) -> Bool[np.ndarray, " segments"]:
+        """The segments that may be marked as the top. An audit leaves fixed text aside."""
+        every = np.ones(len(self.study.segments), bool)
+        return self.comparison.varying(ATTR) if self.verdict else every
 
     @cached_property
     def audit(self) -> AuditView | None:

@@ -131,7 +131,8 @@ class Sections:
         return Section(
             title=f"How often the top {unit} is the same",
             name=f"Top {unit}",
-            sentences=self.sentences["top"],
+            sentences=[],
+            is_closed=True,
             grids=grids[False],
             key=f"The top {unit} is the one whose edit moves a model most, in either direction, "
             "fixed text aside. A prompt that a candidate has no answer for is a miss. "
@@ -191,6 +192,7 @@ class Sections:
         return Section(
             title=f"What drives {self._target}",
             name="What drives the target",
+            is_closed=True,
             sentences=[],
             grids=[make_grid("", lines, texts=2)],
             key=f"“Share of the effect” is of all the attributions of {self._target}, added up "
@@ -215,6 +217,7 @@ class Sections:
         return Section(
             title="Which labels the models choose",
             name="Labels",
+            is_closed=True,
             sentences=[],
             grids=[*matrices[:1], make_grid("Against the true answers", lines)],
             folded=matrices[1:],

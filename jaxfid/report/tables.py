@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from jaxfid.auditing.levels import Candidate, Labels, Level
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import TopMatch
 from jaxfid.auditing.verdict import Verdict
+from jaxfid.paper.analyses.base import Finding
+from jaxfid.paper.analyses.controls import BEST_FIT, BEST_MODEL, BEYOND
 from jaxfid.report.sections import (
     TOP_GAPS,
     by_contest,
@@ -99,6 +101,27 @@ def audit_tables(verdict: Verdict) -> dict[str, pd.DataFrame]:
             for number, (look, left) in enumerate(verdict.stopping.looks, 1)
         )
     return tables
+
+
+def with_levels(finding: Finding, verdict: Verdict) -> Finding:
+    """The plot of baselines opens with prediction and attribution, in the verdict's own figures."""
+    if finding.analysis.name != "baselines" or finding.table is None:
+        return finding
+    lines = []
+    for level in verdict.levels.values():
+        if level.metric.cross or not level.measured:
+            continue
+        best = level.measured[0]
+        shared = {"metric": level.metric.name, "target": verdict.target, "n": best.n}
+        model, features = shared | {"surrogate": best.name}, ", ".join(best.floor.features)
+        beyond = dict(zip(("value", "lo", "hi"), best.beyond, strict=False))
+        lines += [
+            shared | {"predictor": BEST_FIT, "value": best.floor.baseline, "features": features},
+            model | {"predictor": BEST_MODEL, "value": best.value, "lo": best.lo, "hi": best.hi},
+            model | {"predictor": BEYOND, **beyond},
+        ]
+    table = pd.DataFrame([*lines, *finding.table.to_dict("records")], columns=finding.table.columns)
+    return replace(finding, table=table)
 
 
 def verdict_json(audit: AuditView, tables: dict[str, pd.DataFrame]) -> dict[str, Any]:

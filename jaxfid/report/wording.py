@@ -135,10 +135,15 @@ class AuditView:
             claim = "is shown to be" if leader.outcome == "undecided" else "is"
             headline = f"No candidate {claim} a faithful surrogate for {self.target}"
             headline += " yet." if leader.outcome == "undecided" else " in what was measured."
-            nearest = f"For {level.name}, {self.leader} comes nearest."
-            return Recommendation(
-                None, None, headline, nearest, view.why_not(leader), view.next_step(leader)
-            )
+            nearest, why = f"For {level.name}, {self.leader} comes nearest.", view.why_not(leader)
+            # An open question of answers must not hide a clear no on explaining.
+            is_open = level.name == "prediction" and leader.outcome == "undecided"
+            if is_open and why and edits.level.outcome == "fails":
+                headline = f"No candidate explains {self.target}. Whether one predicts its answers "
+                headline += "is undecided."
+                failed = edits.why_not(edits.level.measured[0])
+                why = Note(why.code, f"For attribution, {failed} For prediction, {why}")
+            return Recommendation(None, None, headline, nearest, why, view.next_step(leader))
         headline = _USES[level.name].format(candidate=self.leader, target=self.target)
         step: str | None = None
         answers = self.verdict.levels["prediction"].candidate(leader.name)
@@ -282,6 +287,12 @@ class LevelView:
             who = joined(names) if len(names) < 3 else f"{len(names)} candidates"
             sentences.append(Note("not_measured", f"Not measured for {who}: {reason}."))
         return sentences
+
+    @property
+    def reasons(self) -> list[Note]:
+        """The details that no table shows."""
+        notes = (detail for detail in self.details if isinstance(detail, Note))
+        return [note for note in notes if note.code != "not_measured"]
 
     def figures(self, candidate: Candidate, edited: Candidate) -> Iterator[Figure]:
         """Those that were measured. `edited` is the same model, at a level with top segments."""

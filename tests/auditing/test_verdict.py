@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.made_up import level, model, rows
+from support.made_up import level, logits, model, rows
 from support.simulated import codes, typed
 
 from jaxfid import JaxfidError
@@ -45,6 +45,19 @@ def test_a_no_comes_with_a_next_step(audit):
     result = audit([model("good", 0.95)])
     assert level(result, "attribution").loc["good", "more_prompts"] == 120
     assert result.recommendation.next_step.startswith("Add 120 rows")
+
+
+def test_a_clear_no_on_explaining_leads_while_prediction_is_open(audit):
+    def whole_prompts_alone(values, text):
+        return values if text.count(".") == 3 else 20 * logits(text, "other")
+
+    result = audit([model("half", change=whole_prompts_alone)], rows(60))
+    outcomes = [
+        level(result, name).loc["half", "outcome"] for name in ("prediction", "attribution")
+    ]
+    assert outcomes == ["undecided", "fails"]
+    assert result.recommendation.headline.startswith("No candidate explains target.")
+    assert "For attribution, half fails" in result.recommendation.caution
 
 
 def test_the_figures_that_decide_lead(audit):

@@ -304,7 +304,7 @@ def test_both_pages_paint_the_label_that_the_target_chose(page, audit):
     expected = [odds(text) - odds(text.replace(sentence, "")) for sentence in sentences]
     report = page.context.browser.new_page()
     report.goto((audit[0] / "report.html").as_uri())
-    for shown in (page.locator(".detail").first, report.locator(".example").first):
+    for shown in (page.locator(".detail").first, report.locator("#worst-prompts ~ .example").first):
         spans = shown.locator(".sides > div").first.locator("span[title]").all()
         assert [span.inner_text().strip() for span in spans] == sentences
         found = [float(span.get_attribute("title").replace("−", "-")) for span in spans]

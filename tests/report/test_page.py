@@ -70,6 +70,7 @@ def test_the_report_is_offline_and_inert_in_chromium(browser, out):
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.locator(".answer").first.bounding_box()["y"] < 400
     assert page.evaluate("document.documentElement.scrollWidth") <= 1280
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
     assert not re.search(r"\b(nan|None)\b|<NA>", page.inner_text("body"))
 
     page.emulate_media(media="print")
@@ -103,6 +104,57 @@ def test_the_worst_prompt_is_shown_first(tmp_path):
     jaxfid.audit([odd], rows(40), target=model("target"), out=tmp_path, **options)
     shown = re.findall(r'"quiet">Row (\d+)', (tmp_path / "report.html").read_text())
     assert (len(shown), shown[0]) == (8, "17")
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    out = tmp_path_factory.mktemp("plain")
+    options = {"labels": LABELS, "store": out / "store", "settings": {"analyses": ["baselines"]}}
+    return jaxfid.audit(
+        [model("near", 0.7)], rows(40), target=model("far"), out=out, **options
+    ), out
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_first_screen_has_the_recommendation_and_a_painted_prompt(browser, plain, width):
+    result, out = plain
+    page = browser.new_page(viewport={"width": width, "height": 844})
+    page.goto((out / "report.html").as_uri())
+    assert result.recommendation.headline in page.locator(".answer").first.inner_text()
+    key = page.locator(".opening .key")
+    assert key.bounding_box()["y"] < 844 and "Darker is stronger" in key.inner_text()
+    row = int(re.search(r"Row (\d+)", page.inner_text(".opening"))[1])
+    segments = result.segments[result.segments["row"] == row]
+    for side, name in zip(
+        page.locator(".opening .sides > div").all(), ("far", "near"), strict=True
+    ):
+        sizes = segments[segments["model"] == name].set_index("text")["attribution"].abs()
+        assert side.locator("[style*=outline]").all_inner_texts() == [sizes.idxmax()]
+    floating = (
+        "all => all.filter(one => /fixed|sticky/.test(getComputedStyle(one).position)).length"
+    )
+    assert page.eval_on_selector_all("*", floating) == 0
+    assert "not measured" not in page.inner_text("body").lower()
+
+
+def test_a_model_has_one_scale_of_colours_in_all_prompts(plain):
+    result, out = plain
+    sizes = result.segments.query("model == 'far'")["attribution"].abs()
+    scale = min(sizes.max(), 3 * np.sqrt((sizes**2).mean()))
+    sides = re.findall(r"<div><b>far</b>(.*?)</div>", (out / "report.html").read_text(), re.S)
+    spans = re.findall(r',([\d.]+)\)[^"]*" title="([^"]+)"', "".join(sides))
+    shades, values = np.array(spans, float).T
+    assert len(shades) == 9 * 3
+    np.testing.assert_allclose(shades, 0.55 * np.minimum(abs(values) / scale, 1), atol=0.006)
+
+
+def test_the_plot_of_baselines_has_the_verdicts_levels(plain):
+    result, out = plain
+    table = pd.read_csv(out / "figures/baselines.csv").set_index(["metric", "predictor"])
+    verdict = result.verdict.set_index("level")
+    for metric, level in (("pred", "prediction"), ("attr", "attribution")):
+        expected = verdict.loc[level, ["floor_surface", "value", "beyond_floor"]].astype(float)
+        np.testing.assert_allclose(table.loc[metric, "value"], expected, atol=1e-5)
 
 
 def test_a_target_of_text_alone_is_never_shown_with_log_odds(tmp_path):
@@ -145,7 +197,8 @@ def test_the_report_leads_with_the_recommendation_and_every_link_leads_somewhere
     page.goto((out / "report.html").as_uri())
     advice = json.loads((out / "verdict.json").read_text())["recommendation"]
     first = page.locator(".card").first.inner_text()
-    assert all(advice[part] in first for part in ("headline", "how_often", "caution"))
+    assert all(advice[part] in first for part in ("headline", "caution", "next_step"))
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
     links = page.eval_on_selector_all("a", "all => all.map(a => a.getAttribute('href'))")
     anchors = page.eval_on_selector_all("[id]", "all => all.map(one => '#' + one.id)")
     assert len(set(anchors)) == len(anchors)

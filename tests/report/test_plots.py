@@ -81,6 +81,23 @@ def test_text_is_legible_apart_and_on_the_page(name, models):
     assert any("80%" in text.get_text() for text in boxes) == uses_api
 
 
+@pytest.mark.parametrize("name", ["depth", "cka"])
+def test_a_plot_states_its_task_models_and_size(name):
+    figure, finding = drawn(name, 3)
+    study, note = comparison_of(models=3).study, " ".join(figure.get_supxlabel().split())
+    assert f"Task: {study.task.name}, {len(study.prompts)} prompts." in note
+    assert all(model in note for model in study.models if model not in finding.left_out)
+
+
+def test_the_pages_heatmap_keeps_its_grey_cells():
+    finding = catalogue()["heatmaps"].run(comparison_of(models=3))
+    names = {name: name for name in comparison_of(models=3).study.models}
+    files = render(finding.table, finding.analysis.chart, names, finding.coverage)
+    images = (np.asarray(Image.open(io.BytesIO(files[k])).convert("L")) for k in ("png", "page"))
+    whole, small = (np.mean(abs(image - 228.0) < 6) for image in images)
+    assert whole > 0.01 and small == pytest.approx(whole, rel=0.25)
+
+
 def squares(upper):
     """`pred` is symmetric, and `attr` is as given."""
     lines = []

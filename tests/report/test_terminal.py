@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.api_models import QUEUES, text_alone
+from support.api_servers import as_openai
 from support.made_up import LABELS, model, rows
 
 import jaxfid
@@ -14,6 +15,12 @@ from jaxfid.report.terminal import print_results
 
 MOST_WORDS = 200
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with as_openai(monkeypatch) as server:
+        yield server
 
 
 def on_screen(text):

@@ -62,7 +62,7 @@ def test_the_page_shows_names_whole_and_controls_as_escapes(audited):
     result, page = audited
     assert not re.search("[\0\x1b\u202e]", page + result.summary)
     assert r"x\x00\x1b[2J\u202e" in page and r"Odd\x00\u202e text" in page
-    assert "通义: a/b has a fidelity" in page and "通义: a/b as TongYi: a/b" in page
+    assert '<td class="text name">通义: a/b<' in page and "通义: a/b as TongYi: a/b" in page
     assert "<title>Is another model a faithful surrogate for هدف?</title>" in page
     assert page.count("מודל") == page.count("<bdi>מודל</bdi>") > 0
 

@@ -8,6 +8,7 @@ from typing import get_args
 import pandas as pd
 
 from jaxfid.core import Extra, Metric, Signal
+from jaxfid.core.errors import counted
 from jaxfid.paper.analyses.charts import Chart
 from jaxfid.signals.outputs import ATTR, LOG_PROBS, PRED
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
@@ -30,6 +31,10 @@ class Coverage:
     shares: Mapping[str, tuple[float, ...]]
     #: The released runs that ablated only the system prompt.
     system_only: list[str]
+    #: The task and its size, such as "boolq, 300 prompts".
+    scope: str = ""
+    #: Whether local models scored everything, so that the shares would say nothing.
+    is_whole: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,15 +95,18 @@ class Analysis:
         return Finding(shown, table.reset_index(drop=True), left_out, coverage=coverage)
 
 
-def _coverage(comparison: Comparison, models: Models) -> Coverage | None:
-    """None for local models that scored everything, where it would say nothing."""
-    metrics = [PRED, ATTR] if len(comparison.study.segments) else [PRED]
+def _coverage(comparison: Comparison, models: Models) -> Coverage:
+    study = comparison.study
+    metrics = [PRED, ATTR] if len(study.segments) else [PRED]
     shares = {name: tuple(comparison.scored_share(name, m) for m in metrics) for name in models}
     local = all(scores.ran_here for scores in models.values())
-    if local and all(min(share) == 1 for share in shares.values()):
-        return None
     partial = [name for name, scores in models.items() if scores.system_only]
-    return Coverage(shares, partial if ATTR in metrics else [])
+    return Coverage(
+        shares,
+        system_only=partial if ATTR in metrics else [],
+        scope=f"{study.task.name}, {counted(len(study.prompts), 'prompt')}",
+        is_whole=local and all(min(share) == 1 for share in shares.values()),
+    )
 
 
 def pairs_of(models: Collection[str]) -> list[Pair]:

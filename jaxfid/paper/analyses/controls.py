@@ -31,7 +31,7 @@ _METRICS = (
 )
 #: Those that are shown by themselves too.
 _ALONE = ("length", "position", "being last")
-_BEST_FIT, _BEST_MODEL, _BEYOND = "best fit", "best other model", "that model beyond the fit"
+BEST_FIT, BEST_MODEL, BEYOND = "best fit", "best other model", "that model beyond the fit"
 _COLUMNS = ["metric", "target", "predictor", "value", "lo", "hi", "n", "surrogate", "features"]
 
 
@@ -55,17 +55,17 @@ def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
         if not (rows := present(target) & present(other)).any():
             continue
         by_predictor = {feature: baseline.fit(target, rows, [feature]) for feature in _ALONE}
-        by_predictor[_BEST_FIT] = baseline.fit(target, rows)
+        by_predictor[BEST_FIT] = baseline.fit(target, rows)
         for predictor, fit in by_predictor.items():
             if fit.features:
                 lines.append(labels | {"predictor": predictor})
                 fits.append(fit)
-        if surrogate and (features := by_predictor[_BEST_FIT].features):
-            lines.append(labels | {"predictor": _BEYOND, "surrogate": surrogate})
+        if surrogate and (features := by_predictor[BEST_FIT].features):
+            lines.append(labels | {"predictor": BEYOND, "surrogate": surrogate})
             fits.append(baseline.removed(features, other, target, rows))
     table = pd.DataFrame(lines).join(baseline.table(fits, comparison.study.weights))
-    table = pd.concat([table, best.assign(predictor=_BEST_MODEL)]).reindex(columns=_COLUMNS)
-    order = [*(metric.name for metric in metrics), *_ALONE, _BEST_FIT, _BEST_MODEL, _BEYOND]
+    table = pd.concat([table, best.assign(predictor=BEST_MODEL)]).reindex(columns=_COLUMNS)
+    order = [*(metric.name for metric in metrics), *_ALONE, BEST_FIT, BEST_MODEL, BEYOND]
     return table.sort_values(["metric", "predictor"], key=lambda names: names.map(order.index))
 
 
@@ -146,7 +146,8 @@ ANALYSES = [
         "What a linear fit from a segment's length, place and words predicts of each model's "
         "signal, on prompts that it was not fitted to. Beside it, the best that another model "
         "achieves on the same segments, and what is left of that once the fit's features are "
-        "removed from both. Agreement near the best fit says little about the models.",
+        "removed from both. Agreement near the best fit says little about the models. In an "
+        "audit, answers and attributions have the verdict's own baseline.",
         baselines,
         Dots(panel="metric", category="target", series="predictor", value_label="r²"),
     ),

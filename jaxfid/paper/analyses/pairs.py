@@ -187,10 +187,7 @@ ANALYSES = [
         "heatmaps",
         "Fidelity of every pair",
         (5, 1),
-        "How much of one model's variation the other explains: in answers (F_pred), in which "
-        "text matters (F_attr), in the size and direction of the internal change (F_mag, F_align), "
-        "and in attention. A square with two titles has one below its diagonal, and one above. A "
-        "minus sign marks a pair that is inverted: its r is negative.",
+        "How much of one model's variation the other explains.",
         same_level,
         _R2,
     ),

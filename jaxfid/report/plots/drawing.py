@@ -87,6 +87,12 @@ _STYLE: Any = {
 }
 #: From this many on, the panels that share their first key stand under it as a heading.
 _LEAST_HEADED = 3
+_MEANINGS = {
+    "F_pred": "answers",
+    "F_attr": "which text matters",
+    "F_mag": "the size of the internal change",
+    "F_align": "the direction of the internal change",
+}
 _KEY_TITLES = {"answer": "true answer", "by": "whose confidence"}
 
 
@@ -430,9 +436,25 @@ def _note(
         "r" in panel.table and (panel.table["r"] < 0).any() for panel in panels
     ):
         notes.append("− The pair is inverted: its r is negative.")
-    if coverage:
+    if isinstance(chart, Heatmaps):
+        notes += _heatmap_notes(panels)
+    if coverage and coverage.scope:
+        (scope,) = drawable([coverage.scope]).values()
+        models = ", ".join(names[name] for name in coverage.shares)
+        # A heatmap's axes name its models.
+        notes.append(f"Task: {scope}." + ("" if panels[0].columns else f" Models: {models}."))
+    if coverage and not coverage.is_whole:
         notes.append(_coverage_note(coverage, names))
     return " ".join(notes)
+
+
+def _heatmap_notes(panels: Sequence[Panel]) -> list[str]:
+    """Only of what is drawn."""
+    titles = {title.lstrip("◣◥ ") for panel in panels for title in panel.title}
+    notes = [f"{metric}: {meaning}." for metric, meaning in _MEANINGS.items() if metric in titles]
+    if any("half" in panel.table for panel in panels):
+        notes.append("◣ is below the diagonal, and ◥ above it.")
+    return [*notes, "A grey cell has no value."]
 
 
 def _coverage_note(coverage: Coverage, names: Mapping[str, str]) -> str:

@@ -62,7 +62,7 @@ def colour_scale(table: pd.DataFrame, chart: Heatmaps) -> ScalarMappable:
     colours = matplotlib.colormaps["viridis" if chart.centre is None else "RdBu_r"]
     limits = Normalize(*chart.limits or (-reach, reach))
     # A diverging scale has a pale centre, which an empty cell must not resemble.
-    empty = "#f2f2f2" if chart.centre is None else "#c8c8c8"
+    empty = "#e4e4e4" if chart.centre is None else "#c8c8c8"
     return ScalarMappable(limits, colours.with_extremes(bad=empty))
 
 

@@ -51,14 +51,15 @@ def print_table(title: str, lines: Sequence[Mapping[str, object]], texts: int = 
     console().print(table)
 
 
-def print_results(result: Results) -> None:
+def print_results(result: Results, noted: set[str] | None = None) -> None:
+    """`noted` gathers the notes of a run's tasks, so that each is printed once."""
     study = result.study
     sizes = counted(len(study.prompts), "prompt"), counted(len(study.segments), "segment")
     title = f"{study.task.name}: {', '.join(sizes)}"
     if result.audit:
         _print_audit(title, result.audit, result.stand_in)
     else:
-        _print_comparison(title, result)
+        _print_comparison(title, result, set() if noted is None else noted)
     for summary in result.summaries:
         _print_summary(summary)
 
@@ -67,7 +68,7 @@ def print_pages(folder: Path) -> None:
     print(f"\nEvery prompt: {folder / EXPLORER}\nReport: {folder / 'report.html'}")
 
 
-def _print_comparison(title: str, result: Results) -> None:
+def _print_comparison(title: str, result: Results, noted: set[str]) -> None:
     study, metrics = result.study, result.comparison.metrics.items()
     main = (MEAN, *added_among(study.signals))
     shown = [name for name, metric in metrics if not metric.cross or metric.surrogate in main]
@@ -80,7 +81,9 @@ def _print_comparison(title: str, result: Results) -> None:
         _print_pairs(title, figures, study.names)
         _print_gaps(result.comparison.headline, figures)
     for note in study.notes:
-        _say(f"Note: {note}")
+        if note not in noted:
+            _say(f"Note: {note}")
+    noted.update(study.notes)
     for sentence in _left_out(study):
         _say(sentence)
 

@@ -384,8 +384,11 @@ class LevelView:
     def next_step(self, candidate: Candidate) -> str:
         """After one that does not qualify."""
         directly, remedy = _ASK_DIRECTLY.format(target=self._target), "Try a larger candidate"
-        if candidate.more_prompts:
-            remedy = f"Add {candidate.more_prompts:,} rows (only the new ones are scored)"
+        if more := candidate.more_prompts:
+            remedy = f"Add {more:,} rows"
+            if (for_a_yes := FEWEST_TO_QUALIFY - candidate.prompts) > more:
+                remedy += f", or {for_a_yes:,} to allow a yes"
+            remedy += " (only the new ones are scored)"
         elif self.level.ceiling < self.level.bar:
             remedy = f"Set a bar below {written(self.level.ceiling)}"
         elif candidate.outcome == "undecided" and not known(candidate.beyond.value):

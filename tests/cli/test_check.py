@@ -108,6 +108,6 @@ def test_near_copies_count_as_one_prompt(cli, server):
     ]
     lines = (json.dumps({"text": text.format(1000 + n)}) for n in range(100) for text in texts)
     Path("rows.jsonl").write_text("\n".join(lines))
-    task = ("task=custom", "task.path=rows.jsonl", "task.labels=[yes,no]")
+    task = ("task=custom", "task.path=rows.jsonl", "task.template={text}", "task.labels=[yes,no]")
     text = cli(*task, "models=[openai:a,openai:b]", "target=openai:b", "command=check").text
     assert "200 prompts" in text and "as one, there are 2." in text

@@ -94,7 +94,10 @@ def test_the_paper_page_leads_to_its_table(cli, published_dir):
 
 def test_the_audit_pages_picture(cli, data_dir, published_dir):
     (command,) = (block for block in blocks("audit.md", "sh") if "published:all" in block)
-    assert "5 of the 6 measured candidates qualify" in typed(cli, command).text
+    assert "to explain which text drives gpt-4o" in typed(cli, command).text
+    assert (
+        "5 of the 6 measured candidates qualify" in Path("outputs/gpt-4o/report.html").read_text()
+    )
     assert Path("outputs/gpt-4o/report.html").stat().st_size < 10_000_000
 
 

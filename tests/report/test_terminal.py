@@ -47,7 +47,8 @@ def test_twelve_released_models(cli, published_dir):
 def test_a_sampled_target(cli, server):
     server.respond = text_alone(QUEUES)
     Path("rows.json").write_text(json.dumps(rows(32, 2)))
-    task = "task=custom", "task.path=rows.json", f"task.labels=[{','.join(QUEUES)}]"
+    task = ["task=custom", "task.path=rows.json", "task.template={text}"]
+    task.append(f"task.labels=[{','.join(QUEUES)}]")
     models = "models=[openai:a,openai:b]", "target=openai:b", "api.readout=sample", "api.samples=4"
     screen = assert_fits(cli(*task, *models, "analyses=[]"))
     assert "gives only text" in screen

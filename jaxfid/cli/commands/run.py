@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import asdict, replace
+from functools import partial
 
 from jaxfid.auditing.stand_in.applying import audited_task
 from jaxfid.auditing.stand_in.predictor import Predictor, wording_of
@@ -34,7 +35,7 @@ def explain(workspace: Workspace, out: OutputFolder) -> None:
 def report(workspace: Workspace, out: OutputFolder) -> None:
     """`run` scores what is missing. `compare` reads stored scores, with no model and no key."""
     stored_only = workspace.settings.command == "compare"
-    results = Run(workspace).execute(out, stored_only, show=print_results)
+    results = Run(workspace).execute(out, stored_only, show=partial(print_results, noted=set()))
     if results:
         print_pages(out.path)
         keep_for_sweep(results, out.path)

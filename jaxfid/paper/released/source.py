@@ -255,6 +255,7 @@ def _notes(study: Study, releases: Mapping[str, Released]) -> Iterator[Note]:
             "released_without_text",
             "These released scores carry no text. They are joined by row, role and ordinal, only "
             "where the message has the same number of segments on both sides.",
+            "info",
         )
     elif not study.conversations:
         yield Note(

@@ -275,9 +275,12 @@ class Run:
 
 
 class ExplainRun(Run):
-    """Why the models said that. It ends in each reply's sources, and compares no models."""
+    """Why the models said that. It ends in each reply's sources, and compares no models.
 
-    def __init__(self, workspace: Workspace, **brought: Any) -> None:
+    With `may_write`, planning has a model write any reply that the log lacks.
+    """
+
+    def __init__(self, workspace: Workspace, may_write: bool = True, **brought: Any) -> None:
         settings = workspace.settings
         if settings.target or settings.system_prompts.enabled or workspace.published:
             raise JaxfidError(
@@ -285,7 +288,7 @@ class ExplainRun(Run):
                 "explain in models, or use command=run."
             )
         super().__init__(workspace, **brought)
-        self.analyses = []
+        self.analyses, self._may_write = [], may_write
         self._works: list[Work] = []
 
     def execute(self, *arguments: Any, **options: Any) -> list[Results]:
@@ -325,6 +328,11 @@ class ExplainRun(Run):
         return [replace(work, plan=self.planner.cut(work.plan.task)) for work in works if work.plan]
 
     def _author(self) -> ScorerSource:
+        if not self._may_write:
+            raise JaxfidError(
+                "Some rows have no logged reply, so the work depends on what a model would write. "
+                "To check it now, say what to explain, such as task.event=calls:TOOL."
+            )
         first = self.collector.sources[0]
         return first if isinstance(first, ScorerSource) else self.workspace.author(first.name)
 

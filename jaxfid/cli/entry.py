@@ -164,8 +164,11 @@ def _execute(config: DictConfig) -> None:
     sources = context.runtime.config_sources
     presets = Presets([Path(source.path) for source in sources if source.schema == "file"])
     given = {override.partition("=")[0].lstrip("+") for override in context.overrides.task}
-    settings.task = _own_task(settings, presets, given)
-    if settings.command == "explain":
+    # `jaxfid explain FILE command=check` quotes the explanation, and not a run on those rows.
+    checks_explanation = settings.command == "check" and "command=explain" in context.overrides.task
+    explains = settings.command == "explain" or checks_explanation
+    settings.task = _own_task(settings, presets, given, explains)
+    if explains:
         settings = for_explaining(settings, given)
 
     # JAX and pandas load only now, so that --help and a misspelt key answer at once.
@@ -176,13 +179,16 @@ def _execute(config: DictConfig) -> None:
 
     if settings.command in ("explain", "run", "apply", "bench", "convert"):
         devices.join_cluster(settings.distributed)
-    commands.execute(Workspace(settings, presets), output_folder(out))
+    execute = commands.check_explanation if checks_explanation else commands.execute
+    execute(Workspace(settings, presets), output_folder(out))
 
 
-def _own_task(settings: Settings, presets: Presets, given: Collection[str]) -> TaskSettings:
+def _own_task(
+    settings: Settings, presets: Presets, given: Collection[str], explains: bool
+) -> TaskSettings:
     """Logs, and rows to explain, inherit nothing from the default task. Other rows must not
     inherit its prompt alone."""
-    task, default, explains = settings.task, presets.task("reviews"), settings.command == "explain"
+    task, default = settings.task, presets.task("reviews")
     is_default = "task" not in given and (task.name == default.name or "task.name" in given)
     if explains and is_default and not (task.path or task.dataset or settings.tasks):
         raise JaxfidError("Name the log to explain: jaxfid explain log.jsonl")

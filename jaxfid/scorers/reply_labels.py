@@ -126,7 +126,8 @@ class _Reader:
         fields, end = _object_at(text, 0)
         if text[end:].strip():
             return None
-        if len(fields) == 1 and isinstance(fields[0][1], str | bool):
+        # A lone number may be a confidence or a count.
+        if len(fields) == 1 and isinstance(fields[0][1], str | bool) and not self._numbers:
             return self.whole(fields[0][1])
         fields = tuple(pair for pair in fields if self._numbers or type(pair[1]) is not float)
         keys = " ".join(key for key, _ in fields if _compiled(_KEY).fullmatch(key))

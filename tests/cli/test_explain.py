@@ -187,6 +187,23 @@ def test_a_long_prompt_is_searched_for_an_event(cli, server):
     assert run.table("segments.parquet")["effect"].isna().sum() > 160
 
 
+@pytest.mark.parametrize("event", [[], ["task.event=calls:wire"]])
+def test_a_check_of_an_explanation_bounds_its_calls(cli, server, event):
+    arguments = ["explain", saved(RAG, AGENTS["openai"]), "models=[openai:m]", *event]
+    quoted = re.search(r"In all: ([\d,]+) calls", cli(*arguments, "command=check").text)[1]
+    assert server.calls == []
+    cli(*arguments)
+    assert 0 < len(server.calls) <= int(quoted.replace(",", ""))
+
+
+def test_a_check_has_no_model_write_a_reply(cli, server):
+    log = saved({"messages": RAG["messages"][:1]})
+    assert (
+        "task.event" in cli("explain", log, "models=[openai:m]", "command=check", fails=True).text
+    )
+    assert server.calls == []
+
+
 def test_a_dated_snapshot_is_the_model_that_was_named(cli, server):
     run = cli("explain", saved(RAG | {"model": "openai/gpt-5.2-2026-12-11"}), "models=[gpt-5.2]")
     assert "gpt-5.2, which wrote the reply" in run.text

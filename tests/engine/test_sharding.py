@@ -216,7 +216,7 @@ def test_a_program_is_the_same_whichever_calls_a_host_reached_it_by():
     script = """
 import socket
 import jax
-from jaxfid import devices
+from jaxfid.runtime import devices
 from jaxfid.config.settings import DistributedSettings
 
 with socket.create_server(("127.0.0.1", 0)) as free:
@@ -238,7 +238,7 @@ assert leader() == program()
 def test_each_device_reads_only_its_own_shard(folders, tmp_path):
     script = """
 import sys
-from jaxfid import devices
+from jaxfid.runtime import devices
 from jaxfid.models import tensors
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.config.settings import MeshSettings

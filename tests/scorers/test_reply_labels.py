@@ -99,6 +99,7 @@ READ = {
             "1. Clear\n2. Short",
             "-4",
             '{"score": 4.5, "confidence": 1}',
+            '{"confidence": "3"}',
             "1. The answer is clear.",
             "Accuracy: 4\nClarity: 3\nThat is all.",
         ],

@@ -12,7 +12,7 @@ _COMMANDS = {
     "compare": ("run", "report"),
     "export": ("run", "export"),
     "apply": ("run", "apply"),
-    "check": ("check", "main"),
+    "check": ("check", "of_run"),
     "bench": ("bench", "main"),
     "convert": ("convert", "main"),
 }
@@ -21,3 +21,7 @@ _COMMANDS = {
 def execute(workspace: Workspace, out: OutputFolder) -> None:
     module, function = _COMMANDS[workspace.settings.command]
     getattr(import_module(f"{__name__}.{module}"), function)(workspace, out)
+
+
+def check_explanation(workspace: Workspace, out: OutputFolder) -> None:
+    import_module(f"{__name__}.check").of_explanation(workspace, out)

@@ -16,7 +16,7 @@ from jaxfid.models.sharding import active_parameters
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.terminal import print_table
 from jaxfid.report.text import plain
-from jaxfid.run import Run
+from jaxfid.run import ExplainRun, Run
 from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.base import CheckpointScorer
 from jaxfid.scorers.local.earlier import outdated_prompts
@@ -37,8 +37,16 @@ _RULES = {
 }
 
 
-def main(workspace: Workspace, out: OutputFolder) -> None:
-    run, quotes, covered = Run(workspace), [], ""
+def of_run(workspace: Workspace, out: OutputFolder) -> None:
+    _check(Run(workspace))
+
+
+def of_explanation(workspace: Workspace, out: OutputFolder) -> None:
+    _check(ExplainRun(workspace, may_write=False))
+
+
+def _check(run: Run) -> None:
+    workspace, quotes, covered = run.workspace, [], ""
     experiment = run.experiment()
     for work in run.plan():
         for name, prompts in work.prescored.items():

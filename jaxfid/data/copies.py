@@ -1,12 +1,13 @@
 """Which prompts are copies or near-copies of each other, and so are one piece of evidence."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 
 from jaxfid.core import Conversation
 
@@ -22,6 +23,8 @@ _MOST_CHANGED = 4
 _LEAST_SHARED = 6
 #: A prompt is tried against so many earlier ones for each pair of words, to keep time linear.
 _MOST_TRIED = 16
+#: So many wordings of one text are different prompts if they vary this much, of what all do.
+_SEVERAL, _MOST_VARIED = 5, 0.5
 
 
 class _Wording(NamedTuple):
@@ -40,14 +43,31 @@ class _Wording(NamedTuple):
         return changed <= _MOST_CHANGED and shared >= least
 
 
-def distinct_prompts(prompts: Sequence[Conversation]) -> list[int]:
+def distinct_prompts(
+    prompts: Sequence[Conversation], scores: Iterable[Float[np.ndarray, "prompts _"]] = ()
+) -> list[int]:
     """Numbers the prompts from 0, with one number for those that differ only in case, marks,
-    numbers or a word or two. Where that is most of what varies, as in sums, they stay apart."""
-    questions = list(dict.fromkeys(prompt.question for prompt in prompts))
-    texts = [" ".join([*(m.text for m in messages), *options]) for messages, options in questions]
-    originals = dict(zip(questions, _originals(texts), strict=True))
-    numbers: dict[int, int] = {}
-    return [numbers.setdefault(originals[prompt.question], len(numbers)) for prompt in prompts]
+    numbers or a word or two. They stay apart where that is most of what varies: in the text, as
+    in sums, or in every model's `scores`, as in short questions on one passage."""
+    numbers = {question: at for at, question in enumerate({p.question: 0 for p in prompts})}
+    texts = [" ".join([*(m.text for m in messages), *options]) for messages, options in numbers]
+    question = np.array([numbers[prompt.question] for prompt in prompts], int)
+    original = np.array(_originals(texts), int)
+    if (several := np.bincount(original) >= _SEVERAL).any():
+        shares = pd.DataFrame([_varied(values, question, original) for values in scores])
+        apart = several[original] & (shares.min().reindex(original) > _MOST_VARIED).to_numpy()
+        original[apart] = np.flatnonzero(apart)
+    return pd.factorize(original[question])[0].tolist()
+
+
+def _varied(
+    scores: Float[np.ndarray, "prompts _"],
+    question: Int[np.ndarray, " prompts"],
+    original: Int[np.ndarray, " questions"],
+) -> pd.Series:
+    """By original: the variance among its near-copies, as a share of that among all questions."""
+    means = pd.DataFrame(scores).where(np.isfinite(scores)).groupby(question).mean()
+    return means.groupby(original).var().sum(axis=1, min_count=1) / means.var().sum()
 
 
 def _originals(texts: Sequence[str]) -> list[int]:

@@ -140,7 +140,8 @@ class Study:
         """What is resampled, and held out, as one: a prompt with its copies and near-copies."""
         if None in self.asked:
             return np.arange(len(self.answers))
-        return np.array(distinct_prompts([self.conversations[row] for row in self.answers]))
+        scores = (model.prediction() for model in self.models.values() if not model.sampled)
+        return np.array(distinct_prompts([self.conversations[row] for row in self.answers], scores))
 
     @cached_property
     def weights(self) -> Weights:

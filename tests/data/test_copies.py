@@ -1,7 +1,9 @@
 """Near-copies are one prompt, and prompts that only share a template or a document are not."""
 
 import uuid
+from itertools import product
 
+import numpy as np
 import pytest
 
 from jaxfid.core import Prompt
@@ -56,3 +58,13 @@ def test_rows_whose_difference_is_the_task_stay_apart(text):
 def test_exact_repeats_are_one_however_short():
     assert numbered(["a", "b", "a", ""]) == [0, 1, 0, 2]
     assert distinct_prompts([Prompt("", "?")] * 2) == [0, 0]
+
+
+def test_short_questions_on_one_passage_are_apart_if_they_move_every_model():
+    words = ["".join(letters) for letters in product("abcde", repeat=3)]
+    prompts = [Prompt("", f"{TICKETS[n % 4]} Is it {words[n]}?") for n in range(100)]
+    random = np.random.default_rng(0)
+    moved = random.normal(size=(100, 2))
+    unmoved = np.tile(random.normal(size=(4, 2)), (25, 1)) + 0.05 * moved
+    assert distinct_prompts(prompts, [moved, np.full((100, 2), -np.inf)]) == list(range(100))
+    assert distinct_prompts(prompts, [moved, unmoved]) == [n % 4 for n in range(100)]

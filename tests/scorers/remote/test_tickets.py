@@ -2,7 +2,6 @@
 
 import math
 import random
-from itertools import permutations
 
 import numpy as np
 import pytest
@@ -17,12 +16,8 @@ SENTENCES = [
     *("The export crashes.", "Could you add a dark theme?", "Thanks for your help."),
 ]
 GENERATOR = random.Random(0)
-#: Tickets that differed by a number alone would count as one prompt.
-GOODS = ["".join(letters) for letters in permutations("abcdefgh", 3)]
-TICKETS = [
-    f"I bought {' '.join(GENERATOR.sample(GOODS, 5))}. {GENERATOR.choice(SENTENCES)}"
-    for _ in range(60)
-]
+#: Some are near-copies, whose replies are still drawn apart.
+TICKETS = [f"Order {number} is mine. {GENERATOR.choice(SENTENCES)}" for number in range(60)]
 
 
 def audit(rig, own=None, **api):

@@ -51,17 +51,16 @@ class AgainstBaseline:
             if (shared := rows & present(x) & present(y)).sum() < FEWEST_ROWS:
                 left.append((np.full_like(x, np.nan), y))
                 continue
-            own = (
-                self._own_habits(name, np.where(shared, x, np.nan), imputation)
-                if self._wholes is not None
-                else {}
-            )
+            own = {} if self.metric.per_prompt else self._own_habits(name, x, shared, imputation)
             left.append(self.baseline(imputation).leaves(x, y, shared, own))
         agreement = agree(left, self.comparison.cluster(self.metric), self.study.weights)
         flat = np.isnan(agreement.value("r")) & (agreement.n >= FEWEST_ROWS)
         for draws in (*agreement.draws.values(), agreement.rv_unbiased):
             if draws is not None:
                 draws[flat] = 0
+        pairs, sampling = [(name, self.target) for name in names], self.comparison.sampling
+        if is_sampled(self.metric):
+            return sampling.denoised(agreement, self.metric, pairs, rows)
         return agreement
 
     def beside(self, names: Sequence[str], rows: Rows, within: bool = False) -> list[Beside]:
@@ -106,9 +105,10 @@ class AgainstBaseline:
             ((x, y),) = comparison.sides(metric, [pair], imputation)
         return x, y
 
-    def _own_habits(self, name: str, values: Series, imputation: Imputation) -> Features:
+    def _own_habits(self, name: str, x: Series, rows: Rows, imputation: Imputation) -> Features:
         """What a candidate would give without reading the segment. Its values at the same place in
         the prompts on which it leans most alike stand for any function of those two."""
+        values = np.where(rows, x, np.nan)
         leaning, cluster = self._unedited(name, imputation), self.comparison.cluster(self.metric)
         segments = self.study.segments.iloc[self.comparison.segment_of(self.metric)]
         ordinal, count = segments[["ordinal", "count"]].to_numpy(int).T

@@ -88,16 +88,15 @@ def groupings(
         if not (candidates := level.measured):
             return
         pairs = [(candidate.name, target) for candidate in candidates]
-        swapped = np.array(
-            [candidate.inverted and level.statistic == "rv" for candidate in candidates]
-        )
+        swapped = np.array([candidate.inverted for candidate in candidates])
+        swapped &= level.statistic == "rv"
         decisions: dict[str, dict[str, Decision]] = {name: {} for name, _ in pairs}
         for group in sizes.index:
             kept = (rows == group) & (comparison.varying(level.metric) | (source == "field"))
-            agreement = comparison.agreement(level.metric, pairs, rows=kept)
-            for (name, _), decision in zip(
-                pairs, decide(agreement, level.bar, swapped), strict=True
-            ):
+            decided = decide(
+                comparison.agreement(level.metric, pairs, rows=kept), level.bar, swapped
+            )
+            for name, decision in zip(decisions, decided, strict=True):
                 decisions[name][group] = decision
         results.append(Grouping(level, source, column, dict(sizes), decisions))
 
@@ -146,13 +145,14 @@ def drivers(top: TopSegments, leader: str | None) -> list[Driver]:
     both = known & np.isfinite(others)
 
     def driver(kind: Kind, members: Mask) -> Driver:
+        on_top = top.choices.held_by(top.kinds[kind][top.applies])
         return Driver(
             kind,
             segments=int(members.sum()),
             prompts=len(np.unique(study.cluster[study.owner[members]])),
             share=sizes[members].sum() / sizes[known].sum(),
             share_of_segments=members.sum() / known.sum(),
-            top_share=top.top_share(kind),
+            top_share=share_of(on_top, study.cluster).value,
             mean_size=sizes[members].mean(),
             mean_effect=effects[members].mean(),
             candidate_share=_share(others, members, both),

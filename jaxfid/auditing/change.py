@@ -34,7 +34,7 @@ Obstacle = Literal["other task", "absent", "sampled", "few prompts", "constant"]
 
 
 class Values(NamedTuple):
-    """A candidate's at values level. `prompt` says which prompt each row of `x` and `y` is of.
+    """A candidate's at one level. `prompt` says which prompt each row of `x` and `y` is of.
     `marks` give each prompt's part in a share, by the share's name."""
 
     metric: str
@@ -56,7 +56,7 @@ class Record:
     values: dict[tuple[str, str], Values]
 
     def to_bytes(self) -> bytes:
-        """Arrays, and values JSON text that says what each is. A shared array is kept once."""
+        """Arrays, and one JSON text that says what each is. A shared array is kept once."""
         numbers: dict[int, tuple[str, np.ndarray]] = {}
 
         def kept(array: np.ndarray) -> str:
@@ -64,22 +64,18 @@ class Record:
 
         lines = [
             {
-                **{
-                    "level": level,
-                    "candidate": name,
-                    "metric": values.metric,
-                    "value": values.value,
-                },
+                "level": level,
+                "candidate": name,
+                "metric": values.metric,
+                "value": values.value,
                 "arrays": [kept(values.prompt), kept(values.x), kept(values.y)],
                 "marks": {key: kept(marks) for key, marks in values.marks.items()},
             }
             for (level, name), values in self.values.items()
         ]
         index = {"format_version": _FORMAT_VERSION, "task": self.task, "target": self.target}
-        text = json.dumps(
-            index | {"lines": lines, "prompts": self.prompts.to_dict("list")}
-        ).encode()
-        arrays = dict(numbers.values(), index=np.frombuffer(text, np.uint8))
+        index_text = json.dumps(index | {"lines": lines, "prompts": self.prompts.to_dict("list")})
+        arrays = dict(numbers.values(), index=np.frombuffer(index_text.encode(), np.uint8))
         np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
         return file.getvalue()
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -185,26 +185,27 @@ class LevelTest:
         metric = comparison.attribution if metric == ATTR else metric
         self.metric = comparison.fair(metric, self.target)
         self.comparison, self.study = comparison, comparison.study
-        self._label_bar = settings.audit.same_label_bar
         self._against = AgainstBaseline(comparison, self.metric, shown)
         self._rows = comparison.varying(self.metric)
         self._offered = len(np.unique(comparison.cluster(self.metric)))
         self.pairs = [pair for pair in comparison.pairs if pair[1] == self.target]
         self.agreement = comparison.agreement(self.metric, self.pairs, rows=self._rows)
+        self._labels = [_labels(self.study, p, settings.audit.same_label_bar) for p in self.pairs]
+        shares, self._obstacles = zip(*map(self._unknown, self.pairs), strict=True)
+        self._known = np.array(shares)
 
     @cached_property
     def decisions(self) -> list[Decision]:
         """By all of the rule but the top segment, which can only fail and is slow to count."""
         listed, decisions = self._decided(self._listed), []
-        filled = self._decided(self._bounded, self.known)
+        filled = self._decided(self._bounded, self._known)
         for at, labels in enumerate(self._labels):
-            decision = rules.either_way(listed[at], filled[at], self.bar, self._unknowns[at][1])
+            decision = rules.either_way(listed[at], filled[at], self.bar, self._obstacles[at])
             if self.metric.per_prompt and labels.constant:
                 decision = provided(decision, "constant", "fails")
             elif self.metric.per_prompt and not math.isnan(labels.bar):
-                same = share_of(
-                    same_labels(self.study, self.pairs[at]), self.study.cluster, self.stretch
-                )
+                marks = same_labels(self.study, self.pairs[at])
+                same = share_of(marks, self.study.cluster, self.stretch)
                 decision = provided(decision, "same label", rules.share_outcome(same, labels.bar))
             elif labels.constant and decision.outcome == "undecided" and decision.value < self.bar:
                 decision = replace(decision, held_back="constant", more_prompts=None)
@@ -212,18 +213,17 @@ class LevelTest:
         return decisions
 
     @property
-    def known(self) -> Float[np.ndarray, " pairs"]:
-        """The share of the cases that has values, once unlisted labels are at their bound."""
-        return np.array([share for share, _ in self._unknowns])
+    def could_qualify(self) -> Bool[np.ndarray, " pairs"]:
+        """On more such prompts: not with so much unknown, or with nothing beyond the baseline."""
+        return (self._known**2 > self.bar) & (self._listed.beyond.n > 0)
 
     def result(self, top_segments: TopSegments) -> Level:
         """With all of the evidence, which an early look does not wait for."""
         comparison, metric, pairs = self.comparison, self.metric, self.pairs
         decisions, names = self.decisions, [name for name, _ in pairs]
-        by_fidelity = np.argsort(
-            -rules.signed_root(self.agreement, self._swapped)[:, 0], kind="stable"
-        )
-        measured = [at for at in by_fidelity.tolist() if decisions[at].measured]
+        roots = rules.signed_root(self.agreement, self._swapped)[:, 0]
+        by_fidelity = np.argsort(-roots, kind="stable").tolist()
+        measured = [at for at in by_fidelity if decisions[at].measured]
         ranked = [at for at in measured if decisions[at].prompts >= FEWEST_PROMPTS]
         ranks, rivals = self._ranks([at for at in ranked if not self._labels[at].constant])
         listed = [names[at] for at in measured]
@@ -253,12 +253,12 @@ class LevelTest:
                 fixed=fixed[at],
                 coverage=decision.n / possible if decision.measured else math.nan,
                 bounded=bounded[at] if bounded[at].n > decision.n else None,
-                known=self._unknowns[at][0] if decision.measured else math.nan,
+                known=float(self._known[at]) if decision.measured else math.nan,
                 label_mass=float(self.study.overview["label_mass"][name]),
                 tops=tops.get(name, ()),
             )
 
-        order = sorted(by_fidelity.tolist(), key=lambda at: ranks.get(at, math.inf))
+        order = sorted(by_fidelity, key=lambda at: ranks.get(at, math.inf))
         repeated = comparison.self_agreement([self.target], metric, self._rows)
         return Level(
             name=self.name,
@@ -273,17 +273,13 @@ class LevelTest:
         self, treatment: _Treatment, known: Float[np.ndarray, " pairs"] | float = 1.0
     ) -> list[Decision]:
         terms = self._swapped, self._offered, self.stretch, known
-        wholes = decide(treatment.fidelity, self.bar, *terms)
-        rests = decide(treatment.beyond, self.bar / 2, *terms)
-        if is_sampled(self.metric):  # The noise of counting lowers it, so that it cannot fail.
-            rests = [
-                replace(rest, outcome="undecided") if rest.outcome == "fails" else rest
-                for rest in rests
-            ]
-        return [
-            provided(whole, "baseline", rest.outcome, rest.more_prompts)
-            for whole, rest in zip(wholes, rests, strict=True)
-        ]
+        wholes, decisions = decide(treatment.fidelity, self.bar, *terms), []
+        for whole, rest in zip(wholes, decide(treatment.beyond, self.bar / 2, *terms), strict=True):
+            # Some noise of counting is left in what is beyond the baseline, so it cannot fail.
+            spared = is_sampled(self.metric) and rest.outcome == "fails"
+            outcome = "undecided" if spared else rest.outcome
+            decisions.append(provided(whole, "baseline", outcome, rest.more_prompts))
+        return decisions
 
     @cached_property
     def _listed(self) -> _Treatment:
@@ -299,12 +295,8 @@ class LevelTest:
     def _beyond(self, imputation: Imputation) -> Agreement:
         return self._against.beyond([name for name, _ in self.pairs], self._rows, imputation)
 
-    @cached_property
-    def _unknowns(self) -> list[tuple[float, Obstacle]]:
-        """For each pair, the share of the cases that is known, and why the rest is not."""
-        return [self._unknown(pair) for pair in self.pairs]
-
     def _unknown(self, pair: Pair) -> tuple[float, Obstacle]:
+        """The share of the cases that is known with labels at their bound, and why no more is."""
         comparison, metric = self.comparison, self.metric
         if not (possible := comparison.possible(metric, pair) & self._rows).any():
             return 1.0, "missing values"
@@ -312,10 +304,8 @@ class LevelTest:
             sides = comparison.sampling.pairing(pair, "bounded").sides(metric.per_prompt)
             x, y = (side.values for side in sides)
         else:
-            x, y = (
-                comparison.series(name, side, "bounded")
-                for name, side in zip(pair, (metric.surrogate_side, metric), strict=True)
-            )
+            x = comparison.series(pair[0], metric.surrogate_side, "bounded")
+            y = comparison.series(pair[1], metric, "bounded")
         shared = (present(x) & present(y))[possible]
         # The missing cases may be few, and yet hold most of what a model varies by.
         parts = [float(shared.mean()), *(_variation_in(side[possible], shared) for side in (x, y))]
@@ -328,10 +318,6 @@ class LevelTest:
             shares["few subsets"] = min(_share_fitted(self.study, name) for name in pair)
         obstacle = min(shares, key=shares.__getitem__)
         return shares[obstacle], obstacle
-
-    @cached_property
-    def _labels(self) -> list[Labels]:
-        return [_labels(self.study, pair, self._label_bar) for pair in self.pairs]
 
     @cached_property
     def _swaps(self) -> list[Sequence[Sequence[int]] | None]:
@@ -361,7 +347,11 @@ class LevelTest:
         if not ranked:
             return {}, {}
         pairs, swapped = [self.pairs[at] for at in ranked], self._swapped[ranked]
-        shared = self._on_cases_of_each(pairs)
+        cases = [rows & self._rows for rows in self.comparison.cases(self.metric, pairs)]
+        distinct = {rows.tobytes(): rows for rows in cases}  # Most have the same cases.
+        on_cases = partial(self.comparison.agreement, self.metric, pairs, "listed")
+        agreements = {key: on_cases(rows) for key, rows in distinct.items()}
+        shared = [agreements[rows.tobytes()] for rows in cases]
         roots = np.stack([rules.roots_to_rank(agreement, swapped) for agreement in shared], axis=1)
         prompts = np.array([agreement.prompts for agreement in shared])
         fewest = prompts[prompts >= FEWEST_PROMPTS].min()
@@ -373,17 +363,6 @@ class LevelTest:
                 b = choices[0]
                 rivals[at] = Rival(pairs[b][0], values[a, b], values[b, a], int(shared[b].n[a]))
         return dict(zip(ranked, ranks.tolist(), strict=True)), rivals
-
-    def _on_cases_of_each(self, pairs: list[Pair]) -> list[Agreement]:
-        """For each pair, the agreement of all pairs on that one's cases."""
-        comparison, metric = self.comparison, self.metric
-        cases = [rows & self._rows for rows in comparison.cases(metric, pairs)]
-        # Most have the same cases.
-        distinct = {rows.tobytes(): rows for rows in cases}
-        by_cases = {
-            key: comparison.agreement(metric, pairs, rows=rows) for key, rows in distinct.items()
-        }
-        return [by_cases[rows.tobytes()] for rows in cases]
 
     def _why_not(self, pair: Pair, n: int) -> Gap | str:
         study, metric = self.study, self.metric
@@ -425,9 +404,7 @@ def _labels(study: Study, pair: Pair, bar: float | None) -> Labels:
 def _variation_in(values: Series, part: Bool[np.ndarray, " rows"]) -> float:
     """The share of a series' sum of squares that lies in those rows."""
     rows = present(values)
-    if not rows.any():
-        return 1.0
-    squares = np.square(values[rows] - values[rows].mean(0))
+    squares = np.square(values[rows] - values[rows].sum(0) / max(rows.sum(), 1))
     return float(squares[part[rows]].sum() / squares.sum()) if squares.any() else 1.0
 
 

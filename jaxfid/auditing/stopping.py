@@ -144,10 +144,9 @@ def _open_outcomes(comparison: Comparison, target: str, settings: Settings, stre
 def _open_or_not(test: LevelTest) -> Iterator[bool]:
     """For each candidate that has any values. One that is constant where others vary stays so."""
     may_show = is_sampled(test.metric) or not any(decision.measured for decision in test.decisions)
-    for decision, known in zip(test.decisions, test.known, strict=True):
+    for decision, could_qualify in zip(test.decisions, test.could_qualify, strict=True):
         few = decision.prompts < FEWEST_PROMPTS
         if decision.outcome == "undecided":
-            # With so much unknown, no number of such prompts would let it qualify.
-            yield few or (decision.held_back != "constant" and known**2 > test.bar)
+            yield few or (decision.held_back != "constant" and bool(could_qualify))
         elif decision.prompts:
             yield not decision.measured and (may_show or few)

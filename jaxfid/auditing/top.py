@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import combinations
 from typing import Literal, NamedTuple
 
@@ -98,18 +98,15 @@ class TopSegments:
     @cached_property
     def choices(self) -> Choices:
         """Among all segments, fixed text too."""
+        return self.among(self.applies)
+
+    def among(self, kept: Mask) -> Choices:
         attributions = self.study.models[self.target].attribution
-        return choices_among(self.study, self.target, self.applies, attributions)
+        return choices_among(self.study, self.target, kept, attributions)
 
-    @cached_property
-    def dominant(self) -> Kind | None:
-        """Among all segments, fixed text too."""
-        return self._dominant(self.choices, self.applies)
-
-    def top_share(self, kind: Kind) -> float:
-        """Of the prompts, those whose top segment is of this kind."""
-        held = self.choices.held_by(self.kinds[kind][self.applies])
-        return share_of(held, self.study.cluster).value
+    def dominant(self, kept: Mask) -> Kind | None:
+        kinds = {kind: members[kept] for kind, members in self.kinds.items()}
+        return self.among(kept).dominant(kinds, self.study.cluster)
 
     def hits(self, candidate: str, metric: Metric) -> Marks:
         return self.choices.hits(self._guesses(candidate, metric)[self.applies])
@@ -137,15 +134,9 @@ class TopSegments:
     @cached_property
     def _contests(self) -> list["_Contest"]:
         kept = self.applies & self.comparison.varying(ATTR)
-        contest = partial(_Contest, self.study, self.target, self.comparison.features(ATTR))
-        first = contest(kept)
-        if dominant := self._dominant(first.choices, kept):
-            return [first, contest(kept & ~self.kinds[dominant], dominant)]
-        return [first]
-
-    def _dominant(self, choices: Choices, kept: Mask) -> Kind | None:
-        kinds = {kind: members[kept] for kind, members in self.kinds.items()}
-        return choices.dominant(kinds, self.study.cluster)
+        if kind := self.dominant(kept):
+            return [_Contest(self, kept), _Contest(self, kept & ~self.kinds[kind], kind)]
+        return [_Contest(self, kept)]
 
     def _guesses(self, candidate: str, metric: Metric) -> Guesses:
         scores = self.study.models[candidate]
@@ -198,11 +189,9 @@ def choices_among(study: Study, model: str, kept: Mask, attributions: Guesses) -
 class _Contest:
     """Candidates against the best rule, among the `kept` segments."""
 
-    def __init__(
-        self, study: Study, target: str, features: Features, kept: Mask, without: Kind | None = None
-    ) -> None:
-        self.study, self.kept, self.without, self._features = study, kept, without, features
-        self.choices = choices_among(study, target, kept, study.models[target].attribution)
+    def __init__(self, top: TopSegments, kept: Mask, without: Kind | None = None) -> None:
+        self.study, self.kept, self.without = top.study, kept, without
+        self.choices, self._features = top.among(kept), top.comparison.features(ATTR)
 
     def match(self, guesses: Guesses) -> TopMatch:
         choices, cluster = self.choices, self.study.cluster
@@ -291,10 +280,7 @@ class _Fits:
     """Ridge regressions of being on top, on each segment's features less its prompt's means."""
 
     def __init__(
-        self,
-        choices: Choices,
-        features: Features,
-        fold: Int[np.ndarray, " prompts"],
+        self, choices: Choices, features: Features, fold: Int[np.ndarray, " prompts"]
     ) -> None:
         blocks, width = [np.empty((len(choices.owner), 0))], 0
         self.columns: dict[Rule, slice] = {}

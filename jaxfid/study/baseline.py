@@ -28,6 +28,8 @@ Features = dict[str, Float[np.ndarray, "rows _"]]
 _NEAR_AN_END = 3
 #: Of the texts that recur, such as a template's, the commonest are told apart.
 _RECURRING, _LEAST_RECURRENCES = 24, 10
+#: A word of a template's own comes at least this often for each prompt.
+_FRAME_WORD = 0.05
 LENGTH, SHARED_WORDS = "length", "words shared with the question"
 RESPONSE_LENGTH, RESPONSE_WORDS = "the response's length", "words shared with the response"
 _WORD, _SENTENCE_END = re.compile(r"\w+"), re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
@@ -263,9 +265,7 @@ def segment_features(study: Study) -> Features:
             "segment count": [np.log(count), 1 / count],
             "field": _indicators(segments["field"]),
             SHARED_WORDS: shared,
-            "recurring text": _indicators(
-                recurring_text(text.str.replace(r"\d+", "0", regex=True))
-            ),
+            "recurring text": _indicators(recurring_text(_frames(text, len(study.answers)))),
         }
         | replies
     )
@@ -308,6 +308,20 @@ def recurring_text(texts: pd.Series) -> pd.Series:
     texts = texts.str.strip()
     common = texts.value_counts().head(_RECURRING).loc[lambda n: n >= _LEAST_RECURRENCES]
     return texts.where(texts.isin(common.index))
+
+
+def _frames(texts: pd.Series, prompts: int) -> pd.Series:
+    """A template's sentence is one text, whichever number or few rare words fill it."""
+    texts = texts.str.replace(r"\d+", "0", regex=True)
+    counts = Counter(" ".join(texts.dropna()).split())
+    least = max(_FRAME_WORD * prompts, _LEAST_RECURRENCES)
+    common = {word for word, count in counts.items() if count >= least}
+
+    def frame(text: str) -> str:
+        kept = [word for word in text.split() if word in common]
+        return " ".join(kept) if 2 * len(kept) > len(text.split()) else text
+
+    return texts.map(frame, na_action="ignore").astype("string")
 
 
 def _indicators(column: pd.Series) -> list[pd.Series]:

@@ -12,6 +12,8 @@ from jaxfid.core import Metric
 from jaxfid.core.errors import counted
 from jaxfid.core.objective import Occurrence
 from jaxfid.stats.agreement import FEWEST_ROWS
+from jaxfid.stats.bootstrap import Agreement
+from jaxfid.stats.held_out import within
 from jaxfid.stats.sampled import (
     FEWEST_REPLIES,
     Counts,
@@ -35,6 +37,8 @@ _MOSTLY_NOISE = 0.5
 _WORTH_SEEING = 0.1
 #: With more replies than this lacking a label, that is the first thing to mend.
 _OFTEN_UNLABELLED = 0.2
+#: A smaller share is too roughly known to divide by.
+_LEAST_RELIABLE = 0.25
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,32 @@ class Sampling:
         """The rows that the pair's statistic rests on."""
         x, y = self.pairing(pair).sides(metric.per_prompt)
         return np.isfinite(x.values + y.values).all(1)
+
+    def denoised(
+        self,
+        seen: Agreement,
+        metric: Metric,
+        pairs: Sequence[Pair],
+        rows: Bool[np.ndarray, " rows"],
+    ) -> DenoisedAgreement:
+        """An agreement of what a fit leaves of those rows, with the noise of counting taken out.
+        The fit takes away no noise, so this errs low."""
+        shares = np.array([[self._reliability(metric, pair, rows)] for pair in pairs])
+        r = seen.draws["r"] / np.sqrt(shares)
+        return DenoisedAgreement.of(r, seen.n, seen.prompts, seen.prompts.astype(float))
+
+    def _reliability(self, metric: Metric, pair: Pair, rows: Bool[np.ndarray, " rows"]) -> float:
+        """The share of an r² that the noise leaves; for edits, within prompts."""
+        sides = self.pairing(pair).sides(metric.per_prompt)
+        if (rows := rows & self.present(metric, pair)).sum() < FEWEST_ROWS:
+            return 1.0
+        owner = np.zeros(rows.sum(), int) if metric.per_prompt else self.layout.owner[rows]
+        kept, shares = 1 - 1 / np.bincount(owner)[owner], []
+        for side in (side.at(rows) for side in sides):
+            seen = np.square(within(side.values, owner)).sum()
+            noise = kept @ (side.shared if metric.per_prompt else side.own)
+            shares.append(1 - noise / seen if seen else 1)
+        return max(float(np.prod(np.clip(shares, 0, 1))), _LEAST_RELIABLE)
 
     def why_not(self, metric: Metric, pair: Pair, n: int) -> str:
         for name in pair:

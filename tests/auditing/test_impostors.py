@@ -1,12 +1,16 @@
 """The rule against candidates whose truth is known. `pytest -s` prints the rates."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import impostors
 
+from jaxfid.auditing.levels import level_tests
 from jaxfid.auditing.stopping import rounds_for
+from jaxfid.auditing.top import TopSegments
+from jaxfid.config.settings import Settings
 
 #: The figures in the docs are with JAXFID_TRIALS=10.
 TRIALS = 20 * int(os.environ.get("JAXFID_TRIALS", "1"))
@@ -39,3 +43,18 @@ def test_wild_prompts_do_not_slip_through_an_early_look():
 @pytest.mark.parametrize("make", [impostors.honest, impostors.honest_beside_a_strong_baseline])
 def test_a_true_fidelity_of_three_quarters_qualifies_on_200_prompts(make):
     assert rate(make.__name__, lambda random: make(random).outcomes(random) == ["qualifies"]) >= 0.9
+
+
+@pytest.mark.parametrize(("r2", "least", "most"), [(1, 0.5, 1), (0.2, 0.1, 0.25)])
+def test_the_noise_of_counting_does_not_hide_what_is_beyond_the_baseline(r2, least, most):
+    """Noise is most of what is seen. The figure may err low, and never high."""
+    random = np.random.default_rng(0)
+    target = 0.4 * impostors.effects(random, 1000)
+    other = impostors.additive(0.4 * impostors.near(random, target / 0.4, r2))
+    audit = impostors.Audit(replace(impostors.additive(target), replies=8), [other])
+    comparison = audit.comparison(random)
+    test = level_tests(comparison, "target", Settings())["attribution"]
+    (candidate,) = test.result(TopSegments(comparison, "target")).candidates
+    print(f"\ntruth {r2}: {candidate.beyond}")
+    assert least < candidate.beyond.value <= most
+    assert (candidate.outcome == "qualifies") == (r2 == 1)

@@ -4,6 +4,7 @@ import json
 import re
 import tracemalloc
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -213,6 +214,33 @@ def test_fixed_text_is_reported_apart(audit):
         assert result.fidelity.query("metric == 'attr' and statistic == 'r2'")["value"].min() > 0.5
         if unit == "sentence":
             assert line["value"] == pytest.approx(values.corr().iloc[0, 1] ** 2)
+
+
+WORDS = ["".join(letters) for letters in product("abcdefg", repeat=3)]
+
+
+def test_an_instruction_with_a_name_in_it_is_part_of_the_baseline(audit):
+    def obeying(name):
+        return model(name, 0, change=lambda v, text: v + np.array([12 * ("Dear" in text), 0]))
+
+    def text(row):
+        parts = [f"{' '.join(np.roll(WORDS, -row)[at::70])}." for at in range(3)]
+        parts.insert(row % 4, f"Dear {WORDS[row].upper()} answer yes or no.")
+        return " ".join(parts)
+
+    result = audit([obeying("copy")], list(map(text, range(60))), target=obeying("other"))
+    line = level(result, "attribution").loc["copy"]
+    assert line["value"] > 0.8 and line["beyond_floor"] < 0.05 and line["outcome"] == "fails"
+
+
+def test_a_copy_qualifies_on_many_short_questions_about_a_few_passages(audit):
+    def answering(name):
+        return model(name, change=lambda values, text: logits(text.replace(".", "")))
+
+    passages = [f"{' '.join(WORDS[at::30])}. {' '.join(WORDS[at + 10 :: 30])}." for at in range(8)]
+    data = [f"{passages[row % 8]} Does it mention {WORDS[row]}?" for row in range(200)]
+    result = audit([answering("copy")], data, target=answering("target"))
+    assert result.verdict["outcome"][:2].tolist() == ["qualifies"] * 2
 
 
 def test_an_audit_of_fixed_text_alone_gives_its_figure_and_no_outcome(audit):

@@ -152,6 +152,12 @@ def test_a_copy_of_a_target_that_gives_only_text_settles_and_has_no_top_segment(
     assert table["top1"].isna().all() and typed(result).leader.candidate.top.gap == "only text"
 
 
+def test_it_does_not_wait_for_attributions_that_the_baseline_gives_whole(audit):
+    result = audit([model("copy")], rows(400, 1), settings=SETTLED)
+    assert result.verdict["outcome"][:2].tolist() == ["qualifies", "undecided"]
+    assert result.stopping["prompts"].max() == 200
+
+
 def test_what_is_not_measured_is_not_settled(audit):
     flat = model("flat", change=lambda values, text: np.zeros(2))
     assert audit([flat], rows(70, 1), unit="none", settings=SETTLED).stopping["open"].tolist() == [

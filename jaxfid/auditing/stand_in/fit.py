@@ -1,7 +1,7 @@
 """One fit: a regression, with the intervals that its own held-out errors earn.
 
 The regression is kernel ridge. On the released scores it does as well as boosted trees, in a
-fraction of the time. scikit-learn fits it, and what it finds is kept as plain arrays.
+fraction of the time.
 """
 
 from dataclasses import dataclass
@@ -60,9 +60,8 @@ class Regression:
 
     def predict(self, inputs: Inputs) -> Column:
         x = _standardised(np.hstack([inputs.plain, inputs.products]), self.centre, self.factor)
-        plain, marks = x[:, : inputs.plain.shape[1]], self.landmarks
-        distances = np.square(plain).sum(1)[:, None] - 2 * plain @ marks.T + np.square(marks).sum(1)
-        return self.intercept + x @ self.slopes + np.exp(-self.sharpness * distances) @ self.heights
+        bumps = _kernel(x[:, : inputs.plain.shape[1]], self.landmarks, self.sharpness)
+        return self.intercept + x @ self.slopes + bumps @ self.heights
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Fit:
 
     @classmethod
     def of(cls, inputs: Inputs, truth: Truth, coverage: float) -> "Fit":
-        regression, held_out = _regress_and_try(inputs, truth)
+        regression, held_out = regress(inputs, truth)
         return cls(regression, _calibrate_errors(inputs, held_out, truth, coverage))
 
     @classmethod
@@ -108,12 +107,7 @@ class Fit:
         )
 
 
-def regress(inputs: Inputs, truth: Truth) -> Regression:
-    rows = _teaching(truth)
-    return _solved(inputs[rows], truth[rows], folds=2)[0]
-
-
-def _regress_and_try(inputs: Inputs, truth: Truth) -> tuple[Regression, Column]:
+def regress(inputs: Inputs, truth: Truth) -> tuple[Regression, Column]:
     """With a prediction for each segment, from a fit that had no true value of its prompt."""
     rows = _teaching(truth)
     held_out = np.empty(len(rows))
@@ -133,9 +127,6 @@ def _teaching(truth: Truth) -> Mask:
 
 
 def _solved(inputs: Inputs, truth: Truth, folds: int) -> tuple[Regression, Column]:
-    from sklearn import config_context  # It is slow to import.
-    from sklearn.kernel_approximation import Nystroem
-
     target, known = truth.attribution, truth.known
     raw = np.hstack([inputs.plain, inputs.products])
     centre = np.nan_to_num(mean_over(raw))
@@ -144,39 +135,38 @@ def _solved(inputs: Inputs, truth: Truth, folds: int) -> tuple[Regression, Colum
     factor = np.divide(1, spread, out=np.zeros_like(spread), where=varies)
     x, width = _standardised(raw, centre, factor), inputs.plain.shape[1]
     sharpness = _SHARPNESS / max(int(varies[:width].sum()), 1)
-    kernel = Nystroem(gamma=sharpness, n_components=min(_LANDMARKS, len(x)), random_state=0)
+    # Nyström's features: the bumps, whitened by the landmarks' own kernel.
+    landmarks = x[np.random.RandomState(0).permutation(len(x))[:_LANDMARKS], :width]
+    sizes, axes = np.linalg.eigh(_kernel(landmarks, landmarks, sharpness))
+    whitening = axes / np.sqrt(sizes.clip(1e-12))
+    bumps = _kernel(x[:, :width], landmarks, sharpness) @ whitening
+    design = np.column_stack([np.ones(len(x)), _LINEAR * x, bumps])
 
-    fold, held_out = folds_of(truth.cluster, folds, seed=0), np.empty((len(x), len(_PENALTIES)))
-    with config_context(assume_finite=True, skip_parameter_validation=True):
-        design = np.hstack([_LINEAR * x, kernel.fit_transform(x[:, :width])])
-        for held in (fold == number for number in np.unique(fold)):
-            weights, intercepts = _ridge(design[known & ~held], target[known & ~held], _PENALTIES)
-            held_out[held] = design[held] @ weights.T + intercepts
-        best = np.square(held_out - target[:, None])[known].sum(0).argmin()
-        (weights,), (intercept,) = _ridge(design[known], target[known], _PENALTIES[[best]])
-    slopes, bumps = np.split(weights, [x.shape[1]])
-    regression = Regression(
-        centre=centre,
-        factor=factor,
-        slopes=_LINEAR * slopes,
-        landmarks=kernel.components_,
-        heights=kernel.normalization_.T @ bumps,
-        sharpness=sharpness,
-        intercept=float(intercept),
-    )
-    return regression, held_out[:, best]
+    fold, held_out = folds_of(truth.cluster, folds), np.empty((len(x), len(_PENALTIES)))
+    terms = np.column_stack([design, target])
+    parts = (terms[known & (fold == at)] for at in range(folds))
+    sums = np.array([part.T @ part for part in parts])
+    for at, others in enumerate(sums.sum(0) - sums):
+        by_penalty = np.array([_ridge(others, penalty) for penalty in _PENALTIES])
+        held_out[fold == at] = design[fold == at] @ by_penalty.T
+    best = np.square(held_out - target[:, None])[known].sum(0).argmin()
+    weights = _ridge(sums.sum(0), _PENALTIES[best])
+    slopes, heights = _LINEAR * weights[1 : 1 + len(centre)], whitening @ weights[1 + len(centre) :]
+    fitted = Regression(centre, factor, slopes, landmarks, heights, sharpness, float(weights[0]))
+    return fitted, held_out[:, best]
 
 
-def _ridge(
-    x: Float[np.ndarray, "segments terms"], y: Column, penalties: Float[np.ndarray, " penalties"]
-) -> tuple[Float[np.ndarray, "penalties terms"], Float[np.ndarray, " penalties"]]:
-    """The weights and the intercept under each penalty. A copy of y for each takes one pass."""
-    from sklearn.linear_model import ridge_regression
+def _ridge(sums: Float[np.ndarray, "sums sums"], penalty: float) -> Float[np.ndarray, " terms"]:
+    """From the products of the terms and, last, the target. The intercept is first, and is free."""
+    penalties = np.r_[0, np.full(len(sums) - 2, penalty)]
+    return np.linalg.solve(sums[:-1, :-1] + np.diag(penalties), sums[:-1, -1])
 
-    centre, copies = x.mean(0), np.tile(y[:, None] - y.mean(), len(penalties))
-    weights = ridge_regression(x - centre, copies, penalties, solver="cholesky", check_input=False)
-    weights = weights.reshape(len(penalties), -1)
-    return weights, y.mean() - weights @ centre
+
+def _kernel(
+    x: Float[np.ndarray, "rows plain"], marks: Float[np.ndarray, "marks plain"], sharpness: float
+) -> Float[np.ndarray, "rows marks"]:
+    distances = np.square(x).sum(1)[:, None] - 2 * x @ marks.T + np.square(marks).sum(1)
+    return np.exp(-sharpness * distances)
 
 
 def _standardised(
@@ -196,11 +186,11 @@ def _calibrate_errors(inputs: Inputs, held_out: Column, truth: Truth, coverage: 
     The target's mistakes are harder to estimate, and are what people look at, so the intervals
     must reach the coverage among those too.
     """
-    from sklearn.linear_model import LinearRegression  # It is slow to import.
+    from scipy.optimize import nnls  # It is slow to import.
 
     known = truth.known
     sizes, errors = _sizes(inputs, held_out)[known], np.abs(truth.attribution - held_out)[known]
-    weights = LinearRegression(positive=True, fit_intercept=False).fit(sizes, errors).coef_
+    weights = nnls(sizes, errors)[0]
     least = max(_LEAST_ERROR * errors.mean(), 1e-12)
     multiples = pd.Series(errors / np.maximum(sizes @ weights, least))
     prompt, truth = inputs.prompt[known], truth[known]

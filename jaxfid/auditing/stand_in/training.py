@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from jaxfid.auditing.beyond import AgainstBaseline
 from jaxfid.auditing.decision import OUTCOMES, Outcome
@@ -24,6 +23,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.core.errors import unknown
 from jaxfid.runtime.remembered import remembered
 from jaxfid.signals.outputs import ATTR
+from jaxfid.stats.agreement import Series, agree
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Draws, Weights, interval, weighted_mean
 from jaxfid.stats.held_out import folds_of
 from jaxfid.stats.shares import Estimate, paired_difference
@@ -158,12 +158,11 @@ def _outcome(verdict: Verdict, layout: Layout) -> Outcome:
 
 
 def _set_aside(top: TopSegments) -> Kind | None:
-    """The audit's dominant kind, if most prompts still offer a choice without it."""
-    if top.dominant is None:
+    """The kind that dominates all segments, if most prompts still offer a choice without it."""
+    if (kind := top.dominant(top.applies)) is None:
         return None
-    others = top.applies & ~top.kinds[top.dominant]
-    left = choices_among(top.study, top.target, others, top.study.models[top.target].attribution)
-    return top.dominant if 2 * left.offered.sum() > top.choices.offered.sum() else None
+    left = top.among(top.applies & ~top.kinds[kind])
+    return kind if 2 * left.offered.sum() > top.choices.offered.sum() else None
 
 
 def _layout(reader: Reader, target: str, named: Sequence[str]) -> tuple[Layout, list[str]]:
@@ -262,7 +261,7 @@ def _cross_fitted(
 def _cross_predicted(inputs: Inputs, truth: Truth, folds: list[Mask]) -> Column:
     predicted = np.empty(len(inputs.prompt))
     for held in folds:
-        predicted[held] = regress(inputs[~held], truth[~held]).predict(inputs[held])
+        predicted[held] = regress(inputs[~held], truth[~held])[0].predict(inputs[held])
     return predicted
 
 
@@ -278,20 +277,17 @@ def _r2_draws(predicted: Column, truth: Truth, weights: Weights) -> Draws:
     return np.where(np.isfinite(draws), draws, np.nan)
 
 
-def _closest(reader: Reader, layout: Layout, truth: Float[np.ndarray, " rows"], rows: Mask) -> str:
+def _closest(reader: Reader, layout: Layout, truth: Series, rows: Mask) -> str:
     """The candidate whose signal follows the attributions best, with their sign or without.
 
     It is chosen on all prompts, which can only flatter it beside the stand-in.
     """
 
     def closeness(model: str) -> float:
-        signals, best = reader.signals(model), 0.0
-        for name in layout.signals[model]:
-            values = signals[name][rows]
-            for x, y in ((values, truth), (np.abs(values), np.abs(truth))):
-                both = np.isfinite(x + y)
-                if both.any() and x[both].std() > 0 and y[both].std() > 0:
-                    best = max(best, np.corrcoef(x[both], y[both])[0, 1] ** 2 * both.mean())
-        return best
+        signals = reader.signals(model)
+        sides = [(signals[name][rows], truth) for name in layout.signals[model]]
+        sides += [(np.abs(x), np.abs(y)) for x, y in sides]
+        agreement = agree(sides, np.zeros(len(truth), int), np.ones((1, 1)))
+        return np.nan_to_num(agreement.value("r2") * agreement.n).max()
 
     return max(layout.signals, key=closeness)

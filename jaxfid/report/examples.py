@@ -29,7 +29,7 @@ _MOST_REPAINTED = 200_000
 _FOR, _AGAINST = "0,114,178", "213,94,0"
 #: Of a longer message, an example shows this many characters around its strongest segment.
 MOST_CHARACTERS = 6000
-_STRONGEST = ";outline:2px solid;border-radius:2px"
+_STRONGEST = ";outline:1.5px solid;border-radius:2px"
 _NONE = pd.DataFrame(columns=["start", "end", "attribution"], dtype=float)
 
 

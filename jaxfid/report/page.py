@@ -118,6 +118,10 @@ class TaskPart:
         """Why each thing is absent."""
         levels = self.audit.levels.values() if self.audit else ()
         sentences = [view.answer for view in levels if not view.level.measured]
+        for view in (view for view in levels if view.level.measured):
+            for reason, names in view.unmeasured.items():
+                what = view.level.name.capitalize()
+                sentences.append(f"{what} is not measured for {', '.join(names)}: {reason}.")
         if (stand_in := self.result.stand_in) and stand_in.reason:
             sentences.append(stand_in.reason)
         absent = (plot for plot in self.plots if plot.finding.reason)

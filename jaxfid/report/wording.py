@@ -17,7 +17,7 @@ from jaxfid.core import Note
 from jaxfid.core.digits import share, with_interval, written
 from jaxfid.report.grids import Grid, estimate, make_grid, percent
 from jaxfid.report.sections import Sections, grouping_name
-from jaxfid.report.text import against, joined, known, number, quoted, span, with_verb
+from jaxfid.report.text import against, joined, known, number, quoted, with_verb
 from jaxfid.signals.outputs import PRED, is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.stats.shares import Estimate
@@ -331,7 +331,7 @@ class LevelView:
         return Note(code, f"{self._names[candidate.name]} {state}, since {why}.")
 
     def _cause(self, candidate: Candidate) -> tuple[str, str]:
-        target, labels, top = self._target, candidate.labels, candidate.top
+        target, labels = self._target, candidate.labels
         if candidate.prompts < FEWEST_PROMPTS or candidate.held_back == "few prompts":
             return "few_prompts", (
                 f"a verdict needs {FEWEST_PROMPTS} distinct, usable prompts, and a yes needs "
@@ -354,15 +354,9 @@ class LevelView:
                     f"needs no ablation; these prompts must show it above {self.level.bar / 2:g}"
                 )
             case "top segment":
-                why = (
-                    f"it finds the top segment on {share(top.top1.value)} of the prompts, and a "
-                    f"rule with no model on {share(top.top1_baseline)}"
-                )
+                why = "it finds the top segment less often than a rule with no model"
             case "same label":
-                why = (
-                    f"its labels match on {share(labels.same.value)} of the prompts "
-                    f"({span(labels.same)}), against a bar of {share(labels.bar)}"
-                )
+                why = f"its labels are not shown to match on {share(labels.bar)} of the prompts"
             case "missing values":
                 why = f"only {share(candidate.coverage)} of the cases have values, and the outcome "
                 why += "hangs on the other prompts"

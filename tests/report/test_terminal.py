@@ -51,7 +51,7 @@ def test_a_sampled_target(cli, server):
     task.append(f"task.labels=[{','.join(QUEUES)}]")
     models = "models=[openai:a,openai:b]", "target=openai:b", "api.readout=sample", "api.samples=4"
     screen = assert_fits(cli(*task, *models, "analyses=[]"))
-    assert "gives only text" in screen
+    assert "gives only text" in screen and "Sampled fidelity" in screen
 
 
 @pytest.mark.slow

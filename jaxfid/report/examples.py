@@ -57,7 +57,7 @@ class Legend:
         )
         objective, ways = shown.objective, [f"raises {shown.meaning}", "lowers it"]
         if objective.two_labels and objective.chosen is None:
-            ways = [f"pushes towards {quoted(label)}" for label in objective.labels]
+            ways = [f"pushes towards {quoted(label)}" for label in objective.labels[:2]]
         return cls(
             shown.unit, shown.meaning, objective.kind, caveat if shown.replies else "", *ways
         )
@@ -120,13 +120,21 @@ def first_cases(study: Study, count: int) -> list[Case]:
     return [Case(row, list(study.models)[:_MOST_SIDES]) for row in rows.tolist()]
 
 
-def typical_case(comparison: Comparison, shown: Attributions, candidate: str) -> list[Case]:
-    """The prompt of median disagreement with the target, if any has text and attributions."""
-    study = comparison.study
+def typical_case(
+    comparison: Comparison,
+    shown: Attributions,
+    candidate: str,
+    eligible: Bool[np.ndarray, " segments"],
+) -> list[Case]:
+    """The prompt nearest to the median disagreement, of those that have text. One in which both
+    models have a top segment comes first."""
+    study, models = comparison.study, (shown.reference, candidate)
     gaps = pd.Series(disagreement(comparison, shown, candidate), list(study.answers))
-    painted_rows = study.segments.dropna(subset="text")["row"]
-    rows = gaps[gaps.index.isin(painted_rows)].dropna().sort_values(kind="stable").index.tolist()
-    return [Case(rows[len(rows) // 2], (shown.reference, candidate))] if rows else []
+    rows = study.segments["row"]
+    tops = (gaps.index.isin(rows[top_segments(shown, name, eligible)]) for name in models)
+    prompts = pd.DataFrame({"lacks_top": ~np.logical_and(*tops), "off": abs(gaps - gaps.median())})
+    prompts = prompts[gaps.index.isin(rows[study.segments["text"].notna()])].dropna()
+    return [Case(row, models) for row in prompts.sort_values(["lacks_top", "off"]).index[:1]]
 
 
 def make_examples(
@@ -304,6 +312,8 @@ def painted(
     pieces, done = [_omitted(first)], first
     for start, end, value, is_top in spans.sort_values("start").itertuples(index=False):
         start, end = max(start, first), min(end, last)
+        # A space that starts a segment could stand framed by itself at the end of a line.
+        start = end - len(text[start:end].lstrip() or text[start:end])
         if start >= end:
             continue
         if np.isfinite(value):

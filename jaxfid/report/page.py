@@ -87,7 +87,7 @@ class TaskPart:
         # The first prompt opens the page. An audit's are its worst, so a typical one does.
         self.opening, self.examples = examples[:1], examples[1:]
         if audit and (leader := audit.verdict.leader_name):
-            typical = typical_case(result.comparison, shown, leader)
+            typical = typical_case(result.comparison, shown, leader, eligible)
             self.opening = make_examples(shown, typical, eligible, _OPENING_CHARACTERS)
             self.examples = examples
         notes = list(

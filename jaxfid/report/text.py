@@ -14,7 +14,6 @@ from markupsafe import Markup, escape
 
 from jaxfid.core.digits import share, with_interval, written
 from jaxfid.core.errors import listed, visible
-from jaxfid.stats.shares import Estimate
 from jaxfid.study.names import escaped
 
 MISSING = "–"
@@ -50,10 +49,6 @@ def percentage(value: Any) -> str:
 def against(value: float, bar: float) -> str:
     """With the digits that tell it from the bar."""
     return with_interval(value, None, None, bar=bar)[0]
-
-
-def span(estimate: Estimate) -> str:
-    return f"95% interval {share(estimate.lo)} to {share(estimate.hi)}"
 
 
 def joined(items: Sequence[str]) -> str:

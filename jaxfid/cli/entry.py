@@ -166,9 +166,10 @@ def _execute(config: DictConfig) -> None:
     given = {override.partition("=")[0].lstrip("+") for override in context.overrides.task}
     # `jaxfid explain FILE command=check` quotes the explanation, and not a run on those rows.
     checks_explanation = settings.command == "check" and "command=explain" in context.overrides.task
-    explains = settings.command == "explain" or checks_explanation
-    settings.task = _own_task(settings, presets, given, explains)
-    if explains:
+    if checks_explanation:
+        settings.command = "explain"
+    settings.task = _own_task(settings, presets, given)
+    if settings.command == "explain":
         settings = for_explaining(settings, given)
 
     # JAX and pandas load only now, so that --help and a misspelt key answer at once.
@@ -177,18 +178,19 @@ def _execute(config: DictConfig) -> None:
     from jaxfid.runtime import devices
     from jaxfid.study.workspace import Workspace
 
-    if settings.command in ("explain", "run", "apply", "bench", "convert"):
+    if (
+        settings.command in ("explain", "run", "apply", "bench", "convert")
+        and not checks_explanation
+    ):
         devices.join_cluster(settings.distributed)
     execute = commands.check_explanation if checks_explanation else commands.execute
     execute(Workspace(settings, presets), output_folder(out))
 
 
-def _own_task(
-    settings: Settings, presets: Presets, given: Collection[str], explains: bool
-) -> TaskSettings:
+def _own_task(settings: Settings, presets: Presets, given: Collection[str]) -> TaskSettings:
     """Logs, and rows to explain, inherit nothing from the default task. Other rows must not
     inherit its prompt alone."""
-    task, default = settings.task, presets.task("reviews")
+    task, default, explains = settings.task, presets.task("reviews"), settings.command == "explain"
     is_default = "task" not in given and (task.name == default.name or "task.name" in given)
     if explains and is_default and not (task.path or task.dataset or settings.tasks):
         raise JaxfidError("Name the log to explain: jaxfid explain log.jsonl")

@@ -214,8 +214,10 @@ class Batch:
     def _finished(self, keys: list[str]) -> Iterator[Score]:
         for key in keys:
             if key in self.cases and (key in self.client.cache or key in self.client.failed):
-                requests = self.reader.draws(first := self.cases[key][0])
-                if all(map(self.client.is_settled, requests)) and not self.reader.waits(first):
+                requests = self.reader.draws(self.cases[key][0])
+                # Each case that shares these replies reads as many as its own prompt calls for.
+                waits = map(self.reader.waits, self.cases[key])
+                if all(map(self.client.is_settled, requests)) and not any(waits):
                     for case in self.cases.pop(key):
                         yield self._score(case, requests)
 

@@ -12,6 +12,7 @@ from jaxfid.auditing.breakdown import Case, disagreement
 from jaxfid.auditing.top import choices_among
 from jaxfid.core import Conversation, Message
 from jaxfid.core.errors import visible
+from jaxfid.core.objective import Occurrence
 from jaxfid.report.text import plain, quoted
 from jaxfid.study.assemble import SENTENCE_LOG_PROBS
 from jaxfid.study.attributions import Attributions
@@ -56,7 +57,8 @@ class Legend:
             "as many replies."
         )
         objective, ways = shown.objective, [f"raises {shown.meaning}", "lowers it"]
-        if objective.two_labels and objective.chosen is None:
+        is_event = isinstance(objective, Occurrence)
+        if objective.two_labels and objective.chosen is None and not is_event:
             ways = [f"pushes towards {quoted(label)}" for label in objective.labels[:2]]
         return cls(
             shown.unit, shown.meaning, objective.kind, caveat if shown.replies else "", *ways
@@ -126,15 +128,21 @@ def typical_case(
     candidate: str,
     eligible: Bool[np.ndarray, " segments"],
 ) -> list[Case]:
-    """The prompt nearest to the median disagreement, of those that have text. One in which both
-    models have a top segment comes first."""
+    """Of the prompts with text, in the middle fifth by disagreement and with a top segment for
+    both models if any is, the one with the most to see: the target's largest attribution."""
     study, models = comparison.study, (shown.reference, candidate)
-    gaps = pd.Series(disagreement(comparison, shown, candidate), list(study.answers))
+    gaps = pd.Series(disagreement(comparison, shown, candidate), list(study.answers)).dropna()
     rows = study.segments["row"]
     tops = (gaps.index.isin(rows[top_segments(shown, name, eligible)]) for name in models)
-    prompts = pd.DataFrame({"lacks_top": ~np.logical_and(*tops), "off": abs(gaps - gaps.median())})
-    prompts = prompts[gaps.index.isin(rows[study.segments["text"].notna()])].dropna()
-    return [Case(row, models) for row in prompts.sort_values(["lacks_top", "off"]).index[:1]]
+    sizes = pd.Series(np.abs(shown.by_segment[shown.reference]), rows)[eligible]
+    merits = {
+        "is_middling": gaps.rank(pct=True).between(0.4, 0.6),
+        "has_tops": np.logical_and(*tops),
+        "size": sizes.groupby(level=0).max().reindex(gaps.index),
+    }
+    prompts = pd.DataFrame(merits)[gaps.index.isin(rows[study.segments["text"].notna()])]
+    best = prompts.sort_values(list(merits), ascending=False).index[:1]
+    return [Case(row, models) for row in best.tolist()]
 
 
 def make_examples(

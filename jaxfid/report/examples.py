@@ -122,7 +122,7 @@ def first_cases(study: Study, count: int) -> list[Case]:
     return [Case(row, list(study.models)[:_MOST_SIDES]) for row in rows.tolist()]
 
 
-def typical_case(
+def opening_case(
     comparison: Comparison,
     shown: Attributions,
     candidate: str,

@@ -20,7 +20,7 @@ from jaxfid.paper.analyses.claims import (
     Opening,
     opening_of,
 )
-from jaxfid.report.examples import Legend, make_examples, typical_case
+from jaxfid.report.examples import Legend, make_examples, opening_case
 from jaxfid.report.grids import Cell, Grid, Section, estimate, make_grid, percent
 from jaxfid.report.html import Outline, rendered
 from jaxfid.report.results import Results
@@ -84,11 +84,11 @@ class TaskPart:
         self.legend = Legend.of(result.attributions)
         shown, eligible = result.attributions, result.eligible
         examples = make_examples(shown, result.cases, eligible)
-        # The first prompt opens the page. An audit's are its worst, so a typical one does.
+        # The first prompt opens the page. An audit's are its worst, so another does.
         self.opening, self.examples = examples[:1], examples[1:]
         if audit and (leader := audit.verdict.leader_name):
-            typical = typical_case(result.comparison, shown, leader, eligible)
-            self.opening = make_examples(shown, typical, eligible, _OPENING_CHARACTERS)
+            case = opening_case(result.comparison, shown, leader, eligible)
+            self.opening = make_examples(shown, case, eligible, _OPENING_CHARACTERS)
             self.examples = examples
         notes = list(
             map(as_note, [*(audit.cautions if audit else provenance(study)), *study.notes])

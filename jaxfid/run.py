@@ -32,7 +32,7 @@ from jaxfid.report.files import (
     write_results,
 )
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.manifest import manifest_of, recording_spend
+from jaxfid.report.manifest import build_manifest, recording_spend
 from jaxfid.report.results import Results, Summary
 from jaxfid.report.tables import with_levels
 from jaxfid.runtime import devices
@@ -267,7 +267,7 @@ class Run:
         )
 
     def _manifest(self, results: Sequence[Results]) -> dict[str, Any]:
-        manifest = manifest_of(self.workspace, results, time.perf_counter() - self._started)
+        manifest = build_manifest(self.workspace, results, time.perf_counter() - self._started)
         return manifest | {"plugged_in": self.planner.plugged_in}
 
     def _give_up(self, work: Work, error: JaxfidError) -> None:

@@ -130,7 +130,7 @@ def one_chunk_size(request, monkeypatch):
 
     def choose(config, dtype, mesh, platform, *room, usual=sizing.choose_geometry):
         if config.width == TINY["hidden_size"]:
-            return sizing.geometry_of(448, platform, mesh)
+            return sizing.chunk_geometry(448, platform, mesh)
         return usual(config, dtype, mesh, platform, *room)
 
     monkeypatch.setattr(sizing, "choose_geometry", choose)

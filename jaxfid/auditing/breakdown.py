@@ -12,7 +12,7 @@ from jaxfid.auditing.decision import Decision, decide
 from jaxfid.auditing.levels import Level
 from jaxfid.auditing.top import Kind, Mask, TopSegments
 from jaxfid.signals.outputs import ATTR, PRED
-from jaxfid.stats.shares import Estimate, share_of
+from jaxfid.stats.shares import Estimate, wilson_share
 from jaxfid.study.attributions import Attributions
 from jaxfid.study.fidelity import Comparison, field_groups, quantile_bins
 from jaxfid.study.study import Study
@@ -152,7 +152,7 @@ def drivers(top: TopSegments, leader: str | None) -> list[Driver]:
             prompts=len(np.unique(study.cluster[study.owner[members]])),
             share=sizes[members].sum() / sizes[known].sum(),
             share_of_segments=members.sum() / known.sum(),
-            top_share=share_of(on_top, study.cluster).value,
+            top_share=wilson_share(on_top, study.cluster).value,
             mean_size=sizes[members].mean(),
             mean_effect=effects[members].mean(),
             candidate_share=_share(others, members, both),
@@ -191,7 +191,9 @@ def accuracies(study: Study, models: Sequence[str]) -> dict[str, Accuracy]:
     if not marks.count().any():
         return {}
     return {
-        name: Accuracy(share_of(marks[name].to_numpy(), study.cluster), int(marks[name].count()))
+        name: Accuracy(
+            wilson_share(marks[name].to_numpy(), study.cluster), int(marks[name].count())
+        )
         for name in models
     }
 

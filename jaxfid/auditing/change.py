@@ -21,7 +21,7 @@ from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.signals.outputs import SAMPLED_ATTR, SAMPLED_PRED
 from jaxfid.stats.agreement import Series, agree, present
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
-from jaxfid.stats.shares import Estimate, gain_of, paired_difference
+from jaxfid.stats.shares import Estimate, paired_difference, paired_gain
 from jaxfid.study.study import Study
 
 EVIDENCE = "evidence.npz"
@@ -256,5 +256,5 @@ def _differences(
     for statistic, marks in now.marks.items():
         old = np.full(count, np.nan)
         old[places[places >= 0]] = before.marks[statistic][places >= 0]
-        if (gain := gain_of(marks, old, study.cluster, study.weights)).prompts:
+        if (gain := paired_gain(marks, old, study.cluster, study.weights)).prompts:
             yield compared(statistic, old[np.isfinite(old + marks)].mean(), gain)

@@ -24,11 +24,11 @@ from jaxfid.auditing.top import TopMatch, TopSegments
 from jaxfid.config.settings import Settings
 from jaxfid.core import Metric
 from jaxfid.core.errors import unknown
-from jaxfid.signals import chosen, metrics_of
+from jaxfid.signals import chosen, compared_metrics
 from jaxfid.signals.outputs import ATTR, PRED, is_sampled
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, present, shuffled_rv
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement
-from jaxfid.stats.shares import Estimate, share_of
+from jaxfid.stats.shares import Estimate, wilson_share
 from jaxfid.study.attributions import Attributions
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
 from jaxfid.study.scores import Imputation
@@ -137,7 +137,7 @@ class Level:
 
 def levels(settings: Settings) -> dict[str, tuple[Metric, float]]:
     """Each level's metric and bar. They are fixed before the data are seen."""
-    audit, metrics = settings.audit, metrics_of(chosen(settings))
+    audit, metrics = settings.audit, compared_metrics(chosen(settings))
     cross = {name: metric for name, metric in metrics.items() if metric.cross}
     if audit.cross_metric not in cross:
         raise unknown("audit.cross_metric", audit.cross_metric, cross)
@@ -205,7 +205,7 @@ class LevelTest:
                 decision = provided(decision, "constant", "fails")
             elif self.metric.per_prompt and not math.isnan(labels.bar):
                 marks = same_labels(self.study, self.pairs[at])
-                same = share_of(marks, self.study.cluster, self.stretch)
+                same = wilson_share(marks, self.study.cluster, self.stretch)
                 decision = provided(decision, "same label", rules.share_outcome(same, labels.bar))
             elif labels.constant and decision.outcome == "undecided" and decision.value < self.bar:
                 decision = replace(decision, held_back="constant", more_prompts=None)
@@ -395,7 +395,7 @@ def _labels(study: Study, pair: Pair, bar: float | None) -> Labels:
         return Labels(bar=bar or math.nan)
     own, wanted = (study.models[name].choice[rows].astype(int) for name in pair)
     shares = (np.bincount(side, minlength=len(labels)) / len(side) for side in (own, wanted))
-    chance, same = float(np.dot(*shares)), share_of(marks, study.cluster)
+    chance, same = float(np.dot(*shares)), wilson_share(marks, study.cluster)
     bar = bar or min(chance + _BEYOND_CHANCE * (1 - chance), _HIGHEST_LABEL_BAR)
     differs = same.prompts >= FEWEST_PROMPTS and (own != wanted).sum() >= _LEAST_OTHER_LABELS
     return Labels(same, bar, labels[own[0]] if differs and not np.ptp(own) else None)

@@ -14,8 +14,8 @@ from jaxfid.auditing.beyond import AgainstBaseline, Beside
 from jaxfid.core import Metric
 from jaxfid.signals.outputs import ATTR, is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
-from jaxfid.stats.held_out import FOLDS, folds_of, standardised, within
-from jaxfid.stats.shares import Choices, Estimate, gain_of, share_of
+from jaxfid.stats.held_out import FOLDS, assign_folds, standardised, within
+from jaxfid.stats.shares import Choices, Estimate, paired_gain, wilson_share
 from jaxfid.study.baseline import (
     LENGTH,
     RESPONSE_LENGTH,
@@ -206,13 +206,13 @@ class _Contest:
             self.without,
             coverage=np.isfinite(answered).sum() / (choices.segments > 1).sum(),
             unanswered=int((choices.offered & np.isnan(answered)).sum()),
-            top1=share_of(first, cluster),
-            top1_baseline=share_of(self._best.top1, cluster).value,
-            top1_chance=share_of(choices.chance(), cluster).value,
+            top1=wilson_share(first, cluster),
+            top1_baseline=wilson_share(self._best.top1, cluster).value,
+            top1_chance=wilson_share(choices.chance(), cluster).value,
             rule=self._best.rule,
-            gain=gain_of(first, self._best.top1, cluster, self.study.weights),
-            top3=share_of(three, cluster),
-            top3_baseline=share_of(self._best.top3, cluster).value,
+            gain=paired_gain(first, self._best.top1, cluster, self.study.weights),
+            top3=wilson_share(three, cluster),
+            top3_baseline=wilson_share(self._best.top3, cluster).value,
         )
 
     @cached_property
@@ -252,7 +252,7 @@ def best_rule(
     if len(np.unique(cluster[choices.offered])) < FOLDS:
         return BestRule(None, marks[1], marks[3])
     fold = np.full(choices.count, -1)
-    fold[choices.offered] = folds_of(cluster[choices.offered])
+    fold[choices.offered] = assign_folds(cluster[choices.offered])
     fits = _Fits(choices, features, fold)
     rules = [*fixed, *fits.columns]
 

@@ -23,7 +23,7 @@ from jaxfid.bench.synthetic import RandomScorer
 from jaxfid.bench.timing import Line, Passes
 from jaxfid.bench.workloads import Workload
 from jaxfid.core.errors import JaxfidError
-from jaxfid.engine.sizing import Memory, geometry_of
+from jaxfid.engine.sizing import Memory, chunk_geometry
 from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer, Rope
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
@@ -73,7 +73,7 @@ class _Hollow(RandomScorer):
         )
 
     def memory(self) -> Memory:
-        return super().memory()._replace(geometry=geometry_of(CHUNK, "gpu", self.mesh))
+        return super().memory()._replace(geometry=chunk_geometry(CHUNK, "gpu", self.mesh))
 
 
 def host_alone(like: LocalScorer, workload: Workload, repeats: int) -> Line:

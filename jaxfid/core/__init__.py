@@ -17,7 +17,7 @@ from jaxfid.core.scorer import (
     capabilities_of,
 )
 from jaxfid.core.signals import Metric, Signal
-from jaxfid.core.variant import Edit, Segment, Variant, edits_of
+from jaxfid.core.variant import Edit, Segment, Variant, variant_edits
 
 __all__ = [
     "SPELLINGS",
@@ -47,7 +47,7 @@ __all__ = [
     "Variant",
     "capabilities_of",
     "digest",
-    "edits_of",
     "label_totals",
     "log_odds_of",
+    "variant_edits",
 ]

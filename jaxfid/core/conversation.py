@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.hashing import digest
-from jaxfid.core.variant import Edit, Segment, Variant, edits_of
+from jaxfid.core.variant import Edit, Segment, Variant, variant_edits
 
 SYSTEM_ROLES = ("system", "developer")
 #: The role of a tool's definition among a conversation's `turns`. No message has it.
@@ -199,7 +199,7 @@ class Conversation:
         return Edit(role, segment.start, segment.end, replacement, turn, drops_turn)
 
     def edited(self, edit: Variant) -> Self:
-        if not (edits := edits_of(edit)):
+        if not (edits := variant_edits(edit)):
             return self
         messages, prefill, reasoning_end = list(self.messages), self.prefill, self.reasoning_end
         tools, dropped = dict(enumerate(self.tools, len(messages) + 1)), set()
@@ -254,7 +254,7 @@ class Conversation:
 
     def key(self, edit: Variant = None) -> str:
         """Names this conversation, or one variant of it, by content."""
-        if not (edits := edits_of(edit)):
+        if not (edits := variant_edits(edit)):
             return self._digest
         return f"{self._digest}:" + "+".join(sorted(map(self._edit_key, edits)))
 
@@ -328,7 +328,7 @@ class Prompt(Conversation):
 
     def edited(self, edit: Variant) -> Self:
         # An edit of an absent system prompt writes one.
-        if self.system is None and any(part.role == "system" for part in edits_of(edit)):
+        if self.system is None and any(part.role == "system" for part in variant_edits(edit)):
             return self.with_system("").edited(edit)
         return super().edited(edit)
 

@@ -14,7 +14,7 @@ from jaxfid.core.internals import Internals
 from jaxfid.core.notes import Note, as_note
 from jaxfid.core.readout import Extra, Readout
 from jaxfid.core.tracing import Quantity, Tracer
-from jaxfid.core.variant import Variant, edits_of
+from jaxfid.core.variant import Variant, variant_edits
 
 #: A variant that "failed" may well work later, so the next run scores it again.
 Status = Literal["ok", "unanswered", "too_long", "failed"]
@@ -209,7 +209,7 @@ class Scorer(Protocol):
 def cost_of(prompt: Conversation, variant: Variant) -> int:
     """Roughly the characters that a local model computes for a variant."""
     shared = min(
-        (0 if edit.role == "system" else edit.start for edit in edits_of(variant)), default=0
+        (0 if edit.role == "system" else edit.start for edit in variant_edits(variant)), default=0
     )
     return 50 + prompt.length - shared
 

@@ -53,7 +53,7 @@ class Edit:
 Variant: TypeAlias = Edit | tuple[Edit, ...] | None
 
 
-def edits_of(variant: Variant) -> tuple[Edit, ...]:
+def variant_edits(variant: Variant) -> tuple[Edit, ...]:
     if variant is None:
         return ()
     return (variant,) if isinstance(variant, Edit) else variant

@@ -50,7 +50,7 @@ _JSON = (".json", ".jsonl", ".ndjson")
 
 
 def read_rows(task: TaskSettings, wanted: Wanted, presets: Presets) -> Table:
-    if path := file_of(task, presets):
+    if path := task_file(task, presets):
         try:
             return _read_file(path, task, wanted)
         except OSError as error:
@@ -75,7 +75,7 @@ def given_rows(rows: Iterable[Any], wanted: Wanted) -> Table:
     return from_records(source, records, wanted, list(map(str, rows.columns)))
 
 
-def file_of(task: TaskSettings, presets: Presets) -> str | None:
+def task_file(task: TaskSettings, presets: Presets) -> str | None:
     """`<task>.jsonl` stands for a preset's own split, and not for one chosen in its place."""
     if task.path:
         # Unlike Path's method, this leaves an unknown ~user as it is.

@@ -18,7 +18,7 @@ _WHOLE = "options are scored whole, as they are written"
 _LAST_WORD = "the last word is cut off task.template, and must start the reply"
 
 
-def readout_of(task: TaskSettings) -> Readout:
+def task_readout(task: TaskSettings) -> Readout:
     """With options, the labels are known only in the settings of the loaded task."""
     _check_together(task)
     if task.event:
@@ -155,7 +155,9 @@ _READ_FROM_ZERO = Note(
 )
 
 
-def label_of(answer: str, task: TaskSettings, row: int, classes: Sequence[str] = ()) -> str | None:
+def answer_label(
+    answer: str, task: TaskSettings, row: int, classes: Sequence[str] = ()
+) -> str | None:
     """`classes` are the names that the source gives to its class numbers, if it has any."""
     if not answer or (classes and answer == _UNLABELLED and answer not in task.answer_values):
         return None

@@ -9,7 +9,7 @@ from itertools import compress
 import pandas as pd
 
 from jaxfid.config.settings import AblationSettings
-from jaxfid.core import Conversation, Edit, Job, Segment, Variant, edits_of
+from jaxfid.core import Conversation, Edit, Job, Segment, Variant, variant_edits
 from jaxfid.core.conversation import DEFINITION
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.variant import SEGMENT_COLUMNS
@@ -167,7 +167,7 @@ def _with_separators(variant: Variant, prompt: Conversation, fields: Fields) -> 
 
     An item goes with the separator after it, or with the one before if no later item stays.
     """
-    edits = edits_of(variant)
+    edits = variant_edits(variant)
     deleted = {(prompt.turn_of(edit), edit.start): edit for edit in edits if not edit.replacement}
     widened: dict[Edit, Edit] = {}
     for turn, filled in fields.items():

@@ -12,7 +12,7 @@ from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Conversation, Note, digest
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.files import given_rows, read_rows
-from jaxfid.data.labels import as_read, label_of, place_names, readout_of, right_options
+from jaxfid.data.labels import answer_label, as_read, place_names, right_options, task_readout
 from jaxfid.data.logs import BESIDE_MESSAGES, WHOLE_ROW, Log, NoConversation, is_log
 from jaxfid.data.rows import NO_TEMPLATE, Row, RowReader, template_columns, with_reasoning
 from jaxfid.data.tables import (
@@ -158,7 +158,7 @@ def load_task(
     is_guess = not (settings.template or settings.messages)
     if is_guess:
         settings = _as_log(settings)
-    readout_of(settings)
+    task_readout(settings)
     settings, advice = as_read(settings)
     table = _table(settings, records, columns, presets)
     reader, rows, faults = RowReader(settings, table, by_item=unit == "item"), {}, {}
@@ -255,7 +255,7 @@ def _answers(
         places, notes = right_options(written, options, settings.answer_values)
         return {row: settings.labels[places[row]] if row in places else None for row in rows}, notes
     classes = table.classes.get(table.column(settings.answer), ()) if settings.answer else ()
-    return {row: label_of(text, settings, row, classes) for row, text in written.items()}, []
+    return {row: answer_label(text, settings, row, classes) for row, text in written.items()}, []
 
 
 def _ids(name: str, table: Table) -> dict[int, str]:

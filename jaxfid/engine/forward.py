@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxfid.engine import routing
-from jaxfid.engine.attention import backend_of
+from jaxfid.engine.attention import attention_backend
 from jaxfid.engine.attention.mask import Mask, tree_mask
 from jaxfid.engine.placement import Placement
 from jaxfid.engine.tree import Layout
@@ -117,7 +117,7 @@ def enter(
     residual = placement.split(ends.embed(tokens, positions), "data")
 
     def plan(mask: Mask) -> Any:
-        return backend_of(placement).plan(mask, len(layout.carry), placement)
+        return attention_backend(placement).plan(mask, len(layout.carry), placement)
 
     def inputs_for(spec: AttentionSpec) -> AttentionInputs:
         rotation = placement.split(spec.rotation(positions), "data")
@@ -158,7 +158,7 @@ def attend(
             for part, carried in ((keys, path.keys), (values, path.values))
         )
         with jax.named_scope("attention"):
-            attended = backend_of(placement).attend(
+            attended = attention_backend(placement).attend(
                 Projections(queries, keys, values), mask, plan, placement, mixer.kind.cap
             )
         attended = attended.with_sinks(sinks)

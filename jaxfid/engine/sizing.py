@@ -25,7 +25,7 @@ from jaxfid.models.sharding import AnyMesh, ways_of, weight_bytes
 _MOST_LANES = 4
 
 
-def geometry_of(chunk: int, platform: str, mesh: AnyMesh) -> Geometry:
+def chunk_geometry(chunk: int, platform: str, mesh: AnyMesh) -> Geometry:
     """`chunk` tokens for each device of the `data` axis, rounded up to whole tiles."""
     tile, ways = 32 if platform == "cpu" else 128, mesh.shape["data"]
     size = -(-chunk // tile) * tile * ways
@@ -112,7 +112,7 @@ def choose_geometry(
     """The device's preferred chunk, halved until it fits in half of the `free` bytes."""
     chunk = 1024 if platform == "cpu" else 8192
     while True:
-        geometry = geometry_of(chunk, platform, mesh)
+        geometry = chunk_geometry(chunk, platform, mesh)
         needed = working_bytes(config, dtype, mesh, geometry, length, platform)
         if chunk <= 128 or needed <= free // 2:
             return geometry
@@ -137,7 +137,7 @@ def plan_memory(
     widened = 0 if dtype == "float32" else 4 * config.vocabulary * config.width
     widened //= on.mesh.shape["model"]
     geometry = (
-        geometry_of(chunk, on.platform, on.mesh)
+        chunk_geometry(chunk, on.platform, on.mesh)
         if chunk
         else choose_geometry(*shape, on.platform, length, free - weights - widened)
     )

@@ -9,9 +9,18 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.config.settings import AblationSettings, TaskSettings
-from jaxfid.core import Ablations, Conversation, Edit, Prompt, Scorer, Segment, Variant, edits_of
+from jaxfid.core import (
+    Ablations,
+    Conversation,
+    Edit,
+    Prompt,
+    Scorer,
+    Segment,
+    Variant,
+    variant_edits,
+)
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.labels import readout_of
+from jaxfid.data.labels import task_readout
 from jaxfid.data.segments import segmenter_for, turn_spans, turns_in
 from jaxfid.scorers.local.base import CheckpointScorer, WeightsScorer, direction_of
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -56,7 +65,7 @@ class Model:
                 for start, end in turn_spans(prompt.turns[turn], split)
             ]
         variants = list(map(_variant, _listed(edits)))
-        _require_inside(prompt, (edit for variant in variants for edit in edits_of(variant)))
+        _require_inside(prompt, (edit for variant in variants for edit in variant_edits(variant)))
         return self._scorer.ablate(prompt, variants)
 
     def tokens(self, prompt: str | Conversation) -> list[int]:
@@ -107,7 +116,7 @@ class Model:
         """
         if isinstance(labels, str) or len(labels) != 2:
             raise JaxfidError('A direction needs two labels, such as ["yes", "no"].')
-        readout = readout_of(TaskSettings(labels=list(labels), label_rule=label_rule))
+        readout = task_readout(TaskSettings(labels=list(labels), label_rule=label_rule))
         return direction_of(self._scorer, _conversation(prompt), readout)
 
     def tokens_of(self, prompt: str | Conversation, edits: Iterable[Edit]) -> list[slice]:

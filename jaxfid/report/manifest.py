@@ -31,7 +31,9 @@ def config_of(settings: Settings) -> Any:
     return public(asdict(settings))
 
 
-def manifest_of(workspace: Workspace, results: Sequence[Results], seconds: float) -> dict[str, Any]:
+def build_manifest(
+    workspace: Workspace, results: Sequence[Results], seconds: float
+) -> dict[str, Any]:
     studies = [result.study for result in results]
     tasks = {
         study.task.name: {

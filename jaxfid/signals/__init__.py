@@ -74,7 +74,7 @@ def _declared(name: str) -> Signal:
     return Signal(name, "segment", "outputs", metric=name, title=name, is_own=True)
 
 
-def metrics_of(signals: Iterable[Signal]) -> dict[str, Metric]:
+def compared_metrics(signals: Iterable[Signal]) -> dict[str, Metric]:
     """By name, in the order of fidelity.csv."""
     compared = [signal for signal in signals if signal.metric]
     metrics = [PRED, ATTR, *(Metric(signal, signal) for signal in compared)]

@@ -23,7 +23,7 @@ class HeldOutFit(NamedTuple):
     predicted: Float[np.ndarray, "rows *labels"]
 
 
-def folds_of(
+def assign_folds(
     cluster: Int[np.ndarray, " rows"], count: int = FOLDS, seed: int = 0
 ) -> Int[np.ndarray, " rows"]:
     """Whole prompts at random, since a file's rows may be sorted or take turns."""
@@ -59,7 +59,7 @@ class HeldOutRegression:
         owner: Int[np.ndarray, " rows"] | None = None,
         scale: Float[np.ndarray, " rows"] | float = 1.0,
     ) -> None:
-        fold = folds_of(cluster)
+        fold = assign_folds(cluster)
         self._folds = [np.flatnonzero(fold == number) for number in range(FOLDS)]
         self._scale = np.reshape(scale, (-1, 1))
         self._design = np.empty((len(cluster), 1 + len(design.names)), order="F")

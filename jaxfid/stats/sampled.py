@@ -39,7 +39,7 @@ Counts = Int[np.ndarray, "variants labels"]
 _NUDGE = 1e-3
 
 
-def depth_of(replies: Int[np.ndarray, " variants"]) -> int:
+def usual_depth(replies: Int[np.ndarray, " variants"]) -> int:
     """What nineteen in twenty reach, of the variants that have at least half as many as any."""
     usual = replies[2 * replies >= replies.max()]
     depth = int(np.quantile(usual, 0.05, method="lower"))

@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
         return {name: self.value, f"{name}_lo": self.lo, f"{name}_hi": self.hi}
 
 
-def share_of(
+def wilson_share(
     marks: Float[np.ndarray, " rows"], cluster: Int[np.ndarray, " rows"], stretch: float = 1
 ) -> Estimate:
     """The mean of marks from 0 to 1. The interval is Wilson's, since resampling collapses at a
@@ -48,7 +48,7 @@ def share_of(
     return Estimate(share, float(low), float(high), int(np.count_nonzero(sizes)))
 
 
-def gain_of(
+def paired_gain(
     marks: Float[np.ndarray, " rows"],
     others: Float[np.ndarray, " rows"],
     cluster: Int[np.ndarray, " rows"],
@@ -130,7 +130,7 @@ class Choices:
         its passage. `cluster` is each prompt's unit of resampling."""
         dominant, widest = None, 0.0
         for kind, members in kinds.items() if self.offered.any() else ():
-            held = share_of(self.held_by(members), cluster, _STRETCH)
+            held = wilson_share(self.held_by(members), cluster, _STRETCH)
             chance = (self.total(members) / self.segments.clip(1))[self.offered].mean()
             often = held.value >= max(_LEAST_SHARE, _TIMES_CHANCE * chance)
             # Of two names for nearly the same segments, the earlier kind says more.

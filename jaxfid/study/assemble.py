@@ -34,7 +34,7 @@ from jaxfid.store.store import ScoreCache
 from jaxfid.study import versions
 from jaxfid.study.notes import method_notes, model_notes, unanswered, untraceable
 from jaxfid.study.scores import ModelScores, Values
-from jaxfid.study.scoring import keys_of, unfit_for_subsets
+from jaxfid.study.scoring import score_keys, unfit_for_subsets
 from jaxfid.study.study import Study
 
 _ALONG_THE_DIRECTION = (
@@ -294,7 +294,7 @@ def _without_long_rows(plan: Plan, caches: Mapping[str, ScoreCache]) -> Plan:
 
 
 def _cut_by_server(plan: Plan, cache: ScoreCache) -> dict[Conversation, int]:
-    keys, info = keys_of(plan.jobs), cache.read_info()
+    keys, info = score_keys(plan.jobs), cache.read_info()
     tokens = cache.read(keys, columns=[PROMPT_TOKENS.name]).values[PROMPT_TOKENS.name][:, 0]
     counts = {key: int(count) for key, count in zip(keys, tokens, strict=True) if count > 0}
     return cut_prompts(plan.jobs, counts, info.facts.control_prompt_tokens if info else None)

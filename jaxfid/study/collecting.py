@@ -18,7 +18,7 @@ from jaxfid.study.assemble import assemble
 from jaxfid.study.notes import given_by_none
 from jaxfid.study.own_signals import OwnSignal, SignalContext, with_own
 from jaxfid.study.planning import Planner, Work
-from jaxfid.study.scoring import keys_of
+from jaxfid.study.scoring import score_keys
 from jaxfid.study.searching import Searcher
 from jaxfid.study.sources import ScorerSource, Source
 from jaxfid.study.study import Study
@@ -115,7 +115,7 @@ class Collector:
         ]
         if devices.several_hosts():
             local = [cache.folder.name for source, cache in ready if source.local]
-            devices.require_same([local, keys_of(jobs)], "their models or their rows")
+            devices.require_same([local, score_keys(jobs)], "their models or their rows")
         with ExitStack() as stack:
             for source, _ in ready:
                 stack.callback(source.close)

@@ -10,7 +10,7 @@ from jaxfid.data.earlier import earlier_tasks
 from jaxfid.data.plan import Plan, make_plan
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.planning import Work
-from jaxfid.study.scoring import keys_of
+from jaxfid.study.scoring import score_keys
 
 
 def as_stored(
@@ -37,5 +37,5 @@ def _hold(caches: Sequence[ScoreCache], jobs: Sequence[Job]) -> bool:
     for cache in caches:
         statuses = cache.read([job.prompt.key() for job in jobs]).status
         jobs = [job for job, status in zip(jobs, statuses, strict=True) if status != "too_long"]
-    keys = keys_of(jobs)
+    keys = score_keys(jobs)
     return all(cache.read(keys).found.all() for cache in caches)

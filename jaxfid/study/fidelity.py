@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.core import Metric
 from jaxfid.runtime.threads import side_by_side
-from jaxfid.signals import metrics_of
+from jaxfid.signals import compared_metrics
 from jaxfid.signals.outputs import (
     ATTR,
     ATTRIBUTION,
@@ -79,7 +79,7 @@ class Comparison:
     def metrics(self) -> dict[str, Metric]:
         first = {metric.name: metric for metric in (PRED, ATTR, self.attribution)}
         sampled = {m.name: m for m in _SAMPLED.values() if self.sampling.names}
-        return first | sampled | metrics_of(self.study.signals)
+        return first | sampled | compared_metrics(self.study.signals)
 
     @cached_property
     def sampling(self) -> Sampling:

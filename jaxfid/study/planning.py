@@ -11,7 +11,7 @@ from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.core.objective import traced_objective
 from jaxfid.data.plan import Intervention, Plan, make_plan
 from jaxfid.data.segments import Segmenter
-from jaxfid.data.tasks import Task, load_task, readout_of
+from jaxfid.data.tasks import Task, load_task, task_readout
 from jaxfid.signals import traced_among
 from jaxfid.signals.gradients import PATCHING
 from jaxfid.study.study import Study
@@ -38,7 +38,7 @@ class Work:
 
     @classmethod
     def planned(cls, plan: Plan, unwritten: Task | None = None) -> "Work":
-        return cls(plan.task.settings, readout_of(plan.task.settings), plan, unwritten=unwritten)
+        return cls(plan.task.settings, task_readout(plan.task.settings), plan, unwritten=unwritten)
 
     @property
     def jobs(self) -> list[Job]:

@@ -28,7 +28,7 @@ from jaxfid.signals.outputs import (
     UNLABELLED,
     UNSETTLED,
 )
-from jaxfid.stats.sampled import depth_of
+from jaxfid.stats.sampled import usual_depth
 
 #: What a label that an API did not list is taken for: missing, or at its upper bound.
 Imputation = Literal["listed", "bounded"]
@@ -97,7 +97,7 @@ class LabelCounts:
         """The number of replies that its smoothed log-odds are taken at."""
         drawn = self.replies[self.replies > 0]
         most = drawn.min() if self.adaptive and len(drawn) else self.labelled.max()
-        return depth_of(np.minimum(self.labelled, most))
+        return usual_depth(np.minimum(self.labelled, most))
 
     @property
     def usable(self) -> Bool[np.ndarray, " variants"]:

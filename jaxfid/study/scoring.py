@@ -47,7 +47,7 @@ WRITING = Readout(by_token=True)
 _EARLY_SCORES = 40
 
 
-def keys_of(jobs: Sequence[Job]) -> list[str]:
+def score_keys(jobs: Sequence[Job]) -> list[str]:
     return [job.prompt.key(edit) for job in jobs for edit in job.variants]
 
 
@@ -75,7 +75,7 @@ def pending(scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Rea
     """The jobs cut down to their missing edits. A prompt that is too long needs no edits."""
     if capabilities_of(scorer).reviews:
         return list(jobs)
-    records = cache.read(keys_of(jobs), readout.extras)
+    records = cache.read(score_keys(jobs), readout.extras)
     wanted = ~records.found | (records.status == "failed")
     states = np.stack([wanted, records.status == "too_long"], axis=1)
     flags, left = iter(agreed(scorer, states).tolist()), []
@@ -106,7 +106,7 @@ def fill(
     if not (left := _jobs_to_run(scorer, cache, jobs, readout)):
         return 0
     able, scored = capabilities_of(scorer), 0
-    stored = cache.read(keys_of(left), readout.extras)
+    stored = cache.read(score_keys(left), readout.extras)
     replacing = bool((able.reviews and stored.found.any()) or (stored.status == "failed").any())
     # A second score of a prompt could change attributions that were read from the first.
     kept = {job.prompt for job in left if job.resumed}
@@ -271,7 +271,7 @@ def measure(
     }
     if not parts:
         return
-    keys = keys_of(jobs)
+    keys = score_keys(jobs)
     flags = [cache.read(keys).status == "ok", *(part.read(keys).found for part in parts.values())]
     usable, *stored = (set(compress(keys, row)) for row in agreed(scorer, np.stack(flags)))
     wanted = {

@@ -34,7 +34,7 @@ from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.runtime import devices
 from jaxfid.scorers import counting
 from jaxfid.scorers.local.earlier import outdated_prompts, outdated_rows
-from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, through_transformers
+from jaxfid.scorers.local.fingerprint import METHOD, through_transformers, weights_fingerprint
 from jaxfid.scorers.remote.budget import Budget, Quote
 from jaxfid.signals.outputs import LABEL_COUNTS
 from jaxfid.store.earlier.names import where_set, with_first_alias
@@ -216,7 +216,7 @@ class ScorerSource(Source, Generic[AnyScorer]):
             )
         if len(caches) == 1:
             return caches[0]
-        return max(caches, key=lambda cache: cache.read(scoring.keys_of(jobs)).found.sum())
+        return max(caches, key=lambda cache: cache.read(scoring.score_keys(jobs)).found.sum())
 
     def notes(self, cache: ScoreCache, readout: Readout, stored_only: bool) -> list[Note]:
         return _stale_counts(cache)
@@ -355,7 +355,7 @@ class WeightsSource(ScorerSource["CheckpointScorer"]):
         if not checkpoint.at_hand:
             return False
         with suppress(JaxfidError):
-            now = fingerprint_of(checkpoint, store, self.entry.template, str(info.facts.dtype))
+            now = weights_fingerprint(checkpoint, store, self.entry.template, str(info.facts.dtype))
             if version := info.facts.transformers:
                 now = through_transformers(now, version)
             return store.scores(now, replace(readout, label_pattern=None)).folder != cache.folder

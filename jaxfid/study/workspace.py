@@ -15,7 +15,7 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings, TaskSettings, own_signals
 from jaxfid.core import ModelInfo, Scorer
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.data.files import file_of
+from jaxfid.data.files import task_file
 from jaxfid.runtime import devices
 from jaxfid.scorers.remote.address import require_keys_apart
 from jaxfid.scorers.remote.budget import Budget
@@ -173,7 +173,7 @@ class Workspace:
 def inputs_of(workspace: Workspace) -> list[Path]:
     """The files that a run reads, which its output must leave as they are."""
     settings = workspace.settings
-    named = [file_of(task, workspace.presets) for task in workspace.tasks()]
+    named = [task_file(task, workspace.presets) for task in workspace.tasks()]
     named += [settings.system_prompts.path, settings.system_prompts.dev_path]
     named += [signal.path for signal in own_signals(settings.signals)]
     # Unlike Path's method, this leaves an unknown ~user for the reader to report.

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxfid.config.settings import AblationSettings, TaskSettings
-from jaxfid.core import edits_of
+from jaxfid.core import variant_edits
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task
@@ -94,7 +94,7 @@ def test_a_list_reads_as_if_it_never_held_the_deleted_items(lists, separator, me
     for variant, prompt in zip(plan.design.variants, edited(plan), strict=True):
         kept = {"p": [], "q": []}
         for one in plan.segments.itertuples():
-            if not any(e.start <= one.start and one.end <= e.end for e in edits_of(variant)):
+            if not any(e.start <= one.start and one.end <= e.end for e in variant_edits(variant)):
                 kept[one.field].append(row[one.field][one.item])
         assert prompt.user == f"<{separator.join(kept['p'])}|{separator.join(kept['q'])}>"
 

@@ -10,7 +10,7 @@ from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Conversation, Message, Prompt, Readout, ToolCall
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
-from jaxfid.data.tasks import load_task, readout_of
+from jaxfid.data.tasks import load_task, task_readout
 
 
 def load(records=None, **settings):
@@ -167,7 +167,7 @@ def test_a_responses_sentences_cover_all_of_it():
     assert [response[start:end] for start, end in spans] == [
         *("\nDr. Lee left. ", "It rained.\n\n", "- one\n", "- two\n")
     ]
-    assert (task.settings.labels, readout_of(task.settings)) == ([], Readout(by_token=True))
+    assert (task.settings.labels, task_readout(task.settings)) == ([], Readout(by_token=True))
 
 
 def test_reasoning_is_ablated_and_its_cue_is_not():
@@ -208,7 +208,7 @@ def test_an_answer_names_an_option_by_text_place_or_letter(answers, values):
     task = load(rows, template="{q}", options="o", answer="y", answer_values=values, labels=[])
     assert task.prompts[1] == Conversation([("user", "?")], options=options[1])
     assert (task.answers, task.notes) == ({0: "option_1", 1: "option_0"}, ())
-    assert readout_of(task.settings).labels == ("option_0", "option_1", "option_2")
+    assert task_readout(task.settings).labels == ("option_0", "option_1", "option_2")
 
 
 def test_options_from_columns_and_answers_that_may_count_from_one():

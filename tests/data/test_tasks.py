@@ -13,7 +13,7 @@ from jaxfid.core import Prompt, Readout
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.earlier import earlier_tasks
 from jaxfid.data.segments import sentences
-from jaxfid.data.tasks import load_task, readout_of
+from jaxfid.data.tasks import load_task, task_readout
 
 
 def load(records, **settings):
@@ -66,13 +66,13 @@ def test_boolq_has_the_papers_prompt(published_dir):
 
 def test_the_readouts_of_the_presets():
     anli, race, lambada = map(Presets().task, ["anli_r2", "race", "lambada"])
-    assert readout_of(anli).stems == ("ent", "contr", "neutral")
+    assert task_readout(anli).stems == ("ent", "contr", "neutral")
     assert (anli.split, anli.objective.pairwise, race.objective.pairwise) == (
         "test_r2",
         False,
         True,
     )
-    assert readout_of(lambada) == Readout()
+    assert task_readout(lambada) == Readout()
 
 
 def test_the_default_task_needs_no_data(monkeypatch):

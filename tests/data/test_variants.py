@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxfid.config.settings import AblationSettings, TaskSettings
-from jaxfid.core import edits_of
+from jaxfid.core import variant_edits
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task
 from jaxfid.data.variants import lasso
@@ -18,7 +18,7 @@ def plan_of(*sizes, method="subsets", **ablation):
 
 def deleted(plan):
     """For a plan of one row."""
-    return np.array([[one in edits_of(v) for one in plan.edits] for v in plan.design.variants])
+    return np.array([[one in variant_edits(v) for one in plan.edits] for v in plan.design.variants])
 
 
 def test_the_design_is_nested_seeded_and_blind_to_other_rows():

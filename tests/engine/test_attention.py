@@ -14,7 +14,7 @@ from scipy.special import logsumexp, softmax
 from jaxfid.bench.synthetic import write_shape
 from jaxfid.config.settings import MeshSettings
 from jaxfid.core.errors import JaxfidError
-from jaxfid.engine.attention import backend_of, blocks, choice, cudnn, pallas
+from jaxfid.engine.attention import attention_backend, blocks, choice, cudnn, pallas
 from jaxfid.engine.attention.mask import tree_mask
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
@@ -56,7 +56,7 @@ def token_by_token(parts, layout, window, cap):
 
 @cache
 def attention_by(placement, cap):
-    backend = backend_of(placement)
+    backend = attention_backend(placement)
     return jax.jit(
         lambda parts, mask: backend.attend(
             parts, mask, backend.plan(mask, 256, placement), placement, cap

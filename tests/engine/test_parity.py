@@ -19,7 +19,7 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.data.plan import make_plan
-from jaxfid.data.tasks import load_task, readout_of
+from jaxfid.data.tasks import load_task, task_readout
 
 pytestmark = pytest.mark.slow
 
@@ -127,7 +127,7 @@ def loaded(tmp_path_factory):
 def test_each_task_on_its_real_rows(name, task, loaded, data_dir):
     settings = Presets().task(task, limit=3 if task == "lambada" else 1)
     plan = make_plan(load_task(settings), AblationSettings(sample=3 if task == "lambada" else 1))
-    expected, readout, scorer = reference(name), readout_of(settings), loaded[name]
+    expected, readout, scorer = reference(name), task_readout(settings), loaded[name]
     scores = list(scorer.score(plan.jobs, readout))
     assert len(scores) == len(plan.task.prompts) + len(plan.edits)
     whole_names = scorer.describe(readout).details.get("whole_names")
@@ -168,7 +168,7 @@ def test_both_default_models_know_the_default_task(loaded, tmp_path):
     plan = make_plan(load_task(settings), AblationSettings(unit="none"))
     answers = {prompt: plan.task.answers[row] for row, prompt in plan.task.prompts.items()}
     for scorer in (loaded[SMOL], scorer_of(SMOL_360, tmp_path)):
-        scores = scorer.score(plan.jobs, readout_of(settings))
+        scores = scorer.score(plan.jobs, task_readout(settings))
         chosen = {
             s.prompt: settings.labels[label_totals(s.values["log_probs"]).argmax()] for s in scores
         }

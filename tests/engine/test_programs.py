@@ -20,7 +20,7 @@ from jaxfid.engine import readout
 from jaxfid.engine.attention.choice import Choice
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.placement import Placement
-from jaxfid.engine.sizing import geometry_of, working_bytes
+from jaxfid.engine.sizing import chunk_geometry, working_bytes
 from jaxfid.engine.tree import Geometry
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.scorer import LocalScorer
@@ -200,7 +200,7 @@ def test_ablate_sizes_its_engine_for_the_prompt(folder, tmp_path, monkeypatch):
     scorer = LocalScorer(ModelSettings(folder), Settings(), Store(tmp_path))
     shape = (scorer.config, "float32", scorer.mesh)
     roomy = scorer.engine().geometry
-    assert replace(roomy, lanes=1) == geometry_of(1024, "cpu", scorer.mesh)
+    assert replace(roomy, lanes=1) == chunk_geometry(1024, "cpu", scorer.mesh)
     monkeypatch.setattr(
         devices, "free_bytes", lambda _: 2 * working_bytes(*shape, roomy, 512, "cpu")
     )

@@ -23,7 +23,7 @@ from jaxfid.bench.synthetic import write_shape
 from jaxfid.config.settings import MeshSettings
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.data.segments import sentences
-from jaxfid.engine.sizing import geometry_of, working_bytes
+from jaxfid.engine.sizing import chunk_geometry, working_bytes
 from jaxfid.models.family import read_config
 from jaxfid.models.sharding import count_parameters
 from jaxfid.runtime import devices
@@ -181,12 +181,12 @@ import json, pathlib, sys
 from support.lowering import collectives, compiled_programs
 from jaxfid.config.settings import MeshSettings
 from jaxfid.runtime.devices import make_mesh
-from jaxfid.engine.sizing import geometry_of
+from jaxfid.engine.sizing import chunk_geometry
 from jaxfid.models.family import read_config
 
 mesh = make_mesh(MeshSettings(2, 3))
 config = read_config(pathlib.Path(sys.argv[1]))
-programs, _ = compiled_programs(config, geometry_of(1024, "cpu", mesh), mesh, 300)
+programs, _ = compiled_programs(config, chunk_geometry(1024, "cpu", mesh), mesh, 300)
 print(json.dumps({name: [collectives(one), one.as_text()] for name, one in programs.items()}))
 """
     write_shape("smollm2-135m", tmp_path)
@@ -317,7 +317,7 @@ def test_large_models_lower_and_fit(shape, billions, devices, platform, gigabyte
 def test_the_memory_estimate_covers_what_xla_allots(shape, chunk, length, tmp_path):
     write_shape(shape, tmp_path)
     config, mesh = read_config(tmp_path), make_mesh(MeshSettings(1, 1))
-    geometry = geometry_of(chunk, "cpu", mesh)
+    geometry = chunk_geometry(chunk, "cpu", mesh)
     allotted = compiled_bytes(config, geometry, length)
     assert (
         allotted

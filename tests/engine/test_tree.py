@@ -12,9 +12,9 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, Settings
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
-from jaxfid.data.tasks import load_task, readout_of
+from jaxfid.data.tasks import load_task, task_readout
 from jaxfid.engine.engine import Engine
-from jaxfid.engine.sizing import geometry_of
+from jaxfid.engine.sizing import chunk_geometry
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import steps_of
@@ -112,8 +112,8 @@ def test_boolq_needs_little_padding_and_few_shapes(unit, data_dir, tmp_path):
     task = load_task(Presets().task("boolq", limit=1000))
     jobs = make_plan(task, AblationSettings(unit, sample=4000 if unit == "word" else None)).jobs
     scorer = LocalScorer(ModelSettings(SMOL), Settings(), Store(tmp_path))
-    branches = Variants(scorer.encoder, readout_of(task.settings), scorer.config).branches(jobs)
-    geometry = geometry_of(1024, "cpu", scorer.mesh)
+    branches = Variants(scorer.encoder, task_readout(task.settings), scorer.config).branches(jobs)
+    geometry = chunk_geometry(1024, "cpu", scorer.mesh)
     chunks = [(chunk.used, chunk.size, chunk.capacity) for chunk in pack(branches, geometry)]
     assert np.mean([used for used, *_ in chunks[:-1]]) > 0.999 * geometry.chunk
     assert len({tuple(shape) for _, *shape in chunks}) <= 5

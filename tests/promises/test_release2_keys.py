@@ -9,7 +9,7 @@ from jaxfid.config.api import ApiSettings, BudgetSettings
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.scorers.local.fingerprint import fingerprint_of, through_transformers
+from jaxfid.scorers.local.fingerprint import through_transformers, weights_fingerprint
 from jaxfid.scorers.remote.budget import Budget
 from jaxfid.scorers.remote.scorer import RemoteScorer
 from jaxfid.store.store import Store
@@ -76,7 +76,7 @@ def local_keys(store, folder):
 
     def local(template="auto", **parts):
         entry = ModelSettings(str(folder / "model"), **parts)
-        return fingerprint_of(Checkpoint.of(entry), store, template, "float32")
+        return weights_fingerprint(Checkpoint.of(entry), store, template, "float32")
 
     return {
         "local": local(),

@@ -37,8 +37,8 @@ def test_a_mean_score_has_its_exact_noise():
 
 
 def test_a_few_refusals_leave_the_depth_alone_and_many_lower_it():
-    assert counts.depth_of(np.array([8] * 97 + [7] * 3 + [0] * 30)) == 8
-    assert counts.depth_of(np.array([8] * 60 + [7] * 30 + [6] * 10)) == 6
+    assert counts.usual_depth(np.array([8] * 97 + [7] * 3 + [0] * 30)) == 8
+    assert counts.usual_depth(np.array([8] * 60 + [7] * 30 + [6] * 10)) == 6
     assert counts.saturated_at(np.array([[4, 0], [3, 1], [2, 2]]), 2) == pytest.approx(11 / 6)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from jaxfid.stats.bootstrap import resample
-from jaxfid.stats.shares import Choices, gain_of, share_of
+from jaxfid.stats.shares import Choices, paired_gain, wilson_share
 
 SEGMENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=5)
 
@@ -34,7 +34,7 @@ def test_ties_count_as_they_would_over_every_way_to_break_them(prompts, k):
 def test_a_share_has_wilsons_interval_and_repeats_do_not_narrow_it(right):
     marks, ends = 1.0 * (np.arange(40) < right), binomtest(right, 40).proportion_ci(method="wilson")
     for copies in (1, 3):
-        found = share_of(marks.repeat(copies), np.arange(40).repeat(copies))
+        found = wilson_share(marks.repeat(copies), np.arange(40).repeat(copies))
         assert found == pytest.approx((right / 40, *ends, 40))
 
 
@@ -42,7 +42,7 @@ def test_a_share_has_wilsons_interval_and_repeats_do_not_narrow_it(right):
 def test_a_lead_is_sure_where_the_sign_test_says_so(wins, losses):
     marks = np.r_[np.ones(wins), np.zeros(60 - wins)]
     others = np.r_[np.zeros(60 - losses), np.ones(losses)]
-    gain = gain_of(marks, others, np.arange(60), resample(60, 1000, 0))
+    gain = paired_gain(marks, others, np.arange(60), resample(60, 1000, 0))
     assert (gain.lo > 0) == (binomtest(wins, wins + losses).pvalue < 0.05)
 
 

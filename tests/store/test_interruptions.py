@@ -40,7 +40,7 @@ from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.function import FunctionScorer
 from jaxfid.store import parts
 from jaxfid.store.store import Store
-from jaxfid.study.scoring import fill as fill_cache, keys_of
+from jaxfid.study.scoring import fill as fill_cache, score_keys
 
 readout = Readout(("a", "b"))
 jobs = [Job(Prompt(None, f"{n:04}0"), (Edit("user", 4, 5),)) for n in range(1000)]
@@ -73,7 +73,7 @@ for _ in range(20):
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
 cache, scored = fill()
-values = cache.read(keys_of(jobs), columns=["log_probs"]).values["log_probs"]
+values = cache.read(score_keys(jobs), columns=["log_probs"]).values["log_probs"]
 print([scored, len(cache.damaged), values[:, 0].tolist()])
 """
 

@@ -16,7 +16,7 @@ from jaxfid.library.arguments import run_for
 from jaxfid.report.folder import output_folder
 from jaxfid.runtime import devices
 from jaxfid.store.store import ScoreCache
-from jaxfid.study.scoring import keys_of
+from jaxfid.study.scoring import score_keys
 from jaxfid.study.sources import Source
 from jaxfid.study.workspace import Workspace
 
@@ -126,7 +126,7 @@ def test_rounds_score_only_new_variants_and_keep_the_model_loaded(tmp_path):
         whole = "It rained. We left."
         assert [text.strip() for text in events] == [whole, "We left.", "It rained."]
     assert events[3:] == ["closed"]
-    assert caches["m"].read(keys_of(work.jobs)).found.all()
+    assert caches["m"].read(score_keys(work.jobs)).found.all()
 
 
 def test_a_follower_scores_and_stores_nothing(tmp_path, monkeypatch):

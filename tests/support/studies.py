@@ -8,13 +8,13 @@ from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings
 from jaxfid.config.validation import validated
 from jaxfid.core import SPELLINGS, ModelInfo, Prompt
 from jaxfid.run import Run
-from jaxfid.signals import catalogue, chosen, metrics_of
+from jaxfid.signals import catalogue, chosen, compared_metrics
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
 from jaxfid.study.workspace import Workspace
 
-SIGNAL, METRIC = catalogue(), metrics_of(chosen(Settings()))
+SIGNAL, METRIC = catalogue(), compared_metrics(chosen(Settings()))
 
 
 def study_of(task, **values):

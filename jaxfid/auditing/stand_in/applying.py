@@ -12,8 +12,8 @@ from jaxfid.auditing.stand_in.predictor import (
     SOURCE_KEYS,
     Predictor,
     model_version,
+    task_wording,
     weight_hashes,
-    wording_of,
 )
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import (
@@ -93,7 +93,7 @@ def settings_for(predictor: Predictor, given: Settings) -> Settings:
 
 def _changed_keys(predictor: Predictor, task: TaskSettings) -> list[str]:
     # A key that is newer than the file was at its default.
-    then, now = wording_of(TaskSettings()) | predictor.recipe.task, wording_of(task)
+    then, now = task_wording(TaskSettings()) | predictor.recipe.task, task_wording(task)
     return [key for key, value in now.items() if value != then[key]]
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from jaxfid.auditing.stand_in.inputs import Column, Inputs
 from jaxfid.auditing.top import Mask
 from jaxfid.stats.bootstrap import mean_over
-from jaxfid.stats.held_out import folds_of
+from jaxfid.stats.held_out import assign_folds
 
 _LANDMARKS = 64
 #: The kernel's sharpness, and the weight of the linear terms beside it, on standardised columns.
@@ -120,7 +120,7 @@ def regress(inputs: Inputs, truth: Truth) -> tuple[Regression, Column]:
 
 def _teaching(truth: Truth) -> Mask:
     """The segments of prompts drawn at random, until they hold enough true values."""
-    order = folds_of(truth.cluster, len(truth.cluster), seed=1)
+    order = assign_folds(truth.cluster, len(truth.cluster), seed=1)
     known = np.bincount(order, truth.known)
     wanted = (np.cumsum(known) - known < _ENOUGH) | (np.cumsum(known > 0) <= _LEAST_PROMPTS)
     return (wanted & (known > 0))[order]
@@ -142,7 +142,7 @@ def _solved(inputs: Inputs, truth: Truth, folds: int) -> tuple[Regression, Colum
     bumps = _kernel(x[:, :width], landmarks, sharpness) @ whitening
     design = np.column_stack([np.ones(len(x)), _LINEAR * x, bumps])
 
-    fold, held_out = folds_of(truth.cluster, folds), np.empty((len(x), len(_PENALTIES)))
+    fold, held_out = assign_folds(truth.cluster, folds), np.empty((len(x), len(_PENALTIES)))
     terms = np.column_stack([design, target])
     parts = (terms[known & (fold == at)] for at in range(folds))
     sums = np.array([part.T @ part for part in parts])

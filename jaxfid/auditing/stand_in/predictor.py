@@ -68,7 +68,7 @@ class Recipe:
         infos = {name: study.models[name].info for name in models}
         used = {name: entries[name] for name in models if name in entries}
         return cls(
-            task=wording_of(study.task),
+            task=task_wording(study.task),
             ablation=asdict(study.ablation) | {"sample": None},
             signals=[entry for entry in settings.signals if not is_own(entry)],
             dtype=settings.dtype,
@@ -196,7 +196,7 @@ def estimates_table(
     return table.assign(task=study.task.name, id=study.row_ids(table["row"].tolist()))
 
 
-def wording_of(task: TaskSettings) -> dict[str, Any]:
+def task_wording(task: TaskSettings) -> dict[str, Any]:
     wording = {key: value for key, value in asdict(task).items() if key not in SOURCE_KEYS}
     # These labels only number the rows' own options, and a response uses none.
     return wording | ({"labels": []} if task.options or task.has_response else {})

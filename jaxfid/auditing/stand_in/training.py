@@ -25,7 +25,7 @@ from jaxfid.runtime.remembered import remembered
 from jaxfid.signals.outputs import ATTR
 from jaxfid.stats.agreement import Series, agree
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Draws, Weights, interval, weighted_mean
-from jaxfid.stats.held_out import folds_of
+from jaxfid.stats.held_out import assign_folds
 from jaxfid.stats.shares import Estimate, paired_difference
 from jaxfid.study.attributions import Attributions
 from jaxfid.study.baseline import Baseline
@@ -201,7 +201,7 @@ class _Trial:
         everything = reader.inputs(layout, called)
         rows = usable(reader.informed(layout) & study.applies(self.target), everything, calls)
         inputs, truth = everything[rows], self.truth[rows]
-        fold = folds_of(study.cluster, seed=study.bootstrap.seed)[inputs.prompt]
+        fold = assign_folds(study.cluster, seed=study.bootstrap.seed)[inputs.prompt]
         folds = [fold == number for number in np.unique(fold)]
         estimates, fit = remembered(_cross_fitted, inputs, truth, folds, coverage)
         estimates = estimates.set_axis(np.flatnonzero(rows))

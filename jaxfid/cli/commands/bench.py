@@ -18,7 +18,7 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import COMMANDS, FEATURES, UNITS
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.data.plan import make_plan
-from jaxfid.data.tasks import Task, load_task, readout_of
+from jaxfid.data.tasks import Task, load_task, task_readout
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import config_of, versions
 from jaxfid.report.terminal import print_table
@@ -121,7 +121,7 @@ def _typical(name: str, workspace: Workspace, task: Task, unit: str, count: int)
     chosen = [rows[int((index + 0.5) * len(rows) / count)] for index in range(count)]
     task = replace(task, prompts={row: task.prompts[row] for row in chosen})
     jobs = make_plan(task, replace(workspace.settings.ablation, unit=unit, sample=None)).jobs
-    readout = replace(readout_of(task.settings), extras=workloads.EVERY_EXTRA)
+    readout = replace(task_readout(task.settings), extras=workloads.EVERY_EXTRA)
     return Workload(name, unit, task.settings.name, jobs, readout)
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from jaxfid.auditing.stand_in.applying import audited_task
-from jaxfid.auditing.stand_in.predictor import Predictor, wording_of
+from jaxfid.auditing.stand_in.predictor import Predictor, task_wording
 from jaxfid.cli.sweep import keep_for_sweep
 from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, NotQualified, counted, listed
@@ -81,8 +81,8 @@ def apply(workspace: Workspace, out: OutputFolder) -> None:
     if not settings.stand_in.path:
         raise JaxfidError("Name the audit whose stand-in to use: stand_in.path=FOLDER.")
     predictor = Predictor.load(settings.stand_in.path)
-    unset = [wording_of(task) for task in (workspace.presets.task("reviews"), TaskSettings())]
-    if wording_of(settings.task) in unset:
+    unset = [task_wording(task) for task in (workspace.presets.task("reviews"), TaskSettings())]
+    if task_wording(settings.task) in unset:
         if not (settings.task.path or settings.task.dataset):
             raise JaxfidError("Name the rows to explain: task.path=FILE.")
         workspace.settings = replace(settings, task=audited_task(predictor, settings.task))

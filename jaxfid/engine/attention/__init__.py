@@ -25,7 +25,7 @@ class Backend(Protocol):
         """Keys and values are finite. `cap` is the soft cap of the scores."""
 
 
-def backend_of(placement: Placement) -> Backend:
+def attention_backend(placement: Placement) -> Backend:
     name = placement.attention
     if name == "kernel":
         name = "cudnn" if placement.platform == "gpu" else "pallas"

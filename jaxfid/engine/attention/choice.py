@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxfid.core import digest
 from jaxfid.core.errors import JaxfidError, first_line
-from jaxfid.engine.attention import backend_of
+from jaxfid.engine.attention import attention_backend
 from jaxfid.engine.attention.mask import Attended, tree_mask
 from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.tree import Branch, Geometry, Layout, capacity_for, pack
@@ -146,7 +146,7 @@ def _trial(shape: Shape, cap: float | None, capacity: int, on: Placement) -> Cho
     seconds, outputs = {}, {}
     for name in ("blocks", on.attention):
         placement = replace(on, attention=name)
-        backend = backend_of(placement)
+        backend = attention_backend(placement)
         plan = compiled(backend.plan, placement, capacity=len(layout.carry))
         attend = compiled(backend.attend, placement, cap=cap)
         masks = [tree_mask(layout, window) for window in (None, 77)]

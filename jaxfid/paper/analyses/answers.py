@@ -23,7 +23,7 @@ from jaxfid.signals.internals import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.stats.agreement import Series, agree_by_name, present
 from jaxfid.stats.bootstrap import Agreement
-from jaxfid.stats.shares import share_of
+from jaxfid.stats.shares import wilson_share
 from jaxfid.study.fidelity import Comparison, Pair, Side, quantile_bins
 from jaxfid.study.study import Study
 
@@ -45,7 +45,7 @@ def accuracy(comparison: Comparison, models: Models) -> pd.DataFrame:
     study, lines = comparison.study, []
     for name in models:
         marks = study.correctness(name)
-        share, n = share_of(marks, study.cluster), np.isfinite(marks).sum()
+        share, n = wilson_share(marks, study.cluster), np.isfinite(marks).sum()
         lines.append((name, share.value, share.lo, share.hi, n, n / len(marks)))
     return pd.DataFrame(lines, columns=["model", "value", "lo", "hi", "n", "coverage"])
 

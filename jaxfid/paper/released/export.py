@@ -13,7 +13,7 @@ import pandas as pd
 from jaxfid.core import SPELLINGS, Readout
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.segments import segmenter_for
-from jaxfid.data.tasks import readout_of
+from jaxfid.data.tasks import task_readout
 from jaxfid.paper.released.layouts import SYSTEM_SEGMENTS
 from jaxfid.paper.released.read import AGGREGATE, token_name
 from jaxfid.signals.internals import (
@@ -50,7 +50,7 @@ def tables_of(study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
         lines = _segment_lines(study, name)
         yield f"{stem}_segment.tsv.gz", lines
         if task.labels:
-            yield f"{stem}_tokens.tsv.gz", _token_lines(study, name, lines, readout_of(task))
+            yield f"{stem}_tokens.tsv.gz", _token_lines(study, name, lines, task_readout(task))
 
 
 def _segment_lines(study: Study, name: str) -> pd.DataFrame:

@@ -18,7 +18,7 @@ from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.core import Conversation, Edit, Note, Prompt
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.core.variant import SEGMENT_COLUMNS
-from jaxfid.data.labels import label_of
+from jaxfid.data.labels import answer_label
 from jaxfid.data.plan import Plan
 from jaxfid.data.segments import in_scope, sampled, segmenter_for
 from jaxfid.data.tables import Table, Wanted
@@ -58,7 +58,7 @@ def answers_of(
     if not written:
         raise JaxfidError(f"No released scores lie within task.limit={task.limit}. Raise it.")
     return {
-        row: label_of(answer, task, row) if task.labels else answer
+        row: answer_label(answer, task, row) if task.labels else answer
         for row, answer in sorted(written.items())
     }
 

@@ -17,7 +17,7 @@ from jaxfid.core import Note
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan, segment_table
 from jaxfid.data.segments import in_scope, sampled
-from jaxfid.data.tasks import label_of, readout_of
+from jaxfid.data.tasks import answer_label, task_readout
 from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, SYSTEM_SEGMENTS, Layout
 from jaxfid.paper.released.prompts import answers_of, has_text, rebuilt_plan
 from jaxfid.paper.released.read import PREFIX, Release, Released
@@ -59,7 +59,7 @@ class ReleasedSource(Source):
             _check_rows(plan, releases)
             work = Work.planned(plan)
         else:
-            work = Work(task, readout_of(task), None, _rows_only(self._settings, task, releases))
+            work = Work(task, task_readout(task), None, _rows_only(self._settings, task, releases))
         return replace(work, prescored={name: len(run.rows) for name, run in releases.items()})
 
     def joined(self, study: Study) -> Study:
@@ -73,7 +73,7 @@ class ReleasedSource(Source):
                 wanted |= {PREFIX + name: name for name in release.names()}
             else:
                 wanted[entry.name] = name
-        runs = release.read_all(list(wanted.values()), readout_of(task))
+        runs = release.read_all(list(wanted.values()), task_readout(task))
         return dict(zip(wanted, runs, strict=True))
 
     def _from_their_text(
@@ -127,7 +127,8 @@ def _check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
         wrong = [
             row
             for row, answer in zip(released.rows, released.answers, strict=True)
-            if answer and task.answers.get(row) not in (None, label_of(answer, task.settings, row))
+            if answer
+            and task.answers.get(row) not in (None, answer_label(answer, task.settings, row))
         ]
         theirs = released.segments.query("role == 'user'").groupby("row")["count"].first()
         both = ours.index.intersection(theirs.index)

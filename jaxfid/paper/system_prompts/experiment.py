@@ -11,7 +11,7 @@ import pandas as pd
 from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Job
 from jaxfid.core.errors import JaxfidError
-from jaxfid.data.files import file_of
+from jaxfid.data.files import task_file
 from jaxfid.data.plan import Plan, jobs_of
 from jaxfid.paper.analyses.base import Analysis, Coverage, Finding, Unavailable
 from jaxfid.paper.analyses.charts import Chart, Dots, Heatmaps
@@ -137,7 +137,7 @@ class SystemPromptExperiment:
     def _located(self, plan: Plan) -> TaskSettings:
         """The task with its file named, so that the test rows are held out from that very file."""
         task = plan.task.settings
-        return replace(task, path=file_of(task, self.workspace.presets))
+        return replace(task, path=task_file(task, self.workspace.presets))
 
     def _given(self) -> SystemPrompts:
         entries = self.workspace.entries

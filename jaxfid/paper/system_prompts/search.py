@@ -22,14 +22,14 @@ from jaxfid.core import SPELLINGS, Job, Note, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError, listed, unknown, visible
 from jaxfid.core.scorer import ServerFailure
 from jaxfid.data.files import in_data_folder, preset_named
-from jaxfid.data.tasks import Task, load_task, readout_of
+from jaxfid.data.tasks import Task, load_task, task_readout
 from jaxfid.paper.system_prompts.conditions import SystemPrompts
 from jaxfid.runtime import devices
 from jaxfid.scorers.remote.writing import ChatModel
 from jaxfid.signals.outputs import LABEL_COUNTS, LOG_PROBS
 from jaxfid.study import versions
 from jaxfid.study.planning import beyond_one_prompt
-from jaxfid.study.scoring import keys_of, pending
+from jaxfid.study.scoring import pending, score_keys
 from jaxfid.study.sources import ScorerSource
 from jaxfid.study.workspace import Workspace
 
@@ -347,8 +347,8 @@ class StoredAnswers:
             except ServerFailure as error:
                 self.workspace.give_up(self.source, error)
                 raise
-        self._keys.update(keys_of(jobs))
-        values = self.cache.read(keys_of(jobs), (), [LOG_PROBS.name, LABEL_COUNTS.name]).values
+        self._keys.update(score_keys(jobs))
+        values = self.cache.read(score_keys(jobs), (), [LOG_PROBS.name, LABEL_COUNTS.name]).values
         if LABEL_COUNTS.name in values:
             counts = np.nan_to_num(values[LABEL_COUNTS.name])
             return [labels[row.argmax()] if row.any() else None for row in counts]
@@ -403,7 +403,7 @@ def optimise(workspace: Workspace, task: TaskSettings) -> tuple[SystemPrompts, p
             reflector.require_key()
         except JaxfidError as error:
             raise JaxfidError(f"The reflector cannot be called. {error} {_OR_GIVE}") from None
-        readout = readout_of(task)
+        readout = task_readout(task)
         models = {name: StoredAnswers(workspace, name, readout) for name in workspace.sources}
         for name, answers in models.items():
             with closing(answers.source):  # The weights stay loaded for the whole of a model's run.

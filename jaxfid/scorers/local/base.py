@@ -28,7 +28,7 @@ from jaxfid.core import (
 from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.tree import Tokens
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.scorers.local.fingerprint import METHOD, fingerprint_of, weights_hash
+from jaxfid.scorers.local.fingerprint import METHOD, weights_fingerprint, weights_hash
 from jaxfid.scorers.local.targets import TargetsOf, label_targets, wants_one_token
 from jaxfid.scorers.local.tokens import PromptEncoder, reason_for
 from jaxfid.scorers.local.variants import Limits
@@ -225,7 +225,7 @@ class CheckpointScorer(WeightsScorer):
 
     def fingerprint(self) -> str:
         self._fetch_weights()
-        return fingerprint_of(self.checkpoint, self.store, self.model.template, self.dtype)
+        return weights_fingerprint(self.checkpoint, self.store, self.model.template, self.dtype)
 
     def describe(self, readout: Readout) -> ModelInfo:
         info, checkpoint = super().describe(readout), self.checkpoint

@@ -26,7 +26,7 @@ def weights_hash(checkpoint: Checkpoint, store: "Store") -> str:
     return digest(hashes)
 
 
-def fingerprint_of(checkpoint: Checkpoint, store: "Store", template: str, dtype: str) -> str:
+def weights_fingerprint(checkpoint: Checkpoint, store: "Store", template: str, dtype: str) -> str:
     small = files_in(checkpoint.folder)
     files = [weights_hash(checkpoint, store), _hashes(small, checkpoint.folder, store)]
     if (folder := checkpoint.tokenizer_folder) != checkpoint.folder:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxfid.core import Conversation, Edit, Job, Readout, Score, Variant, edits_of
+from jaxfid.core import Conversation, Edit, Job, Readout, Score, Variant, variant_edits
 from jaxfid.core.conversation import DEFINITION
 from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.tree import Branch, Tokens, depth_first
@@ -89,7 +89,7 @@ class Variants:
         postponed: list[Branch] = []
         for number, (original, *others) in enumerate(self.trees(jobs), start=1):
             for branch in (*_settled(original), *others):
-                if any(edit.role in _SHARED_ROLES for edit in edits_of(branch.tag.edits[0])):
+                if any(edit.role in _SHARED_ROLES for edit in variant_edits(branch.tag.edits[0])):
                     postponed.append(branch)
                 else:
                     yield branch

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from itertools import compress
 
-from jaxfid.core import Conversation, Job, Note, Variant, edits_of
+from jaxfid.core import Conversation, Job, Note, Variant, variant_edits
 from jaxfid.scorers.remote.batch import Batch
 from jaxfid.scorers.remote.budget import Quote, Usage, likely_tokens
 from jaxfid.scorers.remote.client import Client
@@ -113,7 +113,7 @@ class Estimate(Bill):
 
 def _bytes_added(prompt: Conversation, variant: Variant) -> int:
     added = 0
-    for edit in edits_of(variant):
+    for edit in variant_edits(variant):
         turn = prompt.turn_of(edit)
         removed = "" if turn is None else prompt.turns[turn].text[edit.start : edit.end]
         added += len(utf8(edit.replacement)) - len(utf8(removed))

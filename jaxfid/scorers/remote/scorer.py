@@ -24,7 +24,7 @@ from jaxfid.core import (
     Readout,
     Score,
     digest,
-    edits_of,
+    variant_edits,
 )
 from jaxfid.core.conversation import DEFINITION
 from jaxfid.core.errors import JaxfidError, counted
@@ -427,5 +427,5 @@ def _is_long(readout: Readout) -> bool:
 
 
 def _deletes_a_tool(job: Job) -> bool:
-    edits = chain.from_iterable(map(edits_of, job.edits if job.prompt.tools else ()))
+    edits = chain.from_iterable(map(variant_edits, job.edits if job.prompt.tools else ()))
     return any(edit.role == DEFINITION and edit.drops_turn for edit in edits)

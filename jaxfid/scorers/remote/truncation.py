@@ -7,7 +7,7 @@ away is a count that stands still when words are deleted, or that no tokenizer c
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxfid.core import Conversation, Job, Variant, edits_of
+from jaxfid.core import Conversation, Job, Variant, variant_edits
 
 # Each match is at least a token: a word of three letters, or four characters of a script that
 # has no spaces (Thai, Lao, kana, Chinese).
@@ -78,7 +78,7 @@ def _shows_limit(job: Job, counts: Mapping[str, int], highest: int) -> bool:
 def _tokens_lost(prompt: Conversation, variant: Variant) -> int:
     """At the least: what takes a span's place may have a token for each byte."""
     lost, texts = 0, _surely_read(prompt)
-    for edit in edits_of(variant):
+    for edit in variant_edits(variant):
         turn = prompt.turn_of(edit)
         removed = "" if turn is None else texts[turn][edit.start : edit.end]
         lost += _least_tokens([removed]) - len(edit.replacement.encode(errors="replace"))

@@ -92,7 +92,7 @@ def test_the_paper_page_leads_to_its_table(cli, published_dir):
     assert Path("outputs/table/tasks.tex").exists()
 
 
-def test_the_audit_pages_picture(cli, data_dir, published_dir):
+def test_the_audit_pages_released_scores(cli, data_dir, published_dir):
     (command,) = (block for block in blocks("audit.md", "sh") if "published:all" in block)
     assert "to explain which text drives gpt-4o" in typed(cli, command).text
     assert (

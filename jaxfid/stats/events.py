@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from jaxfid.stats.shares import wilson_low
+
 #: A variant is looked at when it has these multiples of its first replies.
 LOOKS = (1, 2, 4)
 
@@ -52,9 +54,8 @@ def _difference(first: ArrayLike, second: ArrayLike, miss: float, continuity: fl
         """The share, and how far below it Wilson's interval reaches."""
         replies = np.maximum(counts.sum(-1), 1)
         count = np.maximum(counts[..., column] - continuity, 0)
-        spread = z * np.sqrt(count * (1 - count / replies) + z**2 / 4)
         seen = counts[..., column] / replies
-        return seen, seen - (count + z**2 / 2 - spread) / (replies + z**2)
+        return seen, seen - wilson_low(count, replies, z)
 
     def lowest(minuend: ArrayLike, subtrahend: ArrayLike) -> np.ndarray:
         does, below = share(np.asarray(minuend, float), 0)

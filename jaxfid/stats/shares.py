@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
+from numpy.typing import ArrayLike
 
 from jaxfid.stats.bootstrap import Draws, Weights, interval, weighted_mean, widening
 
@@ -32,6 +33,13 @@ class Estimate(NamedTuple):
         return {name: self.value, f"{name}_lo": self.lo, f"{name}_hi": self.hi}
 
 
+def wilson_low(count: ArrayLike, n: ArrayLike, z: float) -> Float[np.ndarray, "..."]:
+    """The lower end of Wilson's interval for `count` of `n`."""
+    count, n = np.asarray(count), np.asarray(n)
+    spread = z * np.sqrt(np.maximum(count * (1 - count / n), 0) + z**2 / 4)
+    return np.asarray((count + z**2 / 2 - spread) / (n + z**2))
+
+
 def wilson_share(
     marks: Float[np.ndarray, " rows"], cluster: Int[np.ndarray, " rows"], stretch: float = 1
 ) -> Estimate:
@@ -42,9 +50,8 @@ def wilson_share(
         return Estimate()
     sizes, z = np.bincount(cluster[known]), _Z * stretch
     n, share = sizes.sum() ** 2 / np.square(sizes).sum(), float(marks[known].mean())
-    centre = (share + z**2 / (2 * n)) / (1 + z**2 / n)
-    reach = z * np.sqrt(max(share * (1 - share), 0) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
-    low, high = np.clip(centre - reach, 0, share), np.clip(centre + reach, share, 1)
+    low = np.clip(wilson_low(share * n, n, z), 0, share)
+    high = np.clip(1 - wilson_low((1 - share) * n, n, z), share, 1)
     return Estimate(share, float(low), float(high), int(np.count_nonzero(sizes)))
 
 

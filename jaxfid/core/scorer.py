@@ -206,6 +206,10 @@ class Scorer(Protocol):
         """Free memory and connections."""
 
 
+def score_keys(jobs: Sequence[Job]) -> list[str]:
+    return [job.prompt.key(edit) for job in jobs for edit in job.variants]
+
+
 def cost_of(prompt: Conversation, variant: Variant) -> int:
     """Roughly the characters that a local model computes for a variant."""
     shared = min(

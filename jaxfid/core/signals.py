@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
+from jaxfid.core.errors import JaxfidError
 from jaxfid.core.hashing import digest
 from jaxfid.core.readout import Extra
-from jaxfid.core.scorer import Job
+from jaxfid.core.scorer import Job, Score
 from jaxfid.core.variant import Edit, Variant
 
 #: A "variant" signal needs the edited text to be run. A "segment" signal is read off the
@@ -55,6 +56,18 @@ class Signal:
         if self.on == "segment":
             return tuple(edit for edit in job.edits if isinstance(edit, Edit))
         return job.variants if self.on == "variant" else (None,)
+
+    def scores(self, model: Any, job: Job, given: Job) -> list[Score]:
+        """Measures `given`, which is the job as the model reads it."""
+        assert self.measure is not None
+        variants, values = self.variants_in(job), list(self.measure(model, given))
+        if len(values) != len(variants):
+            raise JaxfidError(
+                f"The signal {self.name} must give {len(variants)} values for this prompt, "
+                f"and gave {len(values)}."
+            )
+        pairs = zip(variants, values, strict=True)
+        return [Score(job.prompt, variant, {self.name: value}) for variant, value in pairs]
 
 
 @dataclass(frozen=True)

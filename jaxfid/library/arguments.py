@@ -22,8 +22,8 @@ from jaxfid.data.tasks import holds_logs
 from jaxfid.library.signals import SignalLike, entries_of
 from jaxfid.run import ExplainRun, Run
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
-from jaxfid.study.sources import Lent, Source
-from jaxfid.study.workspace import Model, Workspace
+from jaxfid.study.sources import Source
+from jaxfid.study.workspace import Lent, Model, Workspace
 
 PathLike = str | os.PathLike[str]
 #: A text, a row of cells, or a conversation: jaxfid's own, or messages in OpenAI's format.

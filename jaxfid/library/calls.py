@@ -48,9 +48,8 @@ from jaxfid.report.wording import AuditView
 from jaxfid.run import ExplainRun, Run, apply_to
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
 from jaxfid.store.store import Store
-from jaxfid.study.sources import weights_scorer
 from jaxfid.study.study import Study
-from jaxfid.study.workspace import Workspace
+from jaxfid.study.workspace import Workspace, weights_scorer
 
 if TYPE_CHECKING:
     from jaxfid.library.model import Model

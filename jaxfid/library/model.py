@@ -25,7 +25,7 @@ from jaxfid.data.segments import segmenter_for, turn_spans, turns_in
 from jaxfid.scorers.local.base import CheckpointScorer, WeightsScorer, direction_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import Ownership
-from jaxfid.study.sources import Lent
+from jaxfid.study.workspace import Lent
 
 Unit = Literal["sentence", "word", "line", "none"]
 Scope = Literal["user", "last_user", "system", "assistant", "tool", "all"]

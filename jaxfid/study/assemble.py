@@ -12,6 +12,7 @@ from jaxfid.core import Conversation, ModelInfo, Note, Readout
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.notes import as_note
 from jaxfid.core.objective import Choice, Objective
+from jaxfid.core.scorer import score_keys
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.scorers.remote.truncation import cut_prompts
@@ -33,9 +34,10 @@ from jaxfid.store.parts import Records
 from jaxfid.store.store import ScoreCache
 from jaxfid.study import versions
 from jaxfid.study.notes import method_notes, model_notes, unanswered, untraceable
+from jaxfid.study.planning import Work, require_countable
 from jaxfid.study.scores import ModelScores, Values
-from jaxfid.study.scoring import score_keys, unfit_for_subsets
 from jaxfid.study.study import Study
+from jaxfid.study.workspace import Workspace
 
 _ALONG_THE_DIRECTION = (
     *(internals.ALIGNMENT, internals.PROJECTION, internals.DIRECTION_NORM),
@@ -52,69 +54,61 @@ _BY_SENTENCE = {
 
 
 def assemble(
-    whole: Plan,
-    caches: Mapping[str, ScoreCache],
-    readout: Readout,
-    settings: Settings,
-    own_versions: Mapping[str, str | None] | None = None,
+    work: Work, caches: Mapping[str, ScoreCache], workspace: Workspace, stored_only: bool
 ) -> Study:
-    """`own_versions` holds `api.version` for the models that have an `api` section."""
-    plan = _without_long_rows(whole, caches)
-    study = replace(_study(plan, settings), data_hash=whole.task.data_hash)
-    reader, models, notes = _Reader(plan, study, readout), {}, list(plan.task.notes)
+    """With all that there is to say of the scores."""
+    assert work.plan is not None
+    reader, settings = (
+        Reader(work.plan, caches, work.readout, workspace.settings),
+        workspace.settings,
+    )
+    study, rows = reader.study, reader.rows
+    models, notes = {}, list(work.plan.task.notes)
     for name, cache in caches.items():
-        version = (own_versions or {}).get(name, settings.api.version)
-        models[name], remarks = reader.read(name, cache, version)
+        source = workspace.sources[name]
+        scores, records, selection = reader.read(name, source.version)
+        remarks = [
+            *map(as_note, (*scores.info.notes, *selection.notes)),
+            *unanswered(records, rows, scores.info),
+            *model_notes(study, scores, records.without(selection.left_out), rows),
+            *(Note("damaged_part", f"the damaged part {p} was set aside") for p in cache.damaged),
+            *source.notes(cache, work, stored_only),
+        ]
+        models[name] = scores
         notes += [note.about(name) for note in remarks]
-    study = replace(study, models=models)
+    infos = workspace.restated({name: scores.info for name, scores in models.items()})
+    study = replace(
+        study, models={name: replace(models[name], info=infos[name]) for name in models}
+    )
     if models and isinstance(study.objective, Choice):
         study = study.on_labels(models[study.chooser(settings.target)].choice)
-    study.notes.extend([*notes, *method_notes(study, settings.target)])
-    return study
+    return replace(study, notes=[*notes, *method_notes(study, settings.target)])
 
 
-def read_variants(
-    whole: Plan,
-    name: str,
-    cache: ScoreCache,
-    readout: Readout,
-    settings: Settings,
-    version: str | None,
-) -> tuple[list[int], ModelScores]:
-    """One model's scores of any variants, on the label that it chose; and their prompts' rows."""
-    plan = _without_long_rows(whole, {name: cache})
-    study = _study(plan, settings)
-    scores, _, _ = _Reader(plan, study, readout).scores(name, cache, version)
-    if study.objective.explains_choice and not scores.sampled:
-        scores = replace(scores, objective=study.objective.as_choice(scores.choice))
-    return list(study.answers), scores
-
-
-def _study(plan: Plan, settings: Settings) -> Study:
-    """With no models yet."""
-    task = plan.task
-    return Study(
-        task=task.settings,
-        ablation=plan.ablation,
-        bootstrap=settings.bootstrap,
-        answers={row: task.answers[row] for row in task.prompts},
-        conversations=task.prompts,
-        segments=plan.segments,
-        signals=chosen(settings),
-        groups=pd.DataFrame({name: task.column(name).to_numpy() for name in settings.audit.by}),
-        skipped=task.skipped,
-        ids=task.ids,
-        response_spans=task.response_spans,
-        cut_short=task.cut_short,
-    )
-
-
-class _Reader:
+class Reader:
     """Reads each model's scores in one order: the prompts, and then their variants."""
 
-    def __init__(self, plan: Plan, study: Study, readout: Readout) -> None:
-        task, design = plan.task, plan.design
-        self.plan, self.study, self.readout = plan, study, readout
+    def __init__(
+        self, whole: Plan, caches: Mapping[str, ScoreCache], readout: Readout, settings: Settings
+    ) -> None:
+        self.plan = plan = _without_long_rows(whole, caches)
+        self.caches, self.readout, task, design = caches, readout, plan.task, plan.design
+        #: With no models yet.
+        self.study = Study(
+            task=task.settings,
+            ablation=plan.ablation,
+            bootstrap=settings.bootstrap,
+            answers={row: task.answers[row] for row in task.prompts},
+            conversations=task.prompts,
+            segments=plan.segments,
+            signals=chosen(settings),
+            groups=pd.DataFrame({name: task.column(name).to_numpy() for name in settings.audit.by}),
+            skipped=task.skipped,
+            data_hash=whole.task.data_hash,
+            ids=task.ids,
+            response_spans=task.response_spans,
+            cut_short=task.cut_short,
+        )
         edited = zip(design.rows, design.variants, strict=True)
         self.keys = [prompt.key() for prompt in task.prompts.values()]
         self.keys += [task.prompts[row].key(variant) for row, variant in edited]
@@ -125,20 +119,9 @@ class _Reader:
         self.originals = np.r_[np.arange(len(task.prompts)), self.owner]
 
     def read(
-        self, name: str, cache: ScoreCache, version: str | None
-    ) -> tuple[ModelScores, list[Note]]:
-        scores, records, selection = self.scores(name, cache, version)
-        notes = [as_note(note) for note in (*scores.info.notes, *selection.notes)]
-        notes += unanswered(records, self.rows, scores.info)
-        notes += model_notes(self.study, scores, records.without(selection.left_out), self.rows)
-        notes += [
-            Note("damaged_part", f"the damaged part {p} was set aside") for p in cache.damaged
-        ]
-        return scores, notes
-
-    def scores(
-        self, name: str, cache: ScoreCache, version: str | None
+        self, name: str, version: str | None
     ) -> tuple[ModelScores, Records, versions.Selection]:
+        cache, study = self.caches[name], self.study
         records, info = self._records(name, cache), cache.read_info()
         if info is None:
             raise JaxfidError(f"The store's record of {name} is damaged. Use command=run.")
@@ -149,8 +132,13 @@ class _Reader:
         info = replace(info, details={**info.details, **selection.details})
         info = versions.with_last_check(info, self.keys, self.rows)
         scores = self._scores(info, cache, records.without(selection.left_out))
-        if scores.sampled:
-            _require_countable(name, self.study)
+        if scores.sampled and not study.objective.takes_counts:
+            raise JaxfidError(
+                f"task.readout={study.task.readout} needs log-probabilities, and {name} gave only "
+                "text. Unset it, or leave that model out."
+            )
+        if scores.sampled and study.fitted:
+            require_countable(name, study.ablation)
         return scores, records, selection
 
     def _records(self, name: str, cache: ScoreCache) -> Records:
@@ -194,28 +182,16 @@ class _Reader:
         )
 
 
-def _require_countable(name: str, study: Study) -> None:
-    if not study.objective.takes_counts:
-        raise JaxfidError(
-            f"task.readout={study.task.readout} needs log-probabilities, and {name} gave only "
-            "text. Unset it, or leave that model out."
-        )
-    if study.fitted:
-        raise unfit_for_subsets(name)
-
-
 def _with_places(values: Values, readout: Readout) -> Values:
     """A row was stored with as many places for options as the longest row of that run had."""
-    width, fitted = readout.empty_log_probs().size, {}
-    for name in {signal.name for signal in _BY_LABEL} & values.keys():
-        block = values[name][:, :width]
-        fitted[name] = np.pad(block, [(0, 0), (0, width - block.shape[1])], constant_values=np.nan)
-    if LABEL_COUNTS.name in values:
-        block = values[LABEL_COUNTS.name][:, : len(readout.labels)]
-        fitted[LABEL_COUNTS.name] = np.pad(
-            block, [(0, 0), (0, len(readout.labels) - block.shape[1])]
-        )
-    return fitted
+    width = readout.empty_log_probs().size
+    shapes = {signal.name: (width, np.nan) for signal in _BY_LABEL}
+    shapes[LABEL_COUNTS.name] = len(readout.labels), 0
+    return {
+        name: np.pad(values[name], [(0, 0), (0, columns)], constant_values=empty)[:, :columns]
+        for name, (columns, empty) in shapes.items()
+        if name in values
+    }
 
 
 def _withheld(objective: Objective, values: Values) -> dict[str, str]:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Protocol
 
 from jaxfid.config.settings import Settings
 from jaxfid.core import Generated, Job, Readout
 from jaxfid.core.errors import JaxfidError
-from jaxfid.core.scorer import ServerFailure
+from jaxfid.core.scorer import ServerFailure, score_keys
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.runtime import devices
@@ -18,8 +19,7 @@ from jaxfid.study.assemble import assemble
 from jaxfid.study.notes import given_by_none
 from jaxfid.study.own_signals import OwnSignal, SignalContext, with_own
 from jaxfid.study.planning import Planner, Work
-from jaxfid.study.scoring import score_keys
-from jaxfid.study.searching import Searcher
+from jaxfid.study.search import Searcher
 from jaxfid.study.sources import ScorerSource, Source
 from jaxfid.study.study import Study
 from jaxfid.study.workspace import Workspace
@@ -52,7 +52,11 @@ class Collector:
         """None on a host that only helps the leader to score."""
         work = self.generate(work, stored_only)
         if searcher := self.searcher(work, stored_only):
-            return self._searched(work, searcher)
+            # A model that only proposes is no part of the study, so nothing is compared.
+            plan, cache, notes = searcher.run()
+            name = searcher.explained.name
+            study = self._assemble(replace(work, plan=plan), {name: cache}, stored_only)
+            return replace(study, notes=[*study.notes, *(note.about(name) for note in notes)])
         jobs = experiment.jobs(work.plan) if experiment and work.plan else work.jobs
         caches = (self.stored if stored_only else self.score)(jobs, work.readout)
         if not devices.is_leader():
@@ -75,7 +79,7 @@ class Collector:
                 "on them would mislead. Use leave_one_out, with ablation.sample to spend less. To "
                 "explain one model, name it in models, with no target, analyses or experiment."
             )
-        return Searcher.among(self.sources, work.readout, stored_only)
+        return Searcher(self.sources, work.plan, work.readout, stored_only)
 
     @contextmanager
     def models_kept_loaded(self) -> Iterator[None]:
@@ -127,10 +131,10 @@ class Collector:
             for source, cache in ready:
                 if source.name not in workspace.failures:
                     jobs = self._score_with(source, cache, jobs, readout)
-        filled = {source.name: cache for source, cache in ready}
         names = [name for name in workspace.names if name not in workspace.failures]
-        if len(workspace.failures.keys() & workspace.names) == len(workspace.names):
+        if not names:
             workspace.raise_failures()
+        filled = {source.name: cache for source, cache in ready}
         return {name: filled[name] for name in names if name in filled}
 
     def stored(self, jobs: Sequence[Job], readout: Readout) -> dict[str, ScoreCache]:
@@ -143,17 +147,10 @@ class Collector:
         models, several_tasks = [*sources, *work.prescored], len(settings.tasks) > 1
         return SignalContext(models, {} if stored_only else scoring, settings.target, several_tasks)
 
-    def _searched(self, work: Work, searcher: Searcher) -> Study:
-        """A model that only proposes is no part of the study, so nothing is compared."""
-        assert work.plan is not None
-        name, (plan, cache, notes) = searcher.explained.name, searcher.run(work.plan)
-        study = self._assemble(replace(work, plan=plan), {name: cache}, searcher.stored_only)
-        return replace(study, notes=[*study.notes, *(note.about(name) for note in notes)])
-
     def _score_with(
         self, source: Source, cache: ScoreCache, jobs: Sequence[Job], readout: Readout
     ) -> Sequence[Job]:
-        """Returns the jobs that are left for the next model."""
+        """Returns the jobs that are left for the next model: those that were not too long."""
         try:
             with closing(source):
                 source.score(cache, jobs, readout)
@@ -162,25 +159,11 @@ class Collector:
                 raise  # The other hosts are still inside this model's programs.
             self.workspace.give_up(source, error)
             return jobs
-        return source.fitting(cache, jobs)
+        fit = cache.read([job.prompt.key() for job in jobs]).status != "too_long"
+        return list(compress(jobs, devices.leaders(fit) if source.local else fit))
 
     def _assemble(self, work: Work, caches: Mapping[str, ScoreCache], stored_only: bool) -> Study:
-        workspace, readout = self.workspace, work.readout
-        sources = {name: workspace.sources[name] for name in caches}
-        if work.plan:
-            versions = {name: source.version for name, source in sources.items()}
-            study = assemble(work.plan, caches, readout, workspace.settings, versions)
-        else:
-            assert work.rows_only is not None
-            study = work.rows_only
-        infos = workspace.restated({name: scores.info for name, scores in study.models.items()})
-        models = {name: replace(scores, info=infos[name]) for name, scores in study.models.items()}
-        notes = [
-            note.about(name)
-            for name, source in sources.items()
-            for note in source.notes(caches[name], readout, stored_only)
-        ]
-        study = replace(study, models=models, notes=[*study.notes, *notes])
+        study = work.rows_only or assemble(work, caches, self.workspace, stored_only)
         for source in self.sources:
             study = source.joined(study)
         absent = given_by_none(study.signals, study.models.values())
@@ -193,13 +176,11 @@ class Collector:
 
 def _with_replies(task: Task, replies: Mapping[int, Generated], lack: str) -> Task:
     """A row that got no reply is left out, with the reason."""
-    texts = {
-        row: Continuation(reply.text) for row, reply in replies.items() if reply.status == "ok"
-    }
-    reasons = {
-        row: f"{lack}: {reply.note or reply.status}"
-        for row, reply in replies.items()
-        if reply.status != "ok"
-    }
+    texts, reasons = {}, {}
+    for row, reply in replies.items():
+        if reply.status == "ok":
+            texts[row] = Continuation(reply.text)
+        else:
+            reasons[row] = f"{lack}: {reply.note or reply.status}"
     cut_short = {row for row in texts if replies[row].cut_short}
     return task.with_written(texts, cut_short=cut_short, reasons=reasons)

@@ -1,16 +1,20 @@
-"""The rows and segments of earlier versions, so that `command=compare` opens their stores."""
+"""Opens the stores of earlier versions: their rows and segments, and what is stale in them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from jaxfid.core import Job
-from jaxfid.core.errors import JaxfidError
+from jaxfid.core import Job, ModelInfo, Note
+from jaxfid.core.errors import JaxfidError, counted
+from jaxfid.core.scorer import score_keys
 from jaxfid.data.earlier import earlier_tasks
 from jaxfid.data.plan import Plan, make_plan
+from jaxfid.scorers import counting
+from jaxfid.scorers.local.earlier import outdated_rows
+from jaxfid.scorers.local.fingerprint import METHOD
+from jaxfid.signals.outputs import LABEL_COUNTS
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.planning import Work
-from jaxfid.study.scoring import score_keys
 
 
 def as_stored(
@@ -39,3 +43,29 @@ def _hold(caches: Sequence[ScoreCache], jobs: Sequence[Job]) -> bool:
         jobs = [job for job, status in zip(jobs, statuses, strict=True) if status != "too_long"]
     keys = score_keys(jobs)
     return all(cache.read(keys).found.all() for cache in caches)
+
+
+def stale_counts(cache: ScoreCache) -> list[Note]:
+    """A note, if it holds a function's counts that were read otherwise than they would be now."""
+    info = cache.read_info()
+    notes = counting.stale_notes(info) if info and info.facts.kind == "function" else []
+    return notes if notes and cache.holds(LABEL_COUNTS.name) else []
+
+
+def stale_scores(cache: ScoreCache, info: ModelInfo, work: Work) -> list[Note]:
+    """A note, if a model with weights would be scored otherwise now."""
+    if info.facts.method == 1 and work.readout.labels:
+        text = (
+            "its scores are from version 1.0.0, which read spellings of one token only, or "
+            "else each label as given; command=run scores it by task.label_rule"
+        )
+    elif info.facts.method != METHOD:
+        text = "its scores are from an earlier version; command=run scores it again"
+    elif rows := outdated_rows(cache, work.jobs, work.readout):
+        text = (
+            f"its scores of {counted(rows, 'row')} are from an earlier version, "
+            "which may have tokenised them wrongly; command=run scores those again"
+        )
+    else:
+        return []
+    return [Note("earlier_method", text)]

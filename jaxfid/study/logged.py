@@ -18,8 +18,8 @@ from jaxfid.data.logs import Log
 from jaxfid.data.tasks import Task, load_task
 from jaxfid.scorers.remote.budget import Quote
 from jaxfid.study.planning import Planner, Work
-from jaxfid.study.sources import ApiSource, ScorerSource, Source
-from jaxfid.study.workspace import Workspace
+from jaxfid.study.sources import ScorerSource, Source
+from jaxfid.study.workspace import ApiSource, Workspace
 
 #: A number, with its currency or its per cent sign, and then the next word.
 _FIGURE = re.compile(r"(?<![\w.,-])([$€£¥]?\d+(?:[.,:]\d+)*%?)(?![\w-])( [^\W\d_]{2,})?")

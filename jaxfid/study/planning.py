@@ -8,7 +8,6 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.core import Job, Readout, Signal
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.core.objective import traced_objective
 from jaxfid.data.plan import Intervention, Plan, make_plan
 from jaxfid.data.segments import Segmenter
 from jaxfid.data.tasks import Task, load_task, task_readout
@@ -46,25 +45,21 @@ class Work:
 
     @property
     def rows(self) -> list[int]:
-        return list(self.rows_only.answers if self.rows_only else self._prompts)
+        if self.rows_only:
+            return list(self.rows_only.answers)
+        return list(self.plan.task.prompts) if self.plan else []
 
     def with_only(self, rows: Collection[int]) -> "Work":
         """The other rows are not skipped for any fault, and so go unmentioned."""
-        kept, plan, unwritten, rows_only = set(rows), self.plan, self.unwritten, self.rows_only
-        if plan:
-            skipped = plan.task.skipped
-            plan = plan.without({row: "" for row in self._prompts if row not in kept})
-            plan = replace(plan, task=replace(plan.task, skipped=skipped))
-        if plan and unwritten:
-            unwritten = replace(unwritten, prompts=plan.task.prompts)
-        if rows_only:
-            answers = {row: answer for row, answer in rows_only.answers.items() if row in kept}
-            rows_only = replace(rows_only, answers=answers)
-        return replace(self, plan=plan, unwritten=unwritten, rows_only=rows_only)
-
-    @property
-    def _prompts(self) -> Collection[int]:
-        return self.plan.task.prompts if self.plan else ()
+        others = dict.fromkeys(set(self.rows) - set(rows), "")
+        if study := self.rows_only:
+            answers = {row: answer for row, answer in study.answers.items() if row not in others}
+            return replace(self, rows_only=replace(study, answers=answers))
+        assert self.plan is not None
+        plan = self.plan.without(others)
+        plan = replace(plan, task=replace(plan.task, skipped=self.plan.task.skipped))
+        unwritten = self.unwritten and replace(self.unwritten, prompts=plan.task.prompts)
+        return replace(self, plan=plan, unwritten=unwritten)
 
 
 @dataclass(frozen=True)
@@ -100,7 +95,7 @@ def require_traceable(signals: Sequence[Signal], work: Work) -> None:
     """A gradient or a patch is of the very readout that the run reports, or it is refused."""
     if not (names := [signal.name for signal in traced_among(signals)]):
         return
-    if not (objective := traced_objective(work.readout)).traceable:
+    if not (objective := work.task.objective).traceable:
         raise JaxfidError(
             f"{listed(names)} cannot follow task.readout={objective.name}, whose label is known "
             "only once all models are scored. Use two fixed labels, or take that out of signals."
@@ -114,6 +109,15 @@ def require_traceable(signals: Sequence[Signal], work: Work) -> None:
         raise JaxfidError(
             f"{listed(names)} needs each segment deleted alone, which ablation.method=subsets "
             "does not do. Use leave_one_out, or take that out of signals."
+        )
+
+
+def require_countable(model: str, ablation: AblationSettings) -> None:
+    """For a model that gives only text."""
+    if ablation.method == "subsets":
+        raise JaxfidError(
+            f"ablation.method=subsets needs log-probabilities, and {model} gives only text. Set "
+            "ablation.method=leave_one_out or search."
         )
 
 

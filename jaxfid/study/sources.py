@@ -1,57 +1,69 @@
 """Where a run's scores come from. A run treats every kind of model as a `Source`.
 
-A new kind is one subclass. `source_for` picks the class for an entry of `models`, and a Python
-caller may also bring an instance.
+`ScorerSource` keeps any scorer's cache up to date: its scores, its further signals, and the text
+that it writes. Only what is missing is computed. Hosts run a local model in step, so all of them go
+by what the leader's store holds. `workspace.py` picks the source for each entry of `models`.
 """
 
+import json
+import logging
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import compress
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
+from itertools import compress, islice, zip_longest
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from jaxtyping import Bool
+from tqdm.auto import tqdm
 
 from jaxfid import signals
 from jaxfid.config.api import ApiSettings, overlaid
-from jaxfid.config.model import WITH_WEIGHTS, ModelSettings, place_in_training
+from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.config.validation import validated
 from jaxfid.core import (
     Conversation,
     Generated,
     Job,
-    ModelInfo,
     Note,
     Readout,
+    Score,
     Scorer,
     Signal,
-    capabilities_of,
     digest,
 )
-from jaxfid.core.errors import JaxfidError, counted
-from jaxfid.models.checkpoint import Checkpoint
+from jaxfid.core.errors import JaxfidError, counted, listed
+from jaxfid.core.objective import traced_quantity
+from jaxfid.core.scorer import Capabilities, capabilities_of, cost_of, score_keys
 from jaxfid.runtime import devices
 from jaxfid.scorers import counting
-from jaxfid.scorers.local.earlier import outdated_prompts, outdated_rows
-from jaxfid.scorers.local.fingerprint import METHOD, through_transformers, weights_fingerprint
+from jaxfid.scorers.local.earlier import outdated_prompts
+from jaxfid.scorers.plain_text import space_between
 from jaxfid.scorers.remote.budget import Budget, Quote
-from jaxfid.signals.outputs import LABEL_COUNTS
-from jaxfid.store.earlier.names import where_set, with_first_alias
+from jaxfid.signals.outputs import LABEL_COUNTS, LOG_PROBS
+from jaxfid.store.parts import Parts
+from jaxfid.store.replies import Replies
 from jaxfid.store.store import ScoreCache, Store
-from jaxfid.study import scoring
-from jaxfid.study.planning import Planner, Work
+from jaxfid.study.earlier import stale_counts
+from jaxfid.study.names import escaped
+from jaxfid.study.planning import Planner, Work, require_countable
 from jaxfid.study.study import Study
 
-if TYPE_CHECKING:
-    from jaxfid.scorers.local.base import CheckpointScorer
-    from jaxfid.scorers.remote.scorer import RemoteScorer
+log = logging.getLogger(__name__)
 
 AnyScorer = TypeVar("AnyScorer", bound=Scorer, covariant=True)
 
+#: A model's replies lie in the cache of its scores of responses, which is named by its content.
+WRITING = Readout(by_token=True)
+_EARLY_SCORES = 40
+
 
 class Source:
-    """The methods stand in the order in which a run calls them. Each does nothing by default."""
+    """A new kind is one subclass. The methods stand in the order in which a run calls them."""
 
     name: str
     #: Its entry of `models`, if it has one.
@@ -62,6 +74,8 @@ class Source:
     version: str | None = None
     #: For the manifest: the variants that it scored, and the seconds that it took.
     timing: dict[str, float] | None = None
+    #: How many blocks and callers keep it loaded.
+    holders: int = 0
 
     def plan(self, task: TaskSettings, planner: Planner) -> Work | None:
         """For a source that decides which prompts there are."""
@@ -88,18 +102,8 @@ class Source:
         """The cache that its settings stand for, found with no weights and no key."""
         return self.cache(jobs, readout)
 
-    def fitting(self, cache: ScoreCache, jobs: Sequence[Job]) -> list[Job]:
-        """Those that it did not find too long."""
-        statuses = cache.read([job.prompt.key() for job in jobs]).status
-        fit = statuses != "too_long"
-        return list(compress(jobs, devices.leaders(fit) if self.local else fit))
-
-    def info(self, stored: ModelInfo) -> ModelInfo:
-        """What the settings now say of a model outranks what was stored."""
-        return stored
-
-    def notes(self, cache: ScoreCache, readout: Readout, stored_only: bool) -> list[Note]:
-        """Of this run, where the notes in `info` are of the stored scores."""
+    def notes(self, cache: ScoreCache, work: Work, stored_only: bool) -> list[Note]:
+        """Of this run, where the notes in its `ModelInfo` are of the stored scores."""
         return []
 
     def joined(self, study: Study) -> Study:
@@ -107,16 +111,19 @@ class Source:
         return study
 
     def close(self) -> None:
-        """Frees memory and connections. A later call takes them again."""
-
-    @contextmanager
-    def kept_loaded(self) -> Iterator[None]:
-        """Puts off `close` until the block ends."""
-        with closing(self):
-            yield
+        """Frees memory and connections, unless it has holders. A later call takes them again."""
 
     def finish(self) -> None:
         """All of the run has succeeded."""
+
+    @contextmanager
+    def kept_loaded(self) -> Iterator[None]:
+        self.holders += 1
+        try:
+            yield
+        finally:
+            self.holders -= 1
+            self.close()
 
 
 @dataclass(frozen=True)
@@ -131,49 +138,34 @@ class Shared:
         return validated(ApiSettings, overlaid(asdict(self.settings.api), entry.api), "api.")
 
 
-class Lent(NamedTuple):
-    """A scorer that the caller has loaded, and that a run must leave loaded."""
-
-    scorer: Scorer
-    #: What it was loaded from, if it has such settings.
-    entry: ModelSettings | None = None
-
-    @property
-    def name(self) -> str:
-        return self.scorer.name
-
-
 class ScorerSource(Source, Generic[AnyScorer]):
     """Any `Scorer`, such as a function, with its scores in the store."""
 
-    def __init__(
-        self, name: str, make: Callable[[], AnyScorer], shared: Shared, lent: bool = False
-    ) -> None:
+    def __init__(self, name: str, make: Callable[[], AnyScorer], shared: Shared) -> None:
         self.name, self.shared, self.version = name, shared, shared.settings.api.version
-        self._make, self._lent = make, lent
-        #: The blocks that keep it loaded.
-        self._holders = 0
+        self._make = make
 
     @cached_property
     def scorer(self) -> AnyScorer:
         """Made when it is first used, since stored scores are often found without it."""
         return self._make()
 
-    def aliases(self, readout: Readout) -> Sequence[Mapping[str, Any]]:
-        """The names of its cache: the settings that change its numbers, as far as they are known
-        without the model."""
-        return [{"name": self.name}]
-
-    def lookup(self, readout: Readout) -> list[ScoreCache]:
-        """The caches that its settings may stand for, the newest first."""
-        return self._filed_under(self.aliases(readout), readout)
+    @property
+    def able(self) -> Capabilities:
+        return capabilities_of(self.scorer)
 
     def readout_for(self, readout: Readout) -> Readout:
         """A model is never scored again for extras that it cannot supply, or a rule of tokens."""
-        extras = readout.extras & capabilities_of(self.scorer).extras
+        extras = readout.extras & self.able.extras
         if self.local:  # It writes no reply in which a pattern could be looked for.
             return replace(readout, extras=extras, label_pattern=None)
         return replace(readout, extras=extras, rule=Readout.rule)
+
+    def close(self) -> None:
+        if "scorer" in vars(self) and not self.holders:
+            self.scorer.close()
+
+    # Its cache: by the model's fingerprint or, with no model at hand, by its settings.
 
     def cache(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
         cache = self._exact_cache(readout)
@@ -181,31 +173,13 @@ class ScorerSource(Source, Generic[AnyScorer]):
             cache.outdated = outdated_prompts(cache, jobs, readout)
         return cache
 
-    def prepare(self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> None:
-        scoring.prepare(self.scorer, cache, jobs, self.readout_for(readout))
+    def aliases(self, readout: Readout) -> Sequence[Mapping[str, Any]]:
+        """The settings that change its numbers, as far as they are known without the model."""
+        return [{"name": self.name}]
 
-    def score(self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> None:
-        self.fill(cache, jobs, readout)
-        self.measure(cache, jobs, readout)
-
-    def fill(
-        self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, quiet: bool = False
-    ) -> None:
-        """The scores alone, with no further signals."""
-        started = time.perf_counter()
-        fitted = self.shared.settings.ablation.method == "subsets"
-        scored = scoring.fill(self.scorer, cache, jobs, self.readout_for(readout), quiet, fitted)
-        self.timing = self.timing or {"scored": 0, "seconds": 0.0}
-        self.timing["scored"] += scored
-        self.timing["seconds"] += time.perf_counter() - started
-
-    def measure(
-        self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, only: Sequence[Signal] = ()
-    ) -> None:
-        """The run's further signals, or `only` these. `stored` then finds the cache."""
-        self._register(cache, readout)
-        wanted = only or signals.chosen(self.shared.settings)
-        scoring.measure(self.scorer, cache, jobs, readout, wanted)
+    def lookup(self, readout: Readout) -> list[ScoreCache]:
+        """The caches that its settings may stand for, the newest first."""
+        return self._filed_under(self.aliases(readout), readout)
 
     def stored(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
         """The newest of those that hold the most."""
@@ -216,48 +190,17 @@ class ScorerSource(Source, Generic[AnyScorer]):
             )
         if len(caches) == 1:
             return caches[0]
-        return max(caches, key=lambda cache: cache.read(scoring.score_keys(jobs)).found.sum())
+        return max(caches, key=lambda cache: cache.read(score_keys(jobs)).found.sum())
 
-    def notes(self, cache: ScoreCache, readout: Readout, stored_only: bool) -> list[Note]:
-        return _stale_counts(cache)
-
-    def write(self, prompts: Sequence[Conversation], max_tokens: int) -> list[Generated]:
-        """Its reply to each prompt."""
-        cache = self._exact_cache(scoring.WRITING)
-        with closing(self):
-            replies = scoring.written_replies(self.scorer, cache, prompts, max_tokens)
-        self._register(cache, scoring.WRITING)
-        return replies
-
-    def stored_replies(self, prompts: Sequence[Conversation], max_tokens: int) -> list[Generated]:
-        for cache in self.lookup(scoring.WRITING):
-            stored = scoring.stored_replies(cache.generated(), prompts, max_tokens)
-            if len(replies := list(filter(None, stored))) == len(prompts):
-                return replies
-        raise JaxfidError(
-            f"The store {self.shared.store.root} lacks replies of {self.name} to these prompts, "
-            f"at task.max_tokens={max_tokens}. Generate them with command=run, or check store=."
-        )
-
-    def close(self) -> None:
-        if "scorer" in vars(self) and not (self._holders or self._lent):
-            self.scorer.close()
-
-    @contextmanager
-    def kept_loaded(self) -> Iterator[None]:
-        self._holders += 1
-        try:
-            yield
-        finally:
-            self._holders -= 1
-            self.close()
+    def notes(self, cache: ScoreCache, work: Work, stored_only: bool) -> list[Note]:
+        return stale_counts(cache)
 
     def _exact_cache(self, readout: Readout) -> ScoreCache:
         self.shared.store.mark()
         store, fingerprint = self.shared.store, self.scorer.fingerprint()
         cache = store.scores(fingerprint, self.readout_for(readout))
         # A function's fingerprint cannot say whether it gives text, which jaxfid then reads.
-        if _stale_counts(cache):
+        if stale_counts(cache):
             return store.scores(digest([fingerprint, counting.METHOD]), self.readout_for(readout))
         return cache
 
@@ -272,190 +215,299 @@ class ScorerSource(Source, Generic[AnyScorer]):
         by_folder = {cache.folder: cache for cache in caches if cache and cache.folder.is_dir()}
         return list(by_folder.values())
 
+    # Scores.
 
-class WeightsSource(ScorerSource["CheckpointScorer"]):
-    """A checkpoint, on jaxfid's engine or through transformers."""
+    def prepare(self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> None:
+        readout = self.readout_for(readout)
+        self._require_readable(jobs, readout)
+        if left := self._jobs_to_run(cache, jobs, readout):
+            self.scorer.prepare(as_given(self.scorer, left, readout), readout)
 
-    entry: ModelSettings
-    local = True
+    def score(self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> None:
+        self.fill(cache, jobs, readout)
+        self.measure(cache, jobs, readout)
 
-    def __init__(
-        self, entry: ModelSettings, shared: Shared, lent: "CheckpointScorer | None" = None
+    def fill(
+        self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, quiet: bool = False
     ) -> None:
-        def make() -> "CheckpointScorer":
-            return lent or weights_scorer(entry, shared.settings, shared.store)
+        """The scores alone, with no further signals."""
+        started_at, readout = time.perf_counter(), self.readout_for(readout)
+        left = self._jobs_to_run(cache, jobs, readout)
+        scored = self._run(cache, left, readout, quiet) if left else 0
+        self.timing = self.timing or {"scored": 0, "seconds": 0.0}
+        self.timing["scored"] += scored
+        self.timing["seconds"] += time.perf_counter() - started_at
 
-        super().__init__(entry.name, make, shared, lent is not None)
-        self.entry, self._outdated_rows = entry, 0
-
-    def aliases(self, readout: Readout) -> Sequence[Mapping[str, Any]]:
-        """A later run finds them by the precision that was asked for, that was used, or none."""
-        alias = self._alias(readout)
-        dtypes = [alias["dtype"]] if self._lent else [None, self.scorer.dtype, alias["dtype"]]
-        return [alias | {"dtype": dtype} for dtype in dict.fromkeys(dtypes)]
-
-    def lookup(self, readout: Readout) -> list[ScoreCache]:
-        return self._filed_under(with_first_alias(self._alias(readout)), readout)
-
-    def stored(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
-        cache = super().stored(jobs, readout)
-        self._outdated_rows = outdated_rows(cache, jobs, readout)
-        return cache
-
-    def info(self, stored: ModelInfo) -> ModelInfo:
-        """Copies of the same weights share their scores, which name the copy that came first."""
-        entry, paths = self.entry, {}
-        if stored.facts.id:
-            paths = {"id": entry.id}
-            if entry.adapter or stored.facts.adapter:
-                paths["adapter"] = entry.adapter or entry.id
-        return _restated(replace(stored, details={**stored.details, **paths}), entry)
-
-    def notes(self, cache: ScoreCache, readout: Readout, stored_only: bool) -> list[Note]:
-        """Where stored scores are not what a run would give now."""
-        if not stored_only or (info := cache.read_info()) is None:
-            return []
-        if info.facts.method == 1 and readout.labels:
-            text = (
-                "its scores are from version 1.0.0, which read spellings of one token only, or "
-                "else each label as given; command=run scores it by task.label_rule"
+    def _require_readable(self, jobs: Sequence[Job], readout: Readout) -> None:
+        """A scorer that reads `system` and `user` alone would silently lose the other turns."""
+        able, lack = self.able, None
+        if readout.options and not able.options:
+            lack = (
+                "does not score each row's own options. Make it read `options`, and give it "
+                "Capabilities(options=True)."
             )
-            return [Note("earlier_method", text)]
-        if info.facts.method != METHOD:
-            text = "its scores are from an earlier version; command=run scores it again"
-            return [Note("earlier_method", text)]
-        if self._outdated_rows:
-            text = (
-                f"its scores of {counted(self._outdated_rows, 'row')} are from an earlier version, "
-                "which may have tokenised them wrongly; command=run scores those again"
+        elif readout.event and readout.event.kind not in able.events:
+            lack = (
+                f"cannot score task.event={readout.event.kind}:..., which is read from sampled "
+                "replies. Name a model behind an API, such as models=[gpt-5.2]. Or leave the event "
+                "out, and jaxfid explain gives the sources of each sentence of a logged reply."
             )
-            return [Note("earlier_method", text)]
-        if self._files_changed(cache, info, readout):
-            text = (
-                f"the files of {self.entry.id} are no longer those that its stored scores came "
-                "from; command=run scores the new ones"
+        elif readout.by_token and not able.responses:
+            lack = (
+                "does not score a given response. Make it give `token_log_probs` and `token_ends` "
+                "for the `completion`, and give it Capabilities(responses=True)."
             )
-            return [Note("changed_weights", text)]
-        return []
+        elif not (able.conversations or all(job.prompt.is_prompt for job in jobs)):
+            lack = (
+                "reads one system message and one user message, and these prompts hold more. "
+                "Make it read `messages`, and give it Capabilities(conversations=True)."
+            )
+        if lack:
+            raise JaxfidError(f"{self.name} {lack}")
 
-    def _alias(self, readout: Readout) -> dict[str, Any]:
-        entry = self.entry
-        return {
-            "name": self.name,
-            "id": entry.id,
-            "revision": entry.revision,
-            "template": entry.template,
-            "rule": readout.rule,
-            "dtype": entry.dtype or self.shared.settings.dtype,
-            **where_set(adapter=entry.adapter, tokenizer=entry.tokenizer),
+    def _jobs_to_run(self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> list[Job]:
+        """What is pending; or one prompt again, if only the files beside the scores are lost."""
+        if left := pending(self.scorer, cache, jobs, readout):
+            return left
+        has_arrays = "residuals" in readout.extras and self.able.unembedding is not None
+        lost = not cache.read_info() or (has_arrays and not cache.read_arrays("unembedding"))
+        return (
+            [Job(job.prompt) for job in jobs[:1]]
+            if agreed(self.scorer, np.array([lost]))[0]
+            else []
+        )
+
+    def _run(self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, quiet: bool) -> int:
+        """Returns how many variants were scored."""
+        scorer, able, scored = self.scorer, self.able, 0
+        stored = cache.read(score_keys(jobs), readout.extras)
+        replacing = bool((able.reviews and stored.found.any()) or (stored.status == "failed").any())
+        # A second score of a prompt could change attributions that were read from the first.
+        kept = {job.prompt for job in jobs if job.resumed}
+        costs = [cost_of(job.prompt, edit) for job in jobs for edit in job.variants]
+        bar = progress_bar(self.name, f"{len(costs):,} variants", sum(costs), quiet)
+        with cache.writer(readout.extras, replacing) as save, bar:
+            for score in self._watched(_scores_as_asked(scorer, jobs, readout), readout):
+                if LABEL_COUNTS.name in score.values:
+                    require_countable(self.name, self.shared.settings.ablation)
+                if not scored:
+                    cache.write_info(scorer.describe(readout))
+                    bar.reset()  # Loading the weights says nothing of the time left.
+                if score.edit or score.prompt not in kept:
+                    save(score)
+                bar.update(cost_of(score.prompt, score.edit))
+                scored += 1
+        cache.write_info(scorer.describe(readout))  # An API's description grows with its replies.
+        if "residuals" in readout.extras and able.unembedding:
+            cache.write_arrays("unembedding", able.unembedding())
+        return scored
+
+    def _watched(self, scores: Iterable[Score], readout: Readout) -> Iterator[Score]:
+        """Warns early, while little is spent, of a label that a model never lists."""
+        warning = "%s has given no finite value for %s in its first %d scores."
+        if self.able.top_k:
+            warning = (
+                "%s has not listed %s in its first %d replies. If that label is several tokens, "
+                "stop with Ctrl-C and name its start in task.stems, or set api.readout=path or "
+                "sample."
+            )
+        # A place for an option is rightly empty in rows that have fewer.
+        seen, count = np.full(len(readout.empty_log_probs()), readout.options), 0
+        for score in scores:
+            if count < _EARLY_SCORES and LOG_PROBS.name in score.values:
+                count += 1
+                seen |= np.isfinite(score.values[LOG_PROBS.name]).reshape(len(seen), -1).any(1)
+                if count == _EARLY_SCORES and (unseen := list(compress(readout.labels, ~seen))):
+                    log.warning(warning, self.name, listed(unseen), count)
+            yield score
+
+    # Signals that have a `measure` of their own.
+
+    def measure(
+        self, cache: ScoreCache, jobs: Sequence[Job], readout: Readout, only: Sequence[Signal] = ()
+    ) -> None:
+        """Adds the run's further signals, or `only` these. `stored` then finds the cache.
+
+        It goes a prompt at a time, so that the signals can share a pass.
+        """
+        self._register(cache, readout)
+        able = self.able
+        parts = {
+            signal: cache.parts_of(signal, readout)
+            for signal in only or signals.chosen(self.shared.settings)
+            if signal.measure and (able.tracer if signal.needs == "engine" else able.internals)
         }
+        if not parts or not (unmeasured := self._unmeasured(cache, parts, jobs)):
+            return
+        traced = any(signal.needs == "engine" for signal in parts)
+        tracer = able.tracer(readout, traced_quantity(readout)) if able.tracer and traced else None
+        title = f"signals of {counted(len(unmeasured), 'prompt')}"
+        with ExitStack() as stack, progress_bar(self.name, title, len(unmeasured)) as bar:
+            save = {signal: stack.enter_context(part.writer(())) for signal, part in parts.items()}
+            for by_signal in unmeasured:
+                for signal, job in by_signal.items():
+                    model = tracer if signal.needs == "engine" else able.internals
+                    for score in signal.scores(model, job, *as_given(self.scorer, [job], readout)):
+                        save[signal](score)
+                bar.update()
 
-    def _files_changed(self, cache: ScoreCache, info: ModelInfo, readout: Readout) -> bool:
-        checkpoint, store = Checkpoint.of(self.entry), self.shared.store
-        if not checkpoint.at_hand:
-            return False
-        with suppress(JaxfidError):
-            now = weights_fingerprint(checkpoint, store, self.entry.template, str(info.facts.dtype))
-            if version := info.facts.transformers:
-                now = through_transformers(now, version)
-            return store.scores(now, replace(readout, label_pattern=None)).folder != cache.folder
-        return True
+    def _unmeasured(
+        self, cache: ScoreCache, parts: Mapping[Signal, Parts], jobs: Sequence[Job]
+    ) -> list[dict[Signal, Job]]:
+        """For each prompt, the variants that have a score and lack a signal. A segment's signal
+        needs only its prompt's score."""
+        keys = score_keys(jobs)
+        flags = [cache.read(keys).status == "ok", *(p.read(keys).found for p in parts.values())]
+        usable, *stored = (set(compress(keys, row)) for row in agreed(self.scorer, np.stack(flags)))
+        by_prompt: list[dict[Signal, Job]] = [{} for _ in jobs]
+        for signal, held in zip(parts, stored, strict=True):
+            wanted = (set(keys) if signal.on == "segment" else usable) - held
+            for by_signal, whole in zip(by_prompt, jobs, strict=True):
+                key = whole.prompt.key
+                job = Job(whole.prompt, tuple(edit for edit in whole.edits if key(edit) in wanted))
+                if key() in usable and not wanted.isdisjoint(map(key, signal.variants_in(job))):
+                    by_signal[signal] = job
+        return list(filter(None, by_prompt))
 
+    # Text that it writes once, and that every later run reads from the store.
 
-class ApiSource(ScorerSource["RemoteScorer"]):
-    """A model behind an API. Which period of its replies is read depends on the jobs."""
+    def write(self, prompts: Sequence[Conversation], max_tokens: int) -> list[Generated]:
+        """Its reply to each prompt. Every host gets the leader's."""
+        cache = self._exact_cache(WRITING)
+        texts = cache.generated()
+        if self.local and devices.several_hosts():
+            keys = [_reply_key(prompt, max_tokens) for prompt in prompts]
+            devices.require_same([cache.folder.name, keys], "their models or their rows")
+        # Two jobs that wrote at once could each keep a reply of its own.
+        with closing(self), texts.exclusively():
+            replies = {prompt: _stored_reply(texts, prompt, max_tokens) for prompt in prompts}
+            # A scorer that reviews decides itself whether to ask again for what it did not get.
+            final = ("ok",) if self.able.reviews else ("ok", "unanswered", "too_long")
+            wanted = np.array([not r or r.status not in final for r in replies.values()], bool)
+            missing = list(compress(replies, devices.leaders(wanted)))
+            if missing and (self.local or devices.is_leader()):
+                for prompt, reply in self._generate(missing, max_tokens):
+                    texts[_reply_key(prompt, max_tokens, reply.status == "ok")] = asdict(reply)
+                    replies[prompt] = reply
+        self._register(cache, WRITING)
+        written = [reply and asdict(reply) for reply in map(replies.get, prompts)]
+        return [Generated(**reply) for reply in devices.leaders_value(written)]
 
-    entry: ModelSettings
+    def stored_replies(self, prompts: Sequence[Conversation], max_tokens: int) -> list[Generated]:
+        for texts in (cache.generated() for cache in self.lookup(WRITING)):
+            stored = (_stored_reply(texts, prompt, max_tokens) for prompt in prompts)
+            if len(replies := list(filter(None, stored))) == len(prompts):
+                return replies
+        raise JaxfidError(
+            f"The store {self.shared.store.root} lacks replies of {self.name} to these prompts, "
+            f"at task.max_tokens={max_tokens}. Generate them with command=run, or check store=."
+        )
 
-    def __init__(self, entry: ModelSettings, shared: Shared) -> None:
-        api = shared.api_of(entry)
-
-        def make() -> "RemoteScorer":
-            from jaxfid.scorers.remote.scorer import RemoteScorer  # It is slow to import.
-
-            return RemoteScorer(entry, api, shared.store, shared.budget)
-
-        super().__init__(entry.name, make, shared)
-        self.entry, self.version = entry, api.version
-
-    def aliases(self, readout: Readout) -> Sequence[Mapping[str, Any]]:
-        return self.scorer.aliases()
-
-    def lookup(self, readout: Readout) -> list[ScoreCache]:
-        return self.scorer.stored(readout)
-
-    def quote(self, jobs: Sequence[Job], readout: Readout) -> Quote:
-        self._require_method()
-        return self.scorer.quote(jobs, self.readout_for(readout))
-
-    def require_possible(self, work: Work) -> None:
-        self._require_method()
-        prefilled = bool(work.task.prefill) or work.task.has_reasoning
-        self.scorer.require_possible(self.readout_for(work.readout), prefilled)
-
-    def cache(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
-        self._require_method()
-        self.scorer.select(jobs, self.readout_for(readout))
-        return super().cache(jobs, readout)
-
-    def stored(self, jobs: Sequence[Job], readout: Readout) -> ScoreCache:
-        self.scorer.select(jobs, self.readout_for(readout), stored_only=True)
-        return super().stored(jobs, readout)
-
-    def info(self, stored: ModelInfo) -> ModelInfo:
-        return _restated(stored, self.entry)
-
-    def notes(self, cache: ScoreCache, readout: Readout, stored_only: bool) -> list[Note]:
-        info = cache.read_info() if stored_only else None
-        stale = self.scorer.stale_notes(info) if info else []
-        return [*stale, *self.scorer.notes(self.readout_for(readout))]
-
-    def finish(self) -> None:
-        self.scorer.finish()
-
-    def _require_method(self) -> None:
-        if self.scorer.samples and self.shared.settings.ablation.method == "subsets":
-            raise scoring.unfit_for_subsets(self.name)
-
-
-def source_for(model: ModelSettings | Lent | Scorer, shared: Shared) -> ScorerSource[Scorer]:
-    if isinstance(model, ModelSettings):
-        kind = WeightsSource if model.provider in WITH_WEIGHTS else ApiSource
-        return kind(model, shared)
-    scorer, entry = model if isinstance(model, Lent) else (model, None)
-    if entry is None:
-        source = ScorerSource(scorer.name, lambda: scorer, shared, isinstance(model, Lent))
-        source.local = capabilities_of(scorer).local
-        return source
-    # A loaded model keeps a precision of its own only where this run would use another.
-    usual = shared.settings.dtype or devices.default_dtype()
-    if entry.provider == "local" and entry.dtype == usual:
-        entry = replace(entry, dtype=None)
-    return WeightsSource(entry, shared, cast("CheckpointScorer", scorer))
-
-
-def weights_scorer(entry: ModelSettings, settings: Settings, store: Store) -> "CheckpointScorer":
-    # Both are slow to import.
-    if entry.provider == "hf":
-        from jaxfid.scorers.hf.scorer import HfScorer
-
-        return HfScorer(entry, settings, store)
-    from jaxfid.scorers.local.scorer import LocalScorer
-
-    return LocalScorer(entry, settings, store)
+    def _generate(
+        self, prompts: Sequence[Conversation], max_tokens: int
+    ) -> Iterator[tuple[Conversation, Generated]]:
+        if (generate := self.able.generate) is None:
+            raise JaxfidError(
+                f"{self.name} cannot generate text. Name a local or an API model for that, or give "
+                "the scorer Capabilities(generate=...)."
+            )
+        with progress_bar(self.name, f"writing {len(prompts):,} replies", len(prompts)) as bar:
+            for number, (prompt, reply) in enumerate(
+                zip_longest(prompts, generate(prompts, max_tokens)), 1
+            ):
+                if not (prompt and isinstance(reply, Generated) and isinstance(reply.text, str)):
+                    raise JaxfidError(
+                        f"The `generate` of {self.name} must yield one jaxfid.Generated(text) for "
+                        f"each of the {counted(len(prompts), 'conversation')}. Its reply number "
+                        f"{number} was {reply!r:.60}."
+                    )
+                yield prompt, reply
+                bar.update()
 
 
-def _stale_counts(cache: ScoreCache) -> list[Note]:
-    """A note, if it holds a function's counts that were read otherwise than they would be now."""
-    info = cache.read_info()
-    notes = counting.stale_notes(info) if info and info.facts.kind == "function" else []
-    return notes if notes and cache.holds(LABEL_COUNTS.name) else []
+def _stored_reply(texts: Replies, prompt: Conversation, max_tokens: int) -> Generated | None:
+    keys = (_reply_key(prompt, max_tokens, answered) for answered in (True, False))
+    return next((Generated(**texts[key]) for key in keys if key in texts), None)
 
 
-def _restated(info: ModelInfo, entry: ModelSettings) -> ModelInfo:
-    return replace(
-        info,
-        open_weights=info.open_weights if entry.open_weights is None else entry.open_weights,
-        parameters=entry.parameters or info.parameters,
-        details={**info.details, **place_in_training(entry)},
+def _reply_key(prompt: Conversation, max_tokens: int, answered: bool = True) -> str:
+    """A log keeps a key's first entry, so a failure must not take the place of a later reply."""
+    return f"{prompt.key()}:{max_tokens}" + ("" if answered else ":unanswered")
+
+
+def pending(scorer: Scorer, cache: ScoreCache, jobs: Sequence[Job], readout: Readout) -> list[Job]:
+    """The jobs cut down to their missing edits. A prompt that is too long needs no edits."""
+    if capabilities_of(scorer).reviews:
+        return list(jobs)
+    records = cache.read(score_keys(jobs), readout.extras)
+    wanted = ~records.found | (records.status == "failed")
+    states = np.stack([wanted, records.status == "too_long"], axis=1)
+    flags, left = iter(agreed(scorer, states).tolist()), []
+    for job in jobs:
+        missing, too_long = zip(*islice(flags, len(job.variants)), strict=True)
+        if any(missing) and not too_long[0]:
+            edits = tuple(compress(job.edits, missing[1:]))
+            left.append(Job(job.prompt, edits, resumed=not missing[0]))
+    return left
+
+
+def agreed(scorer: Scorer, flags: Bool[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+    """The leader's flags, if every host runs this scorer."""
+    return devices.leaders(flags) if capabilities_of(scorer).local else flags
+
+
+def progress_bar(model: str, work: str, total: int, quiet: bool = False) -> tqdm:
+    """Only the leader shows one. A log file gets a line every ten seconds."""
+    return tqdm(
+        total=total,
+        desc=f"{escaped(model)}: {work}",
+        bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left",
+        mininterval=0.2 if sys.stderr.isatty() else 10,
+        smoothing=0,
+        disable=quiet or not devices.is_leader(),
     )
+
+
+# Under `task.reply_field`, a local model is given its JSON reply up to the label. An API writes
+# that start itself, so it is no part of a conversation or of its key in the store.
+
+
+def started(prompt: Conversation, readout: Readout) -> Conversation:
+    """A prefill that names the field already leads up to the label."""
+    if readout.reply_field is None:
+        return prompt
+    reasoning = prompt.prefill[: prompt.reasoning_end]
+    start = prompt.prefill[prompt.reasoning_end :]
+    if json.dumps(readout.reply_field.rpartition(".")[2], ensure_ascii=False) in start:
+        return prompt
+    return prompt.with_prefill(start + space_between(start) + readout.reply_start, reasoning)
+
+
+def as_given(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> Sequence[Job]:
+    """The jobs as this scorer gets them."""
+    if readout.reply_field is None or not capabilities_of(scorer).local:
+        return jobs
+    return [
+        Job(started(job.prompt, readout), tuple(_keeping(edit, job.prompt) for edit in job.edits))
+        for job in jobs
+    ]
+
+
+def _keeping(edit: Any, prompt: Conversation) -> Any:
+    """Deleting the prefill's turn must leave the start of the JSON."""
+    if isinstance(edit, tuple):
+        return tuple(_keeping(part, prompt) for part in edit)
+    if edit.drops_turn and edit.turn == len(prompt.messages):
+        return replace(edit, start=0, end=len(prompt.prefill), replacement="", drops_turn=False)
+    return edit
+
+
+def _scores_as_asked(scorer: Scorer, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+    """Each under the conversation and the edit that it was asked for."""
+    if (given := as_given(scorer, jobs, readout)) is jobs:
+        yield from scorer.score(jobs, readout)
+        return
+    variants = ({"prompt": job.prompt, "edit": edit} for job in jobs for edit in job.variants)
+    asked: dict[str, Any] = dict(zip(score_keys(given), variants, strict=True))
+    for score in scorer.score(given, readout):
+        yield replace(score, **asked[score.prompt.key(score.edit)])

@@ -39,8 +39,9 @@ import pandas
 from jaxfid.core import Edit, Job, Prompt, Readout, label_totals
 from jaxfid.scorers.function import FunctionScorer
 from jaxfid.store import parts
-from jaxfid.store.store import Store
-from jaxfid.study.scoring import fill as fill_cache, score_keys
+from jaxfid.config.settings import Settings
+from jaxfid.core.scorer import score_keys
+from jaxfid.study.workspace import Workspace
 
 readout = Readout(("a", "b"))
 jobs = [Job(Prompt(None, f"{n:04}0"), (Edit("user", 4, 5),)) for n in range(1000)]
@@ -55,8 +56,9 @@ def model(prompt):
 
 def fill():
     scorer = FunctionScorer("made-up", model, "1")
-    cache = Store(sys.argv[1]).scores(scorer.fingerprint(), readout)
-    return cache, fill_cache(scorer, cache, jobs, readout)
+    source = Workspace(Settings(store=sys.argv[1]), models=[scorer]).sources["made-up"]
+    source.fill(cache := source.cache(jobs, readout), jobs, readout)
+    return cache, source.timing["scored"]
 
 random.seed(0)
 for _ in range(20):

@@ -11,11 +11,10 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from jaxfid.config.settings import DistributedSettings
+from jaxfid.config.settings import DistributedSettings, Settings
 from jaxfid.runtime import devices
 from jaxfid.core import Capabilities, Generated, Prompt
-from jaxfid.store.store import FollowerStore, Store
-from jaxfid.study.scoring import WRITING, written_replies
+from jaxfid.study.workspace import Workspace
 
 coordinator, host, folder = sys.argv[1:]
 cluster = DistributedSettings(coordinator=coordinator, processes=2, process_id=int(host))
@@ -26,11 +25,12 @@ def generate(prompts, max_tokens):
     asked.extend(prompt.user for prompt in prompts)
     return (Generated(prompt.user + "é" * (1 + int(host))) for prompt in prompts)
 
-cache = (FollowerStore if int(host) else Store)(Path(folder, host)).scores("m", WRITING)
+settings = Settings(store=str(Path(folder, host)))
 for texts, local in (("a", True), ("ab", True), ("abc", False)):
     able = Capabilities(local=local, generate=generate)
-    scorer = SimpleNamespace(name="m", capabilities=able, close=lambda: None)
-    replies = written_replies(scorer, cache, [Prompt(None, text) for text in texts], 8)
+    scorer = SimpleNamespace(name="m", capabilities=able, close=int, fingerprint=lambda: "m")
+    author = Workspace(settings, models=[scorer]).author("m")
+    replies = author.write([Prompt(None, text) for text in texts], 8)
 print(ascii([reply.text for reply in replies]), "".join(asked))
 """
 

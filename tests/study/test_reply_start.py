@@ -7,7 +7,7 @@ from support.readers import Reader, results_of
 
 from jaxfid import Capabilities
 from jaxfid.core import Prompt, Readout
-from jaxfid.study.scoring import started
+from jaxfid.study.sources import started
 
 TASK = {"template": "{text}", "labels": ["yes", "no"]}
 

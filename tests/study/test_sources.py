@@ -12,11 +12,11 @@ import jaxfid
 from jaxfid import Capabilities, FunctionScorer
 from jaxfid.config.settings import Settings
 from jaxfid.core import Job, ModelInfo, Note, Score
+from jaxfid.core.scorer import score_keys
 from jaxfid.library.arguments import run_for
 from jaxfid.report.folder import output_folder
 from jaxfid.runtime import devices
 from jaxfid.store.store import ScoreCache
-from jaxfid.study.scoring import score_keys
 from jaxfid.study.sources import Source
 from jaxfid.study.workspace import Workspace
 
@@ -81,7 +81,7 @@ class LoggedScores(Source):
                     save(Score(job.prompt, edit, {"log_probs": table}))
         cache.write_info(ModelInfo("logged", open_weights=False, details={"kind": "log"}))
 
-    def notes(self, cache, readout, stored_only):
+    def notes(self, cache, work, stored_only):
         return [Note("from_a_log", "its scores come from a log", "info")]
 
 

@@ -24,9 +24,8 @@ from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.remote.budget import Quote
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
-from jaxfid.study.scoring import as_given, pending, started
-from jaxfid.study.sources import ApiSource, Source, WeightsSource
-from jaxfid.study.workspace import Workspace
+from jaxfid.study.sources import Source, as_given, pending, started
+from jaxfid.study.workspace import ApiSource, WeightsSource, Workspace
 
 _SAMPLED_JOBS = 40
 _SHOWN_SEGMENTS, _SHOWN_CHARACTERS = 20, 400

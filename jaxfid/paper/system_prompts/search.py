@@ -20,7 +20,7 @@ from jaxfid.config.presets import Presets
 from jaxfid.config.settings import SystemPromptSettings, TaskSettings
 from jaxfid.core import SPELLINGS, Job, Note, Prompt, Readout, label_totals
 from jaxfid.core.errors import JaxfidError, listed, unknown, visible
-from jaxfid.core.scorer import ServerFailure
+from jaxfid.core.scorer import ServerFailure, score_keys
 from jaxfid.data.files import in_data_folder, preset_named
 from jaxfid.data.tasks import Task, load_task, task_readout
 from jaxfid.paper.system_prompts.conditions import SystemPrompts
@@ -29,8 +29,7 @@ from jaxfid.scorers.remote.writing import ChatModel
 from jaxfid.signals.outputs import LABEL_COUNTS, LOG_PROBS
 from jaxfid.study import versions
 from jaxfid.study.planning import beyond_one_prompt
-from jaxfid.study.scoring import pending, score_keys
-from jaxfid.study.sources import ScorerSource
+from jaxfid.study.sources import ScorerSource, pending
 from jaxfid.study.workspace import Workspace
 
 _PART = "system"

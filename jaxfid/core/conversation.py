@@ -80,6 +80,18 @@ class Message:
             self.role, text, self.tool_calls, self.tool_call_id, self.name, self.reasoning
         )
 
+    @property
+    def shown(self) -> str:
+        """The text, and then a line for each call. Edits count their offsets in this."""
+        calls = (f"→ {call.name}({call.arguments})" for call in self.tool_calls)
+        return "\n".join(filter(None, [self.text, *calls]))
+
+    def argument_spans(self) -> Iterator[tuple[ToolCall, int, int]]:
+        """Each call, with the start and the end of its arguments in `shown`."""
+        for count, call in enumerate(self.tool_calls, 1):
+            end = len(replace(self, tool_calls=self.tool_calls[:count]).shown) - len(")")
+            yield call, end - len(call.arguments), end
+
     def as_openai(self) -> dict[str, Any]:
         """The message in OpenAI's format."""
         fields: dict[str, Any] = {"role": self.role, "content": self.text}

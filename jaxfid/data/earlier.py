@@ -12,25 +12,10 @@ from jaxfid.data.prose import Span, cut_at, library_ends, prose_sentences
 from jaxfid.data.tables import structure_in
 from jaxfid.data.tasks import Task, load_task
 
-_MESSAGE_KEYS = (
-    "role",
-    "content",
-    "refusal",
-    "tool_calls",
-    "tool_call_id",
-    "name",
-    "audio",
-    "images",
-)
+# What version 1.1.0 read of a message.
+_KEYS = {"role", "content", "refusal", "tool_calls", "tool_call_id", "name", "audio", "images"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_NEW_PARTS = (
-    "thinking",
-    "redacted_thinking",
-    "tool_use",
-    "tool_result",
-    "document",
-    "search_result",
-)
+_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
 def legacy_sentences(text: str, language: str = "en") -> list[Span]:
@@ -94,7 +79,7 @@ def _earlier_messages(cell: str) -> list[dict[str, Any]]:
     """Empty for a row that was left out."""
     match structure_in(cell):
         case [*entries] | {"messages": [*entries]} if all(map(_was_read, entries)):
-            return [{key: entry[key] for key in _MESSAGE_KEYS if key in entry} for entry in entries]
+            return [{key: entry[key] for key in _KEYS & {*entry}} for entry in entries]
     return []
 
 
@@ -102,5 +87,6 @@ def _was_read(entry: Any) -> bool:
     if not isinstance(entry, dict) or entry.get("function_call"):
         return False
     parts = entry["content"] if isinstance(entry.get("content"), list) else []
-    is_new = any(isinstance(part, dict) and part.get("type") in _NEW_PARTS for part in parts)
-    return str(entry.get("role")).strip().lower() in _ROLES and not is_new
+    role = str(entry.get("role")).strip().lower()
+    are_texts = all(part.get("type") in _PARTS for part in parts if isinstance(part, dict))
+    return role in _ROLES and (are_texts or role == "tool")

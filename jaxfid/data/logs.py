@@ -63,6 +63,7 @@ _ADDED_TEXT = re.compile(r"system|preamble|instruction|context|document|passage|
 #: A text is in the messages if so many of its first letters are.
 _SAME_START = 20
 _PROSE = re.compile(r"(\S++\s++){3}\S|[^\0-\x7f]{8}")
+_DEFINING = {"description", "parameters", "input_schema"}
 _FORMATS = ("response_format", "response_schema", "response_json_schema", "output_format")
 
 
@@ -120,7 +121,7 @@ def read_log(row: Mapping[str, Any], column: str = WHOLE_ROW) -> Log:
     messages, prefill = _continued(messages, _output(outside, reader, request))
     messages = paired(messages)
     reply = messages.pop() if messages[-1].role == "assistant" else None
-    tools = tuple(reader.tools(next((node.value for node in near if _is_tool_list(node)), ())))
+    tools = tuple(reader.tools(next(filter(None, map(_tools, near)), ())))
     left_out = [*reader.left_out, *_constraints({key: beside[key].value for key in beside})]
     left_out += _unplaced([node for node in near if node is not request], request, messages)
     left_out += ["the row's other conversations"] if others else []
@@ -134,7 +135,7 @@ def read_reply(cell: str) -> Message:
     nodes = list(_nodes({"": value})) if value else []
     _refuse_chunks(nodes)
     reply = next((node for node in nodes if _is_reply(node.value)), None)
-    return _reply(reply, MessageReader()) if reply else Message("assistant", cell)
+    return _reply(reply, MessageReader())[-1] if reply else Message("assistant", cell)
 
 
 def is_log(row: Mapping[str, Any]) -> bool:
@@ -202,7 +203,7 @@ def _nodes(row: Mapping[str, Any]) -> Iterator[_Node]:
         node = _Node(path, _unpacked(given), given if is_text else None)
         if path:
             yield node
-            if _are_messages(node.value) or _is_tool_list(node) or len(path) > MAX_NESTING:
+            if _are_messages(node.value) or _tools(node) or len(path) > MAX_NESTING:
                 continue
         if isinstance(value := node.value, dict | list):
             pairs = value.items() if isinstance(value, dict) else enumerate(value)
@@ -345,17 +346,20 @@ def _instructions(
     if not (node := beside[key] if key in beside and not is_span else next(named, None)):
         return ""
     parts = as_list(fields_in(node.value).get("parts", node.value))
-    are_parts = all(fields_in(part).keys() & {"text", "content"} for part in parts)
+    are_parts = all(fields_in(part).keys() & {"text", "content", "cache_point"} for part in parts)
     return node.value if are_parts or node.text is None else node.text
 
 
-def _is_tool_list(node: _Node) -> bool:
-    is_named = node.key in ("tools", "functions") or node.path[-2:] == ("tool", "definitions")
-    return is_named and isinstance(node.value, list) and any(map(_is_object, node.value))
-
-
-def _is_object(value: Any) -> bool:
-    return isinstance(structure_in(value) if isinstance(value, str) else value, dict)
+def _tools(node: _Node) -> list[Any]:
+    """The definitions that it lists, if any. The Vercel AI SDK has each under its name."""
+    if node.key not in ("tools", "functions") and node.path[-2:] != ("tool", "definitions"):
+        return []
+    if isinstance(node.value, dict):
+        named = [fields_in(tool) | {"name": name} for name, tool in node.value.items()]
+        return named if any(map(_DEFINING.intersection, named)) else []
+    tools = node.value if isinstance(node.value, list) else []
+    parsed = (structure_in(tool) if isinstance(tool, str) else tool for tool in tools)
+    return tools if any(isinstance(tool, dict) for tool in parsed) else []
 
 
 def _output(nodes: Sequence[_Node], reader: MessageReader, request: _Node) -> list[Message]:
@@ -365,7 +369,7 @@ def _output(nodes: Sequence[_Node], reader: MessageReader, request: _Node) -> li
     outputs = [node for node in nodes if node.is_output_of(request)]
     for node in [*outputs, *nodes]:
         if _is_reply(node.value):
-            return [_reply(node, reader)]
+            return _reply(node, reader)
         if node.is_output_of(request) and is_conversation(node.value):
             return reader.messages(node.value)
     texts = [node.text for node in outputs if node.text and _is_bare_reply(node)]
@@ -410,7 +414,7 @@ def _continued(messages: list[Message], output: list[Message]) -> tuple[list[Mes
     return [*messages, *output], ""
 
 
-def _reply(node: _Node, reader: MessageReader) -> Message:
+def _reply(node: _Node, reader: MessageReader) -> list[Message]:
     """Of several choices, the first. The Responses API's items are all one reply."""
     entries = as_list(node.value)
     are_items = all("type" in fields_in(entry) for entry in entries)
@@ -432,8 +436,9 @@ def _constraints(beside: Mapping[str, Any]) -> Iterator[str]:
         yield "the format required of the reply"
     if beside.get("tool_choice", "auto") not in ("auto", {"type": "auto"}):
         yield "tool_choice"
-    calling = fields_in(fields_in(beside.get("tool_config")).get("function_calling_config"))
-    if calling.get("mode", "AUTO") != "AUTO":
+    config = fields_in(beside.get("tool_config"))
+    mode = fields_in(config.get("function_calling_config")).get("mode", "AUTO")
+    if mode != "AUTO" or fields_in(config.get("tool_choice")).keys() - {"auto"}:
         yield "tool_config"
 
 

@@ -125,6 +125,13 @@ def turns_in(prompt: Conversation, scope: str) -> list[int]:
     return turns[-1:] if scope == "last_user" else turns
 
 
+def prompt_segments(prompt: Conversation, ablation: AblationSettings) -> Iterator[Segment]:
+    """Of a conversation that belongs to no task."""
+    split = segmenter_for(ablation)
+    for turn in turns_in(prompt, ablation.scope):
+        yield from (Segment(turn, *span) for span in turn_spans(prompt.turns[turn], split))
+
+
 def _regions(task: Task, row: int, ablation: AblationSettings) -> Iterator[Segment]:
     """In the order of the text. No segment runs out of its region."""
     prompt, chosen = task.prompts[row], [normalised(name) for name in ablation.fields]

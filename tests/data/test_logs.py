@@ -113,7 +113,48 @@ GEMINI_SDK = {
     "contents": in_snake_case(GEMINI["contents"]),
     "config": {"system_instruction": SYSTEM, "tools": in_snake_case(GEMINI["tools"])},
 }
+BEDROCK = {
+    "modelId": "m",
+    "system": [{"text": SYSTEM}, {"cachePoint": {"type": "default"}}],
+    "toolConfig": {
+        "tools": [{"toolSpec": ABOUT | {"inputSchema": {"json": SCHEMA}}}, {"cachePoint": {}}],
+        "toolChoice": {"auto": {}},
+    },
+    "messages": [
+        said("user", [{"text": ASKED}]),
+        said(
+            "assistant",
+            [
+                {"reasoningContent": {"reasoningText": {"text": THOUGHT}}},
+                {"toolUse": {"toolUseId": ID, "name": "stock", "input": ARGUMENTS}},
+            ],
+        ),
+        said("user", [{"toolResult": {"toolUseId": ID, "content": [{"json": RESULT}]}}]),
+    ],
+}
+CONVERSED = {"modelId": "m-1", "output": {"message": said("assistant", [{"text": REPLY}])}}
+
+
+def vercel(arguments, result):
+    about = {"toolCallId": ID, "toolName": "stock"}
+    call = {"type": "tool-call", **about, arguments: ARGUMENTS}
+    request = {
+        "system": SYSTEM,
+        "tools": {"stock": {"description": ABOUT["description"], "inputSchema": SCHEMA}},
+        "messages": [
+            said("user", ASKED),
+            said("assistant", [{"type": "reasoning", "text": THOUGHT}, call]),
+            said("tool", [{"type": "tool-result", **about, **result}]),
+        ],
+    }
+    reply = said("assistant", [{"type": "text", "text": REPLY}])
+    return request, {"modelId": "m-1", "messages": [reply]}
+
+
 PAIRS = {
+    "bedrock": (BEDROCK, CONVERSED),
+    "vercel_4": vercel("args", {"result": RESULT}),
+    "vercel_5": vercel("input", {"output": {"type": "json", "value": RESULT}}),
     "chat": (CHAT, COMPLETION),
     "responses": (RESPONSES, {"model": "m-1", "object": "response", "output": OUTPUT}),
     "anthropic": (ANTHROPIC, said("assistant", CITED, type="message", model="m-1")),
@@ -410,6 +451,10 @@ def asking(*content, **more):
         (asking(tools=[{"type": "bash_20250124", "name": "bash"}]), "the tool bash"),
         (asking(tools=[{"name": "search", "ms": 30, "result": "None"}]), "the tool search"),
         (asking(toolConfig={"functionCallingConfig": {"mode": "ANY"}}), "tool_config"),
+        (asking(toolConfig={"toolChoice": {"any": {}}}), "tool_config"),
+        (asking({"toolResult": {"content": [{"text": "No"}], "status": "error"}}, "Hi"), "error"),
+        (asking("Hi", {"reasoningContent": {"redactedContent": "x"}}), "encrypted reasoning"),
+        ([said("user", "Hi", attachments=[{"url": "a"}]), said("assistant", "Ho")], "attachments"),
         (asking(data_sources=[{"type": "azure_search"}]), "data_sources"),
         (asking(metadata={"system": "You are a seller of tea."}), "row's system"),
         ({"model": "m", "prompt": "What?", "images": ["iVBO"], "response": "Tea"}, "images"),
@@ -454,6 +499,62 @@ def test_one_odd_row_costs_one_row(line, reason, place, tmp_path):
     assert len(task.prompts) == 2 and reason in task.skipped[place]
 
 
+HIDDEN = {"hidden": "Unheard of"}
+UNKNOWN_PARTS = [
+    {"type": "hologram", **HIDDEN},
+    {"hologram": HIDDEN},
+    {"text": "Hi", "hologram": HIDDEN},
+    {"type": "tool-stock", "toolCallId": "c", "output": HIDDEN},
+    {"type": "document", "source": HIDDEN},
+    {"type": "text", **HIDDEN},
+    HIDDEN,
+    [HIDDEN],
+]
+PLACES = {
+    **{role: lambda given, role=role: said(role, given) for role in ("system", "user", "tool")},
+    "assistant": lambda given: said("assistant", given),
+    "parts": lambda given: parts("user", *given),
+    "parts_beside_a_copy": lambda given: said("assistant", "Hi", parts=given),
+    "reasoning": lambda given: said("assistant", "Hi", reasoning=given),
+    "anthropic": lambda given: said("user", [{"type": "tool_result", "content": given}]),
+    "bedrock": lambda given: said("user", [{"toolResult": {"content": given}}]),
+    "vercel": lambda given: said(
+        "tool",
+        [{"type": "tool-result", "toolName": "f", "output": {"type": "content", "value": given}}],
+    ),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_unknown_part_reaches_the_model_or_refuses_its_row(place):
+    for part in UNKNOWN_PARTS:
+        message = PLACES[place]([{"type": "text", "text": "Hi"}, part])
+        task = load(asking(), [message, *asking()["messages"]])
+        assert list(task.skipped) == [1] and "part" in task.skipped[1]
+        task = load(asking(), [PLACES[place]([part]), *asking()["messages"]])
+        assert 1 in task.skipped or "Unheard of" in repr(task.prompts[1]), part
+
+
+def test_every_call_is_read_once_wherever_a_message_has_it():
+    use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+    calls = [{"id": name, "name": "f", "args": {}} for name in "ab"]
+    for message in (
+        said("assistant", [use], tool_calls=calls),
+        said("assistant", "", tool_calls=[], additional_kwargs={"tool_calls": calls}),
+    ):
+        read = load([message, *asking()["messages"]]).prompts[0].messages[0]
+        assert [call.id for call in read.tool_calls] == ["a", "b"]
+    assert "user's has tool calls" in load(asking(), asking(use)).skipped[1]
+
+
+def test_a_result_within_the_reply_is_context_and_not_the_reply():
+    request, _ = PAIRS["vercel_5"]
+    _, call, result = request["messages"]
+    reply = said("assistant", [*call["content"], *result["content"], REPLY])
+    row = {"request": request | {"messages": [said("user", ASKED)]}, "response": reply}
+    assert load(row).prompts == {0: EXPECTED}
+
+
 def test_a_file_that_is_mostly_broken_is_one_error(tmp_path):
     row = {"text": "Tea?", "tags": ["hot", "black"]}
     (path := tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n{json.dumps(row, indent=1)}")
@@ -495,7 +596,7 @@ def test_a_column_with_another_use_is_no_system_prompt():
 
 
 def test_logs_can_be_read_as_version_one_one_read_them():
-    rows = [CHAT | {"system": "Beside."}, ANTHROPIC]
+    rows = [CHAT | {"system": "Beside."}, ANTHROPIC, PAIRS["vercel_5"][0]]
     task = load(*rows, messages="messages", labels=["a", "b"])
     earlier, _ = next(earlier_tasks(task, AblationSettings()))
     messages = [replace(message, reasoning="") for message in EXPECTED.messages]

@@ -64,7 +64,9 @@ def section_lines(heading: str, section: type, prefix: str = "") -> Iterator[str
             continue
         if setting.name not in described:
             raise ValueError(f"{section.__name__}.{setting.name} needs a `#:` comment above it.")
-        limit = f" At most {LIMITS[key]:,}." if key in LIMITS else ""
+        rule = getattr(section, "limits", dict)().get(setting.name)
+        most = getattr(rule, "most", LIMITS.get(key))
+        limit = f" At most {most:,}." if most else ""
         yield item(f"`{key}{default(setting)}`: {described[setting.name]}{limit}")
 
 

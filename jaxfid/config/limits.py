@@ -1,45 +1,76 @@
-"""The most that each setting may be, where it multiplies time, memory or calls.
+"""What a setting may hold. Its annotation says so, as in `Annotated[int, Between(1, 100)]`."""
 
-They lie far above any use, and catch a slip before it is paid for.
-"""
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar
 
-from functools import reduce
+from jaxfid.core.errors import JaxfidError, at_least, one_of
 
-from jaxfid.core.errors import JaxfidError
 
-_TOKENS = 2**20
+@dataclass(frozen=True)
+class Between:
+    """A setting that multiplies time, memory or calls has a `most`. It lies far above any use,
+    and catches a slip before it is paid for."""
+
+    least: float
+    most: int | None = None
+
+    def check(self, key: str, value: float) -> None:
+        at_least(key, value, self.least)
+        if self.most is not None and value > self.most:
+            raise JaxfidError(f"{key} is {value:,}; it must be at most {self.most:,}.")
+
+
+@dataclass(frozen=True, eq=False)
+class OneOf:
+    choices: Collection[str]
+
+    def check(self, key: str, value: str | list[str]) -> None:
+        for item in value if isinstance(value, list) else [value]:
+            one_of(key, item, *self.choices)
+
+
+class Share:
+    def check(self, key: str, value: float) -> None:
+        if not 0 < value < 1:
+            raise JaxfidError(f"{key} is {value}; it must be a share between 0 and 1.")
+
+
+TOKENS = Between(1, 2**20)
+Seed = Annotated[int, Between(0)]
+
+
+@dataclass
+class Section:
+    """Checks each setting that is not None."""
+
+    #: What its keys start with, such as "task.".
+    prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for key, limit in self.limits().items():
+            if (value := getattr(self, key)) is not None:
+                limit.check(self.prefix + key, value)
+
+    @classmethod
+    def limits(cls) -> dict[str, Any]:
+        notes = {key.name: getattr(key.type, "__metadata__", ()) for key in fields(cls)}
+        return {name: limit for name in notes for limit in notes[name]}
+
+
+def require_limits(settings: Any, prefix: str) -> None:
+    """Until `ApiSettings` is a `Section`."""
+    for key, most in LIMITS.items():
+        Between(0, most).check(key, getattr(settings, key.removeprefix(prefix)) or 0)
+
 
 LIMITS = {
-    "task.max_tokens": _TOKENS,
-    "ablation.subsets": 10_000,
-    "ablation.budget": 100_000,
     "api.samples": 1_000,
     "api.samples_per_call": 1_000,
-    "api.top_k": _TOKENS,
-    "api.max_tokens": _TOKENS,
-    "api.reply_tokens": _TOKENS,
+    "api.top_k": 2**20,
+    "api.max_tokens": 2**20,
+    "api.reply_tokens": 2**20,
     "api.concurrency": 1_024,
     "api.retries": 100,
     "api.timeout": 86_400,
-    "bootstrap.resamples": 100_000,
-    "integrated.max_steps": 10_000,
-    "system_prompts.candidates": 1_000,
-    "system_prompts.steps": 10_000,
-    "system_prompts.minibatch": 10_000,
-    "system_prompts.reflector_max_tokens": _TOKENS,
-    "engine.chunk": _TOKENS,
-    "bench.repeats": 1_000,
-    "bench.sentence_prompts": 100_000,
-    "bench.word_prompts": 100_000,
-    "bench.document_prompts": 100_000,
-    "bench.host_prompts": 1_000_000,
 }
-
-
-def require_limits(settings: object, prefix: str = "") -> None:
-    """Of all settings, or of the section whose keys start with `prefix`."""
-    for key, most in LIMITS.items():
-        if key.startswith(prefix):
-            value = reduce(getattr, key.removeprefix(prefix).split("."), settings)
-            if isinstance(value, int | float) and value > most:
-                raise JaxfidError(f"{key} is {value:,}; it must be at most {most:,}.")

@@ -4,20 +4,23 @@ import glob
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from jaxfid.config.api import API_PROVIDERS
-from jaxfid.core.errors import JaxfidError, at_least, one_of, unknown
+from jaxfid.config.limits import Between, OneOf, Section
+from jaxfid.core.errors import JaxfidError, unknown
 
 PROVIDERS = (*API_PROVIDERS, "published", "hf")
 #: The providers of weights that run here: on jaxfid's engine, or through transformers.
 WITH_WEIGHTS = ("local", "hf")
+DTYPES = OneOf(["auto", "float32", "bfloat16"])
 
 
 @dataclass
-class ModelSettings:
+class ModelSettings(Section):
     """An entry of `models`, as in `{id:ID,name:mine}`, or a preset in a folder `model/`."""
 
+    prefix = "model."
     #: Any entry that `models` takes.
     id: str = ""
     #: What the output and `target` call it; otherwise the entry as typed.
@@ -26,7 +29,7 @@ class ModelSettings:
     revision: str | None = None
     #: `auto` uses its chat template, if it has one. `plain` writes a paragraph for each message and
     #: then `Answer:`. `raw` joins the messages with nothing between.
-    template: str = "auto"
+    template: Annotated[str, OneOf(["auto", "plain", "raw"])] = "auto"
     #: Its group in the analyses; otherwise that of a preset with the same id or architecture.
     family: str | None = None
     #: Whether its weights are published, even if it is behind an API.
@@ -40,22 +43,20 @@ class ModelSettings:
     #: Where to find the tokenizer and chat template, if the checkpoint has none.
     tokenizer: str | None = None
     #: The `dtype` of this model alone.
-    dtype: str | None = None
+    dtype: Annotated[str | None, DTYPES] = None
     #: Several revisions, of which each becomes a model named `NAME@REVISION`.
     revisions: list[str] = field(default_factory=list)
     #: Its training step, if no name such as `checkpoint-500` gives it.
-    step: int | None = None
+    step: Annotated[int | None, Between(0)] = None
     #: The training run that it belongs to.
     series: str | None = None
     #: Shown before the model is called, as when it is retired.
     notice: str | None = None
 
     def __post_init__(self) -> None:
-        one_of("model template", self.template, "auto", "plain", "raw")
+        super().__post_init__()
         if not self.id:
             raise JaxfidError("A model needs an id: a hub id, a folder, or such as openai:NAME.")
-        one_of("model dtype", self.dtype, "auto", "float32", "bfloat16")
-        at_least("model step", self.step, 0)
         self.name = self.name or self.adapter or self.id
         given = [key for key in ("adapter", "tokenizer", "dtype", "revisions") if vars(self)[key]]
         if given and self.provider not in WITH_WEIGHTS:

@@ -7,20 +7,22 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from jaxfid.config.api import ApiSettings, BudgetSettings
-from jaxfid.config.limits import require_limits
+from jaxfid.config.limits import TOKENS, Between, OneOf, Section, Seed, Share
+from jaxfid.config.model import DTYPES
 from jaxfid.config.validation import validated
-from jaxfid.core.errors import JaxfidError, at_least, one_of
+from jaxfid.core.errors import JaxfidError
 from jaxfid.core.objective import READOUTS, Objective, make_objective
 from jaxfid.core.readout import Event, compiled
 
 
 @dataclass
-class TaskSettings:
+class TaskSettings(Section):
     """The rows, the prompt, and what is read from the model. `task=NAME` starts from a preset."""
 
+    prefix = "task."
     #: The task's name in the output, and that of its file in `$JAXFID_DATA`.
     name: str = "custom"
     #: A file of rows, of up to 1 GiB.
@@ -38,7 +40,7 @@ class TaskSettings:
     #: Needed only if it is not a comma, `tab`, `;` or `|`.
     delimiter: str | None = None
     #: Use only the first rows.
-    limit: int | None = None
+    limit: Annotated[int | None, Between(1)] = None
     #: The system prompt. It replaces a conversation's own.
     system: str | None = None
     #: The user's message, with `{column}` where a cell goes.
@@ -53,17 +55,17 @@ class TaskSettings:
     #: What is explained. `labels` compares every pair of labels, and `first_two` only those.
     #: `choice` sets the chosen label against the rest, `expected` is the mean of numeric labels,
     #: and `last_word` scores the text's last word.
-    readout: str = "labels"
+    readout: Annotated[str, OneOf(READOUTS)] = "labels"
     #: The column of true answers.
     answer: str | None = None
     #: How that column writes each label, in the labels' order, such as `[1,0]`.
     answer_values: list[str] = field(default_factory=list)
     #: `standard` if quotation marks enclose cells, or `none` if they are text. Needed only where a
     #: file could be read both ways.
-    quoting: str | None = None
+    quoting: Annotated[str | None, OneOf(["standard", "none"])] = None
     #: Which spellings count on a local model: `whole` (all), `one_token`, or `paper` (`one_token`
     #: for chat models only).
-    label_rule: str = "whole"
+    label_rule: Annotated[str, OneOf(["whole", "one_token", "paper"])] = "whole"
     #: The column that names each row.
     id: str | None = None
     #: The column of conversations or logged requests. `*` is the whole row.
@@ -89,7 +91,7 @@ class TaskSettings:
     #: A model that writes that reasoning.
     reasoning_model: str | None = None
     #: The longest response or reasoning that a model may write.
-    max_tokens: int = 256
+    max_tokens: Annotated[int, TOKENS] = 256
     #: The field of a JSON reply or a tool call that holds the label, such as `result.queue`.
     reply_field: str | None = None
     #: What a reply does, in place of labels: `contains:TEXT`, `matches:REGEX` or `calls:TOOL`.
@@ -98,11 +100,7 @@ class TaskSettings:
     label_pattern: str | None = None
 
     def __post_init__(self) -> None:
-        one_of("task.readout", self.readout, *READOUTS)
-        one_of("task.quoting", self.quoting, "standard", "none")
-        one_of("task.label_rule", self.label_rule, "whole", "one_token", "paper")
-        at_least("task.limit", self.limit, 1)
-        at_least("task.max_tokens", self.max_tokens, 1)
+        super().__post_init__()
         if self.event is not None:
             Event.parse(self.event)
         if self.label_pattern and not compiled("task.label_pattern", self.label_pattern).groups:
@@ -136,23 +134,28 @@ class TaskSettings:
         return bool(self.reasoning or self.reasoning_model)
 
 
+_UNITS = ("sentence", "word", "line", "block", "auto", "turn", "field", "item", "none")
+_SCOPES = ("user", "last_user", "system", "assistant", "tool", "tool_definition", "all")
+
+
 @dataclass
-class AblationSettings:
+class AblationSettings(Section):
     """Which parts of the prompt are deleted."""
 
+    prefix = "ablation."
     #: `sentence`, `word`, `line`, `block`, `auto`, `turn`, `field`, `item`, or `none` to compare
     #: predictions only.
-    unit: str = "sentence"
+    unit: Annotated[str, OneOf(_UNITS)] = "sentence"
     #: Which messages are edited: `user`, `last_user`, `system`, `assistant` (with any reasoning),
     #: `tool` (results), `tool_definition` or `all`.
-    scope: str = "user"
+    scope: Annotated[str, OneOf(_SCOPES)] = "user"
     #: How text is cut: `standard`, the authors' `published` rules, or those of an earlier version,
     #: `v1.1` or `legacy` (1.0.0).
-    rules: str = "standard"
+    rules: Annotated[str, OneOf(["standard", "published", "v1.1", "legacy"])] = "standard"
     #: Delete only this many segments of the whole run, drawn at random and the same for all models.
-    sample: int | None = None
+    sample: Annotated[int | None, Between(1)] = None
     #: Draws the sample, or the subsets.
-    seed: int = 42
+    seed: Seed = 42
     #: The language in which sentences are found.
     language: str = "en"
     #: Text to put in a deleted segment's place.
@@ -160,23 +163,14 @@ class AblationSettings:
     #: Edit only the text from these columns, such as `[passage,docs.text]`.
     fields: list[str] = field(default_factory=list)
     #: `leave_one_out`, `subsets` or `search`. Under `explain`, `auto` searches long prompts.
-    method: str = "leave_one_out"
+    method: Annotated[str, OneOf(["auto", "leave_one_out", "subsets", "search"])] = "leave_one_out"
     #: The variants of each prompt under `subsets`. Raising it scores only the new ones.
-    subsets: int = 64
+    subsets: Annotated[int, Between(8, 10_000)] = 64
     #: The most variants of each prompt under `search`.
-    budget: int = 40
+    budget: Annotated[int, Between(8, 100_000)] = 40
 
     def __post_init__(self) -> None:
-        units = ("sentence", "word", "line", "block", "auto", "turn", "field", "item", "none")
-        one_of("ablation.unit", self.unit, *units)
-        scopes = ("user", "last_user", "system", "assistant", "tool", "tool_definition", "all")
-        one_of("ablation.scope", self.scope, *scopes)
-        one_of("ablation.method", self.method, "auto", "leave_one_out", "subsets", "search")
-        at_least("ablation.budget", self.budget, 8)
-        at_least("ablation.subsets", self.subsets, 8)
-        one_of("ablation.rules", self.rules, "standard", "published", "v1.1", "legacy")
-        at_least("ablation.sample", self.sample, 1)
-        at_least("ablation.seed", self.seed, 0)
+        super().__post_init__()
         if self.method == "subsets" and self.sample:
             raise JaxfidError(
                 "ablation.sample and ablation.method=subsets cannot go together: a fit needs all "
@@ -188,50 +182,42 @@ LEVELS = ("prediction", "attribution", "cross-level")
 
 
 @dataclass
-class AuditSettings:
+class AuditSettings(Section):
     """What an audit asks of a candidate."""
 
+    prefix = "audit."
     #: The fidelity that a candidate must reach.
-    bar: float = 0.5
+    bar: Annotated[float, Share()] = 0.5
     #: Another bar for prediction.
-    pred_bar: float | None = None
+    pred_bar: Annotated[float | None, Share()] = None
     #: Another bar for attribution.
-    attr_bar: float | None = None
+    attr_bar: Annotated[float | None, Share()] = None
     #: Another bar for the cross-level.
-    cross_bar: float | None = None
+    cross_bar: Annotated[float | None, Share()] = None
     #: What the cross-level judges: any `cross_` metric of fidelity.csv.
     cross_metric: str = "cross_attn_mean_abs"
     #: Columns to break fidelity down by. Past 12 values, numbers become quartiles and rare texts
     #: one group.
     by: list[str] = field(default_factory=list)
     #: How many prompts the report paints.
-    examples: int = 8
+    examples: Annotated[int, Between(0)] = 8
     #: The share of prompts on which a candidate must give the target's label, to qualify for
     #: prediction. Unset, it is a quarter of the way from chance to 1, and at most 0.75.
-    same_label_bar: float | None = None
+    same_label_bar: Annotated[float | None, Share()] = None
     #: Exit with 3 unless these levels have a candidate that qualifies: `prediction`, `attribution`,
     #: `cross-level`.
-    require: list[str] = field(default_factory=list)
+    require: Annotated[list[str], OneOf(LEVELS)] = field(default_factory=list)
     #: `settled` stops scoring once the verdict is clear.
-    until: str = "all"
+    until: Annotated[str, OneOf(["all", "settled"])] = "all"
     #: Draws the order of the prompts for that.
-    seed: int = 0
+    seed: Seed = 0
     #: The folder of an earlier audit, to compare with. Prompts are matched by `task.id`, or else by
     #: their text, or else by row.
     earlier: str | None = None
 
     def __post_init__(self) -> None:
-        at_least("audit.examples", self.examples, 0)
-        at_least("audit.seed", self.seed, 0)
-        one_of("audit.until", self.until, "all", "settled")
-        for level in self.require:
-            one_of("level in audit.require", level, *LEVELS)
-        for key in ("bar", "pred_bar", "attr_bar", "cross_bar"):
-            if (bar := getattr(self, key)) is not None and not 0 < bar < 1:
-                raise JaxfidError(f"audit.{key} is {bar}; a bar is an r² between 0 and 1.")
-        if (bar := self.same_label_bar) is not None and not 0 < bar < 1:
-            raise JaxfidError(f"audit.same_label_bar is {bar}; it is a share between 0 and 1.")
-        if bar is not None and self.require and "prediction" not in self.require:
+        super().__post_init__()
+        if self.same_label_bar and self.require and "prediction" not in self.require:
             raise JaxfidError(
                 "audit.same_label_bar belongs to the prediction level, which audit.require leaves "
                 "out. Add prediction to audit.require, or the bar could not close the gate."
@@ -250,41 +236,36 @@ class AuditSettings:
 
 
 @dataclass
-class StandInSettings:
+class StandInSettings(Section):
     """The stand-in that an audit fits, and that `command=apply` uses."""
 
+    prefix = "stand_in."
     #: Whether an audit fits one.
     enabled: bool = True
     #: The candidates that it reads; otherwise the open ones, or all if none is open.
     models: list[str] = field(default_factory=list)
     #: The share of prompts of which its intervals must hold every true value.
-    coverage: float = 0.9
+    coverage: Annotated[float, Share()] = 0.9
     #: For `apply`: an audit's folder, or its stand_in.json.
     path: str | None = None
 
-    def __post_init__(self) -> None:
-        if not 0 < self.coverage < 1:
-            raise JaxfidError(f"stand_in.coverage is {self.coverage}; give a share, such as 0.9.")
-
 
 @dataclass
-class MeshSettings:
+class MeshSettings(Section):
     """How the work is split over devices."""
 
+    prefix = "mesh."
     #: The devices that share each chunk's tokens; otherwise all that are left.
-    data: int | None = None
+    data: Annotated[int | None, Between(1)] = None
     #: The devices that share each weight matrix.
-    model: int = 1
-
-    def __post_init__(self) -> None:
-        at_least("mesh.data", self.data, 1)
-        at_least("mesh.model", self.model, 1)
+    model: Annotated[int, Between(1)] = 1
 
 
 @dataclass
-class DistributedSettings:
+class DistributedSettings(Section):
     """How several hosts find each other."""
 
+    prefix = "distributed."
     #: Run on several hosts. On Slurm and TPU pods, this is all that is needed.
     enabled: bool = False
     #: `HOST:PORT` of process 0. Given a name it listens on every interface, and given an address
@@ -297,19 +278,16 @@ class DistributedSettings:
 
 
 @dataclass
-class EngineSettings:
+class EngineSettings(Section):
     """How local models run."""
 
+    prefix = "engine."
     #: The tokens that go through the model together. Unset, it is 1,024 on a CPU and 8,192 on each
     #: accelerator, halved until it fits.
-    chunk: int | None = None
+    chunk: Annotated[int | None, Between(32, 2**20)] = None
     #: `auto` uses a fused kernel if a trial on the device finds it right and faster. `kernel` uses
     #: it even if slower; `blocks` and `plain` never do.
-    attention: str = "auto"
-
-    def __post_init__(self) -> None:
-        one_of("engine.attention", self.attention, "auto", "kernel", "blocks", "plain")
-        at_least("engine.chunk", self.chunk, 32)
+    attention: Annotated[str, OneOf(["auto", "kernel", "blocks", "plain"])] = "auto"
 
 
 UNITS = ("sentence", "word")
@@ -317,86 +295,77 @@ _FEATURES = ("gradients", "patching", "generation", "labels", "subsets", "hf", "
 FEATURES = (*_FEATURES, *(f"{feature}_2k" for feature in _FEATURES), "gradients_20k")
 COMMANDS = ("check", "rerun", "rerun_subsets", "explain")
 WORKLOADS = (*UNITS, "document_2k", "document_8k", "response", "host", *FEATURES, *COMMANDS)
-_TRANSFORMERS = ("padded", "kv_reuse", "captum", "autograd", "generate")
+_TRANSFORMERS = ["padded", "kv_reuse", "captum", "autograd", "generate"]
 BASELINES = (*_TRANSFORMERS, "llama_cpp", "openvino")
 
 
 @dataclass
-class BenchSettings:
+class BenchSettings(Section):
     """What `command=bench` times."""
 
+    prefix = "bench."
     #: Time random weights, with no network: a shape such as `tiny` or `qwen2.5-7b`, or a folder
     #: with a config.json. Otherwise the first of `models` is timed.
     shape: str | None = None
     #: The prompts of `sentence`, and of the other short workloads.
-    sentence_prompts: int = 12
+    sentence_prompts: Annotated[int, Between(1, 100_000)] = 12
     #: Those of `word`.
-    word_prompts: int = 1
+    word_prompts: Annotated[int, Between(1, 100_000)] = 1
     #: How many times each method is timed.
-    repeats: int = 3
+    repeats: Annotated[int, Between(1, 1_000)] = 3
     #: What jaxfid is timed against. `llama_cpp` and `openvino` can be added. `[]` needs no torch.
-    baselines: list[str] = field(default_factory=lambda: list(_TRANSFORMERS))
+    baselines: Annotated[list[str], OneOf(BASELINES)] = field(default_factory=_TRANSFORMERS.copy)
     #: Also `document_2k`, `document_8k`, `response`, `host`; the features `gradients`, `patching`,
     #: `generation`, `labels`, `subsets`, `hf` and `experts`, with or without `_2k`;
     #: `gradients_20k`; and the whole commands `check`, `rerun`, `rerun_subsets` and `explain`.
-    workloads: list[str] = field(default_factory=lambda: list(UNITS))
+    workloads: Annotated[list[str], OneOf(WORKLOADS)] = field(default_factory=lambda: list(UNITS))
     #: Those of `response`, and of the long workloads.
-    document_prompts: int = 1
+    document_prompts: Annotated[int, Between(1, 100_000)] = 1
     #: Those of `host`, which times only the Python that feeds a device.
-    host_prompts: int = 600
+    host_prompts: Annotated[int, Between(1, 1_000_000)] = 600
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.workloads:
             raise JaxfidError("bench.workloads is empty. Choose some, such as [sentence,word].")
-        for workload in self.workloads:
-            one_of("bench.workloads entry", workload, *WORKLOADS)
-        for baseline in self.baselines:
-            one_of("bench.baselines entry", baseline, *BASELINES)
-        for kind in ("sentence", "word", "document", "host"):
-            at_least(f"bench.{kind}_prompts", getattr(self, f"{kind}_prompts"), 1)
-        at_least("bench.repeats", self.repeats, 1)
 
 
 @dataclass
-class BootstrapSettings:
+class BootstrapSettings(Section):
     """How intervals are made."""
 
+    prefix = "bootstrap."
     #: How often the prompts are resampled.
-    resamples: int = 1000
+    resamples: Annotated[int, Between(20, 100_000)] = 1000
     #: Draws them.
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        at_least("bootstrap.resamples", self.resamples, 20)
-        at_least("bootstrap.seed", self.seed, 0)
+    seed: Seed = 0
 
 
 @dataclass
-class IntegratedSettings:
+class IntegratedSettings(Section):
     """When integrated gradients have taken enough steps."""
 
+    prefix = "integrated."
     #: The error allowed in their sum, as a share of the log-odds' range on the path.
-    tolerance: float = 0.02
+    tolerance: Annotated[float, Between(0)] = 0.02
     #: The most gradients for one path.
-    max_steps: int = 65
-
-    def __post_init__(self) -> None:
-        at_least("integrated.tolerance", self.tolerance, 0)
-        at_least("integrated.max_steps", self.max_steps, 9)
+    max_steps: Annotated[int, Between(9, 10_000)] = 65
 
 
 @dataclass
-class PublishedSettings:
+class PublishedSettings(Section):
     """The scores that the paper's authors released."""
 
+    prefix = "published."
     #: Their `results` folder; otherwise `$JAXFID_PUBLISHED`.
     path: str | None = None
 
 
 @dataclass
-class SystemPromptSettings:
+class SystemPromptSettings(Section):
     """The paper's experiment on system prompts."""
 
+    prefix = "system_prompts."
     #: Run it. `+experiment=system_prompts` sets this.
     enabled: bool = False
     #: A YAML file of prompts, in place of a search by GEPA.
@@ -404,43 +373,37 @@ class SystemPromptSettings:
     #: The API model that writes new prompts. The preset names `gpt-5.2`.
     reflector: Any = field(default=None, repr=False)
     #: Its longest reply.
-    reflector_max_tokens: int = 4096
+    reflector_max_tokens: Annotated[int, TOKENS] = 4096
     #: The model whose search supplies the candidate prompts; otherwise the target, or the first.
     source: str | None = None
     #: How many are taken: those that cover most of the search's tree of rewrites.
-    candidates: int = 10
+    candidates: Annotated[int, Between(1, 1_000)] = 10
     #: The steps of each model's search.
-    steps: int = 20
+    steps: Annotated[int, Between(1, 10_000)] = 20
     #: The rows that the reflector sees in a step.
-    minibatch: int = 20
+    minibatch: Annotated[int, Between(1, 10_000)] = 20
     #: The hub's split of development rows; otherwise `task.split` with `dev` for `test`. Rows that
     #: are also test rows are left out.
     dev_split: str | None = None
     #: A file of them instead.
     dev_path: str | None = None
     #: Use a random sample of so many.
-    dev_limit: int | None = None
+    dev_limit: Annotated[int | None, Between(1)] = None
     #: The development rows that are kept to choose the best prompt; half at most.
-    validation: int = 200
+    validation: Annotated[int, Between(1)] = 200
     #: The column that explains a true answer to the reflector.
     feedback: str | None = "reason"
     #: Fixes the split and the search.
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for key in ("candidates", "steps", "minibatch", "dev_limit", "validation"):
-            at_least(f"system_prompts.{key}", getattr(self, key), 1)
-        at_least("system_prompts.reflector_max_tokens", self.reflector_max_tokens, 1)
-        at_least("system_prompts.seed", self.seed, 0)
+    seed: Seed = 0
 
 
 RUN_COMMANDS = ("explain", "run", "check", "compare", "apply", "bench", "convert", "export")
 
 
 @dataclass
-class Settings:
+class Settings(Section):
     #: What to do: one of the commands above.
-    command: str = "run"
+    command: Annotated[str, OneOf(RUN_COMMANDS)] = "run"
     #: Each is a preset, a hub id, a folder, `hf:ID`, `published:NAME`, an API's model such as
     #: `openai:NAME`, or `{id:...}` with the settings of a model.
     models: list[Any] = field(
@@ -464,7 +427,7 @@ class Settings:
     #: Where the tables and the report go; otherwise a new folder in `outputs/`.
     out: str | None = None
     #: `float32`, `bfloat16` or `auto`. Unset, it is `float32` on a CPU and `auto` elsewhere.
-    dtype: str | None = None
+    dtype: Annotated[str | None, DTYPES] = None
     task: TaskSettings = field(default_factory=TaskSettings)
     ablation: AblationSettings = field(default_factory=AblationSettings)
     api: ApiSettings = field(default_factory=ApiSettings)
@@ -481,9 +444,7 @@ class Settings:
     bench: BenchSettings = field(default_factory=BenchSettings)
 
     def __post_init__(self) -> None:
-        one_of("command", self.command, *RUN_COMMANDS)
-        one_of("dtype", self.dtype, "auto", "float32", "bfloat16")
-        require_limits(self)
+        super().__post_init__()
         if self.ablation.method == "auto" and self.command != "explain":
             raise JaxfidError(
                 "ablation.method=auto is for explain. Name a method, or leave it out."
@@ -513,9 +474,10 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
 
 @dataclass
-class OwnSignalSettings:
+class OwnSignalSettings(Section):
     """An entry of `signals` with values of your own, as in `{path:sae.csv,field:text}`."""
 
+    prefix = "signals."
     #: Names its column and metrics; otherwise the file's name does.
     name: str = ""
     #: A CSV, TSV, JSONL or Parquet file. A table or a function from Python has none.
@@ -528,13 +490,13 @@ class OwnSignalSettings:
     field: str | None = None
     #: `sum`, `mean` or `max` of the spans in a segment. A span counts by the share of its
     #: characters that lie there.
-    combine: str = "sum"
+    combine: Annotated[str, OneOf(["sum", "mean", "max"])] = "sum"
     #: The table leaves out zeros, so a segment with no span is 0 and not null.
     sparse: bool = False
 
     def __post_init__(self) -> None:
         self.name = self.name or re.sub(r"[-. ]", "_", Path(self.path or "").stem)
-        one_of("a signal's combine", self.combine, "sum", "mean", "max")
+        super().__post_init__()
         if not _NAME.fullmatch(self.name):
             raise JaxfidError(
                 f"{self.name!r} cannot name a signal's column and metrics. Give it a `name` of "

@@ -1,78 +1,61 @@
 """Plain values checked against the settings' classes, and what of them may be shown."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
-from copy import copy
-from dataclasses import fields, is_dataclass, make_dataclass
-from functools import cache
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from types import UnionType
-from typing import Any, TypeVar, cast, get_args, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
 
 from jaxfid.config.api import ApiSettings, is_variable
 from jaxfid.config.model import ModelSettings
-from jaxfid.core.errors import HIDDEN, URL, JaxfidError, first_line, public_url, unknown
+from jaxfid.core.errors import HIDDEN, URL, JaxfidError, public_url, unknown
 
-Section = TypeVar("Section")
-_type_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+Schema = TypeVar("Schema")
+
+#: As an environment variable may give them.
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_NOUNS |= {list: "a list", dict: "a mapping"}
 
 
-def validated(schema: type[Section], values: Mapping[str, Any], prefix: str = "") -> Section:
+def validated(schema: type[Schema], values: Mapping[str, Any], prefix: str = "") -> Schema:
     """`values` as a `schema`. Unknown keys and wrong types are errors; text stays as it is."""
-    hints = _type_hints(schema)
-    known = [entry.name for entry in fields(cast(Any, schema))]
+    hints: dict[str, Any] = {entry.name: entry.type for entry in fields(cast(Any, schema))}
     checked: dict[str, Any] = {}
     for key, value in values.items():
-        if key not in known:
-            raise unknown("key", f"{prefix}{key}", [prefix + name for name in known])
+        if key not in hints:
+            raise unknown("key", f"{prefix}{key}", [prefix + name for name in hints])
         if is_dataclass(hints[key]):
             if not isinstance(value, Mapping):
                 raise JaxfidError(f"{prefix}{key} is a section: set its keys.")
             checked[key] = validated(hints[key], value, f"{prefix}{key}.")
-        elif _is_plainly(hints[key], value):
-            checked[key] = copy(value)
-        else:
-            checked[key] = _converted(hints[key], key, value, prefix)
+            continue
+        try:
+            checked[key] = _converted(value, hints[key])
+        except TypeError as error:
+            shown = public(value, (key,))
+            raise JaxfidError(f"{prefix}{key} cannot be {shown!r:.200}: {error}.") from None
     return schema(**checked)
 
 
-def _is_plainly(hint: Any, value: Any) -> bool:
-    """Most values need no conversion, and OmegaConf takes a millisecond for each."""
-    kinds = get_args(hint) if isinstance(hint, UnionType) else (hint,)
-    if type(value) is list:
-        return all(type(item) is str for item in value) and hint in (list[str], list[Any])
-    if type(value) is dict:
-        return not value and hint == dict[str, Any]
-    return type(value) in kinds or (hint is Any and (value is None or type(value) is str))
-
-
-def _converted(hint: Any, key: str, value: Any, prefix: str) -> Any:
-    # Imported here, since `make accelerator` runs without it.
-    from omegaconf import MISSING, OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    try:
-        node = OmegaConf.structured(make_dataclass("Key", [(key, hint, MISSING)]))
-        node[key] = _masked(value, "${", _MASK)
-        converted = cast(dict[str, Any], OmegaConf.to_container(node))[key]
-    except OmegaConfBaseException as error:
-        shown = public(value, (key,))
-        why = first_line(error) if shown == value else "it is of the wrong type"
-        raise JaxfidError(f"{prefix}{key} cannot be {shown!r}: {why}.") from None
-    return _masked(converted, _MASK, "${")
-
-
-# OmegaConf would read "${" as the start of an interpolation.
-_MASK = "\0{"
-
-
-def _masked(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, str):
-        return value.replace(old, new)
-    if isinstance(value, Mapping):
-        return {key: _masked(item, old, new) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_masked(item, old, new) for item in value]
-    return value
+def _converted(value: Any, hint: Any) -> Any:
+    """A number may be given as text, and text as a number or a path."""
+    hint = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+    kinds = get_args(hint) if isinstance(hint, UnionType) else (get_origin(hint) or hint,)
+    kind, is_single = kinds[0], isinstance(value, str | int | float | os.PathLike)
+    if kind in (list, Any) and isinstance(value, list | tuple):
+        return [_converted(item, Any if kind is Any else get_args(hint)[0]) for item in value]
+    if kind in (dict, Any) and isinstance(value, Mapping):
+        return {name: _converted(item, Any) for name, item in value.items()}
+    if type(value) in kinds or (kind is Any and (is_single or value is None)):
+        return value
+    if is_single and kind in (str, int, float, bool):
+        with suppress(ValueError, KeyError):  # By way of text, so that 2.5 and true are no counts.
+            return _BOOLEANS[str(value).lower()] if kind is bool else kind(str(value))
+    raise TypeError(f"it takes {_NOUNS.get(kind, 'only text, numbers, lists and mappings')}")
 
 
 # Only what is known to be safe may be shown or written

@@ -40,23 +40,11 @@ if TYPE_CHECKING:
     from jaxfid.scorers.function import FunctionScorer
     from jaxfid.scorers.hf.scorer import TransformersScorer
 
-_NAMES = {
-    "library.calls": ("apply", "audit", "compare", "explain", "load", "score"),
-    "library.model": ("Model",),
-    "library.results": (
-        *("AnalysisResult", "Audit", "Explained", "Explanation", "Explanations"),
-        *("Fidelity", "Scores"),
-    ),
-    "library.signals": ("FunctionSignal", "TableSignal"),
-    "report.estimates": ("Estimates", "StandIn"),
-    "core.errors": ("JaxfidError",),
-    "core": (
-        *("Ablations", "Capabilities", "Conversation", "Edit", "Generated", "Job", "Message"),
-        *("ModelInfo", "Prompt", "Readout", "Score", "Scorer", "Tool", "ToolCall"),
-    ),
-    "scorers.function": ("FunctionScorer",),
-    "scorers.hf.scorer": ("TransformersScorer",),
-}
+#: The lightest first, since a name is looked for in each in turn.
+_MODULES = (
+    *("core", "core.errors", "scorers.function", "report.estimates", "library.signals"),
+    *("library.results", "library.calls", "library.model", "scorers.hf.scorer"),
+)
 
 __all__ = [
     "Ablations",
@@ -99,9 +87,9 @@ __all__ = [
 if not TYPE_CHECKING:  # Hidden, so that type checkers still report a misspelt name.
 
     def __getattr__(name: str) -> Any:
-        for module, names in _NAMES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        for module in _MODULES if name in __all__ else ():
+            if export := getattr(importlib.import_module(f"{__name__}.{module}"), name, None):
+                return export
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

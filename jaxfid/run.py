@@ -1,27 +1,34 @@
 """A run: plan, collect, analyse, write. The command line and Python both go through it."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxfid.auditing.change import Record, read_record
 from jaxfid.auditing.levels import levels
-from jaxfid.auditing.stand_in.applying import estimate, require_same_weights, settings_for
-from jaxfid.auditing.stand_in.predictor import Predictor
+from jaxfid.auditing.stand_in.applying import (
+    audited_task,
+    estimate,
+    require_same_weights,
+    settings_for,
+)
+from jaxfid.auditing.stand_in.predictor import Predictor, task_wording
 from jaxfid.auditing.stand_in.training import check_models, fit_stand_in
 from jaxfid.auditing.stopping import Halted, Saving, Stopping, in_order, is_audit, until_settled
 from jaxfid.auditing.verdict import judge
-from jaxfid.config.settings import AblationSettings, Settings, own_signals
+from jaxfid.config.settings import AblationSettings, Settings, TaskSettings, own_signals
 from jaxfid.core import Job, Note
 from jaxfid.core.errors import JaxfidError, listed, unknown
 from jaxfid.data.plan import Intervention, make_plan
 from jaxfid.data.segments import Segmenter
+from jaxfid.data.tasks import Task
 from jaxfid.paper import analyses
 from jaxfid.paper.analyses.base import Analysis
-from jaxfid.report.estimates import Estimates
+from jaxfid.report.estimates import Estimates, audit_notes
 from jaxfid.report.examples import first_cases
 from jaxfid.report.explanation import ExplanationView
 from jaxfid.report.files import (
@@ -36,11 +43,12 @@ from jaxfid.report.manifest import build_manifest, recording_spend
 from jaxfid.report.results import Results, Summary
 from jaxfid.report.tables import with_levels
 from jaxfid.runtime import devices
+from jaxfid.scorers.remote.budget import Quote
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.collecting import Collector
 from jaxfid.study.earlier import as_stored
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.logged import Check, check_on_writer, read_replies, reply_works, scores_text
+from jaxfid.study.logged import Check, check_for, read_replies, reply_works, scores_text
 from jaxfid.study.own_signals import OwnSignal, SpanTable, check_own
 from jaxfid.study.planning import Planner, Work, require_traceable
 from jaxfid.study.sources import ScorerSource, Source
@@ -50,6 +58,7 @@ from jaxfid.study.workspace import Model, Workspace
 if TYPE_CHECKING:
     from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
 
+log = logging.getLogger(__name__)
 
 #: In budgets. A prompt with fewer segments is deleted whole, as a search would save little.
 _LONG_PROMPT = 1.5
@@ -84,11 +93,8 @@ class Run:
         self.analyses = analyses.chosen(self.settings.analyses)
         workspace.require_keys_apart()
         self.planner = Planner(self.settings, workspace.presets, records, segmenter, intervention)
-        brought, named = (
-            {signal.name: signal for signal in signals},
-            own_signals(self.settings.signals),
-        )
-        signals = [brought.get(entry.name) or SpanTable(entry) for entry in named]
+        brought = {signal.name: signal for signal in signals}
+        signals = [brought.get(s.name) or SpanTable(s) for s in own_signals(self.settings.signals)]
         self.collector = Collector(workspace, _sources(workspace), self.planner, signals)
         #: The audit that `audit.earlier` names, by task.
         self._earlier: dict[str, Record] = {}
@@ -107,9 +113,7 @@ class Run:
         with recording_spend(self.workspace.budget, out):
             for work in self.plan(stored_only):
                 try:
-                    collected = self.collect(
-                        work, stored_only, self.settings.audit.until, experiment
-                    )
+                    collected = self.collect(work, stored_only, experiment)
                     result = self.analyse(*collected) if collected else None
                 except JaxfidError as error:
                     if not results or devices.several_hosts():
@@ -125,11 +129,11 @@ class Run:
         self.workspace.finish()
         return results
 
-    def plan(self, stored_only: bool = False) -> list[Work]:
+    def plan(self, stored_only: bool = False, may_call: bool = True) -> list[Work]:
         """Every task is read before any is scored, so that a mistake in the last shows at once."""
         extras = frozenset(analysis.extra for analysis in self.analyses if analysis.extra)
         works = []
-        for work in self._read():
+        for work in self._read(may_call):
             work = replace(work, readout=replace(work.readout, extras=extras))
             self._check(work, stored_only)
             if folder := self.settings.audit.earlier:
@@ -137,18 +141,33 @@ class Run:
             works.append(self._as_stored(work) if stored_only else work)
         return works
 
+    def assign(self, work: Work, jobs: Sequence[Job]) -> dict[Source, Sequence[Job]]:
+        """What each model would score, in the order in which they do."""
+        searcher, workspace = self.collector.searcher(work), self.workspace
+        sources = [searcher.explained] if searcher else workspace.sources.values()
+        working = (source for source in sources if source.name not in workspace.failures)
+        return dict.fromkeys(sorted(working, key=lambda source: not source.local), jobs)
+
+    def quote(self, works: Sequence[Work]) -> Quote:
+        """Of all the models that are paid for. Needs neither a key nor the network."""
+        quotes = (
+            source.quote(jobs, work.readout)
+            for work in works
+            for source, jobs in self.assign(work, work.jobs).items()
+        )
+        return total([quote for quote in quotes if quote])
+
     def collect(
         self,
         work: Work,
         stored_only: bool = False,
-        until: str = "all",
         experiment: "SystemPromptExperiment | None" = None,
     ) -> Collected | None:
         """All models' scores, aligned. None on a host that only helps the leader to score.
 
-        With `until="settled"`, rows are added in rounds until the audit's verdict is settled.
+        With `audit.until=settled`, rows are added in rounds until the audit's verdict is settled.
         """
-        if until == "settled":
+        if self.settings.audit.until == "settled":
             return self._collect_in_rounds(work, stored_only)
         study = self.collector.collect(work, stored_only, experiment)
         return Collected(study, experiment=experiment) if study else None
@@ -189,7 +208,7 @@ class Run:
 
         return SystemPromptExperiment(self.workspace, stored_only, out.write_any if out else None)
 
-    def _read(self) -> Iterator[Work]:
+    def _read(self, may_call: bool) -> Iterator[Work]:
         for task in self.workspace.tasks():
             offers = (source.plan(task, self.planner) for source in self.collector.sources)
             yield next(filter(None, offers), None) or self.planner.read(task)
@@ -257,14 +276,8 @@ class Run:
         """Of text that was never written, and of released scores, only the prompts are known."""
         if left.unwritten:
             return Saving()
-        working = [s for s in self.collector.sources if s.name not in self.workspace.failures]
-        quotes = [quote for s in working if (quote := s.quote(left.jobs, left.readout))]
-        prices = [quote.usd for quote in quotes if quote.usd is not None]
-        return Saving(
-            variants=sum(len(job.variants) for job in left.jobs) or None,
-            calls=sum(quote.calls for quote in quotes),
-            usd=sum(prices) if prices and len(prices) == len(quotes) else None,
-        )
+        quote, variants = self.quote([left]), sum(len(job.variants) for job in left.jobs)
+        return Saving(variants=variants or None, calls=quote.calls, usd=quote.usd)
 
     def _manifest(self, results: Sequence[Results]) -> dict[str, Any]:
         manifest = build_manifest(self.workspace, results, time.perf_counter() - self._started)
@@ -277,10 +290,10 @@ class Run:
 class ExplainRun(Run):
     """Why the models said that. It ends in each reply's sources, and compares no models.
 
-    With `may_write`, planning has a model write any reply that the log lacks.
+    Planning has a model write any reply that the log lacks.
     """
 
-    def __init__(self, workspace: Workspace, may_write: bool = True, **brought: Any) -> None:
+    def __init__(self, workspace: Workspace, **brought: Any) -> None:
         settings = workspace.settings
         if settings.target or settings.system_prompts.enabled or workspace.published:
             raise JaxfidError(
@@ -288,8 +301,8 @@ class ExplainRun(Run):
                 "explain in models, or use command=run."
             )
         super().__init__(workspace, **brought)
-        self.analyses, self._may_write = [], may_write
-        self._works: list[Work] = []
+        self.analyses = []
+        self._tasks: list[Task] = []
 
     def execute(self, *arguments: Any, **options: Any) -> list[Results]:
         """A lone model is loaded once, though it may write replies and then score several tasks."""
@@ -298,7 +311,7 @@ class ExplainRun(Run):
             return super().execute(*arguments, **options)
 
     def view(self, results: Sequence[Results]) -> ExplanationView:
-        logs = {work.task.name: work.plan.task.logs for work in self._works if work.plan}
+        logs = {task.settings.name: task.logs for task in self._tasks}
         return ExplanationView([result.study for result in results], logs, self._check_on_writer)
 
     def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
@@ -306,19 +319,28 @@ class ExplainRun(Run):
 
     @cached_property
     def _check_on_writer(self) -> Check | None:
-        return check_on_writer(self.workspace, self.planner, self._works)
+        """It is quoted by planning the very run that it stands for."""
+        check = check_for(self.workspace, self._tasks)
+        if check and check.settings:
+            with suppress(JaxfidError):  # The command itself will say what that model cannot do.
+                run = ExplainRun(Workspace(check.settings, self.workspace.presets))
+                works = run.plan(may_call=False)
+                event = works[0].task.event if len(works) == 1 else None
+                check = check._replace(event=None if run.settings.task.event else event)
+                check = check._replace(quote=run.quote(works))
+        return check
 
-    def _read(self) -> Iterator[Work]:
+    def _read(self, may_call: bool) -> Iterator[Work]:
         works, as_events = [], not all(map(scores_text, self.collector.sources))
         for task in self.workspace.tasks():
             if task.names_a_readout:
                 works.append(self.planner.read(task))
             else:
-                replies = read_replies(self.planner, task, self._author)
+                replies = read_replies(self.planner, task, partial(self._author, may_call))
                 works += reply_works(replies, self.planner, as_events)
         if self.settings.ablation.method == "auto":
             works = self._cut_for(self._method(works), works)
-        self._works = works
+        self._tasks = [work.plan.task for work in works if work.plan]
         return iter(works)
 
     def _cut_for(self, method: str, works: Sequence[Work]) -> list[Work]:
@@ -327,8 +349,8 @@ class ExplainRun(Run):
         self.collector = replace(self.collector, planner=self.planner)
         return [replace(work, plan=self.planner.cut(work.plan.task)) for work in works if work.plan]
 
-    def _author(self) -> ScorerSource:
-        if not self._may_write:
+    def _author(self, may_call: bool) -> ScorerSource:
+        if not may_call:
             raise JaxfidError(
                 "Some rows have no logged reply, so the work depends on what a model would write. "
                 "To check it now, say what to explain, such as task.event=calls:TOOL."
@@ -346,6 +368,124 @@ class ExplainRun(Run):
 
     def _reserve(self, out: OutputFolder, experiment: "SystemPromptExperiment | None") -> None:
         reserve_explanation(out, self.workspace)
+
+
+class ApplyRun(Run):
+    """A stand-in explains new rows: its candidates score them, and the target is asked once.
+
+    `given` has the rows, and the target if it is to be called. `named` are the models that the
+    user gave. Without a `predictor`, it and they are read from the settings.
+    """
+
+    def __init__(
+        self,
+        given: Workspace,
+        predictor: Predictor | None = None,
+        named: Mapping[str, Model] | None = None,
+        **brought: Any,
+    ) -> None:
+        settings = given.settings
+        if predictor is None:
+            predictor, settings = _as_audited(given)
+            # The default models are nobody's choice, and must not take the place of the audit's.
+            entries = given.entries if settings.models != Settings().models else {}
+            named = {name: asdict(entry) for name, entry in entries.items()}
+        self.predictor, self._named = predictor, named or {}
+        settings = settings_for(predictor, settings)
+        candidates = self._workspace(given, settings, predictor.layout.signals)
+        self._require_target(settings.target)
+        super().__init__(candidates, **brought)
+        self._caller = None
+        if target := settings.target:
+            self._caller = Run(self._workspace(given, replace(settings, signals=[]), [target]))
+        for kind in ("segmenter", "intervention"):
+            if (kind in predictor.recipe.plugged_in) != (kind in self.planner.plugged_in):
+                had = "had no" if kind in self.planner.plugged_in else "had its own"
+                raise JaxfidError(
+                    f"The audit {had} {kind}. Give jaxfid.apply the same as the audit."
+                )
+
+    def assign(self, work: Work, jobs: Sequence[Job]) -> dict[Source, Sequence[Job]]:
+        unedited = [Job(job.prompt) for job in jobs]
+        called = self._caller.assign(work, unedited) if self._caller else {}
+        return super().assign(work, jobs) | called
+
+    def estimates(self) -> Estimates | None:
+        """None on a host that only helps the leader to score."""
+        predictor, notes = self.predictor, []
+        workspaces = [run.workspace for run in (self, self._caller) if run]
+        for workspace in workspaces:
+            require_same_weights(predictor, workspace.entries, workspace.store)
+        (work,) = self.plan()
+        task = work.task
+        if 0 in predictor.fits and task.objective.pairwise:
+            raise JaxfidError(
+                "The audited rows had two options, and these have more. Audit such rows."
+            )
+        if work.unwritten and predictor.target in (task.response_model, task.reasoning_model):
+            text = f"{predictor.target} wrote text for these rows, which takes calls of its own."
+            notes.append(Note("target_wrote_text", text))
+        work = self.collector.generate(work)
+        study = _scored(self, work)
+        called = _scored(self._caller, _unedited(work, study)) if self._caller else None
+        for workspace in workspaces:
+            workspace.finish()
+        return Estimates.of(estimate(predictor, study, called), notes) if study else None
+
+    def _workspace(self, given: Workspace, settings: Settings, names: Iterable[str]) -> Workspace:
+        # A model that writes the reasoning or the response may have settings of its own.
+        writers = settings.task.response_model, settings.task.reasoning_model
+        authors = [model for name, model in self._named.items() if name in writers]
+        models = [self._model(name) for name in names]
+        workspace = Workspace(
+            replace(settings, target=None), given.presets, models, authors, given.budget
+        )
+        if workspace.published:
+            raise JaxfidError(
+                f"{listed(list(workspace.published))} holds released scores, and cannot score new "
+                "rows. Leave it out as the target, or fit the stand-in to other stand_in.models."
+            )
+        return workspace
+
+    def _model(self, name: str) -> Model:
+        if model := self._named.get(name) or self.predictor.recipe.entry(name):
+            return model
+        if name == self.predictor.target or name.startswith("published:"):
+            return name
+        raise JaxfidError(
+            f"The stand-in needs {name}, and its file holds no server's address and no function. "
+            "Name it in models, as the audit did."
+        )
+
+    def _require_target(self, named: str | None) -> None:
+        target = self.predictor.target
+        if named and named != target:
+            raise JaxfidError(
+                f"This stand-in is for {target}, not {named}. Name that as the target, or no "
+                "target to make no call."
+            )
+        if not named and 0 not in self.predictor.fits:
+            raise JaxfidError(
+                "This stand-in explains the label that the target chooses, so it needs one call "
+                f"to the target for each prompt. Name {target} as the target."
+            )
+
+
+def make_run(workspace: Workspace, **brought: Any) -> Run:
+    """Of the kind that `command` names."""
+    kinds: dict[str, type[Run]] = {"explain": ExplainRun, "apply": ApplyRun}
+    return kinds.get(workspace.settings.command, Run)(workspace, **brought)
+
+
+def total(quotes: Sequence[Quote]) -> Quote:
+    """It has dollars only if every part has."""
+
+    def added(name: str) -> Any:
+        parts = [getattr(quote, name) for quote in quotes]
+        return None if None in parts or (not parts and "usd" in name) else sum(parts)
+
+    sizes = map(added, ("calls", "cached", "input_tokens", "output_tokens"))
+    return Quote(*sizes, usd=added("usd"), most_usd=added("most_usd"))  # type: ignore[misc]
 
 
 def analyse(
@@ -374,89 +514,27 @@ def _sources(workspace: Workspace) -> list[Source]:
     return sources
 
 
-# A stand-in explains new rows: its candidates score them, and the target is asked once.
+# Around a stand-in's run
 
 
-def apply_to(
-    predictor: Predictor,
-    given: Workspace,
-    models: Mapping[str, Model],
-    run_for: Callable[[Workspace], Run] = Run,
-) -> Estimates | None:
-    """`given` has the task, and the target if it is to be called. `models` are those that the
-    user named. None on a host that only helps the leader to score."""
-    settings, notes = settings_for(predictor, given.settings), []
-    candidates = [_model(predictor, name, models) for name in predictor.layout.signals]
-    # A model that writes the reasoning or the response may have settings of its own.
-    writers = settings.task.response_model, settings.task.reasoning_model
-    authors = [model for name, model in models.items() if name in writers]
-    asked = [_target(predictor, settings, models)] if settings.target else []
-    if not asked and 0 not in predictor.fits:
-        raise JaxfidError(
-            "This stand-in explains the label that the target chooses, so it needs one call to the "
-            f"target for each prompt. Name {predictor.target} as the target."
-        )
-
-    def run_with(chosen: Sequence[Model], **changes: Any) -> Run:
-        workspace = Workspace(
-            replace(settings, target=None, **changes), given.presets, chosen, authors, given.budget
-        )
-        if workspace.published:
-            raise JaxfidError(
-                f"{listed(list(workspace.published))} holds released scores, and cannot score new "
-                "rows. Leave it out as the target, or fit the stand-in to other stand_in.models."
-            )
-        return run_for(workspace)
-
-    run = run_with(candidates)
-    caller = run_with(asked, signals=[]) if asked else None
-    _require_functions(predictor, run)
-    workspaces = [used.workspace for used in (run, caller) if used]
-    for workspace in workspaces:
-        require_same_weights(predictor, workspace.entries, workspace.store)
-    (work,) = run.plan()
-    if 0 in predictor.fits and work.task.objective.pairwise:
-        raise JaxfidError("The audited rows had two options, and these have more. Audit such rows.")
-    if work.unwritten and predictor.target in (work.task.response_model, work.task.reasoning_model):
-        text = f"{predictor.target} wrote text for these rows, which takes calls of its own."
-        notes.append(Note("target_wrote_text", text))
-    work = run.collector.generate(work)
-    study = _scored(run, work)
-    called = _scored(caller, _unedited(work, study)) if caller else None
-    for workspace in workspaces:
-        workspace.finish()
-    if study is None:
-        return None
-    return Estimates.of(estimate(predictor, study, called), notes)
+def doubts_about(estimates: Estimates) -> list[str]:
+    rows = [f"row {row} ({reason})" for row, reason in estimates.skipped.items()]
+    return [*estimates.notes, *([f"Left out: {listed(rows)}."] if rows else [])]
 
 
-def _model(predictor: Predictor, name: str, models: Mapping[str, Model]) -> Model:
-    if model := models.get(name) or predictor.recipe.entry(name):
-        return model
-    if name.startswith("published:"):
-        return name
-    raise JaxfidError(
-        f"The stand-in needs {name}, and its file holds no server's address and no function. "
-        "Name it in models, as the audit did."
-    )
-
-
-def _target(predictor: Predictor, settings: Settings, models: Mapping[str, Model]) -> Model:
-    if settings.target != predictor.target:
-        raise JaxfidError(
-            f"This stand-in is for {predictor.target}, not {settings.target}. Name that as the "
-            "target, or no target to make no call."
-        )
-    return (
-        models.get(predictor.target) or predictor.recipe.entry(predictor.target) or predictor.target
-    )
-
-
-def _require_functions(predictor: Predictor, run: Run) -> None:
-    for kind in ("segmenter", "intervention"):
-        if (kind in predictor.recipe.plugged_in) != bool(getattr(run.planner, kind)):
-            had = "had no" if getattr(run.planner, kind) else "had its own"
-            raise JaxfidError(f"The audit {had} {kind}. Give jaxfid.apply the same as the audit.")
+def _as_audited(given: Workspace) -> tuple[Predictor, Settings]:
+    """Rows with no wording of their own take the audit's."""
+    settings, task = given.settings, given.settings.task
+    if not settings.stand_in.path:
+        raise JaxfidError("Name the audit whose stand-in to use: stand_in.path=FOLDER.")
+    predictor = Predictor.load(settings.stand_in.path)
+    for doubt in audit_notes(predictor):
+        log.warning("Warning: %s", doubt)
+    if task_wording(task) not in map(task_wording, (given.presets.task("reviews"), TaskSettings())):
+        return predictor, settings
+    if not (task.path or task.dataset):
+        raise JaxfidError("Name the rows to explain: task.path=FILE.")
+    return predictor, replace(settings, task=audited_task(predictor, task))
 
 
 def _scored(run: Run, work: Work) -> Study | None:

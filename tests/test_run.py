@@ -89,7 +89,7 @@ def test_an_estimator_turns_variants_of_several_edits_into_attributions(tmp_path
 WITHOUT_RELEASED_SCORES = """
 import sys
 import jaxfid
-from jaxfid.cli.commands import check, run
+from jaxfid.cli import check, commands
 
 models = [jaxfid.FunctionScorer(n, lambda p: {"a": -len(p.user) / 9, "b": -1}) for n in "mn"]
 rows = [f"Row {row} is here. It is {'very ' * row}fine." for row in range(6)]

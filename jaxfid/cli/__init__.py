@@ -1,8 +1,5 @@
 """The command line: the only part that knows Hydra."""
 
+from jaxfid.cli.entry import main
 
-def main() -> None:
-    # Imported here, so that the benchmark below this package runs without Hydra.
-    from jaxfid.cli import entry
-
-    entry.main()
+__all__ = ["main"]

@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -26,6 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 from jaxfid.cli.composing import (
     as_typed,
     composing,
+    composing_once,
     explained,
     job_values,
     long_form,
@@ -56,17 +57,6 @@ class JobFailed(Exception):
     alive."""
 
 
-@dataclass
-class _Sweep:
-    """Hydra calls a job that raises an error, and a closed gate is none. So a job notes it here,
-    unless a launcher runs it in another `process`, whose notes `main` would never see."""
-
-    process: int | None = None
-    unqualified: bool = False
-
-
-_sweep = _Sweep()
-
 _DEFAULT_TASK_KEYS = ("name", "system", "template", "labels", "answer")
 
 
@@ -77,13 +67,14 @@ def main() -> None:
     ConfigStore.instance().store("defaults", asdict(Settings()))
     OmegaConf.register_new_resolver("out_or", out_or, replace=True)
     hook, sys.unraisablehook = sys.unraisablehook, _interrupt_again
-    _sweep.process, _sweep.unqualified = os.getpid(), False
     try:
-        with composing(), _collecting_seldom(), gathering():
+        with _collecting_seldom(), composing(), composing_once(sys.argv[1:]), gathering():
             sys.argv[1:] = [withheld(as_typed(argument)) for argument in long_form(sys.argv[1:])]
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed as failed:
         sys.exit(failed.args[0])
+    except NotQualified:
+        sys.exit(_NOT_QUALIFIED)
     except KeyboardInterrupt:
         print("\nInterrupted. The same command resumes where this one stopped.", file=sys.stderr)
         sys.exit(130)
@@ -93,8 +84,6 @@ def main() -> None:
         sys.exit(f"Error: {visible(explained(error))}")
     finally:
         sys.unraisablehook = hook
-    if _sweep.unqualified:
-        sys.exit(_NOT_QUALIFIED)
 
 
 @contextmanager
@@ -125,9 +114,6 @@ def job(config: DictConfig) -> None:
             _execute(config)
         return
     except NotQualified:
-        if _in_sweep() and _sweep.process == os.getpid():
-            _sweep.unqualified = True
-            return
         status = _NOT_QUALIFIED
     except JaxfidError as error:
         log.error("Error: %s", error)
@@ -164,10 +150,6 @@ def _execute(config: DictConfig) -> None:
     sources = context.runtime.config_sources
     presets = Presets([Path(source.path) for source in sources if source.schema == "file"])
     given = {override.partition("=")[0].lstrip("+") for override in context.overrides.task}
-    # `jaxfid explain FILE command=check` quotes the explanation, and not a run on those rows.
-    checks_explanation = settings.command == "check" and "command=explain" in context.overrides.task
-    if checks_explanation:
-        settings.command = "explain"
     settings.task = _own_task(settings, presets, given)
     if settings.command == "explain":
         settings = for_explaining(settings, given)
@@ -178,13 +160,9 @@ def _execute(config: DictConfig) -> None:
     from jaxfid.runtime import devices
     from jaxfid.study.workspace import Workspace
 
-    if (
-        settings.command in ("explain", "run", "apply", "bench", "convert")
-        and not checks_explanation
-    ):
+    if not (settings.check or settings.command in ("compare", "export")):
         devices.join_cluster(settings.distributed)
-    execute = commands.check_explanation if checks_explanation else commands.execute
-    execute(Workspace(settings, presets), output_folder(out))
+    commands.execute(Workspace(settings, presets), output_folder(out))
 
 
 def _own_task(settings: Settings, presets: Presets, given: Collection[str]) -> TaskSettings:

@@ -70,8 +70,8 @@ class Begin(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         choices = _choices(config)
-        is_swept = any(choice[0].startswith("command=") for choice in choices)
-        if not (is_swept or config.command in ("run", "compare")):
+        is_swept = any(choice[0].startswith(("command=", "check=")) for choice in choices)
+        if not (is_swept or (config.command in ("run", "compare") and not config.check)):
             return
         from jaxfid.report.folder import OutputFolder
         from jaxfid.report.sweep import reserve_sweep
@@ -104,15 +104,16 @@ def gathering() -> Iterator[None]:
     """Around Hydra. However a sweep ends, its folder then says what came of each job."""
     try:
         yield
+        if _begun and any(_begun[-1].records.glob("*/unqualified")):
+            raise NotQualified
     except RuntimeError as error:
         if type(error).__module__.startswith("submitit"):  # As when Slurm has killed a job.
             raise JaxfidError(visible(with_public_urls(str(error)))) from None
         raise
     finally:
         if _begun:
-            sweep = _begun.pop()
             try:
-                _conclude(sweep)
+                _conclude(_begun.pop())
             finally:
                 shutil.rmtree(os.environ.pop(_VARIABLE), ignore_errors=True)
 
@@ -139,9 +140,10 @@ def recorded() -> Iterator[None]:
     _note("overrides", OmegaConf.to_container(HydraConfig.get().overrides.task))
     try:
         yield
-    except NotQualified:  # A closed gate is a result.
-        _note("ended", "")
-        raise
+    except NotQualified:
+        if not _record():
+            raise
+        _note("unqualified", "")  # Hydra would call it an error, and it is a result.
     except Exception as error:
         # Only jaxfid's own messages are known to hold no secret.
         why = error if isinstance(error, JaxfidError) else f"{type(error).__name__}; see its log."

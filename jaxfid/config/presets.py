@@ -24,7 +24,7 @@ TEXT_LISTS = ("labels", "stems", "answer_values")
 _TAG = "tag:yaml.org,2002:"
 
 
-class SettingsLoader(yaml.SafeLoader):
+class SettingsLoader(yaml.CSafeLoader):
     """Leaves labels, few-shot replies, revisions and dates as they are written."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:

@@ -404,6 +404,8 @@ RUN_COMMANDS = ("explain", "run", "check", "compare", "apply", "bench", "convert
 class Settings(Section):
     #: What to do: one of the commands above.
     command: Annotated[str, OneOf(RUN_COMMANDS)] = "run"
+    #: Only show what the command would do and cost. `command=check` sets this.
+    check: bool = False
     #: Each is a preset, a hub id, a folder, `hf:ID`, `published:NAME`, an API's model such as
     #: `openai:NAME`, or `{id:...}` with the settings of a model.
     models: list[Any] = field(
@@ -445,6 +447,8 @@ class Settings(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.command == "check":
+            self.command, self.check = "run", True
         if self.ablation.method == "auto" and self.command != "explain":
             raise JaxfidError(
                 "ablation.method=auto is for explain. Name a method, or leave it out."

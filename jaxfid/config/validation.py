@@ -45,7 +45,8 @@ def _converted(value: Any, hint: Any) -> Any:
     """A number may be given as text, and text as a number or a path."""
     hint = get_args(hint)[0] if get_origin(hint) is Annotated else hint
     kinds = get_args(hint) if isinstance(hint, UnionType) else (get_origin(hint) or hint,)
-    kind, is_single = kinds[0], isinstance(value, str | int | float | os.PathLike)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    kind, is_single = kinds[0], isinstance(value, str | int | float)
     if kind in (list, Any) and isinstance(value, list | tuple):
         return [_converted(item, Any if kind is Any else get_args(hint)[0]) for item in value]
     if kind in (dict, Any) and isinstance(value, Mapping):

@@ -3,10 +3,11 @@
 import difflib
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from itertools import chain, islice, tee
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict, cast, runtime_checkable
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, runtime_checkable
 
 import pandas as pd
 
@@ -20,7 +21,7 @@ from jaxfid.data.segments import Segmenter
 from jaxfid.data.tables import normalised
 from jaxfid.data.tasks import holds_logs
 from jaxfid.library.signals import SignalLike, entries_of
-from jaxfid.run import ExplainRun, Run
+from jaxfid.run import Run, make_run
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
 from jaxfid.study.sources import Source
 from jaxfid.study.workspace import Lent, Model, Workspace
@@ -104,19 +105,25 @@ _KEYS = {
 }
 _LISTS = {"labels": ["yes", "no"], "fields": ["docs"], "analyses": ["heatmaps"]}
 #: The call itself decides these.
-_FIXED = ("command", "models", "target", "tasks", "out")
+_FIXED = ("command", "check", "models", "target", "tasks", "out")
 
 
 def settings_of(keys: Mapping[str, Any]) -> Settings:
     """From dotted keys. A later key wins."""
-    nested: dict[str, Any] = {}
-    for key, value in keys.items():
+    sections, others = defaultdict[str, dict[str, Any]](dict), dict[str, Any]()
+    for key, value in _dotted(keys).items():
         section, _, name = key.partition(".")
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if name or isinstance(value, Mapping):
-            value = {**nested.get(section, {}), **({name: value} if name else value)}
-        nested[section] = value
-    return validated(Settings, nested)
+        (sections[section] if name else others)[name or key] = value
+    return validated(Settings, {**sections, **others})
+
+
+def _dotted(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A section may also be given as a mapping."""
+    flat: dict[str, Any] = {}
+    for key, value in keys.items():
+        is_section = isinstance(value, Mapping) and "." not in key
+        flat |= {f"{key}.{name}": value[name] for name in value} if is_section else {key: value}
+    return flat
 
 
 def check_options(options: Mapping[str, Any], schema: type) -> None:
@@ -127,46 +134,51 @@ def check_options(options: Mapping[str, Any], schema: type) -> None:
 
 
 def run_for(
-    models: Sequence[ModelLike], data: Data | None, options: Options, fixed: Mapping[str, Any]
+    models: Sequence[ModelLike],
+    data: Data | None,
+    options: Options,
+    fixed: Mapping[str, Any],
+    task: TaskSettings | None = None,
+    **brought: Any,
 ) -> Run:
-    """`fixed` are the keys that the call itself sets."""
+    """`fixed` are the keys that the call itself sets. `task` takes the place of a preset."""
     check_options(options, Options)
-    unset = [name for name in (*_LISTS, "signals") if options.get(name) is None]
-    options = cast(Options, {name: value for name, value in options.items() if name not in unset})
+    given: dict[str, Any] = {
+        name: value
+        for name, value in options.items()
+        if value is not None or name not in (*_LISTS, "signals")
+    }
     for name, example in _LISTS.items():
-        texts: Any = options.get(name, ())
+        texts = given.get(name, ())
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise JaxfidError(f"{name} must be a list of strings such as {example}, not {texts!r}.")
-    entries = [entry_of(model) for model in models]
-    task = Presets().task(options.get("task", "custom"))
-    keys: dict[str, Any] = {f"task.{name}": value for name, value in asdict(task).items()}
+    task, entries = task or Presets().task(given.get("task", "custom")), list(map(entry_of, models))
     if isinstance(data, str | os.PathLike):
         fixed, data = {**fixed, "task.path": data}, None
-    records, are_conversations = rows_of(data)
-    keys |= {"task.messages": MESSAGES} if are_conversations else {}
-    keys |= options.get("settings", {})
-    keys |= {_KEYS[name]: value for name, value in options.items() if name in _KEYS}
+    records, column = _rows_in(data, task.messages or MESSAGES)
+    keys = _dotted({"task": asdict(replace(task, messages=column or task.messages))})
+    keys |= _dotted(given.get("settings", {}))
+    keys |= {_KEYS[name]: value for name, value in given.items() if name in _KEYS}
     authors = {key: value._lend() for key, value in keys.items() if isinstance(value, Lendable)}
     keys |= {key: author.name for key, author in authors.items()}
-    keys["signals"], signals = entries_of(options.get("signals", keys.get("signals", [])))
-    keys |= {"models": [e if isinstance(e, str | Mapping) else e.name for e in entries], **fixed}
-    settings = settings_of(keys)
-    if settings.task.template is None and not settings.task.messages:
+    keys["signals"], signals = entries_of(given.get("signals", keys.get("signals", [])))
+    if entries:
+        keys["models"] = [e if isinstance(e, str | Mapping) else e.name for e in entries]
+    settings = settings_of(keys | dict(fixed))
+    task = settings.task
+    if task.template is None and not task.messages:
         records, first = tee(records) if isinstance(records, Iterator) else (records, records)
-        settings.task.template = None if holds_logs(settings.task, first) else "{text}"
-    if settings.command == "explain":
-        given = {*keys, *(f"ablation.{key}" for key in keys.get("ablation", ()))}
-        # With labels or a response, one prompt is explained as `score` would score it.
-        as_scored = settings.task.names_a_readout and not (
-            settings.task.event or settings.task.path
-        )
-        settings = settings if as_scored else for_explaining(settings, given)
-    return (ExplainRun if settings.command == "explain" else Run)(
+        task.template = None if holds_logs(task, first) else "{text}"
+    # With labels or a response, one prompt is explained as `score` would score it.
+    if settings.command == "explain" and (task.event or task.path or not task.names_a_readout):
+        settings = for_explaining(settings, keys)
+    return make_run(
         Workspace(settings, models=entries, authors=list(authors.values())),
         records=records,
-        segmenter=options.get("segmenter"),
-        intervention=options.get("intervention"),
+        segmenter=given.get("segmenter"),
+        intervention=given.get("intervention"),
         signals=signals,
+        **brought,
     )
 
 
@@ -194,19 +206,19 @@ def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, Conversation | list | tuple)
 
 
-def rows_of(data: Any) -> tuple[Iterable[Any] | None, bool]:
-    """The rows, and whether they were given as conversations."""
+def _rows_in(data: Any, column: str) -> tuple[Iterable[Any] | None, str | None]:
+    """The rows; and `column`, if they were given as conversations, which it now holds."""
     if isinstance(data, Mapping):  # Its keys would pass for prompts.
         raise JaxfidError("The data must be rows: put the dict in a list, or in a DataFrame.")
     if isinstance(data, Conversation):
         raise JaxfidError("The data must be rows: put the conversation in a list.")
     if not isinstance(data, list | tuple | Iterator):
-        return data, False
+        return data, None
     rest = iter(data)
     first = list(islice(rest, 1))
     if first and is_conversation(first[0]):
-        return map(_row_of, chain(first, rest)), True
-    return chain(first, rest), False
+        return (_row_of(chat, column) for chat in chain(first, rest)), column
+    return chain(first, rest), None
 
 
 def single_row(prompt: PromptLike, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -216,7 +228,7 @@ def single_row(prompt: PromptLike, options: Mapping[str, Any]) -> tuple[Any, dic
         options = _parts_of(prompt) | options
         prompt = Conversation(prompt.messages, tools=prompt.tools)
     if is_conversation(prompt):
-        row, options = _row_of(prompt), {"messages": MESSAGES} | options
+        row, options = _row_of(prompt, MESSAGES), {"messages": MESSAGES} | options
     elif isinstance(prompt, str | Mapping):
         row = {"text": prompt} if isinstance(prompt, str) else dict(prompt)
     else:
@@ -268,10 +280,10 @@ def _parts_of(prompt: Conversation) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if part}
 
 
-def _row_of(conversation: Any) -> dict[str, Any]:
+def _row_of(conversation: Any, column: str) -> dict[str, Any]:
     tools = conversation.tools if isinstance(conversation, Conversation) else ()
     beside = {"tools": [tool.as_openai() for tool in tools]} if tools else {}
-    return {MESSAGES: _messages(conversation), **beside}
+    return {column: _messages(conversation), **beside}
 
 
 def _messages(conversation: Any) -> Any:

@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast, overload
 
+from jaxfid.auditing.stand_in.applying import audited_task
 from jaxfid.auditing.stand_in.predictor import Predictor, changeable
 from jaxfid.config.model import WITH_WEIGHTS
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import EXPLAIN_MODEL, Settings
+from jaxfid.config.settings import EXPLAIN_MODEL, Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.core.notes import as_note
 from jaxfid.library.arguments import (
-    MESSAGES,
     ApplyOptions,
     Data,
     ModelLike,
@@ -24,7 +24,6 @@ from jaxfid.library.arguments import (
     PromptLike,
     check_options,
     entry_of,
-    rows_of,
     run_for,
     settings_of,
     single_row,
@@ -38,18 +37,16 @@ from jaxfid.library.results import (
     Fidelity,
     Scores,
 )
-from jaxfid.library.signals import entries_of
 from jaxfid.report.estimates import Estimates, StandIn
 from jaxfid.report.explanation import ExplanationView
 from jaxfid.report.folder import output_folder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.report.results import Results
 from jaxfid.report.wording import AuditView
-from jaxfid.run import ExplainRun, Run, apply_to
+from jaxfid.run import ApplyRun, ExplainRun, Run, doubts_about
 from jaxfid.scorers.hf import LoadedModel, is_loaded_model
 from jaxfid.store.store import Store
-from jaxfid.study.study import Study
-from jaxfid.study.workspace import Workspace, weights_scorer
+from jaxfid.study.workspace import weights_scorer
 
 if TYPE_CHECKING:
     from jaxfid.library.model import Model
@@ -96,21 +93,22 @@ def explain(
     if not models:
         raise JaxfidError("Give one or more models to explain.")
     run = cast(ExplainRun, run_for(models, data, options, {"analyses": [], "command": "explain"}))
-    view = _explained(run)
+    view = run.view(_results(run))
     if is_file:
         return Explained.of(view)
-    (study,), task = view.studies, run.settings.task
-    of_a_reply = view if task.event or not task.names_a_readout else None
-    return Explanations(study, of_a_reply) if several else Explanation.of(study, of_a_reply)
+    task = run.settings.task
+    is_reply = bool(task.event or not task.names_a_readout)
+    view = view if is_reply else ExplanationView(view.studies)
+    return Explanations(view, is_reply) if several else Explanation.of(view, is_reply)
 
 
 def score(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Scores:
     """One model's log-odds for each row, and its attributions for each segment."""
     run = run_for([model], data, options, {"analyses": _option(options, "analyses") or []})
-    study = _study(run)
-    analyses = Analyses(run.analyse(study)) if run.analyses else {}
-    view = partial(scores_view, study, list(analyses))
-    return Scores(**_tables(study), analyses=analyses, _view=view)
+    (result,) = _results(run)
+    analyses = Analyses(result)
+    view = partial(scores_view, result.study, list(analyses))
+    return Scores(**_tables(result), analyses=analyses, _view=view)
 
 
 def compare(
@@ -121,7 +119,12 @@ def compare(
     **options: Unpack[Options],
 ) -> Fidelity:
     """Every fidelity metric for every ordered pair. With `out`, writes the report there too."""
-    return Fidelity(**_compared(*_results(_as_list(models), data, out, options, {})))
+    if not (models := _as_list(models)):
+        raise JaxfidError("Give two or more models to compare.")
+    later = _put_off(options, out)
+    run = run_for(models, data, options, {"analyses": []} if later else {})
+    (result,) = _results(run, out)
+    return Fidelity(**_compared(result, later))
 
 
 def audit(
@@ -135,13 +138,18 @@ def audit(
     **options: Unpack[Options],
 ) -> Audit:
     """Which candidates are faithful surrogates for `target`. With `out`, writes the report too."""
+    later = _put_off(options, out)
     fixed: dict[str, Any] = {"audit.bar": bar, "audit.by": None if by is None else _as_list(by)}
     fixed = {key: value for key, value in fixed.items() if value is not None}
     others = [model for model in _as_list(candidates) if model != target]
-    result, analyses = _results([target, *others], data, out, options, fixed, audits=True)
+    run = run_for([target, *others], data, options, fixed | ({"analyses": []} if later else {}))
+    run.settings.target = run.workspace.names[0]
+    (result,) = _results(run, out)
+    if changeable(run.workspace.entries):
+        _ = result.stand_in  # It notes the weights in their folders, which may be retrained next.
     view = cast(AuditView, result.audit)
     return Audit(
-        **_compared(result, analyses),
+        **_compared(result, later),
         **result.audit_tables,  # type: ignore[arg-type]
         summary=str(view),
         _results=result,
@@ -164,13 +172,19 @@ def apply(
     `models` are needed for the candidates that are functions or behind an API.
     """
     predictor = stand_in.predictor() if isinstance(stand_in, StandIn) else Predictor.load(stand_in)
-    estimates = _estimates(predictor, data, target, _as_list(models), options)
-    notes = list(estimates.notes)
-    if estimates.skipped:
-        rows = [f"row {row} ({reason})" for row, reason in estimates.skipped.items()]
-        notes.append(f"Left out: {listed(rows)}.")
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
+    check_options(options, ApplyOptions)
+    if data is None:
+        raise JaxfidError("Give the rows to explain, or the path of a file of them.")
+    called = [] if target is None else [entry_of(target)]
+    named = {_name_of(model): model for model in [*called, *map(entry_of, _as_list(models))]}
+    fixed = {"command": "apply", "target": _name_of(called[0]) if called else None}
+    task = audited_task(predictor, TaskSettings())
+    run = run_for([], data, cast(Options, options), fixed, task, predictor=predictor, named=named)
+    if run.settings.task.template and run.settings.task.messages != task.messages:
+        raise JaxfidError("The audit's rows filled a template. Give such rows, as dicts.")
+    estimates = cast(Estimates, cast(ApplyRun, run).estimates())
+    for doubt in doubts_about(estimates):
+        warnings.warn(doubt, stacklevel=2)
     return estimates
 
 
@@ -205,61 +219,33 @@ def _as_list(items: Any) -> list[Any]:
     return list(items) if several else [items]
 
 
-def _results(
-    models: Sequence[ModelLike],
-    data: Data | None,
-    out: PathLike | None,
-    options: Options,
-    fixed: Mapping[str, Any],
-    audits: bool = False,
-) -> tuple[Results, Analyses]:
-    """In an audit, the first model is the target."""
-    if not models:
-        raise JaxfidError("Give two or more models to compare.")
-    # The usual analyses need nothing from the scoring pass, so they can wait until they are read.
-    asked = any(_option(options, name) is not None for name in ("analyses", "signals"))
-    later = [] if asked or out is not None else Settings().analyses
-    run = run_for(models, data, options, {**fixed, "analyses": []} if later else fixed)
-    run.settings.target = run.workspace.names[0] if audits else None
-    (result,) = run.execute(None if out is None else output_folder(Path(out).expanduser()))
-    _conclude(run, result.study)
-    if audits and changeable(run.workspace.entries):
-        _ = result.stand_in  # It notes the weights in their folders, which may be retrained next.
-    return result, Analyses(result, later)
-
-
 def _option(options: Mapping[str, Any], name: str) -> Any:
     """One that may also stand in `settings`."""
     return options.get(name, options.get("settings", {}).get(name))
 
 
-def _study(run: Run) -> Study:
-    (work,) = run.plan()
-    study = run.collector.collect(work)
-    assert study is not None
-    run.workspace.finish()
-    _conclude(run, study)
-    return study
+def _put_off(options: Options, out: PathLike | None) -> list[str]:
+    """The usual analyses need nothing from the scoring pass, so they can wait to be read."""
+    asked = any(_option(options, name) is not None for name in ("analyses", "signals"))
+    return [] if asked or out is not None else Settings().analyses
 
 
-def _explained(run: ExplainRun) -> ExplanationView:
-    view = run.view(run.execute())
-    _conclude(run, *view.studies)
-    return view
-
-
-def _conclude(run: Run, *studies: Study) -> None:
+def _results(run: Run, out: PathLike | None = None) -> list[Results]:
     """Raises for a failed model, and warns of the notes at the line of the user's call."""
+    results = run.execute(None if out is None else output_folder(Path(out).expanduser()))
     run.workspace.raise_failures()
+    studies = [result.study for result in results]
     notes = [n for study in studies for n in study.notes if as_note(n).severity == "warning"]
     if skipped := list(dict.fromkeys(row for study in studies for row in study.skipped_rows)):
         notes.append(f"Left out for all models: {listed(skipped)}.")
     for note in dict.fromkeys(notes):
-        warnings.warn(note, stacklevel=4)
+        warnings.warn(note, stacklevel=3)
+    return results
 
 
-def _compared(result: Results, analyses: Analyses) -> dict[str, Any]:
-    return _tables(result.study, result.comparison.target) | {
+def _compared(result: Results, later: Sequence[str]) -> dict[str, Any]:
+    analyses = Analyses(result, later)
+    return _tables(result) | {
         "fidelity": result.comparison.table,
         "fields": result.by_field,
         "analyses": analyses,
@@ -267,51 +253,15 @@ def _compared(result: Results, analyses: Analyses) -> dict[str, Any]:
     }
 
 
-def _tables(study: Study, target: str | None = None) -> dict[str, Any]:
+def _tables(result: Results) -> dict[str, Any]:
+    study = result.study
     return {
         "prompts": study.prompt_table(),
-        "segments": study.segment_table(target),
+        "segments": study.segment_table(result.comparison.target),
         "notes": study.notes,
         "skipped": study.skipped,
         "sources": study.source_table(),
     }
-
-
-def _estimates(
-    predictor: Predictor,
-    data: Data,
-    target: ModelLike | None,
-    models: Sequence[ModelLike],
-    options: ApplyOptions,
-) -> Estimates:
-    check_options(options, ApplyOptions)
-    keys: dict[str, Any] = {"task": predictor.recipe.task, "task.id": options.get("id")}
-    keys |= options.get("settings", {})
-    keys |= {"store": options["store"]} if "store" in options else {}
-    keys["signals"], signals = entries_of(options.get("signals", keys.get("signals", [])))
-    records = None
-    if isinstance(data, str | os.PathLike):
-        keys["task.path"] = data
-    else:
-        records, are_conversations = rows_of(data)
-        if records is None:
-            raise JaxfidError("Give the rows to explain, or the path of a file of them.")
-        if are_conversations:
-            if not (column := predictor.recipe.task["messages"]):
-                raise JaxfidError("The audit's rows filled a template. Give such rows, as dicts.")
-            records = ({column: row.pop(MESSAGES), **row} for row in records)
-    named = {_name_of(model): model for model in map(entry_of, models)}
-    if target is not None:
-        keys["target"] = _name_of(called := entry_of(target))
-        named.setdefault(keys["target"], called)
-    make_run = partial(
-        Run,
-        records=records,
-        segmenter=options.get("segmenter"),
-        intervention=options.get("intervention"),
-        signals=signals,
-    )
-    return cast(Estimates, apply_to(predictor, Workspace(settings_of(keys)), named, make_run))
 
 
 def _name_of(model: Any) -> str:

@@ -17,7 +17,6 @@ from jaxfid.report.notebook import explanation_view, finding_view
 from jaxfid.report.results import Results
 from jaxfid.report.text import plain
 from jaxfid.report.wording import Recommendation
-from jaxfid.study.study import Study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -186,12 +185,12 @@ class Explanation:
     chosen: str | None = None
     fit_r2: float | None = None
     sources: pd.DataFrame = field(default_factory=pd.DataFrame, repr=False)
-    _html: str | None = field(default=None, repr=False)
     _view: ExplanationView | None = field(default=None, repr=False)
+    _is_reply: bool = field(default=False, repr=False)
 
     @classmethod
-    def of(cls, study: Study, view: ExplanationView | None = None) -> "Explanation":
-        """A notebook shows the `view`, or else every attribution, however small."""
+    def of(cls, view: ExplanationView, is_reply: bool) -> "Explanation":
+        (study,) = view.studies
         line, constant = study.prompt_table().iloc[0], ["model", "task", "row", "id"]
         prompt = study.conversations[line["row"]]
         return cls(
@@ -204,15 +203,15 @@ class Explanation:
             chosen=plain(line["chosen"]),
             fit_r2=plain(line.get("fit_r2")),
             sources=study.source_table().drop(columns=constant),
-            _html=view.fragment() if view else explanation_view(study),
-            _view=view or ExplanationView([study]),
+            _view=view,
+            _is_reply=is_reply,
         )
 
     def __str__(self) -> str:
         return str(self._view) if self._view else repr(self)
 
     def _repr_html_(self) -> str | None:
-        return self._html
+        return _painted(self._view, self._is_reply) if self._view else None
 
 
 class Explanations:
@@ -221,16 +220,15 @@ class Explanations:
     They come in the order given, and by index or by name. `segments` has all models' lines.
     """
 
-    def __init__(self, study: Study, view: ExplanationView | None = None) -> None:
+    def __init__(self, view: ExplanationView, is_reply: bool) -> None:
+        (study,), self._view, self._is_reply = view.studies, view, is_reply
         alone = {name: replace(study, models={name: s}) for name, s in study.models.items()}
         self._each = {
-            name: Explanation.of(part, view and replace(view, studies=[part]))
+            name: Explanation.of(replace(view, studies=[part]), is_reply)
             for name, part in alone.items()
         }
         self.models = list(self._each)
         self.segments = study.segment_table().drop(columns=["task", "row", "id"])
-        self._html = view.fragment() if view else explanation_view(study)
-        self._view = view or ExplanationView([study])
 
     def __getitem__(self, model: int | str) -> Explanation:
         if isinstance(model, str) and model not in self._each:
@@ -250,4 +248,9 @@ class Explanations:
         return str(self._view)
 
     def _repr_html_(self) -> str:
-        return self._html
+        return _painted(self._view, self._is_reply)
+
+
+def _painted(view: ExplanationView, is_reply: bool) -> str:
+    """A reply with its sources, or else every attribution, however small."""
+    return view.fragment() if is_reply else explanation_view(*view.studies)

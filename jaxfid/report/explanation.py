@@ -1,5 +1,6 @@
 """Why a model said that: each reply and its strongest sources, for a terminal and for a page."""
 
+import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -312,14 +313,20 @@ class ExplanationView:
             return "To check on that model, name it:"
         if not (quote := check.quote):
             return f"To check on {check.model}:"
-        price = f"{quote.input_tokens:,} input tokens"
-        if quote.usd is not None:
-            price = f"${quote.usd:,.2f}" if quote.usd >= 0.01 else f"${quote.usd:.1g}"
-        return f"To check on {check.model} (up to {counted(quote.calls, 'call')} and {price}):"
+        calls, price = (
+            counted(quote.calls, "call"),
+            f", of about {quote.input_tokens:,} input tokens",
+        )
+        if quote.most_usd is not None:
+            price = f" and {rounded_up(quote.most_usd, 2)}"
+        return f"To check on {check.model} (up to {counted(quote.calls, 'call')}{price}):"
 
     @property
     def command(self) -> str:
-        return shlex.join(["jaxfid", "explain", *self.check.arguments]) if self.check else ""
+        if not (check := self.check):
+            return ""
+        event = [f"task.event={check.event}"] if check.event else []
+        return shlex.join(["jaxfid", "explain", *check.arguments, *event])
 
     def __str__(self) -> str:
         return visible("\n".join(self._lines()))
@@ -357,6 +364,11 @@ def explained_tables(studies: Sequence[Study]) -> dict[str, pd.DataFrame]:
         "sources": [study.source_table() for study in studies],
     }
     return {name: pd.concat(tables, ignore_index=True) for name, tables in parts.items()}
+
+
+def rounded_up(usd: float, digits: int) -> str:
+    """So that a bound on a price is still one."""
+    return f"${math.ceil(usd * 10**digits) / 10**digits:,.{digits}f}"
 
 
 def _size(line: Mapping[Any, Any]) -> str:

@@ -4,13 +4,12 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from jaxfid.config.api import API_PROVIDERS, ApiSettings
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import EXPLAIN_ABLATION, TaskSettings
+from jaxfid.config.settings import EXPLAIN_ABLATION, Settings, TaskSettings
 from jaxfid.core import Conversation, Event, Message, Note
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.labels import as_read
@@ -152,40 +151,39 @@ _MODEL_NAME = re.compile(r"\w[\w./:@-]{0,99}")
 
 
 class Check(NamedTuple):
-    """`model` is None where the log names none. `arguments` follow `jaxfid explain`."""
+    """`arguments` follow `jaxfid explain`, and give the `settings`. Where the log names no
+    `model`, there are none."""
 
     model: str | None
     arguments: list[str]
+    settings: Settings | None = None
+    #: The one event that the run would choose. The command names it, so that it can be changed.
+    event: str | None = None
     quote: Quote | None = None
 
 
-def check_on_writer(workspace: Workspace, planner: Planner, works: Sequence[Work]) -> Check | None:
-    """None unless a file holds replies of a model that is not being explained. Calls nothing."""
-    settings, tasks = workspace.settings, [work.plan.task for work in works if work.plan]
+def check_for(workspace: Workspace, tasks: Sequence[Task]) -> Check | None:
+    """None unless a file holds replies of a model that is not being explained."""
+    settings, task = workspace.settings, workspace.settings.task
     asked = [*workspace.names, *(entry.id for entry in workspace.entries.values())]
-    logs = [task.logs[row] for task in tasks for row in task.prompts if row in task.logs]
+    logs = [part.logs[row] for part in tasks for row in part.prompts if row in part.logs]
     writers = Counter(log.model for log in logs if log.reply and not is_among(log.model, asked))
-    if not (writers and settings.task.path) or settings.task.has_response:
+    if not (writers and task.path) or task.has_response:
         return None
-    arguments = [settings.task.path, *_changes(settings.task, TaskSettings(), "task")]
-    arguments += _changes(settings.ablation, EXPLAIN_ABLATION, "ablation")
+    arguments = [task.path, *_changes(task, TaskSettings())]
+    arguments += _changes(settings.ablation, EXPLAIN_ABLATION)
+    # A quote leaves out what the store holds.
+    arguments += [] if settings.store == Settings.store else [f"store={settings.store}"]
     writer = writers.most_common(1)[0][0]
     if not (writer and _MODEL_NAME.fullmatch(writer)):
         # Whoever names a model behind an API has most likely named the writer.
         is_free = all(source.local for source in workspace.sources.values())
         return Check(None, [*arguments, "models=[MODEL]"]) if is_free else None
     name, *more = _entry_for(writer, workspace.presets)
-    sampled = [part for task in tasks for part in _as_events(task, planner)]
-    if len(sampled) == 1 and not settings.task.event and sampled[0].task.event:
-        more.append(f"task.event={sampled[0].task.event}")
-    prices = ApiSettings(
-        input_price=settings.api.input_price, output_price=settings.api.output_price
-    )
-    shared, quote = replace(workspace.shared, settings=replace(settings, api=prices)), None
-    with suppress(JaxfidError):  # The command itself will say what that model cannot do.
-        source = ApiSource(workspace.presets.model(name), shared)
-        quote = _total([source.quote(work.jobs, work.readout) for work in sampled])
-    return Check(writer, [*arguments, f"models=[{name}]", *more], quote)
+    api = ApiSettings(input_price=settings.api.input_price, output_price=settings.api.output_price)
+    printed = Settings("explain", models=[name], store=settings.store, api=api)
+    printed = replace(printed, task=task, ablation=settings.ablation)
+    return Check(writer, [*arguments, f"models=[{name}]", *more], printed)
 
 
 def is_among(logged: str | None, names: Iterable[str | None]) -> bool:
@@ -197,13 +195,13 @@ def is_among(logged: str | None, names: Iterable[str | None]) -> bool:
     return bool(logged and bare(logged) in {bare(name) for name in names if name})
 
 
-def _changes(section: Any, usual: Any, prefix: str) -> list[str]:
+def _changes(section: Any, usual: Any) -> list[str]:
     """As arguments of the command line."""
     defaults, arguments = asdict(usual), []
     for key, value in asdict(section).items():
         if value != defaults[key] and key not in ("name", "path"):
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            arguments.append(f"{prefix}.{key}={text}")
+            arguments.append(f"{section.prefix}{key}={text}")
     return arguments
 
 
@@ -216,18 +214,3 @@ def _entry_for(model: str, presets: Presets) -> list[str]:
         if re.match(pattern, name):
             return [f"{provider}:{name}"]
     return [f"openai:{model}", "api.base_url=URL"]
-
-
-def _as_events(task: Task, planner: Planner) -> list[Work]:
-    if not task.settings.has_response:
-        return [Work.planned(planner.cut(task))]
-    prompts = {row: prompt.with_completion(None) for row, prompt in task.prompts.items()}
-    bare = replace(task, prompts=prompts, settings=replace(task.settings, response=None))
-    return reply_works(bare, planner, as_events=True)
-
-
-def _total(quotes: Sequence[Quote]) -> Quote:
-    sizes = [(q.calls, q.cached, q.input_tokens, q.output_tokens) for q in quotes]
-    calls, cached, tokens_in, tokens_out = map(sum, zip(*sizes, strict=True))
-    usd = None if quotes[0].usd is None else sum(quote.usd or 0 for quote in quotes)
-    return Quote(calls, cached, tokens_in, tokens_out, usd)

@@ -51,6 +51,12 @@ def test_check_foretells_the_run(cli, server, tiny_models, monkeypatch):
     assert "Quote: 0 calls (5 more are cached)" in again
 
 
+def test_check_finds_stored_scores_under_a_label_pattern(cli, server, tiny_models):
+    arguments = (*TASK, f"models=[{tiny_models[0]}]", "task.limit=1", "task.label_pattern=(yes|no)")
+    cli(*arguments)
+    assert "Work: 0 variants" in cli(*arguments, "command=check").text
+
+
 def test_rows_that_differ_in_their_system_message_alone_are_told_apart(cli, server, tiny_models):
     logs = [
         {"log": [{"role": "system", "content": text}, {"role": "user", "content": "Well?"}]}
@@ -111,3 +117,22 @@ def test_near_copies_count_as_one_prompt(cli, server):
     task = ("task=custom", "task.path=rows.jsonl", "task.template={text}", "task.labels=[yes,no]")
     text = cli(*task, "models=[openai:a,openai:b]", "target=openai:b", "command=check").text
     assert "200 prompts" in text and "as one, there are 2." in text
+
+
+def test_check_foretells_the_calls_of_a_stand_in(cli, server):
+    def write(name, numbers):
+        rows = (
+            {"text": f"Case {n} is {'very ' * (n % 7)}odd. It took {n * n} days."} for n in numbers
+        )
+        Path(name).write_text("\n".join(map(json.dumps, rows)))
+
+    write("rows.jsonl", range(60))
+    write("new.jsonl", range(60, 63))
+    models = ("models=[openai:a,openai:b]", "target=openai:b")
+    audit = cli(*TASK, *models, "bootstrap.resamples=20").out
+    server.calls.clear()
+    arguments = ("apply", "new.jsonl", f"stand_in.path={audit}", *models)
+    text = cli(*arguments, "command=check").text
+    assert re.findall(r"Quote: (\d+) calls", text) == ["9", "3"] and not server.calls
+    cli(*arguments)
+    assert len(server.calls) == 12

@@ -196,6 +196,13 @@ def test_a_check_of_an_explanation_bounds_its_calls(cli, server, event):
     assert 0 < len(server.calls) <= int(quoted.replace(",", ""))
 
 
+def test_every_job_of_a_sweep_checks_the_explanation(cli, server):
+    arguments = ["explain", saved(RAG), "ablation.method=auto", "command=check"]
+    alone = re.findall(r"In all: .*", cli(*arguments, "models=[openai:a]").text)
+    swept = re.findall(r"In all: .*", cli("-m", *arguments, "models=[openai:a],[openai:b]").text)
+    assert swept == alone * 2 != [] and server.calls == []
+
+
 def test_a_check_has_no_model_write_a_reply(cli, server):
     log = saved({"messages": RAG["messages"][:1]})
     assert (
@@ -236,6 +243,31 @@ def test_nothing_is_paid_for_until_the_printed_command_is_run(cli, server, defau
     assert sources(check)[0].endswith("30 days.")
     assert "gpt-5.2, which wrote the reply" in check.text
     assert 0 < len(server.calls) <= calls
+
+
+def test_the_offered_price_bounds_the_bill(cli, server, default_model):
+    """This server takes a token for each byte, where an estimate assumes one for four."""
+    server.respond = lambda call: call.counted(
+        call.listing([("yes", -0.1), ("no", -3.0)]), len(call.user.encode())
+    )
+    asked = {"role": "user", "content": " ".join(f"{n}{'7' * 200}." for n in range(3))}
+    log = {"model": "gpt-4o", "messages": [asked, {"role": "assistant", "content": "yes"}]}
+    prices = "api.input_price=100", "api.output_price=0"
+    text = cli("explain", saved(log), "task.labels=[yes,no]", "store=mine", *prices).text
+    calls, usd = re.search(r"\(up to (\d+) calls and \$([\d.]+)\)", text).groups()
+
+    _, *words = shlex.split(re.search(r"^  jaxfid .*", text, re.M)[0])
+    assert "store=mine" in words
+    priced = "models=[{id:gpt-4o,api:{input_price:100,output_price:0}}]"
+    estimate = re.search(r"about \$([\d.]+)", cli(*words, priced, "command=check").text)[1]
+    spent = cli(*words, priced).json()["api_spend"]["total"]
+    assert spent["calls"] <= int(calls)
+    assert float(estimate) < spent["usd"] <= float(usd)
+
+
+def test_no_bound_is_offered_where_the_writer_would_have_to_write(cli, server, default_model):
+    log = saved(RAG, {"messages": RAG["messages"][:1]})
+    assert "To check on gpt-5.2:" in cli("explain", log, "task.max_tokens=4").text
 
 
 def test_a_local_model_explains_the_choice_of_a_tool(cli, default_model):
@@ -279,7 +311,7 @@ def test_mistakes_are_named_before_any_call(cli, server, arguments, message):
 
 def test_the_short_form_leaves_hydras_own_words():
     words = ["--config-dir", "run", "-m", "check", "a.csv", "~task.id", "+pool=closed"]
-    assert long_form(words) == [*words[:3], "command=check", 'task.path="a.csv"', *words[5:]]
+    assert long_form(words) == [*words[:3], "check=true", 'task.path="a.csv"', *words[5:]]
 
 
 @pytest.mark.slow

@@ -117,6 +117,13 @@ def test_a_sweep_may_stand_in_a_file_or_a_glob_and_name_its_folders(cli):
     assert set(lines(run.out)["bootstrap.seed"]) == {"0", "1"}
 
 
+def test_hydras_own_key_or_a_file_may_ask_for_the_sweep(cli):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/both.yaml").write_text("# @package _global_\nhydra: {mode: MULTIRUN}")
+    for asking in (["hydra.mode=MULTIRUN"], ["--config-dir=mine", "+experiment=both"]):
+        assert set(lines(cli(*asking, *TASK, UNITS).out)["job"]) == {"0", "1"}
+
+
 def test_an_interrupted_sweep_says_what_is_missing(cli, monkeypatch):
     cli("-m", *TASK, "task.limit=3,4", "out=same")
     execute = commands.execute

@@ -37,8 +37,9 @@ def test_the_import_is_light_and_the_api_needs_no_hydra():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_exports_are_listed_once():
-    assert sorted(name for names in jaxfid._NAMES.values() for name in names) == jaxfid.__all__
+def test_every_export_is_found():
+    assert [getattr(jaxfid, name).__name__ for name in jaxfid.__all__] == jaxfid.__all__
+    assert jaxfid.Model.__module__ == "jaxfid.library.model"
     assert set(jaxfid.__all__) <= set(dir(jaxfid))
     assert not hasattr(jaxfid, "explian")
 

@@ -9,7 +9,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "jaxfid.cli.entry",
-        "jaxfid.cli.commands.run",
+        "jaxfid.cli.commands",
         "jaxfid.engine.engine",
         "jaxfid.models.loading",
         "jaxfid.scorers.local.scorer",

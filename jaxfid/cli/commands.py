@@ -1,25 +1,29 @@
-"""The commands that go through a `Run`: explain, run, compare, export and apply."""
+"""What each value of `command` does."""
 
 import logging
-from dataclasses import asdict, replace
 from functools import partial
+from importlib import import_module
 
-from jaxfid.auditing.stand_in.applying import audited_task
-from jaxfid.auditing.stand_in.predictor import Predictor, task_wording
 from jaxfid.cli.sweep import keep_for_sweep
-from jaxfid.config.settings import Settings, TaskSettings
 from jaxfid.core.errors import JaxfidError, NotQualified, counted, listed
 from jaxfid.report.estimates import audit_notes
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import recording_spend
 from jaxfid.report.terminal import print_pages, print_results
-from jaxfid.run import ExplainRun, Run, apply_to
+from jaxfid.run import ApplyRun, ExplainRun, Run, doubts_about
 from jaxfid.study.planning import beyond_the_release
 from jaxfid.study.workspace import Workspace, inputs_of
 
 log = logging.getLogger("jaxfid")
 
 _ESTIMATES = "estimates.parquet"
+
+
+def execute(workspace: Workspace, out: OutputFolder) -> None:
+    name = "check" if workspace.settings.check else workspace.settings.command
+    here = {"explain": explain, "run": report, "compare": report, "export": export, "apply": apply}
+    # The others are slow to import, so each has a module of its name.
+    (here.get(name) or import_module(f"jaxfid.cli.{name}").main)(workspace, out)
 
 
 def explain(workspace: Workspace, out: OutputFolder) -> None:
@@ -77,39 +81,21 @@ def export(workspace: Workspace, out: OutputFolder) -> None:
 
 def apply(workspace: Workspace, out: OutputFolder) -> None:
     """Estimates the target's attributions on new rows, from an audit's stand-in."""
-    settings = workspace.settings
-    if not settings.stand_in.path:
-        raise JaxfidError("Name the audit whose stand-in to use: stand_in.path=FOLDER.")
-    predictor = Predictor.load(settings.stand_in.path)
-    unset = [task_wording(task) for task in (workspace.presets.task("reviews"), TaskSettings())]
-    if task_wording(settings.task) in unset:
-        if not (settings.task.path or settings.task.dataset):
-            raise JaxfidError("Name the rows to explain: task.path=FILE.")
-        workspace.settings = replace(settings, task=audited_task(predictor, settings.task))
-    out.protect(inputs_of(workspace))
+    run = ApplyRun(workspace)
+    out.protect(inputs_of(run.workspace))
     out.reserve([_ESTIMATES])
-    # The default models are nobody's choice, and must not take the place of the audit's.
-    entries = workspace.entries if settings.models != Settings().models else {}
-    named = {name: asdict(entry) for name, entry in entries.items()}
-    first = audit_notes(predictor)
-    for doubt in first:  # Before any call is paid for.
-        log.warning("Warning: %s", doubt)
     with recording_spend(workspace.budget, out):
-        estimates = apply_to(predictor, workspace, named)
+        estimates = run.estimates()
     if estimates is None:
         return
     out.write_table(_ESTIMATES, estimates.segments)
-    notes = estimates.notes[len(first) :]
-    if estimates.skipped:
-        notes.append(
-            f"Left out: {listed([f'row {r} ({why})' for r, why in estimates.skipped.items()])}."
-        )
-    for note in notes:
-        log.warning("Warning: %s", note)
+    # Those about the audit itself were logged before any call was paid for.
+    for doubt in doubts_about(estimates)[len(audit_notes(run.predictor)) :]:
+        log.warning("Warning: %s", doubt)
     prompts = estimates.segments["row"].nunique()
-    calls = "one call to it for each" if settings.target else "no call to it"
+    calls = "one call to it for each" if workspace.settings.target else "no call to it"
     print(
-        f"Estimated the attributions of {predictor.target} on "
+        f"Estimated the attributions of {run.predictor.target} on "
         f"{counted(prompts, 'prompt')}, with {calls}. None was measured, and the intervals hold "
         "only for rows of the audit's kind."
         f"\n\nEstimates: {out.path / _ESTIMATES}"

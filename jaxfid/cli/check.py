@@ -74,9 +74,8 @@ def _print_writing(workspace: Workspace, task: Task) -> list[Quote]:
     if isinstance(author, ApiSource):
         return [_printed(author.scorer.quote_replies(list(job.prompts.values()), job.max_tokens))]
     if isinstance(author, WeightsSource):
-        print(
-            f"Work: up to {len(job.prompts) * job.max_tokens:,} tokens, in {author.scorer.dtype}."
-        )
+        tokens = len(job.prompts) * job.max_tokens
+        print(f"Work: up to {tokens:,} tokens, in {author.scorer.dtype}.")
     return []
 
 

@@ -313,10 +313,7 @@ class ExplanationView:
             return "To check on that model, name it:"
         if not (quote := check.quote):
             return f"To check on {check.model}:"
-        calls, price = (
-            counted(quote.calls, "call"),
-            f", of about {quote.input_tokens:,} input tokens",
-        )
+        price = f", with about {quote.input_tokens:,} input tokens in all"
         if quote.most_usd is not None:
             price = f" and {rounded_up(quote.most_usd, 2)}"
         return f"To check on {check.model} (up to {counted(quote.calls, 'call')}{price}):"

@@ -62,4 +62,6 @@ def test_a_launchers_worker_reads_a_task_as_it_is_written(monkeypatch, tmp_path)
     with as_openai(monkeypatch) as server:
         done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [turn["content"] for turn in server.calls[-1].body["messages"][:2]] == ["007", "no"]
+    # Calls arrive in any order, and one variant deletes the first turn.
+    sent = {tuple(turn["content"] for turn in call.body["messages"][:2]) for call in server.calls}
+    assert sent == {("007", "no"), ("", "no")}

@@ -84,6 +84,7 @@ verdict.csv:
   same_label, same_label_bar: The share of prompts on which both choose the same label, and any bar for that.
   floor_surface, surface, floor_shuffled: The baseline's fidelity and features, and what shuffled values reach one time in twenty.
   beyond_floor, fixed: Its fidelity beyond the baseline, and on the text that many prompts share.
+  unshared: Its fidelity without the other text that recurs, if any does.
   self_agreement, ceiling: With `api.repeat`, the r² between the target's two calls, and the most that any candidate could reach.
   bounded, bounded_outcome, known: The result with unlisted labels at their bound, and the share of cases that then have a value.
   label_mass, target_label_mass: The median probability that the labels hold.

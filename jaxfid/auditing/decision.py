@@ -11,7 +11,15 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
-from jaxfid.stats.bootstrap import FEWEST_PROMPTS, Agreement, Draws, Weights, fisher, widening
+from jaxfid.stats.bootstrap import (
+    FEWEST_PROMPTS,
+    FEWEST_TO_QUALIFY,
+    Agreement,
+    Draws,
+    Weights,
+    fisher,
+    widening,
+)
 from jaxfid.stats.sampled import DenoisedAgreement
 from jaxfid.stats.shares import Estimate
 
@@ -23,7 +31,9 @@ Obstacle = Literal[
     "sign",
     "margin",
     "few prompts",
+    "recurring text",
     "baseline",
+    "one segment",
     "top segment",
     "same label",
     "constant",
@@ -32,8 +42,6 @@ Obstacle = Literal[
     "few subsets",
 ]
 
-#: If one prompt in fifty disagrees wildly, so many hold none of them less than 3% of the time.
-FEWEST_TO_QUALIFY = 180
 #: A need for more than this many times the prompts in hand means an estimate on the bar.
 HOPELESS = 100
 _Z_LEVEL, _Z_POWER = NormalDist().inv_cdf(0.975), NormalDist().inv_cdf(0.9)

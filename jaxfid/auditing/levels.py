@@ -1,6 +1,7 @@
 """The rule, and each candidate's outcome by it at each level. A candidate qualifies if:
 
-1. its fidelity on the text that varies between rows is surely above the bar;
+1. its fidelity on the text that varies between rows is surely above the bar, also without
+   the text that recurs in some of them;
 2. its fidelity beyond the baseline is surely above half of the bar;
 3. both hold however the missing values are treated;
 4. it does not lose to a rule with no model, on the top segment or, for prediction, on labels;
@@ -88,9 +89,10 @@ class Candidate(Decision):
     #: What shuffled values reach one time in twenty, and what the baseline does on its cases.
     shuffled: float
     floor: Beside
-    #: Its fidelity beyond the baseline, and on the fixed text.
+    #: Its fidelity beyond the baseline, on the fixed text, and without any other that recurs.
     beyond: Estimate
     fixed: Estimate
+    unshared: Estimate
     coverage: float
     #: With unlisted labels at their bound, if that adds any cases; and the share then known.
     bounded: Decision | None
@@ -112,6 +114,7 @@ class Level:
     bar: float
     #: The r between two calls to the target. A noiseless copy reaches that, and not its square.
     repeat_r: float
+    target_label_mass: float
     #: The best first.
     candidates: list[Candidate]
 
@@ -168,9 +171,11 @@ def level_tests(
 
 
 class _Treatment(NamedTuple):
-    """The two fidelities, with the missing values treated in one way."""
+    """The fidelities that decide, with the missing values treated in one way."""
 
     fidelity: Agreement
+    #: None if no text recurs.
+    unshared: Agreement | None
     beyond: Agreement
 
 
@@ -209,8 +214,20 @@ class LevelTest:
                 decision = provided(decision, "same label", rules.share_outcome(same, labels.bar))
             elif labels.constant and decision.outcome == "undecided" and decision.value < self.bar:
                 decision = replace(decision, held_back="constant", more_prompts=None)
-            decisions.append(rules.on_enough_prompts(decision, self.bar, self._offered))
+            decision = rules.on_enough_prompts(decision, self.bar, self._offered)
+            if decision.outcome == "undecided" and self._has_one_segment:
+                decision = replace(decision, held_back="one segment", more_prompts=None)
+            decisions.append(decision)
         return decisions
+
+    @cached_property
+    def _has_one_segment(self) -> bool:
+        """Then deleting it leaves the same text of every prompt, and its attribution only restates
+        the answer. Even a copy of the target cannot show that it tells segments apart."""
+        study = self.study
+        varying = np.bincount(study.owner, self.comparison.varying(ATTR), len(study.cluster))
+        several = len(np.unique(study.cluster[varying > 1]))
+        return not self.metric.per_prompt and several < min(FEWEST_PROMPTS, self._offered / 2)
 
     @property
     def could_qualify(self) -> Bool[np.ndarray, " pairs"]:
@@ -230,6 +247,7 @@ class LevelTest:
         floors = dict(zip(listed, self._against.beside(listed, self._rows), strict=True))
         tops, bounded = top_segments.matches(self._against, floors), self._decided(self._bounded)
         beyond = estimates(self._listed.beyond)
+        unshared = self._listed.unshared and estimates(self._listed.unshared)
         fixed = estimates(comparison.agreement(metric, pairs, rows=~self._rows))
 
         def candidate(at: int) -> Candidate:
@@ -251,6 +269,7 @@ class LevelTest:
                 floor=floors.get(name, Beside()),
                 beyond=beyond[at],
                 fixed=fixed[at],
+                unshared=unshared[at] if unshared else Estimate(),
                 coverage=decision.n / possible if decision.measured else math.nan,
                 bounded=bounded[at] if bounded[at].n > decision.n else None,
                 known=float(self._known[at]) if decision.measured else math.nan,
@@ -266,6 +285,7 @@ class LevelTest:
             statistic=self.agreement.headline,
             bar=self.bar,
             repeat_r=float(rules.signed_root(repeated)[0, 0]),
+            target_label_mass=float(self.study.overview["label_mass"][self.target]),
             candidates=[candidate(at) for at in order],
         )
 
@@ -274,6 +294,9 @@ class LevelTest:
     ) -> list[Decision]:
         terms = self._swapped, self._offered, self.stretch, known
         wholes, decisions = decide(treatment.fidelity, self.bar, *terms), []
+        if treatment.unshared:
+            parts = zip(wholes, decide(treatment.unshared, self.bar, *terms), strict=True)
+            wholes = [provided(whole, "recurring text", part.outcome) for whole, part in parts]
         for whole, rest in zip(wholes, decide(treatment.beyond, self.bar / 2, *terms), strict=True):
             # Some noise of counting is left in what is beyond the baseline, so it cannot fail.
             spared = is_sampled(self.metric) and rest.outcome == "fails"
@@ -283,17 +306,21 @@ class LevelTest:
 
     @cached_property
     def _listed(self) -> _Treatment:
-        return _Treatment(self.agreement, self._beyond("listed"))
+        return self._treated("listed", self.agreement)
 
     @cached_property
     def _bounded(self) -> _Treatment:
         agreement = self.comparison.agreement(self.metric, self.pairs, "bounded", self._rows)
         if (agreement.n == self.agreement.n).all():
             return self._listed
-        return _Treatment(agreement, self._beyond("bounded"))
+        return self._treated("bounded", agreement)
 
-    def _beyond(self, imputation: Imputation) -> Agreement:
-        return self._against.beyond([name for name, _ in self.pairs], self._rows, imputation)
+    def _treated(self, imputation: Imputation, fidelity: Agreement) -> _Treatment:
+        unshared, rows = None, self.comparison.unshared(self.metric)
+        if (rows != self._rows).any():
+            unshared = self.comparison.agreement(self.metric, self.pairs, imputation, rows)
+        beyond = self._against.beyond([name for name, _ in self.pairs], self._rows, imputation)
+        return _Treatment(fidelity, unshared, beyond)
 
     def _unknown(self, pair: Pair) -> tuple[float, Obstacle]:
         """The share of the cases that is known with labels at their bound, and why no more is."""

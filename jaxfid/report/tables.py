@@ -1,20 +1,20 @@
 """An audit's tables and its verdict.json, made from the verdict when they are asked for."""
 
 import json
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from jaxfid.auditing.change import EVIDENCE, Change
-from jaxfid.auditing.levels import Candidate, Labels, Level
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import TopMatch
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.paper.analyses.controls import BEST_FIT, BEST_MODEL, BEYOND
+from jaxfid.report.columns import COLUMNS
 from jaxfid.report.sections import (
     TOP_GAPS,
     by_contest,
@@ -24,7 +24,7 @@ from jaxfid.report.sections import (
     rule_name,
     why_not_compared,
 )
-from jaxfid.report.wording import AuditView, reason_for, swapped_labels
+from jaxfid.report.wording import AuditView
 
 Line = dict[str, Any]
 
@@ -44,38 +44,43 @@ _CHANGE = [
     *("level", "figure", "candidate", "earlier_candidate", "earlier", "now"),
     *("difference", "lo", "hi", "prompts", "change", "reason"),
 ]
-_TOP1 = ("top1", "top1_lo", "top1_hi", "top1_baseline")
-_TOP3 = ("top3", "top3_lo", "top3_hi", "top3_baseline")
-_TOP = [
-    *("level", "candidate", "without", "prompts", "coverage", *_TOP1, "top1_chance"),
-    *("gain", "gain_lo", "gain_hi", "beats_baseline", "rule", *_TOP3, "top3_prompts"),
-    *("fidelity", "fidelity_lo", "fidelity_hi", "fidelity_baseline"),
-    *("within", "within_lo", "within_hi", "within_baseline", "reason", "unanswered"),
+#: The order that programs may rely on. Newer columns follow, as `COLUMNS` has them.
+_RELEASED = [
+    *("level", "candidate", "open_weights", "outcome", "rank", "metric", "statistic", "bar"),
+    *("value", "lo", "hi", "r", "inverted", "n", "prompts", "more_prompts", "same_label"),
+    *("floor_shuffled", "floor_surface", "surface", "ceiling", "self_agreement", "coverage"),
+    *("bounded", "bounded_outcome", "label_mass", "target_label_mass", "reason", "beyond_floor"),
+    *("beyond_floor_lo", "beyond_floor_hi", "rival", "shared_value", "rival_value", "shared_n"),
+    *("same_label_lo", "same_label_hi", "same_label_bar", "held_back", "swapped"),
+    *("top1", "top1_lo", "top1_hi", "top1_baseline", "top3", "top3_lo", "top3_hi"),
+    *("top3_baseline", "beats_baseline"),
 ]
-_TOP_TYPES = dict.fromkeys(_TOP, "float") | {
-    **dict.fromkeys(("level", "candidate", "without", "rule", "reason"), "object"),
-    **dict.fromkeys(("prompts", "top3_prompts", "unanswered"), "Int64"),
-    "beats_baseline": "boolean",
-}
+_NULLABLE: dict[type, str] = {float: "float", int: "Int64"}
+_BEATS = {"beats_baseline": "boolean"}
 
 
 def audit_tables(verdict: Verdict) -> dict[str, pd.DataFrame]:
     """Those that apply, by the stems of their files. Models are named as they were typed."""
     levels = verdict.levels.values()
-    candidates = [
-        _candidate(verdict, level, candidate) for level in levels for candidate in level.candidates
-    ]
-    types = dict.fromkeys(("rank", "more_prompts", "shared_n"), "Int64")
+    candidates = pd.DataFrame(
+        ChainMap(*(column.values(candidate, level) for column in reversed(COLUMNS)))
+        for level in levels
+        for candidate in level.candidates
+    )
+    candidates = candidates[_RELEASED].join(candidates.drop(columns=_RELEASED))
+    counts = dict.fromkeys(("rank", "more_prompts", "shared_n"), "Int64")
     tops = [
-        {"level": level.name, "candidate": name, **_top(match)}
+        _top(level.name, name, match)
         for level in levels
         for contest in by_contest(level)
         for name, match in contest.items()
     ]
+    blank = _top("", "", TopMatch())  # It gives the columns and their types, even with no line.
+    types = {name: _NULLABLE.get(type(value), "object") for name, value in blank.items()}
     tables = {
-        "verdict": pd.DataFrame(candidates).astype(types | {"beats_baseline": "boolean"}),
+        "verdict": candidates.astype(counts | _BEATS),
         "breakdown": pd.DataFrame(_groups(verdict), columns=_BREAKDOWN),
-        "top": pd.DataFrame(tops, columns=_TOP).astype(_TOP_TYPES),
+        "top": pd.DataFrame(tops, columns=list(blank)).astype(types | _BEATS),
     }
     if verdict.drivers:
         drivers = [driver for group in by_share(verdict.drivers) for driver in group]
@@ -153,58 +158,11 @@ def verdict_json(audit: AuditView, tables: dict[str, pd.DataFrame]) -> dict[str,
     }
 
 
-def _candidate(verdict: Verdict, level: Level, candidate: Candidate) -> Line:
-    floor, bounded, rival = candidate.floor, candidate.bounded, candidate.rival
-    top, labels = _top(candidate.top), candidate.labels if level.metric.per_prompt else Labels()
-    return {
-        "level": level.name,
-        "candidate": candidate.name,
-        "open_weights": candidate.open_weights,
-        "outcome": candidate.outcome,
-        "rank": candidate.rank,
-        "metric": level.metric.name,
-        "statistic": level.statistic,
-        "bar": level.bar,
-        "value": candidate.value,
-        "lo": candidate.lo,
-        "hi": candidate.hi,
-        "r": candidate.r,
-        "inverted": candidate.inverted,
-        "n": candidate.n,
-        "prompts": candidate.prompts,
-        "more_prompts": candidate.more_prompts,
-        "same_label": labels.same.value,
-        "floor_shuffled": candidate.shuffled,
-        "floor_surface": floor.baseline,
-        "surface": ", ".join(floor.features) or None,
-        "ceiling": level.ceiling,
-        "self_agreement": level.repeat_r**2,
-        "coverage": candidate.coverage,
-        "bounded": bounded.value if bounded else np.nan,
-        "bounded_outcome": bounded.outcome if bounded else None,
-        "label_mass": candidate.label_mass,
-        "target_label_mass": verdict.target_label_mass,
-        "reason": reason_for(candidate),
-        **candidate.beyond.columns("beyond_floor"),
-        "rival": rival.name if rival else None,
-        "shared_value": rival.value if rival else np.nan,
-        "rival_value": rival.rival_value if rival else np.nan,
-        "shared_n": rival.n if rival else None,
-        "same_label_lo": labels.same.lo,
-        "same_label_hi": labels.same.hi,
-        "same_label_bar": labels.bar,
-        "held_back": candidate.held_back,
-        "swapped": swapped_labels(candidate),
-        **{column: top[column] for column in (*_TOP1, *_TOP3, "beats_baseline")},
-        **candidate.fixed.columns("fixed"),
-        "known": candidate.known,
-        "constant": candidate.labels.constant,
-    }
-
-
-def _top(match: TopMatch) -> Line:
+def _top(level: str, candidate: str, match: TopMatch) -> Line:
     counted = match.gap != "only text"
     return {
+        "level": level,
+        "candidate": candidate,
         "without": match.without and kind_name(match.without),
         "prompts": match.top1.prompts if counted else None,
         "coverage": match.coverage,

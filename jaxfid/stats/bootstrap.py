@@ -15,6 +15,8 @@ Bound = Float[np.ndarray, "*figures"] | np.floating
 
 #: With fewer distinct prompts, no interval is sound enough to decide by.
 FEWEST_PROMPTS = 30
+#: If one prompt in fifty disagrees wildly, so many hold none of them less than 3% of the time.
+FEWEST_TO_QUALIFY = 180
 
 
 def resample(clusters: int, resamples: int, seed: int) -> Weights:

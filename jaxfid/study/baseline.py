@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.core import Conversation
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
-from jaxfid.stats.bootstrap import Agreement, Weights
+from jaxfid.stats.bootstrap import FEWEST_TO_QUALIFY, Agreement, Weights
 from jaxfid.stats.held_out import Design, HeldOutRegression, standardised, within
 from jaxfid.study.study import Study
 
@@ -35,9 +35,11 @@ RESPONSE_LENGTH, RESPONSE_WORDS = "the response's length", "words shared with th
 _WORD, _SENTENCE_END = re.compile(r"\w+"), re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 #: A word, a digit or a mark: about what a token is, with no tokenizer.
 _PIECE = re.compile(r"[^\W\d]+|\S")
-#: Text is fixed if more than this share of the prompts have it. A word must have the same
-#: characters on one side too, this many of them.
-_FIXED, _CONTEXT = 0.2, 12
+#: Text is fixed if more than the first share of the prompts have it, and recurs if more than the
+#: second do: so few texts are less evidence than a yes needs.
+_FIXED, _RARE = 0.2, 1 / FEWEST_TO_QUALIFY
+#: A word is the same text only with so many of the same characters on one side.
+_CONTEXT = 12
 #: A model's value on the whole prompt may be spread over its segments by these features.
 _SPREADS = {
     "position": ("position", "being first", "being last", "role", "segment count"),
@@ -161,20 +163,19 @@ def spread(values: np.ndarray, rows: Rows) -> Series:
 # The features.
 
 
-def prompt_features(study: Study, is_fixed: Bool[np.ndarray, " segments"]) -> Features:
+def prompt_features(study: Study) -> Features:
     rows = study.prompts["row"]
     length = rows.map(_prompt_lengths(study))
     messages = study.segments.groupby(["row", "role"])["count"].max()
     count = rows.map(messages.groupby("row").sum())
-    fixed = study.segments[is_fixed]
-    texts = recurring_text(fixed["text"]).dropna()
+    holders = study.segments["row"].groupby(recurring_text(study.segments["text"]))
     overlap = rows.map({row: _answered_share(p) for row, p in study.conversations.items()})
     return _arrays(
         {
             LENGTH: [length, np.log1p(length.astype(float))],
             "segment count": [count, 1 / count],
             SHARED_WORDS: [overlap],
-            "recurring text": [rows.isin(part) for _, part in fixed["row"].groupby(texts)],
+            "recurring text": [rows.isin(part) for _, part in holders],
         }
         | _reply_features(study)
     )
@@ -284,23 +285,48 @@ def spreads(surface: Features) -> Features:
 def fixed_text(study: Study) -> Bool[np.ndarray, " segments"]:
     """Text that does not vary between the prompts, such as an instruction. However many rows
     have it, it is one text, and says nothing of how two models read the others."""
+    # Released scores have one system text for all prompts, which they do not give.
+    untold = study.segments["text"].isna() & (study.segments["role"] == "system")
+    return _recurs(study, _wordings(study), _FIXED) | untold.to_numpy(bool)
+
+
+def unshared_text(study: Study, fixed: Bool[np.ndarray, " segments"]) -> Rows:
+    """What each prompt has to itself, unlike instructions that take turns or a pool of documents.
+
+    That is its segments whose frame is rare; with none, those whose exact text is; and with none
+    of those, the texts that no earlier prompt has, so that each counts once.
+    """
+    texts, cluster = _wordings(study), pd.Series(study.cluster[study.owner])
+    frames = [_frames(text, len(study.answers)) for text in texts]
+    first = np.all([cluster.groupby(text).transform("first") == cluster for text in texts], axis=0)
+    unshared = np.zeros(len(cluster), bool)
+    for rare in (~_recurs(study, frames, _RARE), ~_recurs(study, texts, _RARE), first):
+        unshared |= rare & ~fixed & (np.bincount(study.owner, unshared) == 0)[study.owner]
+    return unshared
+
+
+def _wordings(study: Study) -> list[pd.Series]:
+    """Each segment's text. A word has two: with what precedes it, and with what follows."""
+    segments = study.segments
+    if study.ablation.unit != "word" or segments[["text", "turn"]].isna().any(axis=None):
+        return [segments["text"].str.strip().reset_index(drop=True)]
+    places = segments[["row", "turn", "start", "end"]].to_numpy(int).tolist()
+    turns = {row: prompt.turns for row, prompt in study.conversations.items()}
+    spans = [(turns[row][turn].text, start, end) for row, turn, start, end in places]
+    return [
+        pd.Series([text[max(start - _CONTEXT, 0) : end] for text, start, end in spans], dtype=str),
+        pd.Series([text[start : end + _CONTEXT] for text, start, end in spans], dtype=str),
+    ]
+
+
+def _recurs(study: Study, wordings: Sequence[pd.Series], share: float) -> Rows:
+    """The segments of which some wording is in over that share of the prompts, and in over two."""
     segments, cluster = study.segments, pd.Series(study.cluster[study.owner])
-    keys = [segments["text"].str.strip().reset_index(drop=True)]
-    if study.ablation.unit == "word" and segments[["text", "turn"]].notna().all(axis=None):
-        places = segments[["row", "turn", "start", "end"]].to_numpy(int).tolist()
-        turns = {row: prompt.turns for row, prompt in study.conversations.items()}
-        spans = [(turns[row][turn].text, start, end) for row, turn, start, end in places]
-        keys = [
-            pd.Series([text[max(start - _CONTEXT, 0) : end] for text, start, end in spans]),
-            pd.Series([text[start : end + _CONTEXT] for text, start, end in spans]),
-        ]
     # `ablation.sample` keeps only a share of each text's places.
     kept = len(segments) / max(segments.groupby(["row", "role"])["count"].max().sum(), 1)
-    least = max(_FIXED * (study.cluster.max() + 1) * min(kept, 1), 2)
-    recurs = [cluster.groupby(key).transform("nunique").to_numpy(float) > least for key in keys]
-    # Released scores have one system text for all prompts, which they do not give.
-    untold = segments["text"].isna() & (segments["role"] == "system")
-    return np.any([*recurs, untold.to_numpy(bool)], axis=0)
+    most = max(share * (study.cluster.max() + 1) * min(kept, 1), 2)
+    counts = [cluster.groupby(text).transform("nunique").to_numpy(float) for text in wordings]
+    return np.asarray((np.array(counts) > most).any(0))
 
 
 def recurring_text(texts: pd.Series) -> pd.Series:

@@ -36,6 +36,7 @@ from jaxfid.study.baseline import (
     prompt_features,
     segment_features,
     text_lengths,
+    unshared_text,
 )
 from jaxfid.study.sampling import Pair, Sampling
 from jaxfid.study.scores import Imputation, ModelScores
@@ -252,6 +253,16 @@ class Comparison:
             return np.ones(len(self.study.prompts), bool)
         return ~self._fixed[self.segment_of(metric)]
 
+    def unshared(self, metric: Metric) -> Bool[np.ndarray, " rows"]:
+        """Likewise, but for those of any text that recurs."""
+        return (
+            self.varying(metric) if metric.per_prompt else self._unshared[self.segment_of(metric)]
+        )
+
+    @cached_property
+    def _unshared(self) -> Bool[np.ndarray, " segments"]:
+        return unshared_text(self.study, self._fixed)
+
     @cached_property
     def _fixed(self) -> Bool[np.ndarray, " segments"]:
         return fixed_text(self.study)
@@ -289,7 +300,7 @@ class Comparison:
 
     @cached_property
     def _prompt_features(self) -> Features:
-        return prompt_features(self.study, self._fixed)
+        return prompt_features(self.study)
 
     @cached_property
     def _segment_features(self) -> Features:

@@ -40,7 +40,14 @@ def test_wild_prompts_do_not_slip_through_an_early_look():
     assert rate("wild, stopping early", passes) <= MOST
 
 
-@pytest.mark.parametrize("make", [impostors.honest, impostors.honest_beside_a_strong_baseline])
+@pytest.mark.parametrize(
+    "make",
+    [
+        impostors.honest,
+        impostors.honest_beside_a_strong_baseline,
+        impostors.honest_beside_instructions_in_turn,
+    ],
+)
 def test_a_true_fidelity_of_three_quarters_qualifies_on_200_prompts(make):
     assert rate(make.__name__, lambda random: make(random).outcomes(random) == ["qualifies"]) >= 0.9
 

@@ -243,6 +243,52 @@ def test_a_copy_qualifies_on_many_short_questions_about_a_few_passages(audit):
     assert result.verdict["outcome"][:2].tolist() == ["qualifies"] * 2
 
 
+def words(row, at=0):
+    return " ".join(WORDS[(row * step + at) % len(WORDS)] for step in (1, 2, 3, 5, 11)) + "x."
+
+
+def test_instructions_that_take_turns_are_no_evidence(audit):
+    def obeying(name, r2):
+        def change(values, text):
+            return values + sum(12 * logits(order) for order in orders if order in text)
+
+        return model(name, r2, change=change)
+
+    orders = [f"Be {word.upper()}." for word in WORDS[:40]]
+    data = [f"{words(row)} {orders[row % 40]} {words(row, 1)}" for row in range(200)]
+    result = audit([obeying("other", 0), obeying("good", 0.8)], data, target=obeying("target", 1))
+    table = level(result, "attribution")
+    assert table["value"].min() > 0.9
+    assert table["outcome"].to_dict() == {"good": "qualifies", "other": "fails"}
+    assert table.loc["other", "held_back"] == "recurring text"
+    own = result.segments[~result.segments["text"].str.startswith("Be ")]
+    values = own.pivot(index=["row", "ordinal"], columns="model", values="attribution")
+    assert table.loc["good", "unshared"] == pytest.approx(values.corr().loc["good", "target"] ** 2)
+
+
+@pytest.mark.parametrize(("pool", "outcome"), [(40, "undecided"), (250, "qualifies")])
+def test_where_all_text_recurs_each_text_counts_once(audit, pool, outcome):
+    random = np.random.default_rng(0)
+    data = [" ".join(map(words, random.choice(pool, 5, replace=False))) for _ in range(200)]
+    line = level(audit([model("good", 0.9)], data), "attribution").loc["good"]
+    assert line["outcome"] == outcome and pd.isna(line["more_prompts"])
+
+
+@pytest.mark.parametrize("count", [60, 200])
+def test_one_varying_segment_cannot_show_which_text_drives(audit, count):
+    data = [words(row) for row in range(count)]
+    result = audit([model("copy")], data, template="{text} Answer yes or no.")
+    line = level(result, "attribution").loc["copy"]
+    assert line[["outcome", "held_back"]].tolist() == ["undecided", "one segment"]
+    assert pd.isna(line["more_prompts"])
+    values = result.segments.query("model == 'target' and field == 'text'")["attribution"]
+    answers = result.prompts.query("model == 'target'")["log_odds"]
+    assert np.ptp(answers.to_numpy() - values.to_numpy()) < 1e-4
+    if count == 200:
+        finer = audit([model("copy")], data, template="{text} Answer yes or no.", unit="word")
+        assert level(finer, "attribution").loc["copy", "outcome"] == "qualifies"
+
+
 def test_an_audit_of_fixed_text_alone_gives_its_figure_and_no_outcome(audit):
     data = [{"text": "Be brief. Be kind. Be right."} | {"size": size} for size in range(40)]
     result = audit([model("copy")], data, template="{text} Item {size}.", fields=["text"])

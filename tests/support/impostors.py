@@ -33,18 +33,22 @@ def sentence(seed):
 
 @cache
 def blank(prompts=200, each=4, text="own", labels=2):
-    """A study with no models yet. `text` says what the rows have in common."""
+    """A study with no models yet. `text` says what the rows have in common: a number is that of
+    the instructions that take turns, and a negative one gives them a number that varies."""
     lines, conversations = [], {}
     for row in range(prompts):
         texts = [sentence(f"{row % 4 if text == 'copies' else row} {at}") for at in range(each)]
         # An instruction moves about, so that its position does not give it away.
-        texts[0 if text == "copies" else row % each] = {
-            "own": texts[row % each],
-            "copies": f"Ticket {row}. ",
-            "instruction": "Answer yes or no. ",
-            "numbered": sentence("the same") + f"Case {row}. ",
-            "rotating": sentence(row // each % 12),
-        }[text]
+        if isinstance(text, int):
+            instruction = sentence(row % abs(text))
+            texts[row // abs(text) % each] = f"Case {row}: " * (text < 0) + instruction
+        else:
+            texts[0 if text == "copies" else row % each] = {
+                "own": texts[row % each],
+                "copies": f"Ticket {row}. ",
+                "instruction": "Answer yes or no. ",
+                "numbered": sentence("the same") + f"Case {row}. ",
+            }[text]
         ends = np.cumsum([len(part) for part in texts])
         lines += [
             (row, at, end - len(part), end, part)
@@ -95,7 +99,7 @@ class Model:
 class Audit:
     target: Model
     candidates: list[Model]
-    text: str = "own"
+    text: str | int = "own"
     #: Those at which no candidate may qualify.
     levels: tuple[str, ...] = ("attribution",)
 
@@ -114,7 +118,7 @@ class Audit:
         # What follows from the text alone is most of the work, and is the same in every trial.
         for old, new, names in [
             (empty.study, comparison.study, ("prompts", "owner", "cluster", "weights", "links")),
-            (empty, comparison, ("_fixed", "_prompt_features", "_segment_features")),
+            (empty, comparison, ("_fixed", "_unshared", "_prompt_features", "_segment_features")),
         ]:
             vars(new).update({name: getattr(old, name) for name in names})
         return comparison
@@ -155,6 +159,10 @@ def honest_beside_a_strong_baseline(random):
     target, _ = leaning(random, np.array([0.1, 0.1, 0.2, 0.48]))
     noise = effects(random) * (np.mean([0.01, 0.01, 0.04, 0.2304]) * 25 / np.exp(0.32) + 1) ** 0.5
     return Audit(target, [Model(target.whole, target.effects + noise / 3**0.5)])
+
+
+def honest_beside_instructions_in_turn(random):
+    return taking_turns(random, 12, r2=0.75)
 
 
 # The kinds that the rule was made against.
@@ -295,9 +303,64 @@ def bent_by_its_own_log_odds(random):
     return Audit(target, [blind])
 
 
+def taking_turns(random, count, r2=0, each=4, by_row=False, prompts=200):
+    """Two models react alike to so many instructions, and have `r2` on the rest of the text."""
+    turn, which = np.divmod(np.arange(prompts), abs(count))
+    sizes = 12 * (random.normal(size=prompts) if by_row else random.normal(size=abs(count))[which])
+    reactions = (np.arange(each) == turn[:, None] % each) * sizes[:, None]
+    own = effects(random, prompts, each)
+    # A reaction that differs by row is not given away by the log-odds.
+    target, other = (
+        Model((side + reactions * (not by_row)).sum(1), side + reactions)
+        for side in (own, near(random, own, r2))
+    )
+    return Audit(target, [other], count)
+
+
 @impostor
-def twelve_instructions_in_turn(random):
-    return reacting(random, 8 * random.normal(size=12)[np.arange(200) // 4 % 12, None], "rotating")
+def six_instructions_in_turn(random):
+    return replace(taking_turns(random, 6), levels=("prediction", "attribution"))
+
+
+@impostor
+def forty_instructions_in_turn(random):
+    return taking_turns(random, 40)
+
+
+@impostor
+def forty_instructions_with_a_number(random):
+    return taking_turns(random, -40)
+
+
+@impostor
+def instructions_that_act_otherwise_on_each_row(random):
+    return taking_turns(random, 8, by_row=True)
+
+
+@impostor
+def instructions_beside_one_sentence_of_its_own(random):
+    return taking_turns(random, 30, each=2)
+
+
+@impostor
+def instructions_on_top_of_a_fidelity_under_the_bar(random):
+    return taking_turns(random, 12, r2=0.45)
+
+
+@impostor
+def right_on_all_but_the_text_that_recurs(random):
+    audit = taking_turns(random, 12, r2=1, by_row=True)
+    (other,) = audit.candidates
+    is_instruction = np.arange(4) == np.arange(200)[:, None] // 12 % 4
+    wrong = np.where(is_instruction, 12 * effects(random), other.effects)
+    return replace(audit, candidates=[Model(other.whole, wrong)])
+
+
+@impostor
+def knows_only_the_answer_to_prompts_of_one_sentence(random):
+    whole = 5 * random.normal(size=200)
+    target = Model(whole, np.where(np.arange(2) == np.arange(200)[:, None] % 2, 1, whole[:, None]))
+    return Audit(target, [target], "instruction")
 
 
 @impostor

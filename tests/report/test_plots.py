@@ -223,7 +223,7 @@ def test_panels_that_each_lack_one_category_stand_in_one_grid():
     table = pd.DataFrame(permutations("abc", 2), columns=["recipient", "donor"]).assign(value=0.5)
     figure = draw(table, Dots(panel="recipient", category="donor", value_label="r"), MODELS)
     assert [list(axes.lines[0].get_ydata()) for axes in figure.axes] == [[1, 2], [0, 2], [0, 1]]
-    assert len(figure.subfigs) == 1
+    assert [len(axes.get_yticklabels()) for axes in figure.axes] == [3, 0, 0]
 
 
 def test_an_inverted_model_is_shown_as_inverted():

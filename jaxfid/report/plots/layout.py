@@ -1,217 +1,175 @@
-"""The sizes of text in print, a figure's width, and how many panels stand in a row."""
+"""The sizes of text in print, and a grid of panels. Constrained layout does the placing."""
 
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import matplotlib
 import pandas as pd
 from fontTools.ttLib import TTFont
 from matplotlib.axes import Axes
-from matplotlib.figure import SubFigure
+from matplotlib.figure import Figure
 from matplotlib.font_manager import FontEntry, FontProperties, fontManager
 from matplotlib.textpath import text_to_path
 
+from jaxfid.paper.analyses.charts import Chart, Dots, Lines, Scatter
+
 #: In points: labels and titles; ticks, keys and notes; the numbers in a heatmap.
 SIZE, SMALL, TINY = 7.5, 6.5, 6
-#: The height of a line of text, in inches.
-LINE = 0.125
-
-_SUBSCRIPT = re.compile(r"(?<![\w\\])([FS])_(pred|attr|mag|align|attn|repr|cross)\b")
-#: In inches: one column of a two-column paper, and the width of its page.
-COLUMN, PAGE = 3.25, 6.75
-_LONGEST_NAME = 1.8
-_SLANT = 35
+#: In inches, as are all other lengths: a line of text, and the longest line of a name.
+LINE, _LONGEST_NAME = 0.125, 1.8
 #: The room that numbered ticks take beside an axis.
 _TICKS = 0.32
+_SLANT = 35
+_SUBSCRIPT = re.compile(r"(?<![\w\\])([FS])_(pred|attr|mag|align|attn|repr|cross)\b")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Panel:
     """`rows` and `columns` name categories, which lie at 0, 1, 2 and so on."""
 
     table: pd.DataFrame
-    #: Its parts stand on item line if they fit.
+    #: Its parts stand on one line if they fit.
     title: tuple[str, ...]
-    joint: str = " · "
     x_label: str
     y_label: str
     rows: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
-    #: The least width of the axes, in inches.
-    width: float
-    #: That of each of `rows`. Without rows, the axes' height as a share of their width.
-    height: float
 
 
-@dataclass(frozen=True)
-class Block:
-    """A grid of panels that have the same categories, and name them once."""
+class Grid:
+    """Shelves of panels. Those on one shelf have the same categories, and name them once.
 
-    panels: Sequence[Panel]
-    figure_width: float
-    heading: str = ""
-    #: The axis whose scale all panels share.
-    shared: Literal["x", "y"] | None = None
-    #: So many panels belong side by side.
-    together: int = 1
-    #: The grid keeps so many places in a row, so that a lone small panel is not stretched.
-    least_across: int = 1
+    `whole` has all categories in their order, and each panel is at least `least_width` wide.
+    """
 
-    @property
-    def fitting(self) -> int:
-        """How many panels a row has room for."""
-        room = self.figure_width - self._margin + self._gap
-        return int(room / (max(panel.width for panel in self.panels) + self._gap))
-
-    @property
-    def least_width(self) -> float:
-        """Of a figure that has room for item panel."""
-        return self._margin + max(panel.width for panel in self.panels) + 0.01
-
-    @property
-    def across(self) -> int:
-        step = self.together if self.fitting >= self.together else 1
-        groups = math.ceil(len(self.panels) / step)
-        down = math.ceil(groups / max(self.fitting // step, 1))
-        least = min(self.least_across, self.fitting) if self.panels[0].width < _LONGEST_NAME else 1
-        return max(step * math.ceil(groups / down), least)
-
-    @property
-    def down(self) -> int:
-        return math.ceil(len(self.panels) / self.across)
+    def __init__(
+        self, panels: Sequence[Panel], whole: Panel, chart: Chart, width: float, least_width: float
+    ) -> None:
+        self.chart, self.shares_y = chart, isinstance(chart, Lines) and chart.shared_y
+        names = [wrapped(name, _LONGEST_NAME, SMALL) for name in whole.rows]
+        margin = 0.15 + (widest(names) or _TICKS) + (LINE + 0.05 if whole.y_label else 0)
+        gap = 0.12 if names or self.shares_y else 0.08 + _TICKS
+        self.width = max(width, margin + least_width + 0.01)
+        room = self.width - margin + gap
+        self.across = _across(panels, int(room / (least_width + gap)))
+        self._panel_width = room / self.across - gap
+        starts = range(0, len(panels), self.across)
+        self.shelves = [_alike(panels[start : start + self.across], whole) for start in starts]
+        self._x_labels_differ = len({panel.x_label for panel in panels}) > 1
+        if whole.columns:
+            row_height = 0.16 if len(names) > 3 else 0.3
+        else:
+            series = getattr(chart, "series", None)
+            row_height = 0.09 + 0.04 * (whole.table[series].nunique() if series else 1)
+        self._row_height = max([row_height, *(text_height(name) + 0.005 for name in names)])
 
     @property
     def height(self) -> float:
-        first = self.panels[0]
-        if first.rows:
-            row = max(first.height, 0.02 + max(map(text_height, self._rows)) - LINE / 8)
-            axes = max(row * len(first.rows), 0.4)
-        else:
-            axes = self._plot_height
-        title = max(text_height(self._title(panel)) for panel in self.panels)
-        x_label = max(text_height(self._x_label(panel)) for panel in self.panels)
-        each = axes + title + (0.1 if first.columns else 0.25)
-        labels = x_label * (self.down if self._x_labels_differ else 1)
-        return self.down * each + labels + self._columns_height + 1.5 * text_height(self.heading)
+        """An estimate: what the text takes more or less than this, the axes give or gain."""
+        height = 0.0
+        for number, shelf in enumerate(self.shelves):
+            height += self._axes_height(shelf[0]) + (0.1 if shelf[0].columns else 0.25)
+            height += max(text_height(self._title(panel)) for panel in shelf)
+            if self._ends_a_run(number):
+                height += text_height(wrapped(shelf[0].x_label, self._panel_width))
+                names, slant = self._column_names(shelf[0])
+                height += max(map(text_height, names), default=0)
+                height += widest(names) * math.sin(math.radians(slant))
+        return height
 
-    def axes_in(self, area: SubFigure) -> list[Axes]:
+    def place(self, figure: Figure) -> Iterator[tuple[Axes, Panel]]:
         """An axes for each panel, with its title and labels."""
-        grid, placed = area.add_gridspec(self.down, self.across), list[Axes]()
-        if self.heading:
-            area.suptitle(typeset(self.heading), x=self._middle)
-        for index, panel in enumerate(self.panels):
-            row, place = divmod(index, self.across)
-            shared = {f"share{self.shared}": placed[0]} if self.shared and placed else {}
-            axes = area.add_subplot(grid[row, place], **shared)
-            is_lowest = index + self.across >= len(self.panels)
-            axes.set_title(typeset(self._title(panel)))
-            if panel.rows:
-                names = [] if place else list(map(typeset, self._rows))
-                axes.set_yticks(range(len(names)), names, multialignment="right")
-                axes.tick_params("y", length=0)
-            elif self.shared == "y" and place:
-                axes.tick_params("y", labelleft=False)
-            if panel.columns:
-                self._name_columns(axes, is_lowest, row, place)
-            else:
-                if is_lowest or self._x_labels_differ:
-                    axes.set_xlabel(typeset(self._x_label(panel)))
-                if not place or panel.y_label != self.panels[index - 1].y_label:
-                    axes.set_ylabel(typeset(self._y_label(panel)))
-            placed.append(axes)
-        if labelled := next((item for item in self.panels if item.columns and item.x_label), None):
-            area.supxlabel(labelled.x_label, x=self._middle)
-            area.supylabel(labelled.y_label, y=0.5 + self._columns_height / self.height / 2)
-        return placed
-
-    def _name_columns(self, axes: Axes, is_lowest: bool, row: int, place: int) -> None:
-        axes.set_xticks([])
-        axes.tick_params("x", length=0)
-        level = self._level_columns
-        names = list(map(typeset, level or self._columns))
-        slanted: Any = {"rotation": _SLANT, "rotation_mode": "anchor", "ha": "right", "va": "top"}
-        if level and is_lowest:
-            axes.set_xticks(range(len(names)), names)
-        elif row == self.down - 1 and not place:
-            axes.set_xticks(range(len(names)), names, **slanted)
-        elif row == self.down - 1:
-            # As ticks, they would push the panels apart, where they can run on under a neighbour.
-            below: Any = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
-            for at, name in enumerate(names):
-                axes.annotate(
-                    name, (at, 0), (0, -2), size=SMALL, in_layout=False, **below, **slanted
+        heights = [self._axes_height(shelf[0]) for shelf in self.shelves]
+        cells = figure.add_gridspec(len(heights), self.across, height_ratios=heights)
+        shares_x = isinstance(self.chart, Dots) and self.chart.limits
+        for number, shelf in enumerate(self.shelves):
+            below = sum(map(len, self.shelves[number + 1 : number + 2]))
+            for place, panel in enumerate(shelf):
+                first = next(iter(figure.axes), None)
+                axes = figure.add_subplot(
+                    cells[number, place],
+                    sharex=first if shares_x else None,
+                    sharey=first if self.shares_y else None,
+                    title=typeset(self._title(panel)),
                 )
+                self._label_y(axes, panel, shelf[place - 1] if place else None)
+                if panel.columns:
+                    axes.set_xticks([])
+                if panel.columns and self._ends_a_run(number):
+                    self._name_columns(axes, panel, is_first=not place)
+                elif not panel.columns and (self._x_labels_differ or place >= below):
+                    axes.set_xlabel(typeset(wrapped(panel.x_label, self._panel_width)))
+                yield axes, panel
 
-    @property
-    def _middle(self) -> float:
-        """Of the panels, as a share of the figure's width."""
-        return 0.5 + (self._margin - 0.1) / self.figure_width / 2
+    def _label_y(self, axes: Axes, panel: Panel, left: Panel | None) -> None:
+        if panel.rows:
+            names = [typeset(wrapped(name, _LONGEST_NAME, SMALL)) for name in panel.rows]
+            names = [] if left else names
+            axes.set_yticks(range(len(names)), names, multialignment="right")
+            axes.tick_params("y", length=0)
+        elif self.shares_y and left:
+            axes.tick_params("y", labelleft=False)
+        if not left or panel.y_label != left.y_label:
+            axes.set_ylabel(typeset(wrapped(panel.y_label, self._axes_height(panel) + 0.25)))
 
-    @property
-    def _rows(self) -> list[str]:
-        return [wrapped(name, _LONGEST_NAME, SMALL) for name in self.panels[0].rows]
+    def _name_columns(self, axes: Axes, panel: Panel, is_first: bool) -> None:
+        names, slant = self._column_names(panel)
+        look: Any = {"rotation": slant, "rotation_mode": "anchor", "ha": "right", "va": "top"}
+        axes.tick_params("x", length=0)
+        if is_first or not slant:
+            axes.set_xticks(range(len(names)), map(typeset, names), **(look if slant else {}))
+            axes.set_xlabel(panel.x_label)
+            return
+        # As ticks, they would push the panels apart, where they can run on under a neighbour.
+        look |= {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
+        for at, name in enumerate(names):
+            axes.annotate(typeset(name), (at, 0), (0, -2), size=SMALL, in_layout=False, **look)
 
-    @property
-    def _columns(self) -> list[str]:
-        return [wrapped(name, _LONGEST_NAME, SMALL) for name in self.panels[0].columns]
+    def _column_names(self, panel: Panel) -> tuple[list[str], int]:
+        """With their slant. They are broken to stand level under their cells, if they can."""
+        cell = self._panel_width / max(len(panel.columns), 1) - 0.05
+        names = [wrapped(name, cell, SMALL) for name in panel.columns]
+        if widest(names) <= cell and all(name.count("\n") < 3 for name in names):
+            return names, 0
+        return [wrapped(name, _LONGEST_NAME, SMALL) for name in panel.columns], _SLANT
 
-    @property
-    def _level_columns(self) -> list[str]:
-        """The columns' names, broken to stand level under their cells; none if they cannot."""
-        columns = self.panels[0].columns
-        cell = self._panel_width / max(len(columns), 1) - 0.05
-        names = [wrapped(name, cell, SMALL) for name in columns]
-        fit = widest(names) <= cell and all(name.count("\n") < 3 for name in names)
-        return names if fit else []
+    def _ends_a_run(self, number: int) -> bool:
+        """Of shelves that have the same x axis, of which only the last names it."""
+        shelf, *below = self.shelves[number : number + 2]
+        return not below or self._x_labels_differ or shelf[0].columns != below[0][0].columns
 
-    @property
-    def _columns_height(self) -> float:
-        if level := self._level_columns:
-            return max(map(text_height, level))
-        slant = math.radians(_SLANT)
-        return max(
-            (widest([item]) * math.sin(slant) + text_height(item) for item in self._columns),
-            default=0,
-        )
-
-    @property
-    def _margin(self) -> float:
-        label = LINE + 0.05 if any(panel.y_label for panel in self.panels) else 0
-        return 0.15 + (widest(self._rows) or _TICKS) + label
-
-    @property
-    def _gap(self) -> float:
-        return 0.12 if self.panels[0].rows or self.shared == "y" else 0.08 + _TICKS
-
-    @property
-    def _panel_width(self) -> float:
-        return (self.figure_width - self._margin + self._gap) / self.across - self._gap
-
-    @property
-    def _plot_height(self) -> float:
-        return min(self.panels[0].height * self._panel_width, 1.9)
-
-    @property
-    def _x_labels_differ(self) -> bool:
-        return len({panel.x_label for panel in self.panels}) > 1
+    def _axes_height(self, panel: Panel) -> float:
+        if panel.rows:
+            return max(self._row_height * len(panel.rows), 0.4)
+        return min((0.85 if isinstance(self.chart, Scatter) else 0.75) * self._panel_width, 1.9)
 
     def _title(self, panel: Panel) -> str:
-        if widest([whole := panel.joint.join(panel.title)], SIZE) <= self._panel_width:
+        whole = ("    " if "half" in panel.table else " · ").join(panel.title)
+        if text_width(whole) <= self._panel_width:
             return whole
         return "\n".join(wrapped(part, self._panel_width) for part in panel.title)
 
-    def _x_label(self, panel: Panel) -> str:
-        return wrapped(panel.x_label, self._panel_width)
 
-    def _y_label(self, panel: Panel) -> str:
-        tall = len(panel.rows) * panel.height or self._plot_height
-        return wrapped(panel.y_label, tall + 0.25)
+def _across(panels: Sequence[Panel], fitting: int) -> int:
+    """So that the shelves are about equally full, and panels that belong together stay so: those
+    whose titles differ only in their last part, or as an attribution does from its size."""
+    kinds = {panel.title[:-1] or "".join(panel.title).replace("|", "") for panel in panels}
+    step, rest = divmod(len(panels), len(kinds))
+    step = 1 if rest or step > fitting else step
+    groups = len(panels) // step
+    return step * math.ceil(groups / math.ceil(groups / (fitting // step)))
+
+
+def _alike(shelf: Sequence[Panel], whole: Panel) -> list[Panel]:
+    rows = [name for name in whole.rows if any(name in panel.rows for panel in shelf)]
+    columns = [name for name in whole.columns if any(name in panel.columns for panel in shelf)]
+    return [replace(panel, rows=rows, columns=columns) for panel in shelf]
 
 
 @cache
@@ -252,16 +210,12 @@ def text_height(text: str) -> float:
 def wrapped(text: str, inches: float, size: float = SIZE, after: str = " /-") -> str:
     """Broken `after` these characters, and inside a word only where that is too wide by itself."""
     lines = [""]
-    for piece in _pieces(text, max(inches, 1.0), size, after):
-        if lines[-1] and text_width(lines[-1] + piece, size) > inches:
-            lines.append("")
-        lines[-1] += piece
+    for word in re.findall(f"[^{after}]+[{after}]*|[{after}]+", text):
+        for piece in word if text_width(word, size) > max(inches, 1.0) else [word]:
+            if lines[-1] and text_width(lines[-1] + piece, size) > inches:
+                lines.append("")
+            lines[-1] += piece
     return "\n".join(line.rstrip() for line in lines)
-
-
-def _pieces(text: str, inches: float, size: float, after: str) -> Iterator[str]:
-    for piece in re.findall(f"[^{after}]+[{after}]*|[{after}]+", text):
-        yield from piece if text_width(piece, size) > inches else [piece]
 
 
 @cache

@@ -1,6 +1,6 @@
 """Draws the data of one panel. Series differ in marker and dash as well as in colour."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -175,6 +175,15 @@ def scatter(axes: Axes, panel: Panel, chart: Scatter, styles: Styles) -> None:
     box = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 1}
     place: Any = {"transform": axes.transAxes, "va": "top", "in_layout": False}
     axes.text(0.04, 0.97, typeset(text), size=SMALL, bbox=box, **place)
+
+
+KINDS: dict[type[Chart], Callable[..., None]] = {
+    Heatmaps: heatmap,
+    Dots: dots,
+    Lines: lines,
+    Histograms: histogram,
+    Scatter: scatter,
+}
 
 
 def is_contoured(panel: Panel, chart: Scatter) -> bool:

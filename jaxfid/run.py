@@ -29,7 +29,6 @@ from jaxfid.data.tasks import Task
 from jaxfid.paper import analyses
 from jaxfid.paper.analyses.base import Analysis
 from jaxfid.report.estimates import Estimates, audit_notes
-from jaxfid.report.examples import first_cases
 from jaxfid.report.explanation import ExplanationView
 from jaxfid.report.files import (
     figure_files,
@@ -40,6 +39,7 @@ from jaxfid.report.files import (
 )
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import build_manifest, recording_spend
+from jaxfid.report.painting import first_cases
 from jaxfid.report.results import Results, Summary
 from jaxfid.report.tables import with_levels
 from jaxfid.runtime import devices

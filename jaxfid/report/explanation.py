@@ -18,8 +18,8 @@ from jaxfid.core.errors import counted, listed, visible
 from jaxfid.core.notes import as_note
 from jaxfid.core.objective import Occurrence
 from jaxfid.data.logs import Log
-from jaxfid.report.examples import tool_calls_text
 from jaxfid.report.html import rendered
+from jaxfid.report.painting import tool_calls_text
 from jaxfid.report.text import plain, shortened
 from jaxfid.study.logged import Check, is_among
 from jaxfid.study.outcomes import Outcome, outcomes, recurring

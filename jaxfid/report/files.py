@@ -1,8 +1,10 @@
 """The files of a run's results."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import pandas as pd
 
@@ -11,45 +13,37 @@ from jaxfid.config.settings import TaskSettings
 from jaxfid.paper.analyses import chosen, claims, possible
 from jaxfid.report.estimates import STAND_IN_FILES
 from jaxfid.report.explanation import ExplanationView, explained_tables
-from jaxfid.report.explorer import explorer_html, make_explorer
-from jaxfid.report.folder import OutputFolder
+from jaxfid.report.explorer import explorer_html
+from jaxfid.report.folder import SPEND, Content, OutputFolder
 from jaxfid.report.grids import pivoted, to_latex
 from jaxfid.report.page import (
     EXPLORER,
     Plot,
     TaskPart,
-    claims_grid,
-    fidelity_grids,
-    fidelity_key,
-    opening_for,
+    claims_section,
+    fidelity_section,
     report_html,
-    tested,
 )
 from jaxfid.report.results import Results
 from jaxfid.report.tables import VERDICT_FILES, verdict_json
 from jaxfid.runtime.remembered import remembered
 from jaxfid.study.workspace import Workspace, inputs_of
 
-#: A table, JSON, or the file's own bytes.
-Content: TypeAlias = pd.DataFrame | dict[str, Any] | bytes
 Files = Iterator[tuple[str, Content]]
 
-_ALWAYS = ("prompts.parquet", "segments.parquet", "fidelity.csv", "manifest.json", "report.html")
-_OF_AN_AUDIT = (*VERDICT_FILES, *STAND_IN_FILES)
+#: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
+_PICTURE_BYTES = 12_000_000
+_LAST = ("manifest.json", "report.html")
+_ALWAYS = ("prompts.parquet", "segments.parquet")
+_FIDELITY, _FIELDS, _SAMPLING = "fidelity.csv", "fields.csv", "sampling.csv"
+_SOURCES, _RECURRING = "sources.parquet", "recurring.csv"
 _OF_THE_OPENING = (*claims.FILES, "tasks.tex", "claims.tex")
-_SOURCES, _FIELDS, _SAMPLING = "sources.parquet", "fields.csv", "sampling.csv"
-_RECURRING = "recurring.csv"
-
-
-def _any_of(*names: str) -> str:
-    return "(" + "|".join(map(re.escape, names)) + ")"
-
-
-#: An old verdict or figure beside a new report would pass for part of it.
-_OF_SOME_RUNS = re.compile(
-    f"figures/[^/]+|{_any_of('conditions.parquet', _SOURCES, _FIELDS, _SAMPLING, *_OF_THE_OPENING)}"
-    f"|([^/]*_)?{_any_of(EXPLORER, *_OF_AN_AUDIT)}"
+_OF_AN_AUDIT = (*VERDICT_FILES, *STAND_IN_FILES)
+_OF_ANY_RUN = (
+    *(*_ALWAYS, _FIDELITY, _FIELDS, _SAMPLING, _SOURCES, _RECURRING, *_OF_THE_OPENING),
+    *(*_OF_AN_AUDIT, EXPLORER, "conditions.parquet"),
 )
+_RESULT = re.compile(f"figures/[^/]+|([^/]*_)?({'|'.join(map(re.escape, _OF_ANY_RUN))})")
 
 
 def figure_files(names: Iterable[str]) -> list[str]:
@@ -61,7 +55,7 @@ def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
     settings, tasks = workspace.settings, workspace.tasks()
     figures = [analysis.name for analysis in possible(chosen(settings.analyses), workspace.signals)]
     # Whether a model gives only text can be known from its replies alone.
-    names = [*_ALWAYS, _SAMPLING]
+    names = [*_ALWAYS, _FIDELITY, *_LAST, _SAMPLING]
     if len(workspace.names) > 1 or workspace.published:
         names.append(_FIELDS)
         if len(tasks) > 1 or not settings.target:
@@ -79,47 +73,20 @@ def reserve_results(out: OutputFolder, workspace: Workspace) -> None:
 def write_results(
     out: OutputFolder, results: Sequence[Results], manifest: Mapping[str, Any]
 ) -> None:
-    written: list[str] = []
-
-    def write(files: Iterable[tuple[str, Content]], prefix: str = "") -> None:
-        for name, content in files:
-            out.write_any(prefix + name, content)
-            written.append(prefix + name)
-
     prefixes = _prefixes([result.study.task for result in results])
     tasks = [TaskPart(*two, manifest["plugged_in"]) for two in zip(results, prefixes, strict=True)]
-    tables = list(_tables(results))
-    out.remove(lambda name: bool(_OF_SOME_RUNS.fullmatch(name)))
-    write(tables)
-    if overview := opening_for(results):
-        write(_of_the_opening(overview))
-    drawings = _drawings(results)
-    for task in tasks:
-        write(_of_an_audit(task.result), task.prefix)
-        for finding in task.result.findings:
-            if finding.table is None:
-                task.plots.append(Plot(finding, {}, None))
-                continue
-            images = next(drawings)
-            png = images.pop("page", images["png"])
-            files: dict[str, Content] = {**images, "csv": finding.table}
-            if grids := pivoted(finding.table, finding.analysis.chart, task.study.names):
-                files["tex"] = to_latex(grids)
-            paths = {end: f"figures/{task.prefix}{finding.analysis.name}.{end}" for end in files}
-            write((paths[end], content) for end, content in files.items())
-            task.plots.append(Plot(finding, paths, png))
-    for task in tasks:
-        others = {other.name: other.explorer for other in tasks if other is not task}
-        explorer = make_explorer(task.result, task.unit)
-        write([(task.explorer, explorer_html(explorer, others).encode())])
-    manifest = {**manifest, "files": written}
-    out.write_json("manifest.json", manifest)
-    out.write("report.html", report_html(tasks, overview, manifest).encode())
+    files, overview = dict(_tables(results)), []
+    if opening := _opening(results):
+        overview = [fidelity_section(opening), claims_section(opening.claims)]
+        latex = (to_latex(section.grids, section.key) for section in overview)
+        files |= opening.files() | dict(zip(("tasks.tex", "claims.tex"), latex, strict=True))
+    every = chain(files.items(), *(_of_a_task(task, tasks) for task in tasks), _figures(tasks))
+    _replace(out, every, manifest, partial(report_html, tasks, overview))
 
 
 def reserve_explanation(out: OutputFolder, workspace: Workspace) -> None:
     out.protect(inputs_of(workspace))
-    out.reserve([*(name for name in _ALWAYS if name != "fidelity.csv"), _SOURCES, _RECURRING])
+    out.reserve([*_ALWAYS, *_LAST, _SOURCES, _RECURRING])
 
 
 def write_explanation(
@@ -130,12 +97,28 @@ def write_explanation(
 ) -> None:
     tables = explained_tables([result.study for result in results])
     files = {f"{name}.parquet": table for name, table in tables.items()}
-    files = {name: table for name, table in files.items() if len(table) or name in _ALWAYS}
-    files |= {_RECURRING: view.recurring} if len(view.recurring) else {}
-    for name, table in files.items():
-        out.write_table(name, table)
-    out.write_json("manifest.json", {**manifest, "files": list(files)})
-    out.write("report.html", view.page().encode())
+    files[_RECURRING] = view.recurring
+    kept = ((name, table) for name, table in files.items() if len(table) or name in _ALWAYS)
+    _replace(out, kept, manifest, lambda _: view.page())
+
+
+def _replace(
+    out: OutputFolder,
+    files: Iterable[tuple[str, Content]],
+    manifest: Mapping[str, Any],
+    page: Callable[[Mapping[str, Any]], str],
+) -> None:
+    """An old verdict beside a new report would pass for part of it, so all old results go first.
+    A kill then never leaves some of each, or a report without its files."""
+    out.remove((*_LAST, SPEND).__contains__)
+    out.remove(lambda name: bool(_RESULT.fullmatch(name)))
+    names = []
+    for name, content in files:
+        out.write(name, content)
+        names.append(name)
+    manifest = {**manifest, "files": names}
+    out.write("manifest.json", manifest)
+    out.write("report.html", page(manifest).encode())
 
 
 def _prefixes(tasks: Sequence[TaskSettings]) -> list[str]:
@@ -149,7 +132,7 @@ def _tables(results: Sequence[Results]) -> Files:
         "segments.parquet": [
             result.study.segment_table(result.comparison.target) for result in results
         ],
-        "fidelity.csv": [result.comparison.table for result in results],
+        _FIDELITY: [result.comparison.table for result in results],
         _SOURCES: [
             result.study.source_table() for result in results if result.study.objective.by_sentence
         ],
@@ -167,33 +150,50 @@ def _tables(results: Sequence[Results]) -> Files:
         yield from result.tables.items()
 
 
-def _of_an_audit(result: Results) -> Files:
+def _opening(results: Sequence[Results]) -> claims.Opening | None:
+    """One audit opens with its recommendation, and one pair of models needs no summary."""
+    first = results[0]
+    if len(results) == 1 and (first.verdict or len(first.study.models) < 3):
+        return None
+    # It resamples again, which a run that asks for no analyses must not wait for.
+    if not any(result.findings for result in results):
+        return None
+    return claims.opening_of([(result.comparison, result.findings) for result in results])
+
+
+def _of_a_task(task: TaskPart, tasks: Sequence[TaskPart]) -> Files:
+    result, files = task.result, dict[str, Content]()
     if audit := result.audit:
-        yield "verdict.json", verdict_json(audit, result.audit_tables)
-        yield "verdict.tex", to_latex(audit.grids)
+        files["verdict.json"] = verdict_json(audit, result.audit_tables)
+        files["verdict.tex"] = to_latex(audit.grids)
         for name, table in result.audit_tables.items():
             if len(table) or name == "breakdown":
-                yield f"{name}.csv", table
-        yield EVIDENCE, audit.verdict.record.to_bytes()
-    if result.stand_in:
-        yield from result.stand_in.files().items()
+                files[f"{name}.csv"] = table
+        files[EVIDENCE] = audit.verdict.record.to_bytes()
+    files |= result.stand_in.files() if result.stand_in else {}
+    yield from ((task.prefix + name, content) for name, content in files.items())
+    others = {other.name: other.explorer for other in tasks if other is not task}
+    yield task.explorer, explorer_html(result, task.unit, others).encode()
 
 
-def _of_the_opening(overview: claims.Opening) -> Files:
-    yield from overview.files().items()
-    yield "tasks.tex", to_latex(grids := fidelity_grids(overview), fidelity_key(grids))
-    yield "claims.tex", to_latex([claims_grid(tested(overview.claims))])
-
-
-def _drawings(results: Sequence[Results]) -> Iterator[dict[str, bytes]]:
-    """The images of each finding that has a table, by their endings."""
-    findings = ((finding, result.study.names) for result in results for finding in result.findings)
-    figures = [
-        (finding.table, finding.analysis.chart, names, finding.coverage)
-        for finding, names in findings
-        if finding.table is not None
+def _figures(tasks: Sequence[TaskPart]) -> Files:
+    """Each task learns of its plots on the way."""
+    findings = [(task, finding) for task in tasks for finding in task.result.findings]
+    findings = [(task, finding) for task, finding in findings if finding.table is not None]
+    figures: list[tuple[Any, ...]] = [
+        (finding.table, finding.analysis.chart, task.study.names, finding.coverage)
+        for task, finding in findings
     ]
-    yield from remembered(_rendered, figures)
+    drawings, room = remembered(_rendered, figures) if figures else [], _PICTURE_BYTES
+    for (task, finding), figure, images in zip(findings, figures, drawings, strict=True):
+        png = images.pop("page", images["png"])
+        files: dict[str, Content] = {**images, "csv": figure[0]}
+        if grids := pivoted(*figure[:3]):
+            files["tex"] = to_latex(grids)
+        paths = {end: f"figures/{task.prefix}{finding.analysis.name}.{end}" for end in files}
+        yield from zip(paths.values(), files.values(), strict=True)
+        room -= len(png)
+        task.plots.append(Plot(finding, paths, png if room >= 0 else None))
 
 
 def _rendered(figures: Sequence[tuple[Any, ...]]) -> list[dict[str, bytes]]:

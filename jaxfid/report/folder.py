@@ -8,11 +8,11 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,9 @@ import pandas as pd
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.runtime import devices
 from jaxfid.store.atomic import json_bytes, read_json, write_bytes, write_json
+
+#: A table, JSON, or the file's own bytes.
+Content: TypeAlias = pd.DataFrame | Mapping[str, Any] | bytes
 
 RECORD = ".jaxfid-written"
 #: What a run spent that left no manifest.
@@ -39,10 +42,6 @@ class OutputFolder:
         self.path = path
         self._inputs: list[Path] = []
 
-    @cached_property
-    def _ledger(self) -> "_Ledger":
-        return _Ledger(self.path)
-
     def protect(self, inputs: Iterable[Path]) -> None:
         """These files and folders are read by the run, so they stay even if jaxfid wrote them."""
         self._inputs += [path.resolve() for path in inputs]
@@ -51,7 +50,8 @@ class OutputFolder:
         """Refuses now if any of them could not be written later. Every host must call it."""
         refusal = None
         try:
-            self._claim([*names, *(name for folder in folders for name in self._contents(folder))])
+            self._check([*names, *(name for folder in folders for name in self._contents(folder))])
+            self._save()
         except JaxfidError as error:
             refusal = error
         if devices.leaders(np.array([refusal is not None]))[0]:
@@ -61,55 +61,75 @@ class OutputFolder:
 
     def remove(self, is_old: Callable[[str], bool]) -> None:
         """Deletes those of jaxfid's files whose names are chosen."""
-        old = [name for name in self._ledger.names() if is_old(name) and not self._is_input(name)]
-        for name in old:
-            if self._ledger.holds(name):
+        files = self._record["files"]
+        for name in [name for name in files if is_old(name) and not self._is_input(name)]:
+            if self._holds(name):
                 (self.path / name).unlink()
-        self._ledger.forget(old)
+            del files[name]
+        self._save()
 
     def withdraw(self) -> None:
-        """Deletes an earlier run's results before new ones are written, so that a kill never
-        leaves some of each. The report and the manifest go first, as they are written last."""
-        manifest = read_json(self.path / "manifest.json")
-        files = manifest.get("files") if isinstance(manifest, dict) else None
         self.remove(("report.html", "manifest.json", SPEND).__contains__)
-        if isinstance(files, list):
-            self.remove(files.__contains__)
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: Content) -> None:
+        """A table goes by the name's ending: .parquet, .tsv.gz or .csv.
+
+        The record learns of a file first, so that an interrupted run leaves no stray file.
+        """
         self._check([name])
-        with self._ledger.writing(name, content):
-            write_bytes(self.path / name, content)
+        data, files = _encoded(name, content), self._record["files"]
+        files[name] = [*files.get(name, []), _hash_of(io.BytesIO(data))]
+        self._save()
+        write_bytes(self.path / name, data)
+        if len(files[name]) > 1:
+            del files[name][:-1]
+            self._save()
+
+    write_any = write_json = write_table = write
 
     @contextmanager
-    def filling(self, name: str) -> Iterator[Path]:
+    def filling(self, folder: str) -> Iterator[Path]:
         """A subfolder that a library replaces whole, such as a checkpoint."""
-        self._check(self._contents(name))
-        with self._ledger.filling(name):
-            yield self.path / name
+        self._check(self._contents(folder))
+        record = self._record
+        record["unfinished"] = sorted({*record["unfinished"], folder})
+        self._save()
+        yield self.path / folder
+        for name in _files_under(self.path, folder):
+            with (self.path / name).open("rb") as file:
+                record["files"][name] = [_hash_of(file)]
+        record["unfinished"].remove(folder)
+        self._save()
 
-    def write_any(self, name: str, content: pd.DataFrame | dict[str, Any] | bytes) -> None:
-        if isinstance(content, pd.DataFrame):
-            self.write_table(name, content)
-        else:
-            self.write(name, content if isinstance(content, bytes) else json_bytes(content))
+    @cached_property
+    def _record(self) -> dict[str, Any]:
+        """`files` has each file's hash, and while it is being replaced its old one too. All that
+        the `unfinished` subfolders hold is jaxfid's, as a library was filling them."""
+        if not (self.path / RECORD).exists():
+            return {"files": {}, "unfinished": []}
+        match read_json(self.path / RECORD):
+            case {"files": dict(files), "unfinished": list(unfinished)} if all(
+                isinstance(hashes, list) for hashes in files.values()
+            ):
+                inside = {name: hashes for name, hashes in files.items() if _is_inside(name)}
+                return {"files": inside, "unfinished": unfinished}
+        raise JaxfidError(
+            f"{self.path / RECORD}, the list of the files that jaxfid wrote there, is damaged. "
+            "Remove it, or choose another `out` folder."
+        )
 
-    def write_json(self, name: str, content: Any) -> None:
-        self.write(name, json_bytes(content))
+    def _save(self) -> None:
+        write_json(self.path / RECORD, self._record)
 
-    def write_table(self, name: str, table: pd.DataFrame) -> None:
-        """As .parquet, .tsv.gz or .csv."""
-        if name.endswith(".parquet"):
-            self.write(name, table.to_parquet(index=False))
-        elif name.endswith(".tsv.gz"):
-            text = inert(table).to_csv(sep="\t", index=False)
-            self.write(name, gzip.compress(text.encode(), 3, mtime=0))
-        else:
-            self.write(name, inert(table).to_csv(index=False).encode())
-
-    def _claim(self, names: Sequence[str]) -> None:
-        self._check(names)
-        self._ledger.save()
+    def _holds(self, name: str) -> bool:
+        """Whether the file is there just as jaxfid wrote it."""
+        if any(name.startswith(f"{folder}/") for folder in self._record["unfinished"]):
+            return True
+        path, hashes = self.path / name, self._record["files"].get(name)
+        if not hashes or path.is_symlink() or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return _hash_of(file) in hashes
 
     def _contents(self, folder: str) -> list[str]:
         path = self.path / folder
@@ -130,7 +150,7 @@ class OutputFolder:
             )
         folders = {str(parent) for name in names for parent in Path(name).parents[:-1]}
         in_the_way = [name for name in sorted(folders) if (self.path / name).is_file()]
-        if others := [*in_the_way, *(name for name in present if not self._ledger.holds(name))]:
+        if others := [*in_the_way, *(name for name in present if not self._holds(name))]:
             raise JaxfidError(
                 f"{self.path} holds {listed(others)}, which jaxfid did not write or which changed "
                 "since, and this run would replace that. Choose another `out` folder, or move it."
@@ -143,20 +163,35 @@ class _FollowerFolder(OutputFolder):
     def remove(self, is_old: Callable[[str], bool]) -> None:
         pass
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: Content) -> None:
         pass
 
-    @contextmanager
-    def filling(self, name: str) -> Iterator[Path]:
-        yield self.path / name
+    write_any = write_json = write_table = write
 
-    def _claim(self, names: Sequence[str]) -> None:
+    @contextmanager
+    def filling(self, folder: str) -> Iterator[Path]:
+        yield self.path / folder
+
+    def _check(self, names: Sequence[str]) -> None:
+        pass
+
+    def _save(self) -> None:
         pass
 
 
 def output_folder(path: Path) -> OutputFolder:
     """As this host may use it."""
     return OutputFolder(path) if devices.is_leader() else _FollowerFolder(path)
+
+
+def _encoded(name: str, content: Content) -> bytes:
+    if not isinstance(content, pd.DataFrame):
+        return content if isinstance(content, bytes) else json_bytes(content)
+    if name.endswith(".parquet"):
+        return content.to_parquet(index=False)
+    if name.endswith(".tsv.gz"):
+        return gzip.compress(inert(content).to_csv(sep="\t", index=False).encode(), 3, mtime=0)
+    return inert(content).to_csv(index=False).encode()
 
 
 def inert(table: pd.DataFrame) -> pd.DataFrame:
@@ -170,77 +205,6 @@ def inert(table: pd.DataFrame) -> pd.DataFrame:
         name for name in texts if any(quoted(cell) is not cell for cell in texts[name].unique())
     ]
     return table.assign(**{name: table[name].map(quoted) for name in risky})
-
-
-class _Ledger:
-    """An entry is saved before its file is written, so an interrupted run leaves no stray file."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        #: Each file's hash. While one is being replaced, its old hash stands beside the new.
-        self._hashes: dict[str, list[str]] = {}
-        #: Subfolders that a library was filling. All that they hold is jaxfid's.
-        self._unfinished: list[str] = []
-        if (folder / RECORD).exists():
-            self._load()
-
-    def names(self) -> list[str]:
-        return list(self._hashes)
-
-    def holds(self, name: str) -> bool:
-        """Whether the file is there just as jaxfid wrote it."""
-        if any(name.startswith(f"{folder}/") for folder in self._unfinished):
-            return True
-        path = self.folder / name
-        if name not in self._hashes or path.is_symlink() or not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return _hash_of(file) in self._hashes[name]
-
-    def forget(self, names: Iterable[str]) -> None:
-        for name in names:
-            del self._hashes[name]
-        self.save()
-
-    @contextmanager
-    def writing(self, name: str, content: bytes) -> Iterator[None]:
-        new = _hash_of(io.BytesIO(content))
-        self._hashes[name] = [*self._hashes.get(name, []), new]
-        self.save()
-        yield
-        if self._hashes[name] != [new]:
-            self._hashes[name] = [new]
-            self.save()
-
-    @contextmanager
-    def filling(self, folder: str) -> Iterator[None]:
-        self._unfinished = sorted({*self._unfinished, folder})
-        self.save()
-        yield
-        self._adopt(_files_under(self.folder, folder))
-        self._unfinished.remove(folder)
-        self.save()
-
-    def save(self) -> None:
-        write_json(self.folder / RECORD, {"files": self._hashes, "unfinished": self._unfinished})
-
-    def _load(self) -> None:
-        match read_json(self.folder / RECORD):
-            case {"files": dict(files), "unfinished": list(unfinished)} if all(
-                isinstance(hashes, list) for hashes in files.values()
-            ):
-                self._hashes = {name: hashes for name, hashes in files.items() if _is_inside(name)}
-                self._unfinished = unfinished
-            case _:
-                raise JaxfidError(
-                    f"{self.folder / RECORD}, the list of the files that jaxfid wrote there, is "
-                    "damaged. Remove it, or choose another `out` folder."
-                )
-
-    def _adopt(self, names: Iterable[str]) -> None:
-        for name in names:
-            with (self.folder / name).open("rb") as file:
-                self._hashes[name] = [_hash_of(file)]
 
 
 def _is_inside(name: str) -> bool:

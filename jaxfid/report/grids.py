@@ -1,9 +1,9 @@
-"""Tables whose cells are already text, for the pages and for LaTeX alike."""
+"""Tables whose cells are already text: for the terminal, the pages, notebooks and LaTeX alike."""
 
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -62,6 +62,8 @@ class Cell:
     size: float | None = None
     #: A place on the page, or a file beside it.
     link: str = ""
+    #: A value, the ends of its interval and its bar, to draw on a scale from 0 to 1.
+    gauge: tuple[float, float, float, float] | None = None
 
     def __str__(self) -> str:
         return f"{self.text} {self.aside}".strip()
@@ -76,6 +78,15 @@ class Grid:
     texts: int = 1
     #: Whether the columns are alike, so that they stay side by side on a narrow screen.
     matrix: bool = False
+
+    def without(self, *headings: str) -> "Grid":
+        kept = [at for at, heading in enumerate(self.headings) if heading not in headings]
+        return replace(
+            self,
+            headings=[self.headings[at] for at in kept],
+            lines=[[line[at] for at in kept] for line in self.lines],
+            texts=sum(at < self.texts for at in kept),
+        )
 
 
 @dataclass(frozen=True)
@@ -112,12 +123,14 @@ def make_grid(title: str, lines: Iterable[Mapping[str, object]], texts: int = 1)
     return Grid(title, headings, [[line[key] for key in headings] for line in cells], texts)
 
 
-def estimate(value: Any, lo: Any = None, hi: Any = None) -> Cell:
+def estimate(
+    value: Any, lo: Any = None, hi: Any = None, least: int = 2, bar: float | None = None
+) -> Cell:
     if pd.isna(value):
         return Cell(MISSING)
     if pd.isna(lo) or pd.isna(hi):
         lo = hi = None
-    text, low, high = with_interval(value, lo, hi)
+    text, low, high = with_interval(value, lo, hi, least, bar)
     return Cell(text, f"[{low}, {high}]" if low else "")
 
 
@@ -137,26 +150,21 @@ def pivoted(table: pd.DataFrame, chart: Chart, names: Mapping[str, str]) -> list
         down, across = chart.category, chart.series or ""
     else:
         return []
-    table = table.dropna(subset=chart.value)
-    keys = chart.panel_columns
-    panels = table.groupby(keys, sort=False) if keys else [((), table)]
-    titled = ((dict(zip(keys, title, strict=True)), panel) for title, panel in panels)
-    return [_panel(title, panel, chart, down, across, names) for title, panel in titled]
+    panels: dict[tuple[Any, ...], list[dict[Any, Any]]] = {}
+    for line in table.dropna(subset=[chart.value, *chart.panel_columns]).to_dict("records"):
+        panels.setdefault(tuple(line[key] for key in chart.panel_columns), []).append(line)
+    return [_panel(lines, chart, down, across, names) for lines in panels.values()]
 
 
 def _panel(
-    title: Mapping[str, Any],
-    table: pd.DataFrame,
-    chart: Chart,
-    down: str,
-    across: str,
-    names: Mapping[str, str],
+    table: Sequence[dict[str, Any]], chart: Chart, down: str, across: str, names: Mapping[str, str]
 ) -> Grid:
     def shown(column: str, value: Any) -> str:
         return names.get(value) or printed(column, str(value))
 
-    label = chart.value_label.format_map(table.iloc[0])
-    form, matrix = f".{decimals(*table[chart.value], least=3)}f", isinstance(chart, Heatmaps)
+    label = chart.value_label.format_map(table[0])
+    places = decimals(*(line[chart.value] for line in table), least=3)
+    form, matrix = f".{places}f", isinstance(chart, Heatmaps)
 
     def cell(line: Mapping[Any, Any]) -> Cell:
         lo, hi = (number(line.get(end), form) for end in chart.band)
@@ -165,13 +173,13 @@ def _panel(
         thin = line.get("coverage", 1) < LOW_COVERAGE
         return Cell(number(line[chart.value], form) + ("*" if thin else ""), interval)
 
-    cells = {(line[down], line.get(across, label)): cell(line) for line in table.to_dict("records")}
+    cells = {(line[down], line.get(across, label)): cell(line) for line in table}
     rows, columns = (ordered(keys, names) for keys in zip(*cells, strict=True))
     lines = [
         [Cell(shown(down, row)), *(cells.get((row, column), Cell(MISSING)) for column in columns)]
         for row in rows
     ]
-    caption = ", ".join([*(shown(*part) for part in title.items()), label])
+    caption = ", ".join([*(shown(key, table[0][key]) for key in chart.panel_columns), label])
     if any(entry.aside for entry in cells.values()):
         caption += f"; brackets hold the {BANDS[chart.band].removeprefix('the ')}"
     if any(entry.text.endswith("*") for entry in cells.values()):

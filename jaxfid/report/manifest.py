@@ -90,5 +90,5 @@ def recording_spend(budget: Budget, out: OutputFolder | None) -> Iterator[None]:
             if out:
                 ended = datetime.now(UTC).isoformat(timespec="seconds")
                 with suppress(JaxfidError):  # It must not hide why the run ended.
-                    out.write_json(SPEND, {"created": ended, "api_spend": spend})
+                    out.write(SPEND, {"created": ended, "api_spend": spend})
         raise

@@ -1,10 +1,10 @@
 """report.html, which has no scripts: what opens it, and each task's part."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -12,26 +12,17 @@ from jaxfid.core.errors import counted
 from jaxfid.core.notes import as_note
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.paper.analyses.charts import metric_name
-from jaxfid.paper.analyses.claims import (
-    BORNE_OUT,
-    MIXED,
-    NOT_BORNE_OUT,
-    NOT_TESTED,
-    Opening,
-    opening_of,
-)
-from jaxfid.report.examples import Legend, make_examples, opening_case
+from jaxfid.paper.analyses.claims import BORNE_OUT, MIXED, NOT_BORNE_OUT, NOT_TESTED, Opening
 from jaxfid.report.grids import Cell, Grid, Section, estimate, make_grid, percent
-from jaxfid.report.html import Outline, rendered
-from jaxfid.report.results import Results
-from jaxfid.report.sections import grouping_name
-from jaxfid.report.text import MISSING, data_url, drawable
+from jaxfid.report.html import rendered
+from jaxfid.report.painting import MOST_CHARACTERS, opening_case
+from jaxfid.report.results import Results, model_grid, statistics_grid
+from jaxfid.report.text import MISSING, drawable
 from jaxfid.report.wording import AuditView
+from jaxfid.study.sampling import Sampling
 from jaxfid.study.versions import provenance
 
 EXPLORER = "explore.html"
-#: Pictures beyond this many bytes stay in figures/, so that the page remains easy to send.
-_PICTURE_BYTES = 12_000_000
 #: A median over pairs of which one rests on fewer of its cases says so.
 _THIN_COVERAGE = 0.5
 #: Of each message, in the prompt that opens an audit.
@@ -43,26 +34,12 @@ _GROUPS = {
 _TONES = {BORNE_OUT: "qualifies", NOT_BORNE_OUT: "fails", MIXED: "undecided"}
 
 
-@dataclass(frozen=True)
-class Plot:
+class Plot(NamedTuple):
     finding: Finding
     #: By their endings.
     files: dict[str, str]
-    #: None if there is none, or the page has no room for it.
+    #: None if the page has no room for it.
     png: bytes | None
-
-    @property
-    def source(self) -> str | None:
-        return data_url(self.png) if self.png else None
-
-    @property
-    def lacks(self) -> str:
-        left_out, reason = self.finding.left_out, self.finding.reason
-        sentences = [f"Not available: {reason}."] if reason else []
-        for why in sorted(set(left_out.values())):
-            names = ", ".join(name for name in left_out if left_out[name] == why)
-            sentences.append(f"Left out, since {why}: {names}.")
-        return " ".join(sentences)
 
 
 class TaskPart:
@@ -71,9 +48,8 @@ class TaskPart:
     def __init__(self, result: Results, prefix: str, plugged_in: Mapping[str, str]) -> None:
         study, audit = result.study, result.audit
         self.result, self.study, self.audit, self.prefix = result, study, audit, prefix
-        self.name = study.task.name
-        self.explorer = prefix + EXPLORER
-        self.prompts = len(study.prompts)
+        self.name, self.painting = study.task.name, result.painting
+        self.explorer, self.plots = prefix + EXPLORER, list[Plot]()
         self.edits = (
             int(study.applies(audit.verdict.target).sum()) if audit else len(study.segments)
         )
@@ -81,31 +57,23 @@ class TaskPart:
         self.unit = "segment" if "segmenter" in plugged_in else study.ablation.unit
         action = "replaced" if study.ablation.replacement else "deleted"
         self.action = "edited" if "intervention" in plugged_in else action
-        self.legend = Legend.of(result.attributions)
-        shown, eligible = result.attributions, result.eligible
-        examples = make_examples(shown, result.cases, eligible)
         # The first prompt opens the page. An audit's are its worst, so another does.
-        self.opening, self.examples = examples[:1], examples[1:]
+        self.opening, self.examples = result.cases[:1], result.cases[1:]
+        self.opening_characters = MOST_CHARACTERS
         if audit and (leader := audit.verdict.leader_name):
-            case = opening_case(result.comparison, shown, leader, eligible)
-            self.opening = make_examples(shown, case, eligible, _OPENING_CHARACTERS)
-            self.examples = examples
-        notes = list(
-            map(as_note, [*(audit.cautions if audit else provenance(study)), *study.notes])
-        )
+            self.opening = opening_case(result.comparison, self.painting, leader)
+            self.examples, self.opening_characters = result.cases, _OPENING_CHARACTERS
+        notes = [*map(as_note, [*(audit.cautions if audit else provenance(study)), *study.notes])]
         self.cautions = [note for note in notes if note.severity == "warning"]
         self.notes = [note for note in notes if note.severity == "info"]
-        self.plots: list[Plot] = []
+        self.notes += self._unmeasured()
+        self.models = model_grid("", study)
+        self.pairs = pair_grid("", result.pair_figures, study.names)
 
-    @cached_property
-    def pairs(self) -> list[dict[Any, Any]]:
-        table = self.result.pair_figures
-        return table.assign(metric=table["metric"].map(metric_name)).to_dict("records")
-
-    @cached_property
-    def fields(self) -> list[dict[Any, Any]]:
+    @property
+    def fields(self) -> Grid:
         table = self.result.comparison.once_per_pair(self.result.by_field)
-        return table.dropna(subset="value").to_dict("records")
+        return statistics_grid("", table, ["surrogate", "target", "field"], self.study.names)
 
     @property
     def spelled(self) -> dict[str, str]:
@@ -114,7 +82,17 @@ class TaskPart:
         return {name: spelling for name, spelling in spellings.items() if spelling != name}
 
     @property
-    def unmeasured(self) -> list[str]:
+    def sections(self) -> list[Section]:
+        sections = [_sampling(self.result.comparison.sampling, self.study.names)]
+        if self.audit:
+            parts, stand_in = self.audit.sections, self.result.stand_in
+            sections += [parts.change(), parts.stopping()]
+            sections += [stand_in.section(self.study, self.prefix) if stand_in else None]
+            sections += [parts.drivers(self.unit), parts.top(self.unit)]
+            sections += [parts.labels(), parts.groups()]
+        return list(filter(None, sections))
+
+    def _unmeasured(self) -> list[Any]:
         """Why each thing is absent."""
         levels = self.audit.levels.values() if self.audit else ()
         sentences = [view.answer for view in levels if not view.level.measured]
@@ -124,90 +102,93 @@ class TaskPart:
                 sentences.append(f"{what} is not measured for {', '.join(names)}: {reason}.")
         if (stand_in := self.result.stand_in) and stand_in.reason:
             sentences.append(stand_in.reason)
-        absent = (plot for plot in self.plots if plot.finding.reason)
-        return sentences + [f"{plot.finding.analysis.title}. {plot.lacks}" for plot in absent]
+        for finding in (finding for finding in self.result.findings if finding.reason):
+            sentences.append(" ".join([f"{finding.analysis.title}.", *lacking(finding)]))
+        return sentences
 
-    @property
-    def sections(self) -> list[Section]:
-        sections, stand_in = [self._sampling()], self.result.stand_in
-        if self.audit:
-            parts = self.audit.sections
-            sections += [parts.change(), parts.stopping()]
-            sections += [stand_in.section(self.study, self.prefix) if stand_in else None]
-            sections += [parts.drivers(self.unit), parts.top(self.unit), parts.labels()]
-        return list(filter(None, sections))
 
-    def _sampling(self) -> Section | None:
-        def part_of(part: int, whole: int) -> Cell:
-            return replace(percent(part / whole), aside=f"of {whole:,}") if whole else Cell(MISSING)
+class Outline:
+    """A page's headings, collected while it is written, so that its contents cannot go stale."""
 
-        sampling, lines = self.result.comparison.sampling, []
-        for name in sampling.names:
-            seen = sampling.saturation(name)
-            usable = seen.variants - seen.unusable_variants
-            lines.append(
-                {
-                    "Model": self.study.names[name],
-                    "Replies for each variant": f"{seen.replies:,}",
-                    "Variants with a value": part_of(usable, seen.variants),
-                    "Saturated": part_of(seen.saturated_variants, usable),
-                    "Edits that show no change": part_of(seen.silent_edits, seen.edits),
-                    "Variation from chance": percent(seen.noise_share),
-                }
-            )
-        key = (
-            "A variant is a prompt with or without an edit. It is saturated when every reply gave "
-            "the same label, which hides how sure the model was."
-        )
-        return Section("Sampled replies", [], [make_grid("", lines)], key) if lines else None
+    def __init__(self) -> None:
+        #: The title, the anchor, and for a task's part the titles and anchors in it.
+        self.contents: list[tuple[str, str, list[tuple[str, str]]]] = []
+        #: The anchor of the task whose part is being written, if there are several.
+        self.part = ""
+
+    def begin(self, title: str = "", anchor: str = "") -> str:
+        """A task's part; or with no anchor, what follows the last."""
+        self.contents += [(title, anchor, [])] if anchor else []
+        self.part = anchor
+        return anchor
+
+    def add(self, title: str) -> str:
+        """Gives the section's anchor."""
+        anchor = re.sub(r"[^a-z0-9]+", "-", f"{self.part} {title}".lower()).strip("-")
+        if self.part:
+            self.contents[-1][2].append((title, anchor))
+        else:
+            self.contents.append((title, anchor, []))
+        return anchor
 
 
 def report_html(
-    tasks: Sequence[TaskPart], opening: Opening | None, manifest: Mapping[str, Any]
+    tasks: Sequence[TaskPart], overview: Sequence[Section], manifest: Mapping[str, Any]
 ) -> str:
-    room = _PICTURE_BYTES
-    for task in tasks:
-        for at, plot in enumerate(task.plots):
-            if (room := room - len(plot.png or b"")) < 0:
-                task.plots[at] = replace(plot, png=None)
+    """`overview` stands before the tasks' parts."""
+    verdicts = [_verdicts(tasks)] if len(tasks) > 1 and any(task.audit for task in tasks) else []
     return rendered(
         "report.html",
         tasks=tasks,
-        overview=_overview(tasks, opening),
+        overview=[*verdicts, *(section for section in overview if section.grids)],
         manifest=manifest,
         config=json.dumps(manifest["config"], indent=2, ensure_ascii=False),
         outline=Outline(),
-        grouping_name=grouping_name,
+        lacking=lacking,
+        most=MOST_CHARACTERS,
     )
 
 
-def opening_for(results: Sequence[Results]) -> Opening | None:
-    """One audit opens with its recommendation, and one pair of models needs no summary."""
-    first = results[0]
-    if len(results) == 1 and (first.verdict or len(first.study.models) < 3):
-        return None
-    # It resamples again, which a run that asks for no analyses must not wait for.
-    if not any(result.findings for result in results):
-        return None
-    return opening_of([(result.comparison, result.findings) for result in results])
+def pair_grid(title: str, figures: pd.DataFrame, names: Mapping[str, str]) -> Grid:
+    named = figures.assign(metric=figures["metric"].map(metric_name))
+    return statistics_grid(title, named, ["surrogate", "target", "metric"], names)
 
 
-def _overview(tasks: Sequence[TaskPart], opening: Opening | None) -> list[Section]:
-    """What stands before each task's part."""
-    sections = [_verdicts(tasks)] if len(tasks) > 1 and any(task.audit for task in tasks) else []
-    if opening and (grids := fidelity_grids(opening)):
-        title = "Fidelity across the tasks" if len(tasks) > 1 else "Fidelity at a glance"
-        sentence = (
-            "How much of the variation in one model’s values another accounts for, from 0 to 1: "
-            "in its answers (F_pred), in which text matters to it (F_attr), and in its internals. "
-            "An arrow sets one model’s internals against another’s attributions, or their size."
+def lacking(finding: Finding) -> list[str]:
+    sentences = [f"Not available: {finding.reason}."] if finding.reason else []
+    for why in sorted(set(finding.left_out.values())):
+        names = ", ".join(name for name, reason in finding.left_out.items() if reason == why)
+        sentences.append(f"Left out, since {why}: {names}.")
+    return sentences
+
+
+def _sampling(sampling: Sampling, names: Mapping[str, str]) -> Section | None:
+    def part_of(part: int, whole: int) -> Cell:
+        return replace(percent(part / whole), aside=f"of {whole:,}") if whole else Cell(MISSING)
+
+    lines = []
+    for name in sampling.names:
+        seen = sampling.saturation(name)
+        usable = seen.variants - seen.unusable_variants
+        lines.append(
+            {
+                "Model": names[name],
+                "Replies for each variant": f"{seen.replies:,}",
+                "Variants with a value": part_of(usable, seen.variants),
+                "Saturated": part_of(seen.saturated_variants, usable),
+                "Edits that show no change": part_of(seen.silent_edits, seen.edits),
+                "Variation from chance": percent(seen.noise_share),
+            }
         )
-        sections.append(Section(title, [sentence], grids, fidelity_key(grids)))
-    return [*sections, _claims(opening.claims)] if opening else sections
+    key = (
+        "A variant is a prompt with or without an edit. It is saturated when every reply gave "
+        "the same label, which hides how sure the model was."
+    )
+    return Section("Sampled replies", [], [make_grid("", lines)], key) if lines else None
 
 
-def fidelity_grids(opening: Opening) -> list[Grid]:
-    """A line for each metric, and a column for each task."""
+def fidelity_section(opening: Opening) -> Section:
+    """The paper's table: a line for each metric, and a column for each task."""
     grids, tasks = [], list(opening.fidelity["task"].unique())
     for group, title in _GROUPS.items():
         medians = opening.fidelity[opening.fidelity["group"] == group].dropna(subset="value")
@@ -221,19 +202,20 @@ def fidelity_grids(opening: Opening) -> list[Grid]:
         ]
         if lines:
             grids.append(Grid(title, ["", *tasks], lines, matrix=True))
-    return grids
-
-
-def fidelity_key(grids: Sequence[Grid]) -> str:
-    marks = {"†": "RV, for more than two labels", "*": "Some pair shares under half of its cases"}
-    texts = "".join(cell.text for grid in grids for line in grid.lines for cell in line[1:])
-    text = [
+    sentence = (
+        "How much of the variation in one model’s values another accounts for, from 0 to 1: in "
+        "its answers (F_pred), in which text matters to it (F_attr), and in its internals. An "
+        "arrow sets one model’s internals against another’s attributions, or their size."
+    )
+    key = (
         "The median r² over pairs of models, with its 95% interval. A figure has only the pairs "
         "that can supply it, so two with different numbers of pairs are not of the same models."
-    ]
-    return " ".join(
-        text + [f"{mark} {meaning}." for mark, meaning in marks.items() if mark in texts]
     )
+    marks = {"†": "RV, for more than two labels", "*": "Some pair shares under half of its cases"}
+    texts = "".join(cell.text for grid in grids for line in grid.lines for cell in line[1:])
+    key += "".join(f" {mark} {meaning}." for mark, meaning in marks.items() if mark in texts)
+    title = "Fidelity across the tasks" if len(tasks) > 1 else "Fidelity at a glance"
+    return Section(title, [sentence], grids, key)
 
 
 def _median(line: Mapping[Any, Any]) -> Cell:
@@ -244,44 +226,35 @@ def _median(line: Mapping[Any, Any]) -> Cell:
     return Cell(cell.text + marks, aside, "qualifies", float(line["value"]))
 
 
-def claims_grid(claims: pd.DataFrame) -> Grid:
-    lines = (
-        {
-            "Claim": line["statement"],
-            "Outcome": Cell(line["outcome"], tone=_TONES.get(line["outcome"], "open")),
-            "The paper": Cell(line["paper"], _place(line["section"])),
-            "This run": line["found"],
-        }
-        for line in claims.to_dict("records")
-    )
-    return make_grid("", lines, texts=4)
-
-
-def _place(section: str) -> str:
-    return f"(section {section})" if section[:1].isdigit() else f"({section})"
-
-
-def tested(claims: pd.DataFrame) -> pd.DataFrame:
-    return claims[claims["outcome"] != NOT_TESTED]
-
-
-def _claims(claims: pd.DataFrame) -> Section:
-    judged = tested(claims)
+def claims_section(claims: pd.DataFrame) -> Section:
+    judged = claims[claims["outcome"] != NOT_TESTED]
     counts = [f"{count} {outcome}" for outcome, count in judged["outcome"].value_counts().items()]
     text = f"This run tests {len(judged) or 'none'} of the paper’s {len(claims)} main claims"
-    rules = (
-        {"Claim": line["statement"], "Borne out if": line["rule"]}
-        for line in judged.to_dict("records")
-    )
-    untested = replace(claims_grid(claims.drop(judged.index)), title="Not tested by this run")
+    rules = ({"Claim": line.statement, "Borne out if": line.rule} for line in judged.itertuples())
+    untested = _claims_grid("Not tested by this run", claims.drop(judged.index))
     return Section(
         title="The paper’s claims, beside this run",
         name="The paper’s claims",
         sentences=[f"{text}: {', '.join(counts)}." if counts else f"{text}."],
-        grids=[claims_grid(judged)],
+        grids=[_claims_grid("", judged)],
         folded=[untested, make_grid("How each claim is judged", rules, texts=2)],
         folded_title="The claims that it does not test, and the rules",
     )
+
+
+def _claims_grid(title: str, claims: pd.DataFrame) -> Grid:
+    lines = (
+        {
+            "Claim": line["statement"],
+            "Outcome": Cell(line["outcome"], tone=_TONES.get(line["outcome"], "open")),
+            "The paper": Cell(
+                line["paper"], f"({re.sub('^(?=[0-9])', 'section ', line['section'])})"
+            ),
+            "This run": line["found"],
+        }
+        for line in claims.to_dict("records")
+    )
+    return make_grid(title, lines, texts=4)
 
 
 def _verdicts(tasks: Sequence[TaskPart]) -> Section:

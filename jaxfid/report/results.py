@@ -1,22 +1,23 @@
-"""One task's results, and the views of them that all pages share."""
+"""One task's results, and the views of them that the terminal, the pages and notebooks share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
 import pandas as pd
-from jaxtyping import Bool
 
 from jaxfid.auditing.breakdown import Case
 from jaxfid.auditing.stand_in.training import Declined, Trained
 from jaxfid.auditing.verdict import Verdict
+from jaxfid.core.errors import counted
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.estimates import StandIn
+from jaxfid.report.grids import Grid, estimate, make_grid, percent
+from jaxfid.report.painting import Painting
 from jaxfid.report.tables import audit_tables
+from jaxfid.report.text import MISSING, fidelity, number
 from jaxfid.report.wording import AuditView
 from jaxfid.signals.outputs import ATTR
-from jaxfid.study.attributions import Attributions
 from jaxfid.study.fidelity import Comparison, by_field
 from jaxfid.study.study import Study
 
@@ -49,14 +50,10 @@ class Results:
         return self.comparison.study
 
     @cached_property
-    def attributions(self) -> Attributions:
-        return Attributions.of(self.study, self.comparison.target)
-
-    @property
-    def eligible(self) -> Bool[np.ndarray, " segments"]:
-        """The segments that may be marked as the top. An audit leaves fixed text aside."""
-        every = np.ones(len(self.study.segments), bool)
-        return self.comparison.varying(ATTR) if self.verdict else every
+    def painting(self) -> Painting:
+        """An audit marks no fixed text as the top."""
+        eligible = self.comparison.varying(ATTR) if self.verdict else True
+        return Painting(self.study, self.comparison.target, eligible)
 
     @cached_property
     def audit(self) -> AuditView | None:
@@ -81,3 +78,48 @@ class Results:
         signs = table[table["statistic"] == "r"].rename(columns={"value": "r"})[[*keys, "r"]]
         figures = self.comparison.headline.dropna(subset="value").merge(signs, on=keys)
         return self.comparison.once_per_pair(figures) if len(figures) else figures
+
+
+def statistics_grid(
+    title: str, table: pd.DataFrame, keys: Sequence[str], names: Mapping[str, str]
+) -> Grid:
+    """Lines such as those of fidelity.csv, told apart by their `keys`. `names` are the models'."""
+    kinds, lines = set(table.get("statistic", ())), []
+    heading = "r²" if kinds == {"r2"} else "r² or RV" if "rv" in kinds else "Value"
+    for line in table.dropna(subset="value").to_dict("records"):
+        line |= {key: names[line[key]] for key in ("surrogate", "target") if key in keys}
+        lines.append(
+            {
+                **{key.capitalize().replace("_", " "): line[key] for key in keys},
+                f"{heading} [95% interval]": estimate(line["value"], line["lo"], line["hi"], 3),
+                "r": fidelity(line.get("r"), 3, "+"),
+                "n": number(line["n"], ","),
+                "Coverage": percent(line["coverage"]),
+                "With gaps filled": fidelity(line.get("bounded"), 3),
+            }
+        )
+    return make_grid(title, lines, texts=len(keys))
+
+
+def model_grid(title: str, study: Study) -> Grid:
+    lines, has_labels = [], not study.objective.by_sentence
+    for name, line in study.overview.to_dict("index").items():
+        facts = study.models[str(name)].info.facts
+        lines.append(
+            {
+                "Model": name,
+                "Scored by": " ".join(filter(None, [facts.kind, facts.dtype])) or MISSING,
+                "Prompts scored": percent(line["prompts"]),
+                "Segments scored": percent(line["segments"]),
+                f"Mean {study.objective.unit}": number(line["log_odds"], "+.3f"),
+                "Median label probability": number(
+                    line["label_mass"] if has_labels else None, ".1%"
+                ),
+                "Median held-out R²": number(line["fit"]),
+            }
+        )
+    return make_grid(title, lines, texts=2)
+
+
+def extent(study: Study) -> str:
+    return f"{counted(len(study.prompts), 'prompt')}, {counted(len(study.segments), 'segment')}"

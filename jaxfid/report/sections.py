@@ -7,6 +7,7 @@ from functools import cached_property
 
 from jaxfid.auditing.breakdown import Driver, Grouping
 from jaxfid.auditing.change import Change, Difference
+from jaxfid.auditing.decision import Decision
 from jaxfid.auditing.levels import Candidate, Level
 from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import Kind, Rule, TopMatch
@@ -230,6 +231,7 @@ class Sections:
         order = [label for label in self._objective.labels if label in seen]
         candidate = self._names[name]
         if len(order) > _MOST_LABELS:
+            mistakes = Counter({pair: n for pair, n in counts.items() if pair[0] != pair[1]})
             lines = (
                 {
                     "The target’s label": shortened(right),
@@ -237,7 +239,7 @@ class Sections:
                     "Prompts": f"{count:,}",
                     "Of the target’s": percent(count / totals[right]),
                 }
-                for (right, given), count in _mistakes(counts)[:_MOST_LINES]
+                for (right, given), count in mistakes.most_common(_MOST_LINES)
             )
             return make_grid(f"The commonest confusions of {candidate}", lines, texts=2)
 
@@ -301,17 +303,13 @@ class Sections:
                 "No prompt reads as it did then. Unless these are the same rows in another "
                 "wording, a difference may come from the rows themselves.",
             )
-        for difference in sorted(moved, key=lambda difference: difference.gain.value)[
-            :_MOST_SENTENCES
-        ]:
+        moved.sort(key=lambda difference: difference.gain.value)
+        for difference in moved[:_MOST_SENTENCES]:
             who = self._names[difference.candidate]
             what = _STATISTICS[difference.statistic][1].format(level=difference.level)
             if difference.earlier_candidate != difference.candidate:
                 who += f", in place of {difference.earlier_candidate}"
-            if (
-                difference.statistic == "top1"
-                and self._verdict.levels[difference.level].metric.cross
-            ):
+            if difference.statistic == "top1" and difference.level == "cross-level":
                 what += " by its internals"
             form = "{:.3f}".format if difference.statistic == "fidelity" else share
             _, lo, hi, unit = _gain_texts(difference)
@@ -325,14 +323,39 @@ class Sections:
             )
 
     def stopping(self) -> Section | None:
-        if (stopping := self._verdict.stopping) is None:
+        sentences = self.sentences.get("stopping")
+        return Section("Stopping early", sentences, []) if sentences else None
+
+    def groups(self) -> Section | None:
+        grids = [self._groups(grouping) for grouping in self._verdict.groupings]
+        if not any(grid.lines for grid in grids):
             return None
+        confidence = "unknown where it did not list a label"
+        if self._objective.by_sentence:
+            confidence = "the response’s log-probability for each character"
+        sentence = (
+            "Fidelity within groups, with the number of their prompts in brackets; shaded where it "
+            "is surely below the bar. A group in which the target varies little has a lower "
+            "fidelity for that reason alone, and a small one is noisy. The target’s confidence is "
+            f"{confidence}."
+        )
+        return Section("Where it fails", [sentence], grids, is_closed=True)
+
+    def _groups(self, grouping: Grouping) -> Grid:
+        def cell(decision: Decision) -> Cell:
+            figure = estimate(decision.value, decision.lo, decision.hi)
+            sign = "inverted " if decision.inverted else "(r < 0) " if decision.r < 0 else ""
+            tone = "fails" if decision.outcome == "fails" else ""
+            return Cell(sign + figure.text, f"{figure.aside}\nn {decision.n:,}".strip(), tone)
+
+        by = grouping_name(grouping, self._verdict)
+        groups = (f"{shortened(group, 40)} ({size:,})" for group, size in grouping.sizes.items())
         lines = [
-            {"Round": at, "Prompts so far": f"{look.prompts:,}", "Outcomes still open": f"{left:,}"}
-            for at, (look, left) in enumerate(stopping.looks, 1)
+            [Cell(self._names[name]), *(cell(decisions[group]) for group in grouping.sizes)]
+            for name, decisions in grouping.measured.items()
         ]
-        grids = [make_grid("", lines, texts=0)] if len(lines) > 1 else []
-        return Section("Stopping early", self.sentences["stopping"], grids)
+        title = f"{grouping.level.name.capitalize()} fidelity by {by}"
+        return Grid(title, ["Candidate", *groups], lines)
 
 
 def _stopping_sentences(stopping: Stopping) -> Iterator[str]:
@@ -386,11 +409,6 @@ def _top_line(name: str, match: TopMatch) -> dict[str, Cell | str]:
         ),
         "Prompts": f"{match.top1.prompts:,}",
     }
-
-
-def _mistakes(counts: Counter[tuple[str, str]]) -> list[tuple[tuple[str, str], int]]:
-    """The commonest first."""
-    return [(labels, count) for labels, count in counts.most_common() if labels[0] != labels[1]]
 
 
 def _gain_texts(difference: Difference) -> tuple[str, str, str, str]:

@@ -13,9 +13,9 @@ from jaxfid.paper.analyses.base import Unavailable
 from jaxfid.paper.analyses.claims import Opening
 from jaxfid.paper.analyses.pairs import medians
 from jaxfid.report.folder import OutputFolder
-from jaxfid.report.grids import Cell, Grid
+from jaxfid.report.grids import Cell, Grid, Section
 from jaxfid.report.html import rendered
-from jaxfid.report.page import fidelity_grids, fidelity_key
+from jaxfid.report.page import fidelity_section
 from jaxfid.report.results import Results
 from jaxfid.report.text import shortened
 from jaxfid.study.fidelity import COLUMNS
@@ -77,17 +77,9 @@ def reserve_sweep(out: OutputFolder) -> None:
 
 
 def write_sweep(out: OutputFolder, jobs: Sequence[SweepJob]) -> None:
-    out.write_table(TABLE, _all_lines(jobs))
-    grids = _across_jobs(jobs, out.path)
-    page = rendered(
-        "sweep.html",
-        jobs=jobs,
-        scope=scope(jobs),
-        grids=grids,
-        key=fidelity_key(grids),
-        listing=_listing(jobs, out.path),
-    )
-    out.write(PAGE, page.encode())
+    out.write(TABLE, _all_lines(jobs))
+    parts = {"fidelity": _across_jobs(jobs, out.path), "listing": _listing(jobs, out.path)}
+    out.write(PAGE, rendered("sweep.html", jobs=jobs, scope=scope(jobs), **parts).encode())
 
 
 def scope(jobs: Sequence[SweepJob]) -> str:
@@ -119,11 +111,11 @@ def _all_lines(jobs: Sequence[SweepJob]) -> pd.DataFrame:
     return table.astype(dict.fromkeys(_COUNTS, "Int64"))
 
 
-def _across_jobs(jobs: Sequence[SweepJob], folder: Path) -> list[Grid]:
+def _across_jobs(jobs: Sequence[SweepJob], folder: Path) -> Section | None:
     """The paper's table: a column for each task of each job, with a task's columns side by side."""
     tables = [job.results.medians.assign(job=at) for at, job in enumerate(jobs) if job.results]
     if not (tables := [table for table in tables if len(table)]):
-        return []
+        return None
     table = pd.concat(tables, ignore_index=True)
     table = table.sort_values("task", key=lambda tasks: tasks.factorize()[0], kind="stable")
     columns = table[["task", "unit", "job"]].drop_duplicates()
@@ -138,8 +130,10 @@ def _across_jobs(jobs: Sequence[SweepJob], folder: Path) -> list[Grid]:
         links.append(replace(_link(job, folder), aside="incomplete" if job.problem else ""))
     # Each column passes for a task of its own, and takes its real heading afterwards.
     table["task"] = table["job"].astype(str) + " " + table["task"]
-    grids = fidelity_grids(Opening(table, pd.DataFrame(), pd.DataFrame()))
-    return [replace(grid, headings=headings, lines=[*grid.lines, links]) for grid in grids]
+    section = fidelity_section(Opening(table, pd.DataFrame(), pd.DataFrame()))
+    grids = [replace(grid, headings=headings, lines=[*grid.lines, links]) for grid in section.grids]
+    key = f"{section.key} A job that measured no fidelity has no column."
+    return replace(section, grids=grids, key=key)
 
 
 def _listing(jobs: Sequence[SweepJob], folder: Path) -> Grid:

@@ -1,6 +1,5 @@
 """Numbers, lists and users' text in any script, made readable in a terminal, a page or a plot."""
 
-import base64
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -10,16 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anyascii import anyascii
-from markupsafe import Markup, escape
 
-from jaxfid.core.digits import share, with_interval, written
-from jaxfid.core.errors import listed, visible
+from jaxfid.core.digits import written
+from jaxfid.core.errors import listed
 from jaxfid.study.names import escaped
 
 MISSING = "–"
-_QUOTED = 50
 _LETTERS = r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]+"
-_RIGHT_TO_LEFT = re.compile(rf"{_LETTERS}(?:[ \u200c\u200d]{_LETTERS})*")
+RIGHT_TO_LEFT = re.compile(rf"{_LETTERS}(?:[ \u200c\u200d]{_LETTERS})*")
 
 
 def known(value: Any) -> bool:
@@ -42,15 +39,6 @@ def fidelity(value: Any, least: int = 2, sign: str = "") -> str:
     return MISSING if pd.isna(value) else written(value, least, sign)
 
 
-def percentage(value: Any) -> str:
-    return MISSING if pd.isna(value) else share(value)
-
-
-def against(value: float, bar: float) -> str:
-    """With the digits that tell it from the bar."""
-    return with_interval(value, None, None, bar=bar)[0]
-
-
 def joined(items: Sequence[str]) -> str:
     if 1 < len(items) <= 4:
         return f"{', '.join(items[:-1])} and {items[-1]}"
@@ -63,22 +51,12 @@ def with_verb(subjects: Sequence[str], singular: str, plural: str) -> str:
 
 def quoted(text: str) -> str:
     """A user's text, on one line and short."""
-    text = " ".join(text.split())
-    return f"“{text}”" if len(text) <= _QUOTED else f"“{text[:_QUOTED]}…”"
+    return f"“{shortened(text, 51)}”"
 
 
 def shortened(text: str, most: int = 60) -> str:
     text = " ".join(text.split())
     return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def data_url(png: bytes) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
-
-
-def as_html(text: str) -> Markup:
-    """Words that run from right to left are set apart, or they would swap the figures near them."""
-    return Markup(_RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", str(escape(visible(text)))))
 
 
 def drawable(texts: Iterable[str]) -> dict[str, str]:
@@ -102,6 +80,6 @@ def _drawn(character: str) -> str:
 
     # Not every version of matplotlib can set text from right to left.
     has_glyph = get_font(findfont(FontProperties())).get_char_index(ord(character))
-    if has_glyph and not _RIGHT_TO_LEFT.match(character):
+    if has_glyph and not RIGHT_TO_LEFT.match(character):
         return character
     return anyascii(character) or ascii(character)[1:-1]

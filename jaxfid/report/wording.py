@@ -3,8 +3,8 @@
 It opens with a `Recommendation` and its `Figure`s. Whatever limits an outcome is a `Note`.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import copysign
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from jaxfid.auditing.levels import SUBSETS_A_SEGMENT, Candidate, Gap, Level
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.core import Note
 from jaxfid.core.digits import share, with_interval, written
-from jaxfid.report.grids import Grid, estimate, make_grid, percent
+from jaxfid.report.grids import Cell, Grid, estimate, make_grid, percent
 from jaxfid.report.sections import Sections, grouping_name
-from jaxfid.report.text import against, joined, known, number, quoted, with_verb
+from jaxfid.report.text import fidelity, joined, known, number, quoted, with_verb
 from jaxfid.signals.outputs import PRED, is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.stats.shares import Estimate
@@ -54,6 +54,10 @@ _GAPS = {
     Gap.ONLY_FIXED_TEXT: "all of the edited text is fixed text, which many rows share",
     Gap.CONSTANT: "it is constant: no prompt or edit changes its value",
 }
+_SIDE_FIGURES = (
+    *("Rank", "r", "Shuffled floor", "Baseline", "On fixed text"),
+    *("Ceiling", "With gaps filled", "Label probability"),
+)
 _ASK_DIRECTLY = "ask {target} directly, with command=explain"
 #: What would settle an outcome that these leave open.
 _REMEDIES = {
@@ -224,7 +228,9 @@ class AuditView:
 
     @property
     def grids(self) -> list[Grid]:
-        return [level.grid for level in self.levels.values() if level.level.measured]
+        """Of the figures that decide, few enough for a paper's page."""
+        views = (view for view in self.levels.values() if view.level.measured)
+        return [view.grid.without(*_SIDE_FIGURES) for view in views]
 
     @property
     def outcome(self) -> str:
@@ -237,7 +243,7 @@ class LevelView:
         self.level, self._verdict, self._names = level, verdict, study.names
         self._target, self._study, unit = study.names[verdict.target], study, study.objective.unit
         self.question = _QUESTIONS[level.name].format(self._target)
-        self.compared = f"{unit} against {unit}" if level.metric == PRED else level.metric.title
+        self._compared = f"{unit} against {unit}" if level.metric == PRED else level.metric.title
         # That of a target that gives only text must not be taken for the paper's.
         self.statistic = "sampled fidelity" if is_sampled(level.metric) else "fidelity"
 
@@ -251,7 +257,8 @@ class LevelView:
         if len(passed) > 3:
             return f"{claim}, {len(passed)} of the {len(measured)} {kind} qualify."
         if passed:
-            return f"{claim}, {with_verb(self._named(passed), 'qualifies', 'qualify')}."
+            names = [self._names[candidate.name] for candidate in passed]
+            return f"{claim}, {with_verb(names, 'qualifies', 'qualify')}."
         if level.with_outcome("undecided"):
             return f"{claim}, none qualifies yet: these prompts do not settle it."
         return f"{claim}, none qualifies."
@@ -310,14 +317,12 @@ class LevelView:
         if same.prompts:
             needs = "it is constant" if constant else f"needs {share(label_bar)}"
             yield _share("Same label", same, needs)
+        gaps = ""
         if candidate.bounded and candidate.bounded.measured:
-            filled = f"fidelity {against(candidate.bounded.value, bar)} with gaps filled"
-            yield Figure("Coverage", share(candidate.coverage), "", filled)
+            gaps = f"fidelity {estimate(candidate.bounded.value, bar=bar)} with gaps filled"
         elif candidate.known < candidate.coverage:
-            seen = f"{share(candidate.known)} of what decides is known"
-            yield Figure("Coverage", share(candidate.coverage), "", seen)
-        else:
-            yield Figure("Coverage", share(candidate.coverage), "", "")
+            gaps = f"{share(candidate.known)} of what decides is known"
+        yield Figure("Coverage", share(candidate.coverage), "", gaps)
 
     def why_not(self, candidate: Candidate) -> Note | None:
         """Of one that was measured; None if it qualifies."""
@@ -401,23 +406,38 @@ class LevelView:
 
     @property
     def grid(self) -> Grid:
-        """The figures that decide, few enough for a paper's page."""
-        heading = f"{self.statistic.capitalize()} [95% interval]"
-        lines = (
-            {
-                "Candidate": self._names[candidate.name],
-                "Outcome": candidate.outcome + (", inverted" if candidate.inverted else ""),
-                heading: estimate(candidate.value, candidate.lo, candidate.hi),
-                "Beyond the baseline": estimate(candidate.beyond.value),
-                "Same top": percent(candidate.top.top1.value),
-                "Same top with no model": percent(candidate.top.top1_baseline),
-                "Coverage": percent(candidate.coverage),
-                "Same label": percent(candidate.labels.same.value),
-                "n": number(candidate.n, ","),
-            }
-            for candidate in self.level.measured
-        )
-        return make_grid(f"{self.level.name.capitalize()}, for {self._target}", lines, texts=2)
+        """Every figure of every candidate that was measured."""
+        level, lines = self.level, []
+        for candidate in level.measured:
+            outcome = candidate.outcome + (", inverted" if candidate.inverted else "")
+            interval, bounded = (candidate.value, candidate.lo, candidate.hi), candidate.bounded
+            figure = estimate(*interval, bar=level.bar)
+            same_label = candidate.labels.same.value if level.metric.per_prompt else None
+            lines.append(
+                {
+                    "Candidate": self._names[candidate.name],
+                    "Outcome": Cell(outcome, candidate.held_back or "", candidate.outcome),
+                    "Rank": number(candidate.rank, "d"),
+                    f"{self.statistic.capitalize()} [95% interval]": replace(
+                        figure, tone=candidate.outcome, gauge=(*interval, level.bar)
+                    ),
+                    "r": fidelity(candidate.r, sign="+"),
+                    "n": number(candidate.n, ","),
+                    "Same label": percent(same_label),
+                    "Same top": percent(candidate.top.top1.value),
+                    "Same top with no model": percent(candidate.top.top1_baseline),
+                    "Shuffled floor": number(candidate.shuffled),
+                    "Baseline": fidelity(candidate.floor.baseline),
+                    "Beyond the baseline": fidelity(candidate.beyond.value),
+                    "On fixed text": fidelity(candidate.fixed.value),
+                    "Ceiling": fidelity(level.ceiling),
+                    "Coverage": percent(candidate.coverage),
+                    "With gaps filled": fidelity(bounded.value if bounded else None),
+                    "Label probability": percent(candidate.label_mass),
+                }
+            )
+        title = f"{level.name.capitalize()}, for {self._target}: {self._compared}"
+        return make_grid(f"{title}, with a bar of {level.bar:g}", lines, texts=2)
 
     def weakest_group(self, candidate: Candidate) -> Iterator[Note]:
         """Where a candidate that qualifies as a whole fails."""
@@ -443,12 +463,9 @@ class LevelView:
         else:
             yield Note("weak_group", f"{where}, the {self.statistic} of {name} drops from {drop}.")
 
-    def _named(self, candidates: Iterable[Candidate]) -> list[str]:
-        return [self._names[candidate.name] for candidate in candidates]
 
-
-def _fidelity(title: str, fidelity: Estimate, bar: float) -> Figure:
-    value, lo, hi = with_interval(*fidelity[:3], bar=bar)
+def _fidelity(title: str, figure: Estimate, bar: float) -> Figure:
+    value, lo, hi = with_interval(*figure[:3], bar=bar)
     return Figure(title, value, f"{lo} to {hi}" if lo else "", f"needs {bar:g}")
 
 

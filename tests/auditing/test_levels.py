@@ -395,7 +395,7 @@ def test_the_ceiling_is_what_a_noiseless_copy_reaches(audit, monkeypatch, tmp_pa
     assert line["self_agreement"] == pytest.approx(line["ceiling"] ** 2)
     assert "noisy_target" in codes(result)
     assert (tmp_path / "out" / "figures" / "self_agreement.csv").exists()
-    assert "<th>Ceiling" in (tmp_path / "out" / "report.html").read_text()
+    assert "<span>Ceiling" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_an_audit_of_the_released_gpt_4o(cli, published_dir):

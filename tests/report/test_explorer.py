@@ -12,7 +12,7 @@ from support.readers import Reader, results_of
 from support.studies import invented
 
 import jaxfid
-from jaxfid.report.explorer import explorer_html, make_explorer
+from jaxfid.report.explorer import explorer_html
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.results import Results
 
@@ -375,8 +375,8 @@ def test_one_model_shows_the_sources_of_each_sentence_of_its_response(sources):
 @pytest.fixture
 def large(browser, tmp_path):
     comparison = invented(models=12, prompts=3270, each=5)
-    explorer = make_explorer(Results(comparison, [], None), "sentence")
-    (tmp_path / "explore.html").write_text(explorer_html(explorer, {}), encoding="utf-8")
+    page = explorer_html(Results(comparison, [], None), "sentence", {})
+    (tmp_path / "explore.html").write_text(page, encoding="utf-8")
     yield from visit(browser, tmp_path / "explore.html")
 
 

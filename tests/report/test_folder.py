@@ -167,7 +167,7 @@ def test_only_the_leader_writes(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "is_leader", lambda: False)
     out = folder.output_folder(tmp_path / "out")
     out.reserve(["a.csv"])
-    out.write_table("a.csv", pd.DataFrame({"a": [1]}))
+    out.write("a.csv", pd.DataFrame({"a": [1]}))
     out.remove(lambda name: True)
     assert not out.path.exists()
 

@@ -15,9 +15,9 @@ import jaxfid
 from jaxfid.config.settings import Settings
 from jaxfid.paper.analyses import chosen
 from jaxfid.paper.analyses.base import Finding
-from jaxfid.report.examples import painted
 from jaxfid.report.files import write_results
 from jaxfid.report.folder import OutputFolder
+from jaxfid.report.painting import painted
 from jaxfid.run import analyse
 
 MARKUP = '"><img src=x onerror=alert(1)><script>alert(2)<\\script>{{ 7*7 }}'
@@ -176,17 +176,14 @@ def test_a_target_of_text_alone_is_never_shown_with_log_odds(tmp_path):
 
 
 def test_painting_keeps_the_text_and_shows_the_sign():
-    spans = pd.DataFrame({"start": [0, 3, 6], "end": [2, 5, 8], "attribution": [2, -1, np.nan]})
-    page = str(painted("ab <d ef!", spans, 2))
+    page = str(painted(["", "ab", " ", "<d", " ", "ef", "!"], np.array([2, -1, np.nan]), 2))
     assert re.sub("<[^>]+>", "", page) == "ab &lt;d ef!"
     assert re.findall(r'title="([^"]+)"', page) == ["+2.000", "-1.000", "not measured"]
     assert page.count("underline") == 1
 
 
-@pytest.mark.slow
 def test_a_long_prompt_is_cut_around_its_strongest_segment():
-    spans = pd.DataFrame({"start": [0, 50_000], "end": [5, 50_004], "attribution": [1, -3]})
-    page = str(painted("x" * 50_000 + "HERE" + "x" * 50_000, spans, 3))
+    page = str(painted(["", "x" * 5, "x" * 49_995, "HERE", "x" * 50_000], np.array([1, -3]), 3))
     assert "HERE" in page
     assert "47,000 more characters" in page
     assert len(page) < 7000

@@ -62,7 +62,7 @@ def test_the_page_shows_names_whole_and_controls_as_escapes(audited):
     result, page = audited
     assert not re.search("[\0\x1b\u202e]", page + result.summary)
     assert r"x\x00\x1b[2J\u202e" in page and r"Odd\x00\u202e text" in page
-    assert '<td class="text name">通义: a/b<' in page and "通义: a/b as TongYi: a/b" in page
+    assert '<td class="text">通义: a/b\n' in page and "通义: a/b as TongYi: a/b" in page
     assert "<title>Is another model a faithful surrogate for هدف?</title>" in page
     assert page.count("מודל") == page.count("<bdi>מודל</bdi>") > 0
 
@@ -70,7 +70,7 @@ def test_the_page_shows_names_whole_and_controls_as_escapes(audited):
 def test_near_copies_are_told_apart(audited):
     result, page = audited
     close, closer = sorted(result.verdict.query("level == 'prediction'")["value"].head(2))
-    assert f"<td>{close:.4f}" in page or f"<td>{close:.5f}" in page
+    assert f"</svg>{close:.4f}" in page or f"</svg>{close:.5f}" in page
     said = re.search(r"fidelity of (\S+) \(95% interval (\S+) to (\S+)\)", result.summary)
     value, lo, hi = map(float, said.groups())
     assert lo < value < hi < 1

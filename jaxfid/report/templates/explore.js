@@ -250,7 +250,7 @@ function sentenceButtons(at) {
   ];
 }
 
-// The colours are those of examples.py.
+// The colours are those of painting.py.
 function paint(node, model, view, number) {
   const value = view.values(model)[number] ?? null;
   node.title = value === null ? "not measured" : signed(value, 3);

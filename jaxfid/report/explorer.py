@@ -56,7 +56,7 @@ def _model(side: Side, entries: Sequence[Entry]) -> dict[str, Any]:
     """Each list has an item for every prompt."""
     # Enough to paint with, however small a model's attributions are.
     digits = max(3, 2 - int(np.floor(np.log10(side.scale)))) if side.scale else 3
-    tops = _by_prompt(side.is_top, entries)
+    tops = _by_prompt(side.is_top.astype(float), entries)
     model = {
         "name": side.name,
         "scale": side.scale,
@@ -71,7 +71,9 @@ def _model(side: Side, entries: Sequence[Entry]) -> dict[str, Any]:
     return model
 
 
-def _by_prompt(values: np.ndarray, entries: Sequence[Entry], digits: int = 3) -> list[list[Any]]:
+def _by_prompt(
+    values: Float[np.ndarray, " segments"], entries: Sequence[Entry], digits: int = 3
+) -> list[list[Any]]:
     rounded = _values(values, digits)
     return [[rounded[segment] for segment in entry.segments] for entry in entries]
 

@@ -183,7 +183,7 @@ def test_painting_keeps_the_text_and_shows_the_sign():
 
 
 def test_a_long_prompt_is_cut_around_its_strongest_segment():
-    page = str(painted(["", "x" * 5, "x" * 49_995, "HERE", "x" * 50_000], np.array([1, -3]), 3))
+    page = str(painted(["", "x" * 5, "x" * 49_995, "HERE", "x" * 50_000], np.array([1.0, -3]), 3))
     assert "HERE" in page
     assert "47,000 more characters" in page
     assert len(page) < 7000

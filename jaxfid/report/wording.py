@@ -4,20 +4,21 @@ It opens with a `Recommendation` and its `Figure`s. Whatever limits an outcome i
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import copysign
 from typing import NamedTuple
 
 from jaxfid.auditing.breakdown import THIRDS
 from jaxfid.auditing.decision import FEWEST_TO_QUALIFY
-from jaxfid.auditing.levels import SUBSETS_A_SEGMENT, Candidate, Gap, Level
+from jaxfid.auditing.levels import SUBSETS_A_SEGMENT, Candidate, Level
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.core import Note
 from jaxfid.core.digits import share, with_interval, written
-from jaxfid.report.grids import Cell, Grid, estimate, make_grid, percent
+from jaxfid.report.columns import cells, reason_for, swapped_labels
+from jaxfid.report.grids import Cell, Grid, estimate, make_grid
 from jaxfid.report.sections import Sections, grouping_name
-from jaxfid.report.text import fidelity, joined, known, number, quoted, with_verb
+from jaxfid.report.text import joined, known, quoted, with_verb
 from jaxfid.signals.outputs import PRED, is_sampled
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.stats.shares import Estimate
@@ -46,18 +47,6 @@ _UNMET = {
     "fails": "every measured candidate fails",
     "not measured": "it was not measured",
 }
-_GAPS = {
-    Gap.NO_EDITS: "no part of the prompts was edited (ablation.unit=none)",
-    Gap.ONLY_TEXT: "the target gives only text, and no attributions",
-    Gap.NO_INTERNALS: "only the outputs can be seen, and no internals",
-    Gap.SYSTEM_ONLY: "the released run edited only the system prompt",
-    Gap.ONLY_FIXED_TEXT: "all of the edited text is fixed text, which many rows share",
-    Gap.CONSTANT: "it is constant: no prompt or edit changes its value",
-}
-_SIDE_FIGURES = (
-    *("Rank", "r", "Shuffled floor", "Baseline", "On fixed text"),
-    *("Ceiling", "With gaps filled", "Label probability"),
-)
 _ASK_DIRECTLY = "ask {target} directly, with command=explain"
 #: What would settle an outcome that these leave open.
 _REMEDIES = {
@@ -65,7 +54,8 @@ _REMEDIES = {
     "silent prompts": "Use its log-probabilities, or rows on which it is less sure",
     "few subsets": f"Raise ablation.subsets to {SUBSETS_A_SEGMENT} for each segment of the longest "
     "prompt, or use ablation.method=leave_one_out",
-    "baseline": "Use rows that differ more, or a finer ablation.unit",
+    "recurring text": "Add rows with text of their own",
+    "one segment": "Cut the text finer, as with ablation.unit=word, or use longer rows",
 }
 
 
@@ -98,15 +88,6 @@ class Figure(NamedTuple):
         interval = self.interval and f"95% interval {self.interval}"
         beside = "; ".join(filter(None, (interval, self.beside)))
         return f"{self.title}: {self.value}" + (f" ({beside})." if beside else ".")
-
-
-def reason_for(candidate: Candidate) -> str | None:
-    """Why it was not measured."""
-    return _GAPS[candidate.reason] if isinstance(candidate.reason, Gap) else candidate.reason
-
-
-def swapped_labels(candidate: Candidate) -> str | None:
-    return joined([" with ".join(map(quoted, group)) for group in candidate.swapped]) or None
 
 
 class AuditView:
@@ -149,6 +130,8 @@ class AuditView:
                 why = Note(why.code, f"For attribution, {failed} For prediction, {why}")
             return Recommendation(None, None, headline, nearest, why, view.next_step(leader))
         headline = _USES[level.name].format(candidate=self.leader, target=self.target)
+        scope = f"This holds for prompts like these, and for this version of {self.target}."
+        caution = next(view.weakest_group(leader), Note("scope", scope, "info"))
         step: str | None = None
         answers = self.verdict.levels["prediction"].candidate(leader.name)
         if leader is not answers:
@@ -157,10 +140,11 @@ class AuditView:
         elif others := edits.level.measured:
             headline += ", but not to explain it"
             if edits.level.outcome != "qualifies":
-                step = edits.next_step((edits.level.with_outcome("undecided") or others)[0])
+                hopeful = (edits.level.with_outcome("undecided") or others)[0]
+                step = edits.next_step(hopeful)
+                if hopeful.held_back == "one segment" and (why := edits.why_not(hopeful)):
+                    caution = Note(why.code, f"For attribution, {why}")
         headline += "." if leader.open_weights else ". Its weights are not known to be open."
-        scope = f"This holds for prompts like these, and for this version of {self.target}."
-        caution = next(view.weakest_group(leader), Note("scope", scope, "info"))
         how_often = self.sections.how_often(leader)
         return Recommendation(leader.name, level.name, headline, how_often, caution, step)
 
@@ -228,9 +212,7 @@ class AuditView:
 
     @property
     def grids(self) -> list[Grid]:
-        """Of the figures that decide, few enough for a paper's page."""
-        views = (view for view in self.levels.values() if view.level.measured)
-        return [view.grid.without(*_SIDE_FIGURES) for view in views]
+        return [view.grid(deciding=True) for view in self.levels.values() if view.level.measured]
 
     @property
     def outcome(self) -> str:
@@ -337,6 +319,11 @@ class LevelView:
 
     def _cause(self, candidate: Candidate) -> tuple[str, str]:
         target, labels = self._target, candidate.labels
+        if candidate.held_back == "one segment":
+            return "one_segment", (
+                "most prompts have only one segment that varies, so they cannot show which text "
+                f"drives {target}"
+            )
         if candidate.prompts < FEWEST_PROMPTS or candidate.held_back == "few prompts":
             return "few_prompts", (
                 f"a verdict needs {FEWEST_PROMPTS} distinct, usable prompts, and a yes needs "
@@ -358,6 +345,11 @@ class LevelView:
                     f"it has only {written(candidate.beyond.value)} beyond the baseline, which "
                     f"needs no ablation; these prompts must show it above {self.level.bar / 2:g}"
                 )
+            case "recurring text" if not known(candidate.unshared.value):
+                why = "all of the edited text recurs in other rows"
+            case "recurring text":
+                why = f"it has {written(candidate.unshared.value)} without the text that recurs in "
+                why += "other rows, and is not shown to be above the bar there"
             case "top segment":
                 why = "it finds the top segment less often than a rule with no model"
             case "same label":
@@ -390,9 +382,9 @@ class LevelView:
             remedy += " (only the new ones are scored)"
         elif self.level.ceiling < self.level.bar:
             remedy = f"Set a bar below {written(self.level.ceiling)}"
-        elif candidate.outcome == "undecided" and not known(candidate.beyond.value):
-            remedy = _REMEDIES["baseline"]
-        elif candidate.outcome == "undecided" and candidate.held_back != "baseline":
+        elif candidate.outcome == "undecided":
+            if not known(candidate.beyond.value):
+                remedy = "Use rows that differ more, or a finer ablation.unit"
             remedy = _REMEDIES.get(candidate.held_back or "", remedy)
         return f"{remedy}; or {directly}."
 
@@ -404,36 +396,21 @@ class LevelView:
             by_reason.setdefault(reason_for(candidate), []).append(self._names[candidate.name])
         return by_reason
 
-    @property
-    def grid(self) -> Grid:
-        """Every figure of every candidate that was measured."""
+    def grid(self, deciding: bool = False) -> Grid:
+        """The measured candidates' figures: all, or the `deciding`, which fit a paper's page."""
         level, lines = self.level, []
         for candidate in level.measured:
             outcome = candidate.outcome + (", inverted" if candidate.inverted else "")
-            interval, bounded = (candidate.value, candidate.lo, candidate.hi), candidate.bounded
-            figure = estimate(*interval, bar=level.bar)
-            same_label = candidate.labels.same.value if level.metric.per_prompt else None
+            gauge = candidate.value, candidate.lo, candidate.hi, level.bar
+            figure = estimate(*gauge[:3], bar=level.bar)
             lines.append(
                 {
                     "Candidate": self._names[candidate.name],
                     "Outcome": Cell(outcome, candidate.held_back or "", candidate.outcome),
-                    "Rank": number(candidate.rank, "d"),
-                    f"{self.statistic.capitalize()} [95% interval]": replace(
-                        figure, tone=candidate.outcome, gauge=(*interval, level.bar)
+                    f"{self.statistic.capitalize()} [95% interval]": Cell(
+                        figure.text, figure.aside, candidate.outcome, gauge=gauge
                     ),
-                    "r": fidelity(candidate.r, sign="+"),
-                    "n": number(candidate.n, ","),
-                    "Same label": percent(same_label),
-                    "Same top": percent(candidate.top.top1.value),
-                    "Same top with no model": percent(candidate.top.top1_baseline),
-                    "Shuffled floor": number(candidate.shuffled),
-                    "Baseline": fidelity(candidate.floor.baseline),
-                    "Beyond the baseline": fidelity(candidate.beyond.value),
-                    "On fixed text": fidelity(candidate.fixed.value),
-                    "Ceiling": fidelity(level.ceiling),
-                    "Coverage": percent(candidate.coverage),
-                    "With gaps filled": fidelity(bounded.value if bounded else None),
-                    "Label probability": percent(candidate.label_mass),
+                    **cells(candidate, level, deciding),
                 }
             )
         title = f"{level.name.capitalize()}, for {self._target}: {self._compared}"

@@ -31,7 +31,7 @@ segments.parquet:
   field, item, block: The column that it came from, its place in a list, and the document, heading or tool that holds it.
   attribution, attribution_bounded: "`log_odds` with the segment minus that without. Under `subsets` it is fitted, and under `search` it is null unless the segment was deleted alone."
   effect, effect_low, effect_high: An event's probability with the segment minus that without, and its 95% interval.
-  explained, change_<label>: With three or more labels, the one that `attribution` is of, and the fall in each label's log-probability.
+  explained, change_<label>: With three or more labels, the one that `attribution` or `sampled_change` is of, and the fall in each label's log-probability.
   count_<label>, unlabelled, sampled_change: The counts of sampled replies without the segment, and the fall in `sampled_answer`.
   delta_norm, alignment: How far the final residual moves, and the cosine of that move with the labels' direction.
   attention_mean, attention_max, attention_rollout: The attention that its tokens get.

@@ -8,7 +8,7 @@ from jaxfid.models.loading import read_weights, write_orbax
 from jaxfid.report.folder import OutputFolder
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.study.names import file_names
+from jaxfid.study.study import file_names
 from jaxfid.study.workspace import Workspace
 
 

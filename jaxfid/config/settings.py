@@ -14,7 +14,7 @@ from jaxfid.config.limits import TOKENS, Between, OneOf, Section, Seed, Share
 from jaxfid.config.model import DTYPES
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError
-from jaxfid.core.objective import READOUTS, Objective, make_objective
+from jaxfid.core.objective import OBJECTIVES, Objective, make_objective
 from jaxfid.core.readout import Event, compiled
 
 
@@ -55,7 +55,7 @@ class TaskSettings(Section):
     #: What is explained. `labels` compares every pair of labels, and `first_two` only those.
     #: `choice` sets the chosen label against the rest, `expected` is the mean of numeric labels,
     #: and `last_word` scores the text's last word.
-    readout: Annotated[str, OneOf(READOUTS)] = "labels"
+    readout: Annotated[str, OneOf(OBJECTIVES)] = "labels"
     #: The column of true answers.
     answer: str | None = None
     #: How that column writes each label, in the labels' order, such as `[1,0]`.

@@ -1,6 +1,8 @@
 """What a run measures: how the labels' log-probabilities become one value for each variant.
 
-A new `task.readout` is one subclass of `Objective`, with a name, a unit and a `value`.
+A `Readout` says what is read from a model and stored; an `Objective` says what is made of that, so
+changing it scores nothing again. `task.readout` names one. A new one is a subclass with a name, a
+unit and a `value`.
 """
 
 import math
@@ -13,8 +15,8 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.core.conversation import Conversation
 from jaxfid.core.errors import JaxfidError, listed
+from jaxfid.core.internals import Quantity
 from jaxfid.core.readout import EVENT_LABELS, Event, Readout, label_totals, log_odds_of
-from jaxfid.core.tracing import Quantity
 
 #: Each label's log-probability; NaN for one that was not listed.
 Totals = Float[np.ndarray, "rows labels"]
@@ -24,7 +26,7 @@ PerRow = Float[np.ndarray, " rows"]
 PerPrompt = Float[np.ndarray, " prompts"]
 
 #: By the name that `task.readout` takes.
-READOUTS: dict[str, type["Objective"]] = {}
+OBJECTIVES: dict[str, type["Objective"]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,8 @@ class Objective:
     name: ClassVar[str]
     #: What its values are called.
     unit: ClassVar[str]
+    #: What its gradients and patches are stored under: its name, unless its value is the log-odds.
+    quantity: ClassVar[str] = Readout.quantity
     #: What drives the values of every model alike, and is taken out before they are compared.
     control: ClassVar[Literal["length", "chosen label"] | None] = None
     #: Whether it can be had from counts of sampled replies; and of each row's own options.
@@ -62,7 +66,9 @@ class Objective:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "name" in vars(cls):
-            READOUTS[cls.name] = cls
+            OBJECTIVES[cls.name] = cls
+            if cls.value is not _LogOdds.value:
+                cls.quantity = cls.name
 
     def value(self, totals: Totals, owners: Owners) -> PerRow:
         """NaN where it is not known."""
@@ -84,11 +90,6 @@ class Objective:
     @property
     def kind(self) -> str:
         """What pages tell objectives apart by."""
-        return self.name
-
-    @property
-    def quantity(self) -> str:
-        """What its gradients and patches are stored under."""
         return self.name
 
     @property
@@ -162,14 +163,18 @@ class Objective:
         return np.where(offered, totals - totals.mean(1, keepdims=True, where=offered), 0)
 
 
-class Labels(Objective):
+class _LogOdds(Objective):
+    """A given text stands in the place of the labels, and its log-probability stands alone."""
+
+    def value(self, totals: Totals, owners: Owners) -> PerRow:
+        return log_odds_of(totals)
+
+
+class Labels(_LogOdds):
     """The first label against the second. More than two are compared in all their pairs."""
 
     name, unit = "labels", "log-odds"
     takes_counts = takes_options = True
-
-    def value(self, totals: Totals, owners: Owners) -> PerRow:
-        return log_odds_of(totals)
 
     @property
     def sides(self) -> str:
@@ -180,10 +185,6 @@ class Labels(Objective):
     @property
     def kind(self) -> str:
         return "options" if self.options else "labels"
-
-    @property
-    def quantity(self) -> str:
-        return Readout.quantity
 
     @property
     def pairwise(self) -> bool:
@@ -205,10 +206,7 @@ class FirstTwo(Labels):
     """The first label against the second, however many there are."""
 
     name, counted_labels = "first_two", 2
-
-    @property
-    def pairwise(self) -> bool:
-        return False
+    pairwise = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,6 +214,7 @@ class Occurrence(Labels):
     """Whether the reply does something, against every other reply. `task.event` chooses it."""
 
     takes_options = False
+    has_direction: ClassVar[bool] = False
 
     event: Event = field(kw_only=True)
 
@@ -223,16 +222,13 @@ class Occurrence(Labels):
     def sides(self) -> str:
         return f"a reply that {self.event.kind} “{self.event.argument}” over any other"
 
-    @property
-    def has_direction(self) -> bool:
-        return False
-
 
 class Choice(Objective):
     """The label that one model chose on the unedited prompt, against the rest."""
 
     name, unit, control = "choice", "log-odds", "chosen label"
-    takes_counts = takes_options = skips_unlisted = True
+    sides = "the chosen label against the rest"
+    takes_counts = takes_options = skips_unlisted = explains_choice = True
     traceable = False
 
     def value(self, totals: Totals, owners: Owners) -> PerRow:
@@ -240,14 +236,6 @@ class Choice(Objective):
         chosen, rest = (np.where(side, totals, np.nan) for side in (is_chosen, ~is_chosen))
         log_odds = label_totals(chosen) - label_totals(rest)
         return np.where(self.may_hide_best(totals, owners), np.nan, log_odds)
-
-    @property
-    def sides(self) -> str:
-        return "the chosen label against the rest"
-
-    @property
-    def explains_choice(self) -> bool:
-        return True
 
     def with_unsettled(self, totals: Totals, unsettled: PerRow, owners: Owners) -> Totals:
         """The rest needs only its sum, so any one of its missing labels takes what was left."""
@@ -293,29 +281,9 @@ class Expected(Objective):
         return np.where((~negligible & np.isnan(totals).any(1))[:, None], np.nan, totals)
 
 
-class _Completion(Objective):
-    """The log-probability of a given text, which stands in the place of the labels."""
-
-    unit = "log-probability"
-
-    def value(self, totals: Totals, owners: Owners) -> PerRow:
-        return totals[:, 0]
-
-    @property
-    def quantity(self) -> str:
-        return Readout.quantity
-
-
-class LastWord(_Completion):
-    name = "last_word"
-
-    @property
-    def meaning(self) -> str:
-        return "the last word’s log-probability"
-
-    @property
-    def has_direction(self) -> bool:
-        return True
+class LastWord(_LogOdds):
+    name, unit, meaning = "last_word", "log-probability", "the last word’s log-probability"
+    has_direction = True
 
     def confidence(
         self, totals: Totals, values: PerRow, prompts: Sequence[Conversation | None]
@@ -323,18 +291,11 @@ class LastWord(_Completion):
         return values
 
 
-class Response(_Completion):
+class Response(_LogOdds):
     """It has no name, since `task.response` chooses it."""
 
+    kind, unit, meaning = "response", "log-probability", "the response’s log-probability"
     control, by_sentence = "length", True
-
-    @property
-    def meaning(self) -> str:
-        return "the response’s log-probability"
-
-    @property
-    def kind(self) -> str:
-        return "response"
 
     def confidence(
         self, totals: Totals, values: PerRow, prompts: Sequence[Conversation | None]
@@ -349,16 +310,12 @@ def make_objective(
     """From the task's settings of those names."""
     if event:
         return Occurrence(EVENT_LABELS, event=Event.parse(event))
-    return Response() if response else READOUTS[readout](tuple(labels), options)
-
-
-def traced_objective(readout: Readout) -> Objective:
-    """The one that a scorer's gradients and patches are of."""
-    return READOUTS.get(readout.quantity, Labels)(readout.labels)
+    return Response() if response else OBJECTIVES[readout](tuple(labels), options)
 
 
 def traced_quantity(readout: Readout) -> Quantity:
-    objective = traced_objective(readout)
+    """What a scorer's gradients and patches are of."""
+    objective = OBJECTIVES.get(readout.quantity, Labels)(readout.labels)
     return lambda totals: objective.value(totals, np.zeros(len(totals), int))
 
 

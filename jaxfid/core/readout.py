@@ -98,15 +98,15 @@ class Readout:
             ]
             for stem in self.stems or self.labels
         ]
-        owners = Counter(text for own in candidates for text in set(own))
+        owners = Counter(text for texts in candidates for text in set(texts))
         return [
             [
                 text
-                if slot == 0 or (self.variants and owners[text] == 1 and text not in own[:slot])
+                if slot == 0 or (self.variants and owners[text] == 1 and text not in texts[:slot])
                 else None
-                for slot, text in enumerate(own)
+                for slot, text in enumerate(texts)
             ]
-            for own in candidates
+            for texts in candidates
         ]
 
     @property

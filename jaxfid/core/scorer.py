@@ -1,6 +1,6 @@
 """What a scorer is given, what it gives back, and what more it may be able to do."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -10,10 +10,9 @@ from numpy.typing import ArrayLike
 
 from jaxfid.core.conversation import Conversation
 from jaxfid.core.errors import JaxfidError
-from jaxfid.core.internals import Internals
+from jaxfid.core.internals import Internals, Quantity, Tracer
 from jaxfid.core.notes import Note, as_note
 from jaxfid.core.readout import Extra, Readout
-from jaxfid.core.tracing import Quantity, Tracer
 from jaxfid.core.variant import Variant, variant_edits
 
 #: A variant that "failed" may well work later, so the next run scores it again.
@@ -67,6 +66,12 @@ class Score:
     status: Status = "ok"
     note: str | None = None
     served: Served | None = None
+
+
+def note_on(tokens: Iterable[tuple[str, float]]) -> str:
+    """A score's note, from each token's text and probability. Equal ones keep their order."""
+    likeliest = sorted(tokens, key=lambda token: -token[1])[:5]
+    return ", ".join(f"{text!r} {probability:.2f}" for text, probability in likeliest)
 
 
 @dataclass(frozen=True)
@@ -219,6 +224,6 @@ def cost_of(prompt: Conversation, variant: Variant) -> int:
 
 
 def capabilities_of(scorer: Scorer) -> Capabilities:
-    # A scorer that predates `Capabilities` may use the name for something else.
+    # They are optional, so a scorer may use the name for something else.
     stated = getattr(scorer, "capabilities", None)
     return stated if isinstance(stated, Capabilities) else Capabilities()

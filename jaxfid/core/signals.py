@@ -80,10 +80,10 @@ class Metric:
 
     @property
     def name(self) -> str:
-        own = self.surrogate.metric or self.surrogate.name
+        name = self.surrogate.metric or self.surrogate.name
         if not self.cross:
-            return own
-        return f"cross_{own}" if self.signed else f"cross_{own}_abs"
+            return name
+        return f"cross_{name}" if self.signed else f"cross_{name}_abs"
 
     @property
     def cross(self) -> bool:

@@ -8,7 +8,7 @@ from string import ascii_lowercase
 from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Note, Readout
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.core.objective import READOUTS
+from jaxfid.core.objective import OBJECTIVES
 from jaxfid.core.readout import EVENT_LABELS, Event
 from jaxfid.data.tables import Unusable, checked_text, fault_in, list_in, normalised
 
@@ -80,7 +80,7 @@ def _check_together(task: TaskSettings) -> None:
         (_first_set(task, "event"), _first_set(task, "reply_field"), _ONE_READING),
         (_first_set(task, "event"), task.readout != "labels" and readout, _ONE_READING),
         (response, task.readout not in ("labels", "first_two") and readout, _ONE_READING),
-        (options, not READOUTS[task.readout].takes_options and readout, _ONE_READING),
+        (options, not OBJECTIVES[task.readout].takes_options and readout, _ONE_READING),
         (options, own_labels and "task.labels", "each gives the labels"),
         (options, task.stems and "task.stems", _WHOLE),
         (options, task.label_rule != "whole" and "task.label_rule", _WHOLE),

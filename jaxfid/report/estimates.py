@@ -14,8 +14,7 @@ from jaxfid.auditing.stand_in.training import Declined, Performance, Trained
 from jaxfid.core import Note
 from jaxfid.core.digits import decimals, share, with_interval
 from jaxfid.core.errors import JaxfidError, counted, listed
-from jaxfid.core.notes import as_note
-from jaxfid.core.views import plain_view
+from jaxfid.core.notes import as_note, plain_view
 from jaxfid.report.grids import Section, estimate, make_grid, percent
 from jaxfid.report.sections import kind_name
 from jaxfid.report.text import MISSING

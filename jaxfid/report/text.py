@@ -12,7 +12,7 @@ from anyascii import anyascii
 
 from jaxfid.core.digits import written
 from jaxfid.core.errors import listed
-from jaxfid.study.names import escaped
+from jaxfid.study.study import escaped
 
 MISSING = "–"
 _LETTERS = r"[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]+"

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jaxfid.config.settings import IntegratedSettings
 from jaxfid.core import Edit, Job, Signal
-from jaxfid.core.tracing import Integrated, Trace, Tracer
+from jaxfid.core.internals import Integrated, Trace, Tracer
 
 #: A gradient takes a forward pass, and a backward pass of the same size.
 PASSES = 2

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 
 from jaxfid.core.objective import Expected, Occurrence
 from jaxfid.signals.outputs import SENTENCE_LOG_PROBS
-from jaxfid.study.effects import Effects, PerSegment, probability, share, tallies
+from jaxfid.study.scores import Effects, PerSegment, probability, share, tallies
 from jaxfid.study.study import Study
 
 Unit = Literal["nats", "probability", "points"]

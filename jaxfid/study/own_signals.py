@@ -1,7 +1,7 @@
 """A researcher's own signals, which join a study. They are never stored, so none can be stale."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -125,14 +125,64 @@ class SpanTable:
 
     @cached_property
     def _lines(self) -> pd.DataFrame:
-        if self._table is not None:
-            return _checked_lines(self._table, self.settings)
-        if self.settings.path is None:
+        """Those of its columns that have a meaning, with the signal's own as `value`."""
+        table, settings = self._read() if self._table is None else self._table, self.settings
+        levels = [level for level in table.index.names if level in _MEANT and level not in table]
+        table = table.reset_index(levels).reset_index(drop=True)
+        columns = [_as_meant(str(name), table.columns, settings) for name in table.columns]
+        table = table.set_axis(columns, axis=1)
+        if len(twice := table.columns[table.columns.duplicated()]):
+            raise self._mistake(f"has two columns named {twice[0]!r}. Rename one.")
+        column = settings.column or (self.name if self.name in columns else "value")
+        place = "id" if "id" in columns else "row"
+        if lacking := [name for name in (place, "start", "end", column) if name not in columns]:
+            raise self._mistake(
+                f"lacks {listed(lacking)}. It needs row or id, start, end, and value or the "
+                f"`column` that you name. It has {listed(columns)}."
+            )
+        if table.empty:
+            raise self._mistake("has no lines.")
+
+        def refuse(wrong: pd.Series, name: str, wanted: str) -> None:
+            if wrong.any():
+                line = int(wrong.to_numpy().argmax())
+                cell = f"{str(table[name][line])!r:.60} as {name}"
+                raise self._mistake(f"has {cell} in line {line} (from 0), which must be {wanted}.")
+
+        lines = pd.DataFrame({"value": _numbers(table[column])})
+        empty = table[column].isna() | _plain(table[column]).isin(["", "nan", "na"])
+        refuse(~np.isfinite(lines["value"]) & ~empty, column, "one finite number, or empty")
+        for name in table.columns.intersection(list(_NUMBERS)):
+            cells = _numbers(table[name])
+            refuse(~cells.between(0, 2**53) | (cells % 1 != 0), name, "a whole number from 0 up")
+            lines[name] = cells.astype(int)
+        refuse(lines["end"] < lines["start"], "end", "no less than start")
+        for name in table.columns.intersection(list(_TEXTS)):
+            # As the data's own cells are read, so that the id 7.0 is 7.
+            texts = pd.Series(list(map(as_text, table[name].tolist())), dtype="string")
+            texts = texts.str.strip() if name == "id" else texts
+            # A table of segments has the column id even where its rows have none.
+            if texts.ne("").any() or (name == "id" and "row" not in columns):
+                lines[name] = texts
+        return lines
+
+    def _read(self) -> pd.DataFrame:
+        if (name := self.settings.path) is None:
             raise JaxfidError(f"The signal {self.name} needs the `path` of its table.")
-        table, notes = _read_file(self.settings.path, self.settings.column or self.name)
-        for note in notes:
+        try:
+            path = Path(name).expanduser().resolve(strict=True)
+            # Such a table can have millions of lines, which a task's reader would turn into text.
+            if Path(name).suffix.lower() == ".parquet":
+                return pd.read_parquet(path)
+            wanted = Wanted([*_MEANT, self.settings.column or self.name])
+            table = read_rows(TaskSettings(path=name, quoting="standard"), wanted, Presets())
+        except (JaxfidError, OSError, ValueError, RuntimeError) as error:
+            cause = first_line(error)
+            aside = " (No `task.` setting applies to a signal's file.)" if " task." in cause else ""
+            raise JaxfidError(f"Cannot read the signal {name}: {cause}{aside}") from None
+        for note in table.notes:
             log.warning("%s", note)
-        return _checked_lines(table, self.settings)
+        return pd.DataFrame(table.rows, columns=table.columns)
 
     def _mistake(self, fault: str) -> JaxfidError:
         return JaxfidError(f"The table of the signal {self.name} {fault}")
@@ -158,7 +208,14 @@ class SpanTable:
             lines = lines.assign(row=rows.fillna(-1).astype(int))
         lines = only(lines["row"].isin(list(task.prompts)), "rows that are not in this run", key)
         lines = self._in_messages(lines, task)
-        _refuse_repeats(lines, self.name)
+        # A table that was saved twice over would double every sum.
+        repeated = lines.duplicated(["model", "row", "turn", "start", "end"])
+        if len(repeats := lines[repeated & (lines["end"] > lines["start"])]):
+            raise self._mistake(
+                f"gives a span again in {counted(len(repeats), 'line')}, first in line "
+                f"{repeats.index[0]} (from 0), for row {repeats['row'].iloc[0]}. Drop the repeats, "
+                "or add up those that are meant, such as tokens that share a character."
+            )
         return lines, notes
 
     def _of_task(self, task: Task, run: SignalContext) -> pd.DataFrame:
@@ -238,132 +295,39 @@ class SpanTable:
     def _by_segment(
         self, study: Study, lines: pd.DataFrame
     ) -> tuple[Float[np.ndarray, " segments"], list[Note]]:
-        segments, count = study.segments, len(study.segments)
+        segments, settings = study.segments, self.settings
         places: Any = segments.groupby(["row", "turn"]).indices
+        groups: Any = lines.groupby(["row", "turn"]).indices
         bounds = segments[["start", "end"]].fillna(0).to_numpy(int)
         spans, given = lines[["start", "end"]].to_numpy(), lines["value"].to_numpy()
-        values, used = np.full(count, np.nan), np.zeros(len(lines))
-        marks = {name: np.zeros(count, bool) for name in ("reached", "partial", "overlapping")}
-        groups: Any = lines.groupby(["row", "turn"]).indices
-        for (row, turn), in_turn in groups.items():
+        values, used = np.full(len(segments), np.nan), np.zeros(len(lines))
+        reached, partial, overlapping = np.zeros((3, len(segments)), bool)
+        for (row, turn), taken in groups.items():
             if (at := places.get((row, turn))) is not None:
                 text = study.conversations[row].turns[turn].text
-                spread = combined(
-                    text, bounds[at], spans[in_turn], given[in_turn], self.settings.combine
+                spread = combined(text, bounds[at], spans[taken], given[taken], settings.combine)
+                values[at], reached[at], partial[at], overlapping[at], used[taken] = spread
+        gaps, sparse = ~reached & segments["start"].notna().to_numpy(), settings.sparse
+        faults = [
+            ("spans_outside", "line", "outside all segments", used == 0),
+            ("spans_cut", "line", "partly outside the segments", (used > 0) & ~np.isclose(used, 1)),
+            ("no_span", "segment", f"with no span, left {'at 0' if sparse else 'null'}", gaps),
+            (
+                "empty_value",
+                "segment",
+                "with an empty value, left null",
+                reached & np.isnan(values),
+            ),
+            ("partial_spans", "segment", "that spans cover only in part", partial & (not sparse)),
+            ("overlapping_spans", "segment", "whose spans overlap, and all count", overlapping),
+        ]
+        notes = []
+        for code, noun, fault, mask in faults:
+            if len(rows := (lines if noun == "line" else segments)["row"][mask]):
+                notes.append(
+                    Note(code, f"{counted(len(rows), noun)} {fault}, {in_rows(study, rows)}")
                 )
-                values[at], used[in_turn] = spread.values, spread.used
-                for name, mask in marks.items():
-                    mask[at] = getattr(spread, name)
-        gaps = ~marks["reached"] & segments["start"].notna().to_numpy()
-        notes = list(self._notes(study, lines, values, used, {**marks, "gaps": gaps}))
-        return (np.where(gaps, 0.0, values) if self.settings.sparse else values), notes
-
-    def _notes(
-        self,
-        study: Study,
-        lines: pd.DataFrame,
-        values: Float[np.ndarray, " segments"],
-        used: Float[np.ndarray, " lines"],
-        marks: dict[str, Bool[np.ndarray, " segments"]],
-    ) -> Iterator[Note]:
-        sparse = self.settings.sparse
-        of_lines = [
-            ("spans_outside", "outside all segments", used == 0),
-            ("spans_cut", "partly outside the segments", (used > 0) & ~np.isclose(used, 1)),
-        ]
-        of_segments = [
-            ("no_span", f"with no span, left {'at 0' if sparse else 'null'}", marks["gaps"]),
-            ("empty_value", "with an empty value, left null", marks["reached"] & np.isnan(values)),
-            ("partial_spans", "that spans cover only in part", marks["partial"] & (not sparse)),
-            ("overlapping_spans", "whose spans overlap, and all count", marks["overlapping"]),
-        ]
-        for noun, table, faults in (
-            ("line", lines, of_lines),
-            ("segment", study.segments, of_segments),
-        ):
-            for code, fault, mask in faults:
-                if mask.any():
-                    rows = in_rows(study, table["row"][mask])
-                    yield Note(code, f"{counted(int(mask.sum()), noun)} {fault}, {rows}")
-
-
-# Reading a table, and refusing one that could be misread
-
-
-def _read_file(name: str, column: str) -> tuple[pd.DataFrame, Sequence[str]]:
-    """With notes on what was passed over. `column` may hold the values."""
-    try:
-        path = Path(name).expanduser().resolve(strict=True)
-        # Such a table can have millions of lines, which a task's reader would turn into text.
-        if Path(name).suffix.lower() == ".parquet":
-            return pd.read_parquet(path), ()
-        file = TaskSettings(path=name, quoting="standard")
-        table = read_rows(file, Wanted([*_MEANT, column]), Presets())
-    except (JaxfidError, OSError, ValueError, RuntimeError) as error:
-        cause = first_line(error)
-        aside = " (No `task.` setting applies to a signal's file.)" if " task." in cause else ""
-        raise JaxfidError(f"Cannot read the signal {name}: {cause}{aside}") from None
-    return pd.DataFrame(table.rows, columns=table.columns), table.notes
-
-
-def _checked_lines(table: pd.DataFrame, settings: OwnSignalSettings) -> pd.DataFrame:
-    """Those of its columns that have a meaning, with the signal's own as `value`."""
-    whose, indexed = f"The table of the signal {settings.name}", table.index.names
-    table = table.reset_index(
-        [level for level in indexed if level in _MEANT and level not in table]
-    )
-    columns = [_as_meant(str(name), table.columns, settings) for name in table.columns]
-    table = table.set_axis(columns, axis=1).reset_index(drop=True)
-    if len(twice := table.columns[table.columns.duplicated()]):
-        raise JaxfidError(f"{whose} has two columns named {twice[0]!r}. Rename one.")
-    column = settings.column or (settings.name if settings.name in columns else "value")
-    place = "id" if "id" in columns else "row"
-    if lacking := [name for name in (place, "start", "end", column) if name not in columns]:
-        raise JaxfidError(
-            f"{whose} lacks {listed(lacking)}. It needs row or id, start, end, and value or the "
-            f"`column` that you name. It has {listed(columns)}."
-        )
-    if table.empty:
-        raise JaxfidError(f"{whose} has no lines.")
-
-    def refuse(wrong: pd.Series, name: str, wanted: str) -> None:
-        if wrong.any():
-            line = int(wrong.to_numpy().argmax())
-            raise JaxfidError(
-                f"{whose} has {str(table[name][line])!r:.60} as {name} in line {line} (from 0), "
-                f"which must be {wanted}."
-            )
-
-    lines = pd.DataFrame({"value": _numbers(table[column])})
-    empty = table[column].isna() | _plain(table[column]).isin(["", "nan", "na"])
-    refuse(~np.isfinite(lines["value"]) & ~empty, column, "one finite number, or empty")
-    for name in (name for name in _NUMBERS if name in columns):
-        numbers = _numbers(table[name])
-        refuse(~numbers.between(0, 2**53) | (numbers % 1 != 0), name, "a whole number from 0 up")
-        lines[name] = numbers.astype(int)
-    refuse(lines["end"] < lines["start"], "end", "no less than start")
-    for name in (name for name in _TEXTS if name in columns):
-        # A table of segments has the column id even where its rows have none.
-        if (texts := _texts(table[name])).ne("").any() or name == place:
-            lines[name] = texts
-    if "id" in lines:
-        lines["id"] = lines["id"].str.strip()
-    if "id" in lines and "row" in lines and lines["id"].eq("").all():
-        del lines["id"]
-    return lines
-
-
-def _refuse_repeats(lines: pd.DataFrame, name: str) -> None:
-    """A table that was saved twice over would double every sum."""
-    lines = lines[lines["end"] > lines["start"]]
-    repeats = lines[lines.duplicated(["model", "row", "turn", "start", "end"])]
-    if len(repeats):
-        first = repeats.iloc[0]
-        raise JaxfidError(
-            f"The table of the signal {name} gives a span again in {counted(len(repeats), 'line')}"
-            f", first in line {repeats.index[0]} (from 0), for row {first['row']}. Drop the "
-            "repeats, or add up those that are meant, such as tokens that share a character."
-        )
+        return (np.where(gaps, 0.0, values) if sparse else values), notes
 
 
 def _numbers(cells: pd.Series) -> pd.Series:
@@ -374,11 +338,6 @@ def _numbers(cells: pd.Series) -> pd.Series:
 
 def _plain(cells: pd.Series) -> pd.Series:
     return cells.astype(str).str.strip().str.lower()
-
-
-def _texts(cells: pd.Series) -> pd.Series:
-    """As the data's own cells are read, so that the id 7.0 is 7."""
-    return pd.Series(list(map(as_text, cells.tolist())), cells.index, "string")
 
 
 def _as_meant(name: str, columns: pd.Index, settings: OwnSignalSettings) -> str:

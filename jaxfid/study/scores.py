@@ -1,11 +1,11 @@
 """One model's values in a study, and the attributions that follow from them.
 
-A model gives its labels' `LogProbs` or, if it gives only text, `LabelCounts`. The study's
+A model gives its labels' log-probabilities or, if it gives only text, `LabelCounts`. The study's
 objective makes one value of a variant's log-probabilities, and its estimator makes attributions
 of those.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -28,10 +28,13 @@ from jaxfid.signals.outputs import (
     UNLABELLED,
     UNSETTLED,
 )
+from jaxfid.stats.events import effect_interval
 from jaxfid.stats.sampled import usual_depth
 
 #: What a label that an API did not list is taken for: missing, or at its upper bound.
 Imputation = Literal["listed", "bounded"]
+#: What is read off the labels' log-probabilities, and attributed.
+_Quantity = Literal["value", "totals", "centred"]
 #: By the name of the signal.
 Values = dict[str, Float[np.ndarray, "_ _"]]
 
@@ -40,37 +43,34 @@ UNBOUND = FirstTwo()
 
 
 @dataclass(frozen=True)
-class LogProbs:
+class _LogProbs:
     """Each label's log-probability, in rows of which `owners` gives the prompts."""
 
+    objective: Objective
     totals: Totals
     owners: Owners
     #: What a reply's path left between labels, such as two that start alike.
     unsettled: PerRow | None = None
 
-    def value(self, objective: Objective) -> PerRow:
+    @property
+    def value(self) -> PerRow:
         totals = self.totals
         if self.unsettled is not None:
-            totals = objective.with_unsettled(totals, self.unsettled, self.owners)
-        return objective.value(totals, self.owners)
+            totals = self.objective.with_unsettled(totals, self.unsettled, self.owners)
+        return self.objective.value(totals, self.owners)
 
-    def centred(self, objective: Objective) -> Totals:
-        return objective.centred(self.totals, self.owners)
+    @property
+    def centred(self) -> Totals:
+        return self.objective.centred(self.totals, self.owners)
 
-    def by_label(self, objective: Objective) -> Totals:
-        return self.totals
-
-    def choice(self, objective: Objective) -> PerRow:
+    @property
+    def choice(self) -> PerRow:
         """The index of the likeliest label. A fixed one that missed the top K is not it."""
         totals = self.totals
-        unknown = np.isnan(totals).all(1) | objective.may_hide_best(totals, self.owners)
+        unknown = np.isnan(totals).all(1) | self.objective.may_hide_best(totals, self.owners)
         if self.unsettled is not None:
             unknown |= self.unsettled > np.nan_to_num(np.exp(totals)).max(1)
         return np.where(unknown, np.nan, np.nan_to_num(totals, nan=-np.inf).argmax(1))
-
-    def at(self, rows: Int[np.ndarray, " taken"]) -> "LogProbs":
-        unsettled = None if self.unsettled is None else self.unsettled[rows]
-        return LogProbs(self.totals[rows], self.owners[rows], unsettled)
 
 
 @dataclass(frozen=True)
@@ -144,11 +144,6 @@ class CoverageMask:
     final: str | None = None
 
 
-class _Parts(NamedTuple):
-    prompts: LogProbs
-    variants: LogProbs
-
-
 @dataclass(frozen=True)
 class ModelScores:
     """Raw values for each prompt and each variant; `owner` gives a variant's prompt."""
@@ -217,26 +212,26 @@ class ModelScores:
         return self.effect()
 
     def value(self, imputation: Imputation = "listed") -> PerPrompt:
-        return self._log_probs(imputation).prompts.value(self.objective)
+        return self._log_probs(imputation)[0].value
 
     def effect(self, imputation: Imputation = "listed") -> Float[np.ndarray, " segments"]:
         """How much of the value a segment's edit takes away."""
-        return self._attributed(LogProbs.value, imputation)[:, 0]
+        return self._attributed("value", imputation)[:, 0]
 
     def prediction(self, imputation: Imputation = "listed") -> Float[np.ndarray, "prompts labels"]:
         """Each label's log-probability."""
-        return self._log_probs(imputation).prompts.totals
+        return self._log_probs(imputation)[0].totals
 
     def response(self, imputation: Imputation = "listed") -> Float[np.ndarray, "segments labels"]:
         """How much of each label's log-probability a segment's edit takes away."""
-        return self._attributed(LogProbs.by_label, imputation)
+        return self._attributed("totals", imputation)
 
     def leanings(self, imputation: Imputation) -> Float[np.ndarray, "prompts labels"]:
         """All pairwise log-odds, as `Objective.centred` holds them."""
-        return self._log_probs(imputation).prompts.centred(self.objective)
+        return self._log_probs(imputation)[0].centred
 
     def leaning_effects(self, imputation: Imputation) -> Float[np.ndarray, "segments labels"]:
-        return self._attributed(LogProbs.centred, imputation)
+        return self._attributed("centred", imputation)
 
     def sources(self) -> Float[np.ndarray, "segments sentences"]:
         """How much of each sentence's log-probability a segment's edit takes away."""
@@ -247,12 +242,12 @@ class ModelScores:
     @cached_property
     def fit_quality(self) -> dict[int, float]:
         """By data row, the held-out R² of the fit that gave `attribution`."""
-        by_row = self.estimator.quality(self._drops(LogProbs.value, "listed"))
+        by_row = self.estimator.quality(self._drops("value", "listed"))
         return {row: float(r2[0]) for row, r2 in by_row.items()}
 
     @property
     def unscored_variants(self) -> int:
-        return int(np.isnan(self._drops(LogProbs.value, "listed")).sum())
+        return int(np.isnan(self._drops("value", "listed")).sum())
 
     @cached_property
     def label_mass(self) -> PerPrompt:
@@ -263,7 +258,7 @@ class ModelScores:
     @cached_property
     def choice(self) -> PerPrompt:
         """The index of each prompt's likeliest label; NaN where that is not known."""
-        return self.counts.choice if self.sampled else self._listed.prompts.choice(self.objective)
+        return self.counts.choice if self.sampled else self._listed[0].choice
 
     @property
     def scored_options_whole(self) -> bool:
@@ -281,11 +276,8 @@ class ModelScores:
             np.nan_to_num(self.by_variant(signal)).astype(int)
             for signal in (LABEL_COUNTS, UNLABELLED)
         )
-        prompts, adaptive = (
-            len(self.original[LOG_PROBS.name]),
-            isinstance(self.objective, Occurrence),
-        )
-        return LabelCounts(counts, unlabelled[:, 0], prompts, adaptive)
+        adaptive = isinstance(self.objective, Occurrence)
+        return LabelCounts(counts, unlabelled[:, 0], len(counts) - len(self.owner), adaptive)
 
     @property
     def replies(self) -> int:
@@ -304,7 +296,8 @@ class ModelScores:
             names = [s.name for s in (*again, UNSETTLED) if s.name in values]
             unknown = {name: np.full_like(values[name], np.nan) for name in names}
             known = {s.name: values[r.name] for s, r in again.items() if r.name in values}
-            return _without(values, ORIGINAL_LOG_PROBS) | unknown | known
+            kept = {name: values[name] for name in values if name != ORIGINAL_LOG_PROBS.name}
+            return kept | unknown | known
 
         return replace(self, original=repeated(self.original), edited=repeated(self.edited))
 
@@ -346,57 +339,54 @@ class ModelScores:
     def _signal_drops(self, signal: Signal) -> Float[np.ndarray, "variants width"]:
         return self.by_prompt(signal)[self.owner] - self.edited[signal.name]
 
-    def _attributed(
-        self, read: Callable[[LogProbs, Objective], np.ndarray], imputation: Imputation
-    ) -> Float[np.ndarray, "segments _"]:
+    def _attributed(self, of: _Quantity, imputation: Imputation) -> Float[np.ndarray, "segments _"]:
         """An estimator need not be linear, so each quantity is fitted for itself."""
         imputation = imputation if self.has(FLOOR) else "listed"
-        if (key := (read, imputation)) not in self._fits:
-            self._fits[key] = self.estimator.attributions(self._drops(read, imputation))
+        if (key := (of, imputation)) not in self._fits:
+            self._fits[key] = self.estimator.attributions(self._drops(of, imputation))
         return self._fits[key]
 
     @cached_property
     def _fits(self) -> dict[object, np.ndarray]:
         return {}
 
-    def _drops(
-        self, read: Callable[[LogProbs, Objective], np.ndarray], imputation: Imputation
-    ) -> Float[np.ndarray, "variants _"]:
+    def _drops(self, of: _Quantity, imputation: Imputation) -> Float[np.ndarray, "variants _"]:
         prompts, variants = self._log_probs(imputation)
-        if self.has(ORIGINAL_LOG_PROBS):
+        if (repeated := self.edited.get(ORIGINAL_LOG_PROBS.name)) is None:
+            before = getattr(prompts, of)[self.owner]
+        else:
             # The original as the edit's own pass scored it, so that a resumed run's rounding
             # never enters a difference.
-            before = LogProbs(_totals(self.edited[ORIGINAL_LOG_PROBS.name]), self.owner)
-        else:
-            before = prompts.at(self.owner)
-        return np.column_stack([read(before, self.objective) - read(variants, self.objective)])
+            before = getattr(_LogProbs(self.objective, _totals(repeated), self.owner), of)
+        return np.column_stack([before - getattr(variants, of)])
 
-    def _log_probs(self, imputation: Imputation) -> _Parts:
+    def _log_probs(self, imputation: Imputation) -> list[_LogProbs]:
+        """Those of the prompts, and those of the edited variants."""
         return self._bounded if imputation == "bounded" else self._listed
 
     @cached_property
-    def _listed(self) -> _Parts:
-        def part(values: Values, owners: Owners) -> LogProbs:
+    def _listed(self) -> list[_LogProbs]:
+        def part(values: Values, owners: Owners) -> _LogProbs:
             unsettled = values[UNSETTLED.name][:, 0] if UNSETTLED.name in values else None
-            return LogProbs(_totals(values[LOG_PROBS.name]), owners, unsettled)
+            return _LogProbs(self.objective, _totals(values[LOG_PROBS.name]), owners, unsettled)
 
         prompts = np.arange(len(self.original[LOG_PROBS.name]))
-        return _Parts(part(self.original, prompts), part(self.edited, self.owner))
+        return [part(self.original, prompts), part(self.edited, self.owner)]
 
     @cached_property
-    def _bounded(self) -> _Parts:
+    def _bounded(self) -> list[_LogProbs]:
         # A label that is never listed may be several tokens long, and then has no such bound.
         seen = np.isfinite(np.concatenate([part.totals for part in self._listed])).any(0)
 
-        def part(listed: LogProbs, values: Values) -> LogProbs:
+        def part(listed: _LogProbs, values: Values) -> _LogProbs:
             totals, offered = listed.totals, self.objective.offered
             bounded = np.isnan(totals) & seen & np.isfinite(totals).any(1, keepdims=True)
             if offered is not None:
                 bounded &= offered[listed.owners]
-            floor = values.get(FLOOR.name, np.nan)
-            return LogProbs(np.where(bounded, floor, totals), listed.owners)
+            totals = np.where(bounded, values.get(FLOOR.name, np.nan), totals)
+            return _LogProbs(self.objective, totals, listed.owners)
 
-        return _Parts(*map(part, self._listed, (self.original, self.edited)))
+        return list(map(part, self._listed, (self.original, self.edited)))
 
 
 def _totals(flat: Float[np.ndarray, "rows slots"]) -> Totals:
@@ -404,5 +394,61 @@ def _totals(flat: Float[np.ndarray, "rows slots"]) -> Totals:
     return label_totals(flat.reshape(shape).astype(float))
 
 
-def _without(values: Values, signal: Signal) -> Values:
-    return {name: block for name, block in values.items() if name != signal.name}
+# How much likelier each segment makes one label, such as an event, as a probability.
+
+
+PerSegment = Float[np.ndarray, " segments"]
+#: The replies that gave the label, those that did not, and those that ended before they showed.
+Tallies = Float[np.ndarray, "rows 3"]
+
+
+class Effects(NamedTuple):
+    """The probability with a segment minus that without it, and its 95% interval.
+
+    The fields are columns of segments.parquet. Where nothing is sampled, the interval is a point.
+    """
+
+    effect: PerSegment
+    effect_low: PerSegment
+    effect_high: PerSegment
+
+    @classmethod
+    def of_event(cls, scores: ModelScores, owner: Owners) -> "Effects":
+        """`owner` gives each segment's prompt."""
+        if scores.sampled:
+            before, after = tallies(scores, np.zeros(len(scores.log_odds), int))
+            return cls.of_tallies(before[owner], after)
+        log_odds = scores.log_odds[owner]
+        effect = probability(log_odds) - probability(log_odds - scores.attribution)
+        return cls(effect, effect, effect)
+
+    @classmethod
+    def of_tallies(cls, before: Tallies, after: Tallies, comparisons: int = 1) -> "Effects":
+        """The intervals of so many `comparisons` hold all at once."""
+        effect = share(before) - share(after)
+        interval = effect_interval(before, np.nan_to_num(after), comparisons)
+        return cls(effect, *np.where(np.isfinite(effect), interval, np.nan))
+
+
+def tallies(
+    scores: ModelScores, label: Int[np.ndarray, " prompts"]
+) -> tuple[Float[np.ndarray, "prompts 3"], Float[np.ndarray, "segments 3"]]:
+    """For each prompt, and for each segment's deletion, of the prompt's label of that index.
+
+    A reply with no label did something else. Under an event, though, it was cut short.
+    """
+    counts = scores.counts
+    cut_short = counts.unlabelled * isinstance(scores.objective, Occurrence)
+    gave = counts.counts[np.arange(len(cut_short)), np.r_[label, label[scores.owner]]]
+    table = np.c_[gave, counts.replies - gave - cut_short, cut_short].astype(float)
+    return table[: len(label)], scores.estimator.alone(table[len(label) :])
+
+
+def share(replies: Tallies) -> Float[np.ndarray, " rows"]:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(replies[:, 0] / replies[:, :2].sum(1))
+
+
+def probability(log_odds: Float[np.ndarray, "*rows"]) -> Float[np.ndarray, "*rows"]:
+    with np.errstate(invalid="ignore"):  # A search leaves most segments without a value.
+        return np.exp(-np.logaddexp(0, -log_odds))

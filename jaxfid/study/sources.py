@@ -49,9 +49,8 @@ from jaxfid.store.parts import Parts
 from jaxfid.store.replies import Replies
 from jaxfid.store.store import ScoreCache, Store
 from jaxfid.study.earlier import stale_counts
-from jaxfid.study.names import escaped
 from jaxfid.study.planning import Planner, Work, require_countable
-from jaxfid.study.study import Study
+from jaxfid.study.study import Study, escaped
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,21 @@
 """A study: every model's scores, aligned to one table of prompts and one of segments."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import PurePath
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 from pandas.api.extensions import ExtensionArray
 
+from jaxfid.config.model import PROVIDERS
 from jaxfid.config.settings import AblationSettings, BootstrapSettings, Settings, TaskSettings
-from jaxfid.core import Conversation, Signal
+from jaxfid.core import Conversation, Facts, ModelInfo, Signal, digest
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.objective import Objective, Occurrence, PerPrompt
 from jaxfid.data.copies import distinct_prompts
@@ -20,9 +24,7 @@ from jaxfid.signals.gradients import CHANGE, GAP, INTEGRATED, PATCHING, STEPS
 from jaxfid.signals.outputs import ANSWERS, CHANGES, LABEL_COUNTS, SENTENCE_LOG_PROBS, UNLABELLED
 from jaxfid.stats.bootstrap import Weights, resample
 from jaxfid.stats.sampled import Scale
-from jaxfid.study.effects import Effects
-from jaxfid.study.names import shown_names
-from jaxfid.study.scores import UNBOUND, ModelScores, Values
+from jaxfid.study.scores import UNBOUND, Effects, ModelScores, Values
 
 _WITHOUT_LOG_ODDS = {
     "api": "An API lists single tokens: name each label's first token in task.stems, or raise "
@@ -326,12 +328,13 @@ class Study:
                 restored = scores.by_segment(PATCHING)
                 lists = [row.tolist() if np.isfinite(row).any() else None for row in restored]
                 table[PATCHING.name] = pd.Series(lists, table.index, object)
+            if self.objective.pairwise and (label := shown.objective.chosen) is not None:
+                if scores.sampled:  # Its `sampled_change` is of its own commonest label.
+                    answered = scores.counts.labelled[: len(label)] > 0
+                    label = np.where(answered, scores.counts.explained(self.objective), np.nan)
+                table["explained"] = self.label_names(label).take(self.owner)
             tables.append(table[self.applies(name)])
-        table = pd.concat(tables)
-        if self.objective.pairwise and shown.objective.chosen is not None:
-            labels = self.label_names(shown.objective.chosen).take(self.owner)
-            table["explained"] = pd.Series(labels, self.segments.index)
-        return _block_last(table.reset_index(drop=True))
+        return _joined(tables)
 
     def source_table(self) -> pd.DataFrame:
         """The lines of sources.parquet."""
@@ -346,7 +349,7 @@ class Study:
             table = segments[["row"]].join([links["sentence"], sentences])
             table = table.assign(sentence_log_prob=log_probs).join(segments.drop(columns="row"))
             tables.append(self._marked(name, table.assign(attribution=self.sources(name)), ids))
-        return _block_last(pd.concat(tables, ignore_index=True))
+        return _joined(tables)
 
     def _what_was_said(self) -> pd.DataFrame:
         """The conversation, and those parts of a reply that the task has."""
@@ -390,8 +393,10 @@ class Study:
         return table
 
 
-def _block_last(table: pd.DataFrame) -> pd.DataFrame:
-    return table[sorted(table.columns, key=lambda column: column == "block")]
+def _joined(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    """The models' lines. Whichever model comes first, the newest columns stay last."""
+    table, last = pd.concat(tables, ignore_index=True), {"explained": 1, "block": 2}
+    return table[sorted(table.columns, key=lambda column: last.get(column, 0))]
 
 
 def _json(content: object) -> str:
@@ -400,3 +405,38 @@ def _json(content: object) -> str:
 
 def _texts(texts: Iterable[object]) -> ExtensionArray:
     return pd.array(list(texts), "string")
+
+
+# What people and files call a study's models.
+
+
+def short_names(names: Sequence[str], whole: Collection[str] = ()) -> dict[str, str]:
+    """Names without their owner or provider, where that keeps them apart, except those `whole`."""
+    bare = {name: re.sub(f"^({'|'.join(PROVIDERS)}):", "", name) for name in names}
+    ends = {name: name if name in whole else PurePath(bare[name]).name or name for name in names}
+    taken = Counter(ends.values())
+    return {name: end if taken[end] == 1 else name for name, end in ends.items()}
+
+
+def shown_names(infos: Mapping[str, ModelInfo]) -> dict[str, str]:
+    """An id is shortened, and a name that the user gave stays whole."""
+
+    def is_id(name: str, facts: Facts) -> bool:
+        if facts.kind == "published":
+            return name.startswith("published:")
+        return name in (facts.id, facts.adapter, f"{facts.provider}:{facts.model}")
+
+    given = [name for name, info in infos.items() if not is_id(name, info.facts)]
+    return {name: escaped(short) for name, short in short_names(list(infos), given).items()}
+
+
+def file_names(names: Sequence[str]) -> dict[str, str]:
+    """Short names that are safe in a path."""
+    safe = {name: re.sub(r"[^\w.-]+", "_", short) for name, short in short_names(names).items()}
+    taken = Counter(safe.values())
+    return {n: file if taken[file] == 1 else f"{file}_{digest(n)[:6]}" for n, file in safe.items()}
+
+
+def escaped(text: str) -> str:
+    """What would not show, or would move other text, is written as Python writes it."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -12,7 +12,7 @@ from jaxfid.core import ModelInfo
 from jaxfid.paper.analyses.charts import Dots
 from jaxfid.report.plots.drawing import draw
 from jaxfid.report.terminal import print_table
-from jaxfid.study.names import shown_names
+from jaxfid.study.study import shown_names
 
 
 def test_ids_are_shortened_and_given_names_are_not():

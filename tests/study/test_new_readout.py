@@ -10,9 +10,9 @@ from scipy.stats import entropy
 from support.made_up import logits, rows
 from support.readers import Reader, results_of
 
-from jaxfid import FunctionScorer, JaxfidError
+from jaxfid import FunctionScorer, JaxfidError, Readout
 from jaxfid.config.presets import CONF
-from jaxfid.core.objective import READOUTS
+from jaxfid.core.objective import OBJECTIVES, Labels, traced_quantity
 from jaxfid.report.folder import OutputFolder
 
 DOCS = (CONF.parent / "docs" / "python.md").read_text()
@@ -25,7 +25,7 @@ TASK = {"template": "{text}", "labels": ["a", "b", "c"], "readout": "entropy"}
 def added():
     exec(CLASS, {})
     yield
-    del READOUTS["entropy"]
+    del OBJECTIVES["entropy"]
 
 
 def model(name):
@@ -62,3 +62,16 @@ def test_it_is_refused_for_a_model_that_gives_only_text(added, tmp_path):
 def test_an_unknown_readout_is_refused(tmp_path):
     with pytest.raises(JaxfidError, match=r"task\.readout"):
         results_of(tmp_path, [model("x")], ROWS, TASK)
+
+
+def test_gradients_follow_the_class_that_gives_the_value(monkeypatch):
+    monkeypatch.setitem(OBJECTIVES, "doubled", None)
+
+    class Doubled(Labels):
+        name = "doubled"
+
+        def value(self, totals, owners):
+            return 2 * super().value(totals, owners)
+
+    quantity = traced_quantity(Readout(("a", "b"), quantity=Doubled.quantity))
+    assert quantity(np.array([[-1.0, -4.0]])) == [6]

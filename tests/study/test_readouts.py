@@ -9,6 +9,7 @@ from scipy.special import log_softmax, logit, softmax
 from support.made_up import logits, normal, rows
 from support.readers import Reader, figure, results_of, text_of
 
+from jaxfid import FunctionScorer
 from jaxfid.paper.analyses import chosen
 from jaxfid.report.folder import OutputFolder
 
@@ -317,3 +318,14 @@ def test_a_conversation_keeps_its_tool_turns_and_its_prefill(tmp_path):
     assert 'title="+2.000">It is open. <' in page
     assert "Row &lt;i&gt;" in page
     assert "find({&#34;q&#34;: &#34;&lt;b&gt;&#34;})" in page
+
+
+def test_a_line_names_the_label_that_its_sampled_change_is_of(tmp_path):
+    first = FunctionScorer("first", lambda _: {"a": -0.1, "b": -3.0, "c": -4.0})
+    speaker = FunctionScorer("speaker", lambda prompt: "c" if "Rain" in prompt.user else "a")
+    task = {"template": "{text}", "labels": ["a", "b", "c"]}
+    table = results_of(
+        tmp_path, [first, speaker], [{"text": "Rain. Sun."}], task
+    ).study.segment_table()
+    assert table["explained"].tolist() == ["a", "a", "c", "c"]
+    assert table["sampled_change"][2] > 0 == table["sampled_change"][3]

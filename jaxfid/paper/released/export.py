@@ -26,8 +26,7 @@ from jaxfid.signals.internals import (
     ROLLOUT,
 )
 from jaxfid.signals.outputs import LOG_PROBS
-from jaxfid.study.names import file_names
-from jaxfid.study.study import Study
+from jaxfid.study.study import Study, file_names
 
 #: The release's names for labels, where they are not the task's.
 _LABEL_NAMES = {"winogrande": {"1": "option 1", "2": "option 2"}}

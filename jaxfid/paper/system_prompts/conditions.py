@@ -19,9 +19,8 @@ from jaxfid.data.tasks import Task
 from jaxfid.signals.outputs import PRED
 from jaxfid.stats.agreement import Series
 from jaxfid.study.fidelity import Comparison
-from jaxfid.study.names import short_names
 from jaxfid.study.scores import Imputation
-from jaxfid.study.study import Study
+from jaxfid.study.study import Study, short_names
 
 BASELINE = "baseline"
 _FORM = "`candidates: [text, ...]` and `best: {model: text}`"

@@ -22,7 +22,7 @@ from jaxfid.core import (
     digest,
 )
 from jaxfid.core.errors import JaxfidError, first_line
-from jaxfid.core.tracing import Quantity, Tracer
+from jaxfid.core.internals import Quantity, Tracer
 from jaxfid.engine.tree import Tokens
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.base import CheckpointScorer

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from jaxfid.core import Conversation, Edit, Readout, Variant, label_totals
 from jaxfid.core.errors import JaxfidError
-from jaxfid.core.tracing import FirstOrder, Integrated, Quantity
+from jaxfid.core.internals import FirstOrder, Integrated, Quantity
 from jaxfid.engine import gradients, patching
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.tree import Branch, shared_length

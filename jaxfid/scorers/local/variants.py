@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 from jaxfid.core import Conversation, Edit, Job, Readout, Score, Variant, variant_edits
 from jaxfid.core.conversation import DEFINITION
 from jaxfid.core.errors import JaxfidError
+from jaxfid.core.scorer import note_on
 from jaxfid.engine.tree import Branch, Tokens, depth_first
-from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.local.targets import Targets, TargetsOf
 from jaxfid.scorers.local.tokens import PromptEncoder, reason_for
 from jaxfid.signals import internals, outputs

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.core import Conversation, Readout
-from jaxfid.scorers.likeliest import note_on
+from jaxfid.core.scorer import note_on
 from jaxfid.scorers.remote.client import Client
 from jaxfid.scorers.remote.provider import (
     Entry,

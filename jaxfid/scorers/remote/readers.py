@@ -19,8 +19,8 @@ from numpy.typing import ArrayLike
 from jaxfid.core import Conversation, Job, Prompt, Readout, Score, Variant
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.hashing import ListDigest
+from jaxfid.core.scorer import note_on
 from jaxfid.scorers import counting
-from jaxfid.scorers.likeliest import note_on
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.client import Client
 from jaxfid.scorers.remote.provider import (

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -22,8 +23,7 @@ from jaxfid.study.fidelity import Comparison, by_field
 from jaxfid.study.study import Study
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(NamedTuple):
     """Figures for the terminal. `table` has `keys`, and value, lo, hi, n and coverage."""
 
     title: str
@@ -41,7 +41,8 @@ class Results:
     #: The prompts that the report paints.
     cases: Sequence[Case] = ()
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
-    summaries: Sequence[Summary] = ()
+    #: For the terminal: the title, table and keys of each `statistics_grid`.
+    summaries: Sequence[tuple[str, pd.DataFrame, tuple[str, ...]]] = ()
     #: Called only if the stand-in is asked for.
     fit_stand_in: Callable[[], Trained | Declined] | None = None
 

@@ -42,7 +42,7 @@ def print_results(result: Results, noted: set[str] | None = None) -> None:
     else:
         _print_comparison(title, result, set() if noted is None else noted)
     for summary in result.summaries:
-        _print_grid(statistics_grid(summary.title, summary.table, summary.keys, {}))
+        _print_grid(statistics_grid(*summary, {}))
 
 
 def print_pages(folder: Path) -> None:

@@ -479,13 +479,11 @@ def make_run(workspace: Workspace, **brought: Any) -> Run:
 
 def total(quotes: Sequence[Quote]) -> Quote:
     """It has dollars only if every part has."""
-
-    def added(name: str) -> Any:
-        parts = [getattr(quote, name) for quote in quotes]
-        return None if None in parts or (not parts and "usd" in name) else sum(parts)
-
-    sizes = map(added, ("calls", "cached", "input_tokens", "output_tokens"))
-    return Quote(*sizes, usd=added("usd"), most_usd=added("most_usd"))  # type: ignore[misc]
+    names = ["calls", "cached", "input_tokens", "output_tokens"]
+    if quotes and all(quote.usd is not None for quote in quotes):
+        names += ["usd", "most_usd"]
+    sums = {name: sum(getattr(quote, name) for quote in quotes) for name in names}
+    return replace(Quote(0, 0, 0, 0, None), **sums)
 
 
 def analyse(

@@ -3,16 +3,23 @@
 import logging
 from functools import partial
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from jaxfid.cli.sweep import keep_for_sweep
 from jaxfid.core.errors import JaxfidError, NotQualified, counted, listed
+from jaxfid.models.checkpoint import ORBAX_FOLDER, ORBAX_MARKER
 from jaxfid.report.estimates import audit_notes
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import recording_spend
 from jaxfid.report.terminal import print_pages, print_results
-from jaxfid.run import ApplyRun, ExplainRun, Run, doubts_about
+from jaxfid.run import ApplyRun, ExplainRun, Run, doubts_about, make_run
+from jaxfid.runtime import devices
 from jaxfid.study.planning import beyond_the_release
+from jaxfid.study.study import file_names
 from jaxfid.study.workspace import Workspace, inputs_of
+
+if TYPE_CHECKING:
+    from jaxfid.scorers.local.scorer import LocalScorer
 
 log = logging.getLogger("jaxfid")
 
@@ -21,28 +28,23 @@ _ESTIMATES = "estimates.parquet"
 
 def execute(workspace: Workspace, out: OutputFolder) -> None:
     name = "check" if workspace.settings.check else workspace.settings.command
-    here = {"explain": explain, "run": report, "compare": report, "export": export, "apply": apply}
-    # The others are slow to import, so each has a module of its name.
-    (here.get(name) or import_module(f"jaxfid.cli.{name}").main)(workspace, out)
-
-
-def explain(workspace: Workspace, out: OutputFolder) -> None:
-    """Prints each reply's strongest sources."""
-    run = ExplainRun(workspace)
-    if results := run.execute(out):
-        print(f"{run.view(results)}\nPage: {out.path / 'report.html'}")
-    workspace.raise_failures()
-    for result in results:
-        result.study.require_log_odds()
+    if name in ("check", "bench"):  # Each has a module of its name, which is slow to import.
+        import_module(f"jaxfid.cli.{name}").main(workspace, out)
+    else:
+        {"export": export, "apply": apply, "convert": convert}.get(name, report)(workspace, out)
 
 
 def report(workspace: Workspace, out: OutputFolder) -> None:
-    """`run` scores what is missing. `compare` reads stored scores, with no model and no key."""
-    stored_only = workspace.settings.command == "compare"
-    results = Run(workspace).execute(out, stored_only, show=partial(print_results, noted=set()))
-    if results:
-        print_pages(out.path)
-        keep_for_sweep(results, out.path)
+    """`run` scores what is missing, and `compare` reads stored scores, with no model and no key.
+    `explain` prints each reply's strongest sources."""
+    if isinstance(run := make_run(workspace), ExplainRun):
+        if results := run.execute(out):
+            print(f"{run.view(results)}\nPage: {out.path / 'report.html'}")
+    else:
+        stored_only = workspace.settings.command == "compare"
+        if results := run.execute(out, stored_only, partial(print_results, noted=set())):
+            print_pages(out.path)
+            keep_for_sweep(results, out.path)
     workspace.raise_failures()
     for result in results:
         result.study.require_log_odds()
@@ -100,3 +102,39 @@ def apply(workspace: Workspace, out: OutputFolder) -> None:
         "only for rows of the audit's kind."
         f"\n\nEstimates: {out.path / _ESTIMATES}"
     )
+
+
+def convert(workspace: Workspace, out: OutputFolder) -> None:
+    """Each local model as an Orbax checkpoint, usable as an entry of `models`."""
+    scorers, folders = workspace.local, file_names(workspace.names)
+    if len(scorers) < len(workspace.names):
+        raise JaxfidError("Only models with weights can be converted. Remove the others.")
+    sources = {name: scorer.checkpoint.folder.resolve() for name, scorer in scorers.items()}
+    out.protect(source for source in sources.values() if out.path.resolve() in source.parents)
+    for name, folder in folders.items():
+        if (out.path / folder).resolve() == sources[name]:
+            raise JaxfidError(f"{out.path / folder} is the model itself. Choose another out=DIR.")
+        files = [*scorers[name].checkpoint.gathered_files(), ORBAX_MARKER]
+        out.reserve([f"{folder}/{file}" for file in files], folders=[f"{folder}/{ORBAX_FOLDER}"])
+    for name, folder in folders.items():
+        _convert(scorers[name], out, folder)
+
+
+def _convert(scorer: "LocalScorer", out: OutputFolder, folder: str) -> None:
+    from jaxfid.models.loading import read_weights, write_orbax
+
+    scorer.memory()
+    marker: dict[str, object] = {"source": scorer.model.id, "weights": scorer.weights_hash}
+    marker["dtype"] = dtype = scorer.stored_dtype if scorer.dtype == "auto" else scorer.dtype
+    marker |= {"tied": scorer.config.tied, "vocabulary": scorer.config.vocabulary}
+    weights = read_weights(scorer.checkpoint, scorer.config, dtype, scorer.mesh)
+    # The marker goes first and comes back last, so that half a conversion never loads.
+    out.remove(lambda old: old == f"{folder}/{ORBAX_MARKER}")
+    out.remove(lambda old: old.startswith(f"{folder}/"))
+    for file, path in scorer.checkpoint.gathered_files().items():
+        out.write(f"{folder}/{file}", path.read_bytes())
+    with out.filling(f"{folder}/{ORBAX_FOLDER}") as path:
+        write_orbax(path, weights)
+    out.write_json(f"{folder}/{ORBAX_MARKER}", marker)
+    if devices.is_leader():
+        print(f"{scorer.name} in {dtype}: use it as models=[{out.path / folder}]")

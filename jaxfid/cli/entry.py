@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from collections.abc import Collection
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -46,18 +46,14 @@ _QUIET_LIBRARIES = {
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
-
-
 #: The exit status of a run whose verdict does not meet `audit.require`.
 _NOT_QUALIFIED = 3
+_DEFAULT_TASK_KEYS = ("name", "system", "template", "labels", "answer")
 
 
 class JobFailed(Exception):
     """The job has said why. It carries its exit status alone, so a sweep keeps no device memory
     alive."""
-
-
-_DEFAULT_TASK_KEYS = ("name", "system", "template", "labels", "answer")
 
 
 def main() -> None:
@@ -66,9 +62,12 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and the messages are ours.
     ConfigStore.instance().store("defaults", asdict(Settings()))
     OmegaConf.register_new_resolver("out_or", out_or, replace=True)
+    # Imports make objects that last, which Python would search for garbage again and again.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     hook, sys.unraisablehook = sys.unraisablehook, _interrupt_again
     try:
-        with _collecting_seldom(), composing(), composing_once(sys.argv[1:]), gathering():
+        with composing(), composing_once(sys.argv[1:]), gathering():
             sys.argv[1:] = [withheld(as_typed(argument)) for argument in long_form(sys.argv[1:])]
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed as failed:
@@ -86,18 +85,6 @@ def main() -> None:
         sys.unraisablehook = hook
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Imports make objects that last, which Python would search for garbage again and again."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
 def _interrupt_again(ignored: "sys.UnraisableHookArgs") -> None:
     """Python drops a Ctrl-C that lands in a callback of the collector, and JAX has one."""
     if ignored.exc_type is KeyboardInterrupt:
@@ -110,7 +97,7 @@ def job(config: DictConfig) -> None:
     """One run, or one job of a sweep."""
     status = 1
     try:
-        with escaping(), recorded():
+        with redirect_stdout(cast(TextIO, _Output(sys.stdout))), recorded():
             _execute(config)
         return
     except NotQualified:
@@ -206,7 +193,3 @@ class _Output:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.unescaped, name)
-
-
-def escaping() -> AbstractContextManager[TextIO]:
-    return redirect_stdout(cast(TextIO, _Output(sys.stdout)))

@@ -15,13 +15,12 @@ from jaxfid.core import (
     Edit,
     Prompt,
     Scorer,
-    Segment,
     Variant,
     variant_edits,
 )
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.labels import task_readout
-from jaxfid.data.segments import segmenter_for, turn_spans, turns_in
+from jaxfid.data.segments import prompt_segments
 from jaxfid.scorers.local.base import CheckpointScorer, WeightsScorer, direction_of
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import Ownership
@@ -58,12 +57,7 @@ class Model:
         """
         prompt = _conversation(prompt)
         if edits is None:
-            split = segmenter_for(AblationSettings(unit, scope))
-            edits = [
-                prompt.edit(Segment(turn, start, end))
-                for turn in turns_in(prompt, scope)
-                for start, end in turn_spans(prompt.turns[turn], split)
-            ]
+            edits = map(prompt.edit, prompt_segments(prompt, AblationSettings(unit, scope)))
         variants = list(map(_variant, _listed(edits)))
         _require_inside(prompt, (edit for variant in variants for edit in variant_edits(variant)))
         return self._scorer.ablate(prompt, variants)

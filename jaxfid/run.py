@@ -124,7 +124,6 @@ class Run:
                     show(result)
                     results.append(result)
             if results and out:
-                out.withdraw()
                 self.write(out, results)
         self.workspace.finish()
         return results
@@ -206,7 +205,7 @@ class Run:
         # Most runs have no experiment, and need not wait for its modules.
         from jaxfid.paper.system_prompts.experiment import SystemPromptExperiment
 
-        return SystemPromptExperiment(self.workspace, stored_only, out.write_any if out else None)
+        return SystemPromptExperiment(self.workspace, stored_only, out.write if out else None)
 
     def _read(self, may_call: bool) -> Iterator[Work]:
         for task in self.workspace.tasks():
@@ -482,7 +481,7 @@ def total(quotes: Sequence[Quote]) -> Quote:
     names = ["calls", "cached", "input_tokens", "output_tokens"]
     if quotes and all(quote.usd is not None for quote in quotes):
         names += ["usd", "most_usd"]
-    sums = {name: sum(getattr(quote, name) for quote in quotes) for name in names}
+    sums: dict[str, Any] = {name: sum(getattr(quote, name) for quote in quotes) for name in names}
     return replace(Quote(0, 0, 0, 0, None), **sums)
 
 

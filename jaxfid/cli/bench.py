@@ -40,8 +40,8 @@ def main(workspace: Workspace, out: OutputFolder) -> None:
     lines = list(_measure(workspace))
     if not devices.is_leader():
         return
-    out.write_table("bench.csv", pd.DataFrame(map(asdict, lines)))
-    out.write_json("manifest.json", {"versions": versions(), "config": config_of(settings)})
+    out.write("bench.csv", pd.DataFrame(map(asdict, lines)))
+    out.write("manifest.json", {"versions": versions(), "config": config_of(settings)})
     for name, group in groupby(lines, lambda line: line.workload):
         (_print_host if name == "host" else _print_command if name in COMMANDS else _print)(*group)
     print(f"Figures: {out.path / 'bench.csv'}")

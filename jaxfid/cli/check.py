@@ -232,8 +232,7 @@ def _print_request(prompt: Conversation, readout: Readout, by_first_token: bool)
     for tool in prompt.tools:
         print(f"[tool definition] {tool.text}")
     for message in prompt.messages:
-        calls = [f"→ {call.name}({call.arguments})" for call in message.tool_calls]
-        print(f"[{message.role}]", *filter(None, [message.text, *calls]))
+        print(f"[{message.role}]", message.shown)
     if prompt.prefill:
         print(f"[assistant] {prompt.prefill}▮")
     if readout.options or readout.by_token or not by_first_token:

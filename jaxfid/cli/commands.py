@@ -76,7 +76,7 @@ def export(workspace: Workspace, out: OutputFolder) -> None:
     # published:all would read an earlier export's models as part of this one.
     out.remove(lambda name: name.rpartition("/")[0] in models)
     for name, table in tables.items():
-        out.write_table(name, table)
+        out.write(name, table)
     for folder, count in models.items():
         print(f"Exported {count} models to {out.path / folder}")
 
@@ -90,7 +90,7 @@ def apply(workspace: Workspace, out: OutputFolder) -> None:
         estimates = run.estimates()
     if estimates is None:
         return
-    out.write_table(_ESTIMATES, estimates.segments)
+    out.write(_ESTIMATES, estimates.segments)
     # Those about the audit itself were logged before any call was paid for.
     for doubt in doubts_about(estimates)[len(audit_notes(run.predictor)) :]:
         log.warning("Warning: %s", doubt)
@@ -135,6 +135,6 @@ def _convert(scorer: "LocalScorer", out: OutputFolder, folder: str) -> None:
         out.write(f"{folder}/{file}", path.read_bytes())
     with out.filling(f"{folder}/{ORBAX_FOLDER}") as path:
         write_orbax(path, weights)
-    out.write_json(f"{folder}/{ORBAX_MARKER}", marker)
+    out.write(f"{folder}/{ORBAX_MARKER}", marker)
     if devices.is_leader():
         print(f"{scorer.name} in {dtype}: use it as models=[{out.path / folder}]")

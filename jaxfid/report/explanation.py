@@ -19,7 +19,6 @@ from jaxfid.core.notes import as_note
 from jaxfid.core.objective import Occurrence
 from jaxfid.data.logs import Log
 from jaxfid.report.html import rendered
-from jaxfid.report.painting import tool_calls_text
 from jaxfid.report.text import plain, shortened
 from jaxfid.study.logged import Check, is_among
 from jaxfid.study.outcomes import Outcome, outcomes, recurring
@@ -59,7 +58,6 @@ class Finding:
     """An outcome in words."""
 
     outcome: Outcome
-    log: Log
 
     @property
     def heading(self) -> str:
@@ -121,30 +119,19 @@ class Piece(NamedTuple):
     anchor: str = ""
 
 
-class Passage(NamedTuple):
-    speaker: str
-    pieces: list[Piece]
-    calls: str
-
-
 @dataclass(frozen=True)
 class Reply:
     """All that one model's explanation says of one row."""
 
+    name: str
+    log: Log
     findings: list[Finding]
-
-    @property
-    def name(self) -> str:
-        outcome = self.findings[0].outcome
-        return outcome.study.row_name(outcome.row)
 
     @property
     def logged(self) -> str:
         """The reply, where the findings' headings do not spell it out."""
-        first = self.findings[0]
-        if not (reply := first.log.reply) or first.outcome.study.objective.by_sentence:
-            return ""
-        return "\n".join(filter(None, [reply.text.strip(), tool_calls_text(reply)]))
+        is_spelt = self.findings[0].outcome.study.objective.by_sentence
+        return self.log.reply.shown.strip() if self.log.reply and not is_spelt else ""
 
     def lines(self, room: int, named: bool) -> list[str]:
         """Each finding gets as many sources as there is `room` for."""
@@ -164,8 +151,8 @@ class Reply:
         return lines
 
     @property
-    def prompt(self) -> list[Passage]:
-        """Painted with each segment's largest part in any finding. Noise stays plain."""
+    def prompt(self) -> list[tuple[str, list[Piece]]]:
+        """Each speaker's text. A segment is painted with its largest part in any finding."""
         first = self.findings[0].outcome
         prompt, marked = first.study.conversations[first.row], []
         for outcome in (finding.outcome for finding in self.findings):
@@ -174,13 +161,9 @@ class Reply:
         segments = pd.concat(marked).sort_values(["strongest", "size"], ascending=False)
         segments = segments[~segments.index.duplicated()].sort_values("start")
         return [
-            Passage(
-                _speaker(prompt, turn),
-                list(_pieces(message.text, segments, turn, first)),
-                tool_calls_text(message),
-            )
+            (_speaker(prompt, turn), list(_pieces(message.shown, segments, turn, first)))
             for turn, message in enumerate(prompt.turns)
-            if message.text or message.tool_calls
+            if message.shown
         ]
 
 
@@ -191,6 +174,7 @@ class Account:
     #: As it is shown.
     model: str
     replies: list[Reply]
+    ranking_title = "Recurring text, with the rows where it is a source and its mean size in those"
 
     @cached_property
     def outcomes(self) -> list[Outcome]:
@@ -216,10 +200,6 @@ class Account:
         ]
 
     @property
-    def ranking_title(self) -> str:
-        return "Recurring text, with the rows where it is a source and its mean size in those"
-
-    @property
     def unranked(self) -> str:
         never = int((self.recurring["source_in"] == 0).sum())
         return (
@@ -231,7 +211,7 @@ class Account:
         """Who was asked, and who wrote the reply."""
         first, opening = self.outcomes[0], f"These are the sources for {self.model}"
         names = [first.model, first.study.models[first.model].info.facts.model]
-        logs = [reply.findings[0].log for reply in self.replies if reply.findings[0].log.reply]
+        logs = [reply.log for reply in self.replies if reply.log.reply]
         others = dict.fromkeys(log.model for log in logs if not is_among(log.model, names))
         noun = "reply" if len(self.replies) == 1 else "replies"
         if named := [shortened(name, 40) for name in others if name]:
@@ -278,16 +258,17 @@ class ExplanationView:
 
     @cached_property
     def accounts(self) -> list[Account]:
-        findings = defaultdict[str, dict[tuple[int, str], list[Finding]]](dict)
+        replies = defaultdict[str, dict[tuple[int, str], Reply]](dict)
         names: dict[str, str] = {}
         for study in self.studies:
             logs, names = self.logs.get(study.task.name, {}), study.names | names
             for outcome in chain(*(outcomes(study, model) for model in study.models)):
-                row = findings[outcome.model].setdefault((outcome.row, study.task.name), [])
-                row.append(Finding(outcome, logs.get(outcome.row, Log())))
+                new = Reply(study.row_name(outcome.row), logs.get(outcome.row, Log()), [])
+                reply = replies[outcome.model].setdefault((outcome.row, study.task.name), new)
+                reply.findings.append(Finding(outcome))
         return [
-            Account(names[model], [Reply(rows[row]) for row in sorted(rows)])
-            for model, rows in findings.items()
+            Account(names[model], [rows[row] for row in sorted(rows)])
+            for model, rows in replies.items()
         ]
 
     @property

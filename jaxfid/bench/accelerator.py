@@ -6,48 +6,28 @@ outlives a crash or a hang.
 
 import argparse
 import json
+import math
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from jaxfid.bench.children import last_words, python_for, started
+from jaxfid.bench.children import python
 
-#: For all steps together.
-SECONDS = 900
 WORKER = "jaxfid.bench.accelerator_steps"
+#: For all steps together. Their own limits add up to more, so the last get what the others leave.
+SECONDS = 900
+_LIMITS = {"device": 60, "parity": 110, "alone": 160, "split": 160, "baselines": 300}
+_TIMED = [
+    f"qwen2.5-{size} {kind}" for kind in ("alone", "split", "baselines") for size in ("7b", "0.5b")
+]
 
 Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Step:
-    kind: Literal["device", "parity", "alone", "split", "baselines"]
-    seconds: float
-    shape: str | None = None
-
-    @property
-    def name(self) -> str:
-        return f"{self.shape} {self.kind}" if self.shape else self.kind
-
-
-def steps(small: bool) -> list[Step]:
-    """Their limits add up to more than `SECONDS`, so the last ones get what the others leave."""
-    shapes = ("small",) if small else ("qwen2.5-7b", "qwen2.5-0.5b")
-    return [
-        Step("device", 60),
-        Step("parity", 110),
-        *(Step("alone", 160, shape) for shape in shapes),
-        *(Step("split", 160, shape) for shape in shapes if not small),
-        *(Step("baselines", 300, shape) for shape in shapes),
-    ]
 
 
 def main() -> None:
@@ -72,86 +52,81 @@ def main() -> None:
 
 def run(results: Path, seconds: float, small: bool) -> bool:
     """Whether no step failed or went unfinished."""
-    deadline, date = time.monotonic() + seconds, datetime.now(UTC).isoformat(timespec="seconds")
-    records: dict[str, Record] = {step.name: {"status": "not run"} for step in steps(small)}
-    _write(results, date, small, records)
-    for step in steps(small):
+    deadline = time.monotonic() + seconds
+    steps = ["device", "parity", *(["small alone", "small baselines"] if small else _TIMED)]
+    records: dict[str, Record] = {step: {"status": "not run"} for step in steps}
+    heading = {"date": datetime.now(UTC).isoformat(timespec="seconds"), "small": small}
+    _write(results, heading, records)
+    for step in steps:
         if (left := deadline - time.monotonic()) <= 0:
             break
         # With more time in all, each step gets more too.
-        limit = min(step.seconds * max(seconds / SECONDS, 1), left)
-        records[step.name] = record = _take(step, limit, small)
-        _write(results, date, small, records)
-        print(_told(step, record), flush=True)
+        limit = _LIMITS[step.split()[-1]] * max(seconds / SECONDS, 1)
+        records[step] = record = _take(step, min(limit, left), small)
+        _write(results, heading, records)
+        reason = f": {record['reason']}" if "reason" in record else ""
+        rate = f"; {share:.0%} of the bfloat16 matmul rate" if (share := _share(record)) else ""
+        print(
+            f"{step}: {record['status']} after {record['seconds']:.0f} s{reason}{rate}", flush=True
+        )
         if record["status"] == "interrupted" or records["device"]["status"] != "ok":
             break
     return _passed(records)
 
 
-def _take(step: Step, limit: float, small: bool) -> Record:
+def _take(step: str, limit: float, small: bool) -> Record:
     """A step's status, with the findings that it had made by its end."""
-    begun = time.monotonic()
+    begun, findings, record = time.monotonic(), [], {"status": "ok"}
     with tempfile.TemporaryDirectory() as scratch:
-        log, sink = Path(scratch, "log"), Path(scratch, "found.jsonl")
-        sink.touch()
-        command, environment = python_for(WORKER)
-        command += [step.name, str(sink), *(["--small"] if small else [])]
         # Its own temporary files go with this folder, even if it is killed.
-        environment |= {"TMPDIR": scratch, "HF_HUB_OFFLINE": "1"}
-        with started(command, log, env=environment, process_group=0) as process:
-            record = _waited(process, limit, log)
-        # A line with no end was cut short.
-        findings = [json.loads(line) for line in sink.read_text().split("\n")[:-1]]
+        variables = {"TMPDIR": scratch, "HF_HUB_OFFLINE": "1"}
+        size = "small" if small else "full"
+        with python(["-m", WORKER, step, size], variables, process_group=0) as worker:
+            try:
+                while finding := worker.ask("__next__", deadline=begun + limit):
+                    findings.append(_rounded(finding))
+            except ChildProcessError as error:
+                record = {"status": "failed", "reason": str(error)}
+            except TimeoutError:
+                record = {"status": "out of time"}
+            except KeyboardInterrupt:
+                record = {"status": "interrupted"}
+            with suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)  # The step, and any baseline that it started.
     if record["status"] == "ok":
         if any(finding.get("agrees") is False or "error" in finding for finding in findings):
             record = {"status": "failed", "reason": "a result is wrong or missing"}
         elif findings and "skipped" in findings[0]:
             record = {"status": "skipped", "reason": findings.pop(0)["skipped"]}
-    return record | {"seconds": round(time.monotonic() - begun, 1), "findings": findings}
+    return {**record, "seconds": round(time.monotonic() - begun, 1), "findings": findings}
 
 
-def _waited(process: subprocess.Popen[bytes], limit: float, log: Path) -> Record:
-    try:
-        if process.wait(limit):
-            return {"status": "failed", "reason": last_words(process, log)}
-        return {"status": "ok"}
-    except subprocess.TimeoutExpired:
-        return {"status": "out of time"}
-    except KeyboardInterrupt:
-        return {"status": "interrupted"}
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # The step, and any baseline that it started.
+def _rounded(value: Any) -> Any:
+    """Four digits are plenty, and JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return float(f"{value:.4g}") if math.isfinite(value) else None
+    return value
 
 
 def _passed(records: dict[str, Record]) -> bool:
     return all(record["status"] in ("ok", "skipped") for record in records.values())
 
 
-def _write(results: Path, date: str, small: bool, records: dict[str, Record]) -> None:
-    shares = {
-        step.shape: _share(records[step.name]) for step in steps(small) if step.kind == "alone"
-    }
-    content = {"date": date, "small": small, "passed": _passed(records)}
-    content |= {"share_of_matmul_rate": shares, "steps": records}
+def _share(record: Record) -> float | None:
+    """That of the first workload, on jaxfid's own line."""
+    shares = (finding.get("share_of_ceiling") for finding in record.get("findings", []))
+    return next(filter(None, shares), None)
+
+
+def _write(results: Path, heading: Record, records: dict[str, Record]) -> None:
+    shares = {step.split()[0]: _share(records[step]) for step in records if step.endswith("alone")}
+    summary = {"passed": _passed(records), "share_of_matmul_rate": shares}
     results.parent.mkdir(parents=True, exist_ok=True)
     draft = results.with_name(f"{results.name}.part")
-    draft.write_text(json.dumps(content, indent=1) + "\n")
+    draft.write_text(json.dumps({**heading, **summary, "steps": records}, indent=1) + "\n")
     draft.replace(results)
-
-
-def _share(record: Record) -> float | None:
-    lines = (line for line in record.get("findings", []) if line.get("workload") == "sentence")
-    return next((line["share_of_ceiling"] for line in lines), None)
-
-
-def _told(step: Step, record: Record) -> str:
-    text = f"{step.name}: {record['status']} after {record['seconds']:.0f} s"
-    if "reason" in record:
-        text += f": {record['reason']}"
-    if step.kind in ("alone", "split") and (share := _share(record)) is not None:
-        text += f"; {share:.0%} of the bfloat16 matmul rate"
-    return text
 
 
 if __name__ == "__main__":

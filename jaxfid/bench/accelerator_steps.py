@@ -1,10 +1,9 @@
-"""Takes one step of `make accelerator`.
+"""The steps of `make accelerator`.
 
-Each finding is written as it is made, so a later failure does not lose it.
+Each finding is handed over as it is made, so a later failure does not lose it.
 """
 
 import json
-import math
 import os
 import platform
 import sys
@@ -13,7 +12,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict
 from functools import cached_property, partial
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,8 +22,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxfid.bench import baselines, timing, workloads
-from jaxfid.bench.accelerator import Step, steps
-from jaxfid.bench.synthetic import RandomScorer, fields_of
+from jaxfid.bench.children import serve
+from jaxfid.bench.synthetic import RandomScorer, shape_fields
 from jaxfid.bench.timing import Passes, compare
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import EngineSettings, MeshSettings, Settings
@@ -32,6 +32,7 @@ from jaxfid.engine.tree import Tokens
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.families.qwen import qwen2
+from jaxfid.models.family import Fields
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.targets import label_targets
 
@@ -47,8 +48,15 @@ _PARITY_CASES = [
     ("float32", "auto"),
 ]
 _BASELINES = ("padded", "kv_reuse")
+#: The arithmetic, the baselines, and how many passages, documents and rounds. `dtype=auto` splits
+#: products where bfloat16 would change the results.
+_TIMINGS = {
+    "alone": ("bfloat16", (), 256, 8, 2),
+    "split": ("split", (), 256, 8, 2),
+    "baselines": ("bfloat16", _BASELINES, 64, 2, 1),
+}
 _PACKAGES = ("jax", "jaxlib", "flax", "tokenizers", "torch", "transformers")
-_SHALLOW = fields_of("qwen2.5-0.5b") | {"num_hidden_layers": 2, "vocab_size": 1024}
+_SHALLOW = shape_fields("qwen2.5-0.5b") | {"num_hidden_layers": 2, "vocab_size": 1024}
 SMALL = _SHALLOW | {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4}
 #: The baselines use one device, so jaxfid does too.
 _ONE_DEVICE = MeshSettings(data=1)
@@ -57,102 +65,86 @@ _ONE_DEVICE = MeshSettings(data=1)
 class RandomQwen(RandomScorer):
     """Qwen2 with random weights, set up without transformers."""
 
-    def __init__(self, name: str, fields: dict[str, Any], folder: Path, settings: Settings) -> None:
-        (folder / "config.json").write_text(json.dumps(fields))
-        no_store = cast(Any, None)
-        super().__init__(ModelSettings(str(folder), name), settings, no_store)
-        self.fields = fields
+    def __init__(self, name: str, fields: Fields, arithmetic: str, engine: EngineSettings) -> None:
+        folder = tempfile.mkdtemp()
+        Path(folder, "config.json").write_text(json.dumps(fields))
+        dtype, no_store = "auto" if arithmetic == "split" else arithmetic, cast(Any, None)
+        settings = Settings(dtype=dtype, mesh=_ONE_DEVICE, engine=engine)
+        super().__init__(ModelSettings(folder, name), settings, no_store)
+        self.fields, self.arithmetic = fields, arithmetic
 
     @cached_property
     def config(self) -> DecoderConfig:
         return qwen2({"hidden_act": "silu"} | self.fields)
 
 
-class Worker:
-    def __init__(self, step: Step, small: bool, folder: Path) -> None:
-        self.step, self.small, self.folder = step, small, folder
-        seconds, sizes = (0.01, (128,)) if small else (0.25, ())
-        self.meter = partial(timing.matmul_rates, seconds=seconds, sizes=sizes)
-
-    def device(self) -> Iterator[Finding]:
-        yield {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-        yield {"backend": jax.default_backend(), "device": jax.devices()[0].device_kind}
-        self._require_accelerator()
-        mesh = devices.make_mesh(_ONE_DEVICE)
-        yield {"bfloat16_matmul_tflops": max(self.meter("bfloat16", mesh)) / 1e12}
-
-    def parity(self) -> Iterator[Finding]:
-        """A prompt and its ablations over several chunks, against each of them by itself."""
-        fields, tokens, chunk = (SMALL, 150, 96) if self.small else (_SHALLOW, 400, 512)
-        cases = [("bfloat16", "blocks")] if self.small else _PARITY_CASES
-        for number, (arithmetic, attention) in enumerate(cases):
-            scorer = self._scorer("parity", fields, arithmetic, EngineSettings(chunk, attention))
-            case = {"arithmetic": arithmetic, "attention": attention}
-            try:
-                # A whole run compiles many more programs, so only the first case makes one.
-                largest = largest_error(scorer, tokens, with_run=not number)
-            except JaxfidError as error:  # The other cases may still work.
-                yield case | {"error": str(error)}
-            else:
-                agrees = largest <= PARITY[arithmetic]
-                yield case | {"largest_difference": largest, "agrees": agrees}
-
-    def alone(self) -> Iterator[Finding]:
-        return self._timed(passages=256, documents=8, names=(), repeats=2)
-
-    #: What `dtype=auto` does where bfloat16 would change the results.
-    split = alone
-
-    def baselines(self) -> Iterator[Finding]:
-        if absent := baselines.absent_packages(_BASELINES):
-            yield {"skipped": f"the baselines need {listed(absent)}"}
-            return
+def findings(step: str, size: str) -> Iterator[Finding | None]:
+    """None follows the last."""
+    (shape, _, kind), small = step.rpartition(" "), size == "small"
+    if kind == "baselines":
         # JAX would take most of a GPU's memory at once, and leave the baselines too little.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-        if jax.default_backend() == "tpu":
-            yield {"skipped": "the baselines do not run on a TPU"}
-            return
-        yield from self._timed(passages=64, documents=2, names=_BASELINES, repeats=1)
-
-    def _timed(
-        self, passages: int, documents: int, names: tuple[str, ...], repeats: int
-    ) -> Iterator[Finding]:
-        shape, arithmetic = (
-            str(self.step.shape),
-            "split" if self.step.kind == "split" else "bfloat16",
+    elif kind == "device":
+        versions = {name: version(name) if find_spec(name) else None for name in _PACKAGES}
+        yield {"python": platform.python_version(), **versions}
+        yield {"backend": jax.default_backend(), "device": jax.devices()[0].device_kind}
+    if jax.default_backend() == "cpu" and not small:
+        sys.exit(
+            "Error: JAX sees only a CPU. Install jaxfid's `cuda` or `tpu` extra, or name a Python "
+            "that has it: make accelerator PYTHON=PATH."
         )
-        if self.small:
-            scorer = self._scorer(shape, SMALL, arithmetic, EngineSettings(96))
-            chosen = [workloads.documents("sentence", scorer, 1, 150)]
+    if kind == "device":
+        rates = _meter(small)("bfloat16", devices.make_mesh(_ONE_DEVICE))
+        yield {"bfloat16_matmul_tflops": max(rates) / 1e12}
+    elif kind == "parity":
+        yield from _parity(small)
+    elif kind == "baselines" and (absent := baselines.absent_packages(_BASELINES)):
+        yield {"skipped": f"the baselines need {listed(absent)}"}
+    elif kind == "baselines" and jax.default_backend() == "tpu":
+        yield {"skipped": "the baselines do not run on a TPU"}
+    else:
+        yield from _timings(shape, kind, small)
+    yield None
+
+
+def _meter(small: bool) -> timing.RateMeter:
+    seconds, sizes = (0.01, (128,)) if small else (0.25, ())
+    return partial(timing.matmul_rates, seconds=seconds, sizes=sizes)
+
+
+def _timings(shape: str, kind: str, small: bool) -> Iterator[Finding]:
+    arithmetic, names, passages, documents, repeats = _TIMINGS[kind]
+    if small:
+        scorer = RandomQwen(shape, SMALL, arithmetic, EngineSettings(96))
+        chosen = [workloads.documents("sentence", scorer, 1, 150)]
+    else:
+        scorer = RandomQwen(shape, shape_fields(shape), arithmetic, EngineSettings())
+        chosen = [
+            workloads.passages(passages),
+            workloads.documents("document_2k", scorer, documents),
+            workloads.responses(documents),
+        ]
+    if not names:
+        scorer.prepare(chosen[0].jobs, chosen[0].readout)
+        yield {"attention_choice": asdict(scorer.engine().attention_choice)}
+    for line in compare(scorer, chosen, names, repeats, _meter(small)):
+        yield {key: value for key, value in asdict(line).items() if value is not None}
+
+
+def _parity(small: bool) -> Iterator[Finding]:
+    """A prompt and its ablations over several chunks, against each of them by itself."""
+    fields, tokens, chunk = (SMALL, 150, 96) if small else (_SHALLOW, 400, 512)
+    cases = [("bfloat16", "blocks")] if small else _PARITY_CASES
+    for number, (arithmetic, attention) in enumerate(cases):
+        scorer = RandomQwen("parity", fields, arithmetic, EngineSettings(chunk, attention))
+        case = {"arithmetic": arithmetic, "attention": attention}
+        try:
+            # A whole run compiles many more programs, so only the first case makes one.
+            largest = largest_error(scorer, tokens, with_run=not number)
+        except JaxfidError as error:  # The other cases may still work.
+            yield case | {"error": str(error)}
         else:
-            scorer = self._scorer(shape, fields_of(shape), arithmetic, EngineSettings())
-            chosen = [
-                workloads.passages(passages),
-                workloads.documents("document_2k", scorer, documents),
-                workloads.responses(documents),
-            ]
-        if not names:
-            scorer.prepare(chosen[0].jobs, chosen[0].readout)
-            yield {"attention_choice": asdict(scorer.engine().attention_choice)}
-        for line in compare(scorer, chosen, names, repeats, self.meter):
-            yield {key: value for key, value in asdict(line).items() if value is not None}
-
-    def _scorer(
-        self, name: str, fields: dict[str, Any], arithmetic: str, engine: EngineSettings
-    ) -> RandomQwen:
-        self._require_accelerator()
-        dtype = "auto" if arithmetic == "split" else arithmetic
-        settings = Settings(dtype=dtype, mesh=_ONE_DEVICE, engine=engine)
-        scorer = RandomQwen(name, fields, self.folder, settings)
-        scorer.arithmetic = arithmetic
-        return scorer
-
-    def _require_accelerator(self) -> None:
-        if jax.default_backend() == "cpu" and not self.small:
-            raise JaxfidError(
-                "JAX sees only a CPU. Install jaxfid's `cuda` or `tpu` extra, or name a Python "
-                "that has it: make accelerator PYTHON=PATH."
-            )
+            yield case | {"largest_difference": largest, "agrees": largest <= PARITY[arithmetic]}
 
 
 def largest_error(scorer: RandomQwen, tokens: int, with_run: bool) -> float:
@@ -215,32 +207,5 @@ def last_logits(
     return weights.get("unembedding", weights["embedding"]) @ normed(residual[-1], "final_norm")
 
 
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
-def _short(value: Any) -> Any:
-    """Four digits are plenty, and JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _short(item) for key, item in value.items()}
-    if isinstance(value, float):
-        return float(f"{value:.4g}") if math.isfinite(value) else None
-    return value
-
-
-def main(name: str, findings: str, *flags: str) -> None:
-    small = "--small" in flags
-    (step,) = (step for step in steps(small) if step.name == name)
-    with tempfile.TemporaryDirectory() as folder, Path(findings).open("a") as sink:
-        try:
-            for finding in getattr(Worker(step, small, Path(folder)), step.kind)():
-                print(json.dumps(_short(finding)), file=sink, flush=True)
-        except JaxfidError as error:
-            sys.exit(f"Error: {error}")
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(findings)

@@ -1,11 +1,9 @@
 """Starts the baselines, each library in a process of its own, and puts a workload to them."""
 
 import os
-import pickle
 import shutil
-import subprocess
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -16,14 +14,13 @@ import jax
 import numpy as np
 
 from jaxfid.bench import with_llama_cpp, with_openvino
-from jaxfid.bench.children import NEW_TOKENS, Baseline, Query, last_words, python_for, started
+from jaxfid.bench.children import NEW_TOKENS, Baseline, Child, Query, python
 from jaxfid.bench.synthetic import RandomScorer
 from jaxfid.bench.workloads import Workload
 from jaxfid.core import Job, digest, label_totals, log_odds_of
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.models.sharding import count_parameters
 from jaxfid.runtime import devices
-from jaxfid.scorers.local.base import greedy_replies
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.targets import label_targets
 
@@ -78,25 +75,24 @@ def running(
             scorer.save(folder := scratch)
         else:
             folder = scorer.checkpoint.weight_files()[0].parent
-        baselines: dict[str, Baseline] = {}
-        if "llama_cpp" in names:
-            server = with_llama_cpp.served(scorer, precision(scorer), folder, scratch, longest)
-            baselines["llama_cpp"] = stack.enter_context(server)
-        if "openvino" in names:
-            baselines["openvino"] = stack.enter_context(_openvino(scorer, folder, scratch))
-        if methods := [name for name in names if name not in baselines]:
-            ask = stack.enter_context(_transformers(folder, precision(scorer), scratch))
-            baselines |= {name: Baseline(partial(ask, name)) for name in methods}
-        yield {name: baselines[name] for name in names}
-
-
-@contextmanager
-def _transformers(folder: Path, dtype: str, scratch: Path) -> Iterator[Callable[..., Any]]:
-    command, environment = python_for("jaxfid.bench.with_transformers")
-    command += [str(folder), dtype, "cpu" if jax.default_backend() == "cpu" else "cuda"]
-    with _child("transformers", command, environment, scratch) as ask:
-        ask("answer", ("kv_reuse", []))  # It has loaded once it answers.
-        yield lambda name, queries: ask("answer", (name, queries))
+        baselines, dtype = dict[str, Baseline](), precision(scorer)
+        try:
+            if "llama_cpp" in names:
+                server = with_llama_cpp.served(scorer.config, dtype, folder, scratch, longest)
+                baselines["llama_cpp"] = stack.enter_context(server)
+            if "openvino" in names:
+                baselines["openvino"] = stack.enter_context(_openvino(scorer, folder, scratch))
+            if methods := [name for name in names if name not in baselines]:
+                device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+                arguments = ["-m", "jaxfid.bench.with_transformers", str(folder), dtype, device]
+                child = stack.enter_context(python(arguments, _KEEP_MEMORY))
+                child.ask("answer", "kv_reuse", [])  # It has loaded once it answers.
+                baselines |= {n: Baseline(partial(child.ask, "answer", n)) for n in methods}
+            yield {name: baselines[name] for name in names}
+        except ChildProcessError as error:
+            raise JaxfidError(
+                f"A baseline failed: {error}. To go without them, set bench.baselines=[]."
+            ) from None
 
 
 @contextmanager
@@ -107,49 +103,26 @@ def _openvino(scorer: LocalScorer, folder: Path, scratch: Path) -> Iterator[Base
     exports = (scratch if folder == scratch else devices.cache_folder()) / "openvino"
     export = exports / digest([scorer.weights_hash, (folder / "config.json").read_text()])
     command = [_openvino_python(), with_openvino.__file__, str(export), precision(scorer)]
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    child = partial(_child, "OpenVINO", command, environment, scratch)
+    environment = _KEEP_MEMORY | os.environ | {"PYTHONPATH": ""}
     if not export.exists():
-        with child() as ask:  # Its own process, which takes torch's copy of the weights with it.
-            ask("export", str(folder))
+        # Its own process, which takes torch's copy of the weights with it.
+        with Child(command, env=environment) as child:
+            child.ask("export", str(folder))
 
     def put(method: str, queries: Sequence[Query]) -> Any:
-        return ask(method, [[tokens.tolist() for tokens in query.sequences] for query in queries])
+        return child.ask(method, [[ids.tolist() for ids in query.sequences] for query in queries])
 
-    with child() as ask:
+    with Child(command, env=environment) as child:
         yield Baseline(partial(put, "answer"), partial(put, "prepare"))
 
 
 def _openvino_python() -> str:
-    if python := shutil.which(os.environ.get("JAXFID_OPENVINO_PYTHON", "")):
-        return python
+    if path := shutil.which(os.environ.get("JAXFID_OPENVINO_PYTHON", "")):
+        return path
     raise JaxfidError(
         "The baseline openvino needs an environment of its own, with optimum-intel and "
         "openvino-genai. Name its Python in JAXFID_OPENVINO_PYTHON."
     )
-
-
-@contextmanager
-def _child(
-    library: str, command: Sequence[str], environment: dict[str, str], scratch: Path
-) -> Iterator[Callable[[str, object], Any]]:
-    """Calls the methods of a process that runs `children.serve`."""
-
-    def ask(method: str, request: object) -> Any:
-        assert process.stdin and process.stdout
-        try:
-            pickle.dump((method, request), process.stdin)
-            process.stdin.flush()
-            return pickle.load(process.stdout)
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise JaxfidError(
-                f"{library} failed: {last_words(process, log)}. To go without the baselines, set "
-                "bench.baselines=[]."
-            ) from None
-
-    log, pipes = scratch / f"{library}.log", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with started(command, log, env=_KEEP_MEMORY | environment, **pipes) as process:
-        yield ask
 
 
 class Requests:
@@ -188,9 +161,7 @@ class Requests:
             (replies,) = baseline.answer([Query(list(prompts), np.array([list(ends)], int))])
             return (reply[reply >= 0].tolist() for reply in replies)
 
-        ends = self.scorer.end_tokens()
-        context, prompts = self.scorer.config.context, [job.prompt for job in self.jobs]
-        replies = greedy_replies(decode, context, ends, self.encoder, prompts, NEW_TOKENS)
+        replies = self.scorer.generate([job.prompt for job in self.jobs], NEW_TOKENS, decode)
         return np.array([reply.text for reply in replies])
 
     def _query(self, job: Job) -> Query:

@@ -5,10 +5,13 @@ OpenVINO's environment imports this too, so it needs no package but NumPy.
 
 import os
 import pickle
+import select
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,43 +50,55 @@ class Baseline(NamedTuple):
     prepare: Callable[[Sequence[Query]], object] | None = None
 
 
-def python_for(module: str) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that run a module with the packages that this process sees."""
+class Child(subprocess.Popen[bytes]):
+    """A process that is killed at the end of its `with` block. One that runs `serve` is asked."""
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE} | options
+        super().__init__(command, stderr=self._log, **options)
+
+    def __exit__(self, *details: Any) -> None:
+        self.kill()
+        with self._log, suppress(BrokenPipeError):
+            super().__exit__(*details)
+
+    def ask(self, method: str, *arguments: object, deadline: float | None = None) -> Any:
+        assert self.stdin and self.stdout
+        try:
+            pickle.dump((method, arguments), self.stdin)
+            self.stdin.flush()
+            wait = deadline and max(deadline - time.monotonic(), 0)
+            if not any(select.select([self.stdout], [], [], wait)):
+                raise TimeoutError
+            return pickle.load(self.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            raise ChildProcessError(self.last_words()) from None
+
+    def last_words(self) -> str:
+        """Why it ended, in one line."""
+        code = self.wait()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        said = [line for line in lines if "error" in line.lower()] or lines
+        reason = f"signal {-code}" if code < 0 else f"exit code {code}"
+        return f"{said[-1].strip()[:400].rstrip('.')} ({reason})" if said else reason
+
+
+def python(arguments: Sequence[str], variables: dict[str, str], **options: Any) -> Child:
+    """With the packages that this process sees."""
     path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
-    return [sys.executable, "-P", "-m", module], os.environ | {"PYTHONPATH": path}
-
-
-@contextmanager
-def started(command: Sequence[str], log: Path, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """A process that ends with the block. What it prints goes to `log`."""
-    with log.open("wb") as sink:
-        options.setdefault("stdout", sink)
-        process = subprocess.Popen(command, stderr=sink, **options)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-        for pipe in filter(None, (process.stdin, process.stdout)):
-            with suppress(BrokenPipeError):
-                pipe.close()
+    environment = os.environ | variables | {"PYTHONPATH": path}
+    return Child([sys.executable, "-P", *arguments], env=environment, **options)
 
 
 def serve(make: Callable[..., object]) -> None:
-    """In a child, calls methods of `make(*arguments)`. Pickles pass on stdin and stdout."""
+    """In a child, calls methods of what `make` makes of its command line. Pickles pass in pipes."""
     # Whatever a library prints must not get between the answers.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     methods, requests = make(*sys.argv[1:]), os.fdopen(0, "rb")
     while requests.peek(1):
-        name, request = pickle.load(requests)
-        pickle.dump(getattr(methods, name)(request), answers)
+        name, arguments = pickle.load(requests)
+        pickle.dump(getattr(methods, name)(*arguments), answers)
         answers.flush()
-
-
-def last_words(process: subprocess.Popen[bytes], log: Path) -> str:
-    """Why a process ended, in one line."""
-    code, lines = process.wait(), log.read_text(errors="replace").strip().splitlines()
-    said = [line for line in lines if "error" in line.lower()] or lines
-    reason = f"signal {-code}" if code < 0 else f"exit code {code}"
-    return f"{said[-1].strip()[:400].rstrip('.')} ({reason})" if said else reason

@@ -2,23 +2,23 @@
 
 import json
 import os
-import resource
+import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 
-from jaxfid.bench.children import last_words, python_for, started
+from jaxfid.bench.children import python
 from jaxfid.bench.synthetic import RandomScorer
 from jaxfid.bench.timing import Line, Passes
 from jaxfid.bench.workloads import Workload
@@ -29,6 +29,8 @@ from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
 
 LAYERS, WIDTH, CHUNK = 28, 8, 8192
+#: Elsewhere, psutil and Python number threads differently.
+_HAS_THREAD_CLOCKS = sys.platform == "linux"
 
 _OVERRIDES = {
     "check": ["command=check"],
@@ -47,7 +49,7 @@ class Spent(NamedTuple):
 
     clock: float
     main_thread: float
-    python: float | None
+    python: float
 
 
 class _Hollow(RandomScorer):
@@ -83,18 +85,21 @@ def host_alone(like: LocalScorer, workload: Workload, repeats: int) -> Line:
         for job in workload.jobs:
             like.encoder.encode_many([job.prompt.edited(edit) for edit in job.variants])
 
-    with closing(_Hollow(like)) as scorer, _tokenising_on_the_calling_thread():
+    # The tokenizer's own threads would take work off Python's clocks.
+    with closing(_Hollow(like)) as scorer, patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):
         passes = Passes(scorer, workload)
         passes.first()
-        rounds = [(spent(passes.timed), spent(tokenise).main_thread) for _ in range(repeats)]
-    python = [(used.python, baseline) for used, baseline in rounds if used.python is not None]
+        rounds = [(*spent(passes.timed), spent(tokenise).main_thread) for _ in range(repeats)]
+    seconds = np.array(rounds)
+    clock, main_thread, in_python, tokenising = np.median(seconds, axis=0)
+    _, main_thread_ratio, python_ratio, _ = np.median(seconds / seconds[:, -1:], axis=0)
     return replace(
-        passes.line("jaxfid", median(used.clock for used, _ in rounds)),
-        main_thread_seconds=median(used.main_thread for used, _ in rounds),
-        main_thread_ratio=median(used.main_thread / baseline for used, baseline in rounds),
-        python_seconds=median(seconds for seconds, _ in python) if python else None,
-        python_ratio=median(seconds / baseline for seconds, baseline in python) if python else None,
-        tokenising_seconds=median(baseline for _, baseline in rounds),
+        passes.line("jaxfid", clock),
+        main_thread_seconds=main_thread,
+        main_thread_ratio=main_thread_ratio,
+        python_seconds=in_python if _HAS_THREAD_CLOCKS else None,
+        python_ratio=python_ratio if _HAS_THREAD_CLOCKS else None,
+        tokenising_seconds=tokenising,
     )
 
 
@@ -105,8 +110,6 @@ def spent(work: Callable[[], object]) -> Spent:
     work()
     clock, main_thread = time.perf_counter() - clock, time.thread_time() - main_thread
     process = time.process_time() - process
-    if sys.platform != "linux":  # Elsewhere, psutil and Python number threads differently.
-        return Spent(clock, main_thread, None)
     # A Python thread lingers for a moment after its end, so only those from before count as XLA's.
     now = _native_threads()
     process -= sum(now[thread] - seconds for thread, seconds in native.items() if thread in now)
@@ -116,60 +119,31 @@ def spent(work: Callable[[], object]) -> Spent:
 
 def _native_threads() -> dict[int, float]:
     """The CPU seconds of each thread that Python did not start."""
-    if sys.platform != "linux":
-        return {}
     # A native thread that has called into Python is listed too, as a dummy.
     pythons = {
         thread.native_id for thread in threading.enumerate() if not thread.name.startswith("Dummy-")
     }
-    threads = psutil.Process().threads()
-    return {
-        thread.id: thread.user_time + thread.system_time
-        for thread in threads
-        if thread.id not in pythons
-    }
-
-
-@contextmanager
-def _tokenising_on_the_calling_thread() -> Iterator[None]:
-    """The tokenizer's own threads would otherwise take work off Python's clocks."""
-    variable = "TOKENIZERS_PARALLELISM"
-    before, os.environ[variable] = os.environ.get(variable), "false"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[variable]
-        else:
-            os.environ[variable] = before
+    threads = psutil.Process().threads() if _HAS_THREAD_CLOCKS else []
+    return {t.id: t.user_time + t.system_time for t in threads if t.id not in pythons}
 
 
 def command(name: str, models: Iterable[str], repeats: int) -> Line:
     """A whole process, after one run that fills the store and the cache of compiled programs."""
     ids = [str(Path(model).resolve()) if Path(model).is_dir() else model for model in models]
-    arguments, environment = python_for("jaxfid")
     if name == "explain":
         ids = ids[:1]
-        arguments = [sys.executable, "-c", _EXPLAIN, *ids]
+        arguments = ["-c", _EXPLAIN, *ids]
     else:
-        arguments += [f"models={json.dumps(ids)}", *_OVERRIDES[name]]
+        arguments = ["-m", "jaxfid", f"models={json.dumps(ids)}", *_OVERRIDES[name]]
+    ends = []
     with tempfile.TemporaryDirectory() as folder:
-        _, *rounds = (_seconds(arguments, Path(folder), environment) for _ in range(1 + repeats))
-    clock, cpu = np.median(rounds, axis=0)
+        for _ in range(1 + repeats):
+            with python(arguments, {}, cwd=folder, stdout=subprocess.DEVNULL) as child:
+                if child.wait():
+                    raise JaxfidError(f"A timed command failed: {child.last_words()}.")
+            now = os.times()
+            ends.append((now.elapsed, now.children_user + now.children_system))
+    clock, cpu = np.median(np.diff(ends, axis=0), axis=0)
     return Line(
         workload=name, method="jaxfid", model=", ".join(ids), seconds=clock, cpu_seconds=cpu
     )
-
-
-def _seconds(arguments: Sequence[str], folder: Path, environment: dict[str, str]) -> np.ndarray:
-    """On the clock, and of the CPU."""
-
-    def now() -> np.ndarray:
-        used = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return np.array([time.perf_counter(), used.ru_utime + used.ru_stime])
-
-    before = now()
-    with started(arguments, folder / "log", cwd=folder, env=environment) as process:
-        if process.wait():
-            raise JaxfidError(f"A timed command failed: {last_words(process, folder / 'log')}.")
-    return now() - before

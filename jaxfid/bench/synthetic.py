@@ -2,11 +2,13 @@
 
 import json
 import shutil
-from functools import cached_property
+import zlib
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import tokenizers
 from jaxtyping import Array
@@ -14,9 +16,9 @@ from safetensors.numpy import save_file
 
 from jaxfid.core.errors import unknown
 from jaxfid.models.decoder import Decoder, weights_of
-from jaxfid.models.loading import random_weight
 from jaxfid.models.parts.basic import Weight
-from jaxfid.models.tensors import FILTERS, Spot, spots_of
+from jaxfid.models.sharding import placed
+from jaxfid.models.tensors import FILTERS, Spot, possible_spots
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokenizer import Tokenizer
 from jaxfid.scorers.local.tokens import PromptEncoder
@@ -105,7 +107,7 @@ _FACTORS = ("delta.norm.weight", ".scale", ".expert_scales")
 _PREFIXES = {"gpt2": "transformer.", "gpt_neox": "gpt_neox."}
 
 
-def fields_of(shape: str) -> dict[str, Any]:
+def shape_fields(shape: str) -> dict[str, Any]:
     """The config.json of a known shape."""
     fields, sizes = _SHAPES[shape]
     return fields | dict(zip(_SIZES, sizes, strict=True))
@@ -115,7 +117,7 @@ def write_shape(shape: str, folder: Path) -> None:
     """A checkpoint without weights. `shape` is a known name, or a folder with a config.json."""
     config = Path(shape).expanduser() / "config.json"
     if shape in _SHAPES:
-        (folder / config.name).write_text(json.dumps(fields_of(shape)))
+        (folder / config.name).write_text(json.dumps(shape_fields(shape)))
     elif config.is_file():
         shutil.copyfile(config, folder / config.name)
     else:
@@ -125,8 +127,8 @@ def write_shape(shape: str, folder: Path) -> None:
 class Writer:
     """Seeded sentences of common words, each of which is one token for most models."""
 
-    def __init__(self, seed: int = 0) -> None:
-        self.generator = np.random.default_rng(seed)
+    def __init__(self) -> None:
+        self.generator = np.random.default_rng(0)
 
     def words(self, count: int) -> str:
         return " ".join(self.generator.choice(WORDS, count)).capitalize()
@@ -191,7 +193,10 @@ class RandomScorer(LocalScorer):
         """There are no files to check."""
 
     def weight(self, name: str, weight: Weight) -> Array:
-        values = random_weight(name, weight, self.config, self.stored_dtype, self.mesh)
+        """Seeded by name, with gains of one, so that activations keep a realistic size."""
+        mean = 1 - self.config.gain_offset if name.endswith("norm.weight") else 0.0
+        seed = np.uint32(zlib.crc32(name.encode()))
+        values = _normal(seed, mean, placed(weight, self.stored_dtype, self.mesh))
         return values + 1 if name.endswith(_FACTORS) else values
 
     def load_decoder(self) -> Decoder:
@@ -200,7 +205,7 @@ class RandomScorer(LocalScorer):
     def save(self, folder: Path) -> None:
         """Writes the same weights as a Hugging Face checkpoint, a layer at a time."""
         shutil.copyfile(Path(self.model.id) / "config.json", folder / "config.json")
-        weights, spots = weights_of(self.config), spots_of(self.config)
+        weights, spots = weights_of(self.config), possible_spots(self.config)
         prefix = _PREFIXES.get(self.config.family, "model.")
         files: dict[str, str] = {}
         for number, (_, names) in enumerate(groupby(weights, lambda name: name.split(".")[:2])):
@@ -212,6 +217,12 @@ class RandomScorer(LocalScorer):
             files |= dict.fromkeys(tensors, f"{number}.safetensors")
         index = {"metadata": {}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@partial(jax.jit, static_argnums=2)
+def _normal(seed: Array, mean: float, target: jax.ShapeDtypeStruct) -> Array:
+    values = mean + 0.02 * jax.random.normal(jax.random.key(seed), target.shape)
+    return jax.lax.with_sharding_constraint(values.astype(target.dtype), target.sharding)
 
 
 def _put(values: np.ndarray, spot: Spot, prefix: str, tensors: dict[str, np.ndarray]) -> None:

@@ -10,18 +10,17 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
-from safetensors import safe_open
 
-from jaxfid.bench.children import Baseline, Query, last_words, started
+from jaxfid.bench.children import Baseline, Child, Query
 from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.models.architecture import DecoderConfig, Dense
-from jaxfid.scorers.local.scorer import LocalScorer
+from jaxfid.models.tensors import tensors_in
 
 _WITHOUT = "Take llama_cpp out of bench.baselines."
 #: A proxy that the environment names must not see requests to this machine.
@@ -42,13 +41,12 @@ def binary() -> str:
 
 @contextmanager
 def served(
-    scorer: LocalScorer, dtype: str, folder: Path, scratch: Path, longest: int
+    config: DecoderConfig, dtype: str, folder: Path, scratch: Path, longest: int
 ) -> Iterator[Baseline]:
-    weights, log = scratch / "model.gguf", scratch / "llama-server.log"
-    on_cpu = jax.default_backend() == "cpu"
+    weights, on_cpu = scratch / "model.gguf", jax.default_backend() == "cpu"
     if not (on_cpu or _sees_an_accelerator()):
         raise JaxfidError(f"This llama-server cannot use the accelerator. {_WITHOUT}")
-    _write_gguf(folder, scorer.config, dtype, weights)
+    _write_gguf(folder, config, dtype, weights)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -57,16 +55,18 @@ def served(
     if dtype == "float32":
         # Flash attention and a float16 cache each move log-probabilities by about 0.01.
         options += " -fa off -ctk f32 -ctv f32"
-    with started([binary(), "-m", str(weights), *options.split()], log) as process:
-        server = _Server(f"http://127.0.0.1:{port}")
+    command = [binary(), "-m", str(weights), *options.split()]
+    with Child(command, stdout=subprocess.DEVNULL) as server:
         deadline = time.monotonic() + _LOADING_SECONDS
-        while not server.is_ready():
-            if process.poll() is not None or time.monotonic() > deadline:
-                process.kill()
-                reason = last_words(process, log)
-                raise JaxfidError(f"llama-server did not start: {reason}. {_WITHOUT}")
+        while server.poll() is None and time.monotonic() < deadline:
+            with suppress(ChildProcessError):
+                _request(port, "health", timeout=5)
+                break
             time.sleep(0.05)
-        yield Baseline(server.answers)
+        else:
+            server.kill()
+            raise JaxfidError(f"llama-server did not start: {server.last_words()}. {_WITHOUT}")
+        yield Baseline(partial(_answers, port))
 
 
 def _sees_an_accelerator() -> bool:
@@ -74,27 +74,30 @@ def _sees_an_accelerator() -> bool:
     return bool(re.search(r"^\s+[A-Za-z]+\d+:", listing, re.MULTILINE))
 
 
-class _Server:
-    def __init__(self, url: str) -> None:
-        self.url = url
+def _request(port: int, path: str, timeout: float | None = None, **fields: Any) -> Any:
+    body = json.dumps(fields).encode() if fields else None
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", body, headers)
+    try:
+        with _DIRECT.open(request, timeout=timeout) as reply:
+            return json.load(reply)
+    except OSError as error:
+        raise ChildProcessError(f"llama-server gave {first_line(error)}") from None
 
-    def is_ready(self) -> bool:
-        with suppress(OSError), _DIRECT.open(f"{self.url}/health", timeout=5):
-            return True
-        return False
 
-    def answers(self, queries: Sequence[Query]) -> list[np.ndarray]:
-        """Log-probabilities up to a constant for each sequence, which log-odds cancel."""
-        return [self._answer(query, cached=bool(number)) for number, query in enumerate(queries)]
-
-    def _answer(self, query: Query, cached: bool) -> Float[np.ndarray, "sequences reads tokens"]:
-        log_probs, wanted = np.empty((len(query.sequences), *query.wanted.shape)), query.wanted[0]
+def _answers(port: int, queries: Sequence[Query]) -> list[np.ndarray]:
+    """Log-probabilities up to a constant for each sequence, which log-odds cancel."""
+    answers = [np.empty((len(query.sequences), *query.wanted.shape)) for query in queries]
+    for number, query in enumerate(queries):
+        wanted = query.wanted[0].tolist()
         for index, _ in query.forks():
-            reply = self._complete(
+            reply = _request(
+                port,
+                "completion",
                 prompt=query.sequences[index].tolist(),
-                cache_prompt=cached or index > 0,
+                cache_prompt=bool(number or index),
                 n_predict=1,
-                logit_bias=[[token, _BIAS] for token in wanted.tolist()],
+                logit_bias=[[token, _BIAS] for token in wanted],
                 samplers=["top_k"],
                 top_k=len(wanted),
                 n_probs=len(wanted),
@@ -103,19 +106,8 @@ class _Server:
             listed = reply["completion_probabilities"][0]["top_probs"]
             probabilities = {entry["id"]: entry["prob"] for entry in listed}
             with np.errstate(divide="ignore"):  # The server leaves out what rounds to zero.
-                log_probs[index, 0] = np.log([probabilities.get(token, 0.0) for token in wanted])
-        return log_probs
-
-    def _complete(self, **body: Any) -> Any:
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(
-            f"{self.url}/completion", json.dumps(body).encode(), headers
-        )
-        try:
-            with _DIRECT.open(request) as reply:
-                return json.load(reply)
-        except OSError as error:
-            raise JaxfidError(f"llama-server failed: {first_line(error)}. {_WITHOUT}") from None
+                answers[number][index, 0] = np.log([probabilities.get(t, 0.0) for t in wanted])
+    return answers
 
 
 def _write_gguf(folder: Path, config: DecoderConfig, dtype: str, path: Path) -> None:
@@ -148,29 +140,20 @@ def _write_gguf(folder: Path, config: DecoderConfig, dtype: str, path: Path) -> 
     writer.add_token_merges(["t 0"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.family.upper()], len(config.layers))
-    for name, tensor in _tensors(folder, config):
-        if (renamed := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
+    for stored in tensors_in(sorted(folder.glob("*.safetensors"))).values():
+        if (renamed := names.get_name(stored.name, try_suffixes=(".weight", ".bias"))) is None:
             continue
+        tensor = stored.whole()
+        if config.family == "llama" and stored.name.split(".")[-2] in ("q_proj", "k_proj"):
+            # llama.cpp rotates neighbouring rows; the checkpoint pairs a head's two halves.
+            halves = tensor.reshape(-1, 2, kind.head_size // 2, *tensor.shape[1:])
+            tensor = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(tensor.shape)
         if dtype == "bfloat16" and tensor.ndim == 2:
             bits = tensor.astype(jax.numpy.bfloat16).view(np.uint8)
             writer.add_tensor(renamed, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
-            writer.add_tensor(renamed, tensor.astype(np.float32))
+            writer.add_tensor(renamed, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def _tensors(folder: Path, config: DecoderConfig) -> Iterator[tuple[str, np.ndarray]]:
-    for path in sorted(folder.glob("*.safetensors")):
-        with safe_open(path, "numpy") as file:
-            for name in file.keys():  # noqa: SIM118
-                tensor = file.get_tensor(name)
-                if config.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
-                    # llama.cpp rotates neighbouring rows; the checkpoint pairs a head's two halves.
-                    halves = tensor.reshape(
-                        -1, 2, config.attentions[0].head_size // 2, *tensor.shape[1:]
-                    )
-                    tensor = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(tensor.shape)
-                yield name, tensor

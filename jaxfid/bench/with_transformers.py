@@ -32,8 +32,7 @@ class Methods:
         is_new = "cache" in inspect.signature(model.forward).parameters
         self.cache_name = "cache" if is_new else "past_key_values"
 
-    def answer(self, request: tuple[str, Sequence[Query]]) -> list[np.ndarray]:
-        name, queries = request
+    def answer(self, name: str, queries: Sequence[Query]) -> list[np.ndarray]:
         return list(map(getattr(self, name), queries))
 
     @torch.inference_mode()

@@ -24,7 +24,7 @@ ORBAX_FOLDER = "orbax"
 ORBAX_MARKER = "jaxfid.json"
 
 #: Every file but the weights that can change a score.
-SMALL_FILES = (
+SMALL_FILES = [
     "config.json",
     "tokenizer*",
     "vocab.*",
@@ -39,14 +39,15 @@ SMALL_FILES = (
     "*.model",
     "*.tiktoken",
     "tekken.json",
-)
+]
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_NO_PICKLES = (
-    "Pickled weights (.bin, .pt) can run code and are never loaded: convert them to safetensors."
-)
+_NO_PICKLES = "Pickled weights (.bin, .pt) can run code and are never loaded: use safetensors."
 _VOCABULARIES = ("tokenizer.*", "vocab.*", "tekken.json", "*.model", "*.tiktoken")
-_TEMPLATES = ("chat_template.*", "tokenizer_config.json", "additional_chat_templates/*")
+_TEMPLATES = ["chat_template.*", "tokenizer_config.json", "additional_chat_templates/*"]
+_ANY_WEIGHTS = (ORBAX_MARKER, _INDEX, "model*.safetensors", "pytorch_model*")
+#: PEFT caches an adapter without its tokenizer, so the hub is always asked for all of these.
+_OF_AN_ADAPTER = [*SMALL_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS]
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Repository:
             return None
         return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
-    def fetch(self, patterns: Sequence[str], like: Path | None = None) -> Path:
+    def fetch(self, patterns: list[str], like: Path | None = None) -> Path:
         """Its folder, with the files that match. `like` is a cached folder, whose commit holds."""
         if folder := self.own_folder:
             return folder
@@ -87,12 +88,8 @@ class Repository:
         revision = like.name if like else self.revision
         try:
             with _one_progress_line(self.id) as bar:
-                files = [*patterns]
-                return Path(
-                    snapshot_download(
-                        self.id, revision=revision, allow_patterns=files, tqdm_class=bar
-                    )
-                )
+                options: Any = {"revision": revision, "allow_patterns": patterns, "tqdm_class": bar}
+                return Path(snapshot_download(self.id, **options))
         except errors.GatedRepoError:
             raise JaxfidError(
                 f"The model {self.id} is gated. Accept its licence on its Hugging Face page, "
@@ -152,16 +149,6 @@ class Adapter:
         return fields
 
     @property
-    def base(self) -> Repository:
-        """The model that it was trained on."""
-        if not (name := self.fields.get("base_model_name_or_path")):
-            raise JaxfidError(
-                f"The adapter {self.id} does not name its base model. Give both, as "
-                f"{{id:BASE,adapter:{self.id}}}."
-            )
-        return Repository(str(name), self.fields.get("revision"))
-
-    @property
     def weights(self) -> Path:
         if not (path := self.folder / ADAPTER_WEIGHTS).is_file():
             raise JaxfidError(
@@ -175,32 +162,20 @@ class Adapter:
         return [self.folder / ADAPTER_CONFIG, self.weights]
 
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        try:
-            with safe_open(self.weights, framework="numpy") as file:
-                names = file.keys()
-                return {name: tuple(file.get_slice(name).get_shape()) for name in names}
-        except SafetensorError as error:
-            raise JaxfidError(
-                f"{self.weights} is damaged ({first_line(error)}). Download it again."
-            ) from None
-
-    @property
     def vocabulary(self) -> int | None:
         """The rows of the embedding or head that it brings, as it does after tokens were added."""
         endings = tuple(f".{table}{via}.weight" for table in _TABLES for via in ("", ".base_layer"))
-        return next((size[0] for name, size in self.shapes.items() if name.endswith(endings)), None)
+        tables = (shape for name, shape, _ in header(self.weights) if name.endswith(endings))
+        return next((shape[0] for shape in tables), None)
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Repository):
     """A hub model is downloaded once and then read from the cache, so it does not drift.
 
     `id` may itself be an adapter, whose config then names the weights.
     """
 
-    id: str
-    revision: str | None = None
     adapter_id: str | None = None
     tokenizer_id: str | None = None
 
@@ -219,26 +194,45 @@ class Checkpoint:
                 "the id, or merge the first with PEFT's merge_and_unload()."
             )
         repository = Repository(self.adapter_id)
-        folder = _with_adapter(repository, repository.cached(ADAPTER_CONFIG))
+        folder = repository.fetch(_OF_AN_ADAPTER, like=repository.cached(ADAPTER_CONFIG))
         if (given := _adapter_in(folder, self.adapter_id)) is None:
             raise JaxfidError(f"{self.adapter_id} has no {ADAPTER_CONFIG}, so it is no adapter.")
         return given
 
     @cached_property
-    def base(self) -> Repository:
+    def base(self) -> "Checkpoint":
         """Where the config and the weights are. As in transformers, those beside an adapter win."""
-        if self.adapter is None or self.adapter_id or _holds_weights(self._named_folder):
-            return Repository(self.id, self.revision)
-        return self.adapter.base
+        if self.adapter is None or self.adapter_id or files_in(self._named_folder, _ANY_WEIGHTS):
+            return self
+        if not (name := self.adapter.fields.get("base_model_name_or_path")):
+            raise JaxfidError(
+                f"The adapter {self.id} does not name its base model. Give both, as "
+                f"{{id:BASE,adapter:{self.id}}}."
+            )
+        return Checkpoint(str(name), self.adapter.fields.get("revision"))
+
+    @contextmanager
+    def reading_base(self) -> Iterator[None]:
+        """Where only an adapter's config names the base, an error says so."""
+        base = self.base
+        try:
+            yield
+        except JaxfidError as error:
+            if base is self:
+                raise
+            raise JaxfidError(
+                f"The adapter {self.id} names {base.id} as its base. {error} If that has moved, or "
+                f"is a quantised copy, give the original, as {{id:BASE,adapter:{self.id}}}."
+            ) from None
 
     @cached_property
     def folder(self) -> Path:
         """The folder of `base`, with its config. Downloads no weights."""
-        folder = self._folder_of_the_adapters_base() if self.base_is_implied else self._named_folder
-        if not (folder / "config.json").is_file():
-            raise JaxfidError(
-                f"{self.base.id} has no config.json, so it is not a model checkpoint."
-            )
+        with self.reading_base():
+            if self.base is not self and self.base.adapter:
+                raise JaxfidError("That is an adapter too.")
+            if not ((folder := self.base._named_folder) / "config.json").is_file():
+                raise JaxfidError(f"{self.base.id} has no config.json, so it is no checkpoint.")
         return folder
 
     @cached_property
@@ -247,10 +241,12 @@ class Checkpoint:
         if self.tokenizer_id:
             repository = Repository(self.tokenizer_id)
             cached = repository.cached("tokenizer_config.json", "tokenizer.json")
-            return cached if cached and _has_vocabulary(cached) else repository.fetch(SMALL_FILES)
+            if cached and files_in(cached, _VOCABULARIES):
+                return cached
+            return repository.fetch(SMALL_FILES)
         if self.adapter is None or (adapters := self.adapter.folder) == self.folder:
             return self.folder
-        if _has_vocabulary(adapters):
+        if files_in(adapters, _VOCABULARIES):
             return adapters
         if partial := files_in(adapters, _TEMPLATES):
             raise JaxfidError(
@@ -260,17 +256,8 @@ class Checkpoint:
         return self.folder
 
     @property
-    def base_is_implied(self) -> bool:
-        """Whether only an adapter's config names it."""
-        return self.base != Repository(self.id, self.revision)
-
-    @property
     def on_hub(self) -> bool:
         return self.base.own_folder is None
-
-    @property
-    def commit(self) -> str | None:
-        return self.folder.name if self.on_hub else None
 
     @property
     def is_orbax(self) -> bool:
@@ -288,7 +275,7 @@ class Checkpoint:
     def at_hand(self) -> bool:
         """Whether its weights can be read with no download."""
         try:
-            folder = Repository(self.id, self.revision).cached("config.json", ADAPTER_CONFIG)
+            folder = self.cached("config.json", ADAPTER_CONFIG)
             if folder and (folder / ADAPTER_CONFIG).is_file():
                 folder = self.base.cached("config.json")
         except JaxfidError:
@@ -297,7 +284,7 @@ class Checkpoint:
 
     def origins(self) -> dict[str, str | None]:
         """For the manifest: the weights' commit, and the parts that come from elsewhere."""
-        origins = {"revision": self.commit}
+        origins = {"revision": self.folder.name if self.on_hub else None}
         if self.adapter:
             origins |= {"base": self.base.id, "adapter": self.adapter.id}
         return origins | ({"tokenizer": self.tokenizer_id} if self.tokenizer_id else {})
@@ -350,29 +337,27 @@ class Checkpoint:
 
     @cached_property
     def _named_folder(self) -> Path:
-        repository = Repository(self.id, self.revision)
-        folder = repository.cached("config.json", ADAPTER_CONFIG)
+        folder = self.cached("config.json", ADAPTER_CONFIG)
         if not (folder and (folder / ADAPTER_CONFIG).is_file()):
-            if not (folder and _has_vocabulary(folder) and _has_all_weights(folder)):
-                folder = repository.fetch([*SMALL_FILES, ADAPTER_CONFIG])
-            elif not (repository.own_folder or _has_template(folder)):
+            if not (folder and files_in(folder, _VOCABULARIES) and _has_all_weights(folder)):
+                folder = self.fetch([*SMALL_FILES, ADAPTER_CONFIG])
+            elif not (self.own_folder or _has_template(folder)):
+                # Another tool may have cached the weights without it. The hub is asked once.
                 with suppress(JaxfidError):  # A base model must still load with no network.
-                    remembered(_fetch_template, self.id, folder)
-            if not (folder / ADAPTER_CONFIG).is_file():
-                return folder
-        return _with_adapter(repository, folder, _SINGLE, _INDEX)
+                    remembered(Repository.fetch, Repository(self.id), _TEMPLATES, folder)
+        if (folder / ADAPTER_CONFIG).is_file():
+            return self.fetch([*_OF_AN_ADAPTER, _SINGLE, _INDEX], like=folder)
+        return folder
 
-    def _folder_of_the_adapters_base(self) -> Path:
-        base = Checkpoint(self.base.id, self.base.revision)
-        try:
-            if base.adapter:
-                raise JaxfidError("That is an adapter too.")
-            return base.folder
-        except JaxfidError as error:
-            raise JaxfidError(
-                f"The adapter {self.id} names {self.base.id} as its base. {error} To give another "
-                f"base, write {{id:BASE,adapter:{self.id}}}."
-            ) from None
+
+def header(path: Path) -> list[tuple[str, tuple[int, ...], str]]:
+    """The name, shape and type of each tensor in a safetensors file."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            parts = ((name, file.get_slice(name)) for name in file.keys())  # noqa: SIM118
+            return [(name, tuple(part.get_shape()), part.get_dtype()) for name, part in parts]
+    except SafetensorError as error:
+        raise JaxfidError(f"{path} is damaged ({first_line(error)}). Download it again.") from None
 
 
 def files_in(folder: Path, patterns: Sequence[str] = SMALL_FILES) -> list[Path]:
@@ -389,11 +374,6 @@ def _fields_in(path: Path) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {}
 
 
-def _with_adapter(repository: Repository, cached: Path | None, *more: str) -> Path:
-    """PEFT caches an adapter without its tokenizer, so the hub is asked what else there is."""
-    return repository.fetch([*SMALL_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *more], like=cached)
-
-
 def _adapter_in(folder: Path, name: str) -> Adapter | None:
     if not (files := sorted(path.name for path in folder.glob("adapter_*"))):
         return None
@@ -405,22 +385,9 @@ def _adapter_in(folder: Path, name: str) -> Adapter | None:
     return Adapter(name, folder)
 
 
-def _has_vocabulary(folder: Path) -> bool:
-    return bool(files_in(folder, _VOCABULARIES))
-
-
 def _has_template(folder: Path) -> bool:
     inline = _fields_in(folder / "tokenizer_config.json").get("chat_template")
     return bool(inline or files_in(folder, ["chat_template.*"]))
-
-
-def _fetch_template(name: str, cached: Path) -> None:
-    """Another tool may have cached the weights without it. The hub is asked once."""
-    Repository(name).fetch(_TEMPLATES, like=cached)
-
-
-def _holds_weights(folder: Path) -> bool:
-    return bool(files_in(folder, (ORBAX_MARKER, _INDEX, "model*.safetensors", "pytorch_model*")))
 
 
 def _has_all_weights(folder: Path) -> bool:

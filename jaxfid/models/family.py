@@ -125,7 +125,7 @@ def all_families() -> dict[str, Family]:
     return {family.name: family for module in modules for family in module.FAMILIES}
 
 
-def family_of(model_type: object) -> Family:
+def find_family(model_type: object) -> Family:
     for family in all_families().values():
         if model_type in family.model_types:
             return family
@@ -135,13 +135,13 @@ def family_of(model_type: object) -> Family:
     )
 
 
-def activation_of(name: str) -> str:
+def read_activation(name: str) -> str:
     if name not in _ACTIVATIONS:
         raise JaxfidError(f"the activation {name!r} is not implemented.")
     return _ACTIVATIONS[name]
 
 
-def rope_of(fields: Mapping[str, Any], layer_type: str = "full_attention") -> Rope:
+def read_rope(fields: Mapping[str, Any], layer_type: str = "full_attention") -> Rope:
     """From the fields of a config, which may give each type of layer its own."""
     shared = fields["rope_parameters"]
     parameters = shared.get(layer_type, shared)
@@ -216,11 +216,11 @@ def _read(folder: Path) -> DecoderConfig:
     try:
         written, _ = transformers.PreTrainedConfig.get_config_dict(folder)
         _refuse_remote_code(written)
-        family_of(written.get("model_type"))
+        find_family(written.get("model_type"))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         text = config.get_text_config()
         whole, fields = config.to_dict(), text.to_dict()
-        family = family_of(fields["model_type"])
+        family = find_family(fields["model_type"])
         standard = {*type(config)().to_dict(), *type(text)().to_dict()}
         _refuse_unknown(whole | fields, standard, family)
         return _checked(family.architecture(fields), family, whole)

@@ -1,12 +1,8 @@
-"""Decoders with their weights in place: from a checkpoint, at random, or as bare shapes."""
+"""A checkpoint's architecture and its weights on the mesh: from safetensors, or from Orbax."""
 
-import zlib
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -16,22 +12,15 @@ from jaxfid.models.architecture import DecoderConfig
 from jaxfid.models.checkpoint import ORBAX_FOLDER, Checkpoint
 from jaxfid.models.decoder import Decoder, weights_of
 from jaxfid.models.family import read_config
-from jaxfid.models.parts.basic import Weight
-from jaxfid.models.sharding import AnyMesh, placed
+from jaxfid.models.sharding import placed
 from jaxfid.models.tensors import Tensor, has_own_head, locate, read_safetensors, tensors_in
 
 
-def config_of(checkpoint: Checkpoint) -> DecoderConfig:
+def load_config(checkpoint: Checkpoint) -> DecoderConfig:
     """As in transformers, a head that differs from the embedding is used, tied or not."""
-    try:
-        config = read_config(checkpoint.folder)
-    except JaxfidError as error:
-        if not checkpoint.base_is_implied:
-            raise
-        raise JaxfidError(
-            f"The adapter {checkpoint.id} names {checkpoint.base.id} as its base. {error} If that "
-            f"is a quantised copy, give the original, as {{id:BASE,adapter:{checkpoint.id}}}."
-        ) from None
+    folder = checkpoint.folder
+    with checkpoint.reading_base():
+        config = read_config(folder)
     if checkpoint.is_orbax:
         if checkpoint.adapter:
             raise JaxfidError(
@@ -77,22 +66,11 @@ def _merged_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
 def read_weights(
     checkpoint: Checkpoint, config: DecoderConfig, dtype: str, mesh: Mesh
 ) -> dict[str, Array]:
-    if checkpoint.is_orbax:
-        return _read_orbax(checkpoint.folder / ORBAX_FOLDER, config, dtype, mesh)
-    return read_safetensors(_merged_tensors(checkpoint), config, dtype, mesh)
-
-
-def write_orbax(folder: Path, arrays: dict[str, Array]) -> None:
-    """Such a checkpoint restores straight onto any mesh."""
+    if not checkpoint.is_orbax:
+        return read_safetensors(_merged_tensors(checkpoint), config, dtype, mesh)
     import orbax.checkpoint as ocp
 
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder.resolve(), arrays, force=True)
-
-
-def _read_orbax(folder: Path, config: DecoderConfig, dtype: str, mesh: Mesh) -> dict[str, Array]:
-    import orbax.checkpoint as ocp
-
+    folder = checkpoint.folder / ORBAX_FOLDER
     targets = {name: placed(weight, dtype, mesh) for name, weight in weights_of(config).items()}
     try:
         with ocp.StandardCheckpointer() as checkpointer:
@@ -103,25 +81,14 @@ def _read_orbax(folder: Path, config: DecoderConfig, dtype: str, mesh: Mesh) -> 
         ) from None
 
 
+def write_orbax(folder: Path, arrays: dict[str, Array]) -> None:
+    """Such a checkpoint restores straight onto any mesh."""
+    import orbax.checkpoint as ocp
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder.resolve(), arrays, force=True)
+
+
 def load_decoder(checkpoint: Checkpoint, config: DecoderConfig, dtype: str, mesh: Mesh) -> Decoder:
     arrays = read_weights(checkpoint, config, dtype, mesh)
     return Decoder(config, lambda name, _: arrays[name])
-
-
-def abstract_decoder(config: DecoderConfig, dtype: str, mesh: AnyMesh) -> Decoder:
-    return Decoder(config, lambda _, weight: placed(weight, dtype, mesh))
-
-
-def random_weight(
-    name: str, weight: Weight, config: DecoderConfig, dtype: str, mesh: Mesh
-) -> Array:
-    """Seeded by name, with gains of one, so that activations keep a realistic size."""
-    is_gain = name.endswith("norm.weight")
-    mean = 1 - config.gain_offset if is_gain else 0.0
-    return _normal(jnp.uint32(zlib.crc32(name.encode())), mean, placed(weight, dtype, mesh))
-
-
-@partial(jax.jit, static_argnums=2)
-def _normal(seed: Array, mean: float, target: jax.ShapeDtypeStruct) -> Array:
-    values = mean + 0.02 * jax.random.normal(jax.random.key(seed), target.shape)
-    return jax.lax.with_sharding_constraint(values.astype(target.dtype), target.sharding)

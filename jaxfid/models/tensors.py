@@ -5,7 +5,7 @@ Any slice can be read by itself. An absent or unknown tensor is an error.
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,16 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from jaxfid.core.errors import JaxfidError, first_line, listed
+from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.models.architecture import DecoderConfig
+from jaxfid.models.checkpoint import header
 from jaxfid.models.decoder import weights_of
 from jaxfid.models.family import USE_TRANSFORMERS, Stored, all_families
 from jaxfid.models.parts.basic import Weight
 from jaxfid.models.sharding import placed
 
-#: Each slice has a start and a stop.
+#: A slice for each axis.
 Index = tuple[slice, ...]
 
 #: Ends the name of a convolution's weights.
@@ -51,42 +52,13 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
+    read: Callable[[Index], np.ndarray]
 
-    def read(self, index: Index) -> np.ndarray:
-        with safe_open(self.path, framework="numpy") as file:
-            return file.get_slice(self.name)[index]
-
-
-@dataclass(frozen=True)
-class _Filters(Tensor):
-    """A convolution of each channel by itself, without its middle axis of one."""
-
-    def read(self, index: Index) -> np.ndarray:
-        return super().read((index[0], slice(0, 1), index[1]))[:, 0]
+    def whole(self) -> np.ndarray:
+        return self.read((slice(None),) * len(self.shape)).astype(np.float32)
 
 
-@dataclass(frozen=True)
-class _Mxfp4(Tensor):
-    """Experts' matrices in blocks of four-bit numbers. bfloat16 holds their values exactly."""
-
-    scales: Tensor
-
-    def read(self, index: Index) -> np.ndarray:
-        experts, rows, columns = index
-        blocks = slice(columns.start // _BLOCK, -(-columns.stop // _BLOCK))
-        values = np.empty([part.stop - part.start for part in index], jnp.bfloat16)
-        for expert, matrix in enumerate(values, experts.start):
-            where = (slice(expert, expert + 1), rows, blocks)
-            packed = super().read((*where, slice(0, _BLOCK // 2)))[0]
-            exponents = self.scales.read(where)[0].astype(np.int32) - _EXPONENT_BIAS
-            whole = np.ldexp(_FP4_PAIRS[packed], exponents[..., None, None]).reshape(
-                len(matrix), -1
-            )
-            matrix[:] = whole[:, columns.start % _BLOCK :][:, : matrix.shape[1]]
-        return values
-
-
-def key_of(name: str) -> str:
+def tensor_key(name: str) -> str:
     """A tensor's name, less the prefixes that depend on the class that saved it."""
     return _PREFIXES.sub("", name)
 
@@ -95,26 +67,43 @@ def tensors_in(files: Sequence[Path]) -> dict[str, Tensor]:
     """By key, from the files' headers alone."""
     tensors: dict[str, Tensor] = {}
     for path in files:
-        try:
-            with safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118
-                    key, part = key_of(name), file.get_slice(name)
-                    if key in tensors:
-                        raise JaxfidError(f"{path.parent} holds the tensor {name} twice.")
-                    tensors[key] = Tensor(path, name, tuple(part.get_shape()), part.get_dtype())
-        except SafetensorError as error:
-            raise JaxfidError(
-                f"{path} is damaged ({first_line(error)}). Download it again."
-            ) from None
+        for name, shape, dtype in header(path):
+            if (key := tensor_key(name)) in tensors:
+                raise JaxfidError(f"{path.parent} holds the tensor {name} twice.")
+            tensors[key] = Tensor(path, name, shape, dtype, partial(_read, path, name))
     for key, tensor in list(tensors.items()):
-        of_scales = key.removesuffix("blocks") + "scales"
+        scales = key.removesuffix("blocks") + "scales"
         if key.endswith(FILTERS) and tensor.shape[1:-1] == (1,):
-            channels, _, taps = tensor.shape
-            tensors[key] = _Filters(tensor.path, tensor.name, (channels, taps), tensor.dtype)
-        elif key.endswith("_blocks") and _is_mxfp4(tensor, tensors.get(of_scales)):
+            tensors[key] = replace(tensor, shape=tensor.shape[::2], read=partial(_filters, tensor))
+        elif key.endswith("_blocks") and _is_mxfp4(tensor, tensors.get(scales)):
             shape = (*tensor.shape[:2], tensor.shape[2] * _BLOCK)
-            tensors[key] = _Mxfp4(tensor.path, tensor.name, shape, "BF16", tensors.pop(of_scales))
+            read = partial(_unpacked, tensor, tensors.pop(scales))
+            tensors[key] = replace(tensor, shape=shape, dtype="BF16", read=read)
     return tensors
+
+
+def _read(path: Path, name: str, index: Index) -> np.ndarray:
+    with safe_open(path, framework="numpy") as file:
+        return file.get_slice(name)[index]
+
+
+def _filters(convolution: Tensor, index: Index) -> np.ndarray:
+    """Of each channel by itself, so without the middle axis of one."""
+    return convolution.read((index[0], slice(None), index[1]))[:, 0]
+
+
+def _unpacked(blocks: Tensor, scales: Tensor, index: Index) -> np.ndarray:
+    """Experts' matrices from blocks of four-bit numbers. bfloat16 holds their values exactly."""
+    experts, rows, columns = index
+    start, stop, _ = columns.indices(blocks.shape[2] * _BLOCK)
+    matrices = []
+    for expert in range(blocks.shape[0])[experts]:
+        where = (slice(expert, expert + 1), rows, slice(start // _BLOCK, -(-stop // _BLOCK)))
+        packed, exponents = blocks.read((*where, slice(None)))[0], scales.read(where)[0]
+        powers = exponents.astype(np.int32)[..., None, None] - _EXPONENT_BIAS
+        matrix = np.ldexp(_FP4_PAIRS[packed], powers).reshape(len(packed), -1)
+        matrices.append(matrix[:, start % _BLOCK :][:, : stop - start].astype(jnp.bfloat16))
+    return np.stack(matrices)
 
 
 def _is_mxfp4(blocks: Tensor, scales: Tensor | None) -> bool:
@@ -140,13 +129,20 @@ class Spot:
     def output_axis(self) -> int:
         return -2 if self.transposed else -1
 
+    def read(self, stored: Mapping[str, Tensor], index: Index) -> np.ndarray:
+        """A shard of the weight, with its axes in the stored order."""
+        bounds = list(index)
+        keys = self.keys[bounds.pop(0)] if self.stacked else self.keys
+        if self.outputs is not None:
+            wanted = self.outputs[bounds[self.output_axis]]
+            bounds[self.output_axis] = slice(int(wanted[0]), int(wanted[-1]) + 1)
+        parts = (stored[key].read(tuple(bounds)) for key in keys)
+        if self.outputs is not None:
+            parts = (part.take(wanted - wanted[0], self.output_axis) for part in parts)
+        return np.stack(list(parts)) if self.stacked else next(parts)
 
-def stored_name(name: str, config: DecoderConfig) -> str:
-    """The key of the tensor that usually holds a weight."""
-    return _spellings(name, config)[0].name
 
-
-def spots_of(config: DecoderConfig) -> dict[str, list[Spot]]:
+def possible_spots(config: DecoderConfig) -> dict[str, list[Spot]]:
     """For each weight, the spots that checkpoints of its family may have it in."""
     weights = weights_of(config)
     spellings = {name: _spellings(name, config) for name in weights}
@@ -161,6 +157,7 @@ def spots_of(config: DecoderConfig) -> dict[str, list[Spot]]:
 
 
 def _spellings(name: str, config: DecoderConfig) -> list[Stored]:
+    """The usual one is the first."""
     names, before, after = all_families()[config.family].names, "", ""
     if name.startswith("blocks."):
         _, number, name = name.split(".", 2)
@@ -191,40 +188,19 @@ def _spot(name: str, stored: Stored, sharing: dict[str, Weight]) -> Spot:
     return Spot((stored.name,), shape, False, transposed, outputs)
 
 
-@dataclass(frozen=True)
-class Source:
-    """The tensors at a weight's spot."""
-
-    spot: Spot
-    tensors: Sequence[Tensor]
-
-    def read(self, shape: tuple[int, ...], index: Index) -> np.ndarray:
-        """A shard of the weight. `shape` and `index` have their axes in the stored order."""
-        spot = self.spot
-        bounds = [slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True)]
-        tensors = self.tensors[bounds.pop(0)] if spot.stacked else self.tensors
-        if spot.outputs is not None:
-            wanted = spot.outputs[bounds[spot.output_axis]]
-            bounds[spot.output_axis] = slice(int(wanted[0]), int(wanted[-1]) + 1)
-
-        def shard(tensor: Tensor) -> np.ndarray:
-            part = tensor.read(tuple(bounds))
-            return part if spot.outputs is None else part.take(wanted - wanted[0], spot.output_axis)
-
-        return np.stack(list(map(shard, tensors))) if spot.stacked else shard(tensors[0])
-
-
-def locate(stored: Mapping[str, Tensor], config: DecoderConfig) -> dict[str, Source]:
+def locate(stored: Mapping[str, Tensor], config: DecoderConfig) -> dict[str, Spot]:
     """Matches the tensors to the architecture, and reads none of them."""
     located, folder = {}, next((tensor.path.parent for tensor in stored.values()), "given")
-    used = {stored_name("unembedding", config)}  # In a tied model, a copy of the embedding.
-    for name, spots in spots_of(config).items():
-        spot = next((way for way in spots if way.keys[0] in stored), spots[0])
-        if absent := [key for key in spot.keys if key not in stored]:
-            raise JaxfidError(f"The checkpoint {folder} lacks the tensor {absent[0]}.")
-        located[name] = Source(spot, [_checked(stored[key], spot.shape) for key in spot.keys])
+    used = {_spellings("unembedding", config)[0].name}  # In a tied model, a copy of the embedding.
+    for name, spots in possible_spots(config).items():
+        located[name] = spot = next((way for way in spots if way.keys[0] in stored), spots[0])
+        for key in spot.keys:
+            if key not in stored:
+                raise JaxfidError(f"The checkpoint {folder} lacks the tensor {key}.")
+            _check(stored[key], spot.shape)
         used.update(spot.keys)
-    if extra := [t.name for key, t in stored.items() if not (key in used or _idle(key, config))]:
+    idle = re.compile(f"{NOT_FOR_TEXT.pattern}|{all_families()[config.family].unused or '(?!)'}")
+    if extra := [stored[key].name for key in stored if not (key in used or idle.search(key))]:
         raise JaxfidError(
             f"The checkpoint {folder} has tensors that a {config.family} model does "
             f"not: {listed(extra, 4)}. {USE_TRANSFORMERS}"
@@ -236,37 +212,36 @@ def read_safetensors(
     tensors: Mapping[str, Tensor], config: DecoderConfig, dtype: str, mesh: Mesh
 ) -> dict[str, Array]:
     """Each host reads only the shards of its own devices."""
-    sources, arrays = locate(tensors, config), {}
+    spots, arrays = locate(tensors, config), {}
     for name, weight in weights_of(config).items():
-        source, target = sources[name], placed(weight, dtype, mesh)
+        spot, target = spots[name], placed(weight, dtype, mesh)
         shape, spec = weight.shape, tuple(target.sharding.spec)
-        if transposed := source.spot.transposed:
+        if spot.transposed:
             shape, spec = ((*axes[:-2], axes[-1], axes[-2]) for axes in (shape, spec))
-        stored = jax.make_array_from_callback(
-            shape, NamedSharding(mesh, PartitionSpec(*spec)), partial(source.read, shape)
-        )
-        arrays[name] = _arranged(stored, transposed, target).block_until_ready()
+        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        stored = jax.make_array_from_callback(shape, sharding, partial(spot.read, tensors))
+        arrays[name] = _arranged(stored, spot.transposed, target).block_until_ready()
     return arrays
 
 
 def has_own_head(stored: Mapping[str, Tensor], config: DecoderConfig) -> bool:
     """Whether there is an unembedding that is not, in every row, the embedding."""
     head, embedding = (
-        stored.get(stored_name(name, config)) for name in ("unembedding", "embedding")
+        stored.get(_spellings(name, config)[0].name) for name in ("unembedding", "embedding")
     )
     if head is None or embedding is None:
         return False
     if head.shape != embedding.shape:
         return True
     for start in range(0, head.shape[0], _COMPARED_ROWS):
-        rows = (slice(start, min(start + _COMPARED_ROWS, head.shape[0])), slice(0, head.shape[1]))
+        rows = (slice(start, min(start + _COMPARED_ROWS, head.shape[0])), slice(None))
         first, second = (table.read(rows).astype(np.float32) for table in (head, embedding))
         if not np.array_equal(first, second, equal_nan=True):
             return True
     return False
 
 
-def _checked(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _check(tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.dtype not in ("F32", "F16", "BF16"):
         raise JaxfidError(
             f"The tensor {tensor.name} in {tensor.path} is {tensor.dtype}, so the checkpoint is "
@@ -277,12 +252,6 @@ def _checked(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
             f"The tensor {tensor.name} in {tensor.path} has the shape {tensor.shape}, and "
             f"config.json implies {shape}. They are not from the same model."
         )
-    return tensor
-
-
-def _idle(key: str, config: DecoderConfig) -> bool:
-    unused = all_families()[config.family].unused
-    return bool(NOT_FOR_TEXT.search(key) or (unused and re.search(unused, key)))
 
 
 @partial(jax.jit, static_argnums=(1, 2))

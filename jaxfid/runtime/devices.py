@@ -3,11 +3,8 @@
 JAX is imported where it is used, so that a run with no local model never waits for it.
 """
 
-import ctypes
-import gc
 import ipaddress
 import json
-import platform
 import sys
 from importlib.metadata import entry_points
 from importlib.util import find_spec
@@ -19,7 +16,7 @@ from jaxtyping import Bool
 from jaxfid.config.settings import DistributedSettings, MeshSettings
 from jaxfid.core import digest
 from jaxfid.core.errors import JaxfidError
-from jaxfid.runtime import memory
+from jaxfid.runtime import host
 from jaxfid.runtime.remembered import cache_folder
 
 if TYPE_CHECKING:
@@ -33,22 +30,6 @@ def keep_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def reuse_host_memory() -> None:
-    """Stop glibc from returning each layer's scratch memory, only to fault it in again."""
-    import jax
-
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, most_mappings = -1, -2, -4
-        for option, value in ((trim_threshold, 1 << 30), (top_pad, 64 << 20), (most_mappings, 0)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def release_host_memory() -> None:
-    gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def join_cluster(settings: DistributedSettings) -> None:
@@ -84,11 +65,11 @@ def join_cluster(settings: DistributedSettings) -> None:
 
 def _bind_address(coordinator: str) -> str | None:
     """A machine may resolve its own name to loopback, so a name listens on every interface."""
-    host = coordinator.rpartition(":")[0].strip("[]")
+    name = coordinator.rpartition(":")[0].strip("[]")
     try:
-        ipaddress.ip_address(host)
+        ipaddress.ip_address(name)
     except ValueError:
-        return coordinator if host == "localhost" else None
+        return coordinator if name == "localhost" else None
     return coordinator
 
 
@@ -181,7 +162,7 @@ def free_bytes(mesh: "Mesh") -> int:
     if stats and "bytes_limit" in stats:
         free = stats["bytes_limit"] - stats["bytes_in_use"]
     else:
-        free = memory.available() // len(mesh.local_devices)
+        free = host.free_memory() // len(mesh.local_devices)
     if several_hosts():
         from jax.experimental import multihost_utils
 

@@ -15,6 +15,8 @@ _NO_SPACE_AFTER = re.compile(rf"""[\s(\[{{<>/{_UNSPACED}]|[\s:(\[{{=]["'`“‘]
 _NO_SPACE_BEFORE = re.compile(rf"[\s)\]}}{_UNSPACED}]|[.,;:!?]+(?!\w)|['’](s|t|d|m|re|ve|ll)\b")
 #: Where a prefill meets a reply inside a number or a compound.
 _INSIDE = re.compile(r"\d\.?\0\d|\w[-_]\0\w")
+#: Where it meets one between two runs of letters.
+_LETTERS = re.compile(r"([^\W\d_]+)\0([^\W\d_]+)")
 
 
 class Continuation(str):
@@ -59,6 +61,22 @@ def carries_on(prefill: str, reply: str) -> bool:
     """Whether the two texts alone show that no space belongs between them."""
     is_inside = _INSIDE.search(f"{prefill[-2:]}\0{reply[:1]}")
     return bool(prefill and (is_inside or isinstance(reply, Continuation)))
+
+
+def word_forms(prefill: str, reply: str) -> tuple[str, ...]:
+    """Where only a vocabulary can tell if the two meet inside a word, the texts to tokenise."""
+    if not (letters := _LETTERS.search(f"{prefill[-40:]}\0{reply[:40]}")):
+        return ()
+    head, tail = letters.groups()
+    if (len(head) == 1 and head.islower()) or (tail[0].isupper() and not head.isupper()):
+        return ()
+    return f" {head}{tail}", f" {head}", f" {tail}", tail
+
+
+def is_one_word(forms: Sequence[str], counts: Sequence[int]) -> bool:
+    """By the token count of each of `word_forms`: so are `Par` `is`, and not `is` `yes`."""
+    whole, start, apart, suffix = counts
+    return whole < start + apart and (whole < start + suffix or suffix == 1 < len(forms[-1]))
 
 
 def space_between(before: str, after: str = "word") -> str:

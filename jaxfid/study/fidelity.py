@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.core import Metric
-from jaxfid.runtime.threads import side_by_side
+from jaxfid.runtime.host import side_by_side
 from jaxfid.signals import compared_metrics
 from jaxfid.signals.outputs import (
     ATTR,

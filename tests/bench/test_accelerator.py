@@ -3,20 +3,19 @@
 import contextlib
 import json
 import os
+import select
 import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 
 from jaxfid.bench import accelerator
-from jaxfid.bench.accelerator import Step
-from jaxfid.bench.accelerator_steps import RandomQwen, Worker
-from jaxfid.bench.synthetic import fields_of
-from jaxfid.config.settings import Settings
-from jaxfid.core.errors import JaxfidError
+from jaxfid.bench.accelerator_steps import RandomQwen, findings
+from jaxfid.bench.synthetic import shape_fields
+from jaxfid.config.settings import EngineSettings
 from jaxfid.models.family import read_config
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -39,20 +38,23 @@ class Bare(PathFinder):
 sys.meta_path[sys.meta_path.index(PathFinder)] = Bare
 """
 WORKER = """
-import json, os, subprocess, sys, time
+import os, subprocess, sys, time
+from jaxfid.bench.children import serve
 
-name, sink = sys.argv[1], open(sys.argv[2], "w", buffering=1)
-print(json.dumps({"step": name}), file=sink)
-if name in os.environ["FAILING"].split(","):
-    sys.exit("Error: no room")
-if name == "small alone":
-    print(json.dumps({"workload": "sentence", "share_of_ceiling": 0.4}), file=sink)
-    child = subprocess.Popen(["sleep", "60"])
-    print(json.dumps({"child": child.pid}), '\\n{"cut', end="", file=sink, flush=True)
-    open(os.environ["HANGING"], "w").close()
-    time.sleep(60)
-if name == "small baselines":
-    print(json.dumps({"agrees": False}), file=sink)
+def findings(name, size):
+    yield {"step": name}
+    if name in os.environ["FAILING"].split(","):
+        sys.exit("Error: no room")
+    if name == "small alone":
+        yield {"workload": "sentence", "share_of_ceiling": 0.4}
+        yield {"child": subprocess.Popen(["sleep", "60"]).pid}
+        open(os.environ["HANGING"], "w").close()
+        time.sleep(60)
+    if name == "small baselines":
+        yield {"agrees": False}
+    yield None
+
+serve(findings)
 """
 
 
@@ -76,11 +78,10 @@ def test_it_runs_on_a_bare_machine(tmp_path):
     assert found["share_of_matmul_rate"] == {"small": line["share_of_ceiling"]}
 
 
-@pytest.mark.parametrize("kind", ["device", "parity", "alone"])
-def test_a_cpu_does_not_pass_for_an_accelerator(kind, tmp_path):
-    worker = Worker(Step(kind, 1, "qwen2.5-7b"), small=False, folder=tmp_path)
-    with pytest.raises(JaxfidError, match="only a CPU"):
-        list(getattr(worker, kind)())
+@pytest.mark.parametrize("step", ["device", "parity", "qwen2.5-7b alone"])
+def test_a_cpu_does_not_pass_for_an_accelerator(step):
+    with pytest.raises(SystemExit, match="only a CPU"):
+        list(findings(step, "full"))
 
 
 @pytest.fixture
@@ -90,20 +91,20 @@ def supervised(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(accelerator, "WORKER", "stand_in")
     monkeypatch.setenv("HANGING", str(hanging := tmp_path / "hanging"))
-    waited = accelerator._waited
+    wait = select.select
 
-    def until_it_hangs(process, limit, log):
-        while process.poll() is None and not hanging.exists():
-            time.sleep(0.01)
+    def until_it_hangs(pipes, *_):
+        while not any(ready := wait(pipes, [], [], 0.01)) and not hanging.exists():
+            pass
         hanging.unlink(missing_ok=True)
-        return waited(process, 0.01, log)
+        return ready
 
     def run(failing, seconds=450):
         monkeypatch.setenv("FAILING", failing)
         assert not accelerator.run(tmp_path / "out/results.json", seconds, small=True)
         return json.loads((tmp_path / "out/results.json").read_text())
 
-    monkeypatch.setattr(accelerator, "_waited", until_it_hangs)
+    monkeypatch.setattr(select, "select", until_it_hangs)
     return run
 
 
@@ -128,5 +129,7 @@ def test_nothing_runs_without_a_device_or_time(seconds, first, supervised):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["qwen2.5-0.5b", "qwen2.5-7b"])
-def test_its_shapes_are_read_as_transformers_reads_them(shape, tmp_path):
-    assert RandomQwen(shape, fields_of(shape), tmp_path, Settings()).config == read_config(tmp_path)
+def test_its_shapes_are_read_as_transformers_reads_them(shape, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    scorer = RandomQwen(shape, shape_fields(shape), "bfloat16", EngineSettings())
+    assert scorer.config == read_config(Path(scorer.model.id))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxfid.bench import baselines, overhead, timing, workloads
-from jaxfid.bench.children import Baseline, Query, last_words, started
+from jaxfid.bench.children import Baseline, Child, Query
 from jaxfid.bench.synthetic import RandomScorer, Writer, write_shape
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import BenchSettings, Settings
@@ -198,12 +198,13 @@ def test_a_recurrent_state_is_reused_exactly_from_the_saved_random_weights(tmp_p
         np.random.default_rng(list(name.encode())).normal(0, 0.3, weight.shape).astype(np.float32)
     )
     scorer.save(saved)
-    sources = locate(tensors_in(sorted(saved.glob("*.safetensors"))), scorer.config)
+    stored = tensors_in(sorted(saved.glob("*.safetensors")))
+    spots = locate(stored, scorer.config)
     for name, weight in weights_of(scorer.config).items():
         values = scorer.weight(name, weight)
-        values = values.swapaxes(-1, -2) if sources[name].spot.transposed else values
+        values = values.swapaxes(-1, -2) if spots[name].transposed else values
         whole = (slice(None),) * values.ndim
-        np.testing.assert_array_equal(sources[name].read(values.shape, whole), values)
+        np.testing.assert_array_equal(spots[name].read(stored, whole), values)
     original = np.arange(3, 40)
     deleted = [np.delete(original, slice(at, at + 3)) for at in (20, 0, 1, 20, 34)]
     query, methods = (
@@ -302,7 +303,15 @@ def test_the_shape_of_smollm2_1_7b_has_its_published_size(tmp_path):
     assert count_parameters(config) == 1_711_376_384
 
 
-def test_a_process_that_fails_is_quoted(tmp_path):
-    command = ["sh", "-c", "echo 'MemoryError: no room.'; echo bye; exit 3"]
-    with started(command, tmp_path / "log") as process:
-        assert last_words(process, tmp_path / "log") == "MemoryError: no room (exit code 3)"
+def test_a_process_that_fails_is_quoted():
+    command = ["sh", "-c", "echo 'MemoryError: no room.' >&2; echo bye >&2; exit 3"]
+    with Child(command) as child:
+        assert child.last_words() == "MemoryError: no room (exit code 3)"
+
+
+def test_a_baseline_that_ends_is_quoted(scorer, tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text("#!/bin/sh\necho 'ImportError: none' >&2; exit 1")
+    python.chmod(0o755)
+    monkeypatch.setenv("JAXFID_OPENVINO_PYTHON", str(python))
+    with pytest.raises(JaxfidError, match=r"ImportError: none \(exit code 1\).*baselines=\[\]"):
+        baselines.running(scorer, ["openvino"], 0).__enter__()

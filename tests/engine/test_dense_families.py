@@ -13,7 +13,7 @@ from support.reference import STORY, TINY, Reference, save_random
 
 from jaxfid import JaxfidError, Job, Prompt, Readout
 from jaxfid.config.settings import EngineSettings
-from jaxfid.models.family import read_config, rope_of
+from jaxfid.models.family import read_config, read_rope
 
 pytestmark = pytest.mark.slow
 
@@ -149,6 +149,6 @@ def test_yarn_at_a_real_heads_size(parameters):
     rope = parameters | {"rope_type": "yarn", "rope_theta": 150000.0}
     config = Qwen2Config(rope_parameters=rope, max_position_embeddings=131072)
     frequencies, factor = ROPE_INIT_FUNCTIONS["yarn"](config)
-    found = rope_of(config.to_dict())
+    found = read_rope(config.to_dict())
     np.testing.assert_allclose(found.frequencies(128), frequencies, rtol=2e-6)
     assert found.attention_factor == pytest.approx(factor)

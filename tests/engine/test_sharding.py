@@ -244,8 +244,8 @@ from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.config.settings import MeshSettings
 from jaxfid.models.family import read_config
 
-sizes, read = [], tensors.Tensor.read
-tensors.Tensor.read = lambda *a: sizes.append((part := read(*a)).size) or part
+sizes, read = [], tensors._read
+tensors._read = lambda *a: sizes.append((part := read(*a)).size) or part
 source, mesh = Checkpoint(sys.argv[1]), devices.make_mesh(MeshSettings(1, 3))
 config = read_config(source.folder)
 stored = tensors.tensors_in(source.weight_files())

@@ -14,7 +14,7 @@ from support.reference import GPT2, STORY, Reference, reference
 from jaxfid.config.settings import EngineSettings
 from jaxfid.core import Edit, Prompt, Readout, log_odds_of
 from jaxfid.engine.gradients import Copies
-from jaxfid.scorers.local.tracing import Tracer
+from jaxfid.scorers.local.scorer import LocalScorer
 
 pytestmark = pytest.mark.slow
 
@@ -53,7 +53,7 @@ def assert_matches(expected, prompt, readout, first_order, edits=(), restored=()
 # Between them: experts, sinks, windows, soft caps, lent keys and layers' own embeddings.
 @pytest.mark.parametrize("case", ["gpt_oss", "gemma4"])
 def test_gradients_with_no_room_for_tapes(case, small_tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(Tracer, "room_beside", lambda *_: 0)
+    monkeypatch.setattr(LocalScorer, "_room_for_tapes", lambda *_: 0)
     folder = save_case(tmp_path / "model", case, small_tokenizer)
     trace = scorer_of(folder, tmp_path).tracer(READOUT, log_odds_of)(PROMPT)
     assert_matches(Reference(folder), PROMPT, READOUT, trace.first_order)

@@ -17,7 +17,7 @@ from jaxfid.engine.engine import Engine
 from jaxfid.engine.sizing import chunk_geometry
 from jaxfid.engine.tree import Branch, Geometry, depth_first, pack
 from jaxfid.scorers.local.scorer import LocalScorer
-from jaxfid.scorers.local.targets import steps_of
+from jaxfid.scorers.local.targets import reply_steps
 from jaxfid.scorers.local.variants import Variants
 from jaxfid.store.store import Store
 
@@ -27,7 +27,7 @@ def test_every_token_sees_exactly_its_own_prefix(sequences, sizes, data):
     branches, expected = [], []
     for number, sequence in enumerate(sequences):
         replies = data.draw(st.lists(st.lists(TOKENS, min_size=1, max_size=4), min_size=1))
-        steps = steps_of([tuple(reply) for reply in replies])
+        steps = reply_steps([tuple(reply) for reply in replies])
         branches.append(Branch(np.array(sequence, np.int32), steps.replies, tag=number))
         starts = sorted({tuple(reply[:n]) for reply in replies for n in range(len(reply))})
         expected += [(number, step, [*sequence, *start]) for step, start in enumerate(starts)]

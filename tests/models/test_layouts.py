@@ -24,19 +24,22 @@ def config_with(folder, **fields):
 def assert_same_weights(first, second):
     """Whole, and in a shard that starts and ends inside a block of MXFP4."""
     config = read_config(Path(first))
-    sources = [
-        locate(tensors_in([Path(folder, "model.safetensors")]), read_config(Path(folder)))
-        for folder in (first, second)
-    ]
+    stored = [tensors_in([Path(folder, "model.safetensors")]) for folder in (first, second)]
+    spots = [locate(stored[0], config), locate(stored[1], read_config(Path(second)))]
     for name, weight in weights_of(config).items():
         for index in ([slice(None)] * 3, [slice(1, 4), slice(5, 41), slice(3, 20)]):
+            # As JAX gives them, bounds lie inside the array.
+            index = [
+                part if part.stop is None else slice(*part.indices(size)[:2])
+                for part, size in zip(index, weight.shape, strict=False)
+            ]
             found = []
-            for source in (one[name] for one in sources):
+            for tensors, located in zip(stored, spots, strict=True):
                 axes = list(range(len(weight.shape)))
-                if source.spot.transposed:
+                if located[name].transposed:
                     axes[-2:] = axes[-1], axes[-2]
-                shape, own = (tuple(part[axis] for axis in axes) for part in (weight.shape, index))
-                found.append(source.read(shape, own).astype(np.float32).transpose(axes))
+                shard = located[name].read(tensors, tuple(index[axis] for axis in axes))
+                found.append(shard.astype(np.float32).transpose(axes))
             np.testing.assert_array_equal(*found, err_msg=name)
 
 

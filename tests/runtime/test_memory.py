@@ -11,7 +11,7 @@ import pytest
 from support.reference import SMOL
 
 from jaxfid.config.settings import MeshSettings
-from jaxfid.runtime import devices, memory
+from jaxfid.runtime import devices, host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 
@@ -40,7 +40,7 @@ def rlimits(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(psutil, "Process", lambda: process)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST))
-    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    monkeypatch.setattr(host, "_PROC", tmp_path)
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
     return limits
@@ -105,7 +105,7 @@ CGROUPS = {
 @pytest.mark.parametrize(("own", "top", "levels", "left"), CGROUPS.values(), ids=CGROUPS)
 def test_the_tightest_cgroup_counts(own, top, levels, left, enter):
     enter(own, top, levels)
-    assert memory.available() == left * GB
+    assert host.free_memory() == left * GB
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_the_tightest_cgroup_counts(own, top, levels, left, enter):
 def test_a_slurm_job_with_no_cgroup_keeps_to_its_share(job, left, rlimits, monkeypatch):
     for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert memory.available() == left * GB
+    assert host.free_memory() == left * GB
 
 
 def test_the_devices_get_the_least_of_all_limits(enter, rlimits):

@@ -7,7 +7,7 @@ import pytest
 from support.studies import invented
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from jaxfid.runtime.threads import side_by_side
+from jaxfid.runtime.host import side_by_side
 from jaxfid.study import fidelity
 
 

@@ -18,8 +18,8 @@ from jaxfid.engine.placement import Placement, compiled
 from jaxfid.engine.sizing import choose_geometry
 from jaxfid.engine.tree import Branch, Geometry, pack
 from jaxfid.models.architecture import DecoderConfig
-from jaxfid.models.loading import abstract_decoder
-from jaxfid.models.sharding import weight_bytes
+from jaxfid.models.decoder import Decoder
+from jaxfid.models.sharding import placed, weight_bytes
 from jaxfid.runtime.devices import make_mesh
 
 
@@ -36,7 +36,7 @@ class Rehearsal(Engine):
     """Hands each program to `prepare` once, and passes shapes from one program to the next."""
 
     def __init__(self, config, geometry, placement, prepare):
-        decoder = abstract_decoder(config, placement.dtype, placement.mesh)
+        decoder = Decoder(config, lambda _, weight: placed(weight, placement.dtype, placement.mesh))
         super().__init__(decoder, placement.mesh, placement.dtype, geometry)
         self.placement = _Unsent(**vars(placement))
         self.prepare, self.programs, self.results = prepare, {}, {}

@@ -14,7 +14,7 @@ from jaxfid.models.architecture import (
     LayerInputs,
 )
 from jaxfid.models.families import gemma, llama
-from jaxfid.models.family import Family, Fields, Names, activation_of, require
+from jaxfid.models.family import Family, Fields, Names, read_activation, require
 
 NAMES: Names = {
     **gemma.NAMES,
@@ -51,7 +51,7 @@ def _lender(fields: Fields, at: int) -> int | None:
 
 def _attention(fields: Fields, at: int) -> Attention:
     layer_type = fields["layer_types"][at]
-    by_layer = {int(key): own for key, own in (fields.get("per_layer_config") or {}).items()}
+    by_layer = {int(key): part for key, part in (fields.get("per_layer_config") or {}).items()}
     overrides = by_layer.get(at, {})
     if others := sorted(overrides.keys() - {"head_dim", "num_key_value_heads"}):
         raise JaxfidError(f"per_layer_config with {listed(others)} is not implemented.")
@@ -84,7 +84,7 @@ def architecture(fields: Fields) -> DecoderConfig:
     inputs = None
     if width := fields.get("hidden_size_per_layer_input"):
         require(fields, {"vocab_size_per_layer_input": fields["vocab_size"]})
-        inputs = LayerInputs(width, activation_of(fields["hidden_activation"]))
+        inputs = LayerInputs(width, read_activation(fields["hidden_activation"]))
     layers = [_layer(fields, at) for at in range(len(fields["layer_types"]))]
     return replace(
         llama.around(fields, layers),

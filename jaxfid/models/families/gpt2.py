@@ -1,7 +1,7 @@
 """GPT-2: learned positions, LayerNorm, and biases everywhere."""
 
 from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
-from jaxfid.models.family import Family, Fields, Names, Stored, activation_of
+from jaxfid.models.family import Family, Fields, Names, Stored, read_activation
 
 NAMES: Names = {
     "embedding": "wte.weight",
@@ -22,7 +22,7 @@ def architecture(fields: Fields) -> DecoderConfig:
     width, heads = fields["n_embd"], fields["n_head"]
     scale = (width // heads) ** -0.5 if fields["scale_attn_weights"] else 1.0
     attention = Attention(heads, heads, width // heads, scale, qkv_bias=True, output_bias=True)
-    activation = activation_of(fields["activation_function"])
+    activation = read_activation(fields["activation_function"])
     mlp = Dense(fields["n_inner"] or 4 * width, activation, gated=False, bias=True)
     return DecoderConfig(
         family="gpt2",

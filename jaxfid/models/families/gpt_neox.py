@@ -1,7 +1,7 @@
 """Pythia and GPT-NeoX: attention and the MLP side by side, and only part of each head rotated."""
 
 from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
-from jaxfid.models.family import Family, Fields, Names, Stored, activation_of, rope_of
+from jaxfid.models.family import Family, Fields, Names, Stored, read_activation, read_rope
 
 _FUSED = Stored("attention.query_key_value", interleaved=True)
 
@@ -23,9 +23,9 @@ def architecture(fields: Fields) -> DecoderConfig:
     heads, bias = fields["num_attention_heads"], fields["attention_bias"]
     size = fields["hidden_size"] // heads
     attention = Attention(
-        heads, heads, size, size**-0.5, rope_of(fields), qkv_bias=bias, output_bias=bias
+        heads, heads, size, size**-0.5, read_rope(fields), qkv_bias=bias, output_bias=bias
     )
-    activation = activation_of(fields["hidden_act"])
+    activation = read_activation(fields["hidden_act"])
     mlp = Dense(fields["intermediate_size"], activation, gated=False, bias=True)
     layer = Layer(attention, mlp, parallel=fields["use_parallel_residual"])
     return DecoderConfig(

@@ -2,7 +2,7 @@
 
 from jaxfid.core.errors import JaxfidError
 from jaxfid.models.architecture import Attention, DecoderConfig, Dense, Layer
-from jaxfid.models.family import Family, Fields, Names, activation_of, rope_of
+from jaxfid.models.family import Family, Fields, Names, read_activation, read_rope
 
 NAMES: Names = {
     "embedding": "embed_tokens.weight",
@@ -34,7 +34,7 @@ def attention(fields: Fields, layer_type: str) -> Attention:
         kv_heads=fields["num_key_value_heads"],
         head_size=head_size,
         scale=(fields.get("query_pre_attn_scalar") or head_size) ** -0.5,
-        rope=rope_of(fields, layer_type),
+        rope=read_rope(fields, layer_type),
         window=windows[layer_type],
         qkv_bias=fields.get("attention_bias", False),
         output_bias=fields.get("attention_bias", False),
@@ -42,7 +42,7 @@ def attention(fields: Fields, layer_type: str) -> Attention:
 
 
 def dense(fields: Fields, width: str = "intermediate_size") -> Dense:
-    activation = activation_of(fields.get("hidden_activation") or fields["hidden_act"])
+    activation = read_activation(fields.get("hidden_activation") or fields["hidden_act"])
     return Dense(fields[width], activation, bias=fields.get("mlp_bias", False))
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxfid.models.architecture import DecoderConfig, DeltaRule, Experts, Layer, Mixer, Mlp
 from jaxfid.models.families import llama, qwen_moe
-from jaxfid.models.family import Family, Fields, Names, Stored, activation_of, require
+from jaxfid.models.family import Family, Fields, Names, Stored, read_activation, require
 
 _CONVOLVED = ("query", "key", "value")
 
@@ -44,7 +44,7 @@ def _mixer(fields: Fields, layer_type: str) -> Mixer:
         key_size=fields["linear_key_head_dim"],
         value_size=fields["linear_value_head_dim"],
         taps=fields["linear_conv_kernel_dim"],
-        activation=activation_of(fields["hidden_act"]),
+        activation=read_activation(fields["hidden_act"]),
     )
 
 

@@ -5,16 +5,16 @@ torch is imported only where there is work.
 
 import copy
 import hashlib
-import importlib.util
 import json
 import sys
 import uuid
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from functools import cache, cached_property
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,34 +23,20 @@ from jaxtyping import Float, Int
 
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.core import (
-    Capabilities,
-    Job,
-    ModelInfo,
-    Note,
-    Readout,
-    Score,
-    Signal,
-    digest,
-)
+from jaxfid.core import Capabilities, Job, ModelInfo, Note, Readout, Score, digest
 from jaxfid.core.errors import JaxfidError, first_line, listed, one_of
 from jaxfid.engine.tree import Tokens, require_readable
 from jaxfid.models.checkpoint import Checkpoint
-from jaxfid.runtime import devices
+from jaxfid.runtime import host
 from jaxfid.scorers.hf import hub_kernels_allowed, is_loaded_model, no_hub_kernels
 from jaxfid.scorers.local.base import CheckpointScorer, WeightsScorer
-from jaxfid.scorers.local.fingerprint import (
-    METHOD,
-    corrected_signals,
-    through_transformers,
-)
+from jaxfid.scorers.local.fingerprint import METHOD, corrected_signals, through_transformers
 from jaxfid.scorers.local.tokenizer import prepared
 from jaxfid.scorers.local.tokens import PromptEncoder
 from jaxfid.scorers.local.variants import Variants
-from jaxfid.signals import internals
 
 if TYPE_CHECKING:
-    from jaxfid.scorers.hf.network import Exposure
+    from jaxfid.scorers.hf.network import Network
     from jaxfid.scorers.hf.walk import Walk
     from jaxfid.store.store import Store
 
@@ -86,56 +72,50 @@ class TorchScorer(WeightsScorer):
     def config(self) -> Shape: ...
 
     @abstractmethod
-    def _model(self) -> Any:
-        """The torch model, loaded if need be."""
+    def _network(self) -> "Network":
+        """Around the torch model, which is loaded if need be."""
 
     @property
     def capabilities(self) -> Capabilities:
-        if self._walk is not None and not self._walk.exposure.has_states:
+        if self._walk is not None and not self._walk.network.has_states:
             return replace(super().capabilities, unembedding=None)
         return super().capabilities
 
-    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
-        self._check_labels(readout)
-
     def load(self) -> "Walk":
         if self._walk is None:
-            require_package("torch", self.name)
-            from jaxfid.scorers.hf.network import Network, try_out
+            network = self._network()
             from jaxfid.scorers.hf.walk import Walk
 
-            network, tokens = Network(self._model()), self._trial_tokens()
-            _refuse_virtual_tokens(network.model, self.name)
-            with self._failures_named(), network.running():
-                exposure = try_out(network, tokens, self.name, self._may_reuse(network.model))
-            self._walk = Walk(network, exposure)
+            with network.running():
+                network.try_out(self._trial_tokens())
+            self._walk = Walk(network)
         return self._walk
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
-        self.load()
+        walk = self.load()
         from jaxfid.scorers.hf.scoring_pass import tree_scores
 
         variants = Variants(self.encoder, readout, self.config)
-        text_of, seed = cache(self.encoder.text_of), self._seed()
+        text_of = cache(self.encoder.text_of)
         with closing(variants.trees(jobs)) as trees:
             for tree in trees:
-                with self._running() as walk:
-                    scores = tree_scores(walk, tree, readout, text_of, seed)
+                with walk.network.running():
+                    scores = tree_scores(walk, tree, readout, text_of, self._seed)
                 yield from scores
         yield from variants.refused
 
     def unembedding_rows(
         self, tokens: Int[np.ndarray, " tokens"]
     ) -> Float[np.ndarray, "tokens width"]:
-        with self._running() as walk:
-            return walk.network.unembedding_rows(tokens)
+        with (network := self.load().network).running():
+            return network.unembedding_rows(tokens)
 
     def close(self) -> None:
         self._walk = None
 
     def _activations(self, sequences: list[Tokens]) -> Sequence[np.ndarray]:
         require_readable(sequences, self.config.context, self.config.vocabulary)
-        with self._running() as walk:
+        with (walk := self.load()).network.running():
             from jaxfid.scorers.hf.scoring_pass import activations
 
             return activations(walk, sequences)
@@ -143,8 +123,9 @@ class TorchScorer(WeightsScorer):
     def _greedy(
         self, prompts: Sequence[Tokens], limits: Sequence[int], ends: Collection[int]
     ) -> Iterator[list[int]]:
+        walk = self.load()
         for tokens, limit in zip(prompts, limits, strict=True):
-            with self._running() as walk:
+            with walk.network.running():
                 reply = walk.greedy(tokens, limit, ends)
             yield reply
 
@@ -153,57 +134,26 @@ class TorchScorer(WeightsScorer):
         details: dict[str, Any] = {"engine": "transformers", "architecture": architecture}
         if (walk := self._walk) is None:
             return ModelInfo(architecture, open_weights=True, details=details)
-        model = walk.network.inner
-        depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+        network, model = walk.network, walk.network.inner
         details |= {
             "transformers": self._release,
-            "layers": depth,
+            "layers": network.depth,
             "dtype": str(model.dtype).removeprefix("torch."),
             "device": str(model.device),
-            "reuses_prefix": walk.exposure.reuse_up_to > 0,
-            "unexposed": sorted(signal.name for signal in _unexposed(walk.exposure)),
+            "reuses_prefix": network.reuse_up_to > 0,
+            "unexposed": sorted(signal.name for signal in network.unexposed()),
         }
         if method := getattr(model, "quantization_method", None):
             details["quantisation"] = str(getattr(method, "value", method))
-        return ModelInfo(
-            architecture,
-            open_weights=True,
-            parameters=model.num_parameters(),
-            notes=tuple(_caveats(walk, depth)),
-            details=details,
-        )
+        parameters, notes = model.num_parameters(), tuple(_caveats(walk))
+        return ModelInfo(architecture, True, parameters, notes=notes, details=details)
 
     @property
     def _release(self) -> str:
         return version("transformers")
 
-    def _may_reuse(self, model: Any) -> bool:
-        """An activated LoRA looks for its trigger in the tokens that a pass is given."""
-        adapters = getattr(model, "peft_config", {}).values()
-        return not any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
-
     def _trial_tokens(self) -> Tokens:
         return np.resize(self.encoder.encode_text(_TRIAL), _TRIAL_TOKENS) % self.config.vocabulary
-
-    @contextmanager
-    def _running(self) -> Iterator["Walk"]:
-        walk = self.load()
-        try:
-            with self._failures_named(), walk.network.running():
-                yield walk
-        except BaseException:
-            walk.forget()
-            raise
-
-    @contextmanager
-    def _failures_named(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError, ImportError, ValueError) as error:
-            raise JaxfidError(
-                f"{self.name} failed in transformers: {first_line(error)} If a GPU's memory ran "
-                "out, set XLA_PYTHON_CLIENT_PREALLOCATE=false, so that JAX leaves room for torch."
-            ) from error
 
 
 class HfScorer(CheckpointScorer, TorchScorer):
@@ -224,9 +174,14 @@ class HfScorer(CheckpointScorer, TorchScorer):
 
     def check(self) -> None:
         """Refuses what can be refused without the weights."""
-        require_package("torch", self.name)
-        if adapter := self.checkpoint.adapter:
-            require_package("peft", self.name)
+        adapter = self.checkpoint.adapter
+        for package in ("torch", "peft") if adapter else ("torch",):
+            if find_spec(package) is None:
+                raise JaxfidError(
+                    f"{self.name} runs through transformers, which needs {package}. Install it "
+                    "with `pip install 'jaxfid[hf]'`."
+                )
+        if adapter:
             _ = adapter.weights  # Without them, transformers would fall back on a pickle.
         config = self._read_config()
         if other := getattr(config, "transformers_weights", None):
@@ -250,16 +205,9 @@ class HfScorer(CheckpointScorer, TorchScorer):
     def close(self) -> None:
         if self._walk is not None:
             super().close()
-            devices.release_host_memory()
-            if self._accelerated:
-                sys.modules["torch"].accelerator.empty_cache()
-
-    @cached_property
-    def _accelerated(self) -> bool:
-        require_package("torch", self.name)
-        import torch
-
-        return torch.accelerator.is_available()
+            host.release_memory()
+            if (accelerator := sys.modules["torch"].accelerator).is_available():
+                accelerator.empty_cache()
 
     @property
     def _release(self) -> str:
@@ -310,16 +258,14 @@ class HfScorer(CheckpointScorer, TorchScorer):
             "one that writes text on from a prompt."
         )
 
-    def _model(self) -> Any:
+    def _network(self) -> "Network":
         self.check()
+        from jaxfid.scorers.hf.network import Network
+
         self.checkpoint.weight_files()
-        config = self._read_config()
-        quantisation = getattr(config, "quantization_config", None) or {}
-        if quantisation.get("quant_method") in _UNPACKED and not hub_kernels_allowed():
-            quantisation["dequantize"] = True
         try:
             with no_hub_kernels():
-                return self._with_adapter(self._base_model(config))
+                return Network(self._with_adapter(self._base_model()), self.name)
         except JaxfidError:
             raise
         except Exception as error:  # Each quantiser, and PEFT, fail in their own ways.
@@ -327,12 +273,16 @@ class HfScorer(CheckpointScorer, TorchScorer):
                 f"transformers cannot load {self.name}: {first_line(error)}"
             ) from None
 
-    def _base_model(self, config: Any) -> Any:
+    def _base_model(self) -> Any:
+        config = self._read_config()
+        quantisation = getattr(config, "quantization_config", None) or {}
+        if quantisation.get("quant_method") in _UNPACKED and not hub_kernels_allowed():
+            quantisation["dequantize"] = True
         model, report = self._loader(config).from_pretrained(
             self.checkpoint.folder,
             config=config,
             dtype=self.dtype,
-            device_map="auto" if self._accelerated else None,
+            device_map="auto" if sys.modules["torch"].accelerator.is_available() else None,
             attn_implementation="eager",
             use_safetensors=True,
             trust_remote_code=False,
@@ -345,9 +295,7 @@ class HfScorer(CheckpointScorer, TorchScorer):
             ("mismatched_keys", "has other shapes than its config implies for"),
             ("unexpected_keys", "has tensors that its architecture does not use:"),
         ):
-            if names := sorted(
-                entry if isinstance(entry, str) else entry[0] for entry in report[key]
-            ):
+            if names := sorted(name if isinstance(name, str) else name[0] for name in report[key]):
                 raise JaxfidError(
                     f"{self.name} {problem} {listed(names, 4)}. Its weights and its config.json "
                     "are not from the same language model."
@@ -389,8 +337,8 @@ class TransformersScorer(TorchScorer):
         adapters = "+".join(getattr(model, "peft_config", ()))
         base = self._source or model.config.model_type
         self.name = name or (f"{base}+{adapters}" if adapters else base)
-        _refuse_virtual_tokens(model, self.name)
-        self._nonce = uuid.uuid4().hex
+        self._nonce, self._tried = uuid.uuid4().hex, ("", False)
+        self._network()  # Refuses what it cannot run.
 
     @property
     def config(self) -> Shape:
@@ -409,20 +357,23 @@ class TransformersScorer(TorchScorer):
         folder = Checkpoint(self._source, tokenizer_id=self._source).tokenizer_folder
         return self._fitting(PromptEncoder(folder, self.name, self._template))
 
+    def load(self) -> "Walk":
+        """Nothing that came of the model is kept if it has changed since the last call."""
+        if self._tried != (state := (self._behaviour(), _has_hooks(self.model))):
+            self._walk, self._tried = None, state
+        walk = super().load()
+        walk.forget()  # The trial's tokens do not show a change to another token's embedding.
+        return walk
+
     def fingerprint(self) -> str:
         """Taken anew each time, since the model may have been trained since."""
-        from jaxfid.scorers.hf.network import Network, as_array
-
-        network, tokenizer = Network(self.model), self.encoder.tokenizer
-        with self._failures_named(), network.running():
-            # What it does shows changes that no tensor holds, such as a disabled adapter.
-            behaviour = as_array(network.run(self._trial_tokens()[None]).logits).tobytes()
+        tokenizer = self.encoder.tokenizer
         weights = None if _has_hooks(self.model) else _hash_of_tensors(self.model)
         settings = self.model.config.to_dict(), tokenizer.special_tokens_map
         return digest(
             [
                 *("transformers", METHOD, *corrected_signals()),
-                *(weights or self._nonce, hashlib.sha256(behaviour).hexdigest()),
+                *(weights or self._nonce, self._behaviour()),
                 *(self.encoder.backend.to_str(), tokenizer.chat_template, self._template),
                 json.dumps(settings, default=str),
             ]
@@ -432,15 +383,19 @@ class TransformersScorer(TorchScorer):
         info = super().describe(readout)
         return replace(info, details={"id": self._source, **info.details})
 
-    def _model(self) -> Any:
-        return self.model
+    def _network(self) -> "Network":
+        from jaxfid.scorers.hf.network import Network
 
-    def _may_reuse(self, model: Any) -> bool:
-        """A hook may count positions, which a resumed pass would count from its own start."""
-        return super()._may_reuse(model) and not _has_hooks(model)
+        network = Network(self.model, self.name)
+        if _has_hooks(self.model):
+            network.reuse_up_to = 0  # A hook may count positions, from the start of each pass.
+        return network
 
-    def _seed(self) -> int:
-        return int(digest(self.name)[:8], 16)
+    def _behaviour(self) -> str:
+        """What it does shows changes that no tensor holds too, such as a disabled adapter."""
+        with (network := self._network()).running():
+            logits = network.run(self._trial_tokens()[None]).logits
+        return hashlib.sha256(logits.float().cpu().numpy().tobytes()).hexdigest()
 
     def _generation_configs(self) -> list[dict[str, Any]]:
         return [self.model.config.to_dict(), self.model.generation_config.to_dict()]
@@ -468,43 +423,22 @@ def _hash_of_tensors(model: Any) -> str | None:
     return hashed.hexdigest()
 
 
-def _refuse_virtual_tokens(model: Any, name: str) -> None:
-    adapters = getattr(model, "peft_config", {}).values()
-    if any(adapter.is_prompt_learning or adapter.is_adaption_prompt for adapter in adapters):
-        raise JaxfidError(
-            f"The adapter of {name} adds virtual tokens, which no segment or signal can account "
-            "for. Use an adapter that changes the weights, such as a LoRA."
-        )
-
-
-def require_package(package: str, name: str) -> None:
-    try:
-        spec = importlib.util.find_spec(package)
-    except ImportError:
-        spec = None
-    if spec is None:
-        raise JaxfidError(
-            f"{name} runs through transformers, which needs {package}. Install it with "
-            "`pip install 'jaxfid[hf]'`."
-        )
-
-
-def _caveats(walk: "Walk", depth: int | None) -> Iterator[Note]:
-    exposure = walk.exposure
-    if walk.network.is_rough:
+def _caveats(walk: "Walk") -> Iterator[Note]:
+    network = walk.network
+    if network.is_rough:
         yield Note(
             "rounding_unmeasured",
             "it is quantised or runs in less than float32, and how far that rounding moves its "
             "scores was not measured",
         )
-    if not exposure.heads:
+    if not network.heads:
         yield Note(
             "no_attention", "it gives no attention weights, so its attention signals are null"
         )
-    elif depth and exposure.attending_layers < depth:
+    elif network.attending_layers < (depth := network.depth or 0):
         yield Note(
             "partial_attention",
-            f"its attention signals come from the {exposure.attending_layers} of its {depth} "
+            f"its attention signals come from the {network.attending_layers} of its {depth} "
             "layers that attend",
         )
     if walk.skipped_attention:
@@ -512,28 +446,13 @@ def _caveats(walk: "Walk", depth: int | None) -> Iterator[Note]:
             "attention_too_large",
             "its longest prompts have too many attention weights to hold, so theirs are null",
         )
-    if not exposure.has_states:
+    if not network.has_states:
         yield Note(
             "no_states", "it does not show what its head reads, so its internal signals are null"
         )
-    elif not exposure.plain_logits:
+    elif not network.plain_logits:
         yield Note(
             "capped_logits",
             "its logits are scaled or capped after the head, and the readout direction and the "
             "lens explain them before that",
         )
-
-
-def _unexposed(exposure: "Exposure") -> set[Signal]:
-    """transformers does not give the sublayers' outputs, so there is never any DLA."""
-    absent = {internals.DLA_EMBEDDING, internals.DLA_ATTENTION, internals.DLA_MLP}
-    for group, present in (
-        (internals.OF_ATTENTION, exposure.heads),
-        (internals.OF_THE_RESIDUAL, exposure.has_states),
-        ((internals.DIRECT, internals.INDIRECT), exposure.norm),
-        (internals.OF_LAYERS, exposure.layers),
-        ((internals.LENS_KL,), exposure.plain_logits),
-    ):
-        if not present:
-            absent.update(group)
-    return absent

@@ -5,16 +5,14 @@ exactly runs every sequence whole.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxfid.engine.generation import BROKEN
 from jaxfid.engine.tree import Tokens, shared_length
-from jaxfid.scorers.hf.network import Exposure, Network, Pass, as_array
+from jaxfid.scorers.hf.network import Network, Pass, as_array, forked
 from jaxfid.scorers.local.targets import Steps
 
 #: The most tokens in a piece, and in all the rows of a batch of replies with their prompts.
@@ -23,33 +21,60 @@ _PIECE, _BATCH_TOKENS = 1024, 16384
 _PIECE_WEIGHTS, _WHOLE_WEIGHTS = 1 << 28, 1 << 30
 
 
-class GatheredAttention:
-    """Mean, max and rollout attention from a sequence's last token, gathered a piece at a time.
+class Prefix:
+    """A sequence as far as it has been run. If it `attends`, it gathers attention as it goes.
 
     A layer with a sliding window gives only its latest keys, so all pieces align at the end.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, network: Network, attends: bool = False) -> None:
+        self.network, self.attends = network, attends
+        self.length, self._cache = 0, None
         #: Where each piece ends, and each layer's weights from it, as a mean over the heads.
         self._pieces: list[tuple[int, list[np.ndarray]]] = []
+        #: Each layer's weights from the last token.
         self._last: list[np.ndarray] = []
 
-    def add(self, end: int, weights: Sequence[Any]) -> None:
-        """`weights` are a `Pass`'s, whose tokens ended at the position `end`."""
-        self._pieces.append((end, [as_array(layer.float().mean(0)) for layer in weights]))
-        self._last = [as_array(layer[:, -1]).copy() for layer in weights]
+    def fork(self, attends: bool = False) -> "Prefix":
+        copy = Prefix(self.network, attends)
+        copy.length, copy._cache = self.length, forked(self._cache)
+        return copy
 
-    def last_rows(self) -> Float[np.ndarray, "layers heads length"]:
+    def advance(self, tokens: Tokens) -> None:
+        if len(tokens) > self.length:
+            self.finish(tokens)
+
+    def finish(self, tokens: Tokens, layers: bool = False) -> Pass:
+        """Runs the tokens that it lacks, a piece at a time, and gives the last pass."""
+        span = _PIECE
+        if self.attends:
+            span = int(np.clip(_PIECE_WEIGHTS // (self.network.heads * len(tokens) + 1), 8, span))
+        while len(tokens) - self.length > span:
+            self.run(tokens[self.length : self.length + span])
+        return self.run(tokens[self.length :], layers)
+
+    def run(self, piece: Tokens, layers: bool = False, caching: bool = True) -> Pass:
+        last = self.network.run(
+            piece[None], self._cache, caching=caching, layers=layers, attention=self.attends
+        )
+        self.length, self._cache = self.length + len(piece), last.cache if caching else None
+        if self.attends:
+            means = [as_array(layer.float().mean(0)) for layer in last.attention]
+            self._pieces.append((self.length, means))
+            self._last = [as_array(layer[:, -1]).copy() for layer in last.attention]
+        return last._replace(cache=self._cache, attention=[])
+
+    def attention_rows(self) -> Float[np.ndarray, "layers heads length"]:
         """A layer with fewer heads than another has NaN for the rest."""
-        length, heads = self._pieces[-1][0], max(map(len, self._last))
+        length, heads = self.length, max(map(len, self._last))
         rows = np.full((len(self._last), heads, length), np.nan, np.float32)
         for row, layer in zip(rows, self._last, strict=True):
             row[: len(layer)] = np.pad(layer, [(0, 0), (length - layer.shape[1], 0)])
         return rows
 
-    def by_token(self) -> Float[np.ndarray, "3 length"]:
-        """Rollout holds from the first piece on, since nothing flows back from before it."""
-        rows = self.last_rows()
+    def attention_by_token(self) -> Float[np.ndarray, "3 length"]:
+        """Mean, max and rollout. That holds from the first piece on: none flows from before it."""
+        rows = self.attention_rows()
         flow = np.zeros(rows.shape[-1])
         flow[-1] = 1
         for layer in reversed(range(len(rows))):
@@ -65,32 +90,14 @@ class GatheredAttention:
         return np.stack([mean, peak, flow]).astype(np.float32)
 
 
-@dataclass
-class Prefix:
-    """How far a sequence has been run. With no cache, it starts anew."""
-
-    length: int = 0
-    cache: Any = None
-
-
-class Ending(NamedTuple):
-    """One of the walked sequences, by its number, with the pass that reached its last token."""
-
-    number: int
-    last: Pass
-    attention: GatheredAttention | None
-
-
 class Walk:
-    def __init__(self, network: Network, exposure: Exposure) -> None:
-        self.network, self.exposure = network, exposure
+    def __init__(self, network: Network) -> None:
+        self.network, self.skipped_attention = network, False
         #: What the latest prompts started with, such as a system prompt and few-shot turns.
-        self._root, self._previous = Prefix(), np.zeros(0, np.int32)
-        self.skipped_attention = False
+        self._root, self._previous = Prefix(network), np.zeros(0, np.int32)
 
     def forget(self) -> None:
-        """A pass that was cut short may have left the root's cache half written."""
-        self._root = Prefix()
+        self._root = Prefix(self.network)
 
     def endings(
         self,
@@ -99,54 +106,54 @@ class Walk:
         layers: bool = False,
         attention_from: int | None = None,
         variants_attend: bool = False,
-    ) -> Iterator[Ending]:
-        """The first sequence is the original, and comes last. `room` more tokens may follow each.
+    ) -> Iterator[tuple[int, Pass, Prefix]]:
+        """Each sequence's number, and the pass that reached its end. `room` more tokens may follow.
 
-        The original's attention is gathered from the position `attention_from` on.
+        The first is the original, and comes last. It attends from the position `attention_from` on.
         """
-        original, attends = sequences[0], bool(self.exposure.heads)
-        wanted = [attends and attention_from is not None]
-        wanted += [attends and variants_attend] * (len(sequences) - 1)
-        if max(map(len, sequences)) + room > self.exposure.reuse_up_to:
+        original, heads = sequences[0], self.network.heads
+        wanted = [attention_from is not None, *[variants_attend] * (len(sequences) - 1)]
+        attends = [bool(heads) and is_wanted for is_wanted in wanted]
+        if max(map(len, sequences)) + room > self.network.reuse_up_to:
             for number in (*range(1, len(sequences)), 0):
-                yield self._whole(number, sequences[number], layers, wanted[number])
+                if attends[number] and heads * len(sequences[number]) ** 2 > _WHOLE_WEIGHTS:
+                    attends[number], self.skipped_attention = False, True
+                whole = Prefix(self.network, attends[number])
+                yield number, whole.run(sequences[number], layers, caching=False), whole
             return
         # Every sequence needs a last token of its own to be read at.
         forks = [shared_length(original[:-1], tokens[:-1]) for tokens in sequences]
         unwatched = len(original) if attention_from is None else attention_from
-        prefix = self._start(original, min(*forks, unwatched))
-        gathered = GatheredAttention() if wanted[0] else None
+        trunk = self._start(original, min(*forks, unwatched))
+        trunk.attends = attends[0]
         for number in sorted(range(1, len(sequences)), key=forks.__getitem__):
-            self._advance(prefix, original[: forks[number]], gathered=gathered)
-            attention = GatheredAttention() if wanted[number] else None
-            last = self._finish(self._copy(prefix), sequences[number], layers, attention)
-            yield Ending(number, last, attention)
-        yield Ending(0, self._finish(prefix, original, layers, gathered), gathered)
+            trunk.advance(original[: forks[number]])
+            branch = trunk.fork(attends[number])
+            yield number, branch.finish(sequences[number], layers), branch
+        yield 0, trunk.finish(original, layers), trunk
 
     def log_probs(self, tokens: Tokens, last: Pass, steps: Steps) -> Float[np.ndarray, " _tokens"]:
         """Those of the tokens that `steps` ask for after a sequence, whose ending is `last`."""
         table = np.empty(steps.wanted.shape, np.float32)
         table[0] = as_array(last.log_probs()[0, -1, steps.wanted[0].tolist()])
-        for batch in _batches(_paths(steps), len(tokens), padded=last.cache is not None):
-            longest = max(len(path.tokens) for path in batch)
+        for batch in _batches(steps, len(tokens), padded=last.cache is not None):
+            longest = len(batch[0][0])
             # Padding follows a row's own tokens, so they never see it.
-            rows = np.stack([np.resize(path.tokens, longest) for path in batch])
+            rows = np.stack([np.resize(reply, longest) for reply, _ in batch])
             if last.cache is None:
                 rows, cache = np.hstack([np.tile(tokens, (len(rows), 1)), rows]), None
             else:
-                cache = self.network.forked(last.cache, len(rows))
+                cache = forked(last.cache, len(rows))
             log_probs = self.network.run(rows, cache, keep=longest).log_probs()
-            for row, path in zip(log_probs, batch, strict=True):
-                places = np.arange(path.shared, len(path.tokens))
-                numbers = path.first_step + places - path.shared
+            for row, (reply, numbers) in zip(log_probs, batch, strict=True):
+                places = np.arange(len(reply) - len(numbers), len(reply))
                 table[numbers] = as_array(row[places[:, None], steps.wanted[numbers].astype(int)])
         return table[steps.rows, steps.columns]
 
     def greedy(self, prompt: Tokens, limit: int, ends: Collection[int]) -> list[int]:
         """The reply without its end token. One whose logits were not finite ends in `BROKEN`."""
         reply: list[int] = []
-        (ending,) = self.endings([prompt], room=limit)
-        last = ending.last
+        ((_, last, _),) = self.endings([prompt], room=limit)
         while True:
             log_probs = last.log_probs()[0, -1]
             if not log_probs.isfinite().any():
@@ -159,82 +166,32 @@ class Walk:
             tokens = [*prompt, *reply] if last.cache is None else [token]
             last = self.network.run(np.array([tokens]), last.cache)
 
-    def _whole(self, number: int, tokens: Tokens, layers: bool, attention: bool) -> Ending:
-        if attention and self.exposure.heads * len(tokens) ** 2 > _WHOLE_WEIGHTS:
-            attention, self.skipped_attention = False, True
-        last = self.network.run(tokens[None], layers=layers, attention=attention)
-        gathered = GatheredAttention() if attention else None
-        if gathered:
-            gathered.add(len(tokens), last.attention)
-        return Ending(number, last._replace(cache=None, attention=[]), gathered)
-
     def _start(self, original: Tokens, most: int) -> Prefix:
         """The original's first `most` tokens, by way of what it shares with the one before."""
         shared = min(shared_length(self._previous, original), most)
-        if shared < self._root.length:
-            self._root = Prefix()
-        self._previous = original
-        self._advance(self._root, original[:shared])
-        prefix = self._copy(self._root)
-        self._advance(prefix, original[:most])
+        root = self._root if self._root.length <= shared else Prefix(self.network)
+        self.forget()  # A pass that is cut short leaves its cache half written.
+        root.advance(original[:shared])
+        self._root, self._previous, prefix = root, original, root.fork()
+        prefix.advance(original[:most])
         return prefix
 
-    def _copy(self, prefix: Prefix) -> Prefix:
-        return Prefix(prefix.length, self.network.forked(prefix.cache))
 
-    def _finish(
-        self, prefix: Prefix, tokens: Tokens, layers: bool, gathered: GatheredAttention | None
-    ) -> Pass:
-        last = self._advance(prefix, tokens, layers, gathered)
-        assert last is not None, "a prefix is shorter than its sequence"
-        return last
+def _batches(steps: Steps, prompt: int, padded: bool) -> Iterator[list[tuple[Tokens, np.ndarray]]]:
+    """Each reply from its start, with the numbers of the steps that end it. The longest lead.
 
-    def _advance(
-        self,
-        prefix: Prefix,
-        tokens: Tokens,
-        layers: bool = False,
-        gathered: GatheredAttention | None = None,
-    ) -> Pass | None:
-        """Runs the tokens that `prefix` lacks, if any, and gives the last pass."""
-        last, span, attention = None, _PIECE, gathered is not None
-        if attention:
-            span = int(np.clip(_PIECE_WEIGHTS // (self.exposure.heads * len(tokens) + 1), 8, span))
-        while len(piece := tokens[prefix.length : prefix.length + span]):
-            last = self.network.run(
-                piece[None], prefix.cache, caching=True, layers=layers, attention=attention
-            )
-            prefix.length, prefix.cache = prefix.length + len(piece), last.cache
-            if gathered is not None:
-                gathered.add(prefix.length, last.attention)
-            last = last._replace(attention=[])
-        return last
-
-
-class _Path(NamedTuple):
-    """A reply from its start. Its tokens after the first `shared` are the steps from one on."""
-
-    tokens: Tokens
-    shared: int
-    first_step: int
-
-
-def _paths(steps: Steps) -> list[_Path]:
-    paths, tokens, step = [], np.zeros(0, np.int32), 1
+    Where sequences are run whole, their length may matter, so none is padded.
+    """
+    replies, tokens, step = [], np.zeros(0, np.int32), 1
     for shared, new in steps.replies:
         tokens = np.concatenate([tokens[:shared], new])
-        paths.append(_Path(tokens, shared, step))
+        replies.append((tokens, step + np.arange(len(new))))
         step += len(new)
-    return paths
-
-
-def _batches(paths: list[_Path], prompt: int, padded: bool) -> Iterator[list[_Path]]:
-    """Where sequences are run whole, their length may matter, so none is padded."""
-    paths = sorted(paths, key=lambda path: -len(path.tokens))
-    by_length = (list(group) for _, group in groupby(paths, key=lambda path: len(path.tokens)))
-    for left in [paths] if padded else by_length:
+    replies.sort(key=lambda reply: -len(reply[0]))
+    for _, group in groupby(replies, key=lambda reply: padded or len(reply[0])):
+        left = list(group)
         while left:
-            longest = len(left[0].tokens)
+            longest = len(left[0][0])
             rows = max(min(_BATCH_TOKENS // (prompt + longest), _PIECE // longest), 1)
             yield left[:rows]
             left = left[rows:]

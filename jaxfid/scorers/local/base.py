@@ -29,19 +29,18 @@ from jaxfid.core.errors import JaxfidError
 from jaxfid.engine.tree import Tokens
 from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.scorers.local.fingerprint import METHOD, weights_fingerprint, weights_hash
-from jaxfid.scorers.local.targets import TargetsOf, label_targets, wants_one_token
+from jaxfid.scorers.local.targets import Targets, TargetsOf, label_targets, wants_one_token
 from jaxfid.scorers.local.tokens import PromptEncoder, reason_for
 from jaxfid.scorers.local.variants import Limits
 from jaxfid.signals.outputs import LOG_PROBS
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `make accelerator` lacks its libraries.
     from jaxfid.store.store import Store
 
 #: Gives each prompt's reply in turn, from the prompts, their limits and the end tokens.
 Decode = Callable[[Sequence[Tokens], Sequence[int], Collection[int]], Iterator[list[int]]]
 
 _UNEMBEDDING_ROWS = 8192
-_EXCHANGE = Conversation([("user", "a"), ("assistant", "b"), ("user", "c")])
 
 _NO_DIRECTION = Note(
     "no_direction", "two labels start with the same token, so it has no readout direction"
@@ -58,11 +57,11 @@ class WeightsScorer(ABC):
 
     @property
     @abstractmethod
-    def config(self) -> Limits: ...
+    def encoder(self) -> PromptEncoder: ...
 
     @property
     @abstractmethod
-    def encoder(self) -> PromptEncoder: ...
+    def config(self) -> Limits: ...
 
     @abstractmethod
     def load(self) -> object:
@@ -70,9 +69,6 @@ class WeightsScorer(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-    @abstractmethod
-    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None: ...
 
     @abstractmethod
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]: ...
@@ -96,10 +92,6 @@ class WeightsScorer(ABC):
         """Those that may name end tokens."""
 
     @abstractmethod
-    def _seed(self) -> int:
-        """For the lens's random directions."""
-
-    @abstractmethod
     def _describe_weights(self, readout: Readout) -> ModelInfo:
         """The architecture, and how it is run."""
 
@@ -117,25 +109,75 @@ class WeightsScorer(ABC):
             unembedding=self.unembedding_sample,
         )
 
+    def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
+        labels = self._label_targets(readout)
+        if labels and labels.last_token >= self.config.vocabulary:
+            raise JaxfidError(
+                f"{self.name} has no embedding for {self.encoder.text_of(labels.last_token)!r}, "
+                "which is in a label. Its tokenizer and weights are not from the same model."
+            )
+
     def describe(self, readout: Readout) -> ModelInfo:
         info, chat = self._describe_weights(readout), self.encoder.format
-        label_details, label_notes = self._describe_labels(readout)
         details = {"kind": "local", "method": METHOD, **info.details}
-        details |= {"format": chat.title, "system_merged": chat.merges_system, **label_details}
-        notes = (*chat.notes(), *label_notes, *info.notes)
-        return replace(info, instruct=not chat.plain, notes=notes, details=details)
+        details |= {"format": chat.title, "system_merged": chat.merges_system}
+        labels = self._label_targets(readout)
+        notes = chat.notes()
+        if labels:
+            spellings: dict[str, list[str]] = {label: [] for label in readout.labels}
+            for tokens, (label, _) in labels.slots.items():
+                spellings[readout.labels[label]].append("|".join(map(self.encoder.text_of, tokens)))
+            whole = labels.rule == "whole"
+            details |= {"label_rule": labels.rule, "whole_names": whole, "label_tokens": spellings}
+            if not labels.direction[0]:
+                notes.append(_NO_DIRECTION)
+            if whole and wants_one_token(self.encoder, readout):
+                notes.append(_SCORED_WHOLE)
+        return replace(info, instruct=not chat.plain, notes=(*notes, *info.notes), details=details)
 
     def ablate(self, prompt: Conversation, edits: Sequence[Variant]) -> Ablations:
         edited = self.encoder.encode_many([prompt.edited(edit) for edit in edits])
         tokens = [self.encoder.encode(prompt).tokens, *edited]
         return Ablations((None, *edits), tokens, *self._activations(tokens))
 
-    def generate(self, prompts: Sequence[Conversation], max_tokens: int) -> Iterator[Generated]:
-        context, ends = self.config.context, self.end_tokens()
-        return greedy_replies(self._greedy, context, ends, self.encoder, prompts, max_tokens)
+    def generate(
+        self, chats: Sequence[Conversation], max_tokens: int, decode: Decode | None = None
+    ) -> Iterator[Generated]:
+        """Greedily: a checkpoint's sampling options and penalties are not applied."""
+        from jaxfid.engine.generation import BROKEN
+
+        context = self.config.context
+        prompts = self.encoder.encode_each([chat.with_completion(None) for chat in chats])
+        fitting = [ids for ids in prompts if not isinstance(ids, str) and 0 < len(ids) < context]
+        limits = [min(max_tokens, context - len(prompt)) for prompt in fitting]
+        replies = (decode or self._greedy)(fitting, limits, self.end_tokens())
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                yield Generated(status="unanswered", note=prompt)
+            elif not len(prompt):
+                yield Generated(status="unanswered", note="the prompt has no tokens")
+            elif len(prompt) >= context:
+                note = f"leave no room for a reply in a context of {context:,}"
+                yield Generated(status="too_long", note=f"its {len(prompt):,} tokens {note}")
+            elif BROKEN in (tokens := next(replies)):
+                yield Generated(status="unanswered", note="the model's logits are not finite")
+            else:
+                text = self.encoder.decode(tokens)
+                cut_short = len(tokens) == min(max_tokens, context - len(prompt))
+                # A cut can fall inside a character.
+                yield Generated(text.rstrip("\ufffd") if cut_short else text, cut_short)
 
     def end_tokens(self) -> set[int]:
-        return end_tokens(self.encoder, self._generation_configs())
+        """Those that the tokenizer and the configs name, and the one that ends a template's turn.
+
+        A hub model's generation_config.json is not downloaded, so the others stand in for it.
+        """
+        tokens = {*self.encoder.end_tokens, self.encoder.end_of_turn()}
+        for config in self._generation_configs():
+            for part in (config, config.get("text_config") or {}):
+                named = part.get("eos_token_id")
+                tokens.update(named if isinstance(named, list) else [named])
+        return {token for token in tokens if isinstance(token, int)}
 
     def lengths(self, jobs: Sequence[Job]) -> list[int]:
         """The token count of each job's prompt; 0 if the template or the tokenizer rejects it."""
@@ -171,6 +213,11 @@ class WeightsScorer(ABC):
         ids = np.array([tokens[text] for text in chosen], np.int32)
         return {"tokens": np.array(chosen), "rows": self.unembedding_rows(ids)}
 
+    @property
+    def _seed(self) -> int:
+        """For the lens's random directions."""
+        return int(digest(self.name)[:8], 16)
+
     def _fitting(self, encoder: PromptEncoder) -> PromptEncoder:
         if encoder.backend.get_vocab_size(with_added_tokens=False) > self.config.vocabulary:
             raise JaxfidError(
@@ -179,27 +226,10 @@ class WeightsScorer(ABC):
             )
         return encoder
 
-    def _check_labels(self, readout: Readout) -> None:
-        if readout.labels and not (readout.options or readout.event):
-            targets = label_targets(self.encoder, readout)
-            if targets.last_token >= self.config.vocabulary:
-                raise JaxfidError(
-                    f"{self.name} has no embedding for {self.encoder.text_of(targets.last_token)!r}"
-                    ", which is in a label. Its tokenizer and weights are not from the same model."
-                )
-
-    def _describe_labels(self, readout: Readout) -> tuple[dict[str, Any], list[Note]]:
-        if not readout.labels or readout.options or readout.event:
-            return {}, []
-        targets = label_targets(self.encoder, readout)
-        spellings: dict[str, list[str]] = {label: [] for label in readout.labels}
-        for tokens, (label, _) in targets.slots.items():
-            spellings[readout.labels[label]].append("|".join(map(self.encoder.text_of, tokens)))
-        whole = targets.rule == "whole"
-        notes = [] if targets.direction[0] else [_NO_DIRECTION]
-        if whole and wants_one_token(self.encoder, readout):
-            notes.append(_SCORED_WHOLE)
-        return {"label_rule": targets.rule, "whole_names": whole, "label_tokens": spellings}, notes
+    def _label_targets(self, readout: Readout) -> Targets | None:
+        """None if each prompt has targets of its own."""
+        is_fixed = readout.labels and not (readout.options or readout.event)
+        return label_targets(self.encoder, readout) if is_fixed else None
 
 
 class CheckpointScorer(WeightsScorer):
@@ -241,6 +271,7 @@ class CheckpointScorer(WeightsScorer):
     def _generation_configs(self) -> list[dict[str, Any]]:
         return self.checkpoint.generation_configs()
 
+    @property
     def _seed(self) -> int:
         return int(self.weights_hash[:8], 16)
 
@@ -267,63 +298,3 @@ def direction_of(
         for start in slots
     }
     return targets.direction_vector(totals, scorer.unembedding_rows).astype(np.float32)
-
-
-def greedy_replies(
-    decode: Decode,
-    context: int,
-    ends: Collection[int],
-    encoder: PromptEncoder,
-    conversations: Sequence[Conversation],
-    max_tokens: int,
-) -> Iterator[Generated]:
-    """A checkpoint's sampling options and penalties are not applied."""
-    from jaxfid.engine.generation import BROKEN
-
-    prompts = encoder.encode_each([chat.with_completion(None) for chat in conversations])
-    fitting = {
-        at: prompt
-        for at, prompt in enumerate(prompts)
-        if not isinstance(prompt, str) and 0 < len(prompt) < context
-    }
-    limits = {at: min(max_tokens, context - len(prompt)) for at, prompt in fitting.items()}
-    replies = decode(list(fitting.values()), list(limits.values()), ends)
-    for at, prompt in enumerate(prompts):
-        if isinstance(prompt, str):
-            yield Generated(status="unanswered", note=prompt)
-        elif not len(prompt):
-            yield Generated(status="unanswered", note="the prompt has no tokens")
-        elif at not in limits:
-            note = (
-                f"its {len(prompt):,} tokens leave no room for a reply in a context of {context:,}"
-            )
-            yield Generated(status="too_long", note=note)
-        elif BROKEN in (tokens := next(replies)):
-            yield Generated(status="unanswered", note="the model's logits are not finite")
-        else:
-            text, cut_short = encoder.decode(tokens), len(tokens) == limits[at]
-            # A cut can fall inside a character.
-            yield Generated(text.rstrip("\ufffd") if cut_short else text, cut_short)
-
-
-def end_tokens(encoder: PromptEncoder, configs: Sequence[dict[str, Any]]) -> set[int]:
-    """Those that the tokenizer and the configs name, and the one that ends a turn in the template.
-
-    A hub model's generation_config.json is not downloaded, so the others stand in for it.
-    """
-    tokens = {*encoder.end_tokens, _end_of_turn(encoder)}
-    for config in configs:
-        for part in (config, config.get("text_config") or {}):
-            named = part.get("eos_token_id")
-            tokens.update(named if isinstance(named, list) else [named])
-    return {token for token in tokens if isinstance(token, int)}
-
-
-def _end_of_turn(encoder: PromptEncoder) -> int | None:
-    if encoder.format.plain:
-        return None
-    rendered = encoder.format.render(_EXCHANGE)
-    following = rendered.text[rendered.span(1, 0, 1)[1] :].lstrip()
-    added = encoder.backend.get_added_tokens_decoder().items()
-    special = ((index, token.content) for index, token in added if token.special)
-    return next((index for index, text in special if following.startswith(text)), None)

@@ -10,7 +10,7 @@ from jaxfid.config.settings import Settings
 from jaxfid.core import digest
 from jaxfid.models.checkpoint import ORBAX_MARKER, Checkpoint, files_in
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `make accelerator` lacks its libraries.
     from jaxfid.store.store import Store
 
 #: Raised when a correction changes local scores, so that stored ones are computed again.

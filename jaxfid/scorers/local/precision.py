@@ -57,7 +57,7 @@ def trial_for(jobs: Sequence[Job], score_in: ScoreIn, records: Path) -> Trial | 
     ]
     if strictest := devices.leaders_value(min(earlier, key=itemgetter(1), default=None)):
         return Trial(*strictest)
-    sample = sample_of(jobs)
+    sample = trial_sample(jobs)
     if _work(sample) > _LARGEST_SHARE * _work(jobs) or rates.bfloat16_gain() < _WORTH_TRYING:
         return None
     kept = agreement(score_in("bfloat16", sample), score_in(exact_arithmetic(), sample))
@@ -75,7 +75,7 @@ def recorded(records: Path) -> Iterator[tuple[Trial, np.ndarray]]:
             yield Trial(str(record["signal"]), float(record["r2"])), record["keys"]
 
 
-def sample_of(jobs: Sequence[Job]) -> list[Job]:
+def trial_sample(jobs: Sequence[Job]) -> list[Job]:
     """Of the prompts that have edits, if any do, since few of a run's may."""
     jobs = [job for job in jobs if job.edits] or jobs
     random, sample, variants = np.random.default_rng(0), list[Job](), 0

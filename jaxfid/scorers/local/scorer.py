@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,20 +12,13 @@ from jaxtyping import Float, Int
 
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import Settings
-from jaxfid.core import (
-    Capabilities,
-    Job,
-    ModelInfo,
-    Note,
-    Readout,
-    Score,
-    digest,
-)
+from jaxfid.core import Capabilities, Job, ModelInfo, Note, Readout, Score, digest
 from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.core.internals import Quantity, Tracer
 from jaxfid.engine.tree import Tokens
-from jaxfid.runtime import devices
+from jaxfid.runtime import devices, host
 from jaxfid.scorers.local.base import CheckpointScorer
+from jaxfid.scorers.local.targets import TargetsOf
 
 # JAX and Flax are imported only where there is work to do, so a finished run starts quickly.
 if TYPE_CHECKING:
@@ -62,9 +55,9 @@ class LocalScorer(CheckpointScorer):
 
     @cached_property
     def config(self) -> "DecoderConfig":
-        from jaxfid.models.loading import config_of
+        from jaxfid.models.loading import load_config
 
-        return config_of(self.checkpoint)
+        return load_config(self.checkpoint)
 
     @cached_property
     def arithmetic(self) -> str:
@@ -94,7 +87,7 @@ class LocalScorer(CheckpointScorer):
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         self._fetch_weights()
         self.check_tensors()
-        self._check_labels(readout)
+        super().prepare(jobs, readout)
         lengths = list(zip(self.lengths(jobs), map(_reply_room, jobs), strict=True))
         fitting = [prompt + reply for prompt, reply in lengths if prompt <= self.config.context]
         self._overflowed |= len(fitting) < len(lengths)
@@ -140,29 +133,47 @@ class LocalScorer(CheckpointScorer):
         self.engine()
 
     def engine(self, arithmetic: str | None = None) -> "Engine":
-        arithmetic = arithmetic or self.arithmetic
-        if arithmetic not in self._engines:
+        from jaxfid.engine.attention.choice import choose
+        from jaxfid.engine.engine import Engine
+
+        if (arithmetic := arithmetic or self.arithmetic) not in self._engines:
             devices.keep_compilations()
-            self._engines[arithmetic] = self._engine_for(arithmetic)
-            devices.reuse_host_memory()
+            self._fetch_weights()
+            # The attention is tried out before any weights take the memory.
+            geometry, on = self.memory().geometry, self._placement(arithmetic)
+            chosen = choose(self.settings.engine.attention, self.config, geometry, self.longest, on)
+            self._decoder = decoder = self._decoder or self.load_decoder()
+            self._engines[arithmetic] = Engine(decoder, self.mesh, arithmetic, geometry, chosen)
+            if on.platform == "cpu":
+                host.keep_freed_memory()
         return self._engines[arithmetic]
 
     def score(self, jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
+        from jaxfid.scorers.local.precision import trial_for
+
+        def score_in(arithmetic: str, sample: Sequence[Job]) -> Iterator[Score]:
+            return self.sweep(self.engine(arithmetic), sample, readout)
+
         with self._on_device():
             if self.dtype == "auto":
-                self._trials[readout.key] = self._trial(jobs, readout)
+                # A trial speaks only for the signals that it saw.
+                folder = self._trials_folder(readout) / digest(sorted(readout.extras))
+                self._trials[readout.key] = trial_for(jobs, score_in, folder)
             yield from self.sweep(self.engine(self._arithmetic_for(readout)), jobs, readout)
 
     def sweep(self, engine: "Engine", jobs: Sequence[Job], readout: Readout) -> Iterator[Score]:
         """One scoring pass, on the given engine."""
         from jaxfid.scorers.local.scoring_pass import ScoringPass
 
-        return ScoringPass(engine, self.encoder, readout, self._seed()).scores(jobs)
+        return ScoringPass(engine, self.encoder, readout, self._seed).scores(jobs)
 
     def tracer(self, readout: Readout, quantity: Quantity) -> Tracer:
-        from jaxfid.scorers.local import tracing
+        """The last prompt's trace is kept, so that signals share its passes."""
+        from jaxfid.scorers.local.tracing import PromptTrace
 
-        return tracing.Tracer(self, readout, quantity)
+        device = self.config, self.running, cache(self._room_for_tapes)
+        targets = TargetsOf(self.encoder, readout)
+        return lru_cache(1)(partial(PromptTrace, *device, targets, quantity))
 
     @contextmanager
     def running(self, length: int) -> Iterator["Engine"]:
@@ -182,7 +193,7 @@ class LocalScorer(CheckpointScorer):
     def close(self) -> None:
         if self._decoder is not None:
             self._engines, self._decoder = {}, None
-            devices.release_host_memory()
+            host.release_memory()
 
     def _activations(self, sequences: list[Tokens]) -> Sequence[np.ndarray]:
         with self.running(max(map(len, sequences))) as engine:
@@ -249,16 +260,19 @@ class LocalScorer(CheckpointScorer):
 
         return Placement(self.mesh, arithmetic, self.mesh.local_devices[0].platform)
 
-    def _engine_for(self, arithmetic: str) -> "Engine":
-        """The attention is tried out before any weights take the memory."""
-        from jaxfid.engine.attention.choice import choose
-        from jaxfid.engine.engine import Engine
+    def _room_for_tapes(self, size: int) -> int:
+        """Half of the bytes that a gradient of `size` tokens leaves free. Refuses one too large."""
+        from jaxfid.engine.gradients import working_bytes
 
-        self._fetch_weights()
-        geometry, on = self.memory().geometry, self._placement(arithmetic)
-        attention = choose(self.settings.engine.attention, self.config, geometry, self.longest, on)
-        self._decoder = self._decoder or self.load_decoder()
-        return Engine(self._decoder, self.mesh, arithmetic, geometry, attention)
+        ways, platform = self.mesh.shape["model"], self.mesh.local_devices[0].platform
+        needed = working_bytes(self.config, size, ways, platform)
+        if needed > (free := devices.free_bytes(self.mesh)):
+            raise JaxfidError(
+                f"The gradients of {self.name} need about {needed / 1e9:.1f} GB beside its "
+                f"weights for {size:,} tokens, and {free / 1e9:.1f} GB is free. Shorten the "
+                "prompts, raise mesh.model, or take them out of signals."
+            )
+        return (free - needed) // 2
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -280,16 +294,6 @@ class LocalScorer(CheckpointScorer):
         self.checkpoint.weight_files()
         for known_now in ("config", "stored_dtype"):  # The weights may untie the head.
             vars(self).pop(known_now, None)
-
-    def _trial(self, jobs: Sequence[Job], readout: Readout) -> "Trial | None":
-        from jaxfid.scorers.local.precision import trial_for
-
-        def score_in(arithmetic: str, sample: Sequence[Job]) -> Iterator[Score]:
-            return self.sweep(self.engine(arithmetic), sample, readout)
-
-        # A trial speaks only for the signals that it saw.
-        folder = self._trials_folder(readout) / digest(sorted(readout.extras))
-        return trial_for(jobs, score_in, folder)
 
     def _trials_folder(self, readout: Readout) -> Path:
         return self.store.scores(self.fingerprint(), readout).folder / "trials"

@@ -43,7 +43,7 @@ class Steps:
         return len(self.wanted)
 
 
-def steps_of(sequences: Sequence[tuple[int, ...]]) -> Steps:
+def reply_steps(sequences: Sequence[tuple[int, ...]]) -> Steps:
     """Sequences that start alike share their steps."""
     following: list[dict[int, int]] = [{}]  # For each step, the column of each next token.
     children: dict[tuple[int, int], int] = {}
@@ -97,7 +97,7 @@ class Targets:
     def steps(self) -> Steps:
         """Those of `sequences`, and then of the tokens that bound the unread spellings."""
         bounds = [(token,) for tokens in self.unread for token in tokens]
-        return steps_of([*self.sequences, *bounds])
+        return reply_steps([*self.sequences, *bounds])
 
     @cached_property
     def last_token(self) -> int:

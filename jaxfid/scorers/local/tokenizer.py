@@ -145,30 +145,21 @@ def _read(folder: Path, name: str) -> Tokenizer:
 
 
 def _load(folder: Path, name: str) -> Any:
-    try:
-        tokenizer = _auto_tokenizer(folder)
-    except Exception as error:  # Each tokenizer format fails in its own way.
-        raise JaxfidError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
-    tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
-    return prepared(tokenizer, name, f"Put its tokenizer.json in {folder}.")
-
-
-def _auto_tokenizer(folder: Path) -> Any:
     """`AutoTokenizer` imports torch wherever that is installed. What it returns does not."""
     from transformers import AutoTokenizer
 
     # Where mistral-common is installed, Mistral's would have no offsets and no template.
     options = {"trust_remote_code": False, "mistral_format": False}
-    tokenizer = AutoTokenizer.from_pretrained(folder, **options)
-    if _asks_for_mistral_fix(tokenizer):
-        return AutoTokenizer.from_pretrained(folder, **options, fix_mistral_regex=True)
-    return tokenizer
-
-
-def _asks_for_mistral_fix(tokenizer: Any) -> bool:
-    """transformers warns, and leaves this mark, where a Mistral tokenizer has the wrong regex."""
-    marked = getattr(tokenizer.backend_tokenizer, "fix_mistral_regex", None) is False
-    return marked and tokenizer.init_kwargs.get("fix_mistral_regex") is None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+        # transformers warns, and leaves this mark, where a Mistral tokenizer has the wrong regex.
+        marked = getattr(tokenizer.backend_tokenizer, "fix_mistral_regex", None) is False
+        if marked and tokenizer.init_kwargs.get("fix_mistral_regex") is None:
+            tokenizer = AutoTokenizer.from_pretrained(folder, **options, fix_mistral_regex=True)
+    except Exception as error:  # Each tokenizer format fails in its own way.
+        raise JaxfidError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
+    tokenizer.chat_template = tokenizer.chat_template or _processor_template(folder)
+    return prepared(tokenizer, name, f"Put its tokenizer.json in {folder}.")
 
 
 def _processor_template(folder: Path) -> Any:
@@ -484,11 +475,8 @@ def _patterns(tree: nodes.Template) -> Iterator[str]:
 
 def _texts(*expressions: nodes.Node) -> Iterator[str]:
     for expression in expressions:
-        if (
-            isinstance(expression, nodes.Const)
-            and isinstance(expression.value, str)
-            and expression.value
-        ):
-            yield expression.value
-        elif isinstance(expression, nodes.Tuple):
-            yield from _texts(*expression.items)
+        match expression:
+            case nodes.Const(value=str(text)) if text:
+                yield text
+            case nodes.Tuple(items=items):
+                yield from _texts(*items)

@@ -18,13 +18,12 @@ from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.engine.tree import Tokens
 from jaxfid.scorers.local.chat import ChatFormat, Rendered
 from jaxfid.scorers.local.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
-from jaxfid.scorers.plain_text import Continuation, called_tool, carries_on
+from jaxfid.scorers.plain_text import Continuation, called_tool, carries_on, is_one_word, word_forms
 
 #: Texts that little merges with.
 _NEUTRAL = ("\n", "1", ".")
-#: Where a prefill meets a reply between two runs of letters.
-_LETTERS = re.compile(r"([^\W\d_]+)\0([^\W\d_]+)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_EXCHANGE = Conversation([("user", "a"), ("assistant", "b"), ("user", "c")])
 _JOINED = Note(
     "reply_joined",
     "its prefill ends inside a word, so the reply carries that word on. To keep the two apart, "
@@ -132,6 +131,15 @@ class PromptEncoder:
     def text_of(self, token: int) -> str:
         return self.decode([int(token)])
 
+    def end_of_turn(self) -> int | None:
+        """The special token that the template writes after a reply, if any."""
+        if self.format.plain:
+            return None
+        rendered = self.format.render(_EXCHANGE)
+        following = rendered.text[rendered.span(1, 0, 1)[1] :].lstrip()
+        added = self._controls.items()
+        return next((i for i, t in added if t.special and following.startswith(t.content)), None)
+
     def _call(self, prompt: Conversation, completion: str) -> Written:
         """A call up to its tool's name, and one token on if that name begins another."""
         name = called_tool(completion) or ""
@@ -145,22 +153,14 @@ class PromptEncoder:
         """Whether a reply carries on the prefill's last word, and so gets no space before it."""
         if isinstance(text, Continuation):
             return True
-        letters = _LETTERS.search(f"{prefill[-40:]}\0{text[:40]}")
-        if joined := bool(
-            carries_on(prefill, text) or (letters and self._is_word(*letters.groups()))
-        ):
+        if not (joined := carries_on(prefill, text)) and (forms := word_forms(prefill, text)):
+            lead = len(self.encode_text("1"))
+            joined = is_one_word(
+                forms, [len(self.encode_text(f"1{form}")) - lead for form in forms]
+            )
+        if joined:
             self.format.noticed.add(_JOINED)
         return joined
-
-    def _is_word(self, head: str, tail: str) -> bool:
-        """Whether the vocabulary knows the two as one word: `Par` `is`, and not `is` `yes`."""
-        if (len(head) == 1 and head.islower()) or (tail[0].isupper() and not head.isupper()):
-            return False
-        whole, start, apart, suffix = (
-            len(self.encode_text(f"1{text}")) - len(self.encode_text("1"))
-            for text in (f" {head}{tail}", f" {head}", f" {tail}", tail)
-        )
-        return whole < start + apart and (whole < start + suffix or suffix == 1 < len(tail))
 
     def _written(self, prompt: Conversation, texts: Sequence[str]) -> Iterator[Written]:
         """Where a text would merge with the prompt's last token, other text stands in for the

@@ -4,16 +4,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, lru_cache
-from typing import Protocol
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 from tqdm.auto import tqdm
 
-from jaxfid.core import Conversation, Edit, Readout, Variant, label_totals
-from jaxfid.core.errors import JaxfidError
+from jaxfid.core import Conversation, Edit, Variant, label_totals
 from jaxfid.core.internals import FirstOrder, Integrated, Quantity
 from jaxfid.engine import gradients, patching
 from jaxfid.engine.engine import Engine
@@ -21,7 +17,7 @@ from jaxfid.engine.tree import Branch, shared_length
 from jaxfid.models.architecture import DecoderConfig
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.targets import TargetsOf
-from jaxfid.scorers.local.tokens import Ownership, PromptEncoder
+from jaxfid.scorers.local.tokens import Ownership
 from jaxfid.stats.quadrature import integrate
 
 #: In float64, a central difference of this size is exact to about 1e-9.
@@ -34,53 +30,6 @@ _LONG_TOKENS, _LONG_SECONDS = 1024, 5
 
 #: Each copy's readout and slopes, given how much is kept of its tokens and what takes their place.
 _SlopesAt = Callable[[np.ndarray, int | None], tuple[np.ndarray, gradients.Slopes]]
-
-
-class Traceable(Protocol):
-    """What a tracer needs of the engine's scorer."""
-
-    name: str
-
-    @property
-    def config(self) -> DecoderConfig: ...
-
-    @property
-    def encoder(self) -> PromptEncoder: ...
-
-    @property
-    def mesh(self) -> Mesh: ...
-
-    def running(self, length: int) -> AbstractContextManager[Engine]: ...
-
-
-class Tracer:
-    """A `Trace` for each prompt. The last is kept, so that signals share its passes."""
-
-    def __init__(self, scorer: Traceable, readout: Readout, quantity: Quantity) -> None:
-        self.scorer, self.readout, self.quantity = scorer, readout, quantity
-        self.targets_of = TargetsOf(scorer.encoder, readout)
-        self._room: dict[int, int] = {}
-        self._last: PromptTrace | None = None
-
-    def __call__(self, prompt: Conversation) -> "PromptTrace":
-        if self._last is None or self._last.prompt != prompt:
-            self._last = PromptTrace(self, prompt)
-        return self._last
-
-    def room_beside(self, size: int) -> int:
-        """Half of the bytes that a pass over `size` tokens leaves free. Refuses one too large."""
-        if size in self._room:
-            return self._room[size]
-        scorer = self.scorer
-        ways, platform = scorer.mesh.shape["model"], jax.default_backend()
-        needed = gradients.working_bytes(scorer.config, size, ways, platform)
-        if needed > (free := devices.free_bytes(scorer.mesh)):
-            raise JaxfidError(
-                f"The gradients of {scorer.name} need about {needed / 1e9:.1f} GB beside its "
-                f"weights for {size:,} tokens, and {free / 1e9:.1f} GB is free. Shorten the "
-                "prompts, raise mesh.model, or take them out of signals."
-            )
-        return self._room.setdefault(size, (free - needed) // 2)
 
 
 class _Progress:
@@ -113,10 +62,22 @@ class _Progress:
 
 
 class PromptTrace:
-    def __init__(self, tracer: Tracer, prompt: Conversation) -> None:
-        self.tracer, self.scorer, self.prompt = tracer, tracer.scorer, prompt
-        self.targets, self._asked = tracer.targets_of(prompt), tracer.targets_of.asked(prompt)
-        self.encoded = self.scorer.encoder.encode(self._asked)
+    """`running` gives an engine for so many tokens, and `room` the bytes that tapes may take."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        running: Callable[[int], AbstractContextManager[Engine]],
+        room: Callable[[int], int],
+        targets_of: TargetsOf,
+        quantity: Quantity,
+        prompt: Conversation,
+    ) -> None:
+        self._config, self._running, self._room = config, running, room
+        self._encoder, self._readout = targets_of.encoder, targets_of.readout
+        self.prompt, self._quantity = prompt, quantity
+        self.targets, self._asked = targets_of(prompt), targets_of.asked(prompt)
+        self.encoded = self._encoder.encode(self._asked)
         self.integrated = lru_cache(None)(self._integrated)
         self._ownership = Ownership(prompt, self.encoded)
 
@@ -140,9 +101,9 @@ class PromptTrace:
 
     def restored(self, edits: Sequence[Variant]) -> Float[np.ndarray, "edits depths"]:
         if not edits:
-            return np.empty((0, len(self.scorer.config.layers) + 1))
+            return np.empty((0, len(self._config.layers) + 1))
         variants, steps = self._edited(edits), self.targets.steps
-        with self.scorer.running(max(map(len, [self.encoded.tokens, *variants]))) as engine:
+        with self._running(max(map(len, [self.encoded.tokens, *variants]))) as engine:
             reads = patching.patched_reads(
                 engine, self.encoded.tokens, variants, steps.replies, steps.wanted
             )
@@ -155,8 +116,8 @@ class PromptTrace:
         for turn, message in enumerate(self.prompt.turns):
             if message.role == role:
                 moved |= self.tokens_of(Edit(role, 0, len(message.text), turn=turn))
-        blank = int(self.scorer.encoder.encode_text(_BLANK)[-1])
-        copies = gradients.Copies.cheapest(self._branch, int(moved.argmax()), self.scorer.config)
+        blank = int(self._encoder.encode_text(_BLANK)[-1])
+        copies = gradients.Copies.cheapest(self._branch, int(moved.argmax()), self._config)
         slopes_at = self._slope_function(copies)
 
         def evaluate(shares: Float[np.ndarray, " copies"]) -> tuple[np.ndarray, np.ndarray]:
@@ -172,15 +133,15 @@ class PromptTrace:
 
     def _slope_function(self, copies: gradients.Copies) -> _SlopesAt:
         steps, length = self.targets.steps, len(self.encoded.tokens)
-        progress = _Progress(len(self.scorer.config.layers), length)
-        with self.scorer.running(length) as engine:
-            room = self.tracer.room_beside(copies.size)
+        progress = _Progress(len(self._config.layers), length)
+        with self._running(length) as engine:
+            room = self._room(copies.size)
             differentiator = gradients.Differentiator(
                 engine, copies, steps.wanted, room, progress.after_layer
             )
 
         def slopes_at(kept: np.ndarray, blank: int | None) -> tuple[np.ndarray, gradients.Slopes]:
-            with self.scorer.running(length), progress.shown():
+            with self._running(length), progress.shown():
                 log_probs, pullback = differentiator(kept, blank)
                 totals, _ = self.targets.totals(log_probs[:, steps.rows, steps.columns])
                 weights = np.stack([self._slope_by_log_prob(copy) for copy in totals])
@@ -200,8 +161,8 @@ class PromptTrace:
         return weights
 
     def _value(self, totals: Float[np.ndarray, "rows sequences"]) -> Float[np.ndarray, " rows"]:
-        log_probs = self.targets.log_probs(totals, self.tracer.readout)
-        return self.tracer.quantity(label_totals(log_probs))
+        log_probs = self.targets.log_probs(totals, self._readout)
+        return self._quantity(label_totals(log_probs))
 
     def _edited(self, edits: Sequence[Variant]) -> list[np.ndarray]:
-        return self.scorer.encoder.encode_many([self._asked.edited(edit) for edit in edits])
+        return self._encoder.encode_many([self._asked.edited(edit) for edit in edits])

@@ -150,11 +150,12 @@ def loaded(tiny_models):
     return transformers.AutoModelForCausalLM.from_pretrained(tiny_models[0], attention_dropout=0.5)
 
 
-def test_the_prefix_is_computed_once(loaded):
+def test_the_prefix_is_computed_once(loaded, monkeypatch):
     scorer, counted = jaxfid.TransformersScorer(loaded), []
     scorer.load()
     embedding = loaded.get_input_embeddings()
-    embedding.register_forward_hook(lambda _, ids, __: counted.append(ids[0].numel()))
+    embed = embedding.forward
+    monkeypatch.setattr(embedding, "forward", lambda ids: counted.append(ids.numel()) or embed(ids))
     job = job_of(Prompt(20 * SYSTEM, TEXTS[0]))
     list(scorer.score([job], Readout(("true", "false"), rule="one_token")))
     assert sum(counted) < 1.3 * scorer.lengths([job])[0]
@@ -199,6 +200,27 @@ def test_a_loaded_model_is_left_as_it_was_and_scored_anew_once_changed(loaded, t
     third = log_odds(loaded)
     assert second[0] != first[0] and second[1] == pytest.approx(first[1], abs=1e-5)
     assert np.abs(third - second).min() > 1e-4
+
+
+@pytest.mark.parametrize("change", ["embedding", "head", "hook"])
+def test_a_model_that_changes_between_calls_gives_its_own_new_logits(change, loaded):
+    """Neither the cache of a shared start nor the float32 copy of the head may be the old one."""
+    import torch
+
+    model = jaxfid.load(loaded.eval().to(torch.bfloat16 if change == "head" else torch.float32))
+    prompt = Prompt(SYSTEM, TEXTS[1])
+    before, _ = model.ablate(prompt), model.ablate(prompt)
+    if change == "hook":
+        loaded.model.layers[0].register_forward_hook(lambda _, __, x: x * (1 + (x.shape[1] > 30)))
+    elif change == "head":
+        loaded.lm_head.weight.data *= -1
+    else:
+        loaded.get_input_embeddings().weight.data[model.tokens(prompt)[0]] *= -1
+    with torch.no_grad():
+        wanted = loaded(torch.tensor([model.tokens(prompt)])).logits[0, -1].float().numpy()
+    close = 0.2 if change == "head" else 1e-4
+    assert np.abs(wanted - before.logits[0]).max() > 10 * close
+    np.testing.assert_allclose(model.ablate(prompt).logits[0], wanted, atol=close)
 
 
 def test_ablations_and_replies_are_transformers_own(loaded):

@@ -12,7 +12,8 @@ import pytest
 from support.vocabularies import save_tokenizer
 
 from jaxfid import Prompt
-from jaxfid.config.settings import MeshSettings
+from jaxfid.config.model import ModelSettings
+from jaxfid.config.settings import MeshSettings, Settings
 from jaxfid.engine import generation
 from jaxfid.engine.engine import Engine
 from jaxfid.engine.tree import Geometry
@@ -20,8 +21,7 @@ from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.models.family import read_config
 from jaxfid.models.loading import load_decoder
 from jaxfid.runtime.devices import make_mesh
-from jaxfid.scorers.local.base import end_tokens, greedy_replies
-from jaxfid.scorers.local.tokens import PromptEncoder
+from jaxfid.scorers.local.scorer import LocalScorer
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +58,10 @@ def saved(folder, family):
 
 def loaded(folder, mesh):
     return load_decoder(Checkpoint(str(folder)), read_config(folder), "float32", mesh)
+
+
+def scorer_of(folder, template="auto"):
+    return LocalScorer(ModelSettings(str(folder), template=template), Settings(), None)
 
 
 def engine_of(decoder, mesh):
@@ -129,13 +133,13 @@ def test_a_mesh_gives_the_same_replies(llama):
 
 def test_each_conversation_gets_its_text_or_its_reason(llama, mesh):
     folder, model = llama
-    encoder, decoder = PromptEncoder(folder, "made", "raw"), loaded(folder, mesh)
+    scorer = scorer_of(folder, "raw")
+    encoder, decoder = scorer.encoder, loaded(folder, mesh)
     broken = int(encoder.encode_text("~")[0])
     decoder.ends.embedding[...] = decoder.ends.embedding[...].at[broken].set(np.nan)
     texts = ["Is it", "z" * 200, "", "a ~ b", "z" * 197]
     prompts = [Prompt(None, text) for text in texts]
-    decode, ends = partial(generation.greedy, engine_of(decoder, mesh)), end_tokens(encoder, [])
-    found = list(greedy_replies(decode, decoder.config.context, ends, encoder, prompts, 6))
+    found = list(scorer.generate(prompts, 6, partial(generation.greedy, engine_of(decoder, mesh))))
     assert [one.status for one in found] == ["ok", "too_long", "unanswered", "unanswered", "ok"]
     for at, limit in ((0, 6), (4, 3)):
         tokens = reply_of(model, encoder.encode_text(texts[at]), limit, [2])
@@ -144,14 +148,11 @@ def test_each_conversation_gets_its_text_or_its_reason(llama, mesh):
 
 
 def test_end_tokens_come_from_the_files_and_the_template(model_configs, tmp_path):
-    def configs_in(folder):
-        return Checkpoint(str(folder)).generation_configs()
-
     qwen = model_configs / "Qwen2.5-0.5B-Instruct"
     # As in Qwen's generation_config.json, which is not in this folder.
-    assert end_tokens(PromptEncoder(qwen, "qwen"), configs_in(qwen)) == {151643, 151645}
+    assert scorer_of(qwen).end_tokens() == {151643, 151645}
     folder = save_tokenizer(tmp_path, "byte-level")
-    (folder / "config.json").write_text("{}")
+    (folder / "config.json").write_text('{"model_type": "llama"}')
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
-    assert end_tokens(PromptEncoder(folder, "made"), configs_in(folder)) == {2, 7, 9}
-    assert end_tokens(PromptEncoder(folder, "made", "plain"), configs_in(folder)) == {7, 9}
+    assert scorer_of(folder).end_tokens() == {2, 7, 9}
+    assert scorer_of(folder, "plain").end_tokens() == {7, 9}

@@ -1,9 +1,14 @@
-"""How much more of the host's memory this process may take."""
+"""What this process may take of the host's memory, and how it shares the cores."""
 
+import ctypes
+import gc
 import os
+import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 _PROC = Path("/proc/self")
 #: For cgroup v2 and v1: the files of the limits, that of the use, and the caches in memory.stat.
@@ -19,9 +24,14 @@ _CGROUP_NAMES = {
         ("total_active_file", "total_inactive_file"),
     ),
 }
+#: Beyond this, threads mostly wait for the interpreter, and each holds arrays of its own.
+_MOST_THREADS = 4
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
-def available() -> int:
+def free_memory() -> int:
     """The least that the host, the cgroups, a Slurm job and the process's own limits leave."""
     import psutil  # An accelerator's machine may lack it.
 
@@ -79,3 +89,28 @@ def _read(path: Path) -> str:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each layer's scratch memory, only to fault it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, most_mappings = -1, -2, -4
+        for option, value in ((trim_threshold, 1 << 30), (top_pad, 64 << 20), (most_mappings, 0)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_memory() -> None:
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """As `map`. BLAS has a share of its threads meanwhile, since those spin between products."""
+    from threadpoolctl import ThreadpoolController
+
+    blas = ThreadpoolController().select(user_api="blas")
+    cores = min((library["num_threads"] for library in blas.info()), default=os.cpu_count() or 1)
+    threads = max(min(cores, len(items), _MOST_THREADS), 1)
+    with blas.limit(limits=cores // threads), ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))

@@ -40,7 +40,7 @@ from jaxfid.report.files import (
 from jaxfid.report.folder import OutputFolder
 from jaxfid.report.manifest import build_manifest, recording_spend
 from jaxfid.report.painting import first_cases
-from jaxfid.report.results import Results, Summary
+from jaxfid.report.results import Results
 from jaxfid.report.tables import with_levels
 from jaxfid.runtime import devices
 from jaxfid.scorers.remote.budget import Quote
@@ -91,6 +91,8 @@ class Run:
         # A wrong name fails here, before any work.
         levels(self.settings)
         self.analyses = analyses.chosen(self.settings.analyses)
+        #: Otherwise even those are left out that a study brings along unasked.
+        self.makes_analyses = True
         workspace.require_keys_apart()
         self.planner = Planner(self.settings, workspace.presets, records, segmenter, intervention)
         brought = {signal.name: signal for signal in signals}
@@ -177,6 +179,8 @@ class Run:
         stopping: Stopping | None = None,
         experiment: "SystemPromptExperiment | None" = None,
     ) -> Results:
+        if not self.makes_analyses:
+            return Results(Comparison(study, None), [], None)
         earlier = self._earlier.get(study.task.name)
         results = analyse(study, self.analyses, self.settings, stopping, earlier)
         if results.verdict and self.settings.stand_in.enabled:
@@ -186,12 +190,8 @@ class Run:
             results = replace(results, fit_stand_in=fit)
         if experiment:
             findings, tables, summaries = experiment.results()
-            results = replace(
-                results,
-                findings=[*results.findings, *findings],
-                tables=tables,
-                summaries=[Summary(*summary) for summary in summaries],
-            )
+            findings = [*results.findings, *findings]
+            results = replace(results, findings=findings, tables=tables, summaries=summaries)
         return results
 
     def write(self, out: OutputFolder, results: Sequence[Results]) -> None:
@@ -300,7 +300,7 @@ class ExplainRun(Run):
                 "explain in models, or use command=run."
             )
         super().__init__(workspace, **brought)
-        self.analyses = []
+        self.analyses, self.makes_analyses = [], False
         self._tasks: list[Task] = []
 
     def execute(self, *arguments: Any, **options: Any) -> list[Results]:

@@ -105,6 +105,7 @@ def explain(
 def score(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Scores:
     """One model's log-odds for each row, and its attributions for each segment."""
     run = run_for([model], data, options, {"analyses": _option(options, "analyses") or []})
+    run.makes_analyses = bool(run.analyses)
     (result,) = _results(run)
     analyses = Analyses(result)
     view = partial(scores_view, result.study, list(analyses))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from support.api_servers import as_openai
 from support.made_up import LABELS, logits, model, rows
 from support.reference import SMOL, SMOL_360
 
@@ -67,6 +68,14 @@ def test_analyses_come_back_without_a_folder():
     assert named.analyses["cka"].reason in named.analyses["cka"]._repr_html_()
     scored = jaxfid.score(models[0], data, labels=LABELS, analyses=["nrmse"])
     assert "two models" in scored.analyses["nrmse"].reason
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_score_makes_no_analysis_unasked(monkeypatch):
+    options = {"labels": LABELS, "settings": {"api.repeat": True}}
+    with as_openai(monkeypatch):
+        assert not jaxfid.score("openai:a", rows(3), **options).analyses
+        assert jaxfid.compare(["openai:a"], rows(3), analyses=[], **options).analyses
 
 
 @pytest.mark.slow

@@ -20,8 +20,8 @@ from jaxfid.core.objective import Occurrence
 from jaxfid.data.logs import Log
 from jaxfid.report.html import rendered
 from jaxfid.report.text import plain, shortened
+from jaxfid.study.attributions import Outcome, outcomes, recurring
 from jaxfid.study.logged import Check, is_among
-from jaxfid.study.outcomes import Outcome, outcomes, recurring
 from jaxfid.study.study import Study
 
 #: The terminal's lines for the answer. With all that follows it, that fills a small screen.

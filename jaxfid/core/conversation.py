@@ -110,6 +110,10 @@ class Message:
         return fields
 
 
+class Continuation(str):
+    """A reply as a model wrote it. After a prefill, it has brought any space that it needs."""
+
+
 class Conversation:
     """Messages of any role, in order. `prefill` starts the reply, and `completion` is scored in it.
 
@@ -145,13 +149,13 @@ class Conversation:
         self.system, self.user = last.get("system"), last.get("user", "")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Conversation) and self._content == other._content
+        return isinstance(other, Conversation) and self._digest == other._digest
 
     def __hash__(self) -> int:
         return hash(self._digest)
 
     def __repr__(self) -> str:
-        return f"Conversation{self._content!r}"
+        return f"Conversation{tuple(self._fields.values())!r}"
 
     @cached_property
     def is_prompt(self) -> bool:
@@ -233,36 +237,23 @@ class Conversation:
         if len(messages) in dropped:
             dropped.remove(len(messages))
             prefill, reasoning_end = "", 0
-        kept = without_turns(messages, dropped) if dropped else messages
-        return self._with(kept, prefill, reasoning_end, tools.values())
-
-    def with_completion(self, completion: str | None) -> "Conversation":
-        if isinstance(self, Prompt):
-            return replace(self, completion=completion)
-        return Conversation(
-            self.messages,
-            self.prefill,
-            completion,
-            reasoning_end=self.reasoning_end,
-            options=self.options,
-            tools=self.tools,
+        kept = _without_turns(messages, dropped) if dropped else messages
+        return self._with(
+            messages=kept, prefill=prefill, reasoning_end=reasoning_end, tools=tools.values()
         )
+
+    def with_completion(self, completion: str | None) -> Self:
+        return self._with(completion=completion)
 
     def with_prefill(self, prefill: str, reasoning: str = "") -> "Conversation":
         """The same messages, with a reply that starts with `reasoning` and then `prefill`."""
-        return Conversation(
-            self.messages,
-            reasoning + prefill,
-            self.completion,
-            reasoning_end=len(reasoning),
-            options=self.options,
-            tools=self.tools,
-        )
+        start = {"prefill": reasoning + prefill, "reasoning_end": len(reasoning)}
+        return Conversation(**self._fields | start)
 
     def with_system(self, system: str) -> Self:
         """With one system message in place of its `instructions`."""
-        messages = [Message("system", system), *self.messages[len(self.instructions) :]]
-        return self._with(messages, self.prefill, self.reasoning_end, self.tools)
+        dialogue = self.messages[len(self.instructions) :]
+        return self._with(messages=[Message("system", system), *dialogue])
 
     def key(self, edit: Variant = None) -> str:
         """Names this conversation, or one variant of it, by content."""
@@ -290,22 +281,13 @@ class Conversation:
                 raise JaxfidError(f"{first} and {second} overlap. Make them one edit.")
         return placed
 
-    def _with(
-        self, messages: list[Message], prefill: str, reasoning_end: int, tools: Iterable[Tool]
-    ) -> Self:
-        return type(self)(
-            messages,
-            prefill,
-            self.completion,
-            reasoning_end=reasoning_end,
-            options=self.options,
-            tools=tools,
-        )
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(**self._fields | changes)
 
     @property
-    def _content(self) -> tuple[Any, ...]:
-        reply = self.prefill, self.completion, self.reasoning_end
-        return self.messages, *reply, self.options, self.tools
+    def _fields(self) -> dict[str, Any]:
+        names = "messages", "prefill", "completion", "reasoning_end", "options", "tools"
+        return {name: getattr(self, name) for name in names}
 
     @cached_property
     def _last_turns(self) -> dict[str, int]:
@@ -318,7 +300,10 @@ class Conversation:
         messages = [list(turn) if turn.is_plain else turn.as_openai() for turn in self.messages]
         rare = [self.reasoning_end, self.options] if self.reasoning_end or self.options else []
         tools = [{"tools": self.tools}] if self.tools else []
-        return digest([messages, self.prefill, self.completion, *rare, *tools])
+        # A given reply may get a space after the prefill, and the same text from a model never.
+        ends = self.prefill[-1:].strip(), (self.completion or "")[:1].strip()
+        joint = ["carries on"] if isinstance(self.completion, Continuation) and all(ends) else []
+        return digest([messages, self.prefill, self.completion, *rare, *tools, *joint])
 
 
 def _spliced(text: str, edit: Edit) -> str:
@@ -344,11 +329,10 @@ class Prompt(Conversation):
             return self.with_system("").edited(edit)
         return super().edited(edit)
 
-    def _with(
-        self, messages: list[Message], prefill: str, reasoning_end: int, tools: Iterable[Tool]
-    ) -> Self:
-        texts = {message.role: message.text for message in messages}
-        return replace(self, system=texts.get("system"), user=texts["user"])
+    def _with(self, **changes: Any) -> Self:
+        texts = {message.role: message.text for message in changes.get("messages", self.messages)}
+        completion = changes.get("completion", self.completion)
+        return replace(self, system=texts.get("system"), user=texts["user"], completion=completion)
 
 
 # Deleting whole turns
@@ -358,7 +342,7 @@ _SPEAKERS = ("user", "assistant", "tool")
 _START, _REPLY = Message("assistant", ""), Message("assistant", "")
 
 
-def without_turns(messages: Sequence[Message], dropped: Collection[int]) -> list[Message]:
+def _without_turns(messages: Sequence[Message], dropped: Collection[int]) -> list[Message]:
     """What is left is a conversation that templates and APIs accept.
 
     Where a deletion leaves two turns of one speaker side by side, they are joined. A turn that the

@@ -14,9 +14,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
@@ -192,12 +193,20 @@ def _json_values(path: Path, encoding: str | None) -> Iterator[Any]:
     for line, text in enumerate(lines if has_a_row_a_line else ["".join(lines)], 1):
         try:
             # Whole or not at all: the start of a broken line may be a value, and is no row.
-            values = list(_decoded(decoder, text))
-        except (json.JSONDecodeError, RecursionError, JaxfidError) as error:
-            if not has_a_row_a_line:
-                raise JaxfidError(_json_fault(error, path, None)) from None
-            values = [Unusable(_json_fault(error, path, line))]
-        yield from values
+            yield from list(_decoded(decoder, text))
+            continue
+        except json.JSONDecodeError as error:
+            fault = (
+                f"Line {line if has_a_row_a_line else error.lineno} of {path} is not valid JSON: "
+                f"{error.msg} (column {error.colno}). Mend or remove it."
+            )
+        except RecursionError:
+            fault = f"A value in {path} is nested more than {MAX_NESTING} deep. Flatten it."
+        except JaxfidError as error:
+            fault = str(error)
+        if not has_a_row_a_line:
+            raise JaxfidError(fault)
+        yield Unusable(fault)
 
 
 def _decoded(decoder: json.JSONDecoder, text: str) -> Iterator[Any]:
@@ -205,17 +214,6 @@ def _decoded(decoder: json.JSONDecoder, text: str) -> Iterator[Any]:
     while start := _JSON_VALUE_START.search(text, end):
         value, end = decoder.raw_decode(text, start.start())
         yield value
-
-
-def _json_fault(error: Exception, path: Path, line: int | None) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return (
-            f"Line {line or error.lineno} of {path} is not valid JSON: {error.msg} (column "
-            f"{error.colno}). Mend or remove it."
-        )
-    if isinstance(error, RecursionError):
-        return f"A value in {path} is nested more than {MAX_NESTING} deep. Flatten it."
-    return str(error)
 
 
 def _rows_within(whole: Any, path: Path, wanted: Wanted) -> list[Any]:
@@ -253,14 +251,6 @@ class _BadQuoting(JaxfidError):
     pass
 
 
-class _Record(NamedTuple):
-    """The `cells` that were read from `lines`, the first of which has the number `number`."""
-
-    number: int
-    lines: list[str]
-    cells: list[str]
-
-
 @dataclass(frozen=True)
 class _Delimited:
     path: Path
@@ -274,8 +264,8 @@ class _Delimited:
         """A space after every delimiter of the header marks a hand-typed file."""
         return len(self.header) > 1 and all(cell.startswith(" ") for cell in self.header[1:])
 
-    def records(self, quoted: bool) -> Iterator[_Record]:
-        """Those that are not blank."""
+    def records(self, quoted: bool) -> Iterator[tuple[int, list[str], list[str]]]:
+        """Of each that is not blank: the number of its first line, its lines, and its cells."""
         lines, copies = tee(_text_lines(self.path, self.encoding))
         reader = csv.reader(
             lines,
@@ -287,7 +277,7 @@ class _Delimited:
         done = 0
         try:
             for cells in reader:
-                record = _Record(done + 1, list(islice(copies, reader.line_num - done)), cells)
+                record = done + 1, list(islice(copies, reader.line_num - done)), cells
                 done = reader.line_num
                 if any(cell.strip(" \t\xa0\x1a") for cell in cells):
                     yield record
@@ -322,11 +312,11 @@ def _read_delimited(path: Path, task: TaskSettings, wanted: Wanted) -> Table:
     except _BadQuoting:
         # Plain TSV has no quoting, so a cell may start with a quotation mark.
         quoted = False
-        widths = (len(record.cells) for record in file.records(quoted))
+        widths = (len(cells) for *_, cells in file.records(quoted))
         under_title = dropwhile(lambda width: width != len(file.header), widths)
         if not file.is_tsv or len(set(under_title)) != 1:
             raise
-    table = from_grid(str(path), (record.cells for record in file.records(quoted)), wanted)
+    table = from_grid(str(path), (cells for *_, cells in file.records(quoted)), wanted)
     return replace(table, notes=(*table.notes, *notes))
 
 
@@ -410,10 +400,8 @@ def _sheet(path: Path, name: str | None, wanted: Sequence[str]) -> Iterator[list
         with CalamineWorkbook.from_path(path) as book:
             if name is not None and name not in book.sheet_names:
                 raise unknown("sheet", name, book.sheet_names)
-            titles = [name] if name else book.sheet_names
-            sheets = {
-                title: book.get_sheet_by_name(title, load_merged_cells=False) for title in titles
-            }
+            read = partial(book.get_sheet_by_name, load_merged_cells=False)
+            sheets = {title: read(title) for title in ([name] if name else book.sheet_names)}
     # zipfile raises RuntimeError for a password, and for a compression that it lacks.
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise JaxfidError(

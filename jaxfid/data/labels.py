@@ -1,7 +1,7 @@
 """A task's labels: what is read from a model, and which label a file's answer means."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from string import ascii_lowercase
 
@@ -66,44 +66,37 @@ def _check_together(task: TaskSettings) -> None:
     reasoning = _first_set(task, "reasoning", "reasoning_model")
     options, readout = _first_set(task, "options"), f"task.readout={task.readout}"
     last_word = task.readout == "last_word" and readout
+    event, reply_field = _first_set(task, "event"), _first_set(task, "reply_field")
+    pattern = _first_set(task, "label_pattern")
     own_labels = task.labels != place_names(len(task.labels))
     # Each line holds two settings that are both in use, and why that cannot be.
     pairs = [
-        (task.response and response, task.response_model and "task.response_model", _ONE_SOURCE),
-        (
-            task.reasoning and reasoning,
-            task.reasoning_model and "task.reasoning_model",
-            _ONE_SOURCE,
-        ),
+        (task.response and response, _first_set(task, "response_model"), _ONE_SOURCE),
+        (task.reasoning and reasoning, _first_set(task, "reasoning_model"), _ONE_SOURCE),
         (response, options, _ONE_READING),
-        (_first_set(task, "event"), response or options, _ONE_READING),
-        (_first_set(task, "event"), _first_set(task, "reply_field"), _ONE_READING),
-        (_first_set(task, "event"), task.readout != "labels" and readout, _ONE_READING),
+        (event, response or options or reply_field, _ONE_READING),
+        (event, task.readout != "labels" and readout, _ONE_READING),
         (response, task.readout not in ("labels", "first_two") and readout, _ONE_READING),
         (options, not OBJECTIVES[task.readout].takes_options and readout, _ONE_READING),
         (options, own_labels and "task.labels", "each gives the labels"),
         (options, task.stems and "task.stems", _WHOLE),
         (options, task.label_rule != "whole" and "task.label_rule", _WHOLE),
-        (response or last_word, _first_set(task, "reply_field"), "the field holds a label"),
-        (
-            response or last_word or _first_set(task, "event", "reply_field"),
-            _first_set(task, "label_pattern"),
-            "each says what is read from the reply",
-        ),
-        (last_word, task.prefill and "task.prefill", _LAST_WORD),
-        (last_word, reasoning, _LAST_WORD),
+        (response or last_word, reply_field, "the field holds a label"),
+        (response or last_word or event or reply_field, pattern, _ONE_READING),
+        (last_word, _first_set(task, "prefill") or reasoning, _LAST_WORD),
         (last_word, task.messages and not task.template and "task.messages", _LAST_WORD),
     ]
     for first, second, why in pairs:
         if first and second:
             raise JaxfidError(f"{first} and {second} cannot go together: {why}. Unset one.")
     templates = task.item_template
-    if not _are_texts(templates.values() if isinstance(templates, Mapping) else [templates or ""]):
+    texts = templates.values() if isinstance(templates, Mapping) else [templates or ""]
+    if not all(isinstance(text, str) for text in texts):
         raise JaxfidError(
             f"task.item_template must be text, or `column: text` lines, not {templates!r}. In "
             "YAML, put text that starts with a brace in quotes."
         )
-    if not _are_texts(task.option_columns):
+    if not all(isinstance(name, str) for name in task.option_columns):
         raise JaxfidError(f"task.options must name a column, or several, not {task.options!r}.")
 
 
@@ -130,10 +123,6 @@ def _check_labels(task: TaskSettings) -> None:
 
 def _first_set(task: TaskSettings, *keys: str) -> str | None:
     return next((f"task.{key}" for key in keys if getattr(task, key)), None)
-
-
-def _are_texts(values: Iterable[object]) -> bool:
-    return all(isinstance(value, str) for value in values)
 
 
 # Answers
@@ -221,19 +210,16 @@ def place_names(count: int) -> list[str]:
     return [f"option_{place}" for place in range(count)]
 
 
-def listed_options(cell: str, place: str) -> list[str]:
-    items = list_in(cell) if cell.strip() else []
-    if items is None or any(isinstance(item, dict | list) for item in items):
+def row_options(cells: Sequence[str], place: str) -> tuple[str, ...]:
+    """From a cell for each, or from one that lists them. `place` is that of the first cell."""
+    options = list(cells) if len(cells) > 1 else list_in(cells[0])
+    if options is None or any(isinstance(option, dict | list) for option in options):
         raise JaxfidError(
-            f'{place} is not a list of texts such as ["one", "two"]: {fault_in(cell)}. '
+            f'{place} is not a list of texts such as ["one", "two"]: {fault_in(cells[0])}. '
             "Set task.options to a column of such lists, or to several columns: [first,second]."
         )
-    return [checked_text(item, place) for item in items]
-
-
-def usable_options(texts: Sequence[str]) -> tuple[str, ...]:
-    """Blanks at the end only mean that a row has fewer options than others."""
-    options = list(texts)
+    options = [checked_text(option, place) for option in options]
+    # Blanks at the end only mean that a row has fewer options than others.
     while options and not options[-1].strip():
         options.pop()
     if len(options) < 2:
@@ -253,25 +239,24 @@ def right_options(
     `written` is how the file writes each place, if the user has said so.
     """
     answers = {row: text for row, text in answers.items() if text}
-    by_text = {row: _place(text, options[row]) for row, text in answers.items()}
-    if not written and None not in by_text.values():
-        are_numbers = answers and all(_plainly(text).isdecimal() for text in answers.values())
-        return _placed(by_text), [_READ_AS_TEXT] if are_numbers else []
     numbers = [str(place) for place in range(max(map(len, options.values())))]
-    codings = [written] if written else [numbers, list(ascii_lowercase)]
-    tried = [] if written else [by_text]
-    for coding in codings:
+    are_numbers = all(_plainly(text).isdecimal() for text in answers.values())
+    misses = []
+    # None stands for the options' own texts.
+    for coding in [written] if written else [None, numbers, list(ascii_lowercase)]:
+        coded = [row for row in answers if not coding or _plainly(answers[row]) != _UNLABELLED]
         places = {
-            row: _place(text, coding[: len(options[row])])
-            for row, text in answers.items()
-            if _plainly(text) != _UNLABELLED
+            row: place
+            for row in coded
+            if (place := _place(answers[row], (coding or options[row])[: len(options[row])])) >= 0
         }
-        if None not in places.values():
-            may_count_from_one = coding is numbers and 0 not in places.values()
-            return _placed(places), [_READ_FROM_ZERO] if may_count_from_one else []
-        tried.append(places)
-    nearest = min(tried, key=lambda places: list(places.values()).count(None))
-    row = next(row for row, place in nearest.items() if place is None)
+        misses.append([row for row in coded if row not in places])
+        if misses[-1]:
+            continue
+        if coding is numbers and 0 not in places.values():
+            return places, [_READ_FROM_ZERO]
+        return places, [_READ_AS_TEXT] if answers and are_numbers and not coding else []
+    row = min(misses, key=len)[0]
     raise JaxfidError(
         f"Row {row} has the answer {answers[row][:60]!r}, which is none of its options "
         f"({listed([option[:30] for option in options[row]])}). Give an option's text, its letter "
@@ -279,13 +264,10 @@ def right_options(
     )
 
 
-def _place(answer: str, names: Sequence[str]) -> int | None:
+def _place(answer: str, names: Sequence[str]) -> int:
+    """-1 unless it is just one of them."""
     for same in (str.strip, _plainly):
         places = [at for at, name in enumerate(names) if same(name) == same(answer)]
         if len(places) == 1:
             return places[0]
-    return None
-
-
-def _placed(places: Mapping[int, int | None]) -> dict[int, int]:
-    return {row: place for row, place in places.items() if place is not None}
+    return -1

@@ -175,6 +175,10 @@ class _Node(NamedTuple):
     def key(self) -> str:
         return self.path[-1]
 
+    @property
+    def has_messages(self) -> bool:
+        return is_conversation(as_list(self.value))
+
     def is_under(self, path: Path) -> bool:
         return self.path[: len(path)] == path
 
@@ -203,7 +207,7 @@ def _nodes(row: Mapping[str, Any]) -> Iterator[_Node]:
         node = _Node(path, _unpacked(given), given if is_text else None)
         if path:
             yield node
-            if _are_messages(node.value) or _tools(node) or len(path) > MAX_NESTING:
+            if node.has_messages or _tools(node) or len(path) > MAX_NESTING:
                 continue
         if isinstance(value := node.value, dict | list):
             pairs = value.items() if isinstance(value, dict) else enumerate(value)
@@ -272,10 +276,6 @@ def _unflattened(fields: dict[Any, Any]) -> dict[Any, Any]:
 # The parts of a call
 
 
-def _are_messages(value: Any) -> bool:
-    return is_conversation(as_list(value))
-
-
 def _is_reply(value: Any) -> bool:
     """Anthropic's response is a message, and the other vendors' hold one."""
     return set(map(role_in, as_list(value))) - {None} == {"assistant"}
@@ -286,16 +286,12 @@ def _requests(nodes: Sequence[_Node], column: Path) -> list[_Node]:
     start = _Node(column, None)
     lists = [node for node in nodes if is_conversation(node.value) and not _is_reply(node.value)]
     named = {node.path[:-1] for node in nodes if node.key in ("model", "instructions")}
+    asked = [node for node in nodes if node.key in _REQUESTS]
     choices = (
         [node for node in lists if not node.is_output_of(start)],
         lists,
         [node for node in nodes if node.path == column and isinstance(node.value, list)],
-        [
-            node
-            for node in nodes
-            if node.key in _REQUESTS
-            and (_are_messages(node.value) or (node.path[:-1] in named and _texts(node)))
-        ],
+        [node for node in asked if node.has_messages or (node.path[:-1] in named and _texts(node))],
     )
     return next(filter(None, choices), [])
 
@@ -306,7 +302,7 @@ def _texts(node: _Node) -> list[str]:
 
 
 def _entries(request: _Node) -> list[Any]:
-    if request.key in _REQUESTS and not _are_messages(request.value) and _texts(request):
+    if request.key in _REQUESTS and not request.has_messages and _texts(request):
         return [{"role": "user", "content": _texts(request)}]
     return as_list(request.value)
 
@@ -389,16 +385,11 @@ def _refuse_chunks(nodes: Sequence[_Node]) -> None:
     geminis = {
         str(node.value) for node in nodes if node.path[-3:] == ("candidates", "0", "content")
     }
-    ollamas = any(
-        fields_in(node.value).get("done") is False for node in nodes if _holds_reply(node)
-    )
+    partial = (fields for node in nodes if (fields := fields_in(node.value)).get("done") is False)
+    ollamas = any(fields.keys() & {"message", "response"} for fields in partial)
     openais = any(node.path[-3:] == ("choices", "0", "delta") for node in nodes)
     if len(geminis) > 1 or ollamas or openais:
         raise Unusable("the reply is logged as a stream of chunks")
-
-
-def _holds_reply(node: _Node) -> bool:
-    return bool(fields_in(node.value).keys() & {"message", "response"})
 
 
 def _continued(messages: list[Message], output: list[Message]) -> tuple[list[Message], str]:

@@ -25,7 +25,7 @@ from jaxfid.data.segments import (
 )
 from jaxfid.data.tasks import Task
 from jaxfid.data.templates import Fields
-from jaxfid.data.variants import Design, Method, before_search, leave_one_out, subsets
+from jaxfid.data.variants import Design, Method, before_search, subsets
 
 #: Takes a segment's text and returns what stands in its place.
 Intervention = Callable[[str], str]
@@ -39,7 +39,7 @@ class Plan:
     ablation: AblationSettings
     segments: pd.DataFrame
     edits: list[Edit]
-    method: Method = leave_one_out
+    method: Method = Design
 
     @cached_property
     def design(self) -> Design:
@@ -136,7 +136,7 @@ def _method(ablation: AblationSettings) -> Method:
         return partial(subsets, most=ablation.subsets, seed=ablation.seed)
     if ablation.method == "search":
         return partial(before_search, budget=ablation.budget)
-    return leave_one_out
+    return Design
 
 
 def _response_spans(task: Task, ablation: AblationSettings) -> dict[int, list[Span]]:

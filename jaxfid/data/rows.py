@@ -1,6 +1,7 @@
 """One row of a table, put together as a conversation."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from jaxfid.config.settings import TaskSettings
 from jaxfid.core import Conversation, Message, Note, Prompt
 from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.data.labels import listed_options, usable_options
+from jaxfid.data.labels import row_options
 from jaxfid.data.logs import WHOLE_ROW, Log, read_log, read_reply
 from jaxfid.data.messages import MessageReader, paired
 from jaxfid.data.tables import Table, Unusable, check_text, normalised
@@ -47,11 +48,6 @@ class Row(NamedTuple):
     log: Log
 
 
-class _Turn(NamedTuple):
-    message: Message
-    fields: tuple[Field, ...] = ()
-
-
 def template_columns(task: TaskSettings) -> list[str]:
     names = names_in(task.template or "", "task.template")
     if not names and not task.messages:
@@ -72,27 +68,38 @@ class RowReader:
         for key in ("system", "prefill", "item_separator"):
             check_text(getattr(task, key) or "", f"task.{key}")
         self._columns = {name: table.column(name) for name in table.wanted.columns}
-        self._examples = [_Turn(message) for message in _examples(task)]
+        self._examples = _examples(task)
         self._lists, self.notes = list_columns(task, table, self._names, by_item)
         self.remarks: dict[Note, list[int]] = defaultdict(list)
+        # To name the column of conversations is to mean its last reply.
+        named, log = filter(None, [task.response, task.answer, task.reasoning]), task.messages
+        self._logged = {name for name in named if log and normalised(name) == normalised(log)}
+        if self._logged and task.template:
+            raise JaxfidError(
+                f"With task.template, all of {log} comes before the question, so none of it can be "
+                "the response or the answer. Set task.template=null, or name another column."
+            )
 
     def read(self, row: int) -> Row:
         """Raises `Unusable` for a row that cannot be scored."""
         task, remarks = self._task, list[Note]()
         if fault := self._table.faults.get(row):
             raise Unusable(fault)
-        log = self._log(row, remarks)
-        logged = self._history(log, remarks)
-        turns = [*self._framed(logged, remarks), *self._asked(row, remarks)]
-        fields = {index: turn.fields for index, turn in enumerate(turns) if turn.fields}
-        prompt = self._conversation([turn.message for turn in turns], log, row)
+        log = self._log(row)
+        remarks += [Note("log_left_out", f"Scored without {part}") for part in log.left_out]
+        messages, fields = self._framed(self._history(log, remarks), remarks)
+        if task.template:
+            asked = self._asked(task.template, row)
+            remarks += [_INCOMPLETE] if asked.has_gap else []
+            fields[len(messages)] = asked.fields
+            messages.append(Message("user", asked.text))
+        prompt = self._conversation(messages, log, row)
         if task.reasoning:
             reply = self._reply(task.reasoning, log, row)
-            is_logged = self._is_log(task.reasoning) or reply.reasoning
-            reasoning = reply.reasoning if is_logged else reply.text
+            reasoning = reply.reasoning or ("" if task.reasoning in self._logged else reply.text)
             remarks += [] if reasoning.strip() else [_NO_REASONING]
             prompt = with_reasoning(prompt, reasoning, task)
-            fields[len(turns)] = (Field(task.reasoning, 0, prompt.reasoning_end),)
+            fields[len(messages)] = [Field(task.reasoning, 0, prompt.reasoning_end)]
         elif (prefill := task.prefill or log.prefill) and not task.reasoning_model:
             prompt = prompt.with_prefill(prefill)
         if task.response:
@@ -102,7 +109,7 @@ class RowReader:
             self.remarks[remark].append(row)
         return Row(prompt, fields, answer.strip(), log)
 
-    def _log(self, row: int, remarks: list[Note]) -> Log:
+    def _log(self, row: int) -> Log:
         if not (name := self._task.messages):
             return Log()
         # Not `cell`, whose limit on length is for text that is scored.
@@ -114,7 +121,6 @@ class RowReader:
         # A column that the task uses for something else is no part of the request.
         used = set(self._columns.values()) - {column, self._columns.get(self._task.response or "")}
         log = read_log({key: cell for key, cell in cells.items() if key not in used}, column)
-        remarks += [Note("log_left_out", f"Scored without {part}") for part in log.left_out]
         if self._task.template and log.reply:  # The reply is history, and so is its start.
             return replace(log, reply=log.reply.with_text(log.prefill + log.reply.text), prefill="")
         return log
@@ -122,7 +128,7 @@ class RowReader:
     def _history(self, log: Log, remarks: list[Note]) -> list[Message]:
         """The logged messages that are sent."""
         task, messages = self._task, list(log.messages)
-        if task.template or not task.messages:
+        if task.template:
             messages += [log.reply] if log.reply else []
             if messages and messages[-1].role == "user":
                 raise Unusable(
@@ -130,7 +136,7 @@ class RowReader:
                     "another. Set task.template=null, or use task=custom"
                 )
             return messages
-        if log.reply and not (self._is_log(task.response) or self._is_log(task.answer)):
+        if log.reply and self._logged.isdisjoint([task.response, task.answer]):
             text = (
                 "The logged reply that ends the conversation was left out, so that the model "
                 f"replies in its place (task.response={task.messages} scores it, and "
@@ -146,11 +152,43 @@ class RowReader:
             raise Unusable("the conversation ends in two messages of the assistant's")
         return messages
 
-    def _reply(self, name: str | None, log: Log, row: int) -> Message:
-        """What a setting's column holds: the conversation's last reply, a response, or text."""
-        if self._is_log(name):
-            return log.reply or Message("assistant", "")
-        return read_reply(self._cell(row, name))
+    def _framed(
+        self, logged: list[Message], remarks: list[Note]
+    ) -> tuple[list[Message], dict[int, Sequence[Field]]]:
+        """The system prompt, the few-shot turns, and then the row's own dialogue."""
+        if any(message.role == "user" and not message.text.strip() for message in logged):
+            remarks.append(_EMPTY_MESSAGE)
+        start, name = len(Conversation(logged).instructions), log_field(self._task) or ""
+        system = [Message("system", self._task.system)] if self._task.system else logged[:start]
+        remarks += [_REPLACED] if self._task.system and start else []
+        messages = [*system, *self._examples, *logged[start:]]
+        added = range(0 if self._task.system else start, len(system) + len(self._examples))
+        return messages, {
+            turn: [Field(name, 0, len(message.text))]
+            for turn, message in enumerate(messages)
+            if turn not in added
+        }
+
+    def _asked(self, template: str, row: int) -> Filled:
+        values = {
+            name: self._lists[name][row] if name in self._lists else Filled(self._cell(row, name))
+            for name in self._names
+        }
+        if values and not any(value.text.strip() for value in values.values()):
+            raise Unusable(f"empty cell in {listed(self._names)}")
+        return fill(template, values)
+
+    def _conversation(self, messages: list[Message], log: Log, row: int) -> Conversation:
+        completion, options = None, tuple[str, ...]()
+        if self._task.readout == "last_word":
+            if len(parts := messages[-1].text.rsplit(None, 1)) < 2:
+                raise Unusable("no text before the last word")
+            messages[-1], completion = Message("user", parts[0]), parts[1]
+        if columns := self._task.option_columns:
+            cells = [self._cell(row, name) for name in columns]
+            options = row_options(cells, self._table.place(row, columns[0]))
+        prompt = Conversation(messages, "", completion, options=options, tools=log.tools)
+        return Prompt(prompt.system, prompt.user, completion) if prompt.is_prompt else prompt
 
     def _response(self, name: str, log: Log, row: int, remarks: list[Note]) -> str:
         reply = self._reply(name, log, row)
@@ -162,65 +200,14 @@ class RowReader:
         remarks += [_UNTHOUGHT] if reply.reasoning and not self._task.has_reasoning else []
         return reply.text
 
-    def _framed(self, logged: list[Message], remarks: list[Note]) -> list[_Turn]:
-        """The system prompt, the few-shot turns, and then the row's own dialogue."""
-        name = log_field(self._task) or ""
-        turns = [_Turn(message, (Field(name, 0, len(message.text)),)) for message in logged]
-        start = len(Conversation(logged).instructions)
-        system = turns[:start]
-        if any(message.role == "user" and not message.text.strip() for message in logged):
-            remarks.append(_EMPTY_MESSAGE)
-        if self._task.system:
-            remarks += [_REPLACED] if system else []
-            system = [_Turn(Message("system", self._task.system))]
-        return [*system, *self._examples, *turns[start:]]
+    def _reply(self, name: str | None, log: Log, row: int) -> Message:
+        """What a setting's column holds: the conversation's last reply, a response, or text."""
+        if name and name not in self._logged:
+            return read_reply(self._cell(row, name))
+        return log.reply if name and log.reply else Message("assistant", "")
 
-    def _asked(self, row: int, remarks: list[Note]) -> list[_Turn]:
-        """The message of the template, if there is one."""
-        if not self._task.template:
-            return []
-        lists, names = self._lists, self._names
-        values = {
-            name: lists[name].filled(row) if name in lists else Filled(self._cell(row, name))
-            for name in names
-        }
-        empty = [name for name in names if not values[name].text.strip()]
-        if names and len(empty) == len(names):
-            raise Unusable(f"empty cell in {listed(empty)}")
-        if empty or any(column.has_gap(row) for column in lists.values()):
-            remarks.append(_INCOMPLETE)
-        text, fields = fill(self._task.template, values)
-        return [_Turn(Message("user", text), tuple(fields))]
-
-    def _conversation(self, messages: list[Message], log: Log, row: int) -> Conversation:
-        completion = None
-        if self._task.readout == "last_word":
-            if len(parts := messages[-1].text.rsplit(None, 1)) < 2:
-                raise Unusable("no text before the last word")
-            messages[-1], completion = Message("user", parts[0]), parts[1]
-        prompt = Conversation(messages, "", completion, options=self._options(row), tools=log.tools)
-        return Prompt(prompt.system, prompt.user, completion) if prompt.is_prompt else prompt
-
-    def _options(self, row: int) -> tuple[str, ...]:
-        columns = self._task.option_columns
-        texts = [self._cell(row, name) for name in columns]
-        if len(columns) == 1:
-            texts = listed_options(texts[0], self._table.place(row, columns[0]))
-        return usable_options(texts) if columns else ()
-
-    def _is_log(self, name: str | None) -> bool:
-        """Whether a setting names the column of conversations, and so means its last reply."""
-        task = self._task
-        same = bool(name and task.messages and normalised(name) == normalised(task.messages))
-        if same and task.template:
-            raise JaxfidError(
-                f"With task.template, all of {name} comes before the question, so none of it can "
-                "be the response or the answer. Set task.template=null, or name another column."
-            )
-        return same
-
-    def _cell(self, row: int, name: str | None) -> str:
-        return self._table.cell(row, self._columns[name]) if name else ""
+    def _cell(self, row: int, name: str) -> str:
+        return self._table.cell(row, self._columns[name])
 
 
 def _examples(task: TaskSettings) -> list[Message]:

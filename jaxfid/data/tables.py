@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain, islice
@@ -64,11 +65,7 @@ class Wanted:
 
     def among(self, columns: Iterable[Any]) -> list[Any]:
         """The columns of a source that must be read."""
-        return [
-            column
-            for column in columns
-            if self.takes(str(column)) or self.reaches_into(str(column))
-        ]
+        return [name for name in columns if self.takes(str(name)) or self.reaches_into(str(name))]
 
 
 @dataclass(frozen=True)
@@ -87,9 +84,7 @@ class Table:
     faults: Mapping[int, str] = field(default_factory=dict)
 
     def cell(self, row: int, column: str) -> str:
-        text = str(self.rows[row].get(column, ""))
-        check_text(text, self.place(row, column))
-        return text
+        return check_text(str(self.rows[row].get(column, "")), self.place(row, column))
 
     def place(self, row: int, column: str) -> str:
         """How a message about a cell begins."""
@@ -125,7 +120,7 @@ def from_records(
     unseen = set(wanted.names)
     for index, record in enumerate(records):
         try:
-            row = _row(_named_fields(record, wanted), wanted, columns)
+            row = _row(record, wanted, columns)
         except (Unusable, JaxfidError) as fault:
             row, faults[index] = {}, str(fault)
         unseen -= set(map(normalised, row))
@@ -148,7 +143,8 @@ def no_usable_row(source: str, reasons: Mapping[int, str]) -> JaxfidError:
     return JaxfidError(f"No row of {source} is usable. Row 0: {reasons[0].rstrip('.')}.")
 
 
-def _named_fields(record: Any, wanted: Wanted) -> Iterator[tuple[str, Any]]:
+def _row(record: Any, wanted: Wanted, columns: dict[str, None]) -> dict[str, str]:
+    """The cells in use. Every field's name is added to `columns`."""
     if isinstance(record, Unusable):
         raise record
     if isinstance(record, str):
@@ -157,7 +153,16 @@ def _named_fields(record: Any, wanted: Wanted) -> Iterator[tuple[str, Any]]:
         record = {"messages": record}
     if not isinstance(record, Mapping):
         raise Unusable("it is not an object with named fields, nor text")
-    return dotted_fields(record, wanted)
+    row = {}
+    for name, value in dotted_fields(record, wanted):
+        columns[name] = None
+        if not wanted.takes(name):
+            continue
+        if name in row:
+            raise Unusable(f"it has two fields that {name!r} could mean. Rename one")
+        is_nested = _is_nested(value)
+        row[name] = Nested(_as_json(value, f"The field {name!r}")) if is_nested else as_text(value)
+    return row
 
 
 def dotted_fields(value: Any, wanted: Wanted, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -167,22 +172,6 @@ def dotted_fields(value: Any, wanted: Wanted, prefix: str = "") -> Iterator[tupl
         yield name, item
         if wanted.reaches_into(name) and _is_nested(item):
             yield from dotted_fields(item, wanted, f"{name}.")
-
-
-def _row(
-    fields: Iterable[tuple[str, Any]], wanted: Wanted, columns: dict[str, None]
-) -> dict[str, str]:
-    """The cells in use. Every field's name is added to `columns`."""
-    row = {}
-    for name, value in fields:
-        columns[name] = None
-        if not wanted.takes(name):
-            continue
-        if name in row:
-            raise Unusable(f"it has two fields that {name!r} could mean. Rename one")
-        is_nested = _is_nested(value)
-        row[name] = Nested(_as_json(value, f"The field {name!r}")) if is_nested else as_text(value)
-    return row
 
 
 # From the lines of a sheet or of a delimited file
@@ -288,9 +277,8 @@ def as_text(value: Any) -> str:
 
 def checked_text(value: Any, place: str) -> str:
     """A part of a list or an object, as a cell would show it."""
-    text = _as_json(value, place) if isinstance(value, list | dict) else as_text(value)
-    check_text(text, place)
-    return text
+    is_nested = isinstance(value, list | dict)
+    return check_text(_as_json(value, place) if is_nested else as_text(value), place)
 
 
 def plain_json(value: Any) -> str:
@@ -301,7 +289,8 @@ def plain_json(value: Any) -> str:
         raise Unusable(f"a tool's definition is not JSON ({error})") from None
 
 
-def check_text(text: str, place: str) -> None:
+def check_text(text: str, place: str) -> str:
+    """The text itself, if a prompt can hold it."""
     if len(text) > MAX_CELL_CHARACTERS:
         raise JaxfidError(
             f"{place} has {len(text):,} characters; the limit is {MAX_CELL_CHARACTERS:,}. "
@@ -314,14 +303,13 @@ def check_text(text: str, place: str) -> None:
             f"{place} holds {text[error.start]!a}, which is a stray byte or half of a Unicode "
             "surrogate pair. Remove it."
         ) from None
+    return text
 
 
 def _is_nested(value: Any) -> bool:
-    if isinstance(value, str):
-        return False
     if isinstance(value, np.ndarray):
         return value.ndim > 0
-    return isinstance(value, Mapping | list | tuple)
+    return not isinstance(value, str) and isinstance(value, Mapping | list | tuple)
 
 
 def _as_json(value: Any, place: str, depth: int = 1) -> str:
@@ -351,14 +339,20 @@ def structure_in(cell: str) -> list[Any] | dict[str, Any] | None:
     text = cell.strip()
     if not text.startswith(("[", "{")):
         return None
-    try:
+    with suppress(ValueError, RecursionError):
         return json.loads(text, parse_float=Numeral, parse_int=Numeral, strict=False)  # type: ignore[no-any-return]
-    except (ValueError, RecursionError):
-        return _python_literal(text)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return None
+    # NumPy writes no commas, and Python would read ['a' 'b'] as one item.
+    return value if isinstance(value, list | dict) and repr(value) == text else None
 
 
 def list_in(cell: str) -> list[Any] | None:
-    return value if isinstance(value := structure_in(cell), list) else None
+    """A blank cell is an empty list."""
+    return value if isinstance(value := structure_in(cell.strip() or "[]"), list) else None
 
 
 def fault_in(cell: str) -> str:
@@ -372,13 +366,3 @@ def fault_in(cell: str) -> str:
     except RecursionError:
         return "it is nested too deeply"
     return f"it starts with {cell[:40]!r}"
-
-
-def _python_literal(text: str) -> list[Any] | dict[str, Any] | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval(text)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return None
-    # NumPy writes no commas, and Python would read ['a' 'b'] as one item.
-    return value if isinstance(value, list | dict) and repr(value) == text else None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import pandas as pd
 
@@ -62,10 +62,10 @@ class Task:
     notes: tuple[Note, ...] = ()
     fields: dict[int, Fields] = field(default_factory=dict)
     ids: dict[int, str] = field(default_factory=dict)
-    response_spans: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     to_write: tuple[Generated, ...] = ()
-    cut_short: frozenset[int] = frozenset()
     logs: dict[int, Log] = field(default_factory=dict)
+    response_spans: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    cut_short: frozenset[int] = frozenset()
 
     @property
     def data_hash(self) -> str:
@@ -155,9 +155,11 @@ def load_task(
     `presets` holds the user's own tasks, whose splits `JAXFID_DATA` may stand for. Under the
     ablation's `unit` "item", lists are written item by item even without an item template.
     """
-    is_guess = not (settings.template or settings.messages)
-    if is_guess:
-        settings = _as_log(settings)
+    # Each row is then a logged call. Unless something else is to be scored, its reply is.
+    if is_guess := not (settings.template or settings.messages):
+        is_decided = settings.labels or settings.options or settings.has_response or settings.event
+        response = settings.response if is_decided else WHOLE_ROW
+        settings = replace(settings, messages=WHOLE_ROW, response=response)
     task_readout(settings)
     settings, advice = as_read(settings)
     table = _table(settings, records, columns, presets)
@@ -191,13 +193,14 @@ def load_task(
     if repeated := len(prompts) - len({prompt.question for prompt in prompts.values()}):
         text = f"{repeated} rows repeat an earlier prompt and are resampled along with it."
         notes.append(Note("repeated_prompts", text))
-    notes += _false_line_breaks(settings)
+    for key in ("template", "prefill", "item_template", "item_separator"):
+        if isinstance(text := getattr(settings, key), str) and "\\n" in text:
+            text = f"task.{key} holds a backslash and an n, which is not a line break."
+            notes.append(Note("false_line_break", text))
     fields = {row: read.fields for row, read in rows.items()}
-    kinds: tuple[Generated, ...] = ("reasoning", "response")
-    to_write = tuple(kind for kind in kinds if getattr(settings, f"{kind}_model"))
+    to_write = tuple(kind for kind in get_args(Generated) if getattr(settings, f"{kind}_model"))
     logs = {row: read.log for row, read in rows.items() if settings.messages}
-    task = Task(settings, prompts, answers, table, skipped, tuple(notes), fields, ids, logs=logs)
-    return replace(task, to_write=to_write)
+    return Task(settings, prompts, answers, table, skipped, (*notes,), fields, ids, to_write, logs)
 
 
 def holds_logs(
@@ -217,13 +220,6 @@ def holds_logs(
     return not has_text and any(map(is_log, table.rows))
 
 
-def _as_log(settings: TaskSettings) -> TaskSettings:
-    """Each row is a logged call. Unless something else is to be scored, its reply is."""
-    is_decided = settings.labels or settings.options or settings.has_response or settings.event
-    response = settings.response if is_decided else WHOLE_ROW
-    return replace(settings, messages=WHOLE_ROW, response=response)
-
-
 def _table(
     settings: TaskSettings,
     records: Iterable[Any] | None,
@@ -232,11 +228,9 @@ def _table(
 ) -> Table:
     named = [settings.messages, settings.answer, settings.id, settings.response, settings.reasoning]
     used = [*template_columns(settings), *filter(None, named), *settings.option_columns, *columns]
-    beside = None
+    beside = BESIDE_MESSAGES if settings.messages else None
     if settings.messages == WHOLE_ROW:
         used, beside = [name for name in used if name != WHOLE_ROW], EVERY_COLUMN
-    elif settings.messages:
-        beside = BESIDE_MESSAGES
     wanted = Wanted(used, settings.limit, beside)
     if records is None:
         return read_rows(settings, wanted, presets or Presets())
@@ -277,17 +271,3 @@ def _trace_ids(settings: TaskSettings, table: Table) -> dict[int, str]:
             with suppress(JaxfidError):
                 return _ids(name, table)
     return {}
-
-
-def _false_line_breaks(settings: TaskSettings) -> list[Note]:
-    texts = {
-        "The template": settings.template,
-        "task.prefill": settings.prefill,
-        "task.item_template": settings.item_template,
-        "task.item_separator": settings.item_separator,
-    }
-    return [
-        Note("false_line_break", f"{name} holds a backslash and an n, which is not a line break.")
-        for name, text in texts.items()
-        if isinstance(text, str) and "\\n" in text
-    ]

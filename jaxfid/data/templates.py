@@ -1,7 +1,7 @@
 """Templates filled with a row's cells and lists, and where in the text each of those went."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxfid.config.settings import TaskSettings
@@ -19,7 +19,7 @@ from jaxfid.data.tables import (
     normalised,
 )
 
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_FIELD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
 
 
 class Field(NamedTuple):
@@ -49,11 +49,17 @@ class Filled(NamedTuple):
     text: str
     fields: Sequence[Field] = ()
 
+    @property
+    def has_gap(self) -> bool:
+        """Whether a cell is blank, or an item lacks something that its template names."""
+        parts = [part for field in self.fields for item in field.inner for part in item.inner]
+        return not all(self.text[part.start : part.end].strip() for part in [*self.fields, *parts])
+
 
 def names_in(template: str, key: str) -> list[str]:
     """The columns that a template names. `key` is its setting."""
     check_text(template, key)
-    names = [match[1] for match in _FIELD.finditer(template) if match[1]]
+    names = [field[1:-1] for field in _FIELD.findall(template) if field[1:-1]]
     if literal := next((name for name in names if re.search(r"[\"']\s*:", name)), None):
         raise JaxfidError(
             f"{key} holds {{{literal}}}, which names no column. Write a brace that is meant as "
@@ -64,26 +70,23 @@ def names_in(template: str, key: str) -> list[str]:
 
 def fill(template: str, values: Mapping[str, Filled]) -> Filled:
     """In one pass, so that braces inside a cell stay text."""
-    text, fields, done = "", [], 0
-    for match in _FIELD.finditer(template):
-        text += template[done : match.start()]
-        if name := match[1]:
-            fields.append(_field(name, values[name], len(text)))
-        text += values[name].text if name else match[0][0]
-        done = match.end()
-    return Filled(text + template[done:], fields)
+    pieces: list[tuple[str | None, Filled]] = []
+    for at, piece in enumerate(_FIELD.split(template)):
+        if at % 2 and (name := piece[1:-1]):
+            pieces.append((name, values[name]))
+        else:
+            pieces.append((None, Filled(piece[0] if at % 2 else piece)))
+    return _concatenated(pieces)
 
 
-def joined(name: str, items: Sequence[Filled], separator: str) -> Filled:
-    fields, start = [], 0
-    for item in items:
-        fields.append(_field(name, item, start))
-        start += len(item.text) + len(separator)
-    return Filled(separator.join(item.text for item in items), fields)
-
-
-def _field(name: str, value: Filled, start: int) -> Field:
-    return Field(name, 0, len(value.text), value.fields).moved(start)
+def _concatenated(pieces: Iterable[tuple[str | None, Filled]]) -> Filled:
+    """Each piece that has a name becomes a field."""
+    text, fields = "", []
+    for name, piece in pieces:
+        if name:
+            fields.append(Field(name, 0, len(piece.text), piece.fields).moved(len(text)))
+        text += piece.text
+    return Filled(text, fields)
 
 
 # Columns that hold lists, written out item by item
@@ -93,62 +96,9 @@ _KEY = "task.item_template"
 _PLAIN = "{item}"
 
 
-class ListColumn:
-    """Writes the lists of one column. `{item}` is a whole item, and `{number}` counts from 1."""
-
-    def __init__(self, table: Table, name: str, template: str, separator: str) -> None:
-        self._name, self._template, self._separator = name, template, separator
-        self._table, column = table, table.column(name)
-        self._wanted = Wanted(names_in(template, _KEY))
-        if not self._wanted.columns:
-            raise JaxfidError(f"{_KEY} must name a field in braces, such as '{{title}}: {{text}}'.")
-        self._items = [self._read(table.cell(row, column), row) for row in range(len(table.rows))]
-        known = {key: None for items in self._items for item in items for key in item}
-        for field in self._wanted.columns:
-            if known and normalised(field) not in known:
-                raise JaxfidError(f"{_KEY}, for {name}: {unknown('field', field, known)}")
-
-    def filled(self, row: int) -> Filled:
-        items = [fill(self._template, self._cells(item, row)) for item in self._items[row]]
-        return joined(self._name, items, self._separator)
-
-    def has_gap(self, row: int) -> bool:
-        """Whether an item lacks something that the template names."""
-        cells = (cell for item in self._items[row] for cell in self._cells(item, row).values())
-        return any(not cell.text.strip() for cell in cells)
-
-    def _read(self, cell: str, row: int) -> list[dict[str, Any]]:
-        if (items := list_in(cell) if cell.strip() else []) is None:
-            raise JaxfidError(
-                f"{self._place(row)} is not a list in JSON: {fault_in(cell)}. Mend it."
-            )
-        return [self._fields(item, number, row) for number, item in enumerate(items, 1)]
-
-    def _fields(self, item: Any, number: int, row: int) -> dict[str, Any]:
-        if not isinstance(item, dict):
-            parts = (
-                dotted_fields(item, self._wanted) if isinstance(item, list) else [("text", item)]
-            )
-            return {"item": item, "number": number, **dict(parts)}
-        texts = {key: checked_text(value, self._place(row)) for key, value in item.items()}
-        # Parquet gives every item the fields of all, so a blank one is not written.
-        whole = "\n".join(f"{key}: {text}" for key, text in texts.items() if text)
-        parts = ((normalised(key), value) for key, value in dotted_fields(item, self._wanted))
-        return {"item": whole, "number": number, **dict(parts)}
-
-    def _cells(self, item: Mapping[str, Any], row: int) -> dict[str, Filled]:
-        return {
-            field: Filled(checked_text(item.get(normalised(field)), self._place(row)))
-            for field in self._wanted.columns
-        }
-
-    def _place(self, row: int) -> str:
-        return self._table.place(row, self._name)
-
-
 def list_columns(
     task: TaskSettings, table: Table, names: Sequence[str], by_item: bool
-) -> tuple[dict[str, ListColumn], list[Note]]:
+) -> tuple[dict[str, list[Filled]], list[Note]]:
     """The template's columns that are written item by item, and notes on those left as JSON."""
     samples = {name: sample for name in names if (sample := _sample(table, name)) is not None}
     templates = dict.fromkeys(samples, _PLAIN) if by_item else {}
@@ -166,13 +116,41 @@ def list_columns(
             f"task.template, which names {listed(names) or 'none'}. In a CSV file, write a list as "
             'JSON: ["one", "two"]. For the messages of a conversation, use ablation.unit=turn.'
         )
-    columns = {
-        name: ListColumn(table, name, template, task.item_separator)
-        for name, template in templates.items()
-    }
-    return columns, [
-        _advice(name, sample) for name, sample in samples.items() if name not in columns
-    ]
+    notes = [_advice(name, sample) for name, sample in samples.items() if name not in templates]
+    separator = task.item_separator
+    return {name: _written(table, name, templates[name], separator) for name in templates}, notes
+
+
+def _written(table: Table, name: str, template: str, separator: str) -> list[Filled]:
+    """Each row's list. `{item}` is a whole item, and `{number}` counts from 1."""
+    if not (names := names_in(template, _KEY)):
+        raise JaxfidError(f"{_KEY} must name a field in braces, such as '{{title}}: {{text}}'.")
+    lists, known, wanted, column = [], dict[str, Any](), Wanted(names), table.column(name)
+    for row in range(len(table.rows)):
+        cell, place = table.cell(row, column), table.place(row, name)
+        if (items := list_in(cell)) is None:
+            raise JaxfidError(f"{place} is not a list in JSON: {fault_in(cell)}. Mend it.")
+        pieces: list[tuple[str | None, Filled]] = []
+        for number, item in enumerate(items, 1):
+            known |= (parts := {"number": number} | _item_parts(item, wanted, place))
+            cells = {key: Filled(checked_text(parts.get(normalised(key)), place)) for key in names}
+            pieces += (None, Filled(separator)), (name, fill(template, cells))
+        lists.append(_concatenated(pieces[1:]))
+    for key in names:
+        if known and normalised(key) not in known:
+            raise JaxfidError(f"{_KEY}, for {name}: {unknown('field', key, known)}")
+    return lists
+
+
+def _item_parts(item: Any, wanted: Wanted, place: str) -> dict[str, Any]:
+    if not isinstance(item, dict | list):
+        return {"item": item, "text": item}
+    parts = {normalised(key): value for key, value in dotted_fields(item, wanted)}
+    if isinstance(item, dict):
+        texts = {key: checked_text(value, place) for key, value in item.items()}
+        # Parquet gives every item the fields of all, so a blank one is not written.
+        item = "\n".join(f"{key}: {text}" for key, text in texts.items() if text)
+    return {"item": item} | parts
 
 
 def _sample(table: Table, name: str) -> list[Any] | None:

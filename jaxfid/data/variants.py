@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count, starmap
 from statistics import NormalDist
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -18,27 +18,19 @@ PerVariant = Float[np.ndarray, "variants width"]
 PerSegment = Float[np.ndarray, "segments width"]
 
 
-class Estimator(Protocol):
-    def attributions(self, drops: PerVariant) -> PerSegment:
-        """Each segment's part in how far the variants fall below their originals."""
-
-    def alone(self, values: PerVariant) -> PerSegment:
-        """The values of the variant that edits each segment alone; NaN where there is none."""
-
-    def quality(self, drops: PerVariant) -> dict[int, Float[np.ndarray, " width"]]:
-        """Each row's R² on variants that its fit did not see. Empty where nothing is fitted."""
-
-
 class LeaveOneOut:
     """Each segment has a variant of its own, in the same order."""
 
     def attributions(self, drops: PerVariant) -> PerSegment:
+        """Each segment's part in how far the variants fall below their originals."""
         return drops
 
     def alone(self, values: PerVariant) -> PerSegment:
+        """The values of the variant that edits each segment alone; NaN where there is none."""
         return values
 
     def quality(self, drops: PerVariant) -> dict[int, Float[np.ndarray, " width"]]:
+        """Each row's R² on variants that its fit did not see. Empty where nothing is fitted."""
         return {}
 
 
@@ -48,17 +40,14 @@ class Design:
 
     rows: Sequence[int]
     variants: Sequence[Variant]
-    estimator: Estimator
+    estimator: "Estimator" = field(default_factory=LeaveOneOut)
     #: The places of those variants that are not scored, and so have no values.
     left_out: frozenset[int] = frozenset()
 
 
 #: From each segment's row and edit. A row's variants must not depend on the other rows.
+#: `Design` itself is leave-one-out.
 Method = Callable[[Sequence[int], Sequence[Edit]], Design]
-
-
-def leave_one_out(rows: Sequence[int], edits: Sequence[Edit]) -> Design:
-    return Design(rows, edits, LeaveOneOut())
 
 
 def _by_row(rows: Sequence[int]) -> dict[int, list[int]]:
@@ -91,7 +80,7 @@ def before_search(rows: Sequence[int], edits: Sequence[Edit], budget: int) -> De
         for number in range(min(budget, 2 ** len(places)) - 1):
             owners.append(row)
             variants.append(Edit(first.role, 0, 0, f"{number}{'.' * growth}", first.turn))
-    return Design(owners, variants, LeaveOneOut())
+    return Design(owners, variants)
 
 
 def in_groups(
@@ -103,7 +92,7 @@ def in_groups(
         for group in groups.get(row, ()):
             owners.append(row)
             variants.append(_variant(tuple(edits[places[at]] for at in sorted(group))))
-    return Design(owners, variants, LeaveOneOut())
+    return Design(owners, variants)
 
 
 def only_searched(
@@ -116,7 +105,7 @@ def only_searched(
         for at, place in enumerate(places)
         if Group([at]) not in groups.get(row, ())
     )
-    return Design(rows, edits, LeaveOneOut(), left_out)
+    return Design(rows, edits, left_out=left_out)
 
 
 # Random subsets of a prompt's segments, to whose scores each segment's effect is fitted
@@ -180,6 +169,9 @@ class SubsetFit:
         if new:
             self._known.update(zip(new, remembered(_each, fit, [*new.values()]), strict=True))
         return [[self._known[key] for key in columns] for columns in keys]
+
+
+Estimator = LeaveOneOut | SubsetFit
 
 
 def _each(fit: Fit, problems: Sequence[tuple[Masks, Values]]) -> list[Any]:

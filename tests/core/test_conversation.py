@@ -11,7 +11,7 @@ from support.chats import chats, with_deletions
 
 from jaxfid import Conversation, Edit, JaxfidError, Prompt, Readout
 from jaxfid.core import Message, Segment, ToolCall
-from jaxfid.core.conversation import Tool
+from jaxfid.core.conversation import Continuation, Tool
 
 CHAT = Conversation([("system", "Be brief."), ("user", "a b"), ("assistant", "c"), ("user", "d e")])
 
@@ -165,6 +165,17 @@ def test_all_that_can_change_a_score_changes_the_key():
         *(Readout(by_token=by_token).key for by_token in (False, True)),
     ]
     assert len(set(keys)) == len(keys)
+
+
+def test_a_reply_that_carries_a_word_on_is_not_the_same_text_given():
+    def both(prefill, reply):
+        return [Conversation([("user", "a")], prefill, kind(reply)) for kind in (str, Continuation)]
+
+    given, written = both("Par", "is")
+    assert given != written and given.key() != written.key()
+    assert written.edited(Edit("user", 0, 1)) != given.edited(Edit("user", 0, 1))
+    for given, written in (both("Par", " is"), both("Par ", "is"), both("", "is")):
+        assert given == written and given.key() == written.key()
 
 
 TOOLS = Tool("look", "Finds it. Is slow."), Tool("send", 'Sends "it".')

@@ -1,6 +1,16 @@
 """What passes between tasks, scorers and the store."""
 
-from jaxfid.core.conversation import Conversation, Message, Prompt, Tool, ToolCall
+from jaxfid.core.conversation import (
+    Conversation,
+    Edit,
+    Message,
+    Prompt,
+    Segment,
+    Tool,
+    ToolCall,
+    Variant,
+    variant_edits,
+)
 from jaxfid.core.hashing import digest
 from jaxfid.core.internals import Ablations, Internals
 from jaxfid.core.notes import Note
@@ -17,7 +27,6 @@ from jaxfid.core.scorer import (
     capabilities_of,
 )
 from jaxfid.core.signals import Metric, Signal
-from jaxfid.core.variant import Edit, Segment, Variant, variant_edits
 
 __all__ = [
     "SPELLINGS",

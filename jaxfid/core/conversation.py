@@ -5,15 +5,74 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, takewhile
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.hashing import digest
-from jaxfid.core.variant import Edit, Segment, Variant, variant_edits
 
 SYSTEM_ROLES = ("system", "developer")
 #: The role of a tool's definition among a conversation's `turns`. No message has it.
 DEFINITION = "tool_definition"
+
+# Segments, which get attributions, and variants, which get scored
+
+#: `count` is the number of the role's segments in the row, and `item` a place in a list.
+#: Released scores have nothing from `start` on. Where a segment has a `block`, that column follows.
+SEGMENT_COLUMNS = {
+    "row": "int64",
+    "role": "string",
+    "ordinal": "int64",
+    "count": "int64",
+    "start": "Int64",
+    "end": "Int64",
+    "text": "string",
+    "turn": "Int64",
+    "field": "string",
+    "item": "Int64",
+}
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The span [start, end) of the message at `turn`, and the template's field that filled it.
+
+    `block` names what it lies in: a document's id, a tag, a heading, a JSON key or a tool.
+    """
+
+    turn: int
+    start: int
+    end: int
+    field: str | None = None
+    block: str | None = None
+
+
+@dataclass(frozen=True)
+class Edit:
+    """The span [start, end) of one message, and the text that takes its place.
+
+    `turn` is the message's index in the conversation. None means the last message of `role`.
+    With `drops_turn` the whole message is deleted, and the span only says where its text stood.
+    """
+
+    role: str
+    start: int
+    end: int
+    replacement: str = ""
+    turn: int | None = None
+    drops_turn: bool = False
+
+
+#: A conversation as it stands, under one edit, or under several that do not overlap.
+Variant: TypeAlias = Edit | tuple[Edit, ...] | None
+
+
+def variant_edits(variant: Variant) -> tuple[Edit, ...]:
+    if variant is None:
+        return ()
+    return (variant,) if isinstance(variant, Edit) else variant
+
+
+# Messages
 
 
 class Tool(NamedTuple):
@@ -108,6 +167,9 @@ class Message:
         if self.reasoning:
             fields["reasoning_content"] = self.reasoning
         return fields
+
+
+# Conversations
 
 
 class Continuation(str):
@@ -247,7 +309,7 @@ class Conversation:
 
     def with_prefill(self, prefill: str, reasoning: str = "") -> "Conversation":
         """The same messages, with a reply that starts with `reasoning` and then `prefill`."""
-        start = {"prefill": reasoning + prefill, "reasoning_end": len(reasoning)}
+        start: dict[str, Any] = {"prefill": reasoning + prefill, "reasoning_end": len(reasoning)}
         return Conversation(**self._fields | start)
 
     def with_system(self, system: str) -> Self:

@@ -7,10 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxfid.core.conversation import Conversation
+from jaxfid.core.conversation import Conversation, Edit, Variant
 from jaxfid.core.errors import counted
 from jaxfid.core.notes import plain_view
-from jaxfid.core.variant import Edit, Variant
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,12 +8,11 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxfid.core.conversation import Conversation
+from jaxfid.core.conversation import Conversation, Variant, variant_edits
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.internals import Internals, Quantity, Tracer
 from jaxfid.core.notes import Note, as_note
 from jaxfid.core.readout import Extra, Readout
-from jaxfid.core.variant import Variant, variant_edits
 
 #: A variant that "failed" may well work later, so the next run scores it again.
 Status = Literal["ok", "unanswered", "too_long", "failed"]

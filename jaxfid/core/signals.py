@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
+from jaxfid.core.conversation import Edit, Variant
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.hashing import digest
 from jaxfid.core.readout import Extra
 from jaxfid.core.scorer import Job, Score
-from jaxfid.core.variant import Edit, Variant
 
 #: A "variant" signal needs the edited text to be run. A "segment" signal is read off the
 #: unedited conversation, and a "token" signal has a value for each of its tokens.

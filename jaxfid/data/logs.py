@@ -331,13 +331,13 @@ def _is_beside(node: _Node, request: _Node) -> bool:
 
 
 def _instructions(
-    near: Sequence[_Node], beside: Mapping[str, _Node], request: _Node, has_own: bool
+    near: Sequence[_Node], beside: Mapping[str, _Node], request: _Node, has_system: bool
 ) -> Any:
     """In a span's attributes, `gen_ai.system` and `llm.system` name the vendor."""
     is_span = request.path[-2:] in (("gen_ai", "prompt"), ("llm", "input_messages"))
     key = "instructions" if request.key == "input" and "instructions" in beside else "system"
     # Beside a system message, a `system_prompt` is only a copy, a template or a version's name.
-    keys = _SYSTEM_INSTRUCTIONS if has_own else (*_SYSTEM_INSTRUCTIONS, "system_prompt")
+    keys = _SYSTEM_INSTRUCTIONS if has_system else (*_SYSTEM_INSTRUCTIONS, "system_prompt")
     named = (node for node in near if node.key in keys)
     if not (node := beside[key] if key in beside and not is_span else next(named, None)):
         return ""

@@ -44,6 +44,7 @@ _UNSEEN = re.compile(r"cache_(point|control)|step_start|citations|annotations|\w
 
 _SEALED = ("signature", "thought_signature", "encrypted_content", "reasoning_details")
 _CALL_IDS = ("tool_use_id", "tool_call_id", "call_id", "id")
+_TEXT_PART = '{"type": "text", "text": "Hi"}'
 _PLACE = "a message"
 
 

@@ -10,9 +10,8 @@ import pandas as pd
 
 from jaxfid.config.settings import AblationSettings
 from jaxfid.core import Conversation, Edit, Job, Segment, Variant, variant_edits
-from jaxfid.core.conversation import DEFINITION
+from jaxfid.core.conversation import DEFINITION, SEGMENT_COLUMNS
 from jaxfid.core.errors import JaxfidError
-from jaxfid.core.variant import SEGMENT_COLUMNS
 from jaxfid.data.prose import Span
 from jaxfid.data.segments import (
     STRUCTURAL_UNITS,

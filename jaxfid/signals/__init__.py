@@ -7,8 +7,8 @@ from functools import cache
 
 from jaxfid.config.settings import Settings, is_own, own_signals
 from jaxfid.core import Metric, Signal
+from jaxfid.core.conversation import SEGMENT_COLUMNS
 from jaxfid.core.errors import JaxfidError, unknown
-from jaxfid.core.variant import SEGMENT_COLUMNS
 from jaxfid.signals.gradients import INTEGRATED, integrated
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION, LOG_ODDS, PRED
 

@@ -16,8 +16,8 @@ import pandas as pd
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
 from jaxfid.core import Conversation, Edit, Note, Prompt
+from jaxfid.core.conversation import SEGMENT_COLUMNS
 from jaxfid.core.errors import JaxfidError, listed
-from jaxfid.core.variant import SEGMENT_COLUMNS
 from jaxfid.data.labels import answer_label
 from jaxfid.data.plan import Plan
 from jaxfid.data.segments import in_scope, sampled, segmenter_for

@@ -9,16 +9,16 @@ from jaxtyping import Bool, Float
 
 from jaxfid.core import Metric
 from jaxfid.paper.analyses.base import (
-    Analysis,
     Models,
-    Unavailable,
+    analysis,
     need_answers,
     need_two_labels,
     need_two_models,
     pairs_of,
+    require,
 )
 from jaxfid.paper.analyses.charts import Dots, Heatmaps, Histograms, Lines
-from jaxfid.paper.analyses.pooling import ample, summarise
+from jaxfid.paper.analyses.pooling import Pairs, ample, defined, mean_line, summarise
 from jaxfid.signals.internals import MEAN
 from jaxfid.signals.outputs import ATTR, PRED
 from jaxfid.stats.agreement import Series, agree_by_name, present
@@ -40,8 +40,15 @@ BINS = 5
 _OF_CONFIDENCE = ["by", "bin", "metric", "value", "prompts", "pairs", "lo", "hi", "n", "in_bin"]
 
 
+@analysis(
+    "Accuracy",
+    (10, 3, 1),
+    "How often the likeliest label is the true one, with Wilson's 95% interval. Behind an "
+    "API, a prompt counts if any label is in the top K.",
+    Dots(category="model", value_label="accuracy"),
+)
 def accuracy(comparison: Comparison, models: Models) -> pd.DataFrame:
-    need_answers(comparison)
+    need_answers(comparison.study)
     study, lines = comparison.study, []
     for name in models:
         marks = study.correctness(name)
@@ -50,54 +57,60 @@ def accuracy(comparison: Comparison, models: Models) -> pd.DataFrame:
     return pd.DataFrame(lines, columns=["model", "value", "lo", "hi", "n", "coverage"])
 
 
-def _log_odds(comparison: Comparison, models: Models) -> pd.DataFrame:
-    need_two_labels(comparison)
-    answers = need_answers(comparison)
-    tables = (
-        pd.DataFrame({"model": name, "answer": answers, "log_odds": scores.log_odds})
-        for name, scores in models.items()
-    )
-    return pd.concat(tables).dropna()
-
-
+@analysis(
+    "Log-odds by true answer",
+    (10, 3),
+    "A model that knows the task keeps the answers apart. The log-odds are of the first label "
+    "against the second.",
+    Histograms(
+        panel="model",
+        x="log_odds",
+        x_label="log-odds (nats)",
+        series="answer",
+        value_label="prompts",
+    ),
+)
 def histograms(comparison: Comparison, models: Models) -> pd.DataFrame:
-    tables = []
-    for name, points in _log_odds(comparison, models).groupby("model", sort=False):
-        edges = np.histogram_bin_edges(points["log_odds"], _HISTOGRAM_BINS)
-        for answer, values in points.groupby("answer")["log_odds"]:
-            bins = {
-                "log_odds": (edges[:-1] + edges[1:]) / 2,
-                "value": np.histogram(values, edges)[0],
-            }
-            tables.append(pd.DataFrame({"model": name, "answer": answer} | bins))
+    need_two_labels(comparison.study)
+    answers, tables = need_answers(comparison.study), []
+    for name, scores in models.items():
+        log_odds = pd.Series(scores.log_odds, answers.index).dropna()
+        edges = np.histogram_bin_edges(log_odds, _HISTOGRAM_BINS)
+        for answer, values in log_odds.groupby(answers):
+            labels = {"model": name, "answer": answer, "log_odds": (edges[:-1] + edges[1:]) / 2}
+            tables.append(pd.DataFrame(labels | {"value": np.histogram(values, edges)[0]}))
     return pd.concat(tables) if tables else pd.DataFrame()
 
 
+@analysis(
+    "Log-odds by model size",
+    (10, 2),
+    "The median for each true answer, for base and instruct models. Models of "
+    "unknown size are left out.",
+    Lines(
+        panel=("family", "tuning"),
+        x="parameters",
+        x_label="parameters",
+        log_x=True,
+        series="answer",
+        value_label="log-odds (nats)",
+        shared_y=True,
+    ),
+)
 def scaling(comparison: Comparison, models: Models) -> pd.DataFrame:
-    need_two_labels(comparison)
+    need_two_labels(comparison.study)
     sized = {name: scores for name, scores in models.items() if scores.info.parameters}
-    if not sized:
-        raise Unavailable("no model's size is known; set `parameters` in its preset")
-    study, answers, lines = comparison.study, need_answers(comparison), []
-    for name, answer in product(sized, sorted(set(answers))):
-        rows = (answers == answer).to_numpy(bool) & np.isfinite(sized[name].log_odds)
+    require(sized, "no model's size is known; set `parameters` in its preset")
+    study, answers, lines = comparison.study, need_answers(comparison.study), []
+    for answer, (name, scores) in product(sorted(set(answers)), sized.items()):
+        info, rows = scores.info, (answers == answer).to_numpy(bool) & np.isfinite(scores.log_odds)
         if rows.any():
-            summary = summarise(
-                sized[name].log_odds[rows, None], study.cluster[rows], study.weights
-            )
-            lines.append(summary.assign(model=name, answer=answer))
-    if not lines:
-        raise Unavailable("no model of known size has log-odds")
-    table = (
-        pd.concat(lines).rename(columns={"median": "value"}).sort_values("answer", kind="stable")
-    )
-    infos = [sized[name].info for name in table["model"]]
-    table = table.assign(
-        family=[info.family for info in infos],
-        tuning=["base" if info.instruct is False else "instruct" for info in infos],
-        parameters=[info.parameters for info in infos],
-    )
-    return table[[*_OF_SCALING, "family", "tuning", "parameters", "lo", "hi"]]
+            line = summarise(scores.log_odds[rows, None], study.cluster[rows], study.weights)
+            tuning = "base" if info.instruct is False else "instruct"
+            line = line.assign(family=info.family, tuning=tuning, parameters=info.parameters)
+            lines.append(line.assign(model=name, answer=answer, value=line["median"]))
+    require(lines, "no model of known size has log-odds")
+    return pd.concat(lines)[[*_OF_SCALING, "family", "tuning", "parameters", "lo", "hi"]]
 
 
 # Two models that both know the task agree on the answer, and that alone gives a high F_pred. What
@@ -105,7 +118,7 @@ def scaling(comparison: Comparison, models: Models) -> pd.DataFrame:
 
 
 def stratify(comparison: Comparison, pairs: list[Pair]) -> Strata:
-    study, answers = comparison.study, need_answers(comparison)
+    study, answers = comparison.study, need_answers(comparison.study)
     values, sides = comparison.named_sides(PRED, pairs)
     right = {side: series.copy() for side, series in values.items()}
     for (name, *_), masked in right.items():
@@ -120,31 +133,42 @@ def stratify(comparison: Comparison, pairs: list[Pair]) -> Strata:
     return strata
 
 
-def common_pairs(strata: Strata) -> Bool[np.ndarray, " pairs"]:
+def common_pairs(strata: Strata) -> Pairs:
     """Those that have a figure wherever any pair has, so that the means compare."""
-    measured = [
-        agreement for agreement in strata.values() if np.isfinite(agreement.value("r")).any()
-    ]
-    measured = measured or list(strata.values())
-    defined = np.isfinite([agreement.value("r") for agreement in measured])
-    return ample(np.asarray(defined.all(0)), measured)
+    every = list(strata.values())
+    measured = [stratum for stratum in every if np.isfinite(stratum.value("r")).any()] or every
+    has_figure = np.isfinite([stratum.value("r") for stratum in measured])
+    return ample(np.asarray(has_figure.all(0)), measured)
 
 
+@analysis(
+    "Prediction fidelity within each true answer",
+    (5, 1, 1),
+    "F_pred on all prompts, on those with one true answer, and on those of them that both "
+    "models get right: the mean over the same pairs, with its 95% interval. What is lost is "
+    "agreement that comes only from knowing the answer. A narrower range lowers r² by itself.",
+    Dots(category="answer", series="prompts", value_label="mean F_pred (r² or RV)"),
+)
 def within_answers(comparison: Comparison, models: Models) -> pd.DataFrame:
     strata = stratify(comparison, pairs_of(models))
-    chosen, lines = common_pairs(strata), []
-    for (prompts, answer), agreement in strata.items():
-        mean = agreement.mean(chosen)
-        pairs = chosen.sum() if np.isfinite(mean["value"]) else 0
-        counts = {"n": min(agreement.n[chosen], default=0), "pairs": pairs}
-        lines.append({"answer": answer, "prompts": prompts} | mean | counts)
-    return pd.DataFrame(lines)
+    chosen = common_pairs(strata)
+    return pd.DataFrame(
+        {"answer": answer, "prompts": prompts} | mean_line(agreement, chosen)
+        for (prompts, answer), agreement in strata.items()
+    )
 
 
+@analysis(
+    "Prediction fidelity within each true answer, for every pair",
+    (5, 1, 2),
+    "F_pred on all prompts, on those with one true answer, and on those of them that both "
+    "models get right.",
+    Heatmaps(panel=("prompts", "answer"), value_label="F_pred (r² or RV)"),
+)
 def within_answers_pairs(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_two_models(models)
-    if len(comparison.study.task.labels) > _MOST_LABELS:
-        raise Unavailable(f"with over {_MOST_LABELS} labels, see the means in within_answers")
+    reason = f"with over {_MOST_LABELS} labels, see the means in within_answers"
+    require(len(comparison.study.task.labels) <= _MOST_LABELS, reason)
     table = pd.DataFrame(comparison.pairs, columns=["surrogate", "target"])
     return pd.concat(
         table.assign(answer=answer, prompts=prompts, **agreement.columns(), r=agreement.value("r"))
@@ -161,6 +185,23 @@ def mean_confidence(study: Study, names: Iterable[str]) -> Float[np.ndarray, " p
     return np.mean([values for values in each if np.isfinite(values).any()] or each, axis=0)
 
 
+@analysis(
+    "Fidelity by confidence",
+    (12,),
+    "Prompts in five equal bins of |log-odds|, by the models' mean and by each model's own. "
+    "The value is the mean over the same pairs in every bin, with its 95% interval. A prompt "
+    "with an unlisted label has no known confidence, and no bin; the table counts those. A "
+    "narrow bin lowers r² by itself.",
+    Lines(
+        panel="metric",
+        x="bin",
+        x_label="confidence quintile",
+        series="by",
+        lead="mean",
+        value_label="mean r² (or RV)",
+        shared_y=True,
+    ),
+)
 def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
     all_pairs = pairs_of(models)
     each = {name: comparison.study.confidence(name) for name in models}
@@ -179,10 +220,10 @@ def confidence(comparison: Comparison, models: Models) -> pd.DataFrame:
             by_bin = {n: _within(comparison, metric, series, sides, bins == n) for n in numbers}
             for pool, chosen in _pooled(pools, [by_bin[n] for n in range(1, BINS + 1)]).items():
                 for number, agreement in by_bin.items():
-                    labels = {"by": by, "bin": number or None, "metric": pool or metric.name}
-                    lines.append(
-                        labels | _mean(agreement, chosen) | {"in_bin": (bins == number).sum()}
-                    )
+                    line = {"by": by, "bin": number or None, "metric": pool or metric.name}
+                    line["prompts"] = min(agreement.prompts[chosen], default=0)
+                    line["in_bin"] = (bins == number).sum()
+                    lines.append(line | mean_line(agreement, chosen))
     return pd.DataFrame(lines)[_OF_CONFIDENCE].astype({"bin": "Int64"})
 
 
@@ -200,106 +241,11 @@ def _within(
     return agree_by_name({name: x[rows] for name, x in series.items()}, sides, cluster, weights)
 
 
-def _pooled(
-    pools: np.ndarray, bins: list[Agreement]
-) -> dict[str | None, Bool[np.ndarray, " pairs"]]:
+def _pooled(pools: np.ndarray, bins: list[Agreement]) -> dict[str | None, Pairs]:
     """Each pool's pairs that have a figure in every bin where any has, so that bins compare."""
-    defined = np.isfinite([agreement.value(agreement.headline) for agreement in bins])
-    chosen: dict[str | None, np.ndarray] = {}
-    for pool in dict.fromkeys(pools[defined.any(0)]):
-        pooled = defined & (pools == pool)
+    has_figure = np.array([defined(agreement) for agreement in bins])
+    chosen: dict[str | None, Pairs] = {}
+    for pool in dict.fromkeys(pools[has_figure.any(0)]):
+        pooled = has_figure & (pools == pool)
         chosen[pool] = pooled[pooled.any(1)].all(0)
     return chosen or {None: np.zeros(len(pools), bool)}
-
-
-def _mean(agreement: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> dict[str, float]:
-    """The counts are those of the pair that has the fewest."""
-    mean = agreement.mean(chosen)
-    return mean | {
-        "prompts": min(agreement.prompts[chosen], default=0),
-        "n": min(agreement.n[chosen], default=0),
-        "pairs": chosen.sum() if np.isfinite(mean["value"]) else 0,
-    }
-
-
-ANALYSES = [
-    Analysis(
-        "scaling",
-        "Log-odds by model size",
-        (10, 2),
-        "The median for each true answer, for base and instruct models. Models of "
-        "unknown size are left out.",
-        scaling,
-        Lines(
-            panel=("family", "tuning"),
-            x="parameters",
-            x_label="parameters",
-            log_x=True,
-            series="answer",
-            value_label="log-odds (nats)",
-            shared_y=True,
-        ),
-    ),
-    Analysis(
-        "histograms",
-        "Log-odds by true answer",
-        (10, 3),
-        "A model that knows the task keeps the answers apart. The log-odds are of the first label "
-        "against the second.",
-        histograms,
-        Histograms(
-            panel="model",
-            x="log_odds",
-            x_label="log-odds (nats)",
-            series="answer",
-            value_label="prompts",
-        ),
-    ),
-    Analysis(
-        "accuracy",
-        "Accuracy",
-        (10, 3, 1),
-        "How often the likeliest label is the true one, with Wilson's 95% interval. Behind an "
-        "API, a prompt counts if any label is in the top K.",
-        accuracy,
-        Dots(category="model", value_label="accuracy"),
-    ),
-    Analysis(
-        "within_answers",
-        "Prediction fidelity within each true answer",
-        (5, 1, 1),
-        "F_pred on all prompts, on those with one true answer, and on those of them that both "
-        "models get right: the mean over the same pairs, with its 95% interval. What is lost is "
-        "agreement that comes only from knowing the answer. A narrower range lowers r² by itself.",
-        within_answers,
-        Dots(category="answer", series="prompts", value_label="mean F_pred (r² or RV)"),
-    ),
-    Analysis(
-        "within_answers_pairs",
-        "Prediction fidelity within each true answer, for every pair",
-        (5, 1, 2),
-        "F_pred on all prompts, on those with one true answer, and on those of them that both "
-        "models get right.",
-        within_answers_pairs,
-        Heatmaps(panel=("prompts", "answer"), value_label="F_pred (r² or RV)"),
-    ),
-    Analysis(
-        "confidence",
-        "Fidelity by confidence",
-        (12,),
-        "Prompts in five equal bins of |log-odds|, by the models' mean and by each model's own. "
-        "The value is the mean over the same pairs in every bin, with its 95% interval. A prompt "
-        "with an unlisted label has no known confidence, and no bin; the table counts those. A "
-        "narrow bin lowers r² by itself.",
-        confidence,
-        Lines(
-            panel="metric",
-            x="bin",
-            x_label="confidence quintile",
-            series="by",
-            lead="mean",
-            value_label="mean r² (or RV)",
-            shared_y=True,
-        ),
-    ),
-]

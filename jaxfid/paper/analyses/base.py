@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import get_args
+from types import ModuleType
+from typing import Any, get_args
 
 import pandas as pd
 
@@ -13,6 +14,7 @@ from jaxfid.paper.analyses.charts import Chart
 from jaxfid.signals.outputs import ATTR, LOG_PROBS, PRED
 from jaxfid.study.fidelity import NO_LONE_DELETIONS, Comparison, Pair
 from jaxfid.study.scores import ModelScores
+from jaxfid.study.study import Study
 
 Models = Mapping[str, ModelScores]
 
@@ -21,6 +23,11 @@ TOO_FEW_VALUES = "the models share too few values"
 
 class Unavailable(Exception):
     """The study cannot support an analysis. The message says why."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unavailable(reason)
 
 
 @dataclass(frozen=True)
@@ -50,22 +57,18 @@ class Finding:
 
 @dataclass(frozen=True)
 class Analysis:
-    """`compute` gets the models that have the signal `needs`.
-
-    `section` is the paper's, and orders the report.
-    """
+    """`compute` gets the comparison, and the models that have the signal `needs`. `section` is
+    the paper's, and orders the report."""
 
     name: str
     title: str
     section: tuple[int, ...]
     caption: str
-    compute: Callable[[Comparison, Models], pd.DataFrame]
+    compute: Callable[..., pd.DataFrame]
     chart: Chart
     needs: Signal = LOG_PROBS
     #: A run that pays for this signal gets the analysis beside any others.
     comes_with: Signal | None = None
-    #: Every run in which a model has what it `needs` gets it, even one with no analyses.
-    unasked: bool = False
 
     @property
     def extra(self) -> Extra | None:
@@ -76,23 +79,31 @@ class Analysis:
         models = comparison.study.models
         able = {name: scores for name, scores in models.items() if scores.has(self.needs)}
         left_out = {
-            name: scores.why_without(self.needs)
-            for name, scores in models.items()
-            if name not in able
+            name: models[name].why_without(self.needs) for name in models if name not in able
         }
+        withheld = (scores.withheld.get(self.needs.name) for scores in models.values())
         try:
-            if not able:
-                reasons = (scores.withheld.get(self.needs.name) for scores in models.values())
-                raise Unavailable(next(filter(None, reasons), "no model can supply it"))
+            require(able, next(filter(None, withheld), "no model can supply it"))
             table = self.compute(comparison, able)
-            if table.empty or table[self.chart.value].isna().all():
-                raise Unavailable(TOO_FEW_VALUES)
+            require(len(table) and table[self.chart.value].notna().any(), TOO_FEW_VALUES)
         except Unavailable as reason:
             return Finding(self, None, left_out, str(reason))
-        coverage = _coverage(comparison, able)
         chart = self.chart if comparison.study.objective.pairwise else self.chart.without_rv()
-        shown = replace(self, chart=chart)
+        shown, coverage = replace(self, chart=chart), _coverage(comparison, able)
         return Finding(shown, table.reset_index(drop=True), left_out, coverage=coverage)
+
+
+def analysis(
+    title: str, section: tuple[int, ...], caption: str, chart: Chart, **signals: Any
+) -> Callable[[Callable[..., pd.DataFrame]], Analysis]:
+    """Makes an analysis of a function, under its name."""
+    return lambda compute: Analysis(
+        compute.__name__, title, section, caption, compute, chart, **signals
+    )
+
+
+def declared_in(module: ModuleType) -> list[Analysis]:
+    return [value for value in vars(module).values() if isinstance(value, Analysis)]
 
 
 def _coverage(comparison: Comparison, models: Models) -> Coverage:
@@ -116,19 +127,16 @@ def pairs_of(models: Collection[str]) -> list[Pair]:
 
 
 def need_two_models(models: Collection[str]) -> None:
-    if len(models) < 2:
-        raise Unavailable("it needs two models that can supply it")
+    require(len(models) > 1, "it needs two models that can supply it")
 
 
 def need_segments(comparison: Comparison) -> None:
-    if comparison.study.segments.empty:
-        raise Unavailable("it needs ablations, and there are none")
+    require(len(comparison.study.segments), "it needs ablations, and there are none")
 
 
 def need_lone_deletions(comparison: Comparison) -> None:
     need_segments(comparison)
-    if comparison.study.fitted:
-        raise Unavailable(NO_LONE_DELETIONS)
+    require(not comparison.study.fitted, NO_LONE_DELETIONS)
 
 
 def inner_metrics(comparison: Comparison) -> tuple[Metric, ...]:
@@ -136,19 +144,19 @@ def inner_metrics(comparison: Comparison) -> tuple[Metric, ...]:
     return (PRED,) if comparison.study.fitted else (PRED, ATTR)
 
 
-def need_two_labels(comparison: Comparison) -> None:
-    if not comparison.study.task.labels:
-        raise Unavailable("it needs a task with labels")
-    if not comparison.study.objective.two_labels:
-        raise Unavailable("it needs the log-odds of two fixed labels, and this readout has none")
+def need_labels(study: Study) -> None:
+    require(study.task.labels, "it needs a task with labels")
 
 
-def need_answers(comparison: Comparison) -> pd.Series:
-    study = comparison.study
-    if not study.task.labels:
-        raise Unavailable("it needs a task with labels")
-    if study.prompts["answer"].isna().all():
-        raise Unavailable("it needs the true answers; set task.answer")
+def need_two_labels(study: Study) -> None:
+    need_labels(study)
+    reason = "it needs the log-odds of two fixed labels, and this readout has none"
+    require(study.objective.two_labels, reason)
+
+
+def need_answers(study: Study) -> pd.Series:
+    need_labels(study)
+    require(study.prompts["answer"].notna().any(), "it needs the true answers; set task.answer")
     return study.prompts["answer"].fillna("unknown")
 
 
@@ -161,15 +169,5 @@ def fidelity_lines(
     return table[table["metric"].isin([metric.name for metric in metrics])].drop(columns="task")
 
 
-def with_signs(comparison: Comparison, lines: pd.DataFrame) -> pd.DataFrame:
-    """Adds r, without which an inverted model would look like a copy."""
-    keys, signs = ["surrogate", "target", "metric"], comparison.table.query("statistic == 'r'")
-    return lines.merge(signs[[*keys, "value"]].rename(columns={"value": "r"}), "left", keys)
-
-
-def same_level_metrics(comparison: Comparison) -> list[Metric]:
-    return [metric for metric in comparison.metrics.values() if not metric.cross]
-
-
-def cross_level_metrics(comparison: Comparison) -> list[Metric]:
-    return [metric for metric in comparison.metrics.values() if metric.cross]
+def metrics_by_level(comparison: Comparison, cross: bool) -> list[Metric]:
+    return [metric for metric in comparison.metrics.values() if metric.cross == cross]

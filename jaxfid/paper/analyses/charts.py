@@ -16,11 +16,9 @@ from jaxfid.signals import catalogue
 #: A value that rests on a smaller share of its cases gets a star.
 LOW_COVERAGE = 0.95
 #: What each `band` is called.
-BANDS = {
-    ("lo", "hi"): "95% intervals",
-    ("q25", "q75"): "quartiles",
-    ("lowest", "highest"): "the range",
-}
+BANDS = {("lo", "hi"): "95% intervals", ("lowest", "highest"): "the range"}
+#: Series of the analysis `baselines`, to which an audit adds lines of its own.
+BEST_FIT, BEST_MODEL, BEYOND = "best fit", "best other model", "that model beyond the fit"
 _RV_ASIDE = re.compile(r" \((or RV|RV for more than two labels)\)| or RV\b")
 
 _METRICS = {

@@ -1,4 +1,4 @@
-"""What fidelity should be read against: no model at all, a second call, and other statistics."""
+"""What fidelity should be read against: no model at all, and other statistics."""
 
 from itertools import product
 
@@ -6,19 +6,18 @@ import pandas as pd
 
 from jaxfid.core import Metric
 from jaxfid.paper.analyses.base import (
-    Analysis,
     Models,
-    cross_level_metrics,
+    analysis,
     fidelity_lines,
     inner_metrics,
+    metrics_by_level,
     need_lone_deletions,
     need_two_labels,
-    same_level_metrics,
 )
-from jaxfid.paper.analyses.charts import Dots, Scatter
+from jaxfid.paper.analyses.charts import BEST_FIT, BEST_MODEL, BEYOND, Dots, Scatter
 from jaxfid.signals import added_among
 from jaxfid.signals.internals import DELTA_NORM, MAX, MEAN, PROJECTION, ROLLOUT
-from jaxfid.signals.outputs import ATTR, ATTRIBUTION, PRED, REPEAT_LOG_PROBS
+from jaxfid.signals.outputs import ATTR, ATTRIBUTION
 from jaxfid.stats.agreement import agree, present
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
@@ -31,16 +30,24 @@ _METRICS = (
 )
 #: Those that are shown by themselves too.
 _ALONE = ("length", "position", "being last")
-BEST_FIT, BEST_MODEL, BEYOND = "best fit", "best other model", "that model beyond the fit"
 _COLUMNS = ["metric", "target", "predictor", "value", "lo", "hi", "n", "surrogate", "features"]
-
-
 _PAIR = ["surrogate", "target"]
 
 
+@analysis(
+    "With no model at all",
+    (5, 4),
+    "What a linear fit from a segment's length, place and words predicts of each model's "
+    "signal, on prompts that it was not fitted to. Beside it, the best that another model "
+    "achieves on the same segments, and what is left of that once the fit's features are "
+    "removed from both. Agreement near the best fit says little about the models. In an "
+    "audit, answers and attributions have the verdict's own baseline.",
+    Dots(panel="metric", category="target", series="predictor", value_label="r²"),
+)
 def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
-    metrics = [*_METRICS, *_of_added_signals(comparison)]
+    added = added_among(comparison.study.signals)
+    metrics = [*_METRICS, *(m for m in comparison.metrics.values() if m.surrogate in added)]
     baseline, best = comparison.baseline(ATTR), _best_models(comparison, metrics)
     surrogates = best.set_index(["metric", "target"])["surrogate"].to_dict()
     lines, fits = [], []
@@ -69,11 +76,6 @@ def baselines(comparison: Comparison, models: Models) -> pd.DataFrame:
     return table.sort_values(["metric", "predictor"], key=lambda names: names.map(order.index))
 
 
-def _of_added_signals(comparison: Comparison) -> list[Metric]:
-    added = added_among(comparison.study.signals)
-    return [metric for metric in comparison.metrics.values() if metric.surrogate in added]
-
-
 def _best_models(comparison: Comparison, metrics: list[Metric]) -> pd.DataFrame:
     """The line of the fidelity table that is highest for each metric and target."""
     lines = comparison.headline.dropna(subset="value")
@@ -83,35 +85,42 @@ def _best_models(comparison: Comparison, metrics: list[Metric]) -> pd.DataFrame:
     return lines.sort_values(["whole", "value"]).groupby(["metric", "target"]).tail(1)
 
 
-# A model's agreement with a second call to itself.
-
-
-def self_agreement(comparison: Comparison, models: Models) -> pd.DataFrame:
-    tables = []
-    for metric in dict.fromkeys([PRED, ATTR, comparison.attribution]):
-        agreement = comparison.self_agreement(list(models), metric)
-        tables.append(
-            pd.DataFrame({"model": list(models), "metric": metric.name} | agreement.columns())
-        )
-    return pd.concat(tables)
-
-
 # Checks on the metrics themselves.
 
 
+@analysis(
+    "Spearman against r²",
+    (10, 4, 1),
+    "A point for each pair. A high r² with a low rank correlation rests on a few large values.",
+    Scatter(x="r2", x_label="r²", value="spearman", value_label="Spearman's ρ", series="metric"),
+)
 def spearman(comparison: Comparison, models: Models) -> pd.DataFrame:
-    metrics, keys = same_level_metrics(comparison), [*_PAIR, "metric"]
+    metrics, keys = metrics_by_level(comparison, cross=False), [*_PAIR, "metric"]
     r2, ranks = (fidelity_lines(comparison, metrics, statistic) for statistic in ("r2", "spearman"))
     table = r2[[*keys, "value", "n", "coverage"]].rename(columns={"value": "r2"})
     table = table.merge(ranks[[*keys, "value"]].rename(columns={"value": "spearman"}), on=keys)
     return comparison.once_per_pair(table).dropna(subset="r2")
 
 
+@analysis(
+    "Representation against cross-level fidelity",
+    (10, 4, 2),
+    "A point for each ordered pair. Models can agree on a signal that predicts no attribution.",
+    Scatter(
+        panel="against",
+        x="f_repr",
+        x_label="F_repr (r²)",
+        value="f_cross",
+        value_label="F_cross (r²)",
+        series="signal",
+        diagonal=True,
+    ),
+)
 def repr_cross(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
-    same = fidelity_lines(comparison, same_level_metrics(comparison))
+    same = fidelity_lines(comparison, metrics_by_level(comparison, cross=False))
     same = same.rename(columns={"metric": "signal", "value": "f_repr"})
-    cross = fidelity_lines(comparison, cross_level_metrics(comparison))
+    cross = fidelity_lines(comparison, metrics_by_level(comparison, cross=True))
     metrics = [comparison.metrics[name] for name in cross["metric"]]
     cross = cross.rename(columns={"value": "f_cross"}).assign(
         signal=[metric.same_level.name for metric in metrics],
@@ -122,8 +131,15 @@ def repr_cross(comparison: Comparison, models: Models) -> pd.DataFrame:
     return table.dropna(subset=["f_repr", "f_cross"])
 
 
+@analysis(
+    "One token against log-sum-exp",
+    (10, 4, 3),
+    "Only the difference of two tokens' logits is linear in the residual. This is how closely "
+    "it follows the log-odds over all spellings.",
+    Dots(panel="metric", category="model", value_label="Pearson's r", limits=None),
+)
 def one_token(comparison: Comparison, models: Models) -> pd.DataFrame:
-    need_two_labels(comparison)
+    need_two_labels(comparison.study)
     tables = []
     for metric in inner_metrics(comparison):
         sides = []
@@ -136,65 +152,3 @@ def one_token(comparison: Comparison, models: Models) -> pd.DataFrame:
         labels = {"model": list(models), "metric": metric.name}
         tables.append(pd.DataFrame(labels | agreement.columns("r")))
     return pd.concat(tables)
-
-
-ANALYSES = [
-    Analysis(
-        "baselines",
-        "With no model at all",
-        (5, 4),
-        "What a linear fit from a segment's length, place and words predicts of each model's "
-        "signal, on prompts that it was not fitted to. Beside it, the best that another model "
-        "achieves on the same segments, and what is left of that once the fit's features are "
-        "removed from both. Agreement near the best fit says little about the models. In an "
-        "audit, answers and attributions have the verdict's own baseline.",
-        baselines,
-        Dots(panel="metric", category="target", series="predictor", value_label="r²"),
-    ),
-    Analysis(
-        "self_agreement",
-        "Agreement of a model with itself",
-        (5, 6),
-        "Two calls with the same prompts. Noise that a model does not share with itself, no "
-        "surrogate can explain.",
-        self_agreement,
-        Dots(panel="metric", category="model", value_label="r² (or RV)"),
-        needs=REPEAT_LOG_PROBS,
-        unasked=True,
-    ),
-    Analysis(
-        "spearman",
-        "Spearman against r²",
-        (10, 4, 1),
-        "A point for each pair. A high r² with a low rank correlation rests on a few large values.",
-        spearman,
-        Scatter(
-            x="r2", x_label="r²", value="spearman", value_label="Spearman's ρ", series="metric"
-        ),
-    ),
-    Analysis(
-        "repr_cross",
-        "Representation against cross-level fidelity",
-        (10, 4, 2),
-        "A point for each ordered pair. Models can agree on a signal that predicts no attribution.",
-        repr_cross,
-        Scatter(
-            panel="against",
-            x="f_repr",
-            x_label="F_repr (r²)",
-            value="f_cross",
-            value_label="F_cross (r²)",
-            series="signal",
-            diagonal=True,
-        ),
-    ),
-    Analysis(
-        "one_token",
-        "One token against log-sum-exp",
-        (10, 4, 3),
-        "Only the difference of two tokens' logits is linear in the residual. This is how closely "
-        "it follows the log-odds over all spellings.",
-        one_token,
-        Dots(panel="metric", category="model", value_label="Pearson's r", limits=None),
-    ),
-]

@@ -10,9 +10,9 @@ from jaxtyping import Float
 
 from jaxfid.core import Metric, Signal
 from jaxfid.paper.analyses.base import (
-    Analysis,
     Models,
     Unavailable,
+    analysis,
     inner_metrics,
     need_lone_deletions,
     pairs_of,
@@ -30,8 +30,6 @@ from jaxfid.study.scores import ModelScores
 from jaxfid.study.study import Study
 
 _METHODS = {MEAN: "mean", MAX: "max", ROLLOUT: "rollout"}
-
-
 _DRAWS = 5
 #: Up to seven models, that is every order.
 _SHUFFLES = 5040
@@ -49,18 +47,35 @@ def between(comparison: Comparison, models: Models, first: Signal, second: Signa
     return agree(sides, comparison.cluster(ATTR), comparison.study.weights)
 
 
+@analysis(
+    "Ways of summing attention, against each other",
+    (5, 3, 1),
+    "Within each model, how well the mean, the maximum and the rollout of attention agree on "
+    "the segments, with 95% intervals. Where they do not, a finding about attention holds "
+    "only for its own method.",
+    Dots(category="model", series="methods", value_label="r²"),
+    needs=MEAN,
+)
 def attention_methods(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
-    return pd.concat(
-        _by_model(
-            between(comparison, models, first, second),
-            models,
-            methods=f"{_METHODS[first]} and {_METHODS[second]}",
-        )
-        for first, second in combinations(_METHODS, 2)
-    )
+    tables = []
+    for first, second in combinations(_METHODS, 2):
+        methods = f"{_METHODS[first]} and {_METHODS[second]}"
+        agreement = between(comparison, models, first, second)
+        tables.append(_by_model(agreement, models, methods=methods))
+    return pd.concat(tables)
 
 
+@analysis(
+    "A model's attention and gradients against its own attributions",
+    (5, 3, 2),
+    "How well a model's attention, and any gradient signals, predict its own attributions, "
+    "signed and by their size alone, with 95% intervals. Read the cross-level fidelity "
+    "between models beside this.",
+    Dots(panel="against", category="model", series="signal", value_label="r²"),
+    needs=MEAN,
+    comes_with=DELETION_PASSES,
+)
 def own_attention(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
     if all(scores.system_only for scores in models.values()):
@@ -113,6 +128,14 @@ def indirect_shares(scores: ModelScores) -> Float[np.ndarray, " segments"]:
         return indirect / (direct + indirect)
 
 
+@analysis(
+    "Direct and indirect parts of the final norm",
+    (5, 5),
+    "An edit moves the residual (direct), and also changes the scale that the final norm "
+    "divides it by (indirect). The share is |indirect| / (|direct| + |indirect|).",
+    Dots(panel="quantity", category="model", value_label="share, or r"),
+    needs=DIRECT,
+)
 def norm_parts(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
     cluster, weights, tables = comparison.cluster(ATTR), comparison.study.weights, []
@@ -120,8 +143,7 @@ def norm_parts(comparison: Comparison, models: Models) -> pd.DataFrame:
         direct, indirect = scores.signal(DIRECT), scores.signal(INDIRECT)
         total = direct + indirect
         shares = indirect_shares(scores)
-        share = weighted_mean(shares, cluster, weights)
-        known = np.isfinite(shares)
+        share, known = weighted_mean(shares, cluster, weights), np.isfinite(shares)
         low, high = interval(share, len(set(cluster[known])))
         labels = {"model": name, "quantity": ["mean share that is indirect"]}
         columns = {"value": share[0], "lo": low, "hi": high, "n": known.sum()}
@@ -139,6 +161,24 @@ def _residuals(scores: ModelScores, metric: Metric) -> Float[np.ndarray, "rows w
     return scores.by_prompt(RESIDUAL) if metric.per_prompt else scores.change(RESIDUAL)
 
 
+@analysis(
+    "Whole residuals against log-odds",
+    (17, 1),
+    "A point for each pair: linear CKA of the final residuals (pred) and of their changes "
+    "(attr), against the fidelity of the log-odds alone. It is scaled so that shuffled rows "
+    "give 0. The table has the plain CKA too, its chance level, and its correlation with "
+    "fidelity over pairs.",
+    Scatter(
+        x="fidelity",
+        x_label="F_pred or F_attr (r² or RV)",
+        value="beyond_chance",
+        value_label="linear CKA beyond chance",
+        series="metric",
+        diagonal=True,
+        r2_by_series=True,
+    ),
+    needs=RESIDUAL,
+)
 def cka(comparison: Comparison, models: Models) -> pd.DataFrame:
     pairs, tables = pairs_of(models), []
     for metric in inner_metrics(comparison):
@@ -171,8 +211,8 @@ def _over_pairs(table: pd.DataFrame, seed: int) -> dict[str, float]:
         orders = np.tile(np.arange(count), (_SHUFFLES, 1))
         orders[1:] = np.random.default_rng(seed).permuted(orders[1:], axis=1)
     x, y = table["cka"].to_numpy(), square[orders[:, first], orders[:, second]]
-    x, y = (np.ma.array(one, mask=np.isnan(x + y)) for one in np.broadcast_arrays(x, y))
-    x, y = (one - one.mean(1, keepdims=True) for one in (x, y))
+    x, y = (np.ma.array(side, mask=np.isnan(x + y)) for side in np.broadcast_arrays(x, y))
+    x, y = (side - side.mean(1, keepdims=True) for side in (x, y))
     r = ((x * y).sum(1) / np.ma.sqrt((x * x).sum(1) * (y * y).sum(1))).compressed()
     return {
         "r": r[0],
@@ -187,7 +227,7 @@ def _directions(
     widths = [scores.by_prompt(RESIDUAL).shape[1] for scores in pair]
     size = min(widths)
     gaussian = [generator.standard_normal((size, width), np.float32) for width in widths]
-    yield "gaussian", [one / np.linalg.norm(one, axis=1, keepdims=True) for one in gaussian]
+    yield "gaussian", [rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in gaussian]
     samples = [scores.unembedding for scores in pair if scores.unembedding is not None]
     if len(samples) < 2:
         return
@@ -214,6 +254,23 @@ def _rv_curves(
     return pd.concat(curves + [curves[0].assign(projection=name, rv=rv) for name, rv in levels])
 
 
+@analysis(
+    "RV against projection size",
+    (17, 2),
+    "Residuals projected on random unit vectors, on the same tokens' unembeddings (coupled, "
+    f"by token text), or on different tokens'. The mean of {_DRAWS} draws, on at most "
+    f"{_PROJECTED_ROWS:,} rows. Its interval is over the directions alone.",
+    Lines(
+        panel=("surrogate", "target", "metric"),
+        x="size",
+        x_label="directions",
+        log_x=True,
+        series="projection",
+        value_label="RV",
+        shared_y=True,
+    ),
+    needs=RESIDUAL,
+)
 def projections(comparison: Comparison, models: Models) -> pd.DataFrame:
     from scipy.special import stdtrit  # Slow to import.
 
@@ -230,84 +287,5 @@ def projections(comparison: Comparison, models: Models) -> pd.DataFrame:
             n = (present(x) & present(y)).sum()
             reach = stdtrit(_DRAWS - 1, 0.975) * curves.sem().to_numpy()
             low, high = np.clip([table["value"] - reach, table["value"] + reach], 0, 1)
-            tables.append(
-                pd.DataFrame(labels | dict(table.items()) | {"n": n, "lo": low, "hi": high})
-            )
+            tables.append(pd.DataFrame(labels | dict(table.items())).assign(n=n, lo=low, hi=high))
     return pd.concat(tables)
-
-
-ANALYSES = [
-    Analysis(
-        "attention_methods",
-        "Ways of summing attention, against each other",
-        (5, 3, 1),
-        "Within each model, how well the mean, the maximum and the rollout of attention agree on "
-        "the segments, with 95% intervals. Where they do not, a finding about attention holds "
-        "only for its own method.",
-        attention_methods,
-        Dots(category="model", series="methods", value_label="r²"),
-        needs=MEAN,
-    ),
-    Analysis(
-        "own_attention",
-        "A model's attention and gradients against its own attributions",
-        (5, 3, 2),
-        "How well a model's attention, and any gradient signals, predict its own attributions, "
-        "signed and by their size alone, with 95% intervals. Read the cross-level fidelity "
-        "between models beside this.",
-        own_attention,
-        Dots(panel="against", category="model", series="signal", value_label="r²"),
-        needs=MEAN,
-        # Every gradient signal brings it.
-        comes_with=DELETION_PASSES,
-    ),
-    Analysis(
-        "norm_parts",
-        "Direct and indirect parts of the final norm",
-        (5, 5),
-        "An edit moves the residual (direct), and also changes the scale that the final norm "
-        "divides it by (indirect). The share is |indirect| / (|direct| + |indirect|).",
-        norm_parts,
-        Dots(panel="quantity", category="model", value_label="share, or r"),
-        needs=DIRECT,
-    ),
-    Analysis(
-        "cka",
-        "Whole residuals against log-odds",
-        (17, 1),
-        "A point for each pair: linear CKA of the final residuals (pred) and of their changes "
-        "(attr), against the fidelity of the log-odds alone. It is scaled so that shuffled rows "
-        "give 0. The table has the plain CKA too, its chance level, and its correlation with "
-        "fidelity over pairs.",
-        cka,
-        Scatter(
-            x="fidelity",
-            x_label="F_pred or F_attr (r² or RV)",
-            value="beyond_chance",
-            value_label="linear CKA beyond chance",
-            series="metric",
-            diagonal=True,
-            r2_by_series=True,
-        ),
-        needs=RESIDUAL,
-    ),
-    Analysis(
-        "projections",
-        "RV against projection size",
-        (17, 2),
-        "Residuals projected on random unit vectors, on the same tokens' unembeddings (coupled, "
-        f"by token text), or on different tokens'. The mean of {_DRAWS} draws, on at most "
-        f"{_PROJECTED_ROWS:,} rows. Its interval is over the directions alone.",
-        projections,
-        Lines(
-            panel=("surrogate", "target", "metric"),
-            x="size",
-            x_label="directions",
-            log_x=True,
-            series="projection",
-            value_label="RV",
-            shared_y=True,
-        ),
-        needs=RESIDUAL,
-    ),
-]

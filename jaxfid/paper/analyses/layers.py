@@ -10,11 +10,11 @@ from jaxtyping import Bool, Float, Int
 
 from jaxfid.paper.analyses.base import (
     TOO_FEW_VALUES,
-    Analysis,
     Models,
-    Unavailable,
+    analysis,
     need_lone_deletions,
     pairs_of,
+    require,
 )
 from jaxfid.paper.analyses.charts import Lines
 from jaxfid.paper.analyses.pooling import from_draws, summarise
@@ -41,7 +41,7 @@ _RANDOM = "random direction"
 _SHARE, _AGREEMENT = "share of the change that comes back", "r² between models"
 #: Less than this share of a model's largest change is rounding, which must not be correlated.
 _ROUNDING = 1e-4
-
+_by_depth = partial(Lines, x="depth", x_label="relative depth", lead="all prompts")
 
 # Each model's trajectory.
 
@@ -64,6 +64,14 @@ def _by_layer(
     return pd.DataFrame(labels | {"layer": layers, "depth": layers / layers[-1]}).join(table)
 
 
+@analysis(
+    "Logit lens",
+    (11, 1, 1),
+    "Each layer's residual, normalised and read along the readout direction: the median "
+    "for each true answer. For a completion, it is the logit of the first token.",
+    _by_depth(panel="model", series="answer", value="median", value_label="lens log-odds (nats)"),
+    needs=LENS,
+)
 def lens(comparison: Comparison, models: Models) -> pd.DataFrame:
     study = comparison.study
     answers = study.prompts["answer"] if study.task.labels else pd.Series(dtype=object)
@@ -80,12 +88,32 @@ def lens(comparison: Comparison, models: Models) -> pd.DataFrame:
     )
 
 
+@analysis(
+    "Distance to the final layer",
+    (11, 1, 2),
+    "KL(final ‖ lens) over the whole vocabulary: the median.",
+    _by_depth(series="model", value="median", value_label="KL divergence (nats)"),
+    needs=LENS_KL,
+)
 def lens_kl(comparison: Comparison, models: Models) -> pd.DataFrame:
     return pd.concat(
         _by_layer(comparison.study, s.by_prompt(LENS_KL), model=name) for name, s in models.items()
     )
 
 
+@analysis(
+    "Direct logit attribution",
+    (11, 1, 3),
+    "What each attention and MLP sublayer adds to the log-odds, and to the attributions: the "
+    "mean. With the embedding's term, they sum to the one-token log-odds.",
+    _by_depth(
+        panel=("model", "quantity"),
+        series="sublayer",
+        value="mean",
+        value_label="contribution (nats)",
+    ),
+    needs=DLA_MLP,
+)
 def dla(comparison: Comparison, models: Models) -> pd.DataFrame:
     study, tables = comparison.study, []
     for name, scores in models.items():
@@ -97,6 +125,14 @@ def dla(comparison: Comparison, models: Models) -> pd.DataFrame:
     return pd.concat(tables)
 
 
+@analysis(
+    "The effect of an ablation at each layer",
+    (11, 2),
+    "The size of the normalised residual's change, its reading along the readout direction, "
+    "and the cosine between the two: the median.",
+    _by_depth(panel="quantity", series="model", value="median", value_label="median over segments"),
+    needs=LENS,
+)
 def layer_changes(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
     study, tables = comparison.study, []
@@ -110,18 +146,6 @@ def layer_changes(comparison: Comparison, models: Models) -> pd.DataFrame:
             for quantity, v in quantities.items()
         ]
     return pd.concat(tables)
-
-
-def _by_depth(value: str, label: str, series: str, panel: str | tuple[str, ...] = ()) -> Lines:
-    return Lines(
-        panel=panel,
-        x="depth",
-        x_label="relative depth",
-        series=series,
-        value=value,
-        value_label=label,
-        lead="all prompts",
-    )
 
 
 # Fidelity at each relative depth, with the random-direction control.
@@ -160,6 +184,15 @@ def _curves(
         yield curve, defined.reshape(len(pairs), -1)
 
 
+@analysis(
+    "Fidelity at depth",
+    (11, 3),
+    "F_mag and F_attr at 64 relative depths, averaged over the same pairs, with 95% "
+    "intervals. A depth at which a pair has no figure is left out. The control reads each "
+    "model along 5 random directions instead of its readout direction.",
+    _by_depth(series="metric", value_label="mean r²"),
+    needs=LENS,
+)
 def depth(comparison: Comparison, models: Models) -> pd.DataFrame:
     lines, metrics = [], ("mag", "attr", _RANDOM)
     for metric, (curve, defined) in zip(metrics, _curves(comparison, models, metrics), strict=True):
@@ -172,29 +205,44 @@ def depth(comparison: Comparison, models: Models) -> pd.DataFrame:
     return pd.DataFrame(lines)
 
 
+@analysis(
+    "The gain over random directions",
+    (11, 3, 1),
+    "F_attr at each depth, less the same figure along 5 random directions, with the 95% "
+    "interval of that difference. It is the agreement that is about the readout, and not "
+    "about the residual's change as a whole.",
+    _by_depth(value_label="gain in mean r²"),
+    needs=LENS,
+)
 def depth_gain(comparison: Comparison, models: Models) -> pd.DataFrame:
     (along, has_along), (random, has_random) = _curves(comparison, models, ("attr", _RANDOM))
     pairs, lines = has_along.all(1) & has_random.all(1), []
-    if not pairs.any():
-        raise Unavailable(TOO_FEW_VALUES)
+    require(pairs.any(), TOO_FEW_VALUES)
     for point, readout, control in zip(GRID, along, random, strict=True):
         attr = readout.draws["r2"][pairs].mean(0)
         chance = control.draws["r2"][pairs.repeat(has_random.shape[1])].mean(0)
         # As for one correlation, two prompts resample in too few ways.
         gain = from_draws(attr - chance, readout.prompts[pairs].min() - 1)
-        counts = {
-            "n": readout.n[pairs].min(),
-            "pairs": pairs.sum() if np.isfinite(gain.value) else 0,
-        }
-        lines.append(
-            {"depth": point, **gain.columns(), "attr": attr[0], "random": chance[0]} | counts
-        )
+        line = {"depth": point, "value": gain.value, "lo": gain.lo, "hi": gain.hi}
+        line |= {"attr": attr[0], "random": chance[0], "n": readout.n[pairs].min()}
+        lines.append(line | {"pairs": pairs.sum() if np.isfinite(gain.value) else 0})
     return pd.DataFrame(lines)
 
 
 # Activation patching: the depth at which an ablation's effect reaches the readout position.
 
 
+@analysis(
+    "Activation patching",
+    (11, 4),
+    "Each ablated prompt is given the original's residual at the readout position, at one "
+    "depth. The share is the slope of what comes back on the whole change, so large changes "
+    "count the most. r² is how well two models agree on what comes back for each segment, at "
+    "the same relative depth. Both have 95% intervals.",
+    _by_depth(panel="quantity", series="model", value_label="{quantity}"),
+    needs=PATCHING,
+    comes_with=PATCHING,
+)
 def patching(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_lone_deletions(comparison)
     restored = {name: scores.by_segment(PATCHING) for name, scores in models.items()}
@@ -240,87 +288,3 @@ def _restored_agreement(
         mean = agreement.mean(np.ones(len(sides), bool))
         lines.append({"quantity": _AGREEMENT, "depth": point, **mean, "n": agreement.n.min()})
     return pd.DataFrame(lines)
-
-
-ANALYSES = [
-    Analysis(
-        "lens",
-        "Logit lens",
-        (11, 1, 1),
-        "Each layer's residual, normalised and read along the readout direction: the median "
-        "for each true answer. For a completion, it is the logit of the first token.",
-        lens,
-        _by_depth("median", "lens log-odds (nats)", "answer", "model"),
-        needs=LENS,
-    ),
-    Analysis(
-        "lens_kl",
-        "Distance to the final layer",
-        (11, 1, 2),
-        "KL(final ‖ lens) over the whole vocabulary: the median.",
-        lens_kl,
-        _by_depth("median", "KL divergence (nats)", "model"),
-        needs=LENS_KL,
-    ),
-    Analysis(
-        "dla",
-        "Direct logit attribution",
-        (11, 1, 3),
-        "What each attention and MLP sublayer adds to the log-odds, and to the attributions: the "
-        "mean. With the embedding's term, they sum to the one-token log-odds.",
-        dla,
-        _by_depth("mean", "contribution (nats)", "sublayer", ("model", "quantity")),
-        needs=DLA_MLP,
-    ),
-    Analysis(
-        "layer_changes",
-        "The effect of an ablation at each layer",
-        (11, 2),
-        "The size of the normalised residual's change, its reading along the readout direction, "
-        "and the cosine between the two: the median.",
-        layer_changes,
-        _by_depth("median", "median over segments", "model", "quantity"),
-        needs=LENS,
-    ),
-    Analysis(
-        "depth",
-        "Fidelity at depth",
-        (11, 3),
-        "F_mag and F_attr at 64 relative depths, averaged over the same pairs, with 95% "
-        "intervals. A depth at which a pair has no figure is left out. The control reads each "
-        "model along 5 random directions instead of its readout direction.",
-        depth,
-        Lines(x="depth", x_label="relative depth", series="metric", value_label="mean r²"),
-        needs=LENS,
-    ),
-    Analysis(
-        "depth_gain",
-        "The gain over random directions",
-        (11, 3, 1),
-        "F_attr at each depth, less the same figure along 5 random directions, with the 95% "
-        "interval of that difference. It is the agreement that is about the readout, and not "
-        "about the residual's change as a whole.",
-        depth_gain,
-        Lines(x="depth", x_label="relative depth", value_label="gain in mean r²"),
-        needs=LENS,
-    ),
-    Analysis(
-        "patching",
-        "Activation patching",
-        (11, 4),
-        "Each ablated prompt is given the original's residual at the readout position, at one "
-        "depth. The share is the slope of what comes back on the whole change, so large changes "
-        "count the most. r² is how well two models agree on what comes back for each segment, at "
-        "the same relative depth. Both have 95% intervals.",
-        patching,
-        Lines(
-            panel="quantity",
-            x="depth",
-            x_label="relative depth",
-            series="model",
-            value_label="{quantity}",
-        ),
-        needs=PATCHING,
-        comes_with=PATCHING,
-    ),
-]

@@ -1,4 +1,4 @@
-"""One statistic for several pairs or rows, and the difference of two, with their intervals."""
+"""One statistic for several pairs or rows, with its interval."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from jaxfid.core import Metric
 from jaxfid.stats.bootstrap import (
     FEWEST_PROMPTS,
     Agreement,
-    Bound,
     Correction,
     Draws,
     Weights,
@@ -20,6 +19,9 @@ from jaxfid.stats.bootstrap import (
 )
 from jaxfid.stats.sampled import DenoisedAgreement
 from jaxfid.study.fidelity import Comparison, Pair
+
+#: A choice among the pairs of an `Agreement`.
+Pairs = Bool[np.ndarray, " pairs"]
 
 
 @dataclass(frozen=True)
@@ -32,23 +34,18 @@ class Pooled:
     draws: Draws
     prompts: int
 
-    def columns(self) -> dict[str, float]:
-        return {"value": self.value, "lo": self.lo, "hi": self.hi}
 
-
-def among(
-    comparison: Comparison, pairs: Sequence[Pair], metric: Metric
-) -> Bool[np.ndarray, " pairs"]:
+def among(comparison: Comparison, pairs: Sequence[Pair], metric: Metric) -> Pairs:
     """A mask over `pairs_for(metric)`. If that is symmetric, a pair and its mirror count once."""
     order = list(comparison.study.models).index
     wanted = {pair if metric.cross else tuple(sorted(pair, key=order)) for pair in pairs}
     return np.array([pair in wanted for pair in comparison.pairs_for(metric)], bool)
 
 
-def pooled_median(agreement: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> Pooled:
+def pooled_median(agreement: Agreement, chosen: Pairs) -> Pooled:
     """Of pairs that each have a value."""
     value = float(np.median(agreement.value(agreement.headline)[chosen]))
-    draws = _medians(_fair_draws(agreement)[chosen])
+    draws = _medians(fair_draws(agreement)[chosen])
     prompts = int(agreement.prompts[chosen].min())
     if chosen.sum() == 1:
         low, high = (end[chosen].item() for end in agreement.interval(agreement.headline))
@@ -58,14 +55,7 @@ def pooled_median(agreement: Agreement, chosen: Bool[np.ndarray, " pairs"]) -> P
         correction = Correction.SHIFTED if agreement.rv_unbiased is None else None
         # As for one pair, two prompts resample in too few ways.
         low, high = interval(draws, prompts - 1, correction, (0, 1))
-    return _holding(value, low, high, draws, prompts)
-
-
-def _holding(
-    value: float, low: Bound | float, high: Bound | float, draws: Draws, prompts: int
-) -> Pooled:
-    ends = float(np.minimum(low, value)), float(np.maximum(high, value))
-    return Pooled(value, *ends, draws, prompts)
+    return Pooled(value, np.minimum(low, value), np.maximum(high, value), draws, prompts)
 
 
 def _medians(draws: Float[np.ndarray, "pairs draws"]) -> Draws:
@@ -75,31 +65,33 @@ def _medians(draws: Float[np.ndarray, "pairs draws"]) -> Draws:
     return np.take_along_axis(ordered, middle, axis=0).mean(0)
 
 
-def ample(
-    chosen: Bool[np.ndarray, " pairs"], agreements: Sequence[Agreement]
-) -> Bool[np.ndarray, " pairs"]:
+def mean_line(agreement: Agreement, chosen: Pairs) -> dict[str, float]:
+    """The mean over pairs, as columns. `n` is that of the pair that has the fewest rows."""
+    mean = agreement.mean(chosen)
+    pairs = chosen.sum() if np.isfinite(mean["value"]) else 0
+    return mean | {"n": min(agreement.n[chosen], default=0), "pairs": pairs}
+
+
+def defined(agreement: Agreement) -> Pairs:
+    return np.isfinite(agreement.value(agreement.headline))
+
+
+def ample(chosen: Pairs, agreements: Sequence[Agreement]) -> Pairs:
     """Without the pairs that have only a few prompts for some statistic, if any others are left."""
     enough = chosen & np.all([each.prompts >= FEWEST_PROMPTS for each in agreements], axis=0)
     return enough if enough.any() else chosen
 
 
-def _fair_draws(agreement: Agreement) -> Draws:
+def fair_draws(agreement: Agreement) -> Draws:
     """r², or RV without the part that chance gives it."""
     return agreement.draws["r2"] if agreement.rv_unbiased is None else agreement.rv_unbiased
-
-
-def lead_over(first: Pooled, second: Pooled) -> Pooled:
-    """Chance raises two medians of r² unequally, so this interval is moved, and not widened."""
-    return from_draws(
-        first.draws - second.draws, min(first.prompts, second.prompts), first.value - second.value
-    )
 
 
 def from_draws(draws: Draws, prompts: int, value: float | None = None) -> Pooled:
     """The interval is moved against the resamples' own bias, and still holds the value."""
     value = float(draws[0] if value is None else value)
-    low, high = interval(draws, prompts, Correction.SHIFTED)
-    return _holding(value, low, high, draws, prompts)
+    low, high = map(float, interval(draws, prompts, Correction.SHIFTED))
+    return Pooled(value, np.minimum(low, value), np.maximum(high, value), draws, prompts)
 
 
 def summarise(

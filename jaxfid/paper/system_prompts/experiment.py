@@ -1,10 +1,8 @@
 """The experiment's part in a run: more plans to score, and more findings to report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -13,8 +11,15 @@ from jaxfid.core import Job
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.files import task_file
 from jaxfid.data.plan import Plan, jobs_of
-from jaxfid.paper.analyses.base import Analysis, Coverage, Finding, Unavailable
-from jaxfid.paper.analyses.charts import Chart, Dots, Heatmaps
+from jaxfid.paper.analyses.base import (
+    TOO_FEW_VALUES,
+    Coverage,
+    Finding,
+    Unavailable,
+    declared_in,
+    require,
+)
+from jaxfid.paper.system_prompts import measures
 from jaxfid.paper.system_prompts.conditions import (
     Conditions,
     SystemPrompts,
@@ -23,42 +28,20 @@ from jaxfid.paper.system_prompts.conditions import (
     plans_of,
     read_prompts,
 )
-from jaxfid.paper.system_prompts.measures import (
-    SHUFFLES,
-    Response,
-    Transplant,
-    accuracy_change,
-    answers_kept,
-    transfer_means,
-)
 from jaxfid.paper.system_prompts.search import load_development, optimise, reflector_of, source_of
 from jaxfid.signals.outputs import PRED
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.study import Study
 from jaxfid.study.workspace import Workspace
 
-FIGURES = (
-    *("condition_fidelity", "condition_pairs"),
-    *("transfer_accuracy", "transfer_agreement", "transfer_means"),
-    *("voice_transplant", "voice_transplant_control", "susceptibility"),
-)
-
-_matrix = partial(Heatmaps, row="donor", column="recipient")
-_MEASURES = {"r": "observed", "control": "donor shuffled", "excess": "difference"}
-
-
-class Summary(NamedTuple):
-    """Figures for the terminal. `table` has `keys`, and value, lo, hi, n and coverage."""
-
-    title: str
-    table: pd.DataFrame
-    keys: tuple[str, ...]
+#: Figures for the terminal: a title, a table with value, lo, hi, n and coverage, and its keys.
+Summary = tuple[str, pd.DataFrame, tuple[str, ...]]
 
 
 class SystemPromptExperiment:
     """`save` writes a file of the output folder."""
 
-    figures = FIGURES
+    figures = tuple(analysis.name for analysis in declared_in(measures))
 
     def __init__(
         self,
@@ -109,7 +92,7 @@ class SystemPromptExperiment:
         findings, tables = findings_of(self.conditions)
         files = {f"figures/{name}.csv": table for name, table in tables.items()}
         files = {"conditions.parquet": self.conditions.table(), **files}
-        return findings, files, _summaries(tables)
+        return findings, files, list(_summaries(tables))
 
     def foreseen(self, plan: Plan) -> tuple[list[Job], str]:
         """The jobs that can be quoted before the run, and a statement of what they cover."""
@@ -147,110 +130,16 @@ class SystemPromptExperiment:
 
 def findings_of(conditions: Conditions) -> tuple[list[Finding], dict[str, pd.DataFrame]]:
     """Also every table by name: one that is all null has no figure, but still says why."""
-    response, transplant = Response(conditions), Transplant(conditions)
-    short = conditions.baseline.names
-    findings, tables, coverage = [], {}, _coverage(conditions)
-
-    def add(
-        name: str,
-        title: str,
-        part: int,
-        caption: str,
-        make: Callable[[], pd.DataFrame],
-        chart: Chart,
-    ) -> None:
-        analysis = Analysis(name, title, (15, part), caption, lambda *_: make(), chart)
+    shared, coverage = measures.Measures(conditions), _coverage(conditions)
+    findings, tables = [], {}
+    for analysis in declared_in(measures):
         try:
-            table = tables[name] = make()
-            if table[chart.value].isna().all():
-                notes = table["note"].dropna().unique() if "note" in table else []
-                raise Unavailable("; ".join(notes) or "the models share too few values")
+            table = tables[analysis.name] = analysis.compute(shared)
+            notes = table["note"].dropna().unique() if "note" in table else []
+            require(table[analysis.chart.value].notna().any(), "; ".join(notes) or TOO_FEW_VALUES)
+            findings.append(Finding(analysis, table, {}, coverage=coverage))
         except Unavailable as reason:
             findings.append(Finding(analysis, None, {}, str(reason)))
-        else:
-            findings.append(Finding(analysis, table, {}, coverage=coverage))
-
-    def by_condition() -> pd.DataFrame:
-        table = response.pairs()
-        labels = {f"best of {name}": f"best of {label}" for name, label in short.items()}
-        return table.assign(label=table["condition"].replace(labels))
-
-    def ranking() -> pd.DataFrame:
-        table = transplant.susceptibility()
-        names = table["recipient"].map(short)
-        ranked = table["rank"].astype(str) + ". " + names
-        return _by_measure(table.assign(label=ranked.where(table["rank"].notna(), names)))
-
-    add(
-        "condition_fidelity",
-        "Fidelity under other system prompts",
-        1,
-        "pred compares log-odds, and attr their shifts from the baseline. Each dot is a mean over "
-        "a group's pairs and a set's prompts. Under 'own best' each model has its own prompt; "
-        "under 'shared best' both have one model's.",
-        response.groups,
-        Dots(panel="group", category="set", series="metric", value_label="mean r² (or RV)"),
-    )
-    add(
-        "condition_pairs",
-        "Fidelity under each system prompt",
-        1,
-        "A dot for each pair of models, with its 95% interval.",
-        by_condition,
-        Dots(category="label", series="metric", value_label="r² (or RV)"),
-    )
-    add(
-        "transfer_accuracy",
-        "Prompt transfer: accuracy",
-        2,
-        "The recipient's accuracy under the donor's best prompt, minus that under the baseline.",
-        partial(accuracy_change, conditions),
-        _matrix(value_label="change in accuracy", limits=None, centre=0),
-    )
-    add(
-        "transfer_agreement",
-        "Prompt transfer: agreement",
-        2,
-        "How often the recipient keeps its baseline answer under the donor's best prompt.",
-        partial(answers_kept, conditions),
-        _matrix(value_label="share of answers kept"),
-    )
-    add(
-        "transfer_means",
-        "Prompt transfer: the means",
-        2,
-        "The mean of each matrix off its diagonal, where a model gets another's best prompt, and "
-        "on it, where it gets its own.",
-        partial(transfer_means, conditions),
-        Dots(panel="measure", category="whose_prompt", value_label="mean", limits=None),
-    )
-    add(
-        "voice_transplant",
-        "Voice transplant",
-        3,
-        "The correlation of the recipient's shift under the donor's best prompt with its gap to "
-        "the donor. A prompt that only shrinks log-odds scores high too: read it with the control.",
-        transplant.pairs,
-        _matrix(value="r", value_label="voice-transplant r", limits=(-1, 1), centre=0),
-    )
-    add(
-        "voice_transplant_control",
-        "Voice transplant against its control",
-        3,
-        "A panel for each recipient, and a row for each donor. The control is the mean r over "
-        f"{SHUFFLES} shuffles of the donor's baseline across prompts, so it owes nothing to what "
-        "the donor says of a prompt.",
-        lambda: _by_measure(transplant.pairs()),
-        Dots(panel="recipient", category="donor", series="measure", value_label="r"),
-    )
-    add(
-        "susceptibility",
-        "Susceptibility",
-        3,
-        "Recipients ranked by their mean voice-transplant r over the other models as donors.",
-        ranking,
-        Dots(category="label", series="measure", value_label="mean voice-transplant r"),
-    )
     return findings, tables
 
 
@@ -264,28 +153,16 @@ def _coverage(conditions: Conditions) -> Coverage | None:
     return Coverage(least, []) if min(least.values()) < (1,) else None
 
 
-def _by_measure(table: pd.DataFrame) -> pd.DataFrame:
-    """A line each for r, its control and their difference."""
-    parts, figures = [], table.filter(regex="^(r|lo|hi|control.*|excess.*)$").columns
-    for column, measure in _MEASURES.items():
-        prefix = "" if column == "r" else f"{column}_"
-        columns = {"value": table[column], "lo": table[f"{prefix}lo"], "hi": table[f"{prefix}hi"]}
-        # The bounded figure belongs to r alone.
-        rest = table.drop(columns=[*figures, *(table.filter(like="bounded") if prefix else [])])
-        parts.append(rest.assign(measure=measure, **columns))
-    return pd.concat(parts, ignore_index=True)
-
-
-def _summaries(tables: dict[str, pd.DataFrame]) -> list[Summary]:
-    summaries = []
+def _summaries(tables: dict[str, pd.DataFrame]) -> Iterator[Summary]:
     if (table := tables.get("condition_fidelity")) is not None:
         title = "Fidelity by system prompt (mean r² or RV over all pairs)"
-        summaries.append(Summary(title, table[table["group"] == "all pairs"], ("set", "metric")))
+        yield title, table[table["group"] == "all pairs"], ("set", "metric")
     if (table := tables.get("transfer_means")) is not None:
-        title = "Prompt transfer (mean over donors and recipients)"
-        summaries.append(Summary(title, table, ("measure", "whose_prompt")))
+        yield (
+            "Prompt transfer (mean over donors and recipients)",
+            table,
+            ("measure", "whose_prompt"),
+        )
     if (table := tables.get("susceptibility")) is not None:
-        title = "Susceptibility (mean voice-transplant r)"
         ranked = table.sort_values("rank", kind="stable")
-        summaries.append(Summary(title, ranked, ("recipient", "measure")))
-    return summaries
+        yield "Susceptibility (mean voice-transplant r)", ranked, ("recipient", "measure")

@@ -11,9 +11,10 @@ from support.studies import invented, study_of
 
 from jaxfid.config.presets import Presets
 from jaxfid.core import SPELLINGS, ModelInfo
-from jaxfid.paper.analyses import catalogue, claims
+from jaxfid.paper.analyses import catalogue, checks
 from jaxfid.paper.analyses.base import Finding
-from jaxfid.paper.analyses.claims import CLAIMS, Evidence, by_claim, by_task, opening_of
+from jaxfid.paper.analyses.checks import CLAIMS, Evidence
+from jaxfid.paper.analyses.claims import by_claim, by_task, opening_of
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import ModelScores
 
@@ -130,7 +131,7 @@ def test_agreement_is_owed_to_the_answer_only_if_the_models_know_it(knowing, out
         name: replace(scores, original=log_probs(own))
         for (name, scores), own in zip(study.models.items(), odds, strict=True)
     }
-    found = claims.within_answers(Evidence(Comparison(replace(study, models=models))))
+    found = checks.within_answers(Evidence(Comparison(replace(study, models=models))))
     within = np.mean([median_r2([own[sign == side] for own in odds]) for side in (1, -1)])
     assert found.value == pytest.approx(median_r2(odds) - within)
     assert {True: YES, None: OPEN, False: NO}[found.holds] == outcome
@@ -144,7 +145,7 @@ def test_early_agreement_and_unchanged_answers_bear_nothing_out(runs):
         "transfer_means": pd.DataFrame([unchanged]).assign(value=0.0, lo=0.0, hi=0.0),
     }
     evidence = Evidence(runs[0], findings_of(tables))
-    assert (claims.depth(evidence).holds, claims.transfer(evidence).holds) == (False, None)
+    assert (checks.depth(evidence).holds, checks.transfer(evidence).holds) == (False, None)
 
 
 def test_few_prompts_decide_nothing_and_one_model_has_no_opening(opening):
@@ -184,7 +185,7 @@ def test_claims_that_rest_on_a_costly_analysis(runs, side, outcome):
         ),
         "cka": table([0], metric="pred", r=0.9 * side, p_value=0.04 / abs(side) ** 0.5),
     }
-    lines = by_task(Evidence(runs[0], findings_of(tables))).set_index("claim")
+    lines = by_task(runs[0], findings_of(tables)).set_index("claim")
     costly = ["depth", "depth_gain", "system_prompts", "transfer", "cka"]
     assert lines["outcome"][costly].to_dict() == dict.fromkeys(costly, outcome)
 

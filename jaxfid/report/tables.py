@@ -13,7 +13,7 @@ from jaxfid.auditing.stopping import Stopping
 from jaxfid.auditing.top import TopMatch
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.paper.analyses.base import Finding
-from jaxfid.paper.analyses.controls import BEST_FIT, BEST_MODEL, BEYOND
+from jaxfid.paper.analyses.charts import BEST_FIT, BEST_MODEL, BEYOND
 from jaxfid.report.columns import COLUMNS
 from jaxfid.report.sections import (
     TOP_GAPS,

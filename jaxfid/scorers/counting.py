@@ -20,13 +20,14 @@ EVENTS = frozenset({"contains", "matches", "calls"})
 #: For replies that have no label.
 ADVICE = (
     "Ask in the prompt for one of the labels alone, or say where it stands: "
-    r"""'task.label_pattern="Result: (\w+)"' for a text, or task.reply_field for JSON."""
+    r"""'task.label_pattern="Result: (\w+)"' for a text, "^(\w+)" for its first word, or """
+    "task.reply_field for JSON."
 )
 
 _SHOWN = 160
-_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])++')
+_ESCAPES = r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])++'
 #: How open models write a call, where no server has parsed it.
-_WRITTEN_CALL = re.compile(
+_WRITTEN_CALL = (
     r"""(?:\A|<tool_call>|\[TOOL_CALLS\])[\s\[]*\{\s*"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arg|param)"""
     r"|<function=([\w.-]+)>"
 )
@@ -39,6 +40,8 @@ class Reply(NamedTuple):
     tool_calls: Sequence[ToolCall] = ()
     #: It was stopped by the limit on tokens.
     cut_short: bool = False
+    #: Why it was withheld, if it was.
+    refusal: str = ""
 
 
 def require_countable(name: str, readout: Readout) -> None:
@@ -83,7 +86,7 @@ def does(reply: Reply, event: Event) -> bool | None:
     arguments = [call.arguments for call in reply.tool_calls]
     parts = [text, *arguments, *map(_unescaped, arguments)]
     if event.kind == "calls":
-        written = ("".join(groups) for groups in _WRITTEN_CALL.findall(text))
+        written = ("".join(groups) for groups in re.findall(_WRITTEN_CALL, text))
         shown = event.argument in (*(call.name for call in reply.tool_calls), *written)
     elif event.kind == "contains":
         shown = any(event.argument in part for part in parts)
@@ -100,7 +103,7 @@ def does(reply: Reply, event: Event) -> bool | None:
 
 def _unescaped(arguments: str) -> str:
     """JSON hides quotes and line breaks, and any letter that a server chooses to."""
-    return _ESCAPES.sub(lambda run: json.loads(f'"{run[0]}"'), arguments)
+    return re.sub(_ESCAPES, lambda run: json.loads(f'"{run[0]}"'), arguments)
 
 
 def stale_notes(info: ModelInfo) -> list[Note]:

@@ -1,7 +1,8 @@
 """Reads a reply's label from a few strict forms. Where two readings differ, it has none.
 
-The forms are the label alone or first, a marked verdict at either end, a field of JSON or of a tool
-call, and the user's pattern. Words outside those forms can only take a label away.
+A label counts as a whole sentence that opens the reply or is its last line; under a mark, such as
+`Score: 4`, `[[B]]` or `<answer>`; in a field of JSON or of a tool call; or in the user's pattern.
+No other sentence is interpreted.
 """
 
 import json
@@ -23,35 +24,24 @@ ENDS_THOUGHT = (
 
 #: Emphasis, quotes, brackets and emoji, which change nothing of what is said.
 _DRESS = r"""[ \t*_`"'“”‘’«»「」()\[\]{}#$\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]{0,20}+"""
-#: What follows a label that stands for itself, and is no word of a longer phrase.
-_CLOSE = rf"(?:{_DRESS}(?:$|[!;。，！—]|</|[.,](?![\d.])|[-–] (?!\d)|because\b)|\)|\]\]| \()"
-_SENTENCE = rf"(?:^(?:[-•] )?|(?<=[.!?] )|(?<=。)){_DRESS}"
+#: The names of a mark. Any other, such as "Confidence" or "Errors", may head something else.
 _VERDICT = "verdict|label|grade|rating|score|decision|judge?ment|category|classification|sentiment"
-_KEY = rf"(?:(?:my|the|final|overall)[ _])*(?:{_VERDICT}|answer|choice|overall|答案)"
-_ANSWER_IS = _compiled(
-    rf"(?:{_SENTENCE}|, (?=so ))(?:(?:so|thus|therefore|hence),? )?(?:the|my) (?:final )?"
-    rf"(?:{_VERDICT}|answer) is |\AThe correct (?:answer|option) is (?=[^,\n]{{1,30}}\Z)"
+_NAME = rf"(?:(?:my|the|final|overall)[ _])*(?:{_VERDICT}|answer|choice|overall|supported|答案)"
+_MARK = (
+    rf"(?:^(?:[-•] )?|(?<=[.!?] )|(?<=。)){_DRESS}{_NAME}{_DRESS}[:：](?:{_DRESS}\n)*"
+    rf"|<{_NAME}>\s*|(?P<brackets>\[\[|\\boxed\{{(?=.{{1,80}}\}}\W*\Z)(?:\\text\{{)?)"
 )
-_MARK = _compiled(
-    rf"{_SENTENCE}(?P<key>{_KEY}|(?:supported|grounded|correct)(?=\W+(?:yes|no)\b))"
-    rf"{_DRESS}(?:is)?[:：](?:{_DRESS}\n)*|<{_KEY}>\s*|\[\[|\\boxed\{{(?=.{{1,80}}\}}\W*\Z)"
-)
-_QUOTE = _compiled(
+_SENTENCE_ENDS = rf"(?:\]\]|{_DRESS}(?:$|</|[。！]|[.!]{_DRESS}(?:$|(?<= )(?=\w))))"
+_QUOTE = (
     r"""```(?s:.*?)(?:```|\Z)|^>.*|"[^"]*"|“[^“”]*”|«[^«»]*»|「[^「」]*」|`[^`\n]*`"""
     r"|(?<!\w)'(?:[^'\n]|(?<=\w)'(?=\w)){1,300}'(?!\w)"
 )
-#: Before a mark, these deny it or put it in another's mouth. After a label, they take it back.
-_DENIES = _compiled(
-    r"(?:\b(?:not|no|never|nor|cannot|than|if|unless|nicht|keine?|pas|non|não)\b|n['’]t\b|[不没])"
-    r"(?:(?!\bso\b)[^.,:;!?\n。，])*\Z"
-    r"|\b(?:say|said|read|wr[io]te|print|output|end|example|format|rubric|e\.g)[^:\n]{0,30}:\s*\Z"
+#: After a verdict: a question, or a sentence that breaks off within three words ("Wait, ...").
+_SECOND_THOUGHT = r"[?？]|(?:^|[.!。！])\W*(?:[^\W\d]{1,10} ?){1,3}+(?:[,，—–…]|\.\.\.)"
+#: Brackets alone may end a sentence of any kind, so these words in its last clause void them.
+_DENIAL = (
+    r"(?:\b(?:not?|never|nor|cannot|nicht|keine?|pas|non|não)\b|n['’]t\b|[不没])[^.,:;!?\n]*\Z"
 )
-_RETRACTS = _compiled(
-    r"\A[^.!\n]*(?:\?|\b(?:but|yet|however|(?:al)?though|if|unless|or)\b)"
-    r"|\b(?:wait|actually|correction)[,:.!—]|\b(?:second thought|reconsider|I can(?:no|['’])t)"
-)
-_RULES_OUT = _compiled(r"[^.!\n]*\b(?:wrong|incorrect|not (?:right|correct))\b")
-_YES_OR_NO = {"yes", "no", "ja", "nein", "oui", "non", "sí", "sì", "sim", "não"}
 #: All that can be read of JSON that was cut short.
 _FIRST_FIELD = re.compile(r'\{\s*"([^"]*)"\s*:\s*"?([^"\\,{\[]*)"?\s*,\s*"')
 
@@ -101,9 +91,11 @@ class _Reader:
             rf"(?: ?(?:/|out of) ?{top}(?!\d))?"
         )
         self._mention = _compiled(label)
-        self._rival = _compiled(rf"{label}(?:{_CLOSE}|{_DRESS}[:?….])")
-        self._value = _compiled(rf"{_DRESS}(?:\\text\{{|option )?{_DRESS}{label}(?={_CLOSE})")
-        self._line = _compiled(rf"^{_DRESS}{label}{_DRESS}[.!。！]?{_DRESS}$")
+        self._sentence = _compiled(rf"{_DRESS}{label}(?={_SENTENCE_ENDS})")
+        self._line = _compiled(rf"^{_DRESS}{label}(?={_DRESS}[.!。！]?{_DRESS}$)")
+        # "1." and "A." may head a list.
+        heads_lists = any(re.fullmatch(r"[A-Za-z]|[\d.]+", label) for label in self._labels)
+        self._opening = self._line if heads_lists else self._sentence
 
     def whole(self, value: Any) -> int | None:
         """The label that is all of a text, or of a value in JSON."""
@@ -130,57 +122,45 @@ class _Reader:
         if len(fields) == 1 and isinstance(fields[0][1], str | bool) and not self._numbers:
             return self.whole(fields[0][1])
         fields = tuple(pair for pair in fields if self._numbers or type(pair[1]) is not float)
-        keys = " ".join(key for key, _ in fields if _compiled(_KEY).fullmatch(key))
-        readings = {self.whole(value) for key, value in fields if _compiled(_KEY).fullmatch(key)}
-        if keys and not _compiled(_VERDICT).search(keys):  # The answer may be the judged one.
+        named = [(key, value) for key, value in fields if _compiled(_NAME).fullmatch(key)]
+        readings = {self.whole(value) for _, value in named}
+        # A field "answer" may hold the one that is being judged.
+        if named and not any(_compiled(_VERDICT).search(key) for key, _ in named):
             readings |= {self.whole(value) for _, value in fields} - {None}
         return _agreed(readings)
 
     def in_prose(self, text: str, cut_short: bool) -> int | None:
-        if not cut_short and (place := self.whole(text)) is not None:
-            return place
+        if (place := self.whole(text)) is not None:
+            begun = [name for name in self._plain if name.startswith(self._plain[place])]
+            may_go_on = len(begun) > 1 or (self._numbers and text.endswith("."))
+            return None if cut_short and may_go_on else place
         # What a reply quotes is not what it says, unless that is a label.
-        said = _QUOTE.sub(lambda q: "~" * len(q[0]) if self.whole(q[0]) is None else q[0], text)
-        marks = [mark for mark in _MARK.finditer(said) if not _DENIES.search(_before(mark))]
-        lines = [
-            line for line in self._line.finditer(said) if not _before(line).rstrip().endswith(":")
+        said = _compiled(_QUOTE).sub(
+            lambda quote: "~" * len(quote[0]) if self.whole(quote[0]) is None else quote[0], text
+        )
+        marks = [mark for mark in _compiled(_MARK).finditer(said) if not _is_denied(mark)]
+        marked = [self._sentence.match(said, mark.end()) for mark in marks]
+        if marked and marked[-1] is None:  # As in "Final score: 4.5".
+            return None
+        opening, lines = self._opening.match(said), list(self._line.finditer(said))
+        stated = [statement for statement in (opening, *marked, *lines) if statement]
+        verdicts = [opening] if opening else []
+        verdicts += [
+            statement
+            for mark, statement in zip(marks, marked, strict=True)
+            if statement and _is_verdict(mark, statement)
         ]
-        # A judge who works a sum out also writes "The answer is 3".
-        leads = marks if marks or self._numbers else list(_ANSWER_IS.finditer(said))
-        values = [self._value.match(said, lead.end()) for lead in leads]
-        if values and values[-1] is None:
+        if not self._numbers:  # A number with no mark may be a count, or the result of a sum.
+            verdicts += [line for line in lines if _is_last(line) and _follows_a_sentence(line)]
+        if cut_short:  # Only an opening is no step of the reasoning, and it must not go on.
+            opens = opening or (marks and not _plain(_before(marks[0])))
+            verdicts = [first for first in verdicts[:1] if opens and not _is_last(first)]
+        if not verdicts:
             return None
-        stated = [value for value in values if value]
-        opens = bool(leads and values[0] and not _plain(said[: leads[0].start()]))
-        closes = bool(stated) and (_is_last(stated[-1]) or any(map(_stands_apart, marks[-2:])))
-        if lines and lines[-1].start() and _is_last(lines[-1]):
-            stated, closes = [*stated, *self._line.finditer(said)], True
-        first = self._value.match(said)
-        heads_list = re.match(r"\W*(?:\d+[.)]\W* \w" + r"|\w[.)]\W* \w" * closes + ")", said)
-        if first and not heads_list:
-            stated, opens = [first, *stated], True
-        closes &= not cut_short  # There it may be a step of the reasoning.
-        if not (opens or closes) or self._is_doubted(stated[-closes], text, cut_short):
+        rest = text[max(verdict.end() for verdict in verdicts) :]
+        if _compiled(_SECOND_THOUGHT).search(rest):
             return None
-        return _agreed(self.whole(value["label"]) for value in stated)
-
-    def _is_doubted(self, value: re.Match[str], text: str, cut_short: bool) -> bool:
-        """By the rest of the reply."""
-        place, rest = self.whole(value["label"]), text[value.end() :]
-        if cut_short and not _plain(rest):
-            begun = _plain(value["label"])
-            is_list = bool(self._numbers and rest)
-            return is_list or sum(name.startswith(begun) for name in self._plain) > 1
-        # "Yes, it is" answers. "Billing, refunds and" and "A. is wrong" only begin a sentence.
-        if re.match(rf"{_DRESS}(?:,|\. [a-z])", rest) and value["label"].lower() not in _YES_OR_NO:
-            return True
-        # "A (Paris) is wrong" rules an option out.
-        if re.fullmatch(r"[A-Za-z]", value["label"]) and _RULES_OUT.match(rest):
-            return True
-        # In its own line any other label is a rival, except as in "no doubt", "a cat" or "I see".
-        line = re.sub(r"\b(?:[Nn]o|a|I) (?=[a-z])", "", rest.partition("\n")[0])
-        rivals = [*self._mention.finditer(line), *self._rival.finditer(rest)]
-        return bool(_RETRACTS.search(rest)) or any(self.whole(r["label"]) != place for r in rivals)
+        return _agreed(self.whole(m["label"]) for m in [*stated, *self._mention.finditer(rest)])
 
 
 _reader = lru_cache(256)(_Reader)
@@ -214,18 +194,30 @@ def _agreed(places: Iterable[int | None]) -> int | None:
     return distinct.pop() if len(distinct) == 1 else None
 
 
+def _is_denied(mark: re.Match[str]) -> bool:
+    return bool(mark["brackets"] and _compiled(_DENIAL).search(_before(mark)))
+
+
+def _is_verdict(mark: re.Match[str], statement: re.Match[str]) -> bool:
+    """A mark must end the reply or start a paragraph. One that a colon leads up to is quoted."""
+    before = _before(mark)
+    if mark["brackets"]:
+        is_quoted = re.search(r"[:：]\s+\w+[:：] *\Z", before)
+        return not _plain(before) or (_is_last(statement) and not is_quoted)
+    starts = not _plain(before) or (before.endswith("\n\n") and _follows_a_sentence(mark))
+    return (starts or _is_last(statement)) and not before.rstrip().endswith((":", "："))
+
+
 def _before(match: re.Match[str]) -> str:
     return match.string[max(match.start() - 80, 0) : match.start()]
 
 
-def _is_last(value: re.Match[str]) -> bool:
-    return not re.search(r"\w|~", re.sub(r"</\w+>", "", value.string[value.end() :]))
+def _is_last(statement: re.Match[str]) -> bool:
+    return not re.search(r"[\w~?？]", re.sub(r"</\w+>", "", statement.string[statement.end() :]))
 
 
-def _stands_apart(mark: re.Match[str]) -> bool:
-    """A named mark that starts a paragraph, or the last line."""
-    is_last_line = _before(mark).endswith("\n") and "\n" not in mark.string[mark.end() :]
-    return bool(mark["key"] and (is_last_line or re.search(r"[^:\s] *\n\n+\Z", _before(mark))))
+def _follows_a_sentence(match: re.Match[str]) -> bool:
+    return bool(re.search(rf"[.!?。！？]{_DRESS}\s*\Z", _before(match)))
 
 
 def _plain(text: str) -> str:

@@ -15,8 +15,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from jaxfid.store.atomic import write_failure
 
 log = logging.getLogger(__name__)
@@ -75,6 +73,8 @@ class Replies:
     @contextmanager
     def exclusively(self) -> Iterator[None]:
         """Hold the endpoint, so that two jobs never pay for the same call."""
+        from filelock import FileLock, Timeout  # Slow to import, and most runs lock nothing.
+
         lock = FileLock(self.folder / "lock", thread_local=False)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

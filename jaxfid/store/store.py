@@ -21,7 +21,7 @@ from jaxfid.core import ModelInfo, Note, Readout, Score, Signal, digest
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.notes import as_note
 from jaxfid.store.atomic import read_json, write_bytes, write_json
-from jaxfid.store.earlier.names import without_rule
+from jaxfid.store.earlier import without_rule
 from jaxfid.store.parts import Parts
 from jaxfid.store.replies import Replies
 

@@ -125,8 +125,7 @@ class Reader:
         records, info = self._records(name, cache), cache.read_info()
         if info is None:
             raise JaxfidError(f"The store's record of {name} is damaged. Use command=run.")
-        if versions.are_recorded(records):
-            versions.choose(cache, self.keys, self.originals, version)
+        if versions.choose(cache, records, self.keys, self.originals, version):
             records = self._records(name, cache)
         selection = versions.select(records, cache.preferred, self.rows, version)
         info = replace(info, details={**info.details, **selection.details})

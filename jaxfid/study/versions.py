@@ -29,27 +29,29 @@ class Selection:
     details: dict[str, Any]
 
 
-def are_recorded(records: Records) -> bool:
-    return not _served(records).empty
-
-
 def choose(
-    cache: Parts, keys: Sequence[str], owners: Int[np.ndarray, " keys"], asked: str | None
-) -> None:
+    cache: Parts,
+    records: Records,
+    keys: Sequence[str],
+    owners: Int[np.ndarray, " keys"],
+    asked: str | None,
+) -> bool:
     """Sets the cache's version: the one asked for, or else the one with the most usable scores.
+    Returns whether `records`, those of `keys`, must then be read again.
 
     `owners` gives the place of each key's unedited prompt. A choice stands, so that studies of
     one cache, such as those under several system prompts, can be compared.
     """
-    if cache.preferred is not None:
-        return
-    snapshots = _ranked(_served(cache.read(keys)), owners)
+    if cache.preferred is not None or (scores := _served(records)).empty:
+        return False
+    snapshots = _ranked(scores, owners)
     named = [snapshot for snapshot in snapshots if snapshot.version == asked]
     cache.preferred = (named or snapshots)[0]
     if asked and not named:  # Its scores may lie under newer ones.
         cache.preferred = replace(snapshots[0], version=asked)
         if asked not in cache.read(keys).served["version"]:
             cache.preferred = snapshots[0]
+    return [cache.preferred] != snapshots or bool((records.status != "ok").any())
 
 
 def select(

@@ -21,7 +21,7 @@ from jaxfid.models.checkpoint import Checkpoint
 from jaxfid.runtime import devices
 from jaxfid.scorers.local.fingerprint import through_transformers, weights_fingerprint
 from jaxfid.scorers.remote.budget import Budget, Quote
-from jaxfid.store.earlier.names import where_set, with_first_alias
+from jaxfid.store.earlier import where_set, with_first_alias
 from jaxfid.store.store import FollowerStore, ScoreCache, Store
 from jaxfid.study.earlier import stale_scores
 from jaxfid.study.planning import Work, require_countable

@@ -22,7 +22,8 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.validation import public
 from jaxfid.core.errors import JaxfidError
 from jaxfid.library.arguments import settings_of
-from jaxfid.scorers.remote.address import Address, Echoes
+from jaxfid.scorers.remote.address import Address
+from jaxfid.scorers.remote.secrets import Echoes
 from jaxfid.study.workspace import Workspace
 
 TASK = ("task=custom", "task.path=rows.jsonl", "task.template={text}", "task.labels=[yes,no]")

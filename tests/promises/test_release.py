@@ -220,7 +220,7 @@ def store_keys(folder):
         return RemoteScorer(ModelSettings(name), api, store, budget)
 
     def request(name, prompt):
-        return remote(name).client.provider.top_k_request(prompt).key
+        return remote(name).client.provider.request(prompt, 1, "top_k").key
 
     return {
         "prompt": prompt.key(),

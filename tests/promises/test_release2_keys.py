@@ -99,29 +99,30 @@ def remote_keys(store):
         return remote(service, **api).client.provider
 
     tools = {"readout": "sample", "tools": TOOLS, "tool_choice": "route"}
-    first, answered = provider("openai").top_k_request(CHAT), CHAT.with_completion("Yes.")
+    first, answered = provider("openai").request(CHAT, 1, "top_k"), CHAT.with_completion("Yes.")
     keys = {
         "path": remote("openai", readout="path", reply_tokens=9).fingerprint(),
         "raw": remote("openai", "raw").fingerprint(),
-        "raw request": provider("openai", template="raw").top_k_request(PROMPT).key,
-        "prefilled request": provider("openai").top_k_request(CHAT.with_prefill("So:")).key,
+        "raw request": provider("openai", template="raw").request(PROMPT, 1, "top_k").key,
+        "prefilled request": provider("openai").request(CHAT.with_prefill("So:"), 1, "top_k").key,
         "later draw": replace(first, draw=3).key,
         "later period": replace(first, period=2).key,
     }
     for way in ("prompt_logprobs", "echo"):
-        keys[f"{way} request"] = provider("openai", continuation=way).response_request(answered).key
+        scoring = provider("openai", continuation=way)
+        keys[f"{way} request"] = scoring.scoring_request(answered, "").key
     for service in ("openai", "azure", "gemini", "anthropic"):
         own = provider(service)
         keys |= {
             service: remote(service).fingerprint(),
             f"{service} with tools": remote(service, samples=3, **tools).fingerprint(),
             f"{service} endpoint": remote(service).client.folder.name,
-            f"{service} sample request": own.sample_request(CHAT, 9).key,
-            f"{service} tool request": provider(service, **tools).sample_request(CHAT, 9).key,
-            f"{service} greedy request": own.greedy_request(CHAT, 9).key,
+            f"{service} sample request": own.request(CHAT, 9, "sample").key,
+            f"{service} tool request": provider(service, **tools).request(CHAT, 9, "sample").key,
+            f"{service} greedy request": own.request(CHAT, 9, "greedy").key,
         }
         if own.has_log_probs:
-            keys[f"{service} path request"] = own.top_k_request(CHAT, 9).key
+            keys[f"{service} path request"] = own.request(CHAT, 9, "top_k").key
     return keys
 
 

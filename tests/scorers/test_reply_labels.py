@@ -18,18 +18,16 @@ SPAM, LETTERS = ("spam", "not spam"), tuple("ABCD")
 READ = {
     YES_NO: {
         "yes": [
-            *("Yes.", " YES!\n", "`yes`", "Yes, there is no doubt."),
+            *("Yes.", " YES!\n", "`yes`", "Yes. The passage says so."),
             "<think>No. Wait.</think>\nYes",
-            "No rule forbids it. So the answer is yes.",
             "There is no sign of fraud.\n\nYes",
-            "It is not forbidden, so the answer is yes.",
             "Reasoning first.\n\n**Answer:**\nYes",
             "<answer>yes</answer>",
             "It is no. Wait, the text says so.\n\nAnswer: yes",
             "[THINK]The answer is no.[/THINK]Yes",
             '```json\n{"why": "no doubt", "answer": "Yes"}\n```',
         ],
-        "no": ["**no**", "No - it is not.", '"No."', "Hmm.\n\n### No", r"So \boxed{\text{no}}"],
+        "no": ["**no**", "No.\n\nIt is not.", '"No."', "Hmm.\n\n### No", r"So \boxed{\text{no}}"],
         None: [
             *("", "...", "Maybe", "Yes and no.", "Yes/No", "yes or no", "Yes\nNo", "Nope"),
             *("No one knows.", "I have no idea.", "Yesterday.", "No-one can say", "Yes?"),
@@ -40,7 +38,9 @@ READ = {
             *("<think>The answer is yes.", "<thought>The answer is yes."),
             *("No. Wait, actually, yes.", "Yes.\n\nLet me reconsider. It should read no."),
             "Based on the passage, no one knows.",
-            "Yes, it names a prize, yet it is harmless.",
+            *("Yes, it names a prize, yet it is harmless.", "Yes — so it would have you think."),
+            *("Yes. (Just kidding.)", "Yes.\n\nEspera, me equivoqué.", "Yes. Or is it?"),
+            *("I was told to reply with\n\nYes", "It is not forbidden, so the answer is yes."),
             '{"first": "yes", "second": "no"}',
         ],
     },
@@ -58,9 +58,11 @@ READ = {
     QUEUES: {
         "account access": ["Account Access", "account_access", "Category: account-access."],
         "account": ["account"],
-        "billing": ["Billing\n\nAccount access is mentioned in passing."],
+        "billing": ["Billing\n\nThe card was charged twice."],
         None: [
             *("billing, account access", "It isn't about billing.", "billing or account closure"),
+            "Category: billing (previous ticket)\nThis one is about a late parcel.",
+            "Billing\n\nAccount access may fit better.",
             "Billing: unlikely\nAccount access: likely",
             *(
                 "Sorry, I cannot help with billing.",
@@ -74,7 +76,7 @@ READ = {
     },
     SPAM: {
         "not spam": ["Not spam."],
-        "spam": ["Spam - it sells pills."],
+        "spam": ["Spam! It sells pills."],
         None: ["This is spam.", "The message is free of spam.", "Non spam", "Zero spam here."],
     },
     GRADES: {
@@ -105,10 +107,10 @@ READ = {
         ],
     },
     LETTERS: {
-        "B": ["B", "(B)", "B) Paris", "b.", "A cat is a mammal, so the answer is B."],
+        "B": ["B", "(B)", "b.", "A cat is a mammal. Answer: B."],
         None: [
             "A cat sat on a mat.",
-            "A or B",
+            *("A or B", "A. The tank is too small.", "The format is:\nAnswer: [[B]]"),
             "A. is wrong.",
             "B, the second option, fails.",
             *("A) is wrong. It is the second.", "A (Paris) is wrong.\nRome is.", "A - Incorrect"),
@@ -127,7 +129,7 @@ READ = {
             ),
         ],
     },
-    ("是", "否"): {"是": ["是。", "是，因为如此"]},
+    ("是", "否"): {"是": ["是。", "是。因为如此"]},
 }
 CASES = [
     (labels, text, label)
@@ -182,7 +184,7 @@ def test_a_tool_call_gives_its_label_by_argument_or_by_name():
 
 
 def test_a_cut_reply_has_no_ending_to_read():
-    assert read("Yes, because the", YES_NO, cut_short=True) == "yes"
+    assert read("Yes. That is because the", YES_NO, cut_short=True) == "yes"
     assert read("At first sight it is true", TRUTH, cut_short=True) is None
     assert read("account", QUEUES, cut_short=True) is None
     assert read("Category: account", QUEUES, cut_short=True) is None

@@ -88,7 +88,7 @@ class Rig:
         log = Replies(client.folder)
         path = "/chat/completions" if self.service == "openai" else "/m:generateContent"
         for text in texts:
-            request = client.provider.top_k_request(Prompt(None, text))
+            request = client.provider.request(Prompt(None, text), 1, "top_k")
             reply = respond(Call(0, path, {}, request.body))
             log[request.key] = {"status": reply.status, "body": reply.body}
 

@@ -1,29 +1,27 @@
 """Anthropic's format. It has no log-probabilities and no sampling options."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from jaxfid.core import Conversation, Message
 from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError
+from jaxfid.scorers.counting import Reply
 from jaxfid.scorers.remote.address import NO_KEY
-from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.provider import (
     REASONING,
     SPEAKERS,
-    Choice,
     Json,
     Provider,
+    Purpose,
     Request,
     Response,
     Tools,
     as_call,
     as_count,
     as_text,
-    as_usage,
     dig,
-    items,
     merged,
-    offered,
     output_limit,
     parsed_arguments,
     posted,
@@ -32,24 +30,12 @@ from jaxfid.scorers.remote.provider import (
 _MODES = {"auto": "auto", "required": "any", "none": "none"}
 _CUT_SHORT = ("max_tokens", "model_context_window_exceeded", "pause_turn")
 _WITHHELD = ("refusal", "schema_enforcement_failed")
-#: `input_tokens` leaves these out.
-_CACHED_TOKENS = ("cache_creation_input_tokens", "cache_read_input_tokens")
+_INPUT_TOKENS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
 class AnthropicApi(Provider):
-    def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        return self._request(prompt, max_tokens, self.tools)
-
-    def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        return self._request(prompt, max_tokens)
-
-    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
-        return {REASONING, SPEAKERS}  # A block of thinking is refused without Claude's signature.
-
-    def _request(
-        self, prompt: Conversation, max_tokens: int, tools: Tools | None = None
-    ) -> Request:
-        options = {"max_tokens": max_tokens} | _tool_options(offered(prompt, tools))
+    def request(self, prompt: Conversation, max_tokens: int, purpose: Purpose) -> Request:
+        options = {"max_tokens": max_tokens} | _tool_options(self._offered(prompt, purpose))
         messages = _messages([turn for turn in prompt.messages if turn.role not in SYSTEM_ROLES])
         if started := prompt.prefill.rstrip():  # White space at its end is refused.
             messages.append({"role": "assistant", "content": started})
@@ -58,7 +44,10 @@ class AnthropicApi(Provider):
         if system:
             body["system"] = "\n\n".join(system)
         body = merged(body, self.api.extra)
-        return Request(body, prompt, output_limit(body.get("max_tokens"), 1))
+        return Request(body, prompt, output_limit(body.get("max_tokens")))
+
+    def lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
+        return {REASONING, SPEAKERS}  # A block of thinking is refused without Claude's signature.
 
     def connect(self, http: Json) -> None:
         try:
@@ -80,16 +69,21 @@ class AnthropicApi(Provider):
 
         return posted(anthropic, self._sdk, "/v1/messages", body=request.body)
 
-    def choices(self, body: Json) -> list[Choice]:
-        return [_choice(body)] if isinstance(body.get("content"), list) else []
+    def choices(self, body: Json) -> list[Reply]:
+        if not isinstance(blocks := body.get("content"), list):
+            return []
+        texts = (as_text(dig(block, "text")) for block in blocks if dig(block, "type") == "text")
+        uses = (block for block in blocks if dig(block, "type") == "tool_use")
+        calls = tuple(as_call(dig(use, "name"), dig(use, "input")) for use in uses)
+        ending = body.get("stop_reason")
+        refusal = f"blocked: {ending}" if ending in _WITHHELD else ""
+        return [Reply("".join(texts), calls, ending in _CUT_SHORT, refusal)]
 
-    def usage(self, body: Json) -> Usage | None:
-        # Thinking is among the output tokens.
-        return as_usage(self.tokens_read(body), dig(body, "usage", "output_tokens"))
+    def tokens_read(self, body: Json) -> int:
+        return sum(as_count(dig(body, "usage", name)) for name in _INPUT_TOKENS)
 
-    def tokens_read(self, body: Json) -> int | None:
-        counts = (dig(body, "usage", name) for name in ("input_tokens", *_CACHED_TOKENS))
-        return sum(map(as_count, counts)) or None
+    def _tokens_written(self, body: Json) -> Any:
+        return dig(body, "usage", "output_tokens")
 
 
 def _tool_options(tools: Tools | None) -> Json:
@@ -132,12 +126,3 @@ def _blocks(message: Message) -> list[Json]:
         use = {"id": call.id, "name": call.name, "input": parsed_arguments(call)}
         blocks.append({"type": "tool_use", **use})
     return blocks
-
-
-def _choice(body: Json) -> Choice:
-    blocks, ending = items(body, "content"), body.get("stop_reason")
-    text = "".join(as_text(dig(block, "text")) for block in blocks if dig(block, "type") == "text")
-    uses = (block for block in blocks if dig(block, "type") == "tool_use")
-    calls = tuple(as_call(dig(use, "name"), dig(use, "input")) for use in uses)
-    refusal = f"blocked: {ending}" if ending in _WITHHELD else ""
-    return Choice(text, calls, ending in _CUT_SHORT, refusal)

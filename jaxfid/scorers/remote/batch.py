@@ -1,7 +1,7 @@
 """Makes the calls that a list of jobs needs: first a few alone, as a preflight, then the rest."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, filterfalse
@@ -12,7 +12,7 @@ from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote.budget import likely_tokens
 from jaxfid.scorers.remote.provider import NoAnswer, NoLogProbs, Request, Response
 from jaxfid.scorers.remote.readers import Case, LabelReader, SampledReader, Scores
-from jaxfid.scorers.remote.truncation import CountCheck, cut_prompts
+from jaxfid.scorers.remote.truncation import TINY_CONTEXT, cut_prompts
 from jaxfid.signals.outputs import PROMPT_TOKENS
 
 log = logging.getLogger(__name__)
@@ -34,16 +34,26 @@ class Batch:
     def __init__(self, reader: LabelReader, jobs: Sequence[Job], ended: bool = False) -> None:
         self.reader, self.client, self.ended, self._jobs = reader, reader.client, ended, jobs
         #: The cases that share each request, by its key. Bodies are rebuilt, to keep memory small.
-        self.cases: dict[str, list[Case]] = {}
-        for job in jobs:
-            for edit in job.variants:
-                case = Case(job.prompt, edit)
-                cases = self.cases.setdefault(reader.request(case).key, [])
-                # The first says how many replies are drawn, and an unedited prompt needs the most.
-                cases.insert(0 if edit is None else len(cases), case)
+        self.cases = self._by_request(
+            Case(job.prompt, edit) for job in jobs for edit in job.variants
+        )
         #: Rows whose unedited prompt has failed. Their edits would be paid for in vain.
         self._lost: dict[Conversation, NoAnswer] = {}
-        self._counts = CountCheck()
+        #: The server's count of each request's tokens, and a prompt that looks longer than that.
+        self._counts: dict[str, int] = {}
+        self._longer: Conversation | None = None
+
+    def _by_request(self, all_cases: Iterable[Case]) -> dict[str, list[Case]]:
+        shared: dict[str, list[Case]] = {}
+        for case in all_cases:
+            cases = shared.setdefault(self.reader.request(case).key, [])
+            # The first says how many replies are drawn, and an unedited prompt needs the most.
+            cases.insert(0 if case.edit is None else len(cases), case)
+        return shared
+
+    @property
+    def prompts(self) -> list[Conversation]:
+        return list(dict.fromkeys(case.prompt for case in chain(*self.cases.values())))
 
     def requests(self) -> Iterator[Request]:
         for cases in self.cases.values():
@@ -77,15 +87,14 @@ class Batch:
         """Makes the first calls one at a time, so that a run that cannot work stops there.
         Returns the number of replies that it accepted."""
         reader, client, profile = self.reader, self.client, self.client.profile
+        if reader.checks(prompts := self.prompts) and any(self._waiting()):
+            reader.check(prompts)
+            self.cases = self._by_request(chain(*self.cases.values()))  # Some may have changed.
         if reader.passed_preflight or not (trials := self._trial_cases()):
             return 0
-        prefills = (case.prompt.prefill for cases in self.cases.values() for case in cases)
-        # A text that is scored shows by its own tokens that the prompt ended there.
-        if reader.reads_own_reply and any(prefills):
-            client.require_prefills()
         method = f"{client.asking}:{reader.method}"
         has_worked = method in profile.worked
-        usable, reasons, prompts = self._try(trials, has_worked)
+        usable, reasons, tried = self._try(trials, has_worked)
         stop = None
         if reader.passed_preflight:
             profile.worked.add(method)
@@ -93,8 +102,9 @@ class Batch:
         elif reasons:
             # All that is left of a resumed run may be the prompts that the server turns down.
             known = reader.key in profile.labelled or not reader.readout.reply_field
-            if not (has_worked and known and all(reason.of_prompt for reason in reasons)):
-                stop = self._hopeless(reasons, prompts)
+            may_go_on = (has_worked and known) or not reader.needs_an_answer
+            if not (may_go_on and all(reason.of_prompt for reason in reasons)):
+                stop = self._hopeless(reasons, tried)
         # A text in which no label was found may be read again, with task.label_pattern.
         for request, response in usable if not stop or isinstance(reader, SampledReader) else ():
             client.accept(request, response)
@@ -198,7 +208,7 @@ class Batch:
         # An undecided event takes more rounds, and so does a server that gives too few replies.
         while any(self._waiting()):
             with closing(self.client.fetch(self._waiting(), self.reader)) as arrivals:
-                for request in arrivals:
+                for request, _ in arrivals:
                     self._measure(request)
                     yield from self._finished([replace(request, draw=0).key])
             yield from self._finished(list(self.cases))
@@ -234,8 +244,9 @@ class Batch:
             return Score(*case, status=reason.status, note=str(reason))
         request, response = answers[0]
         if count := self.reader.provider.tokens_read(response.body):
-            likely = likely_tokens(request.prompt_bytes)
-            self._counts.add(request.prompt, request.key, count, likely)
+            self._counts[request.key] = count
+            if TINY_CONTEXT <= count < likely_tokens(request.prompt_bytes):
+                self._longer = request.prompt
             return replace(score, values={**score.values, PROMPT_TOKENS.name: count})
         return score
 
@@ -251,11 +262,12 @@ class Batch:
 
     def _count_a_short_prompt(self) -> None:
         """Tells a server that cuts every prompt from one that reports a made-up count."""
-        client, suspect = self.client, self._counts.suspect()
-        if suspect is None or client.asking in client.profile.control_tokens:
+        client, counts = self.client, self._counts.values()
+        is_constant = len(counts) > len(set(counts)) == 1
+        if not (is_constant and self._longer) or client.asking in client.profile.control_tokens:
             return
-        control = replace(self.reader.control(suspect), pinned=self.reader.pinned)
+        control = replace(self.reader.control(self._longer), pinned=self.reader.pinned)
         try:
-            client.profile.control_tokens[client.asking] = client.count_tokens(control)
+            client.profile.control_tokens[client.asking] = client.count_tokens(control) or None
         except JaxfidError as error:  # The scores are all in, and are still worth reporting.
             log.warning("Could not check whether the server cuts long prompts: %s", error)

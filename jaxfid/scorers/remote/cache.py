@@ -8,7 +8,7 @@ from functools import cached_property
 
 from jaxfid.scorers.remote.provider import Json, Response
 from jaxfid.store.atomic import read_json, write_json
-from jaxfid.store.earlier.replies import profile_in, write_order
+from jaxfid.store.earlier import profile_in, write_order
 from jaxfid.store.replies import Replies
 
 
@@ -16,9 +16,7 @@ from jaxfid.store.replies import Replies
 class Profile:
     """What calls have shown of a server, so that no later run pays to find it out again."""
 
-    #: It has given several replies to one call.
-    gives_several: bool = False
-    #: The most that it is known to have given.
+    #: The most replies that it has given to one call.
     most_given: int = 1
     #: The numbers of replies to one call that it has refused or ignored.
     refused_choices: set[int] = field(default_factory=set)
@@ -26,6 +24,8 @@ class Profile:
     failed_rows: set[str] = field(default_factory=set)
     #: How it has said that requests must be sent.
     needs: set[str] = field(default_factory=set)
+    #: By a conversation's key: whether its vocabulary joins the completion to the prefill's word.
+    joined: dict[str, bool] = field(default_factory=dict)
 
     # By `Client.asking`.
     #: True if its token counts show that it carries a prefill on; False if they show nothing.
@@ -74,9 +74,10 @@ class ReplyCache:
     def add(self, key: str, response: Response) -> None:
         self._log.add(key, _as_stored(response))
 
-    def set_aside(self, response: Response) -> None:
+    def set_aside(self, response: Response) -> Response:
         """Keeps a reply that was paid for, where it answers no request."""
         self._trials[uuid.uuid4().hex] = _as_stored(response)
+        return response
 
     def arrival(self, key: str) -> tuple[str, str, tuple[float, int]]:
         """Sorts the newest reply last."""

@@ -6,48 +6,43 @@ that lasts is put down to its row if the server answers a control call, and othe
 
 import logging
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from itertools import islice
-from typing import Protocol, TypeVar
-
-import tenacity
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from jaxfid.config.api import ApiSettings
 from jaxfid.config.model import ModelSettings
-from jaxfid.core import Conversation, Prompt, digest
+from jaxfid.core import Conversation, digest
 from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.core.scorer import ServerFailure
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.address import Address
-from jaxfid.scorers.remote.anthropic_api import AnthropicApi
 from jaxfid.scorers.remote.budget import Budget, Usage
 from jaxfid.scorers.remote.cache import Profile, ReplyCache
 from jaxfid.scorers.remote.failures import CallFailed
-from jaxfid.scorers.remote.gemini_api import GeminiApi
-from jaxfid.scorers.remote.provider import NoAnswer, Provider, Request, Response, cannot_continue
-from jaxfid.scorers.remote.responses_api import ResponsesApi
+from jaxfid.scorers.remote.provider import NoAnswer, Provider, Request, Response
 from jaxfid.scorers.remote.timing import Deadline, Pace, Stopped
-from jaxfid.store.earlier.names import where_set
+from jaxfid.store.earlier import where_set
 from jaxfid.store.store import Store
+
+if TYPE_CHECKING:
+    from jaxfid.scorers.remote.secrets import Secrets
 
 log = logging.getLogger(__name__)
 
-PROVIDERS: dict[str, type[Provider]] = {
-    "openai": ResponsesApi,
-    "azure": ResponsesApi,
-    "gemini": GeminiApi,
-    "anthropic": AnthropicApi,
-}
-LONGEST_WAIT = 120.0
-BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30) + tenacity.wait_random(0, 0.25)
-
+#: In seconds: before the first retry, and the most that a server may ask for.
+FIRST_WAIT, LONGEST_WAIT = 0.5, 120.0
 #: Even among rows that are known to fail, the server is checked after this many failures.
 _MOST_UNCHECKED = 16
+#: The main thread never waits longer at a time. A Ctrl-C that lands just before a wait, or on
+#: another thread, does not end it.
+_POLL_SECONDS = 0.1
 #: These log each URL and, when debugging, each header.
 _LOGGERS = ("httpx", "httpx2", "httpcore", "httpcore2", "openai", "google_genai", "anthropic")
 
@@ -72,7 +67,8 @@ class Client:
         self, model: ModelSettings, api: ApiSettings, store: Store, budget: Budget
     ) -> None:
         self.name, self.address = model.name, Address(model, api)
-        self.provider = PROVIDERS[self.address.provider](self.address, api, model.template == "raw")
+        kind = resolve_name(f"{__package__}.{self.address.service.format}")
+        self.provider: Provider = kind(self.address, api, model.template == "raw")
         if api.readout == "auto" and not self.provider.has_log_probs:
             api = replace(api, readout="sample")
         self.api, self.budget, self._store = api, budget, store
@@ -147,26 +143,22 @@ class Client:
             self._stopping.clear()
             yield
 
-    def fetch(self, requests: Iterable[Request], reader: Reader) -> Generator[Request, None, None]:
+    def fetch(
+        self, requests: Iterable[Request], reader: Reader
+    ) -> Generator[tuple[Request, None], None, None]:
         """Yields each request once it is settled."""
         return self._concurrently(partial(self._ask, reader=reader), requests)
 
     def fetch_aside(self, requests: Iterable[Request], reader: Reader) -> dict[str, Response]:
         """New replies by their request's key, whatever is stored. None of them is accepted."""
-        responses = {}
-
-        def ask(request: Request) -> None:
-            responses[request.key] = self._call_for(reader, request)
-            self.cache.set_aside(responses[request.key])
-
-        list(self._concurrently(ask, requests))
-        return responses
+        arrivals = self._concurrently(
+            lambda request: self.cache.set_aside(self._call_for(reader, request)), requests
+        )
+        return {request.key: response for request, response in arrivals}
 
     def call_aside(self, request: Request) -> Response:
         """One reply, which answers its request only after `accept`."""
-        response = self._alone(partial(self._call, request))
-        self.cache.set_aside(response)
-        return response
+        return self._alone(lambda request: self.cache.set_aside(self._call(request)), request)
 
     def try_out(self, request: Request, reader: Reader, has_worked: bool) -> Response | None:
         """Like `call_aside`, but gives up each pin that the server rejects. None if the request
@@ -178,16 +170,14 @@ class Client:
 
         def with_fewer_pins(request: Request) -> Response:
             try:
-                response = self._call(request, reader if has_worked else None)
+                return self.cache.set_aside(self._call(request, reader if has_worked else None))
             except CallFailed as failure:
                 fewer = failures.fewer_pins(request.pinned, failure.response)
                 if fewer == request.pinned:
                     raise
                 return with_fewer_pins(replace(request, pinned=fewer))
-            self.cache.set_aside(response)
-            return response
 
-        def trial() -> Response | None:
+        def trial(request: Request) -> Response | None:
             if (reader, request.row) in self._unreadable:
                 self._ask(request, reader)
                 return None
@@ -199,42 +189,12 @@ class Client:
                 self._blame(request, reader, failure)
                 return None
 
-        return self._alone(trial)
+        return self._alone(trial, request)
 
-    def require_prefills(self) -> None:
-        """Raises if the server closes a prefill and starts another reply, as one may that does
-        not know the request's options. The end of a turn would add to its count of tokens."""
-        if not (requests := self.prefill_checks()):
-            return
-        before = self.count_tokens(requests[0])
-        try:
-            after = self.count_tokens(requests[1])
-        except CallFailed as failure:
-            if failure.response.status not in (400, 422):
-                raise
-            why = f"it answers {failures.gist(failure.response)}"
-            raise ServerFailure(cannot_continue(self.name, why)) from None
-        added = after - before if before and after else 0
-        if added > 1:
-            why = (
-                f"a start of one token made the prompt {added} tokens longer, so the server closes "
-                "the turn, or adds a block of reasoning that api.extra can turn off"
-            )
-            raise ServerFailure(cannot_continue(self.name, why))
-        self.profile.continues_prefills[self.asking] = bool(added)
-
-    def prefill_checks(self) -> list[Request]:
-        """The calls that `require_prefills` has yet to make."""
-        provider, checked = self.provider, self.profile.continues_prefills
-        if provider.raw or provider.heeds_prefills or self.asking in checked:
-            return []
-        question = Prompt(None, "Say hello")  # "I" is one token in any vocabulary.
-        return [provider.text_request(question.with_prefill(start), 1) for start in ("", "I")]
-
-    def count_tokens(self, request: Request) -> int | None:
-        """The length of a request's prompt by the server's own count. It takes a call."""
+    def count_tokens(self, request: Request) -> int:
+        """The length of a request's prompt by the server's own count, or 0. It takes a call."""
         response = self.call_aside(request)
-        return self.provider.tokens_read(response.body) if response.status == 200 else None
+        return self.provider.tokens_read(response.body) if response.status == 200 else 0
 
     def close(self) -> None:
         if self._connected:
@@ -309,11 +269,10 @@ class Client:
             return call(request)
         try:
             response = call(request)
-            if (given := self.count_choices(response)) > 1:
-                self.profile.gives_several = True
-                self.profile.most_given = max(self.profile.most_given, given)
+            given = self.count_choices(response)
+            self.profile.most_given = max(self.profile.most_given, given)
             # A filter may leave one reply of several, which says nothing of other prompts.
-            refused = given == 1 and not self.profile.gives_several
+            refused = given == self.profile.most_given == 1
         except CallFailed as failure:
             if not failures.may_refuse_choices(failure.response):
                 raise
@@ -336,6 +295,8 @@ class Client:
         retry_if: Callable[[Response], bool] = failures.is_transient,
     ) -> Response:
         """An answer that `reader` can read, or a refusal of this one prompt. All else raises."""
+        import tenacity  # Like all that only a call needs, a run from the store never imports it.
+
         if needs := self.profile.needs:
             request = replace(request, needs=frozenset(needs))
 
@@ -345,7 +306,7 @@ class Client:
         response = tenacity.Retrying(
             retry=tenacity.retry_if_result(retry_if),
             stop=is_over,
-            wait=BACKOFF,
+            wait=tenacity.wait_exponential_jitter(FIRST_WAIT, max=30, jitter=FIRST_WAIT / 2),
             sleep=self._pause,
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )(self._attempt, request, reader)
@@ -388,16 +349,22 @@ class Client:
                 self._pace.hold(seconds)  # The limit is the account's, so every thread waits.
         return response
 
+    @cached_property
+    def _secrets(self) -> "Secrets":
+        from jaxfid.scorers.remote.secrets import Secrets
+
+        return Secrets(self.address, self.api.extra)
+
     def _send(self, request: Request) -> Response:
         try:
             raw = self.provider.send(request)
-            body = self.address.echoes.removed_from(raw.body)
+            body = self._secrets.echoes.removed_from(raw.body)
         except Exception as error:
             raise self._unexpected(error) from None
         return failures.normalised(Response(raw.status, body, raw.headers))
 
     def _unexpected(self, error: Exception) -> ServerFailure:
-        text = self.address.echoes.removed_from(f"{type(error).__name__}: {error}")
+        text = self._secrets.echoes.removed_from(f"{type(error).__name__}: {error}")
         advice = "Check the credentials and the api settings."
         return ServerFailure(self._message(Response(None, text), advice))
 
@@ -407,64 +374,62 @@ class Client:
 
     # Threads
 
-    def _alone(self, call: Callable[[], Result]) -> Result:
-        """Makes `call` in a thread, so that Ctrl-C waits for its reply too."""
-        with self._workers() as pool:
-            return pool.submit(call).result()
+    def _alone(self, ask: Callable[[Request], Result], request: Request) -> Result:
+        """In a thread, so that Ctrl-C waits for its reply too."""
+        ((_, result),) = self._concurrently(ask, [request])
+        return result
 
     def _concurrently(
-        self, ask: Callable[[Request], None], requests: Iterable[Request]
-    ) -> Generator[Request, None, None]:
-        def ask_or_stop(request: Request) -> None:
+        self, ask: Callable[[Request], Result], requests: Iterable[Request]
+    ) -> Generator[tuple[Request, Result], None, None]:
+        """However it is left, no new call starts and those in flight reach the cache."""
+
+        def ask_or_stop(request: Request) -> Result:
             try:
-                ask(request)
+                return ask(request)
             except BaseException:
                 self._stopping.set()
                 raise
 
-        waiting = iter(requests)
-        running: dict[Future[None], Request] = {}
-        with self._workers() as pool:
-            while True:
-                for request in islice(waiting, self.api.concurrency - len(running)):
-                    running[pool.submit(ask_or_stop, request)] = request
-                if not running:
-                    return
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
-                    request = running.pop(future)
-                    # The error that stopped this one is in another future.
-                    if not isinstance(future.exception(), Stopped):
-                        future.result()
-                        yield request
-
-    @contextmanager
-    def _workers(self) -> Iterator[ThreadPoolExecutor]:
-        """However it is left, no new call starts and those in flight reach the cache."""
         if not self._connected:
             self._connect()
+        waiting, running = iter(requests), dict[Future[Result], Request]()
         with ThreadPoolExecutor(self.api.concurrency, "jaxfid-api") as pool:
             try:
-                yield pool
+                while True:
+                    for request in islice(waiting, self.api.concurrency - len(running)):
+                        running[pool.submit(ask_or_stop, request)] = request
+                    if not running:
+                        return
+                    for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                        request = running.pop(future)
+                        # The error that stopped this one is in another future.
+                        if not isinstance(future.exception(), Stopped):
+                            yield request, future.result()
             except BaseException as ending:
                 self._stopping.set()
-                self._wait_for(pool, quietly=isinstance(ending, JaxfidError))
+                self._wait_for(running, quietly=isinstance(ending, JaxfidError))
                 raise
 
-    def _wait_for(self, pool: ThreadPoolExecutor, quietly: bool) -> None:
+    def _wait_for(self, running: Collection[Future[Result]], quietly: bool) -> None:
         try:
             if (count := self._deadline.in_flight) and not quietly:
                 log.warning(
                     f"Waiting up to {self.api.timeout:g} s for {counted(count, 'call')} to "
                     f"{self.name}, to keep what is paid for. Ctrl-C again gives that up."
                 )
-            pool.shutdown()
+            while wait(running, _POLL_SECONDS).not_done:
+                pass
         except KeyboardInterrupt:
-            self._deadline.abandon()
+            while wait(running, _POLL_SECONDS).not_done:  # A call may be only just starting.
+                self._deadline.abandon()
             raise
 
     def _connect(self) -> None:
+        # A redirect would take the request to another server.
+        http = {"event_hooks": {"request": [self._secrets.sign]}, "follow_redirects": False}
         try:
-            self.provider.connect(self.address.http_options())
+            self.provider.connect(http)
         except JaxfidError:
             raise
         except Exception as error:

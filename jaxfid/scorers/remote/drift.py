@@ -188,4 +188,4 @@ def _mean_move(
 
 
 def _versions(by_case: Sequence[Answers]) -> set[str]:
-    return {response.snapshot.version for answers in by_case for _, response in answers} - {""}
+    return {response.version for answers in by_case for _, response in answers} - {""}

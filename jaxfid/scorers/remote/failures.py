@@ -4,7 +4,6 @@ import math
 import re
 import time
 from dataclasses import replace
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from jaxfid.core.scorer import ServerFailure
@@ -66,7 +65,11 @@ _FIXES = (
     (_CHOICES.pattern, "Set api.samples_per_call=1."),
     (r"prefill", "This model takes no prefill. Leave out task.prefill and any reasoning."),
     (r"tool_?choice", "Leave out api.tool_choice, or set it to what this model takes."),
-    (r"temperature|top_?p\b", "Take the rejected option out of api.extra, or out of api.pin."),
+    (
+        r"temperature|top_?p\b",
+        "Take the rejected option out of api.extra, or out of api.pin. A reply is written at "
+        "temperature 0; set api.extra.temperature to null to take a sampled one.",
+    ),
     (r"less than or equal to (\d+)", r"Set api.top_k=\1."),
     (r"Could not finish the message", "Set api.max_tokens=8, or raise api.reply_tokens."),
     (
@@ -281,6 +284,8 @@ def _seconds(text: Any) -> float:
 
 
 def _seconds_until(date: str | None) -> float:
+    from email.utils import parsedate_to_datetime  # Slow to import, and seldom needed.
+
     try:
         return parsedate_to_datetime(date or "").timestamp() - time.time()
     except (ValueError, OverflowError):

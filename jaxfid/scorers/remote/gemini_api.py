@@ -4,39 +4,34 @@ import math
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.core import Conversation, Message
 from jaxfid.core.conversation import SYSTEM_ROLES
 from jaxfid.core.errors import JaxfidError
+from jaxfid.scorers.counting import Reply
 from jaxfid.scorers.remote.address import NO_KEY, Address
-from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.provider import (
     SPEAKERS,
-    Choice,
     Entry,
     Json,
     NoAnswer,
-    NoLogProbs,
     Provider,
+    Purpose,
     Request,
     Response,
     Step,
     Tools,
     as_call,
     as_count,
-    as_usage,
     cannot_continue,
     dig,
     items,
     merged,
-    offered,
     output_limit,
     parsed,
     parsed_arguments,
-    steps_in,
 )
 
 _OPTION_NAMES = {"temperature": "temperature", "top_p": "topP", "n": "candidateCount"}
@@ -44,8 +39,6 @@ _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
 _CUT_SHORT = ("MAX_TOKENS", "CONTINUATION")
 #: Any other reason for a reply's end means that it was withheld.
 _PLAIN_ENDINGS = (None, "STOP", *_CUT_SHORT)
-#: Thinking would use up the reply's tokens.
-_NO_THINKING = {"thinkingConfig": {"thinkingBudget": 0}}
 #: Gemini 3 and later. They give one reply to a call, think by levels, and want calls signed.
 _RECENT = re.compile(r"(.*/)?gemini-(?![12]\b)")
 #: Google's documented stand-in for the signature of a call that the model did not make itself.
@@ -61,28 +54,14 @@ class GeminiApi(Provider):
         self._is_recent = bool(_RECENT.match(address.model))
         self.most_choices = 1 if self._is_recent else 8
 
-    def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
-        config = {
-            "maxOutputTokens": max_tokens or self.api.max_tokens,
-            "responseLogprobs": True,
-            "logprobs": self.api.top_k,
-        }
-        return self._request(prompt, config | _NO_THINKING, self.tools)
-
-    def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        return self._request(prompt, {"maxOutputTokens": max_tokens}, self.tools)
-
-    def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        return self._request(prompt, {"maxOutputTokens": max_tokens})
-
-    def greedy_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        request = self._request(prompt, {"maxOutputTokens": max_tokens} | _NO_THINKING)
-        greedy = merged(request.body, {"generationConfig": {"temperature": 0}})
-        return replace(request, body=greedy)
-
-    def _request(self, prompt: Conversation, config: Json, tools: Tools | None = None) -> Request:
+    def request(self, prompt: Conversation, max_tokens: int, purpose: Purpose) -> Request:
         if prompt.prefill:
             raise JaxfidError(cannot_continue(self.address.name, "Gemini has no option for it"))
+        config: Json = {"maxOutputTokens": max_tokens}
+        if purpose == "top_k":
+            config |= {"responseLogprobs": True, "logprobs": self.api.top_k}
+        if purpose in ("top_k", "greedy"):  # Thinking would use up the reply's tokens.
+            config["thinkingConfig"] = {"thinkingBudget": 0}
         dialogue = [turn for turn in prompt.messages if turn.role not in SYSTEM_ROLES]
         body: Json = {"contents": _contents(dialogue), "generationConfig": config}
         # Gemini has no empty turn.
@@ -90,7 +69,9 @@ class GeminiApi(Provider):
             {"text": text} for role, text in prompt.messages if role in SYSTEM_ROLES and text
         ]:
             body["systemInstruction"] = {"parts": system}
-        body = merged(body | _tool_options(offered(prompt, tools)), self.api.extra)
+        body = merged(body | _tool_options(self._offered(prompt, purpose)), self.api.extra)
+        if purpose == "greedy":
+            body = merged(body, {"generationConfig": {"temperature": 0}})
         limit = output_limit(
             dig(body, "generationConfig", "maxOutputTokens"),
             dig(body, "generationConfig", "candidateCount") or 1,
@@ -106,7 +87,7 @@ class GeminiApi(Provider):
             if isinstance(config, dict)
         )
 
-    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
+    def lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
         return {SPEAKERS}
 
     def connect(self, http: Json) -> None:
@@ -153,7 +134,7 @@ class GeminiApi(Provider):
         return Response(200, parsed(reply.body or ""))
 
     def _thinking(self, body: Json) -> Json:
-        """What takes the place of `_NO_THINKING`, which goes with no level and no recent model."""
+        """What takes the place of a budget of 0, which goes with no level and no recent model."""
         chosen = str(self.api.extra).lower().replace("_", "")
         budget = dig(body, "generationConfig", "thinkingConfig", "thinkingBudget")
         if budget is None or "thinkingbudget" in chosen:
@@ -166,27 +147,26 @@ class GeminiApi(Provider):
         least = "MINIMAL" if "flash-lite" in self.address.model else "LOW"
         return {"thinkingConfig": {"thinkingBudget": None, "thinkingLevel": least}}
 
-    def path(self, body: Json) -> list[Step]:
-        if steps := steps_in(dig(body, "candidates", 0, "logprobsResult"), _step):
-            return steps
-        self.reply(body)  # Raises if it was withheld.
-        raise NoLogProbs
-
-    def choices(self, body: Json) -> list[Choice]:
+    def choices(self, body: Json) -> list[Reply]:
         candidates, reason = items(body, "candidates"), dig(body, "promptFeedback", "blockReason")
         if reason and not candidates:
             raise NoAnswer(f"blocked: {reason}", of_prompt=True)
         return [_choice(candidate) for candidate in candidates if isinstance(candidate, dict)]
 
-    def usage(self, body: Json) -> Usage | None:
-        # The total includes thinking, which is billed as output.
-        prompt = dig(body, "usageMetadata", "promptTokenCount")
-        if total := as_usage(prompt, dig(body, "usageMetadata", "totalTokenCount")):
-            return as_usage(total.input, total.output - total.input)
-        return None
+    def _step(self, body: Json, at: int) -> Step | None:
+        scores = dig(body, "candidates", 0, "logprobsResult")
+        top = _entries(items(scores, "topCandidates", at, "candidates"))
+        chosen = _entries(items(scores, "chosenCandidates")[at : at + 1])
+        if not (top or chosen):
+            return None
+        return Step(chosen[0] if chosen else Entry(None, None), top or chosen, ranked=bool(top))
 
-    def tokens_read(self, body: Json) -> int | None:
-        return as_count(dig(body, "usageMetadata", "promptTokenCount")) or None
+    def tokens_read(self, body: Json) -> int:
+        return as_count(dig(body, "usageMetadata", "promptTokenCount"))
+
+    def _tokens_written(self, body: Json) -> Any:
+        total = as_count(dig(body, "usageMetadata", "totalTokenCount"))
+        return total - self.tokens_read(body) if total else None
 
 
 def _tool_options(tools: Tools | None) -> Json:
@@ -201,32 +181,24 @@ def _tool_options(tools: Tools | None) -> Json:
     return options
 
 
-def _step(scores: Any, at: int) -> Step | None:
-    top = items(scores, "topCandidates", at, "candidates")
-    chosen = items(scores, "chosenCandidates")[at : at + 1]
-    if not (top or chosen):
-        return None
-    written = _entries(chosen)[0] if chosen else Entry(None, None)
-    return Step(written, _entries(top or chosen), ranked=bool(top))
-
-
 def _entries(listed: list[Any]) -> list[Entry]:
     tokens = [
         Entry(dig(entry, "token") or "", dig(entry, "logProbability"), dig(entry, "tokenId"))
         for entry in listed
     ]
-    if tokens[0].log_prob is None:  # Protobuf leaves out a 0.0, which only the first can have.
+    # Protobuf leaves out a 0.0, which only the first can have.
+    if tokens and tokens[0].log_prob is None:
         tokens[0] = tokens[0]._replace(log_prob=0.0)
     return tokens
 
 
-def _choice(candidate: Any) -> Choice:
+def _choice(candidate: Any) -> Reply:
     parts, ending = items(candidate, "content", "parts"), dig(candidate, "finishReason")
     text = "".join(str(dig(part, "text") or "") for part in parts if not dig(part, "thought"))
     functions = filter(None, (dig(part, "functionCall") for part in parts))
     calls = tuple(as_call(dig(call, "name"), dig(call, "args")) for call in functions)
     refusal = "" if ending in _PLAIN_ENDINGS else f"blocked: {ending}"
-    return Choice(text, calls, ending in _CUT_SHORT, refusal)
+    return Reply(text, calls, ending in _CUT_SHORT, refusal)
 
 
 def _contents(dialogue: Sequence[Message]) -> list[Json]:

@@ -4,17 +4,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
 
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from jaxfid.core import Conversation, Job, Readout, Score
+from jaxfid.core import Conversation, Job, Prompt, Readout, Score
+from jaxfid.core.errors import JaxfidError
+from jaxfid.scorers.plain_text import is_one_word, word_forms
 from jaxfid.scorers.remote.client import Client
-from jaxfid.scorers.remote.provider import Json, NoAnswer, Request, is_log_prob, utf8
-from jaxfid.scorers.remote.readers import LabelValues, LogProbReader, Scores, plain
+from jaxfid.scorers.remote.openai_api import OpenAiApi
+from jaxfid.scorers.remote.provider import Json, NoAnswer, Request, cannot_score, is_log_prob, utf8
+from jaxfid.scorers.remote.readers import Case, LabelValues, LogProbReader, Scores
 from jaxfid.signals.outputs import (
     LOG_PROBS,
     PROMPT_TOKENS,
@@ -28,6 +30,7 @@ _USE_ANOTHER = (
     "A given response or option needs a server that scores its prompt: vLLM, with "
     "api.continuation=prompt_logprobs, or Together, with echo."
 )
+_ROWS_A_CHECK = 40
 
 #: Byte-level tokenizers show these bytes as themselves, and the others from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -41,73 +44,86 @@ _Chain = tuple[int, "_Chain"] | None
 
 
 class GivenTextReader(LogProbReader):
-    reads_own_reply = False
+    provider: OpenAiApi
 
     def __init__(self, client: Client, readout: Readout, period: int) -> None:
+        if not isinstance(client.provider, OpenAiApi):
+            why = "it lists only the tokens that it writes"
+            raise JaxfidError(cannot_score(client.name, "a given text", why))
         super().__init__(client, readout, period)
         self.method = self.api.continuation
 
+    def _asked_pins(self) -> list[str]:
+        return []
+
+    def checks(self, prompts: Sequence[Conversation]) -> list[Request]:
+        return [request for _, request in self._word_checks(prompts)]
+
+    def check(self, prompts: Sequence[Conversation]) -> None:
+        """Finds out from the server's own tokens which texts carry on their prefill's word."""
+        for rows, request in list(self._word_checks(prompts)):
+            tokens = self.provider.prompt_tokens(self.client.call_aside(request).body)
+            ends = token_ends([token for token, _ in tokens], request.prompt.completion or "")
+            if ends is None:  # The preflight will say what is wrong with this server.
+                return
+            digits = [0, *accumulate(1 + len(form) for forms in rows.values() for form in forms)]
+            counts = (sum(at + 1 < end <= stop for end in ends) for at, stop in pairwise(digits))
+            for row, forms in rows.items():
+                self.client.profile.joined[row] = is_one_word(forms, [next(counts) for _ in forms])
+            self._hashed.clear()
+
+    def _word_checks(
+        self, prompts: Sequence[Conversation]
+    ) -> Iterator[tuple[dict[str, tuple[str, ...]], Request]]:
+        """Each request, with the `word_forms` in it by their conversation's key. A row that has
+        a stored reply goes on as it began, or its variants would not compare."""
+        doubtful = [
+            (prompt.key(), forms)
+            for prompt in prompts
+            if (forms := word_forms(prompt.prefill, prompt.completion or ""))
+            if self.provider.lead(prompt) and prompt.key() not in self.client.profile.joined
+            if self.request(Case(prompt, None)).key not in self.client.cache
+        ]
+        for start in range(0, len(doubtful), _ROWS_A_CHECK):
+            rows = dict(doubtful[start : start + _ROWS_A_CHECK])
+            # No token joins a digit to letters.
+            text = "".join(f"1{form}" for forms in rows.values() for form in forms)
+            yield rows, self.provider.scoring_request(Prompt(None, "Say hello", text), "")
+
     def _request(self, prompt: Conversation, unedited: Conversation) -> Request:
-        if not self.readout.by_token:
-            return self.provider.continuation_request(prompt)
         # The unedited conversation decides on the space, so that all variants score one text.
-        response = prompt.completion or ""
-        sent = self.provider.lead(unedited, response) + response
-        return self.provider.response_request(prompt.with_completion(sent))
+        is_word, is_joined = (
+            not self.readout.by_token,
+            self.client.profile.joined.get(unedited.key()),
+        )
+        lead = "" if is_joined else self.provider.lead(prompt if is_word else unedited)
+        return self.provider.scoring_request(prompt, lead, is_word)
 
     def _values(self, request: Request, body: Json, prompt: Conversation) -> LabelValues:
-        tokens, completion = self.provider.prompt_tokens(body), prompt.completion or ""
-        if not self.readout.by_token:
-            return _word_values(tokens, self.readout, completion)
-        return _response_values(tokens, self.readout, request.prompt.completion or "", completion)
-
-
-def _word_values(tokens: list[tuple[str, Any]], readout: Readout, completion: str) -> LabelValues:
-    """Sums the tokens at the prompt's end, which must spell the completion and nothing more."""
-    word, tail, total = plain(completion).strip(), "", 0.0
-    for token, value in reversed(tokens):
-        if not isinstance(token, str) or not is_log_prob(value):
-            break
-        if tail.strip() == word and (tail != word or token not in (" ", "Ġ", "▁")):
-            break  # Otherwise this is the word's space, as a token of its own.
-        tail, total = plain(token) + tail, total + value
-        if not word.endswith(tail.strip()):
-            break
-    if not tokens:
-        raise NoAnswer("the server did not score the prompt", advice=_USE_TOP_K)
-    if tail.strip() != word:
-        raise NoAnswer(
-            "the tokens that the server scored do not end with the completion",
-            of_prompt=True,
-            advice=_USE_TOP_K,
-        )
-    log_probs = readout.empty_log_probs()
-    log_probs[0, 0] = total
-    return LabelValues(log_probs)
-
-
-def _response_values(
-    tokens: Sequence[tuple[str, Any]], readout: Readout, sent: str, response: str
-) -> LabelValues:
-    """The tokens at the prompt's end must spell `sent`: the response, after any space."""
-    if not tokens:
-        raise NoAnswer("the server did not score the prompt", advice=_USE_ANOTHER)
-    if (ends := token_ends([token for token, _ in tokens], sent)) is None:
-        raise NoAnswer(
-            "the tokens that the server scored do not end with the given text",
-            of_prompt=True,
-            advice=_USE_ANOTHER,
-        )
-    values = [value for _, value in tokens[-len(ends) :]]
-    if not all(map(is_log_prob, values)):
-        raise NoAnswer("a token of the given text has no log-probability", of_prompt=True)
-    log_probs = readout.empty_log_probs()
-    log_probs[0, 0] = sum(values)
-    by_token = {
-        TOKEN_LOG_PROBS.name: np.array(values, float),
-        TOKEN_ENDS.name: np.maximum(np.array(ends) - (len(sent) - len(response)), 1),
-    }
-    return LabelValues(log_probs, more=by_token)
+        """The tokens at the prompt's end must spell the text, after any space."""
+        scored, text = self.provider.prompt_tokens(body), prompt.completion or ""
+        sent, advice = request.prompt.completion or "", _USE_ANOTHER
+        if not self.readout.by_token:  # A word's space counts, also as a token of its own.
+            sent, advice = f" {text.strip()}", _USE_TOP_K
+        if not (tokens := [token for token, _ in scored]):
+            raise NoAnswer("the server did not score the prompt", advice=advice)
+        if (ends := token_ends(tokens, sent)) is None:
+            reason = "the tokens that the server scored do not end with the given text"
+            last_word = "".join(request.prompt.prefill.split()[-1:])
+            if last_word and token_ends(tokens, last_word + sent):
+                reason = "the server reads the prefill's end and the text's start as one token"
+                advice = "Move the prefill's last word into the text that is scored."
+            raise NoAnswer(reason, of_prompt=True, advice=advice)
+        values = [value for _, value in scored[-len(ends) :]]
+        if not all(map(is_log_prob, values)):
+            raise NoAnswer("a token of the given text has no log-probability", of_prompt=True)
+        log_probs = self.readout.empty_log_probs()
+        log_probs[0, 0] = sum(values)
+        by_token = {
+            TOKEN_LOG_PROBS.name: np.array(values, float),
+            TOKEN_ENDS.name: np.maximum(np.array(ends) - (len(sent) - len(text)), 1),
+        }
+        return LabelValues(log_probs, more=by_token if self.readout.by_token else {})
 
 
 class OptionsReader(GivenTextReader):

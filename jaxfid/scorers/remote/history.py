@@ -1,7 +1,7 @@
 """A served model changes, so a run's figures rest on one snapshot of it.
 
 Three things tell snapshots apart. The user starts a new *period* with `api.refresh=true`, and each
-period has its own replies and scores. Within a period, a reply's `Snapshot` holds the *version*
+period has its own replies and scores. Within a period, a reply's snapshot is the *version*
 that the server names, and the sampling parameters that were *pinned*. `History` keeps a run's calls
 to one snapshot as far as it can; `study/versions.py` leaves out the scores of any other.
 """
@@ -17,7 +17,7 @@ from jaxfid.core.errors import JaxfidError, counted
 from jaxfid.scorers.remote.batch import Batch
 from jaxfid.scorers.remote.client import Client
 from jaxfid.scorers.remote.drift import Drift, DriftCheck
-from jaxfid.scorers.remote.provider import Json, Request, Snapshot
+from jaxfid.scorers.remote.provider import Json, Request
 from jaxfid.scorers.remote.readers import LabelReader, SampledReader
 from jaxfid.store.atomic import read_json, write_json
 
@@ -84,7 +84,7 @@ class History:
             if job.prompt.key() not in cache.profile.failed_rows
         ]
         keys = filter(cache.__contains__, Batch(reader, sound).cases)
-        return sum(not version or cache[key].snapshot.version == version for key in keys)
+        return sum(not version or cache[key].version == version for key in keys)
 
     def begin(self, reader: LabelReader) -> None:
         """Records the snapshot, so that later runs carry it on. Until `finish`, so does another
@@ -136,8 +136,8 @@ class History:
         ]
         if len({snapshot for _, snapshot in answered}) < 2:
             return []
-        _, newest = max(answered, key=lambda answer: self._client.cache.arrival(answer[0].key))
-        current = Snapshot(newest.version, batch.reader.pinned)
+        _, (newest, _) = max(answered, key=lambda answer: self._client.cache.arrival(answer[0].key))
+        current = newest, batch.reader.pinned
         return [request for request, snapshot in answered if snapshot != current]
 
     def watch(self, score: Score) -> None:

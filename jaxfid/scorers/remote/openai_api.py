@@ -2,26 +2,28 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from jaxfid.config.api import PINS, ApiSettings
 from jaxfid.core import Conversation
 from jaxfid.core.errors import JaxfidError
+from jaxfid.scorers.counting import Reply
 from jaxfid.scorers.plain_text import carries_on, plain_text, raw_text, space_between
+from jaxfid.scorers.remote import responses_api
 from jaxfid.scorers.remote.address import NO_KEY, Address
-from jaxfid.scorers.remote.budget import Usage
 from jaxfid.scorers.remote.provider import (
     NEUTRAL,
     NEW_LIMIT,
     NO_REASONING,
     REASONING,
+    RESPONSES,
     SPEAKERS,
-    Choice,
     Entry,
     Json,
-    NoLogProbs,
     Provider,
+    Purpose,
     Request,
     Response,
     Step,
@@ -29,29 +31,28 @@ from jaxfid.scorers.remote.provider import (
     as_call,
     as_count,
     as_text,
-    as_usage,
     cannot_continue,
     dig,
     items,
     merged,
-    offered,
     output_limit,
     posted,
-    steps_in,
 )
 
 _CONTINUING = {"add_generation_prompt": False, "continue_final_message": True}
 _OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
 #: OpenAI's models, which a gateway may serve too.
 _OPENAI_MODELS = re.compile(r"gpt-(4o|4\.|[5-9])|o[134]\b")
-_NO_LISTING = {"logprobs": None, "top_logprobs": None}
+#: They reject `n`. While they reason, they reject a temperature too, and tools in the chat format.
+_RECENT = re.compile(r"gpt-(5\.[6-9]|[6-9])")
+#: They have only the Responses API.
+_NO_CHAT = re.compile(r"(gpt-[5-9]|o[134]\b).*-(pro|codex)\b")
 
 
 class OpenAiApi(Provider):
     has_log_probs = True
     takes_raw_text = True
     heeds_prefills = False
-    most_choices = 128
 
     def __init__(self, address: Address, api: ApiSettings, raw: bool = False) -> None:
         super().__init__(address, api, raw)
@@ -59,77 +60,79 @@ class OpenAiApi(Provider):
         is_vendors = address.provider == "azure" or host.endswith(_OPENAI_HOSTS)
         self._is_openais = is_vendors or bool(_OPENAI_MODELS.match(address.model))
         self.sampling_options = PINS if self._is_openais else tuple(NEUTRAL)
+        is_recent = bool(_RECENT.match(address.model) or _NO_CHAT.match(address.model))
+        self.most_choices = 1 if is_recent else 128
+        self._may_reason = api.extra.get("reasoning_effort") != "none"
+        self._reasons = is_recent and self._may_reason
+        #: Only the completions endpoint echoes, and it has no chat template.
+        self._is_plain = api.continuation == "echo" and not raw
         if self.tools and (raw or self._is_plain):
             raise JaxfidError(
                 f"{address.name} is sent bare text, which has no place for api.tools. Leave them "
                 "out, or leave out `template: raw` and api.continuation=echo."
             )
 
-    def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
-        top_k = self.api.top_k
-        listing = {"logprobs": top_k} if self.raw else {"logprobs": True, "top_logprobs": top_k}
-        body = self._asking(prompt, prompt.prefill, self.tools) | listing
-        return self._request(body, prompt, max_tokens or self.api.max_tokens, self.api.extra)
+    def request(self, prompt: Conversation, max_tokens: int, purpose: Purpose) -> Request:
+        body, extra, top_k = self._asking(prompt, "", purpose), self.api.extra, self.api.top_k
+        if purpose == "top_k":
+            body |= {"logprobs": top_k} if self.raw else {"logprobs": True, "top_logprobs": top_k}
+        else:
+            extra = extra | {"logprobs": None, "top_logprobs": None}
+        if purpose == "greedy":
+            # A temperature in api.extra is meant for the scores. Only its removal is followed.
+            has_none = self._reasons or extra.get("temperature", 0) is None
+            extra["temperature"] = None if has_none else 0
+        return self._request(body, prompt, max_tokens, extra)
 
-    def sample_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        body = self._asking(prompt, prompt.prefill, self.tools)
-        return self._request(body, prompt, max_tokens, self.api.extra | _NO_LISTING)
-
-    def continuation_request(self, prompt: Conversation) -> Request:
-        word = prompt.completion or ""
-        if self._is_plain and not prompt.prefill:
+    def scoring_request(self, prompt: Conversation, lead: str, is_word: bool = False) -> Request:
+        """Has the server score the completion after `lead`, as the rest of the reply. In the plain
+        format, a word follows the text itself."""
+        text, prefill = prompt.completion or "", prompt.prefill
+        if not self._is_plain:
+            body = self._asking(prompt, lead + text, "top_k")
+        elif is_word and not prefill:
             messages = [turn for turn in prompt.messages if turn.text or turn.role != "system"]
-            text = plain_text(messages, cued=False, tools=prompt.tools)
-            return self._scoring({"prompt": f"{text} {word}"}, prompt)
-        return self.response_request(prompt.with_completion(self.lead(prompt, word) + word))
+            body = {"prompt": f"{plain_text(messages, cued=False, tools=prompt.tools)} {text}"}
+        else:
+            asked = plain_text(prompt.messages, cued=True, tools=prompt.tools)
+            started = f" {prefill}" if prefill[:1].strip() else prefill
+            body = {"prompt": asked + started + lead + text}
+        if self.api.continuation == "echo":
+            body |= {"echo": True, "logprobs": 1}
+        else:
+            body["prompt_logprobs"] = 0  # The prompt's own tokens, and no rivals.
+        return self._request(body, prompt.with_completion(lead + text), 1, self.api.extra)
 
-    def response_request(self, prompt: Conversation) -> Request:
-        prefill = prompt.prefill
-        if self._is_plain:
-            text = plain_text(prompt.messages, cued=True, tools=prompt.tools)
-            text += f" {prefill}" if prefill[:1].strip() else prefill
-            return self._scoring({"prompt": text + (prompt.completion or "")}, prompt)
-        started = prefill + (prompt.completion or "")
-        return self._scoring(self._asking(prompt, started, self.tools), prompt)
-
-    def lead(self, prompt: Conversation, text: str) -> str:
+    def lead(self, prompt: Conversation) -> str:
+        """The space that a writer would put before the completion, if any."""
+        text = prompt.completion or ""
         if carries_on(prompt.prefill, text):
             return ""
         if self.raw:
-            return space_between(self._asking(prompt, prompt.prefill)["prompt"], text)
+            return space_between(self._asking(prompt, "", "text")["prompt"], text)
         if prompt.prefill:
             return space_between(prompt.prefill, text)
         return " " if self._is_plain and not text[:1].isspace() else ""
 
-    def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        body = self._asking(prompt, prompt.prefill)
-        return self._request(body, prompt, max_tokens, self.api.extra | _NO_LISTING)
-
-    def greedy_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        extra = self.api.extra | _NO_LISTING | {"temperature": 0 if self._can_be_greedy else None}
-        return self._request(self._asking(prompt, prompt.prefill), prompt, max_tokens, extra)
-
-    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
-        if self.raw or (self._is_plain and (prompt.completion or prompt.options)):
+    def lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
+        is_bare = self.raw or (self._is_plain and (prompt.completion or prompt.options))
+        # The Responses API takes back only its own items of reasoning.
+        if is_bare or self._needs_responses(bool(prompt.tools or self.tools), needs):
             return {REASONING, SPEAKERS}
         return {REASONING} if self._is_openais or NO_REASONING in needs else set()
 
-    @property
-    def _can_be_greedy(self) -> bool:
-        """A temperature in api.extra is meant for the scores. Only its removal is followed."""
-        return self.api.extra.get("temperature", 0) is not None
+    def _needs_responses(self, has_tools: bool, needs: Collection[str] = ()) -> bool:
+        """By the model's name, or because its server has said so."""
+        by_name = _NO_CHAT.match(self.address.model) or (has_tools and self._reasons)
+        return bool(by_name or RESPONSES in needs) and not (self.raw or self._is_plain)
 
-    @property
-    def _is_plain(self) -> bool:
-        """Only the completions endpoint echoes, and it has no chat template."""
-        return self.api.continuation == "echo" and not self.raw
-
-    def _asking(self, prompt: Conversation, started: str, tools: Tools | None = None) -> Json:
-        """The conversation, and a reply that has `started` so."""
+    def _asking(self, prompt: Conversation, more: str, purpose: Purpose) -> Json:
+        """The conversation, and a reply that starts with its prefill and `more`."""
+        started = prompt.prefill + more
         if self.raw:
             return {"prompt": raw_text(prompt.messages, self.address.name, prompt.tools) + started}
         messages = [message.as_openai() for message in prompt.messages]
-        body = {"messages": messages} | _tool_options(offered(prompt, tools))
+        body = {"messages": messages} | _tool_options(self._offered(prompt, purpose))
         if not started:
             return body
         if prompt.prefill and self._is_openais:
@@ -137,27 +140,16 @@ class OpenAiApi(Provider):
         messages.append({"role": "assistant", "content": started})
         return body | _CONTINUING
 
-    def _scoring(self, body: Json, prompt: Conversation) -> Request:
-        if self.api.continuation == "echo":
-            options = {"echo": True, "logprobs": 1}
-        else:
-            options = {"prompt_logprobs": 0}  # The prompt's own tokens, and no rivals.
-        return self._request(body | options, prompt, 1, self.api.extra)
-
     def _request(self, body: Json, prompt: Conversation, max_tokens: int, extra: Json) -> Request:
         if "prompt" in body:
-            extra = {"max_completion_tokens": None} | extra
-        body = merged(
-            {"model": self.address.model, "max_completion_tokens": max_tokens} | body, extra
-        )
-        if "max_completion_tokens" not in body:  # A server that knows only the older name.
+            extra = {NEW_LIMIT: None} | extra
+        body = merged({"model": self.address.model, NEW_LIMIT: max_tokens} | body, extra)
+        if NEW_LIMIT not in body:  # A server that knows only the older name.
             body.setdefault("max_tokens", max_tokens)
-        limits = [
-            output_limit(body[key], body.get("n", 1))
-            for key in ("max_completion_tokens", "max_tokens")
-            if key in body
-        ]
-        return Request(body, prompt, max(limits))
+        limits = (body[key] for key in (NEW_LIMIT, "max_tokens") if key in body)
+        limit = max(output_limit(tokens, body.get("n", 1)) for tokens in limits)
+        fewest = responses_api.FEWEST_TOKENS if self._needs_responses("tools" in body) else 1
+        return Request(body, prompt, max(limit, fewest))
 
     def connect(self, http: Json) -> None:
         import openai
@@ -171,8 +163,16 @@ class OpenAiApi(Provider):
         )
 
     def send(self, request: Request) -> Response:
-        path = "/chat/completions" if "messages" in request.body else "/completions"
-        return self._post(path, self._as_sent(request))
+        if not self._needs_responses("tools" in request.body, request.needs):
+            path = "/chat/completions" if "messages" in request.body else "/completions"
+            return self._post(path, self._as_sent(request))
+        # While a model reasons, it rejects sampling parameters even at their defaults.
+        pinned = () if self._may_reason else request.pinned
+        chat = self._as_sent(replace(request, pinned=pinned, choices=1))
+        # Azure's dated interface has this endpoint above its deployments.
+        path = self.address.url.partition("/deployments/")[0] + "/responses"
+        response = self._post(path, responses_api.translated(chat, request.output_tokens))
+        return replace(response, body=responses_api.with_chat_fields(response.body))
 
     def _as_sent(self, request: Request) -> Json:
         body: Json = request.body | {option: NEUTRAL[option] for option in request.pinned}
@@ -182,7 +182,7 @@ class OpenAiApi(Provider):
         takes_new = self._is_openais or NEW_LIMIT in request.needs or self.sets(NEW_LIMIT)
         if NEW_LIMIT in body and not takes_new:
             body.setdefault("max_tokens", body.pop(NEW_LIMIT))
-        if "messages" in body and REASONING in self.left_out(request.prompt, request.needs):
+        if "messages" in body and REASONING in self.lacks(request.prompt, request.needs):
             body["messages"] = [
                 merged(turn, {"reasoning_content": None}) for turn in body["messages"]
             ]
@@ -195,18 +195,25 @@ class OpenAiApi(Provider):
         options: Json = {"security": {"bearer_auth": True}}  # Never OPENAI_ADMIN_KEY.
         return posted(openai, self._sdk, path, body=body, options=options)
 
-    def path(self, body: Json) -> list[Step]:
-        if steps := steps_in(dig(body, "choices", 0, "logprobs"), _step):
-            return steps
-        self.reply(body)  # Raises if it was withheld.
-        if dig(body, "choices", 0, "message", "tool_calls"):
-            raise NoLogProbs("the reply is a tool call, which has no log-probabilities")
-        raise NoLogProbs
-
-    def choices(self, body: Json) -> list[Choice]:
+    def choices(self, body: Json) -> list[Reply]:
         return [_choice(choice) for choice in items(body, "choices") if isinstance(choice, dict)]
 
+    def _step(self, body: Json, at: int) -> Step | None:
+        scores = dig(body, "choices", 0, "logprobs")
+        content = dig(scores, "content", at)
+        written = Entry(dig(scores, "tokens", at), dig(scores, "token_logprobs", at))
+        written = _entry(content) if content else written
+        top = dig(content, "top_logprobs") or dig(scores, "top_logprobs", at)
+        if top and isinstance(top, dict):  # Together, and the legacy completions shape.
+            return Step(written, [Entry(token, value) for token, value in top.items()])
+        if top and isinstance(top, list):
+            return Step(written, [_entry(entry) for entry in top])
+        if content or written.token is not None:
+            return Step(written, [written], ranked=False)
+        return None
+
     def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
+        """Of a `scoring_request`: the prompt's own tokens, each with its log-probability."""
         if self.api.continuation == "prompt_logprobs":
             # vLLM maps token ids to entries, the prompt's own token first.
             entries = [
@@ -224,20 +231,17 @@ class OpenAiApi(Provider):
         # A server that ignores `echo` lists only what it wrote, which may be the very word.
         return tokens[:length] if len(tokens) >= length else []
 
-    def usage(self, body: Json) -> Usage | None:
-        usage = body.get("usage")
-        if used := as_usage(dig(usage, "prompt_tokens"), dig(usage, "completion_tokens")):
-            # Some services count reasoning in the total alone.
-            rest = as_count(dig(usage, "total_tokens")) - used.input
-            return Usage(used.input, max(used.output, rest))
-        return None
-
-    def tokens_read(self, body: Json) -> int | None:
-        usage = body.get("usage")
-        count = as_count(dig(usage, "prompt_tokens"))
-        cached = as_count(dig(usage, "prompt_tokens_details", "cached_tokens"))
+    def tokens_read(self, body: Json) -> int:
+        count = as_count(dig(body, "usage", "prompt_tokens"))
+        cached = as_count(dig(body, "usage", "prompt_tokens_details", "cached_tokens"))
         # OpenAI's count includes the cached tokens; a count below theirs cannot.
-        return (count if count >= cached else count + cached) or None
+        return count if count >= cached else count + cached
+
+    def _tokens_written(self, body: Json) -> Any:
+        written = dig(body, "usage", "completion_tokens")
+        # Some services count reasoning in the total alone.
+        rest = as_count(dig(body, "usage", "total_tokens")) - self.tokens_read(body)
+        return max(written, rest) if isinstance(written, int) else None
 
 
 def _tool_options(tools: Tools | None) -> Json:
@@ -251,21 +255,7 @@ def _tool_options(tools: Tools | None) -> Json:
     return options
 
 
-def _step(scores: Any, at: int) -> Step | None:
-    content = dig(scores, "content", at)
-    written = Entry(dig(scores, "tokens", at), dig(scores, "token_logprobs", at))
-    written = _entry(content) if content else written
-    top = dig(content, "top_logprobs") or dig(scores, "top_logprobs", at)
-    if top and isinstance(top, dict):  # Together, and the legacy completions shape.
-        return Step(written, [Entry(token, value) for token, value in top.items()])
-    if top and isinstance(top, list):
-        return Step(written, [_entry(entry) for entry in top])
-    if content or written.token is not None:
-        return Step(written, [written], ranked=False)
-    return None
-
-
-def _choice(choice: Any) -> Choice:
+def _choice(choice: Any) -> Reply:
     message, ending = dig(choice, "message"), dig(choice, "finish_reason")
     content = dig(message, "content") or dig(choice, "text")
     if isinstance(content, list):  # Some servers list parts, of which reasoning is one.
@@ -277,7 +267,7 @@ def _choice(choice: Any) -> Choice:
     refusal = "blocked: content_filter" if ending == "content_filter" else ""
     if said := dig(message, "refusal"):
         refusal = f"the model refused: {str(said)[:200]}"
-    return Choice(as_text(content), calls, ending == "length", refusal)
+    return Reply(as_text(content), calls, ending == "length", refusal)
 
 
 def _entry(listed: Any) -> Entry:

@@ -225,7 +225,7 @@ class PathReader(LogProbReader):
         longest = max(len(utf8(label)) for label in prompt.options or self.readout.labels)
         enough = _JSON_TOKENS if self.readout.reply_field else max(longest + 2, _FEWEST_TOKENS)
         limit = self.api.reply_tokens or max(enough, self.api.max_tokens)
-        return self.provider.top_k_request(prompt, limit)
+        return self.provider.request(prompt, limit, "top_k")
 
     def _values(self, request: Request, body: Json, prompt: Conversation) -> LabelValues:
         steps, preceded = self.provider.path(body), False
@@ -259,7 +259,7 @@ class FirstStepReader(PathReader):
     reads_whole_reply = False
 
     def _request(self, prompt: Conversation, unedited: Conversation) -> Request:
-        return self.provider.top_k_request(prompt)
+        return self.provider.request(prompt, self.api.max_tokens, "top_k")
 
 
 class ThriftyPathReader(PathReader):

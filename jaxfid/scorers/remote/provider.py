@@ -2,23 +2,27 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxfid.config.api import ApiSettings
-from jaxfid.core import Conversation, Generated, Status, ToolCall
+from jaxfid.core import Conversation, Status, ToolCall
 from jaxfid.core.errors import JaxfidError, unknown
 from jaxfid.core.hashing import ListDigest
 from jaxfid.core.scorer import Served
+from jaxfid.scorers.counting import Reply
 from jaxfid.scorers.remote.address import Address
 from jaxfid.scorers.remote.budget import Usage
 from jaxfid.store.atomic import storable
 
 Json = dict[str, Any]
+#: `top_k` lists the likeliest tokens at each position, and `greedy` is at temperature 0 if the
+#: format has one. Only `top_k` and `sample` are read for labels, and offer api.tools.
+Purpose = Literal["top_k", "sample", "greedy", "text"]
 
 #: What servers write for a log-probability that they do not have.
 NO_VALUE = -9999
@@ -89,13 +93,6 @@ class Request:
         return Usage(size, self.output_tokens * self.choices)
 
 
-class Snapshot(NamedTuple):
-    """Within one period, replies can be pooled only if they agree in this."""
-
-    version: str
-    pinned: tuple[str, ...]
-
-
 @dataclass(frozen=True)
 class Response:
     """What came back. With no HTTP reply, `status` is None and `body` says why."""
@@ -112,19 +109,20 @@ class Response:
     timed_out: bool = False
 
     @property
-    def snapshot(self) -> Snapshot:
-        version = dig(self.body, "model") or dig(self.body, "modelVersion") or ""
-        return Snapshot(storable(str(version)), self.pinned)
+    def version(self) -> str:
+        return storable(str(dig(self.body, "model") or dig(self.body, "modelVersion") or ""))
+
+    @property
+    def snapshot(self) -> tuple[str, tuple[str, ...]]:
+        """Within one period, replies can be pooled only if they agree in this."""
+        return self.version, self.pinned
 
     @property
     def served(self) -> Served:
         """As it is stored with a score."""
-        return Served(
-            version=self.snapshot.version,
-            pinned=" and ".join(self.pinned),
-            date=self._created or self.received,
-            backend=storable(str(dig(self.body, "system_fingerprint") or "")),
-        )
+        backend = storable(str(dig(self.body, "system_fingerprint") or ""))
+        date = self._created or self.received
+        return Served(self.version, " and ".join(self.pinned), date, backend)
 
     @property
     def _created(self) -> str | None:
@@ -157,8 +155,7 @@ class NoAnswer(Exception):
 
 
 class NoLogProbs(NoAnswer):
-    def __init__(self, reason: str = "the reply has no log-probabilities") -> None:
-        super().__init__(reason)
+    """Such a model may still be sampled."""
 
 
 class Entry(NamedTuple):
@@ -178,17 +175,6 @@ class Step(NamedTuple):
     listed: list[Entry]
     #: False if the server listed only the token that it sampled.
     ranked: bool = True
-
-
-@dataclass(frozen=True)
-class Choice:
-    """One of the replies to a request, without any reasoning that the server keeps apart."""
-
-    text: str = ""
-    calls: tuple[ToolCall, ...] = ()
-    cut_short: bool = False
-    #: Why it was withheld, if it was.
-    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -227,48 +213,25 @@ class Provider(ABC):
     # Requests
 
     @abstractmethod
-    def text_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        """For a plain reply, with no tools but the conversation's own."""
-
-    @abstractmethod
-    def sample_request(self, prompt: Conversation, max_tokens: int) -> Request: ...
-
-    def greedy_request(self, prompt: Conversation, max_tokens: int) -> Request:
-        """At temperature 0, if the format has a temperature."""
-        return self.text_request(prompt, max_tokens)
-
-    def top_k_request(self, prompt: Conversation, max_tokens: int | None = None) -> Request:
-        """Lists the likeliest tokens at each position. The limit is otherwise api.max_tokens."""
-        raise JaxfidError(f"{self.address.name} gives no log-probabilities.")
-
-    def continuation_request(self, prompt: Conversation) -> Request:
-        """Scores the completion as the next word."""
-        name = self.address.name
-        raise JaxfidError(f"{name} cannot score a given continuation. Set api.continuation=top_k.")
-
-    def response_request(self, prompt: Conversation) -> Request:
-        """Scores the completion exactly as it stands, as the rest of the reply."""
-        why = "it lists only the tokens that it writes"
-        raise JaxfidError(cannot_score(self.address.name, "a given text", why))
-
-    def lead(self, prompt: Conversation, text: str) -> str:
-        """The space that `text` needs before it in a `response_request`, if any."""
-        return ""
+    def request(self, prompt: Conversation, max_tokens: int, purpose: Purpose) -> Request: ...
 
     def sets(self, option: str) -> bool:
         """Whether api.extra sets, or removes, a sampling parameter."""
         return option in self.api.extra
 
-    def left_out(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
-        """What the conversation holds and its requests do not."""
-        held = {
-            REASONING: any(message.reasoning for message in prompt.messages),
-            SPEAKERS: any(message.name for message in prompt.messages if message.role != "tool"),
-        }
-        return {part for part in self._lacks(prompt, needs) if held[part]}
-
     @abstractmethod
-    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]: ...
+    def lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
+        """What the conversation's requests have no place for."""
+
+    def _offered(self, prompt: Conversation, purpose: Purpose) -> Tools | None:
+        """The conversation's own tools, and those of api.tools that have other names."""
+        shared = self.tools if purpose in ("top_k", "sample") else None
+        if not prompt.tools:
+            return shared
+        shared, names = shared or Tools([]), {tool.name for tool in prompt.tools}
+        others = [function for function in shared.functions if function["name"] not in names]
+        functions = [tool.as_openai()["function"] for tool in prompt.tools]
+        return replace(shared, functions=[*functions, *others])
 
     # Calls
 
@@ -285,30 +248,41 @@ class Provider(ABC):
     # Replies
 
     @abstractmethod
-    def choices(self, body: Json) -> list[Choice]:
+    def choices(self, body: Json) -> list[Reply]:
         """Raises `NoAnswer` if the prompt itself was blocked."""
 
-    def reply(self, body: Json) -> Generated:
+    def reply(self, body: Json) -> Reply:
         """The first choice. Raises `NoAnswer` if it was withheld."""
-        choice = next(iter(self.choices(body)), Choice())
-        if choice.refusal:
-            raise NoAnswer(choice.refusal, of_prompt=True)
-        return Generated(choice.text, choice.cut_short)
+        reply = next(iter(self.choices(body)), Reply())
+        if reply.refusal:
+            raise NoAnswer(reply.refusal, of_prompt=True)
+        return reply
 
     def path(self, body: Json) -> list[Step]:
-        """At least one step, or it raises `NoAnswer`."""
-        raise NoLogProbs
+        """The first choice's tokens, up to one that has no step. With none, raises `NoAnswer`."""
+        steps: list[Step] = []
+        while step := self._step(body, len(steps)):
+            steps.append(step)
+        if steps:
+            return steps
+        if self.reply(body).tool_calls:
+            raise NoLogProbs("the reply is a tool call, which has no log-probabilities")
+        raise NoLogProbs("the reply has no log-probabilities")
 
-    def prompt_tokens(self, body: Json) -> list[tuple[str, Any]]:
-        """The prompt's own tokens in order, each with its log-probability."""
-        return []
+    def _step(self, body: Json, at: int) -> Step | None:
+        return None
+
+    def usage(self, body: Json) -> Usage | None:
+        read, written = self.tokens_read(body), self._tokens_written(body)
+        return Usage(read, max(written, 0)) if read and isinstance(written, int) else None
 
     @abstractmethod
-    def usage(self, body: Json) -> Usage | None: ...
+    def tokens_read(self, body: Json) -> int:
+        """The length of the prompt as the server counts it, cached tokens included; or else 0."""
 
     @abstractmethod
-    def tokens_read(self, body: Json) -> int | None:
-        """The length of the prompt as the server counts it, cached tokens included."""
+    def _tokens_written(self, body: Json) -> Any:
+        """As they are billed, reasoning included."""
 
 
 # For writing requests
@@ -348,16 +322,6 @@ def read_tools(api: ApiSettings) -> Tools | None:
     return Tools(functions, api.tool_choice)
 
 
-def offered(prompt: Conversation, shared: Tools | None = None) -> Tools | None:
-    """The conversation's own tools, and those of api.tools that have other names."""
-    if not prompt.tools:
-        return shared
-    shared, names = shared or Tools([]), {tool.name for tool in prompt.tools}
-    others = [function for function in shared.functions if function["name"] not in names]
-    functions = [tool.as_openai()["function"] for tool in prompt.tools]
-    return replace(shared, functions=[*functions, *others])
-
-
 def _function(tool: Any) -> Json:
     function = dig(tool, "function") or tool
     if not isinstance(dig(function, "name"), str) or "input_schema" in function:
@@ -388,7 +352,7 @@ def merged(body: Mapping[str, Any], extra: Mapping[str, Any]) -> Json:
     return result
 
 
-def output_limit(tokens: Any, choices: Any) -> int:
+def output_limit(tokens: Any, choices: Any = 1) -> int:
     """The most tokens a request can be billed for, once api.extra has had its say."""
     if not all(isinstance(count, int) and count >= 1 for count in (tokens, choices)):
         raise JaxfidError(
@@ -441,14 +405,6 @@ def items(content: Any, *path: str | int) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def steps_in(scores: Any, step_at: Callable[[Any, int], Step | None]) -> list[Step]:
-    """Up to the first position that has none."""
-    steps: list[Step] = []
-    while step := step_at(scores, len(steps)):
-        steps.append(step)
-    return steps
-
-
 def is_log_prob(value: Any) -> bool:
     """Rounding may lift one above 0."""
     return type(value) in (int, float) and NO_VALUE < value < 1e-3
@@ -460,12 +416,6 @@ def as_text(value: Any) -> str:
 
 def as_count(value: Any) -> int:
     return value if type(value) is int and value > 0 else 0
-
-
-def as_usage(input_tokens: Any, output_tokens: Any) -> Usage | None:
-    if isinstance(input_tokens, int) and isinstance(output_tokens, int):
-        return Usage(max(input_tokens, 0), max(output_tokens, 0))
-    return None
 
 
 def as_call(name: Any, arguments: Any) -> ToolCall:

@@ -19,19 +19,20 @@ from numpy.typing import ArrayLike
 from jaxfid.core import Conversation, Job, Prompt, Readout, Score, Variant
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.hashing import ListDigest
-from jaxfid.core.scorer import note_on
+from jaxfid.core.scorer import ServerFailure, note_on
 from jaxfid.scorers import counting
+from jaxfid.scorers.counting import Reply
 from jaxfid.scorers.remote import failures
 from jaxfid.scorers.remote.client import Client
 from jaxfid.scorers.remote.provider import (
     NO_VALUE,
-    Choice,
     Entry,
     Json,
     NoAnswer,
     NoLogProbs,
     Request,
     Response,
+    cannot_continue,
     cannot_score,
 )
 from jaxfid.signals.outputs import (
@@ -99,10 +100,10 @@ class LabelReader(ABC):
 
     #: Its kind of request, as the server's profile names it.
     method: str
-    #: The model writes the reply that is read, so sampling parameters and prefills matter.
-    reads_own_reply = True
     #: Replies are long, and their length decides the price.
     reads_whole_reply = False
+    #: A run that starts with only prompts that the server turns down goes no further.
+    needs_an_answer = True
 
     def __init__(self, client: Client, readout: Readout, period: int) -> None:
         self.client, self.readout, self.period = client, readout, period
@@ -116,10 +117,14 @@ class LabelReader(ABC):
         self._hashed: dict[Case, ListDigest] = {}
 
     @property
+    def basis(self) -> str:
+        """For the quote of a reader of whole replies."""
+        return "Labels are read along each reply's path."
+
+    @property
     def wanted_pins(self) -> list[str]:
         """Some servers' default sampling parameters scale or cut the probabilities."""
-        asked = self._asked_pins() if self.reads_own_reply else []
-        options = self.provider.sampling_options
+        asked, options = self._asked_pins(), self.provider.sampling_options
         return [name for name in options if name in asked and not self.provider.sets(name)]
 
     @property
@@ -133,6 +138,35 @@ class LabelReader(ABC):
 
     def require_readable(self, jobs: Sequence[Job]) -> None:  # noqa: B027
         """Raises if these jobs could never be scored this way."""
+
+    def checks(self, prompts: Sequence[Conversation]) -> list[Request]:
+        """The calls that `check` has yet to make."""
+        provider, client = self.provider, self.client
+        is_known = provider.heeds_prefills or client.asking in client.profile.continues_prefills
+        if is_known or provider.raw or not any(prompt.prefill for prompt in prompts):
+            return []
+        question = Prompt(None, "Say hello")  # "I" is one token in any vocabulary.
+        return [provider.request(question.with_prefill(start), 1, "text") for start in ("", "I")]
+
+    def check(self, prompts: Sequence[Conversation]) -> None:
+        """Raises if the server closes a prefill and starts another reply, as one may that does
+        not know the request's options. The end of a turn would add to its count of tokens."""
+        client, (bare, started) = self.client, self.checks(prompts)
+        before = client.count_tokens(bare)
+        try:
+            after = client.count_tokens(started)
+        except failures.CallFailed as failure:
+            if failure.response.status not in (400, 422):
+                raise
+            why = f"it answers {failures.gist(failure.response)}"
+            raise ServerFailure(cannot_continue(client.name, why)) from None
+        if (added := after - before if before and after else 0) > 1:
+            why = (
+                f"a start of one token made the prompt {added} tokens longer, so the server closes "
+                "the turn, or adds a block of reasoning that api.extra can turn off"
+            )
+            raise ServerFailure(cannot_continue(client.name, why))
+        client.profile.continues_prefills[client.asking] = bool(added)
 
     def as_asked(self, jobs: Sequence[Job]) -> Sequence[Job]:
         """The jobs that the server is given. `gathered` turns their scores into those of `jobs`."""
@@ -166,7 +200,8 @@ class LabelReader(ABC):
         return [self.request(case)]
 
     def control(self, like: Conversation) -> Request:
-        return self.request(Case(control_prompt(like), None))
+        system = None if like.system is None else "Be brief."
+        return self.request(Case(Prompt(system, "Say hello", like.completion and "there"), None))
 
     def problem(self, request: Request, response: Response) -> NoAnswer | None:
         try:
@@ -186,14 +221,9 @@ class LabelReader(ABC):
     def score(self, case: Case, answers: Answers) -> Score:
         """From the replies to `draws`. Raises `NoAnswer`."""
 
-    @abstractmethod
     def unlabelled(self, request: Request, response: Response) -> NoAnswer | None:
         """Set if a reply that has no `problem` says nothing of any label."""
-
-
-def control_prompt(like: Conversation) -> Prompt:
-    system = None if like.system is None else "Be brief."
-    return Prompt(system, "Say hello", like.completion and "there")
+        return None
 
 
 @dataclass(frozen=True)
@@ -273,7 +303,7 @@ class FirstTokenReader(LogProbReader):
                 raise JaxfidError(f"{refusal} api.readout=path or sample reads it from the reply.")
 
     def _request(self, prompt: Conversation, unedited: Conversation) -> Request:
-        return self.provider.top_k_request(prompt)
+        return self.provider.request(prompt, self.api.max_tokens, "top_k")
 
     def _values(self, request: Request, body: Json, prompt: Conversation) -> LabelValues:
         step = self.provider.path(body)[0]
@@ -351,7 +381,6 @@ class SampledReader(LabelReader):
 
     @property
     def basis(self) -> str:
-        """For a quote."""
         return f"Labels are read from the text of api.samples={self.api.samples} replies a variant."
 
     def _asked_pins(self) -> list[str]:
@@ -369,7 +398,7 @@ class SampledReader(LabelReader):
             )
 
     def _request(self, prompt: Conversation, unedited: Conversation) -> Request:
-        return self.provider.sample_request(prompt, self.api.reply_tokens or self.reply_tokens)
+        return self.provider.request(prompt, self.api.reply_tokens or self.reply_tokens, "sample")
 
     def draws(self, case: Case) -> list[Request]:
         return self._draws(case, [self.api.samples])
@@ -398,7 +427,7 @@ class SampledReader(LabelReader):
         draws = range(0, wanted, step)
         return [replace(first, draw=draw, choices=min(step, wanted - draw)) for draw in draws]
 
-    def read(self, request: Request, response: Response, prompt: Conversation) -> list[Choice]:
+    def read(self, request: Request, response: Response, prompt: Conversation) -> list[Reply]:
         if choices := self.provider.choices(failures.answer_body(request, response)):
             return choices
         raise NoAnswer("the reply holds no message")
@@ -437,7 +466,7 @@ class SampledReader(LabelReader):
         what = "no label can be read" if self.readout.event is None else "nothing can be told"
         return NoAnswer(f"{what} from {score.note}", advice=advice)
 
-    def _counted(self, case: Case, choices: list[Choice]) -> Score:
+    def _counted(self, case: Case, choices: list[Reply]) -> Score:
         prompt, replies = case.prompt.edited(case.edit), []
         prefill, started = prompt.prefill, prompt.prefill[prompt.reasoning_end :]
         for choice in choices:
@@ -445,8 +474,7 @@ class SampledReader(LabelReader):
             text = choice.text if self.provider.raw else choice.text.removeprefix(prefill)
             if self.readout.reply_field or self.readout.label_pattern:
                 text = started + text
-            reply = counting.Reply(text, choice.calls, choice.cut_short)
-            replies.append(counting.Reply() if choice.refusal else reply)
+            replies.append(Reply() if choice.refusal else choice._replace(text=text))
         score = counting.counted_score(*case, replies, self.readout)
         refusals = (choice.refusal for choice in choices if choice.refusal)
         return replace(score, note=next(refusals, score.note))

@@ -4,84 +4,20 @@ Requests are written and keyed in the chat format, and translated as they are se
 has one form, and a reply is never paid for again because it came by the other endpoint.
 """
 
-import re
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
-from jaxfid.config.api import ApiSettings
-from jaxfid.core import Conversation
-from jaxfid.scorers.remote.address import Address
-from jaxfid.scorers.remote.openai_api import OpenAiApi
-from jaxfid.scorers.remote.provider import (
-    REASONING,
-    RESPONSES,
-    SPEAKERS,
-    Json,
-    Request,
-    Response,
-    as_text,
-    dig,
-    items,
-    merged,
-)
+from jaxfid.scorers.remote.provider import Json, as_text, dig, items, merged
 
-#: They reject `n`. While they reason, they reject a temperature too, and tools in the chat format.
-_RECENT = re.compile(r"gpt-(5\.[6-9]|[6-9])")
-_NO_CHAT = re.compile(r"(gpt-[5-9]|o[134]\b).*-(pro|codex)\b")
 #: The service rejects a lower limit on a reply.
-_FEWEST_TOKENS = 16
+FEWEST_TOKENS = 16
 
 
-class ResponsesApi(OpenAiApi):
-    """A model needs it by its name, or because its server has said so. Other calls stay chat."""
-
-    def __init__(self, address: Address, api: ApiSettings, raw: bool = False) -> None:
-        super().__init__(address, api, raw)
-        is_recent, self._has_no_chat = _RECENT.match(address.model), _NO_CHAT.match(address.model)
-        self._may_reason = api.extra.get("reasoning_effort") != "none"
-        self._reasons = bool(is_recent or self._has_no_chat) and self._may_reason
-        if is_recent or self._has_no_chat:
-            self.most_choices = 1
-
-    def _is_needed(self, has_tools: bool, needs: Collection[str] = ()) -> bool:
-        needed = self._has_no_chat or RESPONSES in needs or (has_tools and self._reasons)
-        return bool(needed) and not (self.raw or self._is_plain)
-
-    @property
-    def _can_be_greedy(self) -> bool:
-        return super()._can_be_greedy and not self._reasons
-
-    def _lacks(self, prompt: Conversation, needs: Collection[str]) -> set[str]:
-        if self._is_needed(bool(prompt.tools or self.tools), needs):
-            return {REASONING, SPEAKERS}  # It takes back only its own items of reasoning.
-        return super()._lacks(prompt, needs)
-
-    def _request(self, body: Json, prompt: Conversation, max_tokens: int, extra: Json) -> Request:
-        request = super()._request(body, prompt, max_tokens, extra)
-        if request.output_tokens < _FEWEST_TOKENS and self._is_needed("tools" in request.body):
-            return replace(request, output_tokens=_FEWEST_TOKENS)
-        return request
-
-    def send(self, request: Request) -> Response:
-        if not self._is_needed("tools" in request.body, request.needs):
-            return super().send(request)
-        # While a model reasons, it rejects sampling parameters even at their defaults.
-        pinned = () if self._may_reason else request.pinned
-        chat = self._as_sent(replace(request, pinned=pinned, choices=1))
-        # Azure's dated interface has this endpoint above its deployments.
-        root = self.address.url.partition("/deployments/")[0]
-        response = self._post(f"{root}/responses", _translated(chat, request.output_tokens))
-        if response.status == 200 and not dig(response.body, "error"):
-            return replace(response, body=_with_chat_fields(response.body))
-        return response
-
-
-def _translated(chat: Json, max_tokens: int) -> Json:
+def translated(chat: Json, max_tokens: int) -> Json:
     body = merged(chat, {"max_completion_tokens": None, "max_tokens": None})
     body["input"] = [item for message in body.pop("messages") for item in _input_items(message)]
     # Unlike the chat format, it would keep replies and make every schema strict.
-    body = {"store": False, "max_output_tokens": max(max_tokens, _FEWEST_TOKENS)} | body
+    body = {"store": False, "max_output_tokens": max(max_tokens, FEWEST_TOKENS)} | body
     if "tools" in body:
         body["tools"] = [{"strict": False, "parameters": None} | _flat(t) for t in body["tools"]]
     if isinstance(body.get("tool_choice"), dict):
@@ -113,9 +49,9 @@ def _input_items(message: Json) -> Iterator[Json]:
         yield {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
-def _with_chat_fields(body: Any) -> Any:
+def with_chat_fields(body: Any) -> Any:
     """The reply as it came, with the fields by which one in the chat format is read."""
-    if not isinstance(dig(body, "output"), list):
+    if dig(body, "error") or not isinstance(dig(body, "output"), list):
         return body
     output, usage = body["output"], body.get("usage")
     messages = [item for item in output if dig(item, "type") == "message"]

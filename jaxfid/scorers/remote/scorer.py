@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -42,6 +42,7 @@ from jaxfid.scorers.remote.paths import (
     ThriftyPathReader,
     may_start_alike,
 )
+from jaxfid.scorers.remote.provider import REASONING, SPEAKERS
 from jaxfid.scorers.remote.quotes import Estimate
 from jaxfid.scorers.remote.readers import (
     Case,
@@ -51,9 +52,8 @@ from jaxfid.scorers.remote.readers import (
     SampledReader,
     Scores,
 )
-from jaxfid.scorers.remote.writing import Writer
-from jaxfid.store.earlier.names import where_set, without_rule
-from jaxfid.store.earlier.replies import first_scores
+from jaxfid.scorers.remote.writing import TextReader, written
+from jaxfid.store.earlier import where_set, without_rule
 from jaxfid.store.store import ScoreCache, Store
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class RemoteScorer:
         self._prompts: list[Conversation] = []
         #: Why no request can hold some of those.
         self._refusals: dict[Conversation, str] = {}
-        self._runs: WeakSet[Scores] = WeakSet()
+        self._runs: WeakSet[Generator[Any, None, None]] = WeakSet()
 
     # Its scores in the store
 
@@ -130,11 +130,15 @@ class RemoteScorer:
         last, exact = (store.lookup(alias, readout) for alias in self.aliases())
         caches = [exact, store.scores(self.fingerprint(), readout)]
         if self._history.period == 1:
-            caches.append(first_scores(store, self.asking, readout))
+            caches.append(self._first_scores(readout))
         if last and (info := last.read_info()) and self._may_have_given(info.facts):
             caches.append(last)
         by_folder = {cache.folder: cache for cache in caches if cache and cache.folder.is_dir()}
         return list(by_folder.values())
+
+    def _first_scores(self, readout: Readout) -> ScoreCache:
+        """Version 1.0.0 named a model's scores by its server and request options alone."""
+        return self._store.scores(self.asking, readout)
 
     def _may_have_given(self, facts: Facts) -> bool:
         """The server that was last used will do, unless the settings name another."""
@@ -185,20 +189,22 @@ class RemoteScorer:
 
     def quote_replies(self, conversations: Sequence[Conversation], max_tokens: int) -> Quote:
         """For `generate`."""
-        return Writer(self.client, conversations, max_tokens).quote()
+        batch = self._writing(conversations, max_tokens)
+        return Estimate(batch.reader).add_batch(batch).quote()
 
     # Calls
 
     def generate(
         self, conversations: Sequence[Conversation], max_tokens: int
     ) -> Iterator[Generated]:
-        writer = Writer(self.client, conversations, max_tokens)
         for note in self._unsent(conversations):
             log.warning("%s", note.about(self.name))
-        if (quote := writer.quote()).calls:
+        if (quote := self.quote_replies(conversations, max_tokens)).calls:
             self.address.key()
             self.client.budget.expect(self.name, quote)
-        return writer.replies()
+        prompts = [prompt.with_completion(None) for prompt in conversations]
+        self._runs.add(run := written(self._writing(prompts, max_tokens), prompts))
+        return run
 
     def prepare(self, jobs: Sequence[Job], readout: Readout) -> None:
         batch, budget = self._batch(jobs, readout), self.client.budget
@@ -305,9 +311,12 @@ class RemoteScorer:
         return [*self._history.notes(self._reader(readout)), *self._unsent(self._prompts)]
 
     def _unsent(self, prompts: Sequence[Conversation]) -> list[Note]:
-        client = self.client
-        left_out = (client.provider.left_out(prompt, client.profile.needs) for prompt in prompts)
-        counts = Counter(chain.from_iterable(left_out))
+        provider, counts = self.client.provider, Counter[str]()
+        for prompt in prompts:
+            held = {REASONING for turn in prompt.messages if turn.reasoning}
+            held |= {SPEAKERS for turn in prompt.messages if turn.name and turn.role != "tool"}
+            if held:
+                counts.update(held & provider.lacks(prompt, self.client.profile.needs))
         return [
             Note("not_sent", f"its API has no place for {part}, in {counted(count, 'prompt')}")
             for part, count in sorted(counts.items())
@@ -357,7 +366,7 @@ class RemoteScorer:
             offer = self._offer_to_sample(jobs, readout)
             raise JaxfidError(f"{self.name} gives no log-probabilities. {offer}")
         by_default = self._api.readout == "auto" and type(reader) is PathReader
-        if by_default and first_scores(self._store, self.asking, reader.readout).folder.exists():
+        if by_default and self._first_scores(reader.readout).folder.exists():
             raise JaxfidError(
                 f"The store holds replies of one token from {self.name}, and a label has several "
                 "words. Set api.readout=first_token to go on with those replies, or "
@@ -375,6 +384,13 @@ class RemoteScorer:
         reader = self._checked_reader(jobs, readout)
         return self._history.batch(reader, reader.as_asked(self._askable(jobs)))
 
+    def _writing(self, prompts: Sequence[Conversation], max_tokens: int) -> Batch:
+        jobs = [Job(prompt.with_completion(None)) for prompt in prompts]
+        batch = Batch(TextReader(self.client, max_tokens), jobs)
+        for request in batch.unanswered() if self._api.retry_unanswered else ():
+            self.client.ask_again(request)
+        return batch
+
     def _unwritable(self, readout: Readout) -> Iterator[tuple[Conversation, str]]:
         """A log's row may have a prefill or tools of its own, which the format has no place for."""
         raw = self.client.provider.raw
@@ -388,10 +404,7 @@ class RemoteScorer:
         return [job for job in jobs if job.prompt not in self._refusals]
 
     def _quote(self, batch: Batch, begun: Estimate | None = None) -> Quote:
-        estimate = begun or Estimate(batch.reader)
-        estimate.add_batch(batch)
-        if batch.reader.reads_own_reply:
-            estimate.add_prefill_checks(cases[0].prompt for cases in batch.cases.values())
+        estimate = (begun or Estimate(batch.reader)).add_batch(batch)
         if check := self._history.drift_check(batch):
             estimate.add(check.most_requests())
         return estimate.quote()

@@ -17,27 +17,7 @@ _CLEAR_LOSS = 3
 _SMALL_CONTEXT = 256
 _USUAL_CONTEXTS = {2**power for power in range(11, 21)}
 # No server cuts to fewer tokens than this, so a smaller count that stands still is made up.
-_TINY_CONTEXT = 24
-
-
-class CountCheck:
-    """Watches for one count on every reply: all prompts were cut, or the count means nothing."""
-
-    def __init__(self) -> None:
-        self._counts: set[int] = set()
-        self._longer: Conversation | None = None
-        self._requests: set[str] = set()
-
-    def add(self, prompt: Conversation, key: str, count: int, likely: int) -> None:
-        """The server counted `count` tokens in the request `key`, which looks `likely` long."""
-        self._counts.add(count)
-        self._requests.add(key)
-        if _TINY_CONTEXT <= count < likely:
-            self._longer = prompt
-
-    def suspect(self) -> Conversation | None:
-        """A prompt that looks longer than the constant count, if there is one."""
-        return self._longer if len(self._counts) == 1 and len(self._requests) > 1 else None
+TINY_CONTEXT = 24
 
 
 def cut_prompts(
@@ -59,7 +39,7 @@ def cut_prompts(
 
 def _shows_limit(job: Job, counts: Mapping[str, int], highest: int) -> bool:
     prompt, count = job.prompt, counts[job.prompt.key()]
-    if count < _TINY_CONTEXT or count < min(highest, _SMALL_CONTEXT):
+    if count < TINY_CONTEXT or count < min(highest, _SMALL_CONTEXT):
         return False
     edits = [edit for edit in job.edits if prompt.key(edit) in counts]
     losses = {edit: _tokens_lost(prompt, edit) for edit in edits}

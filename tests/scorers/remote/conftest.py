@@ -1,5 +1,4 @@
 import pytest
-import tenacity
 from support.api_rig import Rig
 from support.api_servers import AMBIENT, KEY, SERVICES, ApiServer
 
@@ -12,7 +11,7 @@ def rig(request, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     for vendor in ("OPENAI", "GOOGLE", "ANTHROPIC", "AZURE_OPENAI"):
         monkeypatch.setenv(f"{vendor}_API_KEY", KEY)
-    monkeypatch.setattr(client, "BACKOFF", tenacity.wait_none())
+    monkeypatch.setattr(client, "FIRST_WAIT", 0)
     with ApiServer() as server:
         rig = Rig(getattr(request, "param", "openai"), server, tmp_path / "store")
         monkeypatch.setenv(SERVICES[rig.service][0], rig.url)  # Only this server gets the key.

@@ -3,8 +3,11 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 from support.api_rig import LABELS, answer, jobs
 from support.api_servers import error
 
@@ -54,7 +57,7 @@ def test_every_kind_of_entry_in_an_earlier_log_reaches_the_profile(tmp_path):
     for key, value in earlier.items():
         log[key] = value
     expected = Profile(
-        *(True, 1, {128}, {"row"}, set(), {"a": False}, {"a": 9}, {"a:sample"}, {"a:r"}),
+        *(2, {128}, {"row"}, set(), {}, {"a": False}, {"a": 9}, {"a:sample"}, {"a:r"}),
         *({"a:r": ["temperature"]}, {"a:r": [30, 4]}),
     )
     with (cache := ReplyCache(log)).locked():
@@ -68,7 +71,7 @@ def test_the_frozen_stores_profiles_are_read(tmp_path):
     # The number of distinct keys with each prefix in those logs.
     counts = {"worked": 7, "labelled": 7, "pinned": 8, "lengths": 4}
     assert {name: sum(len(vars(one)[name]) for one in profiles) for name in counts} == counts
-    assert sum(profile.gives_several for profile in profiles) == 1
+    assert sum(profile.most_given > 1 for profile in profiles) == 1
 
 
 def test_two_jobs_add_to_one_profile(tmp_path):
@@ -77,3 +80,24 @@ def test_two_jobs_add_to_one_profile(tmp_path):
         with cache.locked():
             cache.profile.failed_rows.add(row)
     assert ReplyCache(Replies(tmp_path)).profile.failed_rows == {"a", "b"}
+
+
+RERUN = """
+import sys
+import jaxfid
+options = {"labels": ["yes", "no"], "store": sys.argv[1], "settings": {"api.base_url": sys.argv[2]}}
+jaxfid.score("openai:m", ["One. Two."], **options)
+print(*sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_from_the_store_imports_nothing_that_only_a_call_needs(rig):
+    rig.score(["One. Two."])
+    command = [sys.executable, "-c", RERUN, rig.store, rig.url]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    unused = {
+        f"jaxfid.scorers.remote.{name}" for name in ("secrets", "gemini_api", "anthropic_api")
+    }
+    assert "jaxfid.scorers.remote.scorer" in imported and len(rig.calls) == 3
+    assert not {"openai", "tenacity", "filelock", "urllib.request", *unused} & set(imported)

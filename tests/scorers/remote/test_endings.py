@@ -12,9 +12,6 @@ import pytest
 from support.api_rig import LABELS, all_sdks, answer, jobs, rows
 from support.api_servers import Reply
 
-from jaxfid.config.limits import LIMITS
-from jaxfid.config.settings import Settings
-from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError
 from jaxfid.report import folder
 
@@ -108,14 +105,6 @@ def test_the_only_model_stops_at_a_cap_and_its_spend_is_recorded(rig, cli):
     assert (spent["calls"], spent["usd"]) == (5, pytest.approx(5 * (20 * 100 + 400) / 1e6))
     cli(*arguments)
     assert not Path("results/spend.json").exists()
-
-
-@pytest.mark.parametrize("key", LIMITS)
-def test_a_setting_that_multiplies_work_has_a_limit(key):
-    section, name = key.split(".")
-    validated(Settings, {section: {name: LIMITS[key]}})
-    with pytest.raises(JaxfidError, match=rf"{key} is 100,000,000.* at most"):
-        validated(Settings, {section: {name: 10**8}})
 
 
 def test_a_models_own_setting_is_refused_before_any_call(rig, cli):

@@ -1,16 +1,18 @@
 """A server's tokens, however it shows them, against the offsets of the tokenizer that cut them."""
 
 import codecs
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import scoring_server
+from support.api_servers import Reply
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from jaxfid import Conversation, Readout
+from jaxfid import Conversation, Edit, Job, Readout
 from jaxfid.scorers.plain_text import Continuation
 from jaxfid.scorers.remote.given_text import _BYTE_OF, token_ends
-from jaxfid.scorers.remote.readers import Case
 
 TOKENIZER = Tokenizer(models.BPE())
 TOKENIZER.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -19,6 +21,7 @@ TOKENIZER.train_from_iterator(
     ["ab ab ba é。 🙃 😐 🙄 昨 昭"] * 9,
     trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False),
 )
+RESPONSE = Readout(by_token=True)
 CONTEXT = "Say ab\n"
 TEXTS = st.text("ab .\néñ。是🙂Ġ", min_size=1, max_size=12).filter(
     lambda text: text == text.strip()
@@ -94,8 +97,36 @@ def test_odd_cases(tokens, text, ends):
     assert token_ends(tokens, text) == ends
 
 
-@pytest.mark.parametrize(("kind", "sent"), [(Continuation, "Paris"), (str, "Par is")])
-def test_a_reply_that_a_model_wrote_follows_its_prefill_with_no_space(rig, kind, sent):
-    prompt = Conversation([("user", "The capital?")], "Par", kind("is"))
-    reader = rig.scorer(continuation="prompt_logprobs")._reader(Readout(by_token=True))
-    assert reader.request(Case(prompt, None)).body["messages"][-1]["content"] == sent
+def in_pieces(call):
+    """Scores its prompt with a vocabulary of a few pieces, and otherwise of single characters."""
+    text = scoring_server.text_of(call)
+    tokens = re.findall(r" ?(?:Paris|Par|walk|is|yes)|ing|(?s:.)", text)
+    listed = [{"0": {"decoded_token": token, "logprob": -len(token)}} for token in tokens]
+    return Reply({"prompt_logprobs": listed})
+
+
+def test_the_servers_vocabulary_says_whether_a_response_carries_on_a_word(rig):
+    rig.server.respond, api = in_pieces, {"continuation": "prompt_logprobs"}
+    replies = [("It is", "yes"), ("We walk", "ing"), ("In Par", "is"), ("So", Continuation("yes"))]
+    work = [
+        Job(Conversation([("user", "Well?")], *reply), (Edit("user", 0, 4),)) for reply in replies
+    ]
+    quoted = rig.scorer(**api).quote(work, RESPONSE).calls
+    for _ in range(2):
+        scores = rig.run(work, RESPONSE, **api)
+        assert len(rig.calls) == quoted == 1 + 8
+        values = [score.values["log_probs"][0, 0] for score in scores if score.status == "ok"]
+        assert values == [-4, -4, -3, -3, -3, -3]
+        assert all("as one token" in score.note for score in scores[4:6])
+    sent = {call.body["messages"][-1]["content"] for call in rig.calls if call.user != "Say hello"}
+    assert sent == {"It is yes", "We walking", "In Paris", "Soyes"}
+
+
+def test_a_row_whose_stored_reply_has_the_space_goes_on_with_it(rig, monkeypatch):
+    rig.server.respond, api = in_pieces, {"continuation": "prompt_logprobs"}
+    prompt = Conversation([("user", "Well?")], "In Par", "is")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("jaxfid.scorers.remote.given_text.word_forms", lambda *_: ())
+        rig.run([Job(prompt)], RESPONSE, **api)
+    rig.run([Job(prompt, (Edit("user", 0, 4),))], RESPONSE, **api)
+    assert [call.body["messages"][-1]["content"] for call in rig.calls] == ["In Par is"] * 2

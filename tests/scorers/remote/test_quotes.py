@@ -57,3 +57,14 @@ def test_what_is_stored_of_a_long_conversation_is_not_quoted(rig, bodies):
     assert rig.scorer().quote([whole], LABELS) == quote and len(bodies) == 1 + 6
     rig.run([whole])
     assert len(rig.calls) == 16 + 6
+
+
+def test_stored_replies_with_no_scores_are_looked_for_only_so_far(rig, bodies, monkeypatch):
+    monkeypatch.setattr("jaxfid.scorers.remote.quotes._MOST_WRITTEN_TURNS", 210)
+    rig.server.respond = answer
+    for turns, written in [(21, 10), (41, 5)]:
+        rig.run([chat(turns)])
+        bodies.clear()
+        quote = rig.scorer().quote([chat(turns)], LABELS)
+        assert len(bodies) == quote.cached == 1 + written
+        assert (quote.calls, quote.note.code) == (turns - written, "quote_unchecked")

@@ -91,8 +91,8 @@ def test_tools_are_quoted_once(rig):
 
 
 def test_bare_text_shows_the_tools_or_refuses_them(rig):
-    request = rig.scorer(continuation="echo").client.provider.response_request
-    assert POLICY.text in request(AGENT.with_completion("No.")).body["prompt"]
+    request = rig.scorer(continuation="echo").client.provider.scoring_request
+    assert POLICY.text in request(AGENT.with_completion("No."), " ").body["prompt"]
     model, *others = rig.parts()
     raw = RemoteScorer(replace(model, template="raw"), *others)
     with pytest.raises(JaxfidError, match="no place for a tool"):

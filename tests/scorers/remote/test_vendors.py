@@ -133,9 +133,9 @@ def test_every_kind_of_its_replies_is_read(rig):
     ]
     rig.id, rig.server.respond = "openai:gpt-5.2-pro", lambda call: replies[call.number]
     with closing(rig.scorer().client) as client, client.calling():
-        request = client.provider.text_request(Prompt(None, "Hi"), 20)
+        request = client.provider.request(Prompt(None, "Hi"), 20, "text")
         choices = [client.provider.choices(client.call_aside(request).body)[0] for _ in replies]
-    assert [(one.text, one.calls, one.cut_short, one.refusal) for one in choices] == [
+    assert [(one.text, one.tool_calls, one.cut_short, one.refusal) for one in choices] == [
         ("yes", (), False, ""),
         ("", (ToolCall("", "route", '{"a": "no"}'),), False, ""),
         ("", (), False, "the model refused: Never."),

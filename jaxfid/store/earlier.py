@@ -1,10 +1,11 @@
-"""What earlier versions stored of API models."""
+"""What exists only to find and to open the data that earlier releases stored."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxfid.core import Readout
 from jaxfid.store.replies import Replies
-from jaxfid.store.store import ScoreCache, Store
 
 #: Version 1.1.0 kept a server's profile among its replies, under keys of the form `prefix:name`.
 #: These give the profile's field for each prefix.
@@ -17,9 +18,24 @@ _MAPS = {
 }
 
 
+def where_set(**options: Any) -> dict[str, Any]:
+    """An option that came later counts in a name only where it is set."""
+    return {key: value for key, value in options.items() if value}
+
+
+def with_first_alias(alias: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Version 1.0.0 had one rule of label tokens, and did not name it."""
+    return [alias, {key: value for key, value in alias.items() if key != "rule"}]
+
+
+def without_rule(readout: Readout) -> Readout:
+    """For the same reason, an alias is filed under the readout as it is with the default rule."""
+    return replace(readout, rule=Readout.rule)
+
+
 def profile_in(log: Replies) -> dict[str, Any]:
     """As `profile.json` would hold it."""
-    profile: dict[str, Any] = {"gives_several": "choices:several" in log}
+    profile: dict[str, Any] = {"most_given": 2 if "choices:several" in log else 1}
     for key in log:
         prefix, _, name = key.partition(":")
         if prefix in _SETS:
@@ -29,11 +45,6 @@ def profile_in(log: Replies) -> dict[str, Any]:
         elif prefix == "singly":
             profile.setdefault("refused_choices", []).append(int(name))
     return profile
-
-
-def first_scores(store: Store, asking: str, readout: Readout) -> ScoreCache:
-    """Version 1.0.0 named a model's scores by its server and request options alone."""
-    return store.scores(asking, readout)
 
 
 def write_order(log: Replies, key: str) -> tuple[float, int]:

@@ -1,1 +1,0 @@
-"""What exists only to open data that earlier releases stored."""

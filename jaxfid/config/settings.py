@@ -447,8 +447,7 @@ class Settings(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.command == "check":
-            self.command, self.check = "run", True
+        self.check |= self.command == "check"
         if self.ablation.method == "auto" and self.command != "explain":
             raise JaxfidError(
                 "ablation.method=auto is for explain. Name a method, or leave it out."

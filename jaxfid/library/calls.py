@@ -38,7 +38,6 @@ from jaxfid.library.results import (
     Scores,
 )
 from jaxfid.report.estimates import Estimates, StandIn
-from jaxfid.report.explanation import ExplanationView
 from jaxfid.report.folder import output_folder
 from jaxfid.report.notebook import comparison_view, scores_view
 from jaxfid.report.results import Results
@@ -96,10 +95,9 @@ def explain(
     view = run.view(_results(run))
     if is_file:
         return Explained.of(view)
-    task = run.settings.task
-    is_reply = bool(task.event or not task.names_a_readout)
-    view = view if is_reply else ExplanationView(view.studies)
-    return Explanations(view, is_reply) if several else Explanation.of(view, is_reply)
+    (study,), task = view.studies, run.settings.task
+    of_a_reply = view if task.event or not task.names_a_readout else None
+    return Explanations(study, of_a_reply) if several else Explanation.of(study, of_a_reply)
 
 
 def score(model: ModelLike, data: Data | None = None, **options: Unpack[Options]) -> Scores:

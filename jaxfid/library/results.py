@@ -189,8 +189,8 @@ class Explanation:
     _is_reply: bool = field(default=False, repr=False)
 
     @classmethod
-    def of(cls, view: ExplanationView, is_reply: bool) -> "Explanation":
-        (study,) = view.studies
+    def of(cls, study: Study, view: ExplanationView | None = None) -> "Explanation":
+        """It has a `view` if it is of a reply."""
         line, constant = study.prompt_table().iloc[0], ["model", "task", "row", "id"]
         prompt = study.conversations[line["row"]]
         return cls(
@@ -203,8 +203,8 @@ class Explanation:
             chosen=plain(line["chosen"]),
             fit_r2=plain(line.get("fit_r2")),
             sources=study.source_table().drop(columns=constant),
-            _view=view,
-            _is_reply=is_reply,
+            _view=view or ExplanationView([study]),
+            _is_reply=view is not None,
         )
 
     def __str__(self) -> str:
@@ -220,11 +220,11 @@ class Explanations:
     They come in the order given, and by index or by name. `segments` has all models' lines.
     """
 
-    def __init__(self, view: ExplanationView, is_reply: bool) -> None:
-        (study,), self._view, self._is_reply = view.studies, view, is_reply
+    def __init__(self, study: Study, view: ExplanationView | None = None) -> None:
+        self._view, self._is_reply = view or ExplanationView([study]), view is not None
         alone = {name: replace(study, models={name: s}) for name, s in study.models.items()}
         self._each = {
-            name: Explanation.of(replace(view, studies=[part]), is_reply)
+            name: Explanation.of(part, view and replace(view, studies=[part]))
             for name, part in alone.items()
         }
         self.models = list(self._each)

@@ -17,6 +17,7 @@ from jaxfid.report.notebook import explanation_view, finding_view
 from jaxfid.report.results import Results
 from jaxfid.report.text import plain
 from jaxfid.report.wording import Recommendation
+from jaxfid.study.study import Study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -72,22 +72,9 @@ claims.csv:
   rule, found, margin: How jaxfid tests it, what it found, and how far that lies on the claim's side.
   outcome: "`borne out` if the margin's whole interval is above 0. Otherwise `not borne out`, `undecided` or `not tested by this run`."
 
-verdict.csv:
+verdict.csv:  # Its columns are described in jaxfid/report/columns.py.
   about: An audit's line for each level and candidate. Unlike in fidelity.csv, `value` leaves out the text that many prompts share.
   like: top.csv
-  outcome, bar: "`qualifies`, `fails`, `undecided` or `not measured`, against this bar."
-  more_prompts: About how many more would settle it.
-  held_back: The part of [the rule](method.md#the-verdict) that overruled the fidelity.
-  open_weights, rank: Whether it is open; and 1 plus the number of candidates that are surely better.
-  rival, rival_value, shared_value, shared_n: The best other candidate, and both fidelities on the cases that they share.
-  inverted, swapped, constant: Whether it leans against the target, which labels it swaps, and its one label if it never gives another.
-  same_label, same_label_bar: The share of prompts on which both choose the same label, and any bar for that.
-  floor_surface, surface, floor_shuffled: The baseline's fidelity and features, and what shuffled values reach one time in twenty.
-  beyond_floor, fixed: Its fidelity beyond the baseline, and on the text that many prompts share.
-  unshared: Its fidelity without the other text that recurs, if any does.
-  self_agreement, ceiling: With `api.repeat`, the r² between the target's two calls, and the most that any candidate could reach.
-  bounded, bounded_outcome, known: The result with unlisted labels at their bound, and the share of cases that then have a value.
-  label_mass, target_label_mass: The median probability that the labels hold.
 
 top.csv:
   about: How well each candidate finds the segment that moves the target most.

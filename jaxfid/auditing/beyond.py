@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jaxfid.core import Metric
 from jaxfid.signals.outputs import SENTENCE_LOG_PROBS, SOURCES, is_sampled
@@ -14,11 +14,9 @@ from jaxfid.stats.bootstrap import Agreement
 from jaxfid.stats.held_out import nearest_others
 from jaxfid.stats.shares import Estimate
 from jaxfid.study.attributions import Attributions
-from jaxfid.study.baseline import Baseline, Features, explained, spreads
+from jaxfid.study.baseline import Baseline, Features, Rows, explained, spreads
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.scores import Imputation
-
-Rows = Bool[np.ndarray, " rows"]
 
 
 class Beside(NamedTuple):
@@ -51,8 +49,8 @@ class AgainstBaseline:
             if (shared := rows & present(x) & present(y)).sum() < FEWEST_ROWS:
                 left.append((np.full_like(x, np.nan), y))
                 continue
-            own = {} if self.metric.per_prompt else self._own_habits(name, x, shared, imputation)
-            left.append(self.baseline(imputation).leaves(x, y, shared, own))
+            habits = {} if self.metric.per_prompt else self._habits(name, x, shared, imputation)
+            left.append(self.baseline(imputation).leaves(x, y, shared, habits))
         agreement = agree(left, self.comparison.cluster(self.metric), self.study.weights)
         flat = np.isnan(agreement.value("r")) & (agreement.n >= FEWEST_ROWS)
         for draws in (*agreement.draws.values(), agreement.rv_unbiased):
@@ -94,18 +92,18 @@ class AgainstBaseline:
         return None if self.metric.per_prompt else self.study.owner
 
     def _sides(self, name: str, imputation: Imputation) -> tuple[Series, Series]:
-        comparison, metric, pair = self.comparison, self.metric, (name, self.target)
-        if is_sampled(metric) and metric.per_prompt:
-            x, y = (side.values for side in comparison.sampling.pairing(pair).sides(True))
-        elif is_sampled(metric):
+        metric, pair = self.metric, (name, self.target)
+        if is_sampled(metric) and not metric.per_prompt:
             x, y = (self.shown.by_segment[model] for model in pair)
         elif self.study.objective.pairwise and not (metric.per_prompt or metric.cross):
             x, y = (self.shown.study.models[model].effect(imputation) for model in pair)
         else:
-            ((x, y),) = comparison.sides(metric, [pair], imputation)
+            x, y = self.comparison.seen(
+                metric, pair, "listed" if is_sampled(metric) else imputation
+            )
         return x, y
 
-    def _own_habits(self, name: str, x: Series, rows: Rows, imputation: Imputation) -> Features:
+    def _habits(self, name: str, x: Series, rows: Rows, imputation: Imputation) -> Features:
         """What a candidate would give without reading the segment. Its values at the same place in
         the prompts on which it leans most alike stand for any function of those two."""
         values = np.where(rows, x, np.nan)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from statistics import NormalDist
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -70,27 +70,6 @@ class Decision:
         return self.outcome != "not measured"
 
 
-class CorrelationScale(NamedTuple):
-    """One on which the error of r is about the same at every size, and the way back from it."""
-
-    of: Callable[[Any], Any]
-    back: Callable[[Any], Any]
-
-    def stretched(
-        self, centre: Float[np.ndarray, " pairs"], end: Float[np.ndarray, " pairs"], by: float
-    ) -> Float[np.ndarray, " pairs"]:
-        return self.back(self.of(centre) + by * (self.of(end) - self.of(centre)))
-
-
-FISHER = CorrelationScale(fisher, np.tanh)
-#: For sampled fidelity, which reaches 1, where Fisher's scale ends.
-LINEAR = CorrelationScale(np.asarray, np.asarray)
-
-
-def correlation_scale(agreement: Agreement) -> CorrelationScale:
-    return LINEAR if isinstance(agreement, DenoisedAgreement) else FISHER
-
-
 def signed_root(agreement: Agreement, swapped: Bool[np.ndarray, " pairs"] | bool = False) -> Draws:
     """r, or the like for RV: its square is the fidelity. `swapped` labels count as inverted."""
     if agreement.headline == "r2":
@@ -119,13 +98,13 @@ def decide(
 
     Beyond the `known` share of the cases, the two may be unrelated, or may agree wholly.
     """
-    scale, r = correlation_scale(agreement), agreement.value("r")
+    r = agreement.value("r")
     value, (lo, hi) = agreement.value(agreement.headline), agreement.interval(agreement.headline)
-    r_lo, r_hi = (scale.stretched(r, end, stretch) for end in agreement.interval("r"))
+    r_lo, r_hi = (agreement.stretched(r, end, stretch) for end in agreement.interval("r"))
     # RV's interval is built around its unbiased estimate.
     unbiased = agreement.rv_unbiased
     centre = np.sqrt(value if unbiased is None else unbiased[:, 0].clip(0))
-    low, high = (scale.stretched(centre, end**0.5, stretch).clip(0) for end in (lo, hi))
+    low, high = (agreement.stretched(centre, end**0.5, stretch).clip(0) for end in (lo, hi))
     inverted, shares = swapped | (r_hi < 0), np.broadcast_to(known, value.shape)
 
     def decision(at: int) -> Decision:
@@ -153,7 +132,7 @@ def decide(
             passed = replace(undecided, outcome="qualifies")
             return passed if r_lo[at] > 0 else replace(undecided, held_back="sign")
         line, end = (to_pass, low[at]) if root >= to_pass else (to_fail, high[at])
-        more = _more_prompts(prompts / usable, *map(scale.of, (root, line, end)))
+        more = _more_prompts(prompts / usable, *map(agreement.straightened, (root, line, end)))
         clear = lo[at] > bar or hi[at] < bar
         return replace(undecided, more_prompts=more, held_back="margin" if clear else None)
 
@@ -227,14 +206,14 @@ def roots_to_rank(agreement: Agreement, swapped: Bool[np.ndarray, " pairs"]) -> 
 def surely_better(
     roots: Float[np.ndarray, "candidates rivals draws"],
     prompts: int,
-    scale: CorrelationScale = FISHER,
+    straightened: Callable[[Any], Any] = fisher,
 ) -> Bool[np.ndarray, "candidates rivals"]:
     """Whether each candidate is surely better than each rival.
 
     `roots[a, b]` is candidate a on the cases that it shares with b, or NaN if those are too few.
     Differences are paired by resample, and the 95% holds for all pairs at once.
     """
-    z = np.asarray(scale.of(roots))
+    z = straightened(roots)
     differences = z - z.swapaxes(0, 1)
     deviations = np.nan_to_num(differences[..., 1:] - differences[..., :1])
     errors = np.maximum(np.sqrt(np.square(deviations).mean(-1)), 1e-6)
@@ -259,8 +238,8 @@ def swapped_labels(
     stretch *= -NormalDist().inv_cdf(0.025 / math.comb(x.shape[1], 2)) / _Z_LEVEL
     contrasts = [(x[:, a] - x[:, b], y[:, a] - y[:, b]) for a, b in suspects]
     agreement = agree(contrasts, cluster, weights)
-    z, high = fisher(agreement.value("r")), fisher(agreement.interval("r")[1])
-    inverted = list(compress(suspects, z + stretch * (high - z) < 0))
+    high = agreement.stretched(agreement.value("r"), agreement.interval("r")[1], stretch)
+    inverted = list(compress(suspects, high < 0))
     return _exchanged(x, y, np.unique(inverted)) if inverted else None
 
 

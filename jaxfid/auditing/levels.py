@@ -328,9 +328,8 @@ class LevelTest:
         if not (possible := comparison.possible(metric, pair) & self._rows).any():
             return 1.0, "missing values"
         if is_sampled(metric):
-            sides = comparison.sampling.pairing(pair, "bounded").sides(metric.per_prompt)
-            x, y = (side.values for side in sides)
-        else:
+            x, y = comparison.seen(metric, pair, "bounded")
+        else:  # Each is controlled on its own rows, so that those which the other lacks remain.
             x = comparison.series(pair[0], metric.surrogate_side, "bounded")
             y = comparison.series(pair[1], metric, "bounded")
         shared = (present(x) & present(y))[possible]
@@ -374,7 +373,8 @@ class LevelTest:
         if not ranked:
             return {}, {}
         pairs, swapped = [self.pairs[at] for at in ranked], self._swapped[ranked]
-        cases = [rows & self._rows for rows in self.comparison.cases(self.metric, pairs)]
+        sides = (self.comparison.seen(self.metric, pair) for pair in pairs)
+        cases = [self._rows & present(x) & present(y) for x, y in sides]
         distinct = {rows.tobytes(): rows for rows in cases}  # Most have the same cases.
         on_cases = partial(self.comparison.agreement, self.metric, pairs, "listed")
         agreements = {key: on_cases(rows) for key, rows in distinct.items()}
@@ -382,7 +382,7 @@ class LevelTest:
         roots = np.stack([rules.roots_to_rank(agreement, swapped) for agreement in shared], axis=1)
         prompts = np.array([agreement.prompts for agreement in shared])
         fewest = prompts[prompts >= FEWEST_PROMPTS].min()
-        better = rules.surely_better(roots, fewest, rules.correlation_scale(self.agreement))
+        better = rules.surely_better(roots, fewest, self.agreement.straightened)
         ranks, values, rivals = 1 + better.sum(0), roots[..., 0].clip(-1, 1) ** 2, {}
         for a, at in enumerate(ranked):
             others = [b for b in np.argsort(ranks, kind="stable") if np.isfinite(values[a, b])]
@@ -420,12 +420,12 @@ def _labels(study: Study, pair: Pair, bar: float | None) -> Labels:
     marks, labels = same_labels(study, pair), study.objective.labels
     if not (rows := np.isfinite(marks)).any():
         return Labels(bar=bar or math.nan)
-    own, wanted = (study.models[name].choice[rows].astype(int) for name in pair)
-    shares = (np.bincount(side, minlength=len(labels)) / len(side) for side in (own, wanted))
+    given, wanted = (study.models[name].choice[rows].astype(int) for name in pair)
+    shares = (np.bincount(side, minlength=len(labels)) / len(side) for side in (given, wanted))
     chance, same = float(np.dot(*shares)), wilson_share(marks, study.cluster)
     bar = bar or min(chance + _BEYOND_CHANCE * (1 - chance), _HIGHEST_LABEL_BAR)
-    differs = same.prompts >= FEWEST_PROMPTS and (own != wanted).sum() >= _LEAST_OTHER_LABELS
-    return Labels(same, bar, labels[own[0]] if differs and not np.ptp(own) else None)
+    differs = same.prompts >= FEWEST_PROMPTS and (given != wanted).sum() >= _LEAST_OTHER_LABELS
+    return Labels(same, bar, labels[given[0]] if differs and not np.ptp(given) else None)
 
 
 def _variation_in(values: Series, part: Bool[np.ndarray, " rows"]) -> float:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
-from itertools import combinations
+from functools import cache, cached_property
+from itertools import combinations, product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -122,21 +122,34 @@ class TopSegments:
         if is_sampled(metric):
             return {name: [TopMatch(gap="only text")] for name in names}
         matches: dict[str, list[TopMatch]] = {name: [] for name in names}
-        for contest in self._contests:
-            rows = contest.kept[self.comparison.segment_of(metric)]
-            wholes = against.beside(names, rows) if contest.without else pooled.values()
+        for without, kept, choices, best in self._contests:
+            rows = kept[self.comparison.segment_of(metric)]
+            wholes = against.beside(names, rows) if without else pooled.values()
             parts = against.beside(names, rows, within=True)
             for name, whole, part in zip(names, wholes, parts, strict=True):
-                match = contest.match(self._guesses(name, metric))
-                matches[name].append(match._replace(pooled=whole, within=part))
+                match = _match(self.study, choices, best, self._guesses(name, metric)[kept])
+                matches[name].append(match._replace(without=without, pooled=whole, within=part))
         return matches
 
     @cached_property
-    def _contests(self) -> list["_Contest"]:
-        kept = self.applies & self.comparison.varying(ATTR)
-        if kind := self.dominant(kept):
-            return [_Contest(self, kept), _Contest(self, kept & ~self.kinds[kind], kind)]
-        return [_Contest(self, kept)]
+    def _contests(self) -> list[tuple[Kind | None, Mask, Choices, "BestRule"]]:
+        """Among the segments that vary, and again without a kind that dominates them."""
+        study, features = self.study, self.comparison.features(ATTR)
+        rules = {
+            Rule("last"): at_end(study, "last").astype(float),
+            Rule("first"): at_end(study, "first").astype(float),
+            Rule("longest"): np.nan_to_num(features[LENGTH][:, 0]),
+            Rule("shared words"): np.nan_to_num(features[SHARED_WORDS][:, 0]),
+        }
+        varying, contests = self.applies & self.comparison.varying(ATTR), []
+        for without in dict.fromkeys([None, self.dominant(varying)]):
+            kept = varying & ~self.kinds[without] if without else varying
+            # Released scores have no text, and what was left out cannot be picked.
+            fixed = {rule: guesses[kept] for rule, guesses in rules.items() if guesses[kept].any()}
+            choices, surface = self.among(kept), {name: x[kept] for name, x in features.items()}
+            best = best_rule(choices, fixed, surface, study.cluster)
+            contests.append((without, kept, choices, best))
+        return contests
 
     def _guesses(self, candidate: str, metric: Metric) -> Guesses:
         scores = self.study.models[candidate]
@@ -186,47 +199,25 @@ def choices_among(study: Study, model: str, kept: Mask, attributions: Guesses) -
     return Choices(study.owner[kept], sizes[kept], len(study.answers))
 
 
-class _Contest:
-    """Candidates against the best rule, among the `kept` segments."""
-
-    def __init__(self, top: TopSegments, kept: Mask, without: Kind | None = None) -> None:
-        self.study, self.kept, self.without = top.study, kept, without
-        self.choices, self._features = top.among(kept), top.comparison.features(ATTR)
-
-    def match(self, guesses: Guesses) -> TopMatch:
-        choices, cluster = self.choices, self.study.cluster
-        if not choices.offered.any():
-            return TopMatch(self.without, "no choice")
-        answered = choices.hits(guesses[self.kept])
-        first, three = (
-            np.nan_to_num(marks) + np.where(choices.offered & (choices.segments > k), 0, np.nan)
-            for k, marks in ((1, answered), (3, choices.hits(guesses[self.kept], 3)))
-        )
-        return TopMatch(
-            self.without,
-            coverage=np.isfinite(answered).sum() / (choices.segments > 1).sum(),
-            unanswered=int((choices.offered & np.isnan(answered)).sum()),
-            top1=wilson_share(first, cluster),
-            top1_baseline=wilson_share(self._best.top1, cluster).value,
-            top1_chance=wilson_share(choices.chance(), cluster).value,
-            rule=self._best.rule,
-            gain=paired_gain(first, self._best.top1, cluster, self.study.weights),
-            top3=wilson_share(three, cluster),
-            top3_baseline=wilson_share(self._best.top3, cluster).value,
-        )
-
-    @cached_property
-    def _best(self) -> "BestRule":
-        features = {name: values[self.kept] for name, values in self._features.items()}
-        fixed = {
-            Rule("last"): at_end(self.study, "last")[self.kept].astype(float),
-            Rule("first"): at_end(self.study, "first")[self.kept].astype(float),
-            Rule("longest"): np.nan_to_num(features[LENGTH][:, 0]),
-            Rule("shared words"): np.nan_to_num(features[SHARED_WORDS][:, 0]),
-        }
-        # Released scores have no text, and what was left out cannot be picked.
-        fixed = {rule: guesses for rule, guesses in fixed.items() if guesses.any()}
-        return best_rule(self.choices, fixed, features, self.study.cluster)
+def _match(study: Study, choices: Choices, best: "BestRule", guesses: Guesses) -> TopMatch:
+    if not choices.offered.any():
+        return TopMatch(gap="no choice")
+    answered, cluster = choices.hits(guesses), study.cluster
+    first, three = (
+        np.nan_to_num(marks) + np.where(choices.offered & (choices.segments > k), 0, np.nan)
+        for k, marks in ((1, answered), (3, choices.hits(guesses, 3)))
+    )
+    return TopMatch(
+        coverage=np.isfinite(answered).sum() / (choices.segments > 1).sum(),
+        unanswered=int((choices.offered & np.isnan(answered)).sum()),
+        top1=wilson_share(first, cluster),
+        top1_baseline=wilson_share(best.top1, cluster).value,
+        top1_chance=wilson_share(choices.chance(), cluster).value,
+        rule=best.rule,
+        gain=paired_gain(first, best.top1, cluster, study.weights),
+        top3=wilson_share(three, cluster),
+        top3_baseline=wilson_share(best.top3, cluster).value,
+    )
 
 
 class BestRule(NamedTuple):
@@ -256,18 +247,17 @@ def best_rule(
     fits = _Fits(choices, features, fold)
     rules = [*fixed, *fits.columns]
 
+    @cache
     def marked(rule: Rule, without: tuple[int, ...], k: int) -> Marks:
         return choices.hits(fixed[rule] if rule in fixed else fits.guesses(rule, without), k)
 
     for k, held_out in marks.items():
         # Wins of each rule on the other folds, when a fold is set aside.
         wins = np.zeros((FOLDS, len(rules)))
-        for at, rule in enumerate(rules):
-            same = marked(rule, (), k) if rule in fixed else None
-            for a, b in combinations(range(FOLDS), 2):
-                hits = marked(rule, (a, b), k) if same is None else same
-                wins[a, at] += np.nansum(hits[fold == b])
-                wins[b, at] += np.nansum(hits[fold == a])
+        for (at, rule), (a, b) in product(enumerate(rules), combinations(range(FOLDS), 2)):
+            hits = marked(rule, () if rule in fixed else (a, b), k)
+            wins[a, at] += np.nansum(hits[fold == b])
+            wins[b, at] += np.nansum(hits[fold == a])
         # Of rules that tie, the first is the simplest.
         for number, best in enumerate(wins.round(6).argmax(1)):
             held_out[fold == number] = marked(rules[best], (number,), k)[fold == number]

@@ -10,14 +10,13 @@ import pandas as pd
 
 from jaxfid.auditing.stand_in.applying import Estimated
 from jaxfid.auditing.stand_in.predictor import FILE, Predictor, file_at
-from jaxfid.auditing.stand_in.training import Declined, Performance, Trained
+from jaxfid.auditing.stand_in.training import NO_MODEL, SINGLE_MODEL, STAND_IN, Declined, Trained
 from jaxfid.core import Note
 from jaxfid.core.digits import decimals, share, with_interval
 from jaxfid.core.errors import JaxfidError, counted, listed
 from jaxfid.core.notes import as_note, plain_view
 from jaxfid.report.grids import Section, estimate, make_grid, percent
 from jaxfid.report.sections import kind_name
-from jaxfid.report.text import MISSING
 from jaxfid.stats.bootstrap import FEWEST_PROMPTS
 from jaxfid.store.atomic import write_json
 from jaxfid.study.study import Study
@@ -84,7 +83,10 @@ class StandIn:
         if isinstance(result, Declined):
             why = _DECLINED[result.code].format(counted(result.prompts, "prompt"))
             return cls(reason=Note(result.code, f"No stand-in was fitted: {why}."))
-        figures = pd.DataFrame(_lines(result), columns=_COLUMNS)
+        figures = result.figures.assign(dominant=None).reindex(columns=_COLUMNS)
+        kind = kind_name(result.dominant) if result.dominant else None
+        unmeasured = ["trusted_share", "trusted_overall_share", "dominant"]
+        figures.loc[figures["predictor"] == STAND_IN, unmeasured] = 0.0, 0.0, kind
         description = [*_performance(result, study), *_cautions(result, study)]
         return cls(None, result.estimates, figures, result, description)
 
@@ -127,21 +129,20 @@ class StandIn:
         if self._trained is None or not self.sentences:
             return None
         grids = []
-        for calls, held_out in self._trained.held_out.items():
-            (single,) = held_out.single_model.models
-            fits = {
-                "Stand-in": held_out.stand_in,
-                f"{study.names[single]} alone": held_out.single_model,
-                "No model": held_out.no_model,
-            }
-            checks = {
-                "Prompts within its intervals": percent(held_out.covered_prompts.overall),
-                "The same top segment": percent(held_out.same_top.overall),
-            }
+        for calls, fits in self.figures.groupby("calls", sort=False):
+            single = fits.set_index("predictor")["models"][SINGLE_MODEL]
             lines = (
-                {"Fit": label, "Held-out R²": estimate(fit.r2.value, fit.r2.lo, fit.r2.hi)}
-                | (checks if fit is held_out.stand_in else dict.fromkeys(checks, MISSING))
-                for label, fit in fits.items()
+                {
+                    "Fit": label,
+                    "Held-out R²": estimate(fit.r2, fit.r2_lo, fit.r2_hi),
+                    "Prompts within its intervals": percent(fit.covered_prompts),
+                    "The same top segment": percent(fit.top1),
+                }
+                for label, fit in zip(
+                    ("Stand-in", f"{study.names[single]} alone", "No model"),
+                    fits.itertuples(),
+                    strict=True,
+                )
             )
             cost = "one call to the target for each prompt" if calls else "no call to the target"
             grids.append(make_grid(f"With {cost}", lines))
@@ -189,66 +190,35 @@ def audit_notes(predictor: Predictor) -> list[Note]:
     return [Note(code, text.format(predictor.target))]
 
 
-def _lines(trained: Trained) -> Iterator[dict[str, object]]:
-    """Of stand_in.csv."""
-    for calls, held_out in trained.held_out.items():
-        fits = {
-            "stand-in": held_out.stand_in,
-            "best single model": held_out.single_model,
-            "no model": held_out.no_model,
-        }
-        checks = {
-            "coverage": trained.predictor.coverage,
-            "covered": held_out.covered,
-            "half_width": held_out.half_width,
-            "trusted_share": 0.0,
-            "trusted_overall_share": 0.0,
-            "dominant": kind_name(trained.dominant) if trained.dominant else None,
-            "covered_prompts": held_out.covered_prompts.overall,
-            "covered_prompts_wrong": held_out.covered_prompts.where_wrong,
-            "top1": held_out.same_top.overall,
-            "top1_wrong": held_out.same_top.where_wrong,
-        }
-        for name, fit in fits.items():
-            yield {
-                "predictor": name,
-                "calls": calls,
-                "models": ", ".join(fit.models) or None,
-                **fit.r2.columns("r2"),
-                "n": held_out.n,
-                "prompts": held_out.prompts,
-                **(checks if fit is held_out.stand_in else fit.lead.columns("lead")),
-            }
-
-
 def _performance(trained: Trained, study: Study) -> Iterator[str]:
-    called, free, names = trained.held_out[1], trained.held_out.get(0), study.names
-    models, r2, _ = called.stand_in
-    value, low, high = with_interval(r2.value, r2.lo, r2.hi)
+    fits = trained.figures.set_index(["predictor", "calls"]).to_dict("index")
+    called, no_model, names = fits[STAND_IN, 1], fits[NO_MODEL, 1], study.names
+    models = listed([names[name] for name in trained.predictor.layout.signals], 4)
+    value, low, high = with_interval(called["r2"], called["r2_lo"], called["r2_hi"])
     text = (
         f"A stand-in estimates the attributions of {names[trained.predictor.target]} from "
-        f"{listed([names[name] for name in models], 4)} and one call a prompt, with a held-out R² "
-        f"of {value} ({low} to {high}) against {_r2(called.no_model)} with no model."
+        f"{models} and one call a prompt, with a held-out R² of {value} ({low} to {high}) "
+        f"against {_written(no_model['r2'])} with no model."
     )
-    if called.no_model.lead.lo > 0:
+    if no_model["lead_lo"] > 0:
         yield text
     else:
         yield Note("not_above_baseline", f"{text} It is not surely better than that.")
-    if free:
-        yield f"With no call, its R² is {_r2(free.stand_in)}."
+    if free := fits.get((STAND_IN, 0)):
+        yield f"With no call, its R² is {_written(free['r2'])}."
     yield (
-        f"Its intervals typically reach {called.half_width:.2g} to each side, and hold all of a "
-        f"prompt's values on {share(called.covered_prompts.overall)} of these prompts. On rows of "
+        f"Its intervals typically reach {called['half_width']:.2g} to each side, and hold all of a "
+        f"prompt's values on {share(called['covered_prompts'])} of these prompts. On rows of "
         "another kind they may not hold."
     )
 
 
-def _r2(fit: Performance) -> str:
-    return f"{fit.r2.value:z.{decimals(max(fit.r2.value, 0))}f}"
+def _written(r2: float) -> str:
+    return f"{r2:z.{decimals(max(r2, 0))}f}"
 
 
 def _cautions(trained: Trained, study: Study) -> Iterator[Note]:
-    if 0 not in trained.held_out:
+    if 0 not in trained.predictor.fits:
         yield Note(
             "needs_call",
             "It explains the label that the target chose, against the rest, so it always needs "

@@ -5,6 +5,7 @@ the weights then gives them for every resample.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
@@ -52,67 +53,45 @@ def agree_by_name(
     spearman: bool = False,
 ) -> Agreement:
     """`agree` for pairs that have series in common, whose work is then done once."""
-    known = {key: present(side) for key, side in series.items()}
+    known = {name: present(side) for name, side in series.items()}
     vectors = any(side.ndim > 1 for side in series.values())
     scalars = ["r2", "r", "spearman", "nrmse"] if spearman else ["r2", "r", "nrmse"]
-    names = ["rv", "r", "rv_unbiased"] if vectors else scalars
-    draws = {name: np.full((len(pairs), len(weights)), np.nan) for name in names}
+    statistics = ["rv", "r", "rv_unbiased"] if vectors else scalars
+    draws = {name: np.full((len(pairs), len(weights)), np.nan) for name in statistics}
     n, prompts = np.zeros((2, len(pairs)), int)
-
-    # A pair and its mirror image share all their sums.
-    uses: dict[tuple[Name, Name], list[tuple[int, bool]]] = {}
-    counts: dict[bytes, tuple[np.intp, np.intp]] = {}
-    in_use = np.zeros(len(cluster), bool)
-    for index, (x, y) in enumerate(pairs):
-        shared = known[x] & known[y]
-        if (rows := shared.tobytes()) not in counts:
-            counts[rows] = np.count_nonzero(shared), np.count_nonzero(np.bincount(cluster[shared]))
-        n[index], prompts[index] = counts[rows]
-        if n[index] >= FEWEST_ROWS:
-            mirrored = (y, x) in uses
-            uses.setdefault((y, x) if mirrored else (x, y), []).append((index, mirrored))
-            in_use |= shared
-    values = {key: series[key][in_use] for key in {key for two in uses for key in two}}
-    if vectors:
-        draws_by_pair = _each_vector_pair(list(uses), values, cluster[in_use], weights)
-    else:
-        draws_by_pair = _each_scalar_pair(list(uses), values, cluster[in_use], weights, spearman)
-    for pair_draws, places in zip(draws_by_pair, uses.values(), strict=True):
-        for index, mirrored in places:
-            for name in names:
-                draws[name][index] = pair_draws[
-                    "nrmse_back" if mirrored and name == "nrmse" else name
-                ]
+    # A pair and its mirror image share all their sums, and so go into one batch.
+    places: dict[frozenset[Name], list[int]] = {}
+    for rows, alike in _by_shared_rows(pairs, known):
+        n[alike], prompts[alike] = len(rows), np.count_nonzero(np.bincount(cluster[rows]))
+        for at in alike if len(rows) >= FEWEST_ROWS else ():
+            places.setdefault(frozenset(pairs[at]), []).append(at)
+    mirrors = list(places.values())
+    size = 1 if vectors else max(_BATCH // (_SUMS * max(weights.shape)), 8)
+    for start in range(0, len(mirrors), size):
+        batch = list(chain(*mirrors[start : start + size]))
+        if vectors:
+            x, y = pairs[batch[0]]
+            both = known[x] & known[y]
+            results = _rv_draws(cluster[both], weights, series[x][both], series[y][both])
+        else:
+            results = _scalar_draws([pairs[at] for at in batch], series, cluster, weights, spearman)
+        for name, values in results.items():
+            draws[name][batch] = values
     unbiased = draws.pop("rv_unbiased", None)
     return Agreement(n, prompts, draws, unbiased)
 
 
-def _each_vector_pair(
-    pairs: list[tuple[Name, Name]],
-    series: Mapping[Name, Series],
-    cluster: Int[np.ndarray, " rows"],
-    weights: Weights,
-) -> Iterator[dict[str, Float[np.ndarray, " draws"]]]:
-    known = {key: present(side) for key, side in series.items()}
-    for x, y in pairs:
-        rows = known[x] & known[y]
-        yield _rv_draws(cluster[rows], weights, series[x][rows], series[y][rows])
+def _by_shared_rows(
+    pairs: Sequence[tuple[Name, Name]], known: Mapping[Name, Bool[np.ndarray, " rows"]]
+) -> list[tuple[Int[np.ndarray, " shared"], list[int]]]:
+    """The rows that some pairs share, with the indices of those pairs."""
+    groups: dict[bytes, list[int]] = {}
+    for at, (x, y) in enumerate(pairs):
+        groups.setdefault((known[x] & known[y]).tobytes(), []).append(at)
+    return [(np.flatnonzero(np.frombuffer(mask, bool)), alike) for mask, alike in groups.items()]
 
 
-def _each_scalar_pair(
-    pairs: list[tuple[Name, Name]],
-    series: Mapping[Name, Series],
-    cluster: Int[np.ndarray, " rows"],
-    weights: Weights,
-    spearman: bool,
-) -> Iterator[dict[str, Float[np.ndarray, " draws"]]]:
-    size = max(_BATCH // (_SUMS * max(weights.shape)), 8)
-    for start in range(0, len(pairs), size):
-        batch = pairs[start : start + size]
-        draws = _scalar_draws(batch, series, cluster, weights, spearman)
-        yield from ({name: draws[name][row] for name in draws} for row in range(len(batch)))
-
-
+@np.errstate(all="ignore")
 def _scalar_draws(
     pairs: Sequence[tuple[Name, Name]],
     series: Mapping[Name, Float[np.ndarray, " rows"]],
@@ -120,27 +99,49 @@ def _scalar_draws(
     weights: Weights,
     spearman: bool,
 ) -> dict[str, Float[np.ndarray, "pairs draws"]]:
-    """`nrmse` has the second of a pair as the target, and `nrmse_back` has the first."""
-    known = {name: np.isfinite(series[name]) for name in _names(pairs)}
+    known = {name: np.isfinite(series[name]) for name in dict.fromkeys(chain(*pairs))}
     dense = {name: _dense_ranks(series[name]) for name in known if spearman}
-    # Pairs that have the same rows share the sums of each single series.
-    by_rows: dict[bytes, list[tuple[Name, Name]]] = {}
-    for x, y in pairs:
-        by_rows.setdefault((known[x] & known[y]).tobytes(), []).append((x, y))
-    sums = _PromptSums(weights.shape[1])
-    places: dict[tuple[Name, Name], list[int]] = {}
-    with np.errstate(all="ignore"):
-        for mask, alike in by_rows.items():
-            rows = np.flatnonzero(np.frombuffer(mask, bool))
-            values = {name: series[name][rows].astype(float) for name in _names(alike)}
-            ranks = {name: _Ranks(dense[name][rows]) for name in values if spearman}
-            places |= sums.add(alike, values, ranks, cluster[rows])
-        totals = np.array(sums.lines) @ weights.T
-        return _statistics(totals[np.transpose([places[pair] for pair in pairs])])
+    lines: list[Float[np.ndarray, " prompts"]] = []
+    places: dict[int, list[int]] = {}
 
+    def add(rows: Int[np.ndarray, " shared"], alike: list[int]) -> None:
+        """Adds a line of sums by prompt for each term that those pairs need, once."""
 
-def _names(pairs: Sequence[tuple[Name, Name]]) -> list[Name]:
-    return list(dict.fromkeys(name for pair in pairs for name in pair))
+        def summed(*terms: np.ndarray) -> list[int]:
+            lines.extend(np.bincount(owner, term, weights.shape[1]) for term in terms)
+            return list(range(len(lines) - len(terms), len(lines)))
+
+        owner, names = cluster[rows], dict.fromkeys(name for at in alike for name in pairs[at])
+        values = {name: series[name][rows].astype(float) for name in names}
+        centred = {name: _centred(side) for name, side in values.items()}
+        ranks = {name: _Ranks(dense[name][rows]) for name in names if spearman}
+        forms = [centred, {name: side.centred for name, side in ranks.items()}][: 1 + spearman]
+        moments = {
+            name: [line for form in forms for line in summed(form[name], form[name] ** 2)]
+            for name in names
+        }
+        count, joint = summed(np.ones(len(rows))), dict[tuple[Name, Name], list[int]]()
+        for at in alike:
+            x, y = pairs[at]
+            if (x, y) not in joint:
+                terms = [np.square(values[x] - values[y]), *(form[x] * form[y] for form in forms)]
+                shift = [_reranking(ranks[x], ranks[y])] if spearman else []
+                joint[x, y] = joint[y, x] = summed(*terms, *shift)
+            places[at] = [*count, *moments[x], *moments[y], *joint[x, y]]
+
+    for rows, alike in _by_shared_rows(pairs, known):
+        add(rows, alike)
+    sums = (np.array(lines) @ weights.T)[np.transpose([places[at] for at in range(len(pairs))])]
+    (n,), x, y, (errors, xy, *ranked) = np.split(sums, [1, 3 + 2 * spearman, 5 + 4 * spearman])
+    n = np.where(n >= FEWEST_ROWS, n, np.nan)
+    r = np.clip(_pearson(n, x[:2], y[:2], xy), -1, 1)
+    draws = {"r": r, "r2": r * r, "nrmse": np.sqrt(errors / _spread(n, y[:2]))}
+    if spearman:
+        products, shift = ranked
+        draws["spearman"] = np.clip(
+            _pearson(n, x[2:], y[2:], products) + shift - shift[:, :1], -1, 1
+        )
+    return draws
 
 
 def _dense_ranks(values: Float[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
@@ -179,74 +180,21 @@ def _reranking(x: _Ranks, y: _Ranks) -> Float[np.ndarray, " rows"]:
     return below / -np.sqrt(x.squares * y.squares)
 
 
-class _PromptSums:
-    """A line for each term, which holds the term's sum in each prompt."""
-
-    def __init__(self, prompts: int) -> None:
-        self.prompts = prompts
-        self.lines: list[np.ndarray] = []
-
-    def add(
-        self,
-        pairs: Sequence[tuple[Name, Name]],
-        values: Mapping[Name, Float[np.ndarray, " rows"]],
-        ranks: Mapping[Name, _Ranks],
-        cluster: Int[np.ndarray, " rows"],
-    ) -> dict[tuple[Name, Name], list[int]]:
-        """Of complete rows. Gives each pair's lines, in the order that `_statistics` reads."""
-
-        def line(terms: np.ndarray) -> int:
-            self.lines.append(np.bincount(cluster, terms, self.prompts))
-            return len(self.lines) - 1
-
-        def moments(sides: Mapping[Name, np.ndarray]) -> dict[tuple[Name, Name], list[int]]:
-            lines = {name: [line(side), line(side * side)] for name, side in sides.items()}
-            return {(x, y): [*lines[x], *lines[y], line(sides[x] * sides[y])] for x, y in pairs}
-
-        n, places = line(np.ones(len(cluster))), {}
-        plain = moments({name: _centred(side) for name, side in values.items()})
-        ranked = moments({name: side.centred for name, side in ranks.items()}) if ranks else {}
-        for x, y in pairs:
-            places[x, y] = [n, line(np.square(values[x] - values[y])), *plain[x, y]]
-            if ranks:
-                places[x, y] += [*ranked[x, y], line(_reranking(ranks[x], ranks[y]))]
-        return places
-
-
-def _statistics(
-    sums: Float[np.ndarray, "sums pairs draws"],
-) -> dict[str, Float[np.ndarray, "pairs draws"]]:
-    n, errors, x, xx, y, yy, xy, *ranked = sums
-    n = np.where(n >= FEWEST_ROWS, n, np.nan)
-    r = np.clip(_pearson(n, x, xx, y, yy, xy), -1, 1)
-    draws = {
-        "r": r,
-        "r2": r * r,
-        "nrmse": np.sqrt(errors / _spread(n, y, yy)),
-        "nrmse_back": np.sqrt(errors / _spread(n, x, xx)),
-    }
-    if ranked:
-        *moments, shift = ranked
-        draws["spearman"] = np.clip(_pearson(n, *moments) + shift - shift[:, :1], -1, 1)
-    return draws
-
-
 def _centred(x: Float[np.ndarray, "rows *labels"]) -> Float[np.ndarray, "rows *labels"]:
     """Taken about one row first, so that a constant centres to exactly zero."""
     moved = x - x[0]
     return moved - moved.sum(0) / len(moved)
 
 
-def _spread(n: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    """The sum of squared deviations; NaN where only rounding is left of it."""
-    spread = squares - sums**2 / n
-    return np.where(spread > 1e-12 * squares, spread, np.nan)
+def _spread(n: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """From the sums of values and of squares, that of the squared deviations; NaN where only
+    rounding is left of it."""
+    spread = moments[1] - moments[0] ** 2 / n
+    return np.where(spread > 1e-12 * moments[1], spread, np.nan)
 
 
-def _pearson(
-    n: np.ndarray, x: np.ndarray, xx: np.ndarray, y: np.ndarray, yy: np.ndarray, xy: np.ndarray
-) -> np.ndarray:
-    return (xy - x * y / n) / np.sqrt(_spread(n, x, xx) * _spread(n, y, yy))
+def _pearson(n: np.ndarray, x: np.ndarray, y: np.ndarray, products: np.ndarray) -> np.ndarray:
+    return (products - x[0] * y[0] / n) / np.sqrt(_spread(n, x) * _spread(n, y))
 
 
 # RV is made of three sums over all pairs of rows. With few labels they are quickest from the
@@ -292,7 +240,8 @@ def _rv_draws(
     used, prompt, sizes = np.unique(cluster, return_inverse=True, return_counts=True)
     counts, labels = weights.take(used, axis=1), x.shape[1]
     members = sparse.csr_array((np.ones(len(x)), (prompt, np.arange(len(x)))))
-    a, b = (_side(values, members, counts) for values in (x, y))
+    centred = [(rows, members @ rows) for rows in map(_centred, (x, y))]
+    a, b = (_Side(rows, sums, counts @ sums) for rows, sums in centred)
     pairings = [(a, b), (a, a), (b, b)]
     cost_by_labels = labels**2 * (_SLOWER * len(x) + len(counts) * len(used))
     cost_by_rows = len(x) * (len(x) + len(counts)) * (labels + _SLOWER)
@@ -331,14 +280,6 @@ def shuffled_rv(
     scale = np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y)
     sizes = [np.linalg.norm(generator.permutation(x).T @ y) for _ in range(shuffles)]
     return np.square(sizes) / (scale or np.nan)
-
-
-def _side(
-    values: Float[np.ndarray, "rows labels"], members: "csr_array", counts: Multiplicities
-) -> _Side:
-    rows = _centred(values)
-    sums = members @ rows
-    return _Side(rows, sums, counts @ sums)
 
 
 def _dots(

@@ -1,7 +1,9 @@
 """Resampling of whole prompts, as a matrix of weights over per-prompt sums."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -101,16 +103,18 @@ def squared(low: Bound | float, high: Bound | float) -> tuple[Bound, Bound]:
     return np.where(low * high < 0, 0, squares.min(0))[()], squares.max(0)
 
 
+def resampled_sums(
+    terms: Iterable[np.ndarray], cluster: Int[np.ndarray, " rows"], weights: Weights
+) -> Float[np.ndarray, "terms draws"]:
+    return np.array([np.bincount(cluster, term, weights.shape[1]) for term in terms]) @ weights.T
+
+
 def weighted_mean(
     values: Float[np.ndarray, " rows"], cluster: Int[np.ndarray, " rows"], weights: Weights
 ) -> Draws:
     """The mean of the values that are present, in each draw."""
     present = np.isfinite(values)
-    sums = [
-        np.bincount(cluster[present], terms, minlength=weights.shape[1])
-        for terms in (values[present], None)
-    ]
-    total, count = np.asarray(sums) @ weights.T
+    total, count = resampled_sums([values[present], present[present]], cluster[present], weights)
     return np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
 
 
@@ -129,6 +133,14 @@ class Agreement:
     draws: dict[str, Draws]
     #: RV without the part that any two models reach on few prompts with many labels.
     rv_unbiased: Draws | None = None
+
+    def straightened(self, r: Any) -> Any:
+        """On a scale where its error is about the same at every size."""
+        return fisher(r)
+
+    def stretched(self, r: Any, end: Any, by: float) -> Any:
+        """An end of the interval of r, so many times as far from it on that scale."""
+        return np.tanh(fisher(r) + by * (fisher(end) - fisher(r)))
 
     @property
     def headline(self) -> str:

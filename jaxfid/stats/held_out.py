@@ -1,7 +1,6 @@
 """The best linear fit from groups of features, judged on prompts that it was not fitted to."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,12 +14,8 @@ _ROWS_PER_COEFFICIENT = 4
 _RIDGE = 1e-6
 _NEIGHBOURS = 2
 
-
-class HeldOutFit(NamedTuple):
-    """`features` come in the order in which they helped."""
-
-    features: list[str]
-    predicted: Float[np.ndarray, "rows *labels"]
+#: By name, each a few columns. NaN where unknown.
+Features = dict[str, Float[np.ndarray, "rows _"]]
 
 
 def assign_folds(
@@ -31,30 +26,16 @@ def assign_folds(
     return np.random.default_rng(seed).permutation(len(prompts))[prompt] % count
 
 
-class Design(NamedTuple):
-    """Standardised features side by side. It is kept by column, since rows are taken often."""
-
-    values: Float[np.ndarray, "columns rows"]
-    #: The feature of each column.
-    names: list[str]
-
-    @classmethod
-    def of(cls, features: Mapping[str, Float[np.ndarray, "rows _"]], rows: int) -> "Design":
-        blocks = {name: standardised(values).T for name, values in features.items()}
-        names = [name for name, block in blocks.items() for _ in block]
-        return cls(np.vstack([np.empty((0, rows)), *blocks.values()]), names)
-
-
 class HeldOutRegression:
     """Fits to the same rows. Each fold's sums are taken once, so that a trial costs no pass.
 
-    With an `owner` for each row, features lose their owner's mean, as targets must have. A row
-    counts as if it were `scale` times as large.
+    The features must be `standardised`. With an `owner` for each row, they lose their owner's
+    mean, as targets must have. A row counts as if it were `scale` times as large.
     """
 
     def __init__(
         self,
-        design: Design,
+        features: Features,
         cluster: Int[np.ndarray, " rows"],
         owner: Int[np.ndarray, " rows"] | None = None,
         scale: Float[np.ndarray, " rows"] | float = 1.0,
@@ -62,26 +43,28 @@ class HeldOutRegression:
         fold = assign_folds(cluster)
         self._folds = [np.flatnonzero(fold == number) for number in range(FOLDS)]
         self._scale = np.reshape(scale, (-1, 1))
-        self._design = np.empty((len(cluster), 1 + len(design.names)), order="F")
+        columns = np.vstack([np.ones(len(cluster)), *(block.T for block in features.values())]).T
+        self._design = within(columns, 0 * cluster if owner is None else owner)
         self._design[:, 0] = 1
-        self._design[:, 1:] = within(design.values.T, 0 * cluster if owner is None else owner)
         self._design *= self._scale
         self._parts = [self._design.T.take(rows, axis=1).T for rows in self._folds]
         self._squares = np.array([part.T @ part for part in self._parts])
         # Rounding must not make a feature of what is the same in all of these rows.
         varies = self._squares.sum(0).diagonal() > 1e-12 * len(cluster)
         self._columns: dict[str, list[int]] = {}
-        for column, name in enumerate(design.names, 1):
+        names = (name for name, block in features.items() for _ in block.T)
+        for column, name in enumerate(names, 1):
             if varies[column] and all(map(len, self._folds)):
                 self._columns.setdefault(name, []).append(column)
 
     def best(
         self, target: Float[np.ndarray, "rows *labels"], among: Sequence[str] | None = None
-    ) -> HeldOutFit:
-        """Adds the feature that helps most, for as long as one helps. NaN if none can be tried."""
+    ) -> tuple[list[str], Float[np.ndarray, "rows *labels"]]:
+        """Adds the feature that helps most, for as long as one helps. Gives those in their order,
+        and the predictions, which are NaN if no feature can be tried."""
         left = [name for name in self._columns if among is None or name in among]
         if not left:
-            return HeldOutFit([], np.full_like(target, np.nan))
+            return [], np.full_like(target, np.nan)
         y = self._scaled(target)
         products = np.array([p.T @ y[at] for p, at in zip(self._parts, self._folds, strict=True)])
         chosen: list[str] = []
@@ -89,7 +72,8 @@ class HeldOutRegression:
         while trials := {
             name: self._explained([*chosen, name], products)
             for name in left
-            if name not in chosen and self._has_room([*chosen, name])
+            if name not in chosen
+            and _ROWS_PER_COEFFICIENT * len(self._at([*chosen, name])) <= len(y)
         }:
             name = max(trials, key=trials.__getitem__)
             if trials[name] <= explained + least_gain:
@@ -100,7 +84,7 @@ class HeldOutRegression:
         if chosen:
             for number, weights in enumerate(self._coefficients(at, products)):
                 predicted[self._folds[number]] = self._parts[number][:, at] @ weights
-        return HeldOutFit(chosen, predicted.reshape(target.shape))
+        return chosen, predicted.reshape(target.shape)
 
     def without(
         self, features: Sequence[str], values: Float[np.ndarray, "rows *labels"]
@@ -117,9 +101,6 @@ class HeldOutRegression:
 
     def _at(self, features: Sequence[str]) -> list[int]:
         return [0, *(column for name in features for column in self._columns[name])]
-
-    def _has_room(self, features: Sequence[str]) -> bool:
-        return _ROWS_PER_COEFFICIENT * len(self._at(features)) <= len(self._design)
 
     def _coefficients(
         self, at: list[int], products: Float[np.ndarray, "folds columns labels"]

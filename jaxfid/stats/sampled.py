@@ -10,13 +10,13 @@ Smoothed log-odds depend on the number of replies, so all of a model's are taken
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxfid.stats.agreement import FEWEST_ROWS
-from jaxfid.stats.bootstrap import Agreement, Draws, Weights, interval
+from jaxfid.stats.bootstrap import Agreement, Draws, Weights, interval, resampled_sums
 
 #: With fewer, nothing shows how much the replies vary.
 FEWEST_REPLIES = 2
@@ -138,11 +138,7 @@ class Rescaling:
         self, cluster: Int[np.ndarray, " variants"], weights: Weights
     ) -> Float[np.ndarray, "draws parameters"]:
         """How far each resample would move the fit, to first order."""
-        sums = [
-            np.bincount(cluster, terms, weights.shape[1])
-            for terms in self._gradients(self.fitted).T
-        ]
-        pulls = np.array(sums) @ weights.T
+        pulls = resampled_sums(self._gradients(self.fitted).T, cluster, weights)
         return np.linalg.solve(self._curvature(self.fitted), pulls - pulls[:, :1]).T
 
     @cached_property
@@ -205,13 +201,6 @@ class Noisy(NamedTuple):
         return Noisy(*(part[rows] for part in self))
 
 
-class Spreads(NamedTuple):
-    """Sums of squares about the mean: as seen, and what the noise adds to that."""
-
-    seen: Draws
-    noise: Draws
-
-
 @dataclass(frozen=True, kw_only=True)
 class DenoisedAgreement(Agreement):
     """Its draws can reach 1, where Fisher's scale ends. So its interval is on that of r itself."""
@@ -230,6 +219,12 @@ class DenoisedAgreement(Agreement):
     ) -> "DenoisedAgreement":
         held = np.clip(r, -1, 1)
         return cls(n, prompts, {"r2": held**2, "r": held}, unbounded=r, telling=telling)
+
+    def straightened(self, r: Any) -> Any:
+        return r
+
+    def stretched(self, r: Any, end: Any, by: float) -> Any:
+        return r + by * (end - r)
 
     def interval(
         self, statistic: str
@@ -254,12 +249,15 @@ def denoised_r(x: Noisy, y: Noisy, cluster: Int[np.ndarray, " rows"], weights: W
     return _co_spread(x.values, y.values, cluster, weights) / scale
 
 
-def spreads(series: Noisy, cluster: Int[np.ndarray, " rows"], weights: Weights) -> Spreads:
+def spreads(
+    series: Noisy, cluster: Int[np.ndarray, " rows"], weights: Weights
+) -> tuple[Draws, Draws]:
+    """Sums of squares about the mean: as seen, and what the noise adds to that."""
     sizes = np.bincount(series.draw)[series.draw]
     terms = [np.ones(len(cluster)), series.own + series.shared, series.own + sizes * series.shared]
-    n, noise, in_mean = _sums(np.column_stack(terms), cluster, weights).T
+    n, noise, in_mean = resampled_sums(terms, cluster, weights)
     seen = _co_spread(series.values, series.values, cluster, weights)
-    return Spreads(seen, noise - in_mean / np.maximum(n, 1))
+    return seen, noise - in_mean / np.maximum(n, 1)
 
 
 def telling_prompts(series: Noisy, cluster: Int[np.ndarray, " rows"]) -> float:
@@ -275,18 +273,10 @@ def _co_spread(
     weights: Weights,
 ) -> Draws:
     x, y = x - x[0], y - y[0]  # So that a constant gives exactly zero.
-    terms = np.column_stack([np.ones(len(x)), np.einsum("rc,rc->r", x, y), x, y])
-    n, products, *totals = _sums(terms, cluster, weights).T
-    of_x, of_y = np.split(np.array(totals), 2)
-    return products - (of_x * of_y).sum(0) / np.maximum(n, 1)
-
-
-def _sums(
-    terms: Float[np.ndarray, "rows terms"], cluster: Int[np.ndarray, " rows"], weights: Weights
-) -> Float[np.ndarray, "draws terms"]:
-    return weights @ np.transpose(
-        [np.bincount(cluster, column, weights.shape[1]) for column in terms.T]
-    )
+    terms = [np.ones(len(x)), np.einsum("rc,rc->r", x, y), *x.T, *y.T]
+    n, products, *totals = resampled_sums(terms, cluster, weights)
+    x_sums, y_sums = np.split(np.array(totals), 2)
+    return products - (x_sums * y_sums).sum(0) / np.maximum(n, 1)
 
 
 class Scaled(NamedTuple):

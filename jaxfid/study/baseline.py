@@ -18,11 +18,8 @@ from jaxtyping import Bool, Float, Int
 from jaxfid.core import Conversation
 from jaxfid.stats.agreement import FEWEST_ROWS, Series, agree, present
 from jaxfid.stats.bootstrap import FEWEST_TO_QUALIFY, Agreement, Weights
-from jaxfid.stats.held_out import Design, HeldOutRegression, standardised, within
+from jaxfid.stats.held_out import Features, HeldOutRegression, standardised, within
 from jaxfid.study.study import Study
-
-#: NaN where unknown.
-Features = dict[str, Float[np.ndarray, "rows _"]]
 
 #: After the first and before the last, this many places are told apart one by one.
 _NEAR_AN_END = 3
@@ -109,11 +106,9 @@ class Baseline:
             return x, y
         owner = None if self._owner is None else self._owner[rows]
         scale = np.minimum(_taming(x[rows], owner), _taming(y[rows], owner))
-        designs = self._design, Design.of(more, len(rows))
-        values = np.vstack([design.values.compress(rows, axis=1) for design in designs])
-        design = Design(values, [name for design in designs for name in design.names])
-        regression = HeldOutRegression(design, self._cluster[rows], owner, scale)
-        features = regression.best(y[rows]).features
+        design = self._design | {name: standardised(block) for name, block in more.items()}
+        regression = HeldOutRegression(_taken(design, rows), self._cluster[rows], owner, scale)
+        features, _ = regression.best(y[rows])
         x, y = (spread(regression.without(features, side[rows]), rows) for side in (x, y))
         return np.nan_to_num(x), y
 
@@ -123,17 +118,24 @@ class Baseline:
         return table.assign(features=[", ".join(fit.features) or None for fit in fits])
 
     @cached_property
-    def _design(self) -> Design:
-        return Design.of(self.features, len(self._cluster))
+    def _design(self) -> Features:
+        return {
+            name: np.asfortranarray(standardised(block)) for name, block in self.features.items()
+        }
 
     def _regression(self, rows: Rows, within_prompts: bool) -> HeldOutRegression:
         """Fits to the same rows, one after another, share it."""
         key = rows.tobytes(), within_prompts
         if self._last is None or self._last[0] != key:
             owner = self._owner[rows] if within_prompts and self._owner is not None else None
-            design = self._design._replace(values=self._design.values.compress(rows, axis=1))
+            design = _taken(self._design, rows)
             self._last = key, HeldOutRegression(design, self._cluster[rows], owner)
         return self._last[1]
+
+
+def _taken(features: Features, rows: Rows) -> Features:
+    """They are kept by column, from which rows are taken fastest."""
+    return {name: block.T.compress(rows, axis=1).T for name, block in features.items()}
 
 
 def _taming(values: Series, owner: Int[np.ndarray, " rows"] | None) -> Float[np.ndarray, " rows"]:

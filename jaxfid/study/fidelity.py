@@ -1,13 +1,15 @@
 """The fidelity metrics, for every ordered pair of a study's models, and within each field."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, permutations
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from jaxfid.core import Metric
 from jaxfid.runtime.host import side_by_side
@@ -28,6 +30,7 @@ from jaxfid.stats.bootstrap import Agreement
 from jaxfid.study.baseline import (
     Baseline,
     Features,
+    Rows,
     beyond_class,
     beyond_length,
     choice_classes,
@@ -44,6 +47,8 @@ from jaxfid.study.study import Study
 
 #: Names a series: its model, its metric, and any rows that it was controlled on.
 Side = tuple[str, Metric, bytes]
+#: Of a table, by column: a value for each pair, or one for all.
+Lines = dict[str, Any]
 
 COLUMNS = [
     *("task", "surrogate", "target", "metric", "statistic", "value", "lo", "hi", "n"),
@@ -71,6 +76,7 @@ class Comparison:
 
     study: Study
     target: str | None = None
+    _agreements: dict[Metric, Agreement] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -183,23 +189,17 @@ class Comparison:
             names.append(((*x, rows), (*y, rows)))
         return series, names
 
-    def repeated(self, name: str, metric: Metric) -> tuple[Series, Series]:
-        """A model's second call beside its first, as `sides` gives two models."""
-        scores = self.study.models[name]
-        again, first = (self._uncontrolled(call, metric) for call in (scores.second_call, scores))
-        if self.is_controlled(metric):
-            shared = present(again) & present(first)
-            again, first = (np.where(shared, call, np.nan) for call in (again, first))
-        return self._controlled(again, metric), self._controlled(first, metric)
-
     def self_agreement(
-        self,
-        names: Sequence[str],
-        metric: Metric,
-        rows: Bool[np.ndarray, " rows"] | slice = slice(None),
+        self, names: Sequence[str], metric: Metric, rows: Rows | slice = slice(None)
     ) -> Agreement:
-        calls = (self.repeated(name, metric) for name in names)
-        sides = [(again[rows], first[rows]) for again, first in calls]
+        """Of each model's second call with its first."""
+        sides = []
+        for scores in (self.study.models[name] for name in names):
+            x, y = (self._uncontrolled(call, metric) for call in (scores.second_call, scores))
+            if self.is_controlled(metric):
+                shared = np.where(present(x) & present(y), [x, y], np.nan)
+                x, y = (self._controlled(side, metric) for side in shared)
+            sides.append((x[rows], y[rows]))
         return agree(sides, self.cluster(metric)[rows], self.study.weights)
 
     def agreement(
@@ -207,7 +207,7 @@ class Comparison:
         metric: Metric,
         pairs: Sequence[Pair],
         imputation: Imputation = "listed",
-        rows: Bool[np.ndarray, " rows"] | None = None,
+        rows: Rows | None = None,
         spearman: bool = False,
     ) -> Agreement:
         """On all of the metric's rows, or only on those chosen."""
@@ -220,40 +220,39 @@ class Comparison:
 
     def of_all_pairs(self, metric: Metric) -> Agreement:
         """For `pairs_for(metric)`. It is kept, so that medians over pairs need not resample."""
-        if metric not in self._kept:
-            self._kept[metric] = self.agreement(metric, self.pairs_for(metric), spearman=True)
-        return self._kept[metric]
-
-    @cached_property
-    def _kept(self) -> dict[Metric, Agreement]:
-        return {}
+        if metric not in self._agreements:
+            self._agreements[metric] = self.agreement(metric, self.pairs_for(metric), spearman=True)
+        return self._agreements[metric]
 
     def coverage(
-        self, metric: Metric, pairs: Sequence[Pair], n: Int[np.ndarray, " pairs"]
+        self, metric: Metric, pairs: Sequence[Pair], n: ArrayLike, rows: Rows | slice = slice(None)
     ) -> Float[np.ndarray, " pairs"]:
         """The share of the rows that a pair could have had, which its statistic is based on."""
-        possible = np.array([self.possible(metric, pair).sum() for pair in pairs])
-        return np.divide(n, possible, out=np.full(len(pairs), np.nan), where=possible > 0)
+        possible = np.array([self.possible(metric, pair)[rows].sum() or np.nan for pair in pairs])
+        return np.asarray(n / possible)
 
-    def possible(self, metric: Metric, pair: Pair) -> Bool[np.ndarray, " rows"]:
+    def possible(self, metric: Metric, pair: Pair) -> Rows:
         """The rows for which both models could have given a value."""
         offered = self.study.offered
         both = offered(pair[0], metric.surrogate) & offered(pair[1], metric.target)
         return both[self.segment_of(metric)] if metric == SOURCES else both
 
-    def cases(self, metric: Metric, pairs: Sequence[Pair]) -> list[Bool[np.ndarray, " rows"]]:
-        """The rows that each pair's statistic rests on."""
-        if is_sampled(metric):
-            return [self.sampling.present(metric, pair) for pair in pairs]
-        return [present(x) & present(y) for x, y in self.sides(metric, pairs)]
+    def seen(
+        self, metric: Metric, pair: Pair, imputation: Imputation = "listed"
+    ) -> tuple[Series, Series]:
+        """As `sides`, but for a sampled metric too, whose values then have their noise in them."""
+        if not is_sampled(metric):
+            return self.sides(metric, [pair], imputation)[0]
+        x, y = self.sampling.pairing(pair, imputation).sides(metric.per_prompt)
+        return x.values, y.values
 
-    def varying(self, metric: Metric) -> Bool[np.ndarray, " rows"]:
+    def varying(self, metric: Metric) -> Rows:
         """A metric's rows, but for those of fixed text."""
         if metric.per_prompt:
             return np.ones(len(self.study.prompts), bool)
         return ~self._fixed[self.segment_of(metric)]
 
-    def unshared(self, metric: Metric) -> Bool[np.ndarray, " rows"]:
+    def unshared(self, metric: Metric) -> Rows:
         """Likewise, but for those of any text that recurs."""
         return (
             self.varying(metric) if metric.per_prompt else self._unshared[self.segment_of(metric)]
@@ -335,19 +334,17 @@ class Comparison:
 
     def scored_share(self, name: str, metric: Metric) -> float:
         """A model's own coverage."""
-        n = present(self._uncontrolled(self.study.models[name], metric)).sum(keepdims=True)
+        n = present(self._uncontrolled(self.study.models[name], metric)).sum()
         return float(self.coverage(metric, [(name, name)], n)[0])
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """The lines of fidelity.csv."""
-        if not self.pairs:
-            return pd.DataFrame(columns=COLUMNS)
         metrics = [m for m in self.metrics.values() if m.per_prompt or len(self.study.segments)]
         size = len(self.pairs) * (len(self.study.prompts) + len(self.study.segments))
         each = side_by_side if size >= _WORTH_THREADS else map
-        table = pd.concat(chain.from_iterable(each(self._lines, metrics)), ignore_index=True)
-        return table.assign(task=self.study.task.name).astype({"bounded_n": "Int64"})[COLUMNS]
+        parts = chain.from_iterable(each(self._statistics, metrics)) if self.pairs else ()
+        return _stacked(list(parts), COLUMNS).astype({"bounded_n": "Int64"})
 
     @cached_property
     def headline(self) -> pd.DataFrame:
@@ -387,33 +384,58 @@ class Comparison:
             return "there are too few values to control for the chosen label"
         return f"the models share {n} values, and {FEWEST_ROWS} are needed"
 
-    def _lines(self, metric: Metric) -> list[pd.DataFrame]:
-        pairs = self.pairs_for(metric)
-        listed = self.of_all_pairs(metric)
-        coverage = self.coverage(metric, pairs, listed.n)
+    def _statistics(self, metric: Metric) -> list[Lines]:
+        pairs, listed = self.pairs_for(metric), self.of_all_pairs(metric)
+        common = _common_columns(self, metric, pairs, listed)
         from_labels = metric.target in _FROM_LABELS or is_sampled(metric)
-        short = np.flatnonzero((coverage < 1) & from_labels)
-        bounded = self.agreement(metric, [pairs[i] for i in short], "bounded", spearman=True)
-        gains = bounded.n > listed.n[short]
-        common: dict[str, object] = {
-            "surrogate": [s for s, _ in pairs],
-            "target": [t for _, t in pairs],
-        }
-        common |= {"metric": metric.name, "prompts": listed.prompts, "coverage": coverage}
-        why_not, lines = cache(partial(self.why_not, metric)), []
+        short = np.flatnonzero((common["coverage"] < 1) & from_labels)
+        bounded = self.agreement(metric, [pairs[at] for at in short], "bounded", spearman=True)
+        gains, parts = bounded.n > listed.n[short], []
         for statistic in listed.draws:
             columns = listed.columns(statistic)
-            second = bounded.columns(statistic) if gains.any() else {}
+            filled = bounded.columns(statistic) if gains.any() else {}
             for part, column in BOUNDED.items():
                 columns[column] = np.full(len(pairs), np.nan)
-                if second:
-                    columns[column][short[gains]] = second[part][gains]
-            notes = [
-                None if np.isfinite(value) else why_not(pair, n)
-                for value, pair, n in zip(columns["value"], pairs, listed.n, strict=True)
-            ]
-            lines.append(pd.DataFrame({**common, "statistic": statistic, **columns, "note": notes}))
-        return lines
+                if filled:
+                    columns[column][short[gains]] = filled[part][gains]
+            parts.append(common | columns | {"statistic": statistic})
+        return parts
+
+
+def _common_columns(
+    comparison: Comparison,
+    metric: Metric,
+    pairs: Sequence[Pair],
+    agreement: Agreement,
+    rows: Rows | slice = slice(None),
+) -> Lines:
+    """Those that all of a metric's statistics share."""
+    lacking = np.isnan([draws[:, 0] for draws in agreement.draws.values()]).any(0)
+    notes = [
+        comparison.why_not(metric, pair, n) if lacks else None
+        for pair, n, lacks in zip(pairs, agreement.n, lacking, strict=True)
+    ]
+    return {
+        "task": comparison.study.task.name,
+        "surrogate": [surrogate for surrogate, _ in pairs],
+        "target": [target for _, target in pairs],
+        "metric": metric.name,
+        "prompts": agreement.prompts,
+        "coverage": comparison.coverage(metric, pairs, agreement.n, rows),
+        "note": np.array(notes, object),
+    }
+
+
+def _stacked(parts: Sequence[Lines], columns: Sequence[str]) -> pd.DataFrame:
+    if not parts:
+        return pd.DataFrame(columns=columns)
+    table = pd.DataFrame(
+        {
+            name: np.concatenate([np.broadcast_to(part[name], len(part["n"])) for part in parts])
+            for name in columns
+        }
+    )
+    return table.assign(note=table["note"].astype(object).where(table["value"].isna(), None))
 
 
 def field_groups(study: Study) -> pd.Categorical | None:
@@ -431,38 +453,18 @@ def field_groups(study: Study) -> pd.Categorical | None:
 def by_field(comparison: Comparison) -> pd.DataFrame:
     """The lines of fields.csv: one for each ordered pair and field."""
     groups = field_groups(comparison.study)
-    if groups is None or not comparison.pairs:
+    if groups is None:
         return pd.DataFrame(columns=FIELD_COLUMNS)
-    sampled = comparison.pairs_for(SAMPLED_ATTR)
+    sampled, parts = comparison.pairs_for(SAMPLED_ATTR), []
     others = [pair for pair in comparison.pairs if pair not in sampled]
-    parts = [(comparison.attribution, others), (SAMPLED_ATTR, sampled)]
-    tables = [_field_lines(comparison, metric, pairs, groups) for metric, pairs in parts if pairs]
-    return pd.concat(tables, ignore_index=True)
-
-
-def _field_lines(
-    comparison: Comparison, metric: Metric, pairs: list[Pair], groups: pd.Categorical
-) -> pd.DataFrame:
-    groups, tables = groups[comparison.segment_of(metric)], []
-    for field in groups.categories:
-        rows = np.asarray(groups == field)
-        agreement = comparison.agreement(metric, pairs, rows=rows)
-        possible = pd.Series([comparison.possible(metric, pair)[rows].sum() for pair in pairs])
-        table = pd.DataFrame(pairs, columns=["surrogate", "target"]).assign(
-            field=field,
-            statistic=agreement.headline,
-            **agreement.columns(),
-            r=agreement.value("r"),
-            prompts=agreement.prompts,
-            coverage=agreement.n / possible,
-        )
-        table["note"] = [
-            None if np.isfinite(value) else comparison.why_not(metric, pair, n)
-            for value, pair, n in zip(table["value"], pairs, agreement.n, strict=True)
-        ]
-        tables.append(table)
-    table = pd.concat(tables, ignore_index=True)
-    return table.assign(task=comparison.study.task.name, metric=metric.name)[FIELD_COLUMNS]
+    for metric, pairs in (comparison.attribution, others), (SAMPLED_ATTR, sampled):
+        for name in groups.categories if pairs else ():
+            rows = np.asarray(groups == name)[comparison.segment_of(metric)]
+            agreement = comparison.agreement(metric, pairs, rows=rows)
+            columns = {"field": name, "statistic": agreement.headline, "r": agreement.value("r")}
+            common = _common_columns(comparison, metric, pairs, agreement, rows)
+            parts.append(common | agreement.columns() | columns)
+    return _stacked(parts, FIELD_COLUMNS)
 
 
 def quantile_bins(values: Float[np.ndarray, " prompts"], bins: int) -> Int[np.ndarray, " prompts"]:

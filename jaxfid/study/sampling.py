@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from jaxfid.core import Metric
 from jaxfid.core.errors import counted
 from jaxfid.core.objective import Occurrence
-from jaxfid.stats.agreement import FEWEST_ROWS
+from jaxfid.stats.agreement import FEWEST_ROWS, present
 from jaxfid.stats.bootstrap import Agreement
 from jaxfid.stats.held_out import within
 from jaxfid.stats.sampled import (
@@ -95,11 +95,6 @@ class Sampling:
         n, prompts, telling = np.reshape([result[1:] for result in results], (-1, 3)).T
         return DenoisedAgreement.of(r, n.astype(int), prompts.astype(int), telling)
 
-    def present(self, metric: Metric, pair: Pair) -> Bool[np.ndarray, " rows"]:
-        """The rows that the pair's statistic rests on."""
-        x, y = self.pairing(pair).sides(metric.per_prompt)
-        return np.isfinite(x.values + y.values).all(1)
-
     def denoised(
         self,
         seen: Agreement,
@@ -116,7 +111,7 @@ class Sampling:
     def _reliability(self, metric: Metric, pair: Pair, rows: Bool[np.ndarray, " rows"]) -> float:
         """The share of an r² that the noise leaves; for edits, within prompts."""
         sides = self.pairing(pair).sides(metric.per_prompt)
-        if (rows := rows & self.present(metric, pair)).sum() < FEWEST_ROWS:
+        if (rows := rows & present(sides[0].values + sides[1].values)).sum() < FEWEST_ROWS:
             return 1.0
         owner = np.zeros(rows.sum(), int) if metric.per_prompt else self.layout.owner[rows]
         kept, shares = 1 - 1 / np.bincount(owner)[owner], []
@@ -145,9 +140,6 @@ class Sampling:
     def replies(self, name: str) -> LabelCounts:
         return self.study.models[name].counts.compared(self.study.objective)
 
-    def counts(self, name: str) -> Counts:
-        return self.replies(name).counts
-
     def scale(self, *names: str) -> Scale:
         depth = min(self.replies(name).depth for name in names)
         return Scale(depth, self.study.objective.worth)
@@ -158,7 +150,7 @@ class Sampling:
         if imputation == "bounded" and (other in sampled or self.study.models[other].ran_here):
             imputation = "listed"
         if (key := ((sampled[0], other), imputation)) not in self._pairings:
-            counts, *rest = map(self.counts, sampled)
+            counts, *rest = (self.replies(name).counts for name in sampled)
             beside = rest[0] if rest else self._rescaling(other, counts, imputation)
             self._pairings[key] = Pairing(self.layout, self.scale(*sampled), counts, beside)
         return self._pairings[key]
@@ -166,7 +158,7 @@ class Sampling:
     def on_scale_of(self, reference: str, name: str) -> Float[np.ndarray, "variants columns"]:
         """A model's values as they are compared with those of a model that gave only text."""
         if name in self.names:
-            return self.scale(reference, name).of_counts(self.counts(name)).values
+            return self.scale(reference, name).of_counts(self.replies(name).counts).values
         return self.pairing((name, reference)).scaled[0].values
 
     def _rescaling(self, name: str, counts: Counts, imputation: Imputation) -> Rescaling:
@@ -184,7 +176,7 @@ class Sampling:
         counts, owner = replies.counts, self.study.models[name].owner
         asked, label = replies.replies > 0, np.where(replies.saturated, counts.argmax(1), np.nan)
         per_prompt = not len(layout.owner)
-        series = layout.series(self.scale(name).of_counts(self.counts(name)), per_prompt)
+        series = layout.series(self.scale(name).of_counts(counts), per_prompt)
         known, noise_share = np.isfinite(series.values).all(1), np.nan
         if known.any():
             cluster = layout.cluster_of(per_prompt)[known]

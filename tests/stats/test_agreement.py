@@ -13,7 +13,7 @@ from jaxfid.stats import agreement as rv
 from jaxfid.stats.agreement import agree, agree_by_name
 from jaxfid.stats.bootstrap import interval, resample, weighted_mean
 from jaxfid.stats.cka import growing_rv, linear_cka
-from jaxfid.stats.held_out import Design, HeldOutRegression, nearest_others
+from jaxfid.stats.held_out import HeldOutRegression, nearest_others, standardised
 
 ROWS, PROMPTS = 240, 60
 CLUSTER = np.arange(ROWS) % PROMPTS
@@ -129,13 +129,13 @@ def test_a_held_out_fit_finds_the_real_features_and_learns_no_noise(random):
     features = {f"noise {number}": random.normal(size=(2000, 3)) for number in range(5)}
     features |= {"weak": random.normal(size=(2000, 1)), "strong": random.normal(size=(2000, 1))}
     target = (features["weak"] + 2 * features["strong"])[:, 0] + 5**0.5 * random.normal(size=2000)
-    fit = HeldOutRegression(Design.of(features, 2000), cluster).best(target)
-    assert fit.features == ["strong", "weak"]
-    assert plain(fit.predicted, target)["r2"] == pytest.approx(0.5, abs=0.04)
+    chosen, predicted = HeldOutRegression(features, cluster).best(target)
+    assert chosen == ["strong", "weak"]
+    assert plain(predicted, target)["r2"] == pytest.approx(0.5, abs=0.04)
     # These name each prompt, and so would explain its own level in full.
-    names = Design.of({"names": np.eye(PROMPTS)[CLUSTER][:, 1:]}, len(CLUSTER))
+    names = {"names": standardised(np.eye(PROMPTS)[CLUSTER][:, 1:])}
     levels = random.normal(size=PROMPTS)[CLUSTER]
-    assert plain(HeldOutRegression(names, CLUSTER).best(levels).predicted, levels)["r"] < 0.2
+    assert plain(HeldOutRegression(names, CLUSTER).best(levels)[1], levels)["r"] < 0.2
 
 
 @pytest.mark.parametrize(

@@ -72,9 +72,6 @@ class Errors:
     least: float
     multiple: float
 
-    def expected(self, inputs: Inputs, predicted: Column) -> Column:
-        return np.maximum(_sizes(inputs, predicted) @ self.weights, self.least)
-
 
 @dataclass(frozen=True)
 class Fit:
@@ -101,7 +98,8 @@ class Fit:
 
     def estimate(self, inputs: Inputs) -> pd.DataFrame:
         predicted = self.regression.predict(inputs)
-        reach = self.errors.multiple * self.errors.expected(inputs, predicted)
+        expected = np.maximum(_sizes(inputs, predicted) @ self.errors.weights, self.errors.least)
+        reach = self.errors.multiple * expected
         return pd.DataFrame(
             {"predicted": predicted, "lo": predicted - reach, "hi": predicted + reach}
         )

@@ -106,15 +106,11 @@ class Predictor:
     outcome: Outcome | None
 
     def to_json(self) -> dict[str, Any]:
-        content = {
-            "target": self.target,
+        content = vars(self) | {
             "recipe": asdict(self.recipe),
             # A list keeps the order of the columns, whatever rewrites the file.
             "layout": asdict(self.layout) | {"signals": list(self.layout.signals.items())},
             "fits": {str(calls): fit.to_json() for calls, fit in self.fits.items()},
-            "coverage": self.coverage,
-            "dominant": self.dominant,
-            "outcome": self.outcome,
         }
         return {"format_version": FORMAT_VERSION, "checksum": digest(content), **content}
 

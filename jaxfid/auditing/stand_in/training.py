@@ -6,7 +6,7 @@ that it is judged on.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -31,6 +31,9 @@ from jaxfid.study.attributions import Attributions
 from jaxfid.study.baseline import Baseline
 from jaxfid.study.fidelity import Comparison
 
+#: The fits that are judged: the stand-in, the same from its best candidate, and the baseline.
+STAND_IN, SINGLE_MODEL, NO_MODEL = "stand-in", "best single model", "no model"
+
 
 class Declined(NamedTuple):
     """Why the audit cannot support a stand-in. `prompts` have attributions, where too few do."""
@@ -39,45 +42,13 @@ class Declined(NamedTuple):
     prompts: int = 0
 
 
-class Performance(NamedTuple):
-    """Of a fit to these models' signals. `lead` is how far the stand-in is ahead of it."""
-
-    models: list[str]
-    r2: Estimate
-    lead: Estimate = Estimate()
-
-
-class Share(NamedTuple):
-    """Of all prompts, and of those on which the target is known to be wrong."""
-
-    overall: float
-    where_wrong: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class HeldOut:
-    """With one call to the target for each prompt, or with none."""
-
-    n: int
-    prompts: int
-    stand_in: Performance
-    single_model: Performance
-    no_model: Performance
-    #: The share of the true values that the intervals hold, and their median reach to each side.
-    covered: float
-    half_width: float
-    #: The prompts of which they hold every value, and those whose top segment is the target's.
-    covered_prompts: Share
-    same_top: Share
-
-
 @dataclass(frozen=True, eq=False)
 class Trained:
     predictor: Predictor
     #: A line for each of the target's segments, from a fit that did not see its prompt.
     estimates: pd.DataFrame
-    #: By the number of calls.
-    held_out: dict[int, HeldOut]
+    #: A line for each fit and number of calls, with the columns of stand_in.csv that it measures.
+    figures: pd.DataFrame
     dominant: Kind | None
     #: The share of the segments that have a true value and a candidate's signal.
     learnt_share: float
@@ -130,18 +101,20 @@ def fit_stand_in(
     tag = kind_tag(kind) if kind else None
     dominant = reader.tagged(tag)
     called = AgainstBaseline(comparison, ATTR, Attributions.of(comparison.study, target))
-    baselines = {0: comparison.baseline(ATTR), 1: called.baseline()}
-    trial = _Trial(reader, layout, target, truth, dominant, baselines)
-    fits, estimates, held_out = {}, {}, {}
+    trial = _Trial(reader, layout, target, truth, dominant, coverage)
+    fits, estimates, figures = {}, {}, []
     # Where the candidates are read on the label that the target chose, that takes a call.
     for calls in [1, 0] if study.objective.chosen is None else [1]:
-        fits[calls], estimates[calls], held_out[calls] = trial.run(calls, coverage)
+        # With a call, the baseline has the target's log-odds too.
+        baseline = called.baseline() if calls else comparison.baseline(ATTR)
+        fits[calls], estimates[calls], lines = trial.run(calls, baseline)
+        figures += lines
     table = estimates_table(study, estimates, dominant)
     table.insert(table.columns.get_loc("calls"), "actual", truth.attribution)
     recipe = Recipe.of(comparison.study, [*layout.signals, target], settings, entries, plugged_in)
     predictor = Predictor(target, recipe, layout, fits, coverage, tag, _outcome(verdict, layout))
-    table = table[wanted].reset_index(drop=True)
-    return Trained(predictor, table, held_out, kind, learnt.sum() / wanted.sum(), left_out)
+    table, share = table[wanted].reset_index(drop=True), learnt.sum() / wanted.sum()
+    return Trained(predictor, table, pd.DataFrame(figures), kind, share, left_out)
 
 
 def _outcome(verdict: Verdict, layout: Layout) -> Outcome:
@@ -191,10 +164,9 @@ class _Trial:
     target: str
     truth: Truth
     dominant: Mask
-    #: By the calls to the target: with one, the baseline has its log-odds too.
-    baselines: Mapping[int, Baseline]
+    coverage: float
 
-    def run(self, calls: int, coverage: float) -> tuple[Fit, pd.DataFrame, HeldOut]:
+    def run(self, calls: int, baseline: Baseline) -> tuple[Fit, pd.DataFrame, list[dict[str, Any]]]:
         """The fit to all prompts, the held-out estimates by segment, and how good those are."""
         reader, layout, study = self.reader, self.layout, self.reader.study
         called = study.models[self.target].log_odds if calls else None
@@ -203,48 +175,50 @@ class _Trial:
         inputs, truth = everything[rows], self.truth[rows]
         fold = assign_folds(study.cluster, seed=study.bootstrap.seed)[inputs.prompt]
         folds = [fold == number for number in np.unique(fold)]
-        estimates, fit = remembered(_cross_fitted, inputs, truth, folds, coverage)
+        estimates, fit = remembered(_cross_fitted, inputs, truth, folds, self.coverage)
         estimates = estimates.set_axis(np.flatnonzero(rows))
-        predicted = estimates["predicted"].to_numpy()
-        draws = _r2_draws(predicted, truth, study.weights)
-        prompts = len(np.unique(truth.cluster[truth.known]))
-
-        def performance(models: list[str], guesses: Column) -> Performance:
-            theirs = _r2_draws(guesses, truth, study.weights)
-            low, high = interval(theirs, prompts)
-            r2 = Estimate(float(theirs[0]), float(low), float(high), prompts)
-            return Performance(models, r2, paired_difference(draws - theirs, prompts))
-
-        closest, alone = [_closest(reader, layout, truth.attribution, rows)], predicted
+        predicted = alone = estimates["predicted"].to_numpy()
+        closest = [_closest(reader, layout, truth.attribution, rows)]
         if len(layout.signals) > 1:
             fewer = reader.inputs(layout.only(closest), called)[rows]
             alone = remembered(_cross_predicted, fewer, truth, folds)
-        centred = self.baselines[calls].fit(self.truth.attribution, rows & self.truth.known).x
-        no_model = centred[rows] + np.nanmean(truth.attribution)
-        known = estimates.assign(actual=truth.attribution, prompt=inputs.prompt)[truth.known]
+        centred = baseline.fit(self.truth.attribution, rows & self.truth.known).x
+        guesses = {
+            STAND_IN: (list(layout.signals), predicted),
+            SINGLE_MODEL: (closest, alone),
+            NO_MODEL: ([], centred[rows] + np.nanmean(truth.attribution)),
+        }
+        n, prompts = int(truth.known.sum()), len(np.unique(truth.cluster[truth.known]))
+        draws, lines = _r2_draws(predicted, truth, study.weights), []
+        for name, (models, guessed) in guesses.items():
+            theirs = _r2_draws(guessed, truth, study.weights)
+            low, high = interval(theirs, prompts)
+            r2 = Estimate(theirs[0], float(low), float(high)).columns("r2")
+            lead = paired_difference(draws - theirs, prompts).columns("lead")
+            line = {"predictor": name, "calls": calls, "models": ", ".join(models) or None}
+            checks = self._checks(estimates) if name == STAND_IN else lead
+            lines.append({**line, **r2, "n": n, "prompts": prompts, **checks})
+        return fit, estimates, lines
+
+    def _checks(self, estimates: pd.DataFrame) -> dict[str, float]:
+        """Of the intervals and the top segments: on all prompts, and where the target is wrong."""
+        study, actual = self.reader.study, pd.Series(self.truth.attribution)
+        known = estimates.assign(actual=actual, prompt=pd.Series(study.owner)).dropna()
         inside = known["actual"].between(known["lo"], known["hi"])
-        held_out = HeldOut(
-            n=len(known),
-            prompts=prompts,
-            stand_in=performance(list(layout.signals), predicted),
-            single_model=performance(closest, alone),
-            no_model=performance([], no_model),
-            covered=inside.mean(),
-            half_width=(known["hi"] - known["lo"]).median() / 2,
-            covered_prompts=self._share(inside.groupby(known["prompt"]).all()),
-            same_top=self._share(self._top_hits(estimates["predicted"])),
-        )
-        return fit, estimates, held_out
-
-    def _top_hits(self, predicted: pd.Series) -> pd.Series:
-        study = self.reader.study
+        whole = inside.groupby(known["prompt"]).all()
         among = study.applies(self.target) & ~self.dominant
-        choices = choices_among(study, self.target, among, self.truth.attribution)
-        return pd.Series(choices.hits(predicted.abs().reindex(np.flatnonzero(among)).to_numpy()))
-
-    def _share(self, by_prompt: pd.Series) -> Share:
-        wrong = self.reader.study.owner[self.truth.wrong]
-        return Share(by_prompt.mean(), by_prompt[by_prompt.index.isin(wrong)].mean())
+        sizes = estimates["predicted"].abs().reindex(np.flatnonzero(among)).to_numpy()
+        hits = pd.Series(choices_among(study, self.target, among, actual.to_numpy()).hits(sizes))
+        wrong = study.owner[self.truth.wrong]
+        return {
+            "coverage": self.coverage,
+            "covered": inside.mean(),
+            "half_width": (known["hi"] - known["lo"]).median() / 2,
+            "covered_prompts": whole.mean(),
+            "covered_prompts_wrong": whole[whole.index.isin(wrong)].mean(),
+            "top1": hits.mean(),
+            "top1_wrong": hits[hits.index.isin(wrong)].mean(),
+        }
 
 
 def _cross_fitted(

@@ -17,12 +17,14 @@ from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import OwnSignalSettings, Settings
 from jaxfid.library.arguments import ApplyOptions, Options
 from jaxfid.paper.analyses import catalogue
+from jaxfid.report.columns import COLUMNS
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
 TABLES: dict[str, dict[str, str]] = yaml.safe_load(
     Path(__file__).with_name("columns.yaml").read_text()
 )
+TABLES["verdict.csv"] |= {column.names: column.about for column in COLUMNS if column.about}
 
 
 def item(text: str) -> str:

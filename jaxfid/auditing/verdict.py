@@ -50,7 +50,6 @@ class Verdict:
     """Models are named as they were typed. What does not apply is empty or None."""
 
     target: str
-    target_label_mass: float
     #: Prediction, attribution and cross-level, by name.
     levels: dict[str, Level]
     leader: Leader | None
@@ -91,7 +90,6 @@ def judge(
     changed = [name for name, scores in study.models.items() if scores.info.facts.has_changed]
     return Verdict(
         target=target,
-        target_label_mass=float(study.overview["label_mass"][target]),
         levels=results,
         leader=leader,
         low_label_mass=_low_label_mass(study),

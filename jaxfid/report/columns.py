@@ -176,6 +176,12 @@ COLUMNS: Sequence[Column] = (
 )
 
 
+def line(candidate: Candidate, level: Level) -> dict[str, Any]:
+    """Of verdict.csv."""
+    parts = (column.values(candidate, level) for column in COLUMNS)
+    return {name: value for part in parts for name, value in part.items()}
+
+
 def cells(candidate: Candidate, level: Level, deciding: bool = False) -> dict[str, Cell | str]:
     """What follows its name, outcome and fidelity, by heading: all, or the `deciding` alone."""
     return {

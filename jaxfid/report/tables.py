@@ -1,7 +1,6 @@
 """An audit's tables and its verdict.json, made from the verdict when they are asked for."""
 
 import json
-from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,7 +13,7 @@ from jaxfid.auditing.top import TopMatch
 from jaxfid.auditing.verdict import Verdict
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.paper.analyses.charts import BEST_FIT, BEST_MODEL, BEYOND
-from jaxfid.report.columns import COLUMNS
+from jaxfid.report.columns import line
 from jaxfid.report.sections import (
     TOP_GAPS,
     by_contest,
@@ -44,7 +43,7 @@ _CHANGE = [
     *("level", "figure", "candidate", "earlier_candidate", "earlier", "now"),
     *("difference", "lo", "hi", "prompts", "change", "reason"),
 ]
-#: The order that programs may rely on. Newer columns follow, as `COLUMNS` has them.
+#: The order that programs may rely on. Newer columns follow, in their own order.
 _RELEASED = [
     *("level", "candidate", "open_weights", "outcome", "rank", "metric", "statistic", "bar"),
     *("value", "lo", "hi", "r", "inverted", "n", "prompts", "more_prompts", "same_label"),
@@ -63,9 +62,7 @@ def audit_tables(verdict: Verdict) -> dict[str, pd.DataFrame]:
     """Those that apply, by the stems of their files. Models are named as they were typed."""
     levels = verdict.levels.values()
     candidates = pd.DataFrame(
-        ChainMap(*(column.values(candidate, level) for column in reversed(COLUMNS)))
-        for level in levels
-        for candidate in level.candidates
+        line(candidate, level) for level in levels for candidate in level.candidates
     )
     candidates = candidates[_RELEASED].join(candidates.drop(columns=_RELEASED))
     counts = dict.fromkeys(("rank", "more_prompts", "shared_n"), "Int64")

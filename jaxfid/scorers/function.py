@@ -24,7 +24,7 @@ from jaxfid.core.errors import JaxfidError, at_least, unknown
 from jaxfid.scorers import counting
 from jaxfid.scorers.counting import Reply, counted_score, require_countable, tally
 from jaxfid.signals.outputs import LOG_PROBS, TOKEN_ENDS, TOKEN_LOG_PROBS
-from jaxfid.stats.events import LOOKS, is_decided
+from jaxfid.stats.shares import LOOKS, is_decided
 
 #: Rounding can leave a certain label's log-probability just above 0.
 _ROUNDING = 1e-3

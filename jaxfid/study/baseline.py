@@ -133,7 +133,7 @@ class Baseline:
         return self._last[1]
 
 
-def _taken(features: Features, rows: Rows) -> Features:
+def _taken(features: Features, rows: Rows) -> dict[str, Float[np.ndarray, "taken _"]]:
     """They are kept by column, from which rows are taken fastest."""
     return {name: block.T.compress(rows, axis=1).T for name, block in features.items()}
 
@@ -299,7 +299,8 @@ def unshared_text(study: Study, fixed: Bool[np.ndarray, " segments"]) -> Rows:
     of those, the texts that no earlier prompt has, so that each counts once.
     """
     texts, cluster = _wordings(study), pd.Series(study.cluster[study.owner])
-    frames = [_frames(text, len(study.answers)) for text in texts]
+    # A word needs no frame, since a name or a number stands on only one side of it.
+    frames = texts if len(texts) > 1 else [_frames(texts[0], len(study.answers))]
     first = np.all([cluster.groupby(text).transform("first") == cluster for text in texts], axis=0)
     unshared = np.zeros(len(cluster), bool)
     for rare in (~_recurs(study, frames, _RARE), ~_recurs(study, texts, _RARE), first):

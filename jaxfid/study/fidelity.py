@@ -410,7 +410,7 @@ def _common_columns(
     rows: Rows | slice = slice(None),
 ) -> Lines:
     """Those that all of a metric's statistics share."""
-    lacking = np.isnan([draws[:, 0] for draws in agreement.draws.values()]).any(0)
+    lacking = np.isnan(sum(map(agreement.value, agreement.draws), np.zeros(len(pairs))))
     notes = [
         comparison.why_not(metric, pair, n) if lacks else None
         for pair, n, lacks in zip(pairs, agreement.n, lacking, strict=True)

@@ -28,8 +28,8 @@ from jaxfid.signals.outputs import (
     UNLABELLED,
     UNSETTLED,
 )
-from jaxfid.stats.events import effect_interval
 from jaxfid.stats.sampled import usual_depth
+from jaxfid.stats.shares import effect_interval
 
 #: What a label that an API did not list is taken for: missing, or at its upper bound.
 Imputation = Literal["listed", "bounded"]

@@ -20,6 +20,7 @@ from jaxfid.auditing.levels import Gap
 from jaxfid.auditing.verdict import judge
 from jaxfid.config.presets import Presets
 from jaxfid.config.settings import Settings
+from jaxfid.report import columns
 from jaxfid.study.fidelity import Comparison
 
 
@@ -49,6 +50,17 @@ def test_outcomes_and_ranks_follow_the_truth(audit, tmp_path):
     assert [one["outcome"] for one in written.values()] == ["qualifies"] * 2 + ["not measured"]
     unmeasured = written["cross-level"]["candidates"][0]
     assert [unmeasured[key] for key in ("value", "rank", "coverage", "ceiling")] == [None] * 4
+
+
+def test_one_entry_adds_a_column_everywhere(audit, monkeypatch, tmp_path):
+    twice = columns.Column("twice", lambda c, _: 2 * c.value, "", "Twice", decides=True)
+    monkeypatch.setattr(columns, "COLUMNS", [*columns.COLUMNS, twice])
+    audit([model("copy")], out=tmp_path / "out")
+    table = pd.read_csv(tmp_path / "out" / "verdict.csv")
+    assert table.columns[-1] == "twice" and table["twice"][0] == pytest.approx(2)
+    assert '"twice"' in (tmp_path / "out" / "verdict.json").read_text()
+    for page in ("report.html", "verdict.tex"):
+        assert "Twice" in (tmp_path / "out" / page).read_text()
 
 
 def test_inverted_or_swapped_labels_never_qualify_by_rv(audit, tmp_path):
@@ -260,7 +272,7 @@ def test_instructions_that_take_turns_are_no_evidence(audit):
     table = level(result, "attribution")
     assert table["value"].min() > 0.9
     assert table["outcome"].to_dict() == {"good": "qualifies", "other": "fails"}
-    assert table.loc["other", "held_back"] == "recurring text"
+    assert table.loc["other", "held_back"] == "recurring text" and "recurring_text" in codes(result)
     own = result.segments[~result.segments["text"].str.startswith("Be ")]
     values = own.pivot(index=["row", "ordinal"], columns="model", values="attribution")
     assert table.loc["good", "unshared"] == pytest.approx(values.corr().loc["good", "target"] ** 2)
@@ -284,7 +296,10 @@ def test_one_varying_segment_cannot_show_which_text_drives(audit, count):
     values = result.segments.query("model == 'target' and field == 'text'")["attribution"]
     answers = result.prompts.query("model == 'target'")["log_odds"]
     assert np.ptp(answers.to_numpy() - values.to_numpy()) < 1e-4
+    assert "one_segment" in codes(result)
     if count == 200:
+        assert result.recommendation.caution.code == "one_segment"
+        assert "ablation.unit=word" in result.recommendation.next_step
         finer = audit([model("copy")], data, template="{text} Answer yes or no.", unit="word")
         assert level(finer, "attribution").loc["copy", "outcome"] == "qualifies"
 

@@ -10,9 +10,8 @@ from support.equations import equation_18, equation_22, pairwise
 
 from jaxfid.core.digits import with_interval
 from jaxfid.stats import agreement as rv
-from jaxfid.stats.agreement import agree, agree_by_name
+from jaxfid.stats.agreement import agree, agree_by_name, growing_rv, linear_cka
 from jaxfid.stats.bootstrap import interval, resample, weighted_mean
-from jaxfid.stats.cka import growing_rv, linear_cka
 from jaxfid.stats.held_out import HeldOutRegression, nearest_others, standardised
 
 ROWS, PROMPTS = 240, 60

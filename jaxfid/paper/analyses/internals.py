@@ -21,9 +21,8 @@ from jaxfid.paper.analyses.charts import Dots, Lines, Scatter
 from jaxfid.signals.gradients import DELETION_PASSES, INTEGRATED, PASSES, STEPS
 from jaxfid.signals.internals import DIRECT, INDIRECT, MAX, MEAN, RESIDUAL, ROLLOUT
 from jaxfid.signals.outputs import ATTR, ATTRIBUTION
-from jaxfid.stats.agreement import FEWEST_ROWS, agree, present
+from jaxfid.stats.agreement import FEWEST_ROWS, agree, growing_rv, linear_cka, present
 from jaxfid.stats.bootstrap import Agreement, interval, weighted_mean
-from jaxfid.stats.cka import growing_rv, linear_cka
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.notes import integrated_paths
 from jaxfid.study.scores import ModelScores

@@ -43,7 +43,7 @@ from jaxfid.signals.outputs import (
     TOKEN_ENDS,
     TOKEN_LOG_PROBS,
 )
-from jaxfid.stats.events import LOOKS, is_decided
+from jaxfid.stats.shares import LOOKS, is_decided
 
 #: The default limit on a sampled reply. Most models that give only text reason first.
 REPLY_TOKENS = 1024

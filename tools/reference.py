@@ -7,12 +7,11 @@ import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, Field, fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 import jaxfid
-from jaxfid.config.limits import LIMITS
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import OwnSignalSettings, Settings
 from jaxfid.library.arguments import ApplyOptions, Options
@@ -66,8 +65,7 @@ def section_lines(heading: str, section: type, prefix: str = "") -> Iterator[str
             continue
         if setting.name not in described:
             raise ValueError(f"{section.__name__}.{setting.name} needs a `#:` comment above it.")
-        rule = getattr(section, "limits", dict)().get(setting.name)
-        most = getattr(rule, "most", LIMITS.get(key))
+        most = max((getattr(part, "most", 0) or 0 for part in get_args(setting.type)), default=0)
         limit = f" At most {most:,}." if most else ""
         yield item(f"`{key}{default(setting)}`: {described[setting.name]}{limit}")
 

@@ -56,21 +56,3 @@ class Section:
     def limits(cls) -> dict[str, Any]:
         notes = {key.name: getattr(key.type, "__metadata__", ()) for key in fields(cls)}
         return {name: limit for name in notes for limit in notes[name]}
-
-
-def require_limits(settings: Any, prefix: str) -> None:
-    """Until `ApiSettings` is a `Section`."""
-    for key, most in LIMITS.items():
-        Between(0, most).check(key, getattr(settings, key.removeprefix(prefix)) or 0)
-
-
-LIMITS = {
-    "api.samples": 1_000,
-    "api.samples_per_call": 1_000,
-    "api.top_k": 2**20,
-    "api.max_tokens": 2**20,
-    "api.reply_tokens": 2**20,
-    "api.concurrency": 1_024,
-    "api.retries": 100,
-    "api.timeout": 86_400,
-}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxfid.config.limits import Between, Section
+from jaxfid.config.limits import Between
 from jaxfid.config.settings import AblationSettings, Settings
 from jaxfid.config.validation import validated
 from jaxfid.core.errors import JaxfidError
@@ -14,7 +14,6 @@ SECTIONS = {key.name: key.type for key in fields(Settings) if is_dataclass(key.t
 RANGES = {
     f"{section}.{name}": limit
     for section, schema in SECTIONS.items()
-    if issubclass(schema, Section)
     for name, limit in schema.limits().items()
     if isinstance(limit, Between)
 }

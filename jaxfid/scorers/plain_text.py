@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from jaxfid.core import Message
-from jaxfid.core.conversation import Tool
+from jaxfid.core.conversation import Continuation, Tool
 from jaxfid.core.errors import JaxfidError
 
 CUE = "Answer:"
@@ -17,10 +17,6 @@ _NO_SPACE_BEFORE = re.compile(rf"[\s)\]}}{_UNSPACED}]|[.,;:!?]+(?!\w)|['’](s|t
 _INSIDE = re.compile(r"\d\.?\0\d|\w[-_]\0\w")
 #: Where it meets one between two runs of letters.
 _LETTERS = re.compile(r"([^\W\d_]+)\0([^\W\d_]+)")
-
-
-class Continuation(str):
-    """A reply as a model wrote it. After a prefill, it has brought any space that it needs."""
 
 
 def call_to(tool: str) -> str:

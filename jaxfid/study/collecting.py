@@ -8,12 +8,12 @@ from typing import Protocol
 
 from jaxfid.config.settings import Settings
 from jaxfid.core import Generated, Job, Readout
+from jaxfid.core.conversation import Continuation
 from jaxfid.core.errors import JaxfidError
 from jaxfid.core.scorer import ServerFailure, score_keys
 from jaxfid.data.plan import Plan
 from jaxfid.data.tasks import Task
 from jaxfid.runtime import devices
-from jaxfid.scorers.plain_text import Continuation
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.assemble import assemble
 from jaxfid.study.notes import given_by_none

@@ -8,8 +8,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from jaxfid.core import Conversation, Message, Note, ToolCall
@@ -38,6 +39,12 @@ _MARKED = re.compile(r'(\t |\\t )?\U000f0000(\\?)"(\d+)\U000f0001(\t |\\t )?')
 #: Parts an assistant's message at its tags and first line breaks, where a template may cut it.
 _AT_TAGS = re.compile(rf"(?i)(\A\n+|\s{{0,8}}{MODELS_TAG.pattern.removeprefix('(?i)')}\s{{0,8}})")
 _DESCRIBING = re.compile(r'"(?:name|description)": "((?:[^"\\]|\\.)+)"')
+#: In a call's arguments: a value with no quotes, a string, and a string's escapes and other parts.
+_BARE = re.compile(r"(?i)-?\d[\d.e+-]*|true|false|null|none")
+_VALUES = re.compile(rf'{_BARE.pattern}|"((?:[^"\\]|\\.)*)"')
+_PARTS = re.compile(r"(?i)\\ud[89ab]..\\u....|\\u....|\\.|[^\\\s](?:[^\\]*[^\\\s])?")
+#: Follows such a part. No template escapes it, and its space leaves sorted keys in their order.
+_END, _ENDS = " @{}@f1d@", re.compile(r" @(\d+)@f1d@")
 
 #: A message's text in parts, with None for each that a frame has a gap for. Templates treat blank
 #: messages specially, so those are rendered as they are.
@@ -58,6 +65,10 @@ _REASONING_LEFT_OUT = Note(
 _CALL_TEXT_LEFT_OUT = Note(
     "tool_call_text_left_out",
     "its template leaves out the text beside a tool call, so that text has no effect",
+)
+_ARGUMENTS_UNPLACED = Note(
+    "arguments_unplaced",
+    "its template rewrites the arguments of tool calls, so their attention and gradients are 0",
 )
 
 
@@ -97,7 +108,7 @@ class Rendered(NamedTuple):
         pieces = [piece for piece in self.pieces if piece.turn == turn and turn is not None]
         spans = [(piece.place(start), piece.place(end)) for piece in pieces]
         shown = [(left, right) for left, right in spans if left < right]
-        return (shown[0][0], shown[-1][1]) if shown else (0, 0)
+        return (min(shown)[0], max(shown)[1]) if shown else (0, 0)
 
     def followed_by(self, text: str, literal: bool = False) -> "Rendered":
         piece = Piece(len(self.text), len(self.text) + len(text), literal=literal)
@@ -244,6 +255,53 @@ def _definitions(prompt: Conversation, rendered: Rendered) -> Iterator[Piece]:
                     break
 
 
+def _arguments(
+    messages: Sequence[Message], text: str, write: Callable[[Sequence[Message]], str]
+) -> list[Piece] | None:
+    """Where the calls' keys and values stand in `text`, by writing it with a mark after each.
+
+    None if the marks change more than that.
+    """
+    marked, parts = list(messages), list[tuple[int, int, list[str]]]()
+    for turn, message in enumerate(messages):
+        calls = []
+        for call, offset, _ in message.argument_spans():
+            arguments, done = "", 0
+            for start, end, forms in _argument_parts(call):
+                arguments += call.arguments[done:end] + (_END.format(len(parts)) if forms else "")
+                parts.append((turn, offset + start, forms))
+                done = end
+            calls.append(call._replace(arguments=arguments + call.arguments[done:]))
+        marked[turn] = replace(message, tool_calls=tuple(calls))
+    stretches = _ENDS.split(write(marked))
+    if "".join(stretches[::2]) != text:
+        return None
+    ends = dict(zip(map(int, stretches[1::2]), accumulate(map(len, stretches[::2])), strict=False))
+    pieces, end = [], 0
+    for number, (turn, first, forms) in enumerate(parts):
+        if forms and (end := ends.get(number, 0)):
+            shown = next((form for form in forms if text.endswith(form, 0, end)), forms[-1])
+            pieces.append(Piece(end - len(shown), end, turn, first, literal=False))
+        elif not forms and end and (bare := _BARE.search(text, end)):
+            pieces.append(Piece(bare.start(), end := bare.end(), turn, first, literal=False))
+    return pieces
+
+
+def _argument_parts(call: ToolCall) -> Iterator[tuple[int, int, list[str]]]:
+    """Each one's span, and how a template may show it. A bare value takes no mark, and has none."""
+    source = call.arguments
+    if isinstance(call_arguments(call), str):
+        yield 0, len(source.rstrip()), [escaped(source.rstrip()), source.rstrip()]
+        return
+    for value in _VALUES.finditer(source):
+        if value[1] is None:
+            yield *value.span(), []
+            continue
+        for part in _PARTS.finditer(source, *value.span(1)):
+            if (decoded := json.loads(f'"{part[0]}"')).strip():
+                yield *part.span(), [part[0], escaped(decoded), decoded]
+
+
 class ChatFormat:
     """A model's `template` setting at work: its chat template, the plain format, or raw text."""
 
@@ -313,6 +371,11 @@ class ChatFormat:
             )
         if verify and prompt.tools:
             rendered = Rendered(rendered.text, (*rendered.pieces, *_definitions(prompt, rendered)))
+        if verify and any(message.tool_calls for message in messages):
+            write = partial(self._write, tools=prompt.tools, cued=_is_cued(prompt), ending=ending)
+            if (pieces := _arguments(messages, rendered.text, write)) is None:
+                self.noticed.add(_ARGUMENTS_UNPLACED)
+            rendered = Rendered(rendered.text, (*rendered.pieces, *(pieces or ())))
         rendered = self._with_prefill(rendered, prompt)
         if verify and (prompt.prefill or self.raw) and rendered.text.endswith(" "):
             self.noticed.add(_TRAILING_SPACE)
@@ -385,7 +448,7 @@ class ChatFormat:
     def _write(
         self, messages: Sequence[Message], tools: Sequence[Tool], cued: bool, ending: Ending
     ) -> str:
-        """Of stand-ins, which keep all of the user's messages but their text."""
+        """Messages with no tool or tag are stand-ins, which hold none of the user's text."""
         if self._template:
             anonymous = not tools and all(
                 message.is_plain and not MODELS_TAG.search(message.text) for message in messages

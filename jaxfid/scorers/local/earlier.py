@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from itertools import permutations
 
 from jaxfid.core import Conversation, Job, Readout
-from jaxfid.scorers.plain_text import Continuation, space_between
+from jaxfid.core.conversation import Continuation
+from jaxfid.scorers.plain_text import space_between
 from jaxfid.store.parts import CORRECTED, EVERY_PROMPT
 from jaxfid.store.store import ScoreCache
 

@@ -14,11 +14,12 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxfid.core import Conversation, Edit, Note
+from jaxfid.core.conversation import Continuation
 from jaxfid.core.errors import JaxfidError, first_line
 from jaxfid.engine.tree import Tokens
 from jaxfid.scorers.local.chat import ChatFormat, Rendered
 from jaxfid.scorers.local.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
-from jaxfid.scorers.plain_text import Continuation, called_tool, carries_on, is_one_word, word_forms
+from jaxfid.scorers.plain_text import called_tool, carries_on, is_one_word, word_forms
 
 #: Texts that little merges with.
 _NEUTRAL = ("\n", "1", ".")

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -302,6 +303,53 @@ def test_a_template_that_rewrites_text_is_refused_even_for_a_variant(made, chang
     encoder = made(CHAT.replace("m.content", f"m.content | {change}"))
     with pytest.raises(JaxfidError, match=r"rewrites the prompt|drops or repeats"):
         encoder.encode_many([Prompt(None, "Is it <b>?\n" * 9)])
+
+
+#: As Gemma 4's: keys are sorted, and values are written as Python shows them.
+SORTED = CHAT.replace(
+    "m.content",
+    "m.content }}{% for c in m.tool_calls or [] %}call:{{ c.function.name }}"
+    "{% for k, v in c.function.arguments | dictsort %} {{ k }}=<{{ v }}>"
+    "{% endfor %}{% endfor %}{{ ''",
+)
+
+
+@pytest.mark.parametrize("source", [STRICT, SORTED, CHAT, None])
+def test_each_argument_of_a_call_is_found_where_the_template_put_it(made, source):
+    arguments = r'{"to_do": "find 1.\nThen \u4e2d\u6587 too", "to":1, "all": [false, 2.50, "1"]}'
+    calls = (ToolCall("1", "find", arguments), ToolCall("2", "find", '{"to": 1}'))
+    results = [Message("tool", "1", tool_call_id=call.id) for call in calls]
+    message = Message("assistant", "find 1.", calls)
+    encoder = made(source) if source else made(template="plain")
+    chat = Conversation([("user", "find 1."), message, *results])
+    rendered = encoder.format.render(chat, verify=True)
+
+    def split_at(before, value):
+        start = message.shown.index(before + value) + len(before)
+        start, end = rendered.span(1, start, start + len(value))
+        return rendered.text[:start], rendered.text[start:end]
+
+    for before, value, shown in [
+        ('do": "', "find 1.", {"find 1."}),
+        ("\\n", "Then", {"Then"}),
+        ("\\u4e2d", "\\u6587", {"\u6587", "\\u6587"}),
+        ('"', "all", {"all"}),
+        ("[", "false", {"false", "False"}),
+        (", ", "2.50", {"2.5", "2.50"}),
+    ]:
+        assert split_at(before, value)[1] in shown
+    assert "to_do" in split_at('do": "', "find 1.")[0][-12:]
+    for before, count in (('"to":', 1), ('{"to": ', 2)):
+        earlier, value = split_at(before, "1")
+        assert value == "1" and len(re.findall(r"\bto\b", earlier)) == count
+        assert re.search(r"\bto\W+\Z", earlier)
+    assert "arguments_unplaced" not in [note.code for note in encoder.format.notes()]
+
+
+def test_arguments_that_cannot_be_placed_get_a_note(made):
+    encoder = made(SORTED.replace("{{ v }}", "{{ v | upper }}"))
+    encoder.encode(calling(CALL, "a"))
+    assert "arguments_unplaced" in [note.code for note in encoder.format.notes()]
 
 
 def test_no_text_of_the_users_is_remembered(made):

@@ -12,7 +12,7 @@ from support.vocabularies import CHAT, save_tokenizer
 from jaxfid.config.model import ModelSettings
 from jaxfid.config.settings import EngineSettings, Settings
 from jaxfid.core import Conversation, Edit, Job, Message, Prompt, Readout, ToolCall, label_totals
-from jaxfid.core.conversation import DEFINITION, Tool
+from jaxfid.core.conversation import DEFINITION, Continuation, Tool
 from jaxfid.core.readout import EVENT_LABELS, Event
 from jaxfid.engine.tree import shared_length
 from jaxfid.models.checkpoint import Checkpoint
@@ -20,7 +20,7 @@ from jaxfid.scorers.hf.scorer import HfScorer
 from jaxfid.scorers.local.earlier import outdated_prompts
 from jaxfid.scorers.local.scorer import LocalScorer
 from jaxfid.scorers.local.tokens import PromptEncoder
-from jaxfid.scorers.plain_text import Continuation, call_to
+from jaxfid.scorers.plain_text import call_to
 from jaxfid.store.store import Store
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from support.api_servers import Reply
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from jaxfid import Conversation, Edit, Job, Readout
-from jaxfid.scorers.plain_text import Continuation
+from jaxfid.core.conversation import Continuation
 from jaxfid.scorers.remote.given_text import _BYTE_OF, token_ends
 
 TOKENIZER = Tokenizer(models.BPE())

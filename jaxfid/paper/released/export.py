@@ -14,8 +14,7 @@ from jaxfid.core import SPELLINGS, Readout
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.segments import segmenter_for
 from jaxfid.data.tasks import task_readout
-from jaxfid.paper.released.layouts import SYSTEM_SEGMENTS
-from jaxfid.paper.released.read import AGGREGATE, token_name
+from jaxfid.paper.released.read import AGGREGATE, SYSTEM_SEGMENTS, token_name
 from jaxfid.signals.internals import (
     ALIGNMENT,
     DELTA_NORM,

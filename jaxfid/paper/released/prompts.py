@@ -7,7 +7,6 @@ again in those messages. A prompt is used only if cutting it anew gives the rele
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -23,16 +22,7 @@ from jaxfid.data.plan import Plan
 from jaxfid.data.segments import in_scope, sampled, segmenter_for
 from jaxfid.data.tables import Table, Wanted
 from jaxfid.data.tasks import Task
-from jaxfid.paper.released.layouts import (
-    ROLES,
-    SEGMENT_KEY,
-    Layout,
-    later_segments,
-    layout_of,
-    path_of,
-    read_table,
-)
-from jaxfid.paper.released.read import Released
+from jaxfid.paper.released.read import ROLES, SEGMENT_KEY, Released, file_in, segments_with_text
 
 #: The keys that say what is asked, which the release has settled.
 _SETTLED = ("path", "dataset", "subset", "split", "system", "template", "variants")
@@ -40,27 +30,23 @@ _SETTLED = ("path", "dataset", "subset", "split", "system", "template", "variant
 _MOST_LOST = 0.1
 
 
-def has_text(releases: Mapping[str, Released]) -> bool:
-    return any(released.layout is Layout.LATER for released in releases.values())
-
-
-def answers_of(
-    task: TaskSettings, releases: Mapping[str, Released], more: Iterable[tuple[int, str]] = ()
-) -> dict[int, str | None]:
-    """For every row within the limit that any model has, or that is among `more`."""
+def true_answers(task: TaskSettings, sources: Iterable[pd.Series]) -> dict[int, str | None]:
+    """For every row within the limit that any source has, the first answer that one states."""
     written: dict[int, str] = {}
-    of_models = (
-        zip(released.rows.tolist(), released.answers, strict=True) for released in releases.values()
-    )
-    for row, answer in chain(more, *of_models):
-        if not written.get(row) and row < (task.limit or np.inf):
-            written[row] = answer
+    for answers in sources:
+        for row, answer in zip(answers.index.tolist(), answers.tolist(), strict=True):
+            if not written.get(row) and row < (task.limit or np.inf):
+                written[row] = answer
     if not written:
         raise JaxfidError(f"No released scores lie within task.limit={task.limit}. Raise it.")
     return {
         row: answer_label(answer, task, row) if task.labels else answer
         for row, answer in sorted(written.items())
     }
+
+
+def edited_roles(ablation: AblationSettings) -> list[str]:
+    return [role for role in ROLES if in_scope(role, ablation.scope) and ablation.unit != "none"]
 
 
 def rebuilt_plan(
@@ -72,15 +58,10 @@ def rebuilt_plan(
     there is no plan, and the scores are compared without text.
     """
     _check_settings(task, settings.ablation)
-    with_text = [run for run in releases.values() if run.texts is not None]
-    folder, limit = with_text[0].path.parent, task.limit or np.inf
-    sources = {run.path: run.segments.assign(text=run.texts) for run in with_text}
-    listing = _listed_in(folder)
-    listed_answers = [
-        pair
-        for table in listing.values()
-        for pair in table.drop_duplicates("row")[["row", "answer"]].itertuples(index=False)
-    ]
+    sources = {run.path: run.segments for run in releases.values() if run.layout == "later"}
+    folder, limit = next(iter(sources)).parent, task.limit or np.inf
+    # The release's own list also has the prompts that a model's run left out.
+    listing = segments_with_text(file_in(folder, "segments"))
     segments = _merged(listing | sources, limit)
     if folder.name == "sentence":
         messages = _messages(segments)
@@ -99,36 +80,32 @@ def rebuilt_plan(
     ablation = replace(settings.ablation, rules="published")
     segments = _located(segments, messages, replace(ablation, unit=folder.name))
 
-    known = answers_of(task, releases, listed_answers)
-    rows = list(known)
+    stated = [table.groupby("row")["answer"].first() for table in listing.values()]
+    known = true_answers(task, [*stated, *(run.answers for run in releases.values())])
     lost = {*segments.loc[segments["start"] < 0, "row"].tolist()}
-    lost |= {row for row in rows if (row, "user") not in messages}
-    if not task.labels:
-        lost |= {row for row in rows if not known[row]}
+    lost |= {
+        row for row in known if (row, "user") not in messages or not (task.labels or known[row])
+    }
     if lost and not to_score:
         return None
-    if len(lost) > max(_MOST_LOST * len(rows), 1) or len(lost) == len(rows):
+    if len(lost) > max(_MOST_LOST * len(known), 1) or len(lost) == len(known):
         raise JaxfidError(
             f"Cannot rebuild the prompts of {folder}: in the rows {listed(sorted(lost))}, the "
             "segments' text is incomplete, or is not cut as the authors' rules cut it. Fetch the "
             "release again, at a commit that docs/paper.md names."
         )
+    answers = {row: answer for row, answer in known.items() if row not in lost}
     prompts: dict[int, Conversation] = {
         row: Prompt(
-            messages.get((row, "system")),
-            messages[row, "user"],
-            None if task.labels else known[row],
+            messages.get((row, "system")), messages[row, "user"], None if task.labels else answer
         )
-        for row in rows
-        if row not in lost
+        for row, answer in answers.items()
     }
-    roles = [role for role in ROLES if in_scope(role, ablation.scope) and ablation.unit != "none"]
-    segments = segments[segments["role"].isin(roles) & ~segments["row"].isin(lost)]
+    segments = segments[segments["role"].isin(edited_roles(ablation)) & ~segments["row"].isin(lost)]
     segments = segments.iloc[sampled(len(segments), ablation)].reset_index(drop=True)
     has_system = segments["row"].map({row: p.system is not None for row, p in prompts.items()})
     segments["turn"] = ((segments["role"] == "user") & has_system).astype(int)
     places = zip(*(segments[key].tolist() for key in ("role", "start", "end")), strict=True)
-    answers = {row: known[row] for row in prompts}
     skipped = dict.fromkeys(sorted(lost), "its released text does not give the released segments")
     return Plan(
         _task(task, prompts, answers, skipped, folder),
@@ -152,26 +129,10 @@ def _check_settings(task: TaskSettings, ablation: AblationSettings) -> None:
         )
 
 
-def _with_text(path: Path) -> dict[Path, pd.DataFrame]:
-    """Nothing for a file of another layout."""
-    lines = read_table(path)
-    if layout_of(lines.columns, path) is not Layout.LATER:
-        return {}
-    return {
-        path: later_segments(lines, path).assign(text=lines["segment_text"], answer=lines["answer"])
-    }
-
-
-def _listed_in(folder: Path) -> dict[Path, pd.DataFrame]:
-    """The release's own list, which also has the prompts that a model's run left out."""
-    path = path_of(folder, "segments")
-    return _with_text(path) if path.exists() else {}
-
-
 def _sentences_beside(words: Path) -> dict[Path, pd.DataFrame]:
     folder = words.with_name("sentence")
-    of_models = map(_with_text, sorted(folder.glob("*_segment.tsv*")))
-    return _listed_in(folder) or next(filter(None, of_models), {})
+    paths = [file_in(folder, "segments"), *sorted(folder.glob("*_segment.tsv*"))]
+    return next(filter(None, map(segments_with_text, paths)), {})
 
 
 def _merged(sources: Mapping[Path, pd.DataFrame], limit: float) -> pd.DataFrame:

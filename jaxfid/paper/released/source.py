@@ -12,15 +12,14 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from jaxfid.config.presets import Presets
-from jaxfid.config.settings import AblationSettings, Settings, TaskSettings
+from jaxfid.config.settings import AblationSettings, TaskSettings
 from jaxfid.core import Note
 from jaxfid.core.errors import JaxfidError, listed
 from jaxfid.data.plan import Plan, segment_table
-from jaxfid.data.segments import in_scope, sampled
+from jaxfid.data.segments import sampled
 from jaxfid.data.tasks import answer_label, task_readout
-from jaxfid.paper.released.layouts import ROLES, SEGMENT_KEY, SYSTEM_SEGMENTS, Layout
-from jaxfid.paper.released.prompts import answers_of, has_text, rebuilt_plan
-from jaxfid.paper.released.read import PREFIX, Release, Released
+from jaxfid.paper.released.prompts import edited_roles, rebuilt_plan, true_answers
+from jaxfid.paper.released.read import PREFIX, SEGMENT_KEY, SYSTEM_SEGMENTS, Released, read_release
 from jaxfid.signals import chosen
 from jaxfid.signals.outputs import FLOOR
 from jaxfid.study.planning import Planner, Work, beyond_the_release
@@ -45,54 +44,52 @@ class ReleasedSource(Source):
         self._by_task: dict[str, dict[str, Released]] = {}
 
     def plan(self, task: TaskSettings, planner: Planner) -> Work:
-        if keys := beyond_the_release(task, self._settings.ablation):
+        settings, ablation = self._settings, self._settings.ablation
+        if keys := beyond_the_release(task, ablation):
             raise JaxfidError(
                 f"The released scores have nothing like {listed(keys)}. Leave that out, or "
                 "take the published models out of models."
             )
-        releases = self._by_task[task.name] = self._read(task)
-        if has_text(releases):
-            plan = self._from_their_text(task, releases, planner)
-        else:
-            plan = self._from_the_data_set(task, planner)
-        if plan:
+        ids, readout = (
+            {entry.name: entry.id for entry in self._entries.values()},
+            task_readout(task),
+        )
+        releases = read_release(settings.published.path, task.name, ablation.unit, ids, readout)
+        self._by_task[task.name] = releases
+        prescored = {name: len(run.answers) for name, run in releases.items()}
+        if plan := self._plan(task, releases, planner):
             _check_rows(plan, releases)
-            work = Work.planned(plan)
-        else:
-            work = Work(task, task_readout(task), None, _rows_only(self._settings, task, releases))
-        return replace(work, prescored={name: len(run.rows) for name, run in releases.items()})
+            return replace(Work.planned(plan), prescored=prescored)
+        # The release's own rows will do, and no data set is needed.
+        study = Study(
+            task=task,
+            ablation=replace(ablation, rules="published"),
+            bootstrap=settings.bootstrap,
+            answers=true_answers(task, (run.answers for run in releases.values())),
+            conversations={},
+            segments=segment_table(),
+            signals=chosen(settings),
+        )
+        return Work(task, readout, None, study, prescored=prescored)
 
     def joined(self, study: Study) -> Study:
         return _joined(study, self._by_task[study.task.name])
 
-    def _read(self, task: TaskSettings) -> dict[str, Released]:
-        release = Release(self._settings.published.path, task.name, self._settings.ablation.unit)
-        wanted: dict[str, str] = {}
-        for entry in self._entries.values():
-            if (name := entry.id.removeprefix(PREFIX)) == "all":
-                wanted |= {PREFIX + name: name for name in release.names()}
-            else:
-                wanted[entry.name] = name
-        runs = release.read_all(list(wanted.values()), task_readout(task))
-        return dict(zip(wanted, runs, strict=True))
-
-    def _from_their_text(
+    def _plan(
         self, task: TaskSettings, releases: Mapping[str, Released], planner: Planner
     ) -> Plan | None:
-        if planner.records is not None or planner.plugged_in:
-            raise JaxfidError(
-                "This release holds its own prompts and segments. Pass no data, segmenter or "
-                "intervention, or take the published models out of models."
-            )
-        return rebuilt_plan(self._settings, task, releases, self._to_score)
-
-    def _from_the_data_set(self, task: TaskSettings, planner: Planner) -> Plan | None:
-        """None where the released scores are all that is needed."""
-        ablation = self._settings.ablation
-        reason = _mismatch(task, ablation)
+        """From the release's own text, or else from the data set."""
+        if any(run.layout == "later" for run in releases.values()):
+            if planner.records is not None or planner.plugged_in:
+                raise JaxfidError(
+                    "This release holds its own prompts and segments. Pass no data, segmenter or "
+                    "intervention, or take the published models out of models."
+                )
+            return rebuilt_plan(self._settings, task, releases, self._to_score)
+        reason = _mismatch(task, self._settings.ablation)
         if planner.plugged_in:
             reason = "the authors' segments were cut and deleted by their own rules"
-        if not self._to_score and (reason or ablation.rules != "published"):
+        if not self._to_score and (reason or self._settings.ablation.rules != "published"):
             return None
         if reason:
             raise JaxfidError(f"Cannot compare new scores with the released ones: {reason}.")
@@ -122,11 +119,11 @@ def _check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
     task = plan.task
     ours = plan.segments.query("role == 'user'").groupby("row")["count"].first()
     for name, released in releases.items():
-        if released.layout is Layout.LATER:  # Its own text made the plan.
+        if released.layout == "later":  # Its own text made the plan.
             continue
         wrong = [
             row
-            for row, answer in zip(released.rows, released.answers, strict=True)
+            for row, answer in released.answers.to_dict().items()
             if answer
             and task.answers.get(row) not in (None, answer_label(answer, task.settings, row))
         ]
@@ -144,27 +141,13 @@ def _check_rows(plan: Plan, releases: Mapping[str, Released]) -> None:
             )
 
 
-def _rows_only(settings: Settings, task: TaskSettings, releases: Mapping[str, Released]) -> Study:
-    """The rows of the release itself, for a run that needs no data set."""
-    return Study(
-        task=task,
-        ablation=replace(settings.ablation, rules="published"),
-        bootstrap=settings.bootstrap,
-        answers=answers_of(task, releases),
-        conversations={},
-        segments=segment_table(),
-        signals=chosen(settings),
-    )
-
-
 def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
-    roles = [role for role in ROLES if in_scope(role, study.ablation.scope)]
-    if study.ablation.unit == "none":
-        roles = []
-    alike = _alike(releases)
-    theirs = pd.concat([releases[name].segments for name in dict.fromkeys(alike.values())])
-    theirs = theirs.drop_duplicates()
-    theirs = theirs[theirs["role"].isin(roles) & theirs["row"].isin(study.prompts["row"])]
+    keys = {name: run.segments[SEGMENT_KEY] for name, run in releases.items()}
+    # For each model, the first that has the same segments. Most runs share theirs.
+    alike = {name: next(n for n in keys if keys[n].equals(keys[name])) for name in keys}
+    theirs = pd.concat([keys[name] for name in dict.fromkeys(alike.values())]).drop_duplicates()
+    theirs = theirs[theirs["role"].isin(edited_roles(study.ablation))]
+    theirs = theirs[theirs["row"].isin(study.prompts["row"])]
     theirs = theirs.astype({"role": "string"}).sort_values(SEGMENT_KEY)
     if not study.conversations:
         theirs = theirs.iloc[sampled(len(theirs), study.ablation)]
@@ -174,9 +157,7 @@ def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
     joined = replace(study, segments=segments, notes=[*study.notes, *_notes(study, releases)])
 
     wanted, rows = _keys(segments), pd.Index(joined.prompts["row"])
-    by_first = {
-        name: _keys(releases[name].segments).get_indexer(wanted) for name in {*alike.values()}
-    }
+    by_first = {name: _keys(keys[name]).get_indexer(wanted) for name in {*alike.values()}}
     places = {name: by_first[first] for name, first in alike.items()}
     our_places = _keys(study.segments).get_indexer(wanted)
     ours = our_places >= 0
@@ -197,22 +178,12 @@ def _joined(study: Study, releases: Mapping[str, Released]) -> Study:
     for name, released in releases.items():
         models[name] = ModelScores(
             released.info,
-            original=_taken(released.original, pd.Index(released.rows).get_indexer(rows)),
+            original=_taken(released.original, released.answers.index.get_indexer(rows)),
             edited=_taken(released.edited, places[name]),
             owner=joined.owner,
             mask=_coverage(joined, released, places[name] >= 0, held),
         )
     return replace(joined, models=models)
-
-
-def _alike(releases: Mapping[str, Released]) -> dict[str, str]:
-    """For each model, the first that has the same segments. Most runs share theirs."""
-    return {
-        name: next(
-            first for first in releases if releases[first].segments.equals(released.segments)
-        )
-        for name, released in releases.items()
-    }
 
 
 def _keys(segments: pd.DataFrame) -> pd.MultiIndex:
@@ -251,7 +222,7 @@ def _coverage(
 
 def _notes(study: Study, releases: Mapping[str, Released]) -> Iterator[Note]:
     layouts = {released.layout for released in releases.values()}
-    if layouts != {Layout.LATER}:
+    if layouts != {"later"}:
         yield Note(
             "released_without_text",
             "These released scores carry no text. They are joined by row, role and ordinal, only "
@@ -272,7 +243,7 @@ def _notes(study: Study, releases: Mapping[str, Released]) -> Iterator[Note]:
         )
     for name, released in releases.items():
         yield from released.info.notes_about(f"{name}, over all its released rows")
-    if study.task.name == "lambada" and Layout.FIRST in layouts:
+    if study.task.name == "lambada" and "first" in layouts:
         yield Note(
             "released_inferred_roles",
             "The first release does not hold the LAMBADA instruction. That its first "

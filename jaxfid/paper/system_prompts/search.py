@@ -29,7 +29,7 @@ from jaxfid.scorers.remote.writing import ChatModel
 from jaxfid.signals.outputs import LABEL_COUNTS, LOG_PROBS
 from jaxfid.study import versions
 from jaxfid.study.planning import beyond_one_prompt
-from jaxfid.study.sources import ScorerSource, pending
+from jaxfid.study.sources import ScorerSource
 from jaxfid.study.workspace import Workspace
 
 _PART = "system"
@@ -116,7 +116,11 @@ def _rows(task: TaskSettings, settings: SystemPromptSettings) -> Task:
             "system_prompts.dev_path to a file, or system_prompts.dev_split to a split on the hub."
         )
     name = f"{task.name}_{settings.dev_split or 'dev'}"
-    path = settings.dev_path or _local_copy(task, name, settings)
+    # <task>_dev.jsonl belongs to the preset's own split, and <task>_<split>.jsonl to its data.
+    preset, path = preset_named(task.name, Presets()) or task, settings.dev_path
+    same_data = (preset.dataset, preset.subset) == (task.dataset, task.subset)
+    if not path and same_data and (settings.dev_split or preset.split == task.split):
+        path = in_data_folder(name)
     development = replace(task, name=name, path=path, split=split, sheet=None, limit=None)
     try:
         return load_task(development, columns=[settings.feedback] if settings.feedback else [])
@@ -125,17 +129,6 @@ def _rows(task: TaskSettings, settings: SystemPromptSettings) -> Task:
             f"Cannot read the development rows. {error} For these rows the settings are "
             "system_prompts.dev_path, dev_split and feedback (a column, or null)."
         ) from None
-
-
-def _local_copy(task: TaskSettings, name: str, settings: SystemPromptSettings) -> str | None:
-    """`<task>_dev.jsonl` belongs to the preset's own split, `<task>_<split>.jsonl` to its data."""
-    preset = preset_named(task.name, Presets()) or task
-    same_data = (preset.dataset, preset.subset) == (task.dataset, task.subset)
-    return (
-        in_data_folder(name)
-        if same_data and (settings.dev_split or preset.split == task.split)
-        else None
-    )
 
 
 # The tree of prompts that a search grew
@@ -291,17 +284,14 @@ def _evolve(
             f"new prompt between ``` marks. The last began {adapter.unusable[-1][:120]!r}. Choose "
             "another system_prompts.reflector."
         )
-    skipped = settings.steps - len(adapter.proposals) - len(adapter.unusable)
+    unusable, unanswered = len(adapter.unusable), adapter.unanswered
+    skipped = settings.steps - len(adapter.proposals) - unusable
     counts = [
         ("nothing_to_reflect_on", skipped, "steps had no wrong answer to reflect on"),
-        (
-            "unusable_reflections",
-            len(adapter.unusable),
-            "replies of the reflector held no new prompt between ``` marks",
-        ),
+        ("unusable_reflections", unusable, "reflections held no new prompt between ``` marks"),
         (
             "unanswered_development_rows",
-            adapter.unanswered,
+            unanswered,
             "development answers had no label, and counted as wrong",
         ),
     ]
@@ -333,29 +323,25 @@ class StoredAnswers:
         self._keys: set[str] = set()
 
     def __call__(self, system: str, examples: Sequence[Example]) -> list[str | None]:
-        jobs, labels = (
-            [Job(Prompt(system, example.user)) for example in examples],
-            self.readout.labels,
-        )
-        # GEPA pads an epoch's last minibatch with repeats.
-        scorer, distinct = self.source.scorer, list(dict.fromkeys(jobs))
-        if left := pending(scorer, self.cache, distinct, self.readout):
-            try:
-                scorer.prepare(left, self.readout)
-                self.source.fill(self.cache, left, self.readout, quiet=True)
-            except ServerFailure as error:
-                self.workspace.give_up(self.source, error)
-                raise
+        jobs = [Job(Prompt(system, example.user)) for example in examples]
+        distinct = list(dict.fromkeys(jobs))  # GEPA pads an epoch's last minibatch with repeats.
+        try:
+            self.source.prepare(self.cache, distinct, self.readout)
+            self.source.fill(self.cache, distinct, self.readout, quiet=True)
+        except ServerFailure as error:
+            self.workspace.give_up(self.source, error)
+            raise
         self._keys.update(score_keys(jobs))
         values = self.cache.read(score_keys(jobs), (), [LOG_PROBS.name, LABEL_COUNTS.name]).values
         if LABEL_COUNTS.name in values:
-            counts = np.nan_to_num(values[LABEL_COUNTS.name])
-            return [labels[row.argmax()] if row.any() else None for row in counts]
-        if LOG_PROBS.name not in values:
+            totals = np.where(values[LABEL_COUNTS.name] > 0, values[LABEL_COUNTS.name], np.nan)
+        elif LOG_PROBS.name in values:
+            totals = label_totals(
+                values[LOG_PROBS.name].reshape(len(jobs), -1, SPELLINGS).astype(float)
+            )
+        else:
             return [None] * len(jobs)
-        totals = label_totals(
-            values[LOG_PROBS.name].reshape(len(jobs), -1, SPELLINGS).astype(float)
-        )
+        labels = self.readout.labels
         return [None if np.isnan(row).all() else labels[np.nanargmax(row)] for row in totals]
 
     def notes(self) -> list[Note]:
@@ -393,7 +379,13 @@ def source_of(workspace: Workspace) -> str:
 def optimise(workspace: Workspace, task: TaskSettings) -> tuple[SystemPrompts, pd.DataFrame]:
     """The prompts, and a table of every run's tree."""
     settings, source = workspace.settings.system_prompts, source_of(workspace)
-    _check_possible()
+    if devices.several_hosts():
+        raise JaxfidError(
+            "An optimisation runs on one host. Run it there, then give its system_prompts.yaml "
+            "to the other hosts as system_prompts.path."
+        )
+    if find_spec("gepa") is None:
+        raise JaxfidError(f"Optimising needs an extra: pip install '.[gepa]'. {_OR_GIVE}")
 
     development, trees = load_development(task, settings), {}
     notes = list(development.notes)
@@ -440,16 +432,6 @@ def optimise(workspace: Workspace, task: TaskSettings) -> tuple[SystemPrompts, p
         for index, node in enumerate(nodes)
     ]
     return prompts, pd.DataFrame(lines).astype({"parent": "Int64", "candidate": "Int64"})
-
-
-def _check_possible() -> None:
-    if devices.several_hosts():
-        raise JaxfidError(
-            "An optimisation runs on one host. Run it there, then give its system_prompts.yaml "
-            "to the other hosts as system_prompts.path."
-        )
-    if find_spec("gepa") is None:
-        raise JaxfidError(f"Optimising needs an extra: pip install '.[gepa]'. {_OR_GIVE}")
 
 
 def _summary(name: str, nodes: Sequence[Node]) -> Note:

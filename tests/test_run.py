@@ -107,3 +107,5 @@ def test_a_run_with_no_released_scores_never_imports_their_code(tmp_path):
     imported = set(done.stdout.split())
     assert "jaxfid.run" in imported
     assert not imported & {"jaxfid.paper.released", "jaxfid.paper.system_prompts"}
+    analyses = {name.rpartition(".")[2] for name in imported if "paper.analyses." in name}
+    assert analyses <= {"base", "charts", "claims"}

@@ -46,10 +46,8 @@ NO_HELP = 0.01
 #: Agreement has not yet appeared while it is below this share of its final value.
 EARLY = 0.5
 _CROSS, _CROSS_BY_SIZE = Metric(MEAN, ATTRIBUTION), Metric(MEAN, ATTRIBUTION, signed=False)
-_NAMES = {m: f"F_{m.name}" for m in (PRED, ATTR, MAG, ALIGN)} | {
-    ATTENTION: "F_attn",
-    _CROSS: "F_cross",
-}
+_NAMES = {metric: f"F_{metric.name}" for metric in (PRED, ATTR, MAG, ALIGN)}
+_NAMES |= {ATTENTION: "F_attn", _CROSS: "F_cross"}
 _SYSTEM_PROMPTS = "it needs +experiment=system_prompts"
 _SIGNIFICANCE = 0.05
 
@@ -71,7 +69,7 @@ class Margin:
         """None where it is open. Rounding, as between exact copies, is no lead."""
         if self.is_significant:
             return bool(self.value > 0)
-        return True if self.lo > 1e-9 else False if self.hi <= 1e-9 else None
+        return bool(self.lo > 1e-9) if self.lo > 1e-9 or self.hi <= 1e-9 else None
 
 
 class Evidence:

@@ -132,7 +132,8 @@ def magnitude_alignment(comparison: Comparison, models: Models) -> pd.DataFrame:
 def scatter(comparison: Comparison, models: Models) -> pd.DataFrame:
     need_two_models(models)
     closed = [name for name, scores in models.items() if not scores.info.open_weights]
-    target = ([name for name in models if name == comparison.target] or closed or list(models))[-1]
+    audited = [name for name in models if name == comparison.target]
+    target = (audited or closed or list(models))[-1]
     study, tables = comparison.study, []
     for metric in (PRED, ATTR):
         rows = study.prompts["row"].to_numpy()[comparison.prompt_of(metric)]

@@ -39,7 +39,7 @@ from jaxfid.library.results import (
 )
 from jaxfid.report.estimates import Estimates, StandIn
 from jaxfid.report.folder import output_folder
-from jaxfid.report.notebook import comparison_view, scores_view
+from jaxfid.report.page import comparison_view, scores_view
 from jaxfid.report.results import Results
 from jaxfid.report.wording import AuditView
 from jaxfid.run import ApplyRun, ExplainRun, Run, doubts_about

@@ -13,7 +13,7 @@ from jaxfid.paper.analyses import chosen
 from jaxfid.paper.analyses.base import Finding
 from jaxfid.report.estimates import StandIn
 from jaxfid.report.explanation import ExplanationView, explained_tables
-from jaxfid.report.notebook import explanation_view, finding_view
+from jaxfid.report.page import explanation_view, finding_view
 from jaxfid.report.results import Results
 from jaxfid.report.text import plain
 from jaxfid.report.wording import Recommendation

@@ -68,9 +68,6 @@ class OutputFolder:
             del files[name]
         self._save()
 
-    def withdraw(self) -> None:
-        self.remove(("report.html", "manifest.json", SPEND).__contains__)
-
     def write(self, name: str, content: Content) -> None:
         """A table goes by the name's ending: .parquet, .tsv.gz or .csv.
 
@@ -84,8 +81,6 @@ class OutputFolder:
         if len(files[name]) > 1:
             del files[name][:-1]
             self._save()
-
-    write_any = write_json = write_table = write
 
     @contextmanager
     def filling(self, folder: str) -> Iterator[Path]:
@@ -165,8 +160,6 @@ class _FollowerFolder(OutputFolder):
 
     def write(self, name: str, content: Content) -> None:
         pass
-
-    write_any = write_json = write_table = write
 
     @contextmanager
     def filling(self, folder: str) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from jaxfid.core.errors import visible
+from jaxfid.core.errors import counted, visible
 from jaxfid.report.text import RIGHT_TO_LEFT, known, number
 from jaxfid.runtime.remembered import remembered
 
@@ -54,7 +54,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "plain": _plain, "data_url": _data_url}
+    environment.filters |= {"number": number, "counted": counted}
+    environment.filters |= {"plain": _plain, "data_url": _data_url}
     environment.tests["known"] = known
     return environment
 

@@ -1,13 +1,14 @@
-"""report.html, which has no scripts: what opens it, and each task's part."""
+"""report.html, and the parts of it that a notebook shows. Neither has a script."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from jaxfid.auditing.breakdown import Case
 from jaxfid.core.errors import counted
 from jaxfid.core.notes import as_note
 from jaxfid.paper.analyses.base import Finding
@@ -15,11 +16,12 @@ from jaxfid.paper.analyses.charts import metric_name
 from jaxfid.paper.analyses.claims import BORNE_OUT, MIXED, NOT_BORNE_OUT, NOT_TESTED, Opening
 from jaxfid.report.grids import Cell, Grid, Section, estimate, make_grid, percent
 from jaxfid.report.html import rendered
-from jaxfid.report.painting import MOST_CHARACTERS, opening_case
-from jaxfid.report.results import Results, model_grid, statistics_grid
+from jaxfid.report.painting import MOST_CHARACTERS, Painting, first_cases, opening_case
+from jaxfid.report.results import Results, extent, model_grid, statistics_grid
 from jaxfid.report.text import MISSING, drawable
 from jaxfid.report.wording import AuditView
 from jaxfid.study.sampling import Sampling
+from jaxfid.study.study import Study
 from jaxfid.study.versions import provenance
 
 EXPLORER = "explore.html"
@@ -27,6 +29,8 @@ EXPLORER = "explore.html"
 _THIN_COVERAGE = 0.5
 #: Of each message, in the prompt that opens an audit.
 _OPENING_CHARACTERS = 700
+#: In a notebook.
+_EXAMPLES, _MOST_LINES = 3, 40
 _GROUPS = {
     "all pairs": "All pairs of models",
     "open to closed": "From an open model to a closed one",
@@ -65,10 +69,9 @@ class TaskPart:
             self.examples, self.opening_characters = result.cases, _OPENING_CHARACTERS
         notes = [*map(as_note, [*(audit.cautions if audit else provenance(study)), *study.notes])]
         self.cautions = [note for note in notes if note.severity == "warning"]
-        self.notes = [note for note in notes if note.severity == "info"]
-        self.notes += self._unmeasured()
+        self.notes = [*(note for note in notes if note.severity == "info"), *self._unmeasured()]
         self.models = model_grid("", study)
-        self.pairs = pair_grid("", result.pair_figures, study.names)
+        self.pairs = _pair_grid("", result.pair_figures, study.names)
 
     @property
     def fields(self) -> Grid:
@@ -92,7 +95,7 @@ class TaskPart:
             sections += [parts.labels(), parts.groups()]
         return list(filter(None, sections))
 
-    def _unmeasured(self) -> list[Any]:
+    def _unmeasured(self) -> list[str]:
         """Why each thing is absent."""
         levels = self.audit.levels.values() if self.audit else ()
         sentences = [view.answer for view in levels if not view.level.measured]
@@ -103,7 +106,7 @@ class TaskPart:
         if (stand_in := self.result.stand_in) and stand_in.reason:
             sentences.append(stand_in.reason)
         for finding in (finding for finding in self.result.findings if finding.reason):
-            sentences.append(" ".join([f"{finding.analysis.title}.", *lacking(finding)]))
+            sentences.append(" ".join([f"{finding.analysis.title}.", *_lacking(finding)]))
         return sentences
 
 
@@ -144,17 +147,17 @@ def report_html(
         manifest=manifest,
         config=json.dumps(manifest["config"], indent=2, ensure_ascii=False),
         outline=Outline(),
-        lacking=lacking,
+        lacking=_lacking,
         most=MOST_CHARACTERS,
     )
 
 
-def pair_grid(title: str, figures: pd.DataFrame, names: Mapping[str, str]) -> Grid:
+def _pair_grid(title: str, figures: pd.DataFrame, names: Mapping[str, str]) -> Grid:
     named = figures.assign(metric=figures["metric"].map(metric_name))
     return statistics_grid(title, named, ["surrogate", "target", "metric"], names)
 
 
-def lacking(finding: Finding) -> list[str]:
+def _lacking(finding: Finding) -> list[str]:
     sentences = [f"Not available: {finding.reason}."] if finding.reason else []
     for why in sorted(set(finding.left_out.values())):
         names = ", ".join(name for name, reason in finding.left_out.items() if reason == why)
@@ -282,3 +285,49 @@ def _outcome(audit: AuditView, level: str) -> Cell:
         if candidate.name == audit.verdict.leader_name:
             return Cell(candidate.outcome, estimate(candidate.value).text, tone=candidate.outcome)
     return Cell(MISSING)
+
+
+# In a notebook, where no style may reach the rest of the page
+
+
+def explanation_view(study: Study) -> str:
+    """The first prompt, whole, with all models side by side."""
+    cases = [Case(next(iter(study.answers)), list(study.models))]
+    return rendered("notebook.html", painting=Painting(study), cases=cases, most=None)
+
+
+def scores_view(study: Study, analyses: Iterable[str]) -> str:
+    cases, grids = first_cases(study, _EXAMPLES), [model_grid("", study)]
+    return _run_view(Painting(study), analyses, cases=cases, grids=grids)
+
+
+def comparison_view(result: Results, analyses: Iterable[str]) -> str:
+    """An audit opens with its recommendation, and any other comparison with its figures."""
+    if audit := result.audit:
+        grids = [audit.figure_grid, *audit.grids]
+    else:
+        figures, title = result.pair_figures, "Fidelity"
+        if len(figures) > _MOST_LINES:
+            title = f"The first {_MOST_LINES} of {len(figures):,} figures; `fidelity` has them all"
+        grids = [_pair_grid(title, figures.head(_MOST_LINES), result.study.names)]
+    cases = result.cases[:_EXAMPLES]
+    return _run_view(result.painting, analyses, cases=cases, grids=grids, audit=audit)
+
+
+def finding_view(finding: Finding, names: Mapping[str, str]) -> str:
+    analysis, png = finding.analysis, None
+    if finding.table is not None:
+        from jaxfid.report.plots.drawing import render  # matplotlib is slow to import.
+
+        png = render(finding.table, analysis.chart, names, finding.coverage)["page"]
+    sentences = [analysis.caption, *_lacking(finding)]
+    return rendered("notebook.html", title=analysis.title, sentences=sentences, png=png)
+
+
+def _run_view(painting: Painting, analyses: Iterable[str], **parts: object) -> str:
+    study = painting.study
+    notes = [*study.notes, *(f"Left out: {row}." for row in study.skipped_rows[:_MOST_LINES])]
+    if (more := len(study.skipped) - _MOST_LINES) > 0:
+        notes.append(f"So are {more:,} more; see `skipped`.")
+    parts |= {"sentences": [f"{extent(study)}."], "notes": notes, "analyses": list(analyses)}
+    return rendered("notebook.html", painting=painting, most=MOST_CHARACTERS, **parts)

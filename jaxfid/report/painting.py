@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from jaxfid.auditing.breakdown import Case, disagreement
 from jaxfid.auditing.top import choices_among
-from jaxfid.core import Conversation, Message
+from jaxfid.core import Conversation
 from jaxfid.core.errors import visible
 from jaxfid.core.objective import Occurrence
 from jaxfid.report.text import plain, quoted
@@ -229,14 +229,9 @@ def texts(values: Any) -> list[Any]:
     return [shown[code] for code in codes.tolist()]
 
 
-def tool_calls_text(message: Message) -> str:
-    return "\n".join(f"→ {call.name}({call.arguments})" for call in message.tool_calls)
-
-
 def _turns(prompt: Conversation | None, segments: Sequence[Any]) -> Iterator[Turn]:
     for turn, message in enumerate(prompt.turns if prompt else ()):
-        text = "\n".join(filter(None, [message.text, tool_calls_text(message)]))
-        here = [segment for segment in segments if segment.turn == turn]
+        text, here = message.shown, [segment for segment in segments if segment.turn == turn]
         cuts = [0, *(at for segment in here for at in _span(segment, text)), len(text)]
         if prompt and (text or here):
             pieces = tuple(visible(text[a:b]) for a, b in pairwise(cuts))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -21,14 +20,6 @@ from jaxfid.report.wording import AuditView
 from jaxfid.signals.outputs import ATTR
 from jaxfid.study.fidelity import Comparison, by_field
 from jaxfid.study.study import Study
-
-
-class Summary(NamedTuple):
-    """Figures for the terminal. `table` has `keys`, and value, lo, hi, n and coverage."""
-
-    title: str
-    table: pd.DataFrame
-    keys: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -342,20 +342,28 @@ class Sections:
         return Section("Where it fails", [sentence], grids, is_closed=True)
 
     def _groups(self, grouping: Grouping) -> Grid:
+        """A group in which no candidate was measured has no column."""
+        measured = grouping.measured
+        groups = [
+            group
+            for group in grouping.sizes
+            if any(decisions[group].measured for decisions in measured.values())
+        ]
+
         def cell(decision: Decision) -> Cell:
             figure = estimate(decision.value, decision.lo, decision.hi)
             sign = "inverted " if decision.inverted else "(r < 0) " if decision.r < 0 else ""
-            tone = "fails" if decision.outcome == "fails" else ""
-            return Cell(sign + figure.text, f"{figure.aside}\nn {decision.n:,}".strip(), tone)
+            aside = ("\n" if len(groups) > 4 else " ").join([figure.aside, f"n {decision.n:,}"])
+            return Cell(sign + figure.text, aside, "fails" if decision.outcome == "fails" else "")
 
         by = grouping_name(grouping, self._verdict)
-        groups = (f"{shortened(group, 40)} ({size:,})" for group, size in grouping.sizes.items())
+        headings = (f"{shortened(group, 40)} ({grouping.sizes[group]:,})" for group in groups)
         lines = [
-            [Cell(self._names[name]), *(cell(decisions[group]) for group in grouping.sizes)]
-            for name, decisions in grouping.measured.items()
+            [Cell(self._names[name]), *(cell(decisions[group]) for group in groups)]
+            for name, decisions in measured.items()
         ]
         title = f"{grouping.level.name.capitalize()} fidelity by {by}"
-        return Grid(title, ["Candidate", *groups], lines)
+        return Grid(title, ["Candidate", *headings], lines)
 
 
 def _stopping_sentences(stopping: Stopping) -> Iterator[str]:

@@ -349,7 +349,7 @@ class LevelView:
                 why = "all of the edited text recurs in other rows"
             case "recurring text":
                 why = f"it has {written(candidate.unshared.value)} without the text that recurs in "
-                why += "other rows, and is not shown to be above the bar there"
+                why += "other rows" + ", on too few prompts" * (candidate.outcome == "undecided")
             case "top segment":
                 why = "it finds the top segment less often than a rule with no model"
             case "same label":
@@ -413,8 +413,9 @@ class LevelView:
                     **cells(candidate, level, deciding),
                 }
             )
-        title = f"{level.name.capitalize()}, for {self._target}: {self._compared}"
-        return make_grid(f"{title}, with a bar of {level.bar:g}", lines, texts=2)
+        title = f"{level.name}, for {self._target}" if deciding else self._compared
+        title = f"{title[0].upper()}{title[1:]}, with a bar of {level.bar:g}"
+        return make_grid(title, lines, texts=2)
 
     def weakest_group(self, candidate: Candidate) -> Iterator[Note]:
         """Where a candidate that qualifies as a whole fails."""

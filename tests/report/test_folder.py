@@ -108,6 +108,14 @@ def test_a_file_that_the_user_has_changed_is_theirs(run, name):
     assert run.is_refused(f"holds {name}", analyses=["heatmaps"])
 
 
+def test_what_a_killed_run_left_goes_too(run):
+    for name in ("verdict.json", "anli_explore.html", "recurring.csv", "bench.csv"):
+        OutputFolder(run.out).write(name, b"listed by no manifest")
+    run()
+    left = [name for name, content in snapshot(run.out).items() if b"by no manifest" in content]
+    assert left == ["bench.csv"]
+
+
 def test_a_folder_with_no_record_is_the_users(run):
     run()
     (run.out / RECORD).unlink()

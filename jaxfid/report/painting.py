@@ -33,6 +33,17 @@ _FOR, _AGAINST = "0,114,178", "213,94,0"
 MOST_CHARACTERS = 6000
 
 
+class _Segment(NamedTuple):
+    #: Among the study's segments.
+    place: int
+    #: -1 if it has no text, and then it has no start or end.
+    turn: int
+    start: Any
+    end: Any
+    role: str
+    ordinal: int
+
+
 class Turn(NamedTuple):
     #: Empty for the segments that have no text.
     speaker: str
@@ -185,16 +196,16 @@ class Painting:
         )
 
     @cached_property
-    def _segments(self) -> list[list[Any]]:
-        """Each prompt's, from left to right. One with no text needs a value, and has turn -1."""
-        segments = self.study.segments.reset_index(drop=True)
+    def _segments(self) -> list[list[_Segment]]:
+        """Each prompt's, from left to right, but for those with neither text nor a value."""
+        segments, owners = self.study.segments.reset_index(drop=True), self.study.owner
         has_text = segments["start"].notna()
         has_value = np.isfinite(list(self.shown.by_segment.values())).any(0)
-        segments = segments.assign(turn=segments["turn"].where(has_text, -1), at=self.study.owner)
+        segments = segments.assign(turn=segments["turn"].where(has_text, -1), place=segments.index)
         segments = segments[has_text | has_value].sort_values("start", kind="stable")
-        by_prompt: list[list[Any]] = [[] for _ in self._places]
-        for segment in segments[["at", "turn", "start", "end", "role", "ordinal"]].itertuples():
-            by_prompt[segment.at].append(segment)  # type: ignore[index]
+        by_prompt: list[list[_Segment]] = [[] for _ in self._places]
+        for segment in map(_Segment, *(segments[name].tolist() for name in _Segment._fields)):
+            by_prompt[owners[segment.place]].append(segment)
         return by_prompt
 
 
@@ -229,20 +240,20 @@ def texts(values: Any) -> list[Any]:
     return [shown[code] for code in codes.tolist()]
 
 
-def _turns(prompt: Conversation | None, segments: Sequence[Any]) -> Iterator[Turn]:
+def _turns(prompt: Conversation | None, segments: Sequence[_Segment]) -> Iterator[Turn]:
     for turn, message in enumerate(prompt.turns if prompt else ()):
         text, here = message.shown, [segment for segment in segments if segment.turn == turn]
         cuts = [0, *(at for segment in here for at in _span(segment, text)), len(text)]
         if prompt and (text or here):
             pieces = tuple(visible(text[a:b]) for a, b in pairwise(cuts))
-            yield Turn(visible(_speaker(prompt, turn)), pieces, [segment.Index for segment in here])
+            yield Turn(visible(_speaker(prompt, turn)), pieces, [segment.place for segment in here])
     # Released scores have no text, so each segment stands as its number.
     if rest := [segment for segment in segments if segment.turn < 0]:
         numbers = (text for part in rest for text in (f"{part.role} {part.ordinal + 1}", " "))
-        yield Turn("", ("", *numbers), [segment.Index for segment in rest])
+        yield Turn("", ("", *numbers), [segment.place for segment in rest])
 
 
-def _span(segment: Any, text: str) -> tuple[int, int]:
+def _span(segment: _Segment, text: str) -> tuple[int, int]:
     """From its first visible character: a space could stand framed by itself at a line's end."""
     start, end = int(segment.start), int(segment.end)
     return end - len(text[start:end].lstrip() or text[start:end]), end

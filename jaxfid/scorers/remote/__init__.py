@@ -1,4 +1,4 @@
-"""Models behind an API. The SDKs are imported only when a call has to be made.
+"""Models behind an API. What only a call needs, such as an SDK, is imported by the first call.
 
 `scorer.RemoteScorer` stands on three layers. A `readers.LabelReader` says which requests a variant
 needs, and reads its score from their replies. The `client.Client` gets each reply once, within the

@@ -1,7 +1,12 @@
-"""OpenAI's chat format, and the ways in which compatible servers depart from it."""
+"""OpenAI's chat format, and the ways in which compatible servers depart from it.
+
+Where a model needs the Responses API, requests are still written and keyed in the chat format, and
+are translated as they are sent. So `api.extra` has one form, and a reply is never paid for again
+because it came by the other endpoint.
+"""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,7 +16,6 @@ from jaxfid.core import Conversation
 from jaxfid.core.errors import JaxfidError
 from jaxfid.scorers.counting import Reply
 from jaxfid.scorers.plain_text import carries_on, plain_text, raw_text, space_between
-from jaxfid.scorers.remote import responses_api
 from jaxfid.scorers.remote.address import NO_KEY, Address
 from jaxfid.scorers.remote.provider import (
     NEUTRAL,
@@ -47,6 +51,8 @@ _OPENAI_MODELS = re.compile(r"gpt-(4o|4\.|[5-9])|o[134]\b")
 _RECENT = re.compile(r"gpt-(5\.[6-9]|[6-9])")
 #: They have only the Responses API.
 _NO_CHAT = re.compile(r"(gpt-[5-9]|o[134]\b).*-(pro|codex)\b")
+#: The Responses API rejects a lower limit on a reply.
+_FEWEST_TOKENS = 16
 
 
 class OpenAiApi(Provider):
@@ -148,7 +154,7 @@ class OpenAiApi(Provider):
             body.setdefault("max_tokens", max_tokens)
         limits = (body[key] for key in (NEW_LIMIT, "max_tokens") if key in body)
         limit = max(output_limit(tokens, body.get("n", 1)) for tokens in limits)
-        fewest = responses_api.FEWEST_TOKENS if self._needs_responses("tools" in body) else 1
+        fewest = _FEWEST_TOKENS if self._needs_responses("tools" in body) else 1
         return Request(body, prompt, max(limit, fewest))
 
     def connect(self, http: Json) -> None:
@@ -171,8 +177,8 @@ class OpenAiApi(Provider):
         chat = self._as_sent(replace(request, pinned=pinned, choices=1))
         # Azure's dated interface has this endpoint above its deployments.
         path = self.address.url.partition("/deployments/")[0] + "/responses"
-        response = self._post(path, responses_api.translated(chat, request.output_tokens))
-        return replace(response, body=responses_api.with_chat_fields(response.body))
+        response = self._post(path, _as_responses_request(chat, request.output_tokens))
+        return replace(response, body=_with_chat_fields(response.body))
 
     def _as_sent(self, request: Request) -> Json:
         body: Json = request.body | {option: NEUTRAL[option] for option in request.pinned}
@@ -277,3 +283,69 @@ def _entry(listed: Any) -> Entry:
 
 def _paired(scores: Any) -> list[tuple[str, Any]]:
     return list(zip(items(scores, "tokens"), items(scores, "token_logprobs"), strict=False))
+
+
+# The Responses API
+
+
+def _as_responses_request(chat: Json, max_tokens: int) -> Json:
+    body = merged(chat, {"max_completion_tokens": None, "max_tokens": None})
+    body["input"] = [item for message in body.pop("messages") for item in _input_items(message)]
+    # Unlike the chat format, it would keep replies and make every schema strict.
+    body = {"store": False, "max_output_tokens": max(max_tokens, _FEWEST_TOKENS)} | body
+    if "tools" in body:
+        body["tools"] = [{"strict": False, "parameters": None} | _flat(t) for t in body["tools"]]
+    if isinstance(body.get("tool_choice"), dict):
+        body["tool_choice"] = _flat(body["tool_choice"])
+    if body.pop("logprobs", None):
+        body["include"] = ["message.output_text.logprobs"]
+    if effort := body.pop("reasoning_effort", None):
+        body = merged(body, {"reasoning": {"effort": effort}})
+    if verbosity := body.pop("verbosity", None):
+        body = merged(body, {"text": {"verbosity": verbosity}})
+    if form := body.pop("response_format", None):
+        body["text"] = body.get("text", {}) | {"format": _flat(form)}
+    return body
+
+
+def _flat(option: Json) -> Json:
+    """The chat format has {type: X, X: {...}} where this one has {type: X, ...}."""
+    kind = option.get("type", "")
+    return {"type": kind} | option[kind] if kind in option else option
+
+
+def _input_items(message: Json) -> Iterator[Json]:
+    text, calls = message["content"] or "", message.get("tool_calls", [])
+    if call_id := message.get("tool_call_id"):
+        yield {"type": "function_call_output", "call_id": call_id, "output": text}
+    elif text or not calls:
+        yield {"role": message["role"], "content": text}
+    for call in calls:
+        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+
+
+def _with_chat_fields(body: Any) -> Any:
+    """The reply as it came, with the fields by which one in the chat format is read."""
+    if dig(body, "error") or not isinstance(dig(body, "output"), list):
+        return body
+    output, usage = body["output"], body.get("usage")
+    messages = [item for item in output if dig(item, "type") == "message"]
+    parts = [part for item in messages for part in items(item, "content")]
+    message = {
+        "content": "".join(as_text(dig(part, "text")) for part in parts),
+        "refusal": "".join(as_text(dig(part, "refusal")) for part in parts),
+        "tool_calls": [
+            {"function": item} for item in output if dig(item, "type") == "function_call"
+        ],
+    }
+    ending = "length" if body.get("status") == "incomplete" else "stop"
+    if dig(body, "incomplete_details", "reason") == "content_filter":
+        ending = "content_filter"
+    listed = {"content": [token for part in parts for token in items(part, "logprobs")]}
+    counts = {
+        "prompt_tokens": dig(usage, "input_tokens"),
+        "completion_tokens": dig(usage, "output_tokens"),
+    }
+    choice = {"message": message, "finish_reason": ending, "logprobs": listed}
+    added = {"choices": [choice], "usage": counts, "created": body.get("created_at")}
+    return merged(body, added | {"tools": None})  # It repeats every definition.

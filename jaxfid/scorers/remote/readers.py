@@ -1,7 +1,8 @@
 """A `LabelReader` says which requests a variant needs, and reads its score from their replies.
 
-Here are the readers of first tokens and of sampled replies. `paths.py` reads along a reply, and
-`given_text.py` has the server score a text that the model did not write.
+Here are the readers of first tokens and of sampled replies. `paths.py` reads along a reply,
+`given_text.py` has the server score a text that the model did not write, and `writing.py` takes
+the reply itself.
 """
 
 import math

@@ -114,7 +114,7 @@ class ToolCall(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """It unpacks as `role, text`. Only the text is ever segmented or edited."""
+    """It unpacks as `role, text`. Only the text and the calls' arguments are ever edited."""
 
     role: str
     text: str
@@ -150,6 +150,16 @@ class Message:
         for count, call in enumerate(self.tool_calls, 1):
             end = len(replace(self, tool_calls=self.tool_calls[:count]).shown) - len(")")
             yield call, end - len(call.arguments), end
+
+    def edited(self, edit: Edit) -> "Message":
+        if not self.tool_calls or edit.end <= len(self.text):
+            return self.with_text(_spliced(self.text, edit))
+        calls = list(self.tool_calls)
+        for at, (call, start, end) in enumerate(self.argument_spans()):
+            if start <= edit.start and edit.end <= end:
+                calls[at] = call._replace(arguments=_spliced(call.arguments, edit, start))
+                return replace(self, tool_calls=tuple(calls))
+        raise JaxfidError(f"{edit} is neither in a message's text nor in one call's arguments.")
 
     def as_openai(self) -> dict[str, Any]:
         """The message in OpenAI's format."""
@@ -229,14 +239,18 @@ class Conversation:
 
     @cached_property
     def turns(self) -> tuple[Message, ...]:
-        """All that can be edited: the messages, the prefill, and then each tool's definition.
+        """All that can be edited: the messages as `shown`, the prefill, and each tool's definition.
 
         Before definitions even an empty prefill has a turn, so that adding one moves nothing.
         """
+        turns = tuple(
+            replace(message, text=message.shown, tool_calls=()) if message.tool_calls else message
+            for message in self.messages
+        )
         if not (self.prefill or self.tools):
-            return self.messages
+            return turns
         definitions = (Message(DEFINITION, tool.text, name=tool.name) for tool in self.tools)
-        return (*self.messages, Message("assistant", self.prefill), *definitions)
+        return (*turns, Message("assistant", self.prefill), *definitions)
 
     @property
     def instructions(self) -> tuple[Message, ...]:
@@ -290,7 +304,7 @@ class Conversation:
             elif change.drops_turn:
                 dropped.add(turn)
             elif turn < len(messages):
-                messages[turn] = messages[turn].with_text(_spliced(messages[turn].text, change))
+                messages[turn] = messages[turn].edited(change)
             else:
                 prefill = _spliced(prefill, change)
                 if change.start < reasoning_end:
@@ -368,8 +382,8 @@ class Conversation:
         return digest([messages, self.prefill, self.completion, *rare, *tools, *joint])
 
 
-def _spliced(text: str, edit: Edit) -> str:
-    return text[: edit.start] + edit.replacement + text[edit.end :]
+def _spliced(text: str, edit: Edit, offset: int = 0) -> str:
+    return text[: edit.start - offset] + edit.replacement + text[edit.end - offset :]
 
 
 @dataclass(frozen=True, eq=False)

@@ -221,9 +221,7 @@ class MessageReader:
             yield Message(role, _text(part))
             return
         if not (payloads := _payloads(part)):
-            raise Unusable(
-                'a message is neither text nor parts like {"type": "text", "text": "Hi"}'
-            )
+            raise Unusable(f"a message is neither text nor parts such as {_TEXT_PART}")
         self._thought(fields_in(part))
         for kind, payload in payloads:
             fields = fields_in(payload)

@@ -87,9 +87,11 @@ def make_plan(
             f"A segmenter and the unit {ablation.unit!r} cannot go together: each says what a "
             "segment is. Leave one out; `fields` keeps a segmenter to some of the columns."
         )
-    check_regions(task, ablation)
+    # A segmenter of the user's is for prose, and so gets the regions that sentences do.
+    cutting = replace(ablation, unit="sentence") if segmenter else ablation
+    check_regions(task, cutting)
     lines, edits = [], []
-    segments = task_segments(task, ablation, segmenter or segmenter_for(ablation))
+    segments = task_segments(task, cutting, segmenter or segmenter_for(ablation))
     for row, ordinal, count, segment in segments:
         prompt = task.prompts[row]
         role, message = prompt.turns[segment.turn]
@@ -97,11 +99,7 @@ def make_plan(
         replacement = intervention(text) if intervention else _padded(ablation.replacement, text)
         if not isinstance(replacement, str):
             raise JaxfidError(f"The intervention must return text, and gave {replacement!r}.")
-        drops_turn = ablation.unit == "turn" and text == message and not replacement
-        if role == DEFINITION:  # It must stay JSON.
-            drops_turn = text == message
-            replacement = "" if drops_turn else json.dumps(replacement)[1:-1]
-        edits.append(prompt.edit(segment, replacement, drops_turn))
+        edits.append(_edit(prompt, segment, replacement, ablation.unit))
         place = {"row": row, "role": role, "ordinal": ordinal, "count": count}
         item = _item(segment, task.fields.get(row, {}))
         lines.append(place | vars(segment) | {"text": text, "item": item})
@@ -112,6 +110,18 @@ def make_plan(
         response_spans=_response_spans(task, ablation),
     )
     return Plan(task, ablation, segment_table(lines), edits, _method(ablation))
+
+
+def _edit(prompt: Conversation, segment: Segment, replacement: str, unit: str) -> Edit:
+    """A tool's definition and a call's arguments must stay JSON, whatever the replacement."""
+    turn = segment.turn
+    role, text = (prompt.messages if turn < len(prompt.messages) else prompt.turns)[turn]
+    is_whole = (segment.start, segment.end) == (0, len(text))
+    if role == DEFINITION:
+        return prompt.edit(segment, "" if is_whole else json.dumps(replacement)[1:-1], is_whole)
+    if segment.start > len(text):
+        return prompt.edit(segment)
+    return prompt.edit(segment, replacement, unit == "turn" and is_whole and not replacement)
 
 
 def segment_table(lines: Iterable[Mapping[str, object]] = ()) -> pd.DataFrame:

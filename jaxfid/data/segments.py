@@ -7,6 +7,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -96,7 +97,7 @@ def response_sentences(text: str, ablation: AblationSettings) -> list[Span]:
     return cut_at(text, [start for start, _ in split(text, ablation.language)[1:]])
 
 
-def turn_spans(turn: Message, split: Segmenter) -> list[Span | Part]:
+def _turn_spans(turn: Message, split: Segmenter) -> list[Span | Part]:
     """A tool's definition is one block, or else only its descriptions are cut."""
     if turn.role != DEFINITION:
         return list(split(turn.text))
@@ -119,33 +120,51 @@ def in_scope(role: str, scope: str) -> bool:
     return scope.removeprefix("last_") in (role, "all")
 
 
-def turns_in(prompt: Conversation, scope: str) -> list[int]:
+def _turns_in(prompt: Conversation, scope: str) -> list[int]:
     """Indices into `prompt.turns`."""
     turns = [turn for turn, message in enumerate(prompt.turns) if in_scope(message.role, scope)]
     return turns[-1:] if scope == "last_user" else turns
 
 
+def _turn_regions(prompt: Conversation, turn: int, unit: str) -> list[Segment]:
+    """Its text, and then its calls' arguments, under the units that leave those valid JSON."""
+    message = (prompt.messages if turn < len(prompt.messages) else prompt.turns)[turn]
+    tool = message.name if message.role == DEFINITION else None
+    regions = [Segment(turn, 0, len(message.text), block=tool)]
+    for call, start, end in message.argument_spans() if unit in ("block", "auto") else ():
+        if re.search(r"\w", call.arguments):
+            regions.append(Segment(turn, start, end, block=call.name))
+    return regions
+
+
 def prompt_segments(prompt: Conversation, ablation: AblationSettings) -> Iterator[Segment]:
     """Of a conversation that belongs to no task."""
-    split = segmenter_for(ablation)
-    for turn in turns_in(prompt, ablation.scope):
-        yield from (Segment(turn, *span) for span in turn_spans(prompt.turns[turn], split))
+    for turn in _turns_in(prompt, ablation.scope):
+        role, text = prompt.turns[turn]
+        for region in _turn_regions(prompt, turn, ablation.unit):
+            part = Message(role, text[region.start : region.end])
+            for start, end in _turn_spans(part, segmenter_for(ablation)):
+                yield Segment(turn, region.start + start, region.start + end)
 
 
 def _regions(task: Task, row: int, ablation: AblationSettings) -> Iterator[Segment]:
     """In the order of the text. No segment runs out of its region."""
     prompt, chosen = task.prompts[row], [normalised(name) for name in ablation.fields]
-    for turn in turns_in(prompt, ablation.scope):
-        length, fields = len(prompt.turns[turn].text), task.fields.get(row, {}).get(turn, ())
+    for turn in _turns_in(prompt, ablation.scope):
+        text, *arguments = _turn_regions(prompt, turn, ablation.unit)
+        fields = task.fields.get(row, {}).get(turn, ())
         if turn == len(prompt.messages) and task.settings.has_reasoning:
-            length = prompt.reasoning_end  # What follows only cues the label.
+            text = Segment(turn, 0, prompt.reasoning_end)  # What follows only cues the label.
         if chosen or ablation.unit in ("field", "item"):
             for part in _parts(fields, chosen, ablation.unit, log_field(task.settings)):
-                if ablation.unit != "turn" or (part.start, part.end) == (0, length):
-                    yield Segment(turn, part.start, min(part.end, length), part.name)
+                if ablation.unit != "turn" or (part.start, part.end) == (0, text.end):
+                    yield Segment(turn, part.start, min(part.end, text.end), part.name)
         else:
-            tool = prompt.turns[turn].name if prompt.turns[turn].role == DEFINITION else None
-            yield Segment(turn, 0, length, block=tool)
+            yield text
+        # A message with calls is all of one field, or of none.
+        field = fields[0].name if fields else None
+        if not chosen or (field and _is_chosen(field, chosen)):
+            yield from (replace(region, field=field) for region in arguments)
 
 
 def check_regions(task: Task, ablation: AblationSettings) -> None:
@@ -154,9 +173,10 @@ def check_regions(task: Task, ablation: AblationSettings) -> None:
     awaited = ["reasoning"] if "reasoning" in task.to_write else []
     may_come = bool(awaited) and in_scope("assistant", scope)
     has_turns = any(
-        prompt.turns[turn].text
+        region.end
         for prompt in task.prompts.values()
-        for turn in turns_in(prompt, scope)
+        for turn in _turns_in(prompt, scope)
+        for region in _turn_regions(prompt, turn, unit)
     )
     if scope in _LACKING and not (has_turns or may_come):
         raise JaxfidError(f"ablation.scope={scope} needs {_LACKING[scope]}.")
@@ -251,7 +271,7 @@ def task_segments(task: Task, ablation: AblationSettings, split: Segmenter) -> l
         for region in _regions(task, row, ablation):
             role, message = prompt.turns[region.turn]
             if (turn := Message(role, message[region.start : region.end])) not in known:
-                known[turn] = turn_spans(turn, split)
+                known[turn] = _turn_spans(turn, split)
                 _check_count(len(known[turn]), split, row)
                 _check_spans(known[turn], turn.text, row)
             numbered = enumerate(known[turn], counts[row, role])
@@ -264,7 +284,7 @@ def task_segments(task: Task, ablation: AblationSettings, split: Segmenter) -> l
         start, end = (region.start + int(offset) for offset in span)
         fields = task.fields.get(row, {}).get(region.turn, ())
         field = region.field or _main_field(start, end, fields)
-        block = span.document or span.label if isinstance(span, Part) else region.block
+        block = region.block or (span.document or span.label if isinstance(span, Part) else None)
         segment = Segment(region.turn, start, end, field, block)
         segments.append(TaskSegment(row, ordinal, counts[row, role], segment))
     return segments

@@ -317,7 +317,7 @@ def test_each_format_gives_the_same_conversation_and_segments(name, ending, tmp_
     assert (task.prompts, task.logs[0].model, codes(task)) == ({0: EXPECTED}, "m-1", [])
     segments = make_plan(task, AblationSettings(unit="auto", scope="all")).segments
     assert segments[["text", "block"]].fillna("").to_numpy().tolist() == [
-        *(["You sell tea. ", ""], ["Be brief.", ""], [ASKED, ""]),
+        *(["You sell tea. ", ""], ["Be brief.", ""], [ASKED, ""], ["Assam", "stock"]),
         *(["Ten left.\\n", "t-7"], ["Call Zoë.", "t-7"]),
         *(["Counts the stock. ", "stock"], ["It is slow.", "stock"]),
     ]

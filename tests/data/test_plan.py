@@ -1,11 +1,13 @@
 """Segments that follow a prompt's lines, turns, fields and items."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxfid.config.settings import AblationSettings, TaskSettings
-from jaxfid.core import variant_edits
+from jaxfid.core import Edit, variant_edits
 from jaxfid.core.errors import JaxfidError
 from jaxfid.data.plan import make_plan
 from jaxfid.data.tasks import load_task
@@ -137,6 +139,57 @@ def test_a_deleted_turn_is_gone():
     assert [message.text for message in edited(plan)[2].messages] == [
         *("Sort.", "One. Two.\n\nThree. Four.")
     ]
+
+
+SENT = {"to": "ann@example.com", "copies": 2, "body": "Tea is ready. Come."}
+
+
+def agent(text="On it.", **ablation):
+    calls = [("send", SENT), ("ping", {}), ("find", {"query": "tea"})]
+    calls = [{"id": name, "name": name, "arguments": arguments} for name, arguments in calls]
+    log = [LOG[1], {"role": "assistant", "content": text, "tool_calls": calls}, LOG[3]]
+    return plan_of({"log": log}, {"messages": "log"}, scope="assistant", **ablation)
+
+
+def arguments_in(prompt):
+    return [json.loads(call.arguments) for call in prompt.messages[1].tool_calls]
+
+
+@pytest.mark.parametrize("text", ["On it.", ""])
+@pytest.mark.parametrize("more", [{}, {"replacement": '"'}, {"fields": ["log"]}])
+def test_the_arguments_of_earlier_calls_are_segments(text, more):
+    plan, found = agent(text, unit="auto", **more), {"query": "tea"}
+    assert plan.segments["block"].dropna().tolist() == ["send"] * 4 + ["find"]
+    assert set(plan.segments["field"]) == {"log"}
+    prompts = edited(plan)[bool(text) :]
+    assert {prompt.messages[1].text for prompt in prompts} == {text}
+    assert list(map(arguments_in, prompts)) == [
+        [{"copies": 2, "body": SENT["body"]}, {}, found],
+        [{"to": SENT["to"], "body": SENT["body"]}, {}, found],
+        [SENT | {"body": "Come."}, {}, found],
+        [SENT | {"body": "Tea is ready. "}, {}, found],
+        [SENT, {}, {"query": ""}],
+    ]
+
+
+@pytest.mark.parametrize("unit", ["auto", "block"])
+def test_arguments_stay_json_under_any_set_of_deletions(unit):
+    plan = agent(unit=unit, method="subsets")
+    prompts = edited(plan)
+    assert len({prompt.key() for prompt in prompts}) == 2 ** len(plan.edits) - 1 > 7
+    assert all(len(arguments_in(prompt)) == 3 for prompt in prompts)
+
+
+@pytest.mark.parametrize(
+    "ablation", [{}, {"unit": "turn"}, {"unit": "auto", "segmenter": lambda text: [(0, len(text))]}]
+)
+def test_other_units_leave_calls_alone(ablation):
+    plan = agent(**ablation)
+    assert plan.segments["text"].tolist() == ["On it."]
+    with pytest.raises(JaxfidError, match="needs the assistant's turns"):
+        agent("", **ablation)
+    with pytest.raises(JaxfidError, match="neither in a message's text"):
+        plan.task.prompts[0].edited(Edit("assistant", 3, 12))
 
 
 def test_fields_leave_the_few_shot_turns_alone():

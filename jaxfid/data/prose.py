@@ -1,7 +1,7 @@
 """The sentences of prose, in two steps.
 
-`_blocks` tells the line breaks that part a text, as in a list or a table, from those that only wrap
-its prose. `_sentence_ends` then cuts each block. sentencex knows each language's abbreviations, but
+`_runs` tells the line breaks that part a text, as in a list or a table, from those that only wrap
+its prose. `_sentence_ends` then cuts each run. sentencex knows each language's abbreviations, but
 skips whatever lies between two quotation marks or brackets. So it reads the text without them, and
 its ends are then put right.
 """
@@ -11,7 +11,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import NamedTuple
 
 import sentencex
 
@@ -21,9 +20,13 @@ Span = tuple[int, int]
 def prose_sentences(text: str, language: str = "en") -> list[Span]:
     """Sentences, list items, options, table rows and speakers' lines, each with its end spaces."""
     spans: list[Span] = []
-    for start, body, end, is_table_row in _blocks(text):
-        ends = [] if is_table_row else _sentence_ends(text[body:end], language)
-        spans += pairwise([start, *(body + offset for offset in ends), end])
+    for paragraph in _paragraphs(text):
+        for run in _runs(paragraph):
+            first, end = run[0], run[-1].end
+            body = first.start + first.marker
+            is_table_row = len(paragraph) > 1 and _TABLE_ROW.match(first.text)
+            ends = [] if is_table_row else _sentence_ends(text[body:end], language)
+            spans += pairwise([first.start, *(body + offset for offset in ends), end])
     return spans
 
 
@@ -57,15 +60,6 @@ _CELL_BORDER = re.compile(r" \| |[,;](?!\s|$|\d{3}\b)|(?<=[^\s.!?:])  ++(?=\S)")
 _NARROWEST, _WIDEST = 25, 130
 
 
-class _Block(NamedTuple):
-    """Lines that no sentence runs out of. Its sentences are sought from `body`, past a marker."""
-
-    start: int
-    body: int
-    end: int
-    is_table_row: bool
-
-
 @dataclass
 class _Line:
     text: str
@@ -86,8 +80,8 @@ class _Line:
         return len(self.text) - len(self.text.lstrip())
 
 
-def _blocks(text: str) -> Iterator[_Block]:
-    """A block keeps its line break, unless a blank line follows."""
+def _paragraphs(text: str) -> Iterator[list[_Line]]:
+    """A line keeps its line break, unless a blank line follows."""
     lines = [_Line(match[1], *match.span()) for match in _LINE.finditer(text) if match[0]]
     _mark_items(lines)
     for is_blank, group in groupby(lines, lambda line: not line.text.strip()):
@@ -97,10 +91,7 @@ def _blocks(text: str) -> Iterator[_Block]:
         if (last := paragraph[-1]).end < len(text):
             last.end = last.start + len(last.text)
         _mark_rows_and_speakers(paragraph)
-        for run in _runs(paragraph):
-            first = run[0]
-            is_table_row = len(paragraph) > 1 and bool(_TABLE_ROW.match(first.text))
-            yield _Block(first.start, first.start + first.marker, run[-1].end, is_table_row)
+        yield paragraph
 
 
 def _mark_items(lines: list[_Line]) -> None:
@@ -145,7 +136,7 @@ def _mark_rows_and_speakers(paragraph: list[_Line]) -> None:
 
 
 def _runs(paragraph: list[_Line]) -> list[list[_Line]]:
-    """The lines, grouped where one carries on from the last."""
+    """The lines, grouped where one carries on from the last. No sentence leaves its run."""
     lengths = [len(line.text.rstrip()) for line in paragraph]
     width = max((length for length in lengths if length <= _WIDEST), default=_WIDEST)
     is_wrapped = any(

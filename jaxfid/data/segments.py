@@ -328,7 +328,13 @@ def _check_spans(spans: list[Span | Part], text: str, row: int) -> None:
 _SOUTHEAST_ASIAN = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 _UNSPACED = re.compile(f"[{_SOUTHEAST_ASIAN}\u0f00-\u0fff\u3040-\u30ff\u3400-\u9fff]")
 _CLAUSES = re.compile(rf"[{_SOUTHEAST_ASIAN}]{{6}}\s[{_SOUTHEAST_ASIAN}]{{6}}")
-_OWN_SEGMENTER = "pass a segmenter= for the language in Python"
+_ADVICE = {
+    None: "Have the segmenter cut it finer.",
+    "word": "Words are cut at spaces, and this text has few: use ablation.unit=sentence, or pass "
+    "a segmenter= for the language in Python.",
+    "sentence": "No sentence ends inside it: punctuate it, use ablation.unit=word, or pass a "
+    "segmenter= for the language in Python.",
+}
 #: Lengths from which a segment is more than one ordinary word, or one ordinary sentence.
 _UNSPACED_WORD, _LONG_WORD = 6, 60
 _UNPUNCTUATED_SENTENCE, _LONG_SENTENCE = 150, 500
@@ -336,21 +342,19 @@ _UNPUNCTUATED_SENTENCE, _LONG_SENTENCE = 150, 500
 
 def coarse_notes(task: Task, segments: Iterable[TaskSegment], unit: str | None) -> list[Note]:
     """`unit` is None under the caller's own segmenter."""
-    rows: dict[str, dict[str, None]] = {}
-    for row, _, _, segment in segments if unit in (None, "sentence", "word") else ():
-        message = task.prompts[row].turns[segment.turn].text
-        advice = _advice(message[segment.start : segment.end].strip(), unit)
-        if advice and _is_most(segment, task.prompts[row], task.fields.get(row, {})):
-            rows.setdefault(advice, {})[task.row_name(row)] = None
-    return [
-        Note(
-            "coarse_segments",
-            f"One segment is most of the prompt's text in {counted(len(names), 'row')} of "
-            f"{len(task.prompts):,} ({listed(list(names))}), so attributions say little there. "
-            f"{advice}",
-        )
-        for advice, names in rows.items()
-    ]
+    names: dict[str, None] = {}
+    for row, _, _, segment in segments if unit in _ADVICE else ():
+        prompt = task.prompts[row]
+        text = prompt.turns[segment.turn].text[segment.start : segment.end].strip()
+        if _is_long(text, unit) and _is_most(segment, prompt, task.fields.get(row, {})):
+            names[task.row_name(row)] = None
+    if not names:
+        return []
+    text = (
+        f"One segment is most of the prompt's text in {counted(len(names), 'row')} of "
+        f"{len(task.prompts):,} ({listed(list(names))}), so attributions say little there."
+    )
+    return [Note("coarse_segments", f"{text} {_ADVICE[unit]}")]
 
 
 def _is_most(segment: Segment, prompt: Conversation, fields: Fields) -> bool:
@@ -363,23 +367,15 @@ def _is_most(segment: Segment, prompt: Conversation, fields: Fields) -> bool:
     return 2 * (segment.end - segment.start) > length or 2 * covered > filled
 
 
-def _advice(text: str, unit: str | None) -> str | None:
-    """None for a segment that is what its unit promises."""
+def _is_long(text: str, unit: str | None) -> bool:
+    """Whether a segment is more than its unit promises."""
     if unit is None:
-        return "Have the segmenter cut it finer." if len(text) >= _LONG_SENTENCE else None
+        return len(text) >= _LONG_SENTENCE
     unspaced = len(_UNSPACED.findall(text))
     if unit == "word":
-        if unspaced < _UNSPACED_WORD and len(text) < _LONG_WORD:
-            return None
-        advice = "Words are cut at spaces, and this text has few: "
-        if re.search(r"[。！？]\w", text):
-            return f"{advice}use ablation.unit=sentence, or {_OWN_SEGMENTER}."
-        return f"{advice}put spaces between its words, or {_OWN_SEGMENTER}."
-    ends_in_stop = re.search(r"[.!?。！？।؟]\W{0,3}$", text[-4:])
+        return unspaced >= _UNSPACED_WORD or len(text) >= _LONG_WORD
     if _CLAUSES.search(text) and not re.search(r"[။។]", text):
-        return f"This script marks no sentence ends: use ablation.unit=word, or {_OWN_SEGMENTER}."
+        return True
+    ends_in_stop = re.search(r"[.!?。！？।؟]\W{0,3}$", text[-4:])
     # A character of an unspaced script says about as much as three letters.
-    if len(text) + 2 * unspaced < (_LONG_SENTENCE if ends_in_stop else _UNPUNCTUATED_SENTENCE):
-        return None
-    finer = _OWN_SEGMENTER if 2 * unspaced > len(text) else "use ablation.unit=word"
-    return f"No sentence ends inside it: punctuate it, or {finer}."
+    return len(text) + 2 * unspaced >= (_LONG_SENTENCE if ends_in_stop else _UNPUNCTUATED_SENTENCE)

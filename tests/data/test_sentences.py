@@ -186,9 +186,9 @@ RAMBLING = "so then we went on and " * 8
     ("text", "unit", "advice"),
     [
         (CHINESE, "word", "use ablation.unit=sentence, or pass a segmenter="),
-        (CHINESE[:8], "word", "put spaces between its words"),
+        (CHINESE[:8], "word", "pass a segmenter="),
         (THAI, "sentence", "use ablation.unit=word"),
-        (RAMBLING, "sentence", "punctuate it, or use ablation.unit=word"),
+        (RAMBLING, "sentence", "punctuate it, use ablation.unit=word"),
     ],
 )
 def test_a_segment_that_is_most_of_a_prompt_is_noted(text, unit, advice):

@@ -226,6 +226,14 @@ def test_panels_that_each_lack_one_category_stand_in_one_grid():
     assert [len(axes.get_yticklabels()) for axes in figure.axes] == [3, 0, 0]
 
 
+def test_panels_of_two_kinds_share_no_shelf():
+    lines = [(kind, str(model), x) for kind in "pq" for model in range(5) for x in (0, 1)]
+    table = pd.DataFrame(lines, columns=["kind", "model", "x"]).assign(value=0.5)
+    chart = Lines(panel=("kind", "model"), x="x", x_label="x", value_label="y")
+    shelves = [axes.get_subplotspec().rowspan.start for axes in draw(table, chart, {}).axes]
+    assert shelves == [0, 0, 0, 1, 1, 2, 2, 2, 3, 3]
+
+
 def test_an_inverted_model_is_shown_as_inverted():
     study = invented(models=2).study
     first = next(iter(study.models.values()))

@@ -57,10 +57,9 @@ class Grid:
         gap = 0.12 if names or self.shares_y else 0.08 + _TICKS
         self.width = max(width, margin + least_width + 0.01)
         room = self.width - margin + gap
-        self.across = _across(panels, int(room / (least_width + gap)))
+        shelves = _shelved(panels, int(room / (least_width + gap)))
+        self.shelves, self.across = [_alike(shelf, whole) for shelf in shelves], len(shelves[0])
         self._panel_width = room / self.across - gap
-        starts = range(0, len(panels), self.across)
-        self.shelves = [_alike(panels[start : start + self.across], whole) for start in starts]
         self._x_labels_differ = len({panel.x_label for panel in panels}) > 1
         if whole.columns:
             row_height = 0.16 if len(names) > 3 else 0.3
@@ -89,7 +88,7 @@ class Grid:
         cells = figure.add_gridspec(len(heights), self.across, height_ratios=heights)
         shares_x = isinstance(self.chart, Dots) and self.chart.limits
         for number, shelf in enumerate(self.shelves):
-            below = sum(map(len, self.shelves[number + 1 : number + 2]))
+            below = max(map(len, self.shelves[number + 1 :]), default=0)
             for place, panel in enumerate(shelf):
                 first = next(iter(figure.axes), None)
                 axes = figure.add_subplot(
@@ -156,14 +155,18 @@ class Grid:
         return "\n".join(wrapped(part, self._panel_width) for part in panel.title)
 
 
-def _across(panels: Sequence[Panel], fitting: int) -> int:
-    """So that the shelves are about equally full, and panels that belong together stay so: those
-    whose titles differ only in their last part, or as an attribution does from its size."""
+def _shelved(panels: Sequence[Panel], fitting: int) -> list[Sequence[Panel]]:
+    """The shelves are about equally full. Panels of one kind stand side by side, or on shelves of
+    their own: their titles differ only in the last part, or as an attribution from its size."""
     kinds = {panel.title[:-1] or "".join(panel.title).replace("|", "") for panel in panels}
-    step, rest = divmod(len(panels), len(kinds))
-    step = 1 if rest or step > fitting else step
-    groups = len(panels) // step
-    return step * math.ceil(groups / math.ceil(groups / (fitting // step)))
+    step = 1 if len(panels) % len(kinds) else len(panels) // len(kinds)
+    if step > fitting:
+        runs, step = [panels[at : at + step] for at in range(0, len(panels), step)], 1
+    else:
+        runs = [panels]
+    groups = len(runs[0]) // step
+    across = step * math.ceil(groups / math.ceil(groups / (fitting // step)))
+    return [run[at : at + across] for run in runs for at in range(0, len(run), across)]
 
 
 def _alike(shelf: Sequence[Panel], whole: Panel) -> list[Panel]:

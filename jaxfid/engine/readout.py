@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxfid.engine.forward import LayerTrace, finish
 from jaxfid.engine.placement import Placement
 from jaxfid.models.decoder import Block, Ends, Halves, Unfinished
-from jaxfid.models.parts.basic import capped, product, product_in_parts
+from jaxfid.models.parts.basic import capped, product, product_in_parts, rounded
 
 TOP_TOKENS = 5
 
@@ -97,7 +97,9 @@ def likeliest(
 
     def add_batch(batch: Array, found: Likeliest) -> Likeliest:
         chosen = jnp.pad(normalised[rows[batch], -depths:], [(0, 0), (spare, 0), (0, 0)])
-        logits = _finite_logits(ends, chosen.reshape(-1, chosen.shape[-1]), placement)
+        # No label's probability comes from here, so these are rounded like any other product.
+        lensed = rounded(chosen.reshape(-1, chosen.shape[-1]), placement.dtype)
+        logits = _finite_logits(ends, lensed, placement)
         lenses = jax.nn.log_softmax(logits, axis=0).reshape(len(logits), -1, spare + depths)
         final = lenses[..., -1:]
         divergence = jnp.where(final == -jnp.inf, 0, jnp.exp(final) * (final - lenses)).sum(0)
@@ -159,7 +161,7 @@ def _finite_logits(
 ) -> Float[Array, "vocabulary rows"]:
     """One token's broken unembedding must not spoil every other token's probability."""
     # With the vocabulary first, a CPU need not repack the whole unembedding for a few rows.
-    if ends.unembedding.dtype == jnp.float32:
+    if ends.unembedding.dtype == normalised.dtype:
         logits = product("vw,rw->vr", ends.unembedding, normalised)
     else:
         logits = product_in_parts("rw,vw->vr", 3, normalised, ends.unembedding)

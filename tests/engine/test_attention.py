@@ -46,7 +46,7 @@ def token_by_token(parts, layout, window, cap):
     mixed, log_sums = [], []
     for token in range(256):
         seen = np.flatnonzero((layout.since <= token) & (token < layout.until))
-        seen = seen[np.argsort(layout.positions[seen])][-(window or 256) :]
+        seen = seen[np.argsort(layout.positions[seen])][-(window or len(seen)) :]
         scores = queries[:, token] @ keys[:, seen].swapaxes(1, 2)
         scores = cap * np.tanh(scores / cap) if cap else scores
         mixed.append(softmax(scores, -1) @ values[:, seen])
@@ -55,11 +55,11 @@ def token_by_token(parts, layout, window, cap):
 
 
 @cache
-def attention_by(placement, cap):
+def attention_by(placement, cap, capacity=256):
     backend = attention_backend(placement)
     return jax.jit(
         lambda parts, mask: backend.attend(
-            parts, mask, backend.plan(mask, 256, placement), placement, cap
+            parts, mask, backend.plan(mask, capacity, placement), placement, cap
         )
     )
 
@@ -108,6 +108,35 @@ def test_a_back_end_equals_each_tokens_own_softmax(platform, name, dtype, window
         expected = token_by_token(parts, layout, window, cap)
         for one, wanted, most in zip(found, expected, choice.TOLERANCE[dtype], strict=True):
             np.testing.assert_allclose(one, wanted, atol=most, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("window", "dtype"), [(None, "float32"), (300, "float32"), (None, "bfloat16")]
+)
+def test_blocks_that_a_whole_tile_sees_go_without_a_mask(window, dtype):
+    random, trunk = np.random.default_rng(0), np.arange(700, dtype=np.int32)
+    forks = [np.append(trunk[:at], [-1] * 90).astype(np.int32) for at in (130, 384, 511, 650)]
+    queries = jnp.asarray(random.normal(size=(KV_HEADS, 256, GROUP, HEAD_SIZE)), dtype)
+    unmasked = 0
+    for chunk in pack(depth_first(trunk, map(Branch, [trunk, *forks])), GEOMETRY):
+        mask, shape = tree_mask(chunk.layout, window), (2, KV_HEADS, 256 + chunk.capacity)
+        parts = Projections(queries, *jnp.asarray(random.normal(size=(*shape, HEAD_SIZE)), dtype))
+        found = attention_by(on("cpu", dtype=dtype), None, 1024)(parts, mask)
+        expected = token_by_token(parts, chunk.layout, window, None)
+        for one, wanted, most in zip(found, expected, choice.TOLERANCE[dtype], strict=True):
+            np.testing.assert_allclose(one, wanted, atol=most, rtol=0)
+        unmasked += blocks.plan(mask, 1024, on("cpu")).clear.sum()
+    assert unmasked >= 3
+
+
+def test_the_quick_exponential_is_as_exact_as_float32():
+    exp = jax.jit(blocks._quick_exp)
+    x = -np.geomspace(1e-9, 87, 200_000).astype(np.float32)
+    errors = np.asarray(exp(x), float) / np.exp(x.astype(float)) - 1
+    # Rounding `x` itself to float32 has this effect too.
+    assert (abs(errors) < 3e-7 + 2**-23 * abs(x)).all()
+    ends = exp(np.array([0, -89, -1e30, -np.inf, np.nan], np.float32))
+    np.testing.assert_array_equal(np.asarray(ends, float), [1, 0, 0, 0, np.nan])
 
 
 @pytest.mark.parametrize(("group", "head_size"), [(1, 2), (7, 128), (64, 10), (5, 80)])

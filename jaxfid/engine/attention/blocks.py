@@ -1,7 +1,7 @@
 """Attention in portable XLA, whose cost follows the depth of the tree, forwards and backwards.
 
 Each *tile* of consecutive tokens lists the slots that it sees. It copies their keys side by side,
-a block at a time, and takes them under a running softmax.
+a block at a time, and takes them under a running softmax. Those that all its tokens see come first.
 """
 
 import math
@@ -21,24 +21,31 @@ from jaxfid.engine.tape import KEPT
 from jaxfid.models.parts.attention import Projections
 from jaxfid.models.parts.basic import capped, product, rounded
 
+#: A polynomial that is within 9e-8 of 2 ** x between 0 and 1, from its highest power down.
+_POWER_OF_TWO = (0.001867129, 0.009017032, 0.055799912, 0.24016445, 0.693151312, 1.0)
+
 
 class Plan(NamedTuple):
-    """Tiles go through in batches. Only a batch's first `steps` blocks hold any slot but -1."""
+    """Tiles go through in batches. Only a batch's first `steps` blocks hold any slot but -1.
+
+    Every token sees the whole of the first `clear` blocks, which therefore need no mask.
+    """
 
     slots: Int[Array, "*batches tiles blocks block"]
     steps: Int[Array, "*batches"]
+    clear: Int[Array, "*batches"] | None
 
 
 class _Block(NamedTuple):
-    keys: Float[Array, "tiles kv_heads block head_size"]
-    values: Float[Array, "tiles kv_heads block head_size"]
-    bias: Float[Array, "tiles 1 queries block"]
+    keys: Float[Array, "kv_heads tiles block head_size"]
+    values: Float[Array, "kv_heads tiles block head_size"]
+    bias: Float[Array, "tiles queries block"] | None
 
 
 class _Running(NamedTuple):
-    peak: Float[Array, "tiles kv_heads queries 1"]
-    total: Float[Array, "tiles kv_heads queries 1"]
-    mixed: Float[Array, "tiles kv_heads queries head_size"]
+    peak: Float[Array, "kv_heads tiles queries"]
+    total: Float[Array, "kv_heads tiles queries"]
+    mixed: Float[Array, "kv_heads tiles queries head_size"]
 
 
 def sizes(capacity: int, platform: str) -> tuple[int, int, int]:
@@ -57,9 +64,12 @@ def plan(mask: Mask, capacity: int, placement: Placement) -> Plan:
     tile, block, together = sizes(capacity, placement.platform)
     tile = math.gcd(tile, len(mask.tokens.slot))
     blocks = -(-(capacity + tile) // block)
-    slots, counts = mask.listed(tile, blocks * block)
+    slots, counts, common = mask.listed(tile, blocks * block)
     steps = -(-counts.reshape(-1, math.gcd(together, len(counts))) // block)
-    return Plan(slots.reshape(*steps.shape, blocks, block), steps.max(-1))
+    # A second loop repays its compiling only on long paths, and a fixed one would run in full.
+    is_long = capacity > 512 and not placement.fixed_loops
+    clear = common.reshape(steps.shape).min(-1) // block if is_long else None
+    return Plan(slots.reshape(*steps.shape, blocks, block), steps.max(-1), clear)
 
 
 def attend(
@@ -70,28 +80,35 @@ def attend(
     cap: float | None = None,
 ) -> Attended:
     block_at = _blocks(projections, mask, plan)
+    exp = _quick_exp if placement.platform == "cpu" else jnp.exp
 
-    def of_batch(batch: tuple[Array, Array]) -> tuple[Array, Array]:
-        number, queries = batch
+    def of_batch(number: Array) -> tuple[Array, Array]:
+        queries = _batch(projections.queries, plan, number)
 
-        def add_block(step: Array, before: _Running) -> _Running:
-            block = block_at(number, step)
+        def add_block(step: Array, before: _Running, masked: bool = True) -> _Running:
+            block = block_at(number, step, masked)
             scores = _scores(queries, block, cap)
-            peak = jnp.maximum(before.peak, scores.max(-1, keepdims=True))
-            mixed, total = _weighed(scores - peak, block)
+            peak = jnp.maximum(before.peak, scores.max(-1))
+            mixed, total = _weighed(scores - peak[..., None], block, exp)
             kept = jnp.exp(before.peak - peak)
-            return _Running(peak, kept * before.total + total, kept * before.mixed + mixed)
+            return _Running(
+                peak, kept * before.total + total, kept[..., None] * before.mixed + mixed
+            )
 
-        zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-        start = _Running(zeros + HIDDEN, zeros, jnp.zeros(queries.shape, jnp.float32))
-        peak, total, mixed = placement.loop(
-            plan.steps[number], plan.slots.shape[2], add_block, start
-        )
-        return mixed * (1 / total), peak + jnp.log(total)
+        zeros = jnp.zeros(queries.shape[:-1], jnp.float32)
+        running = _Running(zeros + HIDDEN, zeros, jnp.zeros(queries.shape, jnp.float32))
+        if plan.clear is None:
+            running = placement.loop(plan.steps[number], plan.slots.shape[2], add_block, running)
+        else:
+            clear = plan.clear[number]
+            running = jax.lax.fori_loop(0, clear, partial(add_block, masked=False), running)
+            running = jax.lax.fori_loop(clear, plan.steps[number], add_block, running)
+        peak, total, mixed = running
+        mixed *= (1 / total)[..., None]
+        return _by_token(mixed, group), _by_token((peak + jnp.log(total))[..., None], group)
 
-    queries = projections.queries
-    found = jax.lax.map(of_batch, (jnp.arange(len(plan.steps)), _by_tile(queries, plan)))
-    mixed, log_sums = (_by_head(part, queries) for part in found)
+    group = projections.queries.shape[2]
+    mixed, log_sums = map(_by_head, jax.lax.map(of_batch, jnp.arange(len(plan.steps))))
     return Attended(mixed, log_sums[..., 0])
 
 
@@ -145,76 +162,101 @@ def _slopes(
     projections, attended, slope = by_head
     block_at = _blocks(projections, mask, plan)
 
-    def of_batch(by_slot: list[Array], batch: list[Array]) -> tuple[list[Array], Array]:
-        number, queries, log_sums, *slopes = batch
+    def of_batch(by_slot: list[Array], number: Array) -> tuple[list[Array], Array]:
+        queries, log_sums, of_mixed, of_total = (_batch(part, plan, number) for part in by_query)
 
         def shares(queries: Array, block: _Block, log_seen: Array) -> tuple[Array, Array]:
             return _weighed(_scores(queries, block, cap) + log_seen - log_sums, block)
 
         def add_block(step: Array, before: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-            block = block_at(number, step)
+            block = block_at(number, step, True)
             log_seen = jnp.zeros(block.keys.shape[:-1], jnp.float32)[:, :, None]
             _, pull = jax.vjp(shares, queries, block, log_seen)
-            of_queries, of_block, of_seen = pull(tuple(slopes))
+            of_queries, of_block, of_seen = pull((of_mixed, of_total[..., 0]))
             places = _places(projections.keys, plan.slots[number, :, step])
             new = (of_block.keys, of_block.values, of_seen[:, :, 0])
             sums = [old.at[places].add(one) for old, one in zip(before[0], new, strict=True)]
             return sums, before[1] + of_queries
 
         start = (by_slot, jnp.zeros(queries.shape, jnp.float32))
-        return placement.loop(plan.steps[number], plan.slots.shape[2], add_block, start)
+        sums, of_queries = placement.loop(plan.steps[number], plan.slots.shape[2], add_block, start)
+        return sums, _by_token(of_queries, group)
 
     queries, keys, _ = projections
-    of_total = slope.log_sums - (slope.mixed * attended.mixed).sum(-1)
+    group, of_total = queries.shape[2], slope.log_sums - (slope.mixed * attended.mixed).sum(-1)
     by_query = (queries, attended.log_sums[..., None], slope.mixed, of_total[..., None])
-    batches = [jnp.arange(len(plan.steps)), *(_by_tile(part, plan) for part in by_query)]
     zeros = [jnp.zeros(shape, jnp.float32) for shape in (keys.shape, keys.shape, keys.shape[:2])]
-    (of_keys, of_values, of_seen), of_queries = jax.lax.scan(of_batch, zeros, batches)
-    parts = (_by_head(of_queries, queries), of_keys, of_values)
+    numbers = jnp.arange(len(plan.steps))
+    (of_keys, of_values, of_seen), of_queries = jax.lax.scan(of_batch, zeros, numbers)
+    parts = (_by_head(of_queries), of_keys, of_values)
     return Projections(*(part.astype(keys.dtype) for part in parts)), of_seen
 
 
 differentiable.defvjp(_forwards, _backwards)
 
 
-def _blocks(projections: Projections, mask: Mask, plan: Plan) -> Callable[[Array, Array], _Block]:
+def _blocks(projections: Projections, mask: Mask, plan: Plan) -> Callable[..., _Block]:
     """Gives a block by the number of its batch and its step."""
     group, shape = projections.queries.shape[2], (*plan.slots.shape[:2], -1)
     by_query = jax.tree.map(lambda part: jnp.repeat(part, group).reshape(shape), mask.tokens)
 
-    def block_at(number: Array, step: Array) -> _Block:
+    def block_at(number: Array, step: Array, masked: bool) -> _Block:
         slots, own = plan.slots[number, :, step], jax.tree.map(lambda part: part[number], by_query)
-        # Selecting the scores, where this adds to them, would take a fifth longer.
-        bias = jnp.where(mask.at(slots)._replace(tokens=own).visible, 0.0, HIDDEN)[:, None]
         places = _places(projections.keys, slots)
         keys, values = (part.at[places].get(mode="promise_in_bounds") for part in projections[1:])
+        if not masked:
+            return _Block(keys, values, None)
+        # Selecting the scores, where this adds to them, would take a fifth longer.
+        bias = jnp.where(mask.at(slots)._replace(tokens=own).visible, 0.0, HIDDEN)
         return _Block(keys, values, bias)
 
     return block_at
 
 
 def _places(by_head: Array, slots: Int[Array, "tiles block"]) -> tuple[Array, Array]:
-    return jnp.arange(len(by_head))[:, None], slots.clip(0)[:, None]
+    return jnp.arange(len(by_head))[:, None, None], slots.clip(0)
 
 
 def _scores(queries: Array, block: _Block, cap: float | None) -> Array:
-    return capped(product("thqe,thke->thqk", queries, block.keys), cap) + block.bias
+    scores = capped(product("htqe,htke->htqk", queries, block.keys), cap)
+    return scores if block.bias is None else scores + block.bias
 
 
-def _weighed(log_weights: Array, block: _Block) -> tuple[Array, Array]:
+def _weighed(
+    log_weights: Array, block: _Block, exp: Callable[[Array], Array] = jnp.exp
+) -> tuple[Array, Array]:
     """The weighted sum of the values, and the sum of the weights."""
-    weights = jnp.exp(log_weights)
-    mixed = product("thqk,thke->thqe", rounded(weights, block.values.dtype), block.values)
-    return mixed, weights.sum(-1, keepdims=True)
+    weights = exp(log_weights)
+    mixed = product("htqk,htke->htqe", rounded(weights, block.values.dtype), block.values)
+    return mixed, weights.sum(-1)
 
 
-def _by_tile(
-    part: Float[Array, "kv_heads tokens group size"], plan: Plan
-) -> Float[Array, "batches tiles kv_heads queries size"]:
-    return jnp.moveaxis(part.reshape(len(part), *plan.slots.shape[:2], -1, part.shape[-1]), 0, 2)
+def _quick_exp(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Of `x` <= 0. XLA's own also guards against overflow, and takes a CPU half as long again."""
+    power = x * math.log2(math.e)
+    power = jnp.where(power < -127, -127, power)
+    whole = jnp.floor(power)
+    fraction = jnp.full_like(x, _POWER_OF_TWO[0])
+    for coefficient in _POWER_OF_TWO[1:]:
+        fraction = fraction * (power - whole) + coefficient
+    # Adding 2 ** 23 leaves a whole number in the lowest bits, whence it moves to the exponent.
+    return fraction * ((whole + (2**23 + 127)).view(jnp.uint32) << 23).view(jnp.float32)
+
+
+def _batch(
+    part: Float[Array, "kv_heads tokens group size"], plan: Plan, number: Array
+) -> Float[Array, "kv_heads tiles queries size"]:
+    return part.reshape(len(part), *plan.slots.shape[:2], -1, part.shape[-1])[:, number]
+
+
+def _by_token(
+    part: Float[Array, "kv_heads tiles queries size"], group: int
+) -> Float[Array, "tokens kv_heads group size"]:
+    """The order in which a layer goes on. A CPU turns one batch far sooner than the whole."""
+    return part.reshape(len(part), -1, group, part.shape[-1]).swapaxes(0, 1)
 
 
 def _by_head(
-    part: Float[Array, "batches tiles kv_heads queries size"], queries: Array
+    part: Float[Array, "batches batch kv_heads group size"],
 ) -> Float[Array, "kv_heads tokens group size"]:
-    return jnp.moveaxis(part, 2, 0).reshape(*queries.shape[:3], -1)
+    return part.reshape(-1, *part.shape[2:]).swapaxes(0, 1)

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 def plan(mask: Mask, capacity: int, placement: Placement) -> Plan:
     # Each tile copies its keys, so long paths take larger tiles.
     tile = math.gcd(128 if capacity <= 1024 else 256, len(mask.tokens.slot))
-    slots, counts = mask.listed(tile, capacity + tile)
+    slots, counts, _ = mask.listed(tile, capacity + tile)
     visible = mask.in_tiles(tile).at(slots).visible
     return Plan(slots.clip(0), counts, visible[:, None])
 

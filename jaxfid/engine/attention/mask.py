@@ -50,14 +50,21 @@ class Mask(NamedTuple):
         on_a_path = (since <= slot[:, -1:]) & (slot[:, :1] < until)
         return on_a_path & (positions >= earliest.min(-1, keepdims=True))
 
-    def listed(self, tile: int, most: int) -> tuple[Int[Array, "tiles most"], Int[Array, " tiles"]]:
-        """Those slots and then -1, and how many they are.
+    def listed(
+        self, tile: int, most: int
+    ) -> tuple[Int[Array, "tiles most"], Int[Array, " tiles"], Int[Array, " tiles"]]:
+        """Those slots and then -1, how many they are, and how many of the first all tokens see.
 
         A tile sees no more than the path to its first token, and itself.
         """
+        (slot, earliest), (positions, since, until) = self.in_tiles(tile)
+        common = (since <= slot[:, :1]) & (slot[:, -1:] < until)
+        common &= positions >= earliest.max(-1, keepdims=True)
         seen = self.by_tile(tile)
-        slots = jax.vmap(lambda row: jnp.flatnonzero(row, size=most, fill_value=-1))(seen)
-        return slots, seen.sum(-1, dtype=jnp.int32)
+        in_order = jnp.concatenate([common, seen & ~common], axis=1)
+        places = jax.vmap(lambda row: jnp.flatnonzero(row, size=most, fill_value=-1))(in_order)
+        slots = jnp.where(places < len(since), places, places - len(since))
+        return slots, seen.sum(-1, dtype=jnp.int32), common.sum(-1, dtype=jnp.int32)
 
 
 class Attended(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a model with weights shows of its inside, and the engine of how a value comes about."""
+"""What a model with weights shows of its inside: activations, and gradients and patches."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,6 +43,8 @@ class Internals(Protocol):
     def tokens_of(self, prompt: Conversation, edits: Sequence[Edit]) -> list[slice]:
         """The tokens of the unedited conversation that overlap each edit's span."""
 
+
+# Only jaxfid's own engine shows how a prompt's value comes about.
 
 #: The value of each row, from its labels' log-probabilities.
 Quantity = Callable[[Float[np.ndarray, "rows labels"]], Float[np.ndarray, " rows"]]

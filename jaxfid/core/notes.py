@@ -1,4 +1,4 @@
-"""What a run has to say beside its numbers, and a notebook's view of a few such sentences."""
+"""What a run has to say beside its numbers, and a notebook's plain view of sentences."""
 
 import html
 from collections.abc import Iterable

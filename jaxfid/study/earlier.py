@@ -12,6 +12,7 @@ from jaxfid.data.plan import Plan, make_plan
 from jaxfid.scorers import counting
 from jaxfid.scorers.local.earlier import outdated_rows
 from jaxfid.scorers.local.fingerprint import METHOD
+from jaxfid.scorers.plain_text import Continuation
 from jaxfid.signals.outputs import LABEL_COUNTS
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.planning import Work
@@ -31,9 +32,28 @@ def as_stored(
 
 def _plans_over_time(plan: Plan, columns: Sequence[str]) -> Iterator[Plan]:
     yield plan
+    yield from _as_given_responses(plan)
     for task, ablation in earlier_tasks(plan.task, plan.ablation, columns):
         with suppress(JaxfidError):  # That version had no such plan.
-            yield make_plan(task, ablation)
+            yield (earlier := make_plan(task, ablation))
+            yield from _as_given_responses(earlier)
+
+
+def _as_given_responses(plan: Plan) -> Iterator[Plan]:
+    """A generated response that touches its prefill once had the key of a given one."""
+    task = plan.task
+    given = {
+        row: prompt.with_completion("".join(prompt.completion))
+        for row, prompt in task.prompts.items()
+        if isinstance(prompt.completion, Continuation)
+    }
+    if rows := sum(prompt.key() != task.prompts[row].key() for row, prompt in given.items()):
+        text = (
+            f"The scores of {counted(rows, 'row')} are from an earlier version, which may have put "
+            "a space after the prefill; command=run scores those again."
+        )
+        notes = (*task.notes, Note("earlier_method", text))
+        yield replace(plan, task=replace(task, prompts={**task.prompts, **given}, notes=notes))
 
 
 def _hold(caches: Sequence[ScoreCache], jobs: Sequence[Job]) -> bool:

@@ -28,7 +28,7 @@ from jaxfid.study.study import Study
 #: What each of a model's records is called. Those of the prompts come first.
 RowNames = Sequence[int | str]
 
-POOR_FIT = 0.5
+_POOR_FIT = 0.5
 _LOW_LABEL_MASS = 0.1
 #: In nats of log-odds.
 _MUCH = 0.25
@@ -297,11 +297,11 @@ def _poor_fits(study: Study, name: str) -> Iterator[Note]:
     rows = [study.row_name(row) for row in study.answers]
     if np.isnan(quality).all():
         yield Note("untested_fit", "the fit to the subsets could not be tested on any prompt")
-    if (poor := quality < POOR_FIT).any():
+    if (poor := quality < _POOR_FIT).any():
         yield Note(
             "poor_fit",
             f"do not trust its attributions in {_rows(rows, poor)}, where the fit's held-out R² "
-            f"is below {POOR_FIT}. Either the subsets are too few (ablation.subsets), or the "
+            f"is below {_POOR_FIT}. Either the subsets are too few (ablation.subsets), or the "
             "segments' effects do not add up",
         )
     if (partial := np.isin(range(len(rows)), study.owner[np.isnan(scores.attribution)])).any():

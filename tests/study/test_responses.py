@@ -171,6 +171,17 @@ def test_an_interrupted_generation_keeps_its_replies_and_retries_its_failures(tm
     assert len(later.asked) == 2
 
 
+def test_a_generated_response_is_found_under_its_earlier_key(tmp_path, monkeypatch):
+    task = TASK | {"response_model": "m", "prefill": "Ca"}
+    models = [Reader("m", write=lambda prompt: "ts purr.")]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("jaxfid.study.collecting.Continuation", str)
+        then = results_of(tmp_path, models, ROWS[:2], task).study
+    now = results_of(tmp_path, models, ROWS[:2], task, stored_only=True).study
+    pd.testing.assert_frame_equal(now.segment_table(), then.segment_table())
+    assert "earlier_method" in [note.code for note in now.notes]
+
+
 def test_a_model_that_cannot_write_is_named(tmp_path):
     with pytest.raises(JaxfidError, match="mute cannot generate"):
         results_of(tmp_path, [Reader("mute")], ROWS, TASK | {"response_model": "mute"})

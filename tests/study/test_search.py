@@ -10,10 +10,14 @@ from scipy.special import expit, log_expit
 from support.api_servers import as_openai
 
 import jaxfid
-from jaxfid import FunctionScorer, JaxfidError
+from jaxfid import Capabilities, FunctionScorer, JaxfidError
+from jaxfid.config.settings import Settings
+from jaxfid.config.validation import validated
 from jaxfid.data.variants import Group
 from jaxfid.runtime import devices
-from jaxfid.study.search import Search
+from jaxfid.study.planning import Planner
+from jaxfid.study.search import Search, Searcher
+from jaxfid.study.workspace import Workspace
 
 LABELS = ["yes", "no"]
 
@@ -237,6 +241,20 @@ def test_no_fidelity_rests_on_searched_segments(tmp_path):
     with pytest.raises(JaxfidError, match="no target, analyses"):
         jaxfid.score(first, data, analyses=["dla"], **options)
     assert not calls
+
+
+@pytest.mark.parametrize(("readout", "proposes"), [("first_two", True), ("labels", False)])
+def test_gradients_propose_only_for_the_value_that_is_searched(tmp_path, readout, proposes):
+    class Traced(FunctionScorer):
+        capabilities = Capabilities(local=True, tracer=print)
+
+    task = {"template": "{text}", "labels": [*"abc"], "readout": readout}
+    given = {"task": task, "ablation": {"method": "search"}, "store": str(tmp_path)}
+    workspace = Workspace(validated(Settings, given), models=[Traced("m", print)])
+    planner = Planner(workspace.settings, workspace.presets, [{"text": text_of(3)}])
+    work = planner.read(workspace.settings.task)
+    searcher = Searcher(list(workspace.sources.values()), work.plan, work.readout, False)
+    assert (searcher.proposer is not None) == proposes
 
 
 def test_several_hosts_are_refused(tmp_path, monkeypatch):

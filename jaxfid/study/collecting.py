@@ -16,6 +16,7 @@ from jaxfid.data.tasks import Task
 from jaxfid.runtime import devices
 from jaxfid.store.store import ScoreCache
 from jaxfid.study.assemble import assemble
+from jaxfid.study.earlier import as_stored
 from jaxfid.study.notes import given_by_none
 from jaxfid.study.own_signals import OwnSignal, SignalContext, with_own
 from jaxfid.study.planning import Planner, Work
@@ -50,7 +51,9 @@ class Collector:
         self, work: Work, stored_only: bool = False, experiment: Experiment | None = None
     ) -> Study | None:
         """None on a host that only helps the leader to score."""
-        work = self.generate(work, stored_only)
+        if work.unwritten:
+            work = self.generate(work, stored_only)
+            work = self.as_stored(work) if stored_only else work
         if searcher := self.searcher(work, stored_only):
             # A model that only proposes is no part of the study, so nothing is compared.
             plan, cache, notes = searcher.run()
@@ -140,6 +143,11 @@ class Collector:
     def stored(self, jobs: Sequence[Job], readout: Readout) -> dict[str, ScoreCache]:
         caches = {source.name: source.stored(jobs, readout) for source in self.sources}
         return {name: cache for name, cache in caches.items() if cache}
+
+    def as_stored(self, work: Work) -> Work:
+        """With the rows and segments of an earlier version, if the store holds only those."""
+        columns, readout = self.workspace.settings.audit.by, work.readout
+        return as_stored(work, columns, lambda jobs: list(self.stored(jobs, readout).values()))
 
     def signal_context(self, work: Work, stored_only: bool) -> SignalContext:
         sources, settings = self.workspace.sources, self.workspace.settings

@@ -22,10 +22,11 @@ def as_stored(
     work: Work, columns: Sequence[str], stored: Callable[[Sequence[Job]], list[ScoreCache]]
 ) -> Work:
     """With the first plan that the `stored` caches hold whole. `columns` are of `audit.by`."""
-    if work.plan is None or work.plan.ablation.method == "search":
+    if work.plan is None or work.unwritten or work.plan.ablation.method == "search":
         return work
     for plan in _plans_over_time(work.plan, columns):
-        if _hold(stored(plan.jobs), plan.jobs):
+        # Rows that were read anew lack the text that a model wrote.
+        if not plan.task.unwritten and _hold(stored(plan.jobs), plan.jobs):
             return replace(work, plan=plan)
     return work
 

@@ -182,6 +182,18 @@ def test_a_generated_response_is_found_under_its_earlier_key(tmp_path, monkeypat
     assert "earlier_method" in [note.code for note in now.notes]
 
 
+def test_a_generated_response_is_found_under_earlier_segments(tmp_path):
+    task = {"template": "{text}", "response_model": "m"}
+    models, rows = (
+        [Reader("m", write=lambda prompt: "Cats.")],
+        [{"text": "Pick:\nA. oak\nB. tin\nWell?"}],
+    )
+    then = results_of(tmp_path, models, rows, task, ablation={"rules": "legacy"}).study
+    now = results_of(tmp_path, models, rows, task, stored_only=True).study
+    pd.testing.assert_frame_equal(now.segment_table(), then.segment_table())
+    assert "earlier_segments" in [note.code for note in now.notes]
+
+
 def test_a_model_that_cannot_write_is_named(tmp_path):
     with pytest.raises(JaxfidError, match="mute cannot generate"):
         results_of(tmp_path, [Reader("mute")], ROWS, TASK | {"response_model": "mute"})

@@ -204,6 +204,10 @@ class LevelTest:
         """By all of the rule but the top segment, which can only fail and is slow to count."""
         listed, decisions = self._decided(self._listed), []
         filled = self._decided(self._bounded, self._known)
+        # To delete a lone segment leaves the same text of every prompt, so its attribution only
+        # restates the answer. Even a copy of the target cannot show that it tells segments apart.
+        least = min(FEWEST_PROMPTS, self._offered / 2)
+        is_lone = not self.metric.per_prompt and self._with_several() < least
         for at, labels in enumerate(self._labels):
             decision = rules.either_way(listed[at], filled[at], self.bar, self._obstacles[at])
             if self.metric.per_prompt and labels.constant:
@@ -215,19 +219,10 @@ class LevelTest:
             elif labels.constant and decision.outcome == "undecided" and decision.value < self.bar:
                 decision = replace(decision, held_back="constant", more_prompts=None)
             decision = rules.on_enough_prompts(decision, self.bar, self._offered)
-            if decision.outcome == "undecided" and self._has_one_segment:
+            if decision.outcome == "undecided" and is_lone:
                 decision = replace(decision, held_back="one segment", more_prompts=None)
             decisions.append(decision)
         return decisions
-
-    @cached_property
-    def _has_one_segment(self) -> bool:
-        """Then deleting it leaves the same text of every prompt, and its attribution only restates
-        the answer. Even a copy of the target cannot show that it tells segments apart."""
-        study = self.study
-        varying = np.bincount(study.owner, self.comparison.varying(ATTR), len(study.cluster))
-        several = len(np.unique(study.cluster[varying > 1]))
-        return not self.metric.per_prompt and several < min(FEWEST_PROMPTS, self._offered / 2)
 
     @property
     def could_qualify(self) -> Bool[np.ndarray, " pairs"]:
@@ -249,13 +244,13 @@ class LevelTest:
         beyond = estimates(self._listed.beyond)
         unshared = self._listed.unshared and estimates(self._listed.unshared)
         fixed = estimates(comparison.agreement(metric, pairs, rows=~self._rows))
+        coverage = comparison.coverage(metric, pairs, self.agreement.n, self._rows)
 
         def candidate(at: int) -> Candidate:
             decision, name, labels = decisions[at], names[at], self.study.objective.labels
             if name in tops and tops[name][0].loses:
                 decision = provided(decision, "top segment", "fails")
             swaps = (self._swaps[at] or []) if decision.inverted else []
-            possible = (comparison.possible(metric, pairs[at]) & self._rows).sum()
             return Candidate(
                 **vars(decision),
                 name=name,
@@ -270,7 +265,7 @@ class LevelTest:
                 beyond=beyond[at],
                 fixed=fixed[at],
                 unshared=unshared[at] if unshared else Estimate(),
-                coverage=decision.n / possible if decision.measured else math.nan,
+                coverage=coverage[at] if decision.measured else math.nan,
                 bounded=bounded[at] if bounded[at].n > decision.n else None,
                 known=float(self._known[at]) if decision.measured else math.nan,
                 label_mass=float(self.study.overview["label_mass"][name]),
@@ -316,11 +311,19 @@ class LevelTest:
         return self._treated("bounded", agreement)
 
     def _treated(self, imputation: Imputation, fidelity: Agreement) -> _Treatment:
-        unshared, rows = None, self.comparison.unshared(self.metric)
+        unshared, rows = None, self.comparison.varying(self.metric, unshared=True)
         if (rows != self._rows).any():
             unshared = self.comparison.agreement(self.metric, self.pairs, imputation, rows)
-        beyond = self._against.beyond([name for name, _ in self.pairs], self._rows, imputation)
+        # Segments are set against others of their prompt, which may take the text that recurs.
+        if unshared and 2 * self._with_several(unshared=True) < self._offered:
+            rows = self._rows
+        beyond = self._against.beyond([name for name, _ in self.pairs], rows, imputation)
         return _Treatment(fidelity, unshared, beyond)
+
+    def _with_several(self, unshared: bool = False) -> int:
+        """The distinct prompts that have more than one segment that varies."""
+        study, rows = self.study, self.comparison.varying(ATTR, unshared)
+        return len(np.unique(study.cluster[np.bincount(study.owner, rows, len(study.cluster)) > 1]))
 
     def _unknown(self, pair: Pair) -> tuple[float, Obstacle]:
         """The share of the cases that is known with labels at their bound, and why no more is."""

@@ -7,7 +7,7 @@ Each feature is a few columns. Released scores come without text, and so have on
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -32,8 +32,8 @@ RESPONSE_LENGTH, RESPONSE_WORDS = "the response's length", "words shared with th
 _WORD, _SENTENCE_END = re.compile(r"\w+"), re.compile(r"(?<=[.!?])\s+|(?<=[。！？\n])")
 #: A word, a digit or a mark: about what a token is, with no tokenizer.
 _PIECE = re.compile(r"[^\W\d]+|\S")
-#: Text is fixed if more than the first share of the prompts have it, and recurs if more than the
-#: second do: so few texts are less evidence than a yes needs.
+#: Text in three prompts or more is fixed above the first share of them, and recurs above the
+#: second: so few texts are less evidence than a yes needs.
 _FIXED, _RARE = 0.2, 1 / FEWEST_TO_QUALIFY
 #: A word is the same text only with so many of the same characters on one side.
 _CONTEXT = 12
@@ -222,13 +222,10 @@ def _length_columns(texts: Sequence[str]) -> list[pd.Series]:
     return [pd.Series(column) for column in (*lengths.T, np.log1p(lengths[:, 0]))]
 
 
-def link_features(
-    study: Study, of_segments: Mapping[str, Float[np.ndarray, "segments _"]]
-) -> Features:
-    """For each sentence of a response and each segment of its prompt."""
-    segments, sentences = study.links["segment"].to_numpy(), study.links["text"].tolist()
-    features = {name: values[segments] for name, values in of_segments.items()}
-    return features | _arrays(_beside_replies(study.segments["text"].iloc[segments], sentences))
+def link_features(study: Study) -> Features:
+    """What each sentence of a response adds to the features of each segment of its prompt."""
+    texts = study.segments["text"].iloc[study.links["segment"]]
+    return _arrays(_beside_replies(texts, study.links["text"].tolist()))
 
 
 def _beside_replies(texts: pd.Series, replies: Sequence[str]) -> dict[str, list[pd.Series]]:
@@ -284,28 +281,40 @@ def spreads(surface: Features) -> Features:
     }
 
 
-def fixed_text(study: Study) -> Bool[np.ndarray, " segments"]:
-    """Text that does not vary between the prompts, such as an instruction. However many rows
-    have it, it is one text, and says nothing of how two models read the others."""
+class Evidence(NamedTuple):
+    """The segments that can show how two models read. However many rows have a text, it is one."""
+
+    #: All but the fixed text, such as an instruction.
+    varying: Rows
+    #: Of those, what a prompt has to itself, unlike instructions in turn or a pool of documents.
+    unshared: Rows
+
+
+def evidence(study: Study) -> Evidence:
+    """A prompt's unshared segments are those whose frame is rare; with none, those whose exact
+    text is; and with none of those, the texts that no earlier prompt has, so each counts once."""
+    segments, cluster = study.segments, pd.Series(study.cluster[study.owner])
+    # `ablation.sample` keeps only a share of each text's places.
+    kept = len(segments) / max(segments.groupby(["row", "role"])["count"].max().sum(), 1)
+
+    def at_most(share: float, wordings: Sequence[pd.Series]) -> Rows:
+        most = max(share * (study.cluster.max() + 1) * min(kept, 1), 2)
+        counts = [cluster.groupby(text).transform("nunique").to_numpy(float) for text in wordings]
+        return ~np.asarray((np.array(counts) > most).any(0))
+
+    texts = _wordings(study)
     # Released scores have one system text for all prompts, which they do not give.
-    untold = study.segments["text"].isna() & (study.segments["role"] == "system")
-    return _recurs(study, _wordings(study), _FIXED) | untold.to_numpy(bool)
-
-
-def unshared_text(study: Study, fixed: Bool[np.ndarray, " segments"]) -> Rows:
-    """What each prompt has to itself, unlike instructions that take turns or a pool of documents.
-
-    That is its segments whose frame is rare; with none, those whose exact text is; and with none
-    of those, the texts that no earlier prompt has, so that each counts once.
-    """
-    texts, cluster = _wordings(study), pd.Series(study.cluster[study.owner])
+    untold = segments["text"].isna() & (segments["role"] == "system")
+    varying, unshared = (
+        at_most(_FIXED, texts) & ~untold.to_numpy(bool),
+        np.zeros(len(cluster), bool),
+    )
     # A word needs no frame, since a name or a number stands on only one side of it.
     frames = texts if len(texts) > 1 else [_frames(texts[0], len(study.answers))]
     first = np.all([cluster.groupby(text).transform("first") == cluster for text in texts], axis=0)
-    unshared = np.zeros(len(cluster), bool)
-    for rare in (~_recurs(study, frames, _RARE), ~_recurs(study, texts, _RARE), first):
-        unshared |= rare & ~fixed & (np.bincount(study.owner, unshared) == 0)[study.owner]
-    return unshared
+    for rare in (at_most(_RARE, frames), at_most(_RARE, texts), first):
+        unshared |= rare & varying & (np.bincount(study.owner, unshared) == 0)[study.owner]
+    return Evidence(varying, unshared)
 
 
 def _wordings(study: Study) -> list[pd.Series]:
@@ -320,16 +329,6 @@ def _wordings(study: Study) -> list[pd.Series]:
         pd.Series([text[max(start - _CONTEXT, 0) : end] for text, start, end in spans], dtype=str),
         pd.Series([text[start : end + _CONTEXT] for text, start, end in spans], dtype=str),
     ]
-
-
-def _recurs(study: Study, wordings: Sequence[pd.Series], share: float) -> Rows:
-    """The segments of which some wording is in over that share of the prompts, and in over two."""
-    segments, cluster = study.segments, pd.Series(study.cluster[study.owner])
-    # `ablation.sample` keeps only a share of each text's places.
-    kept = len(segments) / max(segments.groupby(["row", "role"])["count"].max().sum(), 1)
-    most = max(share * (study.cluster.max() + 1) * min(kept, 1), 2)
-    counts = [cluster.groupby(text).transform("nunique").to_numpy(float) for text in wordings]
-    return np.asarray((np.array(counts) > most).any(0))
 
 
 def recurring_text(texts: pd.Series) -> pd.Series:
@@ -406,52 +405,54 @@ def text_lengths(texts: Sequence[str]) -> Float[np.ndarray, "rows 2"]:
     return np.array(lengths, float).reshape(-1, 2)
 
 
-def beyond_length(
-    values: Float[np.ndarray, " rows"], lengths: Float[np.ndarray, "rows 2"]
-) -> Float[np.ndarray, " rows"]:
-    """What a straight line in the lengths leaves. All NaN if it leaves too little to compare."""
-    known, left = np.isfinite(values), np.full(len(values), np.nan)
-    if known.sum() < FEWEST_ROWS:
-        return left
-    centred, design = (side[known] - side[known].mean(0) for side in (values, lengths))
-    slopes, _, rank, _ = np.linalg.lstsq(design, centred, rcond=1e-9)
-    if known.sum() - rank >= FEWEST_ROWS:
-        rest = centred - design @ slopes
-        # Two models that follow length alone must not agree by their rounding.
-        left[known] = rest if rest @ rest > 1e-10 * (centred @ centred) else 0
-    return left
+def response_lengths(study: Study) -> Float[np.ndarray, "prompts 2"]:
+    return text_lengths([study.conversations[row].completion or "" for row in study.answers])
 
 
-def choice_classes(
-    prompts: Sequence[Conversation], chosen: Float[np.ndarray, " prompts"]
-) -> Int[np.ndarray, " prompts"]:
+def sentence_lengths(study: Study) -> Float[np.ndarray, "links 2"]:
+    codes, texts = study.links["text"].factorize()
+    return text_lengths(list(texts))[codes]
+
+
+def choice_classes(study: Study) -> Int[np.ndarray, " prompts"]:
     """Numbers the prompts so that a fixed leaning is worth the same to those of one number.
 
     A model can lean to a label; or to an option's place among so many, or to a recurring option.
     """
-    sets = Counter(frozenset(prompt.options) for prompt in prompts)
-    numbers: dict[object, int] = {}
-    classes = []
-    for prompt, place in zip(prompts, np.nan_to_num(chosen, nan=-1).astype(int), strict=True):
-        options = frozenset(prompt.options)
-        kind = (
-            (options, prompt.options[place])
-            if options and sets[options] >= _SHARED_OPTIONS
-            else len(options)
-        )
-        classes.append(numbers.setdefault((place, kind), len(numbers)))
-    return np.array(classes, int)
+    assert study.objective.chosen is not None
+    offered = [study.conversations[row].options for row in study.answers]
+    places = np.nan_to_num(study.objective.chosen, nan=-1).astype(int)
+    sets = Counter(frozenset(options) for options in offered if options)
+    kinds = [
+        (place, frozenset(options), options[place])
+        if sets[frozenset(options)] >= _SHARED_OPTIONS
+        else (place, len(options))
+        for options, place in zip(offered, places, strict=True)
+    ]
+    return pd.Series(kinds).factorize()[0]
+
+
+def beyond_length(
+    values: Float[np.ndarray, " rows"], lengths: Float[np.ndarray, "rows 2"]
+) -> Float[np.ndarray, " rows"]:
+    """What a straight line in the lengths leaves. All NaN if it leaves too little to compare."""
+    if (known := np.isfinite(values)).sum() < FEWEST_ROWS:
+        return np.full(len(values), np.nan)
+    centred, design = (side[known] - side[known].mean(0) for side in (values, lengths))
+    slopes, _, rank, _ = np.linalg.lstsq(design, centred, rcond=1e-9)
+    return _left(centred - design @ slopes, known, int(rank), 1e-10 * (centred @ centred))
 
 
 def beyond_class(
     values: Float[np.ndarray, " rows"], classes: Int[np.ndarray, " rows"]
 ) -> Float[np.ndarray, " rows"]:
     """Each value less its class's mean. All NaN if that leaves too little to compare."""
-    known, left = np.isfinite(values), np.full(len(values), np.nan)
+    known = np.isfinite(values)
     kept, members = values[known], classes[known]
-    sizes = np.bincount(members)
-    if len(kept) - np.count_nonzero(sizes) + 1 >= FEWEST_ROWS:
-        rest = kept - np.bincount(members, kept)[members] / sizes[members]
-        # Two models that follow the class alone must not agree by their rounding.
-        left[known] = rest if rest @ rest > 1e-12 * (kept @ kept) else 0
-    return left
+    return _left(within(kept, members), known, len(np.unique(members)) - 1, 1e-12 * (kept @ kept))
+
+
+def _left(rest: np.ndarray, known: Rows, fitted: int, rounding: float) -> Series:
+    """Two models that follow the control alone must not agree by their rounding."""
+    enough = len(rest) - fitted >= FEWEST_ROWS
+    return spread(rest * (rest @ rest > rounding) * (1 if enough else np.nan), known)

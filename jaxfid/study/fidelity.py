@@ -1,14 +1,14 @@
 """The fidelity metrics, for every ordered pair of a study's models, and within each field."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, permutations
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from jaxfid.core import Metric
@@ -34,12 +34,12 @@ from jaxfid.study.baseline import (
     beyond_class,
     beyond_length,
     choice_classes,
-    fixed_text,
+    evidence,
     link_features,
     prompt_features,
+    response_lengths,
     segment_features,
-    text_lengths,
-    unshared_text,
+    sentence_lengths,
 )
 from jaxfid.study.sampling import Pair, Sampling
 from jaxfid.study.scores import Imputation, ModelScores
@@ -49,6 +49,7 @@ from jaxfid.study.study import Study
 Side = tuple[str, Metric, bytes]
 #: Of a table, by column: a value for each pair, or one for all.
 Lines = dict[str, Any]
+Derived = TypeVar("Derived")
 
 COLUMNS = [
     *("task", "surrogate", "target", "metric", "statistic", "value", "lo", "hi", "n"),
@@ -77,6 +78,8 @@ class Comparison:
     study: Study
     target: str | None = None
     _agreements: dict[Metric, Agreement] = field(default_factory=dict, init=False, repr=False)
+    #: What follows from the prompts, by the function that derives it.
+    _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -139,10 +142,10 @@ class Comparison:
         if not self.is_controlled(metric):
             return values
         if self.study.objective.control == "chosen label":
-            return beyond_class(values, self._classes[self.prompt_of(metric)])
+            return beyond_class(values, self._once(choice_classes)[self.prompt_of(metric)])
         if metric == SOURCES:
-            return beyond_length(values, self._sentence_lengths)
-        return beyond_length(values, self._response_lengths[self.prompt_of(metric)])
+            return beyond_length(values, self._once(sentence_lengths))
+        return beyond_length(values, self._once(response_lengths)[self.prompt_of(metric)])
 
     def _uncontrolled(
         self, scores: ModelScores, metric: Metric, imputation: Imputation = "listed"
@@ -246,25 +249,12 @@ class Comparison:
         x, y = self.sampling.pairing(pair, imputation).sides(metric.per_prompt)
         return x.values, y.values
 
-    def varying(self, metric: Metric) -> Rows:
-        """A metric's rows, but for those of fixed text."""
+    def varying(self, metric: Metric, unshared: bool = False) -> Rows:
+        """A metric's rows but for those of fixed text; if `unshared`, of any text that recurs."""
         if metric.per_prompt:
             return np.ones(len(self.study.prompts), bool)
-        return ~self._fixed[self.segment_of(metric)]
-
-    def unshared(self, metric: Metric) -> Rows:
-        """Likewise, but for those of any text that recurs."""
-        return (
-            self.varying(metric) if metric.per_prompt else self._unshared[self.segment_of(metric)]
-        )
-
-    @cached_property
-    def _unshared(self) -> Bool[np.ndarray, " segments"]:
-        return unshared_text(self.study, self._fixed)
-
-    @cached_property
-    def _fixed(self) -> Bool[np.ndarray, " segments"]:
-        return fixed_text(self.study)
+        segments = self._once(evidence)
+        return (segments.unshared if unshared else segments.varying)[self.segment_of(metric)]
 
     def baseline(self, metric: Metric) -> Baseline:
         """What a fit to the text alone reaches on a metric's rows."""
@@ -272,38 +262,16 @@ class Comparison:
 
     def features(self, metric: Metric) -> Features:
         """What is known of a metric's rows with no model."""
-        if metric == SOURCES:
-            return self._link_features
-        return self._prompt_features if metric.per_prompt else self._segment_features
+        features = self._once(prompt_features if metric.per_prompt else segment_features)
+        if metric != SOURCES:
+            return features
+        segments = self.segment_of(metric)
+        return {name: x[segments] for name, x in features.items()} | self._once(link_features)
 
-    @cached_property
-    def _link_features(self) -> Features:
-        return link_features(self.study, self._segment_features)
-
-    @cached_property
-    def _classes(self) -> Int[np.ndarray, " prompts"]:
-        study = self.study
-        assert study.objective.chosen is not None
-        prompts = [study.conversations[row] for row in study.answers]
-        return choice_classes(prompts, study.objective.chosen)
-
-    @cached_property
-    def _response_lengths(self) -> Float[np.ndarray, "prompts 2"]:
-        prompts = (self.study.conversations[row] for row in self.study.answers)
-        return text_lengths([prompt.completion or "" for prompt in prompts])
-
-    @cached_property
-    def _sentence_lengths(self) -> Float[np.ndarray, "links 2"]:
-        codes, texts = self.study.links["text"].factorize()
-        return text_lengths(list(texts))[codes]
-
-    @cached_property
-    def _prompt_features(self) -> Features:
-        return prompt_features(self.study)
-
-    @cached_property
-    def _segment_features(self) -> Features:
-        return segment_features(self.study)
+    def _once(self, derive: Callable[[Study], Derived]) -> Derived:
+        if derive not in self._derived:
+            self._derived[derive] = derive(self.study)
+        return self._derived[derive]
 
     def pools(self, table: pd.DataFrame) -> pd.Series:
         """A name for each line of the table, shared by those that a median or a mean may pool.
@@ -324,13 +292,9 @@ class Comparison:
     def _roles(self, metric: Metric, pair: Pair) -> set[str]:
         if metric.per_prompt:
             return set()
-        codes, roles = self._role_codes
+        codes, roles = self._once(_role_codes)
         shared = codes[self.segment_of(metric)[self.possible(metric, pair)]]
         return set(roles[np.flatnonzero(np.bincount(shared))])
-
-    @cached_property
-    def _role_codes(self) -> tuple[Int[np.ndarray, " segments"], pd.Index]:
-        return self.study.segments["role"].factorize()
 
     def scored_share(self, name: str, metric: Metric) -> float:
         """A model's own coverage."""
@@ -400,6 +364,10 @@ class Comparison:
                     columns[column][short[gains]] = filled[part][gains]
             parts.append(common | columns | {"statistic": statistic})
         return parts
+
+
+def _role_codes(study: Study) -> tuple[Int[np.ndarray, " segments"], pd.Index]:
+    return study.segments["role"].factorize()
 
 
 def _common_columns(

@@ -116,11 +116,9 @@ class Audit:
         }
         comparison = Comparison(replace(empty.study, models=models), "target")
         # What follows from the text alone is most of the work, and is the same in every trial.
-        for old, new, names in [
-            (empty.study, comparison.study, ("prompts", "owner", "cluster", "weights", "links")),
-            (empty, comparison, ("_fixed", "_unshared", "_prompt_features", "_segment_features")),
-        ]:
-            vars(new).update({name: getattr(old, name) for name in names})
+        names = ("prompts", "owner", "cluster", "weights", "links")
+        vars(comparison.study).update({name: getattr(empty.study, name) for name in names})
+        vars(comparison)["_derived"] = empty._derived
         return comparison
 
     def outcomes(self, random, prompts=None, look=1):
@@ -345,6 +343,17 @@ def instructions_beside_one_sentence_of_its_own(random):
 @impostor
 def instructions_on_top_of_a_fidelity_under_the_bar(random):
     return taking_turns(random, 12, r2=0.45)
+
+
+@impostor
+def instructions_on_top_of_never_reading(random):
+    reactions = taking_turns(random, 40, r2=1)
+    is_instruction = np.arange(4) == np.arange(200)[:, None] // 40 % 4
+    target, blind = (
+        replace(side, effects=np.where(is_instruction, reactions.target.effects, side.effects))
+        for side in leaning(random, np.array([0.4, 0.1, 0.2, 1]))
+    )
+    return Audit(target, [blind], 40)
 
 
 @impostor

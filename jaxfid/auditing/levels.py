@@ -1,9 +1,8 @@
 """The rule, and each candidate's outcome by it at each level. A candidate qualifies if:
 
-1. its fidelity on the text that varies between rows is surely above the bar, also without
-   the text that recurs in some of them;
+1. its fidelity on the text that varies between rows is surely above the bar;
 2. its fidelity beyond the baseline is surely above half of the bar;
-3. both hold however the missing values are treated;
+3. both hold without the text that recurs in some rows, and however missing values are treated;
 4. it does not lose to a rule with no model, on the top segment or, for prediction, on labels;
 5. there are enough distinct prompts, and "surely" holds for the whole audit at once.
 """
@@ -174,9 +173,10 @@ class _Treatment(NamedTuple):
     """The fidelities that decide, with the missing values treated in one way."""
 
     fidelity: Agreement
-    #: None if no text recurs.
-    unshared: Agreement | None
     beyond: Agreement
+    #: The same two without the text that recurs, if any does.
+    unshared: Agreement | None = None
+    unshared_beyond: Agreement | None = None
 
 
 class LevelTest:
@@ -288,15 +288,20 @@ class LevelTest:
         self, treatment: _Treatment, known: Float[np.ndarray, " pairs"] | float = 1.0
     ) -> list[Decision]:
         terms = self._swapped, self._offered, self.stretch, known
-        wholes, decisions = decide(treatment.fidelity, self.bar, *terms), []
-        if treatment.unshared:
-            parts = zip(wholes, decide(treatment.unshared, self.bar, *terms), strict=True)
-            wholes = [provided(whole, "recurring text", part.outcome) for whole, part in parts]
-        for whole, rest in zip(wholes, decide(treatment.beyond, self.bar / 2, *terms), strict=True):
-            # Some noise of counting is left in what is beyond the baseline, so it cannot fail.
-            spared = is_sampled(self.metric) and rest.outcome == "fails"
-            outcome = "undecided" if spared else rest.outcome
-            decisions.append(provided(whole, "baseline", outcome, rest.more_prompts))
+        decisions = decide(treatment.fidelity, self.bar, *terms)
+        conditions: list[tuple[Obstacle, Agreement | None, float]] = [
+            ("recurring text", treatment.unshared, self.bar),
+            ("baseline", treatment.beyond, self.bar / 2),
+            ("recurring text", treatment.unshared_beyond, self.bar / 2),
+        ]
+        for obstacle, agreement, bar in conditions:
+            for at, part in enumerate(decide(agreement, bar, *terms) if agreement else ()):
+                # Some noise of counting is left in what is beyond the baseline, so it cannot fail.
+                spared = is_sampled(self.metric) and bar < self.bar and part.outcome == "fails"
+                outcome = "undecided" if spared else part.outcome
+                # More rows of the same texts would settle nothing.
+                more = part.more_prompts if obstacle == "baseline" else None
+                decisions[at] = provided(decisions[at], obstacle, outcome, more)
         return decisions
 
     @cached_property
@@ -311,14 +316,15 @@ class LevelTest:
         return self._treated("bounded", agreement)
 
     def _treated(self, imputation: Imputation, fidelity: Agreement) -> _Treatment:
-        unshared, rows = None, self.comparison.varying(self.metric, unshared=True)
-        if (rows != self._rows).any():
-            unshared = self.comparison.agreement(self.metric, self.pairs, imputation, rows)
-        # Segments are set against others of their prompt, which may take the text that recurs.
-        if unshared and 2 * self._with_several(unshared=True) < self._offered:
-            rows = self._rows
-        beyond = self._against.beyond([name for name, _ in self.pairs], rows, imputation)
-        return _Treatment(fidelity, unshared, beyond)
+        beyond = partial(self._against.beyond, [name for name, _ in self.pairs])
+        treatment = _Treatment(fidelity, beyond(self._rows, imputation))
+        if ((rows := self.comparison.varying(self.metric, unshared=True)) == self._rows).all():
+            return treatment
+        unshared = self.comparison.agreement(self.metric, self.pairs, imputation, rows)
+        # Beyond the baseline, a segment is set against the others of its prompt.
+        several = 2 * self._with_several(unshared=True) >= self._offered
+        rest = beyond(rows, imputation) if several else None
+        return treatment._replace(unshared=unshared, unshared_beyond=rest)
 
     def _with_several(self, unshared: bool = False) -> int:
         """The distinct prompts that have more than one segment that varies."""

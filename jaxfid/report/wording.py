@@ -348,8 +348,10 @@ class LevelView:
             case "recurring text" if not known(candidate.unshared.value):
                 why = "all of the edited text recurs in other rows"
             case "recurring text":
-                why = f"it has {written(candidate.unshared.value)} without the text that recurs in "
-                why += "other rows" + ", on too few prompts" * (candidate.outcome == "undecided")
+                why = (
+                    "it is not shown to clear both the bar and the baseline without the text that "
+                    f"recurs in other rows, where it has {written(candidate.unshared.value)}"
+                )
             case "top segment":
                 why = "it finds the top segment less often than a rule with no model"
             case "same label":

@@ -44,9 +44,7 @@ from jaxfid.report.results import Results
 from jaxfid.report.tables import with_levels
 from jaxfid.runtime import devices
 from jaxfid.scorers.remote.budget import Quote
-from jaxfid.store.store import ScoreCache
 from jaxfid.study.collecting import Collector
-from jaxfid.study.earlier import as_stored
 from jaxfid.study.fidelity import Comparison
 from jaxfid.study.logged import Check, check_for, read_replies, reply_works, scores_text
 from jaxfid.study.own_signals import OwnSignal, SpanTable, check_own
@@ -139,7 +137,7 @@ class Run:
             self._check(work, stored_only)
             if folder := self.settings.audit.earlier:
                 self._earlier[work.task.name] = read_record(folder, work.task.name)
-            works.append(self._as_stored(work) if stored_only else work)
+            works.append(self.collector.as_stored(work) if stored_only else work)
         return works
 
     def assign(self, work: Work, jobs: Sequence[Job]) -> dict[Source, Sequence[Job]]:
@@ -240,12 +238,6 @@ class Run:
         self.collector.searcher(work)
         if signals := self.collector.own_signals:
             check_own(signals, work.plan, self.collector.signal_context(work, stored_only))
-
-    def _as_stored(self, work: Work) -> Work:
-        def stored(jobs: Sequence[Job]) -> list[ScoreCache]:
-            return list(self.collector.stored(jobs, work.readout).values())
-
-        return as_stored(work, self.settings.audit.by, stored)
 
     def _collect_in_rounds(self, work: Work, stored_only: bool) -> Collected | None:
         ids = work.plan.task.ids if work.plan else {}

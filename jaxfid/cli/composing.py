@@ -16,7 +16,6 @@ from typing import Any, cast
 
 import hydra
 import yaml
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep
@@ -43,19 +42,6 @@ def composing() -> Iterator[None]:
         yield
     finally:
         OmegaConf.load, os.environ[_VARIABLE] = _library_load, inherited  # type: ignore
-
-
-@contextmanager
-def composing_once(arguments: Sequence[str]) -> Iterator[None]:
-    """Hydra composes everything a first time only to see whether `hydra.mode` asks for a sweep.
-    Only a flag, an added preset or one of Hydra's own keys can set that."""
-    get_mode = Hydra.get_mode
-    if not any(argument.startswith(("-", "+", "hydra")) for argument in arguments):
-        Hydra.get_mode = lambda *_, **__: None  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        Hydra.get_mode = get_mode  # type: ignore[method-assign]
 
 
 def _load(file: Any) -> Any:

@@ -26,7 +26,6 @@ from omegaconf.errors import OmegaConfBaseException
 from jaxfid.cli.composing import (
     as_typed,
     composing,
-    composing_once,
     explained,
     job_values,
     long_form,
@@ -67,7 +66,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     hook, sys.unraisablehook = sys.unraisablehook, _interrupt_again
     try:
-        with composing(), composing_once(sys.argv[1:]), gathering():
+        with composing(), gathering():
             sys.argv[1:] = [withheld(as_typed(argument)) for argument in long_form(sys.argv[1:])]
             hydra.main(str(CONF), "config", version_base="1.3")(job)()
     except JobFailed as failed:

@@ -37,6 +37,8 @@ class Batch:
         self.cases = self._by_request(
             Case(job.prompt, edit) for job in jobs for edit in job.variants
         )
+        #: How many rows the server's profile had a word on, when those keys were made.
+        self._joined = len(self.client.profile.joined)
         #: Rows whose unedited prompt has failed. Their edits would be paid for in vain.
         self._lost: dict[Conversation, NoAnswer] = {}
         #: The server's count of each request's tokens, and a prompt that looks longer than that.
@@ -50,6 +52,11 @@ class Batch:
             # The first says how many replies are drawn, and an unedited prompt needs the most.
             cases.insert(0 if case.edit is None else len(cases), case)
         return shared
+
+    def _follow_profile(self) -> None:
+        """A check of words, by this job or by another, may have changed some requests."""
+        if (joined := len(self.client.profile.joined)) != self._joined:
+            self.cases, self._joined = self._by_request(chain(*self.cases.values())), joined
 
     @property
     def prompts(self) -> list[Conversation]:
@@ -89,7 +96,7 @@ class Batch:
         reader, client, profile = self.reader, self.client, self.client.profile
         if reader.checks(prompts := self.prompts) and any(self._waiting()):
             reader.check(prompts)
-            self.cases = self._by_request(chain(*self.cases.values()))  # Some may have changed.
+        self._follow_profile()
         if reader.passed_preflight or not (trials := self._trial_cases()):
             return 0
         method = f"{client.asking}:{reader.method}"
@@ -186,6 +193,7 @@ class Batch:
 
     def scores(self) -> Scores:
         """Each case's, as soon as its requests are settled. It is then struck off."""
+        self._follow_profile()
         yield from self._finished(list(self.cases))
         if self.ended:
             note = (

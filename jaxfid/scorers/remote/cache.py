@@ -24,7 +24,8 @@ class Profile:
     failed_rows: set[str] = field(default_factory=set)
     #: How it has said that requests must be sent.
     needs: set[str] = field(default_factory=set)
-    #: By a conversation's key: whether its vocabulary joins the completion to the prefill's word.
+    #: By `Client.asking` and a conversation's key: whether its vocabulary joins the completion to
+    #: the prefill's word.
     joined: dict[str, bool] = field(default_factory=dict)
 
     # By `Client.asking`.

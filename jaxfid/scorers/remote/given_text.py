@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -70,19 +71,19 @@ class GivenTextReader(LogProbReader):
             counts = (sum(at + 1 < end <= stop for end in ends) for at, stop in pairwise(digits))
             for row, forms in rows.items():
                 self.client.profile.joined[row] = is_one_word(forms, [next(counts) for _ in forms])
-            self._hashed.clear()
 
     def _word_checks(
         self, prompts: Sequence[Conversation]
     ) -> Iterator[tuple[dict[str, tuple[str, ...]], Request]]:
-        """Each request, with the `word_forms` in it by their conversation's key. A row that has
-        a stored reply goes on as it began, or its variants would not compare."""
+        """Each request, with the `word_forms` in it by their row's name. A row that has a
+        stored reply goes on as it began, or its variants and its periods would not compare."""
+        joined = self.client.profile.joined
         doubtful = [
-            (prompt.key(), forms)
+            (self._row_name(prompt), forms)
             for prompt in prompts
             if (forms := word_forms(prompt.prefill, prompt.completion or ""))
-            if self.provider.lead(prompt) and prompt.key() not in self.client.profile.joined
-            if self.request(Case(prompt, None)).key not in self.client.cache
+            if self.provider.lead(prompt) and self._row_name(prompt) not in joined
+            if not self._has_begun(prompt)
         ]
         for start in range(0, len(doubtful), _ROWS_A_CHECK):
             rows = dict(doubtful[start : start + _ROWS_A_CHECK])
@@ -90,12 +91,17 @@ class GivenTextReader(LogProbReader):
             text = "".join(f"1{form}" for forms in rows.values() for form in forms)
             yield rows, self.provider.scoring_request(Prompt(None, "Say hello", text), "")
 
+    def _row_name(self, prompt: Conversation) -> str:
+        return f"{self.client.asking}:{prompt.key()}"
+
+    def _has_begun(self, prompt: Conversation) -> bool:
+        request, periods = self.request(Case(prompt, None)), range(1, self.period + 1)
+        return any(replace(request, period=period).key in self.client.cache for period in periods)
+
     def _request(self, prompt: Conversation, unedited: Conversation) -> Request:
         # The unedited conversation decides on the space, so that all variants score one text.
-        is_word, is_joined = (
-            not self.readout.by_token,
-            self.client.profile.joined.get(unedited.key()),
-        )
+        is_word = not self.readout.by_token
+        is_joined = self.client.profile.joined.get(self._row_name(unedited))
         lead = "" if is_joined else self.provider.lead(prompt if is_word else unedited)
         return self.provider.scoring_request(prompt, lead, is_word)
 

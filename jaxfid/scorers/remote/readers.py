@@ -114,8 +114,9 @@ class LabelReader(ABC):
         self.passed_preflight = False
         #: What the stored replies pinned, for when the server's profile does not say.
         self.stored_pins: Sequence[str] | None = None
-        #: A case's key is asked for many times, and a long body is slow to hash.
-        self._hashed: dict[Case, ListDigest] = {}
+        #: A case's key is asked for many times, and a long body is slow to hash. The completion
+        #: is as it is sent, since a `check` may take its space away.
+        self._hashed: dict[tuple[Case, str | None], ListDigest] = {}
 
     @property
     def basis(self) -> str:
@@ -178,8 +179,8 @@ class LabelReader(ABC):
 
     def request(self, case: Case) -> Request:
         bare = self._request(case.prompt.edited(case.edit), case.prompt)
-        if (hashed := self._hashed.get(case)) is None:
-            hashed = self._hashed[case] = ListDigest(bare.body)
+        if (hashed := self._hashed.get(sent := (case, bare.prompt.completion))) is None:
+            hashed = self._hashed[sent] = ListDigest(bare.body)
         row, limit = case.prompt.key(), bare.output_tokens
         return Request(bare.body, bare.prompt, limit, row=row, period=self.period, hashed=hashed)
 

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -130,3 +131,29 @@ def test_a_row_whose_stored_reply_has_the_space_goes_on_with_it(rig, monkeypatch
         rig.run([Job(prompt)], RESPONSE, **api)
     rig.run([Job(prompt, (Edit("user", 0, 4),))], RESPONSE, **api)
     assert [call.body["messages"][-1]["content"] for call in rig.calls] == ["In Par is"] * 2
+
+
+@pytest.mark.parametrize("other", [{"refresh": True}, {"extra": {"seed": 1}}])
+def test_spaced_replies_stay_readable_after_another_kind_of_run(rig, monkeypatch, other):
+    rig.server.respond, api = in_pieces, {"continuation": "prompt_logprobs"}
+    work = [Job(Conversation([("user", "Well?")], "We walk", "ing"))]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("jaxfid.scorers.remote.given_text.word_forms", lambda *_: ())
+        rig.run(work, RESPONSE, **api)
+    rig.run(work, RESPONSE, **api, **other)
+    calls = len(rig.calls)
+    (score,) = rig.run(work, RESPONSE, period=1, **api)
+    assert score.values["log_probs"][0, 0] == -len(" ing") and len(rig.calls) == calls
+
+
+@pytest.mark.parametrize("prepares", [True, False])
+def test_a_job_takes_the_replies_of_another_that_joined_a_word_meanwhile(rig, prepares):
+    rig.server.respond, api = in_pieces, {"continuation": "prompt_logprobs"}
+    work = [Job(Conversation([("user", "Well?")], "We walk", "ing"), (Edit("user", 0, 4),))]
+    with closing(rig.scorer(**api)) as waiting:
+        quoted = waiting.quote(work, RESPONSE).calls
+        rig.run(work, RESPONSE, **api)
+        if prepares:
+            waiting.prepare(work, RESPONSE)
+        values = [score.values["log_probs"][0, 0] for score in waiting.score(work, RESPONSE)]
+    assert values == [-3, -3] and len(rig.calls) == quoted == 3

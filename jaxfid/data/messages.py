@@ -95,9 +95,10 @@ def _first(fields: Mapping[str, Any], *keys: str) -> Any:
 def _payloads(part: Any) -> list[tuple[str, Any]]:
     """What a part holds, by kind. Gemini and Bedrock name no type, and make the kind a key."""
     fields = fields_in(part)
-    if "type" in fields:
-        return [(str(fields["type"]).replace("-", "_"), part)]
-    text = [("reasoning" if fields.get("thought") is True else "text", part)] * ("text" in fields)
+    is_thought = fields.get("thought") is True
+    if "type" in fields and fields.keys().isdisjoint(["function_call", "function_response"]):
+        return [("reasoning" if is_thought else str(fields["type"]).replace("-", "_"), part)]
+    text = [("reasoning" if is_thought else "text", part)] * (is_thought or "text" in fields)
     others = (pair for pair in fields.items() if pair[0] != "text")
     return text + [(key, item) for key, item in others if isinstance(item, dict | list)]
 

@@ -171,7 +171,7 @@ class RowReader:
 
     def _asked(self, template: str, row: int) -> Filled:
         values = {
-            name: self._lists[name][row] if name in self._lists else Filled(self._cell(row, name))
+            name: self._lists[name](row) if name in self._lists else Filled(self._cell(row, name))
             for name in self._names
         }
         if values and not any(value.text.strip() for value in values.values()):

@@ -1,7 +1,7 @@
 """Templates filled with a row's cells and lists, and where in the text each of those went."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxfid.config.settings import TaskSettings
@@ -98,7 +98,7 @@ _PLAIN = "{item}"
 
 def list_columns(
     task: TaskSettings, table: Table, names: Sequence[str], by_item: bool
-) -> tuple[dict[str, list[Filled]], list[Note]]:
+) -> tuple[dict[str, Callable[[int], Filled]], list[Note]]:
     """The template's columns that are written item by item, and notes on those left as JSON."""
     samples = {name: sample for name in names if (sample := _sample(table, name)) is not None}
     templates = dict.fromkeys(samples, _PLAIN) if by_item else {}
@@ -118,28 +118,34 @@ def list_columns(
         )
     notes = [_advice(name, sample) for name, sample in samples.items() if name not in templates]
     separator = task.item_separator
-    return {name: _written(table, name, templates[name], separator) for name in templates}, notes
+    return {name: _writer(table, name, templates[name], separator) for name in templates}, notes
 
 
-def _written(table: Table, name: str, template: str, separator: str) -> list[Filled]:
-    """Each row's list. `{item}` is a whole item, and `{number}` counts from 1."""
+def _writer(table: Table, name: str, template: str, separator: str) -> Callable[[int], Filled]:
+    """Writes a row's list. `{item}` is a whole item, and `{number}` counts from 1."""
     if not (names := names_in(template, _KEY)):
         raise JaxfidError(f"{_KEY} must name a field in braces, such as '{{title}}: {{text}}'.")
-    lists, known, wanted, column = [], dict[str, Any](), Wanted(names), table.column(name)
+    lists, wanted, column = [], Wanted(names), table.column(name)
     for row in range(len(table.rows)):
         cell, place = table.cell(row, column), table.place(row, name)
         if (items := list_in(cell)) is None:
             raise JaxfidError(f"{place} is not a list in JSON: {fault_in(cell)}. Mend it.")
-        pieces: list[tuple[str | None, Filled]] = []
-        for number, item in enumerate(items, 1):
-            known |= (parts := {"number": number} | _item_parts(item, wanted, place))
-            cells = {key: Filled(checked_text(parts.get(normalised(key)), place)) for key in names}
-            pieces += (None, Filled(separator)), (name, fill(template, cells))
-        lists.append(_concatenated(pieces[1:]))
+        numbered = enumerate(items, 1)
+        lists.append([{"number": at} | _item_parts(item, wanted, place) for at, item in numbered])
+    known = {key: None for items in lists for parts in items for key in parts}
     for key in names:
         if known and normalised(key) not in known:
             raise JaxfidError(f"{_KEY}, for {name}: {unknown('field', key, known)}")
-    return lists
+
+    def written(row: int) -> Filled:
+        pieces: list[tuple[str | None, Filled]] = []
+        place = table.place(row, name)
+        for parts in lists[row]:
+            cells = {key: Filled(checked_text(parts.get(normalised(key)), place)) for key in names}
+            pieces += (None, Filled(separator)), (name, fill(template, cells))
+        return _concatenated(pieces[1:])
+
+    return written
 
 
 def _item_parts(item: Any, wanted: Wanted, place: str) -> dict[str, Any]:

@@ -547,6 +547,26 @@ def test_every_call_is_read_once_wherever_a_message_has_it():
     assert "user's has tool calls" in load(asking(), asking(use)).skipped[1]
 
 
+@pytest.mark.parametrize("more", [{}, {"type": "text"}])
+def test_a_part_that_is_marked_as_a_thought_is_no_part_of_the_reply(more):
+    thoughts = [{"text": THOUGHT, "thought": True}, {"thought": True, "thoughtSignature": "x"}]
+    for thought, reasoning in zip(thoughts, [THOUGHT, ""], strict=True):
+        log = load([said("user", "Hi"), parts("model", thought | more, {"text": REPLY})]).logs[0]
+        assert (log.reply.text, log.reply.reasoning) == (REPLY, reasoning)
+
+
+def test_geminis_calls_and_results_may_name_their_type_too():
+    def history(is_typed):
+        def part(kind, **fields):
+            return {kind: {"name": "stock", **fields}} | ({"type": kind} if is_typed else {})
+
+        call = parts("model", part("function_call", args=ARGUMENTS))
+        result = parts("user", part("function_response", response={"output": "Ten left."}))
+        return load([said("user", "Hi"), call, result, said("assistant", "Ho")]).prompts[0]
+
+    assert history(True) == history(False) and history(True).messages[-1].text == "Ten left."
+
+
 def test_a_result_within_the_reply_is_context_and_not_the_reply():
     request, _ = PAIRS["vercel_5"]
     _, call, result = request["messages"]

@@ -214,3 +214,11 @@ def test_fields_leave_the_few_shot_turns_alone():
 def test_settings_that_would_edit_nothing_are_refused(task, ablation, message):
     with pytest.raises(JaxfidError, match=message):
         rag(task, **ablation)
+
+
+def test_an_item_that_no_prompt_can_hold_costs_one_row():
+    rows = [{"docs": '["Tea."]'}, {"docs": '["Half \\ud83d"]'}]
+    task = load_task(
+        TaskSettings(template="{docs}", labels=["a", "b"], item_template="{item}"), rows
+    )
+    assert list(task.prompts) == [0] and "surrogate" in task.skipped[1]

@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from types import UnionType
 from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+
+import numpy as np
 
 from jaxfid.config.api import ApiSettings, is_variable
 from jaxfid.config.model import ModelSettings
@@ -46,16 +48,18 @@ def _converted(value: Any, hint: Any) -> Any:
     hint = get_args(hint)[0] if get_origin(hint) is Annotated else hint
     kinds = get_args(hint) if isinstance(hint, UnionType) else (get_origin(hint) or hint,)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    value = value.item() if isinstance(value, np.generic) else value
     kind, is_single = kinds[0], isinstance(value, str | int | float)
-    if kind in (list, Any) and isinstance(value, list | tuple):
+    if kind in (list, Any) and isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_converted(item, Any if kind is Any else get_args(hint)[0]) for item in value]
     if kind in (dict, Any) and isinstance(value, Mapping):
         return {name: _converted(item, Any) for name, item in value.items()}
     if type(value) in kinds or (kind is Any and (is_single or value is None)):
         return value
-    if is_single and kind in (str, int, float, bool):
-        with suppress(ValueError, KeyError):  # By way of text, so that 2.5 and true are no counts.
-            return _BOOLEANS[str(value).lower()] if kind is bool else kind(str(value))
+    for plain in (int, float, bool, str):  # Where both may stand, "1" is a count and not true.
+        if is_single and plain in kinds:
+            with suppress(ValueError, KeyError):  # By way of text, so that 2.5 is no count.
+                return _BOOLEANS[str(value).lower()] if plain is bool else plain(str(value))
     raise TypeError(f"it takes {_NOUNS.get(kind, 'only text, numbers, lists and mappings')}")
 
 

@@ -3,7 +3,9 @@
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
+from omegaconf import OmegaConf
 
 from jaxfid.config.limits import Between
 from jaxfid.config.settings import AblationSettings, Settings
@@ -66,6 +68,12 @@ def test_a_section_that_is_made_directly_is_checked_too():
         ("budget.max_usd", 3, 3.0),
         ("api.refresh", 5, 5),
         ("api.refresh", True, True),
+        ("api.refresh", "true", True),
+        ("api.refresh", "1", 1),  # True would pay for every reply again.
+        ("task.answer_values", list(np.array([1, 0])), ["1", "0"]),
+        ("task.answer_values", list(np.array([True, False])), ["True", "False"]),
+        ("task.labels", OmegaConf.create(["a", "b"]), ["a", "b"]),
+        ("api.extra", OmegaConf.create({"stop": ["a"]}), {"stop": ["a"]}),
     ],
 )
 def test_a_value_takes_its_settings_type(key, given, expected):

@@ -291,7 +291,9 @@ def _argument_parts(call: ToolCall) -> Iterator[tuple[int, int, list[str]]]:
     """Each one's span, and how a template may show it. A bare value takes no mark, and has none."""
     source = call.arguments
     if isinstance(call_arguments(call), str):
-        yield 0, len(source.rstrip()), [escaped(source.rstrip()), source.rstrip()]
+        # A template may put a backslash before each quotation mark, which moves all that follows.
+        for word in re.finditer(r'[^\s"\\]+', source):
+            yield *word.span(), [escaped(word[0]), word[0]]
         return
     for value in _VALUES.finditer(source):
         if value[1] is None:

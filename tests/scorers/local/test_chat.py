@@ -346,6 +346,14 @@ def test_each_argument_of_a_call_is_found_where_the_template_put_it(made, source
     assert "arguments_unplaced" not in [note.code for note in encoder.format.notes()]
 
 
+@pytest.mark.parametrize("source", [STRICT, CHAT, None])
+def test_arguments_that_were_cut_short_are_found_too(made, source):
+    call = ToolCall("1", "find", '{"a": "b", "c": "d",\n"city": "Old Town", "e": "')
+    encoder, chat = made(source) if source else made(template="plain"), calling(call, "a")
+    rendered, at = encoder.format.render(chat, verify=True), chat.turns[1].text.index("Old Town")
+    assert rendered.text[slice(*rendered.span(1, at, at + len("Old Town")))] == "Old Town"
+
+
 def test_arguments_that_cannot_be_placed_get_a_note(made):
     encoder = made(SORTED.replace("{{ v }}", "{{ v | upper }}"))
     encoder.encode(calling(CALL, "a"))

@@ -136,3 +136,11 @@ def test_check_foretells_the_calls_of_a_stand_in(cli, server):
     assert re.findall(r"Quote: (\d+) calls", text) == ["9", "3"] and not server.calls
     cli(*arguments)
     assert len(server.calls) == 12
+
+
+@pytest.mark.parametrize("command", ["compare", "export", "convert", "bench"])
+def test_a_check_of_any_command_calls_nothing_and_writes_no_result(cli, server, command):
+    run = cli(command, *TASK, "models=[openai:a]", "command=check")
+    assert "In all:" in run.text and not server.calls
+    written = [path.name for path in run.out.iterdir() if not path.name.startswith(".")]
+    assert [name for name in written if not name.endswith(".log")] == []

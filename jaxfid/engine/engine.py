@@ -78,7 +78,8 @@ class Engine:
         #: The layers whose keys and values later ones use.
         self.lenders = {kind.lender for kind in attentions}
         self.attention_specs = tuple(dict.fromkeys(map(AttentionSpec.of, attentions)))
-        self._scales = [one.scale.get_value() for one in decoder.blocks if one.scale is not None]
+        scales = (block.scale for block in decoder.blocks)
+        self._scales = [scale.get_value() for scale in scales if scale is not None]
 
     def call(self, program: Callable[..., Result], *arrays: Any, **static: Any) -> Result:
         """Sends a program to the device, and compiles it first if need be."""
@@ -119,7 +120,7 @@ class Engine:
         )
         plans = {
             kind: self.placement.replicated(recurrence.plan(chunk, kind.taps, self.placement))
-            for kind in {one.mixer for one in layers if isinstance(one.mixer, DeltaRule)}
+            for kind in {layer.mixer for layer in layers if isinstance(layer.mixer, DeltaRule)}
         }
         streams, probes = [stream], layout.probe_slots if every_layer else None
         traces, empty = [], cache(partial(self._empty_path, capacity=chunk.capacity))
@@ -202,7 +203,7 @@ class Engine:
         """Everything at the last token of each sequence, such as a prompt and its ablations."""
         config = self.decoder.config
         branches = [Branch(np.asarray(s, np.int32), tag=i) for i, s in enumerate(sequences)]
-        require_readable([one.tokens for one in branches], config.context, config.vocabulary)
+        require_readable([branch.tokens for branch in branches], config.context, config.vocabulary)
 
         count, kinds = len(branches), config.attentions
         result = Activations(

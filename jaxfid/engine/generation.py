@@ -75,8 +75,8 @@ def greedy(
         replies: dict[int, list[int]] = {}
         for start in range(0, len(order), rows):
             batch = order[start : start + rows]
-            found = batcher.replies([prompts[at] for at in batch], [limits[at] for at in batch])
-            replies |= dict(zip(batch, found, strict=True))
+            written = batcher.replies([prompts[at] for at in batch], [limits[at] for at in batch])
+            replies |= dict(zip(batch, written, strict=True))
         yield from (replies[at] for at in group)
 
 
@@ -90,7 +90,8 @@ class _Batcher:
         self, prompts: Sequence[Int[np.ndarray, " _length"]], limits: Sequence[int]
     ) -> list[list[int]]:
         call = self.engine.call
-        capacity = _capacity(max(len(one) + n for one, n in zip(prompts, limits, strict=True)))
+        lengths = (len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
+        capacity = _capacity(max(lengths))
         caches = [
             call(_empty, kind=kind, rows=self.rows, capacity=capacity) for kind in self.mixers
         ]
@@ -238,10 +239,10 @@ def _attending(
 ) -> tuple[Float[Array, "tokens width"], Cache, Lent | None]:
     mixer = block.mixer
     assert isinstance(mixer, AttentionMixer)
-    own = mixer.project(
+    projected = mixer.project(
         block.mixer_input(residual), attention_inputs.rotation, lent, placement.dtype
     )
-    queries, *fresh = _by_row(own, span)
+    queries, *fresh = _by_row(projected, span)
 
     def written(old: Array, new: Array) -> Array:
         # Padding that is not finite would reach the real tokens, as 0 times NaN.
@@ -258,7 +259,7 @@ def _attending(
     )
     mixed = jax.vmap(lambda row: row.with_sinks(mixer.sinks).by_token)(attended)
     residual = _finished(block, residual, mixed, layer_input, placement)
-    return residual, cache, Lent(own.keys, own.values) if lends else None
+    return residual, cache, Lent(projected.keys, projected.values) if lends else None
 
 
 def _recurring(

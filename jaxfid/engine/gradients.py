@@ -77,8 +77,8 @@ class Copies(NamedTuple):
             # A recurrence would go through each copy's own tokens again for every reply.
             return cls(branch)
         several = (cls(branch, number, shared) for number in (4, 2))
-        fitting = [one for one in several if one.size <= _MOST_TOGETHER]
-        return min([*fitting, cls(branch)], key=lambda one: one.size / one.number)
+        fitting = [copies for copies in several if copies.size <= _MOST_TOGETHER]
+        return min([*fitting, cls(branch)], key=lambda copies: copies.size / copies.number)
 
     @property
     def size(self) -> int:
@@ -94,7 +94,7 @@ class Copies(NamedTuple):
         tokens, size = self.branch.tokens, self.size
         marked = np.tile(tokens, (self.number, 1))
         marked[:, self.shared] = range(self.number)
-        branches = (Branch(own, self.branch.replies) for own in marked)
+        branches = (Branch(copy, self.branch.replies) for copy in marked)
         (chunk,) = pack(branches, Geometry(size, size, size, 1))
         for probe in chunk.probes:
             chunk.layout.tokens[probe.path] = tokens
@@ -105,7 +105,7 @@ def working_bytes(config: DecoderConfig, size: int, ways: int, platform: str) ->
     """An estimate for each device, of which the mesh's `model` axis has `ways`."""
     tile, block, tiles = blocks.sizes(size, platform)
     scores = min(size, tile * tiles) * block * max(kind.heads for kind in config.attentions)
-    active = max(one.experts.active if one.experts else 1 for one in config.layers)
+    active = max(layer.experts.active if layer.experts else 1 for layer in config.layers)
     one_layer = 4 * scores + size * config.width * (32 + 4 * active)
     logits = config.vocabulary * (config.width + 4 * _READS)
     return 4 * (len(config.layers) * size * config.width + max(one_layer, logits) // ways)
@@ -147,7 +147,7 @@ class Differentiator:
             return differentiable.cells_of(chunk, trunk, kind.taps)
 
         self.inputs_by_kind = {
-            kind: inputs_for(kind) for kind in dict.fromkeys(one.mixer for one in self.layers)
+            kind: inputs_for(kind) for kind in dict.fromkeys(layer.mixer for layer in self.layers)
         }
 
     def __call__(
@@ -192,7 +192,7 @@ class Differentiator:
                 if own is not None:
                     of_inputs.insert(0, own)
             of_kept = engine.call(back_to_tokens, *start, slope.residual, of_inputs)
-            return Slopes(*(np.asarray(one, float)[self.paths] for one in (of_kept, slope.seen)))
+            return Slopes(*(np.asarray(part, float)[self.paths] for part in (of_kept, slope.seen)))
 
         return found[: copies * reads, :width].reshape(self.shape), pullback
 
@@ -296,8 +296,8 @@ def read(
         rows, tokens = batch
         return jnp.take_along_axis(jax.nn.log_softmax(ends.logits(ends.norm(rows))), tokens, 1)
 
-    found = jax.lax.map(log_probs, (residual[slots], wanted))
-    return placement.split(found.reshape(slots.size, -1))
+    by_batch = jax.lax.map(log_probs, (residual[slots], wanted))
+    return placement.split(by_batch.reshape(slots.size, -1))
 
 
 def back_from_reads(

@@ -38,11 +38,11 @@ def patched_reads(
     each depth in turn; and last, those with no patch."""
     config = engine.decoder.config
     layers, width = len(config.layers), wanted.shape[1]
-    ordered = depth_first(original, (Branch(one, tag=at) for at, one in enumerate(variants)))
+    ordered = depth_first(original, (Branch(tokens, tag=at) for at, tokens in enumerate(variants)))
     branches = [Branch(original, (), False, _Place(_ORIGINAL, _UNPATCHED))]
     branches += (
-        Branch(one.tokens, replies, False, _Place(one.tag, depth))
-        for one in ordered
+        Branch(branch.tokens, replies, False, _Place(branch.tag, depth))
+        for branch in ordered
         for depth in (_UNPATCHED, *range(layers))
     )
     held: list[Any] = [engine.placement.replicated(np.zeros(config.width, np.float32))] * layers
@@ -59,18 +59,19 @@ def patched_reads(
         residual, held[at] = engine.call(patch, residual, held[at], np.array(source), targets)
         return residual
 
-    found = np.full((len(variants) + 1, layers + 2, *wanted.shape), np.nan, np.float32)
+    results = np.full((len(variants) + 1, layers + 2, *wanted.shape), np.nan, np.float32)
     wanted = np.pad(wanted, [(0, 0), (0, wanted_width(width) - width)])
     for chunk, trace in engine.run(branches, every_layer=False, before_layer=before_layer):
         if chunk.reads:
-            tokens = np.concatenate([wanted[one.first :][: one.size] for one in chunk.reads])
+            tokens = np.concatenate([wanted[reads.first :][: reads.size] for reads in chunk.reads])
             log_probs = np.asarray(engine.log_probs(chunk, trace, tokens))[:, :width]
-            for one in chunk.reads:
-                found[one.branch.tag][one.first :][: one.size] = log_probs[one.row :][: one.size]
+            for reads in chunk.reads:
+                rows = log_probs[reads.row :][: reads.size]
+                results[reads.branch.tag][reads.first :][: reads.size] = rows
     # After the last layer, a patch gives the original's next token, and no later token sees it.
-    found[:, layers] = found[:, _UNPATCHED]
-    found[:, layers, 0] = found[_ORIGINAL, _UNPATCHED, 0]
-    return found[:_ORIGINAL]
+    results[:, layers] = results[:, _UNPATCHED]
+    results[:, layers, 0] = results[_ORIGINAL, _UNPATCHED, 0]
+    return results[:_ORIGINAL]
 
 
 def raw_residuals(
@@ -81,13 +82,13 @@ def raw_residuals(
         raise JaxfidError(
             f"Give at most {config.context:,} tokens, with ids below {config.vocabulary:,}."
         )
-    found = np.empty((len(config.layers) + 1, len(positions), config.width), np.float32)
+    residuals = np.empty((len(config.layers) + 1, len(positions), config.width), np.float32)
 
     def take(chunk: Chunk, depth: int, residual: Array) -> Array:
         slots = positions - chunk.layout.positions[0]
         here = (slots >= 0) & (slots < chunk.used)
         if here.any():
-            found[depth, here] = np.asarray(engine.call(whole, residual))[slots[here]]
+            residuals[depth, here] = np.asarray(engine.call(whole, residual))[slots[here]]
         return residual
 
     branch = Branch(tokens[: positions.max() + 1], probed=False)
@@ -96,7 +97,7 @@ def raw_residuals(
         if not isinstance(last, Halves):
             last = engine.call(forward.finish, engine.blocks[-1], last)
         take(chunk, -1, last.final)
-    return found
+    return residuals
 
 
 def patch(

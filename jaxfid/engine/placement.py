@@ -85,7 +85,7 @@ def flattened(modules: Iterable[Any]) -> list[Flat]:
     # Equal structures become one object, which is quick to compare.
     structures: dict[Any, Any] = {}
     parts = map(jax.tree.flatten, modules)
-    return [Flat(leaves, structures.setdefault(one, one)) for leaves, one in parts]
+    return [Flat(leaves, structures.setdefault(tree, tree)) for leaves, tree in parts]
 
 
 @lru_cache(256)

@@ -48,14 +48,14 @@ def log_probs(
 ) -> Float[Array, "rows wanted"]:
     """The light read: the log-probabilities of the wanted tokens, in the first `batches`."""
 
-    def add_batch(batch: Array, found: Array) -> Array:
+    def add_batch(batch: Array, table: Array) -> Array:
         _, final = _halves(block, last, slots[batch], placement)
         logits = _finite_logits(ends, ends.norm(final), placement)
         picked = jnp.take_along_axis(logits, wanted[batch].T, axis=0)
-        return found.at[batch].set(placement.split((picked - jax.nn.logsumexp(logits, 0)).T))
+        return table.at[batch].set(placement.split((picked - jax.nn.logsumexp(logits, 0)).T))
 
-    found = placement.loop(batches, len(slots), add_batch, jnp.zeros(wanted.shape, jnp.float32))
-    return placement.split(found.reshape(-1, wanted.shape[-1]))
+    table = placement.loop(batches, len(slots), add_batch, jnp.zeros(wanted.shape, jnp.float32))
+    return placement.split(table.reshape(-1, wanted.shape[-1]))
 
 
 def states(
@@ -95,7 +95,7 @@ def likeliest(
     # A CPU can take twice as long over 31 rows as over 32.
     spare = -depths % 8 if depths > 1 else 0
 
-    def add_batch(batch: Array, found: Likeliest) -> Likeliest:
+    def add_batch(batch: Array, tables: Likeliest) -> Likeliest:
         chosen = jnp.pad(normalised[rows[batch], -depths:], [(0, 0), (spare, 0), (0, 0)])
         # No label's probability comes from here, so these are rounded like any other product.
         lensed = rounded(chosen.reshape(-1, chosen.shape[-1]), placement.dtype)
@@ -103,13 +103,13 @@ def likeliest(
         lenses = jax.nn.log_softmax(logits, axis=0).reshape(len(logits), -1, spare + depths)
         final = lenses[..., -1:]
         divergence = jnp.where(final == -jnp.inf, 0, jnp.exp(final) * (final - lenses)).sum(0)
-        own = placement.split((*jax.lax.top_k(final[..., 0].T, TOP_TOKENS), divergence[:, spare:]))
-        return Likeliest(*(part.at[batch].set(new) for part, new in zip(found, own, strict=True)))
+        new = placement.split((*jax.lax.top_k(final[..., 0].T, TOP_TOKENS), divergence[:, spare:]))
+        return jax.tree.map(lambda table, part: table.at[batch].set(part), tables, Likeliest(*new))
 
     top = jnp.zeros((*rows.shape, TOP_TOKENS), jnp.float32)
     start = Likeliest(top, top.astype(jnp.int32), jnp.zeros((*rows.shape, depths), jnp.float32))
-    found = placement.loop(batches, len(rows), add_batch, start)
-    return placement.split(Likeliest(*(part.reshape(rows.size, -1) for part in found)))
+    tables = placement.loop(batches, len(rows), add_batch, start)
+    return placement.split(Likeliest(*(part.reshape(rows.size, -1) for part in tables)))
 
 
 def whole_outputs(

@@ -102,8 +102,9 @@ def _grouped(
     tiles = tiles_of(experts, count, lengths[-1], members)
 
     def multiplied(rows: int, step: Array) -> Array:
-        own = jax.tree.map(lambda part: part.at[tiles.experts[step]].get(mode="clip"), bank)
-        y = through_experts(own, kind, x.at[tiles.pairs[step, :, :rows] // active].get(mode="clip"))
+        weights = jax.tree.map(lambda part: part.at[tiles.experts[step]].get(mode="clip"), bank)
+        routed = x.at[tiles.pairs[step, :, :rows] // active].get(mode="clip")
+        y = through_experts(weights, kind, routed)
         return jnp.pad(y, [(0, 0), (0, lengths[-1] - rows), (0, 0)])
 
     def add_tiles(step: Array, outputs: Array) -> Array:

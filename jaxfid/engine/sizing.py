@@ -100,7 +100,7 @@ def working_bytes(
     inputs = 4 * layers * sizes.tokens * config.layer_inputs.width if config.layer_inputs else 0
     # The next chunk is dispatched while this one is still being read.
     traces = 2 * (sum(held) + streams + inputs)
-    layer = max(scratch) + max(sizes.mlp(one.mlp) for one in config.layers)
+    layer = max(scratch) + max(sizes.mlp(layer.mlp) for layer in config.layers)
     logits = 8 * geometry.batch // shares * config.vocabulary // ways
     inner_states = 3 * streams + 8 * layers * config.width * probes
     return traces + max(layer, logits + inner_states)

@@ -44,4 +44,4 @@ def taped(function: Callable[..., Result], weights: Any, *inputs: Any) -> tuple[
     given = jax.tree.leaves(weights)
     values = [array for array in arrays if not any(array is weight for weight in given)]
     identities = list(map(id, [*values, *given]))
-    return result, Tape(values, tuple(identities.index(id(one)) for one in arrays), structure)
+    return result, Tape(values, tuple(identities.index(id(array)) for array in arrays), structure)

@@ -175,7 +175,7 @@ def _slopes(
             of_queries, of_block, of_seen = pull((of_mixed, of_total[..., 0]))
             places = _places(projections.keys, plan.slots[number, :, step])
             new = (of_block.keys, of_block.values, of_seen[:, :, 0])
-            sums = [old.at[places].add(one) for old, one in zip(before[0], new, strict=True)]
+            sums = [old.at[places].add(term) for old, term in zip(before[0], new, strict=True)]
             return sums, before[1] + of_queries
 
         start = (by_slot, jnp.zeros(queries.shape, jnp.float32))
@@ -201,13 +201,14 @@ def _blocks(projections: Projections, mask: Mask, plan: Plan) -> Callable[..., _
     by_query = jax.tree.map(lambda part: jnp.repeat(part, group).reshape(shape), mask.tokens)
 
     def block_at(number: Array, step: Array, masked: bool) -> _Block:
-        slots, own = plan.slots[number, :, step], jax.tree.map(lambda part: part[number], by_query)
+        slots = plan.slots[number, :, step]
         places = _places(projections.keys, slots)
         keys, values = (part.at[places].get(mode="promise_in_bounds") for part in projections[1:])
         if not masked:
             return _Block(keys, values, None)
+        tokens = jax.tree.map(lambda part: part[number], by_query)
         # Selecting the scores, where this adds to them, would take a fifth longer.
-        bias = jnp.where(mask.at(slots)._replace(tokens=own).visible, 0.0, HIDDEN)
+        bias = jnp.where(mask.at(slots)._replace(tokens=tokens).visible, 0.0, HIDDEN)
         return _Block(keys, values, bias)
 
     return block_at

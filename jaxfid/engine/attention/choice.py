@@ -55,8 +55,8 @@ def choose(
     on = replace(on, attention="kernel")
     tokens, capacity = geometry.chunk // on.mesh.shape["data"], capacity_for(longest)
     layers = [(_shape(kind, tokens, on), kind.cap) for kind in config.attentions]
-    trials = {one: _recorded_trial(*one, capacity, on) for one in dict.fromkeys(layers)}
-    trial = _together([trials[one] for one in layers])
+    trials = {layer: _recorded_trial(*layer, capacity, on) for layer in dict.fromkeys(layers)}
+    trial = _together([trials[layer] for layer in layers])
     verdicts = np.array(["kernel" in trial.seconds, trial.name == "kernel"])
     sound, faster = devices.unanimous(verdicts)
     if setting == "auto":
@@ -73,11 +73,11 @@ def _shape(kind: Attention, tokens: int, on: Placement) -> Shape:
 
 def _together(trials: Sequence[Choice]) -> Choice:
     """One back end serves all layers, so the kernel must be sound for each."""
-    failed = next((one for one in trials if not one.seconds), None)
-    if failed or all(one == trials[0] for one in trials):
+    failed = next((trial for trial in trials if not trial.seconds), None)
+    if failed or all(trial == trials[0] for trial in trials):
         return failed or trials[0]
-    seconds = {name: fmean(one.seconds[name] for one in trials) for name in trials[0].seconds}
-    difference = max(one.difference or 0.0 for one in trials)
+    seconds = {name: fmean(trial.seconds[name] for trial in trials) for name in trials[0].seconds}
+    difference = max(trial.difference or 0.0 for trial in trials)
     return Choice(min(seconds, key=seconds.__getitem__), "it is the faster", seconds, difference)
 
 

@@ -54,6 +54,6 @@ def attend(
         mask_type=MaskType.PADDING,
         return_residual=True,
     )
-    by_token = (mixed.astype(jnp.float32), log_sums.swapaxes(1, 2))
-    mixed, log_sums = (one.reshape(tokens, kv_heads, group, -1).swapaxes(0, 1) for one in by_token)
+    parts = (mixed.astype(jnp.float32), log_sums.swapaxes(1, 2))
+    mixed, log_sums = (part.reshape(tokens, kv_heads, group, -1).swapaxes(0, 1) for part in parts)
     return Attended(mixed, log_sums[..., 0])

@@ -92,6 +92,6 @@ def sees(tokens: QueryPlaces, slots: KeyPlaces) -> Bool[Array, "..."]:
 
 def tree_mask(layout: Layout, window: int | None) -> Mask:
     slots = KeyPlaces(*map(jnp.asarray, (layout.positions, layout.since, layout.until)))
-    own = slots.positions[: len(layout.tokens)]
-    earliest = jnp.zeros_like(own) if window is None else own - window + 1
-    return Mask(QueryPlaces(jnp.arange(len(own)), earliest), slots)
+    positions = slots.positions[: len(layout.tokens)]
+    earliest = jnp.zeros_like(positions) if window is None else positions - window + 1
+    return Mask(QueryPlaces(jnp.arange(len(positions)), earliest), slots)

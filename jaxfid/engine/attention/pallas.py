@@ -86,7 +86,7 @@ def attend(
 
 def _kernel(*references: Any, blocks: int, cap: float | None) -> None:
     order, counts, tokens, slots, queries, keys, values, mixed_out, log_sums_out = references
-    at, query, own = pl.program_id(1), queries[...], QueryPlaces(*(part[...] for part in tokens))
+    at, query, places = pl.program_id(1), queries[...], QueryPlaces(*(part[...] for part in tokens))
     multiply = partial(
         jax.lax.dot_general,
         precision="highest" if query.dtype == jnp.float32 else "default",
@@ -96,7 +96,8 @@ def _kernel(*references: Any, blocks: int, cap: float | None) -> None:
     def add_block(step: Array, before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (old_peak, total, mixed), block = before, order[at * blocks + step]
         scores = capped(multiply(query, keys[block], (((1,), (1,)), ((), ()))), cap)
-        scores = jnp.where(sees(own, KeyPlaces(*(part[block] for part in slots))), scores, HIDDEN)
+        visible = sees(places, KeyPlaces(*(part[block] for part in slots)))
+        scores = jnp.where(visible, scores, HIDDEN)
         peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
         weights, kept = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
         added = multiply(weights.astype(query.dtype), values[block], (((1,), (0,)), ((), ())))
